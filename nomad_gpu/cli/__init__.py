@@ -1,0 +1,1 @@
+"""The nomad-gpu command, one module per subcommand."""

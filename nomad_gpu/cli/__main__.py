@@ -1,0 +1,3 @@
+from nomad_gpu.cli.main import main
+
+main(prog_name="nomad-gpu")

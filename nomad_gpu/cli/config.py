@@ -1,0 +1,43 @@
+"""nomad-gpu config check"""
+
+from dataclasses import asdict
+
+import click
+
+from nomad_gpu.cli.context import DEFAULT_CONFIG, Node, json_option, pass_node
+from nomad_gpu.cli.output import print_json, say
+from nomad_gpu.errors import ConfigError
+from nomad_gpu.nomad.plugin_config import missing_block
+
+
+@click.group()
+def config() -> None:
+    """Work with the plugin's configuration."""
+
+
+@config.command()
+@json_option
+@pass_node
+def check(node: Node, as_json: bool) -> None:
+    """Validate the plugin's block. Needs no GPU and no running agent.
+
+    \b
+    Example:
+      nomad-gpu --config new-client.hcl config check
+    """
+    try:
+        if not node.agent.files:
+            where = ", ".join(map(str, node.paths or [DEFAULT_CONFIG]))
+            raise ConfigError(f"no .hcl or .json files in {where}; name the agent's with --config")
+        if node.block is None:
+            raise ConfigError(missing_block(node.agent))
+        settings = asdict(node.config)
+    except ConfigError as error:
+        if as_json:
+            print_json({"valid": False, "error": str(error)})
+        raise
+    if as_json:
+        file = str(node.block.source)
+        print_json({"valid": True, "file": file, "label": node.block.label, "config": settings})
+    else:
+        say(f'plugin "{node.block.label}" in {node.block.source} is valid.')

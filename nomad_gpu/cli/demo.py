@@ -1,0 +1,67 @@
+"""nomad-gpu demo"""
+
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from nomad_gpu.cli.output import say, say_lines
+from nomad_gpu.ops.demo import Demo
+from nomad_gpu.sim.cluster import Cluster
+from nomad_gpu.sim.nomad_binary import find_nomad
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@click.command()
+@click.option("--keep", is_flag=True, help="Leave the cluster up to explore, until Ctrl-C.")
+def demo(keep: bool) -> None:
+    """Run a real Nomad cluster on simulated GPUs, and a job on it.
+
+    Needs no GPU and no root. Nothing listens beyond 127.0.0.1, and nothing is left behind.
+    """
+    with _cleaned_up(find_nomad(say)) as cluster:
+        story = Demo(cluster)
+        for heading, output in story.tell():
+            say()
+            say(heading, "bold")
+            say_lines(output)
+        if keep:
+            say()
+            say("The cluster is up until Ctrl-C. To explore it, in another terminal:", "bold")
+            for name, value in story.exports().items():
+                say(f"export {name}={shlex.quote(value)}")
+            say(f'export PATH={shlex.quote(str(story.tools))}:"$PATH"')
+            say("nomad node status -self -stats; nomad-gpu devices")
+            try:
+                while True:
+                    signal.pause()
+            except KeyboardInterrupt:
+                return
+
+
+@contextmanager
+def _cleaned_up(nomad: Path) -> Iterator[Cluster]:
+    def interrupt(*_: object) -> None:
+        _ignore_signals()
+        raise KeyboardInterrupt
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, interrupt)
+    cluster = Cluster(nomad)
+    try:
+        yield cluster
+    finally:
+        _ignore_signals()
+        cluster.close()
+        print("\nStopped Nomad and removed its files.", file=sys.stderr)
+
+
+def _ignore_signals() -> None:
+    """A second Ctrl-C must not cut the clean-up short."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

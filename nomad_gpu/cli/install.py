@@ -1,0 +1,75 @@
+"""nomad-gpu install"""
+
+import json
+import re
+from pathlib import Path
+
+import click
+
+from nomad_gpu.cli.context import Node, pass_node
+from nomad_gpu.cli.output import say, say_lines, warn
+from nomad_gpu.errors import ConfigError
+from nomad_gpu.nomad import launcher
+from nomad_gpu.nomad.agent_config import AgentConfig
+
+
+def _file_name(ctx: click.Context, parameter: click.Parameter, name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII) or name.endswith(".exe"):
+        raise click.BadParameter("use a plain file name: letters, digits, '-', '_' and '.'")
+    return name
+
+
+@click.command()
+@click.option(
+    "--plugin-dir",
+    type=click.Path(path_type=Path, file_okay=False),
+    help="The agent's plugin_dir.  [default: from --config]",
+)
+@click.option(
+    "--name",
+    default=launcher.DEFAULT_NAME,
+    show_default=True,
+    callback=_file_name,
+    help="The launcher's file name, which is also the label of its plugin block.",
+)
+@click.option("--force", is_flag=True, help="Replace another program's file, keeping a copy.")
+@pass_node
+def install(node: Node, plugin_dir: Path | None, name: str, force: bool) -> None:
+    """Write the launcher that Nomad runs, and print the config to paste.
+
+    \b
+    Examples:
+      nomad-gpu install --plugin-dir /opt/nomad/data/plugins
+      nomad-gpu install --name nomad-device-nvidia --force   # replace HashiCorp's plugin
+    """
+    try:
+        agent = node.agent
+        configured = name in agent.plugins
+    except ConfigError as error:
+        if plugin_dir is None:
+            raise
+        warn(f"{error}. Going on without the agent's config")
+        agent, configured = AgentConfig(), False
+    plugin_dir = plugin_dir or agent.plugin_dir
+    if plugin_dir is None:
+        raise click.UsageError("the agent's config names no plugin_dir; give --plugin-dir")
+
+    result = launcher.install(plugin_dir, name, force)
+    if result.saved_copy:
+        say(f"Kept the file that was there as {result.saved_copy}")
+    say(f"Wrote {result.path}" if result.changed else f"Unchanged: {result.path} is up to date.")
+    rivals = {launcher.DEFAULT_NAME, launcher.HASHICORP_NAME} & set(agent.plugins) - {name}
+    for rival in rivals:
+        warn(f'remove the plugin "{rival}" block, or two plugins will offer the same GPUs')
+
+    lines = []
+    if not agent.plugin_dir or agent.plugin_dir.resolve() != plugin_dir.resolve():
+        lines += [f"plugin_dir = {json.dumps(str(result.path.parent))}", ""]
+    if not configured:
+        lines += [f'plugin "{name}" {{', "  config {}", "}"]
+    if lines:
+        say_lines(
+            "\n".join(["", "Add this to the agent's config, then restart Nomad:", "", *lines])
+        )
+    elif result.changed:
+        say(f'The agent\'s config already has plugin "{name}". Restart Nomad to load it.')

@@ -1,0 +1,47 @@
+"""The command group, and the one place where failures become messages."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from nomad_gpu import __version__
+from nomad_gpu.cli import config, demo, devices, install
+from nomad_gpu.cli.context import Node
+from nomad_gpu.errors import NomadGpuError
+from nomad_gpu.text import printable
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except (NomadGpuError, OSError) as error:
+            lines = map(printable, str(error).split("\n"))
+            raise click.ClickException("\n  ".join(lines)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "--config",
+    "paths",
+    multiple=True,
+    envvar="NOMAD_GPU_CONFIG",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FILE_OR_DIR",
+    help="The Nomad agent's own configuration. Repeatable.  [default: /etc/nomad.d]",
+)
+@click.version_option(__version__, prog_name="nomad-gpu")
+@click.pass_context
+def main(ctx: click.Context, paths: tuple[Path, ...]) -> None:
+    """NVIDIA GPUs and MIG instances for Nomad.
+
+    Exit status: 0 done, 1 failed or found a problem, 2 wrong usage.
+    """
+    ctx.obj = Node(paths)
+
+
+for _command in (config.config, demo.demo, devices.devices, install.install):
+    main.add_command(_command)

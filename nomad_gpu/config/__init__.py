@@ -1,0 +1,53 @@
+"""The plugin's `config` block. This one definition gives the HCL spec, checks and defaults.
+
+Only what is wrong on any hardware is an error here, because an error stops the Nomad agent.
+"""
+
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from nomad_gpu.config import schema
+from nomad_gpu.config.schema import DURATION, FLAG, TEXT, TEXTS, Block, one_of, setting, text_that
+
+
+def is_http_address(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
+
+
+_PATH = text_that("an absolute path", lambda text: text.startswith("/"))
+_OPTIONAL_PATH = text_that("an absolute path", lambda text: not text or text.startswith("/"))
+_ADDRESS = text_that(
+    'a URL such as "http://127.0.0.1:4646"', lambda text: not text or is_http_address(text)
+)
+
+
+@dataclass(frozen=True)
+class NomadAccess:
+    """How to reach this node's agent. An empty value falls back on its NOMAD_* variable."""
+
+    address: str = setting(_ADDRESS, "")
+    token_file: str = setting(_OPTIONAL_PATH, "")
+    ca_file: str = setting(_OPTIONAL_PATH, "")
+    cert_file: str = setting(_OPTIONAL_PATH, "")
+    key_file: str = setting(_OPTIONAL_PATH, "")
+    tls_server_name: str = setting(TEXT, "")
+
+
+@dataclass(frozen=True)
+class Config:
+    enabled: bool = setting(FLAG, True)
+    ignored_gpu_ids: tuple[str, ...] = setting(TEXTS, ())
+    fingerprint_period: float = setting(DURATION, 60.0)
+    state_dir: str = setting(_PATH, "/var/lib/nomad-gpu")
+    device_id_strategy: str = setting(one_of("uuid", "index"), "uuid")
+    device_delivery: str = setting(one_of("runtime", "nodes", "both"), "runtime")
+    set_cuda_visible_devices: bool = setting(FLAG, False)
+    nomad: NomadAccess = setting(Block(NomadAccess), NomadAccess())
+
+
+def parse_config(given: object) -> Config:
+    return schema.parse(Config, given)

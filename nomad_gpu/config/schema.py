@@ -1,0 +1,119 @@
+"""Turns a dataclass of settings into checks. The HCL spec is made from the same fields.
+
+Values are converted as Nomad converts them, so that `enabled = "true"` means the same to the
+CLI, which reads the file, and to the plugin, which gets Nomad's reading of it.
+"""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from nomad_gpu.errors import ConfigError
+from nomad_gpu.text import did_you_mean, parse_duration
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Value:
+    """A kind of attribute. `convert` raises ValueError for what `allowed` does not describe."""
+
+    hcl_type: str
+    allowed: str
+    convert: Callable[[object], object]
+
+
+@dataclass(frozen=True)
+class Block:
+    settings: type
+
+
+def setting(kind: Value | Block, default: T) -> T:
+    return dataclasses.field(default=default, metadata={"kind": kind})
+
+
+def kinds(settings: type) -> dict[str, Value | Block]:
+    return {field.name: field.metadata["kind"] for field in dataclasses.fields(settings)}
+
+
+def parse(settings: type[T], given: object, prefix: str = "") -> T:
+    """Check a mapping of keys to raw values, and fill in the defaults."""
+    if not isinstance(given, Mapping):
+        name = prefix.rstrip(".") or "config"
+        raise ConfigError(f"{name} must be a block: {name} {{ ... }}")
+    known = kinds(settings)
+    values: dict[str, Any] = {}
+    for key, raw in given.items():
+        if key not in known:
+            raise ConfigError(
+                f"unknown key {_shown(prefix + key)}{did_you_mean(key, known)}; "
+                f"the keys are {', '.join(known)}"
+            )
+        if raw is not None:
+            values[key] = _parse_one(known[key], raw, prefix + key)
+    return settings(**values)
+
+
+def _parse_one(kind: Value | Block, raw: object, key: str) -> object:
+    if isinstance(kind, Value):
+        try:
+            return kind.convert(raw)
+        except ValueError:
+            raise ConfigError(f"{key} = {_shown(raw)}: must be {kind.allowed}") from None
+    bodies = raw if isinstance(raw, list) else [raw]
+    if len(bodies) > 1:
+        raise ConfigError(f"there are {len(bodies)} {key} blocks; merge them into one")
+    return parse(kind.settings, bodies[0] if bodies else {}, f"{key}.")
+
+
+def _shown(raw: object) -> str:
+    text = json.dumps(raw, default=repr)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def _text(raw: object) -> str:
+    if isinstance(raw, bool | int | float):
+        return json.dumps(raw)
+    if not isinstance(raw, str) or "\0" in raw:
+        raise ValueError
+    return raw
+
+
+def _flag(raw: object) -> bool:
+    if not isinstance(raw, bool) and raw not in ("true", "false", "1", "0"):
+        raise ValueError
+    return raw in (True, "true", "1")
+
+
+def list_of(item: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:
+    def convert(raw: object) -> tuple[T, ...]:
+        if not isinstance(raw, list):
+            raise ValueError
+        return tuple(item(entry) for entry in raw)
+
+    return convert
+
+
+def text_that(allowed: str, test: Callable[[str], object]) -> Value:
+    def convert(raw: object) -> str:
+        if not test(text := _text(raw)):
+            raise ValueError
+        return text
+
+    return Value("string", allowed, convert)
+
+
+def one_of(*choices: str) -> Value:
+    return text_that(" or ".join(f'"{choice}"' for choice in choices), choices.__contains__)
+
+
+TEXT = Value("string", "a string", _text)
+FLAG = Value("bool", "true or false", _flag)
+TEXTS = Value("list(string)", 'a list of strings, such as ["a", "b"]', list_of(_text))
+DURATION = Value(
+    "string",
+    'a duration with a unit, such as "30s" or "5m"',
+    lambda raw: parse_duration(_text(raw)),
+)

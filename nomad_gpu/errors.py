@@ -1,0 +1,33 @@
+"""Errors, split by who can put them right. Each message names the cause and, if known, the fix."""
+
+
+class NomadGpuError(Exception):
+    """An expected failure, shown as one message and never as a traceback."""
+
+
+class ConfigError(NomadGpuError):
+    """The operator's configuration is wrong."""
+
+
+class RefusedError(NomadGpuError):
+    """The request cannot be met on this node as it is now."""
+
+
+class DriverError(NomadGpuError):
+    """The NVIDIA driver answered with an error."""
+
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class NoAnswerError(DriverError):
+    """The driver hung, or took the child process down. That session is over."""
+
+
+class NomadError(NomadGpuError):
+    """Nomad cannot be reached, or refused a request."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status

@@ -1,0 +1,113 @@
+"""What the driver says about the hardware, as frozen values.
+
+None means that the driver did not say: only a device's UUID and index are certain.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+UNNAMED = "N/A"  # the group name that HashiCorp's plugin uses for a GPU without one
+
+
+@dataclass(frozen=True)
+class MigDevice:
+    """One compute instance: the unit that CUDA, Docker and Nomad see."""
+
+    uuid: str
+    slot: int
+    name: str | None = None
+    profile: str | None = None
+    gpu_instance_id: int | None = None
+    compute_instance_id: int | None = None
+    memory_mib: int | None = None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One physical card."""
+
+    uuid: str
+    index: int
+    name: str | None = None
+    driver_version: str | None = None
+    minor: int | None = None
+    pci_bus_id: str | None = None
+    memory_mib: int | None = None
+    bar1_mib: int | None = None
+    power_limit_w: int | None = None
+    cores_clock_mhz: int | None = None
+    memory_clock_mhz: int | None = None
+    pci_bandwidth_mb_s: int | None = None
+    compute_capability: float | None = None
+    display: bool | None = None
+    persistence: bool | None = None
+    mig_capable: bool = False
+    mig_enabled: bool = False
+    mig_devices: tuple[MigDevice, ...] = ()
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """What can run work: the card itself, or with MIG on only its instances."""
+        if self.mig_enabled:
+            return tuple(Device(self, mig) for mig in self.mig_devices)
+        return (Device(self),)
+
+
+@dataclass(frozen=True)
+class Device:
+    """A whole GPU, or one of its MIG instances."""
+
+    gpu: Gpu
+    mig: MigDevice | None = None
+
+    @property
+    def uuid(self) -> str:
+        return (self.mig or self.gpu).uuid
+
+    @property
+    def name(self) -> str:
+        if self.mig is None:
+            return self.gpu.name or UNNAMED
+        return self.mig.name or f"{self.gpu.name or UNNAMED} MIG {self.mig.profile or UNNAMED}"
+
+    @property
+    def profile(self) -> str | None:
+        return self.mig.profile if self.mig else None
+
+    @property
+    def memory_mib(self) -> int | None:
+        return (self.mig or self.gpu).memory_mib
+
+    @property
+    def selector(self) -> str:
+        """The index as Docker and the container toolkit write it: `3`, or `3:0` for MIG."""
+        return f"{self.gpu.index}:{self.mig.slot}" if self.mig else str(self.gpu.index)
+
+
+@dataclass(frozen=True)
+class Scan:
+    """The result of asking the driver for every GPU."""
+
+    gpus: tuple[Gpu, ...] = ()
+    failures: Mapping[int, str] = field(default_factory=dict)  # by index: why it was not read
+    outage: str | None = None  # why the driver as a whole did not answer
+
+
+@dataclass(frozen=True)
+class Readings:
+    """One device's momentary figures."""
+
+    memory_used_mib: int | None = None
+    bar1_used_mib: int | None = None
+    bar1_mib: int | None = None
+    power_w: int | None = None
+    temperature_c: int | None = None
+    gpu_percent: int | None = None
+    memory_percent: int | None = None
+    encoder_percent: int | None = None
+    decoder_percent: int | None = None
+    ecc_l1: int | None = None
+    ecc_l2: int | None = None
+    ecc_memory: int | None = None

@@ -1,0 +1,121 @@
+"""The connection to a Nomad agent: address, token, TLS, timeouts and retries."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlencode
+
+import msgspec
+import urllib3
+
+from nomad_gpu.config import NomadAccess, is_http_address
+from nomad_gpu.errors import NomadError
+
+T = TypeVar("T")
+
+DEFAULT_ADDRESS = "http://127.0.0.1:4646"
+_VARIABLES = {
+    "address": "NOMAD_ADDR",
+    "ca_file": "NOMAD_CACERT",
+    "cert_file": "NOMAD_CLIENT_CERT",
+    "key_file": "NOMAD_CLIENT_KEY",
+    "tls_server_name": "NOMAD_TLS_SERVER_NAME",
+}
+_TIMEOUT = 10.0
+# Only reads are repeated: a write that timed out may still have happened.
+_RETRY = urllib3.Retry(total=2, backoff_factor=0.2, allowed_methods=["GET"], redirect=False)
+
+
+class NomadHttp:
+    """The token and certificate files are read again whenever they change."""
+
+    def __init__(self, access: NomadAccess, environ: Mapping[str, str] = os.environ) -> None:
+        fallbacks = {key: environ.get(name, "") for key, name in _VARIABLES.items()}
+        self._access = replace(access, **{k: getattr(access, k) or v for k, v in fallbacks.items()})
+        self._environ = environ
+        self.address = (self._access.address or DEFAULT_ADDRESS).rstrip("/")
+        self._pool: tuple[object, urllib3.PoolManager] | None = None
+
+    def get(self, path: str, answer: type[T], **query: object) -> T:
+        return self._decode(path, self._send("GET", path, None, query), answer)
+
+    def write(self, path: str, body: object = None, method: str = "POST", **query: object) -> Any:
+        response = self._send(method, path, body, query)
+        return self._decode(path, response, object) if response.data.strip() else None
+
+    def wait_for_change(self, path: str, index: int, seconds: float, **query: object) -> int:
+        """A blocking query. Returns the index to pass next time."""
+        query |= {"index": index, "wait": f"{round(seconds * 1000)}ms"}
+        response = self._send("GET", path, None, query, _TIMEOUT + seconds)
+        return int(response.headers.get("X-Nomad-Index", 0))
+
+    def _send(
+        self,
+        method: str,
+        path: str,
+        body: object,
+        query: Mapping[str, object],
+        timeout: float = _TIMEOUT,
+    ) -> urllib3.BaseHTTPResponse:
+        if not is_http_address(self.address):
+            raise NomadError(f'NOMAD_ADDR is "{self.address}"; it must be an http or https URL')
+        url = f"{self.address}{path}?{urlencode(query)}".rstrip("?")
+        try:
+            response = self._connections().request(
+                method,
+                url,
+                body=None if body is None else msgspec.json.encode(body),
+                headers=self._headers(),
+                timeout=urllib3.Timeout(connect=3, read=timeout),
+                retries=_RETRY,
+                redirect=False,
+            )
+        except urllib3.exceptions.HTTPError as error:
+            raise NomadError(f"cannot reach Nomad at {self.address}: {_cause(error)}") from None
+        except OSError as error:
+            raise NomadError(f"cannot read {error.filename}: {error.strerror}") from None
+        if response.status >= 300:
+            said = response.data.decode(errors="replace").strip()[:500]
+            raise NomadError(f"Nomad refused {method} {path}: {said}", response.status)
+        return response
+
+    def _decode(self, path: str, response: urllib3.BaseHTTPResponse, answer: type[T]) -> T:
+        try:
+            return msgspec.json.decode(response.data, type=answer)
+        except msgspec.DecodeError as error:
+            raise NomadError(
+                f"{self.address}{path} did not answer as Nomad does: {error}"
+            ) from None
+
+    def _headers(self) -> dict[str, str]:
+        file = self._access.token_file
+        token = Path(file).read_text("utf-8-sig", "replace") if file else None
+        token = (self._environ.get("NOMAD_TOKEN", "") if token is None else token).strip()
+        if not token.isascii() or len(token.split()) > 1:
+            raise NomadError(f"{file or 'NOMAD_TOKEN'} must hold only the token's Secret ID")
+        return {"X-Nomad-Token": token} if token else {}
+
+    def _connections(self) -> urllib3.PoolManager:
+        access = self._access
+        secure = self.address.startswith("https")
+        files = (access.ca_file, access.cert_file, access.key_file) if secure else ()
+        contents = [Path(file).read_bytes() for file in files if file]
+        if self._pool is None or self._pool[0] != contents:
+            tls: dict[str, Any] = {
+                "ca_certs": access.ca_file or None,
+                "cert_file": access.cert_file or None,
+                "key_file": access.key_file or None,
+                "server_hostname": access.tls_server_name or None,
+            }
+            self._pool = contents, urllib3.PoolManager(maxsize=4, **(tls if secure else {}))
+        return self._pool[1]
+
+
+def _cause(error: BaseException) -> str:
+    while deeper := getattr(error, "reason", None) or error.__cause__:
+        if not isinstance(deeper, BaseException):
+            break
+        error = deeper
+    return getattr(error, "strerror", None) or str(error)

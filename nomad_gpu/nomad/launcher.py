@@ -1,0 +1,99 @@
+"""The file in Nomad's plugin_dir: a shell script that starts the plugin with this interpreter."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from nomad_gpu.errors import RefusedError
+
+DEFAULT_NAME = "nomad-gpu"
+HASHICORP_NAME = "nomad-device-nvidia"
+_HEADER = "#!/bin/sh\n# Written by `nomad-gpu install`. Nomad runs it as a device plugin.\n"
+
+
+@dataclass(frozen=True)
+class Installed:
+    path: Path
+    changed: bool
+    saved_copy: Path | None = None
+
+
+def is_launcher(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_HEADER)) == _HEADER.encode()
+    except OSError:
+        return False
+
+
+def saved_folder(plugin_dir: Path) -> Path:
+    """Beside plugin_dir, because Nomad would try to load a copy kept inside it."""
+    plugin_dir = plugin_dir.resolve()
+    return plugin_dir.with_name(f"{plugin_dir.name}.saved")
+
+
+def install(plugin_dir: Path, name: str = DEFAULT_NAME, force: bool = False) -> Installed:
+    path = plugin_dir.absolute() / name
+    # -I: the agent's working folder and PYTHON* variables must not choose what root runs.
+    script = os.fsencode(f"{_HEADER}exec {shlex.quote(sys.executable)} -I -m nomad_gpu.plugin\n")
+    _check_interpreter()
+    try:
+        if path.is_dir():
+            raise RefusedError(f"{path} is a folder; remove it, or choose another --name")
+        foreign = os.path.lexists(path) and not is_launcher(path)
+        if foreign and not force:
+            raise RefusedError(
+                f"{path} is another program's file. Add --force to replace it; "
+                f"a copy is then kept in {saved_folder(plugin_dir)}"
+            )
+        if not foreign and os.access(path, os.X_OK) and path.read_bytes() == script:
+            return Installed(path, changed=False)
+        plugin_dir.mkdir(parents=True, exist_ok=True)
+        saved_copy = _save_copy(path) if foreign else None
+        _replace(path, script)
+    except OSError as error:
+        fix = "run as root" if isinstance(error, PermissionError) else "check --plugin-dir"
+        raise RefusedError(
+            f"cannot write {error.filename or path}: {error.strerror}; {fix}"
+        ) from None
+    return Installed(path, changed=True, saved_copy=saved_copy)
+
+
+def _check_interpreter() -> None:
+    """Try the imports as systemd would run them: no variables, no home folder."""
+    command = [sys.executable, "-I", "-c", "import nomad_gpu.plugin.server, pynvml"]
+    result = subprocess.run(command, env={}, cwd="/", capture_output=True, text=True, check=False)
+    if result.returncode:
+        cause = result.stderr.strip().rpartition("\n")[2]
+        raise RefusedError(
+            f"{sys.executable} cannot start the plugin without this shell's environment ({cause}). "
+            "Install nomad-gpu in a virtual environment, and run install from there"
+        )
+
+
+def _save_copy(path: Path) -> Path:
+    folder = saved_folder(path.parent)
+    folder.mkdir(exist_ok=True)
+    copy = folder / path.name
+    if os.path.lexists(copy):  # the newest copy has the plain name, and none is overwritten
+        older = (folder / f"{path.name}.{number}" for number in range(1, sys.maxsize))
+        copy.rename(next(name for name in older if not os.path.lexists(name)))
+    if path.is_symlink():
+        copy.symlink_to(path.resolve())
+    else:
+        shutil.copy2(path, copy)
+    return copy
+
+
+def _replace(path: Path, script: bytes) -> None:
+    """By rename, which works while the old file is running."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_bytes(script)
+        draft.chmod(0o755)
+        draft.replace(path)

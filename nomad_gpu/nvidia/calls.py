@@ -1,0 +1,37 @@
+"""How NVML calls are made in the child: which failures matter, and lists of results."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from nomad_gpu.text import printable
+
+Handle = Any
+MIB = 1 << 20
+ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_LONGEST_LIST = 64
+
+
+def optional(query: Callable[..., Any], *arguments: object) -> Any:
+    """The answer or None. Only a lost GPU is worth failing for."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+            raise
+        return None
+    except UnicodeDecodeError:
+        return None
+
+
+def optional_text(query: Callable[..., Any], *arguments: object) -> str | None:
+    return printable(optional(query, *arguments) or "") or None
+
+
+def listed(query: Callable[..., Any], item_type: Any, handle: Handle, profile_id: int) -> list[Any]:
+    """The result of a call that fills an array which the caller provides."""
+    items, count = (item_type * _LONGEST_LIST)(), ctypes.c_uint(_LONGEST_LIST)
+    query(handle, profile_id, items, ctypes.byref(count))
+    return list(items[: count.value])

@@ -1,0 +1,85 @@
+"""The process that loads NVML. It answers one request at a time, and never outlives its parent."""
+
+import os
+import select
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import pynvml
+
+from nomad_gpu.errors import DriverError, NomadGpuError
+from nomad_gpu.model import Gpu, Readings
+from nomad_gpu.nvidia import host, reader
+from nomad_gpu.nvidia.sampler import Sampler
+
+_START_FAILURES = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "libnvidia-ml.so.1 was not found; "
+    "install the NVIDIA driver, or run ldconfig if it is installed",
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA kernel module is not loaded; "
+    "run `modprobe nvidia`, and look in dmesg if that fails",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "the NVIDIA library and kernel module differ in "
+    "version, as after an upgrade; reload the module or reboot",
+    pynvml.NVML_ERROR_NO_PERMISSION: "this user may not open the NVIDIA driver; run as root",
+}
+
+
+class Requests:
+    """What the parent may ask. Session has the matching typed methods."""
+
+    def __init__(self) -> None:
+        self._samplers: dict[int, Sampler] = {}
+
+    def start(self) -> int:
+        if folder := host.simulator_folder():
+            from nomad_gpu.sim.library import load
+
+            pynvml.nvmlLib = load(folder)
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError as error:
+            reason = _START_FAILURES.get(error.value, f"NVML did not start: {error}")
+            raise DriverError(reason, error.value) from None
+        return int(pynvml.nvmlDeviceGetCount())
+
+    def read_gpu(self, index: int) -> Gpu:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        gpu, mig_handles = reader.read_gpu(index, handle)
+        self._samplers[index] = Sampler(gpu, handle, mig_handles)
+        return gpu
+
+    def sample(self, index: int) -> dict[str, Readings]:
+        return self._samplers[index].sample()
+
+
+def _exit_with_parent(descriptor: int) -> NoReturn:
+    """Runs in its own thread, because the main one may be stuck in the driver."""
+    hangup = select.poll()
+    hangup.register(descriptor, select.POLLHUP)
+    hangup.poll()
+    os._exit(0)
+
+
+def _answer(requests: Requests, name: str, arguments: tuple[object, ...]) -> object:
+    try:
+        return getattr(requests, name)(*arguments)
+    except pynvml.NVMLError as error:
+        return DriverError(f"{error} (NVML error {error.value})", error.value)
+    except NomadGpuError as error:
+        return error
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return DriverError(f"unexpected {error!r} in {place.name}, line {place.lineno}")
+
+
+def main(descriptor: int) -> NoReturn:
+    threading.Thread(target=_exit_with_parent, args=[descriptor], daemon=True).start()
+    parent, requests = Connection(descriptor), Requests()
+    while True:
+        parent.send(_answer(requests, *parent.recv()))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,34 @@
+"""Reads every GPU in a fresh session. One GPU's failure never hides the others."""
+
+from nomad_gpu.errors import DriverError, NoAnswerError, NomadGpuError
+from nomad_gpu.model import Scan
+from nomad_gpu.nvidia.session import Session
+
+
+def open_and_scan() -> tuple[Session | None, Scan]:
+    """The scan, and the session that holds the GPUs it read."""
+    failures: dict[int, str] = {}
+    while True:
+        try:
+            session = Session()
+        except NomadGpuError as error:
+            return None, Scan(outage=str(error))
+        gpus = []
+        for index in range(session.gpu_count):
+            if index in failures:
+                continue
+            try:
+                gpus.append(session.read_gpu(index))
+            except DriverError as error:
+                failures[index] = str(error)
+                if isinstance(error, NoAnswerError):
+                    break  # the session went with it: start again without this GPU
+        else:
+            return session, Scan(tuple(gpus), failures)
+
+
+def scan_once() -> Scan:
+    session, scan = open_and_scan()
+    if session:
+        session.close()
+    return scan

@@ -1,0 +1,95 @@
+"""Turns the plugin's own values into Nomad's protobuf messages."""
+
+from collections.abc import Mapping, Sequence
+
+from nomad_gpu.config import schema
+from nomad_gpu.core import stats as rules
+from nomad_gpu.core.inventory import VENDOR, Attribute, Inventory, Offer
+from nomad_gpu.model import Readings
+from nomad_gpu.nvidia.host import on_host
+from nomad_gpu.ops.monitor import Snapshot
+from nomad_gpu.plugin.wire import device_pb2, hclspec_pb2, values_pb2
+
+
+def config_spec(settings: type) -> hclspec_pb2.Spec:
+    """No defaults go in the spec: an unset key arrives as nil, and Config fills it."""
+    specs = {}
+    for name, kind in schema.kinds(settings).items():
+        if isinstance(kind, schema.Value):
+            specs[name] = hclspec_pb2.Spec(attr=hclspec_pb2.Attr(name=name, type=kind.hcl_type))
+        else:
+            block = hclspec_pb2.Block(name=name, nested=config_spec(kind.settings))
+            specs[name] = hclspec_pb2.Spec(block_value=block)
+    return hclspec_pb2.Spec(object=hclspec_pb2.Object(attributes=specs))
+
+
+def fingerprint(inventory: Inventory) -> device_pb2.FingerprintResponse:
+    return device_pb2.FingerprintResponse(
+        device_group=[
+            device_pb2.DeviceGroup(
+                vendor=VENDOR,
+                device_type=group.type,
+                device_name=group.name,
+                devices=[_detected(offer) for offer in group.offers],
+                attributes={name: _attribute(value) for name, value in group.attributes.items()},
+            )
+            for group in inventory.groups
+        ]
+    )
+
+
+def _detected(offer: Offer) -> device_pb2.DetectedDevice:
+    device = device_pb2.DetectedDevice(
+        id=offer.id, healthy=offer.unavailable is None, health_description=offer.unavailable
+    )
+    if bus_id := offer.device.gpu.pci_bus_id:
+        device.hw_locality.pci_bus_id = bus_id
+    return device
+
+
+def _attribute(attribute: Attribute) -> values_pb2.Attribute:
+    value, unit = attribute.value, attribute.unit
+    if isinstance(value, bool):
+        return values_pb2.Attribute(bool_val=value)
+    if isinstance(value, str):
+        return values_pb2.Attribute(string_val=value)
+    if isinstance(value, int):
+        return values_pb2.Attribute(int_val=value, unit=unit)
+    return values_pb2.Attribute(float_val=value, unit=unit)
+
+
+def reservation(env: Mapping[str, str], nodes: Sequence[str]) -> device_pb2.ReserveResponse:
+    devices = [
+        device_pb2.DeviceSpec(task_path=path, host_path=str(on_host(path)), permissions="rw")
+        for path in nodes
+    ]
+    return device_pb2.ReserveResponse(
+        container_res=device_pb2.ContainerReservation(envs=env, devices=devices)
+    )
+
+
+def stats(snapshot: Snapshot) -> device_pb2.StatsResponse:
+    """Every offer gets an entry with details: Nomad's CLI panics on one without."""
+    response = device_pb2.StatsResponse()
+    for group in snapshot.inventory.groups:
+        entries = response.groups.add(vendor=VENDOR, type=group.type, name=group.name)
+        for offer in group.offers:
+            readings = snapshot.readings.get(offer.device.uuid, Readings())
+            entry = entries.instance_stats[offer.id]
+            entry.timestamp.FromMilliseconds(int(snapshot.sampled_at * 1000))
+            _write_stat(entry.summary, rules.summary(offer, readings))
+            for name, stat in rules.details(offer, readings).items():
+                _write_stat(entry.stats.attributes[name], stat)
+    if not response.groups:
+        response.groups.add(vendor=VENDOR)  # with no group at all, Nomad keeps the old stats
+    return response
+
+
+def _write_stat(message: values_pb2.StatValue, stat: rules.Stat) -> None:
+    message.unit, message.desc = stat.unit, stat.description
+    if isinstance(stat.value, str):
+        message.string_val.value = stat.value
+    else:
+        message.int_numerator_val.value = stat.value
+        if stat.total is not None:
+            message.int_denominator_val.value = stat.total

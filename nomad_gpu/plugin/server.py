@@ -1,0 +1,82 @@
+"""The go-plugin life cycle: handshake, socket, and every way of ending.
+
+The process always ends abruptly, with its streams open. Nomad relaunches a plugin that exits, but
+drops every device for good when a Fingerprint stream ends.
+"""
+
+import logging
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import grpc
+
+from nomad_gpu.plugin.logs import log_to_nomad
+from nomad_gpu.plugin.services import Services
+
+log = logging.getLogger(__name__)
+
+_FOLDER_PREFIX = "nomad-gpu-socket-"
+_LONGEST_PARENT = 60  # a socket's whole path must fit in about 107 bytes
+_AGENT_CHECK_PERIOD = 0.5
+
+
+def serve() -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the agent, which then ends us
+    log_to_nomad()
+    if "2" not in os.environ.get("PLUGIN_PROTOCOL_VERSIONS", "2").split(","):
+        sys.exit("this Nomad does not speak version 2 of the plugin protocol, as nomad-gpu does")
+    agent = os.getppid()
+    finished = threading.Event()
+
+    def crash(failure: threading.ExceptHookArgs) -> None:
+        log.error("exiting, so that Nomad starts the plugin again", exc_info=failure.exc_value)
+        finished.set()
+
+    threading.excepthook = crash
+    folder = _private_folder()
+    signal.signal(signal.SIGTERM, lambda *_: _exit(folder))
+    try:
+        server = grpc.server(ThreadPoolExecutor(max_workers=16))
+        server.add_generic_rpc_handlers(Services(on_shutdown=finished.set).handlers())
+        server.add_insecure_port(f"unix:{folder}/grpc")
+        server.start()
+        print(f"1|2|unix|{folder}/grpc|grpc", flush=True)
+        while not finished.wait(_AGENT_CHECK_PERIOD) and os.getppid() == agent:
+            pass
+        time.sleep(0.02)  # lets the answer to Shutdown leave
+    except Exception:
+        log.exception("cannot serve Nomad")
+    _exit(folder)
+
+
+def _exit(folder: Path) -> NoReturn:
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _private_folder() -> Path:
+    """The socket has no other protection than this folder's mode."""
+    parent = os.environ.get("PLUGIN_UNIX_SOCKET_DIR") or tempfile.gettempdir()
+    if len(os.fsencode(parent)) > _LONGEST_PARENT or "|" in parent:
+        parent = "/tmp"
+    _remove_abandoned_folders(Path(parent))
+    return Path(tempfile.mkdtemp(prefix=f"{_FOLDER_PREFIX}{os.getpid()}-", dir=parent))
+
+
+def _remove_abandoned_folders(parent: Path) -> None:
+    """A plugin that was killed outright could not remove its own."""
+    for folder in parent.glob(f"{_FOLDER_PREFIX}*"):
+        pid = folder.name.removeprefix(_FOLDER_PREFIX).partition("-")[0]
+        with suppress(OSError):
+            ours = folder.lstat().st_uid == os.geteuid()
+            if ours and pid.isdigit() and not Path("/proc", pid).exists():
+                shutil.rmtree(folder)

@@ -1,0 +1,1 @@
+"""Simulated GPUs, and a throwaway Nomad cluster to run them under."""

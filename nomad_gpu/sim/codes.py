@@ -1,0 +1,35 @@
+"""NVML's return codes."""
+
+from enum import IntEnum
+
+
+class Code(IntEnum):
+    UNINITIALIZED = 1
+    INVALID_ARGUMENT = 2
+    NOT_SUPPORTED = 3
+    NO_PERMISSION = 4
+    NOT_FOUND = 6
+    INSUFFICIENT_SIZE = 7
+    DRIVER_NOT_LOADED = 9
+    TIMEOUT = 10
+    LIBRARY_NOT_FOUND = 12
+    FUNCTION_NOT_FOUND = 13
+    GPU_IS_LOST = 15
+    RESET_REQUIRED = 16
+    LIB_RM_VERSION_MISMATCH = 18
+    IN_USE = 19
+    INSUFFICIENT_RESOURCES = 23
+    UNKNOWN = 999
+
+
+class Refusal(Exception):
+    """What the hardware would not do."""
+
+    def __init__(self, code: int) -> None:
+        super().__init__(Code(code).name)
+        self.code = code
+
+
+def require(condition: object, otherwise: Code) -> None:
+    if not condition:
+        raise Refusal(otherwise)

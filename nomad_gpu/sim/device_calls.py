@@ -1,0 +1,157 @@
+"""Simulated NVML: sessions, identity and readings."""
+
+from collections.abc import Callable
+from typing import Any
+
+from nomad_gpu.sim.abi import Handle, Kind, Library, Pointer, Target, fill, put, put_text, symbol
+from nomad_gpu.sim.codes import Code, Refusal, require
+from nomad_gpu.sim.hardware import Card, Process
+
+_MIB = 1 << 20
+_MEMORY_CLOCK = 2
+
+
+@symbol("nvmlInitWithFlags")
+def _init(library: Library, flags: int) -> None:
+    if code := library.node.read().start_error:
+        raise Refusal(code)
+    library.holds["driver"] = library.node.hold("driver")
+
+
+@symbol("nvmlSystemGetDriverVersion")
+def _driver_version(library: Library, buffer: Any, size: int) -> None:
+    put_text(buffer, library.node.read().driver_version)
+
+
+@symbol("nvmlDeviceGetCount_v2")
+def _count(library: Library, out: Pointer) -> None:
+    put(out, len(library.node.read().cards))
+
+
+@symbol("nvmlDeviceGetHandleByIndex_v2")
+def _attach(library: Library, index: int, out: Pointer) -> None:
+    require(index < len(library.node.read().cards), Code.INVALID_ARGUMENT)
+    card = library.reach(index, "nvmlDeviceGetHandleByIndex_v2")
+    if index not in library.holds:
+        library.holds[index] = library.node.hold(index)
+        library.views[index] = card
+    library.put_handle(out, Handle(Kind.GPU, index))
+
+
+@symbol("nvmlDeviceGetUUID", Kind.GPU, Kind.MIG)
+def _uuid(target: Target, buffer: Any, size: int) -> None:
+    card, handle = target.card, target.handle
+    mig = card.mig_uuid(handle.gpu_instance, handle.compute_instance)
+    put_text(buffer, mig if target.is_mig else card.uuid)
+
+
+@symbol("nvmlDeviceGetName", Kind.GPU, Kind.MIG)
+def _name(target: Target, buffer: Any, size: int) -> None:
+    name = target.card.name or target.card.model.name
+    if target.is_mig:
+        slices = target.instance.compute[target.handle.compute_instance]
+        part = "" if slices == target.profile.slices else f"{slices}c."
+        name += f" MIG {part}{target.profile.name}"
+    put_text(buffer, name)
+
+
+def processes_on(target: Target) -> list[Process]:
+    instance = target.handle.gpu_instance
+    return [p for p in target.card.processes if not target.is_mig or p.gpu_instance == instance]
+
+
+def _memory(target: Target) -> tuple[int, int, int]:
+    """Total, reserved and used bytes."""
+    used = sum(process.memory_mib for process in processes_on(target)) * _MIB
+    if target.is_mig:
+        return target.profile.memory_mib * _MIB, 0, used
+    return target.card.model.memory_mib * _MIB, target.card.model.reserved_mib * _MIB, used
+
+
+@symbol("nvmlDeviceGetMemoryInfo", Kind.GPU, Kind.MIG)
+def _memory_v1(target: Target, out: Pointer) -> None:
+    total, reserved, used = _memory(target)
+    fill(out, total=total, used=used + reserved, free=total - used - reserved)
+
+
+@symbol("nvmlDeviceGetMemoryInfo_v2", Kind.GPU, Kind.MIG)
+def _memory_v2(target: Target, out: Pointer) -> None:
+    total, reserved, used = _memory(target)
+    fill(out, total=total, reserved=reserved, used=used, free=total - used - reserved)
+
+
+@symbol("nvmlDeviceGetBAR1MemoryInfo", Kind.GPU, Kind.MIG)
+def _bar1(target: Target, out: Pointer) -> None:
+    model = target.card.model
+    total = model.bar1_mib * target.profile.size // model.units if target.is_mig else model.bar1_mib
+    fill(out, bar1Total=total * _MIB, bar1Used=_MIB, bar1Free=(total - 1) * _MIB)
+
+
+@symbol("nvmlDeviceGetPciInfo_v3", Kind.GPU)
+def _pci(target: Target, out: Pointer) -> None:
+    bus = 7 + target.card.minor
+    device_id = target.card.model.pci_device << 16 | 0x10DE
+    fill(out, bus=bus, busId=f"00000000:{bus:02X}:00.0", pciDeviceId=device_id)
+
+
+@symbol("nvmlDeviceGetCudaComputeCapability", Kind.GPU)
+def _capability(target: Target, major: Pointer, minor: Pointer) -> None:
+    put(major, target.card.model.capability[0])
+    put(minor, target.card.model.capability[1])
+
+
+@symbol("nvmlDeviceGetMaxClockInfo", Kind.GPU)
+def _max_clock(target: Target, clock: int, out: Pointer) -> None:
+    mhz = target.card.model.clocks_mhz[clock == _MEMORY_CLOCK]
+    require(mhz, Code.NOT_SUPPORTED)
+    put(out, mhz)
+
+
+def _temperature_of(card: Card) -> int:
+    return 61 if card.processes else 34
+
+
+@symbol("nvmlDeviceGetTemperature", Kind.GPU)
+def _temperature(target: Target, sensor: int, out: Pointer) -> None:
+    put(out, _temperature_of(target.card))
+
+
+@symbol("nvmlDeviceGetTemperatureV", Kind.GPU)
+def _temperature_v(target: Target, out: Pointer) -> None:
+    fill(out, temperature=_temperature_of(target.card))
+
+
+@symbol("nvmlDeviceGetUtilizationRates", Kind.GPU, Kind.MIG)
+def _utilization(target: Target, out: Pointer) -> None:
+    require(not target.card.mig, Code.NOT_SUPPORTED)
+    fill(out, gpu=90 * bool(target.card.processes), memory=40 * bool(target.card.processes))
+
+
+@symbol("nvmlDeviceGetEncoderUtilization", Kind.GPU, Kind.MIG)
+@symbol("nvmlDeviceGetDecoderUtilization", Kind.GPU, Kind.MIG)
+def _video_utilization(target: Target, out: Pointer, period: Pointer) -> None:
+    require(not target.card.mig, Code.NOT_SUPPORTED)
+    put(out, 0)
+    put(period, 167_000)
+
+
+@symbol("nvmlDeviceGetMemoryErrorCounter", Kind.GPU, Kind.MIG)
+def _corrected_errors(target: Target, kind: int, counter: int, place: int, out: Pointer) -> None:
+    require(not target.card.mig, Code.NOT_SUPPORTED)
+    put(out, 0)
+
+
+def define_number(query: str, read: Callable[[Card], int]) -> None:
+    symbol(f"nvmlDeviceGet{query}", Kind.GPU)(lambda target, out: put(out, read(target.card)))
+
+
+define_number("MinorNumber", lambda card: card.minor)
+define_number("PowerManagementLimit", lambda card: card.model.power_w * 1000)
+define_number(
+    "PowerUsage", lambda card: (card.model.power_w or 80) * (800 if card.processes else 150)
+)
+define_number("MaxPcieLinkWidth", lambda card: 16)
+define_number("MaxPcieLinkGeneration", lambda card: card.model.pcie_generation)
+define_number("DisplayMode", lambda card: 0)
+define_number("PersistenceMode", lambda card: 1)
+define_number("MaxMigDeviceCount", lambda card: card.model.slots if card.mig else 0)

@@ -1,0 +1,83 @@
+"""The state of a simulated machine, and the rules that its GPUs enforce."""
+
+import uuid
+from dataclasses import dataclass, field
+
+from nomad_gpu.sim.catalog import MODELS, Model, Profile
+from nomad_gpu.sim.codes import Code, require
+
+
+@dataclass
+class Instance:
+    """A GPU instance."""
+
+    id: int
+    profile: str
+    start: int
+    compute: dict[int, int] = field(default_factory=dict)  # slices, by compute instance id
+
+
+@dataclass
+class Process:
+    pid: int
+    memory_mib: int
+    gpu_instance: int | None = None
+    compute_instance: int = 0
+
+
+@dataclass
+class Card:
+    kind: str
+    uuid: str
+    minor: int
+    mig: bool = False
+    mig_pending: bool = False
+    instances: list[Instance] = field(default_factory=list)
+    processes: list[Process] = field(default_factory=list)
+    errors: dict[str, int] = field(default_factory=dict)  # by C symbol; "*" is every call
+    hung: bool = False
+    name: str = ""  # overrides the model's
+
+    @property
+    def model(self) -> Model:
+        return MODELS[self.kind]
+
+    def instance(self, instance_id: int) -> Instance:
+        found = [instance for instance in self.instances if instance.id == instance_id]
+        require(found, Code.NOT_FOUND)
+        return found[0]
+
+    def slots(self) -> list[tuple[int, int]]:
+        """GPU and compute instance ids, in the order of the MIG indexes."""
+        return sorted((gi.id, ci) for gi in self.instances for ci in gi.compute)
+
+    def mig_uuid(self, gpu_instance: int, compute_instance: int) -> str:
+        """As with the driver, the profile is no input: a UUID can return as another profile."""
+        seed = f"{self.uuid}/{gpu_instance}/{compute_instance}"
+        return f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, seed)}"
+
+    def add_instance(self, profile: Profile, start: int) -> Instance:
+        require(self.mig, Code.NOT_SUPPORTED)
+        require(start in profile.starts, Code.INVALID_ARGUMENT)
+        placed = [(other.start, self.model.profile(other.profile)) for other in self.instances]
+        free = all(start + profile.size <= at or at + other.size <= start for at, other in placed)
+        same = sum(other == profile for _, other in placed)
+        require(free and same < profile.most, Code.INSUFFICIENT_RESOURCES)
+        instance_id = self.model.units // profile.size - 1 + start // profile.size
+        self.instances.append(Instance(instance_id, profile.name, start))
+        return self.instances[-1]
+
+    def add_compute(self, instance: Instance, slices: int) -> int:
+        room = self.model.profile(instance.profile).slices - sum(instance.compute.values())
+        require(slices <= room, Code.INSUFFICIENT_RESOURCES)
+        compute_id = min(set(range(8)) - set(instance.compute))
+        instance.compute[compute_id] = slices
+        return compute_id
+
+
+@dataclass
+class Machine:
+    cards: list[Card]
+    driver_version: str = "580.95.05"
+    start_error: int = 0  # what nvmlInit answers
+    missing_symbols: list[str] = field(default_factory=list)  # as with an older driver

@@ -1,0 +1,112 @@
+"""A simulated machine in a folder. Edits show at once in every process that uses the folder."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from nomad_gpu.errors import ConfigError
+from nomad_gpu.sim import files
+from nomad_gpu.sim.codes import Code, require
+from nomad_gpu.sim.hardware import Card, Machine
+
+
+class SimulatedNode:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.root = folder / "root"
+        self._path = folder / "machine.json"
+        self._latest: tuple[BinaryIO, Machine] | None = None
+
+    @classmethod
+    def create(cls, folder: Path, models: Sequence[str]) -> SimulatedNode:
+        # Minor numbers run against the indexes, since nothing may assume that they agree.
+        cards = [
+            Card(kind, f"GPU-{uuid.uuid4()}", minor=len(models) - 1 - index)
+            for index, kind in enumerate(models)
+        ]
+        node = cls(folder)
+        files.write_fixed_files(node.root, Machine(cards))
+        node._save(Machine(cards))
+        return node
+
+    @property
+    def env(self) -> dict[str, str]:
+        """What makes a process use this machine in place of the real driver."""
+        return {"NOMAD_GPU_SIMULATOR": str(self.folder)}
+
+    def read(self) -> Machine:
+        """The machine now. Do not change the result: use edit()."""
+        # A save replaces the file, which leaves the one we hold open with no name.
+        if self._latest is None or os.fstat(self._latest[0].fileno()).st_nlink == 0:
+            try:
+                file = self._path.open("rb")
+            except OSError:
+                raise ConfigError(
+                    f"NOMAD_GPU_SIMULATOR names {self.folder}, which holds no simulated GPUs; "
+                    "unset it to use the real ones"
+                ) from None
+            if self._latest:
+                self._latest[0].close()
+            self._latest = file, msgspec.json.decode(file.read(), type=Machine)
+        return self._latest[1]
+
+    @contextmanager
+    def edit(self) -> Iterator[Machine]:
+        with (self.folder / "edit.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            machine = msgspec.json.decode(self._path.read_bytes(), type=Machine)
+            yield machine
+            self._save(machine)
+
+    def _save(self, machine: Machine) -> None:
+        draft = self._path.with_suffix(".new")
+        draft.write_bytes(msgspec.json.encode(machine))
+        draft.replace(self._path)
+        files.write_mig_files(self.root, machine)
+
+    def partition(self, index: int, layout: Mapping[int, str] | None) -> None:
+        """Change a GPU from outside: profiles by placement start, or None for MIG off.
+
+        `1c.3g.20gb` fills its GPU instance with compute instances of that size.
+        """
+        with self.edit() as machine:
+            card = machine.cards[index]
+            require(card.model.profiles, Code.NOT_SUPPORTED)
+            card.mig = card.mig_pending = layout is not None
+            card.instances = []
+            for start, name in (layout or {}).items():
+                compute, _, profile_name = name.rpartition("c.")
+                profile = card.model.profile(profile_name)
+                instance = card.add_instance(profile, start)
+                slices = int(compute or profile.slices)
+                for _ in range(profile.slices // slices):
+                    card.add_compute(instance, slices)
+
+    def uuid(self, index: int) -> str:
+        return self.read().cards[index].uuid
+
+    def mig_uuids(self, index: int) -> list[str]:
+        card = self.read().cards[index]
+        return [card.mig_uuid(*slot) for slot in card.slots()]
+
+    def hold(self, what: int | str) -> BinaryIO:
+        """Keep a GPU, or "driver", open until the result is closed or its process ends."""
+        file = (self.folder / f"hold-{what}").open("ab")
+        fcntl.flock(file, fcntl.LOCK_SH)
+        return file
+
+    def is_held(self, what: int | str) -> bool:
+        with (self.folder / f"hold-{what}").open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False

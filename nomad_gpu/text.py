@@ -1,0 +1,33 @@
+"""Small conversions between values and the text that people read and write."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
+_DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)(ns|us|µs|ms|s|m|h)")
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that text cannot steer a terminal or forge a log line."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in a duration as Go writes them, such as `1m30s`. Raises ValueError."""
+    text = text.strip().removeprefix("+")
+    if text == "0":
+        return 0.0
+    if not text or len(text) > 40 or _DURATION_PART.sub("", text):
+        raise ValueError(text)
+    return sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A suggestion to append to a message, or nothing."""
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f' (did you mean "{close[0]}"?)' if close else ""
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
