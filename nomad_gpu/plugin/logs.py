@@ -30,4 +30,5 @@ def log_to_nomad() -> None:
     handler.setFormatter(_NomadFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("nomad_gpu").setLevel(logging.INFO)
+    logging.getLogger("urllib3").setLevel(logging.ERROR)  # it warns of every retry
     logging.raiseExceptions = False  # stderr breaks when the agent dies

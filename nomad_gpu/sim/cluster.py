@@ -83,6 +83,7 @@ class Cluster:
                 "cpu_total_compute": 100_000,
                 "options": _CLIENT_OPTIONS,
             },
+            "telemetry": {"publish_allocation_metrics": True},  # or tasks have no stats at all
             "plugin": {"raw_exec": {"config": {"enabled": True}}},
         }
         client = Client(

@@ -1,0 +1,25 @@
+# One MIG instance of a given profile, for a program on the host.
+# exec tasks need device_delivery = "nodes" or "both" to open their device.
+job "exec-mig-profile" {
+  type = "batch"
+
+  group "gpu" {
+    task "show" {
+      driver = "exec"
+
+      config {
+        command = "/bin/sh"
+        args    = ["-c", "echo $NOMAD_GPU_DOCKER_DEVICE; ls /dev/nvidia*"]
+      }
+
+      resources {
+        device "nvidia/gpu" {
+          constraint {
+            attribute = "${device.attr.mig_profile}"
+            value     = "3g.20gb"
+          }
+        }
+      }
+    }
+  }
+}

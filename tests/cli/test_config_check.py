@@ -1,0 +1,84 @@
+import json
+import subprocess
+
+import pytest
+from support.processes import REPOSITORY, nomad_gpu
+
+AGENT = 'data_dir = "/var/lib/nomad"\nclient { enabled = true }\n'
+AS_PEOPLE_WRITE_IT = {
+    "habits.hcl": """
+        client {
+          enabled = true,
+          options { "driver.raw_exec.enable" = "1" }
+          meta { gpu.rack = "a" }
+        }
+        plugin "nomad-gpu" { config = { enabled = "false", nomad { address = "http://a:1" } } }""",
+    "windows.hcl": "plugin nomad-gpu {\r\n config {\r\n  enabled = false\r\n  nomad = {\r\n"
+    '   address = "http://a:1"\r\n  }\r\n }\r\n}',
+    "maps.json": '{"plugin": {"nomad-gpu": {"config": '
+    '{"enabled": false, "nomad": {"address": "http://a:1"}}}}}',
+    "lists.json": '{"plugin": [{"nomad-gpu": [{"config": '
+    '[{"enabled": false, "nomad": [{"address": "http://a:1"}]}]}]}]}',
+}
+
+
+def checked(path):
+    return json.loads(nomad_gpu("--config", path, "config", "check", "--json").stdout)["config"]
+
+
+@pytest.mark.parametrize("name", AS_PEOPLE_WRITE_IT)
+def test_reads_what_nomad_reads(tmp_path, nomad, name):
+    (tmp_path / "agent.hcl").write_text(AGENT)
+    (tmp_path / name).write_text(AS_PEOPLE_WRITE_IT[name])
+    subprocess.run([nomad, "config", "validate", tmp_path], check=True)
+    config = checked(tmp_path)
+    assert (config["enabled"], config["nomad"]["address"]) == (False, "http://a:1")
+
+
+def test_a_later_file_replaces_the_config_unless_its_own_is_empty(tmp_path):
+    block = 'plugin "nomad-gpu" {{ config {{ {} }} }}'.format
+    (tmp_path / "1.hcl").write_text(block("enabled = false"))
+    (tmp_path / "2.hcl").write_text(block('state_dir = "/two"'))
+    (tmp_path / "3.hcl").write_text(block(""))
+    (tmp_path / "4.hcl.bak").write_text("not read")
+    (tmp_path / "nomad.env").write_text("NOT=read")
+    config = checked(tmp_path)
+    assert (config["enabled"], config["state_dir"]) == (True, "/two")
+
+
+def test_any_label_counts_once_its_launcher_is_installed(tmp_path):
+    config = tmp_path / "agent.hcl"
+    config.write_text(f'plugin_dir = "{tmp_path}"\nplugin "nvidia" {{}}')
+    refusal = nomad_gpu("--config", config, "config", "check", status=1).stderr
+    assert "install --name nvidia" in refusal
+    nomad_gpu("--config", config, "install", "--name", "nvidia")
+    assert "is valid" in nomad_gpu("--config", config, "config", "check").stdout
+
+
+def test_the_example_agent_config_is_valid():
+    assert checked(REPOSITORY / "example-jobs/agent.hcl")["device_delivery"] == "both"
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b'plugin "nomad-gpu" { config { enabled = 3 } }', "enabled = 3: must be true or false"),
+        (b'plugin "nomad-gpu" { enabled = true }', "must be inside config"),
+        (b'plugin "nomad-gpu" {\n', "line 1: this bracket is never closed"),
+        (b'{"plugin": }', "line 1: invalid JSON"),
+        (b"client {}", "no block for nomad-gpu"),
+        ("a = 1".encode("utf-16"), "save it as UTF-8"),
+        (b"#" * 300_000, "over 256 KiB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_gets_one_message(tmp_path, contents, message):
+    (tmp_path / "agent.hcl").write_bytes(contents)
+    error = nomad_gpu("--config", tmp_path, "config", "check", status=1).stderr
+    assert message in error
+    assert error.count("\n") == 1
+
+
+def test_a_missing_path_is_an_error(tmp_path):
+    error = nomad_gpu("--config", tmp_path / "nope", "config", "check", status=1).stderr
+    assert "No such file" in error

@@ -1,0 +1,69 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support.cluster import TestCluster
+from support.host import PluginHost
+
+from nomad_gpu.sim.node import SimulatedNode
+from nomad_gpu.sim.nomad_binary import find_nomad
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _away_from_real_clusters():
+    for name in [name for name in os.environ if name.startswith("NOMAD_")]:
+        del os.environ[name]
+    os.environ["NOMAD_ADDR"] = "unset-for-tests"  # not a URL, so nothing is ever sent
+    os.environ["NOMAD_GPU_CONFIG"] = os.devnull
+
+
+@pytest.fixture(scope="session")
+def nomad():
+    """Fails, and never skips, when Nomad cannot be had."""
+    return find_nomad(print)
+
+
+@pytest.fixture
+def cluster(nomad):
+    with TestCluster(nomad) as cluster:
+        cluster.start()
+        yield cluster
+        cluster.print_logs()
+
+
+@pytest.fixture
+def simulate(tmp_path, monkeypatch):
+    """Makes simulated GPUs, and points this process and its children at them."""
+
+    def make(*models, mig=None):
+        gpus = SimulatedNode.create(tmp_path / "gpus", models)
+        for index, layout in (mig or {}).items():
+            gpus.partition(index, layout)
+        monkeypatch.setenv("NOMAD_GPU_SIMULATOR", str(gpus.folder))
+        return gpus
+
+    return make
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Launches the plugin as Nomad would, to test what Nomad gives no control over."""
+    hosts = []
+
+    def start(gpus, **config):
+        hosts.append(PluginHost(tmp_path, gpus.env if gpus else {}))
+        hosts[-1].set_config({"state_dir": str(tmp_path / "state"), **config})
+        return hosts[-1]
+
+    yield start
+    for host in hosts:
+        host.close()

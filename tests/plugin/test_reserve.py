@@ -1,0 +1,63 @@
+import grpc
+import pytest
+from support.cluster import HALVES
+
+from nomad_gpu.sim.codes import Code
+
+SHARED_NODES = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"]
+
+
+@pytest.mark.parametrize("delivery", ["runtime", "nodes", "both"])
+def test_delivery_modes(simulate, launch, delivery):
+    gpus = simulate("a100", "l4", mig={0: {0: "1c.3g.20gb"}})
+    ids = gpus.mig_uuids(0)[1:]
+    reservation = launch(gpus, device_delivery=delivery).reserve(*reversed(ids))
+
+    expected = {"NOMAD_GPU_UUIDS": ",".join(ids), "NOMAD_GPU_DOCKER_DEVICE": "device=0:1,0:2"}
+    if delivery != "nodes":
+        expected["NVIDIA_VISIBLE_DEVICES"] = ",".join(ids)
+    assert dict(reservation.envs) == expected
+    # Minor 1, GPU instance 1, and its second and third compute instances.
+    own = ["/dev/nvidia1", *(f"/dev/nvidia-caps/nvidia-cap{n}" for n in (147, 149, 150))]
+    nodes = sorted(node.task_path for node in reservation.devices)
+    assert nodes == ([] if delivery == "runtime" else sorted(SHARED_NODES + own))
+    assert all(node.permissions == "rw" for node in reservation.devices)
+
+
+def test_unknown_ignored_and_parent_ids_are_refused(simulate, launch):
+    gpus = simulate("a100", "l4", mig={0: HALVES})
+    plugin = launch(gpus, ignored_gpu_ids=[gpus.uuid(1)])
+    for wanted in ("GPU-nope", gpus.uuid(0), gpus.uuid(1)):
+        with pytest.raises(grpc.RpcError, match=f"unknown device IDs: {wanted}"):
+            plugin.reserve(gpus.mig_uuids(0)[0], wanted)
+    assert not plugin.reserve().envs
+
+
+def test_a_gpu_that_stopped_answering_is_refused_with_the_reason(simulate, launch):
+    gpus = simulate("l4", "l4")
+    plugin = launch(gpus)
+    plugin.stats()
+    with gpus.edit() as machine:
+        machine.cards[0].errors["*"] = Code.GPU_IS_LOST
+    plugin.wait_for_healthy([gpus.uuid(1)])
+    with pytest.raises(grpc.RpcError, match="GPU is lost"):
+        plugin.reserve(gpus.uuid(0))
+
+
+def test_a_missing_node_is_refused_with_the_fix(simulate, launch):
+    gpus = simulate("l4")
+    (gpus.root / "dev/nvidia-uvm").unlink()
+    with pytest.raises(grpc.RpcError, match="nvidia-modprobe -u -c 0"):
+        launch(gpus, device_delivery="nodes").reserve(gpus.uuid(0))
+
+
+def test_a_missing_node_is_made_with_nvidia_modprobe(simulate, launch):
+    gpus = simulate("l4")
+    node = gpus.root / "dev/nvidia-uvm"
+    node.unlink()
+    modprobe = gpus.root / "usr/bin/nvidia-modprobe"
+    modprobe.parent.mkdir(parents=True)
+    modprobe.write_text(f'#!/bin/sh\n[ "$1" = -u ] && : >{node}\n')
+    modprobe.chmod(0o755)
+    reservation = launch(gpus, device_delivery="nodes").reserve(gpus.uuid(0))
+    assert str(node) in [each.host_path for each in reservation.devices]

@@ -1,0 +1,145 @@
+"""Jobs and questions for a real Nomad cluster."""
+
+from contextlib import suppress
+
+from nomad_gpu.sim.agent import wait_until
+from nomad_gpu.sim.cluster import Cluster
+from nomad_gpu.sim.node import SimulatedNode
+from support.processes import children, nomad_gpu
+
+A100 = "NVIDIA A100-SXM4-40GB"
+HALVES = {0: "3g.20gb", 4: "3g.20gb"}
+REPORT = 'env; echo "PID=$$"; echo DONE=1; exec sleep 3600'
+
+
+def rule(target, operator, value, **more):
+    target = target if target in ("ids", "model") else f"attr.{target}"
+    return {"LTarget": f"${{device.{target}}}", "Operand": operator, "RTarget": value, **more}
+
+
+def only(device_id):
+    return rule("ids", "set_contains", device_id)
+
+
+def device(*constraints, name="nvidia/gpu", count=1, affinities=()):
+    return {"Name": name, "Count": count, "Constraints": constraints, "Affinities": affinities}
+
+
+def job(name, wants, count=1, driver="raw_exec", script=REPORT, config=None, group=None, **more):
+    task = {
+        "Name": "main",
+        "Driver": driver,
+        "Config": {"command": "/bin/sh", "args": ["-c", script], **(config or {})},
+        "Resources": {"CPU": 20, "MemoryMB": 64, "Devices": [wants]},
+        "LogConfig": {"MaxFiles": 1, "MaxFileSizeMB": 1},
+    }
+    group = {"Name": "main", "Count": count, "Tasks": [task], **(group or {})}
+    group["EphemeralDisk"] = {"SizeMB": 10}
+    return {"ID": name, "Namespace": "default", "TaskGroups": [group], **more}
+
+
+def granted(allocation):
+    """The device ids that Nomad gave an allocation."""
+    tasks = allocation["AllocatedResources"]["Tasks"].values()
+    return [id_ for task in tasks for each in task["Devices"] or () for id_ in each["DeviceIDs"]]
+
+
+class TestCluster(Cluster):
+    __test__ = False
+
+    def node(self, *models, mig=None, start=True, settings=None, **config):
+        """A client on its own simulated GPUs, which are its `gpus`."""
+        gpus = SimulatedNode.create(self.folder / f"gpus-{len(self.clients)}", models)
+        for index, layout in (mig or {}).items():
+            gpus.partition(index, layout)
+        client = self.add_client(gpus.env, config)
+        client.gpus = gpus
+        client.configure("more", settings or {})
+        if start:
+            self.start_client(client)
+        return client
+
+    def command(self, client, *arguments, **options):
+        env = {**client.gpus.env, "NOMAD_ADDR": client.address, **options.pop("env", {})}
+        return nomad_gpu("--config", client.config_dir, *arguments, env=env, **options)
+
+    def plugin_pid(self, client):
+        pids = wait_until("the plugin", lambda: children(client.process.pid, "nomad_gpu.plugin"))
+        return pids[0]
+
+    def groups(self, client):
+        node = self.api.get(f"/v1/node/{client.node_id}", dict)
+        return {group["Name"]: group for group in node["NodeResources"]["Devices"] or ()}
+
+    def instances(self, client):
+        groups = self.groups(client).values()
+        return {each["ID"]: each for group in groups for each in group["Instances"]}
+
+    def healthy(self, client):
+        return {name for name, each in self.instances(client).items() if each["Healthy"]}
+
+    def wait_for_healthy(self, client, ids):
+        wait_until(f"the servers to offer exactly {ids}", lambda: self.healthy(client) == set(ids))
+
+    def wait_for_status(self, client, text, *flags):
+        def status():
+            printed = self.cli("node", "status", *flags, client.node_id)
+            return printed if text in printed else None
+
+        return wait_until(f"node status to show {text!r}", status)
+
+    def submit(self, spec):
+        self.api.write("/v1/jobs", {"Job": spec}, namespace=spec["Namespace"])
+
+    def run(self, spec, count=None):
+        """Submit a job, and return its allocations once they run."""
+        self.submit(spec)
+        return self.running(spec["ID"], count or spec["TaskGroups"][0]["Count"])
+
+    def stop(self, name, namespace="default"):
+        self.api.write(f"/v1/job/{name}", method="DELETE", namespace=namespace)
+
+    def allocations(self, name):
+        everything = self.api.get("/v1/allocations", list, namespace="*", resources="true")
+        return [allocation for allocation in everything if allocation["JobID"] == name]
+
+    def running(self, name, count=1, besides=()):
+        def probe():
+            live = [
+                allocation
+                for allocation in self.allocations(name)
+                if (allocation["DesiredStatus"], allocation["ClientStatus"]) == ("run", "running")
+                and allocation["ID"] not in [other["ID"] for other in besides]
+            ]
+            return live if len(live) == count else None
+
+        return wait_until(f"{count} of {name} to run", probe)
+
+    def refreshed(self, allocation):
+        path = f"/v1/allocation/{allocation['ID']}"
+        return self.api.get(path, dict, namespace=allocation["Namespace"])
+
+    def can_place(self, spec):
+        plan = self.api.write(f"/v1/job/{spec['ID']}/plan", {"Job": spec})
+        return not plan["FailedTGAllocs"]
+
+    def output(self, allocation, until):
+        (client,) = (each for each in self.clients if each.node_id == allocation["NodeID"])
+        logs = client.folder / "data/alloc" / allocation["ID"] / "alloc/logs"
+
+        def read():
+            text = "".join(file.read_text() for file in sorted(logs.glob("*.std*.0")))
+            return text if until in text else None
+
+        return wait_until(f"the task to print {until}", read)
+
+    def environment(self, allocation):
+        lines = self.output(allocation, "DONE=1").splitlines()
+        return dict(line.split("=", 1) for line in lines if "=" in line)
+
+    def print_logs(self):
+        """pytest shows this when a test fails."""
+        for client in self.clients:
+            with suppress(OSError):
+                lines = client.log.read_text().splitlines()
+                print(*[line for line in lines if "device_mgr" in line][-60:], sep="\n")

@@ -1,0 +1,100 @@
+"""The go-plugin host's side of the protocol."""
+
+import json
+import os
+import subprocess
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import grpc
+import msgpack
+
+from nomad_gpu.nomad import launcher
+from nomad_gpu.plugin.wire import base_pb2, device_pb2, go_plugin_pb2, health_pb2
+from nomad_gpu.sim.agent import wait_until
+
+HANDSHAKE = {
+    "NOMAD_PLUGIN_MAGIC_COOKIE": "e4327c2e01eabfd75a8a67adb114fb34a757d57eee7728d857a8cec6e91a7255",
+    "PLUGIN_PROTOCOL_VERSIONS": "2",
+}
+METHODS = {
+    method.name: (module, method)
+    for module in (base_pb2, device_pb2, go_plugin_pb2, health_pb2)
+    for service in module.DESCRIPTOR.services_by_name.values()
+    for method in service.methods
+}
+
+
+class PluginHost:
+    def __init__(self, folder, env):
+        self.launcher = launcher.install(folder / "plugins").path
+        self.stderr = Path(tempfile.mkdtemp(dir=folder), "stderr")
+        with self.stderr.open("w") as stderr:
+            self.process = subprocess.Popen(
+                [self.launcher],
+                env={**HANDSHAKE, "NOMAD_ADDR": os.environ["NOMAD_ADDR"], **env},
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                text=True,
+            )
+        self.handshake = self.process.stdout.readline()
+        self.socket = Path(self.handshake.split("|")[3])
+        self._channel = grpc.insecure_channel(f"unix:{self.socket}")
+        self._streams = {}
+
+    def call(self, name, **fields):
+        module, method = METHODS[name]
+        kind = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
+        request = getattr(module, method.input_type.name)(**fields)
+        return kind(
+            f"/{method.containing_service.full_name}/{name}",
+            type(request).SerializeToString,
+            getattr(module, method.output_type.name).FromString,
+        )(request)
+
+    def set_config(self, config):
+        self.call("SetConfig", msgpack_config=msgpack.packb(config))
+
+    def received(self, name):
+        """Every message so far on a stream, which is opened on first use."""
+        if name not in self._streams:
+            messages = self._streams[name] = []
+
+            def read():
+                with suppress(grpc.RpcError, ValueError):
+                    messages.extend(self.call(name))
+
+            threading.Thread(target=read, daemon=True).start()
+        return wait_until(f"a {name} message", lambda: self._streams[name])
+
+    def groups(self):
+        return {group.device_name: group for group in self.received("Fingerprint")[-1].device_group}
+
+    def devices(self):
+        return {device.id: device for group in self.groups().values() for device in group.devices}
+
+    def healthy(self):
+        return {name for name, device in self.devices().items() if device.healthy}
+
+    def wait_for_healthy(self, ids):
+        wait_until(f"exactly {ids} to be healthy", lambda: self.healthy() == set(ids), seconds=70)
+
+    def stats(self):
+        groups = self.received("Stats")[-1].groups
+        return {name: stats for group in groups for name, stats in group.instance_stats.items()}
+
+    def reserve(self, *ids):
+        self.received("Fingerprint")
+        return self.call("Reserve", device_ids=ids).container_res
+
+    def logged(self, text):
+        lines = [json.loads(line) for line in self.stderr.read_text().splitlines()]
+        return [line for line in lines if text in line["@message"]]
+
+    def close(self):
+        self.process.terminate()
+        self.process.wait()
+        self.process.stdout.close()
+        self._channel.close()

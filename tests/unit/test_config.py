@@ -1,0 +1,39 @@
+import re
+
+import pytest
+
+from nomad_gpu.config import Config, parse_config
+from nomad_gpu.errors import ConfigError
+
+
+def test_unset_keys_take_their_defaults():
+    assert parse_config({"enabled": None, "nomad": None}) == parse_config({}) == Config()
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("1m", 60), ("1h2m3.5s", 3723.5), ("500ms", 0.5), ("0", 0), (".5m", 30)]
+)
+def test_go_durations(text, seconds):
+    assert parse_config({"fingerprint_period": text}).fingerprint_period == seconds
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"enabled": "yes"}, 'enabled = "yes": must be true or false'),
+        ({"fingerprint_period": 60}, "fingerprint_period = 60: must be a duration with a unit"),
+        ({"fingerprint_period": "1 minute"}, "must be a duration"),
+        ({"ignored_gpu_ids": "GPU-1"}, "must be a list of strings"),
+        ({"ignored_gpu_ids": [None]}, "must be a list of strings"),
+        ({"state_dir": "state"}, "must be an absolute path"),
+        ({"device_id_strategy": "UUID"}, 'must be "uuid" or "index"'),
+        ({"nomad": {"address": "localhost:4646"}}, "nomad.address = "),
+        ({"nomad": {"address": "http://host:port"}}, "must be a URL"),
+        ({"nomad": "here"}, "nomad must be a block"),
+        ({"nomad": [{}, {}]}, "2 nomad blocks"),
+        ({"ignore_gpu_ids": []}, 'did you mean "ignored_gpu_ids"'),
+    ],
+)
+def test_a_bad_value_names_its_key_and_what_is_allowed(given, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        parse_config(given)
