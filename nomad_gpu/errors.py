@@ -25,9 +25,25 @@ class NoAnswerError(DriverError):
     """The driver hung, or took the child process down. That session is over."""
 
 
+class HungError(NoAnswerError):
+    """The driver did not answer before the deadline."""
+
+
 class NomadError(NomadGpuError):
     """Nomad cannot be reached, or refused a request."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+class StateError(NomadGpuError):
+    """Something in state_dir cannot be read or written."""
+
+
+class BusyError(RefusedError):
+    """Another re-partition is running. Trying again later can work."""
+
+
+class ModePendingError(DriverError):
+    """The driver took the new MIG mode, but could not switch to it."""

@@ -21,7 +21,44 @@ class MigDevice:
     profile: str | None = None
     gpu_instance_id: int | None = None
     compute_instance_id: int | None = None
+    compute_slices: int | None = None
     memory_mib: int | None = None
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A kind of GPU instance, from the driver's own table."""
+
+    name: str
+    id: int
+    slices: int
+    most: int
+    starts: tuple[int, ...]
+    size: int  # in placement units, like `starts`
+    memory_mib: int
+
+
+@dataclass(frozen=True, order=True)
+class Partition:
+    """A GPU instance, present or planned."""
+
+    start: int
+    size: int
+    profile_id: int
+    compute: tuple[int, ...]  # the slices of each compute instance in it, largest first
+    profile: str = field(compare=False)
+    id: int | None = field(default=None, compare=False)
+
+
+# MIG off is None. An empty tuple is MIG on with no instances.
+Layout = tuple[Partition, ...] | None
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    memory_mib: int | None
+    device: str  # its UUID
 
 
 @dataclass(frozen=True)
@@ -34,6 +71,8 @@ class Gpu:
     driver_version: str | None = None
     minor: int | None = None
     pci_bus_id: str | None = None
+    pci_device_id: int | None = None
+    pci_subsystem_id: int | None = None
     memory_mib: int | None = None
     bar1_mib: int | None = None
     power_limit_w: int | None = None
@@ -45,7 +84,14 @@ class Gpu:
     persistence: bool | None = None
     mig_capable: bool = False
     mig_enabled: bool = False
+    mig_pending: bool = False  # the other mode was asked for, and waits for a reset
     mig_devices: tuple[MigDevice, ...] = ()
+    partitions: tuple[Partition, ...] = ()
+    partitions_known: bool = True  # only root may list them
+
+    @property
+    def layout(self) -> Layout:
+        return self.partitions if self.mig_enabled else None
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -87,12 +133,33 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Epoch:
+    """One life of the kernel module. MIG instances do not outlast it."""
+
+    boot: str = ""
+    driver_load: int = 0
+
+
+@dataclass(frozen=True)
+class Event:
+    """A report from the driver."""
+
+    index: int
+    type: int
+    data: int
+    gpu_instance_id: int | None
+
+
+@dataclass(frozen=True)
 class Scan:
     """The result of asking the driver for every GPU."""
 
     gpus: tuple[Gpu, ...] = ()
     failures: Mapping[int, str] = field(default_factory=dict)  # by index: why it was not read
     outage: str | None = None  # why the driver as a whole did not answer
+    left: frozenset[int] = frozenset()  # indexes that were left alone on purpose
+    hung: frozenset[int] = frozenset()  # among the failures
+    epoch: Epoch = Epoch()
 
 
 @dataclass(frozen=True)

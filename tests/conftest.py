@@ -1,4 +1,6 @@
+import json
 import os
+import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -67,3 +69,25 @@ def launch(tmp_path):
     yield start
     for host in hosts:
         host.close()
+
+
+@pytest.fixture
+def config_file(tmp_path, monkeypatch):
+    """Points the CLI at the state_dir that `launch` uses, and at no Nomad."""
+
+    def write(**config):
+        settings = {"state_dir": str(tmp_path / "state"), **config}
+        path = tmp_path / "agent.json"
+        path.write_text(json.dumps({"plugin": {"nomad-gpu": {"config": settings}}}))
+        monkeypatch.setenv("NOMAD_GPU_CONFIG", str(path))
+
+    write()
+    return write
+
+
+@pytest.fixture
+def sleeper():
+    """A process that is no allocation's."""
+    with subprocess.Popen(["sleep", "600"]) as process:
+        yield process
+        process.kill()

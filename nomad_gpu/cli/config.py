@@ -5,9 +5,9 @@ from dataclasses import asdict
 import click
 
 from nomad_gpu.cli.context import DEFAULT_CONFIG, Node, json_option, pass_node
-from nomad_gpu.cli.output import print_json, say
+from nomad_gpu.cli.output import print_json, say, warn
 from nomad_gpu.errors import ConfigError
-from nomad_gpu.nomad.plugin_config import missing_block
+from nomad_gpu.nomad.plugin_config import missing_block, missing_launcher, rival_blocks
 
 
 @click.group()
@@ -36,8 +36,11 @@ def check(node: Node, as_json: bool) -> None:
         if as_json:
             print_json({"valid": False, "error": str(error)})
         raise
+    label = node.block.label
+    for problem in rival_blocks(node.agent, label) + missing_launcher(node.agent, label):
+        warn(problem)
     if as_json:
         file = str(node.block.source)
-        print_json({"valid": True, "file": file, "label": node.block.label, "config": settings})
+        print_json({"valid": True, "file": file, "label": label, "config": settings})
     else:
-        say(f'plugin "{node.block.label}" in {node.block.source} is valid.')
+        say(f'plugin "{label}" in {node.block.source} is valid.')

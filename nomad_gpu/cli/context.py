@@ -5,9 +5,11 @@ from pathlib import Path
 
 import click
 
+from nomad_gpu.cli.output import say
 from nomad_gpu.config import Config
 from nomad_gpu.nomad import plugin_config
 from nomad_gpu.nomad.agent_config import AgentConfig, PluginBlock, read_agent_config
+from nomad_gpu.ops.site import Site
 
 DEFAULT_CONFIG = Path("/etc/nomad.d")
 
@@ -30,6 +32,10 @@ class Node:
     @cached_property
     def config(self) -> Config:
         return plugin_config.config_of(self.block) if self.block else Config()
+
+    @cached_property
+    def site(self) -> Site:
+        return Site(self.config, report=say)
 
 
 pass_node = click.make_pass_decorator(Node)

@@ -23,6 +23,7 @@ def demo(keep: bool) -> None:
     """Run a real Nomad cluster on simulated GPUs, and a job on it.
 
     Needs no GPU and no root. Nothing listens beyond 127.0.0.1, and nothing is left behind.
+    Do not run it as root on a working Nomad client: agents on one host share their cgroups.
     """
     with _cleaned_up(find_nomad(say)) as cluster:
         story = Demo(cluster)

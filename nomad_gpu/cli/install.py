@@ -10,7 +10,9 @@ from nomad_gpu.cli.context import Node, pass_node
 from nomad_gpu.cli.output import say, say_lines, warn
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.nomad import launcher
+from nomad_gpu.nomad.access_block import access_block
 from nomad_gpu.nomad.agent_config import AgentConfig
+from nomad_gpu.nomad.plugin_config import rival_blocks
 
 
 def _file_name(ctx: click.Context, parameter: click.Parameter, name: str) -> str:
@@ -19,10 +21,17 @@ def _file_name(ctx: click.Context, parameter: click.Parameter, name: str) -> str
     return name
 
 
+def _folder(ctx: click.Context, parameter: click.Parameter, folder: str | None) -> Path | None:
+    if folder == "":
+        raise click.BadParameter("it is empty; name the agent's plugin_dir")
+    return Path(folder) if folder else None
+
+
 @click.command()
 @click.option(
     "--plugin-dir",
-    type=click.Path(path_type=Path, file_okay=False),
+    metavar="DIR",
+    callback=_folder,
     help="The agent's plugin_dir.  [default: from --config]",
 )
 @click.option(
@@ -58,15 +67,19 @@ def install(node: Node, plugin_dir: Path | None, name: str, force: bool) -> None
     if result.saved_copy:
         say(f"Kept the file that was there as {result.saved_copy}")
     say(f"Wrote {result.path}" if result.changed else f"Unchanged: {result.path} is up to date.")
-    rivals = {launcher.DEFAULT_NAME, launcher.HASHICORP_NAME} & set(agent.plugins) - {name}
-    for rival in rivals:
-        warn(f'remove the plugin "{rival}" block, or two plugins will offer the same GPUs')
+    if agent.plugin_dir and agent.plugin_dir.resolve() == plugin_dir.resolve():
+        lines = []
+    else:
+        lines = [f"plugin_dir = {json.dumps(str(result.path.parent))}", ""]
+    for problem in rival_blocks(agent, name):
+        warn(problem)
 
-    lines = []
-    if not agent.plugin_dir or agent.plugin_dir.resolve() != plugin_dir.resolve():
-        lines += [f"plugin_dir = {json.dumps(str(result.path.parent))}", ""]
+    access = access_block(agent)
     if not configured:
-        lines += [f'plugin "{name}" {{', "  config {}", "}"]
+        config = ["  config {", *(f"    {line}" for line in access), "  }"]
+        lines += [f'plugin "{name}" {{', *(config if access else ["  config {}"]), "}"]
+    elif access and "nomad" not in (agent.plugins[name].config or {}):
+        lines += [f'# inside the config block of plugin "{name}"', *access]
     if lines:
         say_lines(
             "\n".join(["", "Add this to the agent's config, then restart Nomad:", "", *lines])

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from nomad_gpu import __version__
-from nomad_gpu.cli import config, demo, devices, install
+from nomad_gpu.cli import config, cordon, demo, devices, drain, history, install, mig, policy
 from nomad_gpu.cli.context import Node
 from nomad_gpu.errors import NomadGpuError
 from nomad_gpu.text import printable
@@ -43,5 +43,16 @@ def main(ctx: click.Context, paths: tuple[Path, ...]) -> None:
     ctx.obj = Node(paths)
 
 
-for _command in (config.config, demo.demo, devices.devices, install.install):
+for _command in (
+    config.config,
+    cordon.cordon,
+    cordon.uncordon,
+    demo.demo,
+    devices.devices,
+    drain.drain,
+    history.history,
+    install.install,
+    mig.mig,
+    policy.policy,
+):
     main.add_command(_command)

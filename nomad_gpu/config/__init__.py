@@ -46,6 +46,10 @@ class Config:
     device_id_strategy: str = setting(one_of("uuid", "index"), "uuid")
     device_delivery: str = setting(one_of("runtime", "nodes", "both"), "runtime")
     set_cuda_visible_devices: bool = setting(FLAG, False)
+    on_mig_change: str = setting(one_of("evict", "drain_node", "ignore"), "evict")
+    mig_restore: bool = setting(FLAG, True)
+    mig_from_meta: bool = setting(FLAG, False)
+    drain_deadline: float = setting(DURATION, 600.0)
     nomad: NomadAccess = setting(Block(NomadAccess), NomadAccess())
 
 

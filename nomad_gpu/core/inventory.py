@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from nomad_gpu.config import Config
+from nomad_gpu.core.allocations import Grant
+from nomad_gpu.core.availability import Hold, hold_on
+from nomad_gpu.core.records import State
 from nomad_gpu.core.survey import Card
 from nomad_gpu.model import Device
 
@@ -25,7 +28,11 @@ class Offer:
 
     id: str
     device: Device
-    unavailable: str | None = None
+    hold: Hold | None = None
+
+    @property
+    def unavailable(self) -> str | None:
+        return self.hold.reason if self.hold else None
 
 
 @dataclass(frozen=True)
@@ -45,10 +52,22 @@ class Group:
 @dataclass(frozen=True)
 class Inventory:
     groups: tuple[Group, ...] = ()
+    # Any change in a fingerprint makes Nomad evaluate the node's jobs. That brings stopped system
+    # jobs back, where the API would need a token that can also submit jobs.
+    evaluation_asked: float = 0.0
 
     @cached_property
     def offers(self) -> dict[str, Offer]:
         return {offer.id: offer for group in self.groups for offer in group.offers}
+
+    @cached_property
+    def schedulable(self) -> frozenset[Grant]:
+        return frozenset(
+            Grant(group.type, group.name, offer.id)
+            for group in self.groups
+            for offer in group.offers
+            if not offer.hold
+        )
 
 
 def _switch(state: bool | None) -> str | None:
@@ -76,12 +95,13 @@ def is_ignored(device: Device, config: Config) -> bool:
     return device.uuid in config.ignored_gpu_ids or device.gpu.uuid in config.ignored_gpu_ids
 
 
-def build_inventory(cards: Sequence[Card], config: Config) -> Inventory:
+def build_inventory(cards: Sequence[Card], config: Config, state: State) -> Inventory:
     members: dict[str, list[Offer]] = defaultdict(list)
     for card in cards:
         for device in card.gpu.devices:
             if not is_ignored(device, config):
-                members[device.name].append(Offer(device.uuid, device, card.problem))
+                hold = hold_on(card, device, state, config)
+                members[device.name].append(Offer(device.uuid, device, hold))
     return Inventory(
         tuple(
             Group(EXCLUSIVE, name, tuple(offers), _attributes(offers))
@@ -118,6 +138,13 @@ def remarks(cards: Sequence[Card], config: Config) -> list[str]:
         for card in cards
         if not card.gpu.devices and card.gpu.uuid not in config.ignored_gpu_ids
     ]
+    for card in cards:
+        profiles = {(device.name, device.profile) for device in card.gpu.devices}
+        if len(profiles) > len({name for name, _ in profiles}):
+            notes.append(
+                f"the driver gives different MIG profiles of GPU {card.gpu.index} the same name, "
+                "so their group has no mig_profile; jobs can choose by ${device.ids}"
+            )
     present = {card.gpu.uuid for card in cards}
     present |= {device.uuid for card in cards for device in card.gpu.devices}
     notes += [

@@ -17,7 +17,7 @@ def claim(ids: Sequence[str], inventory: Inventory) -> list[Offer]:
         )
     offers = [inventory.offers[wanted] for wanted in dict.fromkeys(ids)]
     for offer in offers:
-        if offer.unavailable:
+        if offer.hold and not offer.hold.honours_placements:
             raise RefusedError(f"device {offer.id} cannot be used: {offer.unavailable}")
     return sorted(offers, key=_position)
 

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TypeVar
 
-from nomad_gpu.model import Gpu, MigDevice, Scan
+from nomad_gpu.model import Epoch, Gpu, MigDevice, Scan
+
+WITHHOLD_SECONDS = 120.0
 
 _Record = TypeVar("_Record", Gpu, MigDevice)
 
@@ -19,21 +21,38 @@ class Card:
 
     gpu: Gpu
     problem: str | None = None  # why the latest scan could not read it
+    epoch: Epoch = Epoch()
+    # After a reboot took its MIG instances: until when another tool may have it to itself.
+    withheld_until: float | None = None
 
 
-def survey(known: Sequence[Card], scan: Scan) -> tuple[Card, ...]:
-    earlier = {card.gpu.uuid: card.gpu for card in known}
-    cards = [Card(_completed(gpu, earlier.pop(gpu.uuid, None))) for gpu in scan.gpus]
-    for gpu in earlier.values():
-        problem = scan.outage or scan.failures.get(gpu.index) or "the driver no longer lists it"
-        cards.append(Card(gpu, problem))
+def survey(known: Sequence[Card], scan: Scan, now: float = 0.0) -> tuple[Card, ...]:
+    earlier = {card.gpu.uuid: card for card in known}
+    cards = [_seen(gpu, earlier.pop(gpu.uuid, None), scan.epoch, now) for gpu in scan.gpus]
+    for card in earlier.values():
+        index = card.gpu.index
+        if index in scan.left:
+            cards.append(card)
+        elif problem := scan.outage or scan.failures.get(index):
+            cards.append(replace(card, problem=problem))
+        elif card.epoch.boot == scan.epoch.boot:  # across a reboot, it was taken out
+            cards.append(replace(card, problem="the driver no longer lists it"))
     return tuple(sorted(cards, key=lambda card: (card.gpu.index, card.gpu.uuid)))
 
 
-def _completed(gpu: Gpu, earlier: Gpu | None) -> Gpu:
-    """Keep earlier answers to the queries that failed this time."""
+def _seen(gpu: Gpu, earlier: Card | None, epoch: Epoch, now: float) -> Card:
     if earlier is None:
-        return gpu
+        return Card(gpu, epoch=epoch)
+    until = earlier.withheld_until
+    if earlier.epoch != epoch and (earlier.gpu.mig_enabled or until):
+        until = now + WITHHOLD_SECONDS
+    if gpu.mig_devices or (until and now >= until):
+        until = None
+    return Card(_completed(gpu, earlier.gpu), None, epoch, until)
+
+
+def _completed(gpu: Gpu, earlier: Gpu) -> Gpu:
+    """Keep earlier answers to the queries that failed this time."""
     before = {mig.uuid: mig for mig in earlier.mig_devices}
     migs = tuple(
         _fill(mig, before[mig.uuid])

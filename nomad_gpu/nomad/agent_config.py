@@ -1,6 +1,8 @@
 """Reads a Nomad agent's configuration: which files count, and how they merge."""
 
+import codecs
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,7 @@ from nomad_gpu.errors import ConfigError
 from nomad_gpu.nomad import hcl1
 
 _LARGEST_FILE = 256 * 1024
+_TRAILING_COMMA = re.compile(r'("(?:\\.|[^"\\])*")|,(?=\s*[]}])')  # Nomad allows it
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class PluginBlock:
     label: str
     config: Any
     source: Path
+    stray_keys: tuple[str, ...] = ()  # beside `config`, where they do not belong
 
 
 @dataclass(frozen=True)
@@ -40,24 +44,26 @@ class AgentConfig:
         """As in Nomad, a later `config` replaces an earlier one whole, unless it is empty."""
         plugins: dict[str, PluginBlock] = {}
         for source, body in self.files:
-            for labelled in _blocks(body.get("plugin")):
+            for labelled in _blocks(_field(body, "plugin")):
                 for label, blocks in labelled.items():
                     for block in _blocks(blocks):
-                        config = _plugin_config(label, block, source)
-                        if config or label not in plugins:
-                            plugins[label] = PluginBlock(label, config, source)
+                        plugin = _plugin_block(label, block, source)
+                        if plugin.config or plugin.stray_keys or label not in plugins:
+                            plugins[label] = plugin
         return plugins
 
 
-def _plugin_config(label: str, block: dict[str, Any], source: Path) -> Any:
-    config = block.get("config") or {}
+def _plugin_block(label: str, block: dict[str, Any], source: Path) -> PluginBlock:
+    config = _field(block, "config")
     if isinstance(config, list) and config == _blocks(config):
         config = hcl1.Body([pair for part in config for pair in part.items()])
-    if stray := sorted(set(block) - {"config", "args"}):
-        raise ConfigError(
-            f'{source}: in plugin "{label}", {", ".join(stray)} must be inside config {{ ... }}'
-        )
-    return config
+    stray = tuple(key for key in block if key.lower() not in ("config", "args", "name"))
+    return PluginBlock(label, {} if config is None else config, source, stray)
+
+
+def _field(body: dict[str, Any], key: str) -> Any:
+    """Nomad reads its own keys in any case."""
+    return next((value for name, value in body.items() if name.lower() == key), None)
 
 
 def _blocks(value: object) -> list[dict[str, Any]]:
@@ -66,11 +72,12 @@ def _blocks(value: object) -> list[dict[str, Any]]:
 
 
 def _walk(body: dict[str, Any], keys: Sequence[str]) -> Iterator[Any]:
+    value = _field(body, keys[0])
     if len(keys) > 1:
-        for block in _blocks(body.get(keys[0])):
+        for block in _blocks(value):
             yield from _walk(block, keys[1:])
-    elif body.get(keys[0]) not in (None, ""):
-        yield body[keys[0]]
+    elif value not in (None, ""):
+        yield value
 
 
 def read_agent_config(paths: Sequence[Path]) -> AgentConfig:
@@ -96,9 +103,12 @@ def _parse(file: Path) -> dict[str, Any]:
         data = stream.read(_LARGEST_FILE + 1)
     if len(data) > _LARGEST_FILE:
         raise ConfigError(f"{file} is over {_LARGEST_FILE // 1024} KiB; is it an agent config?")
+    if data.startswith(codecs.BOM_UTF8):
+        raise ConfigError(f"{file} starts with a byte order mark, which Nomad refuses; remove it")
     try:
-        text = data.decode("utf-8-sig").replace("\r\n", "\n")
+        text = data.decode().replace("\r\n", "\n")
         if text.lstrip().startswith("{"):
+            text = _TRAILING_COMMA.sub(lambda match: match[1] or "", text)
             body: hcl1.Body = json.loads(text, object_pairs_hook=hcl1.Body)
             return body
         return hcl1.loads(text)

@@ -17,14 +17,14 @@ _TOKEN = re.compile(
     r"""
       (?P<skip> \s+ | (?:\#|//)[^\n]* | /\*.*?\*/ )
     | (?P<heredoc> <<-?(?P<tag>\w+)[ \t]*\n (?P<body>(?:[^\n]*\n)*?) [ \t]*(?P=tag)[ \t]*(?:\n|$) )
-    | (?P<string> "(?: \\. | \$\{[^{}]*\} | [^"\\\n] )*" )
+    | (?P<string> "(?: \\. | \$\{(?:[^{}]|\{[^{}]*\})*\} | [^"\\\n] )*" )
     | (?P<word> [\w.+-]+ )
     | (?P<mark> [{}\[\]=,] )
     """,
     re.VERBOSE | re.DOTALL,
 )
-_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)")
-_ESCAPED = {"n": "\n", "t": "\t", "r": "\r"}
+_ESCAPE = re.compile(r"\$\{[^}]*\}|\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)")
+_ESCAPED = dict(zip('abfnrtv\\"', '\a\b\f\n\r\t\v\\"', strict=True))
 _DEEPEST = 32
 
 
@@ -34,13 +34,15 @@ class HclSyntaxError(ValueError):
 
 
 class Body(dict[str, Any]):
-    """A block's contents. A repeated block becomes a list, as it is in JSON."""
+    """A block's contents. As in Nomad, repeated blocks make a list and repeated lists join."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         for key, value in pairs:
             earlier = self.get(key)
             if isinstance(value, dict) and isinstance(earlier, dict | list):
                 value = [*earlier, value] if isinstance(earlier, list) else [earlier, value]
+            elif isinstance(value, list) and isinstance(earlier, list):
+                value = earlier + value
             self[key] = value
 
 
@@ -72,15 +74,23 @@ def _tokens(text: str) -> Iterator[tuple[int, str, str]]:
             indented = match[0].startswith("<<-")
             yield line, "string", textwrap.dedent(match["body"]) if indented else match["body"]
         elif match["string"]:
-            yield line, "string", _ESCAPE.sub(_unescape, match[0][1:-1])
+            yield line, "string", _unescaped(line, match[0][1:-1])
         elif not match["skip"]:
             yield line, match["mark"] or "word", match[0]
         position, line = match.end(), line + match[0].count("\n")
 
 
-def _unescape(match: re.Match[str]) -> str:
-    code = match[1]
-    return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPED.get(code, code)
+def _unescaped(line: int, text: str) -> str:
+    def replacement(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return match[0]
+        if len(match[1]) > 1:
+            return chr(int(match[1][1:], 16))
+        if match[1] not in _ESCAPED:
+            raise HclSyntaxError(line, f"{match[0]} is no escape; write a backslash as two")
+        return _ESCAPED[match[1]]
+
+    return _ESCAPE.sub(replacement, text)
 
 
 def _literal(line: int, word: str) -> bool | int | float:

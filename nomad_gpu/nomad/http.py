@@ -45,11 +45,11 @@ class NomadHttp:
         response = self._send(method, path, body, query)
         return self._decode(path, response, object) if response.data.strip() else None
 
-    def wait_for_change(self, path: str, index: int, seconds: float, **query: object) -> int:
-        """A blocking query. Returns the index to pass next time."""
-        query |= {"index": index, "wait": f"{round(seconds * 1000)}ms"}
+    def watch(self, path: str, answer: type[T], index: int, seconds: float) -> tuple[T, int]:
+        """A blocking query: the answer once it is newer than `index`, and the next index."""
+        query = {"index": index, "wait": f"{round(seconds * 1000)}ms"}
         response = self._send("GET", path, None, query, _TIMEOUT + seconds)
-        return int(response.headers.get("X-Nomad-Index", 0))
+        return self._decode(path, response, answer), int(response.headers.get("X-Nomad-Index", 1))
 
     def _send(
         self,
@@ -78,6 +78,10 @@ class NomadHttp:
             raise NomadError(f"cannot read {error.filename}: {error.strerror}") from None
         if response.status >= 300:
             said = response.data.decode(errors="replace").strip()[:500]
+            if response.status == 403:
+                said += "; set nomad.token_file to a token with the policy from `nomad-gpu policy`"
+            elif "HTTPS server" in said:
+                said += " Set nomad.address to https; `nomad-gpu install` prints the block"
             raise NomadError(f"Nomad refused {method} {path}: {said}", response.status)
         return response
 

@@ -1,5 +1,9 @@
 """Finds this plugin's block in an agent's configuration."""
 
+import json
+import os
+import re
+
 from nomad_gpu.config import Config, parse_config
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.nomad.agent_config import AgentConfig, PluginBlock
@@ -35,6 +39,25 @@ def missing_block(agent: AgentConfig) -> str:
 
 def config_of(block: PluginBlock) -> Config:
     try:
+        if block.stray_keys:
+            raise ConfigError(f"{', '.join(block.stray_keys)} must be inside config {{ ... }}")
+        if match := re.search(r"(?<!\$)\$\{[^}]*\}", json.dumps(block.config)):
+            raise ConfigError(f"Nomad does not fill in {match[0]} here; write the value out")
         return parse_config(block.config)
     except ConfigError as error:
         raise ConfigError(f'{block.source}: plugin "{block.label}": {error}') from None
+
+
+def rival_blocks(agent: AgentConfig, label: str) -> list[str]:
+    return [
+        f'remove the plugin "{rival}" block, or two plugins will offer the same GPUs'
+        for rival in (DEFAULT_NAME, HASHICORP_NAME)
+        if rival != label and rival in agent.plugins
+    ]
+
+
+def missing_launcher(agent: AgentConfig, label: str) -> list[str]:
+    if agent.plugin_dir is None or is_launcher(path := agent.plugin_dir / label):
+        return []
+    force = " --force" * os.path.lexists(path)
+    return [f"{path} is not nomad-gpu's launcher; run `nomad-gpu install --name {label}{force}`"]

@@ -10,9 +10,12 @@ from typing import NoReturn
 
 import pynvml
 
+from nomad_gpu.core.steps import Step
 from nomad_gpu.errors import DriverError, NomadGpuError
-from nomad_gpu.model import Gpu, Readings
-from nomad_gpu.nvidia import host, reader
+from nomad_gpu.model import Event, Gpu, Process, Profile, Readings
+from nomad_gpu.nvidia import host, mig_tables, reader, writer
+from nomad_gpu.nvidia.calls import Handle
+from nomad_gpu.nvidia.events import Events
 from nomad_gpu.nvidia.sampler import Sampler
 
 _START_FAILURES = {
@@ -30,6 +33,9 @@ class Requests:
     """What the parent may ask. Session has the matching typed methods."""
 
     def __init__(self) -> None:
+        self._events = Events()
+        self._handles: dict[int, Handle] = {}
+        self._devices: dict[int, dict[str, Handle]] = {}
         self._samplers: dict[int, Sampler] = {}
 
     def start(self) -> int:
@@ -45,13 +51,30 @@ class Requests:
         return int(pynvml.nvmlDeviceGetCount())
 
     def read_gpu(self, index: int) -> Gpu:
-        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        handle = self._handles[index] = pynvml.nvmlDeviceGetHandleByIndex(index)
+        self._events.listen(index, handle)  # first, so that no change falls between the two
         gpu, mig_handles = reader.read_gpu(index, handle)
+        self._devices[index] = mig_handles if gpu.mig_enabled else {gpu.uuid: handle}
         self._samplers[index] = Sampler(gpu, handle, mig_handles)
         return gpu
 
     def sample(self, index: int) -> dict[str, Readings]:
         return self._samplers[index].sample()
+
+    def mig_mode(self, index: int) -> tuple[bool, bool] | None:
+        return reader.mig_mode(self._handles[index])
+
+    def processes(self, index: int) -> list[Process]:
+        return reader.read_processes(self._devices[index])
+
+    def wait_for_events(self, seconds: float) -> list[Event]:
+        return self._events.wait(seconds)
+
+    def profiles(self, index: int) -> list[Profile]:
+        return mig_tables.read_profiles(self._handles[index])
+
+    def perform(self, index: int, step: Step) -> None:
+        writer.perform(self._handles[index], step)
 
 
 def _exit_with_parent(descriptor: int) -> NoReturn:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nomad_gpu.errors import RefusedError
-from nomad_gpu.model import Device
+from nomad_gpu.model import Device, Epoch, Gpu
 
 SIMULATOR_VARIABLE = "NOMAD_GPU_SIMULATOR"
 
@@ -35,6 +35,40 @@ def system_memory_mib() -> tuple[int, int]:
     lines = (line.split() for line in on_host("/proc/meminfo").read_text().splitlines())
     kib = {words[0]: int(words[1]) for words in lines}
     return kib["MemTotal:"] // 1024, (kib["MemTotal:"] - kib["MemAvailable:"]) // 1024
+
+
+def epoch() -> Epoch:
+    boot, driver_load = "", 0
+    with suppress(OSError):
+        boot = on_host("/proc/sys/kernel/random/boot_id").read_text().strip()
+        driver_load = on_host("/sys/module/nvidia").stat().st_ino  # new at every load
+    return Epoch(boot, driver_load)
+
+
+def mig_tree(minors: Iterable[int]) -> dict[int, list[str]]:
+    """The GPU and compute instances that /proc lists, by the GPU's minor number."""
+    tree: dict[int, list[str]] = {}
+    root = on_host(_CAPABILITIES)
+    for minor in minors:
+        names = tree[minor] = []
+        with suppress(OSError):
+            for instance in os.scandir(f"{root}/gpu{minor}/mig"):
+                names += [f"{instance.name}/{entry.name}" for entry in os.scandir(instance.path)]
+        names.sort()
+    return tree
+
+
+def pids_holding(gpu: Gpu) -> list[int]:
+    """Who has the GPU open. NVML lists only those that also run work on it."""
+    node = str(on_host(f"/dev/nvidia{gpu.minor}"))
+    pids = set()
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            for descriptor in (folder / "fd").iterdir():
+                with suppress(OSError):
+                    if str(descriptor.readlink()) == node:
+                        pids.add(int(folder.name))
+    return sorted(pids)
 
 
 @dataclass(frozen=True)

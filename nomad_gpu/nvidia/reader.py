@@ -4,19 +4,20 @@ Every query is optional except those that say which devices exist. Guessing ther
 MIG parent, or make a live instance look gone.
 """
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import pynvml
 
-from nomad_gpu.model import Gpu, MigDevice
-from nomad_gpu.nvidia import host
+from nomad_gpu.core.layout import device_profile
+from nomad_gpu.model import Gpu, MigDevice, Partition, Process
+from nomad_gpu.nvidia import host, mig_tables
 from nomad_gpu.nvidia.calls import ABSENT, MIB, Handle, optional, optional_text
 from nomad_gpu.text import printable
 
 # MB/s per lane. From generation 3 these are HashiCorp's figures, which constraints rely on.
 _LANE_BANDWIDTH = {1: 256, 2: 512, 3: 1024, 4: 2048, 5: 3072, 6: 4096}
 _EMPTY_SLOT = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT)
-_MOST_PROFILES = 64
 
 
 def read_gpu(index: int, handle: Handle) -> tuple[Gpu, dict[str, Handle]]:
@@ -25,8 +26,8 @@ def read_gpu(index: int, handle: Handle) -> tuple[Gpu, dict[str, Handle]]:
     mode = mig_mode(handle)
     mig_enabled = bool(mode and mode[0])
     slots = _mig_slots(handle) if mig_enabled else {}
-    profiles = _profile_names(handle) if slots else {}
-    migs = [_read_mig_device(handle, slot, mig, profiles) for slot, mig in slots.items()]
+    instances = optional(mig_tables.read_instances, handle) if mig_enabled else []
+    migs = [_read_mig_device(slot, mig, instances or ()) for slot, mig in slots.items()]
     pci = optional(pynvml.nvmlDeviceGetPciInfo, handle)
     bar1 = optional(pynvml.nvmlDeviceGetBAR1MemoryInfo, handle)
     power_mw = optional(pynvml.nvmlDeviceGetPowerManagementLimit, handle)
@@ -39,6 +40,8 @@ def read_gpu(index: int, handle: Handle) -> tuple[Gpu, dict[str, Handle]]:
         driver_version=optional_text(pynvml.nvmlSystemGetDriverVersion),
         minor=optional(pynvml.nvmlDeviceGetMinorNumber, handle),
         pci_bus_id=pci and printable(pci.busId),
+        pci_device_id=pci and pci.pciDeviceId,
+        pci_subsystem_id=pci and pci.pciSubSystemId,
         memory_mib=_memory_mib(handle),
         bar1_mib=bar1 and bar1.bar1Total // MIB,
         power_limit_w=power_mw and power_mw // 1000,
@@ -50,7 +53,10 @@ def read_gpu(index: int, handle: Handle) -> tuple[Gpu, dict[str, Handle]]:
         persistence=_flag(optional(pynvml.nvmlDeviceGetPersistenceMode, handle)),
         mig_capable=mode is not None,
         mig_enabled=mig_enabled,
+        mig_pending=bool(mode and mode[0] != mode[1]),
         mig_devices=tuple(migs),
+        partitions=tuple(sorted(_filled(instance, migs) for instance in instances or ())),
+        partitions_known=instances is not None and all(mig.compute_slices for mig in migs),
     )
     return gpu, {mig.uuid: slots[mig.slot] for mig in migs}
 
@@ -100,25 +106,16 @@ def _mig_slots(handle: Handle) -> dict[int, Handle]:
     return slots
 
 
-def _profile_names(handle: Handle) -> dict[int, str]:
-    query = pynvml.nvmlDeviceGetGpuInstanceProfileInfo
-    infos = (optional(query, handle, kind) for kind in range(_MOST_PROFILES))
-    return {info.id: printable(info.name).removeprefix("MIG ") for info in infos if info}
-
-
-def _read_mig_device(
-    parent: Handle, slot: int, handle: Handle, profiles: dict[int, str]
-) -> MigDevice:
+def _read_mig_device(slot: int, handle: Handle, instances: Sequence[Partition]) -> MigDevice:
     name = optional_text(pynvml.nvmlDeviceGetName, handle)
     gpu_instance_id = optional(pynvml.nvmlDeviceGetGpuInstanceId, handle)
     memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    profile = name.partition(" MIG ")[2] if name else ""
-    # The name may lack a suffix such as +me. The GPU instance's profile has it, for root.
-    if full := profiles.get(_profile_id(parent, gpu_instance_id)):
-        compute_slices, is_part, _ = profile.partition("c.")
-        profile = (
-            f"{compute_slices}c.{full}" if is_part else full if profile else _sized(handle, full)
-        )
+    sizes = optional(pynvml.nvmlDeviceGetAttributes, handle)
+    profile = name.partition(" MIG ")[2] if name else None
+    # The name may lack a suffix such as +me, which the GPU instance's profile has.
+    for instance in instances:
+        if sizes and instance.id == gpu_instance_id:
+            profile = device_profile(instance.profile, sizes.computeInstanceSliceCount)
     return MigDevice(
         uuid=printable(pynvml.nvmlDeviceGetUUID(handle)),
         slot=slot,
@@ -126,23 +123,29 @@ def _read_mig_device(
         profile=profile or None,
         gpu_instance_id=gpu_instance_id,
         compute_instance_id=optional(pynvml.nvmlDeviceGetComputeInstanceId, handle),
+        compute_slices=sizes and sizes.computeInstanceSliceCount,
         memory_mib=memory and memory.total // MIB,
     )
 
 
-def _sized(handle: Handle, gpu_instance_profile: str) -> str:
-    """The profile of a MIG device that has no name, or nothing if its size is unknown too."""
-    sizes = optional(pynvml.nvmlDeviceGetAttributes, handle)
-    if sizes is None:
-        return ""
-    if sizes.computeInstanceSliceCount == sizes.gpuInstanceSliceCount:
-        return gpu_instance_profile
-    return f"{sizes.computeInstanceSliceCount}c.{gpu_instance_profile}"
+def _filled(instance: Partition, migs: Sequence[MigDevice]) -> Partition:
+    slices = (mig.compute_slices or 0 for mig in migs if mig.gpu_instance_id == instance.id)
+    return replace(instance, compute=tuple(sorted(slices, reverse=True)))
 
 
-def _profile_id(parent: Handle, gpu_instance_id: int | None) -> Any:
-    if gpu_instance_id is None:
-        return None
-    instance = optional(pynvml.nvmlDeviceGetGpuInstanceById, parent, gpu_instance_id)
-    info = instance and optional(pynvml.nvmlGpuInstanceGetInfo, instance)
-    return info and info.profileId
+def read_processes(handles: Mapping[str, Handle]) -> list[Process]:
+    """What runs on these devices, by UUID. The driver's three lists can overlap."""
+    queries = (
+        pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+        pynvml.nvmlDeviceGetComputeRunningProcesses,
+        pynvml.nvmlDeviceGetMPSComputeRunningProcesses,
+    )
+    found = {
+        (uuid, entry.pid): Process(
+            entry.pid, entry.usedGpuMemory and entry.usedGpuMemory // MIB, uuid
+        )
+        for uuid, handle in handles.items()
+        for query in queries
+        for entry in optional(query, handle) or ()
+    }
+    return list(found.values())

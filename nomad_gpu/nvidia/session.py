@@ -12,23 +12,26 @@ from contextlib import suppress
 from multiprocessing.connection import Pipe
 from typing import Any, cast
 
-from nomad_gpu.errors import NoAnswerError, NomadGpuError
-from nomad_gpu.model import Gpu, Readings
+from nomad_gpu.core.steps import Step
+from nomad_gpu.errors import HungError, NoAnswerError, NomadGpuError
+from nomad_gpu.model import Event, Gpu, Process, Profile, Readings
 
+HUNG = "the driver does not answer"
 QUERY_DEADLINE = 5.0
 ATTACH_DEADLINE = 8.0  # without persistence mode, the first call has to wake the GPU
-START_DEADLINE = 20.0
-_MOST_STUCK = 16
+START_DEADLINE = 35.0
+WRITE_DEADLINE = 120.0  # a mode change can include a reset
+_MOST_STUCK_STARTS = 2
 
-# Killed children that the kernel has not let go, because they are inside the driver.
-_stuck: list[subprocess.Popen[bytes]] = []
+# Children that were killed while starting NVML, and that the kernel may not have let go.
+_failed_starts: list[Session] = []
 
 
 class Session:
     def __init__(self) -> None:
-        _stuck[:] = [process for process in _stuck if process.poll() is None]
-        if len(_stuck) >= _MOST_STUCK:
-            raise NoAnswerError(f"{len(_stuck)} processes are stuck in the NVIDIA driver; reboot")
+        _failed_starts[:] = [session for session in _failed_starts if not session.ended]
+        if len(_failed_starts) >= _MOST_STUCK_STARTS:
+            raise HungError("processes that start NVML get stuck in the kernel; reboot")
         self._child, theirs = Pipe()
         with theirs:
             # Nomad notices a plugin's exit only when its stdout and stderr close everywhere.
@@ -44,21 +47,42 @@ class Session:
             self.gpu_count: int = self._ask(START_DEADLINE, "start")
         except BaseException:
             self.close()
+            _failed_starts.append(self)
             raise
 
-    def read_gpu(self, index: int) -> Gpu:
+    @property
+    def ended(self) -> bool:
+        """A killed child lives on for as long as it is stuck inside the kernel."""
+        return self._process.poll() is not None
+
+    def read_gpu(self, index: int, deadline: float = ATTACH_DEADLINE) -> Gpu:
         """Describe a GPU. The session holds it open from here on."""
-        return cast(Gpu, self._ask(ATTACH_DEADLINE, "read_gpu", index))
+        return cast(Gpu, self._ask(deadline, "read_gpu", index))
 
     def sample(self, index: int) -> dict[str, Readings]:
         return cast(dict[str, Readings], self._ask(QUERY_DEADLINE, "sample", index))
+
+    def mig_mode(self, index: int) -> tuple[bool, bool] | None:
+        return cast(tuple[bool, bool] | None, self._ask(QUERY_DEADLINE, "mig_mode", index))
+
+    def processes(self, index: int) -> list[Process]:
+        return cast(list[Process], self._ask(QUERY_DEADLINE, "processes", index))
+
+    def wait_for_events(self, seconds: float) -> list[Event]:
+        return cast(list[Event], self._ask(seconds + QUERY_DEADLINE, "wait_for_events", seconds))
+
+    def profiles(self, index: int) -> list[Profile]:
+        return cast(list[Profile], self._ask(QUERY_DEADLINE, "profiles", index))
+
+    def perform(self, index: int, step: Step) -> None:
+        self._ask(WRITE_DEADLINE, "perform", index, step)
 
     def _ask(self, deadline: float, request: str, *arguments: object) -> Any:
         try:
             self._child.send((request, arguments))
             if not self._child.poll(deadline):
                 self.close()
-                raise NoAnswerError(f"the driver did not answer within {deadline:g} s")
+                raise HungError(HUNG)
             answer = self._child.recv()
         except (OSError, EOFError):
             self.close()
@@ -67,15 +91,17 @@ class Session:
             raise answer
         return answer
 
+    def kill(self) -> None:
+        """Unlike the rest, safe from another thread. A request under way then fails."""
+        if not self.ended:
+            self._process.kill()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)
+
     def close(self) -> None:
-        if self._child.closed:
-            return
-        self._child.close()
-        self._process.kill()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
-        if self._process.returncode is None:
-            _stuck.append(self._process)
+        if not self._child.closed:
+            self._child.close()
+            self.kill()
 
     def __enter__(self) -> Session:
         return self

@@ -1,4 +1,4 @@
-"""The demo's story: four A100s, the fourth in MIG mode, and a job that asks for an instance."""
+"""The demo's story: four A100s, the fourth in MIG mode, a job on an instance, and a live switch."""
 
 import shlex
 import subprocess
@@ -63,6 +63,10 @@ class Demo:
         yield "Running a job that asks for one 3g.20gb instance.", ""
         self._cluster.cli("job", "run", "-detach", "-", stdin=_JOB)
         yield "The task received:", wait_until("the job to start", self._task_output)
+        yield "Now a live switch: GPU 0 becomes seven small instances, and the job runs on.", ""
+        switch = ("mig", "apply", "--gpu", "0", "--layout", "1g.5gb:max")
+        yield f"$ nomad-gpu {' '.join(switch)}", self._nomad_gpu(*switch)
+        yield "$ nomad node status", wait_until("the switch", lambda: self._node_status("1g.5gb"))
 
     def _nomad_gpu(self, *arguments: str) -> str:
         env = clean_environment() | self.exports()
@@ -72,10 +76,10 @@ class Demo:
             raise NomadGpuError(f"nomad-gpu {arguments[0]} failed: {result.stderr}")
         return result.stdout
 
-    def _node_status(self) -> str | None:
+    def _node_status(self, showing: str = "nvidia/") -> str | None:
         status = self._cluster.cli("node", "status", self._client.node_id)
         lines = [line for line in status.splitlines() if line.startswith("nvidia/")]
-        if not lines or not all(line.endswith("MiB") for line in lines):
+        if showing not in status or not all(line.endswith("MiB") for line in lines):
             return None
         return "\n".join(["Device Resource Utilization", *lines])
 

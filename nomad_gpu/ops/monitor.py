@@ -1,112 +1,176 @@
-"""The loop that watches the hardware and publishes snapshots.
+"""The loop that watches the hardware and the stored state, and publishes snapshots.
 
-It is the only thread that talks to the driver. Everything else reads the latest snapshot, and so
-never waits for NVML.
+Everything else in the plugin reads the latest snapshot, and so never waits for NVML.
 """
 
 import logging
 import threading
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NoReturn
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.inventory import Inventory, build_inventory, remarks
+from nomad_gpu.core.layout import describe
 from nomad_gpu.core.survey import Card, survey
-from nomad_gpu.errors import DriverError
-from nomad_gpu.model import Readings, Scan
+from nomad_gpu.model import Scan
 from nomad_gpu.nvidia import host
-from nomad_gpu.nvidia.scan import open_and_scan
-from nomad_gpu.nvidia.session import Session
+from nomad_gpu.nvidia.watcher import Watcher
+from nomad_gpu.ops.keeper import Keeper
+from nomad_gpu.ops.notices import Notices
+from nomad_gpu.ops.restorer import Restorer
+from nomad_gpu.ops.snapshot import Snapshot
 from nomad_gpu.text import plural
 
 log = logging.getLogger(__name__)
 
-_TICK = 0.25
+_TICK = 1 / 3
 _SHORTEST_PERIOD = 1.0
 _LONGEST_RETRY = 30.0
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    inventory: Inventory = field(default_factory=Inventory)
-    readings: Mapping[str, Readings] = field(default_factory=dict)
-    sampled_at: float = 0.0
 
 
 class Monitor:
     def __init__(self, config: Config) -> None:
         self.config = config
+        self.notices = Notices()
+        self.keeper = Keeper(config, self.notices)
         self.snapshot = Snapshot()
         self.stats_interval: float | None = None  # no readings are taken until someone asks
         self.ready = threading.Event()
         self.changed = threading.Condition()
-        self._session: Session | None = None
-        self._cards: tuple[Card, ...] = ()
-        self._warned: set[str] = set()
-        self._scan_due = self._sample_due = 0.0
+        self._watcher = Watcher()
+        self._restorer = Restorer(config, self.keeper.store)
+        self._scan = Scan()
+        self._released: frozenset[int] = frozenset()
+        self._scanned_at = self._scan_due = self._sample_due = 0.0
         self._retry = _SHORTEST_PERIOD
+        self._boot = host.epoch().boot
+
+    @property
+    def _cards(self) -> tuple[Card, ...]:
+        return self.keeper.memory.cards
 
     def run(self) -> NoReturn:
+        self.keeper.load()
         while True:
-            self._step()
-            time.sleep(_TICK)
+            self.step()
+            self._watcher.wait(_TICK)
 
-    def _step(self) -> None:
-        if time.monotonic() >= self._scan_due:
+    def step(self) -> None:
+        layouts = self.keeper.state.layouts
+        self.keeper.follow_state()
+        # A layout is judged only against a scan that is newer than it.
+        if self._needs_scan() or self.keeper.state.layouts != layouts:
             self._rescan()
+        self._tend_layouts()
+        self._publish_devices()
+        self.keeper.save(gpu.uuid for gpu in self._watcher.held)
+        self.ready.set()
+        self._park_what_others_need()
         if self.stats_interval and time.monotonic() >= self._sample_due:
             self._sample_due = time.monotonic() + self.stats_interval - _TICK / 2
             self._sample()
 
-    def _rescan(self) -> None:
-        # The old session closes last, so that a GPU without persistence mode stays awake.
-        previous = self._session
-        self._session, scan = open_and_scan()
-        if previous:
-            previous.close()
-        self._cards = survey(self._cards, scan)
-        self._schedule_scan(scan)
-        self._warn_once(_troubles(scan) + remarks(self._cards, self.config))
-        inventory = build_inventory(self._cards, self.config)
-        if self.config.device_delivery != "runtime" and scan.gpus:
-            host.create_missing_nodes(offer.device for offer in inventory.offers.values())
-        if inventory != self.snapshot.inventory:
-            log.info("offering %s", _described(inventory))
-            self._publish(replace(self.snapshot, inventory=inventory))
-        self.ready.set()
+    def _to_release(self) -> frozenset[int]:
+        """After a reboot, a stored index may mean another card."""
+        state, ignored = self.keeper.state, self.config.ignored_gpu_ids
+        return frozenset(
+            card.gpu.index
+            for card in self._cards
+            if card.epoch.boot == self._boot
+            and (state.is_released(card.gpu.uuid) or card.gpu.uuid in ignored)
+        )
 
-    def _schedule_scan(self, scan: Scan) -> None:
+    def _needs_scan(self) -> bool:
+        watcher, now, release = self._watcher, time.monotonic(), self._to_release()
+        if any(card.withheld_until and card.withheld_until <= time.time() for card in self._cards):
+            watcher.unpark()
+        return (
+            now >= self._scan_due
+            or watcher.stale
+            or (watcher.failure is not None and now >= self._scanned_at + self._retry)
+            or release != self._released
+            or any(gpu.index in release for gpu in watcher.held)
+        )
+
+    def _rescan(self) -> None:
+        state, failure = self.keeper.state, self._watcher.failure
+        self._released = self._to_release()
+        known = [card.gpu for card in self._cards]
+        drained = any(state.is_released(gpu.uuid) for gpu in known)
+        all_drained = drained and all(gpu.index in self._released for gpu in known)
+        scan = self._scan = self._watcher.rescan(known, self._released, not all_drained)
+        cards = survey(self._cards, scan, time.time())
+        self._record_layout_changes(cards)
+        self.keeper.remember(lambda memory: memory.with_cards(cards))
+        self._schedule_scan(troubled=bool(scan.outage or set(scan.failures) - scan.hung or failure))
+        self.notices.update("call", *([f"a driver call failed: {failure}"] if failure else []))
+        self.notices.update("hardware", *_troubles(scan), *remarks(cards, self.config))
+        if self.config.device_delivery != "runtime" and scan.gpus:
+            host.create_missing_nodes(device for gpu in scan.gpus for device in gpu.devices)
+
+    def _schedule_scan(self, troubled: bool) -> None:
         wait = max(self.config.fingerprint_period, _SHORTEST_PERIOD)
-        if scan.outage or scan.failures:
+        if troubled:
             wait = min(wait, self._retry)
-            self._retry = min(self._retry * 2, _LONGEST_RETRY)
-        else:
-            self._retry = _SHORTEST_PERIOD
-        self._scan_due = time.monotonic() + wait
+        self._retry = min(self._retry * 2, _LONGEST_RETRY) if troubled else _SHORTEST_PERIOD
+        self._scanned_at = time.monotonic()
+        self._scan_due = self._scanned_at + wait
+
+    def _record_layout_changes(self, cards: tuple[Card, ...]) -> None:
+        earlier = {card.gpu.uuid: card.gpu for card in self._cards}
+        for gpu in (card.gpu for card in cards):
+            before = earlier.get(gpu.uuid, gpu)
+            if before.layout != gpu.layout and before.partitions_known and gpu.partitions_known:
+                reason = f"it was {describe(before.layout)}, and is now {describe(gpu.layout)}"
+                self.keeper.store.history.record(
+                    "layout-seen", f"GPU {gpu.index}", reason, gpu=gpu.uuid
+                )
+
+    def _tend_layouts(self) -> None:
+        with self.notices.attempt("cannot keep track of the applied MIG layouts"):
+            read_now = [card for card in self._cards if card.gpu.index not in self._scan.left]
+            if self._restorer.run(read_now, self.keeper.state, self._watcher.let_go):
+                self.keeper.follow_state()
+                self._rescan()
+
+    def _park_what_others_need(self) -> None:
+        """An open handle blocks the reset that a pending mode waits for."""
+        withheld = {card.gpu.uuid for card in self._cards if card.withheld_until}
+        for gpu in self._watcher.held:
+            if gpu.uuid in withheld or (gpu.mig_pending and self._watcher.processes(gpu) == []):
+                self._watcher.park(gpu)
+
+    def _publish_devices(self) -> None:
+        memory, state, old = self.keeper.memory, self.keeper.state, self.snapshot
+        complete = not (self._scan.outage or self._scan.failures)
+        if self.ready.is_set() and (memory, state, complete) == (
+            old.memory,
+            old.state,
+            old.complete,
+        ):
+            return
+        inventory = replace(
+            build_inventory(memory.cards, self.config, state),
+            evaluation_asked=max(state.evaluation_asked, memory.evaluation_asked),
+        )
+        if inventory == old.inventory:
+            inventory = old.inventory
+        elif inventory.groups != old.inventory.groups:
+            log.info("offering %s", _described(inventory))
+        self._publish(
+            replace(old, inventory=inventory, memory=memory, state=state, complete=complete)
+        )
 
     def _sample(self) -> None:
-        readings: dict[str, Readings] = {}
-        for card in self._cards:
-            if self._session and not card.problem:
-                try:
-                    readings |= self._session.sample(card.gpu.index)
-                except DriverError:
-                    self._scan_due = min(self._scan_due, time.monotonic() + _SHORTEST_PERIOD)
+        samples = [self._watcher.sample(gpu) for gpu in self._watcher.held]
+        readings = {uuid: each for sample in samples for uuid, each in sample.items()}
         self._publish(replace(self.snapshot, readings=readings, sampled_at=time.time()))
 
     def _publish(self, snapshot: Snapshot) -> None:
         with self.changed:
             self.snapshot = snapshot
             self.changed.notify_all()
-
-    def _warn_once(self, warnings: Iterable[str]) -> None:
-        current = dict.fromkeys(warnings)
-        for warning in current:
-            if warning not in self._warned:
-                log.warning("%s", warning)
-        self._warned = set(current)
 
 
 def _troubles(scan: Scan) -> list[str]:
@@ -117,4 +181,5 @@ def _troubles(scan: Scan) -> list[str]:
 
 def _described(inventory: Inventory) -> str:
     parts = [f"{plural(len(group.offers), 'device')} of {group.name}" for group in inventory.groups]
-    return ", ".join(parts) or "no devices"
+    held = sum(bool(offer.hold) for offer in inventory.offers.values())
+    return (", ".join(parts) or "no devices") + (f"; {held} out of service" if held else "")

@@ -7,8 +7,9 @@ from nomad_gpu.core import stats as rules
 from nomad_gpu.core.inventory import VENDOR, Attribute, Inventory, Offer
 from nomad_gpu.model import Readings
 from nomad_gpu.nvidia.host import on_host
-from nomad_gpu.ops.monitor import Snapshot
+from nomad_gpu.ops.snapshot import Snapshot
 from nomad_gpu.plugin.wire import device_pb2, hclspec_pb2, values_pb2
+from nomad_gpu.text import timestamp
 
 
 def config_spec(settings: type) -> hclspec_pb2.Spec:
@@ -24,7 +25,7 @@ def config_spec(settings: type) -> hclspec_pb2.Spec:
 
 
 def fingerprint(inventory: Inventory) -> device_pb2.FingerprintResponse:
-    return device_pb2.FingerprintResponse(
+    response = device_pb2.FingerprintResponse(
         device_group=[
             device_pb2.DeviceGroup(
                 vendor=VENDOR,
@@ -36,6 +37,10 @@ def fingerprint(inventory: Inventory) -> device_pb2.FingerprintResponse:
             for group in inventory.groups
         ]
     )
+    healthy = (each for group in response.device_group for each in group.devices if each.healthy)
+    if inventory.evaluation_asked and (first := next(healthy, None)):
+        first.health_description = f"healthy at {timestamp(inventory.evaluation_asked)}"
+    return response
 
 
 def _detected(offer: Offer) -> device_pb2.DetectedDevice:

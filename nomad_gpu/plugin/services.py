@@ -13,7 +13,8 @@ from nomad_gpu.config import Config, parse_config
 from nomad_gpu.core import reservation
 from nomad_gpu.errors import ConfigError, RefusedError
 from nomad_gpu.nvidia import host
-from nomad_gpu.ops.monitor import Monitor, Snapshot
+from nomad_gpu.ops.monitor import Monitor
+from nomad_gpu.ops.snapshot import Snapshot
 from nomad_gpu.plugin import messages
 from nomad_gpu.plugin.wire import base_pb2, device_pb2, go_plugin_pb2, health_pb2
 
@@ -116,6 +117,7 @@ class Services:
         except RefusedError as error:
             log.warning("refused a task: %s", error)
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        self._started().keeper.note_handover(offers)
         return messages.reservation(reservation.variables(offers, config), nodes)
 
     def _started(self) -> Monitor:
@@ -124,6 +126,7 @@ class Services:
                 self._monitor = Monitor(self._config)
                 if self._config.enabled:
                     threading.Thread(target=self._monitor.run, name="monitor").start()
+                    threading.Thread(target=_steward, args=[self._monitor], name="steward").start()
                 else:
                     log.info("offering no devices, because enabled = false")
                     self._monitor.ready.set()
@@ -144,3 +147,11 @@ class Services:
             with monitor.changed:
                 while monitor.snapshot is latest and context.is_active():
                     monitor.changed.wait()
+
+
+def _steward(monitor: Monitor) -> None:
+    # Imported late, so that the first fingerprint does not wait. The API is down until then.
+    monitor.ready.wait()
+    from nomad_gpu.ops.steward import run_steward
+
+    run_steward(monitor)

@@ -73,7 +73,7 @@ def symbol(name: str, *kinds: Kind) -> Callable[[Call], Call]:
 
 
 def pointee(pointer: Pointer) -> Any:
-    return pointer._obj
+    return pointer._obj  # what ctypes.byref() was given
 
 
 def put(pointer: Pointer, value: int) -> None:
@@ -96,6 +96,8 @@ class Library:
         self.holds: dict[int | str, BinaryIO] = {}
         # Each GPU as this process first saw it: a real one can miss MIG changes from outside.
         self.views: dict[int, Card] = {}
+        self.wanted_events: dict[int, int] = {}  # by index; a process has one event set
+        self.last_event = 0
         self._handles: list[Handle] = []
 
     def __getattr__(self, name: str) -> Callable[..., int]:

@@ -110,6 +110,19 @@ _B200 = _profiles(
     "3g.90gb/91648/72 4g.90gb/91648/72 7g.180gb/182784/148",
 )
 
+_QUARTERS, _HALVES = (0, 3, 6, 9), (0, 6)
+_RTX_PRO = _profiles(
+    [
+        *((kind, id_, most, _QUARTERS, 3) for kind, id_, most in [(0, 14, 4), (7, 21, 1), (10, 47, 4), (13, 67, 4), (15, 65, 1)]),
+        *((kind, id_, most, _HALVES, 6) for kind, id_, most in [(1, 5, 2), (11, 35, 2), (14, 66, 2), (16, 64, 1)]),
+        (3, 0, 1, (0,), 12),
+        (12, 32, 1, (0,), 12),
+    ],
+    "1g.24gb/24192/46 1g.24gb+me/24192/46 1g.24gb+gfx/24192/46 1g.24gb-me/24192/46 "
+    "1g.24gb+me.all/24192/46 2g.48gb/48512/94 2g.48gb+gfx/48512/94 2g.48gb-me/48512/94 "
+    "2g.48gb+me.all/48512/94 4g.96gb/97408/188 4g.96gb+gfx/97408/188",
+)  # fmt: skip
+
 
 def _without(queries: str) -> dict[str, int]:
     return {f"nvmlDeviceGet{query}": Code.NOT_SUPPORTED for query in queries.split()}
@@ -125,6 +138,7 @@ MODELS = {
     "h100": Model("NVIDIA H100 80GB HBM3", 81559, 480, (9, 0), 0x2330, 5, 700, (1980, 2619), 131072, _H100),
     "h200": Model("NVIDIA H200", 143771, 614, (9, 0), 0x2335, 5, 700, (1980, 3201), 262144, _H200),
     "b200": Model("NVIDIA B200", 183359, 728, (10, 0), 0x2901, 5, 1000, (1965, 3996), 262144, _B200),
+    "rtxpro6000": Model("NVIDIA RTX PRO 6000 Blackwell Server Edition", 97887, 640, (12, 0), 0x2BB5, 5, 600, (2430, 12481), 131072, _RTX_PRO),
     "l4": Model("NVIDIA L4", 23034, 470, (8, 9), 0x27B8, 4, 72, (2040, 6251), 32768),
     "l40s": Model("NVIDIA L40S", 46068, 608, (8, 9), 0x26B9, 4, 350, (2520, 9001), 65536),
     "t4": Model("Tesla T4", 15360, 446, (7, 5), 0x1EB8, 3, 70, (1590, 5001), 256),

@@ -50,7 +50,11 @@ class Cluster:
         self.clients: list[Client] = []
         self._settings = dict(settings or {})
         self._scheme = "https" if "tls" in self._settings else "http"
-        self._agent_env = {**clean_environment(), _MARKER: str(self.folder)}
+        self._agent_env = {
+            **clean_environment(),
+            _MARKER: str(self.folder),
+            "TMPDIR": str(self.folder),
+        }
         server = {"name": "server", "server": {"enabled": True, "bootstrap_expect": 1}}
         self.server = Agent(nomad, self.folder / "server", server | self._settings, self._agent_env)
         self.env = {"NOMAD_ADDR": self._address_of(self.server)}  # what a user would export

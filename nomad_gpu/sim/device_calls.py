@@ -1,9 +1,21 @@
 """Simulated NVML: sessions, identity and readings."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
-from nomad_gpu.sim.abi import Handle, Kind, Library, Pointer, Target, fill, put, put_text, symbol
+from nomad_gpu.sim.abi import (
+    Handle,
+    Kind,
+    Library,
+    Pointer,
+    Target,
+    fill,
+    pointee,
+    put,
+    put_text,
+    symbol,
+)
 from nomad_gpu.sim.codes import Code, Refusal, require
 from nomad_gpu.sim.hardware import Card, Process
 
@@ -35,6 +47,7 @@ def _attach(library: Library, index: int, out: Pointer) -> None:
     if index not in library.holds:
         library.holds[index] = library.node.hold(index)
         library.views[index] = card
+        os.open(library.node.root / f"dev/nvidia{card.minor}", os.O_PATH)  # shows in /proc/PID/fd
     library.put_handle(out, Handle(Kind.GPU, index))
 
 
@@ -51,13 +64,16 @@ def _name(target: Target, buffer: Any, size: int) -> None:
     if target.is_mig:
         slices = target.instance.compute[target.handle.compute_instance]
         part = "" if slices == target.profile.slices else f"{slices}c."
-        name += f" MIG {part}{target.profile.name}"
+        profile = target.profile.name
+        if not target.library.node.read().suffix_in_names:
+            profile = profile[: profile.index("gb") + 2]
+        name += f" MIG {part}{profile}"
     put_text(buffer, name)
 
 
 def processes_on(target: Target) -> list[Process]:
     instance = target.handle.gpu_instance
-    return [p for p in target.card.processes if not target.is_mig or p.gpu_instance == instance]
+    return [p for p in target.card.running() if not target.is_mig or p.gpu_instance == instance]
 
 
 def _memory(target: Target) -> tuple[int, int, int]:
@@ -91,7 +107,13 @@ def _bar1(target: Target, out: Pointer) -> None:
 def _pci(target: Target, out: Pointer) -> None:
     bus = 7 + target.card.minor
     device_id = target.card.model.pci_device << 16 | 0x10DE
-    fill(out, bus=bus, busId=f"00000000:{bus:02X}:00.0", pciDeviceId=device_id)
+    fill(
+        out,
+        bus=bus,
+        busId=f"00000000:{bus:02X}:00.0",
+        pciDeviceId=device_id,
+        pciSubSystemId=0x134F10DE,
+    )
 
 
 @symbol("nvmlDeviceGetCudaComputeCapability", Kind.GPU)
@@ -108,7 +130,7 @@ def _max_clock(target: Target, clock: int, out: Pointer) -> None:
 
 
 def _temperature_of(card: Card) -> int:
-    return 61 if card.processes else 34
+    return 61 if card.running() else 34
 
 
 @symbol("nvmlDeviceGetTemperature", Kind.GPU)
@@ -124,7 +146,7 @@ def _temperature_v(target: Target, out: Pointer) -> None:
 @symbol("nvmlDeviceGetUtilizationRates", Kind.GPU, Kind.MIG)
 def _utilization(target: Target, out: Pointer) -> None:
     require(not target.card.mig, Code.NOT_SUPPORTED)
-    fill(out, gpu=90 * bool(target.card.processes), memory=40 * bool(target.card.processes))
+    fill(out, gpu=90 * bool(target.card.running()), memory=40 * bool(target.card.running()))
 
 
 @symbol("nvmlDeviceGetEncoderUtilization", Kind.GPU, Kind.MIG)
@@ -141,6 +163,23 @@ def _corrected_errors(target: Target, kind: int, counter: int, place: int, out: 
     put(out, 0)
 
 
+@symbol("nvmlDeviceGetComputeRunningProcesses_v3", Kind.GPU, Kind.MIG)
+def _processes(target: Target, count: Pointer, out: Any) -> None:
+    compute = target.handle.compute_instance
+    found = [p for p in processes_on(target) if not target.is_mig or p.compute_instance == compute]
+    room = pointee(count).value
+    put(count, len(found))
+    require(len(found) <= room, Code.INSUFFICIENT_SIZE)
+    for entry, process in zip(out or (), found, strict=False):
+        entry.pid, entry.usedGpuMemory = process.pid, process.memory_mib * _MIB
+
+
+@symbol("nvmlDeviceGetGraphicsRunningProcesses_v3", Kind.GPU, Kind.MIG)
+@symbol("nvmlDeviceGetMPSComputeRunningProcesses_v3", Kind.GPU, Kind.MIG)
+def _no_processes(target: Target, count: Pointer, out: Any) -> None:
+    put(count, 0)
+
+
 def define_number(query: str, read: Callable[[Card], int]) -> None:
     symbol(f"nvmlDeviceGet{query}", Kind.GPU)(lambda target, out: put(out, read(target.card)))
 
@@ -148,7 +187,7 @@ def define_number(query: str, read: Callable[[Card], int]) -> None:
 define_number("MinorNumber", lambda card: card.minor)
 define_number("PowerManagementLimit", lambda card: card.model.power_w * 1000)
 define_number(
-    "PowerUsage", lambda card: (card.model.power_w or 80) * (800 if card.processes else 150)
+    "PowerUsage", lambda card: (card.model.power_w or 80) * (800 if card.running() else 150)
 )
 define_number("MaxPcieLinkWidth", lambda card: 16)
 define_number("MaxPcieLinkGeneration", lambda card: card.model.pcie_generation)

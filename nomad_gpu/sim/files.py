@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+import uuid
 import zlib
 from pathlib import Path
 
@@ -38,8 +39,20 @@ def write_fixed_files(root: Path, machine: Machine) -> None:
         _make_node(root / "dev" / name)
 
 
+def write_boot_id(root: Path) -> None:
+    _write(root / "proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
+
+
+def load_module(root: Path) -> None:
+    """The old entry is kept aside, so that the new one cannot reuse its inode."""
+    module = root / "sys/module/nvidia"
+    if module.exists():
+        module.rename(module.with_name(f"unloaded-{uuid.uuid4()}"))
+    module.mkdir(parents=True)
+
+
 def write_mig_files(root: Path, machine: Machine) -> None:
-    for card in machine.cards:
+    for card in machine.cards if machine.proc_tree else ():
         tree = root / f"proc/driver/nvidia/capabilities/gpu{card.minor}/mig"
         tree.mkdir(parents=True, exist_ok=True)
         wanted = set()

@@ -2,9 +2,12 @@
 
 import uuid
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from nomad_gpu.sim.catalog import MODELS, Model, Profile
 from nomad_gpu.sim.codes import Code, require
+
+MIG_EVENT = 0x100
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Card:
     processes: list[Process] = field(default_factory=list)
     errors: dict[str, int] = field(default_factory=dict)  # by C symbol; "*" is every call
     hung: bool = False
+    passthrough: bool = False  # in a VM, where the driver cannot reset it
     name: str = ""  # overrides the model's
 
     @property
@@ -46,6 +50,9 @@ class Card:
         found = [instance for instance in self.instances if instance.id == instance_id]
         require(found, Code.NOT_FOUND)
         return found[0]
+
+    def running(self) -> list[Process]:
+        return [process for process in self.processes if Path(f"/proc/{process.pid}/exe").exists()]
 
     def slots(self) -> list[tuple[int, int]]:
         """GPU and compute instance ids, in the order of the MIG indexes."""
@@ -63,6 +70,11 @@ class Card:
         free = all(start + profile.size <= at or at + other.size <= start for at, other in placed)
         same = sum(other == profile for _, other in placed)
         require(free and same < profile.most, Code.INSUFFICIENT_RESOURCES)
+        names = [profile.name, *(other.name for _, other in placed)]
+        with_media = [name for name in names if not name.endswith("-me")]
+        takes_all = any(name.endswith("+me.all") for name in names)
+        require(not takes_all or len(with_media) == 1, Code.INSUFFICIENT_RESOURCES)
+        require(sum("+me" in name for name in names) <= 1, Code.INSUFFICIENT_RESOURCES)
         instance_id = self.model.units // profile.size - 1 + start // profile.size
         self.instances.append(Instance(instance_id, profile.name, start))
         return self.instances[-1]
@@ -76,8 +88,28 @@ class Card:
 
 
 @dataclass
+class Event:
+    number: int
+    index: int
+    type: int
+    data: int = 0
+    gpu_instance: int | None = None
+
+
+@dataclass
 class Machine:
     cards: list[Card]
     driver_version: str = "580.95.05"
     start_error: int = 0  # what nvmlInit answers
     missing_symbols: list[str] = field(default_factory=list)  # as with an older driver
+    suffix_in_names: bool = True  # whether a MIG device's name ends in +me and the like
+    mig_events: bool = True  # whether the driver reports MIG changes as events
+    proc_tree: bool = True  # and whether it lists instances under /proc
+    events: list[Event] = field(default_factory=list)
+    writes: int = 0  # MIG changes asked for so far
+    failing_writes: list[int] = field(default_factory=list)  # by that count
+    hanging_write: int | None = None
+
+    def emit(self, index: int, kind: int, data: int = 0, gpu_instance: int | None = None) -> None:
+        number = self.events[-1].number + 1 if self.events else 1
+        self.events = [*self.events[-63:], Event(number, index, kind, data, gpu_instance)]

@@ -1,9 +1,14 @@
-"""Simulated NVML: MIG mode, devices and GPU instances."""
+"""Simulated NVML: reading MIG mode, devices, profiles and instances."""
+
+from typing import Any
 
 from nomad_gpu.sim.abi import Handle, Kind, Pointer, Target, fill, pointee, put, symbol
+from nomad_gpu.sim.catalog import Profile
 from nomad_gpu.sim.codes import Code, require
 
 _PROFILE_KINDS = 0x12
+COMPUTE_SLICES = {0: 1, 1: 2, 2: 3, 3: 4, 4: 7}  # by compute profile, whose kind and id are equal
+_COMPUTE_KINDS = 9
 
 
 @symbol("nvmlDeviceGetMigMode", Kind.GPU)
@@ -74,3 +79,44 @@ def _instance_info(target: Target, out: Pointer) -> None:
     fill(out, id=target.instance.id, profileId=target.profile.id)
     placement = pointee(out).placement
     placement.start, placement.size = target.instance.start, target.profile.size
+
+
+def profile_by_id(target: Target, profile_id: int) -> Profile:
+    matches = [profile for profile in target.card.model.profiles if profile.id == profile_id]
+    require(matches, Code.NOT_SUPPORTED)
+    return matches[0]
+
+
+@symbol("nvmlDeviceGetGpuInstancePossiblePlacements_v2", Kind.GPU)
+def _placements(target: Target, profile_id: int, out: Any, count: Pointer) -> None:
+    profile = profile_by_id(target, profile_id)
+    put(count, len(profile.starts))
+    for placement, start in zip(out, profile.starts, strict=False):
+        placement.start, placement.size = start, profile.size
+
+
+@symbol("nvmlDeviceGetGpuInstances", Kind.GPU)
+def _instances(target: Target, profile_id: int, out: Any, count: Pointer) -> None:
+    require(target.card.mig, Code.NOT_SUPPORTED)
+    name = profile_by_id(target, profile_id).name
+    found = [instance for instance in target.card.instances if instance.profile == name]
+    put(count, len(found))
+    for place, instance in enumerate(found):
+        handle = Handle(Kind.GPU_INSTANCE, target.handle.index, instance.id)
+        out[place] = target.library.address_of(handle, out[place])
+
+
+@symbol("nvmlGpuInstanceGetComputeInstanceProfileInfo", Kind.GPU_INSTANCE)
+def _compute_profile(target: Target, kind: int, engines: int, out: Pointer) -> None:
+    require(kind < _COMPUTE_KINDS and engines == 0, Code.INVALID_ARGUMENT)
+    whole, slices = target.profile, COMPUTE_SLICES.get(kind, 0)
+    require(0 < slices <= whole.slices, Code.NOT_SUPPORTED)
+    fill(out, id=kind, sliceCount=slices, instanceCount=whole.slices // slices)
+    fill(out, multiprocessorCount=whole.sms * slices // whole.slices)
+
+
+@symbol("nvmlGpuInstanceGetComputeInstanceById", Kind.GPU_INSTANCE)
+def _compute_by_id(target: Target, compute_id: int, out: Pointer) -> None:
+    require(compute_id in target.instance.compute, Code.NOT_FOUND)
+    handle = Handle(Kind.COMPUTE_INSTANCE, target.handle.index, target.instance.id, compute_id)
+    target.library.put_handle(out, handle)

@@ -15,7 +15,7 @@ import msgspec
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.sim import files
 from nomad_gpu.sim.codes import Code, require
-from nomad_gpu.sim.hardware import Card, Machine
+from nomad_gpu.sim.hardware import MIG_EVENT, Card, Machine, Process
 
 
 class SimulatedNode:
@@ -34,6 +34,8 @@ class SimulatedNode:
         ]
         node = cls(folder)
         files.write_fixed_files(node.root, Machine(cards))
+        files.write_boot_id(node.root)
+        files.load_module(node.root)
         node._save(Machine(cards))
         return node
 
@@ -89,6 +91,35 @@ class SimulatedNode:
                 slices = int(compute or profile.slices)
                 for _ in range(profile.slices // slices):
                     card.add_compute(instance, slices)
+            machine.emit(index, MIG_EVENT)
+
+    def reset(self, index: int) -> None:
+        """As `nvidia-smi -r` does."""
+        require(not self.is_held(index), Code.IN_USE)
+        with self.edit() as machine:
+            card = machine.cards[index]
+            require(not card.running(), Code.IN_USE)
+            card.mig, card.instances = card.mig_pending, []
+
+    def reload_driver(self) -> None:
+        require(not self.is_held("driver"), Code.IN_USE)
+        files.load_module(self.root)
+        with self.edit() as machine:
+            for card in machine.cards:
+                card.mig = card.mig_pending = card.mig_pending and card.model.is_ampere
+                card.instances, card.processes = [], []
+
+    def reboot(self) -> None:
+        self.reload_driver()
+        files.write_boot_id(self.root)
+
+    def start_process(self, index: int, pid: int, memory_mib: int, slot: int | None = None) -> None:
+        """Have a real process count as running on a GPU or MIG device, until it ends."""
+        with self.edit() as machine:
+            card = machine.cards[index]
+            place = () if slot is None else card.slots()[slot]
+            card.processes = [other for other in card.running() if other.pid != pid]
+            card.processes.append(Process(pid, memory_mib, *place))
 
     def uuid(self, index: int) -> str:
         return self.read().cards[index].uuid

@@ -17,6 +17,8 @@ AS_PEOPLE_WRITE_IT = {
     '   address = "http://a:1"\r\n  }\r\n }\r\n}',
     "maps.json": '{"plugin": {"nomad-gpu": {"config": '
     '{"enabled": false, "nomad": {"address": "http://a:1"}}}}}',
+    "commas.json": '{"Plugin": {"nomad-gpu": {"Config": '
+    '{"enabled": false, "nomad": {"address": "http://a:1",},}}},}',
     "lists.json": '{"plugin": [{"nomad-gpu": [{"config": '
     '[{"enabled": false, "nomad": [{"address": "http://a:1"}]}]}]}]}',
 }
@@ -66,6 +68,9 @@ def test_the_example_agent_config_is_valid():
         (b'plugin "nomad-gpu" { enabled = true }', "must be inside config"),
         (b'plugin "nomad-gpu" {\n', "line 1: this bracket is never closed"),
         (b'{"plugin": }', "line 1: invalid JSON"),
+        (b'plugin "nomad-gpu" { config { state_dir = "/${x}" } }', "does not fill in ${x}"),
+        (b'data_dir = "C:\\data"', "is no escape"),
+        (b"\xef\xbb\xbfclient {}", "byte order mark"),
         (b"client {}", "no block for nomad-gpu"),
         ("a = 1".encode("utf-16"), "save it as UTF-8"),
         (b"#" * 300_000, "over 256 KiB"),
@@ -82,3 +87,13 @@ def test_a_mistake_gets_one_message(tmp_path, contents, message):
 def test_a_missing_path_is_an_error(tmp_path):
     error = nomad_gpu("--config", tmp_path / "nope", "config", "check", status=1).stderr
     assert "No such file" in error
+
+
+def test_a_valid_block_that_would_not_work_gets_warnings(tmp_path):
+    config = tmp_path / "agent.hcl"
+    config.write_text(
+        f'data_dir = "{tmp_path}"\nplugin nomad-gpu {{}}\nplugin nomad-device-nvidia {{}}'
+    )
+    warnings = nomad_gpu("--config", config, "config", "check").stderr
+    assert "two plugins will offer the same GPUs" in warnings
+    assert "run `nomad-gpu install --name nomad-gpu`" in warnings

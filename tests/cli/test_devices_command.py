@@ -1,9 +1,12 @@
 import json
 
+import pytest
 from support.cluster import HALVES
 from support.processes import nomad_gpu
 
 from nomad_gpu.sim.codes import Code
+
+pytestmark = pytest.mark.usefixtures("config_file")
 
 
 def test_shows_each_gpu_with_its_instances(simulate):

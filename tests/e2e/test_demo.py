@@ -19,7 +19,7 @@ def scratch(nomad, monkeypatch):
     with tempfile.TemporaryDirectory() as folder:
         monkeypatch.setenv("TMPDIR", folder)
         yield Path(folder)
-        assert [path for path in Path(folder).iterdir() if "socket" not in path.name] == []
+        assert list(Path(folder).iterdir()) == []
         marker = f"NOMAD_GPU_CLUSTER={folder}".encode()
         for environ in Path("/proc").glob("[0-9]*/environ"):
             with suppress(OSError):
@@ -35,6 +35,7 @@ def test_demo_tells_the_story(scratch):
     output = nomad_gpu("demo").stdout
     assert len(re.findall(r"nvidia/gpu/NVIDIA A100-SXM4-40GB\[GPU-", output)) >= 3
     assert re.search(r"NOMAD_GPU_DOCKER_DEVICE=device=3:[01]", output)
+    assert output.count("MIG 1g.5gb[MIG-") == 7
 
 
 def test_ctrl_c_during_start_up_leaves_nothing(scratch):

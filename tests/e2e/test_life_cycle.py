@@ -61,6 +61,15 @@ def test_hashicorps_config_and_job_work_under_its_name(cluster):
     assert [line for line in lines if "[WARN]" in line and "GPU-fef8089b" in line]
     assert [line for line in lines if "[INFO]" in line and "offering 1 device of" in line]
 
+    # Use is counted by these four, so they are what carries allocations across a swap.
+    (grant,) = allocation["AllocatedResources"]["Tasks"]["main"]["Devices"]
+    assert grant == {
+        "Vendor": "nvidia",
+        "Type": "gpu",
+        "Name": A100,
+        "DeviceIDs": granted(allocation),
+    }
+
 
 def test_a_bad_value_stops_the_agent_and_names_the_key(cluster):
     with pytest.raises(RefusedError, match='device_delivery = "cdi": must be "runtime" or "nodes"'):

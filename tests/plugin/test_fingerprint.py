@@ -120,3 +120,13 @@ def test_a_passing_query_failure_sends_no_new_fingerprint(simulate, launch):
     seen = len(plugin.received("Stats"))
     wait_until("several rescans", lambda: len(plugin.received("Stats")) > seen + 3)
     assert len(plugin.received("Fingerprint")) == 1
+
+
+def test_a_driver_that_leaves_the_suffix_out_of_names(simulate, launch):
+    gpus = simulate("a100", "a30", mig={0: {0: "1g.5gb+me"}, 1: {0: "1g.6gb", 1: "1g.6gb+me"}})
+    with gpus.edit() as machine:
+        machine.suffix_in_names = False
+    plugin = launch(gpus)
+    assert attributes(plugin.groups()[f"{A100} MIG 1g.5gb"])["mig_profile"] == ("1g.5gb+me", "")
+    assert len(plugin.groups()["NVIDIA A30 MIG 1g.6gb"].devices) == 2
+    assert plugin.logged("different MIG profiles of GPU 1 the same name")

@@ -1,10 +1,15 @@
 """Jobs and questions for a real Nomad cluster."""
 
+import os
+import subprocess
+import sys
 from contextlib import suppress
+from subprocess import PIPE, STDOUT
 
 from nomad_gpu.sim.agent import wait_until
 from nomad_gpu.sim.cluster import Cluster
 from nomad_gpu.sim.node import SimulatedNode
+from nomad_gpu.state.store import Store
 from support.processes import children, nomad_gpu
 
 A100 = "NVIDIA A100-SXM4-40GB"
@@ -36,6 +41,13 @@ def job(name, wants, count=1, driver="raw_exec", script=REPORT, config=None, gro
     group = {"Name": "main", "Count": count, "Tasks": [task], **(group or {})}
     group["EphemeralDisk"] = {"SizeMB": 10}
     return {"ID": name, "Namespace": "default", "TaskGroups": [group], **more}
+
+
+def quick(max_parallel=1, healthy_after=1):
+    """A group whose replacements count as healthy soon."""
+    times = {"MinHealthyTime": healthy_after * 10**9, "HealthyDeadline": 120 * 10**9}
+    migrate = {"MaxParallel": max_parallel, "HealthCheck": "task_states", **times}
+    return {"Migrate": migrate, "Update": {"MaxParallel": 0}}
 
 
 def granted(allocation):
@@ -136,6 +148,38 @@ class TestCluster(Cluster):
     def environment(self, allocation):
         lines = self.output(allocation, "DONE=1").splitlines()
         return dict(line.split("=", 1) for line in lines if "=" in line)
+
+    def on_gpu(self, allocation, memory_mib=100):
+        """Have the task's process count as running on its device. Returns its pid."""
+        (client,) = (each for each in self.clients if each.node_id == allocation["NodeID"])
+        env = self.environment(allocation)
+        index, _, slot = env["NOMAD_GPU_DOCKER_DEVICE"].removeprefix("device=").partition(":")
+        client.gpus.start_process(
+            int(index), int(env["PID"]), memory_mib, int(slot) if slot else None
+        )
+        return int(env["PID"])
+
+    def untouched(self, allocation):
+        now = self.refreshed(allocation)
+        moved = now.get("DesiredTransition", {}).get("Migrate")
+        return (now["DesiredStatus"], now["ClientStatus"]) == ("run", "running") and not moved
+
+    def failures(self):
+        everything = self.api.get("/v1/allocations", list, namespace="*")
+        return [each["Name"] for each in everything if each["ClientStatus"] == "failed"]
+
+    def history(self, client, action):
+        entries = Store(client.folder / "state").history.entries()
+        return [entry for entry in entries if entry.action == action]
+
+    def wait_for_log(self, client, text):
+        wait_until(f"the log to say {text!r}", lambda: text in client.log.read_text())
+
+    def spawn(self, client, *arguments):
+        """The CLI, in the background."""
+        command = [sys.executable, "-m", "nomad_gpu.cli", "--config", client.config_dir, *arguments]
+        env = {**os.environ, **client.gpus.env, "NOMAD_GPU_CLUSTER": str(self.folder)}
+        return subprocess.Popen(command, env=env, stdout=PIPE, stderr=STDOUT, text=True)
 
     def print_logs(self):
         """pytest shows this when a test fails."""

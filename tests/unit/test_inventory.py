@@ -3,6 +3,7 @@ from hypothesis import strategies as st
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.inventory import build_inventory
+from nomad_gpu.core.records import State
 from nomad_gpu.core.survey import Card, survey
 from nomad_gpu.model import Gpu, MigDevice, Scan
 
@@ -31,7 +32,7 @@ def machines(draw):
 
 @given(machines())
 def test_each_device_is_offered_once_and_never_a_parent(gpus):
-    inventory = build_inventory([Card(gpu) for gpu in gpus], Config())
+    inventory = build_inventory([Card(gpu) for gpu in gpus], Config(), State())
     offered = [offer.id for group in inventory.groups for offer in group.offers]
     whole = [gpu.uuid for gpu in gpus if not gpu.mig_enabled]
     assert sorted(offered) == whole + [mig.uuid for gpu in gpus for mig in gpu.mig_devices]
@@ -42,7 +43,7 @@ def test_each_device_is_offered_once_and_never_a_parent(gpus):
 
 @given(machines())
 def test_a_number_holds_for_every_member(gpus):
-    for group in build_inventory([Card(gpu) for gpu in gpus], Config()).groups:
+    for group in build_inventory([Card(gpu) for gpu in gpus], Config(), State()).groups:
         limits = [offer.device.gpu.power_limit_w for offer in group.offers]
         power = group.attributes.get("power")
         assert (power and power.value) == (None if None in limits else min(limits))
@@ -57,13 +58,13 @@ def test_the_order_of_a_scan_does_not_matter(gpus, random):
 @given(machines())
 def test_an_outage_keeps_every_id_and_offers_none_as_healthy(gpus):
     before = survey((), Scan(tuple(gpus)))
-    offers = build_inventory(survey(before, Scan(outage="gone")), Config()).offers
-    assert offers.keys() == build_inventory(before, Config()).offers.keys()
+    offers = build_inventory(survey(before, Scan(outage="gone")), Config(), State()).offers
+    assert offers.keys() == build_inventory(before, Config(), State()).offers.keys()
     assert all(offer.unavailable == "gone" for offer in offers.values())
 
 
 def test_a_string_that_differs_is_left_out():
     cards = [Card(Gpu(f"GPU-{n}", n, "A", display=bool(n), persistence=True)) for n in (0, 1)]
-    (group,) = build_inventory(cards, Config()).groups
+    (group,) = build_inventory(cards, Config(), State()).groups
     assert "display_state" not in group.attributes
     assert group.attributes["persistence_mode"].value == "Enabled"

@@ -1,0 +1,49 @@
+"""nomad-gpu cordon, and uncordon"""
+
+import click
+
+from nomad_gpu.cli.context import Node, pass_node
+from nomad_gpu.cli.options import gpus_argument, reason_option
+from nomad_gpu.cli.output import say, warn
+from nomad_gpu.core.selection import ALL, select, words_of
+from nomad_gpu.ops import cordons
+from nomad_gpu.ops.site import Site
+
+
+@click.command()
+@gpus_argument
+@reason_option
+@pass_node
+def cordon(node: Node, gpus: tuple[str, ...], reason: str | None) -> None:
+    """Place no new work on a GPU (index, UUID or all). What runs there is left alone.
+
+    \b
+    Example:
+      nomad-gpu cordon 2 --reason "fan is failing"
+    """
+    chosen = select(node.site.known().gpus, gpus)
+    cordons.cordon(node.site.store, chosen, reason)
+    _await_plugin(node.site)
+    for gpu in chosen:
+        say(f"Cordoned GPU {gpu.index}. The servers will know within about 10 s.")
+
+
+@click.command()
+@gpus_argument
+@pass_node
+def uncordon(node: Node, gpus: tuple[str, ...]) -> None:
+    """Put a cordoned or drained GPU (index, UUID or all) back in service."""
+    chosen = select(node.site.known().gpus, gpus)
+    lifted = cordons.uncordon(node.site.store, chosen, everything=ALL in words_of(gpus))
+    _await_plugin(node.site)
+    for gpu in chosen:
+        say(
+            f"Uncordoned GPU {gpu.index}."
+            if gpu in lifted
+            else f"GPU {gpu.index} was not cordoned."
+        )
+
+
+def _await_plugin(site: Site) -> None:
+    if not site.await_plugin():
+        warn(f"no plugin is running with state_dir {site.store.folder}; this counts from its start")

@@ -1,0 +1,41 @@
+"""nomad-gpu drain"""
+
+import click
+
+from nomad_gpu.cli.context import Node, pass_node
+from nomad_gpu.cli.options import gpus_argument, pace_from, pace_options, reason_option
+from nomad_gpu.cli.output import say
+from nomad_gpu.core.selection import select
+from nomad_gpu.ops import drain as workflow
+
+
+@click.command()
+@gpus_argument
+@reason_option
+@pace_options
+@pass_node
+def drain(
+    node: Node,
+    gpus: tuple[str, ...],
+    reason: str | None,
+    deadline: float | None,
+    force: bool,
+    yes: bool,
+) -> None:
+    """Cordon a GPU (index, UUID or all), move its allocations, and let go of it.
+
+    If this is interrupted the cordon stays: run it again, or uncordon.
+
+    \b
+    Examples:
+      nomad-gpu drain 2 --reason "to be reset"
+      nomad-gpu drain all --deadline 1h --yes     # before a driver upgrade
+    """
+    pace = pace_from(node.config, deadline, force, yes)
+    memory = node.site.known()
+    chosen = select(memory.gpus, gpus)
+    workflow.drain(node.site, memory, chosen, reason, pace)
+    what = "the driver" if len(chosen) == len(memory.gpus) else "it"
+    indexes = " ".join(str(gpu.index) for gpu in chosen)
+    say(f"Drained GPU {indexes}; the plugin no longer holds {what}.")
+    say(f"To put it back in service: nomad-gpu uncordon {indexes}")

@@ -1,0 +1,175 @@
+"""nomad-gpu mig plan, apply, profiles and export"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import yaml
+
+from nomad_gpu.cli.context import Node, json_option, pass_node
+from nomad_gpu.cli.options import F, pace_from, pace_options
+from nomad_gpu.cli.output import print_json, print_table, say
+from nomad_gpu.cli.plans import plan_as_json, show_plan
+from nomad_gpu.core import parted
+from nomad_gpu.core.layout import Request, device_counts, most_that_fit, parse_request, room_beside
+from nomad_gpu.core.selection import ALL, select
+from nomad_gpu.errors import ConfigError, RefusedError
+from nomad_gpu.model import Gpu
+from nomad_gpu.ops.planner import Chooser, MigGpu, by_selection, make_plan, read_tables
+from nomad_gpu.ops.repartition import repartition
+from nomad_gpu.text import printable
+
+_gpu_option = click.option(
+    "--gpu", "gpus", multiple=True, metavar="GPU", help="An index, a UUID or all. Repeatable."
+)
+
+
+@click.group()
+def mig() -> None:
+    """Switch GPUs between whole and MIG, or to another layout."""
+
+
+def _layout_options(command: F) -> F:
+    options: list[Callable[[F], F]] = [
+        _gpu_option,
+        click.option(
+            "--layout", help="off, or PROFILE[:COUNT] joined by commas. COUNT may be max."
+        ),
+        click.option("--file", type=click.Path(path_type=Path), help="A mig-parted YAML file."),
+        click.option("--name", help="Which of the file's configs."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _chooser(
+    node: Node, gpus: tuple[str, ...], layout: str | None, file: Path | None, name: str | None
+) -> Chooser:
+    if file is None:
+        if layout is None or not gpus or name:
+            raise click.UsageError("give --gpu and --layout, or --file and --name")
+        try:
+            request = parse_request(layout)
+        except RefusedError as error:
+            raise click.UsageError(printable(str(error))) from None
+        return by_selection(node.site, gpus, request)
+    if layout is not None:
+        raise click.UsageError("give --layout or --file, not both")
+    return _from_file(node, file, name, gpus or (ALL,))
+
+
+def _from_file(node: Node, file: Path, name: str | None, words: Sequence[str]) -> Chooser:
+    try:
+        with file.open("rb") as stream:
+            text = stream.read(parted.LARGEST_FILE + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
+    if len(text) > parted.LARGEST_FILE:
+        raise ConfigError(
+            f"{file} is over {parted.LARGEST_FILE // 1024} KiB; is it the right file?"
+        )
+
+    def choose(gpus: Sequence[Gpu]) -> dict[str, Request]:
+        usable = [gpu for gpu in select(gpus, words) if gpu.uuid not in node.config.ignored_gpu_ids]
+        try:
+            return parted.read_requests(text, name, usable)
+        except ConfigError as error:
+            raise ConfigError(f"{file}: {error}") from None
+
+    return choose
+
+
+@mig.command()
+@_layout_options
+@json_option
+@pass_node
+def plan(node: Node, /, as_json: bool, **layout: Any) -> None:
+    """Show what `apply` would do, and which allocations would move.
+
+    \b
+    Example:
+      nomad-gpu mig plan --gpu 0 --layout 3g.20gb,1g.5gb:3
+    """
+    result = make_plan(node.site, _chooser(node, **layout))
+    if as_json:
+        print_json(plan_as_json(result))
+    else:
+        show_plan(result, node.config)
+    if result.nomad.problem or any(each.obstacles for each in result.gpus):
+        raise SystemExit(1)
+
+
+@mig.command()
+@_layout_options
+@pace_options
+@pass_node
+def apply(node: Node, /, deadline: float | None, force: bool, yes: bool, **layout: Any) -> None:
+    """Re-partition, moving only the allocations on instances that go.
+
+    If this is interrupted, running it again finishes the job.
+
+    \b
+    Examples:
+      nomad-gpu mig apply --gpu all --layout 1g.10gb:max --yes
+      nomad-gpu mig apply --gpu 0,1 --layout off
+      nomad-gpu mig apply --file config.yaml --name all-balanced
+    """
+    pace = pace_from(node.config, deadline, force, yes)
+    repartition(
+        node.site, _chooser(node, **layout), pace, lambda each: show_plan(each, node.config)
+    )
+
+
+def _tables(node: Node, gpus: tuple[str, ...]) -> list[MigGpu]:
+    _, tables = read_tables(node.site, by_selection(node.site, gpus or (ALL,), ()))
+    return [table for table, _ in tables]
+
+
+@mig.command()
+@_gpu_option
+@json_option
+@pass_node
+def profiles(node: Node, gpus: tuple[str, ...], as_json: bool) -> None:
+    """List each GPU's profiles: how many fit, and how many more beside its present instances."""
+    described: list[dict[str, Any]] = [
+        {
+            "index": table.gpu.index,
+            "uuid": table.gpu.uuid,
+            "name": table.gpu.name,
+            "profiles": [
+                {
+                    "name": profile.name,
+                    "memory_mib": profile.memory_mib,
+                    "present": device_counts(table.gpu.partitions)[profile.name],
+                    "free": room_beside(table.gpu.partitions, table.profiles, profile),
+                    "max": most_that_fit(table.profiles, Counter(), profile.name),
+                }
+                for profile in table.profiles
+            ],
+        }
+        for table in _tables(node, gpus)
+    ]
+    if as_json:
+        print_json({"gpus": described})
+        return
+    for gpu in described:
+        say(f"GPU {gpu['index']}  {gpu['name']}", "bold")
+        rows = [[f"  {row['name']}", *map(str, list(row.values())[1:])] for row in gpu["profiles"]]
+        print_table(("  PROFILE", "MIB", "PRESENT", "FREE", "MAX"), rows)
+
+
+@mig.command()
+@_gpu_option
+@click.option("--name", default="current", show_default=True, help="The config's name in the file.")
+@json_option
+@pass_node
+def export(node: Node, gpus: tuple[str, ...], name: str, as_json: bool) -> None:
+    """Print the present layouts as a mig-parted file."""
+    document = parted.export([table.gpu for table in _tables(node, gpus)], name)
+    if as_json:
+        print_json(document)
+    else:
+        click.echo(yaml.safe_dump(document, sort_keys=False, default_flow_style=None), nl=False)

@@ -1,0 +1,74 @@
+"""Options that the commands which take GPUs out of service have in common."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import click
+
+from nomad_gpu.cli.output import say
+from nomad_gpu.config import Config
+from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.errors import RefusedError
+from nomad_gpu.ops.drain import Pace
+from nomad_gpu.text import parse_duration, plural, printable
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_LONGEST_REASON = 200
+
+
+def _reason(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    if text and len(text) > _LONGEST_REASON:
+        raise click.BadParameter(f"keep it to {_LONGEST_REASON} characters")
+    return printable(text.strip()) if text else None
+
+
+def _duration(ctx: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+    try:
+        return None if text is None else parse_duration(text)
+    except ValueError:
+        raise click.BadParameter('give a duration with a unit, such as "30s" or "5m"') from None
+
+
+gpus_argument = click.argument("gpus", metavar="GPU...", nargs=-1, required=True)
+reason_option = click.option("--reason", callback=_reason, help="Shown in `nomad node status`.")
+
+
+def pace_options(command: F) -> F:
+    options = [
+        click.option(
+            "--deadline",
+            callback=_duration,
+            metavar="DURATION",
+            help="When to stop whatever is left.  [default: drain_deadline]",
+        ),
+        click.option(
+            "--force",
+            is_flag=True,
+            help="Stop everything now, and go on even if Nomad cannot say what is running.",
+        ),
+        click.option("--yes", "-y", is_flag=True, help="Do not ask before stopping allocations."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def pace_from(config: Config, deadline: float | None, force: bool, yes: bool) -> Pace:
+    if force and deadline is not None:
+        raise click.UsageError("--force means a deadline of now; give only one of the two")
+
+    def confirm(allocations: Sequence[Allocation]) -> None:
+        if yes:
+            return
+        count = plural(len(allocations), "allocation")
+        if not sys.stdin.isatty():
+            names = ", ".join(map(str, allocations))
+            raise RefusedError(f"this would stop {count}: {names}. Add --yes to go ahead")
+        for allocation in allocations:
+            say(f"  {allocation}")
+        click.confirm(f"Stop {count}, for Nomad to replace?", abort=True)
+
+    seconds = 0 if force else config.drain_deadline if deadline is None else deadline
+    return Pace(seconds, confirm, force)

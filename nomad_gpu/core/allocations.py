@@ -1,0 +1,55 @@
+"""Nomad's allocations, as far as the rules need them."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+SHARE_SEPARATOR = "::"
+
+
+@dataclass(frozen=True)
+class Grant:
+    """One device id, with the group that Nomad counts its use under."""
+
+    type: str
+    group: str
+    id: str
+
+    @property
+    def uuid(self) -> str:
+        return self.id.partition(SHARE_SEPARATOR)[0]
+
+
+@dataclass(frozen=True)
+class Allocation:
+    id: str
+    namespace: str
+    job: str
+    group: str
+    name: str  # job.group[n]: a replacement has the same one
+    kind: str = "service"
+    grants: tuple[Grant, ...] = ()
+    # For the ids of tasks that have started, and so have reserved: a time before they did.
+    reserved_after: Mapping[str, float] = field(default_factory=dict)
+    alive: bool = True  # it may still have processes
+    wanted: bool = True  # the servers want it to run
+    moved: bool = False  # someone asked for it to be stopped and replaced
+    healthy: bool = True
+    retrying: bool = False  # it failed, and Nomad will try again
+    group_count: int = 1
+    max_parallel: int = 1
+
+    @property
+    def stoppable(self) -> bool:
+        return self.alive and self.wanted and not self.moved
+
+    @property
+    def is_system(self) -> bool:
+        """Nomad replaces these only at the job's next evaluation."""
+        return self.kind in ("system", "sysbatch")
+
+    def uses(self, uuids: Collection[str]) -> bool:
+        return any(grant.uuid in uuids for grant in self.grants)
+
+    def __str__(self) -> str:
+        namespace = "" if self.namespace == "default" else f"{self.namespace}/"
+        return f"{namespace}{self.name} ({self.id[:8]})"

@@ -1,0 +1,59 @@
+"""Why a device takes no new work. Holds are kept by GPU, and fan out to every id made from it."""
+
+from dataclasses import dataclass
+
+from nomad_gpu.config import Config
+from nomad_gpu.core.layout import describe
+from nomad_gpu.core.records import State
+from nomad_gpu.core.restore import awaits_restore
+from nomad_gpu.core.survey import Card
+from nomad_gpu.model import Device
+
+
+@dataclass(frozen=True)
+class Hold:
+    reason: str
+    # The servers hear of a hold seconds late. Failing what they placed meanwhile on a device that
+    # works would cost the job a reschedule attempt; a drain moves it instead.
+    honours_placements: bool = False
+
+
+def hold_on(card: Card, device: Device, state: State, config: Config) -> Hold | None:
+    holds = _holds(card, device, state, config)
+    if not holds:
+        return None
+    return Hold("; ".join(h.reason for h in holds), all(h.honours_placements for h in holds))
+
+
+def _holds(card: Card, device: Device, state: State, config: Config) -> list[Hold]:
+    gpu = card.gpu
+    holds = []
+    if card.problem:
+        holds.append(Hold(card.problem))
+    if state.lost:
+        holds.append(Hold(state.lost, honours_placements=True))
+    if cordon := state.cordons.get(gpu.uuid):
+        word = "drained" if cordon.released else "cordoned"
+        holds.append(Hold(f"{word}: {cordon.reason}", not cordon.released))
+    change = state.changes.get(gpu.uuid)
+    if change and device.uuid not in change.kept:
+        reason = f"re-partitioning to {describe(change.target)}"
+        holds.append(
+            Hold(f"{reason}: {change.note}" if change.note else reason, not change.released)
+        )
+    elif gpu.mig_pending:
+        mode = "off" if gpu.mig_enabled else "on"
+        holds.append(Hold(f"MIG will be {mode} after a reset or reboot", honours_placements=True))
+    if awaits_restore(card, state, config):
+        holds.append(Hold("its MIG layout is not restored yet"))
+    elif card.withheld_until:
+        holds.append(Hold("had MIG on before the reboot; waiting 2 min for it to be partitioned"))
+    return holds
+
+
+def is_settled(card: Card, state: State, config: Config) -> bool:
+    """Whether the card's record is fresh and final enough to stop a job on."""
+    uuid = card.gpu.uuid
+    in_motion = card.withheld_until or uuid in state.changes or awaits_restore(card, state, config)
+    unwatched = uuid in config.ignored_gpu_ids or state.is_released(uuid)
+    return not (card.problem or state.lost or in_motion or unwatched)

@@ -1,0 +1,212 @@
+"""MIG layouts as people ask for them, and the solver that places them.
+
+Solving needs only the driver's profile table, so an impossible layout is refused before anything
+is touched.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from nomad_gpu.errors import RefusedError
+from nomad_gpu.model import Gpu, Layout, Partition, Profile
+from nomad_gpu.text import did_you_mean
+
+_PROFILE = re.compile(r"(?:([1-9])c\.)?(\d{1,2}g\.\d{1,4}gb(?:[+-][a-z.,]{1,30})?)", re.ASCII)
+_COMPUTE_SIZES = (1, 2, 3, 4)  # smaller than the GPU instance
+_MOST_DEVICES = 64
+
+
+@dataclass(frozen=True)
+class Wish:
+    profile: str  # of a MIG device: 3g.20gb, or 1c.3g.20gb
+    count: int | None  # None is as many as fit
+
+
+Request = tuple[Wish, ...] | None  # None is MIG off
+_Shape = tuple[Profile, tuple[int, ...]]  # a GPU instance, and the compute instances in it
+
+
+def is_profile(text: str) -> bool:
+    return bool(_PROFILE.fullmatch(text))
+
+
+def parse_request(text: str) -> Request:
+    """Read `off`, or PROFILE[:COUNT] joined by commas."""
+    if text.strip().lower() == "off":
+        return None
+    wishes = []
+    for part in text.lower().strip().removesuffix(",").split(",", _MOST_DEVICES):
+        profile, colon, count = (word.strip() for word in part.partition(":"))
+        if not is_profile(profile) or (colon and not re.fullmatch("max|[1-9][0-9]?", count)):
+            raise RefusedError(
+                f'cannot read "{part.strip()[:60]}": a layout is "off", or PROFILE[:COUNT] joined '
+                'by commas, such as "3g.20gb,1g.5gb:3" or "1g.10gb:max"'
+            )
+        wishes.append(Wish(profile, None if count == "max" else int(count or 1)))
+    return tuple(wishes)
+
+
+def slices_of(profile: str) -> int:
+    return int(profile.partition("g")[0])
+
+
+def device_profile(instance_profile: str, compute_slices: int) -> str:
+    whole = compute_slices == slices_of(instance_profile)
+    return instance_profile if whole else f"{compute_slices}c.{instance_profile}"
+
+
+def device_counts(partitions: Sequence[Partition]) -> Counter[str]:
+    return Counter(device_profile(p.profile, slices) for p in partitions for slices in p.compute)
+
+
+def describe(layout: Layout) -> str:
+    if layout is None:
+        return "off"
+    counts = device_counts(layout).items()
+    return ",".join(name if n == 1 else f"{name}:{n}" for name, n in counts) or "no instances"
+
+
+def kept_devices(gpu: Gpu, layout: Layout, prefer: Collection[str] = ()) -> frozenset[str]:
+    """The UUIDs of the devices that a change to this layout need not touch."""
+    if layout is None or not gpu.mig_enabled:
+        return frozenset([gpu.uuid] if layout is None and not gpu.mig_enabled else [])
+    wanted = {(part.start, part.profile_id): Counter(part.compute) for part in layout}
+    room = {part.id: wanted.get((part.start, part.profile_id)) for part in gpu.partitions}
+    kept = set()
+    for mig in sorted(gpu.mig_devices, key=lambda mig: mig.uuid not in prefer):
+        left, slices = room.get(mig.gpu_instance_id), mig.compute_slices or 0
+        if left and left[slices] > 0:
+            left[slices] -= 1
+            kept.add(mig.uuid)
+    return frozenset(kept)
+
+
+def solve(gpu: Gpu, profiles: Sequence[Profile], request: Request, busy: Collection[str]) -> Layout:
+    """The placement that keeps the most busy instances, then others, then the most room."""
+    if request is None:
+        return None
+    counts = _counts(gpu, profiles, request)
+    if counts == device_counts(gpu.partitions) and all(part.compute for part in gpu.partitions):
+        return gpu.partitions
+
+    def merit(layout: tuple[Partition, ...]) -> tuple[int, int, int]:
+        kept = kept_devices(gpu, layout, busy)
+        room = sum(p.slices for p in profiles for start in p.starts if _is_free(layout, start, p))
+        return len(kept.intersection(busy)), len(kept), room
+
+    return max(_placements(_shapes(profiles, counts)), key=merit)
+
+
+def most_that_fit(profiles: Sequence[Profile], beside: Counter[str], name: str) -> int:
+    more = 0
+    while _fits(profiles, beside + Counter({name: more + 1})):
+        more += 1
+    return more
+
+
+def room_beside(placed: Sequence[Partition], profiles: Sequence[Profile], profile: Profile) -> int:
+    """How many more of a profile fit without moving anything."""
+    present = [each for part in placed for each in profiles if each.id == part.profile_id]
+    added: list[Partition] = []
+    for start in profile.starts:
+        allowed = _can_coexist(present + [profile] * (len(added) + 1))
+        if allowed and _is_free([*placed, *added], start, profile):
+            added.append(Partition(start, profile.size, profile.id, (), profile.name))
+    return len(added)
+
+
+def _counts(gpu: Gpu, profiles: Sequence[Profile], request: Sequence[Wish]) -> Counter[str]:
+    """How many of each device, with `max` worked out in the order given."""
+    names = [_canonical(gpu, profiles, wish.profile) for wish in request]
+    counts: Counter[str] = Counter()
+    for name, wish in zip(names, request, strict=True):
+        if not _fits(profiles, counts + Counter({name: wish.count or 1})):
+            raise RefusedError(_why_not(gpu, profiles, counts, name, wish.count or 1))
+        counts[name] += wish.count or 1
+    for name, wish in zip(names, request, strict=True):
+        if wish.count is None:
+            counts[name] += most_that_fit(profiles, counts, name)
+    return counts
+
+
+def _split(name: str) -> tuple[int, str]:
+    compute, _, instance = name.rpartition("c.")
+    return int(compute or slices_of(instance)), instance
+
+
+def _canonical(gpu: Gpu, profiles: Sequence[Profile], name: str) -> str:
+    slices, instance = _split(name)
+    known = [profile.name for profile in profiles]
+    if instance not in known:
+        raise RefusedError(
+            f"GPU {gpu.index} ({gpu.name}) has no profile {instance}"
+            f"{did_you_mean(instance, known)}. It has {', '.join(known)}"
+        )
+    sizes = sorted({*(n for n in _COMPUTE_SIZES if n < slices_of(instance)), slices_of(instance)})
+    if slices not in sizes:
+        choices = ", ".join(device_profile(instance, size) for size in sizes)
+        raise RefusedError(f"there is no {name}. A {instance} instance can hold {choices}")
+    return device_profile(instance, slices)
+
+
+def _why_not(
+    gpu: Gpu, profiles: Sequence[Profile], placed: Counter[str], name: str, count: int
+) -> str:
+    beside = " beside " + ",".join(f"{other}:{n}" for other, n in placed.items()) if placed else ""
+    names = dict.fromkeys([name, *(profile.name for profile in profiles)])
+    options = [f"{other}:{n}" for other in names if (n := most_that_fit(profiles, placed, other))]
+    would_fit = f"What would fit: {' or '.join(options)}" if options else "Nothing more would fit"
+    return f"{name}:{count} does not fit on GPU {gpu.index}{beside}. {would_fit}"
+
+
+def _fits(profiles: Sequence[Profile], counts: Counter[str]) -> bool:
+    return next(_placements(_shapes(profiles, counts)), None) is not None
+
+
+def _shapes(profiles: Sequence[Profile], counts: Counter[str]) -> list[_Shape]:
+    """Pack compute instances into as few GPU instances as hold them, largest first."""
+    by_name = {profile.name: profile for profile in profiles}
+    bins: list[tuple[Profile, list[int]]] = []
+    for slices, instance in sorted(map(_split, counts.elements()), reverse=True):
+        profile = by_name[instance]
+        for other, held in bins:
+            if other == profile and sum(held) + slices <= profile.slices:
+                held.append(slices)
+                break
+        else:
+            bins.append((profile, [slices]))
+    shapes = [(profile, tuple(held)) for profile, held in bins]
+    return sorted(shapes, key=lambda shape: (-shape[0].size, shape[0].name, shape[1]))
+
+
+def _can_coexist(profiles: Sequence[Profile]) -> bool:
+    names = [profile.name for profile in profiles]
+    # One instance takes the card's extra media engines, or with +me.all every one of them.
+    if sum("+me" in name for name in names) > 1:
+        return False
+    if any("+me.all" in name for name in names) and sum("-me" not in name for name in names) > 1:
+        return False
+    return all(names.count(profile.name) <= profile.most for profile in profiles)
+
+
+def _is_free(placed: Sequence[Partition], start: int, profile: Profile) -> bool:
+    return all(start + profile.size <= p.start or p.start + p.size <= start for p in placed)
+
+
+def _placements(shapes: Sequence[_Shape]) -> Iterator[tuple[Partition, ...]]:
+    def extend(placed: tuple[Partition, ...]) -> Iterator[tuple[Partition, ...]]:
+        if len(placed) == len(shapes):
+            yield tuple(sorted(placed))
+            return
+        profile, compute = shape = shapes[len(placed)]
+        # Equal shapes go in rising order, so that each arrangement comes once.
+        after = placed[-1].start if placed and shapes[len(placed) - 1] == shape else -1
+        for start in profile.starts:
+            if start > after and _is_free(placed, start, profile):
+                partition = Partition(start, profile.size, profile.id, compute, profile.name)
+                yield from extend((*placed, partition))
+
+    if _can_coexist([profile for profile, _ in shapes]):
+        yield from extend(())

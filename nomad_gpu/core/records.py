@@ -1,0 +1,101 @@
+"""What is kept in state_dir. GPUs are keyed by UUID.
+
+These are a file format: a new field needs a default, and anything else a migration.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from nomad_gpu.core.survey import Card
+from nomad_gpu.model import Epoch, Gpu, Layout
+
+
+@dataclass(frozen=True)
+class Cordon:
+    reason: str
+    since: float
+    released: bool = False  # drained: the plugin does not hold the GPU open
+
+
+@dataclass(frozen=True)
+class Change:
+    """A re-partition that has begun. It outlives a run that is killed."""
+
+    target: Layout
+    previous: Layout
+    kept: frozenset[str]  # devices that stay in service throughout
+    pid: int  # of the run, and when that process started
+    started: str
+    released: bool = False
+    note: str = ""  # why it stopped short
+
+
+@dataclass(frozen=True)
+class AppliedLayout:
+    layout: Layout
+    epoch: Epoch
+
+
+@dataclass
+class State:
+    """What operators asked for. The CLI and the plugin both write it."""
+
+    revision: int = 0
+    cordons: dict[str, Cordon] = field(default_factory=dict)
+    changes: dict[str, Change] = field(default_factory=dict)
+    layouts: dict[str, AppliedLayout] = field(default_factory=dict)
+    meta_layouts: dict[str, str] = field(default_factory=dict)  # the node meta last acted on
+    evaluation_asked: float = 0.0
+    lost: str = ""  # why the cordons are unknown, which keeps every GPU out of service
+
+    def is_released(self, uuid: str) -> bool:
+        holds = (self.cordons.get(uuid), self.changes.get(uuid))
+        return any(hold and hold.released for hold in holds)
+
+
+@dataclass(frozen=True)
+class Handover:
+    """What the latest task to reserve an id was told."""
+
+    at: float
+    profile: str | None
+    selector: str | None  # only if the task finds its device by index
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What the plugin has seen. Only it writes this, and it works on if it cannot."""
+
+    cards: tuple[Card, ...] = ()
+    parents: dict[str, str] = field(default_factory=dict)  # of every MIG device there has been
+    handovers: dict[str, Handover] = field(default_factory=dict)
+    evaluation_asked: float = 0.0
+    eligible_before_drain: bool | None = None  # set while our node drain runs
+
+    def with_cards(self, cards: tuple[Card, ...]) -> Memory:
+        here = {card.gpu.uuid for card in cards}
+        parents = {mig: parent for mig, parent in self.parents.items() if parent in here}
+        parents |= {mig.uuid: card.gpu.uuid for card in cards for mig in card.gpu.mig_devices}
+        return replace(self, cards=cards, parents=parents)
+
+    def uuids_of(self, gpus: Iterable[Gpu]) -> set[str]:
+        """The UUIDs of these cards, and of every MIG device that they have or had."""
+        cards = {gpu.uuid for gpu in gpus}
+        return cards | {mig for mig, parent in self.parents.items() if parent in cards}
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        return [card.gpu for card in self.cards]
+
+
+@dataclass(frozen=True)
+class Status:
+    """The running plugin's answer to the CLI."""
+
+    pid: int
+    started: str  # with the pid, this names one process for good
+    revision: int  # of the State in force
+    held: tuple[str, ...]
+    api_problem: str = ""

@@ -1,0 +1,35 @@
+"""What to do about the last applied layout, given the GPU as it is now."""
+
+from enum import Enum, auto
+
+from nomad_gpu.config import Config
+from nomad_gpu.core.records import State
+from nomad_gpu.core.steps import AddCompute, AddInstance, SetMode, steps_towards
+from nomad_gpu.core.survey import Card
+
+_AMPERE = 8.0  # keeps its MIG mode through a reboot, so finding it off means someone chose that
+
+
+class Verdict(Enum):
+    RESTORE = auto()
+    CONFIRM = auto()  # it is there in this epoch too
+    FORGET = auto()
+
+
+def judge(card: Card, state: State, config: Config) -> Verdict | None:
+    gpu, applied = card.gpu, state.layouts.get(card.gpu.uuid)
+    unsure = card.problem or not gpu.partitions_known or gpu.uuid in state.changes
+    if applied is None or unsure or gpu.uuid in config.ignored_gpu_ids:
+        return None
+    steps = steps_towards(gpu, applied.layout)
+    if not steps:
+        return None if applied.epoch == card.epoch else Verdict.CONFIRM
+    only_adds = all(isinstance(step, SetMode | AddInstance | AddCompute) for step in steps)
+    turned_off = gpu.compute_capability == _AMPERE and not gpu.mig_enabled
+    if applied.epoch != card.epoch and config.mig_restore and only_adds and not turned_off:
+        return Verdict.RESTORE
+    return Verdict.FORGET
+
+
+def awaits_restore(card: Card, state: State, config: Config) -> bool:
+    return judge(card, state, config) is Verdict.RESTORE

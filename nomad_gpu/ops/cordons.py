@@ -1,0 +1,41 @@
+"""Taking GPUs out of service, and back."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nomad_gpu.core.records import Cordon
+from nomad_gpu.errors import BusyError
+from nomad_gpu.model import Gpu
+from nomad_gpu.state.store import Store, is_under_way
+
+
+def cordon(store: Store, gpus: Sequence[Gpu], reason: str | None) -> None:
+    """With no reason, an existing cordon keeps its own."""
+    with store.edit() as state:
+        for gpu in gpus:
+            earlier = state.cordons.get(gpu.uuid) or Cordon("no reason given", time.time())
+            state.cordons[gpu.uuid] = replace(earlier, reason=reason or earlier.reason)
+    for gpu in gpus:
+        reason = state.cordons[gpu.uuid].reason
+        store.history.record("cordon", f"GPU {gpu.index}", reason, gpu=gpu.uuid)
+
+
+def uncordon(store: Store, gpus: Sequence[Gpu], everything: bool) -> list[Gpu]:
+    """Also abandons an unfinished re-partition. Returns the GPUs that this changed."""
+    with store.edit() as state:
+        for gpu in gpus:
+            if (change := state.changes.get(gpu.uuid)) and is_under_way(change):
+                raise BusyError(
+                    f"GPU {gpu.index} is being re-partitioned by pid {change.pid}; wait for that"
+                )
+        held = {*state.cordons, *state.changes}
+        lifted = [gpu for gpu in gpus if gpu.uuid in held or (everything and state.lost)]
+        for gpu in gpus:
+            state.cordons.pop(gpu.uuid, None)
+            state.changes.pop(gpu.uuid, None)
+        if everything:
+            state.lost = ""
+    for gpu in lifted:
+        store.history.record("uncordon", f"GPU {gpu.index}", "on request", gpu=gpu.uuid)
+    return lifted

@@ -1,0 +1,112 @@
+"""Acts on allocations whose device is gone, as `on_mig_change` says."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.eviction import stranded
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.node import DRAIN_MARK, NomadNode
+from nomad_gpu.ops.link import Link
+from nomad_gpu.ops.monitor import Monitor
+from nomad_gpu.ops.site import Site
+from nomad_gpu.ops.snapshot import Snapshot
+
+_SETTLE = 2.0  # another tool makes a layout in several steps
+
+
+class Evictor:
+    def __init__(self, site: Site, monitor: Monitor, link: Link) -> None:
+        self._site, self._monitor, self._link = site, monitor, link
+        self._inputs: object = None
+        self._evidence: Mapping[str, str] = {}
+        self._steady_since = 0.0
+        self._handled: set[str] = set()  # reported, or left to a node drain
+        self._system_jobs: set[str] = set()  # stopped allocations that have yet to end
+
+    def step(self) -> None:
+        node, allocations, snapshot = (
+            self._link.node,
+            self._link.allocations,
+            self._monitor.snapshot,
+        )
+        if node is None:
+            return
+        self._finish_node_drain(node)
+        self._replace_system_jobs(allocations)
+        inputs = (allocations, snapshot.memory, snapshot.state, snapshot.complete)
+        if inputs != self._inputs:
+            self._inputs, evidence = inputs, self._stranded(allocations, snapshot)
+            if evidence.keys() - self._evidence.keys():
+                self._steady_since = time.monotonic()
+            self._evidence = evidence
+            self._handled &= {allocation.id for allocation in allocations}
+        if (
+            self._evidence.keys() - self._handled
+            and time.monotonic() > self._steady_since + _SETTLE
+        ):
+            self._act(node)
+
+    def _stranded(self, allocations: Sequence[Allocation], now: Snapshot) -> dict[str, str]:
+        return stranded(allocations, now.memory, now.state, self._site.config, now.complete)
+
+    def _act(self, node: NomadNode) -> None:
+        view, allocations = node.view(), node.allocations()
+        snapshot = self._monitor.snapshot
+        if view.schedulable() != snapshot.inventory.schedulable:
+            return  # a replacement could land on a device that is gone
+        evidence = self._stranded(allocations, snapshot)
+        confirmed = evidence.keys() & self._evidence.keys() - self._handled
+        victims = {each.id: each for each in allocations if each.id in confirmed}
+        policy = self._site.config.on_mig_change
+        if policy == "evict":
+            self._evict(node, victims, evidence)
+        elif policy == "ignore":
+            for allocation in victims.values():
+                reason = f'{evidence[allocation.id]}; left running, as on_mig_change = "ignore"'
+                self._site.store.history.record(
+                    "stranded", str(allocation), reason, allocation=allocation.id
+                )
+            self._handled |= confirmed
+        elif victims and view.DrainStrategy is None:  # never take over someone else's drain
+            reason = "; ".join(f"{victims[each]}: {evidence[each]}" for each in victims)
+            self._remember_eligibility(view.SchedulingEligibility == "eligible")
+            node.start_drain(self._site.config.drain_deadline, f"MIG changed: {reason}"[:500])
+            self._site.store.history.record("drain-node", view.Name, reason, node=node.id)
+            self._handled |= confirmed
+
+    def _evict(
+        self, node: NomadNode, victims: Mapping[str, Allocation], evidence: Mapping[str, str]
+    ) -> None:
+        refusal = None
+        for allocation in victims.values():
+            try:
+                self._site.stop(node, allocation, evidence[allocation.id])
+            except NomadError as error:
+                refusal = error  # one namespace's refusal must not shield the others
+            else:
+                self._system_jobs |= {allocation.id} if allocation.is_system else set()
+        if refusal:
+            self._steady_since = time.monotonic() + _SETTLE
+            raise refusal
+
+    def _replace_system_jobs(self, allocations: Sequence[Allocation]) -> None:
+        ended = self._system_jobs - {each.id for each in allocations if each.alive}
+        if ended:
+            self._system_jobs -= ended
+            self._monitor.keeper.remember(lambda now: replace(now, evaluation_asked=time.time()))
+
+    def _remember_eligibility(self, eligible: bool | None) -> None:
+        self._monitor.keeper.remember(lambda now: replace(now, eligible_before_drain=eligible))
+
+    def _finish_node_drain(self, node: NomadNode) -> None:
+        """Nomad's drain leaves the node ineligible. One that was cancelled is the operator's."""
+        was_eligible = self._monitor.keeper.memory.eligible_before_drain
+        if was_eligible is None or (view := node.view()).DrainStrategy is not None:
+            return
+        last = view.LastDrain
+        if was_eligible and last and last.Status == "complete" and DRAIN_MARK in (last.Meta or {}):
+            node.make_eligible()
+            self._site.store.history.record("eligible", view.Name, "its drain is complete")
+        self._remember_eligibility(None)

@@ -1,0 +1,75 @@
+"""Re-partitions when the node's meta asks for another layout, with nobody watching."""
+
+from collections.abc import Mapping, Sequence
+
+from nomad_gpu.core.layout import Request, parse_request
+from nomad_gpu.core.selection import ALL
+from nomad_gpu.errors import BusyError, NomadGpuError, RefusedError
+from nomad_gpu.model import Gpu
+from nomad_gpu.ops.drain import Pace
+from nomad_gpu.ops.link import Link
+from nomad_gpu.ops.monitor import Monitor
+from nomad_gpu.ops.planner import by_selection
+from nomad_gpu.ops.repartition import repartition
+from nomad_gpu.ops.site import Site
+from nomad_gpu.text import printable
+
+LAYOUT_KEY = "gpu.mig.layout"
+STATE_KEY = "gpu.mig.state"
+
+
+class MetaFollower:
+    def __init__(self, site: Site, monitor: Monitor, link: Link) -> None:
+        self._site, self._monitor, self._link = site, monitor, link
+        self._unreported: str | None = None
+
+    def step(self) -> None:
+        node, cards = self._link.node, self._monitor.snapshot.memory.cards
+        if node is None or all(card.problem for card in cards):
+            return
+        if self._unreported:
+            node.set_meta({STATE_KEY: self._unreported})
+            self._unreported = None
+        meta = node.meta()
+        wanted = {
+            k: v for k, v in meta.items() if f"{k}.".startswith(f"{LAYOUT_KEY}.") and v.strip()
+        }
+        state = self._site.store.read_state()
+        if wanted == state.meta_layouts or state.lost:
+            return
+        # Without the right to report, nothing is changed.
+        node.set_meta({STATE_KEY: "pending" if wanted else None})
+        try:
+            outcome = self._apply(wanted) if wanted else None
+        except BusyError:
+            return
+        # Stored last, so that a run which is killed starts again.
+        with self._site.store.edit() as edited:
+            edited.meta_layouts = wanted
+        self._unreported = outcome
+
+    def _apply(self, wanted: Mapping[str, str]) -> str:
+        site = self._site
+        try:
+            requests = self._requests(self._monitor.snapshot.memory.gpus, wanted)
+            if requests:
+                pace = Pace(site.config.drain_deadline, unattended=True)
+                repartition(site, lambda gpus: requests, pace, show=lambda plan: None)
+        except BusyError:
+            raise
+        except NomadGpuError as error:
+            reason = printable(str(error).replace("\n", "; "))[:500]
+            site.store.history.record("layout-failed", "node meta", reason, **wanted)
+            return f"failed: {reason}"
+        return "applied"
+
+    def _requests(self, gpus: Sequence[Gpu], wanted: Mapping[str, str]) -> dict[str, Request]:
+        keys = {f"{LAYOUT_KEY}.gpu{gpu.index}": gpu for gpu in gpus}
+        if unknown := sorted(wanted.keys() - keys.keys() - {LAYOUT_KEY}):
+            raise RefusedError(f"{unknown[0]} names no GPU here; the keys are {', '.join(keys)}")
+        general = by_selection(self._site, [ALL], None)(gpus)
+        requests = {}  # for every GPU, not only the changed keys, so that "applied" is true of all
+        for key, gpu in keys.items():
+            if text := wanted.get(key) or (gpu.uuid in general and wanted.get(LAYOUT_KEY)):
+                requests[gpu.uuid] = parse_request(text)
+        return requests

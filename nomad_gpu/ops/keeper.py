@@ -1,0 +1,91 @@
+"""The plugin's side of state_dir. Whatever the disk does, the plugin works on from memory."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from nomad_gpu.config import Config
+from nomad_gpu.core.inventory import Offer
+from nomad_gpu.core.records import Handover, Memory, State, Status
+from nomad_gpu.errors import StateError
+from nomad_gpu.ops.notices import Notices
+from nomad_gpu.state.store import Store, process_identity
+
+_RETRY_SECONDS = 5.0
+
+
+class Keeper:
+    def __init__(self, config: Config, notices: Notices) -> None:
+        self.store = Store(config.state_dir)
+        self.state = State()
+        self.memory = Memory()
+        self.api_problem = ""
+        self._by_index = config.device_id_strategy == "index" and config.device_delivery != "nodes"
+        self._notices = notices
+        self._lock = threading.Lock()
+        self._stamp: object = "never read"
+        self._saved: tuple[Memory | None, Status | None] = (None, None)
+        self._identity = process_identity(os.getpid())
+        self._retry_at = 0.0
+
+    def load(self) -> None:
+        with self._notices.attempt("what the plugin saw before this start is lost"):
+            stored = self.store.read_memory()
+            self.remember(lambda now: replace(stored, handovers=stored.handovers | now.handovers))
+
+    def follow_state(self) -> None:
+        if (stamp := self.store.stamp()) == self._stamp:
+            return
+        try:
+            state = self.store.read_state()
+            warnings = self.store.warnings
+        except StateError as error:
+            state, warnings = State(lost=f"the cordons are unknown: {error}"), [str(error)]
+        else:
+            self._stamp = stamp
+        if self.state.revision and not state.revision:
+            state, warnings = self.state, [*warnings, self._rewrite_state()]
+        self._notices.update("state", *warnings)
+        self.state = state
+
+    def _rewrite_state(self) -> str:
+        """The stored state vanished or broke under a running plugin, which still knows it."""
+        try:
+            with self.store.edit() as stored:
+                if not stored.revision:
+                    vars(stored).update(vars(self.state))
+        except StateError as error:
+            return f"keeping the cordons in memory only: {error}"
+        return "the stored state was lost, and has been written again from memory"
+
+    def remember(self, change: Callable[[Memory], Memory]) -> None:
+        """Safe from any thread, and never waits for the disk."""
+        with self._lock:
+            if (changed := change(self.memory)) != self.memory:
+                self.memory = changed
+
+    def note_handover(self, offers: Iterable[Offer]) -> None:
+        told = {
+            offer.id: Handover(
+                time.time(), offer.device.profile, offer.device.selector if self._by_index else None
+            )
+            for offer in offers
+        }
+        self.remember(lambda memory: replace(memory, handovers=memory.handovers | told))
+
+    def save(self, held: Iterable[str]) -> None:
+        memory = self.memory
+        status = Status(
+            os.getpid(), self._identity, self.state.revision, tuple(held), self.api_problem
+        )
+        if (memory, status) == self._saved or time.monotonic() < self._retry_at:
+            return
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
+        with self._notices.attempt("devices are served, but nothing can be stored"):
+            if memory is not self._saved[0]:
+                self.store.write_memory(memory)
+            if status != self._saved[1]:
+                self.store.write_status(status)
+            self._saved, self._retry_at = (memory, status), 0.0

@@ -1,0 +1,60 @@
+"""Keeps a proven connection to this node's agent, and its allocations by blocking query."""
+
+import logging
+import time
+
+from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.access import require_every_namespace
+from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.ops.monitor import Monitor
+from nomad_gpu.ops.site import Site
+
+log = logging.getLogger(__name__)
+
+_WAIT = 60.0
+_RECHECK = 600.0  # of what the token may see
+_START_UP = 15.0  # the agent's API comes up after the plugin, and its node registers later still
+_LONGEST_BACKOFF = 15.0
+
+
+class Link:
+    def __init__(self, site: Site, monitor: Monitor) -> None:
+        self.node: NomadNode | None = None
+        self.allocations: list[Allocation] = []
+        self._site, self._monitor = site, monitor
+        self._index = 0
+        self._backoff = 0.0
+        self._connected_at = self._good_at = time.monotonic()
+
+    def step(self) -> None:
+        memory = self._monitor.snapshot.memory
+        if not memory.cards:
+            return
+        try:
+            if self.node is None or time.monotonic() > self._connected_at + _RECHECK:
+                self.node, self._index = self._site.node(memory), 0
+                self._connected_at = time.monotonic()
+                self._check_reach()
+            self.allocations, self._index = self.node.next_allocations(self._index, _WAIT)
+            self._backoff, self._good_at = 0.0, time.monotonic()
+        except NomadError as error:
+            self.node = None
+            if error.status == 403 or time.monotonic() > self._good_at + _START_UP:
+                self._report(f"no allocation can be moved off a GPU: {error}")
+            self._backoff = min(self._backoff * 1.5 + 0.5, _LONGEST_BACKOFF)
+            time.sleep(self._backoff)
+
+    def _check_reach(self) -> None:
+        try:
+            require_every_namespace(self._site.http)
+        except NomadError as error:
+            self._report(f"some allocations may not be moved off a GPU: {error}")
+        else:
+            if self._monitor.keeper.api_problem:
+                log.info("Nomad's API can be used again")
+            self._report("")
+
+    def _report(self, problem: str) -> None:
+        self._monitor.keeper.api_problem = problem
+        self._monitor.notices.update("api", *filter(None, [problem]))

@@ -1,0 +1,30 @@
+"""Warnings about conditions that last: logged when they begin, and not again while they hold."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nomad_gpu.errors import NomadGpuError
+
+log = logging.getLogger(__name__)
+
+
+class Notices:
+    def __init__(self) -> None:
+        self._current: dict[str, tuple[str, ...]] = {}
+
+    def update(self, topic: str, *warnings: str) -> None:
+        for warning in warnings:
+            if warning not in self._current.get(topic, ()):
+                log.warning("%s", warning)
+        self._current[topic] = warnings
+
+    @contextmanager
+    def attempt(self, topic: str) -> Iterator[None]:
+        """Turns an expected failure into a warning."""
+        try:
+            yield
+        except NomadGpuError as error:
+            self.update(topic, f"{topic}: {error}")
+        else:
+            self.update(topic)

@@ -1,0 +1,154 @@
+"""Applies a plan: withdraw the devices that go, move their work, reshape, return to service.
+
+A Change in the stored state keeps the affected devices out of service from the first step to the
+last, even if this process is killed. Running the same command again then finishes the work.
+"""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from nomad_gpu.core.layout import describe
+from nomad_gpu.core.records import AppliedLayout, Change
+from nomad_gpu.errors import DriverError, ModePendingError, NomadGpuError, RefusedError
+from nomad_gpu.model import Gpu
+from nomad_gpu.nomad.processes import describe_process
+from nomad_gpu.nvidia import host
+from nomad_gpu.nvidia.reshape import read_again, reshape
+from nomad_gpu.nvidia.session import Session
+from nomad_gpu.ops.cordons import cordon
+from nomad_gpu.ops.drain import Pace
+from nomad_gpu.ops.mover import Mover
+from nomad_gpu.ops.planner import Chooser, GpuPlan, Plan, make_plan
+from nomad_gpu.ops.site import Site
+from nomad_gpu.state.store import process_identity
+
+_IN_USE = 19
+_PROCESS_EXIT_WAIT = 5.0
+
+
+def repartition(site: Site, choose: Chooser, pace: Pace, show: Callable[[Plan], None]) -> None:
+    with site.store.repartitioning():
+        plan = make_plan(site, choose)
+        show(plan)
+        changing = [each for each in plan.gpus if each.changes]
+        _check(plan, pace)
+        for each in plan.gpus:
+            if not each.changes and each.gpu.mig_capable:
+                _finish(site, each)
+        failures = []
+        if changing:
+            _clear(site, plan, changing, pace)
+        for each in changing:
+            try:
+                _reshape_or_undo(site, each)
+            except NomadGpuError as error:
+                failures.append(f"GPU {each.gpu.index}: {error}")
+                site.store.history.record("layout-failed", f"GPU {each.gpu.index}", str(error))
+    site.await_plugin()
+    if failures:
+        raise RefusedError("\n".join(failures))
+
+
+def _check(plan: Plan, pace: Pace) -> None:
+    plan.nomad.require_all(pace.force)
+    for each in plan.gpus:
+        if each.obstacles:
+            raise RefusedError(_in_the_way(each.gpu, each.obstacles))
+    moving = {user.id: user for each in plan.gpus for user in each.moving if user.stoppable}
+    if moving:
+        pace.confirm(list(moving.values()))
+
+
+def _in_the_way(gpu: Gpu, processes: Sequence[str]) -> str:
+    return f"GPU {gpu.index} is in use by {', '.join(processes)}; end that, and run this again"
+
+
+def _clear(site: Site, plan: Plan, changing: Sequence[GpuPlan], pace: Pace) -> None:
+    """Ends with nobody, the plugin included, using what is about to change."""
+    with site.store.edit() as state:
+        earlier = dict(state.changes)
+        for each in changing:
+            change = Change(
+                each.target, each.gpu.layout, each.kept, os.getpid(), process_identity(os.getpid())
+            )
+            if begun := earlier.get(each.gpu.uuid):
+                change = replace(change, previous=begun.previous, released=begun.released)
+            state.changes[each.gpu.uuid] = change
+    uuids = [each.gpu.uuid for each in changing]
+    try:
+        if plan.nomad.node:
+            leaving = {uuid for each in changing for uuid in each.leaving}
+            reason = "re-partitioning GPU " + ", ".join(str(each.gpu.index) for each in changing)
+            mover = Mover(site, plan.nomad.node, leaving, reason, pace.seconds, pace.unattended)
+            mover.run(still_wanted=lambda: True)
+        with site.store.edit() as state:
+            state.changes |= {uuid: replace(state.changes[uuid], released=True) for uuid in uuids}
+        site.await_plugin(released=uuids)
+        for each in changing:
+            _await_idle(each)
+    except BaseException:
+        with site.store.edit() as state:  # no GPU was touched: back to how it was
+            for uuid in uuids:
+                state.changes.pop(uuid, None)
+                state.changes |= {uuid: earlier[uuid]} if uuid in earlier else {}
+        raise
+
+
+def _await_idle(plan: GpuPlan) -> None:
+    deadline = time.monotonic() + _PROCESS_EXIT_WAIT
+    with Session() as session:
+        read_again(session, plan.gpu)
+        while pids := [
+            p.pid for p in session.processes(plan.gpu.index) if p.device not in plan.kept
+        ]:
+            if time.monotonic() > deadline:
+                raise RefusedError(_in_the_way(plan.gpu, [describe_process(pid) for pid in pids]))
+            time.sleep(0.2)
+
+
+def _reshape_or_undo(site: Site, plan: GpuPlan) -> None:
+    gpu = plan.gpu
+    previous = site.store.read_state().changes[gpu.uuid].previous
+    try:
+        reshape(gpu, plan.target, plan.kept, site.report)
+    except DriverError as error:
+        holders = [describe_process(pid) for pid in host.pids_holding(gpu)]
+        blocked = error.code == _IN_USE and holders
+        if isinstance(error, ModePendingError) and not blocked:
+            raise _left_pending(site, gpu, error) from None
+        cause = _in_the_way(gpu, holders) if blocked else str(error)
+        site.report(f"GPU {gpu.index}: going back to {describe(previous)}")
+        try:
+            reshape(gpu, previous, plan.kept, site.report)
+            outcome = "The old layout is back"
+        except DriverError as second:
+            cordon(site.store, [gpu], f"re-partition failed ({cause}), as did going back")
+            outcome = f"Going back failed too ({second}), so the GPU is cordoned"
+        with site.store.edit() as state:
+            state.changes.pop(gpu.uuid, None)
+        raise RefusedError(f"{cause}. {outcome}") from None
+    _finish(site, plan)
+
+
+def _left_pending(site: Site, gpu: Gpu, error: ModePendingError) -> RefusedError:
+    note = f"reset it (nvidia-smi -r -i {gpu.index}) or reboot, then apply the layout again"
+    with site.store.edit() as state:
+        state.changes[gpu.uuid] = replace(state.changes[gpu.uuid], note=note)
+    return RefusedError(f"the new MIG mode is set but not active ({error}); {note}")
+
+
+def _finish(site: Site, plan: GpuPlan) -> None:
+    gpu, layout = plan.gpu, describe(plan.target)
+    with site.store.edit() as state:
+        change = state.changes.pop(gpu.uuid, None)
+        state.layouts.pop(gpu.uuid, None)
+        if plan.target is not None:
+            state.layouts[gpu.uuid] = AppliedLayout(plan.target, host.epoch())
+    if change:
+        reason = f"from {describe(change.previous)} to {layout}"
+        kept = ",".join(sorted(change.kept))
+        site.store.history.record("layout", f"GPU {gpu.index}", reason, gpu=gpu.uuid, kept=kept)
+        service = "is still cordoned" if gpu.uuid in state.cordons else "is back in service"
+        site.report(f"GPU {gpu.index} has the layout {layout}, and {service}")

@@ -1,0 +1,18 @@
+"""What the monitor publishes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from nomad_gpu.core.inventory import Inventory
+from nomad_gpu.core.records import Memory, State
+from nomad_gpu.model import Readings
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    inventory: Inventory = field(default_factory=Inventory)
+    memory: Memory = field(default_factory=Memory)
+    state: State = field(default_factory=State)
+    complete: bool = False  # the driver answered for every GPU that it lists
+    readings: Mapping[str, Readings] = field(default_factory=dict)
+    sampled_at: float = 0.0

@@ -1,0 +1,57 @@
+"""A bounded log of what was stopped or changed, and why."""
+
+import logging
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from nomad_gpu.errors import StateError
+from nomad_gpu.state import files
+
+log = logging.getLogger(__name__)
+
+LARGEST_FILE = 512 * 1024  # there are two: the current one and the one before
+
+
+@dataclass(frozen=True)
+class Entry:
+    time: float
+    action: str
+    subject: str
+    reason: str
+    evidence: dict[str, str] = field(default_factory=dict)
+    format: int = files.FORMAT
+
+
+class History:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._older = path.with_suffix(".old.jsonl")
+
+    def record(self, action: str, subject: str, reason: str, **evidence: str) -> None:
+        """Never fails: the act has happened, whether or not it can be written down."""
+        log.info("%s %s: %s", action, subject, reason)
+        line = msgspec.json.encode(Entry(time.time(), action, subject, reason, evidence))
+        try:
+            with (
+                files.locked(self._path.with_suffix(".lock")),
+                files.explained("write", self._path),
+            ):
+                if self._path.exists() and self._path.stat().st_size > LARGEST_FILE:
+                    self._path.replace(self._older)
+                with self._path.open("ab") as file:
+                    file.write(b"\n" + line)  # so that a line cut short spoils no other
+        except StateError as error:
+            log.warning("%s", error)
+
+    def entries(self) -> list[Entry]:
+        found = []
+        for path in (self._older, self._path):
+            with files.explained("read", path), suppress(FileNotFoundError):
+                for line in path.read_bytes().splitlines():
+                    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                        found.append(msgspec.json.decode(line, type=Entry))
+        return found

@@ -1,0 +1,94 @@
+"""mig apply, and the same through node meta, while the plugin runs."""
+
+import json
+
+from support.cluster import A100, HALVES, device, granted, job, only, quick, rule
+from support.processes import is_running
+
+from nomad_gpu.sim.agent import wait_until
+
+
+def test_an_a100_goes_to_mig_and_back_and_its_job_follows(cluster):
+    node = cluster.node("a100")
+    (first,) = cluster.run(job("web", device()))
+    cluster.on_gpu(first)
+    switch = ["--gpu", "0", "--layout", "3g.20gb:2"]
+    plan = cluster.command(node, "mig", "plan", *switch).stdout
+    assert f"Moves web.main[0] ({first['ID'][:8]})" in plan
+    assert "Add --yes" in cluster.command(node, "mig", "apply", *switch, status=1).stderr
+
+    cluster.command(node, "mig", "apply", *switch, "--yes")
+    (second,) = cluster.running("web", besides=[first])
+    assert granted(second)[0] in node.gpus.mig_uuids(0)
+
+    cluster.command(node, "mig", "apply", "--gpu", "0", "--layout", "off", "--yes")
+    assert granted(cluster.running("web", besides=[second])[0]) == [node.gpus.uuid(0)]
+    assert not cluster.failures()
+
+
+def test_a_kept_instance_keeps_its_job_even_when_apply_is_killed(cluster):
+    node = cluster.node("a100", mig={0: HALVES})
+    kept = node.gpus.mig_uuids(0)[0]
+    (keeper,) = cluster.run(job("keeper", device(only(kept))))
+    pid = cluster.on_gpu(keeper)
+    switch = ["--gpu", "0", "--layout", "3g.20gb,1g.5gb:max"]
+    (plan,) = json.loads(cluster.command(node, "mig", "plan", *switch, "--json").stdout)["gpus"]
+    assert (plan["kept"], plan["moves"]) == ([kept], [])
+
+    with node.gpus.edit() as machine:
+        machine.hanging_write = 5
+    with cluster.spawn(node, "mig", "apply", *switch) as first:
+        wait_until("half of the work", lambda: node.gpus.read().writes == 5)
+        first.kill()
+    assert cluster.healthy(node) == {kept}
+
+    cluster.command(node, "mig", "apply", *switch)
+    assert len(node.gpus.mig_uuids(0)) == 4
+    cluster.wait_for_healthy(node, node.gpus.mig_uuids(0))
+    assert is_running(pid)
+    assert cluster.untouched(keeper)
+
+
+def state_of(cluster, node):
+    return cluster.api.get("/v1/client/metadata", dict, node_id=node.node_id)["Meta"].get(
+        "gpu.mig.state", ""
+    )
+
+
+def set_meta(cluster, node, pair):
+    cluster.cli("node", "meta", "apply", "-node-id", node.node_id, pair)
+
+
+def test_meta_from_the_client_block_and_from_the_api(cluster):
+    node = cluster.node("h100", "h100", "l4", start=False, mig_from_meta=True)
+    (node.config_dir / "meta.hcl").write_text('client { meta { gpu.mig.layout = "1g.10gb:max" } }')
+    cluster.start_client(node)
+    wait_until("pending", lambda: state_of(cluster, node) == "pending")
+    wait_until("applied", lambda: state_of(cluster, node) == "applied")
+    assert [len(node.gpus.mig_uuids(index)) for index in range(3)] == [7, 7, 0]
+
+    set_meta(cluster, node, "gpu.mig.layout.gpu1=9g.1gb")
+    wait_until("the refusal", lambda: "failed: GPU 1" in state_of(cluster, node))
+    set_meta(cluster, node, "gpu.mig.layout.gpu1=off")
+    wait_until("applied", lambda: state_of(cluster, node) == "applied")
+    gpus = node.gpus
+    cluster.wait_for_healthy(node, [*gpus.mig_uuids(0), gpus.uuid(1), gpus.uuid(2)])
+    assert len(cluster.history(node, "layout")) == 3
+
+
+def test_meta_works_on_a_node_that_offers_nothing_yet(cluster):
+    node = cluster.node("a100", mig={0: {}}, mig_from_meta=True)
+    set_meta(cluster, node, "gpu.mig.layout=7g.40gb")
+    wait_until("the instance", lambda: list(cluster.groups(node)) == [f"{A100} MIG 7g.40gb"])
+
+
+def test_unattended_it_gives_up_rather_than_take_a_service_down(cluster):
+    node = cluster.node("a100", mig={0: HALVES}, mig_from_meta=True, drain_deadline="15s")
+    old = cluster.run(job("web", device(rule("mig_profile", "=", "3g.20gb")), 2, group=quick()))
+    set_meta(cluster, node, "gpu.mig.layout=off")
+
+    wait_until("the failure", lambda: "failed" in state_of(cluster, node))
+    assert "cannot be placed" in state_of(cluster, node)
+    assert sum(map(cluster.untouched, old)) == 1
+    assert node.gpus.read().writes == 0
+    cluster.running("web", 2)

@@ -1,0 +1,121 @@
+"""ACLs and mutual TLS, with the shipped policies and the block that `install` prints."""
+
+import json
+
+import pytest
+import trustme
+from support.cluster import HALVES, TestCluster, device, job, quick, rule
+from support.processes import nomad_gpu
+
+from nomad_gpu.nomad import hcl1
+from nomad_gpu.sim.agent import wait_until
+
+
+def issue(authority, folder, name):
+    names = ("server.global.nomad", "client.global.nomad")
+    certificate = authority.issue_cert(*names)
+    certificate.cert_chain_pems[0].write_to_path(folder / f"{name}.pem")
+    certificate.private_key_pem.write_to_path(folder / f"{name}-key.pem")
+    return {"cert_file": str(folder / f"{name}.pem"), "key_file": str(folder / f"{name}-key.pem")}
+
+
+@pytest.fixture
+def secured(nomad, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    files = {"ca_file": str(tmp_path / "ca.pem"), **issue(authority, tmp_path, "agent")}
+    tls = {"http": True, "rpc": True, "verify_https_client": True, **files}
+    with TestCluster(nomad, {"tls": tls, "acl": {"enabled": True}}) as cluster:
+        cluster.authority = authority
+        cluster.env |= {
+            "NOMAD_CACERT": files["ca_file"],
+            "NOMAD_CLIENT_CERT": files["cert_file"],
+            "NOMAD_CLIENT_KEY": files["key_file"],
+            "NOMAD_TLS_SERVER_NAME": "server.global.nomad",
+        }
+        cluster.start()
+        cluster.env["NOMAD_TOKEN"] = cluster.api.write("/v1/acl/bootstrap")["SecretID"]
+        cluster.api.write("/v1/namespace/secret", {"Name": "secret"})
+        yield cluster
+        cluster.print_logs()
+
+
+def token(cluster, **policies):
+    for name, rules in policies.items():
+        cluster.cli("acl", "policy", "apply", name, "-", stdin=rules)
+    return cluster.api.write("/v1/acl/token", {"Type": "client", "Policies": list(policies)})[
+        "SecretID"
+    ]
+
+
+def printed_block(cluster, node, token_file):
+    printed = cluster.command(node, "install", "--name", "another").stdout
+    (node.plugin_dir / "another").unlink()
+    block = hcl1.loads(printed[printed.index("plugin ") :])["plugin"]["another"]["config"]["nomad"]
+    assert block["token_file"]
+    return {**block, "token_file": str(token_file)}
+
+
+def test_eviction_policy_with_a_rotated_token_and_certificate(secured, tmp_path):
+    cluster, token_file = secured, tmp_path / "token"
+    node = cluster.node("a100", "a100", start=False)
+    token_file.write_text("00000000-0000-0000-0000-000000000000\n")
+    access = printed_block(cluster, node, token_file) | issue(trustme.CA(), tmp_path, "plugin")
+    node.configure_plugin({"nomad": access})
+    cluster.start_client(node)
+    (system,) = cluster.run(job("system", device(), Type="system", Namespace="secret"))
+    (web,) = cluster.run(job("web", device(), group=quick()))
+
+    issue(cluster.authority, tmp_path, "plugin")
+    cluster.wait_for_log(node, "set nomad.token_file to a token with the policy")
+    wait_until("devices to say so", lambda: "token_file" in cluster.command(node, "devices").stderr)
+
+    token_file.write_text(token(cluster, evict=nomad_gpu("policy").stdout) + "\r\n")
+    for index in (0, 1):
+        node.gpus.partition(index, HALVES)
+    cluster.running("system", besides=[system])
+    (web,) = cluster.running("web", besides=[web])
+    assert cluster.command(node, "devices").stderr == ""
+
+    with_lock = cluster.api.get("/v1/vars", list, namespace="*")
+    cluster.command(node, "drain", "all", "--yes")
+    assert cluster.refreshed(web)["ClientStatus"] == "complete"
+    assert cluster.api.get("/v1/vars", list, namespace="*") == with_lock == []
+    assert not cluster.failures()
+
+
+def test_a_token_that_cannot_see_every_namespace_is_not_trusted(secured, tmp_path):
+    cluster, token_file = secured, tmp_path / "token"
+    node = cluster.node("a100", start=False)
+    node.configure_plugin({"nomad": printed_block(cluster, node, token_file)})
+    cluster.start_client(node)
+    (hidden,) = cluster.run(job("hidden", device(), Namespace="secret"))
+    policy = nomad_gpu("policy").stdout
+    switch = ["mig", "apply", "--gpu", "0", "--layout", "7g.40gb", "--yes"]
+
+    for policies, message in (
+        ({"one": policy.replace('"*"', '"default"')}, "in every namespace"),
+        ({"all": policy, "but": 'namespace "sec*" { policy = "deny" }'}, 'in namespace "sec*"'),
+    ):
+        token_file.write_text(token(cluster, **policies))
+        assert message in cluster.command(node, *switch, status=1).stderr
+    assert node.gpus.read().writes == 0
+    assert cluster.untouched(hidden)
+
+
+def test_node_write_policy_covers_meta_and_node_drains(secured, tmp_path):
+    cluster, token_file = secured, tmp_path / "token"
+    token_file.write_text(token(cluster, wide=nomad_gpu("policy", "--node-write").stdout))
+    node = cluster.node("a100", start=False)
+    access = printed_block(cluster, node, token_file)
+    node.configure_plugin({"nomad": access, "mig_from_meta": True, "on_mig_change": "drain_node"})
+    cluster.start_client(node)
+
+    cluster.cli("node", "meta", "apply", "-node-id", node.node_id, "gpu.mig.layout=7g.40gb")
+    (first,) = cluster.run(job("web", device(rule("mig", "=", "true"))))
+    meta = json.loads(cluster.cli("node", "meta", "read", "-json", "-node-id", node.node_id))
+    assert meta["Meta"]["gpu.mig.state"] == "applied"
+
+    node.gpus.partition(0, HALVES)
+    cluster.running("web", besides=[first])
+    assert cluster.history(node, "drain-node")

@@ -1,0 +1,117 @@
+"""The solver, against brute force on the simulated hardware's own rules."""
+
+import functools
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nomad_gpu.core.layout import Wish, device_counts, kept_devices, parse_request, solve
+from nomad_gpu.errors import RefusedError
+from nomad_gpu.model import Gpu, MigDevice, Partition, Profile
+from nomad_gpu.sim.catalog import MODELS
+from nomad_gpu.sim.codes import Refusal
+from nomad_gpu.sim.hardware import Card
+
+MIG_MODELS = [kind for kind, model in MODELS.items() if model.profiles]
+
+
+def profiles(kind):
+    return [
+        Profile(p.name, p.id, p.slices, p.most, p.starts, p.size, p.memory_mib)
+        for p in MODELS[kind].profiles
+    ]
+
+
+@functools.cache
+def every_layout(kind):
+    """All that the hardware accepts, as sets of (start, profile)."""
+
+    def grow(card, first):
+        yield frozenset((instance.start, instance.profile) for instance in card.instances)
+        for profile in card.model.profiles:
+            for start in (start for start in profile.starts if start >= first):
+                bigger = Card(kind, "", 0, True, True, [*card.instances])
+                try:
+                    bigger.add_instance(profile, start)
+                except Refusal:
+                    continue
+                yield from grow(bigger, start + 1)
+
+    return sorted(grow(Card(kind, "", 0, mig=True), 0), key=sorted)
+
+
+def gpu_with(kind, layout):
+    parts, migs = [], []
+    for slot, (start, name) in enumerate(sorted(layout)):
+        profile = MODELS[kind].profile(name)
+        parts.append(Partition(start, profile.size, profile.id, (profile.slices,), name, start))
+        migs.append(MigDevice(f"{start}/{name}", slot, None, name, start, 0, profile.slices))
+    return Gpu("GPU-0", 0, mig_enabled=True, mig_devices=tuple(migs), partitions=tuple(parts))
+
+
+def tally(layout):
+    return Counter(name for _, name in layout)
+
+
+@pytest.mark.parametrize("kind", MIG_MODELS)
+@settings(max_examples=150)
+@given(data=st.data())
+def test_solver_agrees_with_brute_force(kind, data):
+    layouts = every_layout(kind)
+    names = st.sampled_from([profile.name for profile in profiles(kind)])
+    any_counts = st.lists(names, min_size=1, max_size=7).map(Counter)
+    wanted = data.draw(any_counts | st.sampled_from(layouts[1:]).map(tally))
+    before = data.draw(st.sampled_from(layouts))
+    busy = {place for place in sorted(before) if data.draw(st.booleans())}
+    gpu, busy_ids = gpu_with(kind, before), {f"{start}/{name}" for start, name in busy}
+    request = tuple(Wish(name, count) for name, count in wanted.items())
+
+    possible = [layout for layout in layouts if tally(layout) == wanted]
+    if not possible:
+        with pytest.raises(RefusedError, match="does not fit"):
+            solve(gpu, profiles(kind), request, busy_ids)
+        return
+    solved = solve(gpu, profiles(kind), request, busy_ids)
+    placed = frozenset((part.start, part.profile) for part in solved)
+    assert placed in possible
+    best = max((len(layout & busy), len(layout & before)) for layout in possible)
+    assert (len(placed & busy), len(placed & before)) == best
+    assert kept_devices(gpu, solved) == {f"{start}/{name}" for start, name in placed & before}
+
+
+@pytest.mark.parametrize("kind", MIG_MODELS)
+def test_max_is_the_most_that_brute_force_fits_beside_another(kind):
+    tallies = {frozenset(tally(layout).items()) for layout in every_layout(kind)}
+    for one in profiles(kind):
+        for many in (other for other in profiles(kind) if other != one):
+            fits = [n for n in range(1, 8) if frozenset({(one.name, 1), (many.name, n)}) in tallies]
+            if fits:
+                request = parse_request(f"{many.name}:max,{one.name}")
+                solved = solve(gpu_with(kind, ()), profiles(kind), request, ())
+                assert device_counts(solved) == {one.name: 1, many.name: max(fits)}
+
+
+def test_compute_instances_share_gpu_instances():
+    request = parse_request("1c.3g.20gb:4, 2c.3g.20gb")
+    solved = solve(gpu_with("a100", ()), profiles("a100"), request, ())
+    assert sorted(part.compute for part in solved) == [(1, 1, 1), (2, 1)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("4g.20gb,3g.20gb:2", "What would fit: 3g.20gb:1 or 1g.5gb:3"),
+        ("1g.5gb:99", "What would fit: 1g.5gb:7"),
+        ("7g.40gb,1g.5gb", "Nothing more would fit"),
+        ("3g.40gb", "has no profile 3g.40gb"),
+        ("4c.3g.20gb", "can hold 1c.3g.20gb, 2c.3g.20gb, 3g.20gb"),
+        ("3g", "cannot read"),
+        ("1g.5gb:0", "cannot read"),
+        ("off,1g.5gb", "cannot read"),
+    ],
+)
+def test_refusals_say_what_would_work(text, message):
+    with pytest.raises(RefusedError, match=message):
+        solve(gpu_with("a100", ()), profiles("a100"), parse_request(text), ())
