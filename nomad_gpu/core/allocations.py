@@ -45,7 +45,7 @@ class Allocation:
     @property
     def is_system(self) -> bool:
         """Nomad replaces these only at the job's next evaluation."""
-        return self.kind in ("system", "sysbatch")
+        return self.kind == "system"
 
     def uses(self, uuids: Collection[str]) -> bool:
         return any(grant.uuid in uuids for grant in self.grants)

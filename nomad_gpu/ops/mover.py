@@ -119,7 +119,8 @@ class Mover:
     def _stop(self, allocation: Allocation, overdue: bool) -> None:
         self._site.stop(self._node, allocation, self._reason + ", at the deadline" * overdue)
         self._stopped_system_job |= allocation.is_system
-        self._say(f"Stopped {allocation}; Nomad will replace it")
+        outcome = "does not rerun sysbatch" if allocation.kind == "sysbatch" else "will replace it"
+        self._say(f"Stopped {allocation}; Nomad {outcome}")
 
     def _say(self, progress: str) -> None:
         if progress not in self._said:

@@ -52,6 +52,8 @@ class Site:
 
     def stop(self, node: NomadNode, allocation: Allocation, reason: str) -> None:
         node.stop(allocation)
+        if allocation.kind == "sysbatch":
+            reason += "; Nomad does not rerun a sysbatch job, so change and submit the job again"
         self.store.history.record(
             "stop",
             str(allocation),

@@ -50,7 +50,7 @@ def test_profiles_says_what_fits_beside_the_present_instances(simulate):
 
 def test_plan_draws_and_touches_nothing(simulate):
     gpus = simulate("a100", mig={0: {0: "3g.20gb"}})
-    output = nomad_gpu("mig", "plan", "--gpu", "0", "--layout", "3g.20gb,1g.5gb:max").stdout
+    output = nomad_gpu("mig", "plan", "--gpu", "0", "--layout", "3g.20gb,1g.5gb:3").stdout
     assert "before  [           3g.20gb            ]................................" in output
     assert "after   [           3g.20gb            ][1g.5gb][1g.5gb][1g.5gb]........" in output
     assert gpus.read().writes == 0
@@ -61,7 +61,7 @@ def test_several_gpus_on_and_off_and_a_no_op(simulate):
     apply("1g.5gb:3, 3G.20GB", gpu="all")
     assert layout_of(gpus, 0) == layout_of(gpus, 2) == ["1g.5gb"] * 3 + ["3g.20gb"]
     writes = gpus.read().writes
-    assert "nothing to do" in apply("3g.20gb,1g.5gb:max", gpu="0,2").stdout
+    assert "nothing to do" in apply("3g.20gb,1g.5gb:3", gpu="0,2").stdout
     assert gpus.read().writes == writes
 
     apply("off", gpu=gpus.uuid(2))

@@ -42,9 +42,11 @@ def test_every_kind_of_job_in_every_namespace_is_replaced(cluster):
     old = {kind: cluster.running(kind) for kind in kinds}
 
     node.gpus.partition(0, dict.fromkeys((0, 2, 4, 6), "1g.10gb"))
-    for kind in kinds:
+    for kind in kinds[:3]:
         (replacement,) = cluster.running(kind, besides=old[kind])
         assert granted(replacement)[0] in node.gpus.mig_uuids(0)
+    assert cluster.refreshed(old["sysbatch"][0])["ClientStatus"] == "complete"
+    assert "submit the job again" in cluster.command(node, "history").stdout
     assert not cluster.failures()
 
 

@@ -31,7 +31,7 @@ def test_a_kept_instance_keeps_its_job_even_when_apply_is_killed(cluster):
     kept = node.gpus.mig_uuids(0)[0]
     (keeper,) = cluster.run(job("keeper", device(only(kept))))
     pid = cluster.on_gpu(keeper)
-    switch = ["--gpu", "0", "--layout", "3g.20gb,1g.5gb:max"]
+    switch = ["--gpu", "0", "--layout", "3g.20gb,1g.5gb:3"]
     (plan,) = json.loads(cluster.command(node, "mig", "plan", *switch, "--json").stdout)["gpus"]
     assert (plan["kept"], plan["moves"]) == ([kept], [])
 
