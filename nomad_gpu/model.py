@@ -74,6 +74,7 @@ class Gpu:
     pci_device_id: int | None = None
     pci_subsystem_id: int | None = None
     memory_mib: int | None = None
+    reserved_mib: int | None = None  # the driver's own part of that
     bar1_mib: int | None = None
     power_limit_w: int | None = None
     cores_clock_mhz: int | None = None

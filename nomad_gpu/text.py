@@ -24,6 +24,19 @@ def parse_duration(text: str) -> float:
     return sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
 
 
+def parse_mebibytes(text: str) -> int:
+    """Whole MiB in a size such as `1GiB` or `500 MB`. Raises ValueError."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) ?([MG])(iB?|B)", text.strip(), re.IGNORECASE)
+    if not match:
+        raise ValueError(text)
+    base = 1000 if match[3].upper() == "B" else 1024
+    return int(float(match[1]) * base ** (2 if match[2].upper() == "M" else 3)) >> 20
+
+
+def size(mib: int) -> str:
+    return f"{mib}MiB" if mib % 1024 else f"{mib // 1024}GiB"
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A suggestion to append to a message, or nothing."""
     close = difflib.get_close_matches(word, list(choices), n=1)

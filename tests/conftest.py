@@ -1,10 +1,13 @@
 import json
 import os
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 from support.cluster import TestCluster
+from support.drivers import shell_image
 from support.host import PluginHost
 
 from nomad_gpu.sim.node import SimulatedNode
@@ -91,3 +94,17 @@ def sleeper():
     with subprocess.Popen(["sleep", "600"]) as process:
         yield process
         process.kill()
+
+
+@pytest.fixture
+def image():
+    with shell_image() as name:
+        yield name
+
+
+@pytest.fixture
+def open_folder():
+    """Short, and open to every user, as MPS needs. Removing it ends the simulated daemons."""
+    with tempfile.TemporaryDirectory(prefix="nomad-gpu-") as folder:
+        Path(folder).chmod(0o755)
+        yield Path(folder)

@@ -7,6 +7,7 @@ from nomad_gpu.cli.options import gpus_argument, reason_option
 from nomad_gpu.cli.output import say, warn
 from nomad_gpu.core.selection import ALL, select, words_of
 from nomad_gpu.ops import cordons
+from nomad_gpu.ops.reopen import reopen
 from nomad_gpu.ops.site import Site
 
 
@@ -32,16 +33,26 @@ def cordon(node: Node, gpus: tuple[str, ...], reason: str | None) -> None:
 @gpus_argument
 @pass_node
 def uncordon(node: Node, gpus: tuple[str, ...]) -> None:
-    """Put a cordoned or drained GPU (index, UUID or all) back in service."""
-    chosen = select(node.site.known().gpus, gpus)
-    lifted = cordons.uncordon(node.site.store, chosen, everything=ALL in words_of(gpus))
-    _await_plugin(node.site)
+    """Put a cordoned or drained GPU (index, UUID or all) back in service.
+
+    Where the plugin has no access to Nomad's API, this also opens shares that wait for the jobs
+    from before a change of config.
+
+    \b
+    Example:
+      nomad-gpu uncordon all
+    """
+    site = node.site
+    memory = site.known()
+    chosen = select(memory.gpus, gpus)
+    lifted = cordons.uncordon(site.store, chosen, everything=ALL in words_of(gpus))
+    opened, holders = reopen(site, memory, chosen)
+    _await_plugin(site)
     for gpu in chosen:
-        say(
-            f"Uncordoned GPU {gpu.index}."
-            if gpu in lifted
-            else f"GPU {gpu.index} was not cordoned."
-        )
+        changed = gpu in lifted or gpu in opened
+        say(f"Uncordoned GPU {gpu.index}." if changed else f"GPU {gpu.index} was not cordoned.")
+    for device, names in holders.items():
+        warn(f"the new sharing of GPU {device.selector} still waits for {', '.join(names)} to end")
 
 
 def _await_plugin(site: Site) -> None:

@@ -8,8 +8,8 @@ from nomad_gpu.cli.context import Node, json_option, pass_node
 from nomad_gpu.cli.output import print_json, say, warn
 from nomad_gpu.config import Config
 from nomad_gpu.core.availability import hold_on
-from nomad_gpu.core.inventory import is_ignored
 from nomad_gpu.core.reservation import docker_string
+from nomad_gpu.core.schemes import is_ignored
 from nomad_gpu.core.survey import Card
 from nomad_gpu.model import Device
 from nomad_gpu.ops.overview import Overview, overview
@@ -52,7 +52,8 @@ def _describe(card: Card, now: Overview, config: Config) -> dict[str, Any]:
                 "memory_mib": device.memory_mib,
                 "docker_device": docker_string([device]),
                 "ignored": is_ignored(device, config),
-                "unavailable": (hold := hold_on(card, device, now.state, config)) and hold.reason,
+                "unavailable": (hold := hold_on(card, device, now.memory, now.state, config))
+                and hold.reason,
             }
             for device in gpu.devices
         ],

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from nomad_gpu.config import schema
 from nomad_gpu.config.schema import DURATION, FLAG, TEXT, TEXTS, Block, one_of, setting, text_that
+from nomad_gpu.config.share import Share
 
 
 def is_http_address(text: str) -> bool:
@@ -51,6 +52,7 @@ class Config:
     mig_from_meta: bool = setting(FLAG, False)
     drain_deadline: float = setting(DURATION, 600.0)
     nomad: NomadAccess = setting(Block(NomadAccess), NomadAccess())
+    share: tuple[Share, ...] = setting(Block(Share, repeatable=True), ())
 
 
 def parse_config(given: object) -> Config:

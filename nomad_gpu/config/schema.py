@@ -28,6 +28,7 @@ class Value:
 @dataclass(frozen=True)
 class Block:
     settings: type
+    repeatable: bool = False
 
 
 def setting(kind: Value | Block, default: T) -> T:
@@ -63,6 +64,8 @@ def _parse_one(kind: Value | Block, raw: object, key: str) -> object:
         except ValueError:
             raise ConfigError(f"{key} = {_shown(raw)}: must be {kind.allowed}") from None
     bodies = raw if isinstance(raw, list) else [raw]
+    if kind.repeatable:
+        return tuple(parse(kind.settings, body, f"{key}.") for body in bodies)
     if len(bodies) > 1:
         raise ConfigError(f"there are {len(bodies)} {key} blocks; merge them into one")
     return parse(kind.settings, bodies[0] if bodies else {}, f"{key}.")
@@ -103,6 +106,16 @@ def text_that(allowed: str, test: Callable[[str], object]) -> Value:
         return text
 
     return Value("string", allowed, convert)
+
+
+def whole_number(least: int, most: int) -> Value:
+    def convert(raw: object) -> int:
+        number = float(_text(raw))
+        if not (least <= number <= most and number.is_integer()):
+            raise ValueError
+        return int(number)
+
+    return Value("number", f"a whole number from {least} to {most}", convert)
 
 
 def one_of(*choices: str) -> Value:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.layout import describe
-from nomad_gpu.core.records import State
+from nomad_gpu.core.records import Memory, State
 from nomad_gpu.core.restore import awaits_restore
+from nomad_gpu.core.schemes import scheme_for
 from nomad_gpu.core.survey import Card
 from nomad_gpu.model import Device
 
@@ -18,8 +19,15 @@ class Hold:
     honours_placements: bool = False
 
 
-def hold_on(card: Card, device: Device, state: State, config: Config) -> Hold | None:
+def hold_on(
+    card: Card, device: Device, memory: Memory, state: State, config: Config
+) -> Hold | None:
     holds = _holds(card, device, state, config)
+    if reason := _outdated(device, memory, config):
+        holds.append(Hold(reason))
+    elif reason := _mps_problem(device, memory, config):
+        # Beside another hold it is a consequence, but nothing would limit a task that starts now.
+        holds = [Hold(hold.reason) for hold in holds] or [Hold(reason)]
     if not holds:
         return None
     return Hold("; ".join(h.reason for h in holds), all(h.honours_placements for h in holds))
@@ -49,6 +57,23 @@ def _holds(card: Card, device: Device, state: State, config: Config) -> list[Hol
     elif card.withheld_until:
         holds.append(Hold("had MIG on before the reboot; waiting 2 min for it to be partitioned"))
     return holds
+
+
+def _outdated(device: Device, memory: Memory, config: Config) -> str:
+    known = memory.schemes.get(device.uuid)
+    if known is None or known.scheme == scheme_for(device, config):
+        return ""
+    return (
+        f"sharing changed: waiting for jobs that had it as {known.scheme} to end "
+        "(without Nomad's API, uncordon it then)"
+    )
+
+
+def _mps_problem(device: Device, memory: Memory, config: Config) -> str:
+    wanted, status = scheme_for(device, config), memory.mps.get(device.uuid)
+    if status is None:
+        return "MPS is not running" * wanted.mps
+    return status.problem or "MPS is stopping" * (status.scheme != wanted)
 
 
 def is_settled(card: Card, state: State, config: Config) -> bool:

@@ -12,12 +12,13 @@ from functools import cached_property
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Grant
 from nomad_gpu.core.availability import Hold, hold_on
-from nomad_gpu.core.records import State
-from nomad_gpu.core.survey import Card
+from nomad_gpu.core.records import Memory, State
+from nomad_gpu.core.schemes import EXCLUSIVE, Scheme, is_ignored, scheme_for, usable_mib
 from nomad_gpu.model import Device
+from nomad_gpu.text import size
 
 VENDOR = "nvidia"
-EXCLUSIVE = "gpu"
+MOST_IDS = 4096  # on a node: each one is in every fingerprint and every stats message
 
 Scalar = bool | int | float | str
 
@@ -29,6 +30,8 @@ class Offer:
     id: str
     device: Device
     hold: Hold | None = None
+    scheme: Scheme = Scheme()
+    number: int = 1  # which replica or unit
 
     @property
     def unavailable(self) -> str | None:
@@ -75,7 +78,6 @@ def _switch(state: bool | None) -> str | None:
 
 
 _ATTRIBUTES: dict[str, tuple[str, Callable[[Device], Scalar | None]]] = {
-    "memory": ("MiB", lambda device: device.memory_mib),
     "power": ("W", lambda device: device.gpu.power_limit_w),
     "bar1": ("MiB", lambda device: device.gpu.bar1_mib),
     "cores_clock": ("MHz", lambda device: device.gpu.cores_clock_mhz),
@@ -91,34 +93,78 @@ _ATTRIBUTES: dict[str, tuple[str, Callable[[Device], Scalar | None]]] = {
 }
 
 
-def is_ignored(device: Device, config: Config) -> bool:
-    return device.uuid in config.ignored_gpu_ids or device.gpu.uuid in config.ignored_gpu_ids
-
-
-def build_inventory(cards: Sequence[Card], config: Config, state: State) -> Inventory:
-    members: dict[str, list[Offer]] = defaultdict(list)
-    for card in cards:
+def build_inventory(memory: Memory, config: Config, state: State) -> Inventory:
+    members: dict[tuple[str, str], list[Offer]] = defaultdict(list)
+    misfits = misfit_devices(memory.devices, config)
+    for card in memory.cards:
         for device in card.gpu.devices:
-            if not is_ignored(device, config):
-                hold = hold_on(card, device, state, config)
-                members[device.name].append(Offer(device.uuid, device, hold))
+            if is_ignored(device, config):
+                continue
+            scheme = scheme_for(device, config)
+            hold, count = hold_on(card, device, memory, state, config), scheme.count(device)
+            if device.uuid in misfits:  # one id remains, to carry the reason
+                hold, count = Hold(misfits[device.uuid]), 1
+            for number in range(1, count + 1):
+                offer = Offer(scheme.id(device, number), device, hold, scheme, number)
+                members[scheme.type, scheme.group(device, number)].append(offer)
     return Inventory(
         tuple(
-            Group(EXCLUSIVE, name, tuple(offers), _attributes(offers))
-            for name, offers in sorted(members.items())
+            Group(kind, name, tuple(offers), _attributes(offers))
+            for (kind, name), offers in sorted(members.items())
         )
     )
 
 
+def misfit_devices(devices: Sequence[Device], config: Config) -> dict[str, str]:
+    """Why a share block cannot be met, by device UUID."""
+    schemes = {each: scheme_for(each, config) for each in devices if not is_ignored(each, config)}
+    shared = {device: scheme for device, scheme in schemes.items() if scheme.type != EXCLUSIVE}
+    room, misfits = MOST_IDS - len(schemes) + len(shared), {}
+    for device, scheme in shared.items():
+        count = scheme.count(device)
+        if device.memory_mib is None and scheme.unit_mib:
+            misfits[device.uuid] = "the driver does not report its memory; share it by replicas"
+        elif count == 0:
+            misfits[device.uuid] = (
+                f"memory_unit is more than its {usable_mib(device)} MiB; lower it"
+            )
+        elif count > room:
+            fix = _larger_unit(schemes) if scheme.unit_mib else "use fewer replicas"
+            misfits[device.uuid] = f"a node can offer at most {MOST_IDS} ids; {fix}"
+        else:
+            room -= count
+    return misfits
+
+
+def _larger_unit(schemes: Mapping[Device, Scheme]) -> str:
+    for unit in (1 << power for power in range(5, 20)):
+        counts = (
+            (Scheme(unit_mib=max(unit, s.unit_mib)) if s.unit_mib else s).count(device)
+            for device, s in schemes.items()
+        )
+        if sum(counts) <= MOST_IDS:
+            return f'use memory_unit = "{size(unit)}"'
+    return "use fewer replicas"
+
+
 def _attributes(offers: Sequence[Offer]) -> dict[str, Attribute]:
+    scheme, first = offers[0].scheme, offers[0].device
+    devices = {offer.device.uuid: offer.device for offer in offers}.values()
+    readers = _ATTRIBUTES | {"memory": ("MiB", scheme.worth_mib)}
     attributes = {
         name: Attribute(value, unit)
-        for name, (unit, read) in _ATTRIBUTES.items()
-        if (value := _true_of_all(read(offer.device) for offer in offers)) is not None
+        for name, (unit, read) in readers.items()
+        if (value := _true_of_all(map(read, devices))) is not None
     }
     # Nomad wakes blocked jobs when an attribute changes, but not when health does.
-    healthy = sum(offer.unavailable is None for offer in offers)
-    return attributes | {"healthy_devices": Attribute(healthy)}
+    more: dict[str, Scalar] = {"healthy_devices": sum(not offer.hold for offer in offers)}
+    if scheme.replicas:
+        more |= {"mps": scheme.mps, "replica": offers[0].number, "replicas": scheme.replicas}
+    elif scheme.unit_mib:
+        # Nomad reads "3" in a constraint as a number and "3:0" as a string.
+        index = first.selector if first.mig else first.gpu.index
+        more |= {"mps": scheme.mps, "uuid": first.uuid, "index": index}
+    return attributes | {name: Attribute(value) for name, value in more.items()}
 
 
 def _true_of_all(values: Iterable[Scalar | None]) -> Scalar | None:
@@ -128,29 +174,3 @@ def _true_of_all(values: Iterable[Scalar | None]) -> Scalar | None:
         return distinct.pop()
     numbers = [value for value in distinct if isinstance(value, int | float)]
     return min(numbers) if len(numbers) == len(distinct) else None
-
-
-def remarks(cards: Sequence[Card], config: Config) -> list[str]:
-    """Why the inventory may not be what the operator expects."""
-    notes = [
-        f"GPU {card.gpu.index} has MIG on but no instances, so it offers nothing; "
-        "create instances or turn MIG off"
-        for card in cards
-        if not card.gpu.devices and card.gpu.uuid not in config.ignored_gpu_ids
-    ]
-    for card in cards:
-        profiles = {(device.name, device.profile) for device in card.gpu.devices}
-        if len(profiles) > len({name for name, _ in profiles}):
-            notes.append(
-                f"the driver gives different MIG profiles of GPU {card.gpu.index} the same name, "
-                "so their group has no mig_profile; jobs can choose by ${device.ids}"
-            )
-    present = {card.gpu.uuid for card in cards}
-    present |= {device.uuid for card in cards for device in card.gpu.devices}
-    notes += [
-        f'ignored_gpu_ids entry "{entry}" matches nothing here; '
-        "entries are whole UUIDs, with their GPU- or MIG- prefix"
-        for entry in config.ignored_gpu_ids
-        if cards and entry not in present
-    ]
-    return notes

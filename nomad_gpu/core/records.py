@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from nomad_gpu.core.schemes import Scheme
 from nomad_gpu.core.survey import Card
-from nomad_gpu.model import Epoch, Gpu, Layout
+from nomad_gpu.model import Device, Epoch, Gpu, Layout
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,13 @@ class State:
     changes: dict[str, Change] = field(default_factory=dict)
     layouts: dict[str, AppliedLayout] = field(default_factory=dict)
     meta_layouts: dict[str, str] = field(default_factory=dict)  # the node meta last acted on
+    # Holds of the plugin's own that an operator lifted. The value says which one: when it began.
+    cleared: dict[str, float] = field(default_factory=dict)
     evaluation_asked: float = 0.0
     lost: str = ""  # why the cordons are unknown, which keeps every GPU out of service
+
+    def is_cleared(self, key: str, since: float | None) -> bool:
+        return since is not None and self.cleared.get(key) == since
 
     def is_released(self, uuid: str) -> bool:
         holds = (self.cordons.get(uuid), self.changes.get(uuid))
@@ -65,6 +71,30 @@ class Handover:
 
 
 @dataclass(frozen=True)
+class InForce:
+    """The scheme that a device's holders have."""
+
+    scheme: Scheme
+    outdated_since: float | None = None  # the config asks for another
+
+
+@dataclass(frozen=True)
+class MpsStatus:
+    gpu: str
+    scheme: Scheme
+    problem: str = ""
+    holds_gpu: bool = True
+
+
+@dataclass(frozen=True)
+class Offence:
+    """How often an allocation and its replacements were stopped for being over budget."""
+
+    count: int
+    at: float
+
+
+@dataclass(frozen=True)
 class Memory:
     """What the plugin has seen. Only it writes this, and it works on if it cannot."""
 
@@ -73,6 +103,9 @@ class Memory:
     handovers: dict[str, Handover] = field(default_factory=dict)
     evaluation_asked: float = 0.0
     eligible_before_drain: bool | None = None  # set while our node drain runs
+    schemes: dict[str, InForce] = field(default_factory=dict)  # by device, as is the next
+    mps: dict[str, MpsStatus] = field(default_factory=dict)
+    offences: dict[str, Offence] = field(default_factory=dict)
 
     def with_cards(self, cards: tuple[Card, ...]) -> Memory:
         here = {card.gpu.uuid for card in cards}
@@ -88,6 +121,10 @@ class Memory:
     @property
     def gpus(self) -> list[Gpu]:
         return [card.gpu for card in self.cards]
+
+    @property
+    def devices(self) -> list[Device]:
+        return [device for card in self.cards for device in card.gpu.devices]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from nomad_gpu.core.budgets import Usage
 from nomad_gpu.core.inventory import Offer
 from nomad_gpu.model import Readings
 
@@ -48,6 +49,13 @@ def summary(offer: Offer, now: Readings) -> Stat:
         # Nomad's CLI splits its columns at "|".
         return Stat(offer.unavailable.replace("|", "/"), None, "", "Why it takes no new work")
     return _memory(offer, now)
+
+
+def budget(offer: Offer, usage: Usage | None) -> Stat:
+    """For a share: its holder's use of the device, against all that it holds there."""
+    if usage is None:
+        return _stat(0, "MiB", "Not held / worth", offer.scheme.worth_mib(offer.device))
+    return _stat(usage.used_mib, "MiB", "Used by the allocation / its budget", usage.budget_mib)
 
 
 def _memory(offer: Offer, now: Readings) -> Stat:

@@ -70,6 +70,12 @@ class Requests:
     def wait_for_events(self, seconds: float) -> list[Event]:
         return self._events.wait(seconds)
 
+    def compute_mode(self, index: int) -> int:
+        return int(pynvml.nvmlDeviceGetComputeMode(self._handles[index]))
+
+    def set_compute_mode(self, index: int, mode: int) -> None:
+        pynvml.nvmlDeviceSetComputeMode(self._handles[index], mode)
+
     def profiles(self, index: int) -> list[Profile]:
         return mig_tables.read_profiles(self._handles[index])
 

@@ -30,6 +30,7 @@ def read_gpu(index: int, handle: Handle) -> tuple[Gpu, dict[str, Handle]]:
     migs = [_read_mig_device(slot, mig, instances or ()) for slot, mig in slots.items()]
     pci = optional(pynvml.nvmlDeviceGetPciInfo, handle)
     bar1 = optional(pynvml.nvmlDeviceGetBAR1MemoryInfo, handle)
+    memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
     power_mw = optional(pynvml.nvmlDeviceGetPowerManagementLimit, handle)
     capability = optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
     clock = pynvml.nvmlDeviceGetMaxClockInfo
@@ -43,6 +44,7 @@ def read_gpu(index: int, handle: Handle) -> tuple[Gpu, dict[str, Handle]]:
         pci_device_id=pci and pci.pciDeviceId,
         pci_subsystem_id=pci and pci.pciSubSystemId,
         memory_mib=_memory_mib(handle),
+        reserved_mib=memory and memory.reserved // MIB + bool(memory.reserved % MIB),
         bar1_mib=bar1 and bar1.bar1Total // MIB,
         power_limit_w=power_mw and power_mw // 1000,
         cores_clock_mhz=optional(clock, handle, pynvml.NVML_CLOCK_GRAPHICS),

@@ -13,7 +13,7 @@ from multiprocessing.connection import Pipe
 from typing import Any, cast
 
 from nomad_gpu.core.steps import Step
-from nomad_gpu.errors import HungError, NoAnswerError, NomadGpuError
+from nomad_gpu.errors import DriverError, HungError, NoAnswerError, NomadGpuError
 from nomad_gpu.model import Event, Gpu, Process, Profile, Readings
 
 HUNG = "the driver does not answer"
@@ -58,6 +58,19 @@ class Session:
     def read_gpu(self, index: int, deadline: float = ATTACH_DEADLINE) -> Gpu:
         """Describe a GPU. The session holds it open from here on."""
         return cast(Gpu, self._ask(deadline, "read_gpu", index))
+
+    def find(self, gpu: Gpu) -> int:
+        """Open a GPU, wherever its index has gone, and return that."""
+        for index in sorted(range(self.gpu_count), key=lambda index: index != gpu.index):
+            if self.read_gpu(index).uuid == gpu.uuid:
+                return index
+        raise DriverError(f"the driver no longer lists {gpu.uuid}")
+
+    def compute_mode(self, index: int) -> int:
+        return cast(int, self._ask(QUERY_DEADLINE, "compute_mode", index))
+
+    def set_compute_mode(self, index: int, mode: int) -> None:
+        self._ask(QUERY_DEADLINE, "set_compute_mode", index, mode)
 
     def sample(self, index: int) -> dict[str, Readings]:
         return cast(dict[str, Readings], self._ask(QUERY_DEADLINE, "sample", index))

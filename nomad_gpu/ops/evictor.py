@@ -23,19 +23,13 @@ class Evictor:
         self._evidence: Mapping[str, str] = {}
         self._steady_since = 0.0
         self._handled: set[str] = set()  # reported, or left to a node drain
-        self._system_jobs: set[str] = set()  # stopped allocations that have yet to end
 
     def step(self) -> None:
-        node, allocations, snapshot = (
-            self._link.node,
-            self._link.allocations,
-            self._monitor.snapshot,
-        )
-        if node is None:
+        node, allocations, snapshot = self._link.node, self._link.current, self._monitor.snapshot
+        if node is None or allocations is None:
             return
         self._finish_node_drain(node)
-        self._replace_system_jobs(allocations)
-        inputs = (allocations, snapshot.memory, snapshot.state, snapshot.complete)
+        inputs = (allocations, snapshot.inputs)
         if inputs != self._inputs:
             self._inputs, evidence = inputs, self._stranded(allocations, snapshot)
             if evidence.keys() - self._evidence.keys():
@@ -86,16 +80,10 @@ class Evictor:
             except NomadError as error:
                 refusal = error  # one namespace's refusal must not shield the others
             else:
-                self._system_jobs |= {allocation.id} if allocation.is_system else set()
+                self._link.stopped(allocation)
         if refusal:
             self._steady_since = time.monotonic() + _SETTLE
             raise refusal
-
-    def _replace_system_jobs(self, allocations: Sequence[Allocation]) -> None:
-        ended = self._system_jobs - {each.id for each in allocations if each.alive}
-        if ended:
-            self._system_jobs -= ended
-            self._monitor.keeper.remember(lambda now: replace(now, evaluation_asked=time.time()))
 
     def _remember_eligibility(self, eligible: bool | None) -> None:
         self._monitor.keeper.remember(lambda now: replace(now, eligible_before_drain=eligible))

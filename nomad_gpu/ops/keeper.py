@@ -60,18 +60,19 @@ class Keeper:
             return f"keeping the cordons in memory only: {error}"
         return "the stored state was lost, and has been written again from memory"
 
-    def remember(self, change: Callable[[Memory], Memory]) -> None:
+    def remember(self, change: Callable[[Memory], Memory]) -> Memory:
         """Safe from any thread, and never waits for the disk."""
         with self._lock:
             if (changed := change(self.memory)) != self.memory:
                 self.memory = changed
+            return self.memory
 
     def note_handover(self, offers: Iterable[Offer]) -> None:
         told = {
             offer.id: Handover(
                 time.time(), offer.device.profile, offer.device.selector if self._by_index else None
             )
-            for offer in offers
+            for offer in {offer.device.uuid: offer for offer in offers}.values()  # one id will do
         }
         self.remember(lambda memory: replace(memory, handovers=memory.handovers | told))
 

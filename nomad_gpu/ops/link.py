@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.errors import NomadError
@@ -21,7 +23,8 @@ _LONGEST_BACKOFF = 15.0
 class Link:
     def __init__(self, site: Site, monitor: Monitor) -> None:
         self.node: NomadNode | None = None
-        self.allocations: list[Allocation] = []
+        self.current: list[Allocation] | None = None  # None while they cannot be followed
+        self._system_jobs: set[str] = set()  # stopped allocations that have yet to end
         self._site, self._monitor = site, monitor
         self._index = 0
         self._backoff = 0.0
@@ -36,14 +39,26 @@ class Link:
                 self.node, self._index = self._site.node(memory), 0
                 self._connected_at = time.monotonic()
                 self._check_reach()
-            self.allocations, self._index = self.node.next_allocations(self._index, _WAIT)
+            self.current, self._index = self.node.next_allocations(self._index, _WAIT)
             self._backoff, self._good_at = 0.0, time.monotonic()
+            self._replace_system_jobs(self.current)
         except NomadError as error:
-            self.node = None
+            self.node = self.current = None
             if error.status == 403 or time.monotonic() > self._good_at + _START_UP:
                 self._report(f"no allocation can be moved off a GPU: {error}")
             self._backoff = min(self._backoff * 1.5 + 0.5, _LONGEST_BACKOFF)
             time.sleep(self._backoff)
+
+    def stopped(self, allocation: Allocation) -> None:
+        """Have Nomad replace it once it has ended, if it would not do so unasked."""
+        if allocation.is_system:
+            self._system_jobs.add(allocation.id)
+            self._replace_system_jobs(self.current or [allocation])
+
+    def _replace_system_jobs(self, allocations: Sequence[Allocation]) -> None:
+        if ended := self._system_jobs - {each.id for each in allocations if each.alive}:
+            self._system_jobs -= ended
+            self._monitor.keeper.remember(lambda now: replace(now, evaluation_asked=time.time()))
 
     def _check_reach(self) -> None:
         try:

@@ -10,13 +10,21 @@ from dataclasses import replace
 from typing import NoReturn
 
 from nomad_gpu.config import Config
-from nomad_gpu.core.inventory import Inventory, build_inventory, remarks
+from nomad_gpu.core.budgets import Usage
+from nomad_gpu.core.inventory import Inventory, build_inventory
 from nomad_gpu.core.layout import describe
+from nomad_gpu.core.mps import still_held
+from nomad_gpu.core.records import Memory
+from nomad_gpu.core.remarks import remarks
+from nomad_gpu.core.schemes import EXCLUSIVE
+from nomad_gpu.core.succession import with_config
 from nomad_gpu.core.survey import Card, survey
-from nomad_gpu.model import Scan
+from nomad_gpu.model import Process, Scan
+from nomad_gpu.nomad.processes import allocation_of
 from nomad_gpu.nvidia import host
 from nomad_gpu.nvidia.watcher import Watcher
 from nomad_gpu.ops.keeper import Keeper
+from nomad_gpu.ops.mps_supervisor import MpsSupervisor
 from nomad_gpu.ops.notices import Notices
 from nomad_gpu.ops.restorer import Restorer
 from nomad_gpu.ops.snapshot import Snapshot
@@ -36,6 +44,9 @@ class Monitor:
         self.keeper = Keeper(config, self.notices)
         self.snapshot = Snapshot()
         self.stats_interval: float | None = None  # no readings are taken until someone asks
+        self.processes: tuple[float, list[Process]] = (0.0, [])  # on shared GPUs, and as of when
+        self.usages: list[Usage] | None = None
+        self.mps = MpsSupervisor(config, self.keeper, self.notices)
         self.ready = threading.Event()
         self.changed = threading.Condition()
         self._watcher = Watcher()
@@ -52,6 +63,7 @@ class Monitor:
 
     def run(self) -> NoReturn:
         self.keeper.load()
+        self.mps.adopt()
         while True:
             self.step()
             self._watcher.wait(_TICK)
@@ -64,9 +76,11 @@ class Monitor:
             self._rescan()
         self._tend_layouts()
         self._publish_devices()
-        self.keeper.save(gpu.uuid for gpu in self._watcher.held)
+        held = {gpu.uuid for gpu in self._watcher.held}
+        self.keeper.save(sorted(held | still_held(self.keeper.memory, self.keeper.state)))
         self.ready.set()
         self._park_what_others_need()
+        self._list_processes()
         if self.stats_interval and time.monotonic() >= self._sample_due:
             self._sample_due = time.monotonic() + self.stats_interval - _TICK / 2
             self._sample()
@@ -142,16 +156,13 @@ class Monitor:
                 self._watcher.park(gpu)
 
     def _publish_devices(self) -> None:
-        memory, state, old = self.keeper.memory, self.keeper.state, self.snapshot
+        state, old = self.keeper.state, self.snapshot
         complete = not (self._scan.outage or self._scan.failures)
-        if self.ready.is_set() and (memory, state, complete) == (
-            old.memory,
-            old.state,
-            old.complete,
-        ):
+        if self.ready.is_set() and (self.keeper.memory, state, complete) == old.inputs:
             return
+        memory = self._settle_schemes()
         inventory = replace(
-            build_inventory(memory.cards, self.config, state),
+            build_inventory(memory, self.config, state),
             evaluation_asked=max(state.evaluation_asked, memory.evaluation_asked),
         )
         if inventory == old.inventory:
@@ -162,10 +173,37 @@ class Monitor:
             replace(old, inventory=inventory, memory=memory, state=state, complete=complete)
         )
 
+    def _settle_schemes(self) -> Memory:
+        memory, state, config = self.keeper.memory, self.keeper.state, self.config
+        new = [d for d in memory.devices if config.share and d.uuid not in memory.schemes]
+        busy = {
+            process.device
+            for gpu in self._watcher.held
+            if any(device.gpu.uuid == gpu.uuid for device in new)
+            for process in self._watcher.processes(gpu) or ()
+            if allocation_of(process.pid)
+        }
+        return self.keeper.remember(lambda now: with_config(now, state, config, time.time(), busy))
+
+    def _list_processes(self) -> None:
+        if time.monotonic() < self.processes[0] + _SHORTEST_PERIOD - _TICK / 2:
+            return
+        schemes = self.keeper.memory.schemes
+        shared = {uuid for uuid, known in schemes.items() if known.scheme.type != EXCLUSIVE}
+        lists = (
+            self._watcher.processes(gpu) or ()
+            for gpu in self._watcher.held
+            if shared and any(device.uuid in shared for device in gpu.devices)
+        )
+        found = [process for each in lists for process in each]
+        self.processes = time.monotonic(), found
+
     def _sample(self) -> None:
         samples = [self._watcher.sample(gpu) for gpu in self._watcher.held]
         readings = {uuid: each for sample in samples for uuid, each in sample.items()}
-        self._publish(replace(self.snapshot, readings=readings, sampled_at=time.time()))
+        self._publish(
+            replace(self.snapshot, readings=readings, usages=self.usages, sampled_at=time.time())
+        )
 
     def _publish(self, snapshot: Snapshot) -> None:
         with self.changed:

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from nomad_gpu.core.inventory import Inventory, build_inventory, remarks
+from nomad_gpu.core.inventory import Inventory, build_inventory
 from nomad_gpu.core.records import Memory, State
+from nomad_gpu.core.remarks import remarks
 from nomad_gpu.core.survey import survey
 from nomad_gpu.errors import DriverError, StateError
 from nomad_gpu.nvidia.scan import scan_once
@@ -42,4 +43,4 @@ def overview(site: Site) -> Overview:
         for gpu in memory.gpus
         if gpu.uuid in state.changes and not is_under_way(state.changes[gpu.uuid])
     ]
-    return Overview(memory, state, build_inventory(memory.cards, config, state), problems, warnings)
+    return Overview(memory, state, build_inventory(memory, config, state), problems, warnings)

@@ -10,6 +10,7 @@ from nomad_gpu.core.steps import steps_towards
 from nomad_gpu.errors import DriverError, RefusedError
 from nomad_gpu.model import Gpu, Layout, Process, Profile, Scan
 from nomad_gpu.nomad.processes import allocation_of, describe_process
+from nomad_gpu.nvidia import mps
 from nomad_gpu.nvidia.scan import open_and_scan
 from nomad_gpu.nvidia.session import Session
 from nomad_gpu.ops.drain import Reach, reach
@@ -120,6 +121,7 @@ def make_plan(site: Site, choose: Chooser) -> Plan:
             for process in table.processes
             if process.device in leaving
             and allocation_of(process.pid) not in [user.id for user in moving]
+            and not mps.is_ours(process.pid, mps.root_folder(site.config.state_dir))
         ]
         plans.append(GpuPlan(gpu, table.profiles, target, kept, leaving, moving, obstacles))
     # With no device to remove, no allocation can be affected.

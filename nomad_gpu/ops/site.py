@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.mps import is_freed
 from nomad_gpu.core.records import Memory
 from nomad_gpu.core.survey import survey
 from nomad_gpu.errors import DriverError, RefusedError
@@ -12,6 +13,7 @@ from nomad_gpu.model import Scan
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nvidia.scan import scan_once
+from nomad_gpu.ops import mps
 from nomad_gpu.state.files import DamagedError
 from nomad_gpu.state.store import Store
 
@@ -78,4 +80,7 @@ class Site:
                     "Nomad's log may say why"
                 )
             time.sleep(0.05)
+        if released:
+            state = self.store.read_state()
+            mps.stop_all(self.config.state_dir, lambda r: is_freed(r.gpu.uuid, r.device, state))
         return False

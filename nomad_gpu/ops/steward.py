@@ -1,4 +1,4 @@
-"""The plugin's dealings with Nomad's API, in their own threads. Devices are served without it."""
+"""The plugin's duties that wait on Nomad's API or on other programs, each in its own thread."""
 
 import logging
 import threading
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from nomad_gpu.ops.bursar import Bursar
 from nomad_gpu.ops.evictor import Evictor
 from nomad_gpu.ops.fleet import MetaFollower
 from nomad_gpu.ops.link import Link
@@ -25,7 +26,13 @@ def run_steward(monitor: Monitor) -> NoReturn:
                 step()
             time.sleep(pause)
 
-    duties = [("cannot act on a MIG change", Evictor(site, monitor, link).step, 0.5)]
+    bursar = Bursar(site, monitor, link)
+    duties = [
+        ("cannot act on a MIG change", Evictor(site, monitor, link).step, 0.5),
+        ("cannot follow the holders of shares", bursar.follow_holders, 0.5),
+        ("cannot check budgets", bursar.check_budgets, 0.5),
+        ("cannot supervise MPS", monitor.mps.step, 0.5),
+    ]
     if monitor.config.mig_from_meta:
         duties.append(("cannot follow the node's meta", MetaFollower(site, monitor, link).step, 2))
     for duty in duties:

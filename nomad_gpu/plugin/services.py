@@ -13,6 +13,7 @@ from nomad_gpu.config import Config, parse_config
 from nomad_gpu.core import reservation
 from nomad_gpu.errors import ConfigError, RefusedError
 from nomad_gpu.nvidia import host
+from nomad_gpu.nvidia.mps import PIPE_VARIABLE, Daemon
 from nomad_gpu.ops.monitor import Monitor
 from nomad_gpu.ops.snapshot import Snapshot
 from nomad_gpu.plugin import messages
@@ -113,12 +114,16 @@ class Services:
                 raise RefusedError("nomad-gpu is turned off here (enabled = false)")
             offers = reservation.claim(request.device_ids, self._started().snapshot.inventory)
             wants_nodes = offers and config.device_delivery != "runtime"
-            nodes = host.device_nodes([offer.device for offer in offers]) if wants_nodes else []
+            nodes = host.device_nodes(reservation.devices_of(offers)) if wants_nodes else []
+            env, mounts = reservation.variables(offers, config), {}
+            if offers and offers[0].scheme.mps:
+                daemon = Daemon(config.state_dir, offers[0].device.uuid)
+                env[PIPE_VARIABLE], mounts = str(daemon.pipes), daemon.mounts()
         except RefusedError as error:
             log.warning("refused a task: %s", error)
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         self._started().keeper.note_handover(offers)
-        return messages.reservation(reservation.variables(offers, config), nodes)
+        return messages.reservation(env, nodes, mounts)
 
     def _started(self) -> Monitor:
         with self._starting:

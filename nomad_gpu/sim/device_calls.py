@@ -163,10 +163,10 @@ def _corrected_errors(target: Target, kind: int, counter: int, place: int, out: 
     put(out, 0)
 
 
-@symbol("nvmlDeviceGetComputeRunningProcesses_v3", Kind.GPU, Kind.MIG)
-def _processes(target: Target, count: Pointer, out: Any) -> None:
+def _list_processes(target: Target, count: Pointer, out: Any, mps_clients: bool) -> None:
     compute = target.handle.compute_instance
-    found = [p for p in processes_on(target) if not target.is_mig or p.compute_instance == compute]
+    here = [p for p in processes_on(target) if not target.is_mig or p.compute_instance == compute]
+    found = [process for process in here if process.mps_client == mps_clients]
     room = pointee(count).value
     put(count, len(found))
     require(len(found) <= room, Code.INSUFFICIENT_SIZE)
@@ -174,10 +174,26 @@ def _processes(target: Target, count: Pointer, out: Any) -> None:
         entry.pid, entry.usedGpuMemory = process.pid, process.memory_mib * _MIB
 
 
-@symbol("nvmlDeviceGetGraphicsRunningProcesses_v3", Kind.GPU, Kind.MIG)
+@symbol("nvmlDeviceGetComputeRunningProcesses_v3", Kind.GPU, Kind.MIG)
+def _compute_processes(target: Target, count: Pointer, out: Any) -> None:
+    _list_processes(target, count, out, mps_clients=False)
+
+
 @symbol("nvmlDeviceGetMPSComputeRunningProcesses_v3", Kind.GPU, Kind.MIG)
+def _mps_processes(target: Target, count: Pointer, out: Any) -> None:
+    _list_processes(target, count, out, mps_clients=True)
+
+
+@symbol("nvmlDeviceGetGraphicsRunningProcesses_v3", Kind.GPU, Kind.MIG)
 def _no_processes(target: Target, count: Pointer, out: Any) -> None:
     put(count, 0)
+
+
+@symbol("nvmlDeviceSetComputeMode", Kind.GPU)
+def _set_compute_mode(target: Target, mode: int) -> None:
+    require(not target.card.mig, Code.NOT_SUPPORTED)
+    with target.library.node.edit() as machine:
+        machine.cards[target.handle.index].compute_mode = mode
 
 
 def define_number(query: str, read: Callable[[Card], int]) -> None:
@@ -191,6 +207,7 @@ define_number(
 )
 define_number("MaxPcieLinkWidth", lambda card: 16)
 define_number("MaxPcieLinkGeneration", lambda card: card.model.pcie_generation)
+define_number("ComputeMode", lambda card: card.compute_mode)
 define_number("DisplayMode", lambda card: 0)
 define_number("PersistenceMode", lambda card: 1)
 define_number("MaxMigDeviceCount", lambda card: card.model.slots if card.mig else 0)

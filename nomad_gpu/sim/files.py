@@ -1,8 +1,10 @@
 """The /dev and /proc files of a simulated machine, kept in step with its GPUs."""
 
 import os
+import shlex
 import shutil
 import stat
+import sys
 import uuid
 import zlib
 from pathlib import Path
@@ -34,6 +36,10 @@ def write_fixed_files(root: Path, machine: Machine) -> None:
     _write(
         root / "proc/meminfo", f"MemTotal: {_RAM_KIB} kB\nMemAvailable: {_RAM_KIB // 8 * 7} kB\n"
     )
+    (root / "dev/shm").mkdir(parents=True)
+    control = root / "usr/bin/nvidia-cuda-mps-control"
+    _write(control, f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -I -m nomad_gpu.sim.mps "$@"\n')
+    control.chmod(0o755)
     names = ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"]
     for name in names + [f"nvidia{card.minor}" for card in machine.cards]:
         _make_node(root / "dev" / name)

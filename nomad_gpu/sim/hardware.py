@@ -26,6 +26,7 @@ class Process:
     memory_mib: int
     gpu_instance: int | None = None
     compute_instance: int = 0
+    mps_client: bool = False
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Card:
     processes: list[Process] = field(default_factory=list)
     errors: dict[str, int] = field(default_factory=dict)  # by C symbol; "*" is every call
     hung: bool = False
+    compute_mode: int = 0
     passthrough: bool = False  # in a VM, where the driver cannot reset it
     name: str = ""  # overrides the model's
 

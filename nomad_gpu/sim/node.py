@@ -107,19 +107,21 @@ class SimulatedNode:
         with self.edit() as machine:
             for card in machine.cards:
                 card.mig = card.mig_pending = card.mig_pending and card.model.is_ampere
-                card.instances, card.processes = [], []
+                card.instances, card.processes, card.compute_mode = [], [], 0
 
     def reboot(self) -> None:
         self.reload_driver()
         files.write_boot_id(self.root)
 
-    def start_process(self, index: int, pid: int, memory_mib: int, slot: int | None = None) -> None:
+    def start_process(
+        self, index: int, pid: int, memory_mib: int, slot: int | None = None, mps: bool = False
+    ) -> None:
         """Have a real process count as running on a GPU or MIG device, until it ends."""
         with self.edit() as machine:
             card = machine.cards[index]
-            place = () if slot is None else card.slots()[slot]
+            instance, compute = (None, 0) if slot is None else card.slots()[slot]
             card.processes = [other for other in card.running() if other.pid != pid]
-            card.processes.append(Process(pid, memory_mib, *place))
+            card.processes.append(Process(pid, memory_mib, instance, compute, mps))
 
     def uuid(self, index: int) -> str:
         return self.read().cards[index].uuid

@@ -31,9 +31,11 @@ class History:
         self._path = path
         self._older = path.with_suffix(".old.jsonl")
 
-    def record(self, action: str, subject: str, reason: str, **evidence: str) -> None:
+    def record(
+        self, action: str, subject: str, reason: str, level: int = logging.INFO, /, **evidence: str
+    ) -> None:
         """Never fails: the act has happened, whether or not it can be written down."""
-        log.info("%s %s: %s", action, subject, reason)
+        log.log(level, "%s %s: %s", action, subject, reason)
         line = msgspec.json.encode(Entry(time.time(), action, subject, reason, evidence))
         try:
             with (

@@ -1,11 +1,10 @@
 """Four A100s, the fourth in two halves, under a real agent."""
 
-import os
 import re
 
-import pytest
 from support.cluster import A100, HALVES, TestCluster, device, granted, job, only, rule
-from support.processes import REPOSITORY, shell_files
+from support.drivers import needs_root, with_exec
+from support.processes import REPOSITORY
 
 from nomad_gpu.sim.agent import wait_until
 
@@ -83,12 +82,7 @@ def test_index_strategy_and_cuda_variable(cluster):
     assert env["CUDA_VISIBLE_DEVICES"] == ",".join(node.gpus.mig_uuids(1))
 
 
-def with_exec():
-    options = {"driver.allowlist": "raw_exec,exec"}
-    return {"client": {"options": options, "chroot_env": shell_files()}}
-
-
-@pytest.mark.skipif(os.geteuid() != 0, reason="Nomad's exec driver needs root")
+@needs_root
 def test_exec_task_can_open_the_nodes_of_its_instance_and_has_no_others(cluster):
     node = cluster.node(
         *["a100"] * 4, mig={3: HALVES}, settings=with_exec(), device_delivery="nodes"

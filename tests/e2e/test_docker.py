@@ -1,44 +1,9 @@
-import io
 import os
 import re
-import shutil
-import subprocess
-import tarfile
-import uuid
 
 import pytest
 from support.cluster import HALVES, device, job, only
-from support.processes import shell_files
-
-
-@pytest.fixture
-def image():
-    """A shell made from this host's files, so that no registry is needed."""
-    if (
-        not shutil.which("docker")
-        or subprocess.run(["docker", "info"], capture_output=True).returncode
-    ):
-        pytest.skip("no Docker engine is reachable")
-    archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w") as tar:
-        for source, inside in shell_files().items():
-            tar.add(source, inside)
-    name = f"nomad-gpu-test:{uuid.uuid4().hex[:8]}"
-    subprocess.run(["docker", "import", "-", name], input=archive.getvalue(), check=True)
-    yield name
-    subprocess.run(["docker", "rmi", "--force", name], capture_output=True)
-
-
-def with_docker():
-    # The real nvidia runtime would reject simulated UUIDs, and other containers are not ours.
-    config = {
-        "nvidia_runtime": "runc",
-        "gc": {"image": False, "dangling_containers": {"enabled": False}},
-    }
-    return {
-        "client": {"options": {"driver.allowlist": "docker"}},
-        "plugin": {"docker": {"config": config}},
-    }
+from support.drivers import with_docker
 
 
 @pytest.mark.parametrize("delivery", ["runtime", "nodes", "both"])

@@ -21,11 +21,7 @@ def test_cordon_shows_in_node_status_and_uncordon_wakes_waiting_jobs(cluster):
     cluster.wait_for_healthy(node, [])
 
     cluster.submit(job("waiting", device()))
-    evaluations = "/v1/job/waiting/evaluations"
-    wait_until(
-        "it to block",
-        lambda: "blocked" in [e["Status"] for e in cluster.api.get(evaluations, list)],
-    )
+    cluster.wait_until_blocked("waiting")
     cluster.command(node, "uncordon", "all")
     cluster.running("waiting")
     assert cluster.untouched(running)

@@ -10,7 +10,7 @@ from nomad_gpu.sim.agent import wait_until
 from nomad_gpu.sim.cluster import Cluster
 from nomad_gpu.sim.node import SimulatedNode
 from nomad_gpu.state.store import Store
-from support.processes import children, nomad_gpu
+from support.processes import REPOSITORY, children, nomad_gpu
 
 A100 = "NVIDIA A100-SXM4-40GB"
 HALVES = {0: "3g.20gb", 4: "3g.20gb"}
@@ -108,6 +108,21 @@ class TestCluster(Cluster):
         self.submit(spec)
         return self.running(spec["ID"], count or spec["TaskGroups"][0]["Count"])
 
+    def run_example(self, name, count):
+        self.cli("job", "run", "-detach", str(REPOSITORY / f"example-jobs/{name}.nomad.hcl"))
+        return self.running(name, count)
+
+    def wait_until_blocked(self, name):
+        def statuses():
+            return [each["Status"] for each in self.api.get(f"/v1/job/{name}/evaluations", list)]
+
+        wait_until(f"{name} to block", lambda: "blocked" in statuses())
+
+    def restart(self, client, **config):
+        client.stop()
+        client.configure_plugin(config)
+        self.start_client(client)
+
     def stop(self, name, namespace="default"):
         self.api.write(f"/v1/job/{name}", method="DELETE", namespace=namespace)
 
@@ -146,16 +161,16 @@ class TestCluster(Cluster):
         return wait_until(f"the task to print {until}", read)
 
     def environment(self, allocation):
-        lines = self.output(allocation, "DONE=1").splitlines()
+        lines = self.output(allocation, "PID=").splitlines()
         return dict(line.split("=", 1) for line in lines if "=" in line)
 
-    def on_gpu(self, allocation, memory_mib=100):
+    def on_gpu(self, allocation, memory_mib=100, mps=False):
         """Have the task's process count as running on its device. Returns its pid."""
         (client,) = (each for each in self.clients if each.node_id == allocation["NodeID"])
         env = self.environment(allocation)
         index, _, slot = env["NOMAD_GPU_DOCKER_DEVICE"].removeprefix("device=").partition(":")
         client.gpus.start_process(
-            int(index), int(env["PID"]), memory_mib, int(slot) if slot else None
+            int(index), int(env["PID"]), memory_mib, int(slot) if slot else None, mps
         )
         return int(env["PID"])
 

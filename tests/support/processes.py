@@ -48,3 +48,13 @@ def shell_files():
         libraries = subprocess.run(["ldd", path], capture_output=True, text=True).stdout
         files |= {os.path.realpath(lib): lib for lib in re.findall(r"/\S+", libraries)}
     return files
+
+
+def processes_with(command, variable):
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError, UnicodeDecodeError):
+            running = (folder / "cmdline").read_text().startswith(command)
+            if running and variable in (folder / "environ").read_text():
+                found.append(int(folder.name))
+    return found

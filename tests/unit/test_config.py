@@ -31,6 +31,13 @@ def test_go_durations(text, seconds):
         ({"nomad": {"address": "http://host:port"}}, "must be a URL"),
         ({"nomad": "here"}, "nomad must be a block"),
         ({"nomad": [{}, {}]}, "2 nomad blocks"),
+        ({"share": [{}]}, "needs replicas = 2 or memory_unit"),
+        ({"share": {"replicas": 2, "memory_unit": "1GiB"}}, "both replicas and memory_unit"),
+        ({"share": {"replicas": 2.5}}, "share.replicas = 2.5: must be a whole number"),
+        ({"share": {"replicas": 0}}, "from 1 to 256"),
+        ({"share": {"replicas": 49, "mps": True}}, "at most 48 clients"),
+        ({"share": {"memory_unit": 1024}}, 'such as "1GiB"'),
+        ({"share": {"replicas": 2, "match": []}}, "left out for all"),
         ({"ignore_gpu_ids": []}, 'did you mean "ignored_gpu_ids"'),
     ],
 )

@@ -3,9 +3,13 @@ from hypothesis import strategies as st
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.inventory import build_inventory
-from nomad_gpu.core.records import State
+from nomad_gpu.core.records import Memory, State
 from nomad_gpu.core.survey import Card, survey
 from nomad_gpu.model import Gpu, MigDevice, Scan
+
+
+def inventory_of(cards):
+    return build_inventory(Memory(tuple(cards)), Config(), State())
 
 
 @st.composite
@@ -32,7 +36,7 @@ def machines(draw):
 
 @given(machines())
 def test_each_device_is_offered_once_and_never_a_parent(gpus):
-    inventory = build_inventory([Card(gpu) for gpu in gpus], Config(), State())
+    inventory = inventory_of([Card(gpu) for gpu in gpus])
     offered = [offer.id for group in inventory.groups for offer in group.offers]
     whole = [gpu.uuid for gpu in gpus if not gpu.mig_enabled]
     assert sorted(offered) == whole + [mig.uuid for gpu in gpus for mig in gpu.mig_devices]
@@ -43,7 +47,7 @@ def test_each_device_is_offered_once_and_never_a_parent(gpus):
 
 @given(machines())
 def test_a_number_holds_for_every_member(gpus):
-    for group in build_inventory([Card(gpu) for gpu in gpus], Config(), State()).groups:
+    for group in inventory_of([Card(gpu) for gpu in gpus]).groups:
         limits = [offer.device.gpu.power_limit_w for offer in group.offers]
         power = group.attributes.get("power")
         assert (power and power.value) == (None if None in limits else min(limits))
@@ -58,13 +62,13 @@ def test_the_order_of_a_scan_does_not_matter(gpus, random):
 @given(machines())
 def test_an_outage_keeps_every_id_and_offers_none_as_healthy(gpus):
     before = survey((), Scan(tuple(gpus)))
-    offers = build_inventory(survey(before, Scan(outage="gone")), Config(), State()).offers
-    assert offers.keys() == build_inventory(before, Config(), State()).offers.keys()
+    offers = inventory_of(survey(before, Scan(outage="gone"))).offers
+    assert offers.keys() == inventory_of(before).offers.keys()
     assert all(offer.unavailable == "gone" for offer in offers.values())
 
 
 def test_a_string_that_differs_is_left_out():
     cards = [Card(Gpu(f"GPU-{n}", n, "A", display=bool(n), persistence=True)) for n in (0, 1)]
-    (group,) = build_inventory(cards, Config(), State()).groups
+    (group,) = inventory_of(cards).groups
     assert "display_state" not in group.attributes
     assert group.attributes["persistence_mode"].value == "Enabled"

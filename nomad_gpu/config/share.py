@@ -1,0 +1,50 @@
+"""The `share` block."""
+
+from dataclasses import dataclass
+
+from nomad_gpu.config.schema import FLAG, TEXTS, Value, one_of, setting, whole_number
+from nomad_gpu.errors import ConfigError
+from nomad_gpu.text import parse_mebibytes
+
+MOST_MPS_CLIENTS = 48
+_SMALLEST_UNIT_MIB = 16
+
+
+def _unit(raw: object) -> int:
+    if (mib := parse_mebibytes(str(raw))) < _SMALLEST_UNIT_MIB:
+        raise ValueError
+    return mib
+
+
+def _patterns(raw: object) -> object:
+    # An empty list, as a template can leave, must not come to mean every GPU.
+    if not raw:
+        raise ValueError
+    return TEXTS.convert(raw)
+
+
+_UNIT = Value("string", f'a size of {_SMALLEST_UNIT_MIB}MiB or more, such as "1GiB"', _unit)
+_MATCH = Value(
+    TEXTS.hcl_type, 'a list such as ["NVIDIA L4", "1g.20gb"], or left out for all', _patterns
+)
+
+
+@dataclass(frozen=True)
+class Share:
+    match: tuple[str, ...] = setting(_MATCH, ("*",))
+    replicas: int = setting(whole_number(1, 256), 0)
+    memory_unit: int = setting(_UNIT, 0)  # MiB
+    mps: bool = setting(FLAG, False)
+    over_budget: str = setting(one_of("warn", "stop"), "warn")
+    framework_hints: bool = setting(FLAG, True)
+
+    def __post_init__(self) -> None:
+        if self.replicas and self.memory_unit:
+            raise ConfigError("a share block has both replicas and memory_unit; keep one")
+        if not self.replicas and not self.memory_unit:
+            raise ConfigError('a share block needs replicas = 2 or memory_unit = "1GiB", say')
+        if self.mps and self.replicas > MOST_MPS_CLIENTS:
+            raise ConfigError(
+                f"share.replicas = {self.replicas}: MPS serves at most {MOST_MPS_CLIENTS} clients "
+                "on a device; lower it, or set mps = false"
+            )
