@@ -91,6 +91,11 @@ class Gpu:
     partitions_known: bool = True  # only root may list them
 
     @property
+    def is_ampere(self) -> bool:
+        """There a change of MIG mode needs a reset, and outlasts a reboot."""
+        return self.compute_capability == 8.0
+
+    @property
     def layout(self) -> Layout:
         return self.partitions if self.mig_enabled else None
 

@@ -10,7 +10,7 @@ import yaml
 
 from nomad_gpu.cli.context import Node, json_option, pass_node
 from nomad_gpu.cli.options import F, pace_from, pace_options
-from nomad_gpu.cli.output import print_json, print_table, say
+from nomad_gpu.cli.output import print_json, print_table, say, warn
 from nomad_gpu.cli.plans import plan_as_json, show_plan
 from nomad_gpu.core import parted
 from nomad_gpu.core.layout import Request, device_counts, most_that_fit, parse_request, room_beside
@@ -75,9 +75,12 @@ def _from_file(node: Node, file: Path, name: str | None, words: Sequence[str]) -
     def choose(gpus: Sequence[Gpu]) -> dict[str, Request]:
         usable = [gpu for gpu in select(gpus, words) if gpu.uuid not in node.config.ignored_gpu_ids]
         try:
-            return parted.read_requests(text, name, usable)
+            requests = parted.read_requests(text, name, usable)
         except ConfigError as error:
             raise ConfigError(f"{file}: {error}") from None
+        if left := [str(g.index) for g in usable if g.mig_capable and g.uuid not in requests]:
+            warn(f"no entry in {file} matches GPU {', '.join(left)}, which is left as it is")
+        return requests
 
     return choose
 
@@ -97,8 +100,8 @@ def plan(node: Node, /, as_json: bool, **layout: Any) -> None:
     if as_json:
         print_json(plan_as_json(result))
     else:
-        show_plan(result, node.config)
-    if result.nomad.problem or any(each.obstacles for each in result.gpus):
+        show_plan(result)
+    if result.nomad.problem or any(each.obstacles or each.holders for each in result.gpus):
         raise SystemExit(1)
 
 
@@ -118,9 +121,7 @@ def apply(node: Node, /, deadline: float | None, force: bool, yes: bool, **layou
       nomad-gpu mig apply --file config.yaml --name all-balanced
     """
     pace = pace_from(node.config, deadline, force, yes)
-    repartition(
-        node.site, _chooser(node, **layout), pace, lambda each: show_plan(each, node.config)
-    )
+    repartition(node.site, _chooser(node, **layout), pace, show_plan)
 
 
 def _tables(node: Node, gpus: tuple[str, ...]) -> list[MigGpu]:

@@ -54,6 +54,10 @@ class Config:
     nomad: NomadAccess = setting(Block(NomadAccess), NomadAccess())
     share: tuple[Share, ...] = setting(Block(Share, repeatable=True), ())
 
+    @property
+    def hands_out_indexes(self) -> bool:
+        return self.device_id_strategy == "index" and self.device_delivery != "nodes"
+
 
 def parse_config(given: object) -> Config:
     return schema.parse(Config, given)

@@ -79,6 +79,8 @@ def _mps_problem(device: Device, memory: Memory, config: Config) -> str:
 def is_settled(card: Card, state: State, config: Config) -> bool:
     """Whether the card's record is fresh and final enough to stop a job on."""
     uuid = card.gpu.uuid
-    in_motion = card.withheld_until or uuid in state.changes or awaits_restore(card, state, config)
+    in_motion = (
+        card.withheld_until or state.is_changing(uuid) or awaits_restore(card, state, config)
+    )
     unwatched = uuid in config.ignored_gpu_ids or state.is_released(uuid)
     return not (card.problem or state.lost or in_motion or unwatched)

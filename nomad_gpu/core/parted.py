@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import yaml
@@ -42,9 +42,32 @@ def read_requests(text: bytes, name: str | None, gpus: Sequence[Gpu]) -> dict[st
     return requests
 
 
+class _Loader(yaml.SafeLoader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:  # PyYAML would silently take the last
+                raise ConfigError(f'line {key.start_mark.line + 1}: "{key.value}" is there twice')
+            seen.add(key.value)
+        return node
+
+
+def _load(text: bytes) -> object:
+    if "\N{NO-BREAK SPACE}".encode() in text.partition(b"#")[0]:
+        raise ConfigError("it has non-breaking spaces, as from a web page; use plain ones")
+    try:
+        document = yaml.load(text, _Loader)
+    except (LookupError, AttributeError):
+        raise ConfigError("a value does not fit its !! tag; remove the tag") from None
+    if document is None:
+        raise ConfigError("it is empty; `nomad-gpu mig export` prints an example")
+    return document
+
+
 def _entries(text: bytes, name: str | None) -> list[_Entry]:
     try:
-        file = msgspec.convert(yaml.safe_load(text), _File, strict=False)
+        file = msgspec.convert(_load(text), _File, strict=False)
         configs = {str(key): value for key, value in file.mig_configs.items()}
         if name is None and len(configs) == 1:
             (name,) = configs

@@ -31,6 +31,8 @@ class Change:
     started: str
     released: bool = False
     note: str = ""  # why it stopped short
+    unattended: bool = False  # node meta asked for it
+    stalled: bool = False  # its run is over. Worked out on reading, and never trusted from disk
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,13 @@ class State:
         return since is not None and self.cleared.get(key) == since
 
     def is_released(self, uuid: str) -> bool:
-        holds = (self.cordons.get(uuid), self.changes.get(uuid))
-        return any(hold and hold.released for hold in holds)
+        cordon = self.cordons.get(uuid)
+        return bool(cordon and cordon.released) or (
+            self.is_changing(uuid) and self.changes[uuid].released
+        )
+
+    def is_changing(self, uuid: str) -> bool:
+        return uuid in self.changes and not self.changes[uuid].stalled
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,6 @@ from nomad_gpu.core.records import State
 from nomad_gpu.core.steps import AddCompute, AddInstance, SetMode, steps_towards
 from nomad_gpu.core.survey import Card
 
-_AMPERE = 8.0  # keeps its MIG mode through a reboot, so finding it off means someone chose that
-
 
 class Verdict(Enum):
     RESTORE = auto()
@@ -25,7 +23,7 @@ def judge(card: Card, state: State, config: Config) -> Verdict | None:
     if not steps:
         return None if applied.epoch == card.epoch else Verdict.CONFIRM
     only_adds = all(isinstance(step, SetMode | AddInstance | AddCompute) for step in steps)
-    turned_off = gpu.compute_capability == _AMPERE and not gpu.mig_enabled
+    turned_off = gpu.is_ampere and not gpu.mig_enabled  # no reboot does that: someone chose it
     if applied.epoch != card.epoch and config.mig_restore and only_adds and not turned_off:
         return Verdict.RESTORE
     return Verdict.FORGET

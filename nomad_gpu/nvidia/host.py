@@ -15,6 +15,7 @@ SIMULATOR_VARIABLE = "NOMAD_GPU_SIMULATOR"
 
 _MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
 _CAPABILITIES = "/proc/driver/nvidia/capabilities"
+_GIVING_WAY = (b"nomad_gpu.nvidia.child", b"nvidia-persistenced", b"nv-fabricmanager")
 _UVM = "/dev/nvidia-uvm"
 _OPTIONAL_NODES = ("/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
 
@@ -69,6 +70,14 @@ def pids_holding(gpu: Gpu) -> list[int]:
                     if str(descriptor.readlink()) == node:
                         pids.add(int(folder.name))
     return sorted(pids)
+
+
+def gives_way(pid: int) -> bool:
+    """Whether a process that holds a GPU is ours, or a daemon of the driver's own."""
+    with suppress(OSError):
+        command = Path(f"/proc/{pid}/cmdline").read_bytes()
+        return any(name in command for name in _GIVING_WAY)
+    return True
 
 
 @dataclass(frozen=True)

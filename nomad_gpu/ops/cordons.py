@@ -7,7 +7,7 @@ from dataclasses import replace
 from nomad_gpu.core.records import Cordon
 from nomad_gpu.errors import BusyError
 from nomad_gpu.model import Gpu
-from nomad_gpu.state.store import Store, is_under_way
+from nomad_gpu.state.store import Store
 
 
 def cordon(store: Store, gpus: Sequence[Gpu], reason: str | None) -> None:
@@ -25,7 +25,7 @@ def uncordon(store: Store, gpus: Sequence[Gpu], everything: bool) -> list[Gpu]:
     """Also abandons an unfinished re-partition. Returns the GPUs that this changed."""
     with store.edit() as state:
         for gpu in gpus:
-            if (change := state.changes.get(gpu.uuid)) and is_under_way(change):
+            if (change := state.changes.get(gpu.uuid)) and not change.stalled:
                 raise BusyError(
                     f"GPU {gpu.index} is being re-partitioned by pid {change.pid}; wait for that"
                 )

@@ -20,6 +20,7 @@ class Pace:
     confirm: Callable[[Sequence[Allocation]], None] = lambda allocations: None  # raises to refuse
     force: bool = False  # go on even if Nomad cannot say what is running
     unattended: bool = False
+    still_wanted: Callable[[], bool] = lambda: True
 
 
 @dataclass(frozen=True)

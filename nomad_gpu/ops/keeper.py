@@ -11,7 +11,7 @@ from nomad_gpu.core.inventory import Offer
 from nomad_gpu.core.records import Handover, Memory, State, Status
 from nomad_gpu.errors import StateError
 from nomad_gpu.ops.notices import Notices
-from nomad_gpu.state.store import Store, process_identity
+from nomad_gpu.state.store import Store, process_identity, with_stalls
 
 _RETRY_SECONDS = 5.0
 
@@ -22,7 +22,7 @@ class Keeper:
         self.state = State()
         self.memory = Memory()
         self.api_problem = ""
-        self._by_index = config.device_id_strategy == "index" and config.device_delivery != "nodes"
+        self._by_index = config.hands_out_indexes
         self._notices = notices
         self._lock = threading.Lock()
         self._stamp: object = "never read"
@@ -37,6 +37,7 @@ class Keeper:
 
     def follow_state(self) -> None:
         if (stamp := self.store.stamp()) == self._stamp:
+            self.state = with_stalls(self.state)
             return
         try:
             state = self.store.read_state()

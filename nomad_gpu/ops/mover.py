@@ -41,11 +41,10 @@ class Mover:
 
     def run(self, still_wanted: Callable[[], bool]) -> None:
         try:
-            self._await_servers()
+            self._await_servers(still_wanted)
             quiet_from = time.monotonic() + _LATE_PLACEMENTS
             while True:
-                if not still_wanted():
-                    raise RefusedError("the GPU was put back in service meanwhile, so this stopped")
+                _require(still_wanted)
                 quiet = time.monotonic() >= quiet_from
                 if self._advance() and quiet:
                     return
@@ -55,10 +54,11 @@ class Mover:
                 with suppress(StateError), self._site.store.edit() as state:
                     state.evaluation_asked = time.time()
 
-    def _await_servers(self) -> None:
+    def _await_servers(self, still_wanted: Callable[[], bool]) -> None:
         """An allocation that is stopped sooner would be placed on the same device again."""
         deadline = time.monotonic() + _SERVER_WAIT
         while any(grant.uuid in self._uuids for grant in self._node.view().schedulable()):
+            _require(still_wanted)
             self._say("Waiting for the servers to stop placing work there")
             if time.monotonic() > deadline:
                 raise RefusedError(
@@ -126,6 +126,11 @@ class Mover:
         if progress not in self._said:
             self._said.add(progress)
             self._site.report(progress)
+
+
+def _require(still_wanted: Callable[[], bool]) -> None:
+    if not still_wanted():
+        raise RefusedError("it was called off meanwhile, so nothing more was stopped")
 
 
 def _group_key(allocation: Allocation) -> tuple[str, str, str]:

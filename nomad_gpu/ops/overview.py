@@ -9,7 +9,6 @@ from nomad_gpu.core.survey import survey
 from nomad_gpu.errors import DriverError, StateError
 from nomad_gpu.nvidia.scan import scan_once
 from nomad_gpu.ops.site import Site
-from nomad_gpu.state.store import is_under_way
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,6 @@ def overview(site: Site) -> Overview:
     warnings += [
         f"the re-partition of GPU {gpu.index} is unfinished; run `mig apply` again, or uncordon it"
         for gpu in memory.gpus
-        if gpu.uuid in state.changes and not is_under_way(state.changes[gpu.uuid])
+        if gpu.uuid in state.changes and state.changes[gpu.uuid].stalled
     ]
     return Overview(memory, state, build_inventory(memory, config, state), problems, warnings)

@@ -1,6 +1,6 @@
 """Works out what a re-partition would do, touching nothing."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from nomad_gpu.core.allocations import Allocation
@@ -10,7 +10,7 @@ from nomad_gpu.core.steps import steps_towards
 from nomad_gpu.errors import DriverError, RefusedError
 from nomad_gpu.model import Gpu, Layout, Process, Profile, Scan
 from nomad_gpu.nomad.processes import allocation_of, describe_process
-from nomad_gpu.nvidia import mps
+from nomad_gpu.nvidia import host, mps
 from nomad_gpu.nvidia.scan import open_and_scan
 from nomad_gpu.nvidia.session import Session
 from nomad_gpu.ops.drain import Reach, reach
@@ -37,6 +37,8 @@ class GpuPlan:
     leaving: frozenset[str]  # the UUIDs of the devices that go
     moving: Sequence[Allocation]
     obstacles: Sequence[str]  # processes on those devices that no move will end
+    holders: Sequence[str]  # others that have it open, which blocks a mode change on Ampere
+    at_risk: Sequence[Allocation]  # on kept instances, which they know by an index that may shift
 
     @property
     def changes(self) -> bool:
@@ -116,13 +118,24 @@ def make_plan(site: Site, choose: Chooser) -> Plan:
         kept = kept_devices(gpu, target, busy)
         leaving = frozenset(device.uuid for device in gpu.devices) - kept
         moving = [user for user in users if user.uses(leaving)]
-        obstacles = [
-            describe_process(process.pid)
-            for process in table.processes
-            if process.device in leaving
-            and allocation_of(process.pid) not in [user.id for user in moving]
-            and not mps.is_ours(process.pid, mps.root_folder(site.config.state_dir))
-        ]
-        plans.append(GpuPlan(gpu, table.profiles, target, kept, leaving, moving, obstacles))
+        pids = [process.pid for process in table.processes if process.device in leaving]
+        needs_reset = gpu.is_ampere and gpu.mig_enabled != (target is not None)
+        holders = _foreign(site, host.pids_holding(gpu), moving) if needs_reset else []
+        may_shift = site.config.hands_out_indexes and steps_towards(gpu, target)
+        at_risk = [user for user in users if may_shift and user.uses(kept) and user not in moving]
+        obstacles = _foreign(site, pids, moving)
+        plans.append(
+            GpuPlan(gpu, table.profiles, target, kept, leaving, moving, obstacles, holders, at_risk)
+        )
     # With no device to remove, no allocation can be affected.
     return Plan(plans, nomad if any(plan.leaving for plan in plans) else Reach(None))
+
+
+def _foreign(site: Site, pids: Iterable[int], moving: Sequence[Allocation]) -> list[str]:
+    """The processes that neither a move nor the plugin will end."""
+    daemons, ids = mps.root_folder(site.config.state_dir), {user.id for user in moving}
+    return [
+        describe_process(pid)
+        for pid in pids
+        if not (allocation_of(pid) in ids or mps.is_ours(pid, daemons) or host.gives_way(pid))
+    ]

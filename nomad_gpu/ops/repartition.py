@@ -44,8 +44,9 @@ def repartition(site: Site, choose: Chooser, pace: Pace, show: Callable[[Plan], 
             try:
                 _reshape_or_undo(site, each)
             except NomadGpuError as error:
-                failures.append(f"GPU {each.gpu.index}: {error}")
-                site.store.history.record("layout-failed", f"GPU {each.gpu.index}", str(error))
+                name = f"GPU {each.gpu.index}"
+                failures.append(str(error) if str(error).startswith(name) else f"{name}: {error}")
+                site.store.history.record("layout-failed", name, str(error))
     site.await_plugin()
     if failures:
         raise RefusedError("\n".join(failures))
@@ -56,7 +57,10 @@ def _check(plan: Plan, pace: Pace) -> None:
     for each in plan.gpus:
         if each.obstacles:
             raise RefusedError(_in_the_way(each.gpu, each.obstacles))
-    moving = {user.id: user for each in plan.gpus for user in each.moving if user.stoppable}
+        if each.holders and each.moving and not pace.force:
+            raise RefusedError(_in_the_way(each.gpu, each.holders))
+    users = (user for each in plan.gpus for user in (*each.moving, *each.at_risk))
+    moving = {user.id: user for user in users if user.stoppable}
     if moving:
         pace.confirm(list(moving.values()))
 
@@ -73,6 +77,7 @@ def _clear(site: Site, plan: Plan, changing: Sequence[GpuPlan], pace: Pace) -> N
             change = Change(
                 each.target, each.gpu.layout, each.kept, os.getpid(), process_identity(os.getpid())
             )
+            change = replace(change, unattended=pace.unattended)
             if begun := earlier.get(each.gpu.uuid):
                 change = replace(change, previous=begun.previous, released=begun.released)
             state.changes[each.gpu.uuid] = change
@@ -82,7 +87,7 @@ def _clear(site: Site, plan: Plan, changing: Sequence[GpuPlan], pace: Pace) -> N
             leaving = {uuid for each in changing for uuid in each.leaving}
             reason = "re-partitioning GPU " + ", ".join(str(each.gpu.index) for each in changing)
             mover = Mover(site, plan.nomad.node, leaving, reason, pace.seconds, pace.unattended)
-            mover.run(still_wanted=lambda: True)
+            mover.run(pace.still_wanted)
         with site.store.edit() as state:
             state.changes |= {uuid: replace(state.changes[uuid], released=True) for uuid in uuids}
         site.await_plugin(released=uuids)

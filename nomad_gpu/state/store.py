@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
-from nomad_gpu.core.records import Change, Memory, State, Status
+from nomad_gpu.core.records import Memory, State, Status
 from nomad_gpu.errors import StateError
 from nomad_gpu.state import files
 from nomad_gpu.state.files import DamagedError
@@ -20,8 +21,15 @@ def process_identity(pid: int) -> str:
     return ""
 
 
-def is_under_way(change: Change) -> bool:
-    return not change.note and change.started == process_identity(change.pid)
+def with_stalls(state: State) -> State:
+    """Marks the re-partitions whose run has ended or was killed."""
+    changes = {
+        uuid: replace(
+            change, stalled=bool(change.note) or change.started != process_identity(change.pid)
+        )
+        for uuid, change in state.changes.items()
+    }
+    return state if changes == state.changes else replace(state, changes=changes)
 
 
 class Store:
@@ -45,7 +53,7 @@ class Store:
             try:
                 if state := files.read(path, State):
                     self.warnings = [f"{each}; using {path.name}" for each in damage]
-                    return state
+                    return with_stalls(state)
             except DamagedError as error:
                 damage.append(str(error))
         self.warnings = damage

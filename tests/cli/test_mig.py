@@ -217,6 +217,8 @@ def test_mig_parted_files_are_read_and_written(simulate, tmp_path):
         ("version: v1", "", "missing required field `version`"),
         ("mig-devices: {}", "mig-device: {}", "unknown field `mig-device`"),
         ("      mig-devices: {}\n", "", "needs mig-devices"),
+        ("all-disabled:", "mixed:", 'line 6: "mixed" is there twice'),
+        ("3g.20gb: 1", "3g.20gb: !!bool x", "remove the tag"),
         ("3g.20gb: 1", "3g: 1", "not a MIG profile"),
         ("3g.20gb: 1", "3g.20gb: -1", ">= 0"),
         ("  mixed:", "\tmixed:", "line 6: invalid YAML"),

@@ -1,6 +1,8 @@
 """mig apply, and the same through node meta, while the plugin runs."""
 
 import json
+import os
+import signal
 
 from support.cluster import A100, HALVES, device, granted, job, only, quick, rule
 from support.processes import is_running
@@ -92,3 +94,46 @@ def test_unattended_it_gives_up_rather_than_take_a_service_down(cluster):
     assert sum(map(cluster.untouched, old)) == 1
     assert node.gpus.read().writes == 0
     cluster.running("web", 2)
+
+
+def test_a_meta_run_is_called_off_by_reverting_and_outlives_a_kill(cluster):
+    node = cluster.node("h100", mig_from_meta=True)
+    (batch,) = cluster.run(job("batch", device(), Type="batch"))
+    for killed in (False, True):
+        set_meta(cluster, node, "gpu.mig.layout=3g.40gb:2")
+        cluster.wait_for_healthy(node, [])
+        plugin = cluster.plugin_pid(node)
+        os.kill(plugin, signal.SIGSTOP)
+        set_meta(cluster, node, "gpu.mig.layout=off")
+        os.kill(plugin, signal.SIGKILL if killed else signal.SIGCONT)
+        cluster.wait_for_healthy(node, [node.gpus.uuid(0)])
+        wait_until("applied", lambda: state_of(cluster, node) == "applied")
+    assert cluster.untouched(batch)
+    assert node.gpus.read().writes == 0
+
+
+def test_a_meta_run_finishes_after_the_reboot_that_it_asked_for(cluster):
+    node = cluster.node("a100", mig_from_meta=True)
+    with node.gpus.edit() as machine:
+        machine.cards[0].passthrough = True
+    set_meta(cluster, node, "gpu.mig.layout=3g.20gb:2")
+    wait_until("the request", lambda: "reboot" in state_of(cluster, node))
+    node.stop()
+    wait_until("the driver to be free", lambda: not node.gpus.is_held("driver"))
+    node.gpus.reboot()
+    cluster.start_client(node)
+    wait_until("both halves", lambda: len(cluster.healthy(node)) == 2)
+
+
+def test_what_could_cost_a_job_is_named_before_anything_stops(cluster):
+    node = cluster.node("a100", mig={0: HALVES}, device_id_strategy="index")
+    (web,) = cluster.run(job("web", device(only(node.gpus.mig_uuids(0)[1]))))
+    shrink = cluster.command(node, "mig", "apply", "--gpu", "0", "--layout", "3g.20gb", status=1)
+    assert "if its instance's index shifts" in shrink.stdout
+    assert "Add --yes" in shrink.stderr
+
+    held = os.open(node.gpus.root / "dev/nvidia0", os.O_PATH)
+    off = cluster.command(node, "mig", "apply", "--gpu", "0", "--layout", "off", "--yes", status=1)
+    os.close(held)
+    assert f"(pid {os.getpid()})" in off.stderr
+    assert cluster.untouched(web)

@@ -177,7 +177,7 @@ def test_an_exec_task_reaches_mps_unprivileged_and_other_shares_keep_their_volum
 ):
     (open_folder / "marker").touch()
     settings = with_exec()
-    settings["client"]["host_volume"] = {"data": {"path": str(open_folder)}}
+    settings["client"]["host_volume"] = [{"data": [{"path": str(open_folder)}]}]
     share = [{"match": ["0:0"], "replicas": 2, "mps": True}, {"replicas": 2}]
     node = cluster.node(
         "a100", mig={0: HALVES}, settings=settings, share=share, device_delivery="nodes"

@@ -1,5 +1,7 @@
 """Changes from outside, reboots, and letting go of GPUs. No Nomad API is in reach."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import grpc
@@ -166,3 +168,19 @@ def test_a_hung_gpu_leaves_the_others_serving_and_comes_back(simulate, launch):
     with gpus.edit() as machine:
         machine.cards[0].hung = False
     plugin.wait_for_healthy([gpus.uuid(0), gpus.uuid(1)])
+
+
+def test_it_watches_again_after_an_apply_is_killed(simulate, launch):
+    gpus = simulate("a100", mig={0: HALVES})
+    plugin = launch(gpus, **NEVER)
+    plugin.devices()
+    with gpus.edit() as machine:
+        machine.hanging_write = 3
+    command = ["mig", "apply", "--gpu", "0", "--layout", "3g.20gb,1g.5gb:3", "--force"]
+    with subprocess.Popen([sys.executable, "-m", "nomad_gpu.cli", *command]) as run:
+        wait_until("that step", lambda: gpus.read().writes == 3)
+        run.kill()
+    assert len(plugin.healthy()) == 1
+    gpus.partition(0, None)
+    wait_until("the change", lambda: list(plugin.devices()) == [gpus.uuid(0)])
+    assert plugin.healthy() == set()
