@@ -20,6 +20,11 @@ class DriverError(NomadGpuError):
         super().__init__(message)
         self.code = code
 
+    @property
+    def is_silence(self) -> bool:
+        """Whether the GPU is lost or hung."""
+        return self.code == 15 or isinstance(self, HungError)
+
 
 class NoAnswerError(DriverError):
     """The driver hung, or took the child process down. That session is over."""

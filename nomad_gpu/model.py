@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 UNNAMED = "N/A"  # the group name that HashiCorp's plugin uses for a GPU without one
 
@@ -62,6 +63,17 @@ class Process:
 
 
 @dataclass(frozen=True)
+class Vitals:
+    """Signs of a fault. They change only when something has happened."""
+
+    recovery_action: int | None = None
+    uncorrectable_errors: int | None = None  # since the last reset
+    remap_failed: bool | None = None
+    retired_pages: int | None = None
+    fabric_error: int | None = None  # an NVML code
+
+
+@dataclass(frozen=True)
 class Gpu:
     """One physical card."""
 
@@ -89,6 +101,7 @@ class Gpu:
     mig_devices: tuple[MigDevice, ...] = ()
     partitions: tuple[Partition, ...] = ()
     partitions_known: bool = True  # only root may list them
+    vitals: Vitals = Vitals()
 
     @property
     def is_ampere(self) -> bool:
@@ -146,14 +159,22 @@ class Epoch:
     driver_load: int = 0
 
 
+class EventType(IntEnum):
+    UNCORRECTABLE_ERROR = 0x2
+    XID = 0x8
+    MIG_CHANGE = 0x100
+    UNAVAILABLE = 0x4000
+    RECOVERY_ACTION = 0x8000
+
+
 @dataclass(frozen=True)
 class Event:
     """A report from the driver."""
 
-    index: int
+    gpu: str
     type: int
-    data: int
-    gpu_instance_id: int | None
+    data: int = 0
+    gpu_instance_id: int | None = None
 
 
 @dataclass(frozen=True)
@@ -164,7 +185,7 @@ class Scan:
     failures: Mapping[int, str] = field(default_factory=dict)  # by index: why it was not read
     outage: str | None = None  # why the driver as a whole did not answer
     left: frozenset[int] = frozenset()  # indexes that were left alone on purpose
-    hung: frozenset[int] = frozenset()  # among the failures
+    silent: frozenset[int] = frozenset()  # the failures that are a lost or hung GPU
     epoch: Epoch = Epoch()
 
 

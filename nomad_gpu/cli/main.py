@@ -6,7 +6,18 @@ from typing import Any
 import click
 
 from nomad_gpu import __version__
-from nomad_gpu.cli import config, cordon, demo, devices, drain, history, install, mig, policy
+from nomad_gpu.cli import (
+    config,
+    cordon,
+    demo,
+    devices,
+    drain,
+    health,
+    history,
+    install,
+    mig,
+    policy,
+)
 from nomad_gpu.cli.context import Node
 from nomad_gpu.errors import NomadGpuError
 from nomad_gpu.text import printable
@@ -50,6 +61,7 @@ for _command in (
     demo.demo,
     devices.devices,
     drain.drain,
+    health.health,
     history.history,
     install.install,
     mig.mig,

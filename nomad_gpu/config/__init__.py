@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from nomad_gpu.config import schema
+from nomad_gpu.config.health import HealthPolicy
 from nomad_gpu.config.schema import DURATION, FLAG, TEXT, TEXTS, Block, one_of, setting, text_that
 from nomad_gpu.config.share import Share
 
@@ -53,6 +54,7 @@ class Config:
     drain_deadline: float = setting(DURATION, 600.0)
     nomad: NomadAccess = setting(Block(NomadAccess), NomadAccess())
     share: tuple[Share, ...] = setting(Block(Share, repeatable=True), ())
+    health: HealthPolicy = setting(Block(HealthPolicy), HealthPolicy())
 
     @property
     def hands_out_indexes(self) -> bool:

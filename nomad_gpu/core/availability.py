@@ -22,7 +22,9 @@ class Hold:
 def hold_on(
     card: Card, device: Device, memory: Memory, state: State, config: Config
 ) -> Hold | None:
-    holds = _holds(card, device, state, config)
+    faults = memory.health.faults if config.health.on_fault != "report" else ()
+    holds = [Hold(f"fault: {fault}") for fault in faults if fault.covers(device)]
+    holds += _holds(card, device, state, config)
     if reason := _outdated(device, memory, config):
         holds.append(Hold(reason))
     elif reason := _mps_problem(device, memory, config):
@@ -36,7 +38,7 @@ def hold_on(
 def _holds(card: Card, device: Device, state: State, config: Config) -> list[Hold]:
     gpu = card.gpu
     holds = []
-    if card.problem:
+    if card.problem and not card.silent:  # silence is a fault
         holds.append(Hold(card.problem))
     if state.lost:
         holds.append(Hold(state.lost, honours_placements=True))
@@ -84,3 +86,7 @@ def is_settled(card: Card, state: State, config: Config) -> bool:
     )
     unwatched = uuid in config.ignored_gpu_ids or state.is_released(uuid)
     return not (card.problem or state.lost or in_motion or unwatched)
+
+
+def awaits_reset(card: Card, memory: Memory, config: Config) -> bool:
+    return config.health.on_fault != "report" and memory.health.awaits_reset(card.gpu)

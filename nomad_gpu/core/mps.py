@@ -1,6 +1,7 @@
 """Where an MPS daemon should run."""
 
 from nomad_gpu.config import Config
+from nomad_gpu.core.availability import awaits_reset
 from nomad_gpu.core.records import Memory, State
 from nomad_gpu.core.schemes import Scheme, is_ignored
 from nomad_gpu.model import Device
@@ -23,7 +24,7 @@ def wanted_daemons(
         for device in card.gpu.devices
         if (known := memory.schemes.get(device.uuid)) and known.scheme.mps
         if not (is_freed(card.gpu.uuid, device.uuid, state) or is_ignored(device, config))
-        if not (card.gpu.mig_pending or card.withheld_until)
+        if not (card.gpu.mig_pending or card.withheld_until or awaits_reset(card, memory, config))
     }
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from nomad_gpu.core.faults import Health
 from nomad_gpu.core.schemes import Scheme
 from nomad_gpu.core.survey import Card
 from nomad_gpu.model import Device, Epoch, Gpu, Layout
@@ -112,6 +113,7 @@ class Memory:
     eligible_before_drain: bool | None = None  # set while our node drain runs
     schemes: dict[str, InForce] = field(default_factory=dict)  # by device, as is the next
     mps: dict[str, MpsStatus] = field(default_factory=dict)
+    health: Health = Health()
     offences: dict[str, Offence] = field(default_factory=dict)
 
     def with_cards(self, cards: tuple[Card, ...]) -> Memory:
@@ -143,3 +145,4 @@ class Status:
     revision: int  # of the State in force
     held: tuple[str, ...]
     api_problem: str = ""
+    unreadable: dict[int, str] = field(default_factory=dict)  # by index, known GPUs or not

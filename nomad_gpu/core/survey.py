@@ -24,6 +24,7 @@ class Card:
     epoch: Epoch = Epoch()
     # After a reboot took its MIG instances: until when another tool may have it to itself.
     withheld_until: float | None = None
+    silent: bool = False  # the problem is the card's own: it is lost or hung
 
 
 def survey(known: Sequence[Card], scan: Scan, now: float = 0.0) -> tuple[Card, ...]:
@@ -34,9 +35,9 @@ def survey(known: Sequence[Card], scan: Scan, now: float = 0.0) -> tuple[Card, .
         if index in scan.left:
             cards.append(card)
         elif problem := scan.outage or scan.failures.get(index):
-            cards.append(replace(card, problem=problem))
+            cards.append(replace(card, problem=problem, silent=index in scan.silent))
         elif card.epoch.boot == scan.epoch.boot:  # across a reboot, it was taken out
-            cards.append(replace(card, problem="the driver no longer lists it"))
+            cards.append(replace(card, problem="the driver no longer lists it", silent=True))
     return tuple(sorted(cards, key=lambda card: (card.gpu.index, card.gpu.uuid)))
 
 

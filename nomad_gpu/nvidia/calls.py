@@ -1,6 +1,7 @@
 """How NVML calls are made in the child: which failures matter, and lists of results."""
 
 import ctypes
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -35,3 +36,36 @@ def listed(query: Callable[..., Any], item_type: Any, handle: Handle, profile_id
     items, count = (item_type * _LONGEST_LIST)(), ctypes.c_uint(_LONGEST_LIST)
     query(handle, profile_id, items, ctypes.byref(count))
     return list(items[: count.value])
+
+
+class Queries:
+    """Asks one handle, and never repeats a question that the driver does not support."""
+
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
+        self._recent: dict[tuple[str, tuple[object, ...]], tuple[float, Any]] = {}
+        self._absent: set[tuple[str, tuple[object, ...]]] = set()
+
+    def lacks(self, name: str, *arguments: object) -> bool:
+        return (name, arguments) in self._absent
+
+    def get(self, name: str, *arguments: object) -> Any:
+        if self.lacks(name, *arguments):
+            return None
+        query: Callable[..., Any] | None = getattr(pynvml, f"nvmlDeviceGet{name}", None)
+        try:
+            return query and query(self.handle, *arguments)
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+                raise
+            if error.value in ABSENT:
+                self._absent.add((name, arguments))
+            return None
+
+    def within(self, seconds: float, name: str, *arguments: object) -> Any:
+        """An answer that is at most this old."""
+        expires, answer = self._recent.get((name, arguments), (0.0, None))
+        if time.monotonic() >= expires:
+            answer = self.get(name, *arguments)
+            self._recent[name, arguments] = time.monotonic() + seconds, answer
+        return answer

@@ -17,6 +17,7 @@ from nomad_gpu.nvidia import host, mig_tables, reader, writer
 from nomad_gpu.nvidia.calls import Handle
 from nomad_gpu.nvidia.events import Events
 from nomad_gpu.nvidia.sampler import Sampler
+from nomad_gpu.nvidia.vitals import Pulse
 
 _START_FAILURES = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "libnvidia-ml.so.1 was not found; "
@@ -36,13 +37,17 @@ class Requests:
         self._events = Events()
         self._handles: dict[int, Handle] = {}
         self._devices: dict[int, dict[str, Handle]] = {}
+        self._pulses: dict[int, Pulse] = {}
         self._samplers: dict[int, Sampler] = {}
 
-    def start(self) -> int:
+    def greet(self) -> None:
+        """Apart from start, so that a slow interpreter is never taken for a hung driver."""
         if folder := host.simulator_folder():
             from nomad_gpu.sim.library import load
 
             pynvml.nvmlLib = load(folder)
+
+    def start(self) -> int:
         try:
             pynvml.nvmlInit()
         except pynvml.NVMLError as error:
@@ -52,23 +57,27 @@ class Requests:
 
     def read_gpu(self, index: int) -> Gpu:
         handle = self._handles[index] = pynvml.nvmlDeviceGetHandleByIndex(index)
-        self._events.listen(index, handle)  # first, so that no change falls between the two
+        self._events.listen(handle)  # first, so that no change falls between the two
         gpu, mig_handles = reader.read_gpu(index, handle)
         self._devices[index] = mig_handles if gpu.mig_enabled else {gpu.uuid: handle}
         self._samplers[index] = Sampler(gpu, handle, mig_handles)
+        self._pulses[index] = Pulse(gpu, handle)
         return gpu
+
+    def has_changed(self, index: int) -> bool:
+        return self._pulses[index].has_changed()
 
     def sample(self, index: int) -> dict[str, Readings]:
         return self._samplers[index].sample()
-
-    def mig_mode(self, index: int) -> tuple[bool, bool] | None:
-        return reader.mig_mode(self._handles[index])
 
     def processes(self, index: int) -> list[Process]:
         return reader.read_processes(self._devices[index])
 
     def wait_for_events(self, seconds: float) -> list[Event]:
-        return self._events.wait(seconds)
+        events = self._events.wait(seconds)
+        for pulse in self._pulses.values() if events else ():
+            pulse.hurry(events)
+        return events
 
     def compute_mode(self, index: int) -> int:
         return int(pynvml.nvmlDeviceGetComputeMode(self._handles[index]))

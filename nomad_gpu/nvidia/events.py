@@ -5,10 +5,10 @@ import time
 
 import pynvml
 
-from nomad_gpu.model import Event
+from nomad_gpu.model import Event, EventType
 from nomad_gpu.nvidia.calls import Handle, optional
+from nomad_gpu.text import printable
 
-_WANTED = (pynvml.nvmlEventMigConfigChange,)
 _NO_INSTANCE = 0xFFFFFFFF
 _MOST_AT_ONCE = 100
 
@@ -20,15 +20,15 @@ def _address(handle: Handle) -> int | None:
 class Events:
     def __init__(self) -> None:
         self._set: Handle = None
-        self._indexes: dict[int | None, int] = {}
+        self._uuids: dict[int | None, str] = {}
 
-    def listen(self, index: int, handle: Handle) -> None:
+    def listen(self, handle: Handle) -> None:
         if self._set is None:
             self._set = optional(pynvml.nvmlEventSetCreate)
         if self._set is not None:
-            self._indexes[_address(handle)] = index
-            for kind in _WANTED:  # one by one: a single unsupported bit fails the whole call
-                optional(pynvml.nvmlDeviceRegisterEvents, handle, kind, self._set)
+            self._uuids[_address(handle)] = printable(pynvml.nvmlDeviceGetUUID(handle))
+            for kind in EventType:  # one by one: a single unsupported bit fails the whole call
+                optional(pynvml.nvmlDeviceRegisterEvents, handle, int(kind), self._set)
 
     def wait(self, seconds: float) -> list[Event]:
         """Returns at the first event, with any that are queued behind it."""
@@ -39,9 +39,9 @@ class Events:
                 data = pynvml.nvmlEventSetWait(self._set, 0 if events else int(seconds * 1000))
             except pynvml.NVMLError:
                 break  # a timeout, or some GPU is lost, which its own queries will show
-            if (index := self._indexes.get(_address(data.device))) is not None:
+            if uuid := self._uuids.get(_address(data.device)):
                 instance = None if data.gpuInstanceId == _NO_INSTANCE else data.gpuInstanceId
-                events.append(Event(index, data.eventType, data.eventData, instance))
+                events.append(Event(uuid, data.eventType, data.eventData, instance))
         if not events:
             time.sleep(max(deadline - time.monotonic(), 0))
         return events

@@ -41,6 +41,12 @@ class Probe:
 
     def _has_news(self, session: Session) -> bool:
         try:
-            return session.read_gpu(self._index, _DEADLINE) != self._unchanged
+            gpu = session.read_gpu(self._index, _DEADLINE)
+            if self._unchanged is None:  # it may have been only these that it failed
+                session.sample(self._index)
+                session.processes(self._index)
         except DriverError as error:
-            return not isinstance(error, NoAnswerError)
+            if self._unchanged:
+                return error.is_silence or not isinstance(error, NoAnswerError)
+            return not (error.is_silence or isinstance(error, NoAnswerError))
+        return gpu != self._unchanged

@@ -12,7 +12,8 @@ import pynvml
 from nomad_gpu.core.layout import device_profile
 from nomad_gpu.model import Gpu, MigDevice, Partition, Process
 from nomad_gpu.nvidia import host, mig_tables
-from nomad_gpu.nvidia.calls import ABSENT, MIB, Handle, optional, optional_text
+from nomad_gpu.nvidia.calls import ABSENT, MIB, Handle, Queries, optional, optional_text
+from nomad_gpu.nvidia.vitals import read_vitals
 from nomad_gpu.text import printable
 
 # MB/s per lane. From generation 3 these are HashiCorp's figures, which constraints rely on.
@@ -59,6 +60,7 @@ def read_gpu(index: int, handle: Handle) -> tuple[Gpu, dict[str, Handle]]:
         mig_devices=tuple(migs),
         partitions=tuple(sorted(_filled(instance, migs) for instance in instances or ())),
         partitions_known=instances is not None and all(mig.compute_slices for mig in migs),
+        vitals=read_vitals(Queries(handle)),
     )
     return gpu, {mig.uuid: slots[mig.slot] for mig in migs}
 

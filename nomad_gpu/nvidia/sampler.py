@@ -1,17 +1,16 @@
 """Takes one GPU's readings, with as few driver calls as it can. Runs in the child."""
 
-import time
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import pynvml
 
 from nomad_gpu.model import Gpu, Readings
 from nomad_gpu.nvidia import host
-from nomad_gpu.nvidia.calls import ABSENT, MIB, Handle
+from nomad_gpu.nvidia.calls import MIB, Handle, Queries
 
 _ECC_PERIOD = 10.0  # these counters are slow to read and rarely move
+_SLOW_PERIOD = 4.5
+_CORRECTED = (pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_VOLATILE_ECC)
 _ECC_LOCATIONS = (
     pynvml.NVML_MEMORY_LOCATION_L1_CACHE,
     pynvml.NVML_MEMORY_LOCATION_L2_CACHE,
@@ -19,37 +18,11 @@ _ECC_LOCATIONS = (
 )
 
 
-class _Queries:
-    """Asks one handle, and never repeats a question that the driver does not support."""
-
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
-        self._absent: set[tuple[str, tuple[int, ...]]] = set()
-
-    def lacks(self, name: str, *arguments: int) -> bool:
-        return (name, arguments) in self._absent
-
-    def get(self, name: str, *arguments: int) -> Any:
-        if self.lacks(name, *arguments):
-            return None
-        query: Callable[..., Any] | None = getattr(pynvml, f"nvmlDeviceGet{name}", None)
-        try:
-            return query and query(self._handle, *arguments)
-        except pynvml.NVMLError as error:
-            if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
-                raise
-            if error.value in ABSENT:
-                self._absent.add((name, arguments))
-            return None
-
-
 class Sampler:
     def __init__(self, gpu: Gpu, handle: Handle, mig_handles: dict[str, Handle]) -> None:
         self._gpu = gpu
-        self._card = _Queries(handle)
-        self._migs = {uuid: _Queries(mig) for uuid, mig in mig_handles.items()}
-        self._ecc: list[int | None] = []
-        self._ecc_due = 0.0
+        self._card = Queries(handle)
+        self._migs = {uuid: Queries(mig) for uuid, mig in mig_handles.items()}
 
     def sample(self) -> dict[str, Readings]:
         """Readings by device UUID. MIG instances share their card's power and temperature."""
@@ -67,9 +40,12 @@ class Sampler:
         if self._card.lacks("MemoryInfo"):
             card = replace(card, memory_used_mib=host.system_memory_mib()[1])
         busy = self._card.get("UtilizationRates")
-        encoder = self._card.get("EncoderUtilization")
-        decoder = self._card.get("DecoderUtilization")
-        ecc_l1, ecc_l2, ecc_memory = self._corrected_errors()
+        encoder = self._card.within(_SLOW_PERIOD, "EncoderUtilization")
+        decoder = self._card.within(_SLOW_PERIOD, "DecoderUtilization")
+        ecc_l1, ecc_l2, ecc_memory = (
+            self._card.within(_ECC_PERIOD, "MemoryErrorCounter", *_CORRECTED, place)
+            for place in _ECC_LOCATIONS
+        )
         return replace(
             card,
             gpu_percent=busy and busy.gpu,
@@ -81,16 +57,9 @@ class Sampler:
             ecc_memory=ecc_memory,
         )
 
-    def _corrected_errors(self) -> list[int | None]:
-        if time.monotonic() >= self._ecc_due:
-            kind = (pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_VOLATILE_ECC)
-            self._ecc = [self._card.get("MemoryErrorCounter", *kind, at) for at in _ECC_LOCATIONS]
-            self._ecc_due = time.monotonic() + _ECC_PERIOD
-        return self._ecc
 
-
-def _with_memory(readings: Readings, device: _Queries) -> Readings:
-    memory, bar1 = device.get("MemoryInfo"), device.get("BAR1MemoryInfo")
+def _with_memory(readings: Readings, device: Queries) -> Readings:
+    memory, bar1 = device.get("MemoryInfo"), device.within(_SLOW_PERIOD, "BAR1MemoryInfo")
     return replace(
         readings,
         memory_used_mib=memory and memory.used // MIB,

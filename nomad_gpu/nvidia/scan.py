@@ -1,18 +1,22 @@
 """Reads every GPU in a fresh session. One GPU's failure never hides the others."""
 
-from nomad_gpu.errors import DriverError, HungError, NoAnswerError, NomadGpuError
+from collections.abc import Collection
+
+from nomad_gpu.errors import DriverError, NoAnswerError, NomadGpuError
 from nomad_gpu.model import Scan
 from nomad_gpu.nvidia import host
-from nomad_gpu.nvidia.session import Session
+from nomad_gpu.nvidia.session import ATTACH_DEADLINE, QUERY_DEADLINE, START_DEADLINE, Session
 
 
-def open_and_scan(leave: frozenset[int] = frozenset()) -> tuple[Session | None, Scan]:
-    """The scan, and the session that holds the GPUs it read."""
+def open_and_scan(
+    leave: frozenset[int] = frozenset(), awake: Collection[int] = ()
+) -> tuple[Session | None, Scan]:
+    """The scan, and the session that holds the GPUs it read. An `awake` GPU gets less time."""
     failures: dict[int, str] = {}
-    hung: set[int] = set()
+    silent: set[int] = set()
     while True:
         try:
-            session = Session()
+            session = Session(QUERY_DEADLINE if awake else START_DEADLINE)
         except NomadGpuError as error:
             return None, Scan(outage=str(error))
         gpus = []
@@ -20,15 +24,18 @@ def open_and_scan(leave: frozenset[int] = frozenset()) -> tuple[Session | None, 
             if index in failures or index in leave:
                 continue
             try:
-                gpus.append(session.read_gpu(index))
+                deadline = QUERY_DEADLINE if index in awake else ATTACH_DEADLINE
+                gpus.append(session.read_gpu(index, deadline))
             except DriverError as error:
                 failures[index] = str(error)
-                if isinstance(error, HungError):
-                    hung.add(index)
+                if error.is_silence:
+                    silent.add(index)
                 if isinstance(error, NoAnswerError):
                     break  # the session went with it: start again without this GPU
         else:
-            return session, Scan(tuple(gpus), failures, None, leave, frozenset(hung), host.epoch())
+            return session, Scan(
+                tuple(gpus), failures, None, leave, frozenset(silent), host.epoch()
+            )
 
 
 def scan_once() -> Scan:

@@ -17,21 +17,25 @@ from nomad_gpu.errors import DriverError, HungError, NoAnswerError, NomadGpuErro
 from nomad_gpu.model import Event, Gpu, Process, Profile, Readings
 
 HUNG = "the driver does not answer"
-QUERY_DEADLINE = 5.0
+QUERY_DEADLINE = 4.0
 ATTACH_DEADLINE = 8.0  # without persistence mode, the first call has to wake the GPU
 START_DEADLINE = 35.0
 WRITE_DEADLINE = 120.0  # a mode change can include a reset
 _MOST_STUCK_STARTS = 2
+_MOST_STUCK = 20  # enough for a session and a probe on each GPU
 
-# Children that were killed while starting NVML, and that the kernel may not have let go.
-_failed_starts: list[Session] = []
+# Children that were killed, but that the kernel has not let go.
+_stuck: set[Session] = set()
 
 
 class Session:
-    def __init__(self) -> None:
-        _failed_starts[:] = [session for session in _failed_starts if not session.ended]
-        if len(_failed_starts) >= _MOST_STUCK_STARTS:
-            raise HungError("processes that start NVML get stuck in the kernel; reboot")
+    _started = False
+
+    def __init__(self, start_deadline: float = START_DEADLINE) -> None:
+        _stuck.difference_update([session for session in list(_stuck) if session.ended])
+        stuck_starts = sum(not session._started for session in list(_stuck))
+        if stuck_starts >= _MOST_STUCK_STARTS or len(_stuck) >= _MOST_STUCK:
+            raise HungError("processes that use NVML get stuck in the kernel; reboot")
         self._child, theirs = Pipe()
         with theirs:
             # Nomad notices a plugin's exit only when its stdout and stderr close everywhere.
@@ -44,11 +48,12 @@ class Session:
                 start_new_session=True,
             )
         try:
-            self.gpu_count: int = self._ask(START_DEADLINE, "start")
+            self._ask(START_DEADLINE, "greet")
+            self.gpu_count: int = self._ask(start_deadline, "start")
         except BaseException:
             self.close()
-            _failed_starts.append(self)
             raise
+        self._started = True
 
     @property
     def ended(self) -> bool:
@@ -59,11 +64,11 @@ class Session:
         """Describe a GPU. The session holds it open from here on."""
         return cast(Gpu, self._ask(deadline, "read_gpu", index))
 
-    def find(self, gpu: Gpu) -> int:
-        """Open a GPU, wherever its index has gone, and return that."""
+    def find(self, gpu: Gpu) -> Gpu:
+        """Open a GPU, wherever its index has gone."""
         for index in sorted(range(self.gpu_count), key=lambda index: index != gpu.index):
-            if self.read_gpu(index).uuid == gpu.uuid:
-                return index
+            if (found := self.read_gpu(index)).uuid == gpu.uuid:
+                return found
         raise DriverError(f"the driver no longer lists {gpu.uuid}")
 
     def compute_mode(self, index: int) -> int:
@@ -75,8 +80,9 @@ class Session:
     def sample(self, index: int) -> dict[str, Readings]:
         return cast(dict[str, Readings], self._ask(QUERY_DEADLINE, "sample", index))
 
-    def mig_mode(self, index: int) -> tuple[bool, bool] | None:
-        return cast(tuple[bool, bool] | None, self._ask(QUERY_DEADLINE, "mig_mode", index))
+    def has_changed(self, index: int) -> bool:
+        """Whether its MIG mode or vitals differ from what read_gpu() said."""
+        return cast(bool, self._ask(QUERY_DEADLINE, "has_changed", index))
 
     def processes(self, index: int) -> list[Process]:
         return cast(list[Process], self._ask(QUERY_DEADLINE, "processes", index))
@@ -109,7 +115,9 @@ class Session:
         if not self.ended:
             self._process.kill()
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(1)
+                self._process.wait(0.5)
+            if not self.ended:
+                _stuck.add(self)
 
     def close(self) -> None:
         if not self._child.closed:

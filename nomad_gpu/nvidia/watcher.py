@@ -1,7 +1,7 @@
 """The plugin's standing NVML session, and the cheap signals that say when to replace it.
 
-A GPU that hangs is left out of the session and handed to a probe. So is one that is parked, which
-means that someone else needs it free.
+A GPU that is lost or hung is left out of the session and handed to a probe. So is one that is
+parked, which means that someone else needs it free.
 """
 
 import time
@@ -9,18 +9,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from nomad_gpu.errors import DriverError, HungError
-from nomad_gpu.model import Epoch, Event, Gpu, Process, Readings, Scan
+from nomad_gpu.errors import DriverError
+from nomad_gpu.model import Epoch, Event, EventType, Gpu, Process, Readings, Scan
 from nomad_gpu.nvidia import host
 from nomad_gpu.nvidia.probe import Probe
 from nomad_gpu.nvidia.scan import open_and_scan
-from nomad_gpu.nvidia.session import HUNG, Session
+from nomad_gpu.nvidia.session import Session
 
 T = TypeVar("T")
 
-_MIG_EVENT = 0x100
-_HUNG_PAUSE = 15.0
-_PARKED_PAUSE = 10.0
+_PULSE_PERIOD = 0.45
+_PROBE_PAUSE = 10.0
+_FAULT_EVENTS = (EventType.XID, EventType.UNCORRECTABLE_ERROR)
 
 
 class Watcher:
@@ -28,15 +28,20 @@ class Watcher:
         self.held: tuple[Gpu, ...] = ()
         self.stale = False  # the hardware is no longer as the last scan saw it
         self.failure: str | None = None  # of a call since the last scan
+        self.silences: dict[int, str] = {}  # what each lost or hung GPU last did, by index
+        self._events: list[Event] = []
         self._session: Session | None = None
-        self._hung: dict[int, Probe] = {}
+        self._silent: dict[int, Probe] = {}
         self._parked: dict[Gpu, Probe] = {}
         self._tree: dict[int, list[str]] = {}
         self._epoch = Epoch()
+        self._pulse_due = 0.0
 
     def rescan(self, known: Sequence[Gpu], leave: frozenset[int], open_driver: bool = True) -> Scan:
         """Read every GPU but those to leave, which the plugin then does not hold."""
-        done = self._take_probes(lambda index, probe: probe.finished or index in leave)
+        epoch = host.epoch()
+        reloaded = epoch != self._epoch
+        done = self._take_probes(lambda index, probe: probe.finished or reloaded or index in leave)
         self._tree = host.mig_tree(gpu.minor for gpu in known if gpu.minor is not None)
         if open_driver:
             scan = self._replace_session(leave | {gpu.index for gpu in self._parked})
@@ -51,18 +56,22 @@ class Watcher:
             probe.cancel()
         new = {gpu.minor for gpu in scan.gpus if gpu.minor is not None} - set(self._tree)
         self._tree |= host.mig_tree(new)
-        self._epoch = host.epoch()
-        self.stale, self.failure = False, None
+        self._epoch, self.stale, self.failure = epoch, False, None
         return scan
 
     def _take_probes(self, test: Callable[[int, Probe], bool]) -> list[Probe]:
-        hung = [index for index, probe in self._hung.items() if test(index, probe)]
+        silent = [index for index, probe in self._silent.items() if test(index, probe)]
         parked = [gpu for gpu, probe in self._parked.items() if test(gpu.index, probe)]
-        return [*map(self._hung.pop, hung), *map(self._parked.pop, parked)]
+        self.silences = {index: why for index, why in self.silences.items() if index not in silent}
+        return [*map(self._silent.pop, silent), *map(self._parked.pop, parked)]
 
     def _replace_session(self, leave: frozenset[int]) -> Scan:
-        # The old session closes last, so that a GPU without persistence mode stays awake.
-        session, scan = open_and_scan(leave | set(self._hung))
+        # The old session closes last, so that no event is missed, and no GPU falls asleep.
+        alive = self._session and not self._session.ended
+        awake = {gpu.index for gpu in self.held if alive or gpu.persistence}
+        session, scan = open_and_scan(leave | set(self._silent), awake)
+        if alive and session and not scan.silent:
+            self._events += self._ask(None, lambda old: old.wait_for_events(0)) or []
         self.let_go()
         self._session, self.held = session, scan.gpus
         if not scan.gpus:
@@ -70,9 +79,14 @@ class Watcher:
         if scan.outage:
             self.unpark()
             return scan
-        self._hung |= {index: Probe(index, _HUNG_PAUSE) for index in scan.hung}
-        failures = {**scan.failures, **dict.fromkeys(self._hung, HUNG)}
-        return replace(scan, failures=failures, left=leave, hung=frozenset(self._hung))
+        for index in scan.silent:
+            self._note_silence(index, scan.failures[index])
+        failures = {**scan.failures, **self.silences}
+        return replace(scan, failures=failures, left=leave, silent=frozenset(self._silent))
+
+    def _note_silence(self, index: int, why: str) -> None:
+        if index not in self._silent:
+            self._silent[index], self.silences[index] = Probe(index, _PROBE_PAUSE), why
 
     def let_go(self) -> None:
         if self._session:
@@ -81,7 +95,8 @@ class Watcher:
 
     def park(self, gpu: Gpu) -> None:
         """Let go of a held GPU until it changes."""
-        self._parked[gpu] = Probe(gpu.index, _PARKED_PAUSE, unchanged=gpu)
+        if gpu not in self._parked:
+            self._parked[gpu] = Probe(gpu.index, _PROBE_PAUSE, unchanged=gpu)
         self.stale = True
 
     def unpark(self, test: Callable[[Gpu], bool] = lambda gpu: True) -> None:
@@ -89,25 +104,30 @@ class Watcher:
             self._parked.pop(gpu).cancel()
             self.stale = True
 
-    def wait(self, seconds: float) -> list[Event]:
+    def wait(self, seconds: float) -> None:
         """Wait for the driver's events, then look at the other signals."""
         events = self._ask(None, lambda session: session.wait_for_events(seconds))
         if events is None:
             time.sleep(seconds)
-        self.stale |= any(event.type & _MIG_EVENT for event in events or ())
-        self.stale |= any(self._mode_changed(gpu) for gpu in self.held if gpu.mig_capable)
-        self.stale |= any(
-            probe.finished for probe in (*self._hung.values(), *self._parked.values())
-        )
+        self._events += events or []
+        self.stale |= any(event.type not in _FAULT_EVENTS for event in events or ())
+        # Events go first, since a pulse can hang, but a flood of them does not stop it.
+        if time.monotonic() >= self._pulse_due + _PULSE_PERIOD * bool(events):
+            self._pulse_due = time.monotonic() + _PULSE_PERIOD
+            self.stale = self.stale or any(map(self._has_changed, self.held))
+        probes = (*self._silent.values(), *self._parked.values())
+        self.stale |= any(probe.finished for probe in probes)
         tree, reloaded = host.mig_tree(self._tree), host.epoch() != self._epoch
         changed = {minor for minor in tree if tree[minor] != self._tree[minor]}
-        self.unpark(lambda gpu: reloaded or gpu.minor in changed)
+        self.unpark(lambda gpu: gpu.minor in changed)
         self.stale |= reloaded or bool(changed)
-        return events or []
 
-    def _mode_changed(self, gpu: Gpu) -> bool:
-        mode = self._ask(gpu, lambda session: session.mig_mode(gpu.index))
-        return mode not in (None, (gpu.mig_enabled, gpu.mig_enabled != gpu.mig_pending))
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    def _has_changed(self, gpu: Gpu) -> bool | None:
+        return self._ask(gpu, lambda session: session.has_changed(gpu.index))
 
     def sample(self, gpu: Gpu) -> dict[str, Readings]:
         return self._ask(gpu, lambda session: session.sample(gpu.index)) or {}
@@ -121,8 +141,7 @@ class Watcher:
             return request(self._session) if self._session else None
         except DriverError as error:
             self.failure = self.failure or (f"GPU {gpu.index}: {error}" if gpu else str(error))
-            if isinstance(error, HungError):
-                self.stale = True
-                if gpu:
-                    self._hung[gpu.index] = Probe(gpu.index, _HUNG_PAUSE)
+            self.stale |= error.is_silence
+            if gpu and error.is_silence:
+                self._note_silence(gpu.index, str(error))
             return None

@@ -3,10 +3,11 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from nomad_gpu.config import Config
+from nomad_gpu.core.faults import Health
 from nomad_gpu.core.inventory import Offer
 from nomad_gpu.core.records import Handover, Memory, State, Status
 from nomad_gpu.errors import StateError
@@ -29,11 +30,16 @@ class Keeper:
         self._saved: tuple[Memory | None, Status | None] = (None, None)
         self._identity = process_identity(os.getpid())
         self._retry_at = 0.0
+        self._may_write_memory = True  # not over a file that is whole, but cannot be read
 
     def load(self) -> None:
-        with self._notices.attempt("what the plugin saw before this start is lost"):
+        try:
             stored = self.store.read_memory()
-            self.remember(lambda now: replace(stored, handovers=stored.handovers | now.handovers))
+            self._notices.update("memory", *self.store.warnings)
+        except StateError as error:
+            stored, self._may_write_memory = Memory(health=Health(forgotten=True)), False
+            self._notices.update("memory", f"the stored faults are unknown: {error}")
+        self.remember(lambda now: replace(stored, handovers=stored.handovers | now.handovers))
 
     def follow_state(self) -> None:
         if (stamp := self.store.stamp()) == self._stamp:
@@ -77,17 +83,23 @@ class Keeper:
         }
         self.remember(lambda memory: replace(memory, handovers=memory.handovers | told))
 
-    def save(self, held: Iterable[str]) -> None:
+    def save(self, held: Iterable[str], unreadable: Mapping[int, str]) -> None:
         memory = self.memory
         status = Status(
-            os.getpid(), self._identity, self.state.revision, tuple(held), self.api_problem
+            os.getpid(),
+            self._identity,
+            self.state.revision,
+            tuple(held),
+            self.api_problem,
+            dict(unreadable),
         )
         if (memory, status) == self._saved or time.monotonic() < self._retry_at:
             return
         self._retry_at = time.monotonic() + _RETRY_SECONDS
-        with self._notices.attempt("devices are served, but nothing can be stored"):
-            if memory is not self._saved[0]:
-                self.store.write_memory(memory)
+        with self._notices.attempt("devices are served, but new faults will not outlast a restart"):
+            if memory is not (old := self._saved[0]) and self._may_write_memory:
+                vital = old is None or (old.health, old.schemes) != (memory.health, memory.schemes)
+                self.store.write_memory(memory, with_spare=vital)
             if status != self._saved[1]:
                 self.store.write_status(status)
             self._saved, self._retry_at = (memory, status), 0.0

@@ -6,10 +6,12 @@ Everything else in the plugin reads the latest snapshot, and so never waits for 
 import logging
 import threading
 import time
+from collections import Counter
 from dataclasses import replace
 from typing import NoReturn
 
 from nomad_gpu.config import Config
+from nomad_gpu.core.availability import awaits_reset
 from nomad_gpu.core.budgets import Usage
 from nomad_gpu.core.inventory import Inventory, build_inventory
 from nomad_gpu.core.layout import describe
@@ -24,6 +26,7 @@ from nomad_gpu.nomad.processes import allocation_of
 from nomad_gpu.nvidia import host
 from nomad_gpu.nvidia.watcher import Watcher
 from nomad_gpu.ops.keeper import Keeper
+from nomad_gpu.ops.medic import Medic
 from nomad_gpu.ops.mps_supervisor import MpsSupervisor
 from nomad_gpu.ops.notices import Notices
 from nomad_gpu.ops.restorer import Restorer
@@ -32,7 +35,7 @@ from nomad_gpu.text import plural
 
 log = logging.getLogger(__name__)
 
-_TICK = 1 / 3
+_TICK = 0.25
 _SHORTEST_PERIOD = 1.0
 _LONGEST_RETRY = 30.0
 
@@ -51,6 +54,7 @@ class Monitor:
         self.changed = threading.Condition()
         self._watcher = Watcher()
         self._restorer = Restorer(config, self.keeper.store)
+        self._medic = Medic(config.health, self.keeper)
         self._scan = Scan()
         self._released: frozenset[int] = frozenset()
         self._scanned_at = self._scan_due = self._sample_due = 0.0
@@ -63,27 +67,57 @@ class Monitor:
 
     def run(self) -> NoReturn:
         self.keeper.load()
-        self.mps.adopt()
+        with self.notices.attempt("cannot look for MPS daemons"):
+            self.mps.adopt()
         while True:
-            self.step()
-            self._watcher.wait(_TICK)
+            with self.notices.attempt("cannot watch the GPUs"):
+                self.step()
+                self._watcher.wait(_TICK)
+                continue
+            self._watcher.stale = True
+            time.sleep(_SHORTEST_PERIOD)
 
     def step(self) -> None:
-        layouts = self.keeper.state.layouts
+        if self.ready.is_set():
+            self._publish_faults()
+        before = self.keeper.state
         self.keeper.follow_state()
-        # A layout is judged only against a scan that is newer than it.
-        if self._needs_scan() or self.keeper.state.layouts != layouts:
+        # A layout, or a request to clear a fault, is judged only against a newer scan.
+        if self.keeper.state.cleared != before.cleared:
+            self._watcher.unpark()
+            self._watcher.stale = True
+        if self._needs_scan() or self.keeper.state.layouts != before.layouts:
             self._rescan()
         self._tend_layouts()
+        self._medic.step(self._watcher.take_events())
         self._publish_devices()
         held = {gpu.uuid for gpu in self._watcher.held}
-        self.keeper.save(sorted(held | still_held(self.keeper.memory, self.keeper.state)))
+        held |= still_held(self.keeper.memory, self.keeper.state)
+        self.keeper.save(sorted(held), self._scan.failures)
         self.ready.set()
-        self._park_what_others_need()
-        self._list_processes()
+        if time.monotonic() >= self.processes[0] + _SHORTEST_PERIOD - _TICK / 2:
+            self._list_processes()
+            self._park_what_others_need()
         if self.stats_interval and time.monotonic() >= self._sample_due:
             self._sample_due = time.monotonic() + self.stats_interval - _TICK / 2
             self._sample()
+
+    def _publish_faults(self) -> None:
+        """Ahead of a rescan, which a driver in trouble can hold up."""
+        events, silences = self._watcher.take_events(), self._watcher.silences
+        newly_silent = {
+            g.uuid: silences[g.index] for g in self._watcher.held if g.index in silences
+        }
+        if events or newly_silent:
+            cards = tuple(
+                replace(card, problem=why, silent=True)
+                if (why := newly_silent.get(card.gpu.uuid))
+                else card
+                for card in self._cards
+            )
+            self.keeper.remember(lambda memory: memory.with_cards(cards))
+            self._medic.step(events)
+            self._publish_devices()
 
     def _to_release(self) -> frozenset[int]:
         """After a reboot, a stored index may mean another card."""
@@ -117,7 +151,9 @@ class Monitor:
         cards = survey(self._cards, scan, time.time())
         self._record_layout_changes(cards)
         self.keeper.remember(lambda memory: memory.with_cards(cards))
-        self._schedule_scan(troubled=bool(scan.outage or set(scan.failures) - scan.hung or failure))
+        self._schedule_scan(
+            troubled=bool(scan.outage or set(scan.failures) - scan.silent or failure)
+        )
         self.notices.update("call", *([f"a driver call failed: {failure}"] if failure else []))
         self.notices.update("hardware", *_troubles(scan), *remarks(cards, self.config))
         if self.config.device_delivery != "runtime" and scan.gpus:
@@ -149,10 +185,18 @@ class Monitor:
                 self._rescan()
 
     def _park_what_others_need(self) -> None:
-        """An open handle blocks the reset that a pending mode waits for."""
+        """An open handle blocks the reset that a pending mode or a fault waits for."""
         withheld = {card.gpu.uuid for card in self._cards if card.withheld_until}
+        to_reset = {
+            card.gpu.uuid
+            for card in self._cards
+            if card.gpu.mig_pending or awaits_reset(card, self.keeper.memory, self.config)
+        }
+        self._watcher.unpark(lambda gpu: gpu.uuid not in withheld | to_reset)
         for gpu in self._watcher.held:
-            if gpu.uuid in withheld or (gpu.mig_pending and self._watcher.processes(gpu) == []):
+            if gpu.uuid in withheld or (
+                gpu.uuid in to_reset and self._watcher.processes(gpu) == []
+            ):
                 self._watcher.park(gpu)
 
     def _publish_devices(self) -> None:
@@ -186,8 +230,6 @@ class Monitor:
         return self.keeper.remember(lambda now: with_config(now, state, config, time.time(), busy))
 
     def _list_processes(self) -> None:
-        if time.monotonic() < self.processes[0] + _SHORTEST_PERIOD - _TICK / 2:
-            return
         schemes = self.keeper.memory.schemes
         shared = {uuid for uuid, known in schemes.items() if known.scheme.type != EXCLUSIVE}
         lists = (
@@ -218,6 +260,10 @@ def _troubles(scan: Scan) -> list[str]:
 
 
 def _described(inventory: Inventory) -> str:
-    parts = [f"{plural(len(group.offers), 'device')} of {group.name}" for group in inventory.groups]
-    held = sum(bool(offer.hold) for offer in inventory.offers.values())
+    kinds = {(o.device.uuid, o.device.name, o.scheme) for o in inventory.offers.values()}
+    counts = Counter(
+        name + f" as {scheme}" * (scheme.type != EXCLUSIVE) for _, name, scheme in kinds
+    )
+    parts = [f"{plural(count, 'device')} of {kind}" for kind, count in sorted(counts.items())]
+    held = len({offer.device.uuid for offer in inventory.offers.values() if offer.hold})
     return (", ".join(parts) or "no devices") + (f"; {held} out of service" if held else "")

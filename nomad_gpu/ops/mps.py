@@ -52,7 +52,7 @@ def start(state_dir: str, device: Device, scheme: Scheme) -> None:
         files.write(path, Record(device.uuid, gpu, scheme, None, boot))
     else:
         with Session() as session:
-            index = session.find(gpu)
+            index = session.find(gpu).index
             mode = known.earlier_mode if known and known.boot == boot else None
             if mode is None:  # with a daemon and no record, the present mode is our own
                 mode = _DEFAULT_MODE if daemon.is_running() else session.compute_mode(index)
@@ -85,9 +85,9 @@ def stop(state_dir: str, record: Record) -> None:
             raise DriverError("its daemon does not quit")
     if record.earlier_mode is not None and record.boot == host.epoch().boot:
         with Session() as session:
-            index = session.find(record.gpu)
-            if not (session.mig_mode(index) or [False])[0]:  # a MIG parent has no compute mode
-                session.set_compute_mode(index, record.earlier_mode)
+            gpu = session.find(record.gpu)
+            if not gpu.mig_enabled:  # a MIG parent has no compute mode
+                session.set_compute_mode(gpu.index, record.earlier_mode)
     shutil.rmtree(daemon.folder, ignore_errors=True)
 
 

@@ -18,6 +18,7 @@ from nomad_gpu.nvidia.mps import Daemon
 from nomad_gpu.ops import mps
 from nomad_gpu.ops.keeper import Keeper
 from nomad_gpu.ops.notices import Notices
+from nomad_gpu.ops.snapshot import Snapshot
 
 _PROBE_PERIOD = 10.0
 _RETRY = 5.0
@@ -45,10 +46,11 @@ class MpsSupervisor:
         }
         self._keeper.remember(lambda memory: replace(memory, mps=found))
 
-    def step(self) -> None:
-        memory = self._keeper.memory
-        wanted = wanted_daemons(memory, self._keeper.state, self._config)
-        for uuid, status in memory.mps.items():
+    def step(self, snapshot: Snapshot) -> None:
+        """A snapshot's devices were read after its state, so none is from an older layout."""
+        memory = snapshot.memory
+        wanted = wanted_daemons(memory, snapshot.state, self._config)
+        for uuid, status in self._keeper.memory.mps.items():
             if uuid not in wanted or wanted[uuid][1] != status.scheme:
                 if not status.problem.startswith("MPS cannot stop") or self._is_due(uuid):
                     self._attempt(uuid, status, "MPS cannot stop", partial(self._stop, uuid))

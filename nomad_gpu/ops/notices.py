@@ -17,14 +17,21 @@ class Notices:
         for warning in warnings:
             if warning not in self._current.get(topic, ()):
                 log.warning("%s", warning)
-        self._current[topic] = warnings
+        if warnings:
+            self._current[topic] = warnings
+        else:
+            self._current.pop(topic, None)
 
     @contextmanager
     def attempt(self, topic: str) -> Iterator[None]:
-        """Turns an expected failure into a warning."""
+        """Turns a failure into a warning, so that one duty's trouble ends no other."""
         try:
             yield
         except NomadGpuError as error:
             self.update(topic, f"{topic}: {error}")
+        except Exception as error:
+            if self._current.get(topic) != (message := f"{topic}: unexpected {error!r}",):
+                log.exception("%s", message)
+            self._current[topic] = (message,)
         else:
             self.update(topic)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from nomad_gpu.core.inventory import Inventory, build_inventory
 from nomad_gpu.core.records import Memory, State
 from nomad_gpu.core.remarks import remarks
-from nomad_gpu.core.survey import survey
 from nomad_gpu.errors import DriverError, StateError
 from nomad_gpu.nvidia.scan import scan_once
 from nomad_gpu.ops.site import Site
@@ -26,7 +25,7 @@ def overview(site: Site) -> Overview:
         memory, state, status = site.seen(scan), site.store.read_state(), site.store.read_status()
         warnings += site.store.warnings
     except StateError as error:
-        memory, state, status = Memory().with_cards(survey((), scan)), State(), None
+        memory, state, status = site.updated(Memory(), scan, State()), State(), None
         warnings.append(f"cordons are not shown: {error}")
     if scan.outage and not memory.cards:
         raise DriverError(scan.outage)

@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.health import assess
 from nomad_gpu.core.mps import is_freed
-from nomad_gpu.core.records import Memory
+from nomad_gpu.core.records import Memory, State
 from nomad_gpu.core.survey import survey
 from nomad_gpu.errors import DriverError, RefusedError
 from nomad_gpu.model import Scan
@@ -14,7 +16,6 @@ from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nvidia.scan import scan_once
 from nomad_gpu.ops import mps
-from nomad_gpu.state.files import DamagedError
 from nomad_gpu.state.store import Store
 
 _PLUGIN_WAIT = 60.0
@@ -29,23 +30,22 @@ class Site:
 
     def seen(self, scan: Scan) -> Memory:
         """What the plugin remembers, brought up to date with a scan."""
-        memory = self._stored_memory()
-        return memory.with_cards(survey(memory.cards, scan, time.time()))
+        return self.updated(self.store.read_memory(), scan, self.store.read_state())
+
+    def updated(self, memory: Memory, scan: Scan, state: State) -> Memory:
+        memory = memory.with_cards(survey(memory.cards, scan, time.time()))
+        return replace(
+            memory, health=assess(memory, (), state, self.config.health, time.time()).health
+        )
 
     def known(self) -> Memory:
         """The GPUs, without touching the driver if the plugin is running."""
-        if self.store.read_status() and (memory := self._stored_memory()).cards:
+        if self.store.read_status() and (memory := self.store.read_memory()).cards:
             return memory
         memory = self.seen(scan := scan_once())
         if scan.outage and not memory.cards:
             raise DriverError(scan.outage)
         return memory
-
-    def _stored_memory(self) -> Memory:
-        try:
-            return self.store.read_memory()
-        except DamagedError:
-            return Memory()  # the plugin reports this, and writes it again
 
     def node(self, memory: Memory) -> NomadNode:
         node = NomadNode(self.http)

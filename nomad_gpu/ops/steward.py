@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from nomad_gpu.ops.bursar import Bursar
+from nomad_gpu.ops.evacuator import Evacuator
 from nomad_gpu.ops.evictor import Evictor
 from nomad_gpu.ops.fleet import MetaFollower
 from nomad_gpu.ops.link import Link
@@ -31,8 +32,10 @@ def run_steward(monitor: Monitor) -> NoReturn:
         ("cannot act on a MIG change", Evictor(site, monitor, link).step, 0.5),
         ("cannot follow the holders of shares", bursar.follow_holders, 0.5),
         ("cannot check budgets", bursar.check_budgets, 0.5),
-        ("cannot supervise MPS", monitor.mps.step, 0.5),
+        ("cannot supervise MPS", lambda: monitor.mps.step(monitor.snapshot), 0.5),
     ]
+    if monitor.config.health.on_fault == "evict":
+        duties.append(("cannot act on a fault", Evacuator(site, monitor, link).step, 0.5))
     if monitor.config.mig_from_meta:
         duties.append(("cannot follow the node's meta", MetaFollower(site, monitor, link).step, 2))
     for duty in duties:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from nomad_gpu.errors import ConfigError, RefusedError
 from nomad_gpu.nvidia import host
 from nomad_gpu.nvidia.mps import PIPE_VARIABLE, Daemon
 from nomad_gpu.ops.monitor import Monitor
+from nomad_gpu.ops.notices import Notices
 from nomad_gpu.ops.snapshot import Snapshot
 from nomad_gpu.plugin import messages
 from nomad_gpu.plugin.wire import base_pb2, device_pb2, go_plugin_pb2, health_pb2
@@ -49,17 +51,18 @@ class Services:
         read = getattr(module, method.input_type.name).FromString
         write = getattr(module, method.output_type.name).SerializeToString
         if method.server_streaming:
-            return grpc.unary_stream_rpc_method_handler(self._exit_on_error(serve), read, write)
+            return grpc.unary_stream_rpc_method_handler(self._endless(serve), read, write)
         return grpc.unary_unary_rpc_method_handler(serve, read, write)
 
-    def _exit_on_error(self, stream: Callable[[Any, Context], Iterator[Any]]) -> Any:
+    def _endless(self, stream: Callable[[Any, Context], Iterator[Any]]) -> Any:
+        """Nomad drops every device for good when a stream ends."""
+
         def guarded(request: Any, context: Context) -> Iterator[Any]:
-            try:
-                yield from stream(request, context)
-            except Exception:
-                log.exception("exiting, so that Nomad starts the plugin again")
-                self._on_shutdown()
-                threading.Event().wait()  # the stream must not end before the process does
+            notices = Notices()
+            while context.is_active():
+                with notices.attempt(f"cannot send {stream.__name__}"):
+                    yield from stream(request, context)
+                time.sleep(1)
 
         return guarded
 

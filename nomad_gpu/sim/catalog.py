@@ -49,6 +49,10 @@ class Model:
         return max(profile.most for profile in self.profiles)
 
     @property
+    def has_ecc(self) -> bool:
+        return "nvmlDeviceGetMemoryErrorCounter" not in self.errors
+
+    @property
     def is_ampere(self) -> bool:
         """Changing MIG mode needs a reset there, and the mode survives a reboot."""
         return self.capability == (8, 0)

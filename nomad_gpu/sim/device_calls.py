@@ -1,6 +1,7 @@
 """Simulated NVML: sessions, identity and readings."""
 
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,8 @@ _MEMORY_CLOCK = 2
 
 @symbol("nvmlInitWithFlags")
 def _init(library: Library, flags: int) -> None:
+    while library.node.read().hanging_start:
+        time.sleep(0.05)
     if code := library.node.read().start_error:
         raise Refusal(code)
     library.holds["driver"] = library.node.hold("driver")

@@ -5,7 +5,7 @@ from typing import Any
 
 from nomad_gpu.sim.abi import Handle, Kind, Library, Pointer, Target, fill, pointee, put, symbol
 from nomad_gpu.sim.codes import Code, require
-from nomad_gpu.sim.hardware import MIG_EVENT
+from nomad_gpu.sim.hardware import ECC_EVENT, MIG_EVENT, XID_EVENT
 
 _NO_INSTANCE = 0xFFFFFFFF
 
@@ -16,7 +16,8 @@ def _create(library: Library, out: Pointer) -> None:
 
 
 def _supported(target: Target) -> int:
-    return MIG_EVENT if target.card.mig and target.library.node.read().mig_events else 0
+    mig = target.card.mig and target.library.node.read().mig_events
+    return XID_EVENT | ECC_EVENT * target.card.model.has_ecc | MIG_EVENT * mig
 
 
 @symbol("nvmlDeviceGetSupportedEventTypes", Kind.GPU)
@@ -45,6 +46,8 @@ def _wait(library: Library, event_set: Any, out: Pointer, milliseconds: int) -> 
                 fill(out, device=device, eventType=event.type, eventData=event.data)
                 fill(out, gpuInstanceId=instance, computeInstanceId=_NO_INSTANCE)
                 return
+        # As documented, any lost GPU fails the wait.
+        require(all("*" not in card.errors for card in library.node.read().cards), Code.GPU_IS_LOST)
         left = deadline - time.monotonic()
         require(left > 0, Code.TIMEOUT)
         time.sleep(min(left, 0.05))

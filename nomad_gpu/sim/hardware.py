@@ -7,7 +7,7 @@ from pathlib import Path
 from nomad_gpu.sim.catalog import MODELS, Model, Profile
 from nomad_gpu.sim.codes import Code, require
 
-MIG_EVENT = 0x100
+ECC_EVENT, XID_EVENT, MIG_EVENT = 0x2, 0x8, 0x100
 
 
 @dataclass
@@ -41,6 +41,11 @@ class Card:
     errors: dict[str, int] = field(default_factory=dict)  # by C symbol; "*" is every call
     hung: bool = False
     compute_mode: int = 0
+    recovery_action: int = 0
+    uncorrectable_errors: int = 0
+    remap_failed: bool = False
+    retired_pages: int = 0
+    fabric_error: int = 0
     passthrough: bool = False  # in a VM, where the driver cannot reset it
     name: str = ""  # overrides the model's
 
@@ -111,6 +116,7 @@ class Machine:
     writes: int = 0  # MIG changes asked for so far
     failing_writes: list[int] = field(default_factory=list)  # by that count
     hanging_write: int | None = None
+    hanging_start: bool = False
 
     def emit(self, index: int, kind: int, data: int = 0, gpu_instance: int | None = None) -> None:
         number = self.events[-1].number + 1 if self.events else 1

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nomad_gpu.sim import device_calls, event_calls, mig_calls, mig_writes  # noqa: F401 (symbols)
+from nomad_gpu.sim import device_calls, event_calls, health_calls, mig_calls, mig_writes  # noqa: F401 (symbols)
 from nomad_gpu.sim.abi import Library
 from nomad_gpu.sim.node import SimulatedNode
 

@@ -7,15 +7,16 @@ import os
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, cast
 
 import msgspec
 
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.sim import files
 from nomad_gpu.sim.codes import Code, require
-from nomad_gpu.sim.hardware import MIG_EVENT, Card, Machine, Process
+from nomad_gpu.sim.hardware import MIG_EVENT, XID_EVENT, Card, Machine, Process
 
 
 class SimulatedNode:
@@ -93,6 +94,16 @@ class SimulatedNode:
                     card.add_compute(instance, slices)
             machine.emit(index, MIG_EVENT)
 
+    def xid(self, index: int, xid: int, slot: int | None = None) -> None:
+        with self.edit() as machine:
+            instance = None if slot is None else machine.cards[index].slots()[slot][0]
+            machine.emit(index, XID_EVENT, xid, instance)
+
+    def change(self, index: int, **fields: object) -> None:
+        """Set fields of one card, such as `hung` or `recovery_action`."""
+        with self.edit() as machine:
+            machine.cards[index] = replace(machine.cards[index], **cast(Any, fields))
+
     def reset(self, index: int) -> None:
         """As `nvidia-smi -r` does."""
         require(not self.is_held(index), Code.IN_USE)
@@ -100,6 +111,7 @@ class SimulatedNode:
             card = machine.cards[index]
             require(not card.running(), Code.IN_USE)
             card.mig, card.instances = card.mig_pending, []
+            card.recovery_action = card.uncorrectable_errors = 0
 
     def reload_driver(self) -> None:
         require(not self.is_held("driver"), Code.IN_USE)
@@ -108,6 +120,7 @@ class SimulatedNode:
             for card in machine.cards:
                 card.mig = card.mig_pending = card.mig_pending and card.model.is_ampere
                 card.instances, card.processes, card.compute_mode = [], [], 0
+                card.recovery_action = card.uncorrectable_errors = 0
 
     def reboot(self) -> None:
         self.reload_driver()

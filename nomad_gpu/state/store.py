@@ -1,15 +1,23 @@
-"""The contents of state_dir. Losing a file never lifts a cordon unnoticed."""
+"""The contents of state_dir. Losing a file never lifts a cordon or a fault unnoticed."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
+from nomad_gpu.core.faults import Health
 from nomad_gpu.core.records import Memory, State, Status
 from nomad_gpu.errors import StateError
 from nomad_gpu.state import files
 from nomad_gpu.state.files import DamagedError
 from nomad_gpu.state.history import History
+
+T = TypeVar("T")
+
+
+def _spare(path: Path) -> Path:
+    return path.with_suffix(".spare.json")
 
 
 def process_identity(pid: int) -> str:
@@ -36,9 +44,9 @@ class Store:
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)
         self.history = History(self.folder / "history.jsonl")
-        self.warnings: list[str] = []  # about the latest read_state()
+        self.warnings: list[str] = []  # about the latest read
         self._state = self.folder / "state.json"
-        self._spare = self.folder / "state.spare.json"
+        self._memory = self.folder / "memory.json"
 
     def stamp(self) -> object:
         """Changes whenever the state does."""
@@ -48,18 +56,27 @@ class Store:
         return None
 
     def read_state(self) -> State:
+        lost = State(lost="the stored cordons are damaged; run `nomad-gpu uncordon all` to go on")
+        return with_stalls(self._read(self._state, lost) or State())
+
+    def _read(self, path: Path, if_damaged: T) -> T | None:
         damage: list[str] = []
-        for path in (self._state, self._spare):
+        for copy in (path, _spare(path)):
             try:
-                if state := files.read(path, State):
-                    self.warnings = [f"{each}; using {path.name}" for each in damage]
-                    return with_stalls(state)
+                if contents := files.read(copy, type(if_damaged)):
+                    self.warnings = [f"{each}; using {copy.name}" for each in damage]
+                    return contents
             except DamagedError as error:
                 damage.append(str(error))
         self.warnings = damage
-        if not damage:
-            return State()
-        return State(lost="the stored cordons are damaged; run `nomad-gpu uncordon all` to go on")
+        return if_damaged if damage else None
+
+    def _write_twice(self, path: Path, contents: object) -> None:
+        files.write(path, contents)
+        try:
+            files.write(_spare(path), contents)
+        except StateError:
+            _spare(path).unlink(missing_ok=True)  # an old copy could lack a cordon or a fault
 
     @contextmanager
     def edit(self) -> Iterator[State]:
@@ -67,21 +84,17 @@ class Store:
             state = self.read_state()
             yield state
             state.revision += 1
-            files.write(self._state, state)
-            try:
-                files.write(self._spare, state)
-            except StateError:
-                self._spare.unlink(missing_ok=True)  # an old copy could lack a cordon
+            self._write_twice(self._state, state)
 
     def repartitioning(self) -> AbstractContextManager[None]:
         busy = "another re-partition is running on this node; wait for it to end"
         return files.locked(self.folder / "mig.lock", busy)
 
     def read_memory(self) -> Memory:
-        return files.read(self.folder / "memory.json", Memory) or Memory()
+        return self._read(self._memory, Memory(health=Health(forgotten=True))) or Memory()
 
-    def write_memory(self, memory: Memory) -> None:
-        files.write(self.folder / "memory.json", memory)
+    def write_memory(self, memory: Memory, with_spare: bool = True) -> None:
+        (self._write_twice if with_spare else files.write)(self._memory, memory)
 
     def read_status(self) -> Status | None:
         """None unless the plugin is running."""

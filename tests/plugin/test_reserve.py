@@ -56,7 +56,6 @@ def test_a_missing_node_is_made_with_nvidia_modprobe(simulate, launch):
     node = gpus.root / "dev/nvidia-uvm"
     node.unlink()
     modprobe = gpus.root / "usr/bin/nvidia-modprobe"
-    modprobe.parent.mkdir(parents=True)
     modprobe.write_text(f'#!/bin/sh\n[ "$1" = -u ] && : >{node}\n')
     modprobe.chmod(0o755)
     reservation = launch(gpus, device_delivery="nodes").reserve(gpus.uuid(0))

@@ -91,7 +91,8 @@ class TestCluster(Cluster):
         return {name for name, each in self.instances(client).items() if each["Healthy"]}
 
     def wait_for_healthy(self, client, ids):
-        wait_until(f"the servers to offer exactly {ids}", lambda: self.healthy(client) == set(ids))
+        ids = set(ids)
+        wait_until(f"the servers to offer exactly {ids}", lambda: self.healthy(client) == ids)
 
     def wait_for_status(self, client, text, *flags):
         def status():

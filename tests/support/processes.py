@@ -16,7 +16,7 @@ def nomad_gpu(*arguments, env=None, status=0, stdin=""):
         command, env={**os.environ, **(env or {})}, input=stdin, capture_output=True, text=True
     )
     assert "Traceback" not in result.stderr, result.stderr
-    assert result.returncode == status, result.stdout + result.stderr
+    assert status in (None, result.returncode), result.stdout + result.stderr
     return result
 
 

@@ -38,6 +38,8 @@ def test_go_durations(text, seconds):
         ({"share": {"replicas": 49, "mps": True}}, "at most 48 clients"),
         ({"share": {"memory_unit": 1024}}, 'such as "1GiB"'),
         ({"share": {"replicas": 2, "match": []}}, "left out for all"),
+        ({"health": {"ignore_xids": [48], "fatal_xids": ["48"]}}, "Xid 48 is in health.ignore"),
+        ({"health": {"fatal_xids": 48}}, "must be a list of numbers"),
         ({"ignore_gpu_ids": []}, 'did you mean "ignored_gpu_ids"'),
     ],
 )

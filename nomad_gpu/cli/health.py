@@ -1,0 +1,106 @@
+"""nomad-gpu health, and health clear"""
+
+from typing import Any
+
+import click
+
+from nomad_gpu.cli.context import Node, json_option, pass_node
+from nomad_gpu.cli.options import gpus_argument
+from nomad_gpu.cli.output import print_json, say, warn
+from nomad_gpu.core.records import Memory
+from nomad_gpu.core.selection import select
+from nomad_gpu.core.survey import Card
+from nomad_gpu.model import Device
+from nomad_gpu.ops import faults
+from nomad_gpu.text import plural, timestamp
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def health(ctx: click.Context, as_json: bool) -> None:
+    """Show each GPU's faults, with their remedies. Exits 1 if there is any.
+
+    \b
+    Examples:
+      nomad-gpu health
+      nomad-gpu health clear 2     # after a reset that left no evidence
+    """
+    if ctx.invoked_subcommand:
+        return
+    node: Node = ctx.obj
+    memory, strays = faults.present(node.site)
+    gpus = [_describe(card, memory) for card in memory.cards]
+    if as_json:
+        print_json({"on_fault": node.config.health.on_fault, "gpus": gpus, "warnings": strays})
+    else:
+        for gpu in gpus:
+            _show(gpu)
+        for stray in strays:
+            warn(stray)
+        if memory.health.faults and node.config.health.on_fault == "report":
+            warn('faulty GPUs stay in service, because on_fault = "report"')
+    if strays or not all(gpu["healthy"] for gpu in gpus):
+        raise SystemExit(1)
+
+
+def _describe(card: Card, memory: Memory) -> dict[str, Any]:
+    gpu, found = card.gpu, memory.health.of(card.gpu)
+    return {
+        "index": gpu.index,
+        "uuid": gpu.uuid,
+        "name": Device(gpu).name,
+        "healthy": not (found or card.problem),
+        "unreadable": None if card.silent else card.problem,
+        "faults": [
+            {
+                "signal": fault.signal,
+                "reason": fault.reason,
+                "since": timestamp(fault.since),
+                "devices": [device.selector for device in gpu.devices if fault.covers(device)],
+                "remedy": fault.advice(gpu)[0],
+                "clears": fault.advice(gpu)[1],
+                "held_until": fault.probation_until and timestamp(fault.probation_until),
+            }
+            for fault in found
+        ],
+    }
+
+
+def _show(gpu: dict[str, Any]) -> None:
+    word = "healthy" if gpu["healthy"] else "FAULTY" if gpu["faults"] else "unknown"
+    say(f"GPU {gpu['index']}  {gpu['name']}  {word}", "" if gpu["healthy"] else "bold red")
+    if gpu["unreadable"]:
+        say(f"  Cannot be read: {gpu['unreadable']}")
+    for fault in gpu["faults"]:
+        say(f"  {fault['reason']}")
+        say(f"    Since:  {fault['since']}, on {', '.join(fault['devices']) or 'no device'}")
+        if fault["held_until"]:
+            say(f"    It is well now, but has flapped, so it returns at {fault['held_until']}")
+        else:
+            say(f"    Remedy: {fault['remedy']}")
+            say(f"    Clears: {fault['clears']}")
+
+
+@health.command()
+@gpus_argument
+@pass_node
+def clear(node: Node, gpus: tuple[str, ...]) -> None:
+    """Forget the faults of a GPU (index, UUID or all). Exits 1 if the driver still reports one."""
+    memory = node.site.known()
+    chosen = select(memory.gpus, gpus)
+    after = faults.clear(node.site, memory, chosen)
+    for gpu in chosen:
+        had, left = memory.health.of(gpu), after.health.of(gpu)
+        for fault in left:
+            warn(f"GPU {gpu.index} still has this: {fault}")
+        if left and node.site.store.read_state().is_released(gpu.uuid):
+            warn(f"GPU {gpu.index} is drained, and is read again only after uncordon")
+        if not left:
+            say(
+                f"Cleared {plural(len(had), 'fault')} of GPU {gpu.index}."
+                if had
+                else f"GPU {gpu.index} had no fault."
+            )
+    if any(after.health.of(gpu) for gpu in chosen):
+        raise SystemExit(1)

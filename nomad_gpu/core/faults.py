@@ -1,0 +1,116 @@
+"""Faults, what each covers, and what puts it right. These are stored, like records.py."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from nomad_gpu.model import Device, Epoch, Gpu
+
+SILENCE = "silence"
+FORGOTTEN = "forgotten"
+
+
+class Remedy(Enum):
+    RESET = "reset"
+    REBOOT = "reboot"
+    REPLACE = "replace"
+    INSPECT = "inspect"
+    FABRIC = "fabric"
+    WAIT = "wait"
+    REVIEW = "review"
+
+
+_BY_RESET = "on evidence of a reset, a driver reload or reboot, or `nomad-gpu health clear {0}`"
+_BY_DRIVER = "when the driver stops reporting it"
+# In brief, in full, and when the fault clears. {0} is the GPU's index.
+_ADVICE = {
+    Remedy.RESET: (
+        "needs a reset",
+        "nomad-gpu drain {0} && nvidia-smi -r -i {0} && nomad-gpu uncordon {0}",
+        _BY_RESET,
+    ),
+    Remedy.REBOOT: ("needs a reboot", "drain the node, and reboot it", _BY_RESET),
+    Remedy.REPLACE: (
+        "needs replacing",
+        "run NVIDIA's field diagnostic, and replace it",
+        _BY_DRIVER,
+    ),
+    Remedy.INSPECT: ("needs inspection", "see dmesg, and check its cables and software", _BY_RESET),
+    Remedy.FABRIC: ("check the fabric", "check nvidia-fabricmanager and nvidia-imex", _BY_DRIVER),
+    Remedy.WAIT: (
+        "returns when it answers",
+        "see dmesg; if it stays so, reboot",
+        "when it answers",
+    ),
+    Remedy.REVIEW: (
+        "run `nomad-gpu health`",
+        "look for faults in `nomad-gpu history` and dmesg",
+        "on a driver reload or reboot, or `nomad-gpu health clear {0}`",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    gpu: str
+    signal: str
+    reason: str
+    remedy: Remedy
+    since: float
+    epoch: Epoch
+    gpu_instance_id: int | None = None
+    probation_until: float | None = None  # the signal is gone, but it has flapped
+
+    @property
+    def key(self) -> str:
+        return f"{self.gpu}/{self.gpu_instance_id}/{self.signal}"
+
+    def covers(self, device: Device) -> bool:
+        """A fault outlives its instance: the hardware could be in any successor."""
+        present = {mig.gpu_instance_id for mig in device.gpu.mig_devices}
+        if self.gpu != device.gpu.uuid:
+            return False
+        if (
+            device.mig is None
+            or self.gpu_instance_id is None
+            or self.gpu_instance_id not in present
+        ):
+            return True
+        return device.mig.gpu_instance_id == self.gpu_instance_id
+
+    def advice(self, gpu: Gpu) -> tuple[str, str]:
+        """What to do, and when the fault clears."""
+        _, action, clears = _ADVICE[self.remedy]
+        return action.format(gpu.index), clears.format(gpu.index)
+
+    def __str__(self) -> str:
+        brief = (
+            "it has flapped, so is held out a while"
+            if self.probation_until
+            else _ADVICE[self.remedy][0]
+        )
+        return f"{self.reason} ({brief})"
+
+
+@dataclass(frozen=True)
+class Chart:
+    """One GPU's past."""
+
+    errors_seen: int = 0  # uncorrectable ones that are accounted for
+    explained_until: float = 0.0  # a rise in that count before then belongs to a known event
+    relapses: int = 0
+    recovered_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class Health:
+    faults: tuple[Fault, ...] = ()
+    charts: dict[str, Chart] = field(default_factory=dict)
+    forgotten: bool = False  # the stored faults could not be read
+
+    def of(self, gpu: Gpu) -> list[Fault]:
+        return [fault for fault in self.faults if fault.gpu == gpu.uuid]
+
+    def awaits_reset(self, gpu: Gpu) -> bool:
+        """Whether all of it is out of service until a reset, which an open handle would block."""
+        resets = [fault for fault in self.of(gpu) if fault.remedy is Remedy.RESET]
+        return bool(resets) and all(any(f.covers(d) for f in resets) for d in gpu.devices)

@@ -1,0 +1,45 @@
+"""With on_fault = "evict", drains faulty devices: each fault in its own thread."""
+
+import threading
+import time
+from collections import defaultdict
+
+from nomad_gpu.core.faults import Fault
+from nomad_gpu.core.health import to_evacuate
+from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.ops.link import Link
+from nomad_gpu.ops.monitor import Monitor
+from nomad_gpu.ops.mover import Mover
+from nomad_gpu.ops.site import Site
+
+_RETRY = 5.0
+
+
+class Evacuator:
+    def __init__(self, site: Site, monitor: Monitor, link: Link) -> None:
+        self._site, self._monitor, self._link = site, monitor, link
+        self._under_way: set[str] = set()
+
+    def _due(self) -> dict[str, Fault]:
+        return to_evacuate(self._monitor.snapshot.memory, self._site.config.health, time.time())
+
+    def step(self) -> None:
+        node, allocations = self._link.node, self._link.current
+        if node is None or allocations is None:
+            return
+        by_fault = defaultdict(set)
+        for uuid, fault in self._due().items():
+            if uuid not in self._under_way:
+                by_fault[fault].add(uuid)
+        for fault, uuids in by_fault.items():
+            if any(each.stoppable and each.uses(uuids) for each in allocations):
+                self._under_way.update(uuids)
+                threading.Thread(target=self._move, args=[node, fault, uuids], daemon=True).start()
+
+    def _move(self, node: NomadNode, fault: Fault, uuids: set[str]) -> None:
+        with self._monitor.notices.attempt(f"cannot move the allocations off {fault.gpu}"):
+            reason, seconds = f"fault: {fault.reason}", self._site.config.drain_deadline
+            mover = Mover(self._site, node, uuids, reason, seconds)
+            mover.run(still_wanted=lambda: uuids <= self._due().keys())
+        time.sleep(_RETRY)
+        self._under_way.difference_update(uuids)

@@ -1,0 +1,56 @@
+"""Keeps the stored faults up to date, and says what changed."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nomad_gpu.config.health import HealthPolicy
+from nomad_gpu.core import xids
+from nomad_gpu.core.health import assess
+from nomad_gpu.model import Event, EventType
+from nomad_gpu.ops.keeper import Keeper
+
+log = logging.getLogger(__name__)
+
+_REPEAT_PERIOD = 60.0  # a crashing program can raise the same Xid many times a second
+
+
+class Medic:
+    def __init__(self, policy: HealthPolicy, keeper: Keeper) -> None:
+        self._policy, self._keeper = policy, keeper
+        self._inputs: object = None
+        self._logged_at: dict[tuple[str, int], float] = {}
+
+    def step(self, events: Sequence[Event]) -> None:
+        memory, state = self._keeper.memory, self._keeper.state
+        timed = any(fault.probation_until for fault in memory.health.faults)
+        inputs = (memory.cards, state.cleared)
+        if not (events or timed or inputs != self._inputs):
+            return
+        outcome = assess(memory, events, state, self._policy, time.time())
+        self._keeper.remember(lambda now: replace(now, health=outcome.health))
+        self._inputs = inputs
+        gpus, record = {gpu.uuid: gpu for gpu in memory.gpus}, self._keeper.store.history.record
+        for fault, evidence in outcome.cleared:
+            reason = f"{fault.reason}: {evidence}"
+            record("fault-cleared", f"GPU {gpus[fault.gpu].index}", reason, gpu=fault.gpu)
+        for fault in outcome.raised:
+            gpu = gpus[fault.gpu]
+            scope = ",".join(device.uuid for device in gpu.devices if fault.covers(device))
+            reason = f"{fault.reason}. Remedy: {fault.advice(gpu)[0]}"
+            if self._policy.on_fault == "report":
+                reason += '. It stays in service, as on_fault = "report"'
+            record("fault", f"GPU {gpu.index}", reason, logging.ERROR, gpu=gpu.uuid, devices=scope)
+        for event in events:
+            if event.type == EventType.XID and event.gpu in gpus:
+                self._log_xid(gpus[event.gpu].index, event)
+
+    def _log_xid(self, index: int, event: Event) -> None:
+        remedy, meaning = xids.judge(event.data, self._policy)
+        key, now = (event.gpu, event.data), time.monotonic()
+        if not remedy and now >= self._logged_at.get(key, -_REPEAT_PERIOD) + _REPEAT_PERIOD:
+            self._logged_at[key] = now
+            log.warning(
+                "Xid %d on GPU %d takes nothing out of service: %s", event.data, index, meaning
+            )

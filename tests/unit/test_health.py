@@ -1,0 +1,83 @@
+import pytest
+
+from nomad_gpu.config.health import HealthPolicy
+from nomad_gpu.core import xids
+from nomad_gpu.core.faults import Health
+from nomad_gpu.core.health import assess, to_evacuate
+from nomad_gpu.core.records import Memory, State
+from nomad_gpu.core.survey import Card
+from nomad_gpu.model import Event, EventType, Gpu, MigDevice, Vitals
+
+POLICY = HealthPolicy()
+
+
+def card(silent=False, instances=(), persistence=True, **vitals):
+    migs = tuple(MigDevice(f"MIG-{n}", n, gpu_instance_id=n) for n in instances)
+    gpu = Gpu(
+        "GPU-0",
+        0,
+        persistence=persistence,
+        mig_enabled=bool(migs),
+        mig_devices=migs,
+        vitals=Vitals(**vitals),
+    )
+    return Card(gpu, "hung" if silent else None, silent=silent)
+
+
+def after(health, card, *xids, now=0.0, instance=None):
+    events = [Event("GPU-0", EventType.XID, xid, instance) for xid in xids]
+    return assess(Memory((card,), health=health), events, State(), POLICY, now).health
+
+
+def test_the_xid_table_and_its_overrides():
+    faults = {xid for xid in range(1000) if xids.judge(xid, POLICY)[0]}
+    assert faults >= {48, 64, 74, 79, 95, 109, 119, 120}
+    assert not faults & {13, 31, 43, 45, 63, 92, 94, 154, 999}
+    policy = HealthPolicy(ignore_xids=(109,), fatal_xids=(13,))
+    assert (bool(xids.judge(109, policy)[0]), bool(xids.judge(13, policy)[0])) == (False, True)
+
+
+def test_flapping_is_held_out_longer_each_time_and_forgotten_after_an_hour():
+    health, now, waits = Health(), 1.0, []
+    for calm in (5, 5, 5, 5, 4000):
+        now += calm
+        health, back = after(health, card(silent=True), now=now), now
+        while (health := after(health, card(), now=now)).faults:
+            now += 1
+        waits.append(now - back)
+    assert waits == [0, 30, 60, 120, 0]
+
+
+@pytest.mark.parametrize(
+    ("during", "later", "cleared"),
+    [
+        (card(recovery_action=1), card(recovery_action=0), True),
+        (card(recovery_action=1), card(), False),
+        (card(recovery_action=3), card(recovery_action=0), False),
+        (card(recovery_action=0), card(recovery_action=0), False),
+        (card(uncorrectable_errors=2), card(uncorrectable_errors=0), True),
+        (card(uncorrectable_errors=2), card(uncorrectable_errors=0, persistence=False), False),
+        (card(silent=True), card(), False),
+    ],
+)
+def test_what_counts_as_evidence_of_a_reset(during, later, cleared):
+    health = after(after(Health(), during, 119), later, now=100)
+    assert ("xid 119" not in [fault.signal for fault in health.faults]) == cleared
+
+
+def test_a_gpu_that_fell_off_the_bus_returns_when_it_answers():
+    assert not after(after(Health(), card(silent=True), 79), card()).faults
+
+
+def test_an_instance_s_fault_stays_its_own_and_outlives_it():
+    halves = card(instances=(1, 2), uncorrectable_errors=1)
+    (fault,) = after(Health(), halves, 95, instance=1).faults
+    assert [fault.covers(device) for device in halves.gpu.devices] == [True, False]
+    assert all(map(fault.covers, card(instances=(3, 2)).gpu.devices))
+
+
+def test_a_short_stall_moves_nothing():
+    hung = card(silent=True)
+    memory, evict = Memory((hung,), health=after(Health(), hung)), HealthPolicy("evict")
+    assert [bool(to_evacuate(memory, evict, now)) for now in (5, 31)] == [False, True]
+    assert not to_evacuate(memory, POLICY, 31)

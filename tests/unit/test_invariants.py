@@ -1,0 +1,219 @@
+"""Random faults, MIG switches, cordons, config changes and restarts, through the pure rules."""
+
+import os
+from dataclasses import dataclass, field, replace
+
+import msgspec
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from nomad_gpu.config import parse_config
+from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.eviction import stranded
+from nomad_gpu.core.health import assess, to_evacuate
+from nomad_gpu.core.inventory import build_inventory
+from nomad_gpu.core.records import Cordon, Memory, State
+from nomad_gpu.core.schemes import scheme_in
+from nomad_gpu.core.succession import with_config, with_holders
+from nomad_gpu.core.survey import survey
+from nomad_gpu.model import Epoch, Event, EventType, Gpu, MigDevice, Scan, Vitals
+
+INDEXES = st.integers(0, 2)
+LAYOUTS = st.sampled_from([None, (), ("3g.20gb", "3g.20gb"), ("4g.20gb", "3g.20gb"), ("1g.5gb",)])
+SHARES = st.sampled_from(
+    [[], [{"replicas": 2}], [{"memory_unit": "8GiB"}], [{"match": ["3g.*", "0"], "replicas": 3}]]
+)
+
+
+@dataclass
+class Hardware:
+    """The truth about one GPU, which the rules see only through scans and events."""
+
+    index: int
+    layout: tuple | None = None
+    trouble: str = ""  # "lost", or "unreadable" for a scan that merely fails
+    recovery_action: int = 0
+    errors: int = 0
+    broken: set = field(default_factory=set)  # device UUIDs; None is the whole card
+
+    def read(self):
+        migs = tuple(
+            MigDevice(
+                f"MIG-{self.index}-{slot}", slot, f"A MIG {name}", name, slot, memory_mib=20000
+            )
+            for slot, name in enumerate(self.layout or ())
+        )
+        return Gpu(
+            f"GPU-{self.index}",
+            self.index,
+            "A",
+            memory_mib=40000,
+            persistence=True,
+            mig_enabled=self.layout is not None,
+            mig_devices=migs,
+            vitals=Vitals(self.recovery_action, self.errors),
+        )
+
+    def is_faulty(self, uuid):
+        return self.trouble == "lost" or self.recovery_action or self.broken & {None, uuid}
+
+
+class Node(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.gpus = [Hardware(index) for index in range(3)]
+        self.memory, self.state, self.config = Memory(), State(), parse_config({})
+        self.outage, self.boots, self.now = None, 0, 1.0
+        self.allocations, self.harmed, self.placed = [], set(), 0
+        self.step()
+
+    def step(self, *events, seconds=20):
+        """What the monitor and the steward do between them."""
+        self.now += seconds
+        failures = {gpu.index: gpu.trouble for gpu in self.gpus if gpu.trouble}
+        scan = Scan(outage=self.outage)
+        if not self.outage:
+            read = tuple(gpu.read() for gpu in self.gpus if not gpu.trouble)
+            lost = frozenset(index for index, why in failures.items() if why == "lost")
+            scan = Scan(read, failures, silent=lost, epoch=Epoch(str(self.boots)))
+        memory = self.memory.with_cards(survey(self.memory.cards, scan, self.now))
+        health = assess(memory, events, self.state, self.config.health, self.now).health
+        memory = with_config(replace(memory, health=health), self.state, self.config, self.now)
+        self.before_api = build_inventory(memory, self.config, self.state)
+        self.memory = with_holders(memory, self.config, self.allocations, True, self.now)
+        self.inventory = build_inventory(self.memory, self.config, self.state)
+
+        complete = not (self.outage or failures)
+        stopped = set(stranded(self.allocations, self.memory, self.state, self.config, complete))
+        faulty = to_evacuate(self.memory, self.config.health, self.now)
+        stopped |= {each.id for each in self.allocations if each.uses(faulty)}
+        assert stopped <= self.harmed, "an allocation on an intact device was stopped"
+        self.allocations = [each for each in self.allocations if each.id not in stopped]
+
+    def harm(self, uuids):
+        self.harmed |= {each.id for each in self.allocations if each.uses(uuids)}
+
+    def harm_all_of(self, index):
+        self.harm({f"GPU-{index}", f"MIG-{index}-0", f"MIG-{index}-1"})
+
+    def is_watched(self, index):
+        return not (self.outage or self.gpus[index].trouble)
+
+    @rule(pick=st.integers(0, 100))
+    def place(self, pick):
+        taken = {grant for each in self.allocations for grant in each.grants}
+        if free := sorted(self.inventory.schedulable - taken, key=str):
+            self.placed += 1
+            grants = (free[pick % len(free)],)
+            self.allocations.append(
+                Allocation(str(self.placed), "ns", "j", "g", "n", grants=grants)
+            )
+
+    @precondition(lambda self: self.allocations)
+    @rule()
+    def finish(self):
+        self.allocations.pop(0)
+        self.step()
+
+    @rule(index=INDEXES, layout=LAYOUTS)
+    def switch(self, index, layout):
+        gpu = self.gpus[index]
+        before = {(device.uuid, device.name) for device in gpu.read().devices}
+        gpu.layout = layout
+        gone = {uuid for uuid, _ in before - {(d.uuid, d.name) for d in gpu.read().devices}}
+        self.harm(gone)
+        if gpu.broken - {None}:
+            self.harm_all_of(index)  # the bad part may now be in any instance
+        self.step()
+
+    @rule(index=INDEXES, xid=st.sampled_from([13, 94, 48, 119]), on_instance=st.booleans())
+    def xid(self, index, xid, on_instance):
+        gpu = self.gpus[index]
+        if self.is_watched(index):
+            instance = 0 if on_instance and gpu.layout else None
+            gpu.errors += xid in (48, 94)
+            if xid in (48, 119):
+                gpu.broken.add(None if instance is None else f"MIG-{index}-0")
+                self.harm_all_of(index) if instance is None else self.harm(gpu.broken)
+            self.step(Event(f"GPU-{index}", EventType.XID, xid, instance))
+
+    @rule(index=INDEXES)
+    def ask_for_reset(self, index):
+        self.gpus[index].recovery_action = 1
+        self.harm_all_of(index)
+        self.step()
+
+    @rule(index=INDEXES, trouble=st.sampled_from(["", "", "lost", "unreadable"]))
+    def trouble(self, index, trouble):
+        self.gpus[index].trouble = trouble
+        if trouble == "lost":
+            self.harm_all_of(index)
+        self.step()
+
+    @rule(outage=st.sampled_from([None, None, "no driver"]))
+    def driver(self, outage):
+        self.outage = outage
+        self.step()
+
+    @rule(index=INDEXES)
+    def toggle_cordon(self, index):
+        if not self.state.cordons.pop(f"GPU-{index}", None):
+            self.state.cordons[f"GPU-{index}"] = Cordon("why", self.now)
+        self.step()
+
+    @rule(share=SHARES, on_fault=st.sampled_from(["cordon", "evict"]), ignored=st.booleans())
+    def restart(self, share, on_fault, ignored):
+        self.memory = msgspec.json.decode(msgspec.json.encode(self.memory), type=Memory)
+        self.config = parse_config(
+            {
+                "share": share,
+                "health": {"on_fault": on_fault},
+                "ignored_gpu_ids": ["GPU-2"] * ignored,
+            }
+        )
+        self.step()
+
+    @rule()
+    def reboot(self):
+        self.boots += 1
+        self.allocations = []
+        self.gpus = [Hardware(gpu.index) for gpu in self.gpus]
+        self.step()
+
+    @invariant()
+    def nothing_unfit_is_offered(self):
+        for inventory in (self.before_api, self.inventory):
+            offered = {offer.device.uuid for offer in inventory.offers.values()}
+            for offer in inventory.offers.values():
+                device = offer.device
+                assert not (device.mig and device.gpu.uuid in offered)
+                if not offer.hold:
+                    gpu = self.gpus[device.gpu.index]
+                    assert not gpu.is_faulty(device.uuid)
+                    assert device.gpu.uuid not in self.state.cordons
+                    assert device.uuid in [each.uuid for each in gpu.read().devices]
+                    held = [g for a in self.allocations for g in a.grants if g.uuid == device.uuid]
+                    assert all(scheme_in(grant.id) == offer.scheme for grant in held)
+
+    def teardown(self):
+        """Once the faults end, everything returns."""
+        self.gpus = [Hardware(gpu.index, gpu.layout) for gpu in self.gpus]
+        self.outage, self.allocations = None, []
+        sticky = [f for f in self.memory.health.faults if f.signal.startswith(("xid", "ecc"))]
+        self.state = State(cleared={fault.key: fault.since for fault in sticky})
+        self.step()
+        self.step(seconds=3601)
+        assert [offer.hold for offer in self.inventory.offers.values() if offer.hold] == []
+        present = [
+            gpu.read() for gpu in self.gpus if f"GPU-{gpu.index}" not in self.config.ignored_gpu_ids
+        ]
+        assert {grant.uuid for grant in self.inventory.schedulable} == {
+            device.uuid for gpu in present for device in gpu.devices
+        }
+
+
+TestNode = Node.TestCase
+TestNode.settings = settings(
+    max_examples=int(os.environ.get("EXAMPLES", 100)), stateful_step_count=40
+)
