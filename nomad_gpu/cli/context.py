@@ -1,14 +1,19 @@
 """What every command knows of the node: the agent's configuration, read when first needed."""
 
+import os
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import click
 
 from nomad_gpu.cli.output import say
-from nomad_gpu.config import Config
+from nomad_gpu.config import Config, NomadAccess
+from nomad_gpu.errors import ConfigError
 from nomad_gpu.nomad import plugin_config
 from nomad_gpu.nomad.agent_config import AgentConfig, PluginBlock, read_agent_config
+from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.ops.site import Site
 
 DEFAULT_CONFIG = Path("/etc/nomad.d")
@@ -36,6 +41,20 @@ class Node:
     @cached_property
     def site(self) -> Site:
         return Site(self.config, report=say)
+
+    @cached_property
+    def cluster(self) -> NomadHttp:
+        """For questions about the whole cluster, where the user's own variables come first."""
+        access = NomadAccess()
+        with suppress(ConfigError):  # a job's author need not be able to read the agent's config
+            access = self.config.nomad
+        # The plugin's token and key go only to the plugin's address.
+        if os.environ.get("NOMAD_ADDR", "").rstrip("/") not in ("", NomadHttp(access, {}).address):
+            access = NomadAccess()
+        if os.environ.get("NOMAD_TOKEN") or not os.access(access.token_file, os.R_OK):
+            access = replace(access, token_file="")
+        fix = "set NOMAD_TOKEN to one that may read nodes and jobs, and has parse-job for job files"
+        return NomadHttp(access, token_fix=fix)
 
 
 pass_node = click.make_pass_decorator(Node)

@@ -51,6 +51,8 @@ def uncordon(node: Node, gpus: tuple[str, ...]) -> None:
     for gpu in chosen:
         changed = gpu in lifted or gpu in opened
         say(f"Uncordoned GPU {gpu.index}." if changed else f"GPU {gpu.index} was not cordoned.")
+        for fault in memory.health.of(gpu):
+            warn(f"GPU {gpu.index} has a fault on record: {fault}. See `nomad-gpu health`")
     for device, names in holders.items():
         warn(f"the new sharing of GPU {device.selector} still waits for {', '.join(names)} to end")
 

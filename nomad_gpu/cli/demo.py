@@ -24,6 +24,10 @@ def demo(keep: bool) -> None:
 
     Needs no GPU and no root. Nothing listens beyond 127.0.0.1, and nothing is left behind.
     Do not run it as root on a working Nomad client: agents on one host share their cgroups.
+
+    \b
+    Example:
+      nomad-gpu demo --keep
     """
     with _cleaned_up(find_nomad(say)) as cluster:
         story = Demo(cluster)

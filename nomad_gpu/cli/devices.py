@@ -1,72 +1,126 @@
 """nomad-gpu devices"""
 
+from dataclasses import asdict
+from itertools import groupby
 from typing import Any
 
 import click
 
 from nomad_gpu.cli.context import Node, json_option, pass_node
 from nomad_gpu.cli.output import print_json, say, warn
-from nomad_gpu.config import Config
-from nomad_gpu.core.availability import hold_on
+from nomad_gpu.cli.picture import Picture
+from nomad_gpu.core.cluster import Capacity, capacities
+from nomad_gpu.core.inventory import VENDOR
 from nomad_gpu.core.reservation import docker_string
-from nomad_gpu.core.schemes import is_ignored
 from nomad_gpu.core.survey import Card
 from nomad_gpu.model import Device
-from nomad_gpu.ops.overview import Overview, overview
+from nomad_gpu.nomad.access import hidden_allocations
+from nomad_gpu.nomad.cluster import read_hosts
+from nomad_gpu.ops.overview import Observer
+from nomad_gpu.text import printable
 
 
 @click.command()
+@click.option("--cluster", is_flag=True, help="Sum free and used capacity over all nodes.")
 @json_option
 @pass_node
-def devices(node: Node, as_json: bool) -> None:
-    """Show each GPU with its MIG instances, UUIDs, memory and Docker strings."""
-    now = overview(node.site)
-    gpus = [_describe(card, now, node.config) for card in now.memory.cards]
+def devices(node: Node, cluster: bool, as_json: bool) -> None:
+    """Show each GPU: its slices, memory, health, ids, and who holds it.
+
+    \b
+    Examples:
+      nomad-gpu devices
+      nomad-gpu devices --cluster
+      nomad-gpu devices --json | jq -r '.gpus[].devices[].uuid'
+    """
+    if cluster:
+        _show_cluster(node, as_json)
+    else:
+        show_once(node, as_json, with_ids=True)
+
+
+def show_once(node: Node, as_json: bool, with_ids: bool) -> None:
+    picture = Picture(now := Observer(node.site).look())
     notes = now.problems + now.warnings
     if as_json:
+        gpus = [_describe(card, picture) for card in now.memory.cards]
         print_json({"gpus": gpus, "warnings": notes})
     else:
-        for gpu in gpus:
-            _show(gpu)
-        for note in notes + ([] if gpus else ["the driver lists no usable GPU"]):
+        for line in picture.full(with_ids):
+            say(line)
+        for note in notes + ([] if now.memory.cards else ["the driver lists no usable GPU"]):
             warn(note)
     if now.problems:
         raise SystemExit(1)
 
 
-def _describe(card: Card, now: Overview, config: Config) -> dict[str, Any]:
-    gpu, cordon = card.gpu, now.state.cordons.get(card.gpu.uuid)
+def _describe(card: Card, picture: Picture) -> dict[str, Any]:
+    gpu, cordon = card.gpu, picture.now.state.cordons.get(card.gpu.uuid)
     return {
         "index": gpu.index,
         "uuid": gpu.uuid,
         "name": Device(gpu).name,
+        "status": picture.status(card).lower(),
         "memory_mib": gpu.memory_mib,
         "pci_bus_id": gpu.pci_bus_id,
         "mig": gpu.mig_enabled,
         "cordon": cordon and {"reason": cordon.reason, "drained": cordon.released},
-        "devices": [
-            {
-                "uuid": device.uuid,
-                "name": device.name,
-                "mig_profile": device.profile,
-                "memory_mib": device.memory_mib,
-                "docker_device": docker_string([device]),
-                "ignored": is_ignored(device, config),
-                "unavailable": (hold := hold_on(card, device, now.memory, now.state, config))
-                and hold.reason,
-            }
-            for device in gpu.devices
-        ],
+        "devices": [_describe_device(device, picture) for device in gpu.devices],
     }
 
 
-def _show(gpu: dict[str, Any]) -> None:
-    mode = f"  MIG on  {gpu['uuid']}" if gpu["mig"] else ""
-    say(f"GPU {gpu['index']}  {gpu['name']}{mode}", "bold")
-    for reason in dict.fromkeys(device["unavailable"] for device in gpu["devices"]):
-        if reason:
-            say(f"  Out of service: {reason}", "red")
-    for device in gpu["devices"]:
-        memory = f"{device['memory_mib'] or '?'} MiB"
-        line = f"  {device['docker_device']:<10} {device['mig_profile'] or 'whole':<10}"
-        say(f"{line} {memory:>10}  {device['uuid']}{'  ignored' if device['ignored'] else ''}")
+def _describe_device(device: Device, picture: Picture) -> dict[str, Any]:
+    offers = picture.offers[device.uuid]
+    holders = [
+        {
+            "id": usage.allocation.id,
+            "namespace": usage.allocation.namespace,
+            "job": usage.allocation.job,
+            "name": usage.allocation.name,
+            "device_ids": usage.ids,
+            "used_mib": usage.budget_mib and usage.used_mib,
+            "budget_mib": usage.budget_mib,
+        }
+        for usage in picture.usages[device.uuid]
+    ]
+    return {
+        "uuid": device.uuid,
+        "name": device.name,
+        "mig_profile": device.profile,
+        "memory_mib": device.memory_mib,
+        "docker_device": docker_string([device]),
+        "ignored": not offers,
+        "unavailable": offers[0].unavailable if offers else None,
+        "type": offers[0].scheme.type if offers else None,
+        "ids": len(offers),
+        "readings": asdict(picture.readings(device)),
+        "allocations": None if picture.now.usages is None else holders,
+    }
+
+
+def _show_cluster(node: Node, as_json: bool) -> None:
+    rows, notes = capacities(read_hosts(node.cluster)), hidden_allocations(node.cluster)
+    if as_json:
+        print_json({"capacity": list(map(asdict, rows)), "warnings": notes})
+        return
+    width = max([30, *(len(row.name) + 2 for row in rows)])
+    for (kind, unit), members in groupby(rows, lambda row: (row.type, row.unit)):
+        title = f"{VENDOR}/{kind}, in {unit.replace('MiB', 'GiB')}"
+        say(_line(title, width, "NODES", "TOTAL", "USED", "FREE", "OUT"), "bold")
+        for row in members:
+            say(_line(f"  {printable(row.name)}", width, row.nodes, *_amounts(row)))
+    if any(row.out_of_service for row in rows):
+        say("OUT is cordoned, faulty, or on a node that takes no work.")
+    for note in notes + ([] if rows else ["no node offers an NVIDIA GPU"]):
+        warn(note)
+
+
+def _amounts(row: Capacity) -> list[str]:
+    parts = (row.used, row.free, row.out_of_service)
+    scale = 1024 if row.unit == "MiB" else 1
+    return [f"{round(amount / scale, 1):g}" for amount in (sum(parts), *parts)]
+
+
+def _line(name: str, width: int, *cells: object) -> str:
+    gap = 7 if width <= 45 else 6
+    return f"{name:<{width}}" + "".join(f" {cell:>{gap - 1}}" for cell in cells)

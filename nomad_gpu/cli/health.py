@@ -86,7 +86,12 @@ def _show(gpu: dict[str, Any]) -> None:
 @gpus_argument
 @pass_node
 def clear(node: Node, gpus: tuple[str, ...]) -> None:
-    """Forget the faults of a GPU (index, UUID or all). Exits 1 if the driver still reports one."""
+    """Forget the faults of a GPU (index, UUID or all). Exits 1 if the driver still reports one.
+
+    \b
+    Example:
+      nomad-gpu health clear 2
+    """
     memory = node.site.known()
     chosen = select(memory.gpus, gpus)
     after = faults.clear(node.site, memory, chosen)

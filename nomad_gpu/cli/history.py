@@ -14,7 +14,12 @@ from nomad_gpu.text import timestamp
 @json_option
 @pass_node
 def history(node: Node, last: int | None, as_json: bool) -> None:
-    """Show what was stopped, cordoned or changed here, and why. --json adds the evidence."""
+    """Show what was stopped, cordoned or changed here, and why. --json adds the evidence.
+
+    \b
+    Example:
+      nomad-gpu history --last 20
+    """
     entries = node.site.store.history.entries()[-(last or 0) :]
     if as_json:
         fields = ("action", "subject", "reason", "evidence")

@@ -27,13 +27,22 @@ def _folder(ctx: click.Context, parameter: click.Parameter, folder: str | None) 
     return Path(folder) if folder else None
 
 
-@click.command()
-@click.option(
+plugin_dir_option = click.option(
     "--plugin-dir",
     metavar="DIR",
     callback=_folder,
     help="The agent's plugin_dir.  [default: from --config]",
 )
+
+
+def plugin_dir_of(agent: AgentConfig, given: Path | None) -> Path:
+    if folder := given or agent.plugin_dir:
+        return folder
+    raise click.UsageError("the agent's config names no plugin_dir; give --plugin-dir")
+
+
+@click.command()
+@plugin_dir_option
 @click.option(
     "--name",
     default=launcher.DEFAULT_NAME,
@@ -59,10 +68,7 @@ def install(node: Node, plugin_dir: Path | None, name: str, force: bool) -> None
             raise
         warn(f"{error}. Going on without the agent's config")
         agent, configured = AgentConfig(), False
-    plugin_dir = plugin_dir or agent.plugin_dir
-    if plugin_dir is None:
-        raise click.UsageError("the agent's config names no plugin_dir; give --plugin-dir")
-
+    plugin_dir = plugin_dir_of(agent, plugin_dir)
     result = launcher.install(plugin_dir, name, force)
     if result.saved_copy:
         say(f"Kept the file that was there as {result.saved_copy}")

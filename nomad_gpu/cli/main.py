@@ -7,16 +7,21 @@ import click
 
 from nomad_gpu import __version__
 from nomad_gpu.cli import (
+    completion,
     config,
     cordon,
     demo,
     devices,
+    doctor,
     drain,
+    explain,
     health,
     history,
     install,
     mig,
     policy,
+    top,
+    uninstall,
 )
 from nomad_gpu.cli.context import Node
 from nomad_gpu.errors import NomadGpuError
@@ -34,7 +39,10 @@ class _Commands(click.Group):
             raise click.ClickException("\n  ".join(lines)) from None
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.option(
     "--config",
     "paths",
@@ -49,22 +57,33 @@ class _Commands(click.Group):
 def main(ctx: click.Context, paths: tuple[Path, ...]) -> None:
     """NVIDIA GPUs and MIG instances for Nomad.
 
+    \b
+    Examples:
+      nomad-gpu doctor            # why does Nomad show no GPU?
+      nomad-gpu explain JOB       # why is my job pending?
+      nomad-gpu top               # who is using what?
+
     Exit status: 0 done, 1 failed or found a problem, 2 wrong usage.
     """
     ctx.obj = Node(paths)
 
 
 for _command in (
+    completion.completion,
     config.config,
     cordon.cordon,
     cordon.uncordon,
     demo.demo,
     devices.devices,
+    doctor.doctor,
     drain.drain,
+    explain.explain,
     health.health,
     history.history,
     install.install,
     mig.mig,
     policy.policy,
+    top.top,
+    uninstall.uninstall,
 ):
     main.add_command(_command)

@@ -9,7 +9,8 @@ import click
 import yaml
 
 from nomad_gpu.cli.context import Node, json_option, pass_node
-from nomad_gpu.cli.options import F, pace_from, pace_options
+from nomad_gpu.cli.inputs import read_bytes
+from nomad_gpu.cli.options import F, complete_gpu, pace_from, pace_options
 from nomad_gpu.cli.output import print_json, print_table, say, warn
 from nomad_gpu.cli.plans import plan_as_json, show_plan
 from nomad_gpu.core import parted
@@ -22,7 +23,12 @@ from nomad_gpu.ops.repartition import repartition
 from nomad_gpu.text import printable
 
 _gpu_option = click.option(
-    "--gpu", "gpus", multiple=True, metavar="GPU", help="An index, a UUID or all. Repeatable."
+    "--gpu",
+    "gpus",
+    multiple=True,
+    metavar="GPU",
+    shell_complete=complete_gpu,
+    help="An index, a UUID or all. Repeatable.",
 )
 
 
@@ -62,15 +68,7 @@ def _chooser(
 
 
 def _from_file(node: Node, file: Path, name: str | None, words: Sequence[str]) -> Chooser:
-    try:
-        with file.open("rb") as stream:
-            text = stream.read(parted.LARGEST_FILE + 1)
-    except OSError as error:
-        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
-    if len(text) > parted.LARGEST_FILE:
-        raise ConfigError(
-            f"{file} is over {parted.LARGEST_FILE // 1024} KiB; is it the right file?"
-        )
+    text = read_bytes(file, parted.LARGEST_FILE)
 
     def choose(gpus: Sequence[Gpu]) -> dict[str, Request]:
         usable = [gpu for gpu in select(gpus, words) if gpu.uuid not in node.config.ignored_gpu_ids]
@@ -134,7 +132,12 @@ def _tables(node: Node, gpus: tuple[str, ...]) -> list[MigGpu]:
 @json_option
 @pass_node
 def profiles(node: Node, gpus: tuple[str, ...], as_json: bool) -> None:
-    """List each GPU's profiles: how many fit, and how many more beside its present instances."""
+    """List each GPU's profiles: how many fit, and how many more beside its present instances.
+
+    \b
+    Example:
+      nomad-gpu mig profiles --gpu 0
+    """
     described: list[dict[str, Any]] = [
         {
             "index": table.gpu.index,
@@ -168,7 +171,12 @@ def profiles(node: Node, gpus: tuple[str, ...], as_json: bool) -> None:
 @json_option
 @pass_node
 def export(node: Node, gpus: tuple[str, ...], name: str, as_json: bool) -> None:
-    """Print the present layouts as a mig-parted file."""
+    """Print the present layouts as a mig-parted file.
+
+    \b
+    Example:
+      nomad-gpu mig export --name today > layouts.yaml
+    """
     document = parted.export([table.gpu for table in _tables(node, gpus)], name)
     if as_json:
         print_json(document)

@@ -2,14 +2,17 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import click
 
+from nomad_gpu.cli.context import Node
 from nomad_gpu.cli.output import say
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.errors import RefusedError
+from nomad_gpu.core.selection import ALL
+from nomad_gpu.errors import NomadGpuError, RefusedError
 from nomad_gpu.ops.drain import Pace
 from nomad_gpu.text import parse_duration, plural, printable
 
@@ -31,7 +34,18 @@ def _duration(ctx: click.Context, parameter: click.Parameter, text: str | None) 
         raise click.BadParameter('give a duration with a unit, such as "30s" or "5m"') from None
 
 
-gpus_argument = click.argument("gpus", metavar="GPU...", nargs=-1, required=True)
+def complete_gpu(ctx: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
+    """From the stored state: pressing Tab must not wait for the driver."""
+    words = [ALL]
+    with suppress(NomadGpuError):
+        gpus = Node(ctx.find_root().params.get("paths") or ()).site.store.read_memory().gpus
+        words += [gpu.uuid if begun.startswith("G") else str(gpu.index) for gpu in gpus]
+    return [word for word in words if word.startswith(begun)]
+
+
+gpus_argument = click.argument(
+    "gpus", metavar="GPU...", nargs=-1, required=True, shell_complete=complete_gpu
+)
 reason_option = click.option("--reason", callback=_reason, help="Shown in `nomad node status`.")
 
 

@@ -1,7 +1,10 @@
 """Printing. Text from users and drivers is shown as it is, never read as markup or escapes."""
 
 import json
+import re
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 
 import click
@@ -14,6 +17,29 @@ from nomad_gpu.text import printable
 def say(text: str | Text = "", style: str = "") -> None:
     line = Text(printable(text), style) if isinstance(text, str) else text
     Console(file=sys.stdout, highlight=False).print(line, soft_wrap=True)
+
+
+def wrapped(text: str, indent: int, hang: int = 0, width: int = 0) -> list[str]:
+    """Broken only at spaces outside `commands` and "values", so that those can be copied."""
+    joined = re.sub(r'`[^`]+`|"[^"]{1,70}"', lambda m: m[0].replace(" ", "\0"), printable(text))
+    lines = textwrap.wrap(
+        joined,
+        width or columns(),
+        initial_indent=" " * indent,
+        subsequent_indent=" " * (indent + hang),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return [line.replace("\0", " ") for line in lines]
+
+
+def say_wrapped(text: str, indent: int, hang: int = 0, style: str = "") -> None:
+    for line in wrapped(text, indent, hang):
+        say(line, style)
+
+
+def columns() -> int:
+    return max(shutil.get_terminal_size().columns, 40)
 
 
 def say_lines(text: str) -> None:

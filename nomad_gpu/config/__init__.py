@@ -3,6 +3,7 @@
 Only what is wrong on any hardware is an error here, because an error stops the Nomad agent.
 """
 
+import re
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -20,6 +21,17 @@ def is_http_address(text: str) -> bool:
         return False
 
 
+def host_and_port(text: str) -> tuple[str, int] | None:
+    """Of an address to listen on. With no host, it is every interface."""
+    match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]*)):([0-9]{1,5})", text)
+    if not match or not 0 < int(match[3]) < 65536:
+        return None
+    return match[1] or match[2] or "0.0.0.0", int(match[3])
+
+
+_LISTEN = text_that(
+    'a host and port such as "127.0.0.1:9835"', lambda text: not text or host_and_port(text)
+)
 _PATH = text_that("an absolute path", lambda text: text.startswith("/"))
 _OPTIONAL_PATH = text_that("an absolute path", lambda text: not text or text.startswith("/"))
 _ADDRESS = text_that(
@@ -52,6 +64,7 @@ class Config:
     mig_restore: bool = setting(FLAG, True)
     mig_from_meta: bool = setting(FLAG, False)
     drain_deadline: float = setting(DURATION, 600.0)
+    metrics_address: str = setting(_LISTEN, "")
     nomad: NomadAccess = setting(Block(NomadAccess), NomadAccess())
     share: tuple[Share, ...] = setting(Block(Share, repeatable=True), ())
     health: HealthPolicy = setting(Block(HealthPolicy), HealthPolicy())

@@ -47,13 +47,14 @@ def parse(settings: type[T], given: object, prefix: str = "") -> T:
     known = kinds(settings)
     values: dict[str, Any] = {}
     for key, raw in given.items():
+        if raw is None:  # after a downgrade, Nomad still sends the newer version's unset keys
+            continue
         if key not in known:
             raise ConfigError(
                 f"unknown key {_shown(prefix + key)}{did_you_mean(key, known)}; "
                 f"the keys are {', '.join(known)}"
             )
-        if raw is not None:
-            values[key] = _parse_one(known[key], raw, prefix + key)
+        values[key] = _parse_one(known[key], raw, prefix + key)
     return settings(**values)
 
 

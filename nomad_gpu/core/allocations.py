@@ -2,8 +2,19 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 
 SHARE_SEPARATOR = "::"
+
+
+class Cause(Enum):
+    """Why an allocation is stopped."""
+
+    MIG_CHANGE = "mig_change"
+    FAULT = "fault"
+    OVER_BUDGET = "over_budget"
+    DRAIN = "drain"
+    REPARTITION = "repartition"
 
 
 @dataclass(frozen=True)

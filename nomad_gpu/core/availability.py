@@ -63,6 +63,8 @@ def _holds(card: Card, device: Device, state: State, config: Config) -> list[Hol
 
 def _outdated(device: Device, memory: Memory, config: Config) -> str:
     known = memory.schemes.get(device.uuid)
+    if known and known.renamed:
+        return "the driver renamed it: waiting for jobs that have it under the old name to end"
     if known is None or known.scheme == scheme_for(device, config):
         return ""
     return (

@@ -25,7 +25,8 @@ _BY_DRIVER = "when the driver stops reporting it"
 _ADVICE = {
     Remedy.RESET: (
         "needs a reset",
-        "nomad-gpu drain {0} && nvidia-smi -r -i {0} && nomad-gpu uncordon {0}",
+        "nomad-gpu drain {0} && nvidia-smi -r -i {0} && nomad-gpu uncordon {0} "
+        "&& nomad-gpu health clear {0}",
         _BY_RESET,
     ),
     Remedy.REBOOT: ("needs a reboot", "drain the node, and reboot it", _BY_RESET),
@@ -59,23 +60,24 @@ class Fault:
     epoch: Epoch
     gpu_instance_id: int | None = None
     probation_until: float | None = None  # the signal is gone, but it has flapped
+    neighbours: frozenset[int | None] = frozenset()  # the other GPU instances at the time
 
     @property
     def key(self) -> str:
         return f"{self.gpu}/{self.gpu_instance_id}/{self.signal}"
 
+    def struck(self, device: Device) -> bool:
+        """Whether it is known to be this device's."""
+        instance = device.mig.gpu_instance_id if device.mig else None
+        return self.gpu == device.gpu.uuid and self.gpu_instance_id in (None, instance)
+
     def covers(self, device: Device) -> bool:
         """A fault outlives its instance: the hardware could be in any successor."""
-        present = {mig.gpu_instance_id for mig in device.gpu.mig_devices}
-        if self.gpu != device.gpu.uuid:
+        if self.gpu != device.gpu.uuid or self.struck(device):
+            return self.struck(device)
+        if device.mig and device.mig.gpu_instance_id in self.neighbours:
             return False
-        if (
-            device.mig is None
-            or self.gpu_instance_id is None
-            or self.gpu_instance_id not in present
-        ):
-            return True
-        return device.mig.gpu_instance_id == self.gpu_instance_id
+        return self.gpu_instance_id not in {mig.gpu_instance_id for mig in device.gpu.mig_devices}
 
     def advice(self, gpu: Gpu) -> tuple[str, str]:
         """What to do, and when the fault clears."""
@@ -97,6 +99,7 @@ class Chart:
 
     errors_seen: int = 0  # uncorrectable ones that are accounted for
     explained_until: float = 0.0  # a rise in that count before then belongs to a known event
+    explained_for: frozenset[int | None] = frozenset()  # the GPU instances of those events
     relapses: int = 0
     recovered_at: float = 0.0
 

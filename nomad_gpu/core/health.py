@@ -69,7 +69,7 @@ def to_evacuate(memory: Memory, policy: HealthPolicy, now: float) -> dict[str, F
         for card in (memory.cards if policy.on_fault == "evict" else ())
         for fault in memory.health.of(card.gpu)
         for device in card.gpu.devices
-        if fault.covers(device) and is_certain(fault, card)
+        if fault.struck(device) and is_certain(fault, card)
     }
 
 
@@ -88,6 +88,9 @@ class _Case:
         card = self.card
         instance = instance if card.gpu.mig_enabled else None
         fault = Fault(card.gpu.uuid, signal, reason, remedy, self._now, card.epoch, instance)
+        if instance is not None:
+            others = {mig.gpu_instance_id for mig in card.gpu.mig_devices} - {instance}
+            fault = replace(fault, neighbours=frozenset(others))
         if fault.key not in (known.key for known in self.faults):
             self.faults.append(fault)
 
@@ -126,7 +129,9 @@ class _Case:
         return ""
 
     def take_event(self, event: Event) -> None:
-        instance, explained = event.gpu_instance_id, self._now < self.chart.explained_until
+        instance, chart = event.gpu_instance_id, self.chart
+        recent = chart.explained_for if self._now < chart.explained_until else frozenset()
+        explained = any(_may_be_same(instance, other) for other in recent)
         if event.type == EventType.XID:
             remedy, meaning = xids.judge(event.data, self._policy)
             if remedy:
@@ -134,13 +139,15 @@ class _Case:
             if event.data not in xids.MEMORY_ERRORS:
                 return
             for fault in [f for f in self.faults if f.signal == _ECC]:
-                if self._now < fault.since + _SAME_INCIDENT:
+                fresh = self._now < fault.since + _SAME_INCIDENT
+                if fresh and _may_be_same(instance, fault.gpu_instance_id):
                     self._clear(fault, f"Xid {event.data} accounts for it")
         elif event.type != EventType.UNCORRECTABLE_ERROR or explained:
             return
         else:
             self._raise(_ECC, "uncorrectable ECC error", Remedy.RESET, instance)
-        self.chart = replace(self.chart, explained_until=self._now + _SAME_INCIDENT)
+        until = self._now + _SAME_INCIDENT
+        self.chart = replace(chart, explained_until=until, explained_for=recent | {instance})
 
     def take_conditions(self) -> None:
         errors = self.card.gpu.vitals.uncorrectable_errors
@@ -177,6 +184,10 @@ class _Case:
             )
         else:
             self.faults[self.faults.index(fault)] = replace(fault, probation_until=until)
+
+
+def _may_be_same(instance: int | None, other: int | None) -> bool:
+    return instance == other or None in (instance, other)
 
 
 def _conditions(card: Card) -> Iterator[tuple[str, Remedy, str]]:

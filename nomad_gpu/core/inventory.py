@@ -109,7 +109,7 @@ def build_inventory(memory: Memory, config: Config, state: State) -> Inventory:
                 members[scheme.type, scheme.group(device, number)].append(offer)
     return Inventory(
         tuple(
-            Group(kind, name, tuple(offers), _attributes(offers))
+            Group(kind, name, tuple(offers), _attributes(offers, config))
             for (kind, name), offers in sorted(members.items())
         )
     )
@@ -147,7 +147,7 @@ def _larger_unit(schemes: Mapping[Device, Scheme]) -> str:
     return "use fewer replicas"
 
 
-def _attributes(offers: Sequence[Offer]) -> dict[str, Attribute]:
+def _attributes(offers: Sequence[Offer], config: Config) -> dict[str, Attribute]:
     scheme, first = offers[0].scheme, offers[0].device
     devices = {offer.device.uuid: offer.device for offer in offers}.values()
     readers = _ATTRIBUTES | {"memory": ("MiB", scheme.worth_mib)}
@@ -158,6 +158,10 @@ def _attributes(offers: Sequence[Offer]) -> dict[str, Attribute]:
     }
     # Nomad wakes blocked jobs when an attribute changes, but not when health does.
     more: dict[str, Scalar] = {"healthy_devices": sum(not offer.hold for offer in offers)}
+    if config.device_delivery != "runtime":
+        more["device_nodes"] = True
+    if config.set_cuda_visible_devices:
+        more["cuda_visible_devices"] = True
     if scheme.replicas:
         more |= {"mps": scheme.mps, "replica": offers[0].number, "replicas": scheme.replicas}
     elif scheme.unit_mib:

@@ -8,10 +8,10 @@ from nomad_gpu.model import Device
 
 
 def is_freed(gpu: str, device: str, state: State) -> bool:
-    """Whether a drain or re-partition needs the device without a daemon."""
+    """Whether a drain, re-partition or uninstall needs the device without a daemon."""
     cordon, change = state.cordons.get(gpu), state.changes.get(gpu)
     reshaped = change and change.released and device not in change.kept
-    return bool(reshaped or (cordon and cordon.released))
+    return bool(state.retired or reshaped or (cordon and cordon.released))
 
 
 def wanted_daemons(

@@ -54,6 +54,7 @@ class State:
     # Holds of the plugin's own that an operator lifted. The value says which one: when it began.
     cleared: dict[str, float] = field(default_factory=dict)
     evaluation_asked: float = 0.0
+    retired: str = ""  # the running plugin's identity, once `uninstall` has removed its launcher
     lost: str = ""  # why the cordons are unknown, which keeps every GPU out of service
 
     def is_cleared(self, key: str, since: float | None) -> bool:
@@ -84,6 +85,7 @@ class InForce:
 
     scheme: Scheme
     outdated_since: float | None = None  # the config asks for another
+    renamed: bool = False  # or they have it under a name that the driver no longer gives it
 
 
 @dataclass(frozen=True)
@@ -146,3 +148,4 @@ class Status:
     held: tuple[str, ...]
     api_problem: str = ""
     unreadable: dict[int, str] = field(default_factory=dict)  # by index, known GPUs or not
+    version: str = ""

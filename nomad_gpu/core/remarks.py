@@ -4,18 +4,43 @@ from collections.abc import Sequence
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.inventory import misfit_devices
+from nomad_gpu.core.records import State
 from nomad_gpu.core.schemes import matches, rule_for
 from nomad_gpu.core.survey import Card
-from nomad_gpu.model import UNNAMED, Device
+from nomad_gpu.model import UNNAMED, Device, Gpu
 
 
 def remarks(cards: Sequence[Card], config: Config) -> list[str]:
-    notes = [
-        f"GPU {card.gpu.index} has MIG on but no instances, so it offers nothing; "
-        "create instances or turn MIG off"
-        for card in cards
-        if not card.gpu.devices and card.gpu.uuid not in config.ignored_gpu_ids
+    return mig_remarks(cards, config) + matching_remarks(cards, config)
+
+
+def unfinished_changes(gpus: Sequence[Gpu], state: State) -> list[str]:
+    return [
+        f"the re-partition of GPU {gpu.index} is unfinished; run `mig apply` again, or uncordon it"
+        for gpu in gpus
+        if gpu.uuid in state.changes and state.changes[gpu.uuid].stalled
     ]
+
+
+def mig_remarks(cards: Sequence[Card], config: Config) -> list[str]:
+    gpus = [card.gpu for card in cards if card.gpu.uuid not in config.ignored_gpu_ids]
+    notes = [
+        f"GPU {gpu.index} has MIG on but no instances, so it offers nothing; run `nomad-gpu mig "
+        f"apply --gpu {gpu.index} --layout off`, or give a layout from `nomad-gpu mig profiles`"
+        for gpu in gpus
+        if not gpu.devices and not gpu.mig_pending
+    ]
+    return notes + [
+        f"GPU {gpu.index} waits for a reset to turn MIG {'off' if gpu.mig_enabled else 'on'}; "
+        f"run `nomad-gpu drain {gpu.index} && nvidia-smi -r -i {gpu.index} && "
+        f"nomad-gpu uncordon {gpu.index}`, or reboot"
+        for gpu in gpus
+        if gpu.mig_pending
+    ]
+
+
+def matching_remarks(cards: Sequence[Card], config: Config) -> list[str]:
+    notes = []
     for card in cards:
         profiles = {(device.name, device.profile) for device in card.gpu.devices}
         if len(profiles) > len({name for name, _ in profiles}):

@@ -13,13 +13,18 @@ def words_of(arguments: Sequence[str]) -> list[str]:
 
 
 def select(gpus: Sequence[Gpu], arguments: Sequence[str]) -> list[Gpu]:
-    """By index, UUID or `all`, in index order. Arguments may be joined by commas."""
+    """By index, UUID, PCI bus id or `all`, in index order. Arguments may be joined by commas."""
     chosen = {gpu.uuid for word in words_of(arguments) or [""] for gpu in _matching(gpus, word)}
     return [gpu for gpu in gpus if gpu.uuid in chosen]
 
 
+def _names(gpu: Gpu) -> list[str]:
+    uuid, bus = gpu.uuid.lower(), (gpu.pci_bus_id or "").lower()
+    return [ALL, str(gpu.index), uuid, uuid[4:], *([bus, bus[4:]] if bus else [])]
+
+
 def _matching(gpus: Sequence[Gpu], word: str) -> Sequence[Gpu]:
-    found = [g for g in gpus if word in (ALL, str(g.index), g.uuid.lower(), g.uuid.lower()[4:])]
+    found = [gpu for gpu in gpus if word in _names(gpu)]
     if len(found) > 1 and word != ALL:
         raise RefusedError(f"index {word} has meant two GPUs since the boot; give the UUID")
     if found:

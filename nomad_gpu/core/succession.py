@@ -27,25 +27,27 @@ def with_config(
             known = InForce(
                 Scheme() if wanted.type != EXCLUSIVE and device.uuid in busy else wanted
             )
-        if known.scheme == wanted or state.is_cleared(device.uuid, known.outdated_since):
+        current = known.scheme == wanted and not known.renamed
+        if current or state.is_cleared(device.uuid, known.outdated_since):
             schemes[device.uuid] = InForce(wanted)
         else:
-            schemes[device.uuid] = InForce(known.scheme, known.outdated_since or now)
+            schemes[device.uuid] = replace(known, outdated_since=known.outdated_since or now)
     return replace(memory, schemes=schemes)
 
 
 def old_holders(
     device: Device, config: Config, allocations: Sequence[Allocation]
 ) -> list[tuple[Allocation, Scheme]]:
-    wanted = scheme_for(device, config)
-    held = (
+    """Nomad counts use by group name too, which begins with the driver's name for the card."""
+    wanted, model = scheme_for(device, config), device.name.partition(" MIG ")[0]
+    return [
         (allocation, scheme_in(grant.id))
         for allocation in allocations
         if allocation.alive
         for grant in allocation.grants
         if grant.uuid == device.uuid
-    )
-    return [(allocation, scheme) for allocation, scheme in held if scheme != wanted]
+        if scheme_in(grant.id) != wanted or not f"{grant.group} ".startswith(f"{model} ")
+    ]
 
 
 def with_holders(
@@ -57,8 +59,8 @@ def with_holders(
         if device.uuid not in schemes or is_ignored(device, config):
             continue
         if holders := old_holders(device, config, allocations):
-            since = schemes[device.uuid].outdated_since or now
-            schemes[device.uuid] = InForce(holders[0][1], since)
+            old, since = holders[0][1], schemes[device.uuid].outdated_since or now
+            schemes[device.uuid] = InForce(old, since, renamed=old == scheme_for(device, config))
         elif all_seen:
             schemes[device.uuid] = InForce(scheme_for(device, config))
     return replace(memory, schemes=schemes)

@@ -1,34 +1,48 @@
-"""Finds out what a token cannot see, which Nomad's lists do not reveal."""
+"""Finds out what a token may do, and what it cannot see, which Nomad's lists do not reveal."""
 
 import secrets
+from collections import defaultdict
 from typing import Any
 from urllib.parse import quote
 
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp
 
+Rules = dict[str, Any]
+
 
 def require_every_namespace(http: NomadHttp) -> None:
     """Only a `*` rule covers unknown namespaces, and only a more exact rule can override it."""
-    for pattern in sorted({"*", *_namespace_rules(http)}):
+    for pattern in sorted({"*", *_capabilities(policies(http) or [])}):
         try:
             http.get("/v1/job/-", object, namespace=pattern.replace("*", secrets.token_hex(8)))
         except NomadError as error:
             if error.status == 403:
-                which = "every namespace" if pattern == "*" else f'namespace "{pattern}"'
                 raise NomadError(
-                    f"the Nomad token cannot read jobs in {which}, so allocations may be hidden "
-                    "from it; give it the policy that `nomad-gpu policy` prints",
+                    f"the Nomad token cannot read jobs in {_named(pattern)}, so allocations may be "
+                    "hidden from it; give it the policy that `nomad-gpu policy` prints",
                     error.status,
                 ) from None
             if error.status != 404:
                 raise
 
 
-def _namespace_rules(http: NomadHttp) -> set[str]:
+def hidden_allocations(http: NomadHttp) -> list[str]:
+    """A warning for commands that only look."""
+    try:
+        require_every_namespace(http)
+    except NomadError as error:
+        if error.status is None:
+            raise
+        return ["the token cannot read every namespace, so devices that look free may be in use"]
+    return []
+
+
+def policies(http: NomadHttp) -> list[Rules] | None:
+    """The token's rules, or None if it may do anything."""
     try:
         if http.get("/v1/acl/token/self", dict[str, Any]).get("Type") == "management":
-            return set()
+            return None
     except NomadError as error:
         if error.status is None:
             raise
@@ -36,8 +50,34 @@ def _namespace_rules(http: NomadHttp) -> set[str]:
         names = [each["Name"] for each in http.get("/v1/acl/policies", list[dict[str, Any]])]
     except NomadError as error:
         if "ACL support disabled" in str(error):
-            return set()
+            return None
         raise
-    policies = [http.get(f"/v1/acl/policy/{quote(name)}", dict[str, Any]) for name in names]
-    rules = [(policy.get("RulesJSON") or {}).get("Namespaces") or [] for policy in policies]
-    return {namespace["Name"] for namespaces in rules for namespace in namespaces}
+    found = [http.get(f"/v1/acl/policy/{quote(name)}", dict[str, Any]) for name in names]
+    return [policy.get("RulesJSON") or {} for policy in found]
+
+
+def cannot_stop_in(rules: list[Rules]) -> list[str]:
+    """Read from the rules, since the only other way to find out is to stop something."""
+    granted = _capabilities(rules)
+    granted.setdefault("*", set())
+    return [
+        _named(pattern)
+        for pattern, may in granted.items()
+        if "deny" in may or "alloc-lifecycle" not in may
+    ]
+
+
+def may_write_nodes(rules: list[Rules]) -> bool:
+    granted = {(each.get("Node") or {}).get("Policy") for each in rules}
+    return "write" in granted and "deny" not in granted
+
+
+def _capabilities(rules: list[Rules]) -> dict[str, set[str]]:
+    granted: dict[str, set[str]] = defaultdict(set)
+    for namespace in (each for policy in rules for each in policy.get("Namespaces") or ()):
+        granted[namespace["Name"]].update(namespace.get("Capabilities") or ())
+    return granted
+
+
+def _named(pattern: str) -> str:
+    return "every namespace" if pattern == "*" else f'namespace "{pattern}"'

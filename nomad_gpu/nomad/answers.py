@@ -4,6 +4,7 @@ Nomad leaves empty fields out of some answers.
 """
 
 from datetime import datetime
+from typing import Any
 
 import msgspec
 
@@ -11,23 +12,30 @@ from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.core.inventory import VENDOR
 
 
+class _Locality(msgspec.Struct):
+    PciBusID: str = ""
+
+
 class _Instance(msgspec.Struct):
     ID: str
     Healthy: bool = False
+    HealthDescription: str = ""
+    Locality: _Locality | None = None
 
 
-class _Devices(msgspec.Struct):
+class DevicesAnswer(msgspec.Struct):
     Vendor: str
     Type: str
     Name: str
     Instances: list[_Instance] | None = None  # on a node
+    Attributes: dict[str, dict[str, Any]] | None = None  # likewise
     DeviceIDs: list[str] | None = None  # in an allocation
 
 
-class _Resources(msgspec.Struct):
-    Devices: list[_Devices] | None = None
+class ResourcesAnswer(msgspec.Struct):
+    Devices: list[DevicesAnswer] | None = None
 
-    def ours(self) -> list[_Devices]:
+    def ours(self) -> list[DevicesAnswer]:
         return [group for group in self.Devices or () if group.Vendor == VENDOR]
 
 
@@ -39,7 +47,7 @@ class _LastDrain(msgspec.Struct):
 class NodeAnswer(msgspec.Struct):
     Name: str
     SchedulingEligibility: str
-    NodeResources: _Resources
+    NodeResources: ResourcesAnswer
     DrainStrategy: dict[str, object] | None = None
     LastDrain: _LastDrain | None = None
 
@@ -80,7 +88,7 @@ class _TaskState(msgspec.Struct):
 
 
 class _Allocated(msgspec.Struct):
-    Tasks: dict[str, _Resources] | None = None
+    Tasks: dict[str, ResourcesAnswer] | None = None
 
 
 class _Transition(msgspec.Struct):
@@ -102,6 +110,7 @@ class AllocationAnswer(msgspec.Struct):
     DesiredStatus: str
     ClientStatus: str
     CreateTime: int
+    NodeID: str = ""
     DesiredTransition: _Transition = msgspec.field(default_factory=_Transition)
     FollowupEvalID: str = ""
     NextAllocation: str = ""

@@ -23,6 +23,7 @@ _VARIABLES = {
     "key_file": "NOMAD_CLIENT_KEY",
     "tls_server_name": "NOMAD_TLS_SERVER_NAME",
 }
+_TOKEN_FIX = "set nomad.token_file to a token with the policy from `nomad-gpu policy`"
 _TIMEOUT = 10.0
 # Only reads are repeated: a write that timed out may still have happened.
 _RETRY = urllib3.Retry(total=2, backoff_factor=0.2, allowed_methods=["GET"], redirect=False)
@@ -31,7 +32,13 @@ _RETRY = urllib3.Retry(total=2, backoff_factor=0.2, allowed_methods=["GET"], red
 class NomadHttp:
     """The token and certificate files are read again whenever they change."""
 
-    def __init__(self, access: NomadAccess, environ: Mapping[str, str] = os.environ) -> None:
+    def __init__(
+        self,
+        access: NomadAccess,
+        environ: Mapping[str, str] = os.environ,
+        token_fix: str = _TOKEN_FIX,
+    ) -> None:
+        self._token_fix = token_fix
         fallbacks = {key: environ.get(name, "") for key, name in _VARIABLES.items()}
         self._access = replace(access, **{k: getattr(access, k) or v for k, v in fallbacks.items()})
         self._environ = environ
@@ -79,7 +86,7 @@ class NomadHttp:
         if response.status >= 300:
             said = response.data.decode(errors="replace").strip()[:500]
             if response.status == 403:
-                said += "; set nomad.token_file to a token with the policy from `nomad-gpu policy`"
+                said += f"; {self._token_fix}"
             elif "HTTPS server" in said:
                 said += " Set nomad.address to https; `nomad-gpu install` prints the block"
             raise NomadError(f"Nomad refused {method} {path}: {said}", response.status)

@@ -3,13 +3,14 @@
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from nomad_gpu.errors import RefusedError
+from nomad_gpu.installation import try_plugin
 
 DEFAULT_NAME = "nomad-gpu"
 HASHICORP_NAME = "nomad-device-nvidia"
@@ -35,6 +36,24 @@ def saved_folder(plugin_dir: Path) -> Path:
     """Beside plugin_dir, because Nomad would try to load a copy kept inside it."""
     plugin_dir = plugin_dir.resolve()
     return plugin_dir.with_name(f"{plugin_dir.name}.saved")
+
+
+def saved_copy_of(path: Path) -> Path | None:
+    copy = saved_folder(path.parent) / path.name
+    return copy if os.path.lexists(copy) else None
+
+
+def launchers_in(plugin_dir: Path) -> list[Path]:
+    with suppress(OSError):
+        return sorted(path for path in plugin_dir.iterdir() if path.is_file() and is_launcher(path))
+    return []
+
+
+def interpreter_of(launcher: Path) -> str | None:
+    with suppress(OSError, ValueError):
+        words = shlex.split(os.fsdecode(launcher.read_bytes()), comments=True)
+        return words[words.index("exec") + 1]
+    return None
 
 
 def install(plugin_dir: Path, name: str = DEFAULT_NAME, force: bool = False) -> Installed:
@@ -64,12 +83,26 @@ def install(plugin_dir: Path, name: str = DEFAULT_NAME, force: bool = False) -> 
     return Installed(path, changed=True, saved_copy=saved_copy)
 
 
+def uninstall(path: Path) -> Path | None:
+    """Put back the file that the launcher replaced, and say from where; or else remove it."""
+    saved = saved_copy_of(path)
+    try:
+        if saved is None:
+            path.unlink()
+            return None
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            Path(shutil.copy2(saved, folder, follow_symlinks=False)).replace(path)
+        saved.unlink()
+    except OSError as error:
+        raise RefusedError(f"cannot replace {path}: {error.strerror}; run as root") from None
+    with suppress(OSError):  # it may hold older copies
+        saved.parent.rmdir()
+    return saved
+
+
 def _check_interpreter() -> None:
-    """Try the imports as systemd would run them: no variables, no home folder."""
-    command = [sys.executable, "-I", "-c", "import nomad_gpu.plugin.server, pynvml"]
-    result = subprocess.run(command, env={}, cwd="/", capture_output=True, text=True, check=False)
-    if result.returncode:
-        cause = result.stderr.strip().rpartition("\n")[2]
+    works, cause = try_plugin(sys.executable)
+    if not works:
         raise RefusedError(
             f"{sys.executable} cannot start the plugin without this shell's environment ({cause}). "
             "Install nomad-gpu in a virtual environment, and run install from there"

@@ -27,13 +27,13 @@ def missing_block(agent: AgentConfig) -> str:
     alike = [label for label in agent.plugins if "nvidia" in label or "gpu" in label]
     if alike:
         return (
-            f'plugin "{alike[0]}" names no nomad-gpu launcher in plugin_dir. The label must be the '
+            f'plugin "{alike[0]}" names no nomad-gpu launcher in plugin_dir; the label must be the '
             f'launcher\'s file name: change it to "{DEFAULT_NAME}", '
             f"or run `nomad-gpu install --name {alike[0]}`"
         )
     return (
-        "the agent's config has no block for nomad-gpu, so Nomad will not load it. "
-        f'Add: plugin "{DEFAULT_NAME}" {{ config {{}} }}'
+        "the agent's config has no block for nomad-gpu, so Nomad will not load it; "
+        f'add: plugin "{DEFAULT_NAME}" {{ config {{}} }}'
     )
 
 

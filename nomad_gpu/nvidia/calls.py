@@ -43,6 +43,7 @@ class Queries:
 
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
+        self.failed = False  # whether the latest call that the driver supports did
         self._recent: dict[tuple[str, tuple[object, ...]], tuple[float, Any]] = {}
         self._absent: set[tuple[str, tuple[object, ...]]] = set()
 
@@ -54,13 +55,16 @@ class Queries:
             return None
         query: Callable[..., Any] | None = getattr(pynvml, f"nvmlDeviceGet{name}", None)
         try:
-            return query and query(self.handle, *arguments)
+            answer, self.failed = query and query(self.handle, *arguments), False
         except pynvml.NVMLError as error:
             if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
                 raise
             if error.value in ABSENT:
                 self._absent.add((name, arguments))
+            else:
+                self.failed = True
             return None
+        return answer
 
     def within(self, seconds: float, name: str, *arguments: object) -> Any:
         """An answer that is at most this old."""

@@ -10,14 +10,16 @@ from typing import NoReturn
 
 import pynvml
 
+from nomad_gpu import installation
 from nomad_gpu.core.steps import Step
 from nomad_gpu.errors import DriverError, NomadGpuError
 from nomad_gpu.model import Event, Gpu, Process, Profile, Readings
-from nomad_gpu.nvidia import host, mig_tables, reader, writer
+from nomad_gpu.nvidia import mig_tables, reader, writer
 from nomad_gpu.nvidia.calls import Handle
 from nomad_gpu.nvidia.events import Events
 from nomad_gpu.nvidia.sampler import Sampler
 from nomad_gpu.nvidia.vitals import Pulse
+from nomad_gpu.paths import simulator_folder
 
 _START_FAILURES = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "libnvidia-ml.so.1 was not found; "
@@ -33,19 +35,21 @@ _START_FAILURES = {
 class Requests:
     """What the parent may ask. Session has the matching typed methods."""
 
-    def __init__(self) -> None:
+    def __init__(self, event_pipe: Connection) -> None:
+        self._event_pipe = event_pipe
         self._events = Events()
         self._handles: dict[int, Handle] = {}
         self._devices: dict[int, dict[str, Handle]] = {}
         self._pulses: dict[int, Pulse] = {}
         self._samplers: dict[int, Sampler] = {}
 
-    def greet(self) -> None:
+    def greet(self) -> object:
         """Apart from start, so that a slow interpreter is never taken for a hung driver."""
-        if folder := host.simulator_folder():
+        if folder := simulator_folder():
             from nomad_gpu.sim.library import load
 
             pynvml.nvmlLib = load(folder)
+        return installation.stamp()
 
     def start(self) -> int:
         try:
@@ -73,11 +77,13 @@ class Requests:
     def processes(self, index: int) -> list[Process]:
         return reader.read_processes(self._devices[index])
 
-    def wait_for_events(self, seconds: float) -> list[Event]:
-        events = self._events.wait(seconds)
-        for pulse in self._pulses.values() if events else ():
-            pulse.hurry(events)
-        return events
+    def forward_events(self) -> None:
+        def deliver(event: Event) -> None:
+            for pulse in self._pulses.values():
+                pulse.hurry(event)
+            self._event_pipe.send(event)
+
+        threading.Thread(target=self._events.forward, args=[deliver], daemon=True).start()
 
     def compute_mode(self, index: int) -> int:
         return int(pynvml.nvmlDeviceGetComputeMode(self._handles[index]))
@@ -112,12 +118,12 @@ def _answer(requests: Requests, name: str, arguments: tuple[object, ...]) -> obj
         return DriverError(f"unexpected {error!r} in {place.name}, line {place.lineno}")
 
 
-def main(descriptor: int) -> NoReturn:
+def main(descriptor: int, events: int) -> NoReturn:
     threading.Thread(target=_exit_with_parent, args=[descriptor], daemon=True).start()
-    parent, requests = Connection(descriptor), Requests()
+    parent, requests = Connection(descriptor), Requests(Connection(events))
     while True:
         parent.send(_answer(requests, *parent.recv()))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*map(int, sys.argv[1:]))

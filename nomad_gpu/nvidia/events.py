@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from collections.abc import Callable
 
 import pynvml
 
@@ -10,7 +11,7 @@ from nomad_gpu.nvidia.calls import Handle, optional
 from nomad_gpu.text import printable
 
 _NO_INSTANCE = 0xFFFFFFFF
-_MOST_AT_ONCE = 100
+_WAIT_MS = 5000
 
 
 def _address(handle: Handle) -> int | None:
@@ -30,18 +31,15 @@ class Events:
             for kind in EventType:  # one by one: a single unsupported bit fails the whole call
                 optional(pynvml.nvmlDeviceRegisterEvents, handle, int(kind), self._set)
 
-    def wait(self, seconds: float) -> list[Event]:
-        """Returns at the first event, with any that are queued behind it."""
-        deadline = time.monotonic() + seconds
-        events: list[Event] = []
-        for _ in range(_MOST_AT_ONCE if self._set is not None else 0):
+    def forward(self, deliver: Callable[[Event], None]) -> None:
+        """Runs in its own thread, so that a hung query loses no event."""
+        while self._set is not None:
             try:
-                data = pynvml.nvmlEventSetWait(self._set, 0 if events else int(seconds * 1000))
-            except pynvml.NVMLError:
-                break  # a timeout, or some GPU is lost, which its own queries will show
+                data = pynvml.nvmlEventSetWait(self._set, _WAIT_MS)
+            except pynvml.NVMLError as error:
+                # A timeout can come at once, and any lost GPU fails the wait.
+                time.sleep(0.01 if error.value == pynvml.NVML_ERROR_TIMEOUT else 0.1)
+                continue
             if uuid := self._uuids.get(_address(data.device)):
                 instance = None if data.gpuInstanceId == _NO_INSTANCE else data.gpuInstanceId
-                events.append(Event(uuid, data.eventType, data.eventData, instance))
-        if not events:
-            time.sleep(max(deadline - time.monotonic(), 0))
-        return events
+                deliver(Event(uuid, data.eventType, data.eventData, instance))

@@ -10,25 +10,13 @@ from pathlib import Path
 
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Device, Epoch, Gpu
-
-SIMULATOR_VARIABLE = "NOMAD_GPU_SIMULATOR"
+from nomad_gpu.paths import on_host
 
 _MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
 _CAPABILITIES = "/proc/driver/nvidia/capabilities"
 _GIVING_WAY = (b"nomad_gpu.nvidia.child", b"nvidia-persistenced", b"nv-fabricmanager")
 _UVM = "/dev/nvidia-uvm"
 _OPTIONAL_NODES = ("/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
-
-
-def simulator_folder() -> Path | None:
-    folder = os.environ.get(SIMULATOR_VARIABLE)
-    return Path(folder) if folder else None
-
-
-def on_host(path: str) -> Path:
-    """Where an absolute path is on this machine. A simulated machine has its own root."""
-    folder = simulator_folder()
-    return folder / "root" / path.lstrip("/") if folder else Path(path)
 
 
 def system_memory_mib() -> tuple[int, int]:
@@ -44,6 +32,13 @@ def epoch() -> Epoch:
         boot = on_host("/proc/sys/kernel/random/boot_id").read_text().strip()
         driver_load = on_host("/sys/module/nvidia").stat().st_ino  # new at every load
     return Epoch(boot, driver_load)
+
+
+def libraries_stamp() -> int | None:
+    """Changes when a driver package is installed, which a running session would not notice."""
+    with suppress(OSError):
+        return on_host("/etc/ld.so.cache").stat().st_mtime_ns
+    return None
 
 
 def mig_tree(minors: Iterable[int]) -> dict[int, list[str]]:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from nomad_gpu.errors import DriverError, RefusedError
-from nomad_gpu.nvidia.host import on_host
+from nomad_gpu.paths import on_host
 
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
 _PROGRAM = "nvidia-cuda-mps-control"

@@ -12,15 +12,19 @@ from contextlib import suppress
 from multiprocessing.connection import Pipe
 from typing import Any, cast
 
+from nomad_gpu import installation
 from nomad_gpu.core.steps import Step
 from nomad_gpu.errors import DriverError, HungError, NoAnswerError, NomadGpuError
 from nomad_gpu.model import Event, Gpu, Process, Profile, Readings
 
 HUNG = "the driver does not answer"
+_REPLACED = "nomad-gpu was upgraded or removed under this process, which must be started again"
+_DIED = "the process that talks to the driver died"
 QUERY_DEADLINE = 4.0
 ATTACH_DEADLINE = 8.0  # without persistence mode, the first call has to wake the GPU
 START_DEADLINE = 35.0
 WRITE_DEADLINE = 120.0  # a mode change can include a reset
+_MOST_EVENTS_AT_ONCE = 100
 _MOST_STUCK_STARTS = 2
 _MOST_STUCK = 20  # enough for a session and a probe on each GPU
 
@@ -29,26 +33,30 @@ _stuck: set[Session] = set()
 
 
 class Session:
-    _started = False
+    _started = _listening = _hung = False
 
     def __init__(self, start_deadline: float = START_DEADLINE) -> None:
         _stuck.difference_update([session for session in list(_stuck) if session.ended])
         stuck_starts = sum(not session._started for session in list(_stuck))
         if stuck_starts >= _MOST_STUCK_STARTS or len(_stuck) >= _MOST_STUCK:
             raise HungError("processes that use NVML get stuck in the kernel; reboot")
-        self._child, theirs = Pipe()
-        with theirs:
+        if installation.is_replaced():
+            raise DriverError(_REPLACED)
+        (self._child, theirs), (self._events, their_events) = Pipe(), Pipe()
+        with theirs, their_events:
+            ends = [theirs.fileno(), their_events.fileno()]
             # Nomad notices a plugin's exit only when its stdout and stderr close everywhere.
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-m", "nomad_gpu.nvidia.child", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-I", "-m", "nomad_gpu.nvidia.child", *map(str, ends)],
+                pass_fds=ends,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
         try:
-            self._ask(START_DEADLINE, "greet")
+            if self._ask(START_DEADLINE, "greet") != installation.LOADED:
+                raise DriverError(_REPLACED)
             self.gpu_count: int = self._ask(start_deadline, "start")
         except BaseException:
             self.close()
@@ -87,8 +95,23 @@ class Session:
     def processes(self, index: int) -> list[Process]:
         return cast(list[Process], self._ask(QUERY_DEADLINE, "processes", index))
 
+    def listen(self) -> None:
+        """Have the events of the GPUs read so far sent here. Only close() then ends the child."""
+        self._ask(QUERY_DEADLINE, "forward_events")
+        self._listening = True
+
     def wait_for_events(self, seconds: float) -> list[Event]:
-        return cast(list[Event], self._ask(seconds + QUERY_DEADLINE, "wait_for_events", seconds))
+        """Returns at the first event, with any that are queued behind it."""
+        events: list[Event] = []
+        try:
+            while len(events) < _MOST_EVENTS_AT_ONCE and self._events.poll(
+                0 if events else seconds
+            ):
+                events.append(self._events.recv())
+        except (OSError, EOFError):
+            if not events:
+                raise NoAnswerError(_DIED) from None
+        return events
 
     def profiles(self, index: int) -> list[Profile]:
         return cast(list[Profile], self._ask(QUERY_DEADLINE, "profiles", index))
@@ -97,15 +120,19 @@ class Session:
         self._ask(WRITE_DEADLINE, "perform", index, step)
 
     def _ask(self, deadline: float, request: str, *arguments: object) -> Any:
+        if self._hung:
+            raise NoAnswerError("an earlier call hangs")
         try:
             self._child.send((request, arguments))
             if not self._child.poll(deadline):
-                self.close()
+                self._hung = True
+                if not self._listening:  # or else it still hears of the other GPUs' faults
+                    self.close()
                 raise HungError(HUNG)
             answer = self._child.recv()
         except (OSError, EOFError):
-            self.close()
-            raise NoAnswerError("the process that talks to the driver died") from None
+            self.kill()
+            raise NoAnswerError(_DIED) from None
         if isinstance(answer, NomadGpuError):
             raise answer
         return answer
@@ -122,6 +149,7 @@ class Session:
     def close(self) -> None:
         if not self._child.closed:
             self._child.close()
+            self._events.close()
             self.kill()
 
     def __enter__(self) -> Session:

@@ -2,7 +2,6 @@
 
 import ctypes
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 
 import pynvml
@@ -53,8 +52,8 @@ class Pulse:
         self._gpu, self._card = gpu, Queries(handle)
         self._slow_due = time.monotonic() + _SLOW_PERIOD
 
-    def hurry(self, events: Sequence[Event]) -> None:
-        if any(event.gpu == self._gpu.uuid for event in events):
+    def hurry(self, event: Event) -> None:
+        if event.gpu == self._gpu.uuid:
             self._slow_due = 0.0
 
     def has_changed(self) -> bool:
@@ -65,10 +64,10 @@ class Pulse:
         elif vitals.recovery_action is not None:
             action = _fields(self._card, _RECOVERY_ACTION).get(_RECOVERY_ACTION)
             vitals = replace(vitals, recovery_action=action)
-        else:
-            self._card.get(
-                "PowerUsage"
-            )  # this reaches the card, and so shows a GPU that is lost or hung
+        else:  # this reaches the card, and so shows a GPU that is lost or hung
+            self._card.get("PowerUsage")
+        if self._card.failed and self._card.get("UUID") is None:
+            return True  # not only an optional query: a scan would fail too
         known = vars(gpu.vitals)
         if any(value not in (None, known[name]) for name, value in vars(vitals).items()):
             return True

@@ -5,7 +5,7 @@ parked, which means that someone else needs it free.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -35,11 +35,12 @@ class Watcher:
         self._parked: dict[Gpu, Probe] = {}
         self._tree: dict[int, list[str]] = {}
         self._epoch = Epoch()
+        self._libraries: object = None
         self._pulse_due = 0.0
 
     def rescan(self, known: Sequence[Gpu], leave: frozenset[int], open_driver: bool = True) -> Scan:
         """Read every GPU but those to leave, which the plugin then does not hold."""
-        epoch = host.epoch()
+        epoch, self._libraries = host.epoch(), host.libraries_stamp()
         reloaded = epoch != self._epoch
         done = self._take_probes(lambda index, probe: probe.finished or reloaded or index in leave)
         self._tree = host.mig_tree(gpu.minor for gpu in known if gpu.minor is not None)
@@ -70,10 +71,10 @@ class Watcher:
         alive = self._session and not self._session.ended
         awake = {gpu.index for gpu in self.held if alive or gpu.persistence}
         session, scan = open_and_scan(leave | set(self._silent), awake)
-        if alive and session and not scan.silent:
-            self._events += self._ask(None, lambda old: old.wait_for_events(0)) or []
+        self._events += self._ask(None, lambda old: old.wait_for_events(0)) or []
         self.let_go()
         self._session, self.held = session, scan.gpus
+        self._ask(None, Session.listen)
         if not scan.gpus:
             self.let_go()
         if scan.outage:
@@ -104,13 +105,17 @@ class Watcher:
             self._parked.pop(gpu).cancel()
             self.stale = True
 
-    def wait(self, seconds: float) -> None:
-        """Wait for the driver's events, then look at the other signals."""
+    def collect_events(self, seconds: float) -> list[Event]:
         events = self._ask(None, lambda session: session.wait_for_events(seconds))
         if events is None:
             time.sleep(seconds)
         self._events += events or []
         self.stale |= any(event.type not in _FAULT_EVENTS for event in events or ())
+        return events or []
+
+    def wait(self, seconds: float) -> None:
+        """Wait for the driver's events, then look at the other signals."""
+        events = self.collect_events(seconds)
         # Events go first, since a pulse can hang, but a flood of them does not stop it.
         if time.monotonic() >= self._pulse_due + _PULSE_PERIOD * bool(events):
             self._pulse_due = time.monotonic() + _PULSE_PERIOD
@@ -120,7 +125,7 @@ class Watcher:
         tree, reloaded = host.mig_tree(self._tree), host.epoch() != self._epoch
         changed = {minor for minor in tree if tree[minor] != self._tree[minor]}
         self.unpark(lambda gpu: gpu.minor in changed)
-        self.stale |= reloaded or bool(changed)
+        self.stale |= reloaded or bool(changed) or host.libraries_stamp() != self._libraries
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
@@ -134,6 +139,11 @@ class Watcher:
 
     def processes(self, gpu: Gpu) -> list[Process] | None:
         return self._ask(gpu, lambda session: session.processes(gpu.index))
+
+    def processes_on(self, uuids: Collection[str]) -> list[Process]:
+        """Those of every held GPU that has one of these devices."""
+        wanted = (g for g in self.held if uuids and any(d.uuid in uuids for d in g.devices))
+        return [process for gpu in wanted for process in self.processes(gpu) or ()]
 
     def _ask(self, gpu: Gpu | None, request: Callable[[Session], T]) -> T | None:
         """None if the request failed, which asks for a new scan."""

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 from nomad_gpu.core import budgets
+from nomad_gpu.core.allocations import Cause
 from nomad_gpu.core.budgets import Usage
 from nomad_gpu.core.schemes import rule_for
 from nomad_gpu.core.succession import with_holders
@@ -82,7 +83,7 @@ class Bursar:
         ):
             wait = budgets.spared_until(keeper.memory.offences.get(key)) - time.time()
             if wait <= 0:
-                self._site.stop(node, allocation, reason)
+                self._site.stop(node, allocation, Cause.OVER_BUDGET, reason)
                 keeper.remember(
                     lambda now: replace(
                         now, offences=budgets.with_offence(now.offences, key, time.time())

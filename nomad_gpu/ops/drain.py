@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.records import Memory
 from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.model import Gpu
@@ -63,7 +63,8 @@ def drain(site: Site, memory: Memory, gpus: Sequence[Gpu], reason: str | None, p
     if nomad.node:
         # MIG devices that appear from here on are cordoned from their birth.
         why = f"draining {names}" + (f" ({reason})" if reason else "")
-        Mover(site, nomad.node, uuids, why, pace.seconds, pace.unattended).run(still_cordoned)
+        mover = Mover(site, nomad.node, uuids, Cause.DRAIN, why, pace.seconds, pace.unattended)
+        mover.run(still_cordoned)
     with site.store.edit() as state:
         for uuid in state.cordons.keys() & {gpu.uuid for gpu in gpus}:
             state.cordons[uuid] = replace(state.cordons[uuid], released=True)

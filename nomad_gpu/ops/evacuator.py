@@ -4,6 +4,7 @@ import threading
 import time
 from collections import defaultdict
 
+from nomad_gpu.core.allocations import Cause
 from nomad_gpu.core.faults import Fault
 from nomad_gpu.core.health import to_evacuate
 from nomad_gpu.nomad.node import NomadNode
@@ -39,7 +40,7 @@ class Evacuator:
     def _move(self, node: NomadNode, fault: Fault, uuids: set[str]) -> None:
         with self._monitor.notices.attempt(f"cannot move the allocations off {fault.gpu}"):
             reason, seconds = f"fault: {fault.reason}", self._site.config.drain_deadline
-            mover = Mover(self._site, node, uuids, reason, seconds)
+            mover = Mover(self._site, node, uuids, Cause.FAULT, reason, seconds)
             mover.run(still_wanted=lambda: uuids <= self._due().keys())
         time.sleep(_RETRY)
         self._under_way.difference_update(uuids)

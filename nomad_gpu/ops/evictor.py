@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.eviction import stranded
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.node import DRAIN_MARK, NomadNode
@@ -76,7 +76,7 @@ class Evictor:
         refusal = None
         for allocation in victims.values():
             try:
-                self._site.stop(node, allocation, evidence[allocation.id])
+                self._site.stop(node, allocation, Cause.MIG_CHANGE, evidence[allocation.id])
             except NomadError as error:
                 refusal = error  # one namespace's refusal must not shield the others
             else:

@@ -12,7 +12,7 @@ from nomad_gpu.ops.site import Site
 def present(site: Site) -> tuple[Memory, list[str]]:
     """Also what is wrong with any GPU that has never been readable, and so has no record."""
     if (status := site.store.read_status()) and (memory := site.store.read_memory()).cards:
-        failures, notes = status.unreadable, []
+        failures, notes = status.unreadable, site.store.warnings
     else:
         memory = site.seen(scan := scan_once())
         if scan.outage and not memory.cards:

@@ -1,11 +1,13 @@
 """The plugin's side of state_dir. Whatever the disk does, the plugin works on from memory."""
 
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
+from nomad_gpu import __version__
 from nomad_gpu.config import Config
 from nomad_gpu.core.faults import Health
 from nomad_gpu.core.inventory import Offer
@@ -27,7 +29,9 @@ class Keeper:
         self._notices = notices
         self._lock = threading.Lock()
         self._stamp: object = "never read"
-        self._saved: tuple[Memory | None, Status | None] = (None, None)
+        self._tried: object = None
+        self._saved_memory: Memory | None = None
+        self._saved_status: Status | None = None
         self._identity = process_identity(os.getpid())
         self._retry_at = 0.0
         self._may_write_memory = True  # not over a file that is whole, but cannot be read
@@ -92,14 +96,23 @@ class Keeper:
             tuple(held),
             self.api_problem,
             dict(unreadable),
+            __version__,
         )
-        if (memory, status) == self._saved or time.monotonic() < self._retry_at:
+        if (memory, status) == self._tried and time.monotonic() < self._retry_at:
             return
-        self._retry_at = time.monotonic() + _RETRY_SECONDS
-        with self._notices.attempt("devices are served, but new faults will not outlast a restart"):
-            if memory is not (old := self._saved[0]) and self._may_write_memory:
-                vital = old is None or (old.health, old.schemes) != (memory.health, memory.schemes)
-                self.store.write_memory(memory, with_spare=vital)
-            if status != self._saved[1]:
-                self.store.write_status(status)
-            self._saved, self._retry_at = (memory, status), 0.0
+        self._tried, self._retry_at = (memory, status), time.monotonic() + _RETRY_SECONDS
+        with self._notices.attempt("devices are served, but their state will not outlast a reboot"):
+            try:
+                self._save_memory(memory)
+            finally:
+                if status != self._saved_status:
+                    self._saved_status = None
+                    self.store.write_status(status)
+                    self._saved_status = status
+            self._retry_at = math.inf
+
+    def _save_memory(self, memory: Memory) -> None:
+        if memory is not (old := self._saved_memory) and self._may_write_memory:
+            vital = old is None or (old.health, old.schemes) != (memory.health, memory.schemes)
+            self.store.write_memory(memory, with_spare=vital)
+            self._saved_memory = memory

@@ -10,6 +10,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import NoReturn
 
+from nomad_gpu import installation
 from nomad_gpu.config import Config
 from nomad_gpu.core.availability import awaits_reset
 from nomad_gpu.core.budgets import Usage
@@ -104,6 +105,8 @@ class Monitor:
 
     def _publish_faults(self) -> None:
         """Ahead of a rescan, which a driver in trouble can hold up."""
+        if self._watcher.failure:  # some came while the call hung
+            self._watcher.collect_events(0)
         events, silences = self._watcher.take_events(), self._watcher.silences
         newly_silent = {
             g.uuid: silences[g.index] for g in self._watcher.held if g.index in silences
@@ -134,7 +137,7 @@ class Monitor:
         if any(card.withheld_until and card.withheld_until <= time.time() for card in self._cards):
             watcher.unpark()
         return (
-            now >= self._scan_due
+            (now >= self._scan_due and not installation.is_replaced())
             or watcher.stale
             or (watcher.failure is not None and now >= self._scanned_at + self._retry)
             or release != self._released
@@ -151,9 +154,9 @@ class Monitor:
         cards = survey(self._cards, scan, time.time())
         self._record_layout_changes(cards)
         self.keeper.remember(lambda memory: memory.with_cards(cards))
-        self._schedule_scan(
-            troubled=bool(scan.outage or set(scan.failures) - scan.silent or failure)
-        )
+        unread = {card.gpu.index for card in cards if card.problem} | set(scan.failures)
+        unprobed = unread - scan.silent - scan.left
+        self._schedule_scan(troubled=bool(scan.outage or unprobed or failure))
         self.notices.update("call", *([f"a driver call failed: {failure}"] if failure else []))
         self.notices.update("hardware", *_troubles(scan), *remarks(cards, self.config))
         if self.config.device_delivery != "runtime" and scan.gpus:
@@ -219,25 +222,14 @@ class Monitor:
 
     def _settle_schemes(self) -> Memory:
         memory, state, config = self.keeper.memory, self.keeper.state, self.config
-        new = [d for d in memory.devices if config.share and d.uuid not in memory.schemes]
-        busy = {
-            process.device
-            for gpu in self._watcher.held
-            if any(device.gpu.uuid == gpu.uuid for device in new)
-            for process in self._watcher.processes(gpu) or ()
-            if allocation_of(process.pid)
-        }
+        new = {d.uuid for d in memory.devices if config.share and d.uuid not in memory.schemes}
+        busy = {each.device for each in self._watcher.processes_on(new) if allocation_of(each.pid)}
         return self.keeper.remember(lambda now: with_config(now, state, config, time.time(), busy))
 
     def _list_processes(self) -> None:
         schemes = self.keeper.memory.schemes
         shared = {uuid for uuid, known in schemes.items() if known.scheme.type != EXCLUSIVE}
-        lists = (
-            self._watcher.processes(gpu) or ()
-            for gpu in self._watcher.held
-            if shared and any(device.uuid in shared for device in gpu.devices)
-        )
-        found = [process for each in lists for process in each]
+        found = self._watcher.processes_on(shared)
         self.processes = time.monotonic(), found
 
     def _sample(self) -> None:

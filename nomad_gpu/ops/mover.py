@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import groupby
 
 from nomad_gpu.core import moves
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.errors import NomadError, RefusedError, StateError
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.ops.site import Site
@@ -29,12 +29,13 @@ class Mover:
         site: Site,
         node: NomadNode,
         uuids: Collection[str],
+        cause: Cause,
         reason: str,
         seconds: float,
         unattended: bool = False,
     ) -> None:
         self._site, self._node, self._uuids = site, node, uuids
-        self._reason, self._unattended = reason, unattended
+        self._cause, self._reason, self._unattended = cause, reason, unattended
         self._deadline = time.monotonic() + seconds
         self._said: set[str] = set()
         self._stopped_system_job = False
@@ -117,7 +118,8 @@ class Mover:
                 self._stop(allocation, overdue)
 
     def _stop(self, allocation: Allocation, overdue: bool) -> None:
-        self._site.stop(self._node, allocation, self._reason + ", at the deadline" * overdue)
+        reason = self._reason + ", at the deadline" * overdue
+        self._site.stop(self._node, allocation, self._cause, reason)
         self._stopped_system_job |= allocation.is_system
         outcome = "does not rerun sysbatch" if allocation.kind == "sysbatch" else "will replace it"
         self._say(f"Stopped {allocation}; Nomad {outcome}")

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from nomad_gpu.core.allocations import Cause
 from nomad_gpu.core.layout import describe
 from nomad_gpu.core.records import AppliedLayout, Change
 from nomad_gpu.errors import DriverError, ModePendingError, NomadGpuError, RefusedError
@@ -86,7 +87,15 @@ def _clear(site: Site, plan: Plan, changing: Sequence[GpuPlan], pace: Pace) -> N
         if plan.nomad.node:
             leaving = {uuid for each in changing for uuid in each.leaving}
             reason = "re-partitioning GPU " + ", ".join(str(each.gpu.index) for each in changing)
-            mover = Mover(site, plan.nomad.node, leaving, reason, pace.seconds, pace.unattended)
+            mover = Mover(
+                site,
+                plan.nomad.node,
+                leaving,
+                Cause.REPARTITION,
+                reason,
+                pace.seconds,
+                pace.unattended,
+            )
             mover.run(pace.still_wanted)
         with site.store.edit() as state:
             state.changes |= {uuid: replace(state.changes[uuid], released=True) for uuid in uuids}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from nomad_gpu.config import Config
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.health import assess
 from nomad_gpu.core.mps import is_freed
 from nomad_gpu.core.records import Memory, State
@@ -52,7 +52,7 @@ class Site:
         node.prove(memory.uuids_of(memory.gpus))
         return node
 
-    def stop(self, node: NomadNode, allocation: Allocation, reason: str) -> None:
+    def stop(self, node: NomadNode, allocation: Allocation, cause: Cause, reason: str) -> None:
         node.stop(allocation)
         if allocation.kind == "sysbatch":
             reason += "; Nomad does not rerun a sysbatch job, so change and submit the job again"
@@ -60,6 +60,7 @@ class Site:
             "stop",
             str(allocation),
             reason,
+            cause=cause.value,
             allocation=allocation.id,
             namespace=allocation.namespace,
             job=allocation.job,

@@ -12,32 +12,44 @@ from nomad_gpu.ops.evictor import Evictor
 from nomad_gpu.ops.fleet import MetaFollower
 from nomad_gpu.ops.link import Link
 from nomad_gpu.ops.monitor import Monitor
+from nomad_gpu.ops.notices import Notices
 from nomad_gpu.ops.site import Site
 
 log = logging.getLogger(__name__)
 
 
-def run_steward(monitor: Monitor) -> NoReturn:
-    site = Site(monitor.config, report=lambda progress: log.info("%s", progress))
+Duty = tuple[str, Callable[[], None], float]  # what its failure means, its step, and the pause
+
+
+def duties(monitor: Monitor) -> list[Duty]:
+    config = monitor.config
+    site = Site(config, report=lambda progress: log.info("%s", progress))
     link = Link(site, monitor)
-
-    def repeat(topic: str, step: Callable[[], None], pause: float) -> NoReturn:
-        while True:
-            with monitor.notices.attempt(topic):
-                step()
-            time.sleep(pause)
-
     bursar = Bursar(site, monitor, link)
-    duties = [
+    chosen: list[Duty] = [
+        ("cannot follow the node's allocations", link.step, 0.5),
         ("cannot act on a MIG change", Evictor(site, monitor, link).step, 0.5),
         ("cannot follow the holders of shares", bursar.follow_holders, 0.5),
         ("cannot check budgets", bursar.check_budgets, 0.5),
         ("cannot supervise MPS", lambda: monitor.mps.step(monitor.snapshot), 0.5),
     ]
-    if monitor.config.health.on_fault == "evict":
-        duties.append(("cannot act on a fault", Evacuator(site, monitor, link).step, 0.5))
-    if monitor.config.mig_from_meta:
-        duties.append(("cannot follow the node's meta", MetaFollower(site, monitor, link).step, 2))
-    for duty in duties:
+    if config.health.on_fault == "evict":
+        chosen.append(("cannot act on a fault", Evacuator(site, monitor, link).step, 0.5))
+    if config.mig_from_meta:
+        chosen.append(("cannot follow the node's meta", MetaFollower(site, monitor, link).step, 2))
+    if config.metrics_address:
+        from nomad_gpu.ops.metrics import Exporter
+
+        chosen.append(("cannot serve metrics", Exporter(monitor, link).listen, 5))
+    return chosen
+
+
+def run_duties(chosen: list[Duty], notices: Notices) -> None:
+    def repeat(topic: str, step: Callable[[], None], pause: float) -> NoReturn:
+        while True:
+            with notices.attempt(topic):
+                step()
+            time.sleep(pause)
+
+    for duty in chosen:
         threading.Thread(target=repeat, args=duty, daemon=True).start()
-    repeat("cannot follow the node's allocations", link.step, 0.5)

@@ -3,9 +3,22 @@
 import os
 import sys
 
-from nomad_gpu import __version__
+from nomad_gpu import __version__, installation  # noqa: F401 (notes the files before any other loads)
 
 _COOKIE = "e4327c2e01eabfd75a8a67adb114fb34a757d57eee7728d857a8cec6e91a7255"
+
+# A running plugin of an earlier release asks this before it makes way, so it must stay.
+if sys.argv[1:] == ["--check"]:
+    for module in (
+        "plugin.server",
+        "plugin.services",
+        "ops.steward",
+        "ops.metrics",
+        "nvidia.child",
+    ):
+        __import__(f"nomad_gpu.{module}")
+    print(__version__)
+    sys.exit()
 
 if os.environ.get("NOMAD_PLUGIN_MAGIC_COOKIE") != _COOKIE:
     sys.exit(

@@ -9,8 +9,8 @@ from nomad_gpu.core.budgets import Usage
 from nomad_gpu.core.inventory import VENDOR, Attribute, Inventory, Offer
 from nomad_gpu.core.schemes import EXCLUSIVE
 from nomad_gpu.model import Readings
-from nomad_gpu.nvidia.host import on_host
 from nomad_gpu.ops.snapshot import Snapshot
+from nomad_gpu.paths import on_host
 from nomad_gpu.plugin.wire import device_pb2, hclspec_pb2, values_pb2
 from nomad_gpu.text import timestamp
 

@@ -19,8 +19,10 @@ from typing import NoReturn
 
 import grpc
 
+from nomad_gpu import installation
 from nomad_gpu.plugin.logs import log_to_nomad
 from nomad_gpu.plugin.services import Services
+from nomad_gpu.plugin.upgrade import await_successor
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,12 @@ def serve() -> NoReturn:
         log.error("exiting, so that Nomad starts the plugin again", exc_info=failure.exc_value)
         finished.set()
 
+    def make_way() -> None:
+        await_successor()
+        finished.set()
+
     threading.excepthook = crash
+    upgrade = threading.Thread(target=make_way, name="upgrade")
     folder = _private_folder()
     signal.signal(signal.SIGTERM, lambda *_: _exit(folder))
     try:
@@ -51,7 +58,8 @@ def serve() -> NoReturn:
         server.start()
         print(f"1|2|unix|{folder}/grpc|grpc", flush=True)
         while not finished.wait(_AGENT_CHECK_PERIOD) and os.getppid() == agent:
-            pass
+            if upgrade.ident is None and installation.is_replaced():
+                upgrade.start()
         time.sleep(0.02)  # lets the answer to Shutdown leave
     except Exception:
         log.exception("cannot serve Nomad")

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 import msgpack
 
-from nomad_gpu import __version__
+from nomad_gpu import __version__, installation
 from nomad_gpu.config import Config, parse_config
 from nomad_gpu.core import reservation
 from nomad_gpu.errors import ConfigError, RefusedError
@@ -160,6 +160,12 @@ class Services:
 def _steward(monitor: Monitor) -> None:
     # Imported late, so that the first fingerprint does not wait. The API is down until then.
     monitor.ready.wait()
-    from nomad_gpu.ops.steward import run_steward
+    try:
+        from nomad_gpu.ops.steward import duties, run_duties
 
-    run_steward(monitor)
+        chosen = duties(monitor)
+    except Exception:
+        if not installation.is_replaced():
+            raise
+    if not installation.is_replaced():  # or some of those modules are another version's
+        run_duties(chosen, monitor.notices)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import fcntl
 import os
+import shutil
+import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ from typing import Any, BinaryIO, cast
 import msgspec
 
 from nomad_gpu.errors import ConfigError
+from nomad_gpu.paths import SIMULATOR_VARIABLE
 from nomad_gpu.sim import files
 from nomad_gpu.sim.codes import Code, require
 from nomad_gpu.sim.hardware import MIG_EVENT, XID_EVENT, Card, Machine, Process
@@ -25,6 +28,7 @@ class SimulatedNode:
         self.root = folder / "root"
         self._path = folder / "machine.json"
         self._latest: tuple[BinaryIO, Machine] | None = None
+        self._reading = threading.Lock()
 
     @classmethod
     def create(cls, folder: Path, models: Sequence[str]) -> SimulatedNode:
@@ -43,10 +47,14 @@ class SimulatedNode:
     @property
     def env(self) -> dict[str, str]:
         """What makes a process use this machine in place of the real driver."""
-        return {"NOMAD_GPU_SIMULATOR": str(self.folder)}
+        return {SIMULATOR_VARIABLE: str(self.folder)}
 
     def read(self) -> Machine:
         """The machine now. Do not change the result: use edit()."""
+        with self._reading:
+            return self._read()
+
+    def _read(self) -> Machine:
         # A save replaces the file, which leaves the one we hold open with no name.
         if self._latest is None or os.fstat(self._latest[0].fileno()).st_nlink == 0:
             try:
@@ -125,6 +133,7 @@ class SimulatedNode:
     def reboot(self) -> None:
         self.reload_driver()
         files.write_boot_id(self.root)
+        shutil.rmtree(self.root / "run", ignore_errors=True)
 
     def start_process(
         self, index: int, pid: int, memory_mib: int, slot: int | None = None, mps: bool = False

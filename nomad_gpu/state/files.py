@@ -43,6 +43,14 @@ def explained(action: str, path: Path) -> Iterator[None]:
         raise StateError(f"cannot {action} {path}: {error.strerror}; {fix}") from None
 
 
+def stamp(path: Path) -> object:
+    """Changes whenever the file does."""
+    with suppress(OSError):
+        stat = path.stat()
+        return stat.st_ino, stat.st_mtime_ns, stat.st_size
+    return None
+
+
 def read(path: Path, kind: type[T]) -> T | None:
     """None if there is no such file."""
     with explained("read", path):

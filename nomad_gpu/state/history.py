@@ -49,6 +49,9 @@ class History:
         except StateError as error:
             log.warning("%s", error)
 
+    def stamp(self) -> object:
+        return files.stamp(self._path)
+
     def entries(self) -> list[Entry]:
         found = []
         for path in (self._older, self._path):

@@ -1,5 +1,7 @@
 """The contents of state_dir. Losing a file never lifts a cordon or a fault unnoticed."""
 
+import os
+import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
@@ -9,6 +11,7 @@ from typing import TypeVar
 from nomad_gpu.core.faults import Health
 from nomad_gpu.core.records import Memory, State, Status
 from nomad_gpu.errors import StateError
+from nomad_gpu.paths import on_host
 from nomad_gpu.state import files
 from nomad_gpu.state.files import DamagedError
 from nomad_gpu.state.history import History
@@ -47,17 +50,19 @@ class Store:
         self.warnings: list[str] = []  # about the latest read
         self._state = self.folder / "state.json"
         self._memory = self.folder / "memory.json"
+        self._status = self.folder / "status.json"
+        # For a full or read-only disk. It is in RAM until a reboot, which ends the faults too.
+        self._refuge = on_host("/run/nomad-gpu") / f"{zlib.crc32(os.fsencode(self.folder)):08x}"
 
     def stamp(self) -> object:
-        """Changes whenever the state does."""
-        with suppress(OSError):
-            stat = self._state.stat()
-            return stat.st_ino, stat.st_mtime_ns, stat.st_size
-        return None
+        return files.stamp(self._state)
 
     def read_state(self) -> State:
         lost = State(lost="the stored cordons are damaged; run `nomad-gpu uncordon all` to go on")
-        return with_stalls(self._read(self._state, lost) or State())
+        state = with_stalls(self._read(self._state, lost) or State())
+        if state.retired and not ((now := self.read_status()) and now.started == state.retired):
+            state.retired = ""
+        return state
 
     def _read(self, path: Path, if_damaged: T) -> T | None:
         damage: list[str] = []
@@ -91,18 +96,40 @@ class Store:
         return files.locked(self.folder / "mig.lock", busy)
 
     def read_memory(self) -> Memory:
+        if memory := self._read_refuge(self._memory, Memory):
+            self.warnings = [f"the plugin cannot write to {self.folder}; run `nomad-gpu doctor`"]
+            return memory
         return self._read(self._memory, Memory(health=Health(forgotten=True))) or Memory()
 
     def write_memory(self, memory: Memory, with_spare: bool = True) -> None:
-        (self._write_twice if with_spare else files.write)(self._memory, memory)
+        with self._or_in_refuge(self._memory, memory):
+            (self._write_twice if with_spare else files.write)(self._memory, memory)
 
     def read_status(self) -> Status | None:
         """None unless the plugin is running."""
         with suppress(DamagedError):
-            status = files.read(self.folder / "status.json", Status)
+            status = self._read_refuge(self._status, Status) or files.read(self._status, Status)
             if status and status.started == process_identity(status.pid):
                 return status
         return None
 
     def write_status(self, status: Status) -> None:
-        files.write(self.folder / "status.json", status)
+        with self._or_in_refuge(self._status, status):
+            files.write(self._status, status)
+
+    def _read_refuge(self, path: Path, kind: type[T]) -> T | None:
+        with suppress(StateError):
+            return files.read(self._refuge / path.name, kind)
+        return None
+
+    @contextmanager
+    def _or_in_refuge(self, path: Path, contents: object) -> Iterator[None]:
+        """A copy is in the refuge only while it is newer than the one in state_dir."""
+        try:
+            yield
+        except StateError:
+            with suppress(StateError):
+                files.write(self._refuge / path.name, contents)
+            raise
+        with suppress(OSError):
+            (self._refuge / path.name).unlink()

@@ -5,7 +5,7 @@ import json
 import pytest
 import trustme
 from support.cluster import HALVES, TestCluster, device, job, quick, rule
-from support.processes import nomad_gpu
+from support.processes import REPOSITORY, nomad_gpu
 
 from nomad_gpu.nomad import hcl1
 from nomad_gpu.sim.agent import wait_until
@@ -119,3 +119,28 @@ def test_node_write_policy_covers_meta_and_node_drains(secured, tmp_path):
     node.gpus.partition(0, HALVES)
     cluster.running("web", besides=[first])
     assert cluster.history(node, "drain-node")
+
+
+def test_doctor_and_explain_say_what_a_token_may_do(secured, tmp_path):
+    cluster, token_file, policy = secured, tmp_path / "token", nomad_gpu("policy").stdout
+    token_file.write_text(token(cluster, evict=policy))
+    node = cluster.node("l4", start=False)
+    access = printed_block(cluster, node, token_file)
+    node.configure_plugin({"nomad": access})
+    cluster.start_client(node)
+    assert "may see and stop every allocation" in cluster.command(node, "doctor").stdout
+
+    greedy = job("greedy", device())
+    greedy["TaskGroups"][0]["Tasks"][0]["Resources"]["MemoryMB"] = 10**8
+    cluster.submit(greedy)
+    cluster.wait_until_blocked("greedy")
+    assert "memory (exhausted" in cluster.command(node, "explain", "greedy", status=1).stdout
+    example = REPOSITORY / "example-jobs/raw-exec-by-memory.nomad.hcl"
+    assert "may not plan jobs" in cluster.command(node, "explain", example).stderr
+
+    node.configure_plugin({"nomad": access, "mig_from_meta": True})
+    assert "lacks node:write" in cluster.command(node, "doctor", status=1).stdout
+    token_file.write_text(token(cluster, reader=policy.replace('"alloc-lifecycle", ', "")))
+    assert "cannot stop allocations" in cluster.command(node, "doctor", status=1).stdout
+    token_file.write_text("")
+    assert "set nomad.token_file" in cluster.command(node, "doctor", status=1).stdout

@@ -1,6 +1,7 @@
 """Bad disks, a driver that hangs as a whole, and bugs. No Nomad API is in reach."""
 
 import sys
+import time
 
 import pytest
 from support.processes import children, nomad_gpu
@@ -8,6 +9,7 @@ from support.processes import children, nomad_gpu
 from nomad_gpu.config import Config
 from nomad_gpu.ops import monitor
 from nomad_gpu.sim.agent import wait_until
+from nomad_gpu.sim.codes import Code
 from nomad_gpu.sim.hardware import ECC_EVENT
 from nomad_gpu.state.store import Store
 
@@ -80,8 +82,56 @@ def test_with_nowhere_to_write_faults_still_count(simulate, launch, tmp_path):
     (tmp_path / "state").touch()
     gpus.xid(0, 119)
     plugin.wait_for_healthy([])
-    wait_until("a warning", lambda: plugin.logged("will not outlast a restart"))
+    wait_until("a warning", lambda: plugin.logged("will not outlast a reboot"))
     assert plugin.logged("keeping the cordons in memory only")
+    assert "Xid 119" in nomad_gpu("health", status=1).stdout
+
+    plugin.close()
+    assert faulty_in(launch(gpus)) == [gpus.uuid(0)]
+
+
+def faulty_in(plugin):
+    return [id_ for id_, each in plugin.devices().items() if "fault" in each.health_description]
+
+
+def test_no_xid_is_lost_while_another_gpu_hangs(simulate, launch):
+    gpus = simulate(*["l4"] * 8)
+    plugin = launch(gpus)
+    plugin.stats()
+    gpus.change(0, hung=True)
+    for index in range(1, 7):
+        time.sleep(0.7)  # spreads them over the call's deadline and the scan after it
+        gpus.xid(index, 95)
+    plugin.wait_for_healthy([gpus.uuid(7)])
+
+
+def test_neither_a_failing_gpu_nor_a_new_library_waits_for_the_full_rescan(simulate, launch):
+    gpus = simulate("l4", "l4")
+    plugin = launch(gpus, fingerprint_period="1h")
+    plugin.devices()
+    gpus.change(0, errors={"*": Code.UNKNOWN})
+    plugin.wait_for_healthy([gpus.uuid(1)])
+    gpus.change(0, errors={})
+    plugin.wait_for_healthy([gpus.uuid(0), gpus.uuid(1)])
+
+    with gpus.edit() as machine:
+        machine.start_error = Code.LIB_RM_VERSION_MISMATCH
+    (gpus.root / "etc").mkdir()
+    (gpus.root / "etc/ld.so.cache").touch()
+    plugin.wait_for_healthy([])
+
+
+def test_a_gpu_that_dropped_out_of_the_count_returns(simulate, launch):
+    gpus = simulate("l4", "l4")
+    plugin = launch(gpus, fingerprint_period="1h")
+    plugin.devices()
+    with gpus.edit() as machine:
+        card = machine.cards.pop()
+    plugin.wait_for_healthy([gpus.uuid(0)])
+    wait_until("its probe to end", lambda: len(children(plugin.process.pid)) == 1)
+    with gpus.edit() as machine:
+        machine.cards.append(card)
+    plugin.wait_for_healthy([gpus.uuid(0), gpus.uuid(1)])
 
 
 def test_a_contained_ecc_error_is_the_application_s(simulate, launch):

@@ -73,7 +73,27 @@ def test_an_instance_s_fault_stays_its_own_and_outlives_it():
     halves = card(instances=(1, 2), uncorrectable_errors=1)
     (fault,) = after(Health(), halves, 95, instance=1).faults
     assert [fault.covers(device) for device in halves.gpu.devices] == [True, False]
-    assert all(map(fault.covers, card(instances=(3, 2)).gpu.devices))
+    later = card(instances=(3, 2))
+    assert [fault.covers(device) for device in later.gpu.devices] == [True, False]
+    assert not to_evacuate(Memory((later,), health=Health((fault,))), HealthPolicy("evict"), 99)
+
+
+ECC_ON_1, ECC_ON_2 = (Event("GPU-0", EventType.UNCORRECTABLE_ERROR, 0, n) for n in (1, 2))
+CONTAINED_ON_2 = Event("GPU-0", EventType.XID, 94, 2)
+
+
+@pytest.mark.parametrize(
+    ("events", "faulty"),
+    [
+        ([ECC_ON_1, ECC_ON_2], [1, 2]),
+        ([ECC_ON_1, CONTAINED_ON_2], [1]),
+        ([CONTAINED_ON_2, ECC_ON_1], [1]),
+        ([ECC_ON_2, CONTAINED_ON_2], []),
+    ],
+)
+def test_one_instance_s_event_does_not_explain_another_s(events, faulty):
+    health = assess(Memory((card(instances=(1, 2)),)), events, State(), POLICY, 0).health
+    assert [fault.gpu_instance_id for fault in health.faults] == faulty
 
 
 def test_a_short_stall_moves_nothing():

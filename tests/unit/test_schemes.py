@@ -4,11 +4,13 @@ from hypothesis import strategies as st
 
 from nomad_gpu.config import parse_config
 from nomad_gpu.core import budgets
+from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.core.inventory import MOST_IDS, build_inventory
 from nomad_gpu.core.records import Memory, State
 from nomad_gpu.core.remarks import remarks
 from nomad_gpu.core.reservation import budget_of
 from nomad_gpu.core.schemes import scheme_in
+from nomad_gpu.core.succession import with_config, with_holders
 from nomad_gpu.core.survey import Card
 from nomad_gpu.model import Gpu, MigDevice
 
@@ -80,3 +82,14 @@ def test_a_repeat_offender_is_spared_for_longer_each_time_and_then_forgotten():
         now += respites[-1]
     assert respites == [60, 120, 240, 480, 960, 1920, 3600, 3600]
     assert budgets.with_offence(offences, "job", now + 86400)["job"].count == 1
+
+
+def test_a_renamed_card_waits_for_those_who_have_it_under_its_old_name():
+    config = parse_config({})
+    memory = with_config(Memory(cards(1, 8000)), State(), config, 1)
+    for group, free in (("NVIDIA L4", 1), ("L4", 0), ("NVIDIA L40", 0), ("NVIDIA L4", 1)):
+        holder = Allocation(
+            "id", "default", "job", "g", "n", grants=(Grant("gpu", group, "GPU-0"),)
+        )
+        memory = with_config(with_holders(memory, config, [holder], True, 2), State(), config, 3)
+        assert len(build_inventory(memory, config, State()).schedulable) == free

@@ -11,8 +11,8 @@ node {
 }
 
 namespace "*" {
-  # To see every allocation, and to stop one.
-  capabilities = ["read-job", "alloc-lifecycle"]
+  # To see every allocation, to stop one, and for `nomad-gpu explain` to have a file parsed.
+  capabilities = ["read-job", "alloc-lifecycle", "parse-job"]
 
   # A lock, so that nodes draining at once keep to a group's max_parallel together.
   variables {

@@ -1,0 +1,168 @@
+"""nomad-gpu explain"""
+
+import json
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from nomad_gpu.cli.context import Node, json_option, pass_node
+from nomad_gpu.cli.inputs import read_text
+from nomad_gpu.cli.output import print_json, say, say_wrapped, warn
+from nomad_gpu.core.explain import AskVerdict, GroupVerdict
+from nomad_gpu.core.explain.wording import Finding
+from nomad_gpu.errors import RefusedError
+from nomad_gpu.nomad import jobs
+from nomad_gpu.ops.explain import Explanation, explain_job
+from nomad_gpu.text import plural
+
+_LARGEST_FILE = 1 << 20
+_MOST_FITS = 8
+
+
+def _assignments(ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> str:
+    lines = []
+    for name, equals, value in (each.partition("=") for each in given):
+        if not equals or not name.replace("-", "_").isidentifier():
+            raise click.BadParameter("give NAME=VALUE")
+        quoted = json.dumps(value, ensure_ascii=False).replace("${", "$${").replace("%{", "%%{")
+        lines.append(f"{name} = {value if value.startswith(('[', '{')) else quoted}")
+    return "\n".join(lines)
+
+
+@click.command()
+@click.argument("job", type=click.Path(allow_dash=True, readable=False))
+@click.option(
+    "--namespace", envvar="NOMAD_NAMESPACE", help="[default: NOMAD_NAMESPACE, or default]"
+)
+@click.option(
+    "--var", multiple=True, metavar="NAME=VALUE", callback=_assignments, help="Repeatable."
+)
+@click.option("--var-file", type=click.Path(path_type=Path), help="An HCL file of variables.")
+@json_option
+@pass_node
+def explain(
+    node: Node, job: str, namespace: str | None, var: str, var_file: Path | None, as_json: bool
+) -> None:
+    """Say where a job's devices fit, or why they do not. Exits 1 if it cannot be placed.
+
+    JOB is a job's id, a job file in HCL or JSON, or - for standard input. This changes nothing,
+    and works wherever NOMAD_ADDR and NOMAD_TOKEN reach the cluster.
+
+    \b
+    Examples:
+      nomad-gpu explain train
+      nomad-gpu explain train.nomad.hcl --var size=large
+      nomad job run -output train.nomad.hcl | nomad-gpu explain -
+    """
+    path = Path(job)
+    is_file = job == "-" or (os.path.exists(job) and not path.is_dir())  # noqa: PTH110 (any length)
+    if is_file:
+        variables = f"{read_text(var_file, _LARGEST_FILE) if var_file else ''}\n{var}\n"
+        text = read_text(sys.stdin.buffer if job == "-" else path, _LARGEST_FILE)
+        spec = _parsed(node, text, variables, namespace or "default")
+        spec["Namespace"] = spec.get("Namespace") or namespace or "default"
+    else:
+        spec = jobs.fetch(node.cluster, job, namespace or "default")
+    result = explain_job(node.cluster, spec, registered=not is_file)
+    if as_json:
+        print_json(_as_json(result))
+    else:
+        _show(result)
+    if not result.placeable:
+        raise SystemExit(1)
+
+
+def _parsed(node: Node, text: str, variables: str, namespace: str) -> jobs.Spec:
+    if not text.strip():
+        raise RefusedError("the job file is empty")
+    if not text.lstrip().startswith("{"):
+        return jobs.parse(node.cluster, text, variables, namespace)
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RefusedError(f"the job is not valid JSON: {error}") from None
+    return document["Job"] if isinstance(document.get("Job"), dict) else dict(document)
+
+
+def _show(result: Explanation) -> None:
+    for group in result.groups:
+        if group.asks or group.warnings or group.name in result.failures:
+            _show_group(group, result.failures.get(group.name, []))
+            say()
+    for note in result.notes:
+        warn(note)
+    if not any(group.asks for group in result.groups):
+        say("The job asks for no NVIDIA device.")
+    if not result.placeable:
+        say(f'Job "{result.job.id}" cannot be placed.', "bold red")
+    elif not any(group.needed for group in result.groups):
+        say(f'Job "{result.job.id}" has nothing left to place.', "bold green")
+    else:
+        how = "" if result.devices_fit else ", by keeping its allocations or preempting others"
+        say(f'Job "{result.job.id}" can be placed{how}.', "bold green")
+
+
+def _show_group(group: GroupVerdict, failures: list[str]) -> None:
+    say(f'Group "{group.name}": {plural(group.needed, "allocation")} to place', "bold")
+    for verdict in group.asks:
+        _show_ask(verdict)
+    for finding in group.findings:
+        _show_finding(finding, 2, "red")
+    if failures and group.room == group.needed:
+        problem = "Devices are not what it lacks. Nomad's scheduler says, of the nodes:"
+        _show_finding(Finding(problem, details=tuple(failures)), 2, "red")
+    for task, finding in group.warnings:
+        _show_finding(finding, 2, "yellow", f'Warning for task "{task}": ')
+
+
+def _show_ask(verdict: AskVerdict) -> None:
+    say(f'  Task "{verdict.task}": device "{verdict.ask.name}", count = {verdict.ask.count}')
+    for fit in verdict.fits[:_MOST_FITS]:
+        name = fit.group.split("/", 2)[2]
+        say_wrapped(f"Fits {name} on {fit.node}: {fit.free} of {fit.total} free", 4, 2, "green")
+    if len(verdict.fits) > _MOST_FITS:
+        say(f"    and {plural(len(verdict.fits) - _MOST_FITS, 'more group')}", "green")
+    for finding in verdict.findings:
+        _show_finding(finding, 4, "red")
+
+
+def _show_finding(finding: Finding, indent: int, style: str, prefix: str = "") -> None:
+    say_wrapped(prefix + finding.problem, indent, style=style)
+    for line in finding.details:
+        say_wrapped(line, indent + 2, 2)
+    if finding.fix:
+        say_wrapped(f"Fix: {finding.fix}", indent + 2, 5)
+
+
+def _as_json(result: Explanation) -> object:
+    return {
+        "job": result.job.id,
+        "namespace": result.job.namespace,
+        "placeable": result.placeable,
+        "devices_fit": result.devices_fit,
+        "groups": [
+            {
+                "name": group.name,
+                "to_place": group.needed,
+                "room_for": group.room,
+                "devices": [
+                    {
+                        "task": each.task,
+                        "name": each.ask.name,
+                        "count": each.ask.count,
+                        "fits": list(map(asdict, each.fits)),
+                        "problems": list(map(asdict, each.findings)),
+                    }
+                    for each in group.asks
+                ],
+                "problems": list(map(asdict, group.findings)),
+                "scheduler": result.failures.get(group.name, []),
+                "warnings": [{"task": task, **asdict(each)} for task, each in group.warnings],
+            }
+            for group in result.groups
+        ],
+        "warnings": result.notes,
+    }

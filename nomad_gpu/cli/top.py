@@ -1,0 +1,93 @@
+"""nomad-gpu top"""
+
+import os
+import select
+import signal
+import sys
+import termios
+import time
+import tty
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import click
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from nomad_gpu.cli.context import Node, json_option, pass_node
+from nomad_gpu.cli.devices import show_once
+from nomad_gpu.cli.output import wrapped
+from nomad_gpu.cli.picture import Picture
+from nomad_gpu.ops.overview import Observer, Overview
+from nomad_gpu.text import plural
+
+_TICK = 0.1
+
+
+@click.command()
+@click.option(
+    "--interval",
+    type=click.FloatRange(0.2, 3600),
+    default=1.0,
+    metavar="SECONDS",
+    help="Between updates.  [default: 1]",
+)
+@json_option
+@pass_node
+def top(node: Node, interval: float, as_json: bool) -> None:
+    """Watch each GPU's memory, health and jobs, until q. In a pipe it prints once.
+
+    In a window that is too short for every job, each GPU gets two lines.
+
+    \b
+    Example:
+      nomad-gpu top --interval 5
+    """
+    console = Console(highlight=False)
+    if as_json or not sys.stdout.isatty() or console.is_dumb_terminal:
+        show_once(node, as_json, with_ids=False)
+        return
+    observer = Observer(node.site, lasting=True)
+    now = observer.look()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the terminal is restored
+    live = Live(console=console, screen=True, auto_refresh=False)
+    with suppress(KeyboardInterrupt), _keyboard() as wants_out, live:
+        while True:
+            live.update(_frame(now, console.height), refresh=True)
+            due = time.monotonic() + interval
+            while time.monotonic() < due:
+                if wants_out():
+                    return
+                observer.wait(_TICK)
+            now = observer.look()
+
+
+def _frame(now: Overview, height: int) -> Text:
+    picture, devices = Picture(now), now.memory.devices
+    summary = f"{plural(len(now.memory.cards), 'GPU')}, {plural(len(devices), 'device')}"
+    if now.usages is not None:
+        summary += f", {len({usage.device.uuid for usage in now.usages})} in use"
+    head = [Text(f"{time.strftime('%H:%M:%S')}  {summary}.  q quits", "bold")]
+    notes = [Text(line, "yellow") for n in now.problems + now.warnings for line in wrapped(n, 0, 2)]
+    body = list(picture.full(with_ids=False))
+    if len(head + body + notes) > height:
+        body = list(picture.compact())
+    lines = head + body + notes
+    if len(lines) > height:
+        lines = [*lines[: height - 1], Text("... a taller window shows the rest", "dim")]
+    return Text("\n", no_wrap=True, overflow="crop").join(lines)
+
+
+@contextmanager
+def _keyboard() -> Iterator[Callable[[], bool]]:
+    """Gives a test of whether q has been pressed."""
+    if not os.isatty(0):
+        yield lambda: False
+        return
+    settings = termios.tcgetattr(0)
+    tty.setcbreak(0)
+    try:
+        yield lambda: bool(select.select([0], [], [], 0)[0]) and os.read(0, 1) in b"qQ"
+    finally:
+        termios.tcsetattr(0, termios.TCSAFLUSH, settings)

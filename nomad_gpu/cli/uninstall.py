@@ -1,0 +1,69 @@
+"""nomad-gpu uninstall"""
+
+import sys
+from pathlib import Path
+
+import click
+
+from nomad_gpu.cli.context import Node, pass_node
+from nomad_gpu.cli.install import plugin_dir_of, plugin_dir_option
+from nomad_gpu.cli.output import say, say_wrapped
+from nomad_gpu.errors import RefusedError
+from nomad_gpu.nomad import launcher
+from nomad_gpu.ops import uninstall as workflow
+from nomad_gpu.text import plural
+
+
+@click.command()
+@plugin_dir_option
+@click.option("--name", help="Which launcher, if there are several.")
+@click.option("--yes", "-y", is_flag=True, help="Go on despite what would go wrong.")
+@pass_node
+def uninstall(node: Node, plugin_dir: Path | None, name: str | None, yes: bool) -> None:
+    """Go back to HashiCorp's plugin, first naming what it would get wrong here.
+
+    This stops MPS, and puts back the file that `install` replaced, or else removes the launcher.
+    It stops no job, and keeps state_dir.
+
+    \b
+    Example:
+      nomad-gpu uninstall && systemctl restart nomad
+    """
+    folder = plugin_dir_of(node.agent, plugin_dir)
+    found = [path for path in launcher.launchers_in(folder) if name in (None, path.name)]
+    if not found:
+        say(f"Nothing to do: {folder} has no such launcher of nomad-gpu's.")
+        return
+    if len(found) > 1:
+        raise click.UsageError(f"give --name: {' or '.join(path.name for path in found)}")
+    block = node.agent.plugins.get(found[0].name)
+    in_use = block is not None or node.block is None  # or else it is a stray copy
+    if in_use:
+        hazards = workflow.hazards(node.site)
+        if block and (keys := workflow.foreign_keys(block)):
+            hazards.append(
+                f"it does not know {', '.join(keys)}, so the agent would not start; "
+                f"leave those out of its block in {block.source}"
+            )
+        workflow.require_idle_mps(node.site)
+        _confirm(hazards, yes)
+        if daemons := workflow.stop_mps(node.site):
+            say(f"Stopped {plural(daemons, 'MPS daemon')}.")
+    if saved := launcher.uninstall(found[0]):
+        say(f"Put {saved} back as {found[0]}. Restart Nomad to load it.")
+    else:
+        say(f"Removed {found[0]}.")
+        if block:
+            say(f'Remove plugin "{block.label}" from {block.source}, then restart Nomad.')
+
+
+def _confirm(hazards: list[str], yes: bool) -> None:
+    if not hazards:
+        return
+    say("With HashiCorp's plugin:", "bold")
+    for hazard in hazards:
+        say_wrapped(f"- {hazard}", 0, 2)
+    if not yes and not sys.stdin.isatty():
+        raise RefusedError("nothing was changed. Put those right, or add --yes to go ahead")
+    if not yes:
+        click.confirm("Uninstall all the same?", abort=True)

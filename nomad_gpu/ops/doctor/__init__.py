@@ -1,0 +1,72 @@
+"""Follows a GPU's way to the scheduler, and says where it ends. One failure hides no other."""
+
+from collections.abc import Callable, Generator, Iterator
+
+from nomad_gpu.config import Config
+from nomad_gpu.core.records import Memory, State
+from nomad_gpu.errors import ConfigError, StateError
+from nomad_gpu.nomad.agent_config import AgentConfig
+from nomad_gpu.nomad.plugin_config import config_of, find_block
+from nomad_gpu.nvidia.scan import scan_once
+from nomad_gpu.ops.doctor import machine, setup
+from nomad_gpu.ops.doctor.agent import check_running
+from nomad_gpu.ops.doctor.check import Check, Result, failed
+from nomad_gpu.ops.site import Site
+
+
+def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
+    scan = scan_once()
+    yield from machine.check_driver(scan)
+    agent, config = yield from _check_setup(read_agent)
+    site = Site(config or Config(), report=lambda progress: None)
+    try:
+        memory, state, status = site.seen(scan), site.store.read_state(), site.store.read_status()
+    except StateError:  # check_state says why
+        memory, state, status = site.updated(Memory(), scan, State()), State(), None
+    if memory.cards:
+        yield from machine.check_gpus(memory, state, site.config)
+    if agent.files:
+        yield machine.check_docker(agent, site.config)
+    if config is None:
+        yield Check("agent", Result.SKIP, "the state folder and the agent wait for a valid config")
+        return
+    yield machine.check_state(site.store)
+    try:
+        yield from check_running(site, memory, status)
+    except StateError:
+        yield Check("servers", Result.SKIP, "the stored state cannot be read")
+
+
+def _check_setup(
+    read_agent: Callable[[], AgentConfig],
+) -> Generator[Check, None, tuple[AgentConfig, Config | None]]:
+    agent = AgentConfig()
+    try:
+        agent = read_agent()
+        if not agent.files:
+            raise ConfigError(
+                "no agent config was found; name it with `nomad-gpu --config PATH doctor`"
+            )
+        block = find_block(agent)
+        yield setup.check_launcher(agent, block)
+        yield setup.check_label(agent, block)
+        yield from setup.check_rivals(agent)
+        if block is None:
+            return agent, None
+        config = config_of(block)
+    except ConfigError as error:
+        yield failed("config", str(error), "correct that, and restart Nomad")
+        return agent, None
+    if not config.enabled:
+        yield Check(
+            "config",
+            Result.FAIL,
+            "enabled = false",
+            f"remove it from {block.source}, and restart Nomad",
+        )
+    elif agent.get("client", "enabled") not in (True, "true", "1"):
+        fix = "add `client { enabled = true }`, unless the agent is started with -client"
+        yield Check("config", Result.WARN, "this agent is not configured as a client", fix)
+    else:
+        yield Check("config", Result.OK, "every key is known and valid")
+    return agent, config

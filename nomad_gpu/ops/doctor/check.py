@@ -1,0 +1,32 @@
+"""One line of the doctor's report."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Result(Enum):
+    OK = "ok"
+    SKIP = "skip"
+    WARN = "warn"
+    FAIL = "fail"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    result: Result
+    finding: str
+    fix: str = ""
+
+
+def failed(name: str, message: str, fix: str = "", result: Result = Result.FAIL) -> Check:
+    """From a message that has its fix after a semicolon. `fix` is for one that has none."""
+    finding, _, own_fix = message.partition("; ")
+    return Check(name, result, finding, own_fix or fix)
+
+
+def each_or_ok(name: str, problems: Sequence[str], otherwise: str) -> Iterator[Check]:
+    yield from (failed(name, problem) for problem in problems)
+    if not problems:
+        yield Check(name, Result.OK, otherwise)

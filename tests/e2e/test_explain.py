@@ -1,0 +1,171 @@
+"""One cluster serves all the cases of a test, as `explain` changes nothing."""
+
+import json
+import random
+
+import pytest
+from support.cluster import A100, HALVES, device, job, only, rule
+from support.processes import REPOSITORY, nomad_gpu
+
+from nomad_gpu.errors import RefusedError
+from nomad_gpu.ops.explain import explain_job
+
+SHARES = [{"match": ["NVIDIA L4"], "replicas": 2}, {"match": ["*L40S"], "memory_unit": "8GiB"}]
+
+
+@pytest.fixture
+def fleet(cluster):
+    meta = {"client": {"meta": {"rack": "7"}}}
+    first = cluster.node("a100", "a100", "a100", "3090ti", mig={2: HALVES}, settings=meta)
+    second = cluster.node("l4", "l4", "l40s", share=SHARES, settings={"datacenter": "east"})
+    cluster.run(job("holder", device(only(first.gpus.uuid(0)))))
+    cluster.run(job("sharer", device(name="nvidia/gpu-memory", count=2)))
+    cluster.command(first, "cordon", "1", "--reason", "loud fan")
+    cluster.wait_for_healthy(first, [*map(first.gpus.uuid, (0, 3)), *first.gpus.mig_uuids(2)])
+    return first, second
+
+
+def explain(cluster, *arguments, spec=None, status=1):
+    stdin = json.dumps({"Job": spec}) if spec else ""
+    result = nomad_gpu("explain", *(arguments or "-"), env=cluster.env, stdin=stdin, status=status)
+    return " ".join((result.stdout + result.stderr).split())
+
+
+def test_the_mistakes_that_people_make(cluster, fleet):
+    first, _ = fleet
+    geforce, bus = first.gpus.uuid(3), "00000000:08:00.0"
+    for wants, said in [
+        (device(rule("memory", ">=", "16384")), 'Use ${device.attr.memory} >= "16384 MiB"'),
+        (device(rule("memory", ">=", "16gb")), '>= "16 GB"'),
+        (device(rule("memory", ">", "80 GiB")), "The nearest is 40960 MiB"),
+        (device(name="nvidia/gpu/3090ti"), 'Use device "nvidia/gpu/NVIDIA GeForce RTX 3090 Ti"'),
+        (device(name="nvidia/gpus"), 'Use device "nvidia/gpu"'),
+        (device(rule("model", "=", "3090")), '= "NVIDIA GeForce RTX 3090 Ti"'),
+        (device(rule("vram", ">=", "16 GiB")), "no such attribute. Fix: Use ${device.attr.memory}"),
+        (device(rule("nvlink", "=", "true")), "No group has that attribute"),
+        (device(rule("driver_version", ">=", "550")), 'version ">= 550"'),
+        (device(only(geforce[4:])), f'prefix. Fix: Use ${{device.ids}} set_contains "{geforce}"'),
+        (device(name="nvidia/gpu/NVIDIA L4"), 'Use device "nvidia/gpu-shared" with the constraint'),
+        (device(rule("mig", "=", "true"), name="nvidia/gpu-shared"), 'Use device "nvidia/gpu"'),
+        (device(rule("mig_profile", "=", "1g.5gb")), f"mig apply --gpu {bus} --layout 1g.5gb:max"),
+        (device(rule("mig_profile", "=", "1g.18gb")), "Ask for one of 3g.20gb"),
+        (device(count=3), "Unlike devices are not combined"),
+        (device(name="nvidia/gpu-memory", count=6), "5 units of 8192 MiB. Fix: Use count = 5"),
+        (device(name="nvidia/gpu-memory", count=4), "held by sharer.main[0]"),
+        (device(name=f"nvidia/gpu/{A100}"), f"{first.gpus.uuid(0)} held by holder.main[0]"),
+        (device(name=f"nvidia/gpu/{A100}"), f"{first.gpus.uuid(1)} cordoned: loud fan"),
+        (
+            device(rule("mig", "=", "true"), rule("memory", ">", "20 GiB")),
+            "no group meets them all",
+        ),
+    ]:
+        assert said in explain(cluster, spec=job("new", wants))
+
+    east = job("new", device(), Datacenters=["east"])
+    assert 'gpu-node-1 is in datacenter "dc1"' in explain(cluster, spec=east)
+    assert "for only 3 of its 4" in explain(cluster, spec=job("new", device(), count=4))
+    greedy = job("new", device())
+    greedy["TaskGroups"][0]["Tasks"][0]["Resources"]["MemoryMB"] = 10**8
+    assert "memory (exhausted on 1)" in explain(cluster, spec=greedy)
+    assert (
+        "3g.20gb:2 -> 1g.5gb:7"
+        in cluster.command(first, "mig", "plan", "--gpu", bus, "--layout", "1g.5gb:max").stdout
+    )
+
+
+def test_job_ids_files_warnings_and_the_cluster_s_sum(cluster, fleet, tmp_path):
+    assert "nothing left to place" in explain(cluster, "holder", status=0)
+    assert 'did you mean "holder"' in explain(cluster, "holdr")
+    cluster.submit(job("pending", device(rule("memory", ">=", "16384"))))
+    answer = json.loads(explain(cluster, "pending", "--json"))
+    assert not answer["placeable"]
+    assert "16384 MiB" in answer["groups"][0]["devices"][0]["problems"][0]["fix"]
+
+    said = explain(cluster, REPOSITORY / "example-jobs/raw-exec-by-memory.nomad.hcl", status=0)
+    assert "Fits NVIDIA GeForce RTX 3090 Ti on gpu-node-1: 1 of 1 free" in said
+
+    file = tmp_path / "two blocks.hcl"
+    file.write_text("""
+        variable "kind" {}
+        job "two" {
+          group "g" {
+            task "t" {
+              driver = "raw_exec"
+              config { command = "/bin/true" }
+              env { NVIDIA_VISIBLE_DEVICES = "all" }
+              resources {
+                device "nvidia/gpu" {}
+                device "nvidia/gpu" {
+                  constraint {
+                    attribute = "${device.attr.mig_profile}"
+                    value     = var.kind
+                  }
+                }
+              }
+            }
+          }
+        }""")
+    assert "--var NAME=VALUE" in explain(cluster, file)
+    said = explain(cluster, file, "--var", "kind=3g.20gb", status=0)
+    for warning in ("only the last one's", "NVIDIA_VISIBLE_DEVICES", "set_cuda_visible_devices"):
+        assert warning in said
+    file.write_text('job "x" {')
+    assert "Nomad cannot parse the job" in explain(cluster, file)
+
+    summed = nomad_gpu("devices", "--cluster", "--json", env=cluster.env).stdout
+    keys = ("used", "free", "out_of_service")
+    assert {row["name"]: [row[key] for key in keys] for row in json.loads(summed)["capacity"]} == {
+        A100: [1, 0, 1],
+        f"{A100} MIG 3g.20gb": [0, 2, 0],
+        "NVIDIA GeForce RTX 3090 Ti": [0, 1, 0],
+        "NVIDIA L4": [0, 4, 0],
+        "NVIDIA L40S": [16384, 24576, 0],
+    }
+    assert "nvidia/gpu-memory, in GiB" in nomad_gpu("devices", "--cluster", env=cluster.env).stdout
+
+
+def generated_job(chance, ids):
+    names = ["nvidia/gpu"] * 6 + ["gpu", "nvidia/gpu-shared", "gpu-memory", "nvidia", "Nvidia/gpu"]
+    names += [f"nvidia/gpu/{A100}", "nvidia/gpu/A100", "nvidia/gpu-shared/NVIDIA L4 replica 1 of 2"]
+    values = {
+        "memory": ["16384", "16 GiB", "19968MiB", "19.5 GiB", "42 GB", "8 GiB", "16 gib", "1 W"],
+        "compute_capability": ["8", "8.0", "8.6", "8.9", "9", "eight"],
+        "mig": ["true", "false", "1", "T", "yes"],
+        "mig_profile": ["3g.20gb", "1g.5gb", "^3g", "3g.20gb, 1g.5gb"],
+        "driver_version": ["580", ">= 550", "~> 580.90", "< 570, > 1", "580.95.05", "~> 570.1"],
+        "model": [A100, "A100", "NVIDIA L4", "L4"],
+        "power": ["400 W", "0.4 kW", "72000 mW", "400"],
+        "index": ["2", "2.0", "2:0"],
+        "absent": ["1"],
+        "ids": [*chance.sample(ids, 3), ",".join(chance.sample(ids, 2)), ids[0][4:], "^MIG"],
+    }
+    operators = ["=", "!=", "<", "<=", ">", ">="] * 2 + ["regexp", "version", "semver", "is_set"]
+    operators += ["is_not_set", "set_contains", "set_contains", "set_contains_any"]
+    rules = []
+    for target in chance.sample(list(values), chance.choice([0, 1, 1, 1, 2])):
+        operator = chance.choice(operators)
+        rules.append(
+            rule(target, operator, chance.choice(values[target]) * ("_set" not in operator))
+        )
+    wants = device(*rules, name=chance.choice(names), count=chance.choice([1, 1, 1, 2, 3]))
+    spec = job("new", wants, count=chance.choice([1, 1, 2, 3]))
+    if chance.random() < 0.2:
+        operator, value = chance.choice(["=", "!=", "<", ">="]), chance.choice(["7", "10", "x"])
+        spec["Constraints"] = [{"LTarget": "${meta.rack}", "Operand": operator, "RTarget": value}]
+    return spec
+
+
+def test_verdicts_agree_with_nomad_s_own_plan(cluster, fleet):
+    chance, verdicts = random.Random(1), []
+    ids = [id_ for node in fleet for id_ in sorted(cluster.instances(node))]
+    for _ in range(600):
+        spec = generated_job(chance, ids)
+        try:
+            result = explain_job(cluster.api, spec, registered=False)
+        except RefusedError:
+            continue  # Nomad refuses the job outright, as for a value that is no version
+        assert result.devices_fit == cluster.can_place(spec), spec
+        (group,) = result.groups
+        assert result.devices_fit or group.findings or group.asks[0].findings, spec
+        verdicts.append(result.devices_fit)
+    assert min(verdicts.count(True), verdicts.count(False)) > 80
