@@ -1,5 +1,7 @@
 """The way back to HashiCorp's plugin."""
 
+import time
+
 from nomad_gpu.core.records import Memory
 from nomad_gpu.core.schemes import EXCLUSIVE, is_ignored
 from nomad_gpu.errors import DriverError, NomadError, RefusedError
@@ -9,6 +11,7 @@ from nomad_gpu.ops import mps
 from nomad_gpu.ops.drain import reach
 from nomad_gpu.ops.site import Site
 
+_MPS_WAIT = 60.0
 _HASHICORP_KEYS = ("enabled", "ignored_gpu_ids", "fingerprint_period")
 
 
@@ -77,16 +80,16 @@ def require_idle_mps(site: Site) -> None:
 
 def stop_mps(site: Site) -> int:
     """Returns how many daemons there were. A running plugin would start them again unless told."""
-    records = mps.records(site.config.state_dir).values()
-    if status := site.store.read_status():
-        with site.store.edit() as state:
-            state.retired = status.started
-    if records:
-        try:
-            site.await_plugin(released=[record.gpu.uuid for record in records])
-            mps.stop_all(site.config.state_dir, lambda record: not status)
-        except BaseException:
+    state_dir, status = site.config.state_dir, site.store.read_status()
+    if not (count := len(mps.records(state_dir))) or status is None:
+        return len(mps.stop_all(state_dir, lambda record: True))
+    with site.store.edit() as state:
+        state.retired = status.started
+    deadline = time.monotonic() + _MPS_WAIT
+    while mps.records(state_dir):
+        if time.monotonic() > deadline:
             with site.store.edit() as state:
                 state.retired = ""
-            raise
-    return len(records)
+            raise RefusedError("MPS does not stop, so the launcher stays; see `nomad-gpu doctor`")
+        time.sleep(0.1)
+    return count

@@ -99,6 +99,7 @@ class Library:
         self.wanted_events: dict[int, int] = {}  # by index; a process has one event set
         self.last_event = 0
         self._handles: list[Handle] = []
+        self._tally = node.tally.open("ab", 0) if node.tally.exists() else None
 
     def __getattr__(self, name: str) -> Callable[..., int]:
         if name not in _SYMBOLS or name in self.node.read().missing_symbols:
@@ -117,6 +118,8 @@ class Library:
 
     def _call(self, name: str, arguments: list[Any]) -> None:
         call, kinds = _SYMBOLS[name]
+        if self._tally:
+            self._tally.write(b".")
         require(self.holds or name == "nvmlInitWithFlags", Code.UNINITIALIZED)
         if not kinds:
             call(self, *arguments)
@@ -131,6 +134,8 @@ class Library:
     def reach(self, index: int, name: str) -> Card:
         """The GPU, if it answers this call."""
         require(index < len(self.node.read().cards), Code.GPU_IS_LOST)
+        if latency := self.node.read().latency:
+            time.sleep(latency)
         while (card := self.node.read().cards[index]).hung:
             time.sleep(0.05)
         if code := card.errors.get("*") or card.errors.get(name) or card.model.errors.get(name):

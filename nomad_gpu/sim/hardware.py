@@ -117,6 +117,7 @@ class Machine:
     failing_writes: list[int] = field(default_factory=list)  # by that count
     hanging_write: int | None = None
     hanging_start: bool = False
+    latency: float = 0.0  # seconds, of each call about a GPU
 
     def emit(self, index: int, kind: int, data: int = 0, gpu_instance: int | None = None) -> None:
         number = self.events[-1].number + 1 if self.events else 1

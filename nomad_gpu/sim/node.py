@@ -26,6 +26,7 @@ class SimulatedNode:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.root = folder / "root"
+        self.tally = folder / "calls"  # if it is there, it grows by a byte for each NVML call
         self._path = folder / "machine.json"
         self._latest: tuple[BinaryIO, Machine] | None = None
         self._reading = threading.Lock()

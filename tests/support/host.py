@@ -5,6 +5,7 @@ import os
 import subprocess
 import tempfile
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,8 +29,8 @@ METHODS = {
 
 
 class PluginHost:
-    def __init__(self, folder, env):
-        self.launcher = launcher.install(folder / "plugins").path
+    def __init__(self, folder, env, executable=None):
+        self.launcher = executable or launcher.install(folder / "plugins").path
         self.stderr = Path(tempfile.mkdtemp(dir=folder), "stderr")
         with self.stderr.open("w") as stderr:
             self.process = subprocess.Popen(
@@ -40,6 +41,7 @@ class PluginHost:
                 text=True,
             )
         self.handshake = self.process.stdout.readline()
+        self.handshake_at = time.perf_counter()
         self.socket = Path(self.handshake.split("|")[3])
         self._channel = grpc.insecure_channel(f"unix:{self.socket}")
         self._streams = {}
@@ -57,14 +59,14 @@ class PluginHost:
     def set_config(self, config):
         self.call("SetConfig", msgpack_config=msgpack.packb(config))
 
-    def received(self, name):
+    def received(self, name, **request):
         """Every message so far on a stream, which is opened on first use."""
         if name not in self._streams:
             messages = self._streams[name] = []
 
             def read():
                 with suppress(grpc.RpcError, ValueError):
-                    messages.extend(self.call(name))
+                    messages.extend(self.call(name, **request))
 
             threading.Thread(target=read, daemon=True).start()
         return wait_until(f"a {name} message", lambda: self._streams[name])
