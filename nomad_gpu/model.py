@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import NamedTuple
 
 UNNAMED = "N/A"  # the group name that HashiCorp's plugin uses for a GPU without one
 
@@ -189,17 +190,16 @@ class Scan:
     epoch: Epoch = Epoch()
 
 
-@dataclass(frozen=True)
-class Readings:
-    """One device's momentary figures."""
+class Readings(NamedTuple):
+    """One device's momentary figures. A tuple, since hundreds are made each second."""
 
     memory_used_mib: int | None = None
-    bar1_used_mib: int | None = None
-    bar1_mib: int | None = None
     power_w: int | None = None
     temperature_c: int | None = None
     gpu_percent: int | None = None
     memory_percent: int | None = None
+    bar1_used_mib: int | None = None  # from here on, they are read less often
+    bar1_mib: int | None = None
     encoder_percent: int | None = None
     decoder_percent: int | None = None
     ecc_l1: int | None = None

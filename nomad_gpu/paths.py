@@ -11,6 +11,10 @@ def simulator_folder() -> Path | None:
     return Path(folder) if folder else None
 
 
+def host_name(path: str) -> str:
+    folder = os.environ.get(SIMULATOR_VARIABLE)
+    return f"{folder}/root{path}" if folder else path
+
+
 def on_host(path: str) -> Path:
-    folder = simulator_folder()
-    return folder / "root" / path.lstrip("/") if folder else Path(path)
+    return Path(host_name(path))

@@ -93,7 +93,7 @@ def _describe_device(device: Device, picture: Picture) -> dict[str, Any]:
         "unavailable": offers[0].unavailable if offers else None,
         "type": offers[0].scheme.type if offers else None,
         "ids": len(offers),
-        "readings": asdict(picture.readings(device)),
+        "readings": picture.readings(device)._asdict(),
         "allocations": None if picture.now.usages is None else holders,
     }
 

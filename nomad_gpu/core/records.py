@@ -130,6 +130,11 @@ class Memory:
         return cards | {mig for mig, parent in self.parents.items() if parent in cards}
 
     @property
+    def shared(self) -> set[str]:
+        """The devices whose holders have shares."""
+        return {uuid for uuid, known in self.schemes.items() if known.scheme != Scheme()}
+
+    @property
     def gpus(self) -> list[Gpu]:
         return [card.gpu for card in self.cards]
 

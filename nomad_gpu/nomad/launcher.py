@@ -59,7 +59,9 @@ def interpreter_of(launcher: Path) -> str | None:
 def install(plugin_dir: Path, name: str = DEFAULT_NAME, force: bool = False) -> Installed:
     path = plugin_dir.absolute() / name
     # -I: the agent's working folder and PYTHON* variables must not choose what root runs.
-    script = os.fsencode(f"{_HEADER}exec {shlex.quote(sys.executable)} -I -m nomad_gpu.plugin\n")
+    # A malloc arena for each thread would only cost memory.
+    command = f"MALLOC_ARENA_MAX=1 exec {shlex.quote(sys.executable)} -I -m nomad_gpu.plugin"
+    script = os.fsencode(f"{_HEADER}{command}\n")
     _check_interpreter()
     try:
         if path.is_dir():

@@ -1,7 +1,6 @@
 """How NVML calls are made in the child: which failures matter, and lists of results."""
 
 import ctypes
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -44,14 +43,13 @@ class Queries:
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
         self.failed = False  # whether the latest call that the driver supports did
-        self._recent: dict[tuple[str, tuple[object, ...]], tuple[float, Any]] = {}
         self._absent: set[tuple[str, tuple[object, ...]]] = set()
 
     def lacks(self, name: str, *arguments: object) -> bool:
         return (name, arguments) in self._absent
 
     def get(self, name: str, *arguments: object) -> Any:
-        if self.lacks(name, *arguments):
+        if (name, arguments) in self._absent:
             return None
         query: Callable[..., Any] | None = getattr(pynvml, f"nvmlDeviceGet{name}", None)
         try:
@@ -64,12 +62,4 @@ class Queries:
             else:
                 self.failed = True
             return None
-        return answer
-
-    def within(self, seconds: float, name: str, *arguments: object) -> Any:
-        """An answer that is at most this old."""
-        expires, answer = self._recent.get((name, arguments), (0.0, None))
-        if time.monotonic() >= expires:
-            answer = self.get(name, *arguments)
-            self._recent[name, arguments] = time.monotonic() + seconds, answer
         return answer

@@ -1,23 +1,22 @@
 """The process that loads NVML. It answers one request at a time, and never outlives its parent."""
 
+import mmap
 import os
 import select
 import sys
 import threading
-import traceback
-from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import pynvml
 
 from nomad_gpu import installation
-from nomad_gpu.core.steps import Step
 from nomad_gpu.errors import DriverError, NomadGpuError
-from nomad_gpu.model import Event, Gpu, Process, Profile, Readings
-from nomad_gpu.nvidia import mig_tables, reader, writer
+from nomad_gpu.model import Event, EventType, Gpu, Process, Profile
+from nomad_gpu.nvidia import host, mig_tables, reader
 from nomad_gpu.nvidia.calls import Handle
+from nomad_gpu.nvidia.channel import Channel
 from nomad_gpu.nvidia.events import Events
-from nomad_gpu.nvidia.sampler import Sampler
+from nomad_gpu.nvidia.sampler import Fields, Sampler
 from nomad_gpu.nvidia.vitals import Pulse
 from nomad_gpu.paths import simulator_folder
 
@@ -35,11 +34,13 @@ _START_FAILURES = {
 class Requests:
     """What the parent may ask. Session has the matching typed methods."""
 
-    def __init__(self, event_pipe: Connection) -> None:
-        self._event_pipe = event_pipe
+    def __init__(self, event_pipe: Channel, mark: mmap.mmap) -> None:
+        self._event_pipe, self._mark = event_pipe, mark
         self._events = Events()
         self._handles: dict[int, Handle] = {}
         self._devices: dict[int, dict[str, Handle]] = {}
+        self._count = 0
+        self._confirmable: dict[int, Gpu | None] = {}
         self._pulses: dict[int, Pulse] = {}
         self._samplers: dict[int, Sampler] = {}
 
@@ -57,22 +58,40 @@ class Requests:
         except pynvml.NVMLError as error:
             reason = _START_FAILURES.get(error.value, f"NVML did not start: {error}")
             raise DriverError(reason, error.value) from None
-        return int(pynvml.nvmlDeviceGetCount())
+        self._count = int(pynvml.nvmlDeviceGetCount())
+        return self._count
 
     def read_gpu(self, index: int) -> Gpu:
         handle = self._handles[index] = pynvml.nvmlDeviceGetHandleByIndex(index)
-        self._events.listen(handle)  # first, so that no change falls between the two
+        heard = self._events.listen(handle)  # first, so that no change falls between the two
         gpu, mig_handles = reader.read_gpu(index, handle)
         self._devices[index] = mig_handles if gpu.mig_enabled else {gpu.uuid: handle}
         self._samplers[index] = Sampler(gpu, handle, mig_handles)
         self._pulses[index] = Pulse(gpu, handle)
+        # A session can miss MIG changes made outside it, so it needs some other word of them.
+        told = EventType.MIG_CHANGE in heard or any(host.mig_tree([gpu.minor or 0]).values())
+        self._confirmable[index] = gpu if told or not gpu.mig_enabled else None
         return gpu
+
+    def is_as_read(self, index: int) -> bool:
+        """Reads all of it again. False too if only a new session can tell."""
+        if not (gpu := self._confirmable[index]) or pynvml.nvmlDeviceGetCount() != self._count:
+            return False
+        return reader.read_gpu(index, self._handles[index])[0] == gpu
 
     def has_changed(self, index: int) -> bool:
         return self._pulses[index].has_changed()
 
-    def sample(self, index: int) -> dict[str, Readings]:
+    def sample(self, index: int) -> dict[str, Fields]:
         return self._samplers[index].sample()
+
+    def each(self, request: str, indexes: list[int]) -> dict[int, object]:
+        """The mark tells the parent which GPU is being asked, should this hang."""
+        answers = {}
+        for position, index in enumerate(indexes):
+            self._mark[0] = position
+            answers[index] = _answer(self, request, (index,))
+        return answers
 
     def processes(self, index: int) -> list[Process]:
         return reader.read_processes(self._devices[index])
@@ -94,7 +113,9 @@ class Requests:
     def profiles(self, index: int) -> list[Profile]:
         return mig_tables.read_profiles(self._handles[index])
 
-    def perform(self, index: int, step: Step) -> None:
+    def perform(self, index: int, step: Any) -> None:
+        from nomad_gpu.nvidia import writer  # few sessions write, and every one pays for an import
+
         writer.perform(self._handles[index], step)
 
 
@@ -114,15 +135,18 @@ def _answer(requests: Requests, name: str, arguments: tuple[object, ...]) -> obj
     except NomadGpuError as error:
         return error
     except Exception as error:
+        import traceback
+
         place = traceback.extract_tb(error.__traceback__)[-1]
         return DriverError(f"unexpected {error!r} in {place.name}, line {place.lineno}")
 
 
-def main(descriptor: int, events: int) -> NoReturn:
+def main(descriptor: int, events: int, mark: int) -> NoReturn:
     threading.Thread(target=_exit_with_parent, args=[descriptor], daemon=True).start()
-    parent, requests = Connection(descriptor), Requests(Connection(events))
+    parent, requests = Channel(descriptor), Requests(Channel(events), mmap.mmap(mark, 1))
     while True:
-        parent.send(_answer(requests, *parent.recv()))
+        request: Any = parent.receive()
+        parent.send(_answer(requests, *request))
 
 
 if __name__ == "__main__":

@@ -23,13 +23,20 @@ class Events:
         self._set: Handle = None
         self._uuids: dict[int | None, str] = {}
 
-    def listen(self, handle: Handle) -> None:
+    def listen(self, handle: Handle) -> set[EventType]:
+        """Returns the kinds that the driver will report."""
         if self._set is None:
             self._set = optional(pynvml.nvmlEventSetCreate)
-        if self._set is not None:
-            self._uuids[_address(handle)] = printable(pynvml.nvmlDeviceGetUUID(handle))
-            for kind in EventType:  # one by one: a single unsupported bit fails the whole call
-                optional(pynvml.nvmlDeviceRegisterEvents, handle, int(kind), self._set)
+        if self._set is None:
+            return set()
+        self._uuids[_address(handle)] = printable(pynvml.nvmlDeviceGetUUID(handle))
+
+        def register(kind: EventType) -> bool:
+            pynvml.nvmlDeviceRegisterEvents(handle, int(kind), self._set)
+            return True
+
+        # One by one: a single unsupported bit fails the whole call.
+        return {kind for kind in EventType if optional(register, kind)}
 
     def forward(self, deliver: Callable[[Event], None]) -> None:
         """Runs in its own thread, so that a hung query loses no event."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Device, Epoch, Gpu
-from nomad_gpu.paths import on_host
+from nomad_gpu.paths import host_name, on_host
 
 _MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
 _CAPABILITIES = "/proc/driver/nvidia/capabilities"
@@ -34,24 +34,34 @@ def epoch() -> Epoch:
     return Epoch(boot, driver_load)
 
 
-def libraries_stamp() -> int | None:
-    """Changes when a driver package is installed, which a running session would not notice."""
-    with suppress(OSError):
-        return on_host("/etc/ld.so.cache").stat().st_mtime_ns
-    return None
-
-
-def mig_tree(minors: Iterable[int]) -> dict[int, list[str]]:
-    """The GPU and compute instances that /proc lists, by the GPU's minor number."""
-    tree: dict[int, list[str]] = {}
-    root = on_host(_CAPABILITIES)
-    for minor in minors:
-        names = tree[minor] = []
+def driver_stamp() -> list[tuple[int, int]]:
+    """Changes when the module is loaded, or a package installed, which a session would not see."""
+    paths = (host_name("/sys/module/nvidia"), host_name("/etc/ld.so.cache"))
+    found = []
+    for path in paths:
         with suppress(OSError):
-            for instance in os.scandir(f"{root}/gpu{minor}/mig"):
-                names += [f"{instance.name}/{entry.name}" for entry in os.scandir(instance.path)]
-        names.sort()
-    return tree
+            stat = os.stat(path)  # noqa: PTH116 (pathlib is slow for twice a second)
+            found.append((stat.st_ino, stat.st_mtime_ns if path is paths[1] else 0))
+    return found
+
+
+def mig_tree(minors: Iterable[int]) -> dict[int, dict[str, list[str]]]:
+    """The GPU and compute instances that /proc lists, by the GPU's minor number."""
+    root = host_name(_CAPABILITIES)
+    if not os.access(root, os.F_OK):
+        return {minor: {} for minor in minors}
+    return {
+        minor: {name: _names(f"{folder}/{name}") for name in _names(folder)}
+        for minor in minors
+        for folder in [f"{root}/gpu{minor}/mig"]
+    }
+
+
+def _names(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))  # noqa: PTH208
+    except OSError:
+        return []
 
 
 def pids_holding(gpu: Gpu) -> list[int]:

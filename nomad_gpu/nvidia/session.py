@@ -6,16 +6,20 @@ session lets go of every GPU, and a new one sees the current library and MIG lay
 
 from __future__ import annotations
 
+import mmap
+import os
+import socket
 import subprocess
 import sys
-from contextlib import suppress
-from multiprocessing.connection import Pipe
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from typing import Any, cast
 
 from nomad_gpu import installation
 from nomad_gpu.core.steps import Step
 from nomad_gpu.errors import DriverError, HungError, NoAnswerError, NomadGpuError
-from nomad_gpu.model import Event, Gpu, Process, Profile, Readings
+from nomad_gpu.model import Event, Gpu, Process, Profile
+from nomad_gpu.nvidia.channel import Channel
 
 HUNG = "the driver does not answer"
 _REPLACED = "nomad-gpu was upgraded or removed under this process, which must be started again"
@@ -24,6 +28,7 @@ QUERY_DEADLINE = 4.0
 ATTACH_DEADLINE = 8.0  # without persistence mode, the first call has to wake the GPU
 START_DEADLINE = 35.0
 WRITE_DEADLINE = 120.0  # a mode change can include a reset
+_LOOK_PERIOD = 0.25
 _MOST_EVENTS_AT_ONCE = 100
 _MOST_STUCK_STARTS = 2
 _MOST_STUCK = 20  # enough for a session and a probe on each GPU
@@ -42,9 +47,11 @@ class Session:
             raise HungError("processes that use NVML get stuck in the kernel; reboot")
         if installation.is_replaced():
             raise DriverError(_REPLACED)
-        (self._child, theirs), (self._events, their_events) = Pipe(), Pipe()
-        with theirs, their_events:
-            ends = [theirs.fileno(), their_events.fileno()]
+        with ExitStack() as theirs:
+            pairs = [[theirs.enter_context(end) for end in socket.socketpair()] for _ in range(2)]
+            mark = theirs.enter_context(os.fdopen(os.memfd_create("mark"), "r+b"))
+            mark.truncate(1)
+            ends = [*(pair[1].fileno() for pair in pairs), mark.fileno()]
             # Nomad notices a plugin's exit only when its stdout and stderr close everywhere.
             self._process = subprocess.Popen(
                 [sys.executable, "-I", "-m", "nomad_gpu.nvidia.child", *map(str, ends)],
@@ -54,6 +61,8 @@ class Session:
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
+            self._mark = mmap.mmap(mark.fileno(), 1)
+            self._child, self._events = (Channel(pair[0].detach()) for pair in pairs)
         try:
             if self._ask(START_DEADLINE, "greet") != installation.LOADED:
                 raise DriverError(_REPLACED)
@@ -85,12 +94,15 @@ class Session:
     def set_compute_mode(self, index: int, mode: int) -> None:
         self._ask(QUERY_DEADLINE, "set_compute_mode", index, mode)
 
-    def sample(self, index: int) -> dict[str, Readings]:
-        return cast(dict[str, Readings], self._ask(QUERY_DEADLINE, "sample", index))
+    def sample(self, index: int) -> object:
+        return self._ask(QUERY_DEADLINE, "sample", index)
 
-    def has_changed(self, index: int) -> bool:
-        """Whether its MIG mode or vitals differ from what read_gpu() said."""
-        return cast(bool, self._ask(QUERY_DEADLINE, "has_changed", index))
+    def each(self, request: str, indexes: Sequence[int]) -> dict[int, Any]:
+        """One request about many GPUs, in one exchange. A GPU's answer may be its DriverError."""
+        try:
+            return cast(dict[int, Any], self._ask(QUERY_DEADLINE, "each", request, list(indexes)))
+        except HungError as error:
+            return {indexes[self._mark[0]]: error}
 
     def processes(self, index: int) -> list[Process]:
         return cast(list[Process], self._ask(QUERY_DEADLINE, "processes", index))
@@ -104,10 +116,10 @@ class Session:
         """Returns at the first event, with any that are queued behind it."""
         events: list[Event] = []
         try:
-            while len(events) < _MOST_EVENTS_AT_ONCE and self._events.poll(
+            while len(events) < _MOST_EVENTS_AT_ONCE and self._events.has_message(
                 0 if events else seconds
             ):
-                events.append(self._events.recv())
+                events.append(cast(Event, self._events.receive()))
         except (OSError, EOFError):
             if not events:
                 raise NoAnswerError(_DIED) from None
@@ -123,19 +135,30 @@ class Session:
         if self._hung:
             raise NoAnswerError("an earlier call hangs")
         try:
+            self._mark[0] = 0
             self._child.send((request, arguments))
-            if not self._child.poll(deadline):
+            if not self._answers_within(deadline):
                 self._hung = True
                 if not self._listening:  # or else it still hears of the other GPUs' faults
                     self.close()
                 raise HungError(HUNG)
-            answer = self._child.recv()
+            answer = self._child.receive()
         except (OSError, EOFError):
             self.kill()
             raise NoAnswerError(_DIED) from None
         if isinstance(answer, NomadGpuError):
             raise answer
         return answer
+
+    def _answers_within(self, deadline: float) -> bool:
+        """The time starts again with each GPU."""
+        position, waited = 0, 0.0
+        while not self._child.has_message(_LOOK_PERIOD):
+            waited = waited + _LOOK_PERIOD if self._mark[0] == position else 0.0
+            position = self._mark[0]
+            if waited >= deadline:
+                return False
+        return True
 
     def kill(self) -> None:
         """Unlike the rest, safe from another thread. A request under way then fails."""
@@ -147,7 +170,7 @@ class Session:
                 _stuck.add(self)
 
     def close(self) -> None:
-        if not self._child.closed:
+        if self._child.descriptor >= 0:
             self._child.close()
             self._events.close()
             self.kill()

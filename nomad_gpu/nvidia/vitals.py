@@ -2,7 +2,6 @@
 
 import ctypes
 import time
-from dataclasses import replace
 
 import pynvml
 
@@ -57,19 +56,17 @@ class Pulse:
             self._slow_due = 0.0
 
     def has_changed(self) -> bool:
-        gpu, vitals = self._gpu, self._gpu.vitals
-        if time.monotonic() >= self._slow_due:
-            self._slow_due = time.monotonic() + _SLOW_PERIOD
-            vitals = read_vitals(self._card)
-        elif vitals.recovery_action is not None:
-            action = _fields(self._card, _RECOVERY_ACTION).get(_RECOVERY_ACTION)
-            vitals = replace(vitals, recovery_action=action)
+        gpu, card = self._gpu, self._card
+        if (now := time.monotonic()) >= self._slow_due:
+            self._slow_due, known = now + _SLOW_PERIOD, vars(gpu.vitals)
+            if any(new not in (None, known[name]) for name, new in vars(read_vitals(card)).items()):
+                return True
+        elif (action := gpu.vitals.recovery_action) is not None:
+            if _fields(card, _RECOVERY_ACTION).get(_RECOVERY_ACTION, action) != action:
+                return True
         else:  # this reaches the card, and so shows a GPU that is lost or hung
-            self._card.get("PowerUsage")
-        if self._card.failed and self._card.get("UUID") is None:
+            card.get("PowerUsage")
+        if card.failed and card.get("UUID") is None:
             return True  # not only an optional query: a scan would fail too
-        known = vars(gpu.vitals)
-        if any(value not in (None, known[name]) for name, value in vars(vitals).items()):
-            return True
-        mode = self._card.get("MigMode") if gpu.mig_capable else None
+        mode = card.get("MigMode") if gpu.mig_capable else None
         return bool(mode) and mode != [gpu.mig_enabled, gpu.mig_enabled != gpu.mig_pending]

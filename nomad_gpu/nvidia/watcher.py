@@ -7,7 +7,7 @@ parked, which means that someone else needs it free.
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from nomad_gpu.errors import DriverError
 from nomad_gpu.model import Epoch, Event, EventType, Gpu, Process, Readings, Scan
@@ -33,14 +33,22 @@ class Watcher:
         self._session: Session | None = None
         self._silent: dict[int, Probe] = {}
         self._parked: dict[Gpu, Probe] = {}
-        self._tree: dict[int, list[str]] = {}
+        self._tree: dict[int, dict[str, list[str]]] = {}
         self._epoch = Epoch()
-        self._libraries: object = None
+        self._driver: object = None
         self._pulse_due = 0.0
+
+    @property
+    def has_events(self) -> bool:
+        return bool(self._events)
+
+    @property
+    def has_parked(self) -> bool:
+        return bool(self._parked)
 
     def rescan(self, known: Sequence[Gpu], leave: frozenset[int], open_driver: bool = True) -> Scan:
         """Read every GPU but those to leave, which the plugin then does not hold."""
-        epoch, self._libraries = host.epoch(), host.libraries_stamp()
+        epoch, self._driver = host.epoch(), host.driver_stamp()
         reloaded = epoch != self._epoch
         done = self._take_probes(lambda index, probe: probe.finished or reloaded or index in leave)
         self._tree = host.mig_tree(gpu.minor for gpu in known if gpu.minor is not None)
@@ -60,6 +68,11 @@ class Watcher:
         self._epoch, self.stale, self.failure = epoch, False, None
         return scan
 
+    def confirms_scan(self) -> bool:
+        """Whether the standing session reads every GPU as before, which spares a new process."""
+        answers = self._ask_each("is_as_read", self.held)
+        return bool(answers) and answers == [True] * len(self.held)
+
     def _take_probes(self, test: Callable[[int, Probe], bool]) -> list[Probe]:
         silent = [index for index, probe in self._silent.items() if test(index, probe)]
         parked = [gpu for gpu, probe in self._parked.items() if test(gpu.index, probe)]
@@ -71,10 +84,10 @@ class Watcher:
         alive = self._session and not self._session.ended
         awake = {gpu.index for gpu in self.held if alive or gpu.persistence}
         session, scan = open_and_scan(leave | set(self._silent), awake)
-        self._events += self._ask(None, lambda old: old.wait_for_events(0)) or []
+        self._events += self._ask(lambda old: old.wait_for_events(0)) or []
         self.let_go()
         self._session, self.held = session, scan.gpus
-        self._ask(None, Session.listen)
+        self._ask(Session.listen)
         if not scan.gpus:
             self.let_go()
         if scan.outage:
@@ -106,7 +119,7 @@ class Watcher:
             self.stale = True
 
     def collect_events(self, seconds: float) -> list[Event]:
-        events = self._ask(None, lambda session: session.wait_for_events(seconds))
+        events = self._ask(lambda session: session.wait_for_events(seconds))
         if events is None:
             time.sleep(seconds)
         self._events += events or []
@@ -117,41 +130,49 @@ class Watcher:
         """Wait for the driver's events, then look at the other signals."""
         events = self.collect_events(seconds)
         # Events go first, since a pulse can hang, but a flood of them does not stop it.
-        if time.monotonic() >= self._pulse_due + _PULSE_PERIOD * bool(events):
-            self._pulse_due = time.monotonic() + _PULSE_PERIOD
-            self.stale = self.stale or any(map(self._has_changed, self.held))
+        if time.monotonic() < self._pulse_due + _PULSE_PERIOD * bool(events):
+            return
+        self._pulse_due = time.monotonic() + _PULSE_PERIOD
+        self.stale = self.stale or any(self._ask_each("has_changed", self.held))
         probes = (*self._silent.values(), *self._parked.values())
-        self.stale |= any(probe.finished for probe in probes)
-        tree, reloaded = host.mig_tree(self._tree), host.epoch() != self._epoch
-        changed = {minor for minor in tree if tree[minor] != self._tree[minor]}
-        self.unpark(lambda gpu: gpu.minor in changed)
-        self.stale |= reloaded or bool(changed) or host.libraries_stamp() != self._libraries
+        self.stale |= any(probe.finished for probe in probes) or host.driver_stamp() != self._driver
+        if (tree := host.mig_tree(self._tree)) != self._tree:
+            self.unpark(lambda gpu: gpu.minor in tree and tree[gpu.minor] != self._tree[gpu.minor])
+            self.stale = True
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
         return events
 
-    def _has_changed(self, gpu: Gpu) -> bool | None:
-        return self._ask(gpu, lambda session: session.has_changed(gpu.index))
+    def sample(self) -> dict[str, Readings]:
+        samples = self._ask_each("sample", self.held)
+        return {uuid: Readings._make(fields) for each in samples for uuid, fields in each.items()}
 
-    def sample(self, gpu: Gpu) -> dict[str, Readings]:
-        return self._ask(gpu, lambda session: session.sample(gpu.index)) or {}
-
-    def processes(self, gpu: Gpu) -> list[Process] | None:
-        return self._ask(gpu, lambda session: session.processes(gpu.index))
+    def is_idle(self, gpu: Gpu) -> bool:
+        return self._ask_each("processes", [gpu]) == [[]]
 
     def processes_on(self, uuids: Collection[str]) -> list[Process]:
         """Those of every held GPU that has one of these devices."""
-        wanted = (g for g in self.held if uuids and any(d.uuid in uuids for d in g.devices))
-        return [process for gpu in wanted for process in self.processes(gpu) or ()]
+        wanted = [g for g in self.held if uuids and any(d.uuid in uuids for d in g.devices)]
+        return [process for found in self._ask_each("processes", wanted) for process in found]
 
-    def _ask(self, gpu: Gpu | None, request: Callable[[Session], T]) -> T | None:
+    def _ask_each(self, request: str, gpus: Sequence[Gpu]) -> list[Any]:
+        """The answers of the GPUs that gave one."""
+        indexes = [gpu.index for gpu in gpus]
+        answers = self._ask(lambda session: session.each(request, indexes)) if gpus else None
+        for index, error in (answers or {}).items():
+            if isinstance(error, DriverError):
+                self.failure = self.failure or f"GPU {index}: {error}"
+                if error.is_silence:
+                    self._note_silence(index, str(error))
+                    self.stale = True
+        return [each for each in (answers or {}).values() if not isinstance(each, DriverError)]
+
+    def _ask(self, request: Callable[[Session], T]) -> T | None:
         """None if the request failed, which asks for a new scan."""
         try:
             return request(self._session) if self._session else None
         except DriverError as error:
-            self.failure = self.failure or (f"GPU {gpu.index}: {error}" if gpu else str(error))
+            self.failure = self.failure or str(error)
             self.stale |= error.is_silence
-            if gpu and error.is_silence:
-                self._note_silence(gpu.index, str(error))
             return None

@@ -24,6 +24,10 @@ class Evictor:
         self._steady_since = 0.0
         self._handled: set[str] = set()  # reported, or left to a node drain
 
+    def is_busy(self) -> bool:
+        draining = self._monitor.keeper.memory.eligible_before_drain is not None
+        return draining or bool(self._evidence.keys() - self._handled)
+
     def step(self) -> None:
         node, allocations, snapshot = self._link.node, self._link.current, self._monitor.snapshot
         if node is None or allocations is None:

@@ -45,6 +45,14 @@ class Keeper:
             self._notices.update("memory", f"the stored faults are unknown: {error}")
         self.remember(lambda now: replace(stored, handovers=stored.handovers | now.handovers))
 
+    def has_news(self) -> bool:
+        """Whether there is anything to read or to write."""
+        status = self._saved_status
+        saved = status and status.api_problem == self.api_problem and self._retry_at == math.inf
+        return (
+            not saved or self.memory is not self._saved_memory or self.store.stamp() != self._stamp
+        )
+
     def follow_state(self) -> None:
         if (stamp := self.store.stamp()) == self._stamp:
             self.state = with_stalls(self.state)

@@ -40,6 +40,7 @@ class Link:
                 self._connected_at = time.monotonic()
                 self._check_reach()
             self.current, self._index = self.node.next_allocations(self._index, _WAIT)
+            self._monitor.changed.fire()
             self._backoff, self._good_at = 0.0, time.monotonic()
             self._replace_system_jobs(self.current)
         except NomadError as error:

@@ -31,14 +31,17 @@ from nomad_gpu.ops.medic import Medic
 from nomad_gpu.ops.mps_supervisor import MpsSupervisor
 from nomad_gpu.ops.notices import Notices
 from nomad_gpu.ops.restorer import Restorer
+from nomad_gpu.ops.signal import Signal
 from nomad_gpu.ops.snapshot import Snapshot
 from nomad_gpu.text import plural
 
 log = logging.getLogger(__name__)
 
-_TICK = 0.25
+_TICK = 0.5
 _SHORTEST_PERIOD = 1.0
 _LONGEST_RETRY = 30.0
+_LONGEST_QUIET = 60.0
+_CONFIRMATIONS = 9  # periodic scans in the standing session, between those in a new one
 
 
 class Monitor:
@@ -52,14 +55,16 @@ class Monitor:
         self.usages: list[Usage] | None = None
         self.mps = MpsSupervisor(config, self.keeper, self.notices)
         self.ready = threading.Event()
-        self.changed = threading.Condition()
+        self.changed = Signal()  # anything but the readings
+        self.sampled = Signal()
         self._watcher = Watcher()
         self._restorer = Restorer(config, self.keeper.store)
         self._medic = Medic(config.health, self.keeper)
         self._scan = Scan()
         self._released: frozenset[int] = frozenset()
-        self._scanned_at = self._scan_due = self._sample_due = 0.0
+        self._scanned_at = self._scan_due = self._sample_due = self._quiet_until = 0.0
         self._retry = _SHORTEST_PERIOD
+        self._confirmations_left = 0
         self._boot = host.epoch().boot
 
     @property
@@ -73,12 +78,31 @@ class Monitor:
         while True:
             with self.notices.attempt("cannot watch the GPUs"):
                 self.step()
-                self._watcher.wait(_TICK)
+                self._watcher.wait(min(self.stats_interval or _TICK, _TICK))
                 continue
             self._watcher.stale = True
             time.sleep(_SHORTEST_PERIOD)
 
     def step(self) -> None:
+        if not (quiet := self._is_quiet()):
+            self._review()
+        now, lead = time.monotonic(), min(self.stats_interval or _TICK, _TICK) / 2
+        if now >= self.processes[0] + _SHORTEST_PERIOD - lead:
+            self._list_processes()
+            if not quiet:
+                self._park_what_others_need()
+        if self.stats_interval and now >= self._sample_due - lead:
+            self._sample_due = max(self._sample_due, now - lead) + self.stats_interval
+            self._sample()
+
+    def _is_quiet(self) -> bool:
+        """Most ticks of most nodes: there is no news, and nothing waits for the clock."""
+        watcher = self._watcher
+        news = watcher.stale or watcher.failure or watcher.has_events or self.keeper.has_news()
+        return not news and time.monotonic() < self._quiet_until
+
+    def _review(self) -> None:
+        self._quiet_until = 0.0
         if self.ready.is_set():
             self._publish_faults()
         before = self.keeper.state
@@ -87,25 +111,25 @@ class Monitor:
         if self.keeper.state.cleared != before.cleared:
             self._watcher.unpark()
             self._watcher.stale = True
+        self._confirm_when_due()
         if self._needs_scan() or self.keeper.state.layouts != before.layouts:
             self._rescan()
         self._tend_layouts()
         self._medic.step(self._watcher.take_events())
         self._publish_devices()
-        held = {gpu.uuid for gpu in self._watcher.held}
-        held |= still_held(self.keeper.memory, self.keeper.state)
+        memory, state = self.keeper.memory, self.keeper.state
+        held = {gpu.uuid for gpu in self._watcher.held} | still_held(memory, state)
         self.keeper.save(sorted(held), self._scan.failures)
         self.ready.set()
-        if time.monotonic() >= self.processes[0] + _SHORTEST_PERIOD - _TICK / 2:
-            self._list_processes()
-            self._park_what_others_need()
-        if self.stats_interval and time.monotonic() >= self._sample_due:
-            self._sample_due = time.monotonic() + self.stats_interval - _TICK / 2
-            self._sample()
+        offers = self.snapshot.inventory.offers.values()
+        unsettled = any(card.withheld_until or card.gpu.mig_pending for card in memory.cards)
+        unsettled |= bool(memory.health.faults or state.changes) or any(o.hold for o in offers)
+        if not (unsettled or self._watcher.has_parked) and memory is self.snapshot.memory:
+            self._quiet_until = min(self._scan_due, time.monotonic() + _LONGEST_QUIET)
 
     def _publish_faults(self) -> None:
         """Ahead of a rescan, which a driver in trouble can hold up."""
-        if self._watcher.failure:  # some came while the call hung
+        if self._watcher.failure:  # some may have come while the call hung
             self._watcher.collect_events(0)
         events, silences = self._watcher.take_events(), self._watcher.silences
         newly_silent = {
@@ -132,6 +156,19 @@ class Monitor:
             and (state.is_released(card.gpu.uuid) or card.gpu.uuid in ignored)
         )
 
+    def _confirm_when_due(self) -> None:
+        if (
+            time.monotonic() < self._scan_due
+            or self._confirmations_left <= 0
+            or self._watcher.stale
+        ):
+            return
+        if self._watcher.confirms_scan():
+            self._confirmations_left -= 1
+            self._schedule_scan(troubled=False)
+        else:
+            self._confirmations_left = 0
+
     def _needs_scan(self) -> bool:
         watcher, now, release = self._watcher, time.monotonic(), self._to_release()
         if any(card.withheld_until and card.withheld_until <= time.time() for card in self._cards):
@@ -157,6 +194,7 @@ class Monitor:
         unread = {card.gpu.index for card in cards if card.problem} | set(scan.failures)
         unprobed = unread - scan.silent - scan.left
         self._schedule_scan(troubled=bool(scan.outage or unprobed or failure))
+        self._confirmations_left = 0 if unread or failure else _CONFIRMATIONS
         self.notices.update("call", *([f"a driver call failed: {failure}"] if failure else []))
         self.notices.update("hardware", *_troubles(scan), *remarks(cards, self.config))
         if self.config.device_delivery != "runtime" and scan.gpus:
@@ -197,9 +235,7 @@ class Monitor:
         }
         self._watcher.unpark(lambda gpu: gpu.uuid not in withheld | to_reset)
         for gpu in self._watcher.held:
-            if gpu.uuid in withheld or (
-                gpu.uuid in to_reset and self._watcher.processes(gpu) == []
-            ):
+            if gpu.uuid in withheld or (gpu.uuid in to_reset and self._watcher.is_idle(gpu)):
                 self._watcher.park(gpu)
 
     def _publish_devices(self) -> None:
@@ -216,9 +252,12 @@ class Monitor:
             inventory = old.inventory
         elif inventory.groups != old.inventory.groups:
             log.info("offering %s", _described(inventory))
-        self._publish(
-            replace(old, inventory=inventory, memory=memory, state=state, complete=complete)
+        self.snapshot = replace(
+            old, inventory=inventory, memory=memory, state=state, complete=complete
         )
+        self.changed.fire()
+        if inventory is not old.inventory:
+            self.sampled.fire()
 
     def _settle_schemes(self) -> Memory:
         memory, state, config = self.keeper.memory, self.keeper.state, self.config
@@ -227,22 +266,15 @@ class Monitor:
         return self.keeper.remember(lambda now: with_config(now, state, config, time.time(), busy))
 
     def _list_processes(self) -> None:
-        schemes = self.keeper.memory.schemes
-        shared = {uuid for uuid, known in schemes.items() if known.scheme.type != EXCLUSIVE}
-        found = self._watcher.processes_on(shared)
+        found = self._watcher.processes_on(self.keeper.memory.shared)
         self.processes = time.monotonic(), found
 
     def _sample(self) -> None:
-        samples = [self._watcher.sample(gpu) for gpu in self._watcher.held]
-        readings = {uuid: each for sample in samples for uuid, each in sample.items()}
-        self._publish(
-            replace(self.snapshot, readings=readings, usages=self.usages, sampled_at=time.time())
+        readings, now = self._watcher.sample(), time.time()
+        self.snapshot = replace(
+            self.snapshot, readings=readings, usages=self.usages, sampled_at=now
         )
-
-    def _publish(self, snapshot: Snapshot) -> None:
-        with self.changed:
-            self.snapshot = snapshot
-            self.changed.notify_all()
+        self.sampled.fire()
 
 
 def _troubles(scan: Scan) -> list[str]:

@@ -46,7 +46,7 @@ class Observer:
         memory = self._site.updated(stored, scan, state)
         if scan.outage and not memory.cards:
             raise DriverError(scan.outage)
-        readings = {uuid: now for gpu in watcher.held for uuid, now in watcher.sample(gpu).items()}
+        readings = watcher.sample()
         unread = {c.gpu.index: c.problem for c in memory.cards if c.problem} | dict(scan.failures)
         problems = [f"GPU {index} cannot be read: {why}" for index, why in unread.items()]
         warnings += remarks(memory.cards, config) + unfinished_changes(memory.gpus, state)

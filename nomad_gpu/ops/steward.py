@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NoReturn
 
 from nomad_gpu.ops.bursar import Bursar
@@ -12,44 +13,63 @@ from nomad_gpu.ops.evictor import Evictor
 from nomad_gpu.ops.fleet import MetaFollower
 from nomad_gpu.ops.link import Link
 from nomad_gpu.ops.monitor import Monitor
-from nomad_gpu.ops.notices import Notices
 from nomad_gpu.ops.site import Site
 
 log = logging.getLogger(__name__)
 
 
-Duty = tuple[str, Callable[[], None], float]  # what its failure means, its step, and the pause
+@dataclass(frozen=True)
+class Duty:
+    failure: str
+    step: Callable[[], None]
+    is_busy: Callable[[], object] = lambda: True  # when it is not, it waits for a change
+    pause: float = 0.5
 
 
 def duties(monitor: Monitor) -> list[Duty]:
-    config = monitor.config
+    config, keeper = monitor.config, monitor.keeper
     site = Site(config, report=lambda progress: log.info("%s", progress))
     link = Link(site, monitor)
-    bursar = Bursar(site, monitor, link)
-    chosen: list[Duty] = [
-        ("cannot follow the node's allocations", link.step, 0.5),
-        ("cannot act on a MIG change", Evictor(site, monitor, link).step, 0.5),
-        ("cannot follow the holders of shares", bursar.follow_holders, 0.5),
-        ("cannot check budgets", bursar.check_budgets, 0.5),
-        ("cannot supervise MPS", lambda: monitor.mps.step(monitor.snapshot), 0.5),
+    bursar, evictor = Bursar(site, monitor, link), Evictor(site, monitor, link)
+    chosen = [
+        Duty("cannot follow the node's allocations", link.step),
+        Duty("cannot act on a MIG change", evictor.step, evictor.is_busy),
+        Duty("cannot follow the holders of shares", bursar.follow_holders, lambda: False),
+        Duty("cannot check budgets", bursar.check_budgets, lambda: keeper.memory.shared),
+        Duty(
+            "cannot supervise MPS",
+            lambda: monitor.mps.step(monitor.snapshot),
+            lambda: keeper.memory.mps,
+        ),
     ]
     if config.health.on_fault == "evict":
-        chosen.append(("cannot act on a fault", Evacuator(site, monitor, link).step, 0.5))
+        evacuator = Evacuator(site, monitor, link)
+        chosen.append(
+            Duty("cannot act on a fault", evacuator.step, lambda: keeper.memory.health.faults)
+        )
     if config.mig_from_meta:
-        chosen.append(("cannot follow the node's meta", MetaFollower(site, monitor, link).step, 2))
+        follower = MetaFollower(site, monitor, link)
+        chosen.append(Duty("cannot follow the node's meta", follower.step, pause=2))
     if config.metrics_address:
         from nomad_gpu.ops.metrics import Exporter
 
-        chosen.append(("cannot serve metrics", Exporter(monitor, link).listen, 5))
+        chosen.append(
+            Duty("cannot serve metrics", Exporter(monitor, link).listen, lambda: False, 5)
+        )
     return chosen
 
 
-def run_duties(chosen: list[Duty], notices: Notices) -> None:
-    def repeat(topic: str, step: Callable[[], None], pause: float) -> NoReturn:
+def run_duties(chosen: list[Duty], monitor: Monitor) -> None:
+    def repeat(duty: Duty) -> NoReturn:
         while True:
-            with notices.attempt(topic):
-                step()
-            time.sleep(pause)
+            seen, rest = monitor.changed.count, False
+            with monitor.notices.attempt(duty.failure):
+                duty.step()
+                rest = not duty.is_busy()
+            if rest:
+                monitor.changed.wait(seen)
+            else:
+                time.sleep(duty.pause)
 
     for duty in chosen:
-        threading.Thread(target=repeat, args=duty, daemon=True).start()
+        threading.Thread(target=repeat, args=[duty], daemon=True).start()

@@ -51,8 +51,7 @@ def hazards(site: Site) -> list[str]:
 
 
 def _share_hazards(site: Site, memory: Memory) -> list[str]:
-    shared = any(known.scheme.type != EXCLUSIVE for known in memory.schemes.values())
-    if not (shared or site.config.share):
+    if not (memory.shared or site.config.share):
         return []
     nomad, holders = reach(site, memory), []
     problem = nomad.problem

@@ -11,7 +11,8 @@ _COOKIE = "e4327c2e01eabfd75a8a67adb114fb34a757d57eee7728d857a8cec6e91a7255"
 if sys.argv[1:] == ["--check"]:
     for module in (
         "plugin.server",
-        "plugin.services",
+        "plugin.base_services",
+        "plugin.device_service",
         "ops.steward",
         "ops.metrics",
         "nvidia.child",

@@ -20,15 +20,15 @@ from typing import NoReturn
 import grpc
 
 from nomad_gpu import installation
+from nomad_gpu.plugin import upgrade
 from nomad_gpu.plugin.logs import log_to_nomad
-from nomad_gpu.plugin.services import Services
-from nomad_gpu.plugin.upgrade import await_successor
+from nomad_gpu.plugin.routes import Routes
 
 log = logging.getLogger(__name__)
 
 _FOLDER_PREFIX = "nomad-gpu-socket-"
 _LONGEST_PARENT = 60  # a socket's whole path must fit in about 107 bytes
-_AGENT_CHECK_PERIOD = 0.5
+_AGENT_CHECK_PERIOD = 2.0
 
 
 def serve() -> NoReturn:
@@ -44,22 +44,27 @@ def serve() -> NoReturn:
         finished.set()
 
     def make_way() -> None:
-        await_successor()
+        upgrade.await_successor()
         finished.set()
 
+    def give_up() -> NoReturn:
+        log.exception("exiting, so that Nomad starts the plugin again")
+        _exit(folder)
+
     threading.excepthook = crash
-    upgrade = threading.Thread(target=make_way, name="upgrade")
+    successor = threading.Thread(target=make_way, name="upgrade")
     folder = _private_folder()
     signal.signal(signal.SIGTERM, lambda *_: _exit(folder))
     try:
         server = grpc.server(ThreadPoolExecutor(max_workers=16))
-        server.add_generic_rpc_handlers(Services(on_shutdown=finished.set).handlers())
+        server.add_generic_rpc_handlers([Routes(finished.set, give_up)])
         server.add_insecure_port(f"unix:{folder}/grpc")
         server.start()
         print(f"1|2|unix|{folder}/grpc|grpc", flush=True)
+        _remove_abandoned_folders(folder.parent)
         while not finished.wait(_AGENT_CHECK_PERIOD) and os.getppid() == agent:
-            if upgrade.ident is None and installation.is_replaced():
-                upgrade.start()
+            if successor.ident is None and installation.is_replaced():
+                successor.start()
         time.sleep(0.02)  # lets the answer to Shutdown leave
     except Exception:
         log.exception("cannot serve Nomad")
@@ -76,7 +81,6 @@ def _private_folder() -> Path:
     parent = os.environ.get("PLUGIN_UNIX_SOCKET_DIR") or tempfile.gettempdir()
     if len(os.fsencode(parent)) > _LONGEST_PARENT or "|" in parent:
         parent = "/tmp"
-    _remove_abandoned_folders(Path(parent))
     return Path(tempfile.mkdtemp(prefix=f"{_FOLDER_PREFIX}{os.getpid()}-", dir=parent))
 
 

@@ -42,7 +42,7 @@ def test_offline_install_and_upgrade_under_a_running_job(cluster, tmp_path):
 
     # An install whose plugin cannot load: the old one stays, and starts none of its processes.
     plugin, (package,) = cluster.plugin_pid(node), venv.glob("lib/*/site-packages/nomad_gpu")
-    (package / "plugin/services.py").rename(tmp_path / "aside.py")
+    (package / "plugin/messages.py").rename(tmp_path / "aside.py")
     (package / "__init__.py").touch()
     cluster.wait_for_log(node, "newly installed files do not load")
     node.gpus.partition(1, HALVES)
@@ -50,7 +50,7 @@ def test_offline_install_and_upgrade_under_a_running_job(cluster, tmp_path):
     assert is_running(plugin)
     assert children(plugin, "nvidia.child") == []
 
-    (tmp_path / "aside.py").rename(package / "plugin/services.py")
+    (tmp_path / "aside.py").rename(package / "plugin/messages.py")
     cluster.wait_for_healthy(node, node.gpus.mig_uuids(1))
     assert not is_running(plugin)
     assert is_running(task)

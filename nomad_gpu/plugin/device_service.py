@@ -1,0 +1,122 @@
+"""Nomad's device methods. They read the monitor's snapshot, and never wait for NVML or HTTP."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import grpc
+
+from nomad_gpu import installation
+from nomad_gpu.config import Config
+from nomad_gpu.core import reservation
+from nomad_gpu.errors import RefusedError
+from nomad_gpu.nvidia import host
+from nomad_gpu.nvidia.mps import PIPE_VARIABLE, Daemon
+from nomad_gpu.ops.monitor import Monitor
+from nomad_gpu.ops.notices import Notices
+from nomad_gpu.ops.signal import Signal
+from nomad_gpu.ops.snapshot import Snapshot
+from nomad_gpu.plugin import messages
+from nomad_gpu.plugin.stats_message import StatsMessage
+from nomad_gpu.plugin.wire import device_pb2
+
+log = logging.getLogger(__name__)
+
+Context = grpc.ServicerContext
+_FIRST_SCAN_WAIT = 40.0  # Nomad waits 50 s, and restores tasks without devices it has not heard of
+_SHORTEST_STATS_INTERVAL = 0.25
+
+
+class DeviceService:
+    def __init__(self, config: Callable[[], Config]) -> None:
+        self._config = config
+        self._monitor: Monitor | None = None
+        self._starting = threading.Lock()
+
+    def Fingerprint(self, request: object, context: Context) -> Iterator[object]:
+        def fingerprints() -> Iterator[object]:
+            inventory = sent = None
+            for snapshot in self._snapshots(context, self._started().changed):
+                if snapshot.inventory is not inventory:
+                    inventory = snapshot.inventory
+                    if (fingerprint := messages.fingerprint(inventory)) != sent:
+                        yield (sent := fingerprint)
+
+        return _endless("Fingerprint", fingerprints, context)
+
+    def Stats(self, request: device_pb2.StatsRequest, context: Context) -> Iterator[object]:
+        def stats() -> Iterator[object]:
+            monitor, message = self._started(), StatsMessage()
+            interval = request.collection_interval.ToMilliseconds() / 1000 or 1.0
+            monitor.stats_interval = max(interval, _SHORTEST_STATS_INTERVAL)
+            for snapshot in self._snapshots(context, monitor.sampled):
+                if snapshot.sampled_at:
+                    yield message.of(snapshot)
+
+        return _endless("Stats", stats, context)
+
+    def Reserve(self, request: device_pb2.ReserveRequest, context: Context) -> object:
+        config = self._config()
+        try:
+            if not config.enabled:
+                raise RefusedError("nomad-gpu is turned off here (enabled = false)")
+            offers = reservation.claim(request.device_ids, self._started().snapshot.inventory)
+            wants_nodes = offers and config.device_delivery != "runtime"
+            nodes = host.device_nodes(reservation.devices_of(offers)) if wants_nodes else []
+            env, mounts = reservation.variables(offers, config), {}
+            if offers and offers[0].scheme.mps:
+                daemon = Daemon(config.state_dir, offers[0].device.uuid)
+                env[PIPE_VARIABLE], mounts = str(daemon.pipes), daemon.mounts()
+        except RefusedError as error:
+            log.warning("refused a task: %s", error)
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        self._started().keeper.note_handover(offers)
+        return messages.reservation(env, nodes, mounts)
+
+    def _started(self) -> Monitor:
+        with self._starting:
+            if self._monitor is None:
+                self._monitor = Monitor(self._config())
+                if self._monitor.config.enabled:
+                    threading.Thread(target=self._monitor.run, name="monitor").start()
+                    threading.Thread(target=_steward, args=[self._monitor], name="steward").start()
+                else:
+                    log.info("offering no devices, because enabled = false")
+                    self._monitor.ready.set()
+            return self._monitor
+
+    def _snapshots(self, context: Context, news: Signal) -> Iterator[Snapshot]:
+        """The snapshot at each piece of news, until Nomad hangs up."""
+        monitor = self._started()
+        context.add_callback(news.fire)
+        monitor.ready.wait(_FIRST_SCAN_WAIT)
+        for _ in news.firings():
+            if not context.is_active():
+                return
+            yield monitor.snapshot
+
+
+def _endless(
+    name: str, stream: Callable[[], Iterator[object]], context: Context
+) -> Iterator[object]:
+    """Nomad drops every device for good when a stream ends."""
+    notices = Notices()
+    while context.is_active():
+        with notices.attempt(f"cannot send {name}"):
+            yield from stream()
+        time.sleep(1)
+
+
+def _steward(monitor: Monitor) -> None:
+    # Imported late, so that the first fingerprint does not wait. The API is down until then.
+    monitor.ready.wait()
+    try:
+        from nomad_gpu.ops.steward import duties, run_duties
+
+        chosen = duties(monitor)
+    except Exception:
+        if not installation.is_replaced():
+            raise
+    if not installation.is_replaced():  # or some of those modules are another version's
+        run_duties(chosen, monitor)
