@@ -1,14 +1,19 @@
 """nomad-gpu doctor"""
 
 from dataclasses import asdict
+from pathlib import Path
 
 import click
 from rich.text import Text
 
 from nomad_gpu.cli.context import Node, json_option, pass_node
 from nomad_gpu.cli.output import print_json, say, say_wrapped, wrapped
+from nomad_gpu.errors import ConfigError, RefusedError
 from nomad_gpu.ops.doctor import examine
 from nomad_gpu.ops.doctor.check import Check, Result
+from nomad_gpu.ops.doctor.report import make_report
+from nomad_gpu.sim.report import read_report
+from nomad_gpu.text import printable
 
 _LABELS = {
     Result.OK: ("ok", "green"),
@@ -20,16 +25,24 @@ _INDENT = 15
 
 
 @click.command()
+@click.option(
+    "--report",
+    type=click.Path(dir_okay=False, path_type=Path),
+    is_flag=False,
+    flag_value="nomad-gpu-report.json",
+    help="Also write the driver's answers, with identifiers replaced, for a bug report.",
+)
 @json_option
 @pass_node
-def doctor(node: Node, as_json: bool) -> None:
+def doctor(node: Node, report: Path | None, as_json: bool) -> None:
     """Find out why Nomad does not show a GPU. Exits 1 if a check fails.
 
     It changes nothing, and works with or without a running agent.
 
     \b
-    Example:
+    Examples:
       nomad-gpu doctor
+      nomad-gpu doctor --report my-gpus.json
     """
     checks = []
     for check in examine(lambda: node.agent):
@@ -40,8 +53,24 @@ def doctor(node: Node, as_json: bool) -> None:
     if as_json:
         described = [asdict(check) | {"result": check.result.value} for check in checks]
         print_json({"passed": passed, "checks": described})
+    if report:
+        _write_report(report)
     if not passed:
         raise SystemExit(1)
+
+
+def _write_report(path: Path) -> None:
+    if path.is_file() and path.stat().st_size:
+        try:
+            read_report(path)
+        except ConfigError:
+            raise RefusedError(f"{path} is some other file; give --report a new name") from None
+    contents = make_report()
+    try:
+        path.write_bytes(contents + b"\n")
+    except OSError as error:
+        raise RefusedError(f"cannot write {path}: {error.strerror}; give another path") from None
+    click.echo(f"Wrote {printable(str(path))}, with UUIDs and process ids replaced.", err=True)
 
 
 def _show(check: Check) -> None:

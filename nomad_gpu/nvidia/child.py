@@ -1,10 +1,12 @@
 """The process that loads NVML. It answers one request at a time, and never outlives its parent."""
 
+import ctypes
 import mmap
 import os
 import select
 import sys
 import threading
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import pynvml
@@ -51,6 +53,15 @@ class Requests:
 
             pynvml.nvmlLib = load(folder)
         return installation.stamp()
+
+    def record(self, index: int) -> None:
+        from nomad_gpu.sim.answers import Recorder
+
+        with suppress(OSError):  # start() says that there is no library
+            pynvml.nvmlLib = Recorder(pynvml.nvmlLib or ctypes.CDLL("libnvidia-ml.so.1"), index)
+
+    def recorded(self) -> object:
+        return pynvml.nvmlLib.answers
 
     def start(self) -> int:
         try:

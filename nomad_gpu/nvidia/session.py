@@ -40,7 +40,10 @@ _stuck: set[Session] = set()
 class Session:
     _started = _listening = _hung = False
 
-    def __init__(self, start_deadline: float = START_DEADLINE) -> None:
+    def __init__(
+        self, start_deadline: float = START_DEADLINE, recording: int | None = None
+    ) -> None:
+        """`recording` is the index of a GPU whose answers are to be kept."""
         _stuck.difference_update([session for session in list(_stuck) if session.ended])
         stuck_starts = sum(not session._started for session in list(_stuck))
         if stuck_starts >= _MOST_STUCK_STARTS or len(_stuck) >= _MOST_STUCK:
@@ -66,6 +69,8 @@ class Session:
         try:
             if self._ask(START_DEADLINE, "greet") != installation.LOADED:
                 raise DriverError(_REPLACED)
+            if recording is not None:
+                self._ask(START_DEADLINE, "record", recording)
             self.gpu_count: int = self._ask(start_deadline, "start")
         except BaseException:
             self.close()
@@ -124,6 +129,9 @@ class Session:
             if not events:
                 raise NoAnswerError(_DIED) from None
         return events
+
+    def recorded(self) -> Any:
+        return self._ask(QUERY_DEADLINE, "recorded")
 
     def profiles(self, index: int) -> list[Profile]:
         return cast(list[Profile], self._ask(QUERY_DEADLINE, "profiles", index))

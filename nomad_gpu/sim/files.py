@@ -33,9 +33,7 @@ def write_fixed_files(root: Path, machine: Machine) -> None:
             for part, ci in _parts(gi, list(range(8))):
                 minors.append(f"gpu{gpu}/{part}/access {_capability_minor(gpu, gi, ci)}")
     _write(root / "proc/driver/nvidia-caps/mig-minors", "\n".join(minors) + "\n")
-    _write(
-        root / "proc/meminfo", f"MemTotal: {_RAM_KIB} kB\nMemAvailable: {_RAM_KIB // 8 * 7} kB\n"
-    )
+    write_meminfo(root, _RAM_KIB)
     (root / "dev/shm").mkdir(parents=True)
     control = root / "usr/bin/nvidia-cuda-mps-control"
     _write(control, f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -I -m nomad_gpu.sim.mps "$@"\n')
@@ -43,6 +41,10 @@ def write_fixed_files(root: Path, machine: Machine) -> None:
     names = ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"]
     for name in names + [f"nvidia{card.minor}" for card in machine.cards]:
         _make_node(root / "dev" / name)
+
+
+def write_meminfo(root: Path, kib: int) -> None:
+    _write(root / "proc/meminfo", f"MemTotal: {kib} kB\nMemAvailable: {kib // 8 * 7} kB\n")
 
 
 def write_boot_id(root: Path) -> None:

@@ -27,6 +27,7 @@ class SimulatedNode:
         self.folder = folder
         self.root = folder / "root"
         self.tally = folder / "calls"  # if it is there, it grows by a byte for each NVML call
+        self.recording = folder / "recording.json"  # if it is there, it gives the answers
         self._path = folder / "machine.json"
         self._latest: tuple[BinaryIO, Machine] | None = None
         self._reading = threading.Lock()

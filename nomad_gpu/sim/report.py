@@ -1,0 +1,66 @@
+"""The file that `doctor --report` writes, and the simulated machine that replays it."""
+
+import re
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from nomad_gpu.errors import ConfigError
+from nomad_gpu.sim import files
+from nomad_gpu.sim.answers import Recording
+from nomad_gpu.sim.node import SimulatedNode
+
+FORMAT = 1
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_WITHHELD_FIELDS = ("clusterUuid", "cliqueId", "partitionId")
+
+
+@dataclass
+class Report:
+    format: int
+    versions: dict[str, str]
+    system_memory_mib: int
+    recording: Recording
+    seen: list[Any]  # the GPUs as the plugin read them there
+
+
+def anonymous(report: Report) -> bytes:
+    """As JSON. Each UUID and process id has the same stand-in throughout."""
+    stand_ins: dict[object, int] = {}
+
+    def number(real: object) -> int:
+        return stand_ins.setdefault(real, len(stand_ins) + 1)
+
+    def cleaned(value: Any, name: str = "") -> Any:
+        if isinstance(value, dict):
+            return {k: cleaned(v, k) for k, v in value.items() if k not in _WITHHELD_FIELDS}
+        if isinstance(value, list | tuple):
+            return [cleaned(each) for each in value]
+        if isinstance(value, str):
+            return _UUID.sub(lambda match: str(uuid.UUID(int=number(match[0]))), value)
+        return number(value) if name == "pid" else value
+
+    return msgspec.json.encode(cleaned(msgspec.to_builtins(report))).replace(
+        b'{"symbol"', b'\n{"symbol"'
+    )
+
+
+def read_report(file: Path) -> Report:
+    try:
+        return msgspec.json.decode(file.read_bytes(), type=Report)
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise ConfigError(
+            f"{file} is not a file from `nomad-gpu doctor --report`: {error}"
+        ) from None
+
+
+def replay(file: Path, folder: Path) -> SimulatedNode:
+    """A machine that gives the report's answers. Its GPUs cannot be changed."""
+    report = read_report(file)
+    node = SimulatedNode.create(folder, [])
+    files.write_meminfo(node.root, report.system_memory_mib << 10)
+    node.recording.write_bytes(msgspec.json.encode(report.recording))
+    return node
