@@ -63,10 +63,9 @@ def simulate(tmp_path, monkeypatch):
 def launch(tmp_path):
     """Launches the plugin as Nomad would, to test what Nomad gives no control over."""
     hosts = []
-    library_path = {key: value for key, value in os.environ.items() if key == "LD_LIBRARY_PATH"}
 
     def start(gpus, **config):
-        hosts.append(PluginHost(tmp_path, gpus.env if gpus else library_path))
+        hosts.append(PluginHost(tmp_path, gpus.env if gpus else os.environ))
         hosts[-1].set_config({"state_dir": str(tmp_path / "state"), **config})
         return hosts[-1]
 

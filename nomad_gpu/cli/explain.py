@@ -101,7 +101,7 @@ def _show(result: Explanation) -> None:
     elif not any(group.needed for group in result.groups):
         say(f'Job "{result.job.id}" has nothing left to place.', "bold green")
     else:
-        how = "" if result.devices_fit else ", by keeping its allocations or preempting others"
+        how = "" if result.devices_fit else f", {result.despite}"
         say(f'Job "{result.job.id}" can be placed{how}.', "bold green")
 
 

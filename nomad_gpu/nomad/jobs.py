@@ -153,11 +153,11 @@ def placed(http: NomadHttp, job: ours.Job) -> Counter[str]:
     return Counter(group for group, _ in names)
 
 
-def planned_failures(http: NomadHttp, spec: Spec) -> dict[str, list[str]]:
-    """Why the scheduler would leave each group short. This dry run changes nothing."""
-    body = {"Job": spec | {"Stop": False}}
-    plan = http.write(f"{_path(spec['ID'])}/plan", body, namespace=spec["Namespace"])
-    return _failures(plan)
+def plan(http: NomadHttp, spec: Spec) -> tuple[dict[str, list[str]], bool]:
+    """Why the scheduler would leave each group short, and whether it would preempt. A dry run."""
+    body = {"Job": spec | {"Stop": False}, "Diff": True}
+    answer = http.write(f"{_path(spec['ID'])}/plan", body, namespace=spec["Namespace"])
+    return _failures(answer), bool((answer.get("Annotations") or {}).get("PreemptedAllocs"))
 
 
 def recorded_failures(http: NomadHttp, job: ours.Job) -> dict[str, list[str]]:

@@ -17,7 +17,7 @@ class Explanation:
     job: Job
     groups: list[GroupVerdict]
     failures: dict[str, list[str]]  # the scheduler's reasons, by group
-    planned: bool  # whether the scheduler was asked just now
+    despite: str  # how Nomad would place it even without free devices
     notes: list[str]
 
     @property
@@ -26,8 +26,7 @@ class Explanation:
 
     @property
     def placeable(self) -> bool:
-        """A plan also knows of CPU, ports and preemption."""
-        return not self.failures and (self.planned or self.devices_fit)
+        return not self.failures and bool(self.devices_fit or self.despite)
 
 
 def explain_job(http: NomadHttp, spec: jobs.Spec, registered: bool) -> Explanation:
@@ -39,18 +38,22 @@ def explain_job(http: NomadHttp, spec: jobs.Spec, registered: bool) -> Explanati
         return waiting or (holder.namespace, holder.job) != (job.namespace, job.id)
 
     hosts = read_hosts(http, any(group.constraints for group in job.groups), stays)
-    groups = explain(job, hosts, jobs.placed(http, job) if waiting else {})
+    placed = jobs.placed(http, job)
+    groups = explain(job, hosts, placed if waiting else {})
     notes = hidden_allocations(http)
     if job.runs_everywhere:  # to the scheduler, each node without the device is a failure
-        return Explanation(job, groups, {}, False, notes)
+        return Explanation(job, groups, {}, "", notes)
     try:
-        return Explanation(job, groups, jobs.planned_failures(http, spec), True, notes)
+        failures, preempts = jobs.plan(http, spec)
+        kept = all(placed[group.name] >= group.count for group in job.groups if group.asks)
+        despite = "by preempting other jobs" if preempts else "where it runs now" * kept
+        return Explanation(job, groups, failures, despite, notes)
     except NomadError as error:
         if error.status is None:
             raise
         if error.status != 403:
             raise RefusedError(f"Nomad refuses the job: {str(error).partition(': ')[2]}") from None
     if waiting:
-        return Explanation(job, groups, jobs.recorded_failures(http, job), False, notes)
+        return Explanation(job, groups, jobs.recorded_failures(http, job), "", notes)
     notes.append("CPU, memory and ports were not checked, as the token may not plan jobs")
-    return Explanation(job, groups, {}, False, notes)
+    return Explanation(job, groups, {}, "", notes)

@@ -9,6 +9,7 @@ from support.processes import REPOSITORY, nomad_gpu
 
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.ops.explain import explain_job
+from nomad_gpu.sim.agent import wait_until
 
 SHARES = [{"match": ["NVIDIA L4"], "replicas": 2}, {"match": ["*L40S"], "memory_unit": "8GiB"}]
 
@@ -75,6 +76,15 @@ def test_the_mistakes_that_people_make(cluster, fleet):
 
 def test_job_ids_files_warnings_and_the_cluster_s_sum(cluster, fleet, tmp_path):
     assert "nothing left to place" in explain(cluster, "holder", status=0)
+    failing = job("failing", device(rule("model", "regexp", "3090")), script="exit 1")
+    failing["TaskGroups"][0]["RestartPolicy"] = {"Attempts": 0, "Mode": "fail"}
+    failing["TaskGroups"][0]["ReschedulePolicy"] = {"Delay": 3000 * 10**9}
+    cluster.submit(failing)
+    wait_until("it to fail", cluster.failures)
+    cluster.run(job("usurper", device(rule("model", "regexp", "3090"))))
+    assert "held by usurper" in explain(cluster, "failing")  # though Nomad's plan has no failure
+    cluster.stop("usurper")
+    wait_until("it to end", lambda: cluster.allocations("usurper")[0]["ClientStatus"] == "complete")
     assert 'did you mean "holder"' in explain(cluster, "holdr")
     cluster.submit(job("pending", device(rule("memory", ">=", "16384"))))
     answer = json.loads(explain(cluster, "pending", "--json"))

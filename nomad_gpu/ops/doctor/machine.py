@@ -46,7 +46,9 @@ def check_gpus(memory: Memory, state: State, config: Config) -> Iterator[Check]:
         unmatched.append("every device is ignored; remove entries from ignored_gpu_ids")
     yield from each_or_ok("matches", unmatched, "every share and ignore entry matches something")
     faults = [
-        Check("health", Result.FAIL, f"GPU {gpu.index}: {fault.reason}", fault.advice(gpu)[0])
+        Check(
+            "health", Result.FAIL, f"GPU {gpu.index}: {fault.reason}", _quoted(fault.advice(gpu)[0])
+        )
         for gpu in memory.gpus
         for fault in memory.health.of(gpu)
     ]
@@ -66,6 +68,10 @@ def check_gpus(memory: Memory, state: State, config: Config) -> Iterator[Check]:
         if s.problem
     ]
     yield from faults or [Check("health", Result.OK, "no fault and no cordon")]
+
+
+def _quoted(remedy: str) -> str:
+    return f"run `{remedy}`" if remedy.startswith("nomad-gpu") else remedy
 
 
 def check_docker(agent: AgentConfig, config: Config) -> Check:
