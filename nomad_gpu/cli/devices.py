@@ -1,5 +1,6 @@
 """nomad-gpu devices"""
 
+from contextlib import closing
 from dataclasses import asdict
 from itertools import groupby
 from typing import Any
@@ -40,7 +41,8 @@ def devices(node: Node, cluster: bool, as_json: bool) -> None:
 
 
 def show_once(node: Node, as_json: bool, with_ids: bool) -> None:
-    picture = Picture(now := Observer(node.site).look())
+    with closing(Observer(node.site)) as observer:
+        picture = Picture(now := observer.look())
     notes = now.problems + now.warnings
     if as_json:
         gpus = [_describe(card, picture) for card in now.memory.cards]

@@ -8,7 +8,7 @@ import termios
 import time
 import tty
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import click
 from rich.console import Console
@@ -52,7 +52,7 @@ def top(node: Node, interval: float, as_json: bool) -> None:
     now = observer.look()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the terminal is restored
     live = Live(console=console, screen=True, auto_refresh=False)
-    with suppress(KeyboardInterrupt), _keyboard() as wants_out, live:
+    with suppress(KeyboardInterrupt), closing(observer), _keyboard() as wants_out, live:
         while True:
             live.update(_frame(now, console.height), refresh=True)
             due = time.monotonic() + interval

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from nomad_gpu.errors import RefusedError
@@ -102,6 +103,7 @@ def uninstall(path: Path) -> Path | None:
     return saved
 
 
+@cache
 def _check_interpreter() -> None:
     works, cause = try_plugin(sys.executable)
     if not works:

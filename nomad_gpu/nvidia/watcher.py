@@ -107,6 +107,11 @@ class Watcher:
             self._session.close()
         self._session, self.held = None, ()
 
+    def close(self) -> None:
+        self.let_go()
+        for probe in self._take_probes(lambda index, probe: True):
+            probe.cancel()
+
     def park(self, gpu: Gpu) -> None:
         """Let go of a held GPU until it changes."""
         if gpu not in self._parked:

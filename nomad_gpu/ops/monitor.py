@@ -31,6 +31,7 @@ from nomad_gpu.ops.medic import Medic
 from nomad_gpu.ops.mps_supervisor import MpsSupervisor
 from nomad_gpu.ops.notices import Notices
 from nomad_gpu.ops.restorer import Restorer
+from nomad_gpu.ops.schedule import SHORTEST_PERIOD, Schedule
 from nomad_gpu.ops.signal import Signal
 from nomad_gpu.ops.snapshot import Snapshot
 from nomad_gpu.text import plural
@@ -38,10 +39,8 @@ from nomad_gpu.text import plural
 log = logging.getLogger(__name__)
 
 _TICK = 0.5
-_SHORTEST_PERIOD = 1.0
-_LONGEST_RETRY = 30.0
+_PROCESS_PERIOD = 1.0
 _LONGEST_QUIET = 60.0
-_CONFIRMATIONS = 9  # periodic scans in the standing session, between those in a new one
 
 
 class Monitor:
@@ -62,14 +61,17 @@ class Monitor:
         self._medic = Medic(config.health, self.keeper)
         self._scan = Scan()
         self._released: frozenset[int] = frozenset()
-        self._scanned_at = self._scan_due = self._sample_due = self._quiet_until = 0.0
-        self._retry = _SHORTEST_PERIOD
-        self._confirmations_left = 0
+        self._schedule = Schedule(config.fingerprint_period)
+        self._sample_due = self._quiet_until = 0.0
         self._boot = host.epoch().boot
 
     @property
     def _cards(self) -> tuple[Card, ...]:
         return self.keeper.memory.cards
+
+    @property
+    def _tick(self) -> float:
+        return min(self.stats_interval or _TICK, _TICK)
 
     def run(self) -> NoReturn:
         self.keeper.load()
@@ -78,16 +80,16 @@ class Monitor:
         while True:
             with self.notices.attempt("cannot watch the GPUs"):
                 self.step()
-                self._watcher.wait(min(self.stats_interval or _TICK, _TICK))
+                self._watcher.wait(self._tick)
                 continue
             self._watcher.stale = True
-            time.sleep(_SHORTEST_PERIOD)
+            time.sleep(SHORTEST_PERIOD)
 
     def step(self) -> None:
         if not (quiet := self._is_quiet()):
             self._review()
-        now, lead = time.monotonic(), min(self.stats_interval or _TICK, _TICK) / 2
-        if now >= self.processes[0] + _SHORTEST_PERIOD - lead:
+        now, lead = time.monotonic(), self._tick / 2
+        if now >= self.processes[0] + _PROCESS_PERIOD - lead:
             self._list_processes()
             if not quiet:
                 self._park_what_others_need()
@@ -125,7 +127,7 @@ class Monitor:
         unsettled = any(card.withheld_until or card.gpu.mig_pending for card in memory.cards)
         unsettled |= bool(memory.health.faults or state.changes) or any(o.hold for o in offers)
         if not (unsettled or self._watcher.has_parked) and memory is self.snapshot.memory:
-            self._quiet_until = min(self._scan_due, time.monotonic() + _LONGEST_QUIET)
+            self._quiet_until = min(self._schedule.due, time.monotonic() + _LONGEST_QUIET)
 
     def _publish_faults(self) -> None:
         """Ahead of a rescan, which a driver in trouble can hold up."""
@@ -157,26 +159,21 @@ class Monitor:
         )
 
     def _confirm_when_due(self) -> None:
-        if (
-            time.monotonic() < self._scan_due
-            or self._confirmations_left <= 0
-            or self._watcher.stale
-        ):
-            return
-        if self._watcher.confirms_scan():
-            self._confirmations_left -= 1
-            self._schedule_scan(troubled=False)
-        else:
-            self._confirmations_left = 0
+        schedule, watcher = self._schedule, self._watcher
+        if schedule.is_due and schedule.confirmations_left and not watcher.stale:
+            if watcher.confirms_scan():
+                schedule.confirmed()
+            else:
+                schedule.confirmations_left = 0
 
     def _needs_scan(self) -> bool:
-        watcher, now, release = self._watcher, time.monotonic(), self._to_release()
+        watcher, release = self._watcher, self._to_release()
         if any(card.withheld_until and card.withheld_until <= time.time() for card in self._cards):
             watcher.unpark()
         return (
-            (now >= self._scan_due and not installation.is_replaced())
+            (self._schedule.is_due and not installation.is_replaced())
             or watcher.stale
-            or (watcher.failure is not None and now >= self._scanned_at + self._retry)
+            or (watcher.failure is not None and self._schedule.may_retry)
             or release != self._released
             or any(gpu.index in release for gpu in watcher.held)
         )
@@ -193,20 +190,11 @@ class Monitor:
         self.keeper.remember(lambda memory: memory.with_cards(cards))
         unread = {card.gpu.index for card in cards if card.problem} | set(scan.failures)
         unprobed = unread - scan.silent - scan.left
-        self._schedule_scan(troubled=bool(scan.outage or unprobed or failure))
-        self._confirmations_left = 0 if unread or failure else _CONFIRMATIONS
+        self._schedule.scanned(bool(scan.outage or unprobed or failure), not (unread or failure))
         self.notices.update("call", *([f"a driver call failed: {failure}"] if failure else []))
         self.notices.update("hardware", *_troubles(scan), *remarks(cards, self.config))
         if self.config.device_delivery != "runtime" and scan.gpus:
             host.create_missing_nodes(device for gpu in scan.gpus for device in gpu.devices)
-
-    def _schedule_scan(self, troubled: bool) -> None:
-        wait = max(self.config.fingerprint_period, _SHORTEST_PERIOD)
-        if troubled:
-            wait = min(wait, self._retry)
-        self._retry = min(self._retry * 2, _LONGEST_RETRY) if troubled else _SHORTEST_PERIOD
-        self._scanned_at = time.monotonic()
-        self._scan_due = self._scanned_at + wait
 
     def _record_layout_changes(self, cards: tuple[Card, ...]) -> None:
         earlier = {card.gpu.uuid: card.gpu for card in self._cards}

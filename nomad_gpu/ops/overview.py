@@ -72,6 +72,9 @@ class Observer:
         if self._to_leave(stored, state, status) != self._scan.left and self._watcher.held:
             self._watcher.let_go()
 
+    def close(self) -> None:
+        self._watcher.close()
+
     def _stored(self) -> tuple[Memory, State, Status | None, list[str]]:
         store = self._site.store
         try:

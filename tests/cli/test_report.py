@@ -4,6 +4,7 @@ import pytest
 from support.processes import REPOSITORY, nomad_gpu
 from support.reports import assert_replays
 
+from nomad_gpu.ops.doctor.report import make_report
 from nomad_gpu.sim.codes import Code
 
 pytestmark = pytest.mark.usefixtures("config_file")
@@ -11,20 +12,19 @@ pytestmark = pytest.mark.usefixtures("config_file")
 
 def test_a_report_is_anonymous_and_replays(simulate, launch, sleeper, tmp_path, monkeypatch):
     layout = {0: "1c.3g.20gb", 4: "1g.5gb+me"}
-    gpus = simulate("a100", "gb10", "t4", "l4", "l4", mig={0: layout})
+    gpus = simulate("a100", "gb10", "t4", "l4", mig={0: layout})
     gpus.start_process(0, sleeper.pid, 700, slot=3)
     gpus.change(3, errors={"*": Code.GPU_IS_LOST})
     with gpus.edit() as machine:
         machine.missing_symbols = ["nvmlDeviceGetTemperatureV"]
     before = json.loads(nomad_gpu("devices", "--json", status=1).stdout)["gpus"]
     profiles = nomad_gpu("mig", "profiles", "--gpu", "0").stdout
-    gpus.change(4, hung=True)
     nomad_gpu("doctor", "--report", file := tmp_path / "report.json", status=1)
-    secrets = [*gpus.mig_uuids(0), *map(gpus.uuid, range(5)), f'"pid":{sleeper.pid}', str(tmp_path)]
+    secrets = [*gpus.mig_uuids(0), *map(gpus.uuid, range(4)), f'"pid":{sleeper.pid}', str(tmp_path)]
     assert [each for each in secrets if each.removeprefix("GPU-") in file.read_text()] == []
 
     replayed, scan = assert_replays(file, tmp_path / "replayed", monkeypatch)
-    assert scan.silent == {3, 4}
+    assert scan.silent == {3}
     after = json.loads(nomad_gpu("devices", "--json", status=1).stdout)["gpus"]
     readings = [
         [d["readings"] for gpu in side[:3] for d in gpu["devices"]] for side in (before, after)
@@ -32,6 +32,13 @@ def test_a_report_is_anonymous_and_replays(simulate, launch, sleeper, tmp_path, 
     assert readings[0] == readings[1]
     assert nomad_gpu("mig", "profiles", "--gpu", "0").stdout == profiles
     assert len(launch(replayed).healthy()) == 6
+
+
+def test_a_hung_gpu_hides_no_other_s_answers(simulate, tmp_path, monkeypatch):
+    simulate("l4", "l4").change(0, hung=True)
+    (file := tmp_path / "report.json").write_bytes(make_report())
+    scan = assert_replays(file, tmp_path / "again", monkeypatch)[1]
+    assert (scan.silent, len(scan.gpus)) == ({0}, 1)
 
 
 def test_a_driver_that_does_not_start_replays_too(simulate, tmp_path, monkeypatch):
