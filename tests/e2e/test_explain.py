@@ -42,6 +42,8 @@ def test_the_mistakes_that_people_make(cluster, fleet):
         (device(name="nvidia/gpu/3090ti"), 'Use device "nvidia/gpu/NVIDIA GeForce RTX 3090 Ti"'),
         (device(name="nvidia/gpus"), 'Use device "nvidia/gpu"'),
         (device(rule("model", "=", "3090")), '= "NVIDIA GeForce RTX 3090 Ti"'),
+        (device(rule("model", "regexp", "3090")), 'regexp ".*3090"'),
+        (device(rule("model", "set_contains", "RTX")), 'regexp ".*RTX"'),
         (device(rule("vram", ">=", "16 GiB")), "no such attribute. Fix: Use ${device.attr.memory}"),
         (device(rule("nvlink", "=", "true")), "No group has that attribute"),
         (device(rule("driver_version", ">=", "550")), 'version ">= 550"'),
@@ -76,12 +78,12 @@ def test_the_mistakes_that_people_make(cluster, fleet):
 
 def test_job_ids_files_warnings_and_the_cluster_s_sum(cluster, fleet, tmp_path):
     assert "nothing left to place" in explain(cluster, "holder", status=0)
-    failing = job("failing", device(rule("model", "regexp", "3090")), script="exit 1")
+    failing = job("failing", device(rule("model", "regexp", "RTX")), script="exit 1")
     failing["TaskGroups"][0]["RestartPolicy"] = {"Attempts": 0, "Mode": "fail"}
     failing["TaskGroups"][0]["ReschedulePolicy"] = {"Delay": 3000 * 10**9}
     cluster.submit(failing)
     wait_until("it to fail", cluster.failures)
-    cluster.run(job("usurper", device(rule("model", "regexp", "3090"))))
+    cluster.run(job("usurper", device(rule("model", "regexp", "RTX"))))
     assert "held by usurper" in explain(cluster, "failing")  # though Nomad's plan has no failure
     cluster.stop("usurper")
     wait_until("it to end", lambda: cluster.allocations("usurper")[0]["ClientStatus"] == "complete")

@@ -29,7 +29,7 @@ def repair(rule: Constraint, pools: Sequence[Pool]) -> tuple[Finding, Constraint
     problem, better = f"Nothing matches {rule}.", rule
     if rule.operator in ("=", "==", "is") and (finding := missing_profile(rule.right, pools)):
         return finding, None
-    for step in (_target, _unit, _ids, _version, _value):
+    for step in (_target, _unit, _ids, _version, _pattern, _value):
         if guess := next(step(better, pools), None):
             problem, better = f"{problem} {guess[0]}", guess[1]
             if is_met(better, pools):
@@ -114,6 +114,15 @@ def _version(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
         if rule.operator in ("=", "==", "is"):
             wanted = f"~> {rule.right}.0"
         yield "Versions need their own operator.", Constraint(rule.left, "version", wanted)
+
+
+def _pattern(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
+    if rule.operator == "regexp" and not isinstance(constraints.literal(rule.right).value, str):
+        yield "Nomad reads that as a number.", replace(rule, right=f".*{rule.right}")
+    elif rule.operator.startswith("set_contains") and rule.left != IDS:
+        better = Constraint(rule.left, "regexp", f".*{rule.right}")
+        if is_met(better, pools):
+            yield "That operator takes whole items of a list, not parts of a text.", better
 
 
 def _value(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
