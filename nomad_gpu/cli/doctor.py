@@ -60,6 +60,8 @@ def doctor(node: Node, report: Path | None, as_json: bool) -> None:
 
 
 def _write_report(path: Path) -> None:
+    if str(path) == "-":
+        raise click.UsageError("--report needs a file name")
     if path.is_file() and path.stat().st_size:
         try:
             read_report(path)

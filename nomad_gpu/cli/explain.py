@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -22,14 +23,27 @@ _LARGEST_FILE = 1 << 20
 _MOST_FITS = 8
 
 
-def _assignments(ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> str:
-    lines = []
-    for name, equals, value in (each.partition("=") for each in given):
-        if not equals or not name.replace("-", "_").isidentifier():
-            raise click.BadParameter("give NAME=VALUE")
+def _assignments(
+    ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...]
+) -> dict[str, str]:
+    if not all(re.match(r"[\w-]+=", each) for each in given):
+        raise click.BadParameter("give NAME=VALUE")
+    return dict(each.split("=", 1) for each in given)
+
+
+def _variables(job_text: str, file_text: str, flags: dict[str, str]) -> str:
+    """As one file, which is all that the API takes. Flags beat the file, and it NOMAD_VAR_*."""
+    in_file = re.findall(r"^\s*([\w-]+)\s*=", file_text, re.MULTILINE)
+    values = {
+        name: os.environ[f"NOMAD_VAR_{name}"]
+        for name in re.findall(r'variable\s+"?([\w-]+)', job_text)
+        if f"NOMAD_VAR_{name}" in os.environ and name not in in_file
+    }
+    for name, value in (values | flags).items():
         quoted = json.dumps(value, ensure_ascii=False).replace("${", "$${").replace("%{", "%%{")
-        lines.append(f"{name} = {value if value.startswith(('[', '{')) else quoted}")
-    return "\n".join(lines)
+        file_text = re.sub(rf"^{name}\s*=.*", "", file_text, flags=re.MULTILINE)
+        file_text += f"\n{name} = {value if value.startswith(('[', '{')) else quoted}\n"
+    return file_text
 
 
 @click.command()
@@ -44,7 +58,12 @@ def _assignments(ctx: click.Context, parameter: click.Parameter, given: tuple[st
 @json_option
 @pass_node
 def explain(
-    node: Node, job: str, namespace: str | None, var: str, var_file: Path | None, as_json: bool
+    node: Node,
+    job: str,
+    namespace: str | None,
+    var: dict[str, str],
+    var_file: Path | None,
+    as_json: bool,
 ) -> None:
     """Say where a job's devices fit, or why they do not. Exits 1 if it cannot be placed.
 
@@ -60,8 +79,8 @@ def explain(
     path = Path(job)
     is_file = job == "-" or (os.path.exists(job) and not path.is_dir())  # noqa: PTH110 (any length)
     if is_file:
-        variables = f"{read_text(var_file, _LARGEST_FILE) if var_file else ''}\n{var}\n"
         text = read_text(sys.stdin.buffer if job == "-" else path, _LARGEST_FILE)
+        variables = _variables(text, read_text(var_file, _LARGEST_FILE) if var_file else "", var)
         spec = _parsed(node, text, variables, namespace or "default")
         spec["Namespace"] = spec.get("Namespace") or namespace or "default"
     else:
@@ -112,7 +131,9 @@ def _show_group(group: GroupVerdict, failures: list[str]) -> None:
     for finding in group.findings:
         _show_finding(finding, 2, "red")
     if failures and group.room == group.needed:
-        problem = "Devices are not what it lacks. Nomad's scheduler says, of the nodes:"
+        problem = "Nomad's scheduler says, of the nodes:"
+        if group.asks and not any("devices" in reason for reason in failures):
+            problem = f"Devices are not what it lacks. {problem}"
         _show_finding(Finding(problem, details=tuple(failures)), 2, "red")
     for task, finding in group.warnings:
         _show_finding(finding, 2, "yellow", f'Warning for task "{task}": ')

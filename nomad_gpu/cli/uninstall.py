@@ -8,9 +8,12 @@ import click
 from nomad_gpu.cli.context import Node, pass_node
 from nomad_gpu.cli.install import plugin_dir_of, plugin_dir_option
 from nomad_gpu.cli.output import say, say_wrapped
-from nomad_gpu.errors import RefusedError
+from nomad_gpu.errors import ConfigError, RefusedError
 from nomad_gpu.nomad import launcher
+from nomad_gpu.nomad.agent_config import AgentConfig
+from nomad_gpu.nomad.plugin_config import usable_config
 from nomad_gpu.ops import uninstall as workflow
+from nomad_gpu.ops.site import Site
 from nomad_gpu.text import plural
 
 
@@ -29,25 +32,36 @@ def uninstall(node: Node, plugin_dir: Path | None, name: str | None, yes: bool) 
     Example:
       nomad-gpu uninstall && systemctl restart nomad
     """
-    folder = plugin_dir_of(node.agent, plugin_dir)
+    hazards = []
+    try:
+        agent = node.agent
+    except ConfigError as error:
+        if plugin_dir is None:
+            raise
+        agent = AgentConfig()
+        hazards.append(f"{error}. So only the default state_dir was checked for cordons and MPS")
+    folder = plugin_dir_of(agent, plugin_dir)
     found = [path for path in launcher.launchers_in(folder) if name in (None, path.name)]
     if not found:
         say(f"Nothing to do: {folder} has no such launcher of nomad-gpu's.")
         return
     if len(found) > 1:
         raise click.UsageError(f"give --name: {' or '.join(path.name for path in found)}")
-    block = node.agent.plugins.get(found[0].name)
-    in_use = block is not None or node.block is None  # or else it is a stray copy
-    if in_use:
-        hazards = workflow.hazards(node.site)
+    block = agent.plugins.get(found[0].name)
+    is_stray = not block and any(
+        path.name in agent.plugins for path in launcher.launchers_in(folder)
+    )
+    if not is_stray:
+        site = Site(usable_config(block)[0], report=say)
+        hazards += workflow.hazards(site)
         if block and (keys := workflow.foreign_keys(block)):
             hazards.append(
                 f"it does not know {', '.join(keys)}, so the agent would not start; "
                 f"leave those out of its block in {block.source}"
             )
-        workflow.require_idle_mps(node.site)
+        workflow.require_idle_mps(site)
         _confirm(hazards, yes)
-        if daemons := workflow.stop_mps(node.site):
+        if daemons := workflow.stop_mps(site):
             say(f"Stopped {plural(daemons, 'MPS daemon')}.")
     if saved := launcher.uninstall(found[0]):
         say(f"Put {saved} back as {found[0]}. Restart Nomad to load it.")

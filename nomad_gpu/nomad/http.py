@@ -84,7 +84,7 @@ class NomadHttp:
         except OSError as error:
             raise NomadError(f"cannot read {error.filename}: {error.strerror}") from None
         if response.status >= 300:
-            said = response.data.decode(errors="replace").strip()[:500]
+            said = response.data.decode(errors="replace").strip()[:500].replace("\t", "")
             if response.status == 403:
                 said += f"; {self._token_fix}"
             elif "HTTPS server" in said:

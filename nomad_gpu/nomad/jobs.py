@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
@@ -15,6 +16,7 @@ from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.text import did_you_mean
 
 Spec = dict[str, Any]
+_OTHER_MAKERS = ("amd", "intel", "apple")
 _OTHER_TYPES = ("fpga", "tpu", "usb")
 
 
@@ -84,7 +86,10 @@ class _Job(_Constrained):
 def _is_ours(ask: ours.Ask) -> bool:
     """A misspelt vendor counts. Another maker's device is left to Nomad's own verdict."""
     vendor, kind, _ = ask.parts
-    return bool(did_you_mean(vendor.lower(), [VENDOR])) if vendor else kind not in _OTHER_TYPES
+    if not vendor:
+        return kind not in _OTHER_TYPES
+    is_gpu = kind.lower().startswith("gpu") and vendor.lower() not in _OTHER_MAKERS
+    return is_gpu or bool(did_you_mean(vendor.lower(), [VENDOR]))
 
 
 def translated(spec: Spec) -> ours.Job:
@@ -153,11 +158,29 @@ def placed(http: NomadHttp, job: ours.Job) -> Counter[str]:
     return Counter(group for group, _ in names)
 
 
-def plan(http: NomadHttp, spec: Spec) -> tuple[dict[str, list[str]], bool]:
-    """Why the scheduler would leave each group short, and whether it would preempt. A dry run."""
+@dataclass(frozen=True)
+class Plan:
+    """By group."""
+
+    failures: dict[str, list[str]]
+    placements: Counter[str] = field(default_factory=Counter)  # those that would succeed
+    canaries: Counter[str] = field(default_factory=Counter)
+    preempts: bool = False
+
+
+def plan(http: NomadHttp, spec: Spec) -> Plan:
+    """What the scheduler would do now. It is a dry run."""
     body = {"Job": spec | {"Stop": False}, "Diff": True}
     answer = http.write(f"{_path(spec['ID'])}/plan", body, namespace=spec["Namespace"])
-    return _failures(answer), bool((answer.get("Annotations") or {}).get("PreemptedAllocs"))
+    notes, failed = answer.get("Annotations") or {}, answer.get("FailedTGAllocs") or {}
+    updates = (notes.get("DesiredTGUpdates") or {}).items()
+    short = Counter({group: 1 + each.get("CoalescedFailures", 0) for group, each in failed.items()})
+    return Plan(
+        _failures(answer),
+        Counter({group: each.get("Place", 0) for group, each in updates}) - short,
+        +Counter({group: each.get("Canary", 0) for group, each in updates}),
+        bool(notes.get("PreemptedAllocs")),
+    )
 
 
 def recorded_failures(http: NomadHttp, job: ours.Job) -> dict[str, list[str]]:

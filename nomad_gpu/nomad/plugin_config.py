@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from dataclasses import replace
 
 from nomad_gpu.config import Config, parse_config
 from nomad_gpu.errors import ConfigError
@@ -46,6 +47,20 @@ def config_of(block: PluginBlock) -> Config:
         return parse_config(block.config)
     except ConfigError as error:
         raise ConfigError(f'{block.source}: plugin "{block.label}": {error}') from None
+
+
+def usable_config(block: PluginBlock | None) -> tuple[Config, list[str]]:
+    """The config without the keys that are wrong, and what is wrong with each."""
+    if block is None or not isinstance(block.config, dict):
+        return Config(), []
+    sound, problems = {}, []
+    for key, value in block.config.items():
+        try:
+            config_of(replace(block, config={key: value}, stray_keys=()))
+            sound[key] = value
+        except ConfigError as error:
+            problems.append(str(error))
+    return parse_config(sound), problems
 
 
 def rival_blocks(agent: AgentConfig, label: str) -> list[str]:

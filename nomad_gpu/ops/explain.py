@@ -31,29 +31,41 @@ class Explanation:
 
 def explain_job(http: NomadHttp, spec: jobs.Spec, registered: bool) -> Explanation:
     job = jobs.translated(spec)
-    waiting = registered and not spec.get("Stop")
+    as_it_runs = registered and not spec.get("Stop")
+    placed, notes = jobs.placed(http, job), hidden_allocations(http)
+    if (plan := _plan(http, spec)) is None:
+        plan = jobs.Plan(jobs.recorded_failures(http, job) if as_it_runs else {})
+        if not as_it_runs:
+            notes.append("CPU, memory and ports were not checked, as the token may not plan jobs")
+    wanted = {group.name: 1 if job.runs_everywhere else group.count for group in job.groups}
+    met = {name for name, count in wanted.items() if placed[name] + plan.placements[name] >= count}
+    # To the scheduler, a system job fails on every node that it does not run on.
+    failures = {
+        g: why for g, why in plan.failures.items() if not (job.runs_everywhere and g in met)
+    }
+
+    def needed(group: str) -> int:
+        short = max(wanted[group] - placed[group], 0) if as_it_runs else wanted[group]
+        return plan.canaries[group] or short or group in failures
 
     def stays(holder: Allocation) -> bool:
-        """A new version of a job takes over its own devices."""
-        return waiting or (holder.namespace, holder.job) != (job.namespace, job.id)
+        """A new version of a job takes over its own devices, unless canaries come first."""
+        own = (holder.namespace, holder.job) == (job.namespace, job.id)
+        return not own or as_it_runs or holder.group in plan.canaries
 
     hosts = read_hosts(http, any(group.constraints for group in job.groups), stays)
-    placed = jobs.placed(http, job)
-    groups = explain(job, hosts, placed if waiting else {})
-    notes = hidden_allocations(http)
-    if job.runs_everywhere:  # to the scheduler, each node without the device is a failure
-        return Explanation(job, groups, {}, "", notes)
+    groups = explain(job, hosts, {name: int(needed(name)) for name in wanted})
+    how = "by preempting other jobs" if plan.preempts else "as Nomad's own plan shows"
+    return Explanation(job, groups, failures, how * (met == wanted.keys()), notes)
+
+
+def _plan(http: NomadHttp, spec: jobs.Spec) -> jobs.Plan | None:
+    """None if the token may not plan."""
     try:
-        failures, preempts = jobs.plan(http, spec)
-        kept = all(placed[group.name] >= group.count for group in job.groups if group.asks)
-        despite = "by preempting other jobs" if preempts else "where it runs now" * kept
-        return Explanation(job, groups, failures, despite, notes)
+        return jobs.plan(http, spec)
     except NomadError as error:
         if error.status is None:
             raise
         if error.status != 403:
             raise RefusedError(f"Nomad refuses the job: {str(error).partition(': ')[2]}") from None
-    if waiting:
-        return Explanation(job, groups, jobs.recorded_failures(http, job), "", notes)
-    notes.append("CPU, memory and ports were not checked, as the token may not plan jobs")
-    return Explanation(job, groups, {}, "", notes)
+    return None

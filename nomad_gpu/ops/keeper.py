@@ -47,6 +47,8 @@ class Keeper:
 
     def has_news(self) -> bool:
         """Whether there is anything to read or to write."""
+        if self._retry_at == math.inf and not self.store.has_status():  # someone removed it all
+            self._tried = self._saved_memory = self._saved_status = None
         status = self._saved_status
         saved = status and status.api_problem == self.api_problem and self._retry_at == math.inf
         return (

@@ -100,8 +100,13 @@ class Monitor:
     def _is_quiet(self) -> bool:
         """Most ticks of most nodes: there is no news, and nothing waits for the clock."""
         watcher = self._watcher
-        news = watcher.stale or watcher.failure or watcher.has_events or self.keeper.has_news()
-        return not news and time.monotonic() < self._quiet_until
+        news = self.keeper.has_news() or watcher.stale or watcher.failure or watcher.has_events
+        memory, shown = self.keeper.memory, self.snapshot.memory  # other threads change it too
+        return (
+            not news
+            and (memory is shown or memory == shown)
+            and time.monotonic() < self._quiet_until
+        )
 
     def _review(self) -> None:
         self._quiet_until = 0.0
@@ -126,7 +131,7 @@ class Monitor:
         offers = self.snapshot.inventory.offers.values()
         unsettled = any(card.withheld_until or card.gpu.mig_pending for card in memory.cards)
         unsettled |= bool(memory.health.faults or state.changes) or any(o.hold for o in offers)
-        if not (unsettled or self._watcher.has_parked) and memory is self.snapshot.memory:
+        if not (unsettled or self._watcher.has_parked):
             self._quiet_until = min(self._schedule.due, time.monotonic() + _LONGEST_QUIET)
 
     def _publish_faults(self) -> None:

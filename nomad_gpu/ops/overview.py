@@ -60,7 +60,7 @@ class Observer:
                 usages = self._usages(memory)
         except NomadError as error:
             self._node = None
-            warnings += [f"jobs are not shown: {error}"] * bool(status and not status.api_problem)
+            warnings += [f"jobs are not shown: {error}"] * (not (status and status.api_problem))
         inventory = build_inventory(memory, config, state)
         problems = [scan.outage] if scan.outage else problems
         return Overview(memory, state, inventory, readings, usages, problems, warnings)

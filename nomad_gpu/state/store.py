@@ -113,6 +113,9 @@ class Store:
                 return status
         return None
 
+    def has_status(self) -> bool:
+        return os.access(self._status, os.F_OK)
+
     def write_status(self, status: Status) -> None:
         with self._or_in_refuge(self._status, status):
             files.write(self._status, status)

@@ -51,3 +51,13 @@ def test_wrong_usage(tmp_path):
     assert "--plugin-dir" in nomad_gpu("install", status=2).stderr
     result = nomad_gpu("install", "--plugin-dir", tmp_path, "--name", "../x", status=2)
     assert "plain file name" in result.stderr
+
+
+def test_a_wrong_config_does_not_bar_the_way_back(simulate, tmp_path):
+    simulate("l4")
+    config = tmp_path / "agent.hcl"
+    block = f'plugin "nomad-gpu" {{ config {{\n state_dir = "{tmp_path}"\n bogus = 1\n}} }}'
+    config.write_text(f'data_dir = "{tmp_path}"\n{block}')
+    nomad_gpu("--config", config, "install")
+    assert "state_dir, bogus" in nomad_gpu("--config", config, "uninstall", "--yes").stdout
+    assert list((tmp_path / "plugins").iterdir()) == []

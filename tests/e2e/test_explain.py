@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 from support.cluster import A100, HALVES, device, job, only, rule
@@ -52,6 +53,11 @@ def test_the_mistakes_that_people_make(cluster, fleet):
         (device(rule("mig", "=", "true"), name="nvidia/gpu-shared"), 'Use device "nvidia/gpu"'),
         (device(rule("mig_profile", "=", "1g.5gb")), f"mig apply --gpu {bus} --layout 1g.5gb:max"),
         (device(rule("mig_profile", "=", "1g.18gb")), "Ask for one of 3g.20gb"),
+        (device(only("3")), "Ids are UUIDs, not indexes"),
+        (device(name="cuda/gpu"), 'Use device "nvidia/gpu"'),
+        (device(name="nvidia/gpu/L40S"), "count = 5 for all its memory"),
+        (device(name="nvidia/gpu-memory", count=16384), "not of MiB. Fix: Use count = 2."),
+        (device(rule("memory", ">=", "16 GiB"), name="nvidia/gpu-memory"), "amount with count"),
         (device(count=3), "Unlike devices are not combined"),
         (device(name="nvidia/gpu-memory", count=6), "5 units of 8192 MiB. Fix: Use count = 5"),
         (device(name="nvidia/gpu-memory", count=4), "held by sharer.main[0]"),
@@ -69,7 +75,19 @@ def test_the_mistakes_that_people_make(cluster, fleet):
     assert "for only 3 of its 4" in explain(cluster, spec=job("new", device(), count=4))
     greedy = job("new", device())
     greedy["TaskGroups"][0]["Tasks"][0]["Resources"]["MemoryMB"] = 10**8
-    assert "memory (exhausted on 1)" in explain(cluster, spec=greedy)
+    for kind in ("service", "system"):
+        assert "memory (exhausted on 1)" in explain(cluster, spec=greedy | {"Type": kind})
+    explain(cluster, spec=job("new", device(), Type="system"), status=0)
+
+    picky = job("new", device(), count=2)
+    picky["TaskGroups"] += job("", device(only(geforce)), group={"Name": "picky"})["TaskGroups"]
+    assert explain_job(cluster.api, picky, registered=False).devices_fit
+
+    canary = job("holder", device(only(first.gpus.uuid(0))), script="sleep 99")
+    canary["TaskGroups"][0]["Update"] = {"Canary": 1, "MaxParallel": 1}
+    assert "held by holder.main[0]" in explain(cluster, spec=canary)
+    cluster.submit(canary)
+    assert "held by holder.main[0]" in explain(cluster, "holder")
     assert (
         "3g.20gb:2 -> 1g.5gb:7"
         in cluster.command(first, "mig", "plan", "--gpu", bus, "--layout", "1g.5gb:max").stdout
@@ -118,7 +136,8 @@ def test_job_ids_files_warnings_and_the_cluster_s_sum(cluster, fleet, tmp_path):
           }
         }""")
     assert "--var NAME=VALUE" in explain(cluster, file)
-    said = explain(cluster, file, "--var", "kind=3g.20gb", status=0)
+    (variables := tmp_path / "vars.hcl").write_text('kind = "overridden"')
+    said = explain(cluster, file, "--var-file", variables, "--var", "kind=3g.20gb", status=0)
     for warning in ("only the last one's", "NVIDIA_VISIBLE_DEVICES", "set_cuda_visible_devices"):
         assert warning in said
     file.write_text('job "x" {')
@@ -170,8 +189,11 @@ def generated_job(chance, ids):
 def test_verdicts_agree_with_nomad_s_own_plan(cluster, fleet):
     chance, verdicts = random.Random(1), []
     ids = [id_ for node in fleet for id_ in sorted(cluster.instances(node))]
+    version = re.search(r"v(\d+)\.(\d+)", cluster.cli("version")).groups()
     for _ in range(600):
         spec = generated_job(chance, ids)
+        if "device.ids" in str(spec) and tuple(map(int, version)) < (1, 11):
+            continue  # it would place the job with fewer devices than it asks for
         try:
             result = explain_job(cluster.api, spec, registered=False)
         except RefusedError:

@@ -90,6 +90,14 @@ def test_with_nowhere_to_write_faults_still_count(simulate, launch, tmp_path):
     assert faulty_in(launch(gpus)) == [gpus.uuid(0)]
 
 
+def test_a_state_dir_that_is_removed_is_written_again(faulted, launch, tmp_path):
+    launch(faulted).devices()
+    store = Store(tmp_path / "state")
+    wait_until("a status", store.read_status)
+    (tmp_path / "state").rename(tmp_path / "gone")
+    wait_until("the fault", lambda: store.read_status() and store.read_memory().health.faults)
+
+
 def faulty_in(plugin):
     return [id_ for id_, each in plugin.devices().items() if "fault" in each.health_description]
 

@@ -45,7 +45,8 @@ def with_docker():
 
 def with_exec():
     options = {"driver.allowlist": "raw_exec,exec"}
-    return {"client": {"options": options, "chroot_env": shell_files()}}
+    users = {"/etc/passwd": "/etc/passwd"}  # Nomad 1.7 looks "nobody" up inside
+    return {"client": {"options": options, "chroot_env": shell_files() | users}}
 
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="Nomad's exec driver needs root")

@@ -46,6 +46,8 @@ def test_a_near_name_is_never_another_product():
     assert nearest("l4", models) == "NVIDIA L4"
     assert nearest("1080ti", models) == "NVIDIA GeForce GTX 1080 Ti"
     assert nearest("NVIDIA H200 PCIe", models) is None
+    assert nearest("NVIDIA L40", models) is None
+    assert nearest("NVDIA L40S", models) == "NVIDIA L40S"
 
 
 def test_the_profiles_in_advice_are_those_that_the_cards_have():

@@ -37,19 +37,26 @@ class GroupVerdict:
     warnings: list[tuple[str, Finding]]  # with the task
 
 
-def explain(job: Job, hosts: Sequence[Host], placed: Mapping[str, int]) -> list[GroupVerdict]:
-    """`placed` counts the allocations that each group has already."""
+def explain(job: Job, hosts: Sequence[Host], needed: Mapping[str, int]) -> list[GroupVerdict]:
+    """`needed` is how many allocations of each group are to be placed."""
     taken: placement.Taken = set()
-    return [_judge(job, group, hosts, placed.get(group.name, 0), taken) for group in job.groups]
+    pools = [pool for host in hosts for pool in host.pools]
+
+    def choice(group: TaskGroup) -> int:
+        return min((sum(fit.free for fit in _fits(ask, pools)) for ask in group.asks), default=0)
+
+    # Those with the least choice go first, or another could take their only device.
+    ordered = sorted(job.groups, key=choice)
+    verdicts = {each.name: _judge(job, each, hosts, needed[each.name], taken) for each in ordered}
+    return [verdicts[group.name] for group in job.groups]
 
 
 def _judge(
-    job: Job, group: TaskGroup, hosts: Sequence[Host], placed: int, taken: placement.Taken
+    job: Job, group: TaskGroup, hosts: Sequence[Host], needed: int, taken: placement.Taken
 ) -> GroupVerdict:
     excluded = {host: why for host in hosts if (why := placement.why_excluded(host, job, group))}
     usable = [host for host in hosts if host not in excluded]
     pools = [pool for host in usable for pool in host.pools]
-    needed = max((1 if job.runs_everywhere else group.count) - placed, 0)
     apart = any(r.operator == "distinct_hosts" and r.right != "false" for r in group.constraints)
     room = (
         placement.place(group, usable, needed, 1 if apart else needed, taken)

@@ -1,5 +1,6 @@
 """Why a `device` block cannot be met. Each mistake is put right in turn, to reveal the next."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -48,13 +49,24 @@ def _mistakes(ask: Ask, pools: Sequence[Pool]) -> tuple[list[Finding], Ask | Non
         findings, ask = [finding], renamed
     if _large_enough(pools, replace(ask, count=1)):
         return findings, ask
+    sizes = [rule for rule in ask.constraints if rule.left == "${device.attr.memory}"]
+    units = [pool for pool in pools if pool.type == MEMORY and has_name(pool, ask)]
+    if ask.parts[1] == MEMORY and sizes and not repairs.is_met(sizes[0], units):
+        problem = f"Here memory is what one unit is worth: {units[0].text('memory')} MiB."
+        finding = Finding(problem, f"Remove {sizes[0]}, and ask for the amount with count.")
+        rest = tuple(rule for rule in ask.constraints if rule != sizes[0])
+        later, fixed = _mistakes(replace(ask, constraints=rest), pools)
+        return [*findings, finding, *later], fixed
     if others := _large_enough(pools, replace(ask, name="", count=1)):
         kind = others[0].type
         name = f"{VENDOR}/{kind}" if kind != ask.parts[1] else others[0].full_name
         problem = (
             f"{others[0].kind} meets the constraints, and is offered as {names.MEANINGS[kind]}."
         )
-        return [*findings, Finding(problem, f'Use device "{name}"')], replace(ask, name=name)
+        return [
+            *findings,
+            Finding(problem, f'Use device "{name}"{names.count_for_all_of(others[0])}'),
+        ], replace(ask, name=name)
     named, rules = [pool for pool in pools if has_name(pool, ask)], []
     for rule in ask.constraints:
         finding, better = (
@@ -87,6 +99,10 @@ def _too_many(ask: Ask, pools: Sequence[Pool]) -> Finding:
     beside = [pool for pool in pools if pool.node == best.node]
     problem = f"count = {ask.count} must come from one group on one node."
     if best.type == MEMORY:
+        unit = int(best.text("memory"))
+        if unit <= ask.count <= most * unit:
+            problem = f"count is a number of units of {unit} MiB, not of MiB."
+            return Finding(problem, f"Use count = {math.ceil(ask.count / unit)}.")
         problem += f" The largest device has {plural(most, 'unit')} of {best.text('memory')} MiB."
     elif len({pool.kind for pool in beside}) > 1:
         sizes = some(f"{len(pool.slots)} of {pool.kind}" for pool in beside)
@@ -107,7 +123,7 @@ def occupied(ask: Ask, pools: Sequence[Pool], problem: str) -> Finding:
             held = f"held by {slot.holder}" if slot.holder else ""
             if why := "; ".join(filter(None, [held, slot.unavailable])):
                 taken[pool.node, slot.id.partition("::")[0], why] += 1
-            if slot.holder:
+            if slot.holder and not slot.unavailable:
                 fixes["held"] = "wait for a holder to end"
             if slot.unavailable:
                 by_hand = slot.unavailable.startswith(("cordoned", "drained"))

@@ -33,20 +33,27 @@ def known_profiles(model: str) -> list[str]:
     return next((each.split() for key, each in _PROFILES.items() if re.search(key, model)), [])
 
 
-def nearest(word: str, choices: Iterable[str]) -> str | None:
-    """The choice that has `word` as a whole part, or inside it, or else that looks like it."""
+def nearest(text: str, choices: Iterable[str]) -> str | None:
+    """The choice that has `text` as some of its words, or else that it is a misspelling of."""
 
-    def squeezed(text: str) -> str:
-        return re.sub(r"[^a-z0-9]", "", text.lower())
+    def words(name: str) -> list[str]:
+        return re.findall(r"[a-z0-9]+", name.lower())
 
-    by_key = {squeezed(choice): choice for choice in sorted(choices)}
-    key = squeezed(word)
-    if key and (around := [choice for other, choice in by_key.items() if key in other]):
-        whole = re.compile(rf"\b{re.escape(word)}\b", re.IGNORECASE)
-        return min(around, key=lambda choice: (not whole.search(choice), len(choice)))
-    # Other digits mean another product, however alike the rest is.
-    alike = [k for k in by_key if re.sub(r"\D", "", k) == re.sub(r"\D", "", key)]
-    return next((by_key[k] for k in difflib.get_close_matches(key, alike, 1, 0.75)), None)
+    def numbered(name: str) -> list[str]:
+        return [word for word in words(name) if not word.isalpha()]
+
+    key, ordered = "".join(words(text)), sorted(choices, key=lambda each: (len(each), each))
+    for choice in ordered:
+        parts = words(choice)
+        if any("".join(parts[a:b]) == key for b in range(len(parts) + 1) for a in range(b)):
+            return choice
+    # An L40 is not an L40S, however alike they look.
+    alike = {"".join(words(each)): each for each in ordered if numbered(each) == numbered(text)}
+    return next((alike[each] for each in difflib.get_close_matches(key, alike, 1, 0.75)), None)
+
+
+def count_for_all_of(pool: Pool) -> str:
+    return f", and count = {len(pool.slots)} for all its memory" * (pool.type == MEMORY)
 
 
 def missing_profile(text: str, pools: Sequence[Pool]) -> Finding | None:
@@ -102,4 +109,6 @@ def rename(ask: Ask, pools: Sequence[Pool]) -> tuple[Finding, Ask | None]:
     attribute, value = ("mig_profile", pool.profile) if pool.profile else ("model", pool.model)
     rule = Constraint(f"${{device.attr.{attribute}}}", "=", value)
     fixed = Ask(f"{VENDOR}/{pool.type}", ask.count, (*ask.constraints, rule))
-    return Finding(problem, f'Use device "{fixed.name}" with the constraint {rule}'), fixed
+    return Finding(
+        problem, f'Use device "{fixed.name}" with the constraint {rule}{count_for_all_of(pool)}'
+    ), fixed

@@ -23,7 +23,10 @@ def why_excluded(host: Host, job: Job, group: TaskGroup) -> str:
     if missing := sorted({task.driver for task in group.tasks} - host.drivers):
         return f"has no working {missing[0]} driver"
     unmet = [rule for rule in group.constraints if not node_meets(host.facts, rule)]
-    return f"fails the constraint {unmet[0]}" if unmet else ""
+    if not unmet:
+        return ""
+    misplaced = ", which only works inside the device block" * ("${device." in str(unmet[0]))
+    return f"fails the constraint {unmet[0]}{misplaced}"
 
 
 def has_name(pool: Pool, ask: Ask) -> bool:
@@ -55,6 +58,7 @@ def place(group: TaskGroup, hosts: Sequence[Host], count: int, each: int, taken:
             (ask.count, [(p, free_slots(p, ask, taken)) for p in matching(host.pools, ask)])
             for ask in group.asks
         ]
+        options.sort(key=lambda option: sum(len(slots) for _, slots in option[1]))
         for _ in range(min(each, count - placed)):
             if (booked := _book(options, taken)) is None:
                 break

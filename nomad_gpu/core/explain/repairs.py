@@ -92,7 +92,9 @@ def _ids(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
     known, given = [str(v.value) for v in _values(rule, pools)], rule.right.split(",")
     words = [word.strip() for word in given]
     meant = [[each for each in known if word.lower() in each.lower()] for word in words]
-    if not all(words) or not all(meant):
+    if min(map(len, words)) < 8:
+        yield "Ids are UUIDs, not indexes: `nomad-gpu devices` shows both.", rule
+    if min(map(len, words)) < 8 or not all(meant):
         return
     whole = [id_ for ids in meant for id_ in ids]
     mistakes = []
@@ -109,7 +111,7 @@ def _ids(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
 
 
 def _version(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
-    if "version" in rule.left and rule.operator in constraints.COMPARISONS:
+    if "version" in rule.left and rule.operator in constraints.COMPARISONS and _values(rule, pools):
         wanted = f"{rule.operator} {rule.right}"
         if rule.operator in ("=", "==", "is"):
             wanted = f"~> {rule.right}.0"

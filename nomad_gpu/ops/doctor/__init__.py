@@ -6,7 +6,7 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.records import Memory, State
 from nomad_gpu.errors import ConfigError, StateError
 from nomad_gpu.nomad.agent_config import AgentConfig
-from nomad_gpu.nomad.plugin_config import config_of, find_block
+from nomad_gpu.nomad.plugin_config import config_of, find_block, usable_config
 from nomad_gpu.nvidia.scan import scan_once
 from nomad_gpu.ops.doctor import machine, setup
 from nomad_gpu.ops.doctor.agent import check_running
@@ -40,7 +40,7 @@ def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
 def _check_setup(
     read_agent: Callable[[], AgentConfig],
 ) -> Generator[Check, None, tuple[AgentConfig, Config | None]]:
-    agent = AgentConfig()
+    agent, block = AgentConfig(), None
     try:
         agent = read_agent()
         if not agent.files:
@@ -55,7 +55,8 @@ def _check_setup(
             return agent, None
         config = config_of(block)
     except ConfigError as error:
-        yield failed("config", str(error), "correct that, and restart Nomad")
+        for problem in dict.fromkeys([str(error), *usable_config(block)[1]]):
+            yield failed("config", problem, "correct that, and restart Nomad")
         return agent, None
     if not config.enabled:
         yield Check(
