@@ -1,4 +1,4 @@
-"""Whether the installed files are still the ones that this process loaded.
+"""The installed files: whether they are the ones that this process loaded, and whether they work.
 
 Child processes load the files as they are now, so after an upgrade none may be started.
 """

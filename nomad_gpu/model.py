@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
+MIB = 1 << 20
 UNNAMED = "N/A"  # the group name that HashiCorp's plugin uses for a GPU without one
 
 

@@ -11,10 +11,11 @@ def simulator_folder() -> Path | None:
     return Path(folder) if folder else None
 
 
-def host_name(path: str) -> str:
+def name_on_host(path: str) -> str:
+    """As text, for the checks that run too often to pay for pathlib."""
     folder = os.environ.get(SIMULATOR_VARIABLE)
     return f"{folder}/root{path}" if folder else path
 
 
 def on_host(path: str) -> Path:
-    return Path(host_name(path))
+    return Path(name_on_host(path))

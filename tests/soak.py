@@ -10,6 +10,7 @@ import random
 import signal
 import statistics
 import time
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -40,6 +41,7 @@ class Subject:
         self.gpus = self.node.gpus
         self.faulty, self.cordoned = set(), set()
         self.harmed_until = {}  # by device UUID
+        self.created_at = {}  # by allocation
         self.indexes = {self.gpus.uuid(index): index for index in range(len(MODELS))}
         witness = job(f"witness-{self.node.name}", device(only(self.gpus.uuid(WITNESS))))
         (self.witness,) = cluster.run(witness)
@@ -128,11 +130,12 @@ class Subject:
 
     def check_stops(self):
         stops = self.cluster.history(self.node, "stop")
+        for each in self.cluster.api.get("/v1/allocations", list):
+            self.created_at[each["ID"]] = each["CreateTime"] / 1e9
         for entry in stops:
-            allocation = {"ID": entry.evidence["allocation"], "Namespace": "default"}
             uuids = [name.partition("::")[0] for name in entry.evidence["devices"].split(",")]
             harmed = max(self.harmed_until.get(uuid, 0) for uuid in uuids)
-            assert self.cluster.refreshed(allocation)["CreateTime"] / 1e9 < harmed, entry
+            assert self.created_at[entry.evidence["allocation"]] < harmed, entry
         return len(stops)
 
     def check_everything_returns(self):
@@ -177,13 +180,19 @@ def soak(cluster, chance, seconds):
         churn(cluster, chance, jobs, len(samples))
         getattr(subject, name)()
         subject.check()
-        subject.check_stops()
+        steady.check_stops(), victim.check_stops()
+        if len(samples) % 20 == 0:  # the plugin is sent every ended allocation that Nomad keeps
+            cluster.api.write("/v1/system/gc", method="PUT")
         samples.append((elapsed / seconds, *footprint(plugin)))
     for name in jobs:
         cluster.stop(name)
     for subject in (steady, victim):
         subject.check_everything_returns()
     print(f"{len(samples)} rounds; {steady.check_stops() + victim.check_stops()} stops, all due")
+    names = Counter(
+        name.read_text().strip() for name in Path(f"/proc/{plugin}").glob("task/*/comm")
+    )
+    print("Threads now:", dict(names))
     report_leaks(samples)
 
 

@@ -9,7 +9,6 @@ import pynvml
 from nomad_gpu.text import printable
 
 Handle = Any
-MIB = 1 << 20
 ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _LONGEST_LIST = 64
 

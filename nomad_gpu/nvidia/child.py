@@ -34,7 +34,7 @@ _START_FAILURES = {
 
 
 class Requests:
-    """What the parent may ask. Session has the matching typed methods."""
+    """What the parent may ask, by name."""
 
     def __init__(self, event_pipe: Channel, mark: mmap.mmap) -> None:
         self._event_pipe, self._mark = event_pipe, mark

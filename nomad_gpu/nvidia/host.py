@@ -1,22 +1,15 @@
-"""The driver's files under /dev and /proc. Reading them never attaches a GPU."""
+"""What /proc and /sys say of the driver. Reading it never attaches a GPU."""
 
 import os
-import shutil
-import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-from nomad_gpu.errors import RefusedError
-from nomad_gpu.model import Device, Epoch, Gpu
-from nomad_gpu.paths import host_name, on_host
+from nomad_gpu.model import Epoch, Gpu
+from nomad_gpu.paths import name_on_host, on_host
 
-_MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
-_CAPABILITIES = "/proc/driver/nvidia/capabilities"
+CAPABILITIES = "/proc/driver/nvidia/capabilities"
 _GIVING_WAY = (b"nomad_gpu.nvidia.child", b"nvidia-persistenced", b"nv-fabricmanager")
-_UVM = "/dev/nvidia-uvm"
-_OPTIONAL_NODES = ("/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
 
 
 def system_memory_mib() -> tuple[int, int]:
@@ -36,7 +29,7 @@ def epoch() -> Epoch:
 
 def driver_stamp() -> list[tuple[int, int]]:
     """Changes when the module is loaded, or a package installed, which a session would not see."""
-    paths = (host_name("/sys/module/nvidia"), host_name("/etc/ld.so.cache"))
+    paths = (name_on_host("/sys/module/nvidia"), name_on_host("/etc/ld.so.cache"))
     found = []
     for path in paths:
         with suppress(OSError):
@@ -47,7 +40,7 @@ def driver_stamp() -> list[tuple[int, int]]:
 
 def mig_tree(minors: Iterable[int]) -> dict[int, dict[str, list[str]]]:
     """The GPU and compute instances that /proc lists, by the GPU's minor number."""
-    root = host_name(_CAPABILITIES)
+    root = name_on_host(CAPABILITIES)
     if not os.access(root, os.F_OK):
         return {minor: {} for minor in minors}
     return {
@@ -83,68 +76,3 @@ def gives_way(pid: int) -> bool:
         command = Path(f"/proc/{pid}/cmdline").read_bytes()
         return any(name in command for name in _GIVING_WAY)
     return True
-
-
-@dataclass(frozen=True)
-class _Node:
-    path: str
-    modprobe_arguments: tuple[str, ...]
-
-
-def device_nodes(devices: Sequence[Device]) -> list[str]:
-    """The /dev paths that a task needs for these devices, and for no other."""
-    nodes = _required_nodes(devices)
-    for node in nodes:
-        if not on_host(node.path).exists():
-            raise RefusedError(
-                f"{node.path} does not exist; create it with "
-                f"`nvidia-modprobe {' '.join(node.modprobe_arguments)}`"
-            )
-    optional = [path for path in _OPTIONAL_NODES if on_host(path).exists()]
-    return [node.path for node in nodes] + optional
-
-
-def create_missing_nodes(devices: Iterable[Device]) -> None:
-    """The driver makes some nodes only on first use, which a confined task cannot trigger."""
-    modprobe = shutil.which("nvidia-modprobe", path=on_host("/usr/bin"))
-    if not modprobe:
-        return
-    # Whatever is still missing afterwards is reported to the task that needs it.
-    with suppress(RefusedError, OSError, subprocess.TimeoutExpired):
-        for node in _required_nodes(list(devices)):
-            if not on_host(node.path).exists():
-                command = [modprobe, *node.modprobe_arguments]
-                subprocess.run(command, input=b"", capture_output=True, timeout=5, check=False)
-
-
-def _required_nodes(devices: Sequence[Device]) -> list[_Node]:
-    nodes = [_Node("/dev/nvidiactl", ("-c", "255")), _Node(_UVM, ("-u", "-c", "0"))]
-    minors = _capability_minors() if any(device.mig for device in devices) else {}
-    for device in devices:
-        minor = device.gpu.minor
-        if minor is None:
-            raise RefusedError(
-                f"the driver gives no /dev node for GPU {device.gpu.index}; "
-                'set device_delivery = "runtime"'
-            )
-        nodes.append(_Node(f"/dev/nvidia{minor}", ("-c", str(minor))))
-        if mig := device.mig:
-            gpu_instance = f"gi{mig.gpu_instance_id}"
-            for part in (gpu_instance, f"{gpu_instance}/ci{mig.compute_instance_id}"):
-                capability = minors.get(f"gpu{minor}/{part}/access")
-                if capability is None:
-                    raise RefusedError(f"{_MIG_MINORS} has no entry for {device.uuid}")
-                access = f"{_CAPABILITIES}/gpu{minor}/mig/{part}/access"
-                nodes.append(_Node(f"/dev/nvidia-caps/nvidia-cap{capability}", ("-f", access)))
-    return list(dict.fromkeys(nodes))
-
-
-def _capability_minors() -> dict[str, str]:
-    try:
-        words = on_host(_MIG_MINORS).read_text().split()
-    except OSError as error:
-        raise RefusedError(
-            f"cannot read {_MIG_MINORS} ({error.strerror}), which names a MIG instance's /dev "
-            'nodes; set device_delivery = "runtime"'
-        ) from None
-    return dict(zip(words[::2], words[1::2], strict=False))

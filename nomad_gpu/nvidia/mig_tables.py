@@ -6,8 +6,8 @@ from typing import Any
 
 import pynvml
 
-from nomad_gpu.model import Partition, Profile
-from nomad_gpu.nvidia.calls import ABSENT, MIB, Handle, listed
+from nomad_gpu.model import MIB, Partition, Profile
+from nomad_gpu.nvidia.calls import ABSENT, Handle, listed
 from nomad_gpu.text import printable
 
 _MOST_KINDS = 64

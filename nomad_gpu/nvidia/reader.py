@@ -10,9 +10,9 @@ from dataclasses import replace
 import pynvml
 
 from nomad_gpu.core.layout import device_profile
-from nomad_gpu.model import Gpu, MigDevice, Partition, Process
+from nomad_gpu.model import MIB, Gpu, MigDevice, Partition, Process
 from nomad_gpu.nvidia import host, mig_tables
-from nomad_gpu.nvidia.calls import ABSENT, MIB, Handle, Queries, optional, optional_text
+from nomad_gpu.nvidia.calls import ABSENT, Handle, Queries, optional, optional_text
 from nomad_gpu.nvidia.vitals import read_vitals
 from nomad_gpu.text import printable
 

@@ -4,9 +4,9 @@ import time
 
 import pynvml
 
-from nomad_gpu.model import Gpu, Readings
+from nomad_gpu.model import MIB, Gpu, Readings
 from nomad_gpu.nvidia import host
-from nomad_gpu.nvidia.calls import MIB, Handle, Queries
+from nomad_gpu.nvidia.calls import Handle, Queries
 
 Fields = tuple[int | None, ...]  # of Readings: a plain tuple pickles several times faster
 

@@ -14,14 +14,13 @@ from nomad_gpu import __version__
 from nomad_gpu.config import host_and_port
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.errors import RefusedError, StateError
-from nomad_gpu.model import Device, Gpu, Readings
+from nomad_gpu.model import MIB, Device, Gpu, Readings
 from nomad_gpu.ops.link import Link
 from nomad_gpu.ops.monitor import Monitor
 from nomad_gpu.ops.snapshot import Snapshot
 
 Sample = tuple[str, dict[str, str], float | None]
 
-_MIB = 1 << 20
 HELP = {
     "build_info": "The running plugin's version.",
     "driver_up": "Whether the latest scan read every GPU that it tried.",
@@ -133,9 +132,9 @@ def _device_samples(snapshot: Snapshot) -> Iterator[Sample]:
     for uuid, offer in {o.device.uuid: o for o in snapshot.inventory.offers.values()}.items():
         labels, now = _device_labels(offer.device), snapshot.readings.get(uuid, Readings())
         yield "device_in_service", labels, not offer.hold
-        yield "device_memory_used_bytes", labels, _scaled(now.memory_used_mib, _MIB)
-        yield "device_memory_bytes", labels, _scaled(offer.device.memory_mib, _MIB)
-        yield "device_bar1_used_bytes", labels, _scaled(now.bar1_used_mib, _MIB)
+        yield "device_memory_used_bytes", labels, _scaled(now.memory_used_mib, MIB)
+        yield "device_memory_bytes", labels, _scaled(offer.device.memory_mib, MIB)
+        yield "device_bar1_used_bytes", labels, _scaled(now.bar1_used_mib, MIB)
         for engine in ("gpu", "memory", "encoder", "decoder"):
             part = _scaled(getattr(now, f"{engine}_percent"), 0.01)
             yield "device_utilization_ratio", labels | {"engine": engine}, part
@@ -157,5 +156,5 @@ def _allocation_samples(snapshot: Snapshot, allocations: list[Allocation]) -> It
                 yield "allocation_ids", labels(holder, devices[uuid]), count
     for usage in snapshot.usages or ():
         both = labels(usage.allocation, usage.device)
-        yield "allocation_memory_used_bytes", both, usage.used_mib * _MIB
-        yield "allocation_memory_budget_bytes", both, _scaled(usage.budget_mib, _MIB)
+        yield "allocation_memory_used_bytes", both, usage.used_mib * MIB
+        yield "allocation_memory_budget_bytes", both, _scaled(usage.budget_mib, MIB)

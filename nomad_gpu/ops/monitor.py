@@ -25,6 +25,7 @@ from nomad_gpu.core.survey import Card, survey
 from nomad_gpu.model import Process, Scan
 from nomad_gpu.nomad.processes import allocation_of
 from nomad_gpu.nvidia import host
+from nomad_gpu.nvidia.device_nodes import create_missing_nodes
 from nomad_gpu.nvidia.watcher import Watcher
 from nomad_gpu.ops.keeper import Keeper
 from nomad_gpu.ops.medic import Medic
@@ -199,7 +200,7 @@ class Monitor:
         self.notices.update("call", *([f"a driver call failed: {failure}"] if failure else []))
         self.notices.update("hardware", *_troubles(scan), *remarks(cards, self.config))
         if self.config.device_delivery != "runtime" and scan.gpus:
-            host.create_missing_nodes(device for gpu in scan.gpus for device in gpu.devices)
+            create_missing_nodes(device for gpu in scan.gpus for device in gpu.devices)
 
     def _record_layout_changes(self, cards: tuple[Card, ...]) -> None:
         earlier = {card.gpu.uuid: card.gpu for card in self._cards}

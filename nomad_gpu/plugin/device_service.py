@@ -11,7 +11,7 @@ from nomad_gpu import installation
 from nomad_gpu.config import Config
 from nomad_gpu.core import reservation
 from nomad_gpu.errors import RefusedError
-from nomad_gpu.nvidia import host
+from nomad_gpu.nvidia.device_nodes import device_nodes
 from nomad_gpu.nvidia.mps import PIPE_VARIABLE, Daemon
 from nomad_gpu.ops.monitor import Monitor
 from nomad_gpu.ops.notices import Notices
@@ -63,7 +63,7 @@ class DeviceService:
                 raise RefusedError("nomad-gpu is turned off here (enabled = false)")
             offers = reservation.claim(request.device_ids, self._started().snapshot.inventory)
             wants_nodes = offers and config.device_delivery != "runtime"
-            nodes = host.device_nodes(reservation.devices_of(offers)) if wants_nodes else []
+            nodes = device_nodes(reservation.devices_of(offers)) if wants_nodes else []
             env, mounts = reservation.variables(offers, config), {}
             if offers and offers[0].scheme.mps:
                 daemon = Daemon(config.state_dir, offers[0].device.uuid)

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _FOLDER_PREFIX = "nomad-gpu-socket-"
 _LONGEST_PARENT = 60  # a socket's whole path must fit in about 107 bytes
+_WORKERS = 5  # two for the streams; no other call waits for anything
 _AGENT_CHECK_PERIOD = 2.0
 
 
@@ -56,7 +57,7 @@ def serve() -> NoReturn:
     folder = _private_folder()
     signal.signal(signal.SIGTERM, lambda *_: _exit(folder))
     try:
-        server = grpc.server(ThreadPoolExecutor(max_workers=16))
+        server = grpc.server(ThreadPoolExecutor(max_workers=_WORKERS))
         server.add_generic_rpc_handlers([Routes(finished.set, give_up)])
         server.add_insecure_port(f"unix:{folder}/grpc")
         server.start()

@@ -26,6 +26,7 @@ class Kind(Enum):
     MIG = auto()
     GPU_INSTANCE = auto()
     COMPUTE_INSTANCE = auto()
+    EVENT_SET = auto()
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,8 @@ class Recorder:
         def recorded(*arguments: Any) -> Any:
             before = [_described(each, self._number) for each in arguments]
             code = function(*arguments)
+            if symbol == "nvmlEventSetCreate":  # one replay has one set, for every GPU
+                self._numbers[_described(arguments[0], int)] = 1
             after = [_described(each, self._number) for each in arguments]
             self.answers.append(Answer(symbol, before, code, after))
             return code

@@ -1,4 +1,4 @@
-"""The GPU models that can be simulated. Only the simulator has such a list.
+"""The GPU models that can be simulated. The plugin itself asks the driver.
 
 Names, memory and MIG profiles follow NVIDIA's MIG guide and published nvidia-smi output.
 Clocks, power limits and BAR1 sizes are typical values.

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from nomad_gpu.model import MIB
 from nomad_gpu.sim.abi import (
     Handle,
     Kind,
@@ -20,7 +21,6 @@ from nomad_gpu.sim.abi import (
 from nomad_gpu.sim.codes import Code, Refusal, require
 from nomad_gpu.sim.hardware import Card, Process
 
-_MIB = 1 << 20
 _MEMORY_CLOCK = 2
 
 
@@ -81,10 +81,10 @@ def processes_on(target: Target) -> list[Process]:
 
 def _memory(target: Target) -> tuple[int, int, int]:
     """Total, reserved and used bytes."""
-    used = sum(process.memory_mib for process in processes_on(target)) * _MIB
+    used = sum(process.memory_mib for process in processes_on(target)) * MIB
     if target.is_mig:
-        return target.profile.memory_mib * _MIB, 0, used
-    return target.card.model.memory_mib * _MIB, target.card.model.reserved_mib * _MIB, used
+        return target.profile.memory_mib * MIB, 0, used
+    return target.card.model.memory_mib * MIB, target.card.model.reserved_mib * MIB, used
 
 
 @symbol("nvmlDeviceGetMemoryInfo", Kind.GPU, Kind.MIG)
@@ -103,7 +103,7 @@ def _memory_v2(target: Target, out: Pointer) -> None:
 def _bar1(target: Target, out: Pointer) -> None:
     model = target.card.model
     total = model.bar1_mib * target.profile.size // model.units if target.is_mig else model.bar1_mib
-    fill(out, bar1Total=total * _MIB, bar1Used=_MIB, bar1Free=(total - 1) * _MIB)
+    fill(out, bar1Total=total * MIB, bar1Used=MIB, bar1Free=(total - 1) * MIB)
 
 
 @symbol("nvmlDeviceGetPciInfo_v3", Kind.GPU)
@@ -174,7 +174,7 @@ def _list_processes(target: Target, count: Pointer, out: Any, mps_clients: bool)
     put(count, len(found))
     require(len(found) <= room, Code.INSUFFICIENT_SIZE)
     for entry, process in zip(out or (), found, strict=False):
-        entry.pid, entry.usedGpuMemory = process.pid, process.memory_mib * _MIB
+        entry.pid, entry.usedGpuMemory = process.pid, process.memory_mib * MIB
 
 
 @symbol("nvmlDeviceGetComputeRunningProcesses_v3", Kind.GPU, Kind.MIG)

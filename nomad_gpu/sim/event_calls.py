@@ -12,6 +12,7 @@ _NO_INSTANCE = 0xFFFFFFFF
 
 @symbol("nvmlEventSetCreate")
 def _create(library: Library, out: Pointer) -> None:
+    library.put_handle(out, Handle(Kind.EVENT_SET, 0))
     library.last_event = max((event.number for event in library.node.read().events), default=0)
 
 

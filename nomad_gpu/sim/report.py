@@ -50,11 +50,14 @@ def anonymous(report: Report) -> bytes:
 
 def read_report(file: Path) -> Report:
     try:
-        return msgspec.json.decode(file.read_bytes(), type=Report)
+        report = msgspec.json.decode(file.read_bytes(), type=Report)
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise ConfigError(
             f"{file} is not a file from `nomad-gpu doctor --report`: {error}"
         ) from None
+    if report.format > FORMAT:
+        raise ConfigError(f"{file} has format {report.format}; install a newer nomad-gpu")
+    return report
 
 
 def replay(file: Path, folder: Path) -> SimulatedNode:

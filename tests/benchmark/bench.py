@@ -58,11 +58,13 @@ def cpu_seconds(pids, with_ended_children=True):
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
-def pss_mib(pid):
+def memory_mib(pid, kind):
     kib = 0
     for each in family(pid):
         with suppress(OSError):
-            kib += int(Path(f"/proc/{each}/smaps_rollup").read_text().split("Pss:")[1].split()[0])
+            kib += int(
+                Path(f"/proc/{each}/smaps_rollup").read_text().split(f"{kind}:")[1].split()[0]
+            )
     return kib / 1024
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from statistics import mean, median, quantiles
 
-from benchmark.bench import SEVENTHS, cpu_seconds, family, pss_mib, rates
+from benchmark.bench import SEVENTHS, cpu_seconds, family, memory_mib, rates
 from support.cluster import TestCluster
 from support.processes import children
 
@@ -64,10 +64,13 @@ def idle(bench):
 
 
 def agent(bench):
-    """Under a real Nomad client, with 56 slices."""
+    """Under a real Nomad client, with 56 slices. Never on real GPUs, where another may run."""
+    if not bench.rig_type.scripted:
+        return
     with _bare_interpreter() as process:
         process.stdout.readline()
-        yield "PSS of Python with grpc, MiB", pss_mib(process.pid)
+        yield "PSS of Python with grpc, MiB", memory_mib(process.pid, "Pss")
+        yield "RSS of Python with grpc, MiB", memory_mib(process.pid, "Rss")
     rig = bench.rig(8, sliced=True)
     with bench.launch(rig) as host:
         is_ours = "state_dir" in bench.keys(host)
@@ -87,7 +90,8 @@ def agent(bench):
         )
         yield "CPU under Nomad, % of a core", own * 100
         yield "CPU of the Nomad client, % of a core", agents * 100
-        yield "PSS under Nomad, MiB", pss_mib(plugin)
+        yield "PSS under Nomad, MiB", memory_mib(plugin, "Pss")
+        yield "RSS under Nomad, MiB", memory_mib(plugin, "Rss")
 
 
 def mig(bench):
@@ -128,6 +132,8 @@ def reserve(bench):
                 times.append(time.perf_counter() - start)
                 time.sleep(0.005)
         yield f"Reserve, 99th percentile, NVML {name}, ms", quantiles(times, n=100)[98] * 1000
+        # The calls are one after another, so a stall is a single sample, which only this shows.
+        yield f"Reserve, longest, NVML {name}, ms", max(times) * 1000
 
 
 MEASURES = {measure.__name__: measure for measure in (launch, idle, agent, mig, reserve)}

@@ -23,6 +23,9 @@ def test_a_report_is_anonymous_and_replays(simulate, launch, sleeper, tmp_path, 
     secrets = [*gpus.mig_uuids(0), *map(gpus.uuid, range(4)), f'"pid":{sleeper.pid}', str(tmp_path)]
     assert [each for each in secrets if each.removeprefix("GPU-") in file.read_text()] == []
 
+    answers = json.loads(file.read_text())["recording"]["answers"]
+    assert {a["arguments"][2] for a in answers if a["symbol"] == "nvmlDeviceRegisterEvents"} == {1}
+
     replayed, scan = assert_replays(file, tmp_path / "replayed", monkeypatch)
     assert scan.silent == {3}
     after = json.loads(nomad_gpu("devices", "--json", status=1).stdout)["gpus"]

@@ -12,6 +12,7 @@ from nomad_gpu.nvidia.scan import scan_once
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("config_file")]
 
+UNREAD = object()  # a GPU with MIG on and no instances has no readings
 FIELDS = {
     "uuid": lambda gpu: gpu.uuid,
     "name": lambda gpu: gpu.name,
@@ -37,7 +38,7 @@ def assert_agrees(field, ours, tolerance=0):
     for mine, text in zip(ours, theirs, strict=True):
         if isinstance(mine, int) and text[0].isdigit():
             assert mine == pytest.approx(float(text), abs=tolerance or 0.999), field
-        elif not text.startswith(("[", "N/A")):
+        elif mine is not UNREAD and not text.startswith(("[", "N/A")):
             assert str(mine) == text.strip(), field
 
 
@@ -68,12 +69,12 @@ def test_nomad_is_offered_the_devices_that_nvidia_smi_lists(gpus, launch):
 
 def test_readings_are_near_nvidia_smi_s(gpus):
     described = json.loads(nomad_gpu("devices", "--json").stdout)["gpus"]
-    assert_agrees(
-        "temperature.gpu", [g["devices"][0]["readings"]["temperature_c"] for g in described], 10
-    )
+    firsts = [gpu["devices"][0]["readings"] if gpu["devices"] else {} for gpu in described]
+    assert_agrees("temperature.gpu", [each.get("temperature_c", UNREAD) for each in firsts], 10)
 
 
 def test_this_machine_s_report_replays(gpus, tmp_path, monkeypatch):
     nomad_gpu("doctor", "--report", file := tmp_path / "report.json", status=None)
-    assert not any(gpu.uuid in file.read_text() for gpu in gpus)
+    uuids = [each.uuid for gpu in gpus for each in (gpu, *gpu.mig_devices)]
+    assert not any(uuid[4:] in file.read_text() for uuid in uuids)
     assert len(assert_replays(file, tmp_path / "replayed", monkeypatch)[1].gpus) == len(gpus)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from importlib.metadata import version
 
 from nomad_gpu import __version__
-from nomad_gpu.errors import DriverError, NoAnswerError
+from nomad_gpu.errors import DriverError
 from nomad_gpu.model import Gpu
 from nomad_gpu.nvidia import host
 from nomad_gpu.nvidia.session import Session
@@ -26,7 +26,7 @@ def make_report() -> bytes:
             with Session(recording=index) as session:
                 _ask_everything(session, index, seen)
                 recording.answers += session.recorded()
-        except NoAnswerError:
+        except DriverError:
             recording.hung.append(index)
             seen = [gpu for gpu in seen if gpu.index != index]
     versions = {
@@ -45,3 +45,4 @@ def _ask_everything(session: Session, index: int, seen: list[Gpu]) -> None:
         session.processes(index)
         if gpu.mig_capable:
             session.profiles(index)
+        session.compute_mode(index)
