@@ -37,3 +37,19 @@ class Channel:
         descriptor, self.descriptor = self.descriptor, -1
         if descriptor >= 0:
             os.close(descriptor)
+
+
+class Mark:
+    """A number that both processes see, even while one is stuck: the offset of a shared descriptor.
+
+    Unlike shared memory, that needs neither a writable folder nor a Python built with memfd.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    def get(self) -> int:
+        return os.lseek(self.descriptor, 0, os.SEEK_CUR)
+
+    def set(self, number: int) -> None:
+        os.lseek(self.descriptor, number, os.SEEK_SET)

@@ -1,7 +1,6 @@
 """The process that loads NVML. It answers one request at a time, and never outlives its parent."""
 
 import ctypes
-import mmap
 import os
 import select
 import sys
@@ -16,7 +15,7 @@ from nomad_gpu.errors import DriverError, NomadGpuError
 from nomad_gpu.model import Event, EventType, Gpu, Process, Profile
 from nomad_gpu.nvidia import host, mig_tables, reader
 from nomad_gpu.nvidia.calls import Handle
-from nomad_gpu.nvidia.channel import Channel
+from nomad_gpu.nvidia.channel import Channel, Mark
 from nomad_gpu.nvidia.events import Events
 from nomad_gpu.nvidia.sampler import Fields, Sampler
 from nomad_gpu.nvidia.vitals import Pulse
@@ -36,7 +35,7 @@ _START_FAILURES = {
 class Requests:
     """What the parent may ask, by name."""
 
-    def __init__(self, event_pipe: Channel, mark: mmap.mmap) -> None:
+    def __init__(self, event_pipe: Channel, mark: Mark) -> None:
         self._event_pipe, self._mark = event_pipe, mark
         self._events = Events()
         self._handles: dict[int, Handle] = {}
@@ -100,7 +99,7 @@ class Requests:
         """The mark tells the parent which GPU is being asked, should this hang."""
         answers = {}
         for position, index in enumerate(indexes):
-            self._mark[0] = position
+            self._mark.set(position)
             answers[index] = _answer(self, request, (index,))
         return answers
 
@@ -154,7 +153,7 @@ def _answer(requests: Requests, name: str, arguments: tuple[object, ...]) -> obj
 
 def main(descriptor: int, events: int, mark: int) -> NoReturn:
     threading.Thread(target=_exit_with_parent, args=[descriptor], daemon=True).start()
-    parent, requests = Channel(descriptor), Requests(Channel(events), mmap.mmap(mark, 1))
+    parent, requests = Channel(descriptor), Requests(Channel(events), Mark(mark))
     while True:
         request: Any = parent.receive()
         parent.send(_answer(requests, *request))

@@ -6,20 +6,20 @@ session lets go of every GPU, and a new one sees the current library and MIG lay
 
 from __future__ import annotations
 
-import mmap
 import os
 import socket
 import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any, cast
 
 from nomad_gpu import installation
 from nomad_gpu.core.steps import Step
 from nomad_gpu.errors import DriverError, HungError, NoAnswerError, NomadGpuError
 from nomad_gpu.model import Event, Gpu, Process, Profile
-from nomad_gpu.nvidia.channel import Channel
+from nomad_gpu.nvidia.channel import Channel, Mark
 
 HUNG = "the driver does not answer"
 _REPLACED = "nomad-gpu was upgraded or removed under this process, which must be started again"
@@ -52,8 +52,7 @@ class Session:
             raise DriverError(_REPLACED)
         with ExitStack() as theirs:
             pairs = [[theirs.enter_context(end) for end in socket.socketpair()] for _ in range(2)]
-            mark = theirs.enter_context(os.fdopen(os.memfd_create("mark"), "r+b"))
-            mark.truncate(1)
+            mark = theirs.enter_context(Path(__file__).open("rb"))  # any file will do
             ends = [*(pair[1].fileno() for pair in pairs), mark.fileno()]
             # Nomad notices a plugin's exit only when its stdout and stderr close everywhere.
             self._process = subprocess.Popen(
@@ -64,7 +63,7 @@ class Session:
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-            self._mark = mmap.mmap(mark.fileno(), 1)
+            self._mark = Mark(os.dup(mark.fileno()))
             self._child, self._events = (Channel(pair[0].detach()) for pair in pairs)
         try:
             if self._ask(START_DEADLINE, "greet") != installation.LOADED:
@@ -107,7 +106,7 @@ class Session:
         try:
             return cast(dict[int, Any], self._ask(QUERY_DEADLINE, "each", request, list(indexes)))
         except HungError as error:
-            return {indexes[self._mark[0]]: error}
+            return {indexes[self._position]: error}
 
     def processes(self, index: int) -> list[Process]:
         return cast(list[Process], self._ask(QUERY_DEADLINE, "processes", index))
@@ -140,10 +139,12 @@ class Session:
         self._ask(WRITE_DEADLINE, "perform", index, step)
 
     def _ask(self, deadline: float, request: str, *arguments: object) -> Any:
+        if self._child.descriptor < 0:
+            raise NoAnswerError(_DIED)
         if self._hung:
             raise NoAnswerError("an earlier call hangs")
         try:
-            self._mark[0] = 0
+            self._mark.set(0)
             self._child.send((request, arguments))
             if not self._answers_within(deadline):
                 self._hung = True
@@ -160,10 +161,10 @@ class Session:
 
     def _answers_within(self, deadline: float) -> bool:
         """The time starts again with each GPU."""
-        position, waited = 0, 0.0
+        self._position, waited = 0, 0.0
         while not self._child.has_message(_LOOK_PERIOD):
-            waited = waited + _LOOK_PERIOD if self._mark[0] == position else 0.0
-            position = self._mark[0]
+            before, self._position = self._position, self._mark.get()
+            waited = waited + _LOOK_PERIOD if self._position == before else 0.0
             if waited >= deadline:
                 return False
         return True
@@ -181,6 +182,7 @@ class Session:
         if self._child.descriptor >= 0:
             self._child.close()
             self._events.close()
+            os.close(self._mark.descriptor)
             self.kill()
 
     def __enter__(self) -> Session:
