@@ -97,7 +97,8 @@ def test_exec_task_can_open_the_nodes_of_its_instance_and_has_no_others(cluster)
     caps = {"nvidia-cap21", "nvidia-cap22"}
     assert listed == {"nvidia0", "nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", *caps}
     # The open got past the cgroup, to find no driver behind a simulated node.
-    assert "No such device" in output
+    # Before 1.8.1, Nomad's own cgroup bars a plugin's nodes.
+    assert ("No such device" if cluster.version() >= (1, 8, 1) else "not permitted") in output
     assert "NVIDIA_VISIBLE_DEVICES" not in output
 
     cluster.cli(

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 
 import pytest
 from support.cluster import A100, HALVES, device, job, only, rule
@@ -189,10 +188,10 @@ def generated_job(chance, ids):
 def test_verdicts_agree_with_nomad_s_own_plan(cluster, fleet):
     chance, verdicts = random.Random(1), []
     ids = [id_ for node in fleet for id_ in sorted(cluster.instances(node))]
-    version = re.search(r"v(\d+)\.(\d+)", cluster.cli("version")).groups()
+    version = cluster.version()
     for _ in range(600):
         spec = generated_job(chance, ids)
-        if "device.ids" in str(spec) and tuple(map(int, version)) < (1, 11):
+        if "device.ids" in str(spec) and version < (1, 11, 1):
             continue  # it would place the job with fewer devices than it asks for
         try:
             result = explain_job(cluster.api, spec, registered=False)

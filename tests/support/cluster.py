@@ -1,6 +1,7 @@
 """Jobs and questions for a real Nomad cluster."""
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -74,6 +75,9 @@ class TestCluster(Cluster):
     def command(self, client, *arguments, **options):
         env = {**client.gpus.env, "NOMAD_ADDR": client.address, **options.pop("env", {})}
         return nomad_gpu("--config", client.config_dir, *arguments, env=env, **options)
+
+    def version(self):
+        return tuple(map(int, re.search(r"v(\d+)\.(\d+)\.(\d+)", self.cli("version")).groups()))
 
     def plugin_pid(self, client):
         pids = wait_until("the plugin", lambda: children(client.process.pid, "nomad_gpu.plugin"))
