@@ -41,11 +41,15 @@ def hidden_allocations(http: NomadHttp) -> list[str]:
 def policies(http: NomadHttp) -> list[Rules] | None:
     """The token's rules, or None if it may do anything."""
     try:
-        if http.get("/v1/acl/token/self", dict[str, Any]).get("Type") == "management":
+        # Asking on when ACLs are off would put errors in the agent's log.
+        token = http.get("/v1/acl/token/self", dict[str, Any])
+        if token.get("Type") == "management" or token.get("AccessorID") == "acls-disabled":
             return None
     except NomadError as error:
         if error.status is None:
             raise
+        if "ACL support disabled" in str(error):
+            return None
     try:
         names = [each["Name"] for each in http.get("/v1/acl/policies", list[dict[str, Any]])]
     except NomadError as error:

@@ -12,7 +12,7 @@ def test_container_gets_its_instance(image, cluster, delivery):
         pytest.skip("only root can make the simulated /dev nodes")
     config = {"device_delivery": delivery, "device_id_strategy": "index"}
     node = cluster.node(*["a100"] * 4, mig={3: HALVES}, settings=with_docker(), **config)
-    script = "ls /dev /dev/nvidia-caps; env; echo DONE=1; exec sleep 3600"
+    script = "ls /dev /dev/nvidia-caps; env; echo PID=$$; echo DONE=1; exec sleep 3600"
     container = {"image": image, "network_mode": "none"}
     spec = job("docker", device(only(node.gpus.mig_uuids(3)[0])), 1, "docker", script, container)
     spec["TaskGroups"][0]["Tasks"][0]["KillTimeout"] = 1  # as process 1, sleep ignores SIGTERM
