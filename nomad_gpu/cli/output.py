@@ -19,12 +19,12 @@ def say(text: str | Text = "", style: str = "") -> None:
     Console(file=sys.stdout, highlight=False).print(line, soft_wrap=True)
 
 
-def wrapped(text: str, indent: int, hang: int = 0, width: int = 0) -> list[str]:
+def wrapped(text: str, indent: int, hang: int = 0) -> list[str]:
     """Broken only at spaces outside `commands` and "values", so that those can be copied."""
     joined = re.sub(r'`[^`]+`|"[^"]{1,70}"', lambda m: m[0].replace(" ", "\0"), printable(text))
     lines = textwrap.wrap(
         joined,
-        width or columns(),
+        max(shutil.get_terminal_size().columns, 40),
         initial_indent=" " * indent,
         subsequent_indent=" " * (indent + hang),
         break_long_words=False,
@@ -36,10 +36,6 @@ def wrapped(text: str, indent: int, hang: int = 0, width: int = 0) -> list[str]:
 def say_wrapped(text: str, indent: int, hang: int = 0, style: str = "") -> None:
     for line in wrapped(text, indent, hang):
         say(line, style)
-
-
-def columns() -> int:
-    return max(shutil.get_terminal_size().columns, 40)
 
 
 def say_lines(text: str) -> None:

@@ -41,16 +41,15 @@ def uninstall(node: Node, plugin_dir: Path | None, name: str | None, yes: bool) 
         agent = AgentConfig()
         hazards.append(f"{error}. So only the default state_dir was checked for cordons and MPS")
     folder = plugin_dir_of(agent, plugin_dir)
-    found = [path for path in launcher.launchers_in(folder) if name in (None, path.name)]
+    launchers = launcher.launchers_in(folder)
+    found = [path for path in launchers if name in (None, path.name)]
     if not found:
         say(f"Nothing to do: {folder} has no such launcher of nomad-gpu's.")
         return
     if len(found) > 1:
         raise click.UsageError(f"give --name: {' or '.join(path.name for path in found)}")
     block = agent.plugins.get(found[0].name)
-    is_stray = not block and any(
-        path.name in agent.plugins for path in launcher.launchers_in(folder)
-    )
+    is_stray = not block and any(path.name in agent.plugins for path in launchers)
     if not is_stray:
         site = Site(usable_config(block)[0], report=say)
         hazards += workflow.hazards(site)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.allocations import SHARE_SEPARATOR, Allocation
 from nomad_gpu.core.inventory import VENDOR, Attribute
 from nomad_gpu.core.schemes import EXCLUSIVE, MEMORY, scheme_in
 
@@ -18,6 +18,10 @@ class Slot:
     unavailable: str | None = None
     holder: Allocation | None = None
     pci_bus_id: str = ""
+
+    @property
+    def uuid(self) -> str:
+        return self.id.partition(SHARE_SEPARATOR)[0]
 
     @property
     def is_free(self) -> bool:

@@ -73,9 +73,10 @@ class Fault:
 
     def covers(self, device: Device) -> bool:
         """A fault outlives its instance: the hardware could be in any successor."""
-        if self.gpu != device.gpu.uuid or self.struck(device):
-            return self.struck(device)
-        if device.mig and device.mig.gpu_instance_id in self.neighbours:
+        if self.struck(device):
+            return True
+        is_neighbour = device.mig and device.mig.gpu_instance_id in self.neighbours
+        if self.gpu != device.gpu.uuid or is_neighbour:
             return False
         return self.gpu_instance_id not in {mig.gpu_instance_id for mig in device.gpu.mig_devices}
 

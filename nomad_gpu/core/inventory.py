@@ -64,13 +64,16 @@ class Inventory:
         return {offer.id: offer for group in self.groups for offer in group.offers}
 
     @cached_property
-    def schedulable(self) -> frozenset[Grant]:
-        return frozenset(
-            Grant(group.type, group.name, offer.id)
+    def health(self) -> dict[Grant, bool]:
+        return {
+            Grant(group.type, group.name, offer.id): not offer.hold
             for group in self.groups
             for offer in group.offers
-            if not offer.hold
-        )
+        }
+
+    @cached_property
+    def schedulable(self) -> frozenset[Grant]:
+        return frozenset(grant for grant, healthy in self.health.items() if healthy)
 
 
 def _switch(state: bool | None) -> str | None:

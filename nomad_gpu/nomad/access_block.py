@@ -11,18 +11,18 @@ _TOKEN_FILE = "/etc/nomad.d/nomad-gpu.token"
 
 def access_block(agent: AgentConfig) -> list[str]:
     """Its lines, or none where the defaults will do."""
-    secure = _is_on(agent.get("tls", "http"))
+    secure = agent.is_on("tls", "http")
     host, note = _host(str(agent.get("addresses", "http") or agent.get("bind_addr") or "0.0.0.0"))
     port = agent.get("ports", "http") or 4646
     settings = {"address": (f"{'https' if secure else 'http'}://{host}:{port}", note)}
-    if _is_on(agent.get("acl", "enabled")):
+    if agent.is_on("acl", "enabled"):
         settings["token_file"] = _TOKEN_FILE, "a token with the policy from `nomad-gpu policy`"
     if secure:
-        mutual = _is_on(agent.get("tls", "verify_https_client"))
+        mutual = agent.is_on("tls", "verify_https_client")
         for key in ("ca_file", "cert_file", "key_file") if mutual else ("ca_file",):
             if path := agent.get("tls", key):
                 settings[key] = str(path), "" if str(path).startswith("/") else "make this absolute"
-        role = "server" if _is_on(agent.get("server", "enabled")) else "client"
+        role = "server" if agent.is_on("server", "enabled") else "client"
         settings["tls_server_name"] = f"{role}.{agent.get('region') or 'global'}.nomad", ""
     if settings == {"address": (DEFAULT_ADDRESS, "")}:
         return []
@@ -32,10 +32,6 @@ def access_block(agent: AgentConfig) -> list[str]:
         for key, (value, note) in settings.items()
     ]
     return ["nomad {", *lines, "}"]
-
-
-def _is_on(value: object) -> bool:
-    return value in (True, "true", "1")
 
 
 def _host(listening: str) -> tuple[str, str]:

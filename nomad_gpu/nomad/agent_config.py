@@ -32,6 +32,9 @@ class AgentConfig:
         found = [value for _, body in self.files for value in _walk(body, keys)]
         return found[-1] if found else None
 
+    def is_on(self, *keys: str) -> bool:
+        return self.get(*keys) in (True, "true", "1")
+
     @property
     def plugin_dir(self) -> Path | None:
         if folder := self.get("plugin_dir"):

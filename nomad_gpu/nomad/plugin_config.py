@@ -23,14 +23,19 @@ def find_block(agent: AgentConfig) -> PluginBlock | None:
     return plugins[labels[0]] if labels else None
 
 
+def lookalike_block(agent: AgentConfig) -> PluginBlock | None:
+    """One that was probably meant for this plugin, under another label."""
+    blocks = agent.plugins.values()
+    return next((each for each in blocks if "nvidia" in each.label or "gpu" in each.label), None)
+
+
 def missing_block(agent: AgentConfig) -> str:
     """Why no block was found, and what to write."""
-    alike = [label for label in agent.plugins if "nvidia" in label or "gpu" in label]
-    if alike:
+    if alike := lookalike_block(agent):
         return (
-            f'plugin "{alike[0]}" names no nomad-gpu launcher in plugin_dir; the label must be the '
-            f'launcher\'s file name: change it to "{DEFAULT_NAME}", '
-            f"or run `nomad-gpu install --name {alike[0]}`"
+            f'plugin "{alike.label}" names no nomad-gpu launcher in plugin_dir; the label must be '
+            f'the launcher\'s file name: change it to "{DEFAULT_NAME}", '
+            f"or run `nomad-gpu install --name {alike.label}`"
         )
     return (
         "the agent's config has no block for nomad-gpu, so Nomad will not load it; "

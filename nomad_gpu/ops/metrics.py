@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 
 from nomad_gpu import __version__
 from nomad_gpu.config import host_and_port
+from nomad_gpu.core import budgets
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.errors import RefusedError, StateError
 from nomad_gpu.model import MIB, Device, Gpu, Readings
@@ -149,11 +150,8 @@ def _allocation_samples(snapshot: Snapshot, allocations: list[Allocation]) -> It
         own = {"namespace": holder.namespace, "job_id": holder.job, "alloc_id": holder.id}
         return _device_labels(device) | own
 
-    devices = {device.uuid: device for device in snapshot.memory.devices}
-    for holder in (each for each in allocations if each.alive):
-        for uuid, count in Counter(grant.uuid for grant in holder.grants).items():
-            if uuid in devices:
-                yield "allocation_ids", labels(holder, devices[uuid]), count
+    for held in budgets.usages(allocations, snapshot.memory.devices, (), {}):
+        yield "allocation_ids", labels(held.allocation, held.device), len(held.ids)
     for usage in snapshot.usages or ():
         both = labels(usage.allocation, usage.device)
         yield "allocation_memory_used_bytes", both, usage.used_mib * MIB

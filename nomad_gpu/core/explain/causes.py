@@ -7,8 +7,14 @@ from dataclasses import replace
 
 from nomad_gpu.core.cluster import Host, Pool
 from nomad_gpu.core.explain import names, repairs
-from nomad_gpu.core.explain.job import Ask
-from nomad_gpu.core.explain.placement import allowed_slots, free_slots, has_name, matching
+from nomad_gpu.core.explain.job import Ask, Constraint
+from nomad_gpu.core.explain.placement import (
+    allowed_slots,
+    free_slots,
+    has_name,
+    large_enough,
+    matching,
+)
 from nomad_gpu.core.explain.wording import Finding, some
 from nomad_gpu.core.inventory import VENDOR
 from nomad_gpu.core.schemes import EXCLUSIVE, MEMORY, SHARED
@@ -19,8 +25,8 @@ _MOST_DETAILS = 16
 
 def causes(ask: Ask, pools: Sequence[Pool], excluded: Mapping[Host, str]) -> list[Finding]:
     """`pools` are those on the nodes that the group may use."""
-    elsewhere = {h: why for h, why in excluded.items() if not pools or _large_enough(h.pools, ask)}
-    if elsewhere and not _large_enough(pools, ask):
+    elsewhere = {h: why for h, why in excluded.items() if not pools or large_enough(h.pools, ask)}
+    if elsewhere and not large_enough(pools, ask):
         lines = [f"{host.name} {why}" for host, why in elsewhere.items()]
         problem = "The nodes that have such devices cannot run this group:"
         return [Finding(problem, details=_shortened(lines))]
@@ -29,15 +35,11 @@ def causes(ask: Ask, pools: Sequence[Pool], excluded: Mapping[Host, str]) -> lis
     findings, fixed = _mistakes(ask, pools)
     if fixed is None:
         return findings
-    if not _large_enough(pools, fixed):
+    if not large_enough(pools, fixed):
         return [*findings, _too_many(fixed, matching(pools, fixed))]
     if all(len(free_slots(pool, fixed)) < fixed.count for pool in matching(pools, fixed)):
         findings.append(occupied(fixed, pools, "No group has enough free."))
     return findings
-
-
-def _large_enough(pools: Sequence[Pool], ask: Ask) -> list[Pool]:
-    return [p for p in matching(pools, ask) if len(allowed_slots(p, ask)) >= ask.count > 0]
 
 
 def _mistakes(ask: Ask, pools: Sequence[Pool]) -> tuple[list[Finding], Ask | None]:
@@ -47,7 +49,7 @@ def _mistakes(ask: Ask, pools: Sequence[Pool]) -> tuple[list[Finding], Ask | Non
         if renamed is None:
             return [finding], None
         findings, ask = [finding], renamed
-    if _large_enough(pools, replace(ask, count=1)):
+    if large_enough(pools, replace(ask, count=1)):
         return findings, ask
     sizes = [rule for rule in ask.constraints if rule.left == "${device.attr.memory}"]
     units = [pool for pool in pools if pool.type == MEMORY and has_name(pool, ask)]
@@ -57,7 +59,7 @@ def _mistakes(ask: Ask, pools: Sequence[Pool]) -> tuple[list[Finding], Ask | Non
         rest = tuple(rule for rule in ask.constraints if rule != sizes[0])
         later, fixed = _mistakes(replace(ask, constraints=rest), pools)
         return [*findings, finding, *later], fixed
-    if others := _large_enough(pools, replace(ask, name="", count=1)):
+    if others := large_enough(pools, replace(ask, name="", count=1)):
         kind = others[0].type
         name = f"{VENDOR}/{kind}" if kind != ask.parts[1] else others[0].full_name
         problem = (
@@ -67,17 +69,19 @@ def _mistakes(ask: Ask, pools: Sequence[Pool]) -> tuple[list[Finding], Ask | Non
             *findings,
             Finding(problem, f'Use device "{name}"{names.count_for_all_of(others[0])}'),
         ], replace(ask, name=name)
-    named, rules = [pool for pool in pools if has_name(pool, ask)], []
+    named = [pool for pool in pools if has_name(pool, ask)]
+    rules: list[Constraint | None] = []
     for rule in ask.constraints:
-        finding, better = (
-            (Finding(""), rule) if repairs.is_met(rule, named) else repairs.repair(rule, named)
-        )
-        findings += [finding] * (better is not rule)
-        rules.append(better)
+        if repairs.is_met(rule, named):
+            rules.append(rule)
+        else:
+            finding, better = repairs.repair(rule, named)
+            findings.append(finding)
+            rules.append(better)
     if None in rules:
         return findings, None
     ask = replace(ask, constraints=tuple(filter(None, rules)))
-    if _large_enough(named, replace(ask, count=1)):
+    if large_enough(named, replace(ask, count=1)):
         return findings, ask
     return [*findings, _conflict(ask, named)], None
 
@@ -86,7 +90,7 @@ def _conflict(ask: Ask, pools: Sequence[Pool]) -> Finding:
     problem = "Each constraint matches some group, but no group meets them all."
     for rule in reversed(ask.constraints):
         others = tuple(each for each in ask.constraints if each != rule)
-        if fitting := _large_enough(pools, Ask(ask.name, 1, others)):
+        if fitting := large_enough(pools, Ask(ask.name, 1, others)):
             return Finding(problem, f"Without {rule}, {fitting[0].kind} would fit.")
     return Finding(problem, "Remove some of them.")
 
@@ -118,11 +122,11 @@ def occupied(ask: Ask, pools: Sequence[Pool], problem: str) -> Finding:
     """Who holds the ids that would fit, and which are out of service."""
     taken: dict[tuple[str, str, str], int] = defaultdict(int)
     fixes = {}
-    for pool in _large_enough(pools, ask):
+    for pool in large_enough(pools, ask):
         for slot in allowed_slots(pool, ask):
             held = f"held by {slot.holder}" if slot.holder else ""
             if why := "; ".join(filter(None, [held, slot.unavailable])):
-                taken[pool.node, slot.id.partition("::")[0], why] += 1
+                taken[pool.node, slot.uuid, why] += 1
             if slot.holder and not slot.unavailable:
                 fixes["held"] = "wait for a holder to end"
             if slot.unavailable:

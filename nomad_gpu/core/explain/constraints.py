@@ -26,8 +26,9 @@ UNITS: dict[str, tuple[str, int | Fraction]] = {
 NUMBER = r"[+-]?(?:[0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})(?:[eE][+-]?[0-9]{1,2})?"
 _FLAGS = dict.fromkeys(("t", "T", "true", "True", "TRUE"), True)
 _FLAGS |= dict.fromkeys(("f", "F", "false", "False", "FALSE"), False)
+EQUALS = ("=", "==", "is")
 COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
-    **dict.fromkeys(("=", "==", "is"), operator.eq),
+    **dict.fromkeys(EQUALS, operator.eq),
     **dict.fromkeys(("!=", "not"), operator.ne),
     **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
 }

@@ -66,7 +66,7 @@ def missing_profile(text: str, pools: Sequence[Pool]) -> Finding | None:
     cards: dict[tuple[str, str, str], list[bool]] = {}
     for pool in (each for each in pools if match[1].lower() in known_profiles(each.model)):
         for slot in pool.slots:
-            card = slot.pci_bus_id if pool.profile else slot.id.partition("::")[0]
+            card = slot.pci_bus_id if pool.profile else slot.uuid
             cards.setdefault((pool.node, pool.model, card), []).append(slot.is_free)
     if not cards:
         others = f"Ask for one of {present}. " if present else ""

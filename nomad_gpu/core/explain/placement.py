@@ -46,6 +46,11 @@ def allowed_slots(pool: Pool, ask: Ask) -> list[Slot]:
     return [s for s in pool.slots if all(id_meets(s.id, pool, rule) for rule in ask.constraints)]
 
 
+def large_enough(pools: Sequence[Pool], ask: Ask) -> list[Pool]:
+    """Those that could meet it if nothing were held."""
+    return [p for p in matching(pools, ask) if len(allowed_slots(p, ask)) >= ask.count > 0]
+
+
 def free_slots(pool: Pool, ask: Ask, taken: Collection[tuple[Pool, str]] = ()) -> list[Slot]:
     return [s for s in allowed_slots(pool, ask) if s.is_free and (pool, s.id) not in taken]
 

@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from nomad_gpu.core.allocations import SHARE_SEPARATOR
 from nomad_gpu.core.cluster import Pool
 from nomad_gpu.core.explain import constraints
 from nomad_gpu.core.explain.constraints import ATTRIBUTE, IDS, NUMBER, UNITS, magnitude, resolve
 from nomad_gpu.core.explain.job import Ask, Constraint
 from nomad_gpu.core.explain.names import missing_profile, nearest
-from nomad_gpu.core.explain.placement import allowed_slots, matching
+from nomad_gpu.core.explain.placement import large_enough
 from nomad_gpu.core.explain.wording import Finding, some
 from nomad_gpu.core.inventory import Attribute
 
@@ -20,14 +21,13 @@ Guess = tuple[str, Constraint]  # the mistake, and the constraint without it
 
 
 def is_met(rule: Constraint, pools: Sequence[Pool]) -> bool:
-    ask = Ask("", 1, (rule,))
-    return any(allowed_slots(pool, ask) for pool in matching(pools, ask))
+    return bool(large_enough(pools, Ask("", 1, (rule,))))
 
 
 def repair(rule: Constraint, pools: Sequence[Pool]) -> tuple[Finding, Constraint | None]:
     """Whatever it suggests has been tried against the groups."""
     problem, better = f"Nothing matches {rule}.", rule
-    if rule.operator in ("=", "==", "is") and (finding := missing_profile(rule.right, pools)):
+    if rule.operator in constraints.EQUALS and (finding := missing_profile(rule.right, pools)):
         return finding, None
     for step in (_target, _unit, _ids, _version, _pattern, _value):
         if guess := next(step(better, pools), None):
@@ -98,7 +98,7 @@ def _ids(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
         return
     whole = [id_ for ids in meant for id_ in ids]
     mistakes = []
-    if any("::" in each for each in whole) and whole != words:
+    if any(SHARE_SEPARATOR in each for each in whole) and whole != words:
         mistakes.append("A share's id is its device's UUID with a suffix.")
     elif whole != words:
         mistakes.append("An id must be whole, with its GPU- or MIG- prefix.")
@@ -113,7 +113,7 @@ def _ids(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
 def _version(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
     if "version" in rule.left and rule.operator in constraints.COMPARISONS and _values(rule, pools):
         wanted = f"{rule.operator} {rule.right}"
-        if rule.operator in ("=", "==", "is"):
+        if rule.operator in constraints.EQUALS:
             wanted = f"~> {rule.right}.0"
         yield "Versions need their own operator.", Constraint(rule.left, "version", wanted)
 
@@ -128,7 +128,7 @@ def _pattern(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
 
 
 def _value(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
-    values, equality = _values(rule, pools), rule.operator in ("=", "==", "is")
+    values, equality = _values(rule, pools), rule.operator in constraints.EQUALS
     if not values or rule.left == IDS or rule.operator not in constraints.COMPARISONS:
         return
     kind, wanted = magnitude(constraints.literal(rule.right))

@@ -65,7 +65,7 @@ def _check_setup(
             "enabled = false",
             f"remove it from {block.source}, and restart Nomad",
         )
-    elif agent.get("client", "enabled") not in (True, "true", "1"):
+    elif not agent.is_on("client", "enabled"):
         fix = "add `client { enabled = true }`, unless the agent is started with -client"
         yield Check("config", Result.WARN, "this agent is not configured as a client", fix)
     else:

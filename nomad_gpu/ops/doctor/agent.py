@@ -106,12 +106,7 @@ def _expected(site: Site, memory: Memory) -> dict[Grant, bool]:
     if site.store.read_status():  # its holds can change while we wait
         stored = site.store.read_memory()
         memory = stored if stored.devices == memory.devices else memory
-    inventory = build_inventory(memory, site.config, site.store.read_state())
-    return {
-        Grant(group.type, group.name, offer.id): not offer.hold
-        for group in inventory.groups
-        for offer in group.offers
-    }
+    return build_inventory(memory, site.config, site.store.read_state()).health
 
 
 def _counted(health: dict[Grant, bool]) -> str:

@@ -20,10 +20,10 @@ class Check:
     fix: str = ""
 
 
-def failed(name: str, message: str, fix: str = "", result: Result = Result.FAIL) -> Check:
+def failed(name: str, message: str, fix: str = "") -> Check:
     """From a message that has its fix after a semicolon. `fix` is for one that has none."""
     finding, _, own_fix = message.partition("; ")
-    return Check(name, result, finding, own_fix or fix)
+    return Check(name, Result.FAIL, finding, own_fix or fix)
 
 
 def each_or_ok(name: str, problems: Sequence[str], otherwise: str) -> Iterator[Check]:

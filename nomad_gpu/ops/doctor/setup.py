@@ -8,7 +8,7 @@ from nomad_gpu import __version__
 from nomad_gpu.installation import try_plugin
 from nomad_gpu.nomad import launcher
 from nomad_gpu.nomad.agent_config import AgentConfig, PluginBlock
-from nomad_gpu.nomad.plugin_config import missing_block
+from nomad_gpu.nomad.plugin_config import lookalike_block, missing_block
 from nomad_gpu.ops.doctor.check import Check, Result, failed
 
 
@@ -19,13 +19,12 @@ def check_label(agent: AgentConfig, block: PluginBlock | None) -> Check:
     if not installed:
         return failed("label", missing_block(agent))
     name = installed[0].name
-    alike = [each for label, each in agent.plugins.items() if "nvidia" in label or "gpu" in label]
-    if not alike:
+    if not (alike := lookalike_block(agent)):
         finding = f"no plugin block names the launcher {installed[0]}, so Nomad skips it"
         fix = f'add `plugin "{name}" {{ config {{}} }}` to the agent\'s config, and restart Nomad'
         return Check("label", Result.FAIL, finding, fix)
-    finding = f'the block is labelled "{alike[0].label}", but the launcher\'s file name is {name}'
-    fix = f'change it to `plugin "{name}"` in {alike[0].source}, and restart Nomad'
+    finding = f'the block is labelled "{alike.label}", but the launcher\'s file name is {name}'
+    fix = f'change it to `plugin "{name}"` in {alike.source}, and restart Nomad'
     return Check("label", Result.FAIL, finding, fix)
 
 
