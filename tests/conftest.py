@@ -11,7 +11,7 @@ from support.drivers import shell_image
 from support.host import PluginHost
 
 from nomad_gpu.sim.node import SimulatedNode
-from nomad_gpu.sim.nomad_binary import find_nomad
+from nomad_gpu.sim.nomad.binary import find_nomad
 from nomad_gpu.state.store import Store
 
 settings.register_profile(

@@ -17,9 +17,9 @@ from pathlib import Path
 from support.cluster import HALVES, TestCluster, device, job, only, quick
 from support.processes import children, is_running
 
-from nomad_gpu.sim.agent import wait_until
-from nomad_gpu.sim.codes import Code
-from nomad_gpu.sim.nomad_binary import find_nomad
+from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.sim.nomad.binary import find_nomad
+from nomad_gpu.sim.nvml.codes import Code
 
 MODELS = ("a100", "a100", "l4", "l40s", "t4")
 WITNESS = 4  # this GPU is never harmed

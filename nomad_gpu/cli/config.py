@@ -4,10 +4,10 @@ from dataclasses import asdict
 
 import click
 
+from nomad_gpu.agent.plugin_block import missing_block, missing_launcher, rival_blocks
 from nomad_gpu.cli.context import DEFAULT_CONFIG, Node, json_option, pass_node
-from nomad_gpu.cli.output import print_json, say, warn
+from nomad_gpu.cli.views.output import print_json, say, warn
 from nomad_gpu.errors import ConfigError
-from nomad_gpu.nomad.plugin_config import missing_block, missing_launcher, rival_blocks
 
 
 @click.group()

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import click
 
-from nomad_gpu.cli.output import say
+from nomad_gpu.agent import plugin_block
+from nomad_gpu.agent.config import AgentConfig, PluginBlock, read_agent_config
+from nomad_gpu.cli.views.output import say
 from nomad_gpu.config import Config, NomadAccess
 from nomad_gpu.errors import ConfigError
-from nomad_gpu.nomad import plugin_config
-from nomad_gpu.nomad.agent_config import AgentConfig, PluginBlock, read_agent_config
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.ops.site import Site
+from nomad_gpu.workflows.local_node import Site
 
 DEFAULT_CONFIG = Path("/etc/nomad.d")
 
@@ -32,11 +32,11 @@ class Node:
 
     @cached_property
     def block(self) -> PluginBlock | None:
-        return plugin_config.find_block(self.agent)
+        return plugin_block.find_block(self.agent)
 
     @cached_property
     def config(self) -> Config:
-        return plugin_config.config_of(self.block) if self.block else Config()
+        return plugin_block.config_of(self.block) if self.block else Config()
 
     @cached_property
     def site(self) -> Site:

@@ -4,12 +4,12 @@ import click
 
 from nomad_gpu.cli.context import Node, pass_node
 from nomad_gpu.cli.options import gpus_argument, reason_option
-from nomad_gpu.cli.output import say, warn
-from nomad_gpu.core.layout import describe
+from nomad_gpu.cli.views.output import say, warn
+from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.selection import ALL, select_known, words_of
-from nomad_gpu.ops import cordons
-from nomad_gpu.ops.reopen import reopen
-from nomad_gpu.ops.site import Site
+from nomad_gpu.workflows import cordon as workflow
+from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.reopen import reopen
 
 
 @click.command()
@@ -24,7 +24,7 @@ def cordon(node: Node, gpus: tuple[str, ...], reason: str | None) -> None:
       nomad-gpu cordon 2 --reason "fan is failing"
     """
     chosen = select_known(node.site.known(), gpus)
-    cordons.cordon(node.site.store, chosen, reason)
+    workflow.cordon(node.site.store, chosen, reason)
     _await_plugin(node.site)
     for gpu in chosen:
         say(f"Cordoned GPU {gpu.index}. The servers will know within about 10 s.")
@@ -47,7 +47,7 @@ def uncordon(node: Node, gpus: tuple[str, ...]) -> None:
     memory = site.known()
     chosen = select_known(memory, gpus)
     earlier = site.store.read_state().cordons
-    lifted = cordons.uncordon(site.store, chosen, everything=ALL in words_of(gpus))
+    lifted = workflow.uncordon(site.store, chosen, everything=ALL in words_of(gpus))
     opened, holders = reopen(site, memory, chosen)
     _await_plugin(site)
     for gpu in chosen:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import click
 
-from nomad_gpu.cli.output import say, say_lines
-from nomad_gpu.ops.demo import Demo
-from nomad_gpu.sim.cluster import Cluster
-from nomad_gpu.sim.nomad_binary import find_nomad
+from nomad_gpu.cli.views.output import say, say_lines
+from nomad_gpu.sim.demo import Demo
+from nomad_gpu.sim.nomad.binary import find_nomad
+from nomad_gpu.sim.nomad.cluster import Cluster
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

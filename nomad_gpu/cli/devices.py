@@ -8,17 +8,17 @@ from typing import Any
 import click
 
 from nomad_gpu.cli.context import Node, json_option, pass_node
-from nomad_gpu.cli.output import print_json, say, warn
-from nomad_gpu.cli.picture import Picture
-from nomad_gpu.core.cluster import Capacity, capacities
-from nomad_gpu.core.inventory import VENDOR
-from nomad_gpu.core.reservation import docker_string
-from nomad_gpu.core.survey import Card
+from nomad_gpu.cli.views.gpus import Picture
+from nomad_gpu.cli.views.output import print_json, say, warn
+from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.offers.inventory import VENDOR
+from nomad_gpu.core.offers.reservation import docker_string
+from nomad_gpu.core.scheduling.cluster import Capacity, capacities
 from nomad_gpu.model import Device
-from nomad_gpu.nomad.access import hidden_allocations
+from nomad_gpu.nomad.acl import hidden_allocations
 from nomad_gpu.nomad.cluster import read_hosts
-from nomad_gpu.ops.overview import Observer
 from nomad_gpu.text import printable
+from nomad_gpu.workflows.overview import Observer
 
 
 @click.command()

@@ -8,13 +8,13 @@ import click
 from rich.text import Text
 
 from nomad_gpu.cli.context import Node, json_option, pass_node
-from nomad_gpu.cli.output import print_json, say, say_wrapped, wrapped
+from nomad_gpu.cli.views.output import print_json, say, say_wrapped, wrapped
 from nomad_gpu.errors import ConfigError, RefusedError, StateError
-from nomad_gpu.ops.doctor import examine
-from nomad_gpu.ops.doctor.check import Check, Result
-from nomad_gpu.ops.doctor.report import closed_minors, make_report
 from nomad_gpu.sim.report import read_report
 from nomad_gpu.text import printable
+from nomad_gpu.workflows.doctor.check import Check, Result
+from nomad_gpu.workflows.doctor.report import closed_minors, make_report
+from nomad_gpu.workflows.doctor.run import examine
 
 _LABELS = {
     Result.OK: ("ok", "green"),

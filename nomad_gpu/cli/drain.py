@@ -4,9 +4,9 @@ import click
 
 from nomad_gpu.cli.context import Node, pass_node
 from nomad_gpu.cli.options import gpus_argument, pace_from, pace_options, reason_option
-from nomad_gpu.cli.output import say
+from nomad_gpu.cli.views.output import say
 from nomad_gpu.core.selection import select_known
-from nomad_gpu.ops import drain as workflow
+from nomad_gpu.workflows import drain as workflow
 
 
 @click.command()

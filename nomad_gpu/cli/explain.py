@@ -11,13 +11,13 @@ import click
 
 from nomad_gpu.cli.context import Node, json_option, pass_node
 from nomad_gpu.cli.inputs import read_text
-from nomad_gpu.cli.output import print_json, say, say_wrapped, warn
-from nomad_gpu.core.explain import AskVerdict, GroupVerdict
-from nomad_gpu.core.explain.wording import Finding
+from nomad_gpu.cli.views.output import print_json, say, say_wrapped, warn
+from nomad_gpu.core.explain.finding import Finding
+from nomad_gpu.core.explain.verdicts import AskVerdict, GroupVerdict
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.nomad import jobs
-from nomad_gpu.ops.explain import Explanation, explain_job
 from nomad_gpu.text import plural
+from nomad_gpu.workflows.explain import Explanation, explain_job
 
 _LARGEST_FILE = 1 << 20
 _MOST_FITS = 8

@@ -6,15 +6,16 @@ import click
 
 from nomad_gpu.cli.context import Node, json_option, pass_node
 from nomad_gpu.cli.options import gpus_argument
-from nomad_gpu.cli.output import print_json, say, warn
+from nomad_gpu.cli.views.output import print_json, say, warn
 from nomad_gpu.config import Config
-from nomad_gpu.core.cautions import cautions_of
+from nomad_gpu.core.health.cautions import cautions_of
+from nomad_gpu.core.known_gpus import Card
 from nomad_gpu.core.records import Memory
 from nomad_gpu.core.selection import select_known
-from nomad_gpu.core.survey import Card
 from nomad_gpu.model import Device
-from nomad_gpu.ops import clock, faults
 from nomad_gpu.text import plural, timestamp
+from nomad_gpu.workflows import clock
+from nomad_gpu.workflows import health as workflow
 
 
 @click.group(invoke_without_command=True)
@@ -31,7 +32,7 @@ def health(ctx: click.Context, as_json: bool) -> None:
     if ctx.invoked_subcommand:
         return
     node: Node = ctx.obj
-    memory, strays = faults.present(node.site)
+    memory, strays = workflow.present(node.site)
     gpus = [_describe(card, memory, node.config) for card in memory.cards]
     if as_json:
         print_json({"on_fault": node.config.health.on_fault, "gpus": gpus, "warnings": strays})
@@ -107,7 +108,7 @@ def clear(node: Node, gpus: tuple[str, ...]) -> None:
     """
     memory = node.site.known()
     chosen = select_known(memory, gpus)
-    after = faults.clear(node.site, memory, chosen)
+    after = workflow.clear(node.site, memory, chosen)
     for gpu in chosen:
         had, left = memory.health.of(gpu), after.health.of(gpu)
         for fault in left:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 import click
 
 from nomad_gpu.cli.context import Node, json_option, pass_node
-from nomad_gpu.cli.output import print_json, print_table, say
+from nomad_gpu.cli.views.output import print_json, print_table, say
 from nomad_gpu.text import timestamp
 
 

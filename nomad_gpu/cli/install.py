@@ -6,13 +6,13 @@ from pathlib import Path
 
 import click
 
+from nomad_gpu.agent import launcher
+from nomad_gpu.agent.access_block import access_block
+from nomad_gpu.agent.config import AgentConfig
+from nomad_gpu.agent.plugin_block import rival_blocks
 from nomad_gpu.cli.context import Node, pass_node
-from nomad_gpu.cli.output import say, say_lines, warn
+from nomad_gpu.cli.views.output import say, say_lines, warn
 from nomad_gpu.errors import ConfigError
-from nomad_gpu.nomad import launcher
-from nomad_gpu.nomad.access_block import access_block
-from nomad_gpu.nomad.agent_config import AgentConfig
-from nomad_gpu.nomad.plugin_config import rival_blocks
 
 
 def _file_name(ctx: click.Context, parameter: click.Parameter, name: str) -> str:

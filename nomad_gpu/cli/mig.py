@@ -11,16 +11,22 @@ import yaml
 from nomad_gpu.cli.context import Node, json_option, pass_node
 from nomad_gpu.cli.inputs import read_bytes
 from nomad_gpu.cli.options import F, complete_gpu, pace_from, pace_options
-from nomad_gpu.cli.output import print_json, print_table, say, warn
-from nomad_gpu.cli.plans import plan_as_json, show_plan
-from nomad_gpu.core import parted
-from nomad_gpu.core.layout import Request, device_counts, most_that_fit, parse_request, room_beside
+from nomad_gpu.cli.views.output import print_json, print_table, say, warn
+from nomad_gpu.cli.views.plan import plan_as_json, show_plan
+from nomad_gpu.core.mig import parted
+from nomad_gpu.core.mig.layout import (
+    Request,
+    device_counts,
+    most_that_fit,
+    parse_request,
+    room_beside,
+)
 from nomad_gpu.core.selection import ALL, select
 from nomad_gpu.errors import ConfigError, RefusedError
 from nomad_gpu.model import Gpu
-from nomad_gpu.ops.planner import Chooser, MigGpu, by_selection, make_plan, read_tables
-from nomad_gpu.ops.repartition import repartition
 from nomad_gpu.text import printable
+from nomad_gpu.workflows.mig_apply import repartition
+from nomad_gpu.workflows.mig_plan import Chooser, MigGpu, by_selection, make_plan, read_tables
 
 _gpu_option = click.option(
     "--gpu",

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 import click
 
 from nomad_gpu.cli.context import Node
-from nomad_gpu.cli.output import say
+from nomad_gpu.cli.views.output import say
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.selection import ALL
 from nomad_gpu.errors import NomadGpuError, RefusedError
-from nomad_gpu.ops.drain import Pace
 from nomad_gpu.text import parse_duration, plural, printable
+from nomad_gpu.workflows.drain import Pace
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -4,9 +4,9 @@ import click
 
 from nomad_gpu.cli.context import Node, pass_node
 from nomad_gpu.cli.options import gpus_argument, pace_from, pace_options
-from nomad_gpu.cli.output import warn
+from nomad_gpu.cli.views.output import warn
 from nomad_gpu.core.selection import ALL, select_known, words_of
-from nomad_gpu.ops import reset as workflow
+from nomad_gpu.workflows import reset as workflow
 
 
 @click.command()

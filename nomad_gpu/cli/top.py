@@ -17,10 +17,10 @@ from rich.text import Text
 
 from nomad_gpu.cli.context import Node, json_option, pass_node
 from nomad_gpu.cli.devices import show_once
-from nomad_gpu.cli.output import wrapped
-from nomad_gpu.cli.picture import Picture
-from nomad_gpu.ops.overview import Observer, Overview
+from nomad_gpu.cli.views.gpus import Picture
+from nomad_gpu.cli.views.output import wrapped
 from nomad_gpu.text import plural
+from nomad_gpu.workflows.overview import Observer, Overview
 
 _TICK = 0.1
 

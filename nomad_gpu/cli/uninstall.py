@@ -5,16 +5,16 @@ from pathlib import Path
 
 import click
 
+from nomad_gpu.agent import launcher
+from nomad_gpu.agent.config import AgentConfig
+from nomad_gpu.agent.plugin_block import usable_config
 from nomad_gpu.cli.context import Node, pass_node
 from nomad_gpu.cli.install import plugin_dir_of, plugin_dir_option
-from nomad_gpu.cli.output import say, say_wrapped
+from nomad_gpu.cli.views.output import say, say_wrapped
 from nomad_gpu.errors import ConfigError, RefusedError
-from nomad_gpu.nomad import launcher
-from nomad_gpu.nomad.agent_config import AgentConfig
-from nomad_gpu.nomad.plugin_config import usable_config
-from nomad_gpu.ops import uninstall as workflow
-from nomad_gpu.ops.site import Site
 from nomad_gpu.text import plural
+from nomad_gpu.workflows import uninstall as workflow
+from nomad_gpu.workflows.local_node import Site
 
 
 @click.command()

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nomad_gpu.config import Config
-from nomad_gpu.core.availability import awaits_reset
+from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.offers.availability import awaits_reset
 from nomad_gpu.core.records import Memory, State
-from nomad_gpu.core.survey import Card
 
 
 @dataclass(frozen=True)

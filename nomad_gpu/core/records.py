@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from nomad_gpu.core.faults import Health
-from nomad_gpu.core.schemes import Scheme
-from nomad_gpu.core.survey import Card, survey
+from nomad_gpu.core.health.faults import Health
+from nomad_gpu.core.known_gpus import Card, survey
+from nomad_gpu.core.sharing.modes import Scheme
 from nomad_gpu.model import Device, Epoch, Gpu, Layout, Scan
 
 

@@ -8,11 +8,11 @@ from urllib.parse import quote
 import msgspec
 
 from nomad_gpu.core.allocations import Allocation, Grant
-from nomad_gpu.core.cluster import Host, Pool, Slot
-from nomad_gpu.core.inventory import Attribute
+from nomad_gpu.core.offers.inventory import Attribute
+from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot
 from nomad_gpu.errors import NomadError
-from nomad_gpu.nomad.answers import AllocationAnswer, DevicesAnswer, ResourcesAnswer
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.responses import AllocationAnswer, DevicesAnswer, ResourcesAnswer
 
 _ALIVE = 'ClientStatus == "pending" or ClientStatus == "running" or ClientStatus == "unknown"'
 

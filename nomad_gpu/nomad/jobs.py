@@ -8,11 +8,11 @@ from urllib.parse import quote
 
 import msgspec
 
-from nomad_gpu.core.explain import job as ours
-from nomad_gpu.core.inventory import VENDOR
+from nomad_gpu.core.offers.inventory import VENDOR
+from nomad_gpu.core.scheduling import job as ours
 from nomad_gpu.errors import NomadError, RefusedError
-from nomad_gpu.nomad.answers import AllocationAnswer
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.responses import AllocationAnswer
 from nomad_gpu.text import did_you_mean
 
 Spec = dict[str, Any]

@@ -10,8 +10,8 @@ from urllib.parse import quote
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.errors import NomadError
-from nomad_gpu.nomad.answers import AllocationAnswer, NodeAnswer
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.responses import AllocationAnswer, NodeAnswer
 
 _LOCK = "/v1/var/nomad-gpu/drain"
 DRAIN_MARK = "nomad-gpu"  # a key in the meta of node drains that we start

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Device
-from nomad_gpu.nvidia import host
+from nomad_gpu.nvidia import driver_files
 from nomad_gpu.paths import on_host
 
 _MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
@@ -42,7 +42,9 @@ def node_problems(devices: Iterable[Device], before_mending: bool = False) -> di
 
     `before_mending` leaves out what the plugin will put right with nvidia-modprobe.
     """
-    check = _required_nodes if before_mending and host.find_program(_MODPROBE) else device_nodes
+    check = (
+        _required_nodes if before_mending and driver_files.find_program(_MODPROBE) else device_nodes
+    )
     problems = {}
     for device in devices:
         try:
@@ -63,7 +65,7 @@ def mend_nodes(devices: Iterable[Device]) -> None:
         with suppress(RefusedError):
             nodes += _required_nodes([device])
     for node in dict.fromkeys(nodes):
-        if _flaw(node) and (modprobe := host.find_program(_MODPROBE)):
+        if _flaw(node) and (modprobe := driver_files.find_program(_MODPROBE)):
             with suppress(OSError, subprocess.TimeoutExpired):
                 command = [modprobe, *node.modprobe_arguments]
                 subprocess.run(command, input=b"", capture_output=True, timeout=5, check=False)
@@ -105,7 +107,7 @@ def _required_nodes(devices: Sequence[Device]) -> list[_Node]:
                 capability = minors.get(f"gpu{minor}/{part}/access")
                 if capability is None:
                     raise RefusedError(f"{_MIG_MINORS} has no entry for {device.uuid}")
-                access = f"{host.CAPABILITIES}/gpu{minor}/mig/{part}/access"
+                access = f"{driver_files.CAPABILITIES}/gpu{minor}/mig/{part}/access"
                 nodes.append(_Node(f"/dev/nvidia-caps/nvidia-cap{capability}", ("-f", access)))
     return list(dict.fromkeys(nodes))
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from nomad_gpu.core.known_gpus import Card
 from nomad_gpu.core.numbering import pci_address
-from nomad_gpu.core.survey import Card
 from nomad_gpu.model import Epoch, Gpu
-from nomad_gpu.nvidia.host import GPU_LIST
+from nomad_gpu.nvidia.driver_files import GPU_LIST
 from nomad_gpu.paths import on_host
 
 _DEADLINE = 2.0

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from nomad_gpu.errors import CannotHideError, DriverError, NoAnswerError, NomadGpuError
 from nomad_gpu.model import Gpu
-from nomad_gpu.nvidia import host
+from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.session import Session
 
 _DEADLINE = 40.0
@@ -81,7 +81,7 @@ class Probe:
 
     def _open(self) -> tuple[Session, int]:
         route = self._route
-        if host.has_nodes():
+        if driver_files.has_nodes():
             with suppress(CannotHideError):
                 session = Session(route.hide, meanwhile=self._stop_if_cancelled)
                 return session, route.position if route.hide else route.index

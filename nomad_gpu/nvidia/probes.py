@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from nomad_gpu.core.closing import Closing
-from nomad_gpu.core.survey import Card
+from nomad_gpu.core.known_gpus import Card
 from nomad_gpu.model import Failure, Gpu, Scan
-from nomad_gpu.nvidia import host
+from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.probe import Known, Probe, Route
 
 
@@ -129,5 +129,5 @@ def _key(failure: Failure) -> str | int:
 
 
 def _route(minor: int | None, index: int) -> Route:
-    others = frozenset() if minor is None else frozenset(host.minors_with_nodes() - {minor})
+    others = frozenset() if minor is None else frozenset(driver_files.minors_with_nodes() - {minor})
     return Route(others, 0, index)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 
-from nomad_gpu.core.steps import SetMode, steps_towards
+from nomad_gpu.core.mig.steps import SetMode, steps_towards
 from nomad_gpu.errors import DriverError, ModePendingError
 from nomad_gpu.model import Gpu, Layout
 from nomad_gpu.nvidia.scan import open_only

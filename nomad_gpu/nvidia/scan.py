@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from nomad_gpu.core.closing import Closing
+from nomad_gpu.core.known_gpus import Card
 from nomad_gpu.core.numbering import Address, host_indexes, name_failures, pci_address
-from nomad_gpu.core.survey import Card
 from nomad_gpu.errors import (
     CannotHideError,
     DriverError,
@@ -20,7 +20,7 @@ from nomad_gpu.errors import (
     NotListedError,
 )
 from nomad_gpu.model import GPU_IS_LOST, Failure, Gpu, Process, Scan
-from nomad_gpu.nvidia import gpu_list, host
+from nomad_gpu.nvidia import driver_files, gpu_list
 from nomad_gpu.nvidia.session import START_DEADLINE, Session
 
 _ALL_CLOSED = (
@@ -85,7 +85,7 @@ def silence_of(card: Card) -> Failure:
 def open_only(gpus: Sequence[Gpu]) -> Session:
     """A session for work on these GPUs. It opens the others only if they cannot be hidden."""
     listed = {entry.uuid: entry.minor for entry in gpu_list.read_list() or ()}
-    others = host.minors_with_nodes() - {listed.get(gpu.uuid, gpu.minor) for gpu in gpus}
+    others = driver_files.minors_with_nodes() - {listed.get(gpu.uuid, gpu.minor) for gpu in gpus}
     with suppress(CannotHideError):
         session = Session(others)
         try:
@@ -105,7 +105,7 @@ class _Scanner:
 
     def __init__(self, cards: Sequence[Card], closing: Closing, options: Options) -> None:
         self._closing, self._options = closing, options
-        self._epoch, self._entries = host.epoch(), gpu_list.read_list()
+        self._epoch, self._entries = driver_files.epoch(), gpu_list.read_list()
         self._cards = [card for card in cards if not card.unlisted]
         self._located = gpu_list.locate(cards, self._entries, self._epoch)
         dead = {pci_address(card.gpu.pci_bus_id) for card in cards if gpu_list.is_dead(card)}
@@ -148,9 +148,9 @@ class _Scanner:
         gpus = [gpu for uuid, gpu in self._located.items() if uuid in uuids]
         if uuids and self._options.cannot_hide:
             raise CannotHideError(self._options.cannot_hide)
-        if gpus and (not host.has_nodes() or any(gpu.minor is None for gpu in gpus)):
-            raise CannotHideError(host.NO_NODES)
-        return [gpu for gpu in gpus if host.gpu_node(gpu.minor).exists()]
+        if gpus and (not driver_files.has_nodes() or any(gpu.minor is None for gpu in gpus)):
+            raise CannotHideError(driver_files.NO_NODES)
+        return [gpu for gpu in gpus if driver_files.gpu_node(gpu.minor).exists()]
 
     def _checked(self, hidden: Sequence[Gpu]) -> tuple[Session | None, Scan]:
         """Hiding and skipping rest on earlier scans. If this one differs, it looks again."""
@@ -179,7 +179,7 @@ class _Scanner:
         self, hidden: Sequence[Gpu], skipped: Sequence[Failure]
     ) -> tuple[Session | None, Scan]:
         minors, options = {gpu.minor for gpu in hidden if gpu.minor is not None}, self._options
-        if minors and minors >= host.minors_with_nodes():
+        if minors and minors >= driver_files.minors_with_nodes():
             return None, self._numbered([], hidden)
         by_position = {f.index - sum(gpu.index < f.index for gpu in hidden): f for f in skipped}
         while True:

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from nomad_gpu import installation
-from nomad_gpu.core.steps import Step
+from nomad_gpu.core.mig.steps import Step
 from nomad_gpu.errors import (
     CannotHideError,
     DriverError,
@@ -31,7 +31,7 @@ from nomad_gpu.errors import (
     NotListedError,
 )
 from nomad_gpu.model import Event, Gpu, Process, Profile
-from nomad_gpu.nvidia import host
+from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.channel import Channel, Mark
 
 HUNG = "the driver does not answer"
@@ -65,9 +65,9 @@ class Session:
         `meanwhile` is called four times a second while an answer is awaited. `recording` is the
         position of a GPU whose answers are to be kept.
         """
-        if hide and not host.has_nodes():
-            raise CannotHideError(host.NO_NODES)
-        nodes = [str(node) for node in map(host.gpu_node, hide) if node.exists()]
+        if hide and not driver_files.has_nodes():
+            raise CannotHideError(driver_files.NO_NODES)
+        nodes = [str(node) for node in map(driver_files.gpu_node, hide) if node.exists()]
         self._meanwhile = meanwhile
         _stuck.difference_update([session for session in list(_stuck) if session.ended])
         stuck_starts = sum(not session._started for session in list(_stuck))

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from nomad_gpu.errors import DriverError, RefusedError
 from nomad_gpu.model import Gpu
-from nomad_gpu.nvidia import host
+from nomad_gpu.nvidia import driver_files
 from nomad_gpu.text import quoted_output
 
 _DEADLINE = 180.0
 
 
 def program() -> str:
-    if found := host.find_program("nvidia-smi"):
+    if found := driver_files.find_program("nvidia-smi"):
         return found
     raise RefusedError(
         "nvidia-smi is not in /usr/bin or on PATH, and a reset needs it; "
@@ -28,7 +28,7 @@ def reset(gpus: Sequence[Gpu]) -> None:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=host.program_environment(),
+            env=driver_files.program_environment(),
             start_new_session=True,
         )
     except OSError as error:

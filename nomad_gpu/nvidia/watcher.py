@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from nomad_gpu.core.closing import Closing
-from nomad_gpu.core.survey import Card
+from nomad_gpu.core.known_gpus import Card
 from nomad_gpu.errors import DriverError
 from nomad_gpu.model import Epoch, Event, EventType, Failure, Gpu, Process, Readings, Scan
-from nomad_gpu.nvidia import host
+from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.gpu_list import is_off_the_bus
 from nomad_gpu.nvidia.probes import Probes
 from nomad_gpu.nvidia.scan import Options, failure_of, open_and_scan
@@ -54,7 +54,7 @@ class Watcher:
 
     def rescan(self, cards: Sequence[Card], closing: Closing) -> Scan:
         """Read every GPU but those to close, which the plugin then does not hold."""
-        epoch, self._driver = host.epoch(), host.driver_stamp()
+        epoch, self._driver = driver_files.epoch(), driver_files.driver_stamp()
         reloaded = self._epoch not in (Epoch(), epoch)
         done = self.probes.take_ended(closing, everything=reloaded)
         closing = self.probes.with_parked(closing)
@@ -63,7 +63,7 @@ class Watcher:
         if reloaded or closing.all != self._closing.all:
             self._failed_hidings = 0
         self._closing = closing
-        self._tree = host.mig_tree(c.gpu.minor for c in cards if c.gpu.minor is not None)
+        self._tree = driver_files.mig_tree(c.gpu.minor for c in cards if c.gpu.minor is not None)
         scan = self._replace_session(cards, closing)
         for probe in done:
             probe.cancel()
@@ -72,7 +72,7 @@ class Watcher:
         addresses = (gpu.pci_bus_id for gpu in counted)
         self._closed_addresses = [each for each in addresses if not is_off_the_bus(each)]
         new = {gpu.minor for gpu in scan.gpus if gpu.minor is not None} - set(self._tree)
-        self._tree |= host.mig_tree(new)
+        self._tree |= driver_files.mig_tree(new)
         # A GPU has to be read once before it is known well enough to hide.
         self.stale = bool(self.opened & closing.all) and not scan.hiding_problem
         self._failed_hidings += self.stale
@@ -141,11 +141,11 @@ class Watcher:
             return
         self._pulse_due = time.monotonic() + _PULSE_PERIOD
         changed = not self.stale and any(self._ask_each("has_changed", self.held))
-        if changed or self.probes.have_news or host.driver_stamp() != self._driver:
+        if changed or self.probes.have_news or driver_files.driver_stamp() != self._driver:
             self.stale = True
         if any(map(is_off_the_bus, self._closed_addresses)):  # the others may have new indexes
             self.stale = True
-        if (tree := host.mig_tree(self._tree)) != self._tree:
+        if (tree := driver_files.mig_tree(self._tree)) != self._tree:
             self.unpark(lambda gpu: gpu.minor in tree and tree[gpu.minor] != self._tree[gpu.minor])
             self.stale = self._tree_changed = True
 

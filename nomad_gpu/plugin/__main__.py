@@ -13,9 +13,9 @@ if sys.argv[1:] == ["--check"]:
         "plugin.server",
         "plugin.base_services",
         "plugin.device_service",
-        "ops.steward",
-        "ops.metrics",
-        "nvidia.child",
+        "daemon.background",
+        "daemon.metrics",
+        "nvidia.child.__main__",
     ):
         __import__(f"nomad_gpu.{module}")
     print(__version__)

@@ -9,14 +9,14 @@ import grpc
 
 from nomad_gpu import installation
 from nomad_gpu.config import Config
-from nomad_gpu.core import reservation
+from nomad_gpu.core.offers import reservation
+from nomad_gpu.daemon.monitor import Monitor
+from nomad_gpu.daemon.signal import Signal
+from nomad_gpu.daemon.snapshot import Snapshot
+from nomad_gpu.daemon.warnings import Notices
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.nvidia.device_nodes import device_nodes
-from nomad_gpu.nvidia.mps import PIPE_VARIABLE, Daemon
-from nomad_gpu.ops.monitor import Monitor
-from nomad_gpu.ops.notices import Notices
-from nomad_gpu.ops.signal import Signal
-from nomad_gpu.ops.snapshot import Snapshot
+from nomad_gpu.nvidia.mps_control import PIPE_VARIABLE, Daemon
 from nomad_gpu.plugin import messages
 from nomad_gpu.plugin.stats_message import StatsMessage
 from nomad_gpu.plugin.wire import device_pb2
@@ -115,7 +115,7 @@ def _steward(monitor: Monitor) -> None:
     # Imported late, so that the first fingerprint does not wait. The API is down until then.
     monitor.ready.wait()
     try:
-        from nomad_gpu.ops.steward import duties, run_duties
+        from nomad_gpu.daemon.background import duties, run_duties
 
         chosen = duties(monitor)
     except Exception:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from nomad_gpu.core.inventory import VENDOR, Attribute, Inventory, Offer
+from nomad_gpu.core.offers.inventory import VENDOR, Attribute, Inventory, Offer
 from nomad_gpu.paths import on_host
 from nomad_gpu.plugin.wire import device_pb2, values_pb2
 from nomad_gpu.text import timestamp

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from typing import Any
 
-from nomad_gpu.core.budgets import Usage
-from nomad_gpu.core.inventory import VENDOR, Inventory, Offer
-from nomad_gpu.core.stats import SUMMARY, Stat, stats_of
+from nomad_gpu.core.offers.inventory import VENDOR, Inventory, Offer
+from nomad_gpu.core.offers.stats import SUMMARY, Stat, stats_of
+from nomad_gpu.core.sharing.budgets import Usage
+from nomad_gpu.daemon.snapshot import Snapshot
 from nomad_gpu.model import Readings
-from nomad_gpu.ops.snapshot import Snapshot
 from nomad_gpu.plugin.wire import device_pb2, values_pb2
 
 _UNREAD = Readings()

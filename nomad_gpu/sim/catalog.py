@@ -8,7 +8,7 @@ sizes. Reserved memory varies with the driver.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from nomad_gpu.sim.codes import Code
+from nomad_gpu.sim.nvml.codes import Code
 
 
 @dataclass(frozen=True)

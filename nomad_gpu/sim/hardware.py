@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nomad_gpu.sim.catalog import MODELS, Model, Profile
-from nomad_gpu.sim.codes import Code, require
+from nomad_gpu.sim.nvml.codes import Code, require
 
 ECC_EVENT, XID_EVENT, MIG_EVENT, UNAVAILABLE_EVENT = 0x2, 0x8, 0x100, 0x4000
 

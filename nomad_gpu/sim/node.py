@@ -18,8 +18,8 @@ import msgspec
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.paths import SIMULATOR_VARIABLE
 from nomad_gpu.sim import files
-from nomad_gpu.sim.codes import Code, require
 from nomad_gpu.sim.hardware import MIG_EVENT, UNAVAILABLE_EVENT, XID_EVENT, Card, Machine, Process
+from nomad_gpu.sim.nvml.codes import Code, require
 
 _FIRMWARE_TIMEOUT = 119
 

@@ -10,8 +10,8 @@ import msgspec
 
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.sim import files
-from nomad_gpu.sim.answers import Recording
 from nomad_gpu.sim.node import SimulatedNode
+from nomad_gpu.sim.nvml.recording import Recording
 
 FORMAT = 1
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from nomad_gpu.paths import SIMULATOR_VARIABLE
-from nomad_gpu.sim.codes import Refusal
 from nomad_gpu.sim.node import SimulatedNode
+from nomad_gpu.sim.nvml.codes import Refusal
 
 _NOT_FOUND, _FAILED = 6, 255  # exit statuses
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from nomad_gpu.core.faults import Health
+from nomad_gpu.core.health.faults import Health
 from nomad_gpu.core.records import Memory, State, Status
 from nomad_gpu.errors import StateError
 from nomad_gpu.paths import on_host

@@ -12,7 +12,7 @@ from benchmark.bench import Bench
 from benchmark.compare import differences
 from benchmark.measures import MEASURES
 
-from nomad_gpu.nomad import launcher
+from nomad_gpu.agent import launcher
 
 
 def executable(text):

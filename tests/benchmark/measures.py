@@ -11,7 +11,7 @@ from benchmark.bench import SEVENTHS, cpu_seconds, family, memory_mib, rates
 from support.cluster import TestCluster
 from support.processes import children
 
-from nomad_gpu.sim.nomad_binary import find_nomad
+from nomad_gpu.sim.nomad.binary import find_nomad
 
 _SIZES = {
     "1 GPU": (1, False),

@@ -10,8 +10,8 @@ import pytest
 from support.cluster import HALVES
 from support.processes import nomad_gpu
 
-from nomad_gpu.sim.agent import wait_until
-from nomad_gpu.sim.codes import Code
+from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.sim.nvml.codes import Code
 
 pytestmark = pytest.mark.usefixtures("config_file")
 SEVENTHS = dict.fromkeys(range(7), "1g.10gb")

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 from support.processes import nomad_gpu
 
-from nomad_gpu.nomad import launcher
-from nomad_gpu.sim.codes import Code
+from nomad_gpu.agent import launcher
+from nomad_gpu.sim.nvml.codes import Code
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from support.processes import nomad_gpu
 
 from nomad_gpu import __version__
 from nomad_gpu.cli.main import main
-from nomad_gpu.sim.agent import wait_until
+from nomad_gpu.sim.nomad.agent import wait_until
 
 
 def leaves(command):

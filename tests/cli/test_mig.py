@@ -10,8 +10,8 @@ from support.gpus import set_machine
 from support.processes import nomad_gpu
 
 from nomad_gpu.nvidia.session import Session
-from nomad_gpu.sim.agent import wait_until
 from nomad_gpu.sim.catalog import MODELS
+from nomad_gpu.sim.nomad.agent import wait_until
 
 pytestmark = pytest.mark.usefixtures("config_file")
 

@@ -4,8 +4,8 @@ import pytest
 from support.processes import REPOSITORY, nomad_gpu
 from support.reports import assert_replays
 
-from nomad_gpu.ops.doctor.report import make_report
-from nomad_gpu.sim.codes import Code
+from nomad_gpu.sim.nvml.codes import Code
+from nomad_gpu.workflows.doctor.report import make_report
 
 pytestmark = pytest.mark.usefixtures("config_file")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support.processes import nomad_gpu
 
-from nomad_gpu.sim.agent import wait_until
+from nomad_gpu.sim.nomad.agent import wait_until
 
 
 @pytest.fixture

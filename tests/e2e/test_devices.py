@@ -6,7 +6,7 @@ from support.cluster import A100, HALVES, TestCluster, device, granted, job, onl
 from support.drivers import needs_root, with_exec
 from support.processes import REPOSITORY
 
-from nomad_gpu.sim.agent import wait_until
+from nomad_gpu.sim.nomad.agent import wait_until
 
 MIG_GROUP = f"{A100} MIG 3g.20gb"
 

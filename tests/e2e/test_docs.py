@@ -5,12 +5,12 @@ import re
 import pytest
 from support.processes import REPOSITORY, nomad_gpu
 
+from nomad_gpu.agent import hcl1
 from nomad_gpu.cli.main import main
 from nomad_gpu.config import Config, NomadAccess, parse_config, schema
 from nomad_gpu.config.health import HealthPolicy
 from nomad_gpu.config.share import Share
-from nomad_gpu.nomad import hcl1
-from nomad_gpu.ops.metrics import HELP
+from nomad_gpu.daemon.metrics import HELP
 
 PAGES = {path: path.read_text() for path in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*")]}
 REFERENCE = PAGES[REPOSITORY / "docs/configuration.md"]

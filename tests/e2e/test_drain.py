@@ -6,7 +6,7 @@ import sys
 from support.cluster import HALVES, device, granted, job, only, quick
 from support.processes import is_running
 
-from nomad_gpu.sim.agent import wait_until
+from nomad_gpu.sim.nomad.agent import wait_until
 
 SEVEN = dict.fromkeys(range(7), "1g.5gb")
 

@@ -8,8 +8,8 @@ from support.cluster import A100, HALVES, device, job, only, rule
 from support.processes import REPOSITORY, nomad_gpu
 
 from nomad_gpu.errors import RefusedError
-from nomad_gpu.ops.explain import explain_job
-from nomad_gpu.sim.agent import wait_until
+from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.workflows.explain import explain_job
 
 SHARES = [{"match": ["NVIDIA L4"], "replicas": 2}, {"match": ["*L40S"], "memory_unit": "8GiB"}]
 

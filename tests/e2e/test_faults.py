@@ -9,7 +9,7 @@ from support.cluster import HALVES, device, granted, job, only, quick
 from support.gpus import reset_by_hand
 from support.processes import children
 
-from nomad_gpu.sim.codes import Code
+from nomad_gpu.sim.nvml.codes import Code
 
 WELL = {"hung": False, "errors": {}, "fabric_error": 0, "remap_failed": False, "retired_pages": 0}
 

@@ -8,8 +8,8 @@ from support.cluster import A100, HALVES, device, granted, job
 from support.processes import children, is_running
 
 from nomad_gpu.errors import RefusedError
-from nomad_gpu.sim.agent import wait_until
-from nomad_gpu.sim.codes import Code
+from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.sim.nvml.codes import Code
 
 
 def test_jobs_keep_their_devices_through_crashes_and_agent_restarts(cluster):

@@ -6,8 +6,8 @@ import signal
 from support.cluster import A100, HALVES, device, granted, job, only, rule
 from support.processes import is_running
 
-from nomad_gpu.sim.agent import wait_until
-from nomad_gpu.sim.codes import Code
+from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.sim.nvml.codes import Code
 
 WHOLE = device(rule("mig", "=", "false"))
 INSTANCE = device(rule("mig", "=", "true"))

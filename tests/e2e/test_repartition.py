@@ -7,7 +7,7 @@ import signal
 from support.cluster import A100, HALVES, device, granted, job, only, quick, rule
 from support.processes import is_running
 
-from nomad_gpu.sim.agent import wait_until
+from nomad_gpu.sim.nomad.agent import wait_until
 
 
 def test_an_a100_goes_to_mig_and_back_and_its_job_follows(cluster):

@@ -6,7 +6,7 @@ from support.cluster import HALVES, device, granted, job, only, quick
 from support.gpus import held_open, needs_hiding
 from support.processes import is_running
 
-from nomad_gpu.sim.agent import wait_until
+from nomad_gpu.sim.nomad.agent import wait_until
 
 pytestmark = needs_hiding
 

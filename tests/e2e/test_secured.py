@@ -7,8 +7,8 @@ import trustme
 from support.cluster import HALVES, TestCluster, device, job, quick, rule
 from support.processes import REPOSITORY, nomad_gpu
 
-from nomad_gpu.nomad import hcl1
-from nomad_gpu.sim.agent import wait_until
+from nomad_gpu.agent import hcl1
+from nomad_gpu.sim.nomad.agent import wait_until
 
 
 def issue(authority, folder, name):

@@ -6,8 +6,8 @@ from support.cluster import HALVES, REPORT, device, granted, job, rule
 from support.drivers import needs_root, with_docker, with_exec
 from support.processes import is_running, processes_with
 
-from nomad_gpu.nvidia.mps import Daemon
-from nomad_gpu.sim.agent import wait_until
+from nomad_gpu.nvidia.mps_control import Daemon
+from nomad_gpu.sim.nomad.agent import wait_until
 
 REPLICA = device(name="nvidia/gpu-shared")
 

@@ -8,9 +8,9 @@ from support.cluster import HALVES, device, job
 from support.processes import REPOSITORY, children, is_running
 
 from nomad_gpu import __version__
-from nomad_gpu.ops import mps
-from nomad_gpu.sim.agent import wait_until
+from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.state.store import Store
+from nomad_gpu.workflows import mps
 
 
 def pip(python, *arguments):

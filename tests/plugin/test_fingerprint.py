@@ -1,9 +1,9 @@
 import pytest
 from support.cluster import A100, HALVES
 
-from nomad_gpu.sim.agent import wait_until
 from nomad_gpu.sim.catalog import MODELS
-from nomad_gpu.sim.codes import Code
+from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.sim.nvml.codes import Code
 
 
 def attributes(group):

@@ -9,7 +9,7 @@ import pytest
 from support.cluster import HALVES
 from support.processes import children, nomad_gpu
 
-from nomad_gpu.sim.agent import wait_until
+from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.state.store import Store
 
 pytestmark = pytest.mark.usefixtures("config_file")

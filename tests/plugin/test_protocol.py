@@ -12,8 +12,8 @@ from support.host import PluginHost
 from support.processes import children, is_running
 
 from nomad_gpu import __version__
-from nomad_gpu.nomad import launcher
-from nomad_gpu.sim.agent import wait_until
+from nomad_gpu.agent import launcher
+from nomad_gpu.sim.nomad.agent import wait_until
 
 
 def test_run_by_hand_it_says_what_it_is(tmp_path):

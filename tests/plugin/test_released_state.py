@@ -10,10 +10,10 @@ from support.processes import nomad_gpu
 from support.released import RELEASED, missing_from
 
 from nomad_gpu.core.records import Memory, State, Status
-from nomad_gpu.ops import mps
-from nomad_gpu.sim.agent import wait_until
+from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.state import files
 from nomad_gpu.state.store import Store
+from nomad_gpu.workflows import mps
 
 STORED = RELEASED / "format-1/state_dir"
 KINDS = {"state": State, "memory": Memory, "status": Status, "record": mps.Record}

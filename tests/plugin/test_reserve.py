@@ -6,7 +6,7 @@ from support.cluster import HALVES
 from support.drivers import needs_root
 from support.gpus import set_machine
 
-from nomad_gpu.sim.codes import Code
+from nomad_gpu.sim.nvml.codes import Code
 
 SHARED_NODES = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"]
 

@@ -10,8 +10,8 @@ from support.cluster import HALVES
 from support.gpus import set_machine
 from support.processes import is_running, nomad_gpu
 
-from nomad_gpu.nvidia.mps import LARGEST_LOG, Daemon
-from nomad_gpu.sim.agent import wait_until
+from nomad_gpu.nvidia.mps_control import LARGEST_LOG, Daemon
+from nomad_gpu.sim.nomad.agent import wait_until
 
 HALF = [{"replicas": 2}]
 MPS = [{"replicas": 2, "mps": True}]

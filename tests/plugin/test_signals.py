@@ -9,8 +9,8 @@ from support.cluster import HALVES
 from support.gpus import set_machine, stalled
 from support.processes import is_running, nomad_gpu
 
-from nomad_gpu.sim.agent import wait_until
-from nomad_gpu.sim.codes import Code
+from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.sim.nvml.codes import Code
 
 pytestmark = pytest.mark.usefixtures("config_file")
 

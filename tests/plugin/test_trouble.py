@@ -7,10 +7,10 @@ import pytest
 from support.processes import children, nomad_gpu
 
 from nomad_gpu.config import Config
-from nomad_gpu.ops import monitor
-from nomad_gpu.sim.agent import wait_until
-from nomad_gpu.sim.codes import Code
+from nomad_gpu.daemon import monitor
 from nomad_gpu.sim.hardware import ECC_EVENT
+from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.sim.nvml.codes import Code
 from nomad_gpu.state.store import Store
 
 pytestmark = pytest.mark.usefixtures("config_file")

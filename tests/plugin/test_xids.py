@@ -6,8 +6,8 @@ from support.gpus import set_machine
 from support.processes import nomad_gpu
 
 from nomad_gpu.sim import files
-from nomad_gpu.sim.agent import wait_until
-from nomad_gpu.sim.codes import Code
+from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.sim.nvml.codes import Code
 
 pytestmark = pytest.mark.usefixtures("config_file")
 

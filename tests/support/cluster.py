@@ -7,9 +7,9 @@ import sys
 from contextlib import suppress
 from subprocess import PIPE, STDOUT
 
-from nomad_gpu.sim.agent import wait_until
-from nomad_gpu.sim.cluster import Cluster
 from nomad_gpu.sim.node import SimulatedNode
+from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.sim.nomad.cluster import Cluster
 from nomad_gpu.state.store import Store
 from support.processes import REPOSITORY, children, nomad_gpu
 

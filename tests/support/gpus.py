@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from nomad_gpu.sim.agent import wait_until
-from nomad_gpu.sim.codes import Refusal
+from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.sim.nvml.codes import Refusal
 
-_TRY_HIDING = "from nomad_gpu.nvidia.hiding import hide; hide([])"
+_TRY_HIDING = "from nomad_gpu.nvidia.child.hiding import hide; hide([])"
 needs_hiding = pytest.mark.skipif(
     subprocess.run([sys.executable, "-c", _TRY_HIDING], capture_output=True).returncode != 0,
     reason="closing one GPU of many needs root, or user namespaces",

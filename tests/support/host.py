@@ -12,9 +12,9 @@ from pathlib import Path
 import grpc
 import msgpack
 
-from nomad_gpu.nomad import launcher
+from nomad_gpu.agent import launcher
 from nomad_gpu.plugin.wire import base_pb2, device_pb2, go_plugin_pb2, health_pb2
-from nomad_gpu.sim.agent import wait_until
+from nomad_gpu.sim.nomad.agent import wait_until
 
 HANDSHAKE = {
     "NOMAD_PLUGIN_MAGIC_COOKIE": "e4327c2e01eabfd75a8a67adb114fb34a757d57eee7728d857a8cec6e91a7255",

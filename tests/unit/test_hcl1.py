@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nomad_gpu.nomad import hcl1
+from nomad_gpu.agent import hcl1
 
 
 @pytest.mark.parametrize(

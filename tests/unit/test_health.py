@@ -5,13 +5,13 @@ import pytest
 
 from nomad_gpu.config import Config
 from nomad_gpu.config.health import HealthPolicy
-from nomad_gpu.core import xids
-from nomad_gpu.core.faults import Health
-from nomad_gpu.core.health import assess, to_evacuate
+from nomad_gpu.core.health import xids
+from nomad_gpu.core.health.assess import assess, to_evacuate
+from nomad_gpu.core.health.faults import Health
+from nomad_gpu.core.known_gpus import Card
 from nomad_gpu.core.records import Memory, State
-from nomad_gpu.core.survey import Card
 from nomad_gpu.model import Event, EventType, Gpu, MigDevice, Vitals
-from nomad_gpu.ops import clock
+from nomad_gpu.workflows import clock
 
 POLICY = HealthPolicy()
 

@@ -10,14 +10,14 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.core.eviction import stranded
-from nomad_gpu.core.health import assess, to_evacuate
-from nomad_gpu.core.inventory import build_inventory
+from nomad_gpu.core.health.assess import assess, to_evacuate
+from nomad_gpu.core.known_gpus import survey
+from nomad_gpu.core.mig.stranded import stranded
 from nomad_gpu.core.numbering import name_failures
+from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.records import Cordon, Memory, State
-from nomad_gpu.core.schemes import scheme_in
-from nomad_gpu.core.succession import with_config, with_holders
-from nomad_gpu.core.survey import survey
+from nomad_gpu.core.sharing.modes import scheme_in
+from nomad_gpu.core.sharing.transition import with_config, with_holders
 from nomad_gpu.model import (
     GPU_IS_LOST,
     Epoch,

@@ -2,9 +2,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nomad_gpu.config import Config
-from nomad_gpu.core.inventory import build_inventory
+from nomad_gpu.core.known_gpus import Card, survey
+from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.records import Memory, State
-from nomad_gpu.core.survey import Card, survey
 from nomad_gpu.model import Gpu, MigDevice, Scan
 
 

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nomad_gpu.core.layout import Wish, device_counts, kept_devices, parse_request, solve
+from nomad_gpu.core.mig.layout import Wish, device_counts, kept_devices, parse_request, solve
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Gpu, MigDevice, Partition, Profile
 from nomad_gpu.sim.catalog import MODELS
-from nomad_gpu.sim.codes import Refusal
 from nomad_gpu.sim.hardware import Card
+from nomad_gpu.sim.nvml.codes import Refusal
 
 MIG_MODELS = [kind for kind, model in MODELS.items() if model.profiles]
 

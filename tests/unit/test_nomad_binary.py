@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from nomad_gpu.errors import RefusedError
-from nomad_gpu.sim.nomad_binary import VERSION, find_nomad
+from nomad_gpu.sim.nomad.binary import VERSION, find_nomad
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.core.budgets import Usage
-from nomad_gpu.core.inventory import build_inventory
+from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.records import Memory, State
-from nomad_gpu.core.survey import Card
+from nomad_gpu.core.sharing.budgets import Usage
+from nomad_gpu.daemon.snapshot import Snapshot
 from nomad_gpu.model import Device, Gpu, Readings
-from nomad_gpu.ops.snapshot import Snapshot
 from nomad_gpu.plugin.stats_message import StatsMessage
 
 GPUS = [Gpu(f"GPU-{n}", n, "L4", memory_mib=4096, power_limit_w=72) for n in range(3)]

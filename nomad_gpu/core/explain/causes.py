@@ -5,19 +5,19 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from nomad_gpu.core.cluster import Host, Pool
 from nomad_gpu.core.explain import names, repairs
-from nomad_gpu.core.explain.job import Ask, Constraint
-from nomad_gpu.core.explain.placement import (
+from nomad_gpu.core.explain.finding import Finding, some
+from nomad_gpu.core.offers.inventory import VENDOR
+from nomad_gpu.core.scheduling.cluster import Host, Pool
+from nomad_gpu.core.scheduling.job import Ask, Constraint
+from nomad_gpu.core.scheduling.placement import (
     allowed_slots,
     free_slots,
     has_name,
     large_enough,
     matching,
 )
-from nomad_gpu.core.explain.wording import Finding, some
-from nomad_gpu.core.inventory import VENDOR
-from nomad_gpu.core.schemes import EXCLUSIVE, MEMORY, SHARED
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, SHARED
 from nomad_gpu.text import plural
 
 _MOST_DETAILS = 16

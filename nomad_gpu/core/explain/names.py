@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from nomad_gpu.core.cluster import Pool
-from nomad_gpu.core.explain.job import Ask, Constraint
-from nomad_gpu.core.explain.wording import Finding, some
-from nomad_gpu.core.inventory import VENDOR
-from nomad_gpu.core.schemes import EXCLUSIVE, MEMORY, SHARED
+from nomad_gpu.core.explain.finding import Finding, some
+from nomad_gpu.core.offers.inventory import VENDOR
+from nomad_gpu.core.scheduling.cluster import Pool
+from nomad_gpu.core.scheduling.job import Ask, Constraint
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, SHARED
 
 MEANINGS = {
     EXCLUSIVE: "whole GPUs or MIG instances",

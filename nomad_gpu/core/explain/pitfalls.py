@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from nomad_gpu.core.cluster import Pool
-from nomad_gpu.core.explain.job import Task
-from nomad_gpu.core.explain.placement import matching
-from nomad_gpu.core.explain.wording import Finding, some
+from nomad_gpu.core.explain.finding import Finding, some
+from nomad_gpu.core.scheduling.cluster import Pool
+from nomad_gpu.core.scheduling.job import Task
+from nomad_gpu.core.scheduling.placement import matching
 
 _VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 

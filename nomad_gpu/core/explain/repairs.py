@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from nomad_gpu.core.allocations import SHARE_SEPARATOR
-from nomad_gpu.core.cluster import Pool
-from nomad_gpu.core.explain import constraints
-from nomad_gpu.core.explain.constraints import ATTRIBUTE, IDS, NUMBER, UNITS, magnitude, resolve
-from nomad_gpu.core.explain.job import Ask, Constraint
+from nomad_gpu.core.explain.finding import Finding, some
 from nomad_gpu.core.explain.names import missing_profile, nearest
-from nomad_gpu.core.explain.placement import large_enough
-from nomad_gpu.core.explain.wording import Finding, some
-from nomad_gpu.core.inventory import Attribute
+from nomad_gpu.core.offers.inventory import Attribute
+from nomad_gpu.core.scheduling import constraints
+from nomad_gpu.core.scheduling.cluster import Pool
+from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, IDS, NUMBER, UNITS, magnitude, resolve
+from nomad_gpu.core.scheduling.job import Ask, Constraint
+from nomad_gpu.core.scheduling.placement import large_enough
 
 _ALIASES = {"vram": "memory", "mem": "memory", "name": "model", "product": "model"}
 _OWN_TARGETS = {"id": IDS, "ids": IDS, "uuid": IDS, "vendor": "${device.vendor}"}

@@ -1,0 +1,162 @@
+"""Draws a node's GPUs in 80 columns. Colour only repeats what the text says."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from rich.text import Text
+
+from nomad_gpu.cli.views import slices
+from nomad_gpu.cli.views.output import wrapped
+from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.offers.inventory import Offer
+from nomad_gpu.core.offers.reservation import docker_string
+from nomad_gpu.core.sharing.budgets import Usage
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, scheme_in
+from nomad_gpu.model import Device, Gpu, Readings
+from nomad_gpu.text import plural, printable, size
+from nomad_gpu.workflows.overview import Overview
+
+_STYLES = {"healthy": "green", "FAULTY": "bold red", "unknown": "bold red", "ignored": "dim"}
+
+
+class Picture:
+    def __init__(self, now: Overview) -> None:
+        self.now = now
+        self.offers: dict[str, list[Offer]] = defaultdict(list)  # by device, as is the next
+        self.usages: dict[str, list[Usage]] = defaultdict(list)
+        for offer in now.inventory.offers.values():
+            self.offers[offer.device.uuid].append(offer)
+        for usage in now.usages or ():
+            self.usages[usage.device.uuid].append(usage)
+
+    def status(self, card: Card) -> str:
+        gpu, state = card.gpu, self.now.state
+        offers = [offer for device in gpu.devices for offer in self.offers[device.uuid]]
+        if self.now.memory.health.of(gpu):
+            return "FAULTY"
+        if card.problem:
+            return "unknown"
+        if cordon := state.cordons.get(gpu.uuid):
+            return "drained" if cordon.released else "cordoned"
+        if not offers:
+            return "ignored" if gpu.devices else "empty"
+        return "held" if any(offer.hold for offer in offers) else "healthy"
+
+    def readings(self, device: Device) -> Readings:
+        return self.now.readings.get(device.uuid, Readings())
+
+    def full(self, with_ids: bool) -> Iterator[Text]:
+        for card in self.now.memory.cards:
+            gpu = card.gpu
+            title = f"{'Gone' if card.unlisted else card.name}  {Device(gpu).name}  "
+            figures = "".join(f"  {each}" for each in self._figures(gpu))
+            yield Text.assemble((title, "bold"), self._status(card), figures)
+            if card.unlisted:  # its Docker strings may be another GPU's now
+                yield from self._reasons(gpu)
+                yield Text(f"  {gpu.uuid}, which was GPU {gpu.index}")
+                continue
+            if gpu.mig_enabled:
+                yield Text.assemble("  ", self._row(gpu, self._profile))
+            if gpu.devices:
+                yield Text.assemble("  ", self._row(gpu, self._bar), self._load(gpu))
+            yield from self._reasons(gpu)
+            if with_ids and gpu.mig_enabled:
+                yield Text(f"  {'MIG on':<34}{gpu.uuid}")
+            for device in gpu.devices:
+                if with_ids:
+                    yield self._identity(device)
+                prefix = "    " if with_ids else f"  {device.selector:<5}"
+                yield from (Text.assemble(prefix, line) for line in self._holders(device))
+
+    def compact(self) -> Iterator[Text]:
+        """Two lines for each GPU, with the jobs' names in its slices."""
+        for card in self.now.memory.cards:
+            gpu = card.gpu
+            head = Text.assemble(
+                ("Gone   " if card.unlisted else f"GPU {gpu.index:<2} ", "bold"), self._status(card)
+            )
+            head.align("left", 16)
+            yield head + self._row(gpu, self._tenants)
+            yield Text(f"{' '.join(self._figures(gpu)):<16}") + self._row(gpu, self._bar)
+
+    def _status(self, card: Card) -> Text:
+        return Text(word := self.status(card), _STYLES.get(word, "yellow"))
+
+    def _figures(self, gpu: Gpu) -> Iterator[str]:
+        now = self.readings(gpu.devices[0]) if gpu.devices else Readings()
+        if now.temperature_c is not None:
+            yield f"{now.temperature_c} C"
+        if now.power_w is not None:
+            yield f"{now.power_w}" + f"/{gpu.power_limit_w}" * bool(gpu.power_limit_w) + " W"
+
+    def _load(self, gpu: Gpu) -> str:
+        busy = self.readings(gpu.devices[0]).gpu_percent
+        return "" if busy is None else f" {busy:3}% busy"
+
+    def _reasons(self, gpu: Gpu) -> Iterator[Text]:
+        held = defaultdict(list)
+        for device in gpu.devices:
+            if (offers := self.offers[device.uuid]) and offers[0].hold:
+                held[offers[0].hold.reason].append(device.selector)
+        for reason, selectors in held.items():
+            which = f" ({', '.join(selectors)})" * (len(selectors) < len(gpu.devices))
+            for line in wrapped(f"Out of service{which}: {reason}", 2, 2):
+                yield Text(line, "red")
+
+    def _identity(self, device: Device) -> Text:
+        kind = f"{docker_string([device]):<10} {device.profile or 'whole'}"
+        memory = f"{device.memory_mib or '?'} MiB"
+        return Text(f"  {kind} {memory:>{max(31 - len(kind), 0)}}  {device.uuid}")
+
+    def _holders(self, device: Device) -> Iterator[Text]:
+        offers, usages = self.offers[device.uuid], self.usages[device.uuid]
+        if not offers and device.mig:
+            yield Text("ignored", "dim")
+        if offers and offers[0].scheme.type != EXCLUSIVE:
+            held = {id_ for usage in usages for id_ in usage.ids}
+            free = sum(not offer.hold and offer.id not in held for offer in offers)
+            known = self.now.usages is not None
+            yield Text(f"shared as {offers[0].scheme}" + f": {free} of {len(offers)} free" * known)
+        for usage in usages:
+            name = Text(printable(str(usage.allocation)), "cyan")
+            used = self.readings(device).memory_used_mib
+            if usage.budget_mib is None:
+                use = Text("" if used is None else f"  {used}/{device.memory_mib} MiB")
+            else:
+                scheme = scheme_in(usage.ids[0])
+                part = (
+                    size(usage.budget_mib) if scheme.unit_mib else plural(len(usage.ids), "replica")
+                )
+                use = Text(f"  {part}  {usage.used_mib}/{usage.budget_mib} MiB")
+                use.append(" OVER" * usage.over, "bold red")
+            if len(name) + len(use) > 73:  # keep the allocation's id, which is at the end
+                name = Text.assemble(name[: 73 - len(use) - 14], "...", name[-11:])
+            yield name + use
+
+    def _row(self, gpu: Gpu, cell: Callable[[Device, int], Text]) -> Text:
+        row = Text()
+        for device, left, right in slices.spans(gpu):
+            inside = cell(device, room := max(right - left - 2, 0))
+            inside.align("center", room)
+            row += Text.assemble(" " * (left - len(row)), "[", inside, "]")
+        return row if gpu.devices else Text(f"[{'MIG is on, with no instances':^62}]")
+
+    def _profile(self, device: Device, room: int) -> Text:
+        name = device.profile or "?"
+        return Text(name if len(name) <= room else name.partition(".")[0])
+
+    def _tenants(self, device: Device, room: int) -> Text:
+        usages = self.usages[device.uuid]
+        if usages:
+            names = printable(" ".join(usage.allocation.job for usage in usages))
+            return Text(names, "bold red" if any(usage.over for usage in usages) else "cyan")
+        label = self._profile(device, room) if device.mig else Text(device.name)
+        return Text(label.plain, "dim")
+
+    def _bar(self, device: Device, room: int) -> Text:
+        used = self.readings(device).memory_used_mib
+        if used is None or not device.memory_mib:
+            return Text("not read" if room > 8 else "?", "dim")
+        filled = min(round(room * used / device.memory_mib), room)
+        style = "red" if used > 0.95 * device.memory_mib else "green"
+        return Text.assemble(("#" * filled, style), ("." * (room - filled), "dim"))

@@ -1,0 +1,56 @@
+"""Draws a GPU's MIG layout to scale."""
+
+from itertools import groupby
+
+from nomad_gpu.core.mig.layout import device_profile
+from nomad_gpu.model import Device, Gpu, Layout, Partition
+
+WIDTH = 64
+_UNITS = (4, 8, 12)  # into which the models divide a card
+
+
+def draw(layout: Layout, units: int) -> str:
+    if layout is None:
+        return f"[{'whole GPU':^{WIDTH - 2}}]"
+    picture = "." * WIDTH
+    for part in layout:
+        left, right = (WIDTH * at // units for at in (part.start, part.start + part.size))
+        room = right - left - 2
+        picture = f"{picture[:left]}[{_label(part, room):^{room}}]{picture[right:]}"
+    return picture
+
+
+def _label(part: Partition, room: int) -> str:
+    if not part.compute:
+        choices = [f"{part.profile} (empty)", "empty"]
+    elif [device_profile(part.profile, slices) for slices in part.compute] == [part.profile]:
+        slices, _, rest = part.profile.partition(".")
+        choices = [part.profile, slices + rest.partition("gb")[2], slices]
+    else:
+        inside = "+".join(f"{slices}c" for slices in part.compute)
+        choices = [f"{part.profile} as {inside}", inside]
+    return next((choice for choice in choices if len(choice) <= room), choices[-1][:room])
+
+
+def spans(gpu: Gpu) -> list[tuple[Device, int, int]]:
+    """The columns that each device takes. Where the driver hides placements, they are in a row."""
+    if not gpu.mig_enabled:
+        return [(Device(gpu), 0, WIDTH)]
+    places = {part.id: part for part in gpu.partitions}
+    found, edge = [], 0
+    by_instance = sorted(gpu.mig_devices, key=lambda mig: mig.gpu_instance_id or 0)
+    for instance, members in groupby(by_instance, lambda mig: mig.gpu_instance_id or mig.uuid):
+        migs = list(members)
+        share = (migs[0].memory_mib or 0) / (gpu.memory_mib or 1) or 1 / 8
+        if isinstance(instance, int) and (part := places.get(instance)):
+            units = min(_UNITS, key=lambda units: abs(part.size / units - share) / share)
+            left, right = (WIDTH * at // units for at in (part.start, part.start + part.size))
+        else:
+            left, right = edge, edge + max(round(share * 8), 1) * WIDTH // 8
+        edge, done = right, 0
+        total = sum(mig.compute_slices or 1 for mig in migs)
+        for mig in migs:
+            bounds = (done, done := done + (mig.compute_slices or 1))
+            start, end = (left + (right - left) * each // total for each in bounds)
+            found.append((Device(gpu, mig), start, end))
+    return sorted(found, key=lambda span: span[1])

@@ -1,0 +1,290 @@
+"""Raises and clears faults.
+
+A query that failed is no news: it neither raises a fault nor clears one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from nomad_gpu.config import Config
+from nomad_gpu.config.health import HealthPolicy
+from nomad_gpu.core.health import conditions, faults, xids
+from nomad_gpu.core.health.conditions import Condition
+from nomad_gpu.core.health.faults import Chart, Fault, Health, Remedy
+from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.records import Memory, State
+from nomad_gpu.model import Event, EventType
+
+_ECC, _ECC_ERROR = "ecc", "uncorrectable ECC error"
+_UNREADABLE = "its stored faults could not be read"
+_SAME_INCIDENT = 10.0  # an Xid, an ECC event and the counter can arrive in any order
+_FIRST_PROBATION, _LONGEST_PROBATION = 30.0, 3600.0
+_RELAPSE_WINDOW = 3600.0
+_WAIT_FOR_LOST = 30.0
+_WAIT_FOR_STALLED = 45.0  # the driver itself gives a GPU's firmware that long
+
+
+@dataclass(frozen=True)
+class Outcome:
+    health: Health
+    raised: list[Fault]
+    cleared: list[tuple[Fault, str]]  # with the evidence
+    written_off: set[str]  # missing GPUs that an operator has cleared
+
+    def applied_to(self, memory: Memory) -> Memory:
+        if self.written_off:
+            cards = tuple(card for card in memory.cards if card.gpu.uuid not in self.written_off)
+            memory = memory.with_cards(cards)
+        return replace(memory, health=self.health)
+
+
+def assess(
+    memory: Memory, events: Sequence[Event], state: State, config: Config, now: float
+) -> Outcome:
+    cases = [_Case(card, memory, state, config, now) for card in memory.cards]
+    for case in cases:
+        case.clear_on_evidence()
+        for event in (event for event in events if event.gpu == case.card.gpu.uuid):
+            case.take_event(event)
+        case.take_conditions()
+    kept = [case for case in cases if not case.written_off]
+    found = tuple(fault for case in kept for fault in case.faults)
+    charts = {case.card.gpu.uuid: case.chart for case in kept}
+    known = {(fault.key, fault.since) for fault in memory.health.faults}
+    return Outcome(
+        Health(found, charts, memory.health.forgotten and not cases),
+        [fault for fault in found if (fault.key, fault.since) not in known],
+        [each for case in cases for each in case.cleared],
+        {case.card.gpu.uuid for case in cases if case.written_off},
+    )
+
+
+def is_certain(fault: Fault, card: Card, now: float) -> bool:
+    """Whether a fault is evidence enough to stop a job. A short stall is not."""
+    if fault.spares_jobs or fault.probation_until or fault.signal == faults.FORGOTTEN:
+        return False
+    if fault.signal in (faults.SILENCE, faults.MISSING):
+        wait = _WAIT_FOR_STALLED if card.hung else _WAIT_FOR_LOST
+        return card.silent and not card.closed and now >= fault.since + wait
+    return fault.signal != faults.QUERY_ERRORS or now >= fault.since + _WAIT_FOR_STALLED
+
+
+def to_evacuate(memory: Memory, policy: HealthPolicy, now: float) -> dict[str, Fault]:
+    """The devices whose allocations should move, by UUID."""
+    return {
+        device.uuid: fault
+        for card in (memory.cards if policy.evicts else ())
+        for fault in memory.health.of(card.gpu)
+        for device in card.gpu.devices
+        if fault.struck(device) and is_certain(fault, card, now)
+    }
+
+
+class _Case:
+    """One GPU's assessment."""
+
+    def __init__(
+        self, card: Card, memory: Memory, state: State, config: Config, now: float
+    ) -> None:
+        self.card, self._memory, self._state = card, memory, state
+        self._config, self._policy, self._now = config, config.health, now
+        self._reset = state.resets.get(card.gpu.uuid)
+        self._was_reset = False  # whether this assessment found a sign of one
+        self.faults = memory.health.of(card.gpu)
+        self.chart = self._current_chart(memory.health.charts.get(card.gpu.uuid))
+        self.cleared: list[tuple[Fault, str]] = []
+        self.written_off = False
+        if memory.health.forgotten:
+            self._raise(self._fault(faults.FORGOTTEN, _UNREADABLE, Remedy.REVIEW))
+
+    def _current_chart(self, stored: Chart | None) -> Chart:
+        """Counts and timers start again with the driver."""
+        if stored and stored.epoch in (None, self.card.epoch):
+            return replace(stored, epoch=self.card.epoch)
+        seen = self._reset.at if self._reset else None
+        return Chart(counted=False, reset_seen=seen, epoch=self.card.epoch)
+
+    def _fault(
+        self, signal: str, reason: str, remedy: Remedy, instance: int | None = None
+    ) -> Fault:
+        gpu = self.card.gpu
+        fault = Fault(gpu.uuid, signal, reason, remedy, self._now, self.card.epoch)
+        if instance is None or not gpu.mig_enabled:
+            return fault
+        others = {mig.gpu_instance_id for mig in gpu.mig_devices} - {instance}
+        return replace(fault, gpu_instance_id=instance, neighbours=frozenset(others))
+
+    def _raise(self, fault: Fault) -> None:
+        """A fault that is already known stays as it is, unless this is better evidence."""
+        for known in [each for each in self.faults if each.key == fault.key]:
+            if fault.spares_jobs or not known.spares_jobs:
+                return
+            self.faults.remove(known)
+        self.faults.append(fault)
+
+    def _clear(self, fault: Fault, evidence: str) -> None:
+        self.faults.remove(fault)
+        self.cleared.append((fault, evidence))
+
+    def clear_on_evidence(self) -> None:
+        card, sign_of_reset = self.card, self._sign_of_reset()
+        self._was_reset = bool(sign_of_reset) or card.emptied
+        was_silent = any(f.signal == faults.SILENCE and not f.probation_until for f in self.faults)
+        by_command = self._reset is not None and self._reset.at != self.chart.reset_seen
+        if self._reset and by_command:
+            self.chart = Chart(counted=False, reset_seen=self._reset.at, epoch=card.epoch)
+        for fault in list(self.faults):
+            xid = int(fault.signal[4:]) if fault.signal.startswith("xid ") else None
+            if self._state.is_cleared(fault.key, fault.since):
+                self._clear(fault, "on request")
+                self.chart = replace(self.chart, relapses=0, recovered_at=0.0)
+                self.written_off |= card.missing and fault.signal == faults.MISSING
+            elif xid and xids.judge(xid, self._policy)[0] is None:
+                self._clear(fault, "the config no longer counts this Xid")
+            elif fault.signal in self._policy.ignore_signals:
+                self._clear(fault, "it is in ignore_signals")
+            elif fault.remedy is Remedy.REPLACE:
+                continue
+            elif by_command and fault.signal != faults.FABRIC:  # that must be seen to register
+                self._clear(fault, "the GPU was reset")
+            elif card.missing and fault.signal == faults.SILENCE:
+                self._clear(fault, "it is missing since the reboot")
+            elif card.problem or card.closed:
+                continue
+            elif fault.epoch != card.epoch:
+                self._clear(fault, "the driver was reloaded, or the node rebooted")
+            elif sign_of_reset and (xid or fault.signal == _ECC):
+                self._clear(fault, sign_of_reset)
+            elif xid == xids.OFF_THE_BUS and was_silent:
+                self._clear(fault, "it was lost, and answers again")
+
+    def _sign_of_reset(self) -> str:
+        card, vitals = self.card, self.card.gpu.vitals
+        if card.problem or card.closed or card.needs_reset or card.erring_since:
+            return ""
+        signals = {fault.signal for fault in self.faults if fault.remedy is not Remedy.FABRIC}
+        withdrawn = conditions.RECOVERY in signals and vitals.recovery_action == 0
+        if withdrawn or faults.RESET_REQUIRED in signals:
+            return "the driver no longer asks for a reset"
+        errors = vitals.uncorrectable_errors
+        # Without persistence mode the count also restarts whenever the GPU falls idle.
+        if card.gpu.persistence and errors is not None and errors < self.chart.errors_seen:
+            return "its error counters have restarted"
+        return ""
+
+    def _predates_reset(self, event: Event) -> bool:
+        if event.replayed and self._was_reset:
+            return True
+        if self._reset is None or event.epoch is None or event.log_number is None:
+            return False
+        log = self._reset.log
+        return event.epoch.boot == log.boot and event.log_number <= log.number
+
+    def take_event(self, event: Event) -> None:
+        if self._predates_reset(event):
+            return
+        instance, chart = event.gpu_instance_id, self.chart
+        recent = chart.explained_for if self._now < chart.explained_until else frozenset()
+        explained = any(may_be_same_instance(instance, other) for other in recent)
+        if event.type == EventType.XID:
+            self._take_xid(event)
+            if event.data not in xids.MEMORY_ERRORS:
+                return
+        elif event.type != EventType.UNCORRECTABLE_ERROR or explained:
+            return
+        else:
+            self._raise(self._fault(_ECC, _ECC_ERROR, Remedy.RESET, instance))
+        until = self._now + _SAME_INCIDENT
+        self.chart = replace(chart, explained_until=until, explained_for=recent | {instance})
+        if self.card.closed or self.card.problem:  # the count will show this only much later
+            self.chart = replace(self.chart, counted=False)
+
+    def _take_xid(self, event: Event) -> None:
+        remedy, meaning = xids.judge(event.data, self._policy)
+        if remedy:
+            signal, reason = f"xid {event.data}", f"Xid {event.data}: {meaning}"
+            fault = self._fault(signal, reason, remedy, event.gpu_instance_id)
+            self._raise(
+                replace(fault, epoch=event.epoch or fault.epoch, spares_jobs=event.replayed)
+            )
+        if event.data in xids.MEMORY_ERRORS:
+            for fault in [f for f in self.faults if f.signal == _ECC]:
+                fresh = self._now < fault.since + _SAME_INCIDENT
+                if fresh and may_be_same_instance(event.gpu_instance_id, fault.gpu_instance_id):
+                    self._clear(fault, f"Xid {event.data} accounts for it")
+
+    def take_conditions(self) -> None:
+        card = self.card
+        found = list(conditions.of_hardware(card))
+        if not card.problem:
+            found += conditions.of_use(card, self._memory, self._config)
+            self._clear_ended_processes(found)
+        if not (card.problem or card.closed):
+            self._take_error_count()
+            found += conditions.of_fabric(card.gpu.vitals, self._time_unregistered())
+        else:
+            self.chart = replace(self.chart, unregistered_since=None)
+        for condition in found:
+            if condition.signal not in self._policy.ignore_signals:
+                self._take_condition(condition)
+
+    def _take_error_count(self) -> None:
+        errors, chart = self.card.gpu.vitals.uncorrectable_errors, self.chart
+        if errors is None:
+            return
+        if chart.counted and errors > chart.errors_seen and self._now >= chart.explained_until:
+            self._raise(self._fault(_ECC, _ECC_ERROR, Remedy.RESET))
+        self.chart = replace(chart, errors_seen=errors, counted=True)
+
+    def _time_unregistered(self) -> float:
+        since = None
+        if self.card.gpu.vitals.fabric_pending and faults.FABRIC not in self._policy.ignore_signals:
+            since = self.chart.unregistered_since or self._now
+        self.chart = replace(self.chart, unregistered_since=since)
+        return self._now - since if since else 0.0
+
+    def _clear_ended_processes(self, found: Sequence[Condition]) -> None:
+        filled = {c.gpu_instance_id for c in found if c.signal == faults.FOREIGN_PROCESS}
+        for fault in [f for f in self.faults if f.signal == faults.FOREIGN_PROCESS]:
+            if fault.gpu_instance_id not in filled:
+                self._clear(fault, "it no longer holds the memory")
+
+    def _take_condition(self, condition: Condition) -> None:
+        new = self._fault(
+            condition.signal, condition.reason, condition.remedy, condition.gpu_instance_id
+        )
+        known = next((fault for fault in self.faults if fault.key == new.key), None)
+        if not condition.present:
+            if known:
+                self._recover(known)
+            return
+        if known and (known.probation_until or known.remedy is not new.remedy):
+            self.faults.remove(known)
+        elif known and known.spares_jobs and known.reason != new.reason:
+            self.faults.remove(known)  # such as another process
+        self._raise(replace(new, spares_jobs=condition.spares_jobs))
+
+    def _recover(self, fault: Fault) -> None:
+        until = fault.probation_until
+        can_flap = (
+            fault.remedy in (Remedy.WAIT, Remedy.FABRIC) or fault.signal == faults.QUERY_ERRORS
+        )
+        if until is None and can_flap:
+            again = (
+                self.chart.recovered_at and fault.since < self.chart.recovered_at + _RELAPSE_WINDOW
+            )
+            relapses = self.chart.relapses + 1 if again else 0
+            doubled = _FIRST_PROBATION * (1 << min(relapses, 10)) / 2
+            until = self._now + (min(doubled, _LONGEST_PROBATION) if relapses else 0)
+            self.chart = replace(self.chart, relapses=relapses, recovered_at=until)
+        if until is not None and self._now < until:
+            self.faults[self.faults.index(fault)] = replace(fault, probation_until=until)
+        elif fault.signal == faults.SILENCE:
+            self._clear(fault, "it answers again")
+        else:
+            self._clear(fault, "the driver no longer reports it")
+
+
+def may_be_same_instance(instance: int | None, other: int | None) -> bool:
+    """None is a report that names no GPU instance."""
+    return instance == other or None in (instance, other)

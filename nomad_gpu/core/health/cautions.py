@@ -1,0 +1,68 @@
+"""Warnings about GPUs that stay in service: they are slow, or the driver limits a feature."""
+
+from collections.abc import Iterator, Sequence
+
+from nomad_gpu.config import Config
+from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, is_ignored, scheme_for
+from nomad_gpu.model import Gpu
+
+# The oldest driver branch for each feature.
+OLDEST_DRIVER = 450
+OLDEST_FOR_LAYOUTS = 470
+OLDEST_FOR_MPS = 495
+OLDEST_FOR_MPS_ACROSS_USERS = 555
+
+
+def too_old(gpu: Gpu, oldest: int, feature: str) -> str:
+    """Why the driver cannot give a feature. Nothing if it can, or does not tell its version."""
+    if gpu.driver_branch is None or gpu.driver_branch >= oldest:
+        return ""
+    return (
+        f"{feature} needs driver R{oldest} or newer, and this is {gpu.driver_version}; upgrade it"
+    )
+
+
+def cautions(cards: Sequence[Card], config: Config) -> list[str]:
+    notes = (note for card in cards for note in cautions_of(card, config))
+    return list(dict.fromkeys(notes))
+
+
+def cautions_of(card: Card, config: Config) -> Iterator[str]:
+    gpu = card.gpu
+    offered = [device for device in gpu.devices if not is_ignored(device, config)]
+    if card.problem or not offered:
+        return
+    name, schemes = f"GPU {gpu.index}", [scheme_for(device, config) for device in offered]
+    if gpu.vitals.power_brake:
+        yield f"{name} is slowed down by its power brake; check the node's power supplies"
+    if gpu.vitals.remap_pending:
+        yield (
+            f"{name} has a row remap pending, which takes effect at a reset; "
+            f"run `nomad-gpu reset {gpu.index}` when it suits"
+        )
+    if gpu.vitals.unlicensed:
+        yield f"{name} is a vGPU without a licence, and so is slowed down; check nvidia-gridd"
+    if gpu.process_problem and any(scheme.type != EXCLUSIVE for scheme in schemes):
+        yield f"the budgets of the shares of {name} are not checked: {gpu.process_problem}"
+    if note := too_old(gpu, OLDEST_DRIVER, "nomad-gpu"):
+        yield note
+    if any(scheme.mps for scheme in schemes) and not too_old(gpu, OLDEST_FOR_MPS, "MPS"):
+        feature = "MPS for tasks of different users at once"
+        if note := too_old(gpu, OLDEST_FOR_MPS_ACROSS_USERS, feature):
+            yield f"{note}, or run the tasks as one user"
+
+
+def xid_gaps(cards: Sequence[Card], log_problem: str, events_fail: bool = False) -> list[str]:
+    """Which Xids go unnoticed, given why the kernel log cannot be read."""
+    if not log_problem:
+        return []
+    fix = "run as root, with access to /dev/kmsg"
+    readable = [card.gpu for card in cards if not card.problem]
+    deaf = [str(gpu.index) for gpu in readable if events_fail or gpu.sends_xids is False]
+    if deaf:
+        return [
+            f"no Xid of GPU {', '.join(deaf)} can be noticed: the driver sends no events, "
+            f"and {log_problem}; {fix}"
+        ]
+    return [f"some Xids are missed, such as 119 before driver R570: {log_problem}; {fix}"]

@@ -1,0 +1,104 @@
+"""The signs of a fault that last as long as their cause, unlike an Xid, which is told once."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nomad_gpu.config import Config
+from nomad_gpu.core.health import faults
+from nomad_gpu.core.health.faults import Remedy
+from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.records import Memory
+from nomad_gpu.core.sharing.modes import is_ignored, scheme_for
+from nomad_gpu.model import Device, Vitals
+
+RECOVERY = "recovery"
+PROHIBITED = 2  # the compute mode
+FABRIC_WAIT = 30.0  # Fabric Manager takes a while after a boot or a reset
+
+_MOST_RETIRED_PAGES = 60  # NVIDIA's threshold for replacement; the table holds 64
+_DEFAULT_MODE = 0
+_RECOVERY_ACTIONS = {
+    1: (Remedy.RESET, "a reset"),
+    2: (Remedy.REBOOT, "a reboot"),
+    3: (Remedy.FABRIC, "an end to peer-to-peer traffic"),
+    4: (Remedy.RESET, "a drain and reset"),
+    5: (Remedy.FABRIC, "a recovery of the IMEX domain"),
+    6: (Remedy.REBOOT, "a bus reset"),
+    7: (Remedy.REBOOT, "a reboot"),
+}
+
+
+@dataclass(frozen=True)
+class Condition:
+    """What is known of one signal. One that is not known either way has no Condition."""
+
+    signal: str
+    remedy: Remedy
+    present: bool
+    reason: str
+    spares_jobs: bool = False
+    gpu_instance_id: int | None = None
+
+
+def of_hardware(card: Card) -> Iterator[Condition]:
+    """The conditions that the card itself shows."""
+    if card.missing:
+        yield Condition(faults.MISSING, Remedy.INSPECT, True, str(card.problem))
+        return
+    if card.silent or not card.problem:
+        yield Condition(faults.SILENCE, Remedy.WAIT, card.silent, str(card.problem))
+    if card.needs_reset or not (card.problem or card.erring_since):
+        reason = "the driver answers that it needs a reset (NVML error 16)"
+        yield Condition(faults.RESET_REQUIRED, Remedy.RESET, card.needs_reset, reason)
+    if card.errors_persist or not (card.problem or card.erring_since):
+        reason = "queries that used to work keep failing (NVML error 999)"
+        yield Condition(faults.QUERY_ERRORS, Remedy.RESET, card.errors_persist, reason)
+    if not card.problem:
+        yield Condition(faults.MISSING, Remedy.INSPECT, False, "")
+        yield from _of_vitals(card.gpu.vitals)
+
+
+def _of_vitals(vitals: Vitals) -> Iterator[Condition]:
+    if (action := vitals.recovery_action) is not None:
+        remedy, what = _RECOVERY_ACTIONS.get(action, (Remedy.RESET, f"recovery action {action}"))
+        yield Condition(RECOVERY, remedy, bool(action), f"the driver asks for {what}")
+    if vitals.remap_failed is not None:
+        yield Condition("remap", Remedy.REPLACE, vitals.remap_failed, "row remapping failed")
+    if (pages := vitals.retired_pages) is not None:
+        reason = f"page retirement is used up ({pages} pages)"
+        yield Condition("pages", Remedy.REPLACE, pages >= _MOST_RETIRED_PAGES, reason)
+
+
+def of_fabric(vitals: Vitals, unregistered_for: float) -> Iterator[Condition]:
+    if vitals.fabric_pending:
+        if unregistered_for >= FABRIC_WAIT:
+            # Some virtual machines stay so and work, so this stops no job.
+            reason = "it is not registered with its NVLink fabric, so CUDA cannot start"
+            yield Condition(faults.FABRIC, Remedy.FABRIC, True, reason, spares_jobs=True)
+    elif vitals.fabric_pending is not None or vitals.fabric_error is not None:
+        reason = f"NVLink fabric registration failed with NVML error {vitals.fabric_error}"
+        yield Condition(faults.FABRIC, Remedy.FABRIC, bool(vitals.fabric_error), reason)
+
+
+def of_use(card: Card, memory: Memory, config: Config) -> Iterator[Condition]:
+    """The conditions in which a sound GPU would still fail the next job."""
+    offered = [device for device in card.gpu.devices if not is_ignored(device, config)]
+    if card.gpu.vitals.compute_mode is not None or card.gpu.mig_enabled:
+        reasons = [_mode_problem(device, memory, config) for device in offered if not device.mig]
+        reason = reasons[0] if reasons else ""
+        yield Condition(faults.COMPUTE_MODE, Remedy.INSPECT, bool(reason), reason, spares_jobs=True)
+    for device in offered:
+        if reason := memory.foreign.get(device.uuid, ""):
+            instance = device.mig.gpu_instance_id if device.mig else None
+            yield Condition(faults.FOREIGN_PROCESS, Remedy.INSPECT, True, reason, True, instance)
+
+
+def _mode_problem(device: Device, memory: Memory, config: Config) -> str:
+    mode, scheme = device.gpu.vitals.compute_mode, scheme_for(device, config)
+    if mode == _DEFAULT_MODE or scheme.mps or device.uuid in memory.mps:  # MPS sets its own mode
+        return ""
+    if mode == PROHIBITED:
+        return "its compute mode is PROHIBITED, so no CUDA process can start"
+    if scheme.count(device) > 1:
+        return f"its compute mode lets one process in, but it is shared as {scheme}"
+    return ""

@@ -1,0 +1,56 @@
+"""Which MIG layout to make again on a GPU that has lost its instances."""
+
+from enum import Enum, auto
+
+from nomad_gpu.config import Config
+from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.mig.steps import AddCompute, AddInstance, SetMode, steps_towards
+from nomad_gpu.core.records import State
+from nomad_gpu.model import Gpu, Layout
+
+
+class Verdict(Enum):
+    RESTORE = auto()
+    CONFIRM = auto()  # it is there in this epoch too
+    FORGET = auto()
+
+
+def judge(card: Card, state: State, config: Config) -> Verdict | None:
+    gpu, applied = card.gpu, state.layouts.get(card.gpu.uuid)
+    unsure = card.problem or card.needs_reset or gpu.mode_guessed or not gpu.partitions_known
+    taken = gpu.uuid in state.changes or state.is_drained(gpu.uuid)
+    if applied is None or unsure or taken or gpu.uuid in config.ignored_gpu_ids:
+        return None
+    if not steps_towards(gpu, applied.layout):
+        return None if applied.epoch == card.epoch else Verdict.CONFIRM
+    turned_off = gpu.is_ampere and not gpu.mig_enabled  # no reboot does that: someone chose it
+    wiped = applied.epoch != card.epoch or card.emptied  # by a reboot or reload, or by a reset
+    if wiped and config.mig_restore and _only_adds(gpu, applied.layout) and not turned_off:
+        return Verdict.RESTORE
+    return Verdict.FORGET
+
+
+def _only_adds(gpu: Gpu, layout: Layout) -> bool:
+    steps = steps_towards(gpu, layout)
+    return all(isinstance(step, SetMode | AddInstance | AddCompute) for step in steps)
+
+
+def layout_after_reset(stored: Gpu, fresh: Gpu | None, noted: Layout, state: State) -> Layout:
+    """The instances that `reset` makes again, whoever made them. None if there are none to make.
+
+    `fresh` is None for a GPU that cannot be read, and `noted` is from a run that did not finish.
+    """
+    applied = state.layouts[stored.uuid].layout if stored.uuid in state.layouts else None
+    if stored.uuid in state.changes or (fresh or stored).mig_pending:
+        return None  # the reset is for a change, which has a layout of its own
+    if fresh is None:
+        return noted or applied or stored.layout or None
+    if not fresh.mig_enabled:
+        return None
+    if noted and _only_adds(fresh, noted):
+        return noted
+    return fresh.partitions or applied
+
+
+def awaits_restore(card: Card, state: State, config: Config) -> bool:
+    return judge(card, state, config) is Verdict.RESTORE

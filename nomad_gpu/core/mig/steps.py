@@ -1,0 +1,78 @@
+"""The driver calls that lead from a GPU's present layout to another."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from nomad_gpu.core.mig.layout import device_profile, kept_devices
+from nomad_gpu.model import Gpu, Layout, Partition
+
+
+@dataclass(frozen=True)
+class SetMode:
+    enabled: bool
+
+    def __str__(self) -> str:
+        return f"turning MIG {'on' if self.enabled else 'off'}"
+
+
+@dataclass(frozen=True)
+class AddInstance:
+    partition: Partition
+
+    def __str__(self) -> str:
+        return f"creating {self.partition.profile} at slice {self.partition.start}"
+
+
+@dataclass(frozen=True)
+class RemoveInstance:
+    partition: Partition
+
+    def __str__(self) -> str:
+        return f"removing {self.partition.profile} at slice {self.partition.start}"
+
+
+@dataclass(frozen=True)
+class AddCompute:
+    partition: Partition
+    slices: int
+
+    def __str__(self) -> str:
+        name = device_profile(self.partition.profile, self.slices)
+        return f"creating the compute instance of {name} at slice {self.partition.start}"
+
+
+@dataclass(frozen=True)
+class RemoveCompute:
+    partition: Partition
+    compute_id: int | None
+
+    def __str__(self) -> str:
+        part = self.partition
+        return f"removing a compute instance of {part.profile} at slice {part.start}"
+
+
+Step = SetMode | AddInstance | RemoveInstance | AddCompute | RemoveCompute
+
+
+def steps_towards(gpu: Gpu, layout: Layout, prefer: Collection[str] = ()) -> list[Step]:
+    kept = kept_devices(gpu, layout, prefer)
+    wanted = {(part.start, part.profile_id) for part in layout or ()}
+    staying: dict[int, Counter[int | None]] = {}
+    steps: list[Step] = []
+    for part in gpu.partitions:
+        inside = [mig for mig in gpu.mig_devices if mig.gpu_instance_id == part.id]
+        steps += [RemoveCompute(part, m.compute_instance_id) for m in inside if m.uuid not in kept]
+        if (part.start, part.profile_id) in wanted:
+            staying[part.start] = Counter(m.compute_slices for m in inside if m.uuid in kept)
+        else:
+            steps.append(RemoveInstance(part))
+    if gpu.mig_pending or gpu.mig_enabled != (layout is not None):
+        steps.append(SetMode(layout is not None))
+    for part in layout or ():
+        if part.start not in staying:
+            steps.append(AddInstance(part))
+        present = staying.get(part.start, Counter())
+        for slices, count in Counter(part.compute).items():
+            steps += [AddCompute(part, slices)] * (count - present[slices])
+    return steps

@@ -1,0 +1,74 @@
+"""Which allocations have lost their device.
+
+Only positive evidence counts: a settled card, read without error, that lacks the device. Not
+knowing is never a reason to stop a job.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from nomad_gpu.config import Config
+from nomad_gpu.core.allocations import Allocation, Grant
+from nomad_gpu.core.offers.availability import is_settled
+from nomad_gpu.core.records import Handover, Memory, State
+from nomad_gpu.model import UNNAMED, Device
+
+
+def stranded(
+    allocations: Sequence[Allocation], memory: Memory, state: State, config: Config, complete: bool
+) -> dict[str, str]:
+    """The evidence, by allocation id. `complete` says that the driver listed no unreadable GPU."""
+    settled = {c.gpu.uuid: c.gpu for c in memory.cards if is_settled(c, state, config)}
+    present = {device.uuid: device for card in memory.cards for device in card.gpu.devices}
+    all_settled = complete and bool(settled) and len(settled) == len(memory.cards)
+
+    def evidence(allocation: Allocation, grant: Grant) -> str | None:
+        if device := present.get(grant.uuid):
+            if device.gpu.uuid in settled:
+                return _altered(grant, device, _handover(allocation, grant, memory.handovers))
+        elif gpu := settled.get(grant.uuid):
+            return f"GPU {gpu.index} ({gpu.uuid}) is now in MIG mode"
+        elif gpu := settled.get(memory.parents.get(grant.uuid, "")):
+            return f"{grant.uuid} is no longer on GPU {gpu.index}"
+        elif all_settled and grant.uuid.startswith("MIG-") and grant.uuid not in memory.parents:
+            return f"{grant.uuid} is on none of this node's GPUs"
+        return None
+
+    return {
+        allocation.id: reason
+        for allocation in allocations
+        if allocation.stoppable
+        for grant in allocation.grants
+        if (reason := evidence(allocation, grant))
+    }
+
+
+def _handover(
+    allocation: Allocation, grant: Grant, handovers: Mapping[str, Handover]
+) -> Handover | None:
+    """The id's latest handover, if it was to this allocation and not to an earlier one."""
+    handover, earliest = handovers.get(grant.id), allocation.reserved_after.get(grant.id)
+    return handover if handover and earliest is not None and handover.at >= earliest else None
+
+
+def _altered(grant: Grant, device: Device, handover: Handover | None) -> str | None:
+    # Only the profile is compared, since a driver upgrade can rename the card.
+    profiles = [(_profile_in(grant.group), _profile_in(device.name))]
+    if handover and device.gpu.partitions_known:
+        profiles.append((handover.profile, device.profile))
+    for was, now in profiles:
+        if was and now and not _same_profile(was, now):
+            return f"{device.uuid} was {was} and is now {now}"
+    if handover and handover.selector not in (None, device.selector):
+        return f"{device.uuid} was index {handover.selector} and is now {device.selector}"
+    return None
+
+
+def _profile_in(group_name: str) -> str | None:
+    match = re.search(r" MIG (\S+)", group_name)
+    return match[1] if match and match[1] != UNNAMED else None
+
+
+def _same_profile(was: str, now: str) -> bool:
+    """Some drivers leave suffixes such as +me out, so only gaining one is no change."""
+    return was == now or re.split("[+-]", now)[0] == was

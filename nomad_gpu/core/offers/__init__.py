@@ -1,0 +1,1 @@
+"""What Nomad is told: which ids there are, their groups, and whether each takes work."""

@@ -1,0 +1,193 @@
+"""Decides what Nomad is offered: ids, groups and attributes.
+
+A MIG parent is never offered, a device is in exactly one group, and the order is stable.
+Names and ids of exclusive devices are those of HashiCorp's plugin, so allocations survive a swap.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from nomad_gpu.config import Config
+from nomad_gpu.core.allocations import Grant
+from nomad_gpu.core.offers.availability import Hold, hold_on
+from nomad_gpu.core.records import Memory, State
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, Scheme, is_ignored, scheme_for, usable_mib
+from nomad_gpu.model import Device
+from nomad_gpu.text import size
+
+VENDOR = "nvidia"
+MOST_IDS = 4096  # on a node: each one is in every fingerprint and every stats message
+SMALLEST_MPS_BUDGET_MIB = 512  # a CUDA context alone takes a few hundred
+
+Scalar = bool | int | float | str
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One id in the fingerprint."""
+
+    id: str
+    device: Device
+    hold: Hold | None = None
+    scheme: Scheme = Scheme()
+    number: int = 1  # which replica or unit
+
+    @property
+    def unavailable(self) -> str | None:
+        return self.hold.reason if self.hold else None
+
+
+@dataclass(frozen=True)
+class Attribute:
+    value: Scalar
+    unit: str = ""
+
+
+@dataclass(frozen=True)
+class Group:
+    type: str
+    name: str
+    offers: tuple[Offer, ...]
+    attributes: Mapping[str, Attribute]
+
+
+@dataclass(frozen=True)
+class Inventory:
+    groups: tuple[Group, ...] = ()
+    # Any change in a fingerprint makes Nomad evaluate the node's jobs. That brings stopped system
+    # jobs back, where the API would need a token that can also submit jobs.
+    evaluation_asked: float = 0.0
+
+    @cached_property
+    def offers(self) -> dict[str, Offer]:
+        return {offer.id: offer for group in self.groups for offer in group.offers}
+
+    @cached_property
+    def health(self) -> dict[Grant, bool]:
+        return {
+            Grant(group.type, group.name, offer.id): not offer.hold
+            for group in self.groups
+            for offer in group.offers
+        }
+
+    @cached_property
+    def schedulable(self) -> frozenset[Grant]:
+        return frozenset(grant for grant, healthy in self.health.items() if healthy)
+
+
+def _switch(state: bool | None) -> str | None:
+    return None if state is None else "Enabled" if state else "Disabled"
+
+
+_ATTRIBUTES: dict[str, tuple[str, Callable[[Device], Scalar | None]]] = {
+    "power": ("W", lambda device: device.gpu.power_limit_w),
+    "bar1": ("MiB", lambda device: device.gpu.bar1_mib),
+    "cores_clock": ("MHz", lambda device: device.gpu.cores_clock_mhz),
+    "memory_clock": ("MHz", lambda device: device.gpu.memory_clock_mhz),
+    "pci_bandwidth": ("MB/s", lambda device: device.gpu.pci_bandwidth_mb_s),
+    "driver_version": ("", lambda device: device.gpu.driver_version),
+    "display_state": ("", lambda device: _switch(device.gpu.display)),
+    "persistence_mode": ("", lambda device: _switch(device.gpu.persistence)),
+    "model": ("", lambda device: device.gpu.name),
+    "compute_capability": ("", lambda device: device.gpu.compute_capability),
+    "mig": ("", lambda device: device.mig is not None),
+    "mig_profile": ("", lambda device: device.profile),
+}
+
+
+def build_inventory(memory: Memory, config: Config, state: State) -> Inventory:
+    members: dict[tuple[str, str], list[Offer]] = defaultdict(list)
+    misfits = misfit_devices(memory.devices, config)
+    for card in memory.cards:
+        for device in card.gpu.devices:
+            if is_ignored(device, config):
+                continue
+            scheme = scheme_for(device, config)
+            hold, count = hold_on(card, device, memory, state, config), scheme.count(device)
+            if device.uuid in misfits:  # one id remains, to carry the reason
+                hold, count = Hold(misfits[device.uuid]), 1
+            for number in range(1, count + 1):
+                offer = Offer(scheme.id(device, number), device, hold, scheme, number)
+                members[scheme.type, scheme.group(device, number)].append(offer)
+    gone = {card.gpu.uuid for card in memory.cards if card.unlisted}
+    return Inventory(
+        tuple(
+            Group(kind, name, tuple(offers), _attributes(offers, config, gone))
+            for (kind, name), offers in sorted(members.items())
+        )
+    )
+
+
+def misfit_devices(devices: Sequence[Device], config: Config) -> dict[str, str]:
+    """Why a share block cannot be met, by device UUID."""
+    schemes = {each: scheme_for(each, config) for each in devices if not is_ignored(each, config)}
+    shared = {device: scheme for device, scheme in schemes.items() if scheme.type != EXCLUSIVE}
+    room, misfits = MOST_IDS - len(schemes) + len(shared), {}
+    for device, scheme in shared.items():
+        count, worth = scheme.count(device), scheme.worth_mib(device) or 0
+        if device.memory_mib is None and scheme.unit_mib:
+            misfits[device.uuid] = "the driver does not report its memory; share it by replicas"
+        elif count == 0:
+            misfits[device.uuid] = (
+                f"memory_unit is more than its {usable_mib(device)} MiB; lower it"
+            )
+        elif scheme.mps and scheme.replicas and 0 < worth < SMALLEST_MPS_BUDGET_MIB:
+            misfits[device.uuid] = (
+                f"under MPS, {worth} MiB each is too little to start CUDA; use fewer replicas"
+            )
+        elif count > room:
+            fix = _larger_unit(schemes) if scheme.unit_mib else "use fewer replicas"
+            misfits[device.uuid] = f"a node can offer at most {MOST_IDS} ids; {fix}"
+        else:
+            room -= count
+    return misfits
+
+
+def _larger_unit(schemes: Mapping[Device, Scheme]) -> str:
+    for unit in (1 << power for power in range(5, 20)):
+        counts = (
+            (Scheme(unit_mib=max(unit, s.unit_mib)) if s.unit_mib else s).count(device)
+            for device, s in schemes.items()
+        )
+        if sum(counts) <= MOST_IDS:
+            return f'use memory_unit = "{size(unit)}"'
+    return "use fewer replicas"
+
+
+def _attributes(
+    offers: Sequence[Offer], config: Config, gone: Collection[str]
+) -> dict[str, Attribute]:
+    """A GPU that is gone has no say in them: its old driver version would hide the present one."""
+    scheme, first = offers[0].scheme, offers[0].device
+    present = [offer for offer in offers if offer.device.gpu.uuid not in gone] or offers
+    devices = {offer.device.uuid: offer.device for offer in present}.values()
+    readers = _ATTRIBUTES | {"memory": ("MiB", scheme.worth_mib)}
+    attributes = {
+        name: Attribute(value, unit)
+        for name, (unit, read) in readers.items()
+        if (value := _true_of_all(map(read, devices))) is not None
+    }
+    # Nomad wakes blocked jobs when an attribute changes, but not when health does.
+    more: dict[str, Scalar] = {"healthy_devices": sum(not offer.hold for offer in offers)}
+    if config.device_delivery != "runtime":
+        more["device_nodes"] = True
+    if config.set_cuda_visible_devices:
+        more["cuda_visible_devices"] = True
+    if scheme.replicas:
+        more |= {"mps": scheme.mps, "replica": offers[0].number, "replicas": scheme.replicas}
+    elif scheme.unit_mib:
+        # Nomad reads "3" in a constraint as a number and "3:0" as a string.
+        index = first.selector if first.mig else first.gpu.index
+        more |= {"mps": scheme.mps, "uuid": first.uuid, "index": index}
+    return attributes | {name: Attribute(value) for name, value in more.items()}
+
+
+def _true_of_all(values: Iterable[Scalar | None]) -> Scalar | None:
+    """What a constraint may rely on whichever member it gets."""
+    distinct = set(values)
+    if len(distinct) == 1:
+        return distinct.pop()
+    numbers = [value for value in distinct if isinstance(value, int | float)]
+    return min(numbers) if len(numbers) == len(distinct) else None

@@ -1,0 +1,124 @@
+"""Judges constraints as Nomad's scheduler does, odd corners included."""
+
+import operator
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+
+from nomad_gpu.core.offers.inventory import VENDOR, Attribute
+from nomad_gpu.core.scheduling.cluster import Pool
+from nomad_gpu.core.scheduling.job import Constraint
+
+IDS = "${device.ids}"
+ATTRIBUTE = "${device.attr."
+
+_BYTES = {f"{prefix}iB": 1024**power for power, prefix in enumerate("KMGTPE", 1)}
+_BYTES |= {f"{prefix}B": 1000**power for power, prefix in enumerate("KMGTPE", 1)} | {"kB": 1000}
+UNITS: dict[str, tuple[str, int | Fraction]] = {
+    **{name: ("bytes", factor) for name, factor in _BYTES.items()},
+    **{f"{name}/s": ("rate", factor) for name, factor in _BYTES.items()},
+    **{f"{prefix}Hz": ("clock", 1000**power) for power, prefix in enumerate("MG", 2)},
+    **{f"{p}W": ("power", Fraction(1000) ** n) for n, p in enumerate(["m", "", *"kMG"], -1)},
+}
+NUMBER = r"[+-]?(?:[0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})(?:[eE][+-]?[0-9]{1,2})?"
+_FLAGS = dict.fromkeys(("t", "T", "true", "True", "TRUE"), True)
+_FLAGS |= dict.fromkeys(("f", "F", "false", "False", "FALSE"), False)
+EQUALS = ("=", "==", "is")
+COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+    **dict.fromkeys(EQUALS, operator.eq),
+    **dict.fromkeys(("!=", "not"), operator.ne),
+    **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
+}
+_VERSION = r"v?([0-9]+(?:\.[0-9]+)*)(?:[-+][\w.+-]+)?"
+
+
+@lru_cache(maxsize=256)
+def literal(text: str) -> Attribute:
+    match = re.fullmatch(rf"({NUMBER})(?:\s*([A-Za-z/]+))?", text)
+    if match and match[2] in (None, *UNITS):
+        number = int(match[1]) if match[1].lstrip("+-").isdigit() else float(match[1])
+        return Attribute(number, match[2] or "")
+    return Attribute(_FLAGS.get(text, text))
+
+
+def resolve(target: str, pool: Pool) -> Attribute | None:
+    if not target.startswith("${"):
+        return literal(target)
+    if target.startswith(ATTRIBUTE):
+        return pool.attributes.get(target.removeprefix(ATTRIBUTE).removesuffix("}"))
+    own = {"ids": pool.ids, "model": pool.name, "vendor": VENDOR, "type": pool.type}
+    return next((Attribute(v) for key, v in own.items() if target == f"${{device.{key}}}"), None)
+
+
+def magnitude(attribute: Attribute) -> tuple[str, Any]:
+    """What it can be compared with, and by what."""
+    if isinstance(attribute.value, bool | str):
+        return type(attribute.value).__name__, attribute.value
+    dimension, factor = UNITS.get(attribute.unit, ("number", 1))
+    return dimension, Fraction(attribute.value) * factor
+
+
+def _holds(name: str, left: Attribute | None, right: Attribute | None) -> bool:
+    if name.startswith("distinct_"):
+        return True
+    if name in ("is_set", "is_not_set"):
+        return (left is not None) == (name == "is_set")
+    if left is None or right is None:
+        return name in ("!=", "not") and left is not right
+    if name in COMPARISONS:
+        (kind, first), (other_kind, second) = magnitude(left), magnitude(right)
+        if kind == "bool":  # to Nomad, one that differs is the greater
+            first, second = first != second, False
+        return kind == other_kind and COMPARISONS[name](first, second)
+    text = str(left.value) if type(left.value) is int and "ver" in name else left.value
+    if not isinstance(text, str) or not isinstance(right.value, str):
+        return False
+    return _holds_for_text(name, text, right.value)
+
+
+def _holds_for_text(name: str, left: str, right: str) -> bool:
+    if name in ("version", "semver"):
+        return all(_version_holds(left, each, name) for each in right.split(","))
+    if name == "regexp":
+        with suppress(re.error):
+            return bool(re.search(right, left))
+    have, wanted = ({item.strip() for item in side.split(",")} for side in (left, right))
+    if name in ("set_contains", "set_contains_all"):
+        return wanted <= have
+    return name == "set_contains_any" and bool(wanted & have)
+
+
+def _version_holds(version: str, rule: str, dialect: str) -> bool:
+    have = re.fullmatch(_VERSION, version)
+    wanted = re.fullmatch(rf"\s*(=|!=|>=?|<=?|~>)?\s*{_VERSION}\s*", rule)
+    if not have or not wanted:
+        return False
+    first, second = ([int(part) for part in each.split(".")] for each in (have[1], wanted[2]))
+    fixed = len(second) - 1
+    first, second = (each + [0] * (8 - len(each)) for each in (first, second))
+    if wanted[1] == "~>":
+        return dialect == "version" and first >= second and first[:fixed] == second[:fixed]
+    return COMPARISONS[wanted[1] or "="](first, second)
+
+
+def pool_meets(pool: Pool, rule: Constraint) -> bool:
+    return _holds(rule.operator, resolve(rule.left, pool), resolve(rule.right, pool))
+
+
+def id_meets(device_id: str, pool: Pool, rule: Constraint) -> bool:
+    """Nomad asks this of each id too, always with the id on the right."""
+    if IDS not in (rule.left, rule.right):
+        return True
+    other = resolve(rule.right if rule.left == IDS else rule.left, pool)
+    return _holds(rule.operator, other, Attribute(device_id))
+
+
+def node_meets(facts: Mapping[str, str], rule: Constraint) -> bool:
+    """A node's values are all text, and only the orderings read numbers from it."""
+    sides = [facts.get(s[2:-1]) if s.startswith("${") else s for s in (rule.left, rule.right)]
+    numeric = rule.operator[:1] in "<>" and all(re.fullmatch(NUMBER, s or "") for s in sides)
+    left, right = (None if s is None else literal(s) if numeric else Attribute(s) for s in sides)
+    return _holds(rule.operator, left, right)

@@ -1,0 +1,1 @@
+"""The rules of sharing one device between jobs."""

@@ -1,0 +1,76 @@
+"""Memory use against budget, and when a repeat offender may be stopped again.
+
+Only a process that is known to be an allocation's counts, and only on a device that it holds.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.records import Offence
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, scheme_in
+from nomad_gpu.model import Device, Process
+
+GRACE_SECONDS = 10.0
+_FIRST_RESPITE = 60.0
+_LONGEST_RESPITE = 3600.0
+_FORGOTTEN_AFTER = 86400.0
+
+
+@dataclass(frozen=True)
+class Usage:
+    """One allocation on one device."""
+
+    allocation: Allocation
+    device: Device
+    ids: tuple[str, ...]
+    used_mib: int
+    budget_mib: int | None  # None unless it holds shares
+
+    @property
+    def over(self) -> bool:
+        return self.budget_mib is not None and self.used_mib > self.budget_mib
+
+
+def usages(
+    allocations: Sequence[Allocation],
+    devices: Sequence[Device],
+    processes: Iterable[Process],
+    owners: Mapping[int, str | None],
+) -> list[Usage]:
+    """`owners` has each process's allocation id, by pid."""
+    used: Counter[tuple[str | None, str]] = Counter()
+    for process in processes:
+        used[owners.get(process.pid), process.device] += process.memory_mib or 0
+    by_uuid = {device.uuid: device for device in devices}
+    found = []
+    for allocation in (each for each in allocations if each.alive):
+        held = defaultdict(list)
+        for grant in allocation.grants:
+            held[grant.uuid].append(grant.id)
+        for uuid, ids in held.items():
+            if device := by_uuid.get(uuid):
+                scheme = scheme_in(ids[0])
+                worth = None if scheme.type == EXCLUSIVE else scheme.worth_mib(device)
+                budget = worth * len(ids) if worth else None
+                found.append(
+                    Usage(allocation, device, tuple(ids), used[allocation.id, uuid], budget)
+                )
+    return found
+
+
+def offender(allocation: Allocation) -> str:
+    """What an allocation has in common with its replacements."""
+    return f"{allocation.namespace}/{allocation.name}"
+
+
+def spared_until(offence: Offence | None) -> float:
+    if offence is None:
+        return 0.0
+    return offence.at + min(_FIRST_RESPITE * (1 << min(offence.count - 1, 10)), _LONGEST_RESPITE)
+
+
+def with_offence(offences: Mapping[str, Offence], key: str, now: float) -> dict[str, Offence]:
+    recent = {name: each for name, each in offences.items() if now < each.at + _FORGOTTEN_AFTER}
+    return recent | {key: Offence(recent[key].count + 1 if key in recent else 1, now)}

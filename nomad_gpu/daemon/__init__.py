@@ -1,0 +1,1 @@
+"""What runs for ever in the plugin: the monitor, the allocation watch and the controllers."""

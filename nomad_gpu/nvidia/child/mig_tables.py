@@ -1,0 +1,71 @@
+"""A GPU's MIG profiles and GPU instances, as the driver lists them. Runs in the child."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import pynvml
+
+from nomad_gpu.model import MIB, Partition, Profile
+from nomad_gpu.nvidia.child.calls import ABSENT, Handle, listed
+from nomad_gpu.text import printable
+
+_MOST_KINDS = 64
+_SUFFIXES = {7: "+me", 8: "+me", 13: "-me", 14: "-me", 15: "+me.all", 16: "+me.all"}
+_SUFFIXES |= dict.fromkeys((10, 11, 12, 17), "+gfx")
+
+
+def read_profiles(handle: Handle) -> list[Profile]:
+    """Works with MIG off too."""
+    profiles = []
+    for name, info in _profile_infos(handle):
+        query = pynvml.nvmlDeviceGetGpuInstancePossiblePlacements
+        if places := listed(query, pynvml.c_nvmlGpuInstancePlacement_t, handle, info.id):
+            starts = tuple(sorted(place.start for place in places))
+            size, most = places[0].size, info.instanceCount
+            profiles.append(
+                Profile(name, info.id, info.sliceCount, most, starts, size, info.memorySizeMB)
+            )
+    return sorted(profiles, key=lambda profile: (profile.slices, profile.size, profile.name))
+
+
+def read_instances(handle: Handle) -> list[Partition]:
+    """Includes those with no compute instance, which take up room but fill no slot."""
+    found = []
+    for name, profile in _profile_infos(handle):
+        query = pynvml.nvmlDeviceGetGpuInstances
+        for instance in listed(query, pynvml.c_nvmlGpuInstance_t, handle, profile.id):
+            info = pynvml.nvmlGpuInstanceGetInfo(instance)
+            place = info.placement
+            found.append(Partition(place.start, place.size, profile.id, (), name, info.id))
+    return found
+
+
+def _profile_infos(handle: Handle) -> Iterator[tuple[str, Any]]:
+    for kind in range(_MOST_KINDS):
+        try:
+            info = _info(handle, kind, version=2) or _info(handle, kind, version=1)
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_INVALID_ARGUMENT:
+                return
+            raise
+        if info:
+            name = printable(getattr(info, "name", "")).removeprefix("MIG ")
+            yield name or _derived_name(handle, kind, info), info
+
+
+def _info(handle: Handle, kind: int, version: int) -> Any:
+    try:
+        return pynvml.nvmlDeviceGetGpuInstanceProfileInfo(handle, kind, version)
+    except pynvml.NVMLError as error:
+        if error.value in ABSENT:
+            return None
+        raise
+
+
+def _derived_name(handle: Handle, kind: int, info: Any) -> str:
+    """The driver names profiles only with MIG on. It rounds memory in just this way."""
+    total_mib = pynvml.nvmlDeviceGetMemoryInfo(handle).total / MIB
+    eighths = math.ceil(info.memorySizeMB / total_mib * 8)
+    gigabytes = math.floor(eighths * math.ceil(total_mib / 1024) / 8 + 0.5)
+    return f"{info.sliceCount}g.{gigabytes}gb{_SUFFIXES.get(kind, '')}"

@@ -1,0 +1,64 @@
+"""The processes that run on a GPU or MIG instance. Runs in the child."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import pynvml
+
+from nomad_gpu.model import MIB, Process
+from nomad_gpu.nvidia.child.calls import Handle, optional
+
+_KINDS = ("Graphics", "Compute", "MPSCompute")
+
+
+def list_problem(handle: Handle, driver_version: str | None) -> str:
+    """Why a device's processes cannot be listed, with the fix. Nothing if they can."""
+    if _garbles_lists(driver_version):
+        return f"driver {driver_version} garbles process lists; upgrade to 535.98 or newer"
+    try:
+        _entries("Compute", handle)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
+            return "listing processes needs driver R450 or newer; upgrade it"
+        if error.value != pynvml.NVML_ERROR_INSUFFICIENT_SIZE:  # the list grew while it was read
+            return (
+                f"the driver does not list its processes ({error}); see if nvidia-smi does, as root"
+            )
+    return ""
+
+
+def _garbles_lists(driver_version: str | None) -> bool:
+    """These write larger entries than the binding reads, which would blame the wrong process."""
+    match = re.match(r"535\.(\d+)", driver_version or "")
+    return match is not None and 43 <= int(match[1]) <= 86
+
+
+def _entries(kind: str, handle: Handle) -> Any:
+    """Drivers before R510 have only version 2 of these calls."""
+    try:
+        return getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v3")(handle)
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
+            raise
+    return getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v2")(handle)
+
+
+def read_processes(handles: Mapping[str, Handle], driver_version: str | None) -> list[Process]:
+    """What runs on these devices, by UUID. The driver's three lists can overlap."""
+    if _garbles_lists(driver_version):
+        return []
+    found = {
+        (uuid, entry.pid): Process(
+            entry.pid, entry.usedGpuMemory and entry.usedGpuMemory // MIB, uuid
+        )
+        for uuid, handle in handles.items()
+        for kind in _KINDS
+        for entry in optional(_entries, kind, handle) or ()
+    }
+    return list(found.values())
+
+
+def is_over_half_full(handle: Handle) -> bool:
+    memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return bool(memory and memory.used * 2 > memory.total)

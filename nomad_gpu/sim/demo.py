@@ -1,0 +1,92 @@
+"""The demo's story: four A100s, the fourth in MIG mode, a job on an instance, and a live switch."""
+
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from nomad_gpu.errors import NomadGpuError
+from nomad_gpu.sim.node import SimulatedNode
+from nomad_gpu.sim.nomad.agent import clean_environment, wait_until
+from nomad_gpu.sim.nomad.cluster import Cluster
+
+_JOB = """\
+job "demo" {
+  group "demo" {
+    task "demo" {
+      driver = "raw_exec"
+      config {
+        command = "/bin/sh"
+        args    = ["-c", "env | grep -E '^(NVIDIA_VIS|NOMAD_GPU_(UUIDS|DOCKER))'; exec sleep 86400"]
+      }
+      resources {
+        device "nvidia/gpu" {
+          constraint {
+            attribute = "${device.attr.mig_profile}"
+            value     = "3g.20gb"
+          }
+        }
+      }
+    }
+  }
+}
+"""
+
+
+class Demo:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._gpus = SimulatedNode.create(cluster.folder / "gpus", ["a100"] * 4)
+        self._gpus.partition(3, {0: "3g.20gb", 4: "3g.20gb"})
+        self._client = cluster.add_client(self._gpus.env)
+        self.tools = cluster.folder / "bin"
+        self.tools.mkdir()
+        (self.tools / "nomad").symlink_to(cluster.nomad)
+        command = self.tools / "nomad-gpu"
+        command.write_text(
+            f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -I -m nomad_gpu.cli "$@"\n'
+        )
+        command.chmod(0o755)
+
+    def exports(self) -> dict[str, str]:
+        config = str(self._client.config_dir)
+        return {"NOMAD_ADDR": self._client.address, "NOMAD_GPU_CONFIG": config, **self._gpus.env}
+
+    def tell(self) -> Iterator[tuple[str, str]]:
+        """Each step's heading and output, as it happens."""
+        yield "Starting Nomad on four simulated A100s; the fourth is in MIG mode.", ""
+        self._cluster.start()
+        self._cluster.start_client(self._client)
+        yield "$ nomad-gpu devices", self._nomad_gpu("devices")
+        yield "$ nomad node status", wait_until("the devices' stats", self._node_status)
+        yield "Running a job that asks for one 3g.20gb instance.", ""
+        self._cluster.cli("job", "run", "-detach", "-", stdin=_JOB)
+        yield "The task received:", wait_until("the job to start", self._task_output)
+        yield "Now a live switch: GPU 0 becomes seven small instances, and the job runs on.", ""
+        switch = ("mig", "apply", "--gpu", "0", "--layout", "1g.5gb:max")
+        yield f"$ nomad-gpu {' '.join(switch)}", self._nomad_gpu(*switch)
+        yield "$ nomad node status", wait_until("the switch", lambda: self._node_status("1g.5gb"))
+
+    def _nomad_gpu(self, *arguments: str) -> str:
+        env = clean_environment() | self.exports()
+        command = [str(self.tools / "nomad-gpu"), *arguments]
+        result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+        if result.returncode:
+            raise NomadGpuError(f"nomad-gpu {arguments[0]} failed: {result.stderr}")
+        return result.stdout
+
+    def _node_status(self, showing: str = "nvidia/") -> str | None:
+        status = self._cluster.cli("node", "status", self._client.node_id)
+        lines = [line for line in status.splitlines() if line.startswith("nvidia/")]
+        if showing not in status or not all(line.endswith("MiB") for line in lines):
+            return None
+        return "\n".join(["Device Resource Utilization", *lines])
+
+    def _task_output(self) -> str | None:
+        allocations = self._cluster.api.get("/v1/job/demo/allocations", list[dict[str, Any]])
+        for allocation in allocations:
+            if (allocation["ClientStatus"], allocation["DesiredStatus"]) == ("running", "run"):
+                logs = self._client.folder / "data/alloc" / allocation["ID"] / "alloc/logs"
+                return "".join(file.read_text() for file in logs.glob("demo.stdout.*"))
+        return None

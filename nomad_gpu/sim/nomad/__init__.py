@@ -1,0 +1,1 @@
+"""A throwaway Nomad cluster on loopback, for the demo and the tests."""

@@ -1,0 +1,197 @@
+"""The plumbing of the simulated libnvidia-ml: symbols, handles and out-parameters.
+
+pynvml calls these objects just as it calls the C library, with ctypes arguments.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, BinaryIO
+
+from nomad_gpu.sim.catalog import Profile
+from nomad_gpu.sim.hardware import Card, Instance
+from nomad_gpu.sim.node import SimulatedNode
+from nomad_gpu.sim.nvml.codes import Code, Refusal, require
+
+Pointer = Any
+Call = Callable[..., None]
+
+# NVIDIA's library still answers these for a GPU whose every kernel call fails.
+_FROM_MEMORY = {
+    f"nvmlDeviceGet{query}"
+    for query in (
+        "HandleByIndex_v2",
+        "UUID",
+        "MinorNumber",
+        "MigMode",
+        "MaxMigDeviceCount",
+        "PersistenceMode",
+        "CudaComputeCapability",
+    )
+}
+# And it calls these unsupported there, which hides the error.
+_SEEMINGLY_UNSUPPORTED = {
+    "nvmlDeviceGetPowerUsage",
+    "nvmlDeviceGetTotalEccErrors",
+    "nvmlDeviceGetUtilizationRates",
+    "nvmlDeviceGetComputeRunningProcesses_v3",
+    "nvmlDeviceRegisterEvents",
+}
+# The driver branches that first had these.
+_SINCE = {
+    "nvmlDeviceCreateGpuInstanceWithPlacement": 470,
+    "nvmlDeviceGetGpuInstancePossiblePlacements_v2": 470,
+    "nvmlDeviceGetComputeRunningProcesses_v3": 510,
+    "nvmlDeviceGetGraphicsRunningProcesses_v3": 510,
+    "nvmlDeviceGetMPSComputeRunningProcesses_v3": 510,
+    "nvmlDeviceGetGpuFabricInfo": 525,
+    "nvmlDeviceGetGpuFabricInfoV": 550,
+    "nvmlDeviceGetTemperatureV": 565,
+}
+
+
+class Kind(Enum):
+    GPU = auto()
+    MIG = auto()
+    GPU_INSTANCE = auto()
+    COMPUTE_INSTANCE = auto()
+    EVENT_SET = auto()
+
+
+@dataclass(frozen=True)
+class Handle:
+    kind: Kind
+    gpu: str  # its UUID
+    gpu_instance: int = 0
+    compute_instance: int = 0
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a call's first argument refers to."""
+
+    library: Library
+    handle: Handle
+    card: Card
+
+    @property
+    def is_mig(self) -> bool:
+        return self.handle.kind is Kind.MIG
+
+    @property
+    def instance(self) -> Instance:
+        """A MIG handle keeps answering after its instance is destroyed from outside."""
+        card = self.library.views[self.handle.gpu] if self.is_mig else self.card
+        return card.instance(self.handle.gpu_instance)
+
+    @property
+    def profile(self) -> Profile:
+        return self.card.model.profile(self.instance.profile)
+
+
+_SYMBOLS: dict[str, tuple[Call, tuple[Kind, ...]]] = {}
+
+
+def symbol(name: str, *kinds: Kind) -> Callable[[Call], Call]:
+    """Define a C function. It gets a Target if it takes one of these handles, else the Library."""
+
+    def define(call: Call) -> Call:
+        _SYMBOLS[name] = call, kinds
+        return call
+
+    return define
+
+
+def pointee(pointer: Pointer) -> Any:
+    return pointer._obj  # what ctypes.byref() was given
+
+
+def put(pointer: Pointer, value: int) -> None:
+    pointee(pointer).value = value
+
+
+def fill(pointer: Pointer, **fields: object) -> None:
+    for name, value in fields.items():
+        setattr(pointee(pointer), name, value)
+
+
+def put_text(buffer: Any, text: str) -> None:
+    require(len(text.encode()) < len(buffer), Code.INSUFFICIENT_SIZE)
+    buffer.value = text.encode()
+
+
+class Library:
+    def __init__(self, node: SimulatedNode) -> None:
+        self.node = node
+        self.holds: dict[str, BinaryIO] = {}  # by UUID, and "driver"
+        # The GPUs that this process opened, by UUID and in its own order. Each is as it was then:
+        # a real session can miss MIG changes from outside.
+        self.views: dict[str, Card] = {}
+        self.wanted_events: dict[str, int] = {}  # by UUID; a process has one event set
+        self.last_event = 0
+        self._handles: list[Handle] = []
+        self._tally = node.tally.open("ab", 0) if node.tally.exists() else None
+
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        machine = self.node.read()
+        too_new = machine.branch < _SINCE.get(name, 0)
+        if name not in _SYMBOLS or name in machine.missing_symbols or too_new:
+            raise AttributeError(name)
+
+        def function(*arguments: Any) -> int:
+            try:
+                self._call(
+                    name, [getattr(a, "value", a) if _is_number(a) else a for a in arguments]
+                )
+            except Refusal as refusal:
+                return int(refusal.code)
+            return 0
+
+        return function
+
+    def _call(self, name: str, arguments: list[Any]) -> None:
+        call, kinds = _SYMBOLS[name]
+        if self._tally:
+            self._tally.write(b".")
+        require(self.holds or name == "nvmlInitWithFlags", Code.UNINITIALIZED)
+        if not kinds:
+            call(self, *arguments)
+            return
+        number = ctypes.c_void_p.from_buffer(arguments[0]).value or 0
+        require(0 < number <= len(self._handles), Code.INVALID_ARGUMENT)
+        handle = self._handles[number - 1]
+        card = self.reach(handle.gpu, name)
+        require(handle.kind in kinds, Code.INVALID_ARGUMENT)
+        call(Target(self, handle, card), *arguments[1:])
+
+    def reach(self, uuid: str, name: str) -> Card:
+        """The GPU, if it answers this call."""
+        if latency := self.node.read().latency:
+            time.sleep(latency)
+        while (card := self.node.read().card(uuid)).hung:
+            time.sleep(0.05)
+        require(not card.off_the_bus, Code.GPU_IS_LOST)
+        if code := card.errors.get("*") or card.errors.get(name) or card.model.errors.get(name):
+            raise Refusal(code)
+        if card.kernel_error and name not in _FROM_MEMORY:
+            require(name not in _SEEMINGLY_UNSUPPORTED, Code.NOT_SUPPORTED)
+            raise Refusal(card.kernel_error)
+        return card
+
+    def address_of(self, handle: Handle, like: Any) -> Any:
+        """A handle as a C pointer of the same type as `like`."""
+        if handle not in self._handles:
+            self._handles.append(handle)
+        return ctypes.cast(self._handles.index(handle) + 1, type(like))
+
+    def put_handle(self, pointer: Pointer, handle: Handle) -> None:
+        out = pointee(pointer)
+        ctypes.pointer(out)[0] = self.address_of(handle, out)
+
+
+def _is_number(argument: object) -> bool:
+    return isinstance(argument, ctypes.c_uint | ctypes.c_int | ctypes.c_ulonglong)

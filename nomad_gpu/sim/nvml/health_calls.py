@@ -1,0 +1,63 @@
+"""Simulated NVML: signs of faults."""
+
+from nomad_gpu.sim.nvml.abi import Kind, Pointer, Target, fill, pointee, put, symbol
+from nomad_gpu.sim.nvml.codes import Code, require
+
+_UNSIGNED_INT = 1
+_POWER_BRAKE = 0x80
+_VGPU_GUEST = 2
+
+
+def _remaps_rows(target: Target) -> bool:
+    """Older GPUs retire pages instead."""
+    return target.card.model.has_ecc and target.card.model.capability >= (8, 0)
+
+
+@symbol("nvmlDeviceGetFieldValues", Kind.GPU)
+def _fields(target: Target, count: int, out: Pointer) -> None:
+    card = target.card
+    values = {230: card.recovery_action} if target.library.node.read().branch >= 570 else {}
+    if _remaps_rows(target):
+        values[144] = card.remap_pending
+    if card.model.has_ecc and not _remaps_rows(target):
+        values |= {29: card.retired_pages, 30: 0}
+    for field in pointee(out):
+        field.nvmlReturn = 0 if field.fieldId in values else Code.NOT_SUPPORTED
+        field.valueType, field.value.uiVal = _UNSIGNED_INT, values.get(field.fieldId, 0xBAD)
+
+
+@symbol("nvmlDeviceGetRemappedRows", Kind.GPU)
+def _remapped_rows(target: Target, *outs: Pointer) -> None:
+    require(_remaps_rows(target) and not target.card.instances, Code.NOT_SUPPORTED)
+    put(outs[2], target.card.remap_pending)
+    put(outs[3], target.card.remap_failed)
+
+
+@symbol("nvmlDeviceGetTotalEccErrors", Kind.GPU)
+def _total_errors(target: Target, uncorrected: int, counter: int, out: Pointer) -> None:
+    require(target.card.model.has_ecc, Code.NOT_SUPPORTED)
+    put(out, target.card.uncorrectable_errors * uncorrected)
+
+
+@symbol("nvmlDeviceGetGpuFabricInfo", Kind.GPU)
+@symbol("nvmlDeviceGetGpuFabricInfoV", Kind.GPU)
+def _fabric(target: Target, out: Pointer) -> None:
+    require((9, 0) <= target.card.model.capability < (11, 0), Code.NOT_SUPPORTED)
+    fill(out, state=target.card.fabric_state, status=target.card.fabric_error)
+
+
+@symbol("nvmlDeviceGetCurrentClocksThrottleReasons", Kind.GPU)
+def _slowdowns(target: Target, out: Pointer) -> None:
+    put(out, _POWER_BRAKE if target.card.power_brake else 0)
+
+
+@symbol("nvmlDeviceGetVirtualizationMode", Kind.GPU)
+def _virtualization(target: Target, out: Pointer) -> None:
+    put(out, 0 if target.card.vgpu_licensed is None else _VGPU_GUEST)
+
+
+@symbol("nvmlDeviceGetGridLicensableFeatures_v4", Kind.GPU)
+def _licences(target: Target, out: Pointer) -> None:
+    if target.card.vgpu_licensed is not None:
+        fill(out, isGridLicenseSupported=1, licensableFeaturesCount=1)
+        pointee(out).gridLicensableFeatures[0].featureState = target.card.vgpu_licensed

@@ -1,0 +1,67 @@
+"""Simulated NVML: starting the library.
+
+As NVIDIA's does, it opens every GPU at once and keeps them until the process ends. It skips a GPU
+whose /dev node is mounted nodev, and numbers the rest from 0.
+"""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from nomad_gpu.sim.hardware import Card
+from nomad_gpu.sim.node import SimulatedNode
+from nomad_gpu.sim.nvml.abi import Handle, Kind, Library, Pointer, put, put_text, symbol
+from nomad_gpu.sim.nvml.codes import Code, Refusal, require
+
+
+@symbol("nvmlInitWithFlags")
+def _init(library: Library, flags: int) -> None:
+    node = library.node
+    while node.read().hanging_start:
+        time.sleep(0.05)
+    if code := node.read().start_error:
+        raise Refusal(code)
+    library.holds["driver"] = node.hold("driver")
+    with node.edit() as machine:
+        machine.starts += 1
+    barred = _nodev_mount_points()
+    for card in machine.cards:
+        path = (node.root / f"dev/nvidia{card.minor}").resolve()
+        if str(path) in barred or card.off_the_bus:
+            continue
+        asleep = not (card.persistence or node.is_held(card.uuid))
+        library.holds[card.uuid] = node.hold(card.uuid)
+        library.views[card.uuid] = card
+        if path.exists():
+            os.open(path, os.O_PATH)  # shows in /proc/PID/fd
+        if asleep:
+            _wake(node, card)
+
+
+def _nodev_mount_points() -> set[str]:
+    rows = (line.split() for line in Path("/proc/self/mounts").read_text().splitlines())
+    return {row[1].replace("\\040", " ") for row in rows if "nodev" in row[3].split(",")}
+
+
+def _wake(node: SimulatedNode, card: Card) -> None:
+    time.sleep(card.wake_seconds)
+    with node.edit() as machine:
+        machine.card(card.uuid).wakes += 1
+
+
+@symbol("nvmlSystemGetDriverVersion")
+def _driver_version(library: Library, buffer: Any, size: int) -> None:
+    put_text(buffer, library.node.read().driver_version)
+
+
+@symbol("nvmlDeviceGetCount_v2")
+def _count(library: Library, out: Pointer) -> None:
+    put(out, len(library.views))
+
+
+@symbol("nvmlDeviceGetHandleByIndex_v2")
+def _handle(library: Library, index: int, out: Pointer) -> None:
+    require(index < len(library.views), Code.INVALID_ARGUMENT)
+    card = library.reach(list(library.views)[index], "nvmlDeviceGetHandleByIndex_v2")
+    library.put_handle(out, Handle(Kind.GPU, card.uuid))

@@ -1,0 +1,61 @@
+"""Takes down everything that the plugin asks of the driver, by asking it. This only reads."""
+
+import platform
+from collections.abc import Collection
+from contextlib import suppress
+from importlib.metadata import version
+
+from nomad_gpu import __version__
+from nomad_gpu.errors import CannotHideError, DriverError
+from nomad_gpu.model import Gpu
+from nomad_gpu.nvidia import driver_files, gpu_list
+from nomad_gpu.nvidia.session import Session
+from nomad_gpu.sim.nvml.codes import Code
+from nomad_gpu.sim.nvml.recording import Recording
+from nomad_gpu.sim.report import FORMAT, Report, anonymous
+from nomad_gpu.workflows.local_node import Site
+
+
+def make_report(closed: Collection[int] = ()) -> bytes:
+    """`closed` has the minor numbers of GPUs to leave out, where they can be hidden."""
+    recording, seen = Recording(), list[Gpu]()
+    try:
+        with Session(closed, recording=0) as session:
+            count, recording.answers = session.gpu_count, session.recorded()
+    except CannotHideError:
+        return make_report()
+    except DriverError as error:
+        count, recording.start_error = 0, error.code or Code.TIMEOUT
+    for position in range(count):  # a session each, so that one that hangs takes no other's answers
+        try:
+            with Session(closed, recording=position) as session:
+                _ask_everything(session, position, seen)
+                recording.answers += session.recorded()
+        except DriverError:
+            recording.hung.append(position)
+            seen = [gpu for gpu in seen if gpu.index != position]
+    versions = {
+        "nomad-gpu": __version__,
+        "nvidia-ml-py": version("nvidia-ml-py"),
+        "machine": platform.machine(),
+    }
+    return anonymous(Report(FORMAT, versions, driver_files.system_memory_mib()[0], recording, seen))
+
+
+def _ask_everything(session: Session, position: int, seen: list[Gpu]) -> None:
+    """An error is an answer too. After a hang, the session's next request raises."""
+    with suppress(DriverError):
+        session.identify(position)
+        seen.append(gpu := session.read_gpu(position))
+        session.sample(gpu.uuid)
+        session.processes(gpu.uuid)
+        if gpu.mig_capable:
+            session.profiles(gpu.uuid)
+
+
+def closed_minors(site: Site) -> set[int]:
+    """Of the GPUs that are drained, ignored or waiting for a reset."""
+    stored, state = site.store.read_memory(), site.store.read_state()
+    closing = site.closing(stored, state, site.store.read_status())
+    located = gpu_list.locate(stored.cards, gpu_list.read_list(), driver_files.epoch())
+    return {g.minor for g in located.values() if g.uuid in closing.all and g.minor is not None}

@@ -1,0 +1,79 @@
+"""Follows a GPU's way to the scheduler, and says where it ends. One failure hides no other."""
+
+from collections.abc import Callable, Iterator
+
+from nomad_gpu.agent.config import AgentConfig
+from nomad_gpu.agent.plugin_block import config_of, find_block, usable_config
+from nomad_gpu.config import Config
+from nomad_gpu.core.records import Memory, State
+from nomad_gpu.errors import ConfigError, StateError
+from nomad_gpu.nvidia.scan import scan_once
+from nomad_gpu.workflows.doctor import fitness, machine, setup
+from nomad_gpu.workflows.doctor.check import Check, Result, failed
+from nomad_gpu.workflows.doctor.running import check_running
+from nomad_gpu.workflows.local_node import Site
+
+
+def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
+    setup_checks: list[Check] = []
+    agent, config = _check_setup(
+        read_agent, setup_checks
+    )  # first: it says which GPUs to leave closed
+    site = Site(config or Config(), report=lambda progress: None)
+    try:
+        (memory, scan), state, status = (
+            site.scan(),
+            site.store.read_state(),
+            site.store.read_status(),
+        )
+    except StateError:  # check_state says why
+        scan, state, status = scan_once(), State(), None
+        memory = site.updated(Memory(), scan, state, plugin_runs=False)
+    yield from machine.check_driver(scan)
+    yield from setup_checks
+    if memory.cards:
+        yield from machine.check_gpus(memory, state, site.config)
+        hiding_problem = status.hiding_problem if status else scan.hiding_problem
+        yield from fitness.check_fitness(memory, hiding_problem, site.config)
+    if agent.files:
+        yield machine.check_docker(agent, site.config)
+    if config is None:
+        yield Check("agent", Result.SKIP, "the state folder and the agent wait for a valid config")
+        return
+    yield machine.check_state(site.store)
+    try:
+        yield from check_running(site, memory, status)
+    except StateError:
+        yield Check("servers", Result.SKIP, "the stored state cannot be read")
+
+
+def _check_setup(
+    read_agent: Callable[[], AgentConfig], checks: list[Check]
+) -> tuple[AgentConfig, Config | None]:
+    """Adds its findings to `checks`. The config is None unless it is valid."""
+    agent, block = AgentConfig(), None
+    try:
+        agent = read_agent()
+        if not agent.files:
+            raise ConfigError(
+                "no agent config was found; name it with `nomad-gpu --config PATH doctor`"
+            )
+        block = find_block(agent)
+        checks += [setup.check_launcher(agent, block), setup.check_label(agent, block)]
+        checks += setup.check_rivals(agent)
+        if block is None:
+            return agent, None
+        config = config_of(block)
+    except ConfigError as error:
+        for problem in dict.fromkeys([str(error), *usable_config(block)[1]]):
+            checks.append(failed("config", problem, "correct that, and restart Nomad"))
+        return agent, None
+    if not config.enabled:
+        fix = f"remove it from {block.source}, and restart Nomad"
+        checks.append(Check("config", Result.FAIL, "enabled = false", fix))
+    elif not agent.is_on("client", "enabled"):
+        fix = "add `client { enabled = true }`, unless the agent is started with -client"
+        checks.append(Check("config", Result.WARN, "this agent is not configured as a client", fix))
+    else:
+        checks.append(Check("config", Result.OK, "every key is known and valid"))
+    return agent, config

@@ -1,0 +1,113 @@
+"""Checks the running plugin and agent, and what the servers make of them."""
+
+import time
+from collections.abc import Iterator
+
+from nomad_gpu import __version__
+from nomad_gpu.core.allocations import Grant
+from nomad_gpu.core.offers.inventory import build_inventory
+from nomad_gpu.core.records import Memory, Status
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad import acl
+from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.text import plural
+from nomad_gpu.workflows.doctor.check import Check, Result, failed
+from nomad_gpu.workflows.local_node import Site
+
+_SERVER_WAIT = 15.0  # a change takes 5 to 10 s to reach them
+_RESTART = "run `systemctl restart nomad`, and look for device_mgr in its log"
+_ADDRESS = "set the nomad block that `nomad-gpu install` prints"
+
+
+def check_running(site: Site, memory: Memory, status: Status | None) -> Iterator[Check]:
+    node, refusal = None, None
+    try:
+        node = NomadNode(site.http)
+        if memory.cards:
+            node.prove(memory.uuids_of(memory.gpus))
+    except NomadError as error:
+        node, refusal = None, error
+    if status is None and refusal and str(refusal).endswith("Connection refused"):
+        finding = f"no agent answers at {site.http.address}, and the plugin is not running"
+        yield Check("agent", Result.WARN, finding, f"start Nomad; if it is running, {_ADDRESS}")
+        return
+    yield _plugin(site, status, agent_is_up=bool(node or (refusal and refusal.status)))
+    if node is None:
+        yield failed("api", str(refusal), _ADDRESS)
+        return
+    yield Check("api", Result.OK, f"{site.http.address} is this node's agent, {node.id[:8]}")
+    try:
+        yield _token(site, status)
+        yield from _servers(site, node, memory, wait=status is not None)
+    except NomadError as error:
+        yield failed("api", str(error), "check that the agent reaches its servers")
+
+
+def _plugin(site: Site, status: Status | None, agent_is_up: bool) -> Check:
+    if not site.config.enabled:
+        return Check("plugin", Result.SKIP, "it is turned off")
+    if status is None:
+        finding = f"it is not running with state_dir {site.store.folder}"
+        return Check("plugin", Result.FAIL if agent_is_up else Result.WARN, finding, _RESTART)
+    if status.version != __version__:
+        finding = f"version {status.version} is running, and this is {__version__}"
+        return Check("plugin", Result.WARN, finding, _RESTART)
+    return Check("plugin", Result.OK, f"it is running, as pid {status.pid}")
+
+
+def _token(site: Site, status: Status | None) -> Check:
+    config, rules = site.config, acl.policies(site.http)
+    wide = config.mig_from_meta or config.on_mig_change == "drain_node"
+    fix = f"run `nomad-gpu policy{' --node-write' * wide} | nomad acl policy apply nomad-gpu -`, "
+    fix += "and put a token that has it in nomad.token_file"
+    try:
+        acl.require_every_namespace(site.http)
+    except NomadError as error:
+        return Check("token", Result.FAIL, str(error).partition("; ")[0], fix)
+    if rules is not None and (barred := acl.cannot_stop_in(rules)):
+        return Check("token", Result.FAIL, f"it cannot stop allocations in {barred[0]}", fix)
+    if rules is not None and wide and not acl.may_write_nodes(rules):
+        return Check("token", Result.FAIL, "it lacks node:write, which this config needs", fix)
+    if status and status.api_problem:
+        finding = f"the API works from this shell, but the plugin says: {status.api_problem}"
+        fix = f"the plugin does not have this shell's NOMAD_* variables: {_ADDRESS}"
+        return Check("token", Result.FAIL, finding.partition("; ")[0], fix)
+    may = "do anything" if rules is None else "see and stop every allocation"
+    return Check("token", Result.OK, f"the plugin may {may}")
+
+
+def _servers(site: Site, node: NomadNode, memory: Memory, wait: bool) -> Iterator[Check]:
+    deadline = time.monotonic() + _SERVER_WAIT * wait
+    while True:
+        view, expected = node.view(), _expected(site, memory)
+        listed = view.health()
+        if listed == expected or time.monotonic() >= deadline:
+            break
+        time.sleep(0.5)
+    if listed != expected:
+        ids = {grant.id for grant, _ in listed.items() ^ expected.items()}
+        finding = (
+            f"they list {_counted(listed)}, where this config and these GPUs give "
+            f"{_counted(expected)}; {min(ids)} is among those that differ"
+        )
+        fix = "restart Nomad if the config has changed, or else look for RPC errors in its log"
+        yield Check("servers", Result.FAIL, finding, fix)
+    else:
+        yield Check("servers", Result.OK, f"they list what the plugin sees: {_counted(listed)}")
+    if view.SchedulingEligibility != "eligible":
+        undo = "drain -disable" if view.DrainStrategy else "eligibility -enable"
+        fix = f"run `nomad node {undo} {node.id[:8]}`"
+        yield Check("servers", Result.WARN, "they place no work on this node", fix)
+
+
+def _expected(site: Site, memory: Memory) -> dict[Grant, bool]:
+    if not site.config.enabled:
+        return {}
+    if site.store.read_status():  # its holds can change while we wait
+        stored = site.store.read_memory()
+        memory = stored if stored.devices == memory.devices else memory
+    return build_inventory(memory, site.config, site.store.read_state()).health
+
+
+def _counted(health: dict[Grant, bool]) -> str:
+    return f"{plural(len(health), 'id')}, {sum(health.values())} in service"

@@ -1,0 +1,159 @@
+"""Works out what a re-partition would do, touching nothing."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.health.cautions import OLDEST_FOR_LAYOUTS, too_old
+from nomad_gpu.core.mig.layout import Request, kept_devices, solve
+from nomad_gpu.core.mig.steps import SetMode, steps_towards
+from nomad_gpu.core.records import Memory
+from nomad_gpu.core.selection import ALL, select, words_of
+from nomad_gpu.errors import DriverError, RefusedError
+from nomad_gpu.model import Gpu, Layout, Process, Profile
+from nomad_gpu.nvidia import driver_files, mps_control
+from nomad_gpu.nvidia.scan import open_only
+from nomad_gpu.nvidia.session import Session
+from nomad_gpu.processes import allocation_of, describe_process
+from nomad_gpu.workflows.drain import Reach, reach
+from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.migrate import users_of
+
+# Given the GPUs, the request for each that should change, by UUID.
+Chooser = Callable[[Sequence[Gpu]], Mapping[str, Request]]
+
+
+@dataclass(frozen=True)
+class MigGpu:
+    gpu: Gpu
+    profiles: Sequence[Profile]
+    processes: Sequence[Process]
+
+
+@dataclass(frozen=True)
+class GpuPlan:
+    gpu: Gpu
+    profiles: Sequence[Profile]
+    target: Layout
+    kept: frozenset[str]
+    leaving: frozenset[str]  # the UUIDs of the devices that go
+    moving: Sequence[Allocation]
+    obstacles: Sequence[str]  # processes on those devices that no move will end
+    holders: Sequence[str]  # others that have it open, which blocks a mode change on Ampere
+    at_risk: Sequence[Allocation]  # on kept instances, which they know by an index that may shift
+
+    @property
+    def changes(self) -> bool:
+        return bool(steps_towards(self.gpu, self.target))
+
+    @property
+    def changes_mode(self) -> bool:
+        return any(isinstance(step, SetMode) for step in steps_towards(self.gpu, self.target))
+
+
+@dataclass(frozen=True)
+class Plan:
+    gpus: Sequence[GpuPlan]
+    nomad: Reach
+
+
+def by_selection(site: Site, words: Sequence[str], request: Request) -> Chooser:
+    """`all` leaves out GPUs without MIG, and ignored ones."""
+
+    def choose(gpus: Sequence[Gpu]) -> dict[str, Request]:
+        chosen = select(gpus, words)
+        if ALL in words_of(words):
+            chosen = [
+                g for g in chosen if g.mig_capable and g.uuid not in site.config.ignored_gpu_ids
+            ]
+        return {gpu.uuid: request for gpu in chosen}
+
+    return choose
+
+
+def read_tables(site: Site, choose: Chooser) -> tuple[Memory, list[tuple[MigGpu, Request]]]:
+    """The node's GPUs, and the chosen ones as they are now. Those are opened even if drained."""
+    memory, scan = site.scan()
+    if scan.outage:
+        raise DriverError(scan.outage)
+    requests = choose(memory.listed)
+    if not requests:
+        raise RefusedError("that matches no GPU here that supports MIG")
+    cards = [card for card in memory.cards if card.gpu.uuid in requests]
+    for card in cards:
+        if card.problem:
+            raise DriverError(f"{card.name} cannot be read: {card.problem}")
+    with open_only([card.gpu for card in cards]) as session:
+        gpus = [session.find(card.gpu) for card in cards]
+        tables = [(_read(session, gpu, requests[gpu.uuid]), requests[gpu.uuid]) for gpu in gpus]
+    parents = {mig.uuid: gpu.uuid for gpu in gpus for mig in gpu.mig_devices}
+    return replace(memory, parents=memory.parents | parents), tables
+
+
+def _read(session: Session, gpu: Gpu, request: Request) -> MigGpu:
+    if not gpu.mig_capable:
+        if request is not None:
+            raise RefusedError(f"GPU {gpu.index} ({gpu.name}) does not support MIG")
+        return MigGpu(gpu, (), ())
+    if reason := too_old(gpu, OLDEST_FOR_LAYOUTS, "working with MIG layouts"):
+        raise RefusedError(reason)
+    if gpu.vitals.reset_required:
+        raise RefusedError(
+            f"GPU {gpu.index} needs a reset first; run `nomad-gpu reset {gpu.index}`"
+        )
+    if gpu.mode_guessed:
+        raise DriverError(f"the driver does not say whether GPU {gpu.index} has MIG on; see dmesg")
+    if not gpu.partitions_known:
+        raise RefusedError(
+            f"the driver will not list the instances of GPU {gpu.index}; run as root"
+        )
+    try:
+        profiles = session.profiles(gpu.uuid)
+    except DriverError as error:
+        fix = "" if gpu.mig_enabled else f", or turn MIG on first: nvidia-smi -i {gpu.index} -mig 1"
+        raise DriverError(
+            f"cannot list the MIG profiles of GPU {gpu.index}: {error}. Run as root{fix}"
+        ) from None
+    return MigGpu(gpu, profiles, session.processes(gpu.uuid))
+
+
+def make_plan(site: Site, choose: Chooser) -> Plan:
+    memory, tables = read_tables(site, choose)
+    for table, request in tables:
+        solve(table.gpu, table.profiles, request, ())  # refuse before waiting on Nomad
+    nomad = reach(site, memory)
+    users = users_of(nomad.node, memory.uuids_of(memory.gpus)) if nomad.node else []
+    plans = []
+    for table, request in tables:
+        gpu = table.gpu
+        busy = {grant.uuid for user in users for grant in user.grants}
+        busy |= {process.device for process in table.processes}
+        target = solve(gpu, table.profiles, request, busy)
+        kept = kept_devices(gpu, target, busy)
+        leaving = frozenset(device.uuid for device in gpu.devices) - kept
+        moving = [user for user in users if user.uses(leaving)]
+        pids = [process.pid for process in table.processes if process.device in leaving]
+        needs_reset = gpu.is_ampere and gpu.mig_enabled != (target is not None)
+        holders = in_the_way(site, driver_files.pids_holding(gpu), moving) if needs_reset else []
+        may_shift = site.config.hands_out_indexes and steps_towards(gpu, target)
+        at_risk = [user for user in users if may_shift and user.uses(kept) and user not in moving]
+        obstacles = in_the_way(site, pids, moving)
+        plans.append(
+            GpuPlan(gpu, table.profiles, target, kept, leaving, moving, obstacles, holders, at_risk)
+        )
+    # With no device to remove, no allocation can be affected.
+    return Plan(plans, nomad if any(plan.leaving for plan in plans) else Reach(None))
+
+
+def in_the_way(site: Site, pids: Iterable[int], moving: Sequence[Allocation]) -> list[str]:
+    """The processes that neither a move nor the plugin will end."""
+    daemons, ids = mps_control.root_folder(site.config.state_dir), {user.id for user in moving}
+    return [
+        describe_process(pid)
+        for pid in pids
+        if not (
+            allocation_of(pid) in ids
+            or mps_control.is_ours(pid, daemons)
+            or driver_files.gives_way(pid)
+        )
+    ]

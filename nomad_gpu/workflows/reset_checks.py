@@ -1,0 +1,113 @@
+"""What is checked before a GPU is reset, and after."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from nomad_gpu.config.health import HealthPolicy
+from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.health import conditions, xids
+from nomad_gpu.core.health.faults import Remedy
+from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.numbering import pci_address
+from nomad_gpu.core.records import Memory
+from nomad_gpu.errors import DriverError, RefusedError
+from nomad_gpu.model import RESET_REQUIRED, Gpu
+from nomad_gpu.nvidia import driver_files, smi
+from nomad_gpu.nvidia.kernel_log import LoggedXid
+from nomad_gpu.nvidia.scan import open_only
+from nomad_gpu.paths import simulator_folder
+from nomad_gpu.processes import describe_process
+from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.mig_plan import in_the_way
+
+DRM_BLOCKS = (
+    "the nvidia_drm module holds the GPUs, which blocks a reset; run `modprobe -r nvidia_drm`"
+)
+
+_ANSWER_WAIT = 30.0  # for a GPU to answer again afterwards
+
+
+def require_possible(cards: Sequence[Card]) -> None:
+    smi.program()
+    if os.geteuid() != 0 and not simulator_folder():
+        raise RefusedError("only root can reset a GPU; run this as root")
+    for card in cards:
+        if card.unlisted:
+            raise RefusedError(f"{card.name} cannot be reset: {card.problem}; reboot the node")
+
+
+def require_unblocked(site: Site, cards: Sequence[Card], users: Sequence[Allocation]) -> None:
+    """Refuses before any job is stopped for a reset that could not happen."""
+    unchanged = "Nothing was changed"
+    if driver_files.drm_holds_gpus():
+        raise RefusedError(f"{DRM_BLOCKS}. {unchanged}")
+    for card in cards:
+        pids = set(driver_files.pids_holding(card.gpu))
+        if not card.problem:
+            with suppress(DriverError), open_only([card.gpu]) as session:
+                pids |= {each.pid for each in session.processes(session.find(card.gpu).uuid)}
+        if names := ", ".join(in_the_way(site, sorted(pids), users)):
+            raise RefusedError(
+                f"{card.name} is in use by {names}, which blocks a reset; end that. {unchanged}"
+            )
+
+
+def blockers(gpu: Gpu) -> str:
+    """What may have blocked a reset, as sentences to append to its error."""
+    holders = [describe_process(pid) for pid in driver_files.pids_holding(gpu)]
+    text = f". It is held open by {', '.join(holders)}, which must end first" if holders else ""
+    return f"{text}. Also, {DRM_BLOCKS}" if driver_files.drm_holds_gpus() else text
+
+
+def read_if_sound(card: Card) -> Gpu | None:
+    """The GPU as it is now, unless it is in such trouble that its layout cannot be believed."""
+    if card.silent:
+        return None
+    try:
+        with open_only([card.gpu]) as session:
+            gpu = session.find(card.gpu)
+    except DriverError:
+        return None
+    in_trouble = gpu.vitals.reset_required or (card.answered and not gpu.vitals.answering)
+    return None if in_trouble or gpu.mode_guessed or not gpu.partitions_known else gpu
+
+
+def require_clean_answers(card: Card) -> None:
+    """Raises unless the GPU is back, and shows no sign of a fault."""
+    gpu = _await_answer(card)
+    for sign in (each for each in conditions.of_hardware(Card(gpu)) if each.present):
+        next_step = "it needs replacing" if sign.remedy is Remedy.REPLACE else "try a reboot"
+        raise DriverError(f"the reset did not help, as {sign.reason}; {next_step}")
+    if set(gpu.vitals.erring) & set(card.answered):
+        raise DriverError("the reset did not help, as queries still fail; try a reboot")
+    if gpu.mig_pending:
+        raise DriverError("its new MIG mode is still not active after the reset; reboot")
+
+
+def _await_answer(card: Card) -> Gpu:
+    deadline = time.monotonic() + _ANSWER_WAIT
+    while True:
+        try:
+            with open_only([card.gpu]) as session:
+                return session.find(card.gpu)
+        except DriverError as error:
+            if time.monotonic() > deadline or error.code == RESET_REQUIRED:
+                raise DriverError(f"it cannot be read after the reset: {error}") from None
+            time.sleep(1)
+
+
+def require_no_xids(
+    card: Card,
+    memory: Memory,
+    during: Sequence[LoggedXid],
+    after: Sequence[LoggedXid],
+    policy: HealthPolicy,
+) -> None:
+    """While it is being reset, a broken GPU may repeat its Xids, and its firmware may time out."""
+    known = {fault.signal for fault in memory.health.of(card.gpu)} | {"xid 119"}
+    for each in [*(each for each in during if f"xid {each.xid}" not in known), *after]:
+        remedy, meaning = xids.judge(each.xid, policy)
+        if remedy and each.address == pci_address(card.gpu.pci_bus_id):
+            raise DriverError(f"the reset did not help, as Xid {each.xid} followed: {meaning}")

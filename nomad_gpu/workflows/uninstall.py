@@ -1,0 +1,94 @@
+"""The way back to HashiCorp's plugin."""
+
+import time
+
+from nomad_gpu.agent.config import PluginBlock
+from nomad_gpu.core.records import Memory
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, is_ignored
+from nomad_gpu.errors import DriverError, NomadError, RefusedError
+from nomad_gpu.nvidia.mps_control import Daemon
+from nomad_gpu.workflows import mps
+from nomad_gpu.workflows.drain import reach
+from nomad_gpu.workflows.local_node import Site
+
+_MPS_WAIT = 60.0
+_HASHICORP_KEYS = ("enabled", "ignored_gpu_ids", "fingerprint_period")
+
+
+def foreign_keys(block: PluginBlock | None) -> list[str]:
+    keys = block.config if block and isinstance(block.config, dict) else ()
+    return [key for key in keys if key not in _HASHICORP_KEYS]
+
+
+def hazards(site: Site) -> list[str]:
+    """What HashiCorp's plugin would get wrong on this node."""
+    try:
+        memory = site.known()
+    except DriverError:
+        memory = Memory()
+    state, found = site.store.read_state(), []
+    for gpu in memory.gpus:
+        uuids = [device.uuid for device in gpu.devices if not is_ignored(device, site.config)]
+        reasons = [f"faulty ({fault.reason})" for fault in memory.health.of(gpu)]
+        if cordon := state.cordons.get(gpu.uuid):
+            reasons.append(f"cordoned ({cordon.reason})")
+        if reasons and uuids:
+            found.append(
+                f"GPU {gpu.index} is {' and '.join(reasons)}, and would be offered as healthy; "
+                f"add {', '.join(uuids)} to ignored_gpu_ids"
+            )
+        if gpu.uuid in site.config.ignored_gpu_ids and gpu.mig_devices:
+            found.append(
+                f"GPU {gpu.index} is ignored, but its instances would be offered; add "
+                f"{', '.join(mig.uuid for mig in gpu.mig_devices)} to ignored_gpu_ids"
+            )
+        if gpu.mig_enabled and gpu.uuid in state.layouts and site.config.mig_restore:
+            found.append(
+                f"the MIG layout of GPU {gpu.index} would not be made again after a reboot; "
+                "save it for mig-parted with `nomad-gpu mig export`"
+            )
+    return found + _share_hazards(site, memory)
+
+
+def _share_hazards(site: Site, memory: Memory) -> list[str]:
+    if not (memory.shared or site.config.share):
+        return []
+    nomad, holders = reach(site, memory), []
+    problem = nomad.problem
+    try:
+        holders = [each for each in (nomad.node.allocations() if nomad.node else ()) if each.alive]
+    except NomadError as error:
+        problem = str(error)
+    return [
+        f"{each} holds a share, and its GPU would also be given whole to another job; "
+        "stop the job, or drain the GPU"
+        for each in holders
+        if any(grant.type != EXCLUSIVE for grant in each.grants)
+    ] + [f"jobs may hold shares, but Nomad cannot say which: {problem}"] * bool(problem)
+
+
+def require_idle_mps(site: Site) -> None:
+    state_dir = site.config.state_dir
+    for record in mps.records(state_dir).values():
+        if (daemon := Daemon(state_dir, record.device)).is_running() and daemon.has_clients():
+            raise RefusedError(
+                f"stopping MPS on GPU {record.gpu.index} would kill its clients, so nothing was "
+                f"changed; run `nomad-gpu drain {record.gpu.index}` first"
+            )
+
+
+def stop_mps(site: Site) -> int:
+    """Returns how many daemons there were. A running plugin would start them again unless told."""
+    state_dir, status = site.config.state_dir, site.store.read_status()
+    if not (count := len(mps.records(state_dir))) or status is None:
+        return len(mps.stop_all(state_dir, lambda record: True))
+    with site.store.edit() as state:
+        state.retired = status.started
+    deadline = time.monotonic() + _MPS_WAIT
+    while mps.records(state_dir):
+        if time.monotonic() > deadline:
+            with site.store.edit() as state:
+                state.retired = ""
+            raise RefusedError("MPS does not stop, so the launcher stays; see `nomad-gpu doctor`")
+        time.sleep(0.1)
+    return count

@@ -1,0 +1,105 @@
+"""doctor, devices and metrics beside a running agent."""
+
+import json
+import re
+import shutil
+import socket
+import subprocess
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from support.cluster import HALVES, device, job, only
+from support.processes import REPOSITORY
+
+from nomad_gpu.daemon.metrics import HELP
+from nomad_gpu.sim.nomad.agent import free_port, wait_until
+
+SHARE = [{"match": ["NVIDIA L4"], "replicas": 2}]
+
+
+def scrape(port):
+    with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as answer:
+        return answer.read().decode()
+
+
+def values(port, name, **labels):
+    samples = (s for f in text_string_to_metric_families(scrape(port)) for s in f.samples)
+    wanted = (s for s in samples if s.name == f"nomad_gpu_{name}")
+    return [sample.value for sample in wanted if labels.items() <= sample.labels.items()]
+
+
+def test_doctor_compares_the_servers_with_the_plugin(cluster):
+    node = cluster.node("l4", "l4")
+    cluster.command(node, "cordon", "1")
+    assert "they list what the plugin sees: 2 ids, 1 in" in cluster.command(node, "doctor").stdout
+
+    node.configure_plugin({"share": SHARE})
+    assert (
+        "restart Nomad if the config has changed"
+        in cluster.command(node, "doctor", status=1).stdout
+    )
+    node.configure_plugin({"nomad": {"address": cluster.env["NOMAD_ADDR"]}})
+    assert "is not a client" in cluster.command(node, "doctor", status=1).stdout
+
+
+def test_who_holds_what_in_devices_and_in_metrics(cluster):
+    port = free_port()
+    with socket.create_server(("127.0.0.1", port)):
+        node = cluster.node(
+            "l4", "a100", mig={1: HALVES}, share=SHARE, metrics_address=f"127.0.0.1:{port}"
+        )
+        cluster.wait_for_log(node, "change metrics_address")
+    (sharer,) = cluster.run(job('web"\\x', device(name="nvidia/gpu-shared")))
+    (trainer,) = cluster.run(job("train", device(only(node.gpus.mig_uuids(1)[1]))))
+    cluster.on_gpu(sharer, 12000)
+    cluster.on_gpu(trainer, 5000)
+
+    shown = cluster.command(node, "devices").stdout
+    assert "shared as 2 replicas: 1 of 2 free" in shown
+    assert f"({sharer['ID'][:8]})  1 replica  12000/11282 MiB OVER" in shown
+    assert (
+        f"1:1  train.main[0] ({trainer['ID'][:8]})  5000/19968 MiB"
+        in cluster.command(node, "top").stdout
+    )
+    (l4, _) = json.loads(cluster.command(node, "devices", "--json").stdout)["gpus"]
+    assert [each["id"] for each in l4["devices"][0]["allocations"]] == [sharer["ID"]]
+
+    def wait_for(expected, name, **labels):
+        def probe():
+            try:
+                return values(port, name, **labels) == expected
+            except OSError:
+                return False
+
+        wait_until(f"{name} to be {expected}", probe)
+
+    labels = {"namespace": "default", "job_id": 'web"\\x', "alloc_id": sharer["ID"]}
+    wait_for([12000 << 20], "allocation_memory_used_bytes", **labels)
+    wait_for([11282 << 20], "allocation_memory_budget_bytes", **labels)
+    wait_for([1], "allocation_ids", job_id="train", device="1:1", mig_profile="3g.20gb")
+    wait_for([5000 << 20], "device_memory_used_bytes", device="1:1")
+    wait_for([1], "api_usable")
+    cluster.command(node, "drain", "1", "--yes")
+    wait_for([0, 1], "cordoned")
+    wait_for([1], "evictions_total", cause="drain")
+
+    node.gpus.change(0, hung=True)
+    wait_for([1], "fault", gpu="0", signal="silence")
+    wait_for([0, 1], "healthy")
+    cluster.server.stop()
+    wait_for([0], "api_usable")
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
+def test_promtool_accepts_the_metrics_and_the_alerts(simulate, launch):
+    port = free_port()
+    plugin = launch(simulate("l4", "a100", mig={1: HALVES}), metrics_address=f"127.0.0.1:{port}")
+    plugin.devices(), plugin.stats()
+    wait_until("the port", lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
+    assert values(port, "power_watts") == [10, 60]
+    subprocess.run(["promtool", "check", "metrics"], input=scrape(port), text=True, check=True)
+    for command in (["check", "rules", "alerts.yml"], ["test", "rules", "alerts.test.yml"]):
+        subprocess.run(["promtool", *command], cwd=REPOSITORY / "monitoring", check=True)
+    alerts = (REPOSITORY / "monitoring/alerts.yml").read_text()
+    assert set(re.findall(r"nomad_gpu_(\w+)", alerts)) <= set(HELP)

@@ -1,0 +1,72 @@
+"""What counts as evidence that a job's device is gone."""
+
+from dataclasses import replace
+
+import pytest
+
+from nomad_gpu.config import Config
+from nomad_gpu.core.allocations import Allocation, Grant
+from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.mig.stranded import stranded
+from nomad_gpu.core.records import Change, Cordon, Handover, Memory, State
+from nomad_gpu.model import Gpu, MigDevice
+
+
+def card(*profiles, **more):
+    migs = tuple(
+        MigDevice(f"MIG-{p[0]}", n, f"A MIG {p[1:]}", p[1:]) for n, p in enumerate(profiles)
+    )
+    return Card(Gpu("GPU-0", 0, "A", mig_enabled=bool(profiles), mig_devices=migs), **more)
+
+
+def verdict(device_id, group, now, state=None, config=None, complete=True, **memory):
+    grants = (Grant("gpu", group, device_id),)
+    allocation = Allocation("a", "default", "j", "g", "j.g[0]", "service", grants, {device_id: 100})
+    memory = Memory(**{"parents": {"MIG-a": "GPU-0", "MIG-b": "GPU-0"}, **memory})
+    memory = replace(memory, cards=tuple(now))
+    return stranded([allocation], memory, state or State(), config or Config(), complete).get("a")
+
+
+GONE = [
+    ("GPU-0", "A", card("a3g.20gb"), "now in MIG mode"),
+    ("MIG-a", "A MIG 3g.20gb", card(), "no longer on GPU 0"),
+    ("MIG-a", "A MIG 3g.20gb", card("b3g.20gb"), "no longer on GPU 0"),
+    ("MIG-a", "A MIG 3g.20gb", card("a1c.3g.20gb"), "was 3g.20gb and is now 1c.3g.20gb"),
+    ("MIG-a", "A MIG 1g.5gb+me", card("a1g.5gb"), "is now 1g.5gb"),
+    ("MIG-z", "A MIG 3g.20gb", card(), "on none of this node's GPUs"),
+]
+
+
+@pytest.mark.parametrize(("device_id", "group", "now", "evidence"), GONE)
+def test_gone_but_only_on_a_settled_card(device_id, group, now, evidence):
+    assert evidence in verdict(device_id, group, [now])
+
+    assert not verdict(device_id, group, [replace(now, problem="the driver does not answer")])
+    assert not verdict(device_id, group, [replace(now, withheld_until=1.0)])
+    assert not verdict(device_id, group, [replace(now, gpu=replace(now.gpu, mode_guessed=True))])
+    assert not verdict(device_id, group, [now], config=Config(ignored_gpu_ids=("GPU-0",)))
+    assert not verdict(device_id, group, [])
+    for state in (
+        State(changes={"GPU-0": Change(None, None, frozenset(), 1, "")}),
+        State(cordons={"GPU-0": Cordon("", 0, released=True)}),
+        State(lost="damaged"),
+    ):
+        assert not verdict(device_id, group, [now], state)
+
+
+def test_what_is_no_evidence():
+    assert not verdict("MIG-a", "Old name MIG 3g.20gb", [card("a3g.20gb")])
+    assert not verdict("MIG-a", "A MIG 1g.5gb", [card("a1g.5gb+me")])
+    assert not verdict("GPU-other", "A", [card()])
+    assert not verdict("MIG-z", "A MIG 3g.20gb", [card()], complete=False)
+    assert not verdict("GPU-0", "A", [card()], State(cordons={"GPU-0": Cordon("", 0)}))
+
+
+@pytest.mark.parametrize(
+    ("at", "selector", "shifted"),
+    [(101, "0:1", True), (101, "0:0", False), (101, None, False), (99, "0:1", False)],
+)
+def test_an_index_counts_only_if_this_task_was_given_it(at, selector, shifted):
+    handovers = {"MIG-b": Handover(at, "3g.20gb", selector)}
+    evidence = verdict("MIG-b", "A MIG 3g.20gb", [card("b3g.20gb")], handovers=handovers)
+    assert bool(evidence) == shifted
