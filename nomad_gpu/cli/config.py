@@ -5,7 +5,7 @@ from dataclasses import asdict
 import click
 
 from nomad_gpu.agent.plugin_block import missing_block, missing_launcher, rival_blocks
-from nomad_gpu.cli.context import DEFAULT_CONFIG, Node, json_option, pass_node
+from nomad_gpu.cli.context import DEFAULT_CONFIG, Context, json_option, pass_context
 from nomad_gpu.cli.views.output import print_json, say, warn
 from nomad_gpu.errors import ConfigError
 
@@ -17,8 +17,8 @@ def config() -> None:
 
 @config.command()
 @json_option
-@pass_node
-def check(node: Node, as_json: bool) -> None:
+@pass_context
+def check(context: Context, as_json: bool) -> None:
     """Validate the plugin's block. Needs no GPU and no running agent.
 
     \b
@@ -26,21 +26,21 @@ def check(node: Node, as_json: bool) -> None:
       nomad-gpu --config new-client.hcl config check
     """
     try:
-        if not node.agent.files:
-            where = ", ".join(map(str, node.paths or [DEFAULT_CONFIG]))
+        if not context.agent.files:
+            where = ", ".join(map(str, context.paths or [DEFAULT_CONFIG]))
             raise ConfigError(f"no .hcl or .json files in {where}; name the agent's with --config")
-        if node.block is None:
-            raise ConfigError(missing_block(node.agent))
-        settings = asdict(node.config)
+        if context.block is None:
+            raise ConfigError(missing_block(context.agent))
+        settings = asdict(context.config)
     except ConfigError as error:
         if as_json:
             print_json({"valid": False, "error": str(error)})
         raise
-    label = node.block.label
-    for problem in rival_blocks(node.agent, label) + missing_launcher(node.agent, label):
+    label = context.block.label
+    for problem in rival_blocks(context.agent, label) + missing_launcher(context.agent, label):
         warn(problem)
     if as_json:
-        file = str(node.block.source)
+        file = str(context.block.source)
         print_json({"valid": True, "file": file, "label": label, "config": settings})
     else:
-        say(f'plugin "{label}" in {node.block.source} is valid.')
+        say(f'plugin "{label}" in {context.block.source} is valid.')

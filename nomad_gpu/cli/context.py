@@ -14,12 +14,12 @@ from nomad_gpu.cli.views.output import say
 from nomad_gpu.config import Config, NomadAccess
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.local_node import LocalNode
 
 DEFAULT_CONFIG = Path("/etc/nomad.d")
 
 
-class Node:
+class Context:
     def __init__(self, paths: tuple[Path, ...]) -> None:
         self.paths = paths
 
@@ -39,8 +39,8 @@ class Node:
         return plugin_block.config_of(self.block) if self.block else Config()
 
     @cached_property
-    def site(self) -> Site:
-        return Site(self.config, report=say)
+    def local(self) -> LocalNode:
+        return LocalNode(self.config, report=say)
 
     @cached_property
     def cluster(self) -> NomadHttp:
@@ -57,5 +57,5 @@ class Node:
         return NomadHttp(access, token_fix=fix)
 
 
-pass_node = click.make_pass_decorator(Node)
+pass_context = click.make_pass_decorator(Context)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -2,38 +2,38 @@
 
 import click
 
-from nomad_gpu.cli.context import Node, pass_node
+from nomad_gpu.cli.context import Context, pass_context
 from nomad_gpu.cli.options import gpus_argument, reason_option
 from nomad_gpu.cli.views.output import say, warn
 from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.selection import ALL, select_known, words_of
 from nomad_gpu.workflows import cordon as workflow
-from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.reopen import reopen
 
 
 @click.command()
 @gpus_argument
 @reason_option
-@pass_node
-def cordon(node: Node, gpus: tuple[str, ...], reason: str | None) -> None:
+@pass_context
+def cordon(context: Context, gpus: tuple[str, ...], reason: str | None) -> None:
     """Place no new work on a GPU (index, UUID or all). What runs there is left alone.
 
     \b
     Example:
       nomad-gpu cordon 2 --reason "fan is failing"
     """
-    chosen = select_known(node.site.known(), gpus)
-    workflow.cordon(node.site.store, chosen, reason)
-    _await_plugin(node.site)
+    chosen = select_known(context.local.current_gpus(), gpus)
+    workflow.cordon(context.local.store, chosen, reason)
+    _await_plugin(context.local)
     for gpu in chosen:
         say(f"Cordoned GPU {gpu.index}. The servers will know within about 10 s.")
 
 
 @click.command()
 @gpus_argument
-@pass_node
-def uncordon(node: Node, gpus: tuple[str, ...]) -> None:
+@pass_context
+def uncordon(context: Context, gpus: tuple[str, ...]) -> None:
     """Put a cordoned or drained GPU (index, UUID or all) back in service.
 
     Where the plugin has no access to Nomad's API, this also opens shares that wait for the jobs
@@ -43,27 +43,29 @@ def uncordon(node: Node, gpus: tuple[str, ...]) -> None:
     Example:
       nomad-gpu uncordon all
     """
-    site = node.site
-    memory = site.known()
-    chosen = select_known(memory, gpus)
-    earlier = site.store.read_state().cordons
-    lifted = workflow.uncordon(site.store, chosen, everything=ALL in words_of(gpus))
-    opened, holders = reopen(site, memory, chosen)
-    _await_plugin(site)
+    local = context.local
+    observed = local.current_gpus()
+    chosen = select_known(observed, gpus)
+    earlier = local.store.read_intent().cordons
+    lifted = workflow.uncordon(local.store, chosen, everything=ALL in words_of(gpus))
+    opened, holders = reopen(local, observed, chosen)
+    _await_plugin(local)
     for gpu in chosen:
         changed = gpu in lifted or gpu in opened
         say(f"Uncordoned GPU {gpu.index}." if changed else f"GPU {gpu.index} was not cordoned.")
-        if (held := earlier.get(gpu.uuid)) and held.reset and held.reset.layout:
+        if (old := earlier.get(gpu.uuid)) and old.reset and old.reset.layout:
             warn(
                 f"the reset of GPU {gpu.index} was unfinished. If its instances are missing, run "
-                f"`nomad-gpu mig apply --gpu {gpu.index} --layout {describe(held.reset.layout)}`"
+                f"`nomad-gpu mig apply --gpu {gpu.index} --layout {describe(old.reset.layout)}`"
             )
-        for fault in memory.health.of(gpu):
+        for fault in observed.health.of(gpu):
             warn(f"GPU {gpu.index} has a fault on record: {fault}. See `nomad-gpu health`")
     for device, names in holders.items():
         warn(f"the new sharing of GPU {device.selector} still waits for {', '.join(names)} to end")
 
 
-def _await_plugin(site: Site) -> None:
-    if not site.await_plugin():
-        warn(f"no plugin is running with state_dir {site.store.folder}; this counts from its start")
+def _await_plugin(local: LocalNode) -> None:
+    if not local.await_plugin():
+        warn(
+            f"no plugin is running with state_dir {local.store.folder}; this counts from its start"
+        )

@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from nomad_gpu.cli.context import Node, json_option, pass_node
+from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.views.gpus import Picture
 from nomad_gpu.cli.views.output import print_json, say, warn
-from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.offers.reservation import docker_string
 from nomad_gpu.core.scheduling.cluster import Capacity, capacities
@@ -24,8 +24,8 @@ from nomad_gpu.workflows.overview import Observer
 @click.command()
 @click.option("--cluster", is_flag=True, help="Sum free and used capacity over all nodes.")
 @json_option
-@pass_node
-def devices(node: Node, cluster: bool, as_json: bool) -> None:
+@pass_context
+def devices(context: Context, cluster: bool, as_json: bool) -> None:
     """Show each GPU: its slices, memory, health, ids, and who holds it.
 
     \b
@@ -35,29 +35,29 @@ def devices(node: Node, cluster: bool, as_json: bool) -> None:
       nomad-gpu devices --json | jq -r '.gpus[].devices[].uuid'
     """
     if cluster:
-        _show_cluster(node, as_json)
+        _show_cluster(context, as_json)
     else:
-        show_once(node, as_json, with_ids=True)
+        show_once(context, as_json, with_ids=True)
 
 
-def show_once(node: Node, as_json: bool, with_ids: bool) -> None:
-    with closing(Observer(node.site)) as observer:
+def show_once(context: Context, as_json: bool, with_ids: bool) -> None:
+    with closing(Observer(context.local)) as observer:
         picture = Picture(now := observer.look())
     notes = now.problems + now.warnings
     if as_json:
-        gpus = [_describe(card, picture) for card in now.memory.cards]
+        gpus = [_describe(card, picture) for card in now.observed.cards]
         print_json({"gpus": gpus, "warnings": notes})
     else:
         for line in picture.full(with_ids):
             say(line)
-        for note in notes + ([] if now.memory.cards else ["the driver lists no usable GPU"]):
+        for note in notes + ([] if now.observed.cards else ["the driver lists no usable GPU"]):
             warn(note)
     if now.problems:
         raise SystemExit(1)
 
 
-def _describe(card: Card, picture: Picture) -> dict[str, Any]:
-    gpu, cordon = card.gpu, picture.now.state.cordons.get(card.gpu.uuid)
+def _describe(card: KnownGpu, picture: Picture) -> dict[str, Any]:
+    gpu, cordon = card.gpu, picture.now.intent.cordons.get(card.gpu.uuid)
     return {
         "index": gpu.index,
         "uuid": gpu.uuid,
@@ -94,15 +94,15 @@ def _describe_device(device: Device, picture: Picture) -> dict[str, Any]:
         "docker_device": docker_string([device]),
         "ignored": not offers,
         "unavailable": offers[0].unavailable if offers else None,
-        "type": offers[0].scheme.type if offers else None,
+        "type": offers[0].share_mode.type if offers else None,
         "ids": len(offers),
         "readings": picture.readings(device)._asdict(),
         "allocations": None if picture.now.usages is None else holders,
     }
 
 
-def _show_cluster(node: Node, as_json: bool) -> None:
-    rows, notes = capacities(read_hosts(node.cluster)), hidden_allocations(node.cluster)
+def _show_cluster(context: Context, as_json: bool) -> None:
+    rows, notes = capacities(read_hosts(context.cluster)), hidden_allocations(context.cluster)
     if as_json:
         print_json({"capacity": list(map(asdict, rows)), "warnings": notes})
         return

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from nomad_gpu.cli.context import Node, json_option, pass_node
+from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.views.output import print_json, say, say_wrapped, wrapped
 from nomad_gpu.errors import ConfigError, RefusedError, StateError
 from nomad_gpu.sim.report import read_report
@@ -34,8 +34,8 @@ _INDENT = 15
     help="Also write the driver's answers, with identifiers replaced, for a bug report.",
 )
 @json_option
-@pass_node
-def doctor(node: Node, report: Path | None, as_json: bool) -> None:
+@pass_context
+def doctor(context: Context, report: Path | None, as_json: bool) -> None:
     """Find out why Nomad does not show a GPU. Exits 1 if a check fails.
 
     It changes nothing, and works with or without a running agent.
@@ -46,7 +46,7 @@ def doctor(node: Node, report: Path | None, as_json: bool) -> None:
       nomad-gpu doctor --report my-gpus.json
     """
     checks = []
-    for check in examine(lambda: node.agent):
+    for check in examine(lambda: context.agent):
         checks.append(check)
         if not as_json:
             _show(check)
@@ -55,12 +55,12 @@ def doctor(node: Node, report: Path | None, as_json: bool) -> None:
         described = [asdict(check) | {"result": check.result.value} for check in checks]
         print_json({"passed": passed, "checks": described})
     if report:
-        _write_report(node, report)
+        _write_report(context, report)
     if not passed:
         raise SystemExit(1)
 
 
-def _write_report(node: Node, path: Path) -> None:
+def _write_report(context: Context, path: Path) -> None:
     if str(path) == "-":
         raise click.UsageError("--report needs a file name")
     if path.is_file() and path.stat().st_size:
@@ -70,7 +70,7 @@ def _write_report(node: Node, path: Path) -> None:
             raise RefusedError(f"{path} is some other file; give --report a new name") from None
     closed: set[int] = set()
     with suppress(ConfigError, StateError):  # the checks have said so
-        closed = closed_minors(node.site)
+        closed = closed_minors(context.local)
     contents = make_report(closed)
     try:
         path.write_bytes(contents + b"\n")

@@ -2,7 +2,7 @@
 
 import click
 
-from nomad_gpu.cli.context import Node, pass_node
+from nomad_gpu.cli.context import Context, pass_context
 from nomad_gpu.cli.options import gpus_argument, pace_from, pace_options, reason_option
 from nomad_gpu.cli.views.output import say
 from nomad_gpu.core.selection import select_known
@@ -13,9 +13,9 @@ from nomad_gpu.workflows import drain as workflow
 @gpus_argument
 @reason_option
 @pace_options
-@pass_node
+@pass_context
 def drain(
-    node: Node,
+    context: Context,
     gpus: tuple[str, ...],
     reason: str | None,
     deadline: float | None,
@@ -31,11 +31,11 @@ def drain(
       nomad-gpu drain 2 --reason "to be reset"
       nomad-gpu drain all --deadline 1h --yes     # before a driver upgrade
     """
-    pace = pace_from(node.config, deadline, force, yes)
-    memory = node.site.known()
-    chosen = select_known(memory, gpus)
-    workflow.drain(node.site, memory, chosen, reason, pace)
-    what = "the driver" if all(gpu in chosen for gpu in memory.listed) else "it"
+    pace = pace_from(context.config, deadline, force, yes)
+    observed = context.local.current_gpus()
+    chosen = select_known(observed, gpus)
+    workflow.drain(context.local, observed, chosen, reason, pace)
+    what = "the driver" if all(gpu in chosen for gpu in observed.listed) else "it"
     indexes = " ".join(str(gpu.index) for gpu in chosen)
     say(f"Drained GPU {indexes}; the plugin no longer holds {what}.")
     say(f"To put it back in service: nomad-gpu uncordon {indexes}")

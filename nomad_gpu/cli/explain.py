@@ -9,11 +9,11 @@ from pathlib import Path
 
 import click
 
-from nomad_gpu.cli.context import Node, json_option, pass_node
+from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.inputs import read_text
 from nomad_gpu.cli.views.output import print_json, say, say_wrapped, warn
 from nomad_gpu.core.explain.finding import Finding
-from nomad_gpu.core.explain.verdicts import AskVerdict, GroupVerdict
+from nomad_gpu.core.explain.verdicts import GroupVerdict, RequestVerdict
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.text import plural
@@ -56,9 +56,9 @@ def _variables(job_text: str, file_text: str, flags: dict[str, str]) -> str:
 )
 @click.option("--var-file", type=click.Path(path_type=Path), help="An HCL file of variables.")
 @json_option
-@pass_node
+@pass_context
 def explain(
-    node: Node,
+    context: Context,
     job: str,
     namespace: str | None,
     var: dict[str, str],
@@ -81,11 +81,11 @@ def explain(
     if is_file:
         text = read_text(sys.stdin.buffer if job == "-" else path, _LARGEST_FILE)
         variables = _variables(text, read_text(var_file, _LARGEST_FILE) if var_file else "", var)
-        spec = _parsed(node, text, variables, namespace or "default")
+        spec = _parsed(context, text, variables, namespace or "default")
         spec["Namespace"] = spec.get("Namespace") or namespace or "default"
     else:
-        spec = jobs.fetch(node.cluster, job, namespace or "default")
-    result = explain_job(node.cluster, spec, registered=not is_file)
+        spec = jobs.fetch(context.cluster, job, namespace or "default")
+    result = explain_job(context.cluster, spec, registered=not is_file)
     if as_json:
         print_json(_as_json(result))
     else:
@@ -94,11 +94,11 @@ def explain(
         raise SystemExit(1)
 
 
-def _parsed(node: Node, text: str, variables: str, namespace: str) -> jobs.Spec:
+def _parsed(context: Context, text: str, variables: str, namespace: str) -> jobs.Spec:
     if not text.strip():
         raise RefusedError("the job file is empty")
     if not text.lstrip().startswith("{"):
-        return jobs.parse(node.cluster, text, variables, namespace)
+        return jobs.parse(context.cluster, text, variables, namespace)
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -139,7 +139,7 @@ def _show_group(group: GroupVerdict, failures: list[str]) -> None:
         _show_finding(finding, 2, "yellow", f'Warning for task "{task}": ')
 
 
-def _show_ask(verdict: AskVerdict) -> None:
+def _show_ask(verdict: RequestVerdict) -> None:
     say(f'  Task "{verdict.task}": device "{verdict.ask.name}", count = {verdict.ask.count}')
     for fit in verdict.fits[:_MOST_FITS]:
         name = fit.group.split("/", 2)[2]

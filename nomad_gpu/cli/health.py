@@ -4,13 +4,13 @@ from typing import Any
 
 import click
 
-from nomad_gpu.cli.context import Node, json_option, pass_node
+from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import gpus_argument
 from nomad_gpu.cli.views.output import print_json, say, warn
 from nomad_gpu.config import Config
 from nomad_gpu.core.health.cautions import cautions_of
-from nomad_gpu.core.known_gpus import Card
-from nomad_gpu.core.records import Memory
+from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.records import Observed
 from nomad_gpu.core.selection import select_known
 from nomad_gpu.model import Device
 from nomad_gpu.text import plural, timestamp
@@ -31,27 +31,27 @@ def health(ctx: click.Context, as_json: bool) -> None:
     """
     if ctx.invoked_subcommand:
         return
-    node: Node = ctx.obj
-    memory, strays = workflow.present(node.site)
-    gpus = [_describe(card, memory, node.config) for card in memory.cards]
+    context: Context = ctx.obj
+    observed, strays = workflow.present(context.local)
+    gpus = [_describe(card, observed, context.config) for card in observed.cards]
     if as_json:
-        print_json({"on_fault": node.config.health.on_fault, "gpus": gpus, "warnings": strays})
+        print_json({"on_fault": context.config.health.on_fault, "gpus": gpus, "warnings": strays})
     else:
         for gpu in gpus:
             _show(gpu)
         for stray in strays:
             warn(stray)
-        if memory.health.faults and node.config.health.on_fault == "report":
+        if observed.health.faults and context.config.health.on_fault == "report":
             warn('faulty GPUs stay in service, because on_fault = "report"')
     if strays or not all(gpu["healthy"] for gpu in gpus):
         raise SystemExit(1)
 
 
-def _describe(card: Card, memory: Memory, config: Config) -> dict[str, Any]:
-    gpu, found = card.gpu, memory.health.of(card.gpu)
+def _describe(card: KnownGpu, observed: Observed, config: Config) -> dict[str, Any]:
+    gpu, found = card.gpu, observed.health.of(card.gpu)
 
     def shown(at: float) -> str:
-        return timestamp(clock.on_the_wall(memory, at))
+        return timestamp(clock.on_the_wall(observed, at))
 
     return {
         "index": gpu.index,
@@ -96,8 +96,8 @@ def _show(gpu: dict[str, Any]) -> None:
 
 @health.command()
 @gpus_argument
-@pass_node
-def clear(node: Node, gpus: tuple[str, ...]) -> None:
+@pass_context
+def clear(context: Context, gpus: tuple[str, ...]) -> None:
     """Forget the faults of a GPU (index, UUID or all). Exits 1 if the driver still reports one.
 
     A GPU that has been missing since a reboot is forgotten altogether.
@@ -106,14 +106,14 @@ def clear(node: Node, gpus: tuple[str, ...]) -> None:
     Example:
       nomad-gpu health clear 2
     """
-    memory = node.site.known()
-    chosen = select_known(memory, gpus)
-    after = workflow.clear(node.site, memory, chosen)
+    observed = context.local.current_gpus()
+    chosen = select_known(observed, gpus)
+    after = workflow.clear(context.local, observed, chosen)
     for gpu in chosen:
-        had, left = memory.health.of(gpu), after.health.of(gpu)
+        had, left = observed.health.of(gpu), after.health.of(gpu)
         for fault in left:
             warn(f"GPU {gpu.index} still has this: {fault}")
-        if left and node.site.store.read_state().is_released(gpu.uuid):
+        if left and context.local.store.read_intent().is_released(gpu.uuid):
             warn(f"GPU {gpu.index} is drained, and is read again only after uncordon")
         if gpu.uuid not in {each.uuid for each in after.gpus}:
             say(f"Forgot {gpu.uuid}, which is missing.")

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import click
 
-from nomad_gpu.cli.context import Node, json_option, pass_node
+from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.views.output import print_json, print_table, say
 from nomad_gpu.text import timestamp
 
@@ -12,15 +12,15 @@ from nomad_gpu.text import timestamp
 @click.command()
 @click.option("--last", type=click.IntRange(min=1), metavar="N", help="Only the newest N entries.")
 @json_option
-@pass_node
-def history(node: Node, last: int | None, as_json: bool) -> None:
+@pass_context
+def history(context: Context, last: int | None, as_json: bool) -> None:
     """Show what was stopped, cordoned or changed here, and why. --json adds the evidence.
 
     \b
     Example:
       nomad-gpu history --last 20
     """
-    entries = node.site.store.history.entries()[-(last or 0) :]
+    entries = context.local.store.history.entries()[-(last or 0) :]
     if as_json:
         fields = ("action", "subject", "reason", "evidence")
         print_json(

@@ -10,7 +10,7 @@ from nomad_gpu.agent import launcher
 from nomad_gpu.agent.access_block import access_block
 from nomad_gpu.agent.config import AgentConfig
 from nomad_gpu.agent.plugin_block import rival_blocks
-from nomad_gpu.cli.context import Node, pass_node
+from nomad_gpu.cli.context import Context, pass_context
 from nomad_gpu.cli.views.output import say, say_lines, warn
 from nomad_gpu.errors import ConfigError
 
@@ -51,8 +51,8 @@ def plugin_dir_of(agent: AgentConfig, given: Path | None) -> Path:
     help="The launcher's file name, which is also the label of its plugin block.",
 )
 @click.option("--force", is_flag=True, help="Replace another program's file, keeping a copy.")
-@pass_node
-def install(node: Node, plugin_dir: Path | None, name: str, force: bool) -> None:
+@pass_context
+def install(context: Context, plugin_dir: Path | None, name: str, force: bool) -> None:
     """Write the launcher that Nomad runs, and print the config to paste.
 
     \b
@@ -61,7 +61,7 @@ def install(node: Node, plugin_dir: Path | None, name: str, force: bool) -> None
       nomad-gpu install --name nomad-device-nvidia --force   # replace HashiCorp's plugin
     """
     try:
-        agent = node.agent
+        agent = context.agent
         configured = name in agent.plugins
     except ConfigError as error:
         if plugin_dir is None:

@@ -24,7 +24,7 @@ from nomad_gpu.cli import (
     top,
     uninstall,
 )
-from nomad_gpu.cli.context import Node
+from nomad_gpu.cli.context import Context
 from nomad_gpu.errors import NomadGpuError
 from nomad_gpu.text import printable
 
@@ -66,7 +66,7 @@ def main(ctx: click.Context, paths: tuple[Path, ...]) -> None:
 
     Exit status: 0 done, 1 failed or found a problem, 2 wrong usage.
     """
-    ctx.obj = Node(paths)
+    ctx.obj = Context(paths)
 
 
 for _command in (

@@ -8,14 +8,14 @@ from typing import Any
 import click
 import yaml
 
-from nomad_gpu.cli.context import Node, json_option, pass_node
+from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.inputs import read_bytes
 from nomad_gpu.cli.options import F, complete_gpu, pace_from, pace_options
 from nomad_gpu.cli.views.output import print_json, print_table, say, warn
 from nomad_gpu.cli.views.plan import plan_as_json, show_plan
 from nomad_gpu.core.mig import parted
 from nomad_gpu.core.mig.layout import (
-    Request,
+    LayoutRequest,
     device_counts,
     most_that_fit,
     parse_request,
@@ -58,7 +58,7 @@ def _layout_options(command: F) -> F:
 
 
 def _chooser(
-    node: Node, gpus: tuple[str, ...], layout: str | None, file: Path | None, name: str | None
+    context: Context, gpus: tuple[str, ...], layout: str | None, file: Path | None, name: str | None
 ) -> Chooser:
     if file is None:
         if layout is None or not gpus or name:
@@ -67,17 +67,19 @@ def _chooser(
             request = parse_request(layout)
         except RefusedError as error:
             raise click.UsageError(printable(str(error))) from None
-        return by_selection(node.site, gpus, request)
+        return by_selection(context.local, gpus, request)
     if layout is not None:
         raise click.UsageError("give --layout or --file, not both")
-    return _from_file(node, file, name, gpus or (ALL,))
+    return _from_file(context, file, name, gpus or (ALL,))
 
 
-def _from_file(node: Node, file: Path, name: str | None, words: Sequence[str]) -> Chooser:
+def _from_file(context: Context, file: Path, name: str | None, words: Sequence[str]) -> Chooser:
     text = read_bytes(file, parted.LARGEST_FILE)
 
-    def choose(gpus: Sequence[Gpu]) -> dict[str, Request]:
-        usable = [gpu for gpu in select(gpus, words) if gpu.uuid not in node.config.ignored_gpu_ids]
+    def choose(gpus: Sequence[Gpu]) -> dict[str, LayoutRequest]:
+        usable = [
+            gpu for gpu in select(gpus, words) if gpu.uuid not in context.config.ignored_gpu_ids
+        ]
         try:
             requests = parted.read_requests(text, name, usable)
         except ConfigError as error:
@@ -92,28 +94,30 @@ def _from_file(node: Node, file: Path, name: str | None, words: Sequence[str]) -
 @mig.command()
 @_layout_options
 @json_option
-@pass_node
-def plan(node: Node, /, as_json: bool, **layout: Any) -> None:
+@pass_context
+def plan(context: Context, /, as_json: bool, **layout: Any) -> None:
     """Show what `apply` would do, and which allocations would move.
 
     \b
     Example:
       nomad-gpu mig plan --gpu 0 --layout 3g.20gb,1g.5gb:3
     """
-    result = make_plan(node.site, _chooser(node, **layout))
+    result = make_plan(context.local, _chooser(context, **layout))
     if as_json:
         print_json(plan_as_json(result))
     else:
         show_plan(result)
-    if result.nomad.problem or any(each.obstacles or each.holders for each in result.gpus):
+    if result.nomad.problem or any(each.obstacles or each.open_by for each in result.gpus):
         raise SystemExit(1)
 
 
 @mig.command()
 @_layout_options
 @pace_options
-@pass_node
-def apply(node: Node, /, deadline: float | None, force: bool, yes: bool, **layout: Any) -> None:
+@pass_context
+def apply(
+    context: Context, /, deadline: float | None, force: bool, yes: bool, **layout: Any
+) -> None:
     """Re-partition, moving only the allocations on instances that go.
 
     If this is interrupted, running it again finishes the job.
@@ -124,20 +128,20 @@ def apply(node: Node, /, deadline: float | None, force: bool, yes: bool, **layou
       nomad-gpu mig apply --gpu 0,1 --layout off
       nomad-gpu mig apply --file config.yaml --name all-balanced
     """
-    pace = pace_from(node.config, deadline, force, yes)
-    repartition(node.site, _chooser(node, **layout), pace, show_plan)
+    pace = pace_from(context.config, deadline, force, yes)
+    repartition(context.local, _chooser(context, **layout), pace, show_plan)
 
 
-def _tables(node: Node, gpus: tuple[str, ...]) -> list[MigGpu]:
-    _, tables = read_tables(node.site, by_selection(node.site, gpus or (ALL,), ()))
+def _tables(context: Context, gpus: tuple[str, ...]) -> list[MigGpu]:
+    _, tables = read_tables(context.local, by_selection(context.local, gpus or (ALL,), ()))
     return [table for table, _ in tables]
 
 
 @mig.command()
 @_gpu_option
 @json_option
-@pass_node
-def profiles(node: Node, gpus: tuple[str, ...], as_json: bool) -> None:
+@pass_context
+def profiles(context: Context, gpus: tuple[str, ...], as_json: bool) -> None:
     """List each GPU's profiles: how many fit, and how many more beside its present instances.
 
     \b
@@ -160,7 +164,7 @@ def profiles(node: Node, gpus: tuple[str, ...], as_json: bool) -> None:
                 for profile in table.profiles
             ],
         }
-        for table in _tables(node, gpus)
+        for table in _tables(context, gpus)
     ]
     if as_json:
         print_json({"gpus": described})
@@ -175,15 +179,15 @@ def profiles(node: Node, gpus: tuple[str, ...], as_json: bool) -> None:
 @_gpu_option
 @click.option("--name", default="current", show_default=True, help="The config's name in the file.")
 @json_option
-@pass_node
-def export(node: Node, gpus: tuple[str, ...], name: str, as_json: bool) -> None:
+@pass_context
+def export(context: Context, gpus: tuple[str, ...], name: str, as_json: bool) -> None:
     """Print the present layouts as a mig-parted file.
 
     \b
     Example:
       nomad-gpu mig export --name today > layouts.yaml
     """
-    document = parted.export([table.gpu for table in _tables(node, gpus)], name)
+    document = parted.export([table.gpu for table in _tables(context, gpus)], name)
     if as_json:
         print_json(document)
     else:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from nomad_gpu.cli.context import Node
+from nomad_gpu.cli.context import Context
 from nomad_gpu.cli.views.output import say
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Allocation
@@ -38,7 +38,7 @@ def complete_gpu(ctx: click.Context, parameter: click.Parameter, begun: str) -> 
     """From the stored state: pressing Tab must not wait for the driver."""
     words = [ALL]
     with suppress(NomadGpuError):
-        gpus = Node(ctx.find_root().params.get("paths") or ()).site.store.read_memory().gpus
+        gpus = Context(ctx.find_root().params.get("paths") or ()).local.store.read_observed().gpus
         words += [gpu.uuid if begun.startswith("G") else str(gpu.index) for gpu in gpus]
     return [word for word in words if word.startswith(begun)]
 

@@ -2,7 +2,7 @@
 
 import click
 
-from nomad_gpu.cli.context import Node, pass_node
+from nomad_gpu.cli.context import Context, pass_context
 from nomad_gpu.cli.options import gpus_argument, pace_from, pace_options
 from nomad_gpu.cli.views.output import warn
 from nomad_gpu.core.selection import ALL, select_known, words_of
@@ -12,9 +12,9 @@ from nomad_gpu.workflows import reset as workflow
 @click.command()
 @gpus_argument
 @pace_options
-@pass_node
+@pass_context
 def reset(
-    node: Node, gpus: tuple[str, ...], deadline: float | None, force: bool, yes: bool
+    context: Context, gpus: tuple[str, ...], deadline: float | None, force: bool, yes: bool
 ) -> None:
     """Drain a GPU (index, UUID or all), reset it, and put it back in service.
 
@@ -25,14 +25,14 @@ def reset(
     Example:
       nomad-gpu reset 2
     """
-    pace = pace_from(node.config, deadline, force, yes)
-    memory = node.site.known()
-    chosen = select_known(memory, gpus)
+    pace = pace_from(context.config, deadline, force, yes)
+    observed = context.local.current_gpus()
+    chosen = select_known(observed, gpus)
     if ALL in words_of(gpus):
-        usable = [gpu for gpu in memory.listed if gpu.uuid not in node.config.ignored_gpu_ids]
+        usable = [gpu for gpu in observed.listed if gpu.uuid not in context.config.ignored_gpu_ids]
         chosen = usable or chosen
-    workflow.reset(node.site, memory, chosen, pace)
-    after = node.site.known()
+    workflow.reset(context.local, observed, chosen, pace)
+    after = context.local.current_gpus()
     left = [(gpu, fault) for gpu in chosen for fault in after.health.of(gpu)]
     for gpu, fault in left:
         warn(f"GPU {gpu.index} still has this: {fault}")

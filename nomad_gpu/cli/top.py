@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from nomad_gpu.cli.context import Node, json_option, pass_node
+from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.devices import show_once
 from nomad_gpu.cli.views.gpus import Picture
 from nomad_gpu.cli.views.output import wrapped
@@ -34,8 +34,8 @@ _TICK = 0.1
     help="Between updates.  [default: 1]",
 )
 @json_option
-@pass_node
-def top(node: Node, interval: float, as_json: bool) -> None:
+@pass_context
+def top(context: Context, interval: float, as_json: bool) -> None:
     """Watch each GPU's memory, health and jobs, until q. In a pipe it prints once.
 
     In a window that is too short for every job, each GPU gets two lines.
@@ -46,9 +46,9 @@ def top(node: Node, interval: float, as_json: bool) -> None:
     """
     console = Console(highlight=False)
     if as_json or not sys.stdout.isatty() or console.is_dumb_terminal:
-        show_once(node, as_json, with_ids=False)
+        show_once(context, as_json, with_ids=False)
         return
-    observer = Observer(node.site, lasting=True)
+    observer = Observer(context.local, lasting=True)
     now = observer.look()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the terminal is restored
     live = Live(console=console, screen=True, auto_refresh=False)
@@ -64,8 +64,8 @@ def top(node: Node, interval: float, as_json: bool) -> None:
 
 
 def _frame(now: Overview, height: int) -> Text:
-    picture, devices = Picture(now), now.memory.devices
-    summary = f"{plural(len(now.memory.cards), 'GPU')}, {plural(len(devices), 'device')}"
+    picture, devices = Picture(now), now.observed.devices
+    summary = f"{plural(len(now.observed.cards), 'GPU')}, {plural(len(devices), 'device')}"
     if now.usages is not None:
         summary += f", {len({usage.device.uuid for usage in now.usages})} in use"
     head = [Text(f"{time.strftime('%H:%M:%S')}  {summary}.  q quits", "bold")]

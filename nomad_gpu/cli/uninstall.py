@@ -8,21 +8,21 @@ import click
 from nomad_gpu.agent import launcher
 from nomad_gpu.agent.config import AgentConfig
 from nomad_gpu.agent.plugin_block import usable_config
-from nomad_gpu.cli.context import Node, pass_node
+from nomad_gpu.cli.context import Context, pass_context
 from nomad_gpu.cli.install import plugin_dir_of, plugin_dir_option
 from nomad_gpu.cli.views.output import say, say_wrapped
 from nomad_gpu.errors import ConfigError, RefusedError
 from nomad_gpu.text import plural
 from nomad_gpu.workflows import uninstall as workflow
-from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.local_node import LocalNode
 
 
 @click.command()
 @plugin_dir_option
 @click.option("--name", help="Which launcher, if there are several.")
 @click.option("--yes", "-y", is_flag=True, help="Go on despite what would go wrong.")
-@pass_node
-def uninstall(node: Node, plugin_dir: Path | None, name: str | None, yes: bool) -> None:
+@pass_context
+def uninstall(context: Context, plugin_dir: Path | None, name: str | None, yes: bool) -> None:
     """Go back to HashiCorp's plugin, first naming what it would get wrong here.
 
     This stops MPS, and puts back the file that `install` replaced, or else removes the launcher.
@@ -34,7 +34,7 @@ def uninstall(node: Node, plugin_dir: Path | None, name: str | None, yes: bool) 
     """
     hazards = []
     try:
-        agent = node.agent
+        agent = context.agent
     except ConfigError as error:
         if plugin_dir is None:
             raise
@@ -51,16 +51,16 @@ def uninstall(node: Node, plugin_dir: Path | None, name: str | None, yes: bool) 
     block = agent.plugins.get(found[0].name)
     is_stray = not block and any(path.name in agent.plugins for path in launchers)
     if not is_stray:
-        site = Site(usable_config(block)[0], report=say)
-        hazards += workflow.hazards(site)
+        local = LocalNode(usable_config(block)[0], report=say)
+        hazards += workflow.hazards(local)
         if block and (keys := workflow.foreign_keys(block)):
             hazards.append(
                 f"it does not know {', '.join(keys)}, so the agent would not start; "
                 f"leave those out of its block in {block.source}"
             )
-        workflow.require_idle_mps(site)
+        workflow.require_idle_mps(local)
         _confirm(hazards, yes)
-        if daemons := workflow.stop_mps(site):
+        if daemons := workflow.stop_mps(local):
             say(f"Stopped {plural(daemons, 'MPS daemon')}.")
     if saved := launcher.uninstall(found[0]):
         say(f"Put {saved} back as {found[0]}. Restart Nomad to load it.")

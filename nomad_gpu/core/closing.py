@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nomad_gpu.config import Config
-from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.offers.availability import awaits_reset
-from nomad_gpu.core.records import Memory, State
+from nomad_gpu.core.records import Intent, Observed
 
 
 @dataclass(frozen=True)
@@ -30,25 +30,25 @@ class Closing:
         return self.needed | self.pending | self.spare
 
 
-def waiting_for_others(memory: Memory, config: Config) -> dict[str, Card]:
+def waiting_for_others(observed: Observed, config: Config) -> dict[str, KnownGpu]:
     """The cards that someone else has to reset or partition, by UUID."""
     return {
         card.gpu.uuid: card
-        for card in memory.cards
-        if card.awaits_mode_change or awaits_reset(card, memory, config)
+        for card in observed.cards
+        if card.awaits_mode_change or awaits_reset(card, observed, config)
     }
 
 
-def to_close(cards: Sequence[Card], state: State, config: Config, boot: str) -> Closing:
+def to_close(cards: Sequence[KnownGpu], intent: Intent, config: Config, boot: str) -> Closing:
     """What operators asked to have closed. Every GPU is still opened once after a reboot."""
     met = {card.gpu.uuid for card in cards if card.last_epoch.boot == boot}
-    needed = frozenset(uuid for uuid in met if state.is_released(uuid))
+    needed = frozenset(uuid for uuid in met if intent.is_released(uuid))
     ignored = frozenset(met.intersection(config.ignored_gpu_ids))
     wants_look = any(
         card.outdated or card.problem or card.withheld_until or card.gpu.uuid not in met
         for card in cards
         if not (card.missing or card.gpu.uuid in needed | ignored)
-        if not state.is_changing(card.gpu.uuid)
+        if not intent.is_changing(card.gpu.uuid)
     )
-    busy = any(state.is_changing(uuid) or state.is_resetting(uuid) for uuid in needed)
+    busy = any(intent.is_changing(uuid) or intent.is_resetting(uuid) for uuid in needed)
     return Closing(needed, spare=ignored, wants_look=wants_look, busy=busy)

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from nomad_gpu.model import RESET_REQUIRED, UNKNOWN_ERROR, Epoch, Failure, Gpu, MigDevice, Scan
 
-WITHHOLD_SECONDS = 120.0
+WAIT_AFTER_REBOOT = 120.0
 ERRORS_PERSIST_AFTER = 10.0  # the driver answers 999 after a 6 s stall of a working GPU too
 
 _UNLISTED = "the driver no longer lists it"
@@ -20,7 +20,7 @@ _Record = TypeVar("_Record", Gpu, MigDevice)
 
 
 @dataclass(frozen=True)
-class Card:
+class KnownGpu:
     """A GPU as it was last seen."""
 
     gpu: Gpu
@@ -62,13 +62,13 @@ class Card:
         return self.error == RESET_REQUIRED if self.problem else self.gpu.vitals.reset_required
 
 
-def survey(
-    known: Sequence[Card],
+def merge_scan(
+    known: Sequence[KnownGpu],
     scan: Scan,
     now: float = 0.0,
     changing: Collection[str] = (),
     drained: Collection[str] = (),
-) -> tuple[Card, ...]:
+) -> tuple[KnownGpu, ...]:
     """The cards after a scan. One that is `changing` keeps its layout until the change is over."""
     earlier = {card.gpu.uuid: card for card in known}
     cards = [
@@ -77,7 +77,7 @@ def survey(
     ]
     for failure in scan.failures:
         if failure.uuid:  # even one that was never read gets a record, to be closed or reset by
-            unknown = Card(Gpu(failure.uuid, failure.index, described=False), epoch=scan.epoch)
+            unknown = KnownGpu(Gpu(failure.uuid, failure.index, described=False), epoch=scan.epoch)
             card = replace(earlier.pop(failure.uuid, unknown), failed_in=scan.epoch)
             cards.append(_failed(card, failure, now, failure.uuid in changing))
     cards += [_unseen(card, scan) for card in earlier.values()]
@@ -86,7 +86,7 @@ def survey(
     return tuple(sorted(cards, key=lambda card: (card.gpu.index, card.unlisted, card.gpu.uuid)))
 
 
-def with_silences(cards: Sequence[Card], failures: Sequence[Failure]) -> tuple[Card, ...]:
+def with_silences(cards: Sequence[KnownGpu], failures: Sequence[Failure]) -> tuple[KnownGpu, ...]:
     """The cards, with those marked that have fallen silent since the scan."""
     new = {failure.uuid: failure for failure in failures}
     return tuple(
@@ -97,10 +97,10 @@ def with_silences(cards: Sequence[Card], failures: Sequence[Failure]) -> tuple[C
     )
 
 
-def _seen(gpu: Gpu, earlier: Card | None, scan: Scan, now: float, changing: bool) -> Card:
+def _seen(gpu: Gpu, earlier: KnownGpu | None, scan: Scan, now: float, changing: bool) -> KnownGpu:
     if earlier is None or not earlier.gpu.described:
-        return Card(gpu, epoch=scan.epoch, answered=gpu.vitals.answering)
-    card = Card(_completed(gpu, earlier.gpu), epoch=scan.epoch, answered=gpu.vitals.answering)
+        return KnownGpu(gpu, epoch=scan.epoch, answered=gpu.vitals.answering)
+    card = KnownGpu(_completed(gpu, earlier.gpu), epoch=scan.epoch, answered=gpu.vitals.answering)
     until = earlier.withheld_until
     if earlier.epoch == scan.epoch:
         card = _with_errors(card, earlier, now)
@@ -110,13 +110,13 @@ def _seen(gpu: Gpu, earlier: Card | None, scan: Scan, now: float, changing: bool
         was_partitioned = earlier.emptied or (had_instances and gpu.uuid not in scan.watched)
         card = replace(card, emptied=bool(was_partitioned) and card.gpu.layout == ())
     elif earlier.gpu.mig_enabled or until:
-        until = now + WITHHOLD_SECONDS
+        until = now + WAIT_AFTER_REBOOT
     if card.gpu.mig_devices or (until and now >= until):
         until = None
     return replace(card, withheld_until=until)
 
 
-def _with_errors(card: Card, earlier: Card, now: float) -> Card:
+def _with_errors(card: KnownGpu, earlier: KnownGpu, now: float) -> KnownGpu:
     """Only a query that used to work can show a fault by failing."""
     card = replace(card, answered=tuple(sorted({*card.answered, *earlier.answered})))
     if set(card.gpu.vitals.erring) & set(earlier.answered):
@@ -124,12 +124,12 @@ def _with_errors(card: Card, earlier: Card, now: float) -> Card:
     return card
 
 
-def _still_erring(card: Card, earlier: Card, now: float) -> Card:
+def _still_erring(card: KnownGpu, earlier: KnownGpu, now: float) -> KnownGpu:
     since = now if earlier.erring_since is None else earlier.erring_since
     return replace(card, erring_since=since, errors_persist=now >= since + ERRORS_PERSIST_AFTER)
 
 
-def _with_trusted_layout(card: Card, earlier: Card, changing: bool) -> Card:
+def _with_trusted_layout(card: KnownGpu, earlier: KnownGpu, changing: bool) -> KnownGpu:
     """Keeps the earlier layout where the one just read may be half made, or is only a guess.
 
     A GPU in trouble can also call MIG unsupported, or seem to have no instances.
@@ -148,7 +148,7 @@ def _with_trusted_layout(card: Card, earlier: Card, changing: bool) -> Card:
     return replace(card, gpu=kept, problem="the driver does not say whether MIG is on")
 
 
-def _failed(card: Card, failure: Failure, now: float, changing: bool) -> Card:
+def _failed(card: KnownGpu, failure: Failure, now: float, changing: bool) -> KnownGpu:
     listed = _listed(card, failure.index)
     if failure.minor is not None:
         listed = replace(listed, gpu=replace(listed.gpu, minor=failure.minor))
@@ -168,20 +168,20 @@ def _failed(card: Card, failure: Failure, now: float, changing: bool) -> Card:
     return replace(failed, erring_since=None, errors_persist=False)
 
 
-def _listed(card: Card, index: int) -> Card:
+def _listed(card: KnownGpu, index: int) -> KnownGpu:
     if card.unlisted:
         card = replace(card, problem=None, silent=False, unlisted=False, missing=False)
     return replace(card, gpu=replace(card.gpu, index=index))
 
 
-def _closed(card: Card, epoch: Epoch) -> Card:
+def _closed(card: KnownGpu, epoch: Epoch) -> KnownGpu:
     """A problem that was not the card's own, such as an outage, may be over: it is read again."""
     if card.problem and card.error is None and not card.silent and card.gpu.described:
         card = replace(card, problem=None, outdated=True)
     return replace(card, closed=True, outdated=card.outdated or card.epoch != epoch)
 
 
-def _unseen(card: Card, scan: Scan) -> Card:
+def _unseen(card: KnownGpu, scan: Scan) -> KnownGpu:
     """A known GPU that neither answered nor failed under its own name."""
     index = scan.closed.get(card.gpu.uuid)
     if index is not None:

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from nomad_gpu.core.health.faults import Health
-from nomad_gpu.core.known_gpus import Card, survey
-from nomad_gpu.core.sharing.modes import Scheme
+from nomad_gpu.core.known_gpus import KnownGpu, merge_scan
+from nomad_gpu.core.sharing.modes import ShareMode
 from nomad_gpu.model import Device, Epoch, Gpu, Layout, Scan
 
 
@@ -56,7 +56,7 @@ class Repairs:
 
 
 @dataclass(frozen=True)
-class Change:
+class Repartition:
     """A re-partition that has begun. It outlives a run that is killed."""
 
     target: Layout
@@ -78,12 +78,12 @@ class AppliedLayout:
 
 
 @dataclass
-class State:
+class Intent:
     """What operators asked for. The CLI and the plugin both write it."""
 
     revision: int = 0
     cordons: dict[str, Cordon] = field(default_factory=dict)
-    changes: dict[str, Change] = field(default_factory=dict)
+    changes: dict[str, Repartition] = field(default_factory=dict)
     layouts: dict[str, AppliedLayout] = field(default_factory=dict)
     meta_layouts: dict[str, str] = field(default_factory=dict)  # the node meta last acted on
     # Holds of the plugin's own that an operator lifted. The value says which one: when it began.
@@ -116,7 +116,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class Handover:
+class LastReservation:
     """What the latest task to reserve an id was told."""
 
     at: float
@@ -125,10 +125,10 @@ class Handover:
 
 
 @dataclass(frozen=True)
-class InForce:
+class ActiveMode:
     """The scheme that a device's holders have."""
 
-    scheme: Scheme
+    scheme: ShareMode
     outdated_since: float | None = None  # the config asks for another
     renamed: bool = False  # or they have it under a name that the driver no longer gives it
 
@@ -136,7 +136,7 @@ class InForce:
 @dataclass(frozen=True)
 class MpsStatus:
     gpu: str
-    scheme: Scheme
+    scheme: ShareMode
     problem: str = ""
     holds_gpu: bool = True
 
@@ -161,15 +161,15 @@ class Clock:
 
 
 @dataclass(frozen=True)
-class Memory:
+class Observed:
     """What the plugin has seen. The CLI writes it only while no plugin runs."""
 
-    cards: tuple[Card, ...] = ()
+    cards: tuple[KnownGpu, ...] = ()
     parents: dict[str, str] = field(default_factory=dict)  # of every MIG device there has been
-    handovers: dict[str, Handover] = field(default_factory=dict)
+    handovers: dict[str, LastReservation] = field(default_factory=dict)
     evaluation_asked: float = 0.0
     eligible_before_drain: bool | None = None  # set while our node drain runs
-    schemes: dict[str, InForce] = field(default_factory=dict)  # by device, as is the next
+    schemes: dict[str, ActiveMode] = field(default_factory=dict)  # by device, as is the next
     mps: dict[str, MpsStatus] = field(default_factory=dict)
     health: Health = Health()
     offences: dict[str, Offence] = field(default_factory=dict)
@@ -179,12 +179,12 @@ class Memory:
     foreign: dict[str, str] = field(default_factory=dict)
     obstacles: dict[str, str] = field(default_factory=dict)
 
-    def with_scan(self, scan: Scan, state: State, now: float) -> Memory:
-        changing = [uuid for uuid in state.changes if state.is_changing(uuid)]
-        drained = [uuid for uuid in state.cordons if state.is_drained(uuid)]
-        return self.with_cards(survey(self.cards, scan, now, changing, drained))
+    def with_scan(self, scan: Scan, intent: Intent, now: float) -> Observed:
+        changing = [uuid for uuid in intent.changes if intent.is_changing(uuid)]
+        drained = [uuid for uuid in intent.cordons if intent.is_drained(uuid)]
+        return self.with_cards(merge_scan(self.cards, scan, now, changing, drained))
 
-    def with_cards(self, cards: tuple[Card, ...]) -> Memory:
+    def with_cards(self, cards: tuple[KnownGpu, ...]) -> Observed:
         here = {card.gpu.uuid for card in cards}
         parents = {mig: parent for mig, parent in self.parents.items() if parent in here}
         parents |= {mig.uuid: card.gpu.uuid for card in cards for mig in card.gpu.mig_devices}
@@ -198,7 +198,7 @@ class Memory:
     @property
     def shared(self) -> set[str]:
         """The devices whose holders have shares."""
-        return {uuid for uuid, known in self.schemes.items() if known.scheme != Scheme()}
+        return {uuid for uuid, known in self.schemes.items() if known.scheme != ShareMode()}
 
     @property
     def gpus(self) -> list[Gpu]:
@@ -215,7 +215,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Status:
+class PluginStatus:
     """The running plugin's answer to the CLI."""
 
     pid: int

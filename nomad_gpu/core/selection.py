@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nomad_gpu.core.records import Memory
+from nomad_gpu.core.records import Observed
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Gpu
 
@@ -13,13 +13,13 @@ def words_of(arguments: Sequence[str]) -> list[str]:
     return [word.strip().lower() for each in arguments for word in each.split(",") if word.strip()]
 
 
-def select_known(memory: Memory, arguments: Sequence[str]) -> list[Gpu]:
+def select_known(observed: Observed, arguments: Sequence[str]) -> list[Gpu]:
     """Like `select`, but a GPU that is gone has its index or address only if no other does."""
     chosen = set()
     for word in words_of(arguments) or [""]:
-        taken = word != ALL and any(word in _names(gpu) for gpu in memory.listed)
-        chosen |= {gpu.uuid for gpu in _matching(memory.listed if taken else memory.gpus, word)}
-    return [gpu for gpu in memory.gpus if gpu.uuid in chosen]
+        taken = word != ALL and any(word in _names(gpu) for gpu in observed.listed)
+        chosen |= {gpu.uuid for gpu in _matching(observed.listed if taken else observed.gpus, word)}
+    return [gpu for gpu in observed.gpus if gpu.uuid in chosen]
 
 
 def select(gpus: Sequence[Gpu], arguments: Sequence[str]) -> list[Gpu]:

@@ -10,7 +10,7 @@ from nomad_gpu.daemon.monitor import Monitor
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.acl import require_every_namespace
 from nomad_gpu.nomad.node import NomadNode
-from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.local_node import LocalNode
 
 log = logging.getLogger(__name__)
 
@@ -20,23 +20,23 @@ _START_UP = 15.0  # the agent's API comes up after the plugin, and its node regi
 _LONGEST_BACKOFF = 15.0
 
 
-class Link:
-    def __init__(self, site: Site, monitor: Monitor) -> None:
+class AllocationWatch:
+    def __init__(self, local: LocalNode, monitor: Monitor) -> None:
         self.node: NomadNode | None = None
         self.current: list[Allocation] | None = None  # None while they cannot be followed
         self._system_jobs: set[str] = set()  # stopped allocations that have yet to end
-        self._site, self._monitor = site, monitor
+        self._local, self._monitor = local, monitor
         self._index = 0
         self._backoff = 0.0
         self._connected_at = self._good_at = time.monotonic()
 
     def step(self) -> None:
-        memory = self._monitor.snapshot.memory
-        if not memory.cards:
+        observed = self._monitor.snapshot.observed
+        if not observed.cards:
             return
         try:
             if self.node is None or time.monotonic() > self._connected_at + _RECHECK:
-                self.node, self._index = self._site.node(memory), 0
+                self.node, self._index = self._local.node(observed), 0
                 self._connected_at = time.monotonic()
                 self._check_reach()
             self.current, self._index = self.node.next_allocations(self._index, _WAIT)
@@ -64,7 +64,7 @@ class Link:
 
     def _check_reach(self) -> None:
         try:
-            require_every_namespace(self._site.http)
+            require_every_namespace(self._local.http)
         except NomadError as error:
             self._report(f"some allocations may not be moved off a GPU: {error}")
         else:
@@ -74,4 +74,4 @@ class Link:
 
     def _report(self, problem: str) -> None:
         self._monitor.keeper.api_problem = problem
-        self._monitor.notices.update("api", *filter(None, [problem]))
+        self._monitor.warning_log.update("api", *filter(None, [problem]))

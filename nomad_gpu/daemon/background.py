@@ -7,14 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from nomad_gpu.daemon.allocation_watch import Link
-from nomad_gpu.daemon.controllers.budgets import Bursar
-from nomad_gpu.daemon.controllers.fault_drain import Evacuator
-from nomad_gpu.daemon.controllers.mig_change import Evictor
-from nomad_gpu.daemon.controllers.node_meta import MetaFollower
-from nomad_gpu.daemon.controllers.repair import Repairer
+from nomad_gpu.daemon.allocation_watch import AllocationWatch
+from nomad_gpu.daemon.controllers.budgets import BudgetController
+from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
+from nomad_gpu.daemon.controllers.mig_change import MigChangeController
+from nomad_gpu.daemon.controllers.node_meta import NodeMetaController
+from nomad_gpu.daemon.controllers.repair import RepairController
 from nomad_gpu.daemon.monitor import Monitor
-from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.local_node import LocalNode
 
 log = logging.getLogger(__name__)
 
@@ -29,32 +29,35 @@ class Duty:
 
 def duties(monitor: Monitor) -> list[Duty]:
     config, keeper = monitor.config, monitor.keeper
-    site = Site(config, report=lambda progress: log.info("%s", progress))
-    link = Link(site, monitor)
-    bursar, evictor = Bursar(site, monitor, link), Evictor(site, monitor, link)
+    local = LocalNode(config, report=lambda progress: log.info("%s", progress))
+    link = AllocationWatch(local, monitor)
+    bursar, evictor = (
+        BudgetController(local, monitor, link),
+        MigChangeController(local, monitor, link),
+    )
     chosen = [
         Duty("cannot follow the node's allocations", link.step),
         Duty("cannot act on a MIG change", evictor.step, evictor.is_busy),
         Duty("cannot follow the holders of shares", bursar.follow_holders, lambda: False),
-        Duty("cannot check budgets", bursar.check_budgets, lambda: keeper.memory.shared),
+        Duty("cannot check budgets", bursar.check_budgets, lambda: keeper.observed.shared),
         Duty(
             "cannot supervise MPS",
             lambda: monitor.mps.step(monitor.snapshot),
-            lambda: keeper.memory.mps,
+            lambda: keeper.observed.mps,
         ),
     ]
     if config.health.evicts:
-        evacuator = Evacuator(site, monitor, link)
+        evacuator = FaultDrainController(local, monitor, link)
         chosen.append(
-            Duty("cannot act on a fault", evacuator.step, lambda: keeper.memory.health.faults)
+            Duty("cannot act on a fault", evacuator.step, lambda: keeper.observed.health.faults)
         )
     if config.health.on_fault == "repair":
-        repairer = Repairer(site, monitor)
+        repairer = RepairController(local, monitor)
         chosen.append(
-            Duty("cannot repair a GPU", repairer.step, lambda: keeper.memory.health.faults, 2)
+            Duty("cannot repair a GPU", repairer.step, lambda: keeper.observed.health.faults, 2)
         )
     if config.mig_from_meta:
-        follower = MetaFollower(site, monitor, link)
+        follower = NodeMetaController(local, monitor, link)
         chosen.append(Duty("cannot follow the node's meta", follower.step, pause=2))
     if config.metrics_address:
         from nomad_gpu.daemon.metrics import Exporter
@@ -69,7 +72,7 @@ def run_duties(chosen: list[Duty], monitor: Monitor) -> None:
     def repeat(duty: Duty) -> NoReturn:
         while True:
             seen, rest = monitor.changed.count, False
-            with monitor.notices.attempt(duty.failure):
+            with monitor.warning_log.attempt(duty.failure):
                 duty.step()
                 rest = not duty.is_busy()
             if rest:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from nomad_gpu.config import Config
 from nomad_gpu.core.health import xids
 from nomad_gpu.core.health.assess import assess
-from nomad_gpu.core.records import State
-from nomad_gpu.daemon.persistence import Keeper
+from nomad_gpu.core.records import Intent
+from nomad_gpu.daemon.persistence import StateCache
 from nomad_gpu.model import Event, EventType
 from nomad_gpu.workflows import clock
 from nomad_gpu.workflows.xid_feed import XidFeed
@@ -19,28 +19,35 @@ log = logging.getLogger(__name__)
 _REPEAT_PERIOD = 60.0  # a crashing program can raise the same Xid many times a second
 
 
-class Medic:
-    def __init__(self, config: Config, keeper: Keeper) -> None:
-        self.xids = XidFeed(keeper.memory)
-        self.state = State()  # of the latest step, and so no newer than the cards
+class FaultLog:
+    def __init__(self, config: Config, keeper: StateCache) -> None:
+        self.xids = XidFeed(keeper.observed)
+        self.intent = Intent()  # of the latest step, and so no newer than the cards
         self._config, self._policy, self._keeper = config, config.health, keeper
         self._inputs: object = None
         self._logged_at: dict[tuple[str, int], float] = {}
 
-    def step(self, from_driver: Sequence[Event], state: State) -> None:
-        self.state = state
-        memory, logged = self._keeper.memory, self.xids.has_news()
-        events = self.xids.take(from_driver, memory)
-        position = self.xids.position(memory.kernel_log, moved=logged or bool(events))
-        timed = any(fault.probation_until for fault in memory.health.faults)
-        timed |= any(chart.unregistered_since for chart in memory.health.charts.values())
-        inputs = (memory.cards, memory.foreign, memory.mps, state.cleared, state.resets, position)
+    def step(self, from_driver: Sequence[Event], intent: Intent) -> None:
+        self.intent = intent
+        observed, logged = self._keeper.observed, self.xids.has_news()
+        events = self.xids.take(from_driver, observed)
+        position = self.xids.position(observed.kernel_log, moved=logged or bool(events))
+        timed = any(fault.probation_until for fault in observed.health.faults)
+        timed |= any(history.unregistered_since for history in observed.health.charts.values())
+        inputs = (
+            observed.cards,
+            observed.foreign,
+            observed.mps,
+            intent.cleared,
+            intent.resets,
+            position,
+        )
         if not (events or timed or inputs != self._inputs):
             return
-        outcome = assess(memory, events, state, self._config, clock.now(memory))
+        outcome = assess(observed, events, intent, self._config, clock.now(observed))
         self._keeper.remember(lambda now: replace(outcome.applied_to(now), kernel_log=position))
         self._inputs = inputs
-        gpus, record = {gpu.uuid: gpu for gpu in memory.gpus}, self._keeper.store.history.record
+        gpus, record = {gpu.uuid: gpu for gpu in observed.gpus}, self._keeper.store.history.record
         for fault, evidence in outcome.cleared:
             reason = f"{fault.reason}: {evidence}"
             record("fault-cleared", f"GPU {gpus[fault.gpu].index}", reason, gpu=fault.gpu)
@@ -48,7 +55,7 @@ class Medic:
             gpu = gpus[fault.gpu]
             scope = ",".join(device.uuid for device in gpu.devices if fault.covers(device))
             reason = f"{fault.reason}. Remedy: {fault.advice(gpu)[0]}"
-            if self._policy.on_fault == "report" and gpu in memory.listed:
+            if self._policy.on_fault == "report" and gpu in observed.listed:
                 reason += '. It stays in service, as on_fault = "report"'
             record("fault", f"GPU {gpu.index}", reason, logging.ERROR, gpu=gpu.uuid, devices=scope)
         for event in events:

@@ -13,7 +13,7 @@ from nomad_gpu import __version__
 from nomad_gpu.config import host_and_port
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.sharing import budgets
-from nomad_gpu.daemon.allocation_watch import Link
+from nomad_gpu.daemon.allocation_watch import AllocationWatch
 from nomad_gpu.daemon.monitor import Monitor
 from nomad_gpu.daemon.snapshot import Snapshot
 from nomad_gpu.errors import RefusedError, StateError
@@ -46,7 +46,7 @@ HELP = {
 
 
 class Exporter(Collector):
-    def __init__(self, monitor: Monitor, link: Link) -> None:
+    def __init__(self, monitor: Monitor, link: AllocationWatch) -> None:
         self._monitor, self._link = monitor, link
         self._listening = False
         self._stops: Counter[str] = Counter()
@@ -116,13 +116,13 @@ def _scaled(value: int | None, factor: float) -> float | None:
 
 
 def _gpu_samples(snapshot: Snapshot) -> Iterator[Sample]:
-    for card in snapshot.memory.cards:
+    for card in snapshot.observed.cards:
         gpu, labels = card.gpu, _gpu_labels(card.gpu)
-        faults = snapshot.memory.health.of(gpu)
+        faults = snapshot.observed.health.of(gpu)
         yield "healthy", labels, not (faults or card.problem)
         for signal, remedy in {fault.signal: fault.remedy.value for fault in faults}.items():
             yield "fault", labels | {"signal": signal, "remedy": remedy}, 1
-        yield "cordoned", labels, gpu.uuid in snapshot.state.cordons
+        yield "cordoned", labels, gpu.uuid in snapshot.intent.cordons
         now = snapshot.readings.get(gpu.devices[0].uuid) if gpu.devices else None
         yield "temperature_celsius", labels, now.temperature_c if now else None
         yield "power_watts", labels, now.power_w if now else None
@@ -132,7 +132,7 @@ def _gpu_samples(snapshot: Snapshot) -> Iterator[Sample]:
 def _device_samples(snapshot: Snapshot) -> Iterator[Sample]:
     for uuid, offer in {o.device.uuid: o for o in snapshot.inventory.offers.values()}.items():
         labels, now = _device_labels(offer.device), snapshot.readings.get(uuid, Readings())
-        yield "device_in_service", labels, not offer.hold
+        yield "device_in_service", labels, not offer.out_of_service
         yield "device_memory_used_bytes", labels, _scaled(now.memory_used_mib, MIB)
         yield "device_memory_bytes", labels, _scaled(offer.device.memory_mib, MIB)
         yield "device_bar1_used_bytes", labels, _scaled(now.bar1_used_mib, MIB)
@@ -150,7 +150,7 @@ def _allocation_samples(snapshot: Snapshot, allocations: list[Allocation]) -> It
         own = {"namespace": holder.namespace, "job_id": holder.job, "alloc_id": holder.id}
         return _device_labels(device) | own
 
-    for held in budgets.usages(allocations, snapshot.memory.devices, (), {}):
+    for held in budgets.usages(allocations, snapshot.observed.devices, (), {}):
         yield "allocation_ids", labels(held.allocation, held.device), len(held.ids)
     for usage in snapshot.usages or ():
         both = labels(usage.allocation, usage.device)

@@ -5,10 +5,10 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from nomad_gpu.config import Config
-from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.mig.restore import Verdict, judge
-from nomad_gpu.core.records import State
+from nomad_gpu.core.records import Intent
 from nomad_gpu.errors import BusyError, DriverError
 from nomad_gpu.model import Epoch, Layout
 from nomad_gpu.nvidia.reshape import rebuild, reshape
@@ -20,14 +20,14 @@ from nomad_gpu.workflows.cordon import cordon
 Step = Callable[[Collection[str]], None]  # given the UUIDs of some GPUs
 
 
-class Restorer:
+class MigRestore:
     def __init__(self, config: Config, store: Store) -> None:
         self._config, self._store = config, store
         self._failed: set[tuple[str, Epoch]] = set()  # in case that could not be stored
 
-    def run(self, cards: Sequence[Card], state: State, let_go: Step, read_back: Step) -> None:
+    def run(self, cards: Sequence[KnownGpu], intent: Intent, let_go: Step, read_back: Step) -> None:
         """`let_go` is called before MIG is turned on, and `read_back` after any restore."""
-        verdicts = [(card, judge(card, state, self._config)) for card in cards]
+        verdicts = [(card, judge(card, intent, self._config)) for card in cards]
         due = [
             card
             for card, verdict in verdicts
@@ -35,14 +35,14 @@ class Restorer:
         ]
         if due:
             with suppress(BusyError), self._store.repartitioning():
-                self._restore_all(due, state, let_go, read_back)
+                self._restore_all(due, intent, let_go, read_back)
                 return
         for card, verdict in verdicts:
             if verdict in (Verdict.CONFIRM, Verdict.FORGET):
-                self._update(card, verdict, state.revision)
+                self._update(card, verdict, intent.revision)
 
     def _restore_all(
-        self, due: Sequence[Card], state: State, let_go: Step, read_back: Step
+        self, due: Sequence[KnownGpu], intent: Intent, let_go: Step, read_back: Step
     ) -> None:
         """One session does it all, and stays open to the end, so that no GPU is woken twice."""
         with ExitStack() as stack:
@@ -52,10 +52,10 @@ class Restorer:
             if switching := [card.gpu.uuid for card in due if not card.gpu.mig_enabled]:
                 let_go(switching)
             for card in due:
-                self._restore(session, card, state.layouts[card.gpu.uuid].layout)
+                self._restore(session, card, intent.layouts[card.gpu.uuid].layout)
             read_back([card.gpu.uuid for card in due])
 
-    def _restore(self, session: Session | None, card: Card, layout: Layout) -> None:
+    def _restore(self, session: Session | None, card: KnownGpu, layout: Layout) -> None:
         gpu = card.gpu
         try:
             if session is None or session.is_closed or not rebuild(session, gpu, layout, _quietly):
@@ -63,7 +63,7 @@ class Restorer:
         except DriverError as error:
             self._failed.add((gpu.uuid, card.epoch))
             cordon(self._store, [gpu], f"could not restore {describe(layout)}: {error}")
-            with self._store.edit() as edited:
+            with self._store.edit_intent() as edited:
                 edited.layouts.pop(gpu.uuid, None)
             self._failed.discard((gpu.uuid, card.epoch))
         else:
@@ -71,15 +71,15 @@ class Restorer:
             reason = f"made {describe(layout)} again after {cause}"
             self._store.history.record("restore", f"GPU {gpu.index}", reason, gpu=gpu.uuid)
 
-    def _update(self, card: Card, verdict: Verdict, revision: int) -> None:
+    def _update(self, card: KnownGpu, verdict: Verdict, revision: int) -> None:
         gpu = card.gpu
-        with self._store.edit() as state:
-            if state.revision != revision:
+        with self._store.edit_intent() as intent:
+            if intent.revision != revision:
                 return  # the verdict is about an older state; it is made again at the next change
             if verdict is Verdict.CONFIRM:
-                state.layouts[gpu.uuid] = replace(state.layouts[gpu.uuid], epoch=card.epoch)
+                intent.layouts[gpu.uuid] = replace(intent.layouts[gpu.uuid], epoch=card.epoch)
                 return
-            applied = describe(state.layouts.pop(gpu.uuid).layout)
+            applied = describe(intent.layouts.pop(gpu.uuid).layout)
         reason = f"it was {applied}, and is now {describe(gpu.layout)}"
         self._store.history.record("forget-layout", f"GPU {gpu.index}", reason, gpu=gpu.uuid)
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.model import Scan
 from nomad_gpu.nvidia import driver_files
 
@@ -29,7 +29,7 @@ class Schedule:
     def may_retry(self) -> bool:
         return time.monotonic() >= self._scanned_at + self._retry
 
-    def scanned(self, scan: Scan, cards: Sequence[Card], call_failed: bool) -> None:
+    def scanned(self, scan: Scan, cards: Sequence[KnownGpu], call_failed: bool) -> None:
         retry_soon = call_failed or _may_pass(scan, cards)
         unsure = _would_miss_changes(scan)
         period = min(self._period, _UNSURE_PERIOD) if unsure else self._period
@@ -44,7 +44,7 @@ class Schedule:
         self.due = time.monotonic() + self._period
 
 
-def _may_pass(scan: Scan, cards: Sequence[Card]) -> bool:
+def _may_pass(scan: Scan, cards: Sequence[KnownGpu]) -> bool:
     """Whether there is trouble whose end only a new session shows. Probes watch silent GPUs."""
     if scan.outage or any(not failure.is_silence for failure in scan.failures):
         return True

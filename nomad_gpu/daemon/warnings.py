@@ -9,7 +9,7 @@ from nomad_gpu.errors import NomadGpuError
 log = logging.getLogger(__name__)
 
 
-class Notices:
+class WarningLog:
     def __init__(self) -> None:
         self._current: dict[str, tuple[str, ...]] = {}
 

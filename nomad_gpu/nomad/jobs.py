@@ -59,7 +59,7 @@ class _Task(_Constrained):
 
     def translated(self) -> ours.Task:
         asks = (
-            ours.Ask(each.Name, 1 if each.Count is None else each.Count, each.rules())
+            ours.DeviceRequest(each.Name, 1 if each.Count is None else each.Count, each.rules())
             for each in (self.Resources.Devices if self.Resources else None) or ()
         )
         templates = "\n".join(t.EmbeddedTmpl or "" for t in self.Templates or () if t.Envvars)
@@ -83,7 +83,7 @@ class _Job(_Constrained):
     TaskGroups: list[_Group] | None = None
 
 
-def _is_ours(ask: ours.Ask) -> bool:
+def _is_ours(ask: ours.DeviceRequest) -> bool:
     """A misspelt vendor counts. Another maker's device is left to Nomad's own verdict."""
     vendor, kind, _ = ask.parts
     if not vendor:

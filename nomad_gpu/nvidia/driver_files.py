@@ -82,7 +82,7 @@ def minors_with_nodes() -> set[int]:
     return {int(number) for number in numbers if number.isdecimal()}
 
 
-def drm_holds_gpus() -> bool:
+def drm_has_gpus_open() -> bool:
     """The nvidia_drm module opens every GPU, unless it was loaded with modeset=0."""
     module = on_host("/sys/module/nvidia_drm")
     with suppress(OSError):
@@ -102,7 +102,7 @@ def program_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name != "NOMAD_TOKEN"}
 
 
-def pids_holding(gpu: Gpu) -> list[int]:
+def pids_with_open(gpu: Gpu) -> list[int]:
     """Who has the GPU open. NVML lists only those that also run work on it."""
     node = str(gpu_node(gpu.minor))
     pids = set()
@@ -118,7 +118,7 @@ def pids_holding(gpu: Gpu) -> list[int]:
 def await_our_sessions(gpu: Gpu) -> None:
     """Gives a command that is looking at the GPU, such as `top`, a moment to let go of it."""
     deadline = time.monotonic() + _SESSION_WAIT
-    while any(_OUR_CHILD in _command(pid) for pid in pids_holding(gpu)):
+    while any(_OUR_CHILD in _command(pid) for pid in pids_with_open(gpu)):
         if time.monotonic() > deadline:
             return
         time.sleep(0.1)

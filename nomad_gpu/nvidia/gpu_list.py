@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.numbering import pci_address
 from nomad_gpu.model import Epoch, Gpu
 from nomad_gpu.nvidia.driver_files import GPU_LIST
@@ -56,7 +56,9 @@ def _entries() -> list[Entry]:
     return entries
 
 
-def locate(cards: Sequence[Card], entries: Sequence[Entry] | None, epoch: Epoch) -> dict[str, Gpu]:
+def locate(
+    cards: Sequence[KnownGpu], entries: Sequence[Entry] | None, epoch: Epoch
+) -> dict[str, Gpu]:
     """The GPUs that are there, with their present minor numbers and addresses, by UUID.
 
     A minor number is trusted only within its own epoch, and an address within its own boot.
@@ -77,7 +79,7 @@ def locate(cards: Sequence[Card], entries: Sequence[Entry] | None, epoch: Epoch)
     return located
 
 
-def is_dead(card: Card) -> bool:
+def is_dead(card: KnownGpu) -> bool:
     """Whether a session has missed it. The kernel goes on listing a GPU that cannot be opened."""
     return card.unlisted and card.silent
 

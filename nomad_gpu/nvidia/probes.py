@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from nomad_gpu.core.closing import Closing
-from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.model import Failure, Gpu, Scan
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.probe import Known, Probe, Route
@@ -66,7 +66,7 @@ class Probes:
         ended = [self._silent.pop(key).probe for key in silent]
         return ended + [self._parked.pop(key).probe for key in parked]
 
-    def follow(self, scan: Scan, cards: Sequence[Card]) -> None:
+    def follow(self, scan: Scan, cards: Sequence[KnownGpu]) -> None:
         """After a scan: probes what it found silent, and nothing that it found otherwise."""
         if scan.hiding_problem and self._closing.needed:
             self.cancel_all()  # a probe would open every GPU
@@ -100,7 +100,7 @@ class Probes:
         probe = known.probe if known else Probe(route, self._may_open_all)
         self._silent[_key(failure)] = _Silent(failure, probe)
 
-    def park(self, card: Card, as_read: Gpu | None) -> bool:
+    def park(self, card: KnownGpu, as_read: Gpu | None) -> bool:
         """Whether this is news. `as_read` is None for a GPU whose reading fails."""
         gpu = card.gpu
         if gpu.uuid in self._parked:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from nomad_gpu.core.closing import Closing
-from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.numbering import Address, host_indexes, name_failures, pci_address
 from nomad_gpu.errors import (
     CannotHideError,
@@ -44,7 +44,7 @@ class Options:
 
 
 def open_and_scan(
-    cards: Sequence[Card] = (), closing: Closing | None = None, options: Options | None = None
+    cards: Sequence[KnownGpu] = (), closing: Closing | None = None, options: Options | None = None
 ) -> tuple[Session | None, Scan]:
     """The scan, and the session that holds the GPUs it read. `cards` are the GPUs known so far."""
     closing = closing or Closing()
@@ -65,7 +65,7 @@ def open_and_scan(
     return None, replace(scan, hiding_problem=_ALL_CLOSED.format(reason))
 
 
-def scan_once(cards: Sequence[Card] = (), closing: Closing | None = None) -> Scan:
+def scan_once(cards: Sequence[KnownGpu] = (), closing: Closing | None = None) -> Scan:
     session, scan = open_and_scan(cards, closing)
     if session:
         session.close()
@@ -76,7 +76,7 @@ def failure_of(error: DriverError, index: int, uuid: str | None, minor: int | No
     return Failure(index, str(error), error.code, isinstance(error, HungError), uuid, minor)
 
 
-def silence_of(card: Card) -> Failure:
+def silence_of(card: KnownGpu) -> Failure:
     """The failure that a lost or hung card's record stands for."""
     gpu, code = card.gpu, None if card.hung else GPU_IS_LOST
     return Failure(gpu.index, str(card.problem), code, card.hung, gpu.uuid, gpu.minor)
@@ -103,7 +103,7 @@ def open_only(gpus: Sequence[Gpu]) -> Session:
 class _Scanner:
     """One scan, which may take several sessions."""
 
-    def __init__(self, cards: Sequence[Card], closing: Closing, options: Options) -> None:
+    def __init__(self, cards: Sequence[KnownGpu], closing: Closing, options: Options) -> None:
         self._closing, self._options = closing, options
         self._epoch, self._entries = driver_files.epoch(), gpu_list.read_list()
         self._cards = [card for card in cards if not card.unlisted]

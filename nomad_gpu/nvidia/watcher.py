@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from nomad_gpu.core.closing import Closing
-from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.errors import DriverError
 from nomad_gpu.model import Epoch, Event, EventType, Failure, Gpu, Process, Readings, Scan
 from nomad_gpu.nvidia import driver_files
@@ -31,7 +31,7 @@ class Watcher:
     """`meanwhile` is called while the driver is slow to answer. It may only collect events."""
 
     def __init__(self, meanwhile: Callable[[], None] = lambda: None) -> None:
-        self.held: tuple[Gpu, ...] = ()  # the GPUs that the session has read
+        self.read_gpus: tuple[Gpu, ...] = ()  # the GPUs that the session has read
         self.opened: frozenset[str] = frozenset()  # and with them, those that it could not read
         self.stale = False  # the hardware is no longer as the last scan saw it
         self.failure: str | None = None  # of a call since the last scan
@@ -52,7 +52,7 @@ class Watcher:
     def has_events(self) -> bool:
         return bool(self._events)
 
-    def rescan(self, cards: Sequence[Card], closing: Closing) -> Scan:
+    def rescan(self, cards: Sequence[KnownGpu], closing: Closing) -> Scan:
         """Read every GPU but those to close, which the plugin then does not hold."""
         epoch, self._driver = driver_files.epoch(), driver_files.driver_stamp()
         reloaded = self._epoch not in (Epoch(), epoch)
@@ -81,7 +81,7 @@ class Watcher:
         self._epoch, self.failure = epoch, None
         return scan
 
-    def _replace_session(self, cards: Sequence[Card], closing: Closing) -> Scan:
+    def _replace_session(self, cards: Sequence[KnownGpu], closing: Closing) -> Scan:
         # The old session closes last, so that no event is missed, and no GPU falls asleep.
         old = self._session if self._session and not self._session.ended else None
         watched = self.opened if old else frozenset()
@@ -95,31 +95,31 @@ class Watcher:
         self._events += self._ask(lambda old: old.wait_for_events(0)) or []
         self.let_go()
         if session and scan.gpus:
-            self._session, self.held = session, scan.gpus
+            self._session, self.read_gpus = session, scan.gpus
             unread = [each.uuid for each in scan.failures if each.uuid and not each.is_silence]
             self.opened = frozenset([*(gpu.uuid for gpu in scan.gpus), *unread])
             self._ask(Session.listen)
         elif session:
             session.close()
-        return replace(scan, watched=watched, kept_open=bool(self.held))
+        return replace(scan, watched=watched, kept_open=bool(self.read_gpus))
 
     def confirms_scan(self) -> bool:
         """Whether the standing session reads every GPU as before, which spares a new process."""
-        answers = self._ask_each("is_as_read", self.held)
-        return bool(answers) and answers == [True] * len(self.held)
+        answers = self._ask_each("is_as_read", self.read_gpus)
+        return bool(answers) and answers == [True] * len(self.read_gpus)
 
     def let_go(self) -> None:
         if self._session:
             self._session.close()
-        self._session, self.held, self.opened = None, (), frozenset()
+        self._session, self.read_gpus, self.opened = None, (), frozenset()
 
     def close(self) -> None:
         self.let_go()
         self.probes.cancel_all()
 
-    def park(self, card: Card) -> None:
+    def park(self, card: KnownGpu) -> None:
         """Let go of an open GPU until it changes."""
-        as_read = next((gpu for gpu in self.held if gpu.uuid == card.gpu.uuid), None)
+        as_read = next((gpu for gpu in self.read_gpus if gpu.uuid == card.gpu.uuid), None)
         self.stale |= self.probes.park(card, as_read)
 
     def unpark(self, test: Callable[[Gpu], bool] = lambda gpu: True) -> None:
@@ -140,7 +140,7 @@ class Watcher:
         if time.monotonic() < self._pulse_due + _PULSE_PERIOD * bool(events):
             return
         self._pulse_due = time.monotonic() + _PULSE_PERIOD
-        changed = not self.stale and any(self._ask_each("has_changed", self.held))
+        changed = not self.stale and any(self._ask_each("has_changed", self.read_gpus))
         if changed or self.probes.have_news or driver_files.driver_stamp() != self._driver:
             self.stale = True
         if any(map(is_off_the_bus, self._closed_addresses)):  # the others may have new indexes
@@ -157,23 +157,23 @@ class Watcher:
         return bool(self._ask(Session.events_are_failing))
 
     def sample(self) -> dict[str, Readings]:
-        samples = self._ask_each("sample", self.held)
+        samples = self._ask_each("sample", self.read_gpus)
         return {uuid: Readings._make(fields) for each in samples for uuid, fields in each.items()}
 
     def is_idle(self, uuid: str) -> bool:
         """True too of a GPU that cannot be read, since nothing more can be learnt from it."""
-        gpus = [gpu for gpu in self.held if gpu.uuid == uuid]
+        gpus = [gpu for gpu in self.read_gpus if gpu.uuid == uuid]
         return not gpus or self._ask_each("processes", gpus) == [[]]
 
     def processes_on(self, uuids: Collection[str]) -> list[Process]:
         """Those of every held GPU that has one of these devices."""
-        wanted = [g for g in self.held if uuids and any(d.uuid in uuids for d in g.devices)]
+        wanted = [g for g in self.read_gpus if uuids and any(d.uuid in uuids for d in g.devices)]
         return [process for found in self._ask_each("processes", wanted) for process in found]
 
     def large_processes(self) -> list[Process] | None:
         """Those on devices that are over half full. None unless every held GPU answered."""
-        answers = self._ask_each("large_processes", self.held)
-        if not answers or len(answers) < len(self.held):
+        answers = self._ask_each("large_processes", self.read_gpus)
+        if not answers or len(answers) < len(self.read_gpus):
             return None
         return [process for found in answers for process in found]
 

@@ -13,7 +13,7 @@ from nomad_gpu.core.offers import reservation
 from nomad_gpu.daemon.monitor import Monitor
 from nomad_gpu.daemon.signal import Signal
 from nomad_gpu.daemon.snapshot import Snapshot
-from nomad_gpu.daemon.warnings import Notices
+from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.nvidia.device_nodes import device_nodes
 from nomad_gpu.nvidia.mps_control import PIPE_VARIABLE, Daemon
@@ -68,7 +68,7 @@ class DeviceService:
             wants_nodes = offers and config.device_delivery != "runtime"
             nodes = device_nodes(reservation.devices_of(offers)) if wants_nodes else []
             env, mounts = reservation.variables(offers, config), {}
-            if offers and offers[0].scheme.mps:
+            if offers and offers[0].share_mode.mps:
                 daemon = Daemon(config.state_dir, offers[0].device.uuid)
                 env[PIPE_VARIABLE], mounts = str(daemon.pipes), daemon.mounts()
         except RefusedError as error:
@@ -104,9 +104,9 @@ def _endless(
     name: str, stream: Callable[[], Iterator[object]], context: Context
 ) -> Iterator[object]:
     """Nomad drops every device for good when a stream ends."""
-    notices = Notices()
+    warning_log = WarningLog()
     while context.is_active():
-        with notices.attempt(f"cannot send {name}"):
+        with warning_log.attempt(f"cannot send {name}"):
             yield from stream()
         time.sleep(1)
 

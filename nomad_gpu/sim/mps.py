@@ -35,7 +35,7 @@ class _Daemon:
             if uuid == wanted
         )
         self._gpu = node.uuid(index)
-        self._holds = [node.hold("driver"), node.hold(index)]
+        self._handles = [node.open_handle("driver"), node.open_handle(index)]
         self._percent, self._limit_mib = 100, 0
         node.start_process(index, os.getpid(), 30, self._slot)
 

@@ -139,7 +139,7 @@ class SimulatedNode:
 
     def reset(self, index: int) -> None:
         """As `nvidia-smi -r` does. It leaves no trace in the kernel log."""
-        require(not self.is_held(index), Code.IN_USE)
+        require(not self.is_open(index), Code.IN_USE)
         require(not (self.root / "sys/module/nvidia_drm").exists(), Code.IN_USE)
         with self.edit() as machine:
             card = machine.cards[index]
@@ -151,7 +151,7 @@ class SimulatedNode:
                 card.recovery_action = card.kernel_error = 0
 
     def reload_driver(self) -> None:
-        require(not self.is_held("driver"), Code.IN_USE)
+        require(not self.is_open("driver"), Code.IN_USE)
         files.load_module(self.root)
         with self.edit() as machine:
             for card in machine.cards:
@@ -181,19 +181,19 @@ class SimulatedNode:
         card = self.read().cards[index]
         return [card.mig_uuid(*slot) for slot in card.slots()]
 
-    def hold(self, what: int | str) -> BinaryIO:
+    def open_handle(self, what: int | str) -> BinaryIO:
         """Keep open a GPU (by index or UUID) or "driver", until the result is closed."""
-        file = self._hold_file(what).open("ab")
+        file = self._handle_file(what).open("ab")
         fcntl.flock(file, fcntl.LOCK_SH)
         return file
 
-    def is_held(self, what: int | str) -> bool:
-        with self._hold_file(what).open("ab") as file:
+    def is_open(self, what: int | str) -> bool:
+        with self._handle_file(what).open("ab") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return True
         return False
 
-    def _hold_file(self, what: int | str) -> Path:
+    def _handle_file(self, what: int | str) -> Path:
         return self.folder / f"hold-{self.uuid(what) if isinstance(what, int) else what}"

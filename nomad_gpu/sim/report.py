@@ -15,7 +15,7 @@ from nomad_gpu.sim.nvml.recording import Recording
 
 FORMAT = 1
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
-_WITHHELD_FIELDS = ("clusterUuid", "cliqueId", "partitionId")
+_PRIVATE_FIELDS = ("clusterUuid", "cliqueId", "partitionId")
 
 
 @dataclass
@@ -36,7 +36,7 @@ def anonymous(report: Report) -> bytes:
 
     def cleaned(value: Any, name: str = "") -> Any:
         if isinstance(value, dict):
-            return {k: cleaned(v, k) for k, v in value.items() if k not in _WITHHELD_FIELDS}
+            return {k: cleaned(v, k) for k, v in value.items() if k not in _PRIVATE_FIELDS}
         if isinstance(value, list | tuple):
             return [cleaned(each) for each in value]
         if isinstance(value, str):

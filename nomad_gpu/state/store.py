@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from nomad_gpu.core.health.faults import Health
-from nomad_gpu.core.records import Memory, State, Status
+from nomad_gpu.core.records import Intent, Observed, PluginStatus
 from nomad_gpu.errors import StateError
 from nomad_gpu.paths import on_host
 from nomad_gpu.state import files
@@ -32,15 +32,15 @@ def process_identity(pid: int) -> str:
     return ""
 
 
-def with_stalls(state: State) -> State:
+def with_stalls(intent: Intent) -> Intent:
     """Marks the re-partitions whose run has ended or was killed."""
     changes = {
         uuid: replace(
             change, stalled=bool(change.note) or change.started != process_identity(change.pid)
         )
-        for uuid, change in state.changes.items()
+        for uuid, change in intent.changes.items()
     }
-    return state if changes == state.changes else replace(state, changes=changes)
+    return intent if changes == intent.changes else replace(intent, changes=changes)
 
 
 class Store:
@@ -48,21 +48,23 @@ class Store:
         self.folder = Path(folder)
         self.history = History(self.folder / "history.jsonl")
         self.warnings: list[str] = []  # about the latest read
-        self._state = self.folder / "state.json"
-        self._memory = self.folder / "memory.json"
+        self._intent = self.folder / "state.json"
+        self._observed = self.folder / "memory.json"
         self._status = self.folder / "status.json"
         # For a full or read-only disk. It is in RAM until a reboot, which ends the faults too.
-        self._refuge = on_host("/run/nomad-gpu") / f"{zlib.crc32(os.fsencode(self.folder)):08x}"
+        self._fallback_dir = (
+            on_host("/run/nomad-gpu") / f"{zlib.crc32(os.fsencode(self.folder)):08x}"
+        )
 
     def stamp(self) -> object:
-        return files.stamp(self._state)
+        return files.stamp(self._intent)
 
-    def read_state(self) -> State:
-        lost = State(lost="the stored cordons are damaged; run `nomad-gpu uncordon all` to go on")
-        state = with_stalls(self._read(self._state, lost) or State())
-        if state.retired and not ((now := self.read_status()) and now.started == state.retired):
-            state.retired = ""
-        return state
+    def read_intent(self) -> Intent:
+        lost = Intent(lost="the stored cordons are damaged; run `nomad-gpu uncordon all` to go on")
+        intent = with_stalls(self._read(self._intent, lost) or Intent())
+        if intent.retired and not ((now := self.read_status()) and now.started == intent.retired):
+            intent.retired = ""
+        return intent
 
     def _read(self, path: Path, if_damaged: T) -> T | None:
         damage: list[str] = []
@@ -84,31 +86,33 @@ class Store:
             _spare(path).unlink(missing_ok=True)  # an old copy could lack a cordon or a fault
 
     @contextmanager
-    def edit(self) -> Iterator[State]:
+    def edit_intent(self) -> Iterator[Intent]:
         with files.locked(self.folder / "state.lock"):
-            state = self.read_state()
-            yield state
-            state.revision += 1
-            self._write_twice(self._state, state)
+            intent = self.read_intent()
+            yield intent
+            intent.revision += 1
+            self._write_twice(self._intent, intent)
 
     def repartitioning(self) -> AbstractContextManager[None]:
         busy = "another re-partition is running on this node, or a reset; wait for it to end"
         return files.locked(self.folder / "mig.lock", busy)
 
-    def read_memory(self) -> Memory:
-        if memory := self._read_refuge(self._memory, Memory):
+    def read_observed(self) -> Observed:
+        if observed := self._read_fallback(self._observed, Observed):
             self.warnings = [f"the plugin cannot write to {self.folder}; run `nomad-gpu doctor`"]
-            return memory
-        return self._read(self._memory, Memory(health=Health(forgotten=True))) or Memory()
+            return observed
+        return self._read(self._observed, Observed(health=Health(forgotten=True))) or Observed()
 
-    def write_memory(self, memory: Memory, with_spare: bool = True) -> None:
-        with self._or_in_refuge(self._memory, memory):
-            (self._write_twice if with_spare else files.write)(self._memory, memory)
+    def write_observed(self, observed: Observed, with_spare: bool = True) -> None:
+        with self._or_in_fallback(self._observed, observed):
+            (self._write_twice if with_spare else files.write)(self._observed, observed)
 
-    def read_status(self) -> Status | None:
+    def read_status(self) -> PluginStatus | None:
         """None unless the plugin is running."""
         with suppress(DamagedError):
-            status = self._read_refuge(self._status, Status) or files.read(self._status, Status)
+            status = self._read_fallback(self._status, PluginStatus) or files.read(
+                self._status, PluginStatus
+            )
             if status and status.started == process_identity(status.pid):
                 return status
         return None
@@ -116,23 +120,23 @@ class Store:
     def has_status(self) -> bool:
         return os.access(self._status, os.F_OK)
 
-    def write_status(self, status: Status) -> None:
-        with self._or_in_refuge(self._status, status):
+    def write_status(self, status: PluginStatus) -> None:
+        with self._or_in_fallback(self._status, status):
             files.write(self._status, status)
 
-    def _read_refuge(self, path: Path, kind: type[T]) -> T | None:
+    def _read_fallback(self, path: Path, kind: type[T]) -> T | None:
         with suppress(StateError):
-            return files.read(self._refuge / path.name, kind)
+            return files.read(self._fallback_dir / path.name, kind)
         return None
 
     @contextmanager
-    def _or_in_refuge(self, path: Path, contents: object) -> Iterator[None]:
+    def _or_in_fallback(self, path: Path, contents: object) -> Iterator[None]:
         """A copy is in the refuge only while it is newer than the one in state_dir."""
         try:
             yield
         except StateError:
             with suppress(StateError):
-                files.write(self._refuge / path.name, contents)
+                files.write(self._fallback_dir / path.name, contents)
             raise
         with suppress(OSError):
-            (self._refuge / path.name).unlink()
+            (self._fallback_dir / path.name).unlink()

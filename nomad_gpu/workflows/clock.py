@@ -3,23 +3,23 @@
 import time
 from dataclasses import replace
 
-from nomad_gpu.core.records import Clock, Memory
+from nomad_gpu.core.records import Clock, Observed
 from nomad_gpu.nvidia import driver_files
 
 
-def with_clock(memory: Memory) -> Memory:
+def with_clock(observed: Observed) -> Observed:
     """Gives it a clock, unless it has one from this boot."""
     boot = driver_files.epoch().boot
-    if memory.clock and memory.clock.boot == boot:
-        return memory
-    return replace(memory, clock=Clock(boot, time.time() - time.monotonic()))
+    if observed.clock and observed.clock.boot == boot:
+        return observed
+    return replace(observed, clock=Clock(boot, time.time() - time.monotonic()))
 
 
-def now(memory: Memory) -> float:
-    return time.monotonic() + memory.clock.offset if memory.clock else time.time()
+def now(observed: Observed) -> float:
+    return time.monotonic() + observed.clock.offset if observed.clock else time.time()
 
 
-def on_the_wall(memory: Memory, at: float) -> float:
+def on_the_wall(observed: Observed, at: float) -> float:
     """A time from Memory as today's wall clock would give it."""
-    step = time.time() - now(memory)
+    step = time.time() - now(observed)
     return at + round(step)

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from nomad_gpu.core.allocations import Allocation, Cause
-from nomad_gpu.core.records import Memory
+from nomad_gpu.core.records import Observed
 from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.model import Gpu
 from nomad_gpu.nomad.acl import require_every_namespace
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.workflows.cordon import cordon
-from nomad_gpu.workflows.local_node import Site
-from nomad_gpu.workflows.migrate import Mover, users_of
+from nomad_gpu.workflows.local_node import LocalNode
+from nomad_gpu.workflows.migrate import Migration, users_of
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Pace:
 
 
 @dataclass(frozen=True)
-class Reach:
+class NomadAccessResult:
     """How much of Nomad can be seen from here."""
 
     node: NomadNode | None
@@ -39,25 +39,27 @@ class Reach:
             )
 
 
-def reach(site: Site, memory: Memory) -> Reach:
+def check_nomad_access(local: LocalNode, observed: Observed) -> NomadAccessResult:
     node = None
     try:
-        node = site.node(memory)
-        require_every_namespace(site.http)
+        node = local.node(observed)
+        require_every_namespace(local.http)
     except NomadError as error:
-        return Reach(node, str(error))
-    return Reach(node)
+        return NomadAccessResult(node, str(error))
+    return NomadAccessResult(node)
 
 
-def drain(site: Site, memory: Memory, gpus: Sequence[Gpu], reason: str | None, pace: Pace) -> None:
-    nomad = reach(site, memory)
+def drain(
+    local: LocalNode, observed: Observed, gpus: Sequence[Gpu], reason: str | None, pace: Pace
+) -> None:
+    nomad = check_nomad_access(local, observed)
     nomad.require_all(pace.force)
-    if users := [each for each in users_on(nomad, memory, gpus) if each.stoppable]:
+    if users := [each for each in users_on(nomad, observed, gpus) if each.stoppable]:
         pace.confirm(users)
-    cordon(site.store, gpus, reason)
-    site.report(f"Cordoned {names_of(gpus)}")
+    cordon(local.store, gpus, reason)
+    local.report(f"Cordoned {names_of(gpus)}")
     why = f"draining {names_of(gpus)}" + (f" ({reason})" if reason else "")
-    empty(site, nomad, memory, gpus, why, pace)
+    empty(local, nomad, observed, gpus, why, pace)
     if nomad.problem:
         raise RefusedError(
             f"{names_of(gpus)} is cordoned and the plugin has let go of it, but allocations may "
@@ -69,25 +71,32 @@ def names_of(gpus: Sequence[Gpu]) -> str:
     return "GPU " + ", ".join(str(gpu.index) for gpu in gpus)
 
 
-def users_on(nomad: Reach, memory: Memory, gpus: Sequence[Gpu]) -> list[Allocation]:
-    return users_of(nomad.node, memory.uuids_of(gpus)) if nomad.node else []
+def users_on(nomad: NomadAccessResult, observed: Observed, gpus: Sequence[Gpu]) -> list[Allocation]:
+    return users_of(nomad.node, observed.uuids_of(gpus)) if nomad.node else []
 
 
 def empty(
-    site: Site, nomad: Reach, memory: Memory, gpus: Sequence[Gpu], why: str, pace: Pace
+    local: LocalNode,
+    nomad: NomadAccessResult,
+    observed: Observed,
+    gpus: Sequence[Gpu],
+    why: str,
+    pace: Pace,
 ) -> None:
     """Moves the allocations off GPUs that are cordoned, and has the plugin close them."""
     uuids = {gpu.uuid for gpu in gpus}
 
     def still_wanted() -> bool:
-        return site.store.read_state().cordons.keys() >= uuids and pace.still_wanted()
+        return local.store.read_intent().cordons.keys() >= uuids and pace.still_wanted()
 
     if nomad.node:
         # MIG devices that appear from here on are cordoned from their birth.
-        devices = memory.uuids_of(gpus)
-        mover = Mover(site, nomad.node, devices, Cause.DRAIN, why, pace.seconds, pace.unattended)
-        mover.run(still_wanted, pace.may_stop)
-    with site.store.edit() as state:
-        for uuid in state.cordons.keys() & uuids:
-            state.cordons[uuid] = replace(state.cordons[uuid], released=True)
-    site.await_plugin(released=uuids)
+        devices = observed.uuids_of(gpus)
+        migration = Migration(
+            local, nomad.node, devices, Cause.DRAIN, why, pace.seconds, pace.unattended
+        )
+        migration.run(still_wanted, pace.may_stop)
+    with local.store.edit_intent() as intent:
+        for uuid in intent.cordons.keys() & uuids:
+            intent.cordons[uuid] = replace(intent.cordons[uuid], released=True)
+    local.await_plugin(released=uuids)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.core.records import Memory
+from nomad_gpu.core.records import Observed
 from nomad_gpu.model import Device, Process
 from nomad_gpu.nvidia import mps_control
 from nomad_gpu.processes import allocation_of, describe_process
@@ -21,28 +21,31 @@ class ForeignWatch:
         self._last_found: Collection[str] | None = None
 
     def look(
-        self, memory: Memory, processes: Sequence[Process], allocations: Sequence[Allocation] | None
+        self,
+        observed: Observed,
+        processes: Sequence[Process],
+        allocations: Sequence[Allocation] | None,
     ) -> dict[str, str]:
-        found = find_foreign(memory, processes, allocations, self._config)
+        found = find_foreign(observed, processes, allocations, self._config)
         earlier = found if self._last_found is None else self._last_found
         self._last_found = found
         return {uuid: reason for uuid, reason in found.items() if uuid in earlier}
 
 
 def find_foreign(
-    memory: Memory,
+    observed: Observed,
     processes: Sequence[Process],
     allocations: Sequence[Allocation] | None,
     config: Config,
 ) -> dict[str, str]:
     """The reason for each such device, by UUID. `allocations` is None if Nomad cannot say."""
     found = {}
-    for card in memory.cards:
+    for card in observed.cards:
         for device in card.gpu.devices:
             here = [process for process in processes if process.device == device.uuid]
             if card.closed or card.problem:
-                reason = memory.foreign.get(device.uuid, "")
-            elif here and _is_free(device, memory, allocations):
+                reason = observed.foreign.get(device.uuid, "")
+            elif here and _is_free(device, observed, allocations):
                 reason = _reason(device, here, allocations, config)
             else:
                 reason = ""
@@ -51,13 +54,13 @@ def find_foreign(
     return found
 
 
-def _is_free(device: Device, memory: Memory, allocations: Sequence[Allocation] | None) -> bool:
+def _is_free(device: Device, observed: Observed, allocations: Sequence[Allocation] | None) -> bool:
     """A task's processes can look like nobody's, as when it starts a container of its own."""
     handed_at = [
-        handover.at for id_, handover in memory.handovers.items() if id_.startswith(device.uuid)
+        reserved.at for id_, reserved in observed.handovers.items() if id_.startswith(device.uuid)
     ]
     if allocations is None:
-        return not handed_at or device.uuid in memory.foreign
+        return not handed_at or device.uuid in observed.foreign
     just_handed = any(abs(time.time() - at) < _SERVERS_LAG for at in handed_at)
     return not (just_handed or any(a.alive and a.uses([device.uuid]) for a in allocations))
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.health.cautions import OLDEST_FOR_LAYOUTS, too_old
-from nomad_gpu.core.mig.layout import Request, kept_devices, solve
+from nomad_gpu.core.mig.layout import LayoutRequest, kept_devices, solve
 from nomad_gpu.core.mig.steps import SetMode, steps_towards
-from nomad_gpu.core.records import Memory
+from nomad_gpu.core.records import Observed
 from nomad_gpu.core.selection import ALL, select, words_of
 from nomad_gpu.errors import DriverError, RefusedError
 from nomad_gpu.model import Gpu, Layout, Process, Profile
@@ -15,12 +15,12 @@ from nomad_gpu.nvidia import driver_files, mps_control
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.nvidia.session import Session
 from nomad_gpu.processes import allocation_of, describe_process
-from nomad_gpu.workflows.drain import Reach, reach
-from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.drain import NomadAccessResult, check_nomad_access
+from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.migrate import users_of
 
 # Given the GPUs, the request for each that should change, by UUID.
-Chooser = Callable[[Sequence[Gpu]], Mapping[str, Request]]
+Chooser = Callable[[Sequence[Gpu]], Mapping[str, LayoutRequest]]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class GpuPlan:
     leaving: frozenset[str]  # the UUIDs of the devices that go
     moving: Sequence[Allocation]
     obstacles: Sequence[str]  # processes on those devices that no move will end
-    holders: Sequence[str]  # others that have it open, which blocks a mode change on Ampere
+    open_by: Sequence[str]  # others that have it open, which blocks a mode change on Ampere
     at_risk: Sequence[Allocation]  # on kept instances, which they know by an index that may shift
 
     @property
@@ -54,32 +54,34 @@ class GpuPlan:
 @dataclass(frozen=True)
 class Plan:
     gpus: Sequence[GpuPlan]
-    nomad: Reach
+    nomad: NomadAccessResult
 
 
-def by_selection(site: Site, words: Sequence[str], request: Request) -> Chooser:
+def by_selection(local: LocalNode, words: Sequence[str], request: LayoutRequest) -> Chooser:
     """`all` leaves out GPUs without MIG, and ignored ones."""
 
-    def choose(gpus: Sequence[Gpu]) -> dict[str, Request]:
+    def choose(gpus: Sequence[Gpu]) -> dict[str, LayoutRequest]:
         chosen = select(gpus, words)
         if ALL in words_of(words):
             chosen = [
-                g for g in chosen if g.mig_capable and g.uuid not in site.config.ignored_gpu_ids
+                g for g in chosen if g.mig_capable and g.uuid not in local.config.ignored_gpu_ids
             ]
         return {gpu.uuid: request for gpu in chosen}
 
     return choose
 
 
-def read_tables(site: Site, choose: Chooser) -> tuple[Memory, list[tuple[MigGpu, Request]]]:
+def read_tables(
+    local: LocalNode, choose: Chooser
+) -> tuple[Observed, list[tuple[MigGpu, LayoutRequest]]]:
     """The node's GPUs, and the chosen ones as they are now. Those are opened even if drained."""
-    memory, scan = site.scan()
+    observed, scan = local.scan()
     if scan.outage:
         raise DriverError(scan.outage)
-    requests = choose(memory.listed)
+    requests = choose(observed.listed)
     if not requests:
         raise RefusedError("that matches no GPU here that supports MIG")
-    cards = [card for card in memory.cards if card.gpu.uuid in requests]
+    cards = [card for card in observed.cards if card.gpu.uuid in requests]
     for card in cards:
         if card.problem:
             raise DriverError(f"{card.name} cannot be read: {card.problem}")
@@ -87,10 +89,10 @@ def read_tables(site: Site, choose: Chooser) -> tuple[Memory, list[tuple[MigGpu,
         gpus = [session.find(card.gpu) for card in cards]
         tables = [(_read(session, gpu, requests[gpu.uuid]), requests[gpu.uuid]) for gpu in gpus]
     parents = {mig.uuid: gpu.uuid for gpu in gpus for mig in gpu.mig_devices}
-    return replace(memory, parents=memory.parents | parents), tables
+    return replace(observed, parents=observed.parents | parents), tables
 
 
-def _read(session: Session, gpu: Gpu, request: Request) -> MigGpu:
+def _read(session: Session, gpu: Gpu, request: LayoutRequest) -> MigGpu:
     if not gpu.mig_capable:
         if request is not None:
             raise RefusedError(f"GPU {gpu.index} ({gpu.name}) does not support MIG")
@@ -117,12 +119,12 @@ def _read(session: Session, gpu: Gpu, request: Request) -> MigGpu:
     return MigGpu(gpu, profiles, session.processes(gpu.uuid))
 
 
-def make_plan(site: Site, choose: Chooser) -> Plan:
-    memory, tables = read_tables(site, choose)
+def make_plan(local: LocalNode, choose: Chooser) -> Plan:
+    observed, tables = read_tables(local, choose)
     for table, request in tables:
         solve(table.gpu, table.profiles, request, ())  # refuse before waiting on Nomad
-    nomad = reach(site, memory)
-    users = users_of(nomad.node, memory.uuids_of(memory.gpus)) if nomad.node else []
+    nomad = check_nomad_access(local, observed)
+    users = users_of(nomad.node, observed.uuids_of(observed.gpus)) if nomad.node else []
     plans = []
     for table, request in tables:
         gpu = table.gpu
@@ -134,20 +136,20 @@ def make_plan(site: Site, choose: Chooser) -> Plan:
         moving = [user for user in users if user.uses(leaving)]
         pids = [process.pid for process in table.processes if process.device in leaving]
         needs_reset = gpu.is_ampere and gpu.mig_enabled != (target is not None)
-        holders = in_the_way(site, driver_files.pids_holding(gpu), moving) if needs_reset else []
-        may_shift = site.config.hands_out_indexes and steps_towards(gpu, target)
+        open_by = in_the_way(local, driver_files.pids_with_open(gpu), moving) if needs_reset else []
+        may_shift = local.config.hands_out_indexes and steps_towards(gpu, target)
         at_risk = [user for user in users if may_shift and user.uses(kept) and user not in moving]
-        obstacles = in_the_way(site, pids, moving)
+        obstacles = in_the_way(local, pids, moving)
         plans.append(
-            GpuPlan(gpu, table.profiles, target, kept, leaving, moving, obstacles, holders, at_risk)
+            GpuPlan(gpu, table.profiles, target, kept, leaving, moving, obstacles, open_by, at_risk)
         )
     # With no device to remove, no allocation can be affected.
-    return Plan(plans, nomad if any(plan.leaving for plan in plans) else Reach(None))
+    return Plan(plans, nomad if any(plan.leaving for plan in plans) else NomadAccessResult(None))
 
 
-def in_the_way(site: Site, pids: Iterable[int], moving: Sequence[Allocation]) -> list[str]:
+def in_the_way(local: LocalNode, pids: Iterable[int], moving: Sequence[Allocation]) -> list[str]:
     """The processes that neither a move nor the plugin will end."""
-    daemons, ids = mps_control.root_folder(site.config.state_dir), {user.id for user in moving}
+    daemons, ids = mps_control.root_folder(local.config.state_dir), {user.id for user in moving}
     return [
         describe_process(pid)
         for pid in pids

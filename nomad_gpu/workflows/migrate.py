@@ -9,7 +9,7 @@ from nomad_gpu.core import drain_pace
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.errors import BusyError, NomadError, RefusedError, StateError
 from nomad_gpu.nomad.node import NomadNode
-from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.local_node import LocalNode
 
 _SERVER_WAIT = 60.0  # a change usually takes 5 to 10 s
 _LATE_PLACEMENTS = 2.0  # a scheduler that started before the change may still place work
@@ -21,12 +21,12 @@ def users_of(node: NomadNode, uuids: Collection[str]) -> list[Allocation]:
     return [each for each in node.allocations() if each.alive and each.uses(uuids)]
 
 
-class Mover:
+class Migration:
     """`unattended` gives up rather than leave a service short of more than it already is."""
 
     def __init__(
         self,
-        site: Site,
+        local: LocalNode,
         node: NomadNode,
         uuids: Collection[str],
         cause: Cause,
@@ -34,7 +34,7 @@ class Mover:
         seconds: float,
         unattended: bool = False,
     ) -> None:
-        self._site, self._node, self._uuids = site, node, uuids
+        self._local, self._node, self._uuids = local, node, uuids
         self._cause, self._reason, self._unattended = cause, reason, unattended
         self._deadline = time.monotonic() + seconds
         self._said: set[str] = set()
@@ -53,8 +53,8 @@ class Mover:
                 time.sleep(_POLL)
         finally:
             if self._stopped_system_job:
-                with suppress(StateError), self._site.store.edit() as state:
-                    state.evaluation_asked = time.time()
+                with suppress(StateError), self._local.store.edit_intent() as intent:
+                    intent.evaluation_asked = time.time()
 
     def _await_servers(self, still_wanted: Callable[[], bool]) -> None:
         """An allocation that is stopped sooner would be placed on the same device again."""
@@ -65,7 +65,7 @@ class Mover:
             if time.monotonic() > deadline:
                 raise RefusedError(
                     "the servers still offer the GPU, so nothing was stopped. Check that the "
-                    f"plugin is running, with state_dir {self._site.store.folder}"
+                    f"plugin is running, with state_dir {self._local.store.folder}"
                 )
             time.sleep(_POLL)
 
@@ -122,7 +122,7 @@ class Mover:
 
     def _stop(self, allocation: Allocation, overdue: bool) -> None:
         reason = self._reason + ", at the deadline" * overdue
-        self._site.stop(self._node, allocation, self._cause, reason)
+        self._local.stop(self._node, allocation, self._cause, reason)
         self._stopped_system_job |= allocation.is_system
         outcome = "does not rerun sysbatch" if allocation.kind == "sysbatch" else "will replace it"
         self._say(f"Stopped {allocation}; Nomad {outcome}")
@@ -130,7 +130,7 @@ class Mover:
     def _say(self, progress: str) -> None:
         if progress not in self._said:
             self._said.add(progress)
-            self._site.report(progress)
+            self._local.report(progress)
 
 
 def _require(still_wanted: Callable[[], bool]) -> None:

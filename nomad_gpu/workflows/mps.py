@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from nomad_gpu.core.health.cautions import OLDEST_FOR_MPS, too_old
-from nomad_gpu.core.sharing.modes import Scheme
+from nomad_gpu.core.sharing.modes import ShareMode
 from nomad_gpu.errors import DriverError, NotListedError, RefusedError, StateError
 from nomad_gpu.model import GPU_IS_LOST, RESET_REQUIRED, UNKNOWN_ERROR, Device, Gpu
 from nomad_gpu.nvidia import driver_files, mps_control
@@ -30,7 +30,7 @@ _WAIT = 3.0
 class Record:
     device: str
     gpu: Gpu
-    scheme: Scheme
+    scheme: ShareMode
     earlier_mode: int | None  # None where we leave the compute mode alone
     boot: str
 
@@ -53,7 +53,7 @@ def check(state_dir: str, device: Device) -> None:
     Daemon(state_dir, device.uuid).check()
 
 
-def start(state_dir: str, device: Device, scheme: Scheme) -> None:
+def start(state_dir: str, device: Device, share_mode: ShareMode) -> None:
     """The compute mode changes last, so that a daemon which fails leaves the GPU as it was."""
     check(state_dir, device)
     daemon, boot = Daemon(state_dir, device.uuid), driver_files.epoch().boot
@@ -61,12 +61,12 @@ def start(state_dir: str, device: Device, scheme: Scheme) -> None:
     mode = known.earlier_mode if known and known.boot == boot else None
     if was_running and known is None and not device.mig:
         mode = _DEFAULT_MODE  # with a daemon and no record, the present mode is our own
-    record = _saved(daemon, Record(device.uuid, device.gpu, scheme, mode, boot))
+    record = _saved(daemon, Record(device.uuid, device.gpu, share_mode, mode, boot))
     daemon.trim_logs()
     try:
         if not was_running:
             _start_daemon(daemon)
-        daemon.set_limits(*_limits(device, scheme))
+        daemon.set_limits(*_limits(device, share_mode))
     except DriverError:
         if not daemon.is_running():
             _restore_mode(record)
@@ -92,17 +92,17 @@ def _start_daemon(daemon: Daemon) -> None:
         raise DriverError(f"its daemon did not start; see {daemon.folder}/log/control.log")
 
 
-def keep_up(daemon: Daemon, device: Device, scheme: Scheme) -> None:
+def keep_up(daemon: Daemon, device: Device, share_mode: ShareMode) -> None:
     """Raises unless a running daemon answers, and has its limits."""
     daemon.trim_logs()
-    if not daemon.has_limits(*_limits(device, scheme)):
-        daemon.set_limits(*_limits(device, scheme))
+    if not daemon.has_limits(*_limits(device, share_mode)):
+        daemon.set_limits(*_limits(device, share_mode))
 
 
-def _limits(device: Device, scheme: Scheme) -> tuple[int, int | None]:
+def _limits(device: Device, share_mode: ShareMode) -> tuple[int, int | None]:
     """The percentage of threads and the MiB. A client's own variables can only lower these."""
-    if scheme.replicas:
-        return math.ceil(100 / scheme.replicas), scheme.worth_mib(device)
+    if share_mode.replicas:
+        return math.ceil(100 / share_mode.replicas), share_mode.worth_mib(device)
     return 100, None
 
 

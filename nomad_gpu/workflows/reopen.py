@@ -2,35 +2,35 @@
 
 from collections.abc import Sequence
 
-from nomad_gpu.core.records import Memory
+from nomad_gpu.core.records import Observed
 from nomad_gpu.core.sharing.transition import old_holders
 from nomad_gpu.model import Device, Gpu
-from nomad_gpu.workflows.drain import reach
-from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.drain import check_nomad_access
+from nomad_gpu.workflows.local_node import LocalNode
 
 
 def reopen(
-    site: Site, memory: Memory, gpus: Sequence[Gpu]
+    local: LocalNode, observed: Observed, gpus: Sequence[Gpu]
 ) -> tuple[list[Gpu], dict[Device, list[str]]]:
     """The GPUs that this changed, and the allocations that other devices still wait for."""
     waiting = {
         device: since
         for gpu in gpus
         for device in gpu.devices
-        if (known := memory.schemes.get(device.uuid)) and (since := known.outdated_since)
+        if (known := observed.schemes.get(device.uuid)) and (since := known.outdated_since)
     }
     if not waiting:
         return [], {}
-    node = reach(site, memory).node
+    node = check_nomad_access(local, observed).node
     allocations = node.allocations() if node else []
     holders = {
         device: sorted({str(allocation) for allocation, _ in found})
         for device in waiting
-        if (found := old_holders(device, site.config, allocations))
+        if (found := old_holders(device, local.config, allocations))
     }
     opened = [device for device in waiting if device not in holders]
-    with site.store.edit() as state:
-        state.cleared |= {device.uuid: waiting[device] for device in opened}
+    with local.store.edit_intent() as intent:
+        intent.cleared |= {device.uuid: waiting[device] for device in opened}
     for device in opened:
-        site.store.history.record("uncordon", f"GPU {device.selector}", "new sharing, on request")
+        local.store.history.record("uncordon", f"GPU {device.selector}", "new sharing, on request")
     return [device.gpu for device in opened], holders

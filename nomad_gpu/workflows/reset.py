@@ -9,105 +9,105 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.mig.restore import layout_after_reset
-from nomad_gpu.core.records import Cordon, LogPosition, Memory, PendingReset, Reset, State
+from nomad_gpu.core.records import Cordon, Intent, LogPosition, Observed, PendingReset, Reset
 from nomad_gpu.errors import DriverError, NomadGpuError, RefusedError
 from nomad_gpu.model import Gpu
 from nomad_gpu.nvidia import driver_files, smi
 from nomad_gpu.nvidia.kernel_log import KernelLog
 from nomad_gpu.nvidia.reshape import reshape
 from nomad_gpu.workflows import reset_checks as checks
-from nomad_gpu.workflows.drain import Pace, empty, names_of, reach, users_on
-from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.drain import Pace, check_nomad_access, empty, names_of, users_on
+from nomad_gpu.workflows.local_node import LocalNode
 
 _REASON = "being reset"
 
 
 def reset(
-    site: Site,
-    memory: Memory,
+    local: LocalNode,
+    observed: Observed,
     gpus: Sequence[Gpu],
     pace: Pace,
     before_touching: Callable[[], None] = lambda: None,
 ) -> None:
     """An error from before the call of `before_touching` has left the GPUs as they were."""
-    cards = [card for card in memory.cards if card.gpu.uuid in {gpu.uuid for gpu in gpus}]
+    cards = [card for card in observed.cards if card.gpu.uuid in {gpu.uuid for gpu in gpus}]
     checks.require_possible(cards)
-    with site.store.repartitioning():
-        nomad = reach(site, memory)
+    with local.store.repartitioning():
+        nomad = check_nomad_access(local, observed)
         nomad.require_all(pace.force)
-        users = users_on(nomad, memory, gpus)
+        users = users_on(nomad, observed, gpus)
         if not pace.force:
-            checks.require_unblocked(site, cards, users)
+            checks.require_unblocked(local, cards, users)
         if stoppable := [each for each in users if each.stoppable]:
             pace.confirm(stoppable)
-        _begin(site, gpus)
+        _begin(local, gpus)
         try:
-            empty(site, nomad, memory, gpus, f"resetting {names_of(gpus)}", pace)
+            empty(local, nomad, observed, gpus, f"resetting {names_of(gpus)}", pace)
         except BaseException:
-            _call_off(site, gpus)
+            _call_off(local, gpus)
             raise
         try:
-            _note_layouts(site, cards)
+            _note_layouts(local, cards)
             before_touching()
-            failures = _reset_and_return(site, memory, cards)
+            failures = _reset_and_return(local, observed, cards)
         except KeyboardInterrupt:
-            site.report(f"The reset of {names_of(gpus)} is unfinished; run this again")
+            local.report(f"The reset of {names_of(gpus)} is unfinished; run this again")
             raise
-    site.await_plugin()
+    local.await_plugin()
     if failures:
         raise RefusedError("\n".join(failures))
 
 
-def _begin(site: Site, gpus: Sequence[Gpu]) -> None:
-    with site.store.edit() as state:
+def _begin(local: LocalNode, gpus: Sequence[Gpu]) -> None:
+    with local.store.edit_intent() as intent:
         for gpu in gpus:
-            cordon = state.cordons.get(gpu.uuid)
+            cordon = intent.cordons.get(gpu.uuid)
             if cordon is None or cordon.reset is None:
                 pending = PendingReset(None, own_cordon=cordon is None)
                 cordon = replace(cordon or Cordon(_REASON, time.time()), reset=pending)
             elif cordon.reset.own_cordon:
                 cordon = replace(cordon, reason=_REASON, reset=replace(cordon.reset, failed=False))
-            state.cordons[gpu.uuid] = cordon
-    site.report(f"Cordoned {names_of(gpus)}")
+            intent.cordons[gpu.uuid] = cordon
+    local.report(f"Cordoned {names_of(gpus)}")
 
 
-def _note_layouts(site: Site, cards: Sequence[Card]) -> None:
+def _note_layouts(local: LocalNode, cards: Sequence[KnownGpu]) -> None:
     """Each GPU is read afresh, since the record of a drained one does not follow its changes."""
     fresh = [checks.read_if_sound(card) for card in cards]
-    with site.store.edit() as state:
+    with local.store.edit_intent() as intent:
         for card, gpu in zip(cards, fresh, strict=True):
-            cordon = state.cordons.get(card.gpu.uuid)
+            cordon = intent.cordons.get(card.gpu.uuid)
             if cordon is None or cordon.reset is None:
                 raise RefusedError(f"{card.name} was uncordoned meanwhile, so it was not reset")
-            layout = layout_after_reset(card.gpu, gpu, cordon.reset.layout, state)
-            state.cordons[card.gpu.uuid] = replace(
+            layout = layout_after_reset(card.gpu, gpu, cordon.reset.layout, intent)
+            intent.cordons[card.gpu.uuid] = replace(
                 cordon, reset=replace(cordon.reset, layout=layout)
             )
 
 
-def _call_off(site: Site, gpus: Sequence[Gpu]) -> None:
+def _call_off(local: LocalNode, gpus: Sequence[Gpu]) -> None:
     """No GPU was touched, so one that was not drained yet goes back to how it was."""
-    with site.store.edit() as state:
+    with local.store.edit_intent() as intent:
         for gpu in gpus:
-            if (cordon := state.cordons.get(gpu.uuid)) and not cordon.released:
-                _end_pending(state, gpu)
+            if (cordon := intent.cordons.get(gpu.uuid)) and not cordon.released:
+                _end_pending(intent, gpu)
 
 
-def _end_pending(state: State, gpu: Gpu) -> None:
+def _end_pending(intent: Intent, gpu: Gpu) -> None:
     """An operator's cordon stays, but no longer keeps the GPU closed."""
-    cordon = state.cordons.pop(gpu.uuid, None)
+    cordon = intent.cordons.pop(gpu.uuid, None)
     if cordon and not (cordon.reset and cordon.reset.own_cordon):
-        state.cordons[gpu.uuid] = replace(cordon, reset=None, released=False)
+        intent.cordons[gpu.uuid] = replace(cordon, reset=None, released=False)
 
 
-def _reset_and_return(site: Site, memory: Memory, cards: Sequence[Card]) -> list[str]:
+def _reset_and_return(local: LocalNode, observed: Observed, cards: Sequence[KnownGpu]) -> list[str]:
     """Returns a message for each GPU that stays out of service."""
     for card in cards:
         driver_files.await_our_sessions(card.gpu)
-    site.report(f"Resetting {names_of([card.gpu for card in cards])}")
+    local.report(f"Resetting {names_of([card.gpu for card in cards])}")
     failures = []
     with closing(KernelLog()) as log:
         log.read()
@@ -119,13 +119,13 @@ def _reset_and_return(site: Site, memory: Memory, cards: Sequence[Card]) -> list
                 if refusal := refusals.get(card.gpu.uuid):
                     raise DriverError(f"{refusal}{checks.blockers(card.gpu)}")
                 checks.require_clean_answers(card)
-                _restore(site, card.gpu)
+                _restore(local, card.gpu)
                 after += log.read()
-                checks.require_no_xids(card, memory, during, after, site.config.health)
+                checks.require_no_xids(card, observed, during, after, local.config.health)
             except NomadGpuError as error:
-                failures.append(_failed(site, card.gpu, str(error)))
+                failures.append(_failed(local, card.gpu, str(error)))
             else:
-                _finish(site, card.gpu, done)
+                _finish(local, card.gpu, done)
     return failures
 
 
@@ -140,39 +140,41 @@ def _run_smi(gpus: Sequence[Gpu]) -> dict[str, str]:
     return {}
 
 
-def _restore(site: Site, gpu: Gpu) -> None:
-    cordon = site.store.read_state().cordons.get(gpu.uuid)
+def _restore(local: LocalNode, gpu: Gpu) -> None:
+    cordon = local.store.read_intent().cordons.get(gpu.uuid)
     if cordon and cordon.reset and (layout := cordon.reset.layout):
         try:
-            reshape(gpu, layout, (), site.report)
+            reshape(gpu, layout, (), local.report)
         except DriverError as error:
             raise DriverError(f"{describe(layout)} could not be restored: {error}") from None
 
 
-def _finish(site: Site, gpu: Gpu, done: Reset) -> None:
-    with site.store.edit() as state:
-        state.resets[gpu.uuid] = done
-        _end_pending(state, gpu)
-    site.store.history.record("reset", f"GPU {gpu.index}", "it answers cleanly", gpu=gpu.uuid)
-    if cordon := state.cordons.get(gpu.uuid):
-        site.report(
+def _finish(local: LocalNode, gpu: Gpu, done: Reset) -> None:
+    with local.store.edit_intent() as intent:
+        intent.resets[gpu.uuid] = done
+        _end_pending(intent, gpu)
+    local.store.history.record("reset", f"GPU {gpu.index}", "it answers cleanly", gpu=gpu.uuid)
+    if cordon := intent.cordons.get(gpu.uuid):
+        local.report(
             f"GPU {gpu.index} was reset, and keeps its earlier cordon ({cordon.reason}). "
             f"To put it back in service: nomad-gpu uncordon {gpu.index}"
         )
-    elif gpu.uuid in state.changes:
-        site.report(f"GPU {gpu.index} was reset. Run `mig apply` again to finish its re-partition.")
+    elif gpu.uuid in intent.changes:
+        local.report(
+            f"GPU {gpu.index} was reset. Run `mig apply` again to finish its re-partition."
+        )
     else:
-        site.report(f"GPU {gpu.index} was reset, and is back in service.")
+        local.report(f"GPU {gpu.index} was reset, and is back in service.")
 
 
-def _failed(site: Site, gpu: Gpu, cause: str) -> str:
+def _failed(local: LocalNode, gpu: Gpu, cause: str) -> str:
     """Leaves the GPU drained, with the cause as the reason. Returns the message."""
-    with site.store.edit() as state:
-        cordon = state.cordons.get(gpu.uuid)
+    with local.store.edit_intent() as intent:
+        cordon = intent.cordons.get(gpu.uuid)
         if cordon and cordon.reset and cordon.reset.own_cordon:
             reason, pending = f"its reset failed: {cause}", replace(cordon.reset, failed=True)
-            state.cordons[gpu.uuid] = replace(cordon, reason=reason, reset=pending)
-    site.store.history.record("reset-failed", f"GPU {gpu.index}", cause, gpu=gpu.uuid)
+            intent.cordons[gpu.uuid] = replace(cordon, reason=reason, reset=pending)
+    local.store.history.record("reset-failed", f"GPU {gpu.index}", cause, gpu=gpu.uuid)
     return (
         f"GPU {gpu.index}: {cause}. It stays drained until `nomad-gpu reset {gpu.index}` "
         "succeeds, or it is uncordoned"

@@ -9,9 +9,9 @@ from nomad_gpu.config.health import HealthPolicy
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.health import conditions, xids
 from nomad_gpu.core.health.faults import Remedy
-from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.numbering import pci_address
-from nomad_gpu.core.records import Memory
+from nomad_gpu.core.records import Observed
 from nomad_gpu.errors import DriverError, RefusedError
 from nomad_gpu.model import RESET_REQUIRED, Gpu
 from nomad_gpu.nvidia import driver_files, smi
@@ -19,7 +19,7 @@ from nomad_gpu.nvidia.kernel_log import LoggedXid
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.paths import simulator_folder
 from nomad_gpu.processes import describe_process
-from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.mig_plan import in_the_way
 
 DRM_BLOCKS = (
@@ -29,7 +29,7 @@ DRM_BLOCKS = (
 _ANSWER_WAIT = 30.0  # for a GPU to answer again afterwards
 
 
-def require_possible(cards: Sequence[Card]) -> None:
+def require_possible(cards: Sequence[KnownGpu]) -> None:
     smi.program()
     if os.geteuid() != 0 and not simulator_folder():
         raise RefusedError("only root can reset a GPU; run this as root")
@@ -38,17 +38,19 @@ def require_possible(cards: Sequence[Card]) -> None:
             raise RefusedError(f"{card.name} cannot be reset: {card.problem}; reboot the node")
 
 
-def require_unblocked(site: Site, cards: Sequence[Card], users: Sequence[Allocation]) -> None:
+def require_unblocked(
+    local: LocalNode, cards: Sequence[KnownGpu], users: Sequence[Allocation]
+) -> None:
     """Refuses before any job is stopped for a reset that could not happen."""
     unchanged = "Nothing was changed"
-    if driver_files.drm_holds_gpus():
+    if driver_files.drm_has_gpus_open():
         raise RefusedError(f"{DRM_BLOCKS}. {unchanged}")
     for card in cards:
-        pids = set(driver_files.pids_holding(card.gpu))
+        pids = set(driver_files.pids_with_open(card.gpu))
         if not card.problem:
             with suppress(DriverError), open_only([card.gpu]) as session:
                 pids |= {each.pid for each in session.processes(session.find(card.gpu).uuid)}
-        if names := ", ".join(in_the_way(site, sorted(pids), users)):
+        if names := ", ".join(in_the_way(local, sorted(pids), users)):
             raise RefusedError(
                 f"{card.name} is in use by {names}, which blocks a reset; end that. {unchanged}"
             )
@@ -56,12 +58,12 @@ def require_unblocked(site: Site, cards: Sequence[Card], users: Sequence[Allocat
 
 def blockers(gpu: Gpu) -> str:
     """What may have blocked a reset, as sentences to append to its error."""
-    holders = [describe_process(pid) for pid in driver_files.pids_holding(gpu)]
-    text = f". It is held open by {', '.join(holders)}, which must end first" if holders else ""
-    return f"{text}. Also, {DRM_BLOCKS}" if driver_files.drm_holds_gpus() else text
+    open_by = [describe_process(pid) for pid in driver_files.pids_with_open(gpu)]
+    text = f". It is held open by {', '.join(open_by)}, which must end first" if open_by else ""
+    return f"{text}. Also, {DRM_BLOCKS}" if driver_files.drm_has_gpus_open() else text
 
 
-def read_if_sound(card: Card) -> Gpu | None:
+def read_if_sound(card: KnownGpu) -> Gpu | None:
     """The GPU as it is now, unless it is in such trouble that its layout cannot be believed."""
     if card.silent:
         return None
@@ -74,10 +76,10 @@ def read_if_sound(card: Card) -> Gpu | None:
     return None if in_trouble or gpu.mode_guessed or not gpu.partitions_known else gpu
 
 
-def require_clean_answers(card: Card) -> None:
+def require_clean_answers(card: KnownGpu) -> None:
     """Raises unless the GPU is back, and shows no sign of a fault."""
     gpu = _await_answer(card)
-    for sign in (each for each in conditions.of_hardware(Card(gpu)) if each.present):
+    for sign in (each for each in conditions.of_hardware(KnownGpu(gpu)) if each.present):
         next_step = "it needs replacing" if sign.remedy is Remedy.REPLACE else "try a reboot"
         raise DriverError(f"the reset did not help, as {sign.reason}; {next_step}")
     if set(gpu.vitals.erring) & set(card.answered):
@@ -86,7 +88,7 @@ def require_clean_answers(card: Card) -> None:
         raise DriverError("its new MIG mode is still not active after the reset; reboot")
 
 
-def _await_answer(card: Card) -> Gpu:
+def _await_answer(card: KnownGpu) -> Gpu:
     deadline = time.monotonic() + _ANSWER_WAIT
     while True:
         try:
@@ -99,14 +101,14 @@ def _await_answer(card: Card) -> Gpu:
 
 
 def require_no_xids(
-    card: Card,
-    memory: Memory,
+    card: KnownGpu,
+    observed: Observed,
     during: Sequence[LoggedXid],
     after: Sequence[LoggedXid],
     policy: HealthPolicy,
 ) -> None:
     """While it is being reset, a broken GPU may repeat its Xids, and its firmware may time out."""
-    known = {fault.signal for fault in memory.health.of(card.gpu)} | {"xid 119"}
+    known = {fault.signal for fault in observed.health.of(card.gpu)} | {"xid 119"}
     for each in [*(each for each in during if f"xid {each.xid}" not in known), *after]:
         remedy, meaning = xids.judge(each.xid, policy)
         if remedy and each.address == pci_address(card.gpu.pci_bus_id):

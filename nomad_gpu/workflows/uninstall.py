@@ -3,13 +3,13 @@
 import time
 
 from nomad_gpu.agent.config import PluginBlock
-from nomad_gpu.core.records import Memory
+from nomad_gpu.core.records import Observed
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, is_ignored
 from nomad_gpu.errors import DriverError, NomadError, RefusedError
 from nomad_gpu.nvidia.mps_control import Daemon
 from nomad_gpu.workflows import mps
-from nomad_gpu.workflows.drain import reach
-from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.drain import check_nomad_access
+from nomad_gpu.workflows.local_node import LocalNode
 
 _MPS_WAIT = 60.0
 _HASHICORP_KEYS = ("enabled", "ignored_gpu_ids", "fingerprint_period")
@@ -20,40 +20,40 @@ def foreign_keys(block: PluginBlock | None) -> list[str]:
     return [key for key in keys if key not in _HASHICORP_KEYS]
 
 
-def hazards(site: Site) -> list[str]:
+def hazards(local: LocalNode) -> list[str]:
     """What HashiCorp's plugin would get wrong on this node."""
     try:
-        memory = site.known()
+        observed = local.current_gpus()
     except DriverError:
-        memory = Memory()
-    state, found = site.store.read_state(), []
-    for gpu in memory.gpus:
-        uuids = [device.uuid for device in gpu.devices if not is_ignored(device, site.config)]
-        reasons = [f"faulty ({fault.reason})" for fault in memory.health.of(gpu)]
-        if cordon := state.cordons.get(gpu.uuid):
+        observed = Observed()
+    intent, found = local.store.read_intent(), []
+    for gpu in observed.gpus:
+        uuids = [device.uuid for device in gpu.devices if not is_ignored(device, local.config)]
+        reasons = [f"faulty ({fault.reason})" for fault in observed.health.of(gpu)]
+        if cordon := intent.cordons.get(gpu.uuid):
             reasons.append(f"cordoned ({cordon.reason})")
         if reasons and uuids:
             found.append(
                 f"GPU {gpu.index} is {' and '.join(reasons)}, and would be offered as healthy; "
                 f"add {', '.join(uuids)} to ignored_gpu_ids"
             )
-        if gpu.uuid in site.config.ignored_gpu_ids and gpu.mig_devices:
+        if gpu.uuid in local.config.ignored_gpu_ids and gpu.mig_devices:
             found.append(
                 f"GPU {gpu.index} is ignored, but its instances would be offered; add "
                 f"{', '.join(mig.uuid for mig in gpu.mig_devices)} to ignored_gpu_ids"
             )
-        if gpu.mig_enabled and gpu.uuid in state.layouts and site.config.mig_restore:
+        if gpu.mig_enabled and gpu.uuid in intent.layouts and local.config.mig_restore:
             found.append(
                 f"the MIG layout of GPU {gpu.index} would not be made again after a reboot; "
                 "save it for mig-parted with `nomad-gpu mig export`"
             )
-    return found + _share_hazards(site, memory)
+    return found + _share_hazards(local, observed)
 
 
-def _share_hazards(site: Site, memory: Memory) -> list[str]:
-    if not (memory.shared or site.config.share):
+def _share_hazards(local: LocalNode, observed: Observed) -> list[str]:
+    if not (observed.shared or local.config.share):
         return []
-    nomad, holders = reach(site, memory), []
+    nomad, holders = check_nomad_access(local, observed), []
     problem = nomad.problem
     try:
         holders = [each for each in (nomad.node.allocations() if nomad.node else ()) if each.alive]
@@ -67,8 +67,8 @@ def _share_hazards(site: Site, memory: Memory) -> list[str]:
     ] + [f"jobs may hold shares, but Nomad cannot say which: {problem}"] * bool(problem)
 
 
-def require_idle_mps(site: Site) -> None:
-    state_dir = site.config.state_dir
+def require_idle_mps(local: LocalNode) -> None:
+    state_dir = local.config.state_dir
     for record in mps.records(state_dir).values():
         if (daemon := Daemon(state_dir, record.device)).is_running() and daemon.has_clients():
             raise RefusedError(
@@ -77,18 +77,18 @@ def require_idle_mps(site: Site) -> None:
             )
 
 
-def stop_mps(site: Site) -> int:
+def stop_mps(local: LocalNode) -> int:
     """Returns how many daemons there were. A running plugin would start them again unless told."""
-    state_dir, status = site.config.state_dir, site.store.read_status()
+    state_dir, status = local.config.state_dir, local.store.read_status()
     if not (count := len(mps.records(state_dir))) or status is None:
         return len(mps.stop_all(state_dir, lambda record: True))
-    with site.store.edit() as state:
-        state.retired = status.started
+    with local.store.edit_intent() as intent:
+        intent.retired = status.started
     deadline = time.monotonic() + _MPS_WAIT
     while mps.records(state_dir):
         if time.monotonic() > deadline:
-            with site.store.edit() as state:
-                state.retired = ""
+            with local.store.edit_intent() as intent:
+                intent.retired = ""
             raise RefusedError("MPS does not stop, so the launcher stays; see `nomad-gpu doctor`")
         time.sleep(0.1)
     return count

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from nomad_gpu.core.health.assess import may_be_same_instance
 from nomad_gpu.core.numbering import pci_address
-from nomad_gpu.core.records import LogPosition, Memory
+from nomad_gpu.core.records import LogPosition, Observed
 from nomad_gpu.model import Epoch, Event, EventType
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.kernel_log import KernelLog, LoggedXid
@@ -28,7 +28,7 @@ class _Heard:
 class XidFeed:
     """Carries on in the kernel log from where `stored` stopped."""
 
-    def __init__(self, stored: Memory) -> None:
+    def __init__(self, stored: Observed) -> None:
         self.log = KernelLog()
         self._boot = driver_files.epoch().boot
         self._heard: deque[_Heard] = deque(maxlen=_MOST_KEPT)
@@ -36,7 +36,7 @@ class XidFeed:
         self._waiting = self._unread(self.log.read(), stored)
         self._replayed_until = self.log.last_number
 
-    def _unread(self, backlog: list[LoggedXid], stored: Memory) -> list[LoggedXid]:
+    def _unread(self, backlog: list[LoggedXid], stored: Observed) -> list[LoggedXid]:
         position = stored.kernel_log
         if position and position.boot == self._boot:
             return [each for each in backlog if each.number > position.number]
@@ -51,7 +51,7 @@ class XidFeed:
         self._waiting += self.log.read()
         return bool(self._waiting)
 
-    def take(self, events: Sequence[Event], memory: Memory) -> list[Event]:
+    def take(self, events: Sequence[Event], observed: Observed) -> list[Event]:
         """The driver's events and the log's new Xids, less the repeats."""
         found = []
         for event in events:
@@ -61,7 +61,7 @@ class XidFeed:
                     found.append(xid)
             else:
                 found.append(event)
-        return found + [each for each in self._logged(memory) if self._is_new(each, _KERNEL_LOG)]
+        return found + [each for each in self._logged(observed) if self._is_new(each, _KERNEL_LOG)]
 
     def position(self, stored: LogPosition | None, moved: bool) -> LogPosition | None:
         """What to store after `take`. Other lines do not move it, which spares the disk."""
@@ -69,7 +69,7 @@ class XidFeed:
             return stored
         return LogPosition(self._boot, self.log.last_number)
 
-    def _logged(self, memory: Memory) -> list[Event]:
+    def _logged(self, observed: Observed) -> list[Event]:
         """An Xid of an address that no known GPU has is kept, until that GPU can be read."""
         if not (self.has_news() or self._unmatched):
             return []
@@ -77,7 +77,7 @@ class XidFeed:
         waiting = [each for each, logged_in in self._unmatched if logged_in == epoch]
         waiting, self._waiting = waiting + self._waiting, []
         # Where two have had an address, the later in this order has it now.
-        cards = sorted(memory.cards, key=lambda c: (not c.unlisted, c.epoch.boot == self._boot))
+        cards = sorted(observed.cards, key=lambda c: (not c.unlisted, c.epoch.boot == self._boot))
         uuids = {pci_address(c.gpu.pci_bus_id): c.gpu.uuid for c in cards if c.gpu.pci_bus_id}
         unmatched = [(each, epoch) for each in waiting if each.address not in uuids]
         self._unmatched = unmatched[-_MOST_KEPT:]

@@ -84,7 +84,7 @@ def test_top_is_live_lets_go_of_a_drained_gpu_and_restores_the_terminal(simulate
             gpus.xid(2, 151)
             wait_until("the fault", lambda: shows(r"GPU 2 +FAULTY"))
             nomad_gpu("drain", "5", "--force", status=1)  # without Nomad, it cannot be sure
-            wait_until("the drain", lambda: shows(r"GPU 5 +drained") and not gpus.is_held(5))
+            wait_until("the drain", lambda: shows(r"GPU 5 +drained") and not gpus.is_open(5))
         finally:
             os.write(ours, b"q")
             wait_until("the end", lambda: shows("") and "\x1b[?1049l" in "".join(seen[-2:]))

@@ -175,7 +175,7 @@ def test_killed_at_any_step_a_second_run_finishes(simulate, before, layout, writ
             assert "another re-partition is running" in nomad_gpu(*command, status=1).stderr
             assert "being re-partitioned" in nomad_gpu("uncordon", "0", status=1).stderr
         first.kill()
-    wait_until("its child to end", lambda: not gpus.is_held("driver"))
+    wait_until("its child to end", lambda: not gpus.is_open("driver"))
     assert "is unfinished" in nomad_gpu("devices").stderr
 
     nomad_gpu(*command)

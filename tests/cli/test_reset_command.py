@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from support.cluster import HALVES
-from support.gpus import held_open, needs_hiding
+from support.gpus import kept_open, needs_hiding
 from support.processes import nomad_gpu
 
 from nomad_gpu.sim.nomad.agent import wait_until
@@ -72,7 +72,7 @@ def test_it_turns_a_pending_mode_on(simulate):
 def test_what_blocks_it_is_named_and_a_second_run_finishes(simulate):
     gpus = simulate("a100", mig={0: HALVES})
     instances = gpus.mig_uuids(0)
-    with held_open(gpus, 0):
+    with kept_open(gpus, 0):
         error = reset(status=1).stderr
     assert "In use by another client" in error
     assert f"(pid {os.getpid()})" in error
@@ -111,7 +111,7 @@ def test_it_restores_the_layout_that_the_gpu_has_now(simulate, launch):
     launch(gpus).devices()
     nomad_gpu("drain", "0", "--force", status=1)
     gpus.partition(0, {0: "7g.40gb"})
-    with held_open(gpus, 0):
+    with kept_open(gpus, 0):
         reset(status=1)
     nomad_gpu("mig", "apply", "--gpu", "0", "--layout", "1g.5gb:3", "--force")
     reset()

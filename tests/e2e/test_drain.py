@@ -57,7 +57,7 @@ def test_two_nodes_draining_at_once_keep_to_max_parallel_together(cluster):
     assert all(output.count("Stopped web.main") == 3 for output in outputs)
     assert {each["NodeID"] for each in cluster.running("web", 6, besides=old)} == {spare.node_id}
     assert most_down_at_once(cluster.allocations("web")) == 2
-    assert not any(node.gpus.is_held(0) for node in nodes)
+    assert not any(node.gpus.is_open(0) for node in nodes)
 
 
 def test_drain_waits_for_batch_but_not_for_what_cannot_be_placed(cluster, tmp_path):
@@ -105,7 +105,7 @@ def test_the_deadline_stops_the_rest_and_a_system_job_moves_to_the_other_gpu(clu
     cluster.command(node, "uncordon", "1")
 
     cluster.command(node, "drain", "0", "--yes", "--deadline", "12s")
-    assert (node.gpus.is_held(0), node.gpus.is_held(1)) == (False, True)
+    assert (node.gpus.is_open(0), node.gpus.is_open(1)) == (False, True)
     for name in ("batch", "system"):
         assert granted(cluster.running(name, besides=old)[0])[0] in node.gpus.mig_uuids(1)
     assert all("at the deadline" in entry.reason for entry in cluster.history(node, "stop"))

@@ -119,7 +119,7 @@ def test_a_meta_run_finishes_after_the_reboot_that_it_asked_for(cluster):
     set_meta(cluster, node, "gpu.mig.layout=3g.20gb:2")
     wait_until("the request", lambda: "reboot" in state_of(cluster, node))
     node.stop()
-    wait_until("the driver to be free", lambda: not node.gpus.is_held("driver"))
+    wait_until("the driver to be free", lambda: not node.gpus.is_open("driver"))
     node.gpus.reboot()
     cluster.start_client(node)
     wait_until("both halves", lambda: len(cluster.healthy(node)) == 2)

@@ -3,7 +3,7 @@
 import os
 
 from support.cluster import HALVES, device, granted, job, only, quick
-from support.gpus import held_open, needs_hiding
+from support.gpus import kept_open, needs_hiding
 from support.processes import is_running
 
 from nomad_gpu.sim.nomad.agent import wait_until
@@ -48,7 +48,7 @@ def test_reset_moves_the_job_and_names_a_blocker_first(cluster):
     (web,) = cluster.run(job("web", device(only(instances[0]))))
     cluster.on_gpu(web)
     gpus.xid(0, 119)
-    with held_open(gpus, 0):
+    with kept_open(gpus, 0):
         assert f"(pid {os.getpid()})" in cluster.command(node, "reset", "0", "-y", status=1).stderr
     (module := gpus.root / "sys/module/nvidia_drm").mkdir()
     assert "nvidia_drm" in cluster.command(node, "reset", "0", "-y", status=1).stderr
@@ -88,7 +88,7 @@ def test_repair_waits_for_the_job_on_a_sound_instance(cluster):
     node.gpus.xid(0, 95, slot=0)
     cluster.wait_for_log(node, "the repair of GPU 0 waits for neighbour")
     assert cluster.untouched(neighbour)
-    with held_open(node.gpus, 0):  # which delays the repair, and does not use it up
+    with kept_open(node.gpus, 0):  # which delays the repair, and does not use it up
         cluster.stop("neighbour")
         cluster.wait_for_log(node, "the repair of GPU 0 has to wait")
     wait_until("the repair", lambda: cluster.history(node, "repair"))

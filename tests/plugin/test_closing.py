@@ -67,7 +67,7 @@ def test_a_gpu_that_needs_a_reset_is_closed_and_returns_with_its_layout(simulate
     wait_until("both signs", lambda: len(history("fault")) == 2)
     assert set(plugin.devices()) == set(everything)
     reset_by_hand(gpus)
-    assert gpus.is_held(1)
+    assert gpus.is_open(1)
     plugin.wait_for_healthy(everything)
     assert history("restore") == ["made 3g.40gb:2 again after a reset"]
 
@@ -132,7 +132,7 @@ def test_where_hiding_is_impossible_everything_is_closed_and_it_says_so(simulate
         plugin.wait_for_healthy([*gpus.mig_uuids(1), gpus.mig_uuids(2)[1]])
     apply(1, "off")
     plugin.wait_for_healthy([gpus.uuid(1), gpus.mig_uuids(2)[1]])
-    assert not gpus.is_held("driver")
+    assert not gpus.is_open("driver")
     nomad_gpu("uncordon", "0")
     assert has_stats(plugin, gpus.uuid(1))
 
@@ -174,9 +174,9 @@ def test_a_gpu_that_cannot_be_read_is_closed_too(simulate, launch, kernel_lists_
     before = launch(gpus, ignored_gpu_ids=[gpus.uuid(1)])
     before.devices()
     drain(0)
-    assert [gpus.is_held(index) for index in range(3)] == [False, False, True]
+    assert [gpus.is_open(index) for index in range(3)] == [False, False, True]
     before.close()
-    wait_until("the driver to be free", lambda: not gpus.is_held("driver"))
+    wait_until("the driver to be free", lambda: not gpus.is_open("driver"))
     gpus.reboot()
     gpus.change(0, errors=unreadable)
     plugin = launch(gpus, ignored_gpu_ids=[gpus.uuid(1)])
@@ -214,7 +214,7 @@ def test_where_hiding_is_impossible_a_drain_leaves_no_other_gpu_stale(simulate, 
     gpus.change(2, errors={})
     plugin.wait_for_healthy([*instances, gpus.uuid(2)])
 
-    wait_until("the driver to be free", lambda: not gpus.is_held("driver"))
+    wait_until("the driver to be free", lambda: not gpus.is_open("driver"))
     gpus.reload_driver()
     wait_until("the layout to be restored", lambda: history("restore"))
     assert gpus.mig_uuids(1) == instances

@@ -59,7 +59,7 @@ def test_a_gpu_that_is_missing_after_a_reboot_is_reported_until_cleared(simulate
     before.close()
     gpus.unplug(0)
     for _ in range(2):
-        wait_until("the driver to be free", lambda: not gpus.is_held("driver"))
+        wait_until("the driver to be free", lambda: not gpus.is_open("driver"))
         gpus.reboot()
         set_machine(gpus, driver_version="590.48.01")
         plugin = launch(gpus)

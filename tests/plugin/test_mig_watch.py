@@ -36,13 +36,13 @@ def test_a_pending_mode_holds_new_work_and_frees_the_gpu_once_idle(simulate, lau
         machine.cards[0].mig_pending = True
     plugin.wait_for_healthy([gpus.uuid(1)])
     assert "MIG will be on after a reset" in plugin.devices()[gpus.uuid(0)].health_description
-    assert gpus.is_held(0)
+    assert gpus.is_open(0)
 
     sleeper.kill()
-    wait_until("the plugin to let go", lambda: not gpus.is_held(0))
+    wait_until("the plugin to let go", lambda: not gpus.is_open(0))
     gpus.reset(0)
     wait_until("a probe to see the new mode", lambda: gpus.uuid(0) not in plugin.devices())
-    assert gpus.is_held(1)
+    assert gpus.is_open(1)
 
 
 def test_cordons_survive_restarts_and_honour_work_already_placed(simulate, launch):
@@ -67,7 +67,7 @@ def test_without_nomad_a_drain_needs_force_and_says_what_it_could_not_do(simulat
     assert len(plugin.healthy()) == 2
 
     assert "allocations may remain" in nomad_gpu("drain", "0", "--force", status=1).stderr
-    assert (gpus.is_held(0), gpus.is_held(1)) == (False, True)
+    assert (gpus.is_open(0), gpus.is_open(1)) == (False, True)
     with pytest.raises(grpc.RpcError, match="drained"):
         plugin.reserve(gpus.uuid(0))
 
@@ -94,7 +94,7 @@ def test_the_applied_layout_is_back_before_the_first_fingerprint(simulate, launc
         healthy = [d.id for group in first.device_group for d in group.devices if d.healthy]
         assert sorted(healthy) == sorted(instances)
         plugin.close()
-        wait_until("the driver to be free", lambda: not gpus.is_held("driver"))
+        wait_until("the driver to be free", lambda: not gpus.is_open("driver"))
 
 
 def test_a_change_from_outside_makes_it_forget_the_layout(simulate, launch, tmp_path):
@@ -103,7 +103,7 @@ def test_a_change_from_outside_makes_it_forget_the_layout(simulate, launch, tmp_
     plugin = launch(gpus)
     plugin.devices()
     gpus.partition(0, None)
-    wait_until("it to forget", lambda: not Store(tmp_path / "state").read_state().layouts)
+    wait_until("it to forget", lambda: not Store(tmp_path / "state").read_intent().layouts)
     plugin.wait_for_healthy([gpus.uuid(0)])
     assert "forget-layout" in nomad_gpu("history").stdout
 
@@ -128,29 +128,29 @@ def test_a_card_that_had_mig_is_left_to_other_tools_after_a_reboot(
     before.devices()
     nomad_gpu("uncordon", "0")  # returns once the plugin has stored what it sees
     before.close()
-    wait_until("the driver to be free", lambda: not gpus.is_held("driver"))
+    wait_until("the driver to be free", lambda: not gpus.is_open("driver"))
     gpus.reboot()
 
     plugin = launch(gpus, mig_restore=False, **NEVER)
     assert plugin.healthy() == {gpus.uuid(1)}
     assert "waiting 2 min" in plugin.devices()[gpus.uuid(0)].health_description
-    wait_until("the plugin to let go", lambda: not gpus.is_held(0))
+    wait_until("the plugin to let go", lambda: not gpus.is_open(0))
     if ending == "partitioned":
         gpus.partition(0, {0: "3g.40gb"})
         plugin.wait_for_healthy([gpus.uuid(1), *gpus.mig_uuids(0)])
     else:
         plugin.close()
         store = Store(tmp_path / "state")
-        first, second = store.read_memory().cards
+        first, second = store.read_observed().cards
         nearly_over = replace(first, withheld_until=first.withheld_until - 110)
-        store.write_memory(replace(store.read_memory(), cards=(nearly_over, second)))
+        store.write_observed(replace(store.read_observed(), cards=(nearly_over, second)))
         launch(gpus, **NEVER).wait_for_healthy([gpus.uuid(0), gpus.uuid(1)])
 
 
 def test_an_ignored_gpu_is_not_held(simulate, launch):
     gpus = simulate("l4", "l4")
     launch(gpus, ignored_gpu_ids=[gpus.uuid(0)]).devices()
-    wait_until("the plugin to let go", lambda: not gpus.is_held(0) and gpus.is_held(1))
+    wait_until("the plugin to let go", lambda: not gpus.is_open(0) and gpus.is_open(1))
 
 
 def test_a_hung_gpu_leaves_the_others_serving_and_comes_back(simulate, launch):

@@ -9,14 +9,14 @@ from support.cluster import HALVES
 from support.processes import nomad_gpu
 from support.released import RELEASED, missing_from
 
-from nomad_gpu.core.records import Memory, State, Status
+from nomad_gpu.core.records import Intent, Observed, PluginStatus
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.state import files
 from nomad_gpu.state.store import Store
 from nomad_gpu.workflows import mps
 
 STORED = RELEASED / "format-1/state_dir"
-KINDS = {"state": State, "memory": Memory, "status": Status, "record": mps.Record}
+KINDS = {"state": Intent, "memory": Observed, "status": PluginStatus, "record": mps.Record}
 SHARE = [
     {"match": ["2"], "replicas": 2, "mps": True},
     {"match": ["3"], "memory_unit": "8GiB", "over_budget": "stop"},
@@ -40,7 +40,7 @@ def test_the_whole_history_is_read():
 def test_a_plugin_carries_on_from_it(open_folder, simulate, launch, config_file):
     models = ("a100", "h100", "l4", "l40s", "t4", "t4", "l4", "a100")
     gpus = simulate(*models, mig={0: HALVES, 1: {4: "3g.40gb"}, 7: HALVES})
-    cards = Store(STORED).read_memory().cards
+    cards = Store(STORED).read_observed().cards
     for index, card in enumerate(cards):
         gpus.change(index, uuid=card.gpu.uuid, recovery_action=card.gpu.vitals.recovery_action)
     # The same boot, and the same load of the driver, as when the files were written.
@@ -64,8 +64,8 @@ def test_a_plugin_carries_on_from_it(open_folder, simulate, launch, config_file)
     assert reasons[gpus.uuid(4)] == "cordoned: the fan is loud"
     assert reasons[gpus.uuid(5)] == "drained: to be replaced"
     assert "Xid 119" in reasons[gpus.uuid(6)]
-    wait_until("the drained GPU to be closed", lambda: not gpus.is_held(5))
-    assert len(Store(open_folder).read_state().layouts) == 3
+    wait_until("the drained GPU to be closed", lambda: not gpus.is_open(5))
+    assert len(Store(open_folder).read_intent().layouts) == 3
 
     assert "re-partition of GPU 1 is unfinished" in nomad_gpu("devices").stderr
     nomad_gpu("mig", "apply", "--gpu", "1", "--layout", "3g.40gb,1g.10gb:3", "--force")

@@ -126,7 +126,7 @@ def test_a_drain_stops_mps_and_restores_the_mode_it_found(simulate, with_mps, op
         plugin.close()
     assert "allocations may remain" in nomad_gpu("drain", "all", "--force", status=1).stderr
     assert not is_running(daemon)
-    assert not gpus.is_held("driver")
+    assert not gpus.is_open("driver")
     assert gpus.read().cards[0].compute_mode == 2
 
 

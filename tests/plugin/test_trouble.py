@@ -26,7 +26,7 @@ def faulted(simulate, launch, tmp_path):
     spare = tmp_path / "state/memory.spare.json"
     wait_until("the fault to be stored", lambda: spare.exists() and "Xid 119" in spare.read_text())
     plugin.close()
-    wait_until("the driver to be free", lambda: not gpus.is_held("driver"))
+    wait_until("the driver to be free", lambda: not gpus.is_open("driver"))
     return gpus
 
 
@@ -95,7 +95,7 @@ def test_a_state_dir_that_is_removed_is_written_again(faulted, launch, tmp_path)
     store = Store(tmp_path / "state")
     wait_until("a status", store.read_status)
     (tmp_path / "state").rename(tmp_path / "gone")
-    wait_until("the fault", lambda: store.read_status() and store.read_memory().health.faults)
+    wait_until("the fault", lambda: store.read_status() and store.read_observed().health.faults)
 
 
 def faulty_in(plugin):

@@ -16,7 +16,7 @@ def stop(plugin, gpus):
     plugin.devices()
     nomad_gpu("uncordon", "all")  # returns once the plugin has stored what it sees
     plugin.close()
-    wait_until("the driver to be free", lambda: not gpus.is_held("driver"))
+    wait_until("the driver to be free", lambda: not gpus.is_open("driver"))
 
 
 @pytest.mark.parametrize(

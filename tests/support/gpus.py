@@ -35,7 +35,7 @@ def reset_by_hand(gpus, index=0):
 @contextmanager
 def never_opened(gpus, index):
     """Fails if any process opens the GPU meanwhile. Without persistence mode, that wakes it."""
-    wait_until("the GPU to be closed", lambda: not gpus.is_held(index))
+    wait_until("the GPU to be closed", lambda: not gpus.is_open(index))
     gpus.change(index, persistence=False)
     wakes = gpus.read().cards[index].wakes
     yield
@@ -43,10 +43,10 @@ def never_opened(gpus, index):
 
 
 @contextmanager
-def held_open(gpus, index):
+def kept_open(gpus, index):
     """This process has the GPU open, as a monitoring agent would."""
     node = os.open(gpus.root / f"dev/nvidia{gpus.read().cards[index].minor}", os.O_PATH)
-    with gpus.hold(index):
+    with gpus.open_handle(index):
         yield
     os.close(node)
 

@@ -5,10 +5,10 @@ from nomad_gpu.core.explain.names import known_profiles, nearest
 from nomad_gpu.core.explain.pitfalls import pitfalls
 from nomad_gpu.core.offers.inventory import Attribute
 from nomad_gpu.core.scheduling.cluster import Pool, Slot
-from nomad_gpu.core.scheduling.job import Ask, Task
+from nomad_gpu.core.scheduling.job import DeviceRequest, Task
 from nomad_gpu.sim.catalog import MODELS
 
-GPU = (Ask("nvidia/gpu"),)
+GPU = (DeviceRequest("nvidia/gpu"),)
 
 
 def pool(kind="gpu", **attributes):
@@ -37,7 +37,7 @@ def test_warnings(task, attributes, fix):
 
 @pytest.mark.parametrize(("asked", "offered"), [("gpu", "gpu-shared"), ("gpu-memory", "gpu")])
 def test_a_type_that_no_card_has(asked, offered):
-    (finding,) = causes(Ask(f"nvidia/{asked}"), [pool(offered)], {})
+    (finding,) = causes(DeviceRequest(f"nvidia/{asked}"), [pool(offered)], {})
     assert finding.fix == f'Use device "nvidia/{offered}"'
 
 

@@ -8,8 +8,8 @@ from nomad_gpu.config.health import HealthPolicy
 from nomad_gpu.core.health import xids
 from nomad_gpu.core.health.assess import assess, to_evacuate
 from nomad_gpu.core.health.faults import Health
-from nomad_gpu.core.known_gpus import Card
-from nomad_gpu.core.records import Memory, State
+from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.model import Event, EventType, Gpu, MigDevice, Vitals
 from nomad_gpu.workflows import clock
 
@@ -26,12 +26,12 @@ def card(silent=False, instances=(), persistence=True, **vitals):
         mig_devices=migs,
         vitals=Vitals(**vitals),
     )
-    return Card(gpu, "hung" if silent else None, silent=silent)
+    return KnownGpu(gpu, "hung" if silent else None, silent=silent)
 
 
 def after(health, card, *xids, now=0.0, instance=None):
     events = [Event("GPU-0", EventType.XID, xid, instance) for xid in xids]
-    return assess(Memory((card,), health=health), events, State(), Config(), now).health
+    return assess(Observed((card,), health=health), events, Intent(), Config(), now).health
 
 
 def test_the_xid_table_and_its_overrides():
@@ -80,7 +80,7 @@ def test_an_instance_s_fault_stays_its_own_and_outlives_it():
     assert [fault.covers(device) for device in halves.gpu.devices] == [True, False]
     later = card(instances=(3, 2))
     assert [fault.covers(device) for device in later.gpu.devices] == [True, False]
-    assert not to_evacuate(Memory((later,), health=Health((fault,))), HealthPolicy("evict"), 99)
+    assert not to_evacuate(Observed((later,), health=Health((fault,))), HealthPolicy("evict"), 99)
 
 
 ECC_ON_1, ECC_ON_2 = (Event("GPU-0", EventType.UNCORRECTABLE_ERROR, 0, n) for n in (1, 2))
@@ -97,34 +97,34 @@ CONTAINED_ON_2 = Event("GPU-0", EventType.XID, 94, 2)
     ],
 )
 def test_one_instance_s_event_does_not_explain_another_s(events, faulty):
-    health = assess(Memory((card(instances=(1, 2)),)), events, State(), Config(), 0).health
+    health = assess(Observed((card(instances=(1, 2)),)), events, Intent(), Config(), 0).health
     assert [fault.gpu_instance_id for fault in health.faults] == faulty
 
 
 def test_a_short_stall_moves_nothing():
     hung = card(silent=True)
-    memory, evict = Memory((hung,), health=after(Health(), hung)), HealthPolicy("evict")
-    assert [bool(to_evacuate(memory, evict, now)) for now in (5, 31)] == [False, True]
-    assert not to_evacuate(memory, POLICY, 31)
+    observed, evict = Observed((hung,), health=after(Health(), hung)), HealthPolicy("evict")
+    assert [bool(to_evacuate(observed, evict, now)) for now in (5, 31)] == [False, True]
+    assert not to_evacuate(observed, POLICY, 31)
 
 
 def test_a_hung_gpu_gets_as_long_as_the_driver_gives_its_firmware():
     hung = replace(card(silent=True), hung=True)
-    memory, evict = Memory((hung,), health=after(Health(), hung)), HealthPolicy("evict")
-    assert [bool(to_evacuate(memory, evict, now)) for now in (44, 46)] == [False, True]
+    observed, evict = Observed((hung,), health=after(Health(), hung)), HealthPolicy("evict")
+    assert [bool(to_evacuate(observed, evict, now)) for now in (44, 46)] == [False, True]
 
 
 def test_what_is_no_evidence_against_running_work_stops_none():
     unregistered = card(fabric_pending=True, compute_mode=2)
     health = after(Health(), unregistered, now=1)
     old_xid = Event("GPU-0", EventType.XID, 48, replayed=True)
-    memory = Memory((unregistered,), health=health, foreign={"GPU-0": "python holds it"})
-    memory = assess(memory, [old_xid], State(), Config(), 31).applied_to(memory)
-    assert len(memory.health.faults) == 4
-    assert not to_evacuate(memory, HealthPolicy("evict"), 999)
+    observed = Observed((unregistered,), health=health, foreign={"GPU-0": "python holds it"})
+    observed = assess(observed, [old_xid], Intent(), Config(), 31).applied_to(observed)
+    assert len(observed.health.faults) == 4
+    assert not to_evacuate(observed, HealthPolicy("evict"), 999)
 
-    memory = replace(memory, health=after(memory.health, unregistered, 48, now=40))
-    assert to_evacuate(memory, HealthPolicy("evict"), 999)
+    observed = replace(observed, health=after(observed.health, unregistered, 48, now=40))
+    assert to_evacuate(observed, HealthPolicy("evict"), 999)
 
 
 def test_a_contained_error_on_a_closed_gpu_explains_its_count_much_later():
@@ -135,9 +135,9 @@ def test_a_contained_error_on_a_closed_gpu_explains_its_count_much_later():
 
 @pytest.mark.parametrize("step", [-86400, 86400])
 def test_a_step_of_the_wall_clock_moves_no_wait(monkeypatch, step):
-    memory = clock.with_clock(Memory())
-    before, wall = clock.now(memory), time.time
+    observed = clock.with_clock(Observed())
+    before, wall = clock.now(observed), time.time
     monkeypatch.setattr(time, "time", lambda: wall() + step)
-    memory = clock.with_clock(memory)  # as after a restart
-    assert clock.now(memory) == pytest.approx(before, abs=60)
-    assert clock.on_the_wall(memory, before) == pytest.approx(before + step, abs=60)
+    observed = clock.with_clock(observed)  # as after a restart
+    assert clock.now(observed) == pytest.approx(before, abs=60)
+    assert clock.on_the_wall(observed, before) == pytest.approx(before + step, abs=60)

@@ -11,12 +11,12 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.health.assess import assess, to_evacuate
-from nomad_gpu.core.known_gpus import survey
+from nomad_gpu.core.known_gpus import merge_scan
 from nomad_gpu.core.mig.stranded import stranded
 from nomad_gpu.core.numbering import name_failures
 from nomad_gpu.core.offers.inventory import build_inventory
-from nomad_gpu.core.records import Cordon, Memory, State
-from nomad_gpu.core.sharing.modes import scheme_in
+from nomad_gpu.core.records import Cordon, Intent, Observed
+from nomad_gpu.core.sharing.modes import share_mode_in
 from nomad_gpu.core.sharing.transition import with_config, with_holders
 from nomad_gpu.model import (
     GPU_IS_LOST,
@@ -74,7 +74,7 @@ class Node(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.gpus = [Hardware(index) for index in range(3)]
-        self.memory, self.state, self.config = Memory(), State(), parse_config({})
+        self.observed, self.intent, self.config = Observed(), Intent(), parse_config({})
         self.outage, self.boots, self.now = None, 0, 1.0
         self.allocations, self.harmed, self.placed = [], set(), 0
         self.step()
@@ -90,18 +90,18 @@ class Node(RuleBasedStateMachine):
         scan = Scan(outage=self.outage)
         if not self.outage:
             read = tuple(gpu.read() for gpu in self.gpus if not gpu.trouble)
-            named = name_failures(failures, {g.uuid: g.index for g in read}, self.memory.listed)
+            named = name_failures(failures, {g.uuid: g.index for g in read}, self.observed.listed)
             scan = Scan(read, named, epoch=Epoch(str(self.boots)))
-        memory = self.memory.with_cards(survey(self.memory.cards, scan, self.now))
-        health = assess(memory, events, self.state, self.config, self.now).health
-        memory = with_config(replace(memory, health=health), self.state, self.config, self.now)
-        self.before_api = build_inventory(memory, self.config, self.state)
-        self.memory = with_holders(memory, self.config, self.allocations, True, self.now)
-        self.inventory = build_inventory(self.memory, self.config, self.state)
+        observed = self.observed.with_cards(merge_scan(self.observed.cards, scan, self.now))
+        health = assess(observed, events, self.intent, self.config, self.now).health
+        observed = with_config(replace(observed, health=health), self.intent, self.config, self.now)
+        self.before_api = build_inventory(observed, self.config, self.intent)
+        self.observed = with_holders(observed, self.config, self.allocations, True, self.now)
+        self.inventory = build_inventory(self.observed, self.config, self.intent)
 
         complete = not (self.outage or failures)
-        stopped = set(stranded(self.allocations, self.memory, self.state, self.config, complete))
-        faulty = to_evacuate(self.memory, self.config.health, self.now)
+        stopped = set(stranded(self.allocations, self.observed, self.intent, self.config, complete))
+        faulty = to_evacuate(self.observed, self.config.health, self.now)
         stopped |= {each.id for each in self.allocations if each.uses(faulty)}
         assert stopped <= self.harmed, "an allocation on an intact device was stopped"
         self.allocations = [each for each in self.allocations if each.id not in stopped]
@@ -173,13 +173,13 @@ class Node(RuleBasedStateMachine):
 
     @rule(index=INDEXES)
     def toggle_cordon(self, index):
-        if not self.state.cordons.pop(f"GPU-{index}", None):
-            self.state.cordons[f"GPU-{index}"] = Cordon("why", self.now)
+        if not self.intent.cordons.pop(f"GPU-{index}", None):
+            self.intent.cordons[f"GPU-{index}"] = Cordon("why", self.now)
         self.step()
 
     @rule(share=SHARES, on_fault=st.sampled_from(["cordon", "evict"]), ignored=st.booleans())
     def restart(self, share, on_fault, ignored):
-        self.memory = msgspec.json.decode(msgspec.json.encode(self.memory), type=Memory)
+        self.observed = msgspec.json.decode(msgspec.json.encode(self.observed), type=Observed)
         self.config = parse_config(
             {
                 "share": share,
@@ -203,23 +203,25 @@ class Node(RuleBasedStateMachine):
             for offer in inventory.offers.values():
                 device = offer.device
                 assert not (device.mig and device.gpu.uuid in offered)
-                if not offer.hold:
+                if not offer.out_of_service:
                     gpu = self.gpus[device.gpu.index]
                     assert not gpu.is_faulty(device.uuid)
-                    assert device.gpu.uuid not in self.state.cordons
+                    assert device.gpu.uuid not in self.intent.cordons
                     assert device.uuid in [each.uuid for each in gpu.read().devices]
                     held = [g for a in self.allocations for g in a.grants if g.uuid == device.uuid]
-                    assert all(scheme_in(grant.id) == offer.scheme for grant in held)
+                    assert all(share_mode_in(grant.id) == offer.share_mode for grant in held)
 
     def teardown(self):
         """Once the faults end, everything returns."""
         self.gpus = [Hardware(gpu.index, gpu.layout) for gpu in self.gpus]
         self.outage, self.allocations = None, []
-        sticky = [f for f in self.memory.health.faults if f.signal.startswith(("xid", "ecc"))]
-        self.state = State(cleared={fault.key: fault.since for fault in sticky})
+        sticky = [f for f in self.observed.health.faults if f.signal.startswith(("xid", "ecc"))]
+        self.intent = Intent(cleared={fault.key: fault.since for fault in sticky})
         self.step()
         self.step(seconds=3601)
-        assert [offer.hold for offer in self.inventory.offers.values() if offer.hold] == []
+        assert [
+            offer.out_of_service for offer in self.inventory.offers.values() if offer.out_of_service
+        ] == []
         present = [
             gpu.read() for gpu in self.gpus if f"GPU-{gpu.index}" not in self.config.ignored_gpu_ids
         ]

@@ -7,7 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nomad_gpu.core.mig.layout import Wish, device_counts, kept_devices, parse_request, solve
+from nomad_gpu.core.mig.layout import (
+    ProfileCount,
+    device_counts,
+    kept_devices,
+    parse_request,
+    solve,
+)
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Gpu, MigDevice, Partition, Profile
 from nomad_gpu.sim.catalog import MODELS
@@ -66,7 +72,7 @@ def test_solver_agrees_with_brute_force(kind, data):
     before = data.draw(st.sampled_from(layouts))
     busy = {place for place in sorted(before) if data.draw(st.booleans())}
     gpu, busy_ids = gpu_with(kind, before), {f"{start}/{name}" for start, name in busy}
-    request = tuple(Wish(name, count) for name, count in wanted.items())
+    request = tuple(ProfileCount(name, count) for name, count in wanted.items())
 
     possible = [layout for layout in layouts if tally(layout) == wanted]
     if not possible:

@@ -9,14 +9,14 @@ from nomad_gpu.state.store import Store
 
 
 def add_cordon(folder, name):
-    with Store(folder).edit() as state:
-        state.cordons[name] = Cordon("why", 1.0)
+    with Store(folder).edit_intent() as intent:
+        intent.cordons[name] = Cordon("why", 1.0)
 
 
 def test_concurrent_edits_lose_nothing(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda number: add_cordon(tmp_path, str(number)), range(24)))
-    assert len(Store(tmp_path).read_state().cordons) == 24
+    assert len(Store(tmp_path).read_intent().cordons) == 24
 
 
 @pytest.mark.parametrize("damage", [b"", b"{", b"\xff\x00", b'{"format": 1, "contents": []}'])
@@ -24,12 +24,12 @@ def test_damage_never_lifts_a_cordon(tmp_path, damage):
     add_cordon(tmp_path, "GPU-0")
     store = Store(tmp_path)
     (tmp_path / "state.json").write_bytes(damage)
-    assert "GPU-0" in store.read_state().cordons
+    assert "GPU-0" in store.read_intent().cordons
     assert "damaged" in store.warnings[0]
 
     (tmp_path / "state.spare.json").write_bytes(damage)
     add_cordon(tmp_path, "GPU-1")
-    assert "uncordon all" in store.read_state().lost
+    assert "uncordon all" in store.read_intent().lost
 
 
 def test_a_newer_format_is_never_overwritten(tmp_path):

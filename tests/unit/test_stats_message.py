@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.offers.inventory import build_inventory
-from nomad_gpu.core.records import Memory, State
+from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.daemon.snapshot import Snapshot
 from nomad_gpu.model import Device, Gpu, Readings
@@ -16,7 +16,7 @@ from nomad_gpu.plugin.stats_message import StatsMessage
 GPUS = [Gpu(f"GPU-{n}", n, "L4", memory_mib=4096, power_limit_w=72) for n in range(3)]
 SHARES = [{"match": ["1"], "replicas": 2}, {"match": ["2"], "memory_unit": "2GiB"}]
 INVENTORY = build_inventory(
-    Memory(tuple(map(Card, GPUS))), parse_config({"share": SHARES}), State()
+    Observed(tuple(map(KnownGpu, GPUS))), parse_config({"share": SHARES}), Intent()
 )
 HOLDER = Allocation("id", "default", "job", "group", "job.group[0]")
 

@@ -6,9 +6,9 @@ import pytest
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Allocation, Grant
-from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.stranded import stranded
-from nomad_gpu.core.records import Change, Cordon, Handover, Memory, State
+from nomad_gpu.core.records import Cordon, Intent, LastReservation, Observed, Repartition
 from nomad_gpu.model import Gpu, MigDevice
 
 
@@ -16,15 +16,17 @@ def card(*profiles, **more):
     migs = tuple(
         MigDevice(f"MIG-{p[0]}", n, f"A MIG {p[1:]}", p[1:]) for n, p in enumerate(profiles)
     )
-    return Card(Gpu("GPU-0", 0, "A", mig_enabled=bool(profiles), mig_devices=migs), **more)
+    return KnownGpu(Gpu("GPU-0", 0, "A", mig_enabled=bool(profiles), mig_devices=migs), **more)
 
 
-def verdict(device_id, group, now, state=None, config=None, complete=True, **memory):
+def verdict(device_id, group, now, intent=None, config=None, complete=True, **observed):
     grants = (Grant("gpu", group, device_id),)
     allocation = Allocation("a", "default", "j", "g", "j.g[0]", "service", grants, {device_id: 100})
-    memory = Memory(**{"parents": {"MIG-a": "GPU-0", "MIG-b": "GPU-0"}, **memory})
-    memory = replace(memory, cards=tuple(now))
-    return stranded([allocation], memory, state or State(), config or Config(), complete).get("a")
+    observed = Observed(**{"parents": {"MIG-a": "GPU-0", "MIG-b": "GPU-0"}, **observed})
+    observed = replace(observed, cards=tuple(now))
+    return stranded([allocation], observed, intent or Intent(), config or Config(), complete).get(
+        "a"
+    )
 
 
 GONE = [
@@ -46,12 +48,12 @@ def test_gone_but_only_on_a_settled_card(device_id, group, now, evidence):
     assert not verdict(device_id, group, [replace(now, gpu=replace(now.gpu, mode_guessed=True))])
     assert not verdict(device_id, group, [now], config=Config(ignored_gpu_ids=("GPU-0",)))
     assert not verdict(device_id, group, [])
-    for state in (
-        State(changes={"GPU-0": Change(None, None, frozenset(), 1, "")}),
-        State(cordons={"GPU-0": Cordon("", 0, released=True)}),
-        State(lost="damaged"),
+    for intent in (
+        Intent(changes={"GPU-0": Repartition(None, None, frozenset(), 1, "")}),
+        Intent(cordons={"GPU-0": Cordon("", 0, released=True)}),
+        Intent(lost="damaged"),
     ):
-        assert not verdict(device_id, group, [now], state)
+        assert not verdict(device_id, group, [now], intent)
 
 
 def test_what_is_no_evidence():
@@ -59,7 +61,7 @@ def test_what_is_no_evidence():
     assert not verdict("MIG-a", "A MIG 1g.5gb", [card("a1g.5gb+me")])
     assert not verdict("GPU-other", "A", [card()])
     assert not verdict("MIG-z", "A MIG 3g.20gb", [card()], complete=False)
-    assert not verdict("GPU-0", "A", [card()], State(cordons={"GPU-0": Cordon("", 0)}))
+    assert not verdict("GPU-0", "A", [card()], Intent(cordons={"GPU-0": Cordon("", 0)}))
 
 
 @pytest.mark.parametrize(
@@ -67,6 +69,6 @@ def test_what_is_no_evidence():
     [(101, "0:1", True), (101, "0:0", False), (101, None, False), (99, "0:1", False)],
 )
 def test_an_index_counts_only_if_this_task_was_given_it(at, selector, shifted):
-    handovers = {"MIG-b": Handover(at, "3g.20gb", selector)}
+    handovers = {"MIG-b": LastReservation(at, "3g.20gb", selector)}
     evidence = verdict("MIG-b", "A MIG 3g.20gb", [card("b3g.20gb")], handovers=handovers)
     assert bool(evidence) == shifted

@@ -7,11 +7,11 @@ from rich.text import Text
 
 from nomad_gpu.cli.views import slices
 from nomad_gpu.cli.views.output import wrapped
-from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.offers.inventory import Offer
 from nomad_gpu.core.offers.reservation import docker_string
 from nomad_gpu.core.sharing.budgets import Usage
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, scheme_in
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, share_mode_in
 from nomad_gpu.model import Device, Gpu, Readings
 from nomad_gpu.text import plural, printable, size
 from nomad_gpu.workflows.overview import Overview
@@ -29,24 +29,24 @@ class Picture:
         for usage in now.usages or ():
             self.usages[usage.device.uuid].append(usage)
 
-    def status(self, card: Card) -> str:
-        gpu, state = card.gpu, self.now.state
+    def status(self, card: KnownGpu) -> str:
+        gpu, intent = card.gpu, self.now.intent
         offers = [offer for device in gpu.devices for offer in self.offers[device.uuid]]
-        if self.now.memory.health.of(gpu):
+        if self.now.observed.health.of(gpu):
             return "FAULTY"
         if card.problem:
             return "unknown"
-        if cordon := state.cordons.get(gpu.uuid):
+        if cordon := intent.cordons.get(gpu.uuid):
             return "drained" if cordon.released else "cordoned"
         if not offers:
             return "ignored" if gpu.devices else "empty"
-        return "held" if any(offer.hold for offer in offers) else "healthy"
+        return "held" if any(offer.out_of_service for offer in offers) else "healthy"
 
     def readings(self, device: Device) -> Readings:
         return self.now.readings.get(device.uuid, Readings())
 
     def full(self, with_ids: bool) -> Iterator[Text]:
-        for card in self.now.memory.cards:
+        for card in self.now.observed.cards:
             gpu = card.gpu
             title = f"{'Gone' if card.unlisted else card.name}  {Device(gpu).name}  "
             figures = "".join(f"  {each}" for each in self._figures(gpu))
@@ -70,7 +70,7 @@ class Picture:
 
     def compact(self) -> Iterator[Text]:
         """Two lines for each GPU, with the jobs' names in its slices."""
-        for card in self.now.memory.cards:
+        for card in self.now.observed.cards:
             gpu = card.gpu
             head = Text.assemble(
                 ("Gone   " if card.unlisted else f"GPU {gpu.index:<2} ", "bold"), self._status(card)
@@ -79,7 +79,7 @@ class Picture:
             yield head + self._row(gpu, self._tenants)
             yield Text(f"{' '.join(self._figures(gpu)):<16}") + self._row(gpu, self._bar)
 
-    def _status(self, card: Card) -> Text:
+    def _status(self, card: KnownGpu) -> Text:
         return Text(word := self.status(card), _STYLES.get(word, "yellow"))
 
     def _figures(self, gpu: Gpu) -> Iterator[str]:
@@ -96,8 +96,8 @@ class Picture:
     def _reasons(self, gpu: Gpu) -> Iterator[Text]:
         held = defaultdict(list)
         for device in gpu.devices:
-            if (offers := self.offers[device.uuid]) and offers[0].hold:
-                held[offers[0].hold.reason].append(device.selector)
+            if (offers := self.offers[device.uuid]) and offers[0].out_of_service:
+                held[offers[0].out_of_service.reason].append(device.selector)
         for reason, selectors in held.items():
             which = f" ({', '.join(selectors)})" * (len(selectors) < len(gpu.devices))
             for line in wrapped(f"Out of service{which}: {reason}", 2, 2):
@@ -112,20 +112,24 @@ class Picture:
         offers, usages = self.offers[device.uuid], self.usages[device.uuid]
         if not offers and device.mig:
             yield Text("ignored", "dim")
-        if offers and offers[0].scheme.type != EXCLUSIVE:
+        if offers and offers[0].share_mode.type != EXCLUSIVE:
             held = {id_ for usage in usages for id_ in usage.ids}
-            free = sum(not offer.hold and offer.id not in held for offer in offers)
+            free = sum(not offer.out_of_service and offer.id not in held for offer in offers)
             known = self.now.usages is not None
-            yield Text(f"shared as {offers[0].scheme}" + f": {free} of {len(offers)} free" * known)
+            yield Text(
+                f"shared as {offers[0].share_mode}" + f": {free} of {len(offers)} free" * known
+            )
         for usage in usages:
             name = Text(printable(str(usage.allocation)), "cyan")
             used = self.readings(device).memory_used_mib
             if usage.budget_mib is None:
                 use = Text("" if used is None else f"  {used}/{device.memory_mib} MiB")
             else:
-                scheme = scheme_in(usage.ids[0])
+                share_mode = share_mode_in(usage.ids[0])
                 part = (
-                    size(usage.budget_mib) if scheme.unit_mib else plural(len(usage.ids), "replica")
+                    size(usage.budget_mib)
+                    if share_mode.unit_mib
+                    else plural(len(usage.ids), "replica")
                 )
                 use = Text(f"  {part}  {usage.used_mib}/{usage.budget_mib} MiB")
                 use.append(" OVER" * usage.over, "bold red")

@@ -33,7 +33,7 @@ def _show_change(plan: GpuPlan, known: bool) -> None:
         say(f"  Replaces {allocation} afterwards, if its instance's index shifts")
     if known and not plan.moving and not plan.at_risk:
         say("  Moves no allocation.")
-    for process in dict.fromkeys([*plan.obstacles, *plan.holders]):
+    for process in dict.fromkeys([*plan.obstacles, *plan.open_by]):
         say(f"  In the way: {process}", "red")
 
 
@@ -61,7 +61,7 @@ def plan_as_json(plan: Plan) -> object:
                 "kept": sorted(each.kept),
                 "moves": list(map(_allocation_as_json, each.moving)),
                 "may_move": list(map(_allocation_as_json, each.at_risk)),
-                "in_the_way": list(dict.fromkeys([*each.obstacles, *each.holders])),
+                "in_the_way": list(dict.fromkeys([*each.obstacles, *each.open_by])),
             }
             for each in plan.gpus
         ],

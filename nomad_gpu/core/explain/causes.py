@@ -9,7 +9,7 @@ from nomad_gpu.core.explain import names, repairs
 from nomad_gpu.core.explain.finding import Finding, some
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.scheduling.cluster import Host, Pool
-from nomad_gpu.core.scheduling.job import Ask, Constraint
+from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest
 from nomad_gpu.core.scheduling.placement import (
     allowed_slots,
     free_slots,
@@ -23,7 +23,9 @@ from nomad_gpu.text import plural
 _MOST_DETAILS = 16
 
 
-def causes(ask: Ask, pools: Sequence[Pool], excluded: Mapping[Host, str]) -> list[Finding]:
+def causes(
+    ask: DeviceRequest, pools: Sequence[Pool], excluded: Mapping[Host, str]
+) -> list[Finding]:
     """`pools` are those on the nodes that the group may use."""
     elsewhere = {h: why for h, why in excluded.items() if not pools or large_enough(h.pools, ask)}
     if elsewhere and not large_enough(pools, ask):
@@ -42,7 +44,9 @@ def causes(ask: Ask, pools: Sequence[Pool], excluded: Mapping[Host, str]) -> lis
     return findings
 
 
-def _mistakes(ask: Ask, pools: Sequence[Pool]) -> tuple[list[Finding], Ask | None]:
+def _mistakes(
+    ask: DeviceRequest, pools: Sequence[Pool]
+) -> tuple[list[Finding], DeviceRequest | None]:
     findings = []
     if not any(has_name(pool, ask) for pool in pools):
         finding, renamed = names.rename(ask, pools)
@@ -86,16 +90,16 @@ def _mistakes(ask: Ask, pools: Sequence[Pool]) -> tuple[list[Finding], Ask | Non
     return [*findings, _conflict(ask, named)], None
 
 
-def _conflict(ask: Ask, pools: Sequence[Pool]) -> Finding:
+def _conflict(ask: DeviceRequest, pools: Sequence[Pool]) -> Finding:
     problem = "Each constraint matches some group, but no group meets them all."
     for rule in reversed(ask.constraints):
         others = tuple(each for each in ask.constraints if each != rule)
-        if fitting := large_enough(pools, Ask(ask.name, 1, others)):
+        if fitting := large_enough(pools, DeviceRequest(ask.name, 1, others)):
             return Finding(problem, f"Without {rule}, {fitting[0].kind} would fit.")
     return Finding(problem, "Remove some of them.")
 
 
-def _too_many(ask: Ask, pools: Sequence[Pool]) -> Finding:
+def _too_many(ask: DeviceRequest, pools: Sequence[Pool]) -> Finding:
     if ask.count < 1:
         return Finding("Nomad cannot place count = 0.", "Remove the device block.")
     best = max(pools, key=lambda pool: len(allowed_slots(pool, ask)))
@@ -118,7 +122,7 @@ def _too_many(ask: Ask, pools: Sequence[Pool]) -> Finding:
     return Finding(problem, f"Use count = {most}{split}.")
 
 
-def occupied(ask: Ask, pools: Sequence[Pool], problem: str) -> Finding:
+def occupied(ask: DeviceRequest, pools: Sequence[Pool], problem: str) -> Finding:
     """Who holds the ids that would fit, and which are out of service."""
     taken: dict[tuple[str, str, str], int] = defaultdict(int)
     fixes = {}
@@ -137,7 +141,10 @@ def occupied(ask: Ask, pools: Sequence[Pool], problem: str) -> Finding:
         f"{node}  {uuid}  {why}" + f" ({count} shares)" * (count > 1)
         for (node, uuid, why), count in taken.items()
     ]
-    wider = [Ask(f"{VENDOR}/{kind}", ask.count) for kind in {p.type for p in matching(pools, ask)}]
+    wider = [
+        DeviceRequest(f"{VENDOR}/{kind}", ask.count)
+        for kind in {p.type for p in matching(pools, ask)}
+    ]
     spare = [p for w in wider for p in matching(pools, w) if len(free_slots(p, w)) >= ask.count]
     if others := some(pool.kind for pool in spare if not matching([pool], ask)):
         fixes["others"] = f"allow what is free now: {others}"

@@ -8,7 +8,7 @@ from dataclasses import replace
 from nomad_gpu.core.explain.finding import Finding, some
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.scheduling.cluster import Pool
-from nomad_gpu.core.scheduling.job import Ask, Constraint
+from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, SHARED
 
 MEANINGS = {
@@ -77,7 +77,7 @@ def missing_profile(text: str, pools: Sequence[Pool]) -> Finding | None:
     return Finding(problem, f"Make it from {use} {model}. On {node}, run `{command}`")
 
 
-def rename(ask: Ask, pools: Sequence[Pool]) -> tuple[Finding, Ask | None]:
+def rename(ask: DeviceRequest, pools: Sequence[Pool]) -> tuple[Finding, DeviceRequest | None]:
     """For a name that matches no group: why, and the nearest ask whose name does."""
     _, kind, name = ask.parts
     types = sorted({pool.type for pool in pools})
@@ -108,7 +108,7 @@ def rename(ask: Ask, pools: Sequence[Pool]) -> tuple[Finding, Ask | None]:
         return Finding(problem, f'Use device "{pool.full_name}"'), replace(ask, name=pool.full_name)
     attribute, value = ("mig_profile", pool.profile) if pool.profile else ("model", pool.model)
     rule = Constraint(f"${{device.attr.{attribute}}}", "=", value)
-    fixed = Ask(f"{VENDOR}/{pool.type}", ask.count, (*ask.constraints, rule))
+    fixed = DeviceRequest(f"{VENDOR}/{pool.type}", ask.count, (*ask.constraints, rule))
     return Finding(
         problem, f'Use device "{fixed.name}" with the constraint {rule}{count_for_all_of(pool)}'
     ), fixed

@@ -12,7 +12,7 @@ from nomad_gpu.core.offers.inventory import Attribute
 from nomad_gpu.core.scheduling import constraints
 from nomad_gpu.core.scheduling.cluster import Pool
 from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, IDS, NUMBER, UNITS, magnitude, resolve
-from nomad_gpu.core.scheduling.job import Ask, Constraint
+from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest
 from nomad_gpu.core.scheduling.placement import large_enough
 
 _ALIASES = {"vram": "memory", "mem": "memory", "name": "model", "product": "model"}
@@ -21,7 +21,7 @@ Guess = tuple[str, Constraint]  # the mistake, and the constraint without it
 
 
 def is_met(rule: Constraint, pools: Sequence[Pool]) -> bool:
-    return bool(large_enough(pools, Ask("", 1, (rule,))))
+    return bool(large_enough(pools, DeviceRequest("", 1, (rule,))))
 
 
 def repair(rule: Constraint, pools: Sequence[Pool]) -> tuple[Finding, Constraint | None]:

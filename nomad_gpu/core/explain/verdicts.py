@@ -8,7 +8,7 @@ from nomad_gpu.core.explain.finding import Finding
 from nomad_gpu.core.explain.pitfalls import pitfalls
 from nomad_gpu.core.scheduling import placement
 from nomad_gpu.core.scheduling.cluster import Host, Pool
-from nomad_gpu.core.scheduling.job import Ask, Job, TaskGroup
+from nomad_gpu.core.scheduling.job import DeviceRequest, Job, TaskGroup
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,9 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class AskVerdict:
+class RequestVerdict:
     task: str
-    ask: Ask
+    ask: DeviceRequest
     fits: list[Fit]
     findings: list[Finding]
 
@@ -32,7 +32,7 @@ class GroupVerdict:
     name: str
     needed: int  # allocations still to place
     room: int  # how many of them the devices allow
-    asks: list[AskVerdict]
+    asks: list[RequestVerdict]
     findings: list[Finding]
     warnings: list[tuple[str, Finding]]  # with the task
 
@@ -64,7 +64,9 @@ def _judge(
         else needed
     )
     asks = [
-        AskVerdict(task.name, ask, fits, [] if fits or not needed else causes(ask, pools, excluded))
+        RequestVerdict(
+            task.name, ask, fits, [] if fits or not needed else causes(ask, pools, excluded)
+        )
         for task in group.tasks
         for ask in task.asks
         for fits in [_fits(ask, pools)]
@@ -80,7 +82,7 @@ def _judge(
     return GroupVerdict(group.name, needed, room, asks, findings, warnings)
 
 
-def _fits(ask: Ask, pools: Sequence[Pool]) -> list[Fit]:
+def _fits(ask: DeviceRequest, pools: Sequence[Pool]) -> list[Fit]:
     return [
         Fit(pool.node, pool.full_name, free, len(pool.slots))
         for pool in placement.matching(pools, ask)
@@ -88,5 +90,5 @@ def _fits(ask: Ask, pools: Sequence[Pool]) -> list[Fit]:
     ]
 
 
-def _spare(verdict: AskVerdict) -> int:
+def _spare(verdict: RequestVerdict) -> int:
     return sum(fit.free // verdict.ask.count for fit in verdict.fits)

@@ -10,9 +10,9 @@ from nomad_gpu.config import Config
 from nomad_gpu.config.health import HealthPolicy
 from nomad_gpu.core.health import conditions, faults, xids
 from nomad_gpu.core.health.conditions import Condition
-from nomad_gpu.core.health.faults import Chart, Fault, Health, Remedy
-from nomad_gpu.core.known_gpus import Card
-from nomad_gpu.core.records import Memory, State
+from nomad_gpu.core.health.faults import Fault, GpuHistory, Health, Remedy
+from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.model import Event, EventType
 
 _ECC, _ECC_ERROR = "ecc", "uncorrectable ECC error"
@@ -31,35 +31,35 @@ class Outcome:
     cleared: list[tuple[Fault, str]]  # with the evidence
     written_off: set[str]  # missing GPUs that an operator has cleared
 
-    def applied_to(self, memory: Memory) -> Memory:
+    def applied_to(self, observed: Observed) -> Observed:
         if self.written_off:
-            cards = tuple(card for card in memory.cards if card.gpu.uuid not in self.written_off)
-            memory = memory.with_cards(cards)
-        return replace(memory, health=self.health)
+            cards = tuple(card for card in observed.cards if card.gpu.uuid not in self.written_off)
+            observed = observed.with_cards(cards)
+        return replace(observed, health=self.health)
 
 
 def assess(
-    memory: Memory, events: Sequence[Event], state: State, config: Config, now: float
+    observed: Observed, events: Sequence[Event], intent: Intent, config: Config, now: float
 ) -> Outcome:
-    cases = [_Case(card, memory, state, config, now) for card in memory.cards]
-    for case in cases:
-        case.clear_on_evidence()
-        for event in (event for event in events if event.gpu == case.card.gpu.uuid):
-            case.take_event(event)
-        case.take_conditions()
-    kept = [case for case in cases if not case.written_off]
-    found = tuple(fault for case in kept for fault in case.faults)
-    charts = {case.card.gpu.uuid: case.chart for case in kept}
-    known = {(fault.key, fault.since) for fault in memory.health.faults}
+    assessments = [_Assessment(card, observed, intent, config, now) for card in observed.cards]
+    for assessment in assessments:
+        assessment.clear_on_evidence()
+        for event in (event for event in events if event.gpu == assessment.card.gpu.uuid):
+            assessment.take_event(event)
+        assessment.take_conditions()
+    kept = [assessment for assessment in assessments if not assessment.written_off]
+    found = tuple(fault for assessment in kept for fault in assessment.faults)
+    charts = {assessment.card.gpu.uuid: assessment.history for assessment in kept}
+    known = {(fault.key, fault.since) for fault in observed.health.faults}
     return Outcome(
-        Health(found, charts, memory.health.forgotten and not cases),
+        Health(found, charts, observed.health.forgotten and not assessments),
         [fault for fault in found if (fault.key, fault.since) not in known],
-        [each for case in cases for each in case.cleared],
-        {case.card.gpu.uuid for case in cases if case.written_off},
+        [each for assessment in assessments for each in assessment.cleared],
+        {assessment.card.gpu.uuid for assessment in assessments if assessment.written_off},
     )
 
 
-def is_certain(fault: Fault, card: Card, now: float) -> bool:
+def is_certain(fault: Fault, card: KnownGpu, now: float) -> bool:
     """Whether a fault is evidence enough to stop a job. A short stall is not."""
     if fault.spares_jobs or fault.probation_until or fault.signal == faults.FORGOTTEN:
         return False
@@ -69,40 +69,40 @@ def is_certain(fault: Fault, card: Card, now: float) -> bool:
     return fault.signal != faults.QUERY_ERRORS or now >= fault.since + _WAIT_FOR_STALLED
 
 
-def to_evacuate(memory: Memory, policy: HealthPolicy, now: float) -> dict[str, Fault]:
+def to_evacuate(observed: Observed, policy: HealthPolicy, now: float) -> dict[str, Fault]:
     """The devices whose allocations should move, by UUID."""
     return {
         device.uuid: fault
-        for card in (memory.cards if policy.evicts else ())
-        for fault in memory.health.of(card.gpu)
+        for card in (observed.cards if policy.evicts else ())
+        for fault in observed.health.of(card.gpu)
         for device in card.gpu.devices
         if fault.struck(device) and is_certain(fault, card, now)
     }
 
 
-class _Case:
+class _Assessment:
     """One GPU's assessment."""
 
     def __init__(
-        self, card: Card, memory: Memory, state: State, config: Config, now: float
+        self, card: KnownGpu, observed: Observed, intent: Intent, config: Config, now: float
     ) -> None:
-        self.card, self._memory, self._state = card, memory, state
+        self.card, self._observed, self._intent = card, observed, intent
         self._config, self._policy, self._now = config, config.health, now
-        self._reset = state.resets.get(card.gpu.uuid)
+        self._reset = intent.resets.get(card.gpu.uuid)
         self._was_reset = False  # whether this assessment found a sign of one
-        self.faults = memory.health.of(card.gpu)
-        self.chart = self._current_chart(memory.health.charts.get(card.gpu.uuid))
+        self.faults = observed.health.of(card.gpu)
+        self.history = self._current_history(observed.health.charts.get(card.gpu.uuid))
         self.cleared: list[tuple[Fault, str]] = []
         self.written_off = False
-        if memory.health.forgotten:
+        if observed.health.forgotten:
             self._raise(self._fault(faults.FORGOTTEN, _UNREADABLE, Remedy.REVIEW))
 
-    def _current_chart(self, stored: Chart | None) -> Chart:
+    def _current_history(self, stored: GpuHistory | None) -> GpuHistory:
         """Counts and timers start again with the driver."""
         if stored and stored.epoch in (None, self.card.epoch):
             return replace(stored, epoch=self.card.epoch)
         seen = self._reset.at if self._reset else None
-        return Chart(counted=False, reset_seen=seen, epoch=self.card.epoch)
+        return GpuHistory(counted=False, reset_seen=seen, epoch=self.card.epoch)
 
     def _fault(
         self, signal: str, reason: str, remedy: Remedy, instance: int | None = None
@@ -130,14 +130,14 @@ class _Case:
         card, sign_of_reset = self.card, self._sign_of_reset()
         self._was_reset = bool(sign_of_reset) or card.emptied
         was_silent = any(f.signal == faults.SILENCE and not f.probation_until for f in self.faults)
-        by_command = self._reset is not None and self._reset.at != self.chart.reset_seen
+        by_command = self._reset is not None and self._reset.at != self.history.reset_seen
         if self._reset and by_command:
-            self.chart = Chart(counted=False, reset_seen=self._reset.at, epoch=card.epoch)
+            self.history = GpuHistory(counted=False, reset_seen=self._reset.at, epoch=card.epoch)
         for fault in list(self.faults):
             xid = int(fault.signal[4:]) if fault.signal.startswith("xid ") else None
-            if self._state.is_cleared(fault.key, fault.since):
+            if self._intent.is_cleared(fault.key, fault.since):
                 self._clear(fault, "on request")
-                self.chart = replace(self.chart, relapses=0, recovered_at=0.0)
+                self.history = replace(self.history, relapses=0, recovered_at=0.0)
                 self.written_off |= card.missing and fault.signal == faults.MISSING
             elif xid and xids.judge(xid, self._policy)[0] is None:
                 self._clear(fault, "the config no longer counts this Xid")
@@ -168,7 +168,7 @@ class _Case:
             return "the driver no longer asks for a reset"
         errors = vitals.uncorrectable_errors
         # Without persistence mode the count also restarts whenever the GPU falls idle.
-        if card.gpu.persistence and errors is not None and errors < self.chart.errors_seen:
+        if card.gpu.persistence and errors is not None and errors < self.history.errors_seen:
             return "its error counters have restarted"
         return ""
 
@@ -183,8 +183,8 @@ class _Case:
     def take_event(self, event: Event) -> None:
         if self._predates_reset(event):
             return
-        instance, chart = event.gpu_instance_id, self.chart
-        recent = chart.explained_for if self._now < chart.explained_until else frozenset()
+        instance, history = event.gpu_instance_id, self.history
+        recent = history.explained_for if self._now < history.explained_until else frozenset()
         explained = any(may_be_same_instance(instance, other) for other in recent)
         if event.type == EventType.XID:
             self._take_xid(event)
@@ -195,9 +195,9 @@ class _Case:
         else:
             self._raise(self._fault(_ECC, _ECC_ERROR, Remedy.RESET, instance))
         until = self._now + _SAME_INCIDENT
-        self.chart = replace(chart, explained_until=until, explained_for=recent | {instance})
+        self.history = replace(history, explained_until=until, explained_for=recent | {instance})
         if self.card.closed or self.card.problem:  # the count will show this only much later
-            self.chart = replace(self.chart, counted=False)
+            self.history = replace(self.history, counted=False)
 
     def _take_xid(self, event: Event) -> None:
         remedy, meaning = xids.judge(event.data, self._policy)
@@ -217,30 +217,34 @@ class _Case:
         card = self.card
         found = list(conditions.of_hardware(card))
         if not card.problem:
-            found += conditions.of_use(card, self._memory, self._config)
+            found += conditions.of_use(card, self._observed, self._config)
             self._clear_ended_processes(found)
         if not (card.problem or card.closed):
             self._take_error_count()
             found += conditions.of_fabric(card.gpu.vitals, self._time_unregistered())
         else:
-            self.chart = replace(self.chart, unregistered_since=None)
+            self.history = replace(self.history, unregistered_since=None)
         for condition in found:
             if condition.signal not in self._policy.ignore_signals:
                 self._take_condition(condition)
 
     def _take_error_count(self) -> None:
-        errors, chart = self.card.gpu.vitals.uncorrectable_errors, self.chart
+        errors, history = self.card.gpu.vitals.uncorrectable_errors, self.history
         if errors is None:
             return
-        if chart.counted and errors > chart.errors_seen and self._now >= chart.explained_until:
+        if (
+            history.counted
+            and errors > history.errors_seen
+            and self._now >= history.explained_until
+        ):
             self._raise(self._fault(_ECC, _ECC_ERROR, Remedy.RESET))
-        self.chart = replace(chart, errors_seen=errors, counted=True)
+        self.history = replace(history, errors_seen=errors, counted=True)
 
     def _time_unregistered(self) -> float:
         since = None
         if self.card.gpu.vitals.fabric_pending and faults.FABRIC not in self._policy.ignore_signals:
-            since = self.chart.unregistered_since or self._now
-        self.chart = replace(self.chart, unregistered_since=since)
+            since = self.history.unregistered_since or self._now
+        self.history = replace(self.history, unregistered_since=since)
         return self._now - since if since else 0.0
 
     def _clear_ended_processes(self, found: Sequence[Condition]) -> None:
@@ -271,12 +275,13 @@ class _Case:
         )
         if until is None and can_flap:
             again = (
-                self.chart.recovered_at and fault.since < self.chart.recovered_at + _RELAPSE_WINDOW
+                self.history.recovered_at
+                and fault.since < self.history.recovered_at + _RELAPSE_WINDOW
             )
-            relapses = self.chart.relapses + 1 if again else 0
+            relapses = self.history.relapses + 1 if again else 0
             doubled = _FIRST_PROBATION * (1 << min(relapses, 10)) / 2
             until = self._now + (min(doubled, _LONGEST_PROBATION) if relapses else 0)
-            self.chart = replace(self.chart, relapses=relapses, recovered_at=until)
+            self.history = replace(self.history, relapses=relapses, recovered_at=until)
         if until is not None and self._now < until:
             self.faults[self.faults.index(fault)] = replace(fault, probation_until=until)
         elif fault.signal == faults.SILENCE:

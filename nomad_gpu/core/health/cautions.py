@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from nomad_gpu.config import Config
-from nomad_gpu.core.known_gpus import Card
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, is_ignored, scheme_for
+from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, is_ignored, share_mode_for
 from nomad_gpu.model import Gpu
 
 # The oldest driver branch for each feature.
@@ -23,17 +23,17 @@ def too_old(gpu: Gpu, oldest: int, feature: str) -> str:
     )
 
 
-def cautions(cards: Sequence[Card], config: Config) -> list[str]:
+def cautions(cards: Sequence[KnownGpu], config: Config) -> list[str]:
     notes = (note for card in cards for note in cautions_of(card, config))
     return list(dict.fromkeys(notes))
 
 
-def cautions_of(card: Card, config: Config) -> Iterator[str]:
+def cautions_of(card: KnownGpu, config: Config) -> Iterator[str]:
     gpu = card.gpu
     offered = [device for device in gpu.devices if not is_ignored(device, config)]
     if card.problem or not offered:
         return
-    name, schemes = f"GPU {gpu.index}", [scheme_for(device, config) for device in offered]
+    name, schemes = f"GPU {gpu.index}", [share_mode_for(device, config) for device in offered]
     if gpu.vitals.power_brake:
         yield f"{name} is slowed down by its power brake; check the node's power supplies"
     if gpu.vitals.remap_pending:
@@ -43,17 +43,17 @@ def cautions_of(card: Card, config: Config) -> Iterator[str]:
         )
     if gpu.vitals.unlicensed:
         yield f"{name} is a vGPU without a licence, and so is slowed down; check nvidia-gridd"
-    if gpu.process_problem and any(scheme.type != EXCLUSIVE for scheme in schemes):
+    if gpu.process_problem and any(share_mode.type != EXCLUSIVE for share_mode in schemes):
         yield f"the budgets of the shares of {name} are not checked: {gpu.process_problem}"
     if note := too_old(gpu, OLDEST_DRIVER, "nomad-gpu"):
         yield note
-    if any(scheme.mps for scheme in schemes) and not too_old(gpu, OLDEST_FOR_MPS, "MPS"):
+    if any(share_mode.mps for share_mode in schemes) and not too_old(gpu, OLDEST_FOR_MPS, "MPS"):
         feature = "MPS for tasks of different users at once"
         if note := too_old(gpu, OLDEST_FOR_MPS_ACROSS_USERS, feature):
             yield f"{note}, or run the tasks as one user"
 
 
-def xid_gaps(cards: Sequence[Card], log_problem: str, events_fail: bool = False) -> list[str]:
+def xid_gaps(cards: Sequence[KnownGpu], log_problem: str, events_fail: bool = False) -> list[str]:
     """Which Xids go unnoticed, given why the kernel log cannot be read."""
     if not log_problem:
         return []

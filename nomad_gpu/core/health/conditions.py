@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from nomad_gpu.config import Config
 from nomad_gpu.core.health import faults
 from nomad_gpu.core.health.faults import Remedy
-from nomad_gpu.core.known_gpus import Card
-from nomad_gpu.core.records import Memory
-from nomad_gpu.core.sharing.modes import is_ignored, scheme_for
+from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.records import Observed
+from nomad_gpu.core.sharing.modes import is_ignored, share_mode_for
 from nomad_gpu.model import Device, Vitals
 
 RECOVERY = "recovery"
@@ -40,7 +40,7 @@ class Condition:
     gpu_instance_id: int | None = None
 
 
-def of_hardware(card: Card) -> Iterator[Condition]:
+def of_hardware(card: KnownGpu) -> Iterator[Condition]:
     """The conditions that the card itself shows."""
     if card.missing:
         yield Condition(faults.MISSING, Remedy.INSPECT, True, str(card.problem))
@@ -80,25 +80,27 @@ def of_fabric(vitals: Vitals, unregistered_for: float) -> Iterator[Condition]:
         yield Condition(faults.FABRIC, Remedy.FABRIC, bool(vitals.fabric_error), reason)
 
 
-def of_use(card: Card, memory: Memory, config: Config) -> Iterator[Condition]:
+def of_use(card: KnownGpu, observed: Observed, config: Config) -> Iterator[Condition]:
     """The conditions in which a sound GPU would still fail the next job."""
     offered = [device for device in card.gpu.devices if not is_ignored(device, config)]
     if card.gpu.vitals.compute_mode is not None or card.gpu.mig_enabled:
-        reasons = [_mode_problem(device, memory, config) for device in offered if not device.mig]
+        reasons = [_mode_problem(device, observed, config) for device in offered if not device.mig]
         reason = reasons[0] if reasons else ""
         yield Condition(faults.COMPUTE_MODE, Remedy.INSPECT, bool(reason), reason, spares_jobs=True)
     for device in offered:
-        if reason := memory.foreign.get(device.uuid, ""):
+        if reason := observed.foreign.get(device.uuid, ""):
             instance = device.mig.gpu_instance_id if device.mig else None
             yield Condition(faults.FOREIGN_PROCESS, Remedy.INSPECT, True, reason, True, instance)
 
 
-def _mode_problem(device: Device, memory: Memory, config: Config) -> str:
-    mode, scheme = device.gpu.vitals.compute_mode, scheme_for(device, config)
-    if mode == _DEFAULT_MODE or scheme.mps or device.uuid in memory.mps:  # MPS sets its own mode
+def _mode_problem(device: Device, observed: Observed, config: Config) -> str:
+    mode, share_mode = device.gpu.vitals.compute_mode, share_mode_for(device, config)
+    if (
+        mode == _DEFAULT_MODE or share_mode.mps or device.uuid in observed.mps
+    ):  # MPS sets its own mode
         return ""
     if mode == PROHIBITED:
         return "its compute mode is PROHIBITED, so no CUDA process can start"
-    if scheme.count(device) > 1:
-        return f"its compute mode lets one process in, but it is shared as {scheme}"
+    if share_mode.count(device) > 1:
+        return f"its compute mode lets one process in, but it is shared as {share_mode}"
     return ""

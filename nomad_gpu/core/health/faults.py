@@ -113,7 +113,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Chart:
+class GpuHistory:
     """One GPU's past."""
 
     errors_seen: int = 0  # uncorrectable ones that are accounted for
@@ -130,7 +130,7 @@ class Chart:
 @dataclass(frozen=True)
 class Health:
     faults: tuple[Fault, ...] = ()
-    charts: dict[str, Chart] = field(default_factory=dict)
+    charts: dict[str, GpuHistory] = field(default_factory=dict)
     forgotten: bool = False  # the stored faults could not be read
 
     def of(self, gpu: Gpu) -> list[Fault]:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from nomad_gpu.config import Config
 from nomad_gpu.core.health.assess import is_certain
 from nomad_gpu.core.health.faults import Fault, Remedy
-from nomad_gpu.core.known_gpus import Card
-from nomad_gpu.core.records import Memory, Repairs, State
+from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.records import Intent, Observed, Repairs
 
 MOST_REPAIRS = 3
 REPAIR_WINDOW = 86400.0
@@ -15,19 +15,19 @@ _BEYOND_A_RESET = (Remedy.REBOOT, Remedy.REPLACE)
 
 
 def faults_to_repair(
-    card: Card, memory: Memory, state: State, config: Config, now: float
+    card: KnownGpu, observed: Observed, intent: Intent, config: Config, now: float
 ) -> list[Fault]:
     """The card's faults that a reset cures, if one of them has not had its turn yet."""
-    uuid, faults = card.gpu.uuid, memory.health.of(card.gpu)
-    cordon = state.cordons.get(uuid)
+    uuid, faults = card.gpu.uuid, observed.health.of(card.gpu)
+    cordon = intent.cordons.get(uuid)
     interrupted = cordon and cordon.reset and cordon.reset.own_cordon and not cordon.reset.failed
     operator_has_it = cordon is not None and not interrupted
-    if operator_has_it or state.lost or uuid in state.changes or uuid in config.ignored_gpu_ids:
+    if operator_has_it or intent.lost or uuid in intent.changes or uuid in config.ignored_gpu_ids:
         return []
     if card.silent or card.unlisted or any(fault.remedy in _BEYOND_A_RESET for fault in faults):
         return []
     curable = [fault for fault in faults if fault.remedy is Remedy.RESET]
-    tried = state.repairs.get(uuid, Repairs()).faults
+    tried = intent.repairs.get(uuid, Repairs()).faults
     untried = [fault for fault in curable if tried.get(fault.key) != fault.since]
     # With no job on the card, an old Xid is reason enough; a stall that may pass is not.
     due = any(is_certain(replace(fault, spares_jobs=False), card, now) for fault in untried)

@@ -20,12 +20,12 @@ _MOST_DEVICES = 64
 
 
 @dataclass(frozen=True)
-class Wish:
+class ProfileCount:
     profile: str  # of a MIG device: 3g.20gb, or 1c.3g.20gb
     count: int | None  # None is as many as fit
 
 
-Request = tuple[Wish, ...] | None  # None is MIG off
+LayoutRequest = tuple[ProfileCount, ...] | None  # None is MIG off
 _Shape = tuple[Profile, tuple[int, ...]]  # a GPU instance, and the compute instances in it
 
 
@@ -33,7 +33,7 @@ def is_profile(text: str) -> bool:
     return bool(_PROFILE.fullmatch(text))
 
 
-def parse_request(text: str) -> Request:
+def parse_request(text: str) -> LayoutRequest:
     """Read `off`, or PROFILE[:COUNT] joined by commas."""
     if text.strip().lower() == "off":
         return None
@@ -45,7 +45,7 @@ def parse_request(text: str) -> Request:
                 f'cannot read "{part.strip()[:60]}": a layout is "off", or PROFILE[:COUNT] joined '
                 'by commas, such as "3g.20gb,1g.5gb:3" or "1g.10gb:max"'
             )
-        wishes.append(Wish(profile, None if count == "max" else int(count or 1)))
+        wishes.append(ProfileCount(profile, None if count == "max" else int(count or 1)))
     return tuple(wishes)
 
 
@@ -84,7 +84,9 @@ def kept_devices(gpu: Gpu, layout: Layout, prefer: Collection[str] = ()) -> froz
     return frozenset(kept)
 
 
-def solve(gpu: Gpu, profiles: Sequence[Profile], request: Request, busy: Collection[str]) -> Layout:
+def solve(
+    gpu: Gpu, profiles: Sequence[Profile], request: LayoutRequest, busy: Collection[str]
+) -> Layout:
     """The placement that keeps the most busy instances, then others, then the most room."""
     if request is None:
         return None
@@ -118,7 +120,7 @@ def room_beside(placed: Sequence[Partition], profiles: Sequence[Profile], profil
     return len(added)
 
 
-def _counts(gpu: Gpu, profiles: Sequence[Profile], request: Sequence[Wish]) -> Counter[str]:
+def _counts(gpu: Gpu, profiles: Sequence[Profile], request: Sequence[ProfileCount]) -> Counter[str]:
     """How many of each device, with `max` worked out in the order given."""
     names = [_canonical(gpu, profiles, wish.profile) for wish in request]
     counts: Counter[str] = Counter()
@@ -172,13 +174,13 @@ def _shapes(profiles: Sequence[Profile], counts: Counter[str]) -> list[_Shape]:
     bins: list[tuple[Profile, list[int]]] = []
     for slices, instance in sorted(map(_split, counts.elements()), reverse=True):
         profile = by_name[instance]
-        for other, held in bins:
-            if other == profile and sum(held) + slices <= profile.slices:
-                held.append(slices)
+        for other, inside in bins:
+            if other == profile and sum(inside) + slices <= profile.slices:
+                inside.append(slices)
                 break
         else:
             bins.append((profile, [slices]))
-    shapes = [(profile, tuple(held)) for profile, held in bins]
+    shapes = [(profile, tuple(inside)) for profile, inside in bins]
     return sorted(shapes, key=lambda shape: (-shape[0].size, shape[0].name, shape[1]))
 
 

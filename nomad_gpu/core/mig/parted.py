@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import yaml
 
-from nomad_gpu.core.mig.layout import Request, Wish, device_counts, is_profile
+from nomad_gpu.core.mig.layout import LayoutRequest, ProfileCount, device_counts, is_profile
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.model import Gpu
 from nomad_gpu.text import did_you_mean
@@ -29,9 +29,9 @@ class _File(msgspec.Struct, rename="kebab", forbid_unknown_fields=True):
     mig_configs: dict[str | int, object]
 
 
-def read_requests(text: bytes, name: str | None, gpus: Sequence[Gpu]) -> dict[str, Request]:
+def read_requests(text: bytes, name: str | None, gpus: Sequence[Gpu]) -> dict[str, LayoutRequest]:
     """What the named config asks of each GPU that it mentions, by UUID. The last match wins."""
-    requests: dict[str, Request] = {}
+    requests: dict[str, LayoutRequest] = {}
     for entry in _entries(text, name):
         request = _request(entry)
         for gpu in gpus:
@@ -82,7 +82,7 @@ def _entries(text: bytes, name: str | None) -> list[_Entry]:
         raise ConfigError(f"not in mig-parted's format: {error}".partition("\n")[0]) from None
 
 
-def _request(entry: _Entry) -> Request:
+def _request(entry: _Entry) -> LayoutRequest:
     if not entry.mig_enabled:
         if entry.mig_devices:
             raise ConfigError("an entry has mig-devices although mig-enabled is false")
@@ -94,7 +94,9 @@ def _request(entry: _Entry) -> Request:
             raise ConfigError(f'"{profile}" is not a MIG profile such as 3g.20gb')
     if entry.mig_devices and not any(entry.mig_devices.values()):
         raise ConfigError("every count in mig-devices is 0; write {} for no instances")
-    return tuple(Wish(profile, count) for profile, count in entry.mig_devices.items() if count)
+    return tuple(
+        ProfileCount(profile, count) for profile, count in entry.mig_devices.items() if count
+    )
 
 
 def _passes(entry: _Entry, gpu: Gpu) -> bool:

@@ -3,9 +3,9 @@
 from enum import Enum, auto
 
 from nomad_gpu.config import Config
-from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.steps import AddCompute, AddInstance, SetMode, steps_towards
-from nomad_gpu.core.records import State
+from nomad_gpu.core.records import Intent
 from nomad_gpu.model import Gpu, Layout
 
 
@@ -15,10 +15,10 @@ class Verdict(Enum):
     FORGET = auto()
 
 
-def judge(card: Card, state: State, config: Config) -> Verdict | None:
-    gpu, applied = card.gpu, state.layouts.get(card.gpu.uuid)
+def judge(card: KnownGpu, intent: Intent, config: Config) -> Verdict | None:
+    gpu, applied = card.gpu, intent.layouts.get(card.gpu.uuid)
     unsure = card.problem or card.needs_reset or gpu.mode_guessed or not gpu.partitions_known
-    taken = gpu.uuid in state.changes or state.is_drained(gpu.uuid)
+    taken = gpu.uuid in intent.changes or intent.is_drained(gpu.uuid)
     if applied is None or unsure or taken or gpu.uuid in config.ignored_gpu_ids:
         return None
     if not steps_towards(gpu, applied.layout):
@@ -35,13 +35,13 @@ def _only_adds(gpu: Gpu, layout: Layout) -> bool:
     return all(isinstance(step, SetMode | AddInstance | AddCompute) for step in steps)
 
 
-def layout_after_reset(stored: Gpu, fresh: Gpu | None, noted: Layout, state: State) -> Layout:
+def layout_after_reset(stored: Gpu, fresh: Gpu | None, noted: Layout, intent: Intent) -> Layout:
     """The instances that `reset` makes again, whoever made them. None if there are none to make.
 
     `fresh` is None for a GPU that cannot be read, and `noted` is from a run that did not finish.
     """
-    applied = state.layouts[stored.uuid].layout if stored.uuid in state.layouts else None
-    if stored.uuid in state.changes or (fresh or stored).mig_pending:
+    applied = intent.layouts[stored.uuid].layout if stored.uuid in intent.layouts else None
+    if stored.uuid in intent.changes or (fresh or stored).mig_pending:
         return None  # the reset is for a change, which has a layout of its own
     if fresh is None:
         return noted or applied or stored.layout or None
@@ -52,5 +52,5 @@ def layout_after_reset(stored: Gpu, fresh: Gpu | None, noted: Layout, state: Sta
     return fresh.partitions or applied
 
 
-def awaits_restore(card: Card, state: State, config: Config) -> bool:
-    return judge(card, state, config) is Verdict.RESTORE
+def awaits_restore(card: KnownGpu, intent: Intent, config: Config) -> bool:
+    return judge(card, intent, config) is Verdict.RESTORE

@@ -10,27 +10,33 @@ from collections.abc import Mapping, Sequence
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.core.offers.availability import is_settled
-from nomad_gpu.core.records import Handover, Memory, State
+from nomad_gpu.core.records import Intent, LastReservation, Observed
 from nomad_gpu.model import UNNAMED, Device
 
 
 def stranded(
-    allocations: Sequence[Allocation], memory: Memory, state: State, config: Config, complete: bool
+    allocations: Sequence[Allocation],
+    observed: Observed,
+    intent: Intent,
+    config: Config,
+    complete: bool,
 ) -> dict[str, str]:
     """The evidence, by allocation id. `complete` says that the driver listed no unreadable GPU."""
-    settled = {c.gpu.uuid: c.gpu for c in memory.cards if is_settled(c, state, config)}
-    present = {device.uuid: device for card in memory.cards for device in card.gpu.devices}
-    all_settled = complete and bool(settled) and len(settled) == len(memory.cards)
+    settled = {c.gpu.uuid: c.gpu for c in observed.cards if is_settled(c, intent, config)}
+    present = {device.uuid: device for card in observed.cards for device in card.gpu.devices}
+    all_settled = complete and bool(settled) and len(settled) == len(observed.cards)
 
     def evidence(allocation: Allocation, grant: Grant) -> str | None:
         if device := present.get(grant.uuid):
             if device.gpu.uuid in settled:
-                return _altered(grant, device, _handover(allocation, grant, memory.handovers))
+                return _altered(
+                    grant, device, _last_reservation(allocation, grant, observed.handovers)
+                )
         elif gpu := settled.get(grant.uuid):
             return f"GPU {gpu.index} ({gpu.uuid}) is now in MIG mode"
-        elif gpu := settled.get(memory.parents.get(grant.uuid, "")):
+        elif gpu := settled.get(observed.parents.get(grant.uuid, "")):
             return f"{grant.uuid} is no longer on GPU {gpu.index}"
-        elif all_settled and grant.uuid.startswith("MIG-") and grant.uuid not in memory.parents:
+        elif all_settled and grant.uuid.startswith("MIG-") and grant.uuid not in observed.parents:
             return f"{grant.uuid} is on none of this node's GPUs"
         return None
 
@@ -43,24 +49,24 @@ def stranded(
     }
 
 
-def _handover(
-    allocation: Allocation, grant: Grant, handovers: Mapping[str, Handover]
-) -> Handover | None:
+def _last_reservation(
+    allocation: Allocation, grant: Grant, handovers: Mapping[str, LastReservation]
+) -> LastReservation | None:
     """The id's latest handover, if it was to this allocation and not to an earlier one."""
-    handover, earliest = handovers.get(grant.id), allocation.reserved_after.get(grant.id)
-    return handover if handover and earliest is not None and handover.at >= earliest else None
+    reserved, earliest = handovers.get(grant.id), allocation.reserved_after.get(grant.id)
+    return reserved if reserved and earliest is not None and reserved.at >= earliest else None
 
 
-def _altered(grant: Grant, device: Device, handover: Handover | None) -> str | None:
+def _altered(grant: Grant, device: Device, reserved: LastReservation | None) -> str | None:
     # Only the profile is compared, since a driver upgrade can rename the card.
     profiles = [(_profile_in(grant.group), _profile_in(device.name))]
-    if handover and device.gpu.partitions_known:
-        profiles.append((handover.profile, device.profile))
+    if reserved and device.gpu.partitions_known:
+        profiles.append((reserved.profile, device.profile))
     for was, now in profiles:
         if was and now and not _same_profile(was, now):
             return f"{device.uuid} was {was} and is now {now}"
-    if handover and handover.selector not in (None, device.selector):
-        return f"{device.uuid} was index {handover.selector} and is now {device.selector}"
+    if reserved and reserved.selector not in (None, device.selector):
+        return f"{device.uuid} was index {reserved.selector} and is now {device.selector}"
     return None
 
 

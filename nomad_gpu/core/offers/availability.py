@@ -3,85 +3,91 @@
 from dataclasses import dataclass
 
 from nomad_gpu.config import Config
-from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.mig.restore import awaits_restore
-from nomad_gpu.core.records import Memory, State
-from nomad_gpu.core.sharing.modes import scheme_for
+from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.core.sharing.modes import share_mode_for
 from nomad_gpu.model import Device
 
 
 @dataclass(frozen=True)
-class Hold:
+class OutOfService:
     reason: str
     # The servers hear of a hold seconds late. Failing what they placed meanwhile on a device that
     # works would cost the job a reschedule attempt; a drain moves it instead.
     honours_placements: bool = False
 
 
-def hold_on(
-    card: Card, device: Device, memory: Memory, state: State, config: Config
-) -> Hold | None:
-    faults = memory.health.faults if config.health.on_fault != "report" else ()
-    holds = [Hold(f"fault: {fault}") for fault in faults if fault.covers(device)]
-    if card.problem and not (holds and _is_a_fault(card)) and not _only_reported(card, config):
-        holds.append(Hold(card.problem))
-    holds += _holds(card, device, state, config)
-    if reason := memory.obstacles.get(device.uuid):
-        holds.append(Hold(reason))
-    if reason := _outdated(device, memory, config):
-        holds.append(Hold(reason))
-    elif reason := _mps_problem(device, memory, config):
+def why_out_of_service(
+    card: KnownGpu, device: Device, observed: Observed, intent: Intent, config: Config
+) -> OutOfService | None:
+    faults = observed.health.faults if config.health.on_fault != "report" else ()
+    causes = [OutOfService(f"fault: {fault}") for fault in faults if fault.covers(device)]
+    if card.problem and not (causes and _is_a_fault(card)) and not _only_reported(card, config):
+        causes.append(OutOfService(card.problem))
+    causes += _causes(card, device, intent, config)
+    if reason := observed.obstacles.get(device.uuid):
+        causes.append(OutOfService(reason))
+    if reason := _outdated(device, observed, config):
+        causes.append(OutOfService(reason))
+    elif reason := _mps_problem(device, observed, config):
         # Beside another hold it is a consequence, but nothing would limit a task that starts now.
-        holds = [Hold(hold.reason) for hold in holds] or [Hold(reason)]
-    if not holds:
+        causes = [OutOfService(cause.reason) for cause in causes] or [OutOfService(reason)]
+    if not causes:
         return None
-    return Hold("; ".join(h.reason for h in holds), all(h.honours_placements for h in holds))
+    return OutOfService(
+        "; ".join(h.reason for h in causes), all(h.honours_placements for h in causes)
+    )
 
 
-def _is_a_fault(card: Card) -> bool:
+def _is_a_fault(card: KnownGpu) -> bool:
     """Whether a fault says the same as the card's problem."""
     return card.silent or card.needs_reset or card.errors_persist
 
 
-def _only_reported(card: Card, config: Config) -> bool:
+def _only_reported(card: KnownGpu, config: Config) -> bool:
     """A GPU that is gone never is: its index could give a task another GPU."""
     return config.health.on_fault == "report" and card.silent and not card.unlisted
 
 
-def _holds(card: Card, device: Device, state: State, config: Config) -> list[Hold]:
+def _causes(card: KnownGpu, device: Device, intent: Intent, config: Config) -> list[OutOfService]:
     gpu = card.gpu
-    holds = []
+    causes = []
     if card.outdated and not (
-        card.problem or state.is_drained(gpu.uuid) or state.is_changing(gpu.uuid)
+        card.problem or intent.is_drained(gpu.uuid) or intent.is_changing(gpu.uuid)
     ):
-        holds.append(Hold("it has not been read again since it was changed"))
-    if state.lost:
-        holds.append(Hold(state.lost, honours_placements=True))
-    if cordon := state.cordons.get(gpu.uuid):
+        causes.append(OutOfService("it has not been read again since it was changed"))
+    if intent.lost:
+        causes.append(OutOfService(intent.lost, honours_placements=True))
+    if cordon := intent.cordons.get(gpu.uuid):
         word = "drained" if cordon.released else "cordoned"
-        holds.append(Hold(f"{word}: {cordon.reason}", not cordon.released))
-    change = state.changes.get(gpu.uuid)
+        causes.append(OutOfService(f"{word}: {cordon.reason}", not cordon.released))
+    change = intent.changes.get(gpu.uuid)
     if change and device.uuid not in change.kept:
         reason = f"re-partitioning to {describe(change.target)}"
-        holds.append(
-            Hold(f"{reason}: {change.note}" if change.note else reason, not change.released)
+        causes.append(
+            OutOfService(f"{reason}: {change.note}" if change.note else reason, not change.released)
         )
     elif gpu.mig_pending:
         mode = "off" if gpu.mig_enabled else "on"
-        holds.append(Hold(f"MIG will be {mode} after a reset or reboot", honours_placements=True))
-    if awaits_restore(card, state, config):
-        holds.append(Hold("its MIG layout is not restored yet"))
+        causes.append(
+            OutOfService(f"MIG will be {mode} after a reset or reboot", honours_placements=True)
+        )
+    if awaits_restore(card, intent, config):
+        causes.append(OutOfService("its MIG layout is not restored yet"))
     elif card.withheld_until:
-        holds.append(Hold("had MIG on before the reboot; waiting 2 min for it to be partitioned"))
-    return holds
+        causes.append(
+            OutOfService("had MIG on before the reboot; waiting 2 min for it to be partitioned")
+        )
+    return causes
 
 
-def _outdated(device: Device, memory: Memory, config: Config) -> str:
-    known = memory.schemes.get(device.uuid)
+def _outdated(device: Device, observed: Observed, config: Config) -> str:
+    known = observed.schemes.get(device.uuid)
     if known and known.renamed:
         return "the driver renamed it: waiting for jobs that have it under the old name to end"
-    if known is None or known.scheme == scheme_for(device, config):
+    if known is None or known.scheme == share_mode_for(device, config):
         return ""
     return (
         f"sharing changed: waiting for jobs that had it as {known.scheme} to end "
@@ -89,23 +95,23 @@ def _outdated(device: Device, memory: Memory, config: Config) -> str:
     )
 
 
-def _mps_problem(device: Device, memory: Memory, config: Config) -> str:
-    wanted, status = scheme_for(device, config), memory.mps.get(device.uuid)
+def _mps_problem(device: Device, observed: Observed, config: Config) -> str:
+    wanted, status = share_mode_for(device, config), observed.mps.get(device.uuid)
     if status is None:
         return "MPS is not running" * wanted.mps
     return status.problem or "MPS is stopping" * (status.scheme != wanted)
 
 
-def is_settled(card: Card, state: State, config: Config) -> bool:
+def is_settled(card: KnownGpu, intent: Intent, config: Config) -> bool:
     """Whether the card's record is fresh and final enough to stop a job on."""
     uuid = card.gpu.uuid
     in_motion = (
-        card.withheld_until or state.is_changing(uuid) or awaits_restore(card, state, config)
+        card.withheld_until or intent.is_changing(uuid) or awaits_restore(card, intent, config)
     )
-    unwatched = uuid in config.ignored_gpu_ids or state.is_released(uuid) or card.outdated
+    unwatched = uuid in config.ignored_gpu_ids or intent.is_released(uuid) or card.outdated
     unsure = card.problem or card.gpu.mode_guessed or card.needs_reset
-    return not (unsure or state.lost or in_motion or unwatched)
+    return not (unsure or intent.lost or in_motion or unwatched)
 
 
-def awaits_reset(card: Card, memory: Memory, config: Config) -> bool:
-    return config.health.on_fault != "report" and memory.health.awaits_reset(card.gpu)
+def awaits_reset(card: KnownGpu, observed: Observed, config: Config) -> bool:
+    return config.health.on_fault != "report" and observed.health.awaits_reset(card.gpu)

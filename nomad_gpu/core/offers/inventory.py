@@ -11,9 +11,15 @@ from functools import cached_property
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Grant
-from nomad_gpu.core.offers.availability import Hold, hold_on
-from nomad_gpu.core.records import Memory, State
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, Scheme, is_ignored, scheme_for, usable_mib
+from nomad_gpu.core.offers.availability import OutOfService, why_out_of_service
+from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.core.sharing.modes import (
+    EXCLUSIVE,
+    ShareMode,
+    is_ignored,
+    share_mode_for,
+    usable_mib,
+)
 from nomad_gpu.model import Device
 from nomad_gpu.text import size
 
@@ -30,13 +36,13 @@ class Offer:
 
     id: str
     device: Device
-    hold: Hold | None = None
-    scheme: Scheme = Scheme()
+    out_of_service: OutOfService | None = None
+    share_mode: ShareMode = ShareMode()
     number: int = 1  # which replica or unit
 
     @property
     def unavailable(self) -> str | None:
-        return self.hold.reason if self.hold else None
+        return self.out_of_service.reason if self.out_of_service else None
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class Inventory:
     @cached_property
     def health(self) -> dict[Grant, bool]:
         return {
-            Grant(group.type, group.name, offer.id): not offer.hold
+            Grant(group.type, group.name, offer.id): not offer.out_of_service
             for group in self.groups
             for offer in group.offers
         }
@@ -97,21 +103,26 @@ _ATTRIBUTES: dict[str, tuple[str, Callable[[Device], Scalar | None]]] = {
 }
 
 
-def build_inventory(memory: Memory, config: Config, state: State) -> Inventory:
+def build_inventory(observed: Observed, config: Config, intent: Intent) -> Inventory:
     members: dict[tuple[str, str], list[Offer]] = defaultdict(list)
-    misfits = misfit_devices(memory.devices, config)
-    for card in memory.cards:
+    misfits = misfit_devices(observed.devices, config)
+    for card in observed.cards:
         for device in card.gpu.devices:
             if is_ignored(device, config):
                 continue
-            scheme = scheme_for(device, config)
-            hold, count = hold_on(card, device, memory, state, config), scheme.count(device)
+            share_mode = share_mode_for(device, config)
+            out_of_service, count = (
+                why_out_of_service(card, device, observed, intent, config),
+                share_mode.count(device),
+            )
             if device.uuid in misfits:  # one id remains, to carry the reason
-                hold, count = Hold(misfits[device.uuid]), 1
+                out_of_service, count = OutOfService(misfits[device.uuid]), 1
             for number in range(1, count + 1):
-                offer = Offer(scheme.id(device, number), device, hold, scheme, number)
-                members[scheme.type, scheme.group(device, number)].append(offer)
-    gone = {card.gpu.uuid for card in memory.cards if card.unlisted}
+                offer = Offer(
+                    share_mode.id(device, number), device, out_of_service, share_mode, number
+                )
+                members[share_mode.type, share_mode.group(device, number)].append(offer)
+    gone = {card.gpu.uuid for card in observed.cards if card.unlisted}
     return Inventory(
         tuple(
             Group(kind, name, tuple(offers), _attributes(offers, config, gone))
@@ -122,33 +133,37 @@ def build_inventory(memory: Memory, config: Config, state: State) -> Inventory:
 
 def misfit_devices(devices: Sequence[Device], config: Config) -> dict[str, str]:
     """Why a share block cannot be met, by device UUID."""
-    schemes = {each: scheme_for(each, config) for each in devices if not is_ignored(each, config)}
-    shared = {device: scheme for device, scheme in schemes.items() if scheme.type != EXCLUSIVE}
+    schemes = {
+        each: share_mode_for(each, config) for each in devices if not is_ignored(each, config)
+    }
+    shared = {
+        device: share_mode for device, share_mode in schemes.items() if share_mode.type != EXCLUSIVE
+    }
     room, misfits = MOST_IDS - len(schemes) + len(shared), {}
-    for device, scheme in shared.items():
-        count, worth = scheme.count(device), scheme.worth_mib(device) or 0
-        if device.memory_mib is None and scheme.unit_mib:
+    for device, share_mode in shared.items():
+        count, worth = share_mode.count(device), share_mode.worth_mib(device) or 0
+        if device.memory_mib is None and share_mode.unit_mib:
             misfits[device.uuid] = "the driver does not report its memory; share it by replicas"
         elif count == 0:
             misfits[device.uuid] = (
                 f"memory_unit is more than its {usable_mib(device)} MiB; lower it"
             )
-        elif scheme.mps and scheme.replicas and 0 < worth < SMALLEST_MPS_BUDGET_MIB:
+        elif share_mode.mps and share_mode.replicas and 0 < worth < SMALLEST_MPS_BUDGET_MIB:
             misfits[device.uuid] = (
                 f"under MPS, {worth} MiB each is too little to start CUDA; use fewer replicas"
             )
         elif count > room:
-            fix = _larger_unit(schemes) if scheme.unit_mib else "use fewer replicas"
+            fix = _larger_unit(schemes) if share_mode.unit_mib else "use fewer replicas"
             misfits[device.uuid] = f"a node can offer at most {MOST_IDS} ids; {fix}"
         else:
             room -= count
     return misfits
 
 
-def _larger_unit(schemes: Mapping[Device, Scheme]) -> str:
+def _larger_unit(schemes: Mapping[Device, ShareMode]) -> str:
     for unit in (1 << power for power in range(5, 20)):
         counts = (
-            (Scheme(unit_mib=max(unit, s.unit_mib)) if s.unit_mib else s).count(device)
+            (ShareMode(unit_mib=max(unit, s.unit_mib)) if s.unit_mib else s).count(device)
             for device, s in schemes.items()
         )
         if sum(counts) <= MOST_IDS:
@@ -160,27 +175,31 @@ def _attributes(
     offers: Sequence[Offer], config: Config, gone: Collection[str]
 ) -> dict[str, Attribute]:
     """A GPU that is gone has no say in them: its old driver version would hide the present one."""
-    scheme, first = offers[0].scheme, offers[0].device
+    share_mode, first = offers[0].share_mode, offers[0].device
     present = [offer for offer in offers if offer.device.gpu.uuid not in gone] or offers
     devices = {offer.device.uuid: offer.device for offer in present}.values()
-    readers = _ATTRIBUTES | {"memory": ("MiB", scheme.worth_mib)}
+    readers = _ATTRIBUTES | {"memory": ("MiB", share_mode.worth_mib)}
     attributes = {
         name: Attribute(value, unit)
         for name, (unit, read) in readers.items()
         if (value := _true_of_all(map(read, devices))) is not None
     }
     # Nomad wakes blocked jobs when an attribute changes, but not when health does.
-    more: dict[str, Scalar] = {"healthy_devices": sum(not offer.hold for offer in offers)}
+    more: dict[str, Scalar] = {"healthy_devices": sum(not offer.out_of_service for offer in offers)}
     if config.device_delivery != "runtime":
         more["device_nodes"] = True
     if config.set_cuda_visible_devices:
         more["cuda_visible_devices"] = True
-    if scheme.replicas:
-        more |= {"mps": scheme.mps, "replica": offers[0].number, "replicas": scheme.replicas}
-    elif scheme.unit_mib:
+    if share_mode.replicas:
+        more |= {
+            "mps": share_mode.mps,
+            "replica": offers[0].number,
+            "replicas": share_mode.replicas,
+        }
+    elif share_mode.unit_mib:
         # Nomad reads "3" in a constraint as a number and "3:0" as a string.
         index = first.selector if first.mig else first.gpu.index
-        more |= {"mps": scheme.mps, "uuid": first.uuid, "index": index}
+        more |= {"mps": share_mode.mps, "uuid": first.uuid, "index": index}
     return attributes | {name: Attribute(value) for name, value in more.items()}
 
 

@@ -22,9 +22,9 @@ def claim(ids: Sequence[str], inventory: Inventory) -> list[Offer]:
         )
     offers = [inventory.offers[wanted] for wanted in dict.fromkeys(ids)]
     for offer in offers:
-        if offer.hold and not offer.hold.honours_placements:
+        if offer.out_of_service and not offer.out_of_service.honours_placements:
             raise RefusedError(f"device {offer.id} cannot be used: {offer.unavailable}")
-    if any(offer.scheme.mps for offer in offers):
+    if any(offer.share_mode.mps for offer in offers):
         _check_mps(offers)
     return sorted(offers, key=_position)
 
@@ -51,8 +51,8 @@ def budget_of(offers: Sequence[Offer]) -> tuple[int, float] | None:
     budgets = []
     for device in devices_of(offers):
         shares = [offer for offer in offers if offer.device.uuid == device.uuid]
-        worth = shares[0].scheme.worth_mib(device)
-        if shares[0].scheme.type == EXCLUSIVE or not worth or not device.memory_mib:
+        worth = shares[0].share_mode.worth_mib(device)
+        if shares[0].share_mode.type == EXCLUSIVE or not worth or not device.memory_mib:
             return None
         budgets.append((worth * len(shares), worth * len(shares) / device.memory_mib))
     return min(mib for mib, _ in budgets), min(part for _, part in budgets)
@@ -90,8 +90,8 @@ def _budget_variables(offers: Sequence[Offer]) -> dict[str, str]:
     if budget := budget_of(offers):
         env["NOMAD_GPU_MEMORY_MIB"] = str(budget[0])
         env["NOMAD_GPU_MEMORY_FRACTION"] = f"{int(budget[1] * 10_000) / 10_000:g}"
-    if first.scheme.mps:
-        percent = math.ceil(100 * len(offers) / first.scheme.count(first.device))
+    if first.share_mode.mps:
+        percent = math.ceil(100 * len(offers) / first.share_mode.count(first.device))
         env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(percent)
         if budget:  # the daemon sees one device, so it is 0
             env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={budget[0]}M"

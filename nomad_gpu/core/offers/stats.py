@@ -33,7 +33,7 @@ def stats_of(
         "Memory state": memory,
         "GPU utilization": read("gpu_percent", "%", "Time spent running kernels"),
     }
-    if not offer.scheme.unit_mib:  # a card has hundreds of memory units
+    if not offer.share_mode.unit_mib:  # a card has hundreds of memory units
         stats |= {
             "BAR1 buffer state": read("bar1_used_mib", "MiB", "BAR1 used / total", now.bar1_mib),
             "Power usage": read(
@@ -47,7 +47,7 @@ def stats_of(
             "ECC L2 errors": read("ecc_l2", "#", _CORRECTED.format("L2")),
             "ECC memory errors": read("ecc_memory", "#", _CORRECTED.format("DRAM")),
         }
-    if offer.scheme.type != EXCLUSIVE and budgets_known:
+    if offer.share_mode.type != EXCLUSIVE and budgets_known:
         stats[SUMMARY] = stats["Memory budget"] = _budget(offer, usage)
     if offer.unavailable:
         # Nomad shows health nowhere else. Its CLI splits its columns at "|".
@@ -58,5 +58,5 @@ def stats_of(
 def _budget(offer: Offer, usage: Usage | None) -> Stat:
     """For a share: its holder's use of the device, against all that it holds there."""
     if usage is None:
-        return Stat(0, "MiB", "Not held / worth", offer.scheme.worth_mib(offer.device))
+        return Stat(0, "MiB", "Not held / worth", offer.share_mode.worth_mib(offer.device))
     return Stat(usage.used_mib, "MiB", "Used by the allocation / its budget", usage.budget_mib)

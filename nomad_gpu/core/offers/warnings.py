@@ -4,26 +4,26 @@ from collections.abc import Sequence
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.health.cautions import cautions
-from nomad_gpu.core.known_gpus import Card
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.offers.inventory import misfit_devices
-from nomad_gpu.core.records import State
+from nomad_gpu.core.records import Intent
 from nomad_gpu.core.sharing.modes import matches, rule_for
 from nomad_gpu.model import UNNAMED, Device, Gpu
 
 
-def remarks(cards: Sequence[Card], config: Config) -> list[str]:
-    return mig_remarks(cards, config) + matching_remarks(cards, config) + cautions(cards, config)
+def warnings_about(cards: Sequence[KnownGpu], config: Config) -> list[str]:
+    return mig_warnings(cards, config) + matching_warnings(cards, config) + cautions(cards, config)
 
 
-def unfinished_changes(gpus: Sequence[Gpu], state: State) -> list[str]:
+def unfinished_changes(gpus: Sequence[Gpu], intent: Intent) -> list[str]:
     return [
         f"the re-partition of GPU {gpu.index} is unfinished; run `mig apply` again, or uncordon it"
         for gpu in gpus
-        if gpu.uuid in state.changes and state.changes[gpu.uuid].stalled
+        if gpu.uuid in intent.changes and intent.changes[gpu.uuid].stalled
     ]
 
 
-def mig_remarks(cards: Sequence[Card], config: Config) -> list[str]:
+def mig_warnings(cards: Sequence[KnownGpu], config: Config) -> list[str]:
     present = [card.gpu for card in cards if card.gpu.described and not card.unlisted]
     gpus = [gpu for gpu in present if gpu.uuid not in config.ignored_gpu_ids]
     notes = [
@@ -40,7 +40,7 @@ def mig_remarks(cards: Sequence[Card], config: Config) -> list[str]:
     ]
 
 
-def matching_remarks(cards: Sequence[Card], config: Config) -> list[str]:
+def matching_warnings(cards: Sequence[KnownGpu], config: Config) -> list[str]:
     notes = []
     for card in cards:
         profiles = {(device.name, device.profile) for device in card.gpu.devices}
@@ -57,10 +57,10 @@ def matching_remarks(cards: Sequence[Card], config: Config) -> list[str]:
         for entry in config.ignored_gpu_ids
         if cards and entry not in present
     ]
-    return notes + _sharing_remarks([d for card in cards for d in card.gpu.devices], config)
+    return notes + _sharing_warnings([d for card in cards for d in card.gpu.devices], config)
 
 
-def _sharing_remarks(devices: Sequence[Device], config: Config) -> list[str]:
+def _sharing_warnings(devices: Sequence[Device], config: Config) -> list[str]:
     notes = []
     for number, rule in enumerate(config.share if devices else (), 1):
         unmatched = [each for each in rule.match if not any(matches(each, d) for d in devices)]

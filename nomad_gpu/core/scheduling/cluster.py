@@ -7,7 +7,7 @@ from functools import cached_property
 
 from nomad_gpu.core.allocations import SHARE_SEPARATOR, Allocation
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, scheme_in
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, share_mode_in
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def capacities(hosts: Sequence[Host]) -> list[Capacity]:
             nodes[key := (pool.type, pool.kind)].add(host)
             for slot in pool.slots:
                 idle = "out" if slot.unavailable or host.closed else "free"
-                counts[key]["used" if slot.holder else idle] += scheme_in(slot.id).unit_mib or 1
+                counts[key]["used" if slot.holder else idle] += share_mode_in(slot.id).unit_mib or 1
     units = {EXCLUSIVE: "devices", MEMORY: "MiB"}
     return [
         Capacity(

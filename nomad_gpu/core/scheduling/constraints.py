@@ -61,7 +61,7 @@ def magnitude(attribute: Attribute) -> tuple[str, Any]:
     return dimension, Fraction(attribute.value) * factor
 
 
-def _holds(name: str, left: Attribute | None, right: Attribute | None) -> bool:
+def _is_met(name: str, left: Attribute | None, right: Attribute | None) -> bool:
     if name.startswith("distinct_"):
         return True
     if name in ("is_set", "is_not_set"):
@@ -76,12 +76,12 @@ def _holds(name: str, left: Attribute | None, right: Attribute | None) -> bool:
     text = str(left.value) if type(left.value) is int and "ver" in name else left.value
     if not isinstance(text, str) or not isinstance(right.value, str):
         return False
-    return _holds_for_text(name, text, right.value)
+    return _is_met_by_text(name, text, right.value)
 
 
-def _holds_for_text(name: str, left: str, right: str) -> bool:
+def _is_met_by_text(name: str, left: str, right: str) -> bool:
     if name in ("version", "semver"):
-        return all(_version_holds(left, each, name) for each in right.split(","))
+        return all(_is_met_by_version(left, each, name) for each in right.split(","))
     if name == "regexp":
         with suppress(re.error):
             return bool(re.search(right, left))
@@ -91,7 +91,7 @@ def _holds_for_text(name: str, left: str, right: str) -> bool:
     return name == "set_contains_any" and bool(wanted & have)
 
 
-def _version_holds(version: str, rule: str, dialect: str) -> bool:
+def _is_met_by_version(version: str, rule: str, dialect: str) -> bool:
     have = re.fullmatch(_VERSION, version)
     wanted = re.fullmatch(rf"\s*(=|!=|>=?|<=?|~>)?\s*{_VERSION}\s*", rule)
     if not have or not wanted:
@@ -105,7 +105,7 @@ def _version_holds(version: str, rule: str, dialect: str) -> bool:
 
 
 def pool_meets(pool: Pool, rule: Constraint) -> bool:
-    return _holds(rule.operator, resolve(rule.left, pool), resolve(rule.right, pool))
+    return _is_met(rule.operator, resolve(rule.left, pool), resolve(rule.right, pool))
 
 
 def id_meets(device_id: str, pool: Pool, rule: Constraint) -> bool:
@@ -113,7 +113,7 @@ def id_meets(device_id: str, pool: Pool, rule: Constraint) -> bool:
     if IDS not in (rule.left, rule.right):
         return True
     other = resolve(rule.right if rule.left == IDS else rule.left, pool)
-    return _holds(rule.operator, other, Attribute(device_id))
+    return _is_met(rule.operator, other, Attribute(device_id))
 
 
 def node_meets(facts: Mapping[str, str], rule: Constraint) -> bool:
@@ -121,4 +121,4 @@ def node_meets(facts: Mapping[str, str], rule: Constraint) -> bool:
     sides = [facts.get(s[2:-1]) if s.startswith("${") else s for s in (rule.left, rule.right)]
     numeric = rule.operator[:1] in "<>" and all(re.fullmatch(NUMBER, s or "") for s in sides)
     left, right = (None if s is None else literal(s) if numeric else Attribute(s) for s in sides)
-    return _holds(rule.operator, left, right)
+    return _is_met(rule.operator, left, right)

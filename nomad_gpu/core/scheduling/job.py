@@ -15,7 +15,7 @@ class Constraint:
 
 
 @dataclass(frozen=True)
-class Ask:
+class DeviceRequest:
     """One `device` block."""
 
     name: str
@@ -34,7 +34,7 @@ class Ask:
 class Task:
     name: str
     driver: str
-    asks: tuple[Ask, ...] = ()
+    asks: tuple[DeviceRequest, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     env_templates: str = ""
 
@@ -47,7 +47,7 @@ class TaskGroup:
     constraints: tuple[Constraint, ...] = ()  # on nodes: the job's and the tasks' too
 
     @property
-    def asks(self) -> list[Ask]:
+    def asks(self) -> list[DeviceRequest]:
         return [ask for task in self.tasks for ask in task.asks]
 
 

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot
 from nomad_gpu.core.scheduling.constraints import id_meets, node_meets, pool_meets
-from nomad_gpu.core.scheduling.job import Ask, Job, TaskGroup
+from nomad_gpu.core.scheduling.job import DeviceRequest, Job, TaskGroup
 
 Taken = set[tuple[Pool, str]]
 
@@ -29,12 +29,12 @@ def why_excluded(host: Host, job: Job, group: TaskGroup) -> str:
     return f"fails the constraint {unmet[0]}{misplaced}"
 
 
-def has_name(pool: Pool, ask: Ask) -> bool:
+def has_name(pool: Pool, ask: DeviceRequest) -> bool:
     own = (VENDOR, pool.type, pool.name)
     return all(wanted in ("", part) for wanted, part in zip(ask.parts, own, strict=True))
 
 
-def matching(pools: Sequence[Pool], ask: Ask) -> list[Pool]:
+def matching(pools: Sequence[Pool], ask: DeviceRequest) -> list[Pool]:
     return [
         pool
         for pool in pools
@@ -42,16 +42,18 @@ def matching(pools: Sequence[Pool], ask: Ask) -> list[Pool]:
     ]
 
 
-def allowed_slots(pool: Pool, ask: Ask) -> list[Slot]:
+def allowed_slots(pool: Pool, ask: DeviceRequest) -> list[Slot]:
     return [s for s in pool.slots if all(id_meets(s.id, pool, rule) for rule in ask.constraints)]
 
 
-def large_enough(pools: Sequence[Pool], ask: Ask) -> list[Pool]:
+def large_enough(pools: Sequence[Pool], ask: DeviceRequest) -> list[Pool]:
     """Those that could meet it if nothing were held."""
     return [p for p in matching(pools, ask) if len(allowed_slots(p, ask)) >= ask.count > 0]
 
 
-def free_slots(pool: Pool, ask: Ask, taken: Collection[tuple[Pool, str]] = ()) -> list[Slot]:
+def free_slots(
+    pool: Pool, ask: DeviceRequest, taken: Collection[tuple[Pool, str]] = ()
+) -> list[Slot]:
     return [s for s in allowed_slots(pool, ask) if s.is_free and (pool, s.id) not in taken]
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.records import Offence
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, scheme_in
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, share_mode_in
 from nomad_gpu.model import Device, Process
 
 GRACE_SECONDS = 10.0
@@ -51,8 +51,8 @@ def usages(
             held[grant.uuid].append(grant.id)
         for uuid, ids in held.items():
             if device := by_uuid.get(uuid):
-                scheme = scheme_in(ids[0])
-                worth = None if scheme.type == EXCLUSIVE else scheme.worth_mib(device)
+                share_mode = share_mode_in(ids[0])
+                worth = None if share_mode.type == EXCLUSIVE else share_mode.worth_mib(device)
                 budget = worth * len(ids) if worth else None
                 found.append(
                     Usage(allocation, device, tuple(ids), used[allocation.id, uuid], budget)

@@ -19,7 +19,7 @@ _SUFFIX = re.compile(r"(mps-)?(?:\d+-of-(\d+)|(\d+)mib-\d+)")
 
 
 @dataclass(frozen=True)
-class Scheme:
+class ShareMode:
     replicas: int = 0
     unit_mib: int = 0
     mps: bool = False
@@ -57,9 +57,11 @@ class Scheme:
         return parts + " under MPS" * self.mps
 
 
-def scheme_in(device_id: str) -> Scheme:
+def share_mode_in(device_id: str) -> ShareMode:
     match = _SUFFIX.fullmatch(device_id.partition(SHARE_SEPARATOR)[2])
-    return Scheme(int(match[2] or 0), int(match[3] or 0), bool(match[1])) if match else Scheme()
+    return (
+        ShareMode(int(match[2] or 0), int(match[3] or 0), bool(match[1])) if match else ShareMode()
+    )
 
 
 def usable_mib(device: Device) -> int | None:
@@ -92,9 +94,9 @@ def rule_for(device: Device, config: Config) -> Share | None:
     return next((r for r in config.share if any(matches(each, device) for each in r.match)), None)
 
 
-def scheme_for(device: Device, config: Config) -> Scheme:
+def share_mode_for(device: Device, config: Config) -> ShareMode:
     rule = rule_for(device, config)
-    return Scheme(rule.replicas, rule.memory_unit, rule.mps) if rule else Scheme()
+    return ShareMode(rule.replicas, rule.memory_unit, rule.mps) if rule else ShareMode()
 
 
 def is_ignored(device: Device, config: Config) -> bool:

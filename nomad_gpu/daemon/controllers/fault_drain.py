@@ -7,24 +7,24 @@ from collections import defaultdict
 from nomad_gpu.core.allocations import Cause
 from nomad_gpu.core.health.assess import to_evacuate
 from nomad_gpu.core.health.faults import Fault
-from nomad_gpu.daemon.allocation_watch import Link
+from nomad_gpu.daemon.allocation_watch import AllocationWatch
 from nomad_gpu.daemon.monitor import Monitor
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.workflows import clock
-from nomad_gpu.workflows.local_node import Site
-from nomad_gpu.workflows.migrate import Mover
+from nomad_gpu.workflows.local_node import LocalNode
+from nomad_gpu.workflows.migrate import Migration
 
 _RETRY = 5.0
 
 
-class Evacuator:
-    def __init__(self, site: Site, monitor: Monitor, link: Link) -> None:
-        self._site, self._monitor, self._link = site, monitor, link
+class FaultDrainController:
+    def __init__(self, local: LocalNode, monitor: Monitor, link: AllocationWatch) -> None:
+        self._local, self._monitor, self._link = local, monitor, link
         self._under_way: set[str] = set()
 
     def _due(self) -> dict[str, Fault]:
-        memory = self._monitor.snapshot.memory
-        return to_evacuate(memory, self._site.config.health, clock.now(memory))
+        observed = self._monitor.snapshot.observed
+        return to_evacuate(observed, self._local.config.health, clock.now(observed))
 
     def step(self) -> None:
         node, allocations = self._link.node, self._link.current
@@ -40,9 +40,9 @@ class Evacuator:
                 threading.Thread(target=self._move, args=[node, fault, uuids], daemon=True).start()
 
     def _move(self, node: NomadNode, fault: Fault, uuids: set[str]) -> None:
-        with self._monitor.notices.attempt(f"cannot move the allocations off {fault.gpu}"):
-            reason, seconds = f"fault: {fault.reason}", self._site.config.drain_deadline
-            mover = Mover(self._site, node, uuids, Cause.FAULT, reason, seconds)
-            mover.run(still_wanted=lambda: uuids <= self._due().keys())
+        with self._monitor.warning_log.attempt(f"cannot move the allocations off {fault.gpu}"):
+            reason, seconds = f"fault: {fault.reason}", self._local.config.drain_deadline
+            migration = Migration(self._local, node, uuids, Cause.FAULT, reason, seconds)
+            migration.run(still_wanted=lambda: uuids <= self._due().keys())
         time.sleep(_RETRY)
         self._under_way.difference_update(uuids)

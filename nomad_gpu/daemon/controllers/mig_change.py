@@ -6,26 +6,26 @@ from dataclasses import replace
 
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.mig.stranded import stranded
-from nomad_gpu.daemon.allocation_watch import Link
+from nomad_gpu.daemon.allocation_watch import AllocationWatch
 from nomad_gpu.daemon.monitor import Monitor
 from nomad_gpu.daemon.snapshot import Snapshot
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.node import DRAIN_MARK, NomadNode
-from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.local_node import LocalNode
 
 _SETTLE = 2.0  # another tool makes a layout in several steps
 
 
-class Evictor:
-    def __init__(self, site: Site, monitor: Monitor, link: Link) -> None:
-        self._site, self._monitor, self._link = site, monitor, link
+class MigChangeController:
+    def __init__(self, local: LocalNode, monitor: Monitor, link: AllocationWatch) -> None:
+        self._local, self._monitor, self._link = local, monitor, link
         self._inputs: object = None
         self._evidence: Mapping[str, str] = {}
         self._steady_since = 0.0
         self._handled: set[str] = set()  # reported, or left to a node drain
 
     def is_busy(self) -> bool:
-        draining = self._monitor.keeper.memory.eligible_before_drain is not None
+        draining = self._monitor.keeper.observed.eligible_before_drain is not None
         return draining or bool(self._evidence.keys() - self._handled)
 
     def step(self) -> None:
@@ -47,7 +47,7 @@ class Evictor:
             self._act(node)
 
     def _stranded(self, allocations: Sequence[Allocation], now: Snapshot) -> dict[str, str]:
-        return stranded(allocations, now.memory, now.state, self._site.config, now.complete)
+        return stranded(allocations, now.observed, now.intent, self._local.config, now.complete)
 
     def _act(self, node: NomadNode) -> None:
         view, allocations = node.view(), node.allocations()
@@ -57,21 +57,21 @@ class Evictor:
         evidence = self._stranded(allocations, snapshot)
         confirmed = evidence.keys() & self._evidence.keys() - self._handled
         victims = {each.id: each for each in allocations if each.id in confirmed}
-        policy = self._site.config.on_mig_change
+        policy = self._local.config.on_mig_change
         if policy == "evict":
             self._evict(node, victims, evidence)
         elif policy == "ignore":
             for allocation in victims.values():
                 reason = f'{evidence[allocation.id]}; left running, as on_mig_change = "ignore"'
-                self._site.store.history.record(
+                self._local.store.history.record(
                     "stranded", str(allocation), reason, allocation=allocation.id
                 )
             self._handled |= confirmed
         elif victims and view.DrainStrategy is None:  # never take over someone else's drain
             reason = "; ".join(f"{victims[each]}: {evidence[each]}" for each in victims)
             self._remember_eligibility(view.SchedulingEligibility == "eligible")
-            node.start_drain(self._site.config.drain_deadline, f"MIG changed: {reason}"[:500])
-            self._site.store.history.record("drain-node", view.Name, reason, node=node.id)
+            node.start_drain(self._local.config.drain_deadline, f"MIG changed: {reason}"[:500])
+            self._local.store.history.record("drain-node", view.Name, reason, node=node.id)
             self._handled |= confirmed
 
     def _evict(
@@ -80,7 +80,7 @@ class Evictor:
         refusal = None
         for allocation in victims.values():
             try:
-                self._site.stop(node, allocation, Cause.MIG_CHANGE, evidence[allocation.id])
+                self._local.stop(node, allocation, Cause.MIG_CHANGE, evidence[allocation.id])
             except NomadError as error:
                 refusal = error  # one namespace's refusal must not shield the others
             else:
@@ -94,11 +94,11 @@ class Evictor:
 
     def _finish_node_drain(self, node: NomadNode) -> None:
         """Nomad's drain leaves the node ineligible. One that was cancelled is the operator's."""
-        was_eligible = self._monitor.keeper.memory.eligible_before_drain
+        was_eligible = self._monitor.keeper.observed.eligible_before_drain
         if was_eligible is None or (view := node.view()).DrainStrategy is not None:
             return
         last = view.LastDrain
         if was_eligible and last and last.Status == "complete" and DRAIN_MARK in (last.Meta or {}):
             node.make_eligible()
-            self._site.store.history.record("eligible", view.Name, "its drain is complete")
+            self._local.store.history.record("eligible", view.Name, "its drain is complete")
         self._remember_eligibility(None)

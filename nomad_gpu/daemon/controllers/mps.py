@@ -12,11 +12,11 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.health.conditions import PROHIBITED
 from nomad_gpu.core.health.faults import COMPUTE_MODE
 from nomad_gpu.core.records import MpsStatus
-from nomad_gpu.core.sharing.modes import Scheme
+from nomad_gpu.core.sharing.modes import ShareMode
 from nomad_gpu.core.sharing.mps import wanted_daemons
-from nomad_gpu.daemon.persistence import Keeper
+from nomad_gpu.daemon.persistence import StateCache
 from nomad_gpu.daemon.snapshot import Snapshot
-from nomad_gpu.daemon.warnings import Notices
+from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.errors import NomadGpuError, RefusedError
 from nomad_gpu.model import Device
 from nomad_gpu.nvidia.mps_control import Daemon
@@ -26,9 +26,9 @@ _PROBE_PERIOD = 10.0
 _RETRY = 5.0
 
 
-class MpsSupervisor:
-    def __init__(self, config: Config, keeper: Keeper, notices: Notices) -> None:
-        self._config, self._keeper, self._notices = config, keeper, notices
+class MpsController:
+    def __init__(self, config: Config, keeper: StateCache, warning_log: WarningLog) -> None:
+        self._config, self._keeper, self._warning_log = config, keeper, warning_log
         self._records: dict[str, mps.Record] = {}
         self._due: dict[str, float] = {}
         self._unfinished: set[str] = set()  # devices whose latest start failed
@@ -47,28 +47,28 @@ class MpsSupervisor:
             )
             for uuid, record in self._records.items()
         }
-        self._keeper.remember(lambda memory: replace(memory, mps=found))
+        self._keeper.remember(lambda observed: replace(observed, mps=found))
 
     def step(self, snapshot: Snapshot) -> None:
         """A snapshot's devices were read after its state, so none is from an older layout."""
-        memory = snapshot.memory
-        wanted = wanted_daemons(memory, snapshot.state, self._config)
-        for uuid, status in self._keeper.memory.mps.items():
+        observed = snapshot.observed
+        wanted = wanted_daemons(observed, snapshot.intent, self._config)
+        for uuid, status in self._keeper.observed.mps.items():
             if uuid not in wanted or wanted[uuid][1] != status.scheme:
                 if not status.problem.startswith("MPS cannot stop") or self._is_due(uuid):
                     self._attempt(uuid, status, "MPS cannot stop", partial(self._stop, uuid))
                 wanted.pop(uuid, None)
-        readable = {card.gpu.uuid for card in memory.cards if not card.problem}
-        for device, scheme in wanted.values():
-            self._tend(device, scheme, may_start=device.gpu.uuid in readable)
+        readable = {card.gpu.uuid for card in observed.cards if not card.problem}
+        for device, share_mode in wanted.values():
+            self._tend(device, share_mode, may_start=device.gpu.uuid in readable)
 
     def _is_due(self, uuid: str) -> bool:
         return time.monotonic() >= self._due.get(uuid, 0)
 
-    def _tend(self, device: Device, scheme: Scheme, may_start: bool) -> None:
+    def _tend(self, device: Device, share_mode: ShareMode, may_start: bool) -> None:
         uuid, daemon = device.uuid, self._daemon(device.uuid)
-        status = self._keeper.memory.mps.get(uuid)
-        healthy = MpsStatus(device.gpu.uuid, scheme)
+        status = self._keeper.observed.mps.get(uuid)
+        healthy = MpsStatus(device.gpu.uuid, share_mode)
         running = daemon.is_running()
         if status and not status.problem and not running:
             self._publish(uuid, replace(healthy, problem="its MPS daemon died"))
@@ -129,7 +129,7 @@ class MpsSupervisor:
 
     def _publish(self, uuid: str, status: MpsStatus | None, warn: bool = True) -> None:
         problems = [f"{uuid}: {status.problem}"] if status and status.problem and warn else []
-        self._notices.update(f"mps {uuid}", *problems)
+        self._warning_log.update(f"mps {uuid}", *problems)
         entry = {uuid: status} if status else {}
         self._keeper.remember(
             lambda now: replace(now, mps={k: v for k, v in now.mps.items() if k != uuid} | entry)

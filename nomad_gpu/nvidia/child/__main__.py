@@ -20,7 +20,7 @@ from nomad_gpu.nvidia.child import hiding, mig_tables, process_lists, reader
 from nomad_gpu.nvidia.child.calls import Handle, optional
 from nomad_gpu.nvidia.child.events import Events
 from nomad_gpu.nvidia.child.sampler import Fields, Sampler
-from nomad_gpu.nvidia.child.vitals import Pulse
+from nomad_gpu.nvidia.child.vitals import ChangeDetector
 from nomad_gpu.paths import simulator_folder
 from nomad_gpu.text import printable
 
@@ -44,7 +44,7 @@ class _Opened:
     handle: Handle
     devices: dict[str, Handle]  # by UUID
     sampler: Sampler
-    pulse: Pulse
+    pulse: ChangeDetector
     confirmable: bool  # whether this session would learn of a MIG change made outside it
 
 
@@ -106,7 +106,7 @@ class Requests:
             handle,
             mig_handles if gpu.mig_enabled else {gpu.uuid: handle},
             Sampler(gpu, handle, mig_handles),
-            Pulse(gpu, handle),
+            ChangeDetector(gpu, handle),
             confirmable=told or not gpu.mig_enabled,
         )
         return replace(gpu, sends_xids=EventType.XID in heard) if listen else gpu

@@ -90,7 +90,7 @@ def _is_unlicensed(card: Queries) -> bool | None:
     return not any(feature.featureState for feature in features)
 
 
-class Pulse:
+class ChangeDetector:
     """The few calls that are made of one GPU twice a second."""
 
     def __init__(self, gpu: Gpu, handle: Handle) -> None:

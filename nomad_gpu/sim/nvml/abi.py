@@ -127,7 +127,7 @@ def put_text(buffer: Any, text: str) -> None:
 class Library:
     def __init__(self, node: SimulatedNode) -> None:
         self.node = node
-        self.holds: dict[str, BinaryIO] = {}  # by UUID, and "driver"
+        self.handles_open: dict[str, BinaryIO] = {}  # by UUID, and "driver"
         # The GPUs that this process opened, by UUID and in its own order. Each is as it was then:
         # a real session can miss MIG changes from outside.
         self.views: dict[str, Card] = {}
@@ -157,7 +157,7 @@ class Library:
         call, kinds = _SYMBOLS[name]
         if self._tally:
             self._tally.write(b".")
-        require(self.holds or name == "nvmlInitWithFlags", Code.UNINITIALIZED)
+        require(self.handles_open or name == "nvmlInitWithFlags", Code.UNINITIALIZED)
         if not kinds:
             call(self, *arguments)
             return

@@ -25,11 +25,11 @@ def _changing(target: Target) -> Iterator[Card]:
     target.library.views[uuid] = card  # a process does see its own changes
 
 
-def _held_by_others(target: Target) -> bool:
+def _is_open_elsewhere(target: Target) -> bool:
     library, uuid = target.library, target.handle.gpu
-    library.holds[uuid].close()
-    held = library.node.is_held(uuid)
-    library.holds[uuid] = library.node.hold(uuid)
+    library.handles_open[uuid].close()
+    held = library.node.is_open(uuid)
+    library.handles_open[uuid] = library.node.open_handle(uuid)
     return held
 
 
@@ -41,7 +41,7 @@ def _set_mode(target: Target, mode: int, activation: Pointer) -> None:
         card.mig_pending = bool(mode)
         if card.mig == card.mig_pending:
             put(activation, 0)
-        elif card.running() or (card.model.is_ampere and _held_by_others(target)):
+        elif card.running() or (card.model.is_ampere and _is_open_elsewhere(target)):
             put(activation, Code.IN_USE)
         elif card.model.is_ampere and card.passthrough:
             put(activation, Code.RESET_REQUIRED)

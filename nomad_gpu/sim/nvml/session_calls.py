@@ -22,7 +22,7 @@ def _init(library: Library, flags: int) -> None:
         time.sleep(0.05)
     if code := node.read().start_error:
         raise Refusal(code)
-    library.holds["driver"] = node.hold("driver")
+    library.handles_open["driver"] = node.open_handle("driver")
     with node.edit() as machine:
         machine.starts += 1
     barred = _nodev_mount_points()
@@ -30,8 +30,8 @@ def _init(library: Library, flags: int) -> None:
         path = (node.root / f"dev/nvidia{card.minor}").resolve()
         if str(path) in barred or card.off_the_bus:
             continue
-        asleep = not (card.persistence or node.is_held(card.uuid))
-        library.holds[card.uuid] = node.hold(card.uuid)
+        asleep = not (card.persistence or node.is_open(card.uuid))
+        library.handles_open[card.uuid] = node.open_handle(card.uuid)
         library.views[card.uuid] = card
         if path.exists():
             os.open(path, os.O_PATH)  # shows in /proc/PID/fd

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 from nomad_gpu.agent.config import AgentConfig
 from nomad_gpu.config import Config
-from nomad_gpu.core.offers.warnings import matching_remarks, mig_remarks, unfinished_changes
-from nomad_gpu.core.records import Memory, State
+from nomad_gpu.core.offers.warnings import matching_warnings, mig_warnings, unfinished_changes
+from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import is_ignored
 from nomad_gpu.errors import StateError
 from nomad_gpu.model import Scan
@@ -40,12 +40,12 @@ def check_driver(scan: Scan) -> Iterator[Check]:
         yield Check("driver", Result.FAIL, f"GPU {each.index} cannot be read: {each.why}", _LOOK)
 
 
-def check_gpus(memory: Memory, state: State, config: Config) -> Iterator[Check]:
-    instances = plural(sum(len(gpu.mig_devices) for gpu in memory.gpus), "instance")
-    mig_problems = mig_remarks(memory.cards, config) + unfinished_changes(memory.gpus, state)
+def check_gpus(observed: Observed, intent: Intent, config: Config) -> Iterator[Check]:
+    instances = plural(sum(len(gpu.mig_devices) for gpu in observed.gpus), "instance")
+    mig_problems = mig_warnings(observed.cards, config) + unfinished_changes(observed.gpus, intent)
     yield from each_or_ok("mig", mig_problems, f"{instances}, and no change pending")
-    unmatched = matching_remarks(memory.cards, config)
-    if memory.devices and all(is_ignored(device, config) for device in memory.devices):
+    unmatched = matching_warnings(observed.cards, config)
+    if observed.devices and all(is_ignored(device, config) for device in observed.devices):
         unmatched.append("every device is ignored; remove entries from ignored_gpu_ids")
     yield from each_or_ok("matches", unmatched, "every share and ignore entry matches something")
     faults = [
@@ -55,8 +55,8 @@ def check_gpus(memory: Memory, state: State, config: Config) -> Iterator[Check]:
             f"{card.name}: {fault.reason}",
             _quoted(fault.advice(card.gpu)[0]),
         )
-        for card in memory.cards
-        for fault in memory.health.of(card.gpu)
+        for card in observed.cards
+        for fault in observed.health.of(card.gpu)
     ]
     faults += [
         Check(
@@ -65,12 +65,12 @@ def check_gpus(memory: Memory, state: State, config: Config) -> Iterator[Check]:
             f"GPU {gpu.index} is cordoned: {cordon.reason}",
             f"run `nomad-gpu {'reset' if cordon.reset else 'uncordon'} {gpu.index}`",
         )
-        for gpu in memory.gpus
-        if (cordon := state.cordons.get(gpu.uuid))
+        for gpu in observed.gpus
+        if (cordon := intent.cordons.get(gpu.uuid))
     ]
     faults += [
         failed("health", f"{uuid}: {s.problem}", "see Nomad's log")
-        for uuid, s in memory.mps.items()
+        for uuid, s in observed.mps.items()
         if s.problem
     ]
     yield from faults or [Check("health", Result.OK, "no fault and no cordon")]
@@ -124,8 +124,8 @@ def check_state(store: Store) -> Check:
         with files.explained("write to", existing), tempfile.TemporaryFile(dir=existing) as probe:
             os.write(probe.fileno(), bytes(16384))
             mode = existing.stat().st_mode
-        lost, damage = store.read_state().lost, list(store.warnings)
-        store.read_memory()
+        lost, damage = store.read_intent().lost, list(store.warnings)
+        store.read_observed()
     except StateError as error:
         return failed("state", str(error))
     if lost:

@@ -13,7 +13,7 @@ from nomad_gpu.nvidia.session import Session
 from nomad_gpu.sim.nvml.codes import Code
 from nomad_gpu.sim.nvml.recording import Recording
 from nomad_gpu.sim.report import FORMAT, Report, anonymous
-from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.local_node import LocalNode
 
 
 def make_report(closed: Collection[int] = ()) -> bytes:
@@ -53,9 +53,9 @@ def _ask_everything(session: Session, position: int, seen: list[Gpu]) -> None:
             session.profiles(gpu.uuid)
 
 
-def closed_minors(site: Site) -> set[int]:
+def closed_minors(local: LocalNode) -> set[int]:
     """Of the GPUs that are drained, ignored or waiting for a reset."""
-    stored, state = site.store.read_memory(), site.store.read_state()
-    closing = site.closing(stored, state, site.store.read_status())
+    stored, intent = local.store.read_observed(), local.store.read_intent()
+    closing = local.closing(stored, intent, local.store.read_status())
     located = gpu_list.locate(stored.cards, gpu_list.read_list(), driver_files.epoch())
     return {g.minor for g in located.values() if g.uuid in closing.all and g.minor is not None}

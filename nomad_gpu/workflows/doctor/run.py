@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from nomad_gpu.agent.config import AgentConfig
 from nomad_gpu.agent.plugin_block import config_of, find_block, usable_config
 from nomad_gpu.config import Config
-from nomad_gpu.core.records import Memory, State
+from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.errors import ConfigError, StateError
 from nomad_gpu.nvidia.scan import scan_once
 from nomad_gpu.workflows.doctor import fitness, machine, setup
 from nomad_gpu.workflows.doctor.check import Check, Result, failed
 from nomad_gpu.workflows.doctor.running import check_running
-from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.local_node import LocalNode
 
 
 def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
@@ -19,30 +19,30 @@ def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
     agent, config = _check_setup(
         read_agent, setup_checks
     )  # first: it says which GPUs to leave closed
-    site = Site(config or Config(), report=lambda progress: None)
+    local = LocalNode(config or Config(), report=lambda progress: None)
     try:
-        (memory, scan), state, status = (
-            site.scan(),
-            site.store.read_state(),
-            site.store.read_status(),
+        (observed, scan), intent, status = (
+            local.scan(),
+            local.store.read_intent(),
+            local.store.read_status(),
         )
     except StateError:  # check_state says why
-        scan, state, status = scan_once(), State(), None
-        memory = site.updated(Memory(), scan, state, plugin_runs=False)
+        scan, intent, status = scan_once(), Intent(), None
+        observed = local.updated(Observed(), scan, intent, plugin_runs=False)
     yield from machine.check_driver(scan)
     yield from setup_checks
-    if memory.cards:
-        yield from machine.check_gpus(memory, state, site.config)
+    if observed.cards:
+        yield from machine.check_gpus(observed, intent, local.config)
         hiding_problem = status.hiding_problem if status else scan.hiding_problem
-        yield from fitness.check_fitness(memory, hiding_problem, site.config)
+        yield from fitness.check_fitness(observed, hiding_problem, local.config)
     if agent.files:
-        yield machine.check_docker(agent, site.config)
+        yield machine.check_docker(agent, local.config)
     if config is None:
         yield Check("agent", Result.SKIP, "the state folder and the agent wait for a valid config")
         return
-    yield machine.check_state(site.store)
+    yield machine.check_state(local.store)
     try:
-        yield from check_running(site, memory, status)
+        yield from check_running(local, observed, status)
     except StateError:
         yield Check("servers", Result.SKIP, "the stored state cannot be read")
 

@@ -6,48 +6,50 @@ from collections.abc import Iterator
 from nomad_gpu import __version__
 from nomad_gpu.core.allocations import Grant
 from nomad_gpu.core.offers.inventory import build_inventory
-from nomad_gpu.core.records import Memory, Status
+from nomad_gpu.core.records import Observed, PluginStatus
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad import acl
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.text import plural
 from nomad_gpu.workflows.doctor.check import Check, Result, failed
-from nomad_gpu.workflows.local_node import Site
+from nomad_gpu.workflows.local_node import LocalNode
 
 _SERVER_WAIT = 15.0  # a change takes 5 to 10 s to reach them
 _RESTART = "run `systemctl restart nomad`, and look for device_mgr in its log"
 _ADDRESS = "set the nomad block that `nomad-gpu install` prints"
 
 
-def check_running(site: Site, memory: Memory, status: Status | None) -> Iterator[Check]:
+def check_running(
+    local: LocalNode, observed: Observed, status: PluginStatus | None
+) -> Iterator[Check]:
     node, refusal = None, None
     try:
-        node = NomadNode(site.http)
-        if memory.cards:
-            node.prove(memory.uuids_of(memory.gpus))
+        node = NomadNode(local.http)
+        if observed.cards:
+            node.prove(observed.uuids_of(observed.gpus))
     except NomadError as error:
         node, refusal = None, error
     if status is None and refusal and str(refusal).endswith("Connection refused"):
-        finding = f"no agent answers at {site.http.address}, and the plugin is not running"
+        finding = f"no agent answers at {local.http.address}, and the plugin is not running"
         yield Check("agent", Result.WARN, finding, f"start Nomad; if it is running, {_ADDRESS}")
         return
-    yield _plugin(site, status, agent_is_up=bool(node or (refusal and refusal.status)))
+    yield _plugin(local, status, agent_is_up=bool(node or (refusal and refusal.status)))
     if node is None:
         yield failed("api", str(refusal), _ADDRESS)
         return
-    yield Check("api", Result.OK, f"{site.http.address} is this node's agent, {node.id[:8]}")
+    yield Check("api", Result.OK, f"{local.http.address} is this node's agent, {node.id[:8]}")
     try:
-        yield _token(site, status)
-        yield from _servers(site, node, memory, wait=status is not None)
+        yield _token(local, status)
+        yield from _servers(local, node, observed, wait=status is not None)
     except NomadError as error:
         yield failed("api", str(error), "check that the agent reaches its servers")
 
 
-def _plugin(site: Site, status: Status | None, agent_is_up: bool) -> Check:
-    if not site.config.enabled:
+def _plugin(local: LocalNode, status: PluginStatus | None, agent_is_up: bool) -> Check:
+    if not local.config.enabled:
         return Check("plugin", Result.SKIP, "it is turned off")
     if status is None:
-        finding = f"it is not running with state_dir {site.store.folder}"
+        finding = f"it is not running with state_dir {local.store.folder}"
         return Check("plugin", Result.FAIL if agent_is_up else Result.WARN, finding, _RESTART)
     if status.version != __version__:
         finding = f"version {status.version} is running, and this is {__version__}"
@@ -55,13 +57,13 @@ def _plugin(site: Site, status: Status | None, agent_is_up: bool) -> Check:
     return Check("plugin", Result.OK, f"it is running, as pid {status.pid}")
 
 
-def _token(site: Site, status: Status | None) -> Check:
-    config, rules = site.config, acl.policies(site.http)
+def _token(local: LocalNode, status: PluginStatus | None) -> Check:
+    config, rules = local.config, acl.policies(local.http)
     wide = config.mig_from_meta or config.on_mig_change == "drain_node"
     fix = f"run `nomad-gpu policy{' --node-write' * wide} | nomad acl policy apply nomad-gpu -`, "
     fix += "and put a token that has it in nomad.token_file"
     try:
-        acl.require_every_namespace(site.http)
+        acl.require_every_namespace(local.http)
     except NomadError as error:
         return Check("token", Result.FAIL, str(error).partition("; ")[0], fix)
     if rules is not None and (barred := acl.cannot_stop_in(rules)):
@@ -76,10 +78,10 @@ def _token(site: Site, status: Status | None) -> Check:
     return Check("token", Result.OK, f"the plugin may {may}")
 
 
-def _servers(site: Site, node: NomadNode, memory: Memory, wait: bool) -> Iterator[Check]:
+def _servers(local: LocalNode, node: NomadNode, observed: Observed, wait: bool) -> Iterator[Check]:
     deadline = time.monotonic() + _SERVER_WAIT * wait
     while True:
-        view, expected = node.view(), _expected(site, memory)
+        view, expected = node.view(), _expected(local, observed)
         listed = view.health()
         if listed == expected or time.monotonic() >= deadline:
             break
@@ -100,13 +102,13 @@ def _servers(site: Site, node: NomadNode, memory: Memory, wait: bool) -> Iterato
         yield Check("servers", Result.WARN, "they place no work on this node", fix)
 
 
-def _expected(site: Site, memory: Memory) -> dict[Grant, bool]:
-    if not site.config.enabled:
+def _expected(local: LocalNode, observed: Observed) -> dict[Grant, bool]:
+    if not local.config.enabled:
         return {}
-    if site.store.read_status():  # its holds can change while we wait
-        stored = site.store.read_memory()
-        memory = stored if stored.devices == memory.devices else memory
-    return build_inventory(memory, site.config, site.store.read_state()).health
+    if local.store.read_status():  # its holds can change while we wait
+        stored = local.store.read_observed()
+        observed = stored if stored.devices == observed.devices else observed
+    return build_inventory(observed, local.config, local.store.read_intent()).health
 
 
 def _counted(health: dict[Grant, bool]) -> str:
