@@ -1,8 +1,45 @@
-"""Errors, split by who can put them right. Each message names the cause and, if known, the fix."""
+"""Errors, split by who can put them right. Each has its cause and, if known, its fix as fields."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import TypeVar
+
+_Error = TypeVar("_Error", bound="NomadGpuError")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that is wrong, and what puts it right. A warning is one, and an error has one."""
+
+    cause: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.fix}" if self.fix else self.cause
 
 
 class NomadGpuError(Exception):
     """An expected failure, shown as one message and never as a traceback."""
+
+    def __init__(self, cause: str, *, fix: str = "") -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.fix = fix
+
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.cause, self.fix)
+
+    def within(self: _Error, context: str) -> _Error:
+        """The same error, with where it happened put before its cause."""
+        error = copy.copy(self)
+        error.cause = f"{context}: {self.cause}"
+        return error
+
+    def __str__(self) -> str:
+        return str(self.problem)
 
 
 class ConfigError(NomadGpuError):
@@ -16,8 +53,8 @@ class RefusedError(NomadGpuError):
 class DriverError(NomadGpuError):
     """The NVIDIA driver answered with an error."""
 
-    def __init__(self, message: str, code: int | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, cause: str, code: int | None = None, *, fix: str = "") -> None:
+        super().__init__(cause, fix=fix)
         self.code = code
 
     @property
@@ -45,8 +82,8 @@ class CannotHideError(DriverError):
 class NomadError(NomadGpuError):
     """Nomad cannot be reached, or refused a request."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, cause: str, status: int | None = None, *, fix: str = "") -> None:
+        super().__init__(cause, fix=fix)
         self.status = status
 
 

@@ -1,4 +1,4 @@
-"""Tells which allocation a process belongs to, from what Nomad's task drivers leave in /proc."""
+"""What /proc says of a process: who it is, and which allocation it belongs to."""
 
 import re
 from contextlib import suppress
@@ -7,34 +7,53 @@ from pathlib import Path
 from nomad_gpu.text import printable
 
 _ID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-# In order of trust: a task can rewrite its environment, but not its cgroup or mounts.
+# What Nomad's task drivers leave in /proc, in order of trust: a task can rewrite its
+# environment, but not its cgroup or mounts.
 _MARKS = (
     ("cgroup", re.compile(rf"/nomad(?:\.slice)?/(?:[^/\n]+/)?({_ID})\.")),  # exec, raw_exec
     ("mountinfo", re.compile(rf"/({_ID})/alloc /alloc ")),  # containers
 )
 _VARIABLE = re.compile(rf"(?:^|\0)NOMAD_ALLOC_ID=({_ID})(?:\0|$)")  # raw_exec without root
 _DEEPEST_TREE = 64
+_STATE, _PARENT, _START_TIME = 0, 1, 19  # among the fields that follow the name in /proc/PID/stat
 
 
-def _read(pid: int, name: str) -> str:
+def read_proc(pid: int, name: str) -> str:
+    """One of a process's files in /proc, or nothing if it has ended."""
     with suppress(OSError):
         return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
     return ""
 
 
+def _stat_fields(pid: int) -> list[str]:
+    return read_proc(pid, "stat").rpartition(")")[2].split()
+
+
+def process_identity(pid: int) -> str:
+    """The boot and the start time of a live process, which tell it from a later one of that pid."""
+    fields = _stat_fields(pid)
+    if not fields or fields[_STATE] == "Z":
+        return ""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{fields[_START_TIME]}"
+    return ""
+
+
 def allocation_of(pid: int) -> str | None:
+    """The id of the allocation that a process belongs to, if any."""
     for name, mark in _MARKS:
-        if match := mark.search(_read(pid, name)):
+        if match := mark.search(read_proc(pid, name)):
             return match[1]
     found = None
     for _ in range(_DEEPEST_TREE):  # the topmost ancestor got its variables from Nomad itself
-        if match := _VARIABLE.search(_read(pid, "environ")):
+        if match := _VARIABLE.search(read_proc(pid, "environ")):
             found = match[1]
-        fields = _read(pid, "stat").rpartition(")")[2].split()
-        if len(fields) < 2 or (pid := int(fields[1])) <= 1:
+        fields = _stat_fields(pid)
+        if not fields or (pid := int(fields[_PARENT])) <= 1:
             break
     return found
 
 
 def describe_process(pid: int) -> str:
-    return f"{printable(_read(pid, 'comm').strip()) or 'a process'} (pid {pid})"
+    return f"{printable(read_proc(pid, 'comm').strip()) or 'a process'} (pid {pid})"

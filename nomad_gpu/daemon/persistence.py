@@ -16,7 +16,8 @@ from nomad_gpu.core.sharing.mps import gpus_blocked_by_daemons
 from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.errors import StateError
 from nomad_gpu.model import Scan
-from nomad_gpu.state.store import Store, process_identity, with_stalls
+from nomad_gpu.processes import process_identity
+from nomad_gpu.state.store import Store, with_stalls
 from nomad_gpu.workflows.clock import with_clock
 
 _RETRY_SECONDS = 5.0

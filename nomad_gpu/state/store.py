@@ -12,6 +12,7 @@ from nomad_gpu.core.health.faults import Health
 from nomad_gpu.core.records import Intent, Observed, PluginStatus
 from nomad_gpu.errors import StateError
 from nomad_gpu.paths import on_host
+from nomad_gpu.processes import process_identity
 from nomad_gpu.state import files
 from nomad_gpu.state.files import DamagedError
 from nomad_gpu.state.history import History
@@ -21,15 +22,6 @@ T = TypeVar("T")
 
 def _spare(path: Path) -> Path:
     return path.with_suffix(".spare.json")
-
-
-def process_identity(pid: int) -> str:
-    """The boot and the start time of a live process, or nothing."""
-    with suppress(OSError):
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return "" if fields[0] == "Z" else f"{boot}/{fields[19]}"
-    return ""
 
 
 def with_stalls(intent: Intent) -> Intent:

@@ -17,8 +17,7 @@ from nomad_gpu.model import IN_USE, Gpu
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.reshape import reshape
 from nomad_gpu.nvidia.scan import open_only
-from nomad_gpu.processes import describe_process
-from nomad_gpu.state.store import process_identity
+from nomad_gpu.processes import describe_process, process_identity
 from nomad_gpu.workflows.cordon import cordon
 from nomad_gpu.workflows.drain import Pace
 from nomad_gpu.workflows.local_node import LocalNode
