@@ -91,7 +91,7 @@ class Probe:
 
     def _stop_if_cancelled(self) -> None:
         if self._cancelled.is_set():
-            raise _Cancelled
+            raise _Cancelled("the probe was cancelled")
 
     def _has_news(self, session: Session, position: int) -> bool:
         if position >= session.gpu_count:

@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from nomad_gpu.core.mig.layout import device_profile
+from nomad_gpu.core.mig.profiles import device_profile
 from nomad_gpu.model import Device, Gpu, Layout, Partition
 
 WIDTH = 64

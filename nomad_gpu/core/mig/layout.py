@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from nomad_gpu.core.mig.profiles import device_profile, is_profile, slices_of, split_profile
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Gpu, Layout, Partition, Profile
 from nomad_gpu.text import did_you_mean
 
-_PROFILE = re.compile(r"(?:([1-9])c\.)?(\d{1,2}g\.\d{1,4}gb(?:[+-][a-z.,]{1,30})?)", re.ASCII)
 # The compute instances that a GPU instance offers, both in slices.
 _COMPUTE_SIZES = {1: (1,), 2: (1, 2), 3: (1, 2, 3), 4: (1, 2, 4), 7: (1, 2, 3, 4, 7)}
 _MOST_DEVICES = 64
@@ -27,10 +27,6 @@ class ProfileCount:
 
 LayoutRequest = tuple[ProfileCount, ...] | None  # None is MIG off
 _Shape = tuple[Profile, tuple[int, ...]]  # a GPU instance, and the compute instances in it
-
-
-def is_profile(text: str) -> bool:
-    return bool(_PROFILE.fullmatch(text))
 
 
 def parse_request(text: str) -> LayoutRequest:
@@ -47,15 +43,6 @@ def parse_request(text: str) -> LayoutRequest:
             )
         wishes.append(ProfileCount(profile, None if count == "max" else int(count or 1)))
     return tuple(wishes)
-
-
-def slices_of(profile: str) -> int:
-    return int(profile.partition("g")[0])
-
-
-def device_profile(instance_profile: str, compute_slices: int) -> str:
-    whole = compute_slices == slices_of(instance_profile)
-    return instance_profile if whole else f"{compute_slices}c.{instance_profile}"
 
 
 def device_counts(partitions: Sequence[Partition]) -> Counter[str]:
@@ -134,13 +121,8 @@ def _counts(gpu: Gpu, profiles: Sequence[Profile], request: Sequence[ProfileCoun
     return counts
 
 
-def _split(name: str) -> tuple[int, str]:
-    compute, _, instance = name.rpartition("c.")
-    return int(compute or slices_of(instance)), instance
-
-
 def _canonical(gpu: Gpu, profiles: Sequence[Profile], name: str) -> str:
-    slices, instance = _split(name)
+    slices, instance = split_profile(name)
     known = [profile.name for profile in profiles]
     if instance not in known:
         raise RefusedError(
@@ -172,7 +154,7 @@ def _shapes(profiles: Sequence[Profile], counts: Counter[str]) -> list[_Shape]:
     """Pack compute instances into as few GPU instances as hold them, largest first."""
     by_name = {profile.name: profile for profile in profiles}
     bins: list[tuple[Profile, list[int]]] = []
-    for slices, instance in sorted(map(_split, counts.elements()), reverse=True):
+    for slices, instance in sorted(map(split_profile, counts.elements()), reverse=True):
         profile = by_name[instance]
         for other, inside in bins:
             if other == profile and sum(inside) + slices <= profile.slices:

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 import yaml
 
-from nomad_gpu.core.mig.layout import LayoutRequest, ProfileCount, device_counts, is_profile
+from nomad_gpu.core.mig.layout import LayoutRequest, ProfileCount, device_counts
+from nomad_gpu.core.mig.profiles import is_profile
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.model import Gpu
 from nomad_gpu.text import did_you_mean

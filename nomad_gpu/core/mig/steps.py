@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from nomad_gpu.core.mig.layout import device_profile, kept_devices
+from nomad_gpu.core.mig.layout import kept_devices
+from nomad_gpu.core.mig.profiles import device_profile
 from nomad_gpu.model import Gpu, Layout, Partition
 
 

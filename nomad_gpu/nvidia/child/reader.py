@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pynvml
 
-from nomad_gpu.core.mig.layout import device_profile
+from nomad_gpu.core.mig.profiles import device_profile
 from nomad_gpu.model import MIB, Gpu, MigDevice, Partition
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.child import mig_tables
