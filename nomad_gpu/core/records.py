@@ -126,11 +126,12 @@ class LastReservation:
 
 @dataclass(frozen=True)
 class ActiveMode:
-    """The scheme that a device's holders have."""
+    """The share mode that a device's holders have, and whether that is still the one on offer."""
 
     scheme: ShareMode
-    outdated_since: float | None = None  # the config asks for another
-    renamed: bool = False  # or they have it under a name that the driver no longer gives it
+    outdated_since: float | None = None  # from when they have had grants that are not offered
+    renamed: bool = False  # the mode is the wanted one, but their group or device is another
+    mig_switched: bool = False  # because they have the GPU from before its MIG mode changed
 
 
 @dataclass(frozen=True)
@@ -178,6 +179,11 @@ class Observed:
     # By device: the process of no allocation that fills it, and why Reserve would fail on it.
     foreign: dict[str, str] = field(default_factory=dict)
     obstacles: dict[str, str] = field(default_factory=dict)
+    # Of devices that tasks were given: the name that a holder may still have, until Nomad has said.
+    names: dict[str, str] = field(default_factory=dict)
+    ending_system_allocations: frozenset[str] = (
+        frozenset()
+    )  # stopped; Nomad has yet to replace them
 
     def with_scan(self, scan: Scan, intent: Intent, now: float) -> Observed:
         changing = [uuid for uuid in intent.changes if intent.is_changing(uuid)]

@@ -4,7 +4,6 @@ A record is written before anything changes and removed after all is undone, so 
 process can finish the work.
 """
 
-import math
 import shutil
 import time
 from collections.abc import Callable
@@ -102,7 +101,7 @@ def keep_up(daemon: Daemon, device: Device, share_mode: ShareMode) -> None:
 def _limits(device: Device, share_mode: ShareMode) -> tuple[int, int | None]:
     """The percentage of threads and the MiB. A client's own variables can only lower these."""
     if share_mode.replicas:
-        return math.ceil(100 / share_mode.replicas), share_mode.worth_mib(device)
+        return share_mode.thread_percentage(device, 1), share_mode.worth_mib(device)
     return 100, None
 
 

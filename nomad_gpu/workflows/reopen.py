@@ -23,10 +23,11 @@ def reopen(
         return [], {}
     node = check_nomad_access(local, observed).node
     allocations = node.allocations() if node else []
+    found = old_holders(observed, local.config, allocations)
     holders = {
-        device: sorted({str(allocation) for allocation, _ in found})
+        device: sorted({str(allocation) for allocation, _ in found[device.uuid]})
         for device in waiting
-        if (found := old_holders(device, local.config, allocations))
+        if device.uuid in found
     }
     opened = [device for device in waiting if device not in holders]
     with local.store.edit_intent() as intent:

@@ -4,14 +4,15 @@ Only positive evidence counts: a settled card, read without error, that lacks th
 knowing is never a reason to stop a job.
 """
 
-import re
 from collections.abc import Mapping, Sequence
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Allocation, Grant
+from nomad_gpu.core.mig.profiles import without_suffix
 from nomad_gpu.core.offers.availability import is_settled
+from nomad_gpu.core.offers.groups import profile_in
 from nomad_gpu.core.records import Intent, LastReservation, Observed
-from nomad_gpu.model import UNNAMED, Device
+from nomad_gpu.model import Device
 
 
 def stranded(
@@ -52,14 +53,16 @@ def stranded(
 def _last_reservation(
     allocation: Allocation, grant: Grant, handovers: Mapping[str, LastReservation]
 ) -> LastReservation | None:
-    """The id's latest handover, if it was to this allocation and not to an earlier one."""
+    """The id's last reservation, if it was for this allocation and not to an earlier one."""
     reserved, earliest = handovers.get(grant.id), allocation.reserved_after.get(grant.id)
     return reserved if reserved and earliest is not None and reserved.at >= earliest else None
 
 
 def _altered(grant: Grant, device: Device, reserved: LastReservation | None) -> str | None:
     # Only the profile is compared, since a driver upgrade can rename the card.
-    profiles = [(_profile_in(grant.group), _profile_in(device.name))]
+    profiles: list[tuple[str | None, str | None]] = [
+        (profile_in(grant.group), profile_in(device.name))
+    ]
     if reserved and device.gpu.partitions_known:
         profiles.append((reserved.profile, device.profile))
     for was, now in profiles:
@@ -70,11 +73,6 @@ def _altered(grant: Grant, device: Device, reserved: LastReservation | None) -> 
     return None
 
 
-def _profile_in(group_name: str) -> str | None:
-    match = re.search(r" MIG (\S+)", group_name)
-    return match[1] if match and match[1] != UNNAMED else None
-
-
 def _same_profile(was: str, now: str) -> bool:
-    """Some drivers leave suffixes such as +me out, so only gaining one is no change."""
-    return was == now or re.split("[+-]", now)[0] == was
+    """Whether two names are one profile. Some drivers leave a suffix out, so it may be gained."""
+    return was in (now, without_suffix(now))

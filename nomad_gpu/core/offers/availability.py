@@ -1,4 +1,4 @@
-"""Why a device takes no new work. Holds are kept by GPU, and fan out to every id made from it."""
+"""Why a device takes no new work. A reason applies to every id that is made from the device."""
 
 from dataclasses import dataclass
 
@@ -13,8 +13,10 @@ from nomad_gpu.model import Device
 
 @dataclass(frozen=True)
 class OutOfService:
+    """Why a device is unhealthy in the fingerprint, and whether Reserve still hands it out."""
+
     reason: str
-    # The servers hear of a hold seconds late. Failing what they placed meanwhile on a device that
+    # The servers hear of this seconds late. Failing what they placed meanwhile on a device that
     # works would cost the job a reschedule attempt; a drain moves it instead.
     honours_placements: bool = False
 
@@ -29,16 +31,16 @@ def why_out_of_service(
     causes += _causes(card, device, intent, config)
     if reason := observed.obstacles.get(device.uuid):
         causes.append(OutOfService(reason))
-    if reason := _outdated(device, observed, config):
+    if reason := _old_holders_problem(device, observed, config):
         causes.append(OutOfService(reason))
     elif reason := _mps_problem(device, observed, config):
-        # Beside another hold it is a consequence, but nothing would limit a task that starts now.
+        # Nothing would limit a task that started now, so no placement is honoured. Any other
+        # cause is why MPS is not running, and is the better one to show.
         causes = [OutOfService(cause.reason) for cause in causes] or [OutOfService(reason)]
     if not causes:
         return None
-    return OutOfService(
-        "; ".join(h.reason for h in causes), all(h.honours_placements for h in causes)
-    )
+    reason = "; ".join(cause.reason for cause in causes)
+    return OutOfService(reason, all(cause.honours_placements for cause in causes))
 
 
 def _is_a_fault(card: KnownGpu) -> bool:
@@ -47,11 +49,15 @@ def _is_a_fault(card: KnownGpu) -> bool:
 
 
 def _only_reported(card: KnownGpu, config: Config) -> bool:
-    """A GPU that is gone never is: its index could give a task another GPU."""
+    """Whether a lost or hung GPU stays in service.
+
+    One that the driver no longer lists never does: its index could give a task another GPU.
+    """
     return config.health.on_fault == "report" and card.silent and not card.unlisted
 
 
 def _causes(card: KnownGpu, device: Device, intent: Intent, config: Config) -> list[OutOfService]:
+    """The causes that come from a cordon, or from a MIG layout that is not final."""
     gpu = card.gpu
     causes = []
     if card.outdated and not (
@@ -83,23 +89,30 @@ def _causes(card: KnownGpu, device: Device, intent: Intent, config: Config) -> l
     return causes
 
 
-def _outdated(device: Device, observed: Observed, config: Config) -> str:
+def _old_holders_problem(device: Device, observed: Observed, config: Config) -> str:
+    """Why jobs may have the device's hardware under a grant that Nomad does not count as its."""
     known = observed.schemes.get(device.uuid)
+    if known and known.mig_switched:
+        return "its MIG mode changed: waiting for jobs that have the GPU from before that to end"
     if known and known.renamed:
         return "the driver renamed it: waiting for jobs that have it under the old name to end"
-    if known is None or known.scheme == share_mode_for(device, config):
-        return ""
-    return (
-        f"sharing changed: waiting for jobs that had it as {known.scheme} to end "
-        "(without Nomad's API, uncordon it then)"
-    )
+    if known and known.scheme != share_mode_for(device, config):
+        return (
+            f"sharing changed: waiting for jobs that had it as {known.scheme} to end "
+            "(without Nomad's API, uncordon it then)"
+        )
+    if observed.names.get(device.uuid, device.name) != device.name:
+        return "the driver renamed it: asking Nomad whether jobs have it under the old name"
+    return ""
 
 
 def _mps_problem(device: Device, observed: Observed, config: Config) -> str:
     wanted, status = share_mode_for(device, config), observed.mps.get(device.uuid)
     if status is None:
-        return "MPS is not running" * wanted.mps
-    return status.problem or "MPS is stopping" * (status.scheme != wanted)
+        return "MPS is not running" if wanted.mps else ""
+    if status.problem:
+        return status.problem
+    return "MPS is stopping" if status.scheme != wanted else ""
 
 
 def is_settled(card: KnownGpu, intent: Intent, config: Config) -> bool:
@@ -114,4 +127,5 @@ def is_settled(card: KnownGpu, intent: Intent, config: Config) -> bool:
 
 
 def awaits_reset(card: KnownGpu, observed: Observed, config: Config) -> bool:
+    """Whether faults keep all of the card out of service until it is reset."""
     return config.health.on_fault != "report" and observed.health.awaits_reset(card.gpu)

@@ -12,6 +12,7 @@ from functools import cached_property
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Grant
 from nomad_gpu.core.offers.availability import OutOfService, why_out_of_service
+from nomad_gpu.core.offers.groups import group_name
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import (
     EXCLUSIVE,
@@ -20,6 +21,7 @@ from nomad_gpu.core.sharing.modes import (
     share_mode_for,
     usable_mib,
 )
+from nomad_gpu.errors import Problem
 from nomad_gpu.model import Device
 from nomad_gpu.text import size
 
@@ -47,12 +49,16 @@ class Offer:
 
 @dataclass(frozen=True)
 class Attribute:
+    """The value of a group's attribute, which a job's constraints can test."""
+
     value: Scalar
     unit: str = ""
 
 
 @dataclass(frozen=True)
 class Group:
+    """One device group in the fingerprint."""
+
     type: str
     name: str
     offers: tuple[Offer, ...]
@@ -61,6 +67,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Inventory:
+    """Everything that this node offers: what a fingerprint says."""
+
     groups: tuple[Group, ...] = ()
     # Any change in a fingerprint makes Nomad evaluate the node's jobs. That brings stopped system
     # jobs back, where the API would need a token that can also submit jobs.
@@ -83,8 +91,10 @@ class Inventory:
         return frozenset(grant for grant, healthy in self.health.items() if healthy)
 
 
-def _switch(state: bool | None) -> str | None:
-    return None if state is None else "Enabled" if state else "Disabled"
+def _switch(is_on: bool | None) -> str | None:
+    if is_on is None:
+        return None
+    return "Enabled" if is_on else "Disabled"
 
 
 _ATTRIBUTES: dict[str, tuple[str, Callable[[Device], Scalar | None]]] = {
@@ -111,17 +121,14 @@ def build_inventory(observed: Observed, config: Config, intent: Intent) -> Inven
             if is_ignored(device, config):
                 continue
             share_mode = share_mode_for(device, config)
-            out_of_service, count = (
-                why_out_of_service(card, device, observed, intent, config),
-                share_mode.count(device),
-            )
+            out_of_service = why_out_of_service(card, device, observed, intent, config)
+            count = share_mode.count(device)
             if device.uuid in misfits:  # one id remains, to carry the reason
-                out_of_service, count = OutOfService(misfits[device.uuid]), 1
+                out_of_service, count = OutOfService(str(misfits[device.uuid])), 1
             for number in range(1, count + 1):
-                offer = Offer(
-                    share_mode.id(device, number), device, out_of_service, share_mode, number
-                )
-                members[share_mode.type, share_mode.group(device, number)].append(offer)
+                device_id = share_mode.id(device, number)
+                offer = Offer(device_id, device, out_of_service, share_mode, number)
+                members[share_mode.type, group_name(device, share_mode, number)].append(offer)
     gone = {card.gpu.uuid for card in observed.cards if card.unlisted}
     return Inventory(
         tuple(
@@ -131,42 +138,38 @@ def build_inventory(observed: Observed, config: Config, intent: Intent) -> Inven
     )
 
 
-def misfit_devices(devices: Sequence[Device], config: Config) -> dict[str, str]:
+def misfit_devices(devices: Sequence[Device], config: Config) -> dict[str, Problem]:
     """Why a share block cannot be met, by device UUID."""
-    schemes = {
-        each: share_mode_for(each, config) for each in devices if not is_ignored(each, config)
-    }
-    shared = {
-        device: share_mode for device, share_mode in schemes.items() if share_mode.type != EXCLUSIVE
-    }
-    room, misfits = MOST_IDS - len(schemes) + len(shared), {}
-    for device, share_mode in shared.items():
-        count, worth = share_mode.count(device), share_mode.worth_mib(device) or 0
-        if device.memory_mib is None and share_mode.unit_mib:
-            misfits[device.uuid] = "the driver does not report its memory; share it by replicas"
+    modes = {each: share_mode_for(each, config) for each in devices if not is_ignored(each, config)}
+    shared = {device: mode for device, mode in modes.items() if mode.type != EXCLUSIVE}
+    room, misfits = MOST_IDS - len(modes) + len(shared), {}
+    for device, mode in shared.items():
+        count, worth = mode.count(device), mode.worth_mib(device) or 0
+        if device.memory_mib is None and mode.unit_mib:
+            cause, fix = "the driver does not report its memory", "share it by replicas"
         elif count == 0:
-            misfits[device.uuid] = (
-                f"memory_unit is more than its {usable_mib(device)} MiB; lower it"
-            )
-        elif share_mode.mps and share_mode.replicas and 0 < worth < SMALLEST_MPS_BUDGET_MIB:
-            misfits[device.uuid] = (
-                f"under MPS, {worth} MiB each is too little to start CUDA; use fewer replicas"
-            )
+            cause, fix = f"memory_unit is more than its {usable_mib(device)} MiB", "lower it"
+        elif mode.mps and mode.replicas and 0 < worth < SMALLEST_MPS_BUDGET_MIB:
+            cause = f"under MPS, {worth} MiB each is too little to start CUDA"
+            fix = "use fewer replicas"
         elif count > room:
-            fix = _larger_unit(schemes) if share_mode.unit_mib else "use fewer replicas"
-            misfits[device.uuid] = f"a node can offer at most {MOST_IDS} ids; {fix}"
+            cause = f"a node can offer at most {MOST_IDS} ids"
+            fix = _larger_unit(modes) if mode.unit_mib else "use fewer replicas"
         else:
             room -= count
+            continue
+        misfits[device.uuid] = Problem(cause, fix)
     return misfits
 
 
-def _larger_unit(schemes: Mapping[Device, ShareMode]) -> str:
+def _larger_unit(modes: Mapping[Device, ShareMode]) -> str:
+    """The advice that brings a node's ids within the limit."""
     for unit in (1 << power for power in range(5, 20)):
-        counts = (
-            (ShareMode(unit_mib=max(unit, s.unit_mib)) if s.unit_mib else s).count(device)
-            for device, s in schemes.items()
-        )
-        if sum(counts) <= MOST_IDS:
+        ids = 0
+        for device, mode in modes.items():
+            larger = ShareMode(unit_mib=max(unit, mode.unit_mib)) if mode.unit_mib else mode
+            ids += larger.count(device)
+        if ids <= MOST_IDS:
             return f'use memory_unit = "{size(unit)}"'
     return "use fewer replicas"
 
@@ -174,7 +177,10 @@ def _larger_unit(schemes: Mapping[Device, ShareMode]) -> str:
 def _attributes(
     offers: Sequence[Offer], config: Config, gone: Collection[str]
 ) -> dict[str, Attribute]:
-    """A GPU that is gone has no say in them: its old driver version would hide the present one."""
+    """A group's attributes.
+
+    A GPU that is gone has no say in them: its old driver version would hide the present one.
+    """
     share_mode, first = offers[0].share_mode, offers[0].device
     present = [offer for offer in offers if offer.device.gpu.uuid not in gone] or offers
     devices = {offer.device.uuid: offer.device for offer in present}.values()
@@ -185,7 +191,8 @@ def _attributes(
         if (value := _true_of_all(map(read, devices))) is not None
     }
     # Nomad wakes blocked jobs when an attribute changes, but not when health does.
-    more: dict[str, Scalar] = {"healthy_devices": sum(not offer.out_of_service for offer in offers)}
+    in_service = [offer for offer in offers if not offer.out_of_service]
+    more: dict[str, Scalar] = {"healthy_devices": len(in_service)}
     if config.device_delivery != "runtime":
         more["device_nodes"] = True
     if config.set_cuda_visible_devices:

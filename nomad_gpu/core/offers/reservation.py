@@ -1,6 +1,5 @@
 """What a task is handed for the ids that Nomad picked."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 from nomad_gpu.config import Config
@@ -32,13 +31,13 @@ def claim(ids: Sequence[str], inventory: Inventory) -> list[Offer]:
 def _check_mps(offers: Sequence[Offer]) -> None:
     if len(devices_of(offers)) > 1:
         raise RefusedError(
-            "a task can use only one device under MPS; ask for count = 1, or add the constraint "
-            "${device.attr.mps} = false"
+            "a task can use only one device under MPS",
+            fix="ask for count = 1, or add the constraint ${device.attr.mps} = false",
         )
     if (budget := budget_of(offers)) and budget[0] < SMALLEST_MPS_BUDGET_MIB:
         raise RefusedError(
-            f"under MPS, {budget[0]} MiB is too little to start CUDA; "
-            f"ask for at least {SMALLEST_MPS_BUDGET_MIB} MiB"
+            f"under MPS, {budget[0]} MiB is too little to start CUDA",
+            fix=f"ask for at least {SMALLEST_MPS_BUDGET_MIB} MiB",
         )
 
 
@@ -91,7 +90,7 @@ def _budget_variables(offers: Sequence[Offer]) -> dict[str, str]:
         env["NOMAD_GPU_MEMORY_MIB"] = str(budget[0])
         env["NOMAD_GPU_MEMORY_FRACTION"] = f"{int(budget[1] * 10_000) / 10_000:g}"
     if first.share_mode.mps:
-        percent = math.ceil(100 * len(offers) / first.share_mode.count(first.device))
+        percent = first.share_mode.thread_percentage(first.device, len(offers))
         env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(percent)
         if budget:  # the daemon sees one device, so it is 0
             env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={budget[0]}M"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from nomad_gpu.core.allocations import SHARE_SEPARATOR, Allocation
+from nomad_gpu.core.offers.groups import hardware_name, model_in, profile_in
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, share_mode_in
 
@@ -48,18 +49,18 @@ class Pool:
 
     @property
     def model(self) -> str:
-        return self.text("model") or self.name.partition(" MIG ")[0]
+        return self.text("model") or model_in(self.name)
 
     @property
     def profile(self) -> str:
-        return self.text("mig_profile") or self.name.partition(" MIG ")[2].partition(" ")[0]
+        return self.text("mig_profile") or profile_in(self.name)
 
     @property
     def kind(self) -> str:
         """The hardware, without what makes each group of shares unique."""
         if self.type == EXCLUSIVE:
             return self.name
-        return f"{self.model} MIG {self.profile}" if self.profile else self.model
+        return hardware_name(self.model, self.profile)
 
     def text(self, attribute: str) -> str:
         return str(self.attributes[attribute].value) if attribute in self.attributes else ""
@@ -78,6 +79,8 @@ class Host:
 
 @dataclass(frozen=True)
 class Capacity:
+    """The cluster's sum for one kind of device. Its field names are JSON output."""
+
     type: str
     name: str
     unit: str
@@ -88,7 +91,7 @@ class Capacity:
 
 
 def capacities(hosts: Sequence[Host]) -> list[Capacity]:
-    """An id that is held counts as used, whatever its health."""
+    """The sum for each kind of device. An id that is held counts as used, whatever its health."""
     counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     nodes = defaultdict(set)
     for host in hosts:

@@ -1,8 +1,9 @@
-"""How a device is divided between jobs.
+"""How a device is divided between jobs: not at all, into replicas, or into memory units.
 
-Every id spells out its scheme, so an allocation from before a config change can be told apart.
+Every id spells out its share mode, so an allocation from before a config change can be told apart.
 """
 
+import math
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -10,72 +11,99 @@ from fnmatch import fnmatchcase
 from nomad_gpu.config import Config
 from nomad_gpu.config.share import Share
 from nomad_gpu.core.allocations import SHARE_SEPARATOR
+from nomad_gpu.core.mig.profiles import PROFILE
 from nomad_gpu.model import Device
 from nomad_gpu.text import size
 
-EXCLUSIVE, SHARED, MEMORY = "gpu", "gpu-shared", "gpu-memory"
+EXCLUSIVE, SHARED, MEMORY = "gpu", "gpu-shared", "gpu-memory"  # the device types
 
-_SUFFIX = re.compile(r"(mps-)?(?:\d+-of-(\d+)|(\d+)mib-\d+)")
+_ID_SUFFIX = re.compile(
+    r"(?P<mps>mps-)?(?:(?P<replica>\d+)-of-(?P<replicas>\d+)|(?P<unit_mib>\d+)mib-(?P<unit>\d+))"
+)
 
 
 @dataclass(frozen=True)
 class ShareMode:
+    """One way to divide a device. The default is not to. It is stored, like records.py."""
+
     replicas: int = 0
     unit_mib: int = 0
     mps: bool = False
 
     @property
     def type(self) -> str:
-        return SHARED if self.replicas else MEMORY if self.unit_mib else EXCLUSIVE
+        """The device type that jobs ask for."""
+        if self.replicas:
+            return SHARED
+        return MEMORY if self.unit_mib else EXCLUSIVE
 
     def count(self, device: Device) -> int:
-        return (usable_mib(device) or 0) // self.unit_mib if self.unit_mib else self.replicas or 1
+        """How many ids the device has."""
+        if self.unit_mib:
+            return (usable_mib(device) or 0) // self.unit_mib
+        return self.replicas or 1
 
     def worth_mib(self, device: Device) -> int | None:
-        """Of one id."""
+        """The memory that one id stands for."""
         if self.replicas:
-            return (usable := usable_mib(device)) and usable // self.replicas
+            usable = usable_mib(device)
+            return None if usable is None else usable // self.replicas
         return self.unit_mib or device.memory_mib
+
+    def thread_percentage(self, device: Device, ids: int) -> int:
+        """The part of the device's threads that MPS gives a task with that many ids."""
+        return math.ceil(100 * ids / self.count(device))
 
     def id(self, device: Device, number: int) -> str:
         if self.type == EXCLUSIVE:
             return device.uuid
         part = f"{number}-of-{self.replicas}" if self.replicas else f"{self.unit_mib}mib-{number}"
-        return f"{device.uuid}{SHARE_SEPARATOR}{'mps-' * self.mps}{part}"
-
-    def group(self, device: Device, number: int) -> str:
-        """Nomad fills a request from one group, so this decides what `count` means."""
-        name = device.name + " MPS" * self.mps
-        if self.replicas:
-            return f"{name} replica {number} of {self.replicas}"
-        return f"{name} {device.uuid}" if self.unit_mib else name
+        if self.mps:
+            part = f"mps-{part}"
+        return f"{device.uuid}{SHARE_SEPARATOR}{part}"
 
     def __str__(self) -> str:
         if self.type == EXCLUSIVE:
             return "exclusive"
         parts = f"{self.replicas} replicas" if self.replicas else f"{size(self.unit_mib)} units"
-        return parts + " under MPS" * self.mps
+        return f"{parts} under MPS" if self.mps else parts
+
+
+def _suffix_of(device_id: str) -> re.Match[str] | None:
+    return _ID_SUFFIX.fullmatch(device_id.partition(SHARE_SEPARATOR)[2])
 
 
 def share_mode_in(device_id: str) -> ShareMode:
-    match = _SUFFIX.fullmatch(device_id.partition(SHARE_SEPARATOR)[2])
-    return (
-        ShareMode(int(match[2] or 0), int(match[3] or 0), bool(match[1])) if match else ShareMode()
+    """The share mode under which an id was made."""
+    suffix = _suffix_of(device_id)
+    if suffix is None:
+        return ShareMode()
+    return ShareMode(
+        int(suffix["replicas"] or 0), int(suffix["unit_mib"] or 0), bool(suffix["mps"])
     )
 
 
+def number_in(device_id: str) -> int:
+    """Which replica or memory unit an id is. A device that is not shared has only number 1."""
+    suffix = _suffix_of(device_id)
+    return int(suffix["replica"] or suffix["unit"]) if suffix else 1
+
+
 def usable_mib(device: Device) -> int | None:
+    """The memory that can be divided between shares."""
     if device.memory_mib is None:
         return None
     if device.mig is None:
         return device.memory_mib - (device.gpu.reserved_mib or 0)
     # Compute instances each report the whole memory of the GPU instance that they share.
-    part = re.match(r"(\d+)c\.(\d+)g", device.profile or "")
-    return device.memory_mib * int(part[1]) // int(part[2]) if part else device.memory_mib
+    profile = PROFILE.match(device.profile or "")
+    if profile and profile["compute"]:
+        return device.memory_mib * int(profile["compute"]) // int(profile["slices"])
+    return device.memory_mib
 
 
 def matches(pattern: str, device: Device) -> bool:
-    """What names a card also covers its MIG instances."""
+    """Whether a `share.match` entry names a device. What names a card covers its instances."""
     gpu = device.gpu
     names = (
         gpu.name,
@@ -91,7 +119,11 @@ def matches(pattern: str, device: Device) -> bool:
 
 
 def rule_for(device: Device, config: Config) -> Share | None:
-    return next((r for r in config.share if any(matches(each, device) for each in r.match)), None)
+    """The first `share` block that matches a device."""
+    for rule in config.share:
+        if any(matches(pattern, device) for pattern in rule.match):
+            return rule
+    return None
 
 
 def share_mode_for(device: Device, config: Config) -> ShareMode:

@@ -1,78 +1,114 @@
-"""When a device's new sharing scheme takes over from the old one.
+"""Keeps a device out of service while its hardware is held under a grant that is not offered now.
 
-Nomad counts use by id, so it would book a card twice if both schemes had holders at once.
+Nomad counts use by type, group name and id. So after a change of `share` config, a rename by the
+driver or a switch of MIG mode, it would give the same hardware to a second job.
 """
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from nomad_gpu.config import Config
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.allocations import Allocation, Grant
+from nomad_gpu.core.mig.restore import awaits_restore
+from nomad_gpu.core.offers.groups import is_offered
 from nomad_gpu.core.records import ActiveMode, Intent, Observed
-from nomad_gpu.core.sharing.modes import (
-    EXCLUSIVE,
-    ShareMode,
-    is_ignored,
-    share_mode_for,
-    share_mode_in,
-)
+from nomad_gpu.core.sharing.modes import ShareMode, is_ignored, share_mode_for, share_mode_in
 from nomad_gpu.model import Device
+
+Holding = tuple[Allocation, Grant]
 
 
 def with_config(
-    observed: Observed, intent: Intent, config: Config, now: float, busy: Collection[str] = ()
+    observed: Observed, intent: Intent, config: Config, now: float, in_use: Collection[str] = ()
 ) -> Observed:
-    """A device with no record that is `busy` with an allocation had it from another plugin."""
-    schemes = {}
+    """Notes where the config asks for another share mode than a device's holders may have.
+
+    A device that has no record yet, and is `in_use` by an allocation, came from another plugin.
+    """
+    awaited = {card.gpu.uuid for card in observed.cards if awaits_restore(card, intent, config)}
+    modes = {  # instances that are about to be made again keep their records
+        uuid: known
+        for uuid, known in observed.schemes.items()
+        if observed.parents.get(uuid) in awaited
+    }
     for device in observed.devices:
         wanted, known = share_mode_for(device, config), observed.schemes.get(device.uuid)
         if is_ignored(device, config):
-            schemes[device.uuid] = known or ActiveMode(ShareMode())
+            modes[device.uuid] = known or ActiveMode(ShareMode())
             continue
         if known is None:
-            known = ActiveMode(
-                ShareMode() if wanted.type != EXCLUSIVE and device.uuid in busy else wanted
-            )
-        current = known.scheme == wanted and not known.renamed
-        if current or intent.is_cleared(device.uuid, known.outdated_since):
-            schemes[device.uuid] = ActiveMode(wanted)
+            known = ActiveMode(ShareMode() if device.uuid in in_use else wanted)
+        is_current = known.scheme == wanted and not known.renamed
+        if is_current or intent.is_cleared(device.uuid, known.outdated_since):
+            modes[device.uuid] = ActiveMode(wanted)
         else:
-            schemes[device.uuid] = replace(known, outdated_since=known.outdated_since or now)
-    return replace(observed, schemes=schemes)
+            modes[device.uuid] = replace(known, outdated_since=known.outdated_since or now)
+    return replace(observed, schemes=modes)
 
 
 def old_holders(
-    device: Device, config: Config, allocations: Sequence[Allocation]
-) -> list[tuple[Allocation, ShareMode]]:
-    """Nomad counts use by group name too, which begins with the driver's name for the card."""
-    wanted, model = share_mode_for(device, config), device.name.partition(" MIG ")[0]
-    return [
-        (allocation, share_mode_in(grant.id))
-        for allocation in allocations
-        if allocation.alive
-        for grant in allocation.grants
-        if grant.uuid == device.uuid
-        if share_mode_in(grant.id) != wanted or not f"{grant.group} ".startswith(f"{model} ")
-    ]
+    observed: Observed, config: Config, allocations: Sequence[Allocation]
+) -> dict[str, list[Holding]]:
+    """Who holds each device's hardware under a grant that is no longer offered, by device UUID."""
+    devices = {device.uuid: device for device in observed.devices}
+    modes = {uuid: share_mode_for(device, config) for uuid, device in devices.items()}
+    found: dict[str, list[Holding]] = {}
+    for allocation in (each for each in allocations if each.alive):
+        for grant in allocation.grants:
+            if grant.uuid not in devices:
+                overlapping = _across_mig_switch(grant, observed)
+            elif is_offered(grant, devices[grant.uuid], modes[grant.uuid]):
+                overlapping = []
+            else:
+                overlapping = [devices[grant.uuid]]
+            for device in overlapping:
+                found.setdefault(device.uuid, []).append((allocation, grant))
+    return found
+
+
+def _across_mig_switch(grant: Grant, observed: Observed) -> Sequence[Device]:
+    """The devices that have taken over the hardware of a grant whose own device is gone.
+
+    Those are the instances of a GPU that was held whole, or the whole GPU of a held instance.
+    """
+    for gpu in observed.gpus:
+        if grant.uuid == gpu.uuid:
+            return gpu.devices
+        if observed.parents.get(grant.uuid) == gpu.uuid and not gpu.mig_enabled:
+            return gpu.devices
+    return []
 
 
 def with_holders(
     observed: Observed,
     config: Config,
     allocations: Sequence[Allocation],
-    all_seen: bool,
+    all_visible: bool,
     now: float,
 ) -> Observed:
-    """No wait for the servers is needed: Reserve refuses an old id that they still hand out."""
-    schemes = dict(observed.schemes)
+    """Takes Nomad's word on which devices have old holders. Only a full view shows that none has.
+
+    No wait for the servers is needed: Reserve refuses an old id that they still hand out.
+    """
+    modes, holders = dict(observed.schemes), old_holders(observed, config, allocations)
     for device in observed.devices:
-        if device.uuid not in schemes or is_ignored(device, config):
+        if device.uuid not in modes or is_ignored(device, config):
             continue
-        if holders := old_holders(device, config, allocations):
-            old, since = holders[0][1], schemes[device.uuid].outdated_since or now
-            schemes[device.uuid] = ActiveMode(
-                old, since, renamed=old == share_mode_for(device, config)
-            )
-        elif all_seen:
-            schemes[device.uuid] = ActiveMode(share_mode_for(device, config))
-    return replace(observed, schemes=schemes)
+        wanted = share_mode_for(device, config)
+        if device.uuid in holders:
+            _, grant = holders[device.uuid][0]
+            switched = grant.uuid != device.uuid
+            theirs = wanted if switched else share_mode_in(grant.id)
+            since = modes[device.uuid].outdated_since or now
+            modes[device.uuid] = ActiveMode(theirs, since, theirs == wanted, switched)
+        elif all_visible:
+            modes[device.uuid] = ActiveMode(wanted)
+    return replace(observed, schemes=modes)
+
+
+def with_names_settled(observed: Observed, allocations: Sequence[Allocation]) -> Observed:
+    """Ends the wait of renamed devices for Nomad, which has answered or cannot be used."""
+    given_out = set(observed.names)
+    given_out |= {grant.uuid for each in allocations if each.alive for grant in each.grants}
+    names = {device.uuid: device.name for device in observed.devices if device.uuid in given_out}
+    return replace(observed, names=names)
