@@ -1,4 +1,4 @@
-"""nomad-gpu cordon, and uncordon"""
+"""The `cordon` and `uncordon` commands."""
 
 import click
 
@@ -9,7 +9,6 @@ from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.selection import ALL, select_known, words_of
 from nomad_gpu.workflows import cordon as workflow
 from nomad_gpu.workflows.local_node import LocalNode
-from nomad_gpu.workflows.reopen import reopen
 
 
 @click.command()
@@ -48,7 +47,7 @@ def uncordon(context: Context, gpus: tuple[str, ...]) -> None:
     chosen = select_known(observed, gpus)
     earlier = local.store.read_intent().cordons
     lifted = workflow.uncordon(local.store, chosen, everything=ALL in words_of(gpus))
-    opened, holders = reopen(local, observed, chosen)
+    opened, holders = workflow.end_waits_for_holders(local, observed, chosen)
     _await_plugin(local)
     for gpu in chosen:
         changed = gpu in lifted or gpu in opened
@@ -61,11 +60,12 @@ def uncordon(context: Context, gpus: tuple[str, ...]) -> None:
         for fault in observed.health.of(gpu):
             warn(f"GPU {gpu.index} has a fault on record: {fault}. See `nomad-gpu health`")
     for device, names in holders.items():
-        warn(f"the new sharing of GPU {device.selector} still waits for {', '.join(names)} to end")
+        warn(f"GPU {device.selector} still waits for {', '.join(names)} to end")
 
 
 def _await_plugin(local: LocalNode) -> None:
     if not local.await_plugin():
         warn(
-            f"no plugin is running with state_dir {local.store.folder}; this counts from its start"
+            f"no plugin is running with state_dir {local.store.folder}; this is stored, "
+            "and applies once one starts"
         )

@@ -1,18 +1,26 @@
-"""nomad-gpu drain"""
+"""The `drain` command."""
+
+from dataclasses import replace
 
 import click
 
 from nomad_gpu.cli.context import Context, pass_context
-from nomad_gpu.cli.options import gpus_argument, pace_from, pace_options, reason_option
+from nomad_gpu.cli.options import (
+    DrainFlags,
+    drain_options,
+    gpus_argument,
+    operator_request,
+    reason_option,
+)
 from nomad_gpu.cli.views.output import say
+from nomad_gpu.core.requests import Operation
 from nomad_gpu.core.selection import select_known
-from nomad_gpu.workflows import drain as workflow
 
 
 @click.command()
 @gpus_argument
 @reason_option
-@pace_options
+@drain_options
 @pass_context
 def drain(
     context: Context,
@@ -31,10 +39,11 @@ def drain(
       nomad-gpu drain 2 --reason "to be reset"
       nomad-gpu drain all --deadline 1h --yes     # before a driver upgrade
     """
-    pace = pace_from(context.config, deadline, force, yes)
+    flags = DrainFlags(deadline, force, yes)
     observed = context.local.current_gpus()
     chosen = select_known(observed, gpus)
-    workflow.drain(context.local, observed, chosen, reason, pace)
+    request = operator_request(Operation.DRAIN, (gpu.uuid for gpu in chosen))
+    flags.run(context.local, replace(request, reason=reason), observed)
     what = "the driver" if all(gpu in chosen for gpu in observed.listed) else "it"
     indexes = " ".join(str(gpu.index) for gpu in chosen)
     say(f"Drained GPU {indexes}; the plugin no longer holds {what}.")

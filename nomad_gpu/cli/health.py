@@ -1,4 +1,4 @@
-"""nomad-gpu health, and health clear"""
+"""The `health` and `health clear` commands."""
 
 from typing import Any
 

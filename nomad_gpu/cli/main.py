@@ -21,6 +21,7 @@ from nomad_gpu.cli import (
     mig,
     policy,
     reset,
+    resume,
     top,
     uninstall,
 )
@@ -30,6 +31,8 @@ from nomad_gpu.text import printable
 
 
 class _Commands(click.Group):
+    """A group whose commands end with one message, and no traceback, when they fail."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -85,6 +88,7 @@ for _command in (
     mig.mig,
     policy.policy,
     reset.reset,
+    resume.resume,
     top.top,
     uninstall.uninstall,
 ):

@@ -1,7 +1,8 @@
-"""nomad-gpu mig plan, apply, profiles and export"""
+"""The `mig` commands: plan, apply, profiles and export."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import yaml
 
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.inputs import read_bytes
-from nomad_gpu.cli.options import F, complete_gpu, pace_from, pace_options
+from nomad_gpu.cli.options import DrainFlags, F, complete_gpu, drain_options, operator_request
 from nomad_gpu.cli.views.output import print_json, print_table, say, warn
 from nomad_gpu.cli.views.plan import plan_as_json, show_plan
 from nomad_gpu.core.mig import parted
@@ -21,11 +22,11 @@ from nomad_gpu.core.mig.layout import (
     parse_request,
     room_beside,
 )
+from nomad_gpu.core.requests import Operation
 from nomad_gpu.core.selection import ALL, select
 from nomad_gpu.errors import ConfigError, RefusedError
 from nomad_gpu.model import Gpu
 from nomad_gpu.text import printable
-from nomad_gpu.workflows.mig_apply import repartition
 from nomad_gpu.workflows.mig_plan import Chooser, MigGpu, by_selection, make_plan, read_tables
 
 _gpu_option = click.option(
@@ -83,7 +84,7 @@ def _from_file(context: Context, file: Path, name: str | None, words: Sequence[s
         try:
             requests = parted.read_requests(text, name, usable)
         except ConfigError as error:
-            raise ConfigError(f"{file}: {error}") from None
+            raise error.within(str(file)) from None
         if left := [str(g.index) for g in usable if g.mig_capable and g.uuid not in requests]:
             warn(f"no entry in {file} matches GPU {', '.join(left)}, which is left as it is")
         return requests
@@ -113,7 +114,7 @@ def plan(context: Context, /, as_json: bool, **layout: Any) -> None:
 
 @mig.command()
 @_layout_options
-@pace_options
+@drain_options
 @pass_context
 def apply(
     context: Context, /, deadline: float | None, force: bool, yes: bool, **layout: Any
@@ -128,8 +129,12 @@ def apply(
       nomad-gpu mig apply --gpu 0,1 --layout off
       nomad-gpu mig apply --file config.yaml --name all-balanced
     """
-    pace = pace_from(context.config, deadline, force, yes)
-    repartition(context.local, _chooser(context, **layout), pace, show_plan)
+    flags = DrainFlags(deadline, force, yes)
+    choose = _chooser(context, **layout)
+    observed = context.local.current_gpus()
+    layouts = dict(choose(observed.listed))
+    request = replace(operator_request(Operation.REPARTITION, layouts), layouts=layouts)
+    flags.run(context.local, request, observed)
 
 
 def _tables(context: Context, gpus: tuple[str, ...]) -> list[MigGpu]:

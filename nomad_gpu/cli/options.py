@@ -1,20 +1,25 @@
 """Options that the commands which take GPUs out of service have in common."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import click
 
 from nomad_gpu.cli.context import Context
 from nomad_gpu.cli.views.output import say
-from nomad_gpu.config import Config
+from nomad_gpu.cli.views.plan import show_plan
 from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.records import Observed
+from nomad_gpu.core.requests import Operation, Request, Source
 from nomad_gpu.core.selection import ALL
 from nomad_gpu.errors import NomadGpuError, RefusedError
 from nomad_gpu.text import parse_duration, plural, printable
-from nomad_gpu.workflows.drain import Pace
+from nomad_gpu.workflows import runner
+from nomad_gpu.workflows.execution import Hooks
+from nomad_gpu.workflows.local_node import LocalNode
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -35,7 +40,7 @@ def _duration(ctx: click.Context, parameter: click.Parameter, text: str | None) 
 
 
 def complete_gpu(ctx: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
-    """From the stored state: pressing Tab must not wait for the driver."""
+    """The GPUs that Tab offers. They are the stored ones, since Tab must not wait."""
     words = [ALL]
     with suppress(NomadGpuError):
         gpus = Context(ctx.find_root().params.get("paths") or ()).local.store.read_observed().gpus
@@ -49,7 +54,8 @@ gpus_argument = click.argument(
 reason_option = click.option("--reason", callback=_reason, help="Shown in `nomad node status`.")
 
 
-def pace_options(command: F) -> F:
+def drain_options(command: F) -> F:
+    """Adds --deadline, --force and --yes."""
     options = [
         click.option(
             "--deadline",
@@ -69,12 +75,31 @@ def pace_options(command: F) -> F:
     return command
 
 
-def pace_from(config: Config, deadline: float | None, force: bool, yes: bool) -> Pace:
-    if force and deadline is not None:
-        raise click.UsageError("--force means a deadline of now; give only one of the two")
+@dataclass(frozen=True)
+class DrainFlags:
+    """The values of those three, which turn a request into one that an operator runs."""
 
-    def confirm(allocations: Sequence[Allocation]) -> None:
-        if yes:
+    deadline: float | None
+    force: bool
+    yes: bool
+
+    def __post_init__(self) -> None:
+        if self.force and self.deadline is not None:
+            raise click.UsageError("--force means a deadline of now; give only one of the two")
+
+    def run(self, local: LocalNode, request: Request, observed: Observed) -> None:
+        """Runs a request with this deadline, and asks before it stops anything."""
+        if self.force:
+            seconds = 0.0
+        elif self.deadline is None:
+            seconds = local.config.drain_deadline
+        else:
+            seconds = self.deadline
+        request = replace(request, seconds=seconds, force=self.force)
+        runner.run(local, request, observed, Hooks(show_plan, self._confirm))
+
+    def _confirm(self, allocations: Sequence[Allocation]) -> None:
+        if self.yes:
             return
         count = plural(len(allocations), "allocation")
         if not sys.stdin.isatty():
@@ -84,5 +109,6 @@ def pace_from(config: Config, deadline: float | None, force: bool, yes: bool) ->
             say(f"  {allocation}")
         click.confirm(f"Stop {count}, for Nomad to replace?", abort=True)
 
-    seconds = 0 if force else config.drain_deadline if deadline is None else deadline
-    return Pace(seconds, confirm, force)
+
+def operator_request(operation: Operation, gpus: Iterable[str]) -> Request:
+    return Request(operation, tuple(gpus), Source.OPERATOR, may_stop=True)

@@ -1,17 +1,17 @@
-"""nomad-gpu reset"""
+"""The `reset` command."""
 
 import click
 
 from nomad_gpu.cli.context import Context, pass_context
-from nomad_gpu.cli.options import gpus_argument, pace_from, pace_options
+from nomad_gpu.cli.options import DrainFlags, drain_options, gpus_argument, operator_request
 from nomad_gpu.cli.views.output import warn
+from nomad_gpu.core.requests import Operation
 from nomad_gpu.core.selection import ALL, select_known, words_of
-from nomad_gpu.workflows import reset as workflow
 
 
 @click.command()
 @gpus_argument
-@pace_options
+@drain_options
 @pass_context
 def reset(
     context: Context, gpus: tuple[str, ...], deadline: float | None, force: bool, yes: bool
@@ -25,13 +25,14 @@ def reset(
     Example:
       nomad-gpu reset 2
     """
-    pace = pace_from(context.config, deadline, force, yes)
+    flags = DrainFlags(deadline, force, yes)
     observed = context.local.current_gpus()
     chosen = select_known(observed, gpus)
     if ALL in words_of(gpus):
         usable = [gpu for gpu in observed.listed if gpu.uuid not in context.config.ignored_gpu_ids]
         chosen = usable or chosen
-    workflow.reset(context.local, observed, chosen, pace)
+    request = operator_request(Operation.RESET, (gpu.uuid for gpu in chosen))
+    flags.run(context.local, request, observed)
     after = context.local.current_gpus()
     left = [(gpu, fault) for gpu in chosen for fault in after.health.of(gpu)]
     for gpu, fault in left:

@@ -1,6 +1,7 @@
-"""What is kept in state_dir. GPUs are keyed by UUID.
+"""What is kept in state_dir: what was asked for, what was seen, and the plugin's acknowledgement.
 
-These are a file format: a new field needs a default, and anything else a migration.
+These are a file format. A class can be renamed, but a field cannot. A new field needs a default,
+and anything else a migration. GPUs and devices are keyed by UUID.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from nomad_gpu.core.health.faults import Health
 from nomad_gpu.core.known_gpus import KnownGpu, merge_scan
+from nomad_gpu.core.requests import Run
 from nomad_gpu.core.sharing.modes import ShareMode
 from nomad_gpu.model import Device, Epoch, Gpu, Layout, Scan
 
@@ -21,14 +23,18 @@ class PendingReset:
     layout: Layout  # the MIG instances to make again; None for none
     own_cordon: bool  # whether the cordon is only for the reset, and ends with it
     failed: bool = False
+    run: Run | None = None
 
 
 @dataclass(frozen=True)
 class Cordon:
+    """An order to place no new work on a GPU."""
+
     reason: str
     since: float
-    released: bool = False  # drained: the plugin does not hold the GPU open
+    released: bool = False  # drained: the plugin has the GPU closed
     reset: PendingReset | None = None
+    drain: Run | None = None  # until it has moved the allocations
 
 
 @dataclass(frozen=True)
@@ -62,33 +68,37 @@ class Repartition:
     target: Layout
     previous: Layout
     kept: frozenset[str]  # devices that stay in service throughout
-    pid: int  # of the run, and when that process started
+    pid: int  # with `started`, the owner of a record that has no `run`, as format 1 began
     started: str
-    released: bool = False
+    released: bool = False  # its allocations are gone, so the plugin is to let go
     note: str = ""  # why it stopped short
     unattended: bool = False  # node meta asked for it
     stalled: bool = False  # its run is over. Worked out on reading, and never trusted from disk
     keeps_open: bool = False  # only instances change, so the plugin goes on watching the GPU
+    run: Run | None = None
 
 
 @dataclass(frozen=True)
 class AppliedLayout:
+    """The layout that was last made on a GPU, and the epoch in which it was last seen."""
+
     layout: Layout
     epoch: Epoch
 
 
 @dataclass
 class Intent:
-    """What operators asked for. The CLI and the plugin both write it."""
+    """What was asked for, as state.json has it. Only workflows change it, in `Store.edit_intent`."""
 
     revision: int = 0
     cordons: dict[str, Cordon] = field(default_factory=dict)
     changes: dict[str, Repartition] = field(default_factory=dict)
     layouts: dict[str, AppliedLayout] = field(default_factory=dict)
     meta_layouts: dict[str, str] = field(default_factory=dict)  # the node meta last acted on
-    # Holds of the plugin's own that an operator lifted. The value says which one: when it began.
+    # The faults (by key) and waits for old holders (by device) that an operator has ended.
+    # The value is when that one began, so that a later one is not ended with it.
     cleared: dict[str, float] = field(default_factory=dict)
-    evaluation_asked: float = 0.0
+    evaluation_asked: float = 0.0  # when a drain last needed Nomad to replace a system job
     retired: str = ""  # the running plugin's identity, once `uninstall` has removed its launcher
     lost: str = ""  # why the cordons are unknown, which keeps every GPU out of service
     resets: dict[str, Reset] = field(default_factory=dict)  # the latest of each GPU
@@ -114,6 +124,21 @@ class Intent:
     def is_changing(self, uuid: str) -> bool:
         return uuid in self.changes and not self.changes[uuid].stalled
 
+    @property
+    def changing(self) -> frozenset[str]:
+        """The GPUs that a live run is re-partitioning."""
+        return frozenset(uuid for uuid in self.changes if self.is_changing(uuid))
+
+    def runs(self) -> list[tuple[str, Run]]:
+        """Each GPU that has unfinished work, with the run that began it.
+
+        They are in the order to finish them in: a re-partition may be waiting for a reset.
+        """
+        found = [(uuid, cordon.drain) for uuid, cordon in self.cordons.items()]
+        found += [(uuid, cordon.reset.run) for uuid, cordon in self.cordons.items() if cordon.reset]
+        found += [(uuid, change.run) for uuid, change in self.changes.items()]
+        return [(uuid, run) for uuid, run in found if run]
+
 
 @dataclass(frozen=True)
 class LastReservation:
@@ -136,10 +161,12 @@ class ActiveMode:
 
 @dataclass(frozen=True)
 class MpsStatus:
+    """How one device's MPS daemon is."""
+
     gpu: str
     scheme: ShareMode
     problem: str = ""
-    holds_gpu: bool = True
+    holds_gpu: bool = True  # it has the GPU open
 
 
 @dataclass(frozen=True)
@@ -152,7 +179,7 @@ class Offence:
 
 @dataclass(frozen=True)
 class Clock:
-    """What to add to one boot's monotonic clock to get the times in Memory.
+    """What to add to one boot's monotonic clock to get the times in Observed.
 
     It is fixed for that boot, so a step of the wall clock neither ends a wait nor prolongs one.
     """
@@ -163,11 +190,14 @@ class Clock:
 
 @dataclass(frozen=True)
 class Observed:
-    """What the plugin has seen. The CLI writes it only while no plugin runs."""
+    """What the plugin has seen, as memory.json has it.
+
+    Only the monitor writes it, except that `health clear` does while no plugin runs.
+    """
 
     cards: tuple[KnownGpu, ...] = ()
     parents: dict[str, str] = field(default_factory=dict)  # of every MIG device there has been
-    handovers: dict[str, LastReservation] = field(default_factory=dict)
+    handovers: dict[str, LastReservation] = field(default_factory=dict)  # by id
     evaluation_asked: float = 0.0
     eligible_before_drain: bool | None = None  # set while our node drain runs
     schemes: dict[str, ActiveMode] = field(default_factory=dict)  # by device, as is the next
@@ -181,20 +211,22 @@ class Observed:
     obstacles: dict[str, str] = field(default_factory=dict)
     # Of devices that tasks were given: the name that a holder may still have, until Nomad has said.
     names: dict[str, str] = field(default_factory=dict)
-    ending_system_allocations: frozenset[str] = (
-        frozenset()
-    )  # stopped; Nomad has yet to replace them
+    # The stopped allocations of system jobs that have yet to end, and be replaced.
+    ending: frozenset[str] = frozenset()
 
     def with_scan(self, scan: Scan, intent: Intent, now: float) -> Observed:
-        changing = [uuid for uuid in intent.changes if intent.is_changing(uuid)]
         drained = [uuid for uuid in intent.cordons if intent.is_drained(uuid)]
-        return self.with_cards(merge_scan(self.cards, scan, now, changing, drained))
+        return self.with_cards(merge_scan(self.cards, scan, now, intent.changing, drained))
 
     def with_cards(self, cards: tuple[KnownGpu, ...]) -> Observed:
         here = {card.gpu.uuid for card in cards}
         parents = {mig: parent for mig, parent in self.parents.items() if parent in here}
         parents |= {mig.uuid: card.gpu.uuid for card in cards for mig in card.gpu.mig_devices}
         return replace(self, cards=cards, parents=parents)
+
+    def time_at(self, monotonic: float) -> float:
+        """A reading of the monotonic clock, as the times in these records are counted."""
+        return monotonic + (self.clock.offset if self.clock else 0.0)
 
     def uuids_of(self, gpus: Iterable[Gpu]) -> set[str]:
         """The UUIDs of these cards, and of every MIG device that they have or had."""
@@ -222,14 +254,14 @@ class Observed:
 
 @dataclass(frozen=True)
 class PluginStatus:
-    """The running plugin's answer to the CLI."""
+    """The running plugin's acknowledgement, as status.json has it. Only the monitor writes it."""
 
     pid: int
     started: str  # with the pid, this names one process for good
-    revision: int  # of the State in force
-    held: tuple[str, ...]
+    revision: int  # of the Intent in force
+    held: tuple[str, ...]  # the GPUs that it has open
     api_problem: str = ""
     unreadable: dict[int, str] = field(default_factory=dict)  # by index, known GPUs or not
     version: str = ""
     hiding_problem: str = ""
-    under_mps: tuple[str, ...] = ()  # held GPUs whose daemon is in the way of a drain or change
+    under_mps: tuple[str, ...] = ()  # those whose daemon is in the way of a drain or change

@@ -1,12 +1,13 @@
-"""Keeps a proven connection to this node's agent, and its allocations by blocking query."""
+"""Follows this node's allocations by blocking query, and is the only writer of the NomadView."""
 
 import logging
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from typing import NoReturn
 
-from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.daemon.monitor import Monitor
+from nomad_gpu.daemon.signal import Signal
+from nomad_gpu.daemon.snapshot import NomadView, Snapshot
+from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.acl import require_every_namespace
 from nomad_gpu.nomad.node import NomadNode
@@ -15,63 +16,68 @@ from nomad_gpu.workflows.local_node import LocalNode
 log = logging.getLogger(__name__)
 
 _WAIT = 60.0
-_RECHECK = 600.0  # of what the token may see
+_PAUSE = 0.5  # between two queries, so that a busy node's changes come in batches
+_RECHECK = 600.0  # of which node this is, and what the token may see
 _START_UP = 15.0  # the agent's API comes up after the plugin, and its node registers later still
 _LONGEST_BACKOFF = 15.0
 
 
 class AllocationWatch:
-    def __init__(self, local: LocalNode, monitor: Monitor) -> None:
-        self.node: NomadNode | None = None
-        self.current: list[Allocation] | None = None  # None while they cannot be followed
-        self._system_jobs: set[str] = set()  # stopped allocations that have yet to end
-        self._local, self._monitor = local, monitor
+    """A connection to the agent that is proven to be this node's, and the latest that it said."""
+
+    def __init__(
+        self, local: LocalNode, changed: Signal, monotonic: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.view = NomadView()
+        self._local, self._changed, self._monotonic = local, changed, monotonic
+        self._warning_log = WarningLog()
         self._index = 0
         self._backoff = 0.0
-        self._connected_at = self._good_at = time.monotonic()
+        self._connected_at = 0.0
+        self._answered_at: float | None = None  # or when it was first asked
 
-    def step(self) -> None:
-        observed = self._monitor.snapshot.observed
-        if not observed.cards:
-            return
+    def run(self, snapshot: Callable[[], Snapshot]) -> NoReturn:
+        while True:
+            seconds = _PAUSE
+            with self._warning_log.attempt("cannot follow the node's allocations"):
+                seconds = self.step(snapshot())
+            time.sleep(seconds)
+
+    def step(self, snapshot: Snapshot) -> float:
+        """Makes one query, and returns the seconds until the next."""
+        if not snapshot.observed.cards:  # the node is proven by its GPUs
+            return _PAUSE
+        if self._answered_at is None:
+            self._answered_at = self._monotonic()
+        node, problem = self.view.node, self.view.problem
         try:
-            if self.node is None or time.monotonic() > self._connected_at + _RECHECK:
-                self.node, self._index = self._local.node(observed), 0
-                self._connected_at = time.monotonic()
-                self._check_reach()
-            self.current, self._index = self.node.next_allocations(self._index, _WAIT)
-            self._monitor.allocations = None if self._monitor.keeper.api_problem else self.current
-            self._monitor.changed.fire()
-            self._backoff, self._good_at = 0.0, time.monotonic()
-            self._replace_system_jobs(self.current)
+            if node is None or self._monotonic() > self._connected_at + _RECHECK:
+                node, problem = self._connect(snapshot)
+            allocations, self._index = node.next_allocations(self._index, _WAIT)
         except NomadError as error:
-            self.node = self.current = self._monitor.allocations = None
-            if error.status == 403 or time.monotonic() > self._good_at + _START_UP:
-                self._report(f"no allocation can be moved off a GPU: {error}")
+            if error.status == 403 or self._monotonic() > self._answered_at + _START_UP:
+                problem = f"no allocation can be moved off a GPU: {error}"
+            self._publish(NomadView(problem=problem))
             self._backoff = min(self._backoff * 1.5 + 0.5, _LONGEST_BACKOFF)
-            time.sleep(self._backoff)
+            return _PAUSE + self._backoff
+        self._backoff, self._answered_at = 0.0, self._monotonic()
+        self._publish(NomadView(node, allocations, problem))
+        return _PAUSE
 
-    def stopped(self, allocation: Allocation) -> None:
-        """Have Nomad replace it once it has ended, if it would not do so unasked."""
-        if allocation.is_system:
-            self._system_jobs.add(allocation.id)
-            self._replace_system_jobs(self.current or [allocation])
-
-    def _replace_system_jobs(self, allocations: Sequence[Allocation]) -> None:
-        if ended := self._system_jobs - {each.id for each in allocations if each.alive}:
-            self._system_jobs -= ended
-            self._monitor.keeper.remember(lambda now: replace(now, evaluation_asked=time.time()))
-
-    def _check_reach(self) -> None:
+    def _connect(self, snapshot: Snapshot) -> tuple[NomadNode, str]:
+        """The proven node, and why the token may not see all of its allocations."""
+        node, self._index = self._local.node(snapshot.observed), 0
+        self._connected_at = self._monotonic()
         try:
             require_every_namespace(self._local.http)
         except NomadError as error:
-            self._report(f"some allocations may not be moved off a GPU: {error}")
-        else:
-            if self._monitor.keeper.api_problem:
-                log.info("Nomad's API can be used again")
-            self._report("")
+            return node, f"some allocations may not be moved off a GPU: {error}"
+        return node, ""
 
-    def _report(self, problem: str) -> None:
-        self._monitor.keeper.api_problem = problem
-        self._monitor.warning_log.update("api", *filter(None, [problem]))
+    def _publish(self, view: NomadView) -> None:
+        if self.view.problem and not view.problem:
+            log.info("Nomad's API can be used again")
+        self._warning_log.update("api", view.problem)
+        if view != self.view:
+            self.view = view
+            self._changed.fire()

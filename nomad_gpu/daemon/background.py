@@ -1,84 +1,120 @@
-"""The plugin's duties that wait on Nomad's API or on other programs, each in its own thread."""
+"""Starts the plugin's threads, and is the only place where they meet.
+
+driver, state_dir -> Monitor ---------> Snapshot  -+-> gRPC, metrics, controllers
+Nomad's API -------> AllocationWatch -> NomadView -+        |
+                     the monitor's inbox <------ facts -----+
+"""
 
 import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
+from nomad_gpu import installation
+from nomad_gpu.config import Config
 from nomad_gpu.daemon.allocation_watch import AllocationWatch
+from nomad_gpu.daemon.controller import Controller, Tools
 from nomad_gpu.daemon.controllers.budgets import BudgetController
 from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
 from nomad_gpu.daemon.controllers.mig_change import MigChangeController
+from nomad_gpu.daemon.controllers.mps import MpsController
 from nomad_gpu.daemon.controllers.node_meta import NodeMetaController
 from nomad_gpu.daemon.controllers.repair import RepairController
+from nomad_gpu.daemon.facts import Inbox
 from nomad_gpu.daemon.monitor import Monitor
+from nomad_gpu.daemon.signal import Signal
+from nomad_gpu.daemon.snapshot import NomadView, Snapshot
+from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.workflows.local_node import LocalNode
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Duty:
-    failure: str
-    step: Callable[[], None]
-    is_busy: Callable[[], object] = lambda: True  # when it is not, it waits for a change
-    pause: float = 0.5
+_RETRY = 1.0  # after a controller's step has raised
+_METRICS_RETRY = 5.0
 
 
-def duties(monitor: Monitor) -> list[Duty]:
-    config, keeper = monitor.config, monitor.keeper
-    local = LocalNode(config, report=lambda progress: log.info("%s", progress))
-    link = AllocationWatch(local, monitor)
-    bursar, evictor = (
-        BudgetController(local, monitor, link),
-        MigChangeController(local, monitor, link),
-    )
-    chosen = [
-        Duty("cannot follow the node's allocations", link.step),
-        Duty("cannot act on a MIG change", evictor.step, evictor.is_busy),
-        Duty("cannot follow the holders of shares", bursar.follow_holders, lambda: False),
-        Duty("cannot check budgets", bursar.check_budgets, lambda: keeper.observed.shared),
-        Duty(
-            "cannot supervise MPS",
-            lambda: monitor.mps.step(monitor.snapshot),
-            lambda: keeper.observed.mps,
-        ),
+def controllers_for(config: Config) -> list[Callable[[Tools], Controller]]:
+    """The controllers that a config needs. Those for shares always run, for old holders."""
+    chosen: list[Callable[[Tools], Controller]] = [
+        MigChangeController,
+        BudgetController,
+        MpsController,
     ]
     if config.health.evicts:
-        evacuator = FaultDrainController(local, monitor, link)
-        chosen.append(
-            Duty("cannot act on a fault", evacuator.step, lambda: keeper.observed.health.faults)
-        )
+        chosen.append(FaultDrainController)
     if config.health.on_fault == "repair":
-        repairer = RepairController(local, monitor)
-        chosen.append(
-            Duty("cannot repair a GPU", repairer.step, lambda: keeper.observed.health.faults, 2)
-        )
+        chosen.append(RepairController)
     if config.mig_from_meta:
-        follower = NodeMetaController(local, monitor, link)
-        chosen.append(Duty("cannot follow the node's meta", follower.step, pause=2))
-    if config.metrics_address:
-        from nomad_gpu.daemon.metrics import Exporter
-
-        chosen.append(
-            Duty("cannot serve metrics", Exporter(monitor, link).listen, lambda: False, 5)
-        )
+        chosen.append(NodeMetaController)
     return chosen
 
 
-def run_duties(chosen: list[Duty], monitor: Monitor) -> None:
-    def repeat(duty: Duty) -> NoReturn:
-        while True:
-            seen, rest = monitor.changed.count, False
-            with monitor.warning_log.attempt(duty.failure):
-                duty.step()
-                rest = not duty.is_busy()
-            if rest:
-                monitor.changed.wait(seen)
-            else:
-                time.sleep(duty.pause)
+class Background:
+    """The running plugin, as its gRPC handlers see it."""
 
-    for duty in chosen:
-        threading.Thread(target=repeat, args=[duty], daemon=True).start()
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._inbox = Inbox()
+        self.post = self._inbox.post
+        self.changed = Signal()  # by either publisher, for anything but readings and processes
+        self.sampled = Signal()  # for whatever belongs in the stats
+        self._watch = AllocationWatch(self._local_node(), self.changed)
+        self._monitor = Monitor(
+            self._local_node(), self._inbox, self.nomad_view, self.changed, self.sampled
+        )
+        self.ready = self._monitor.ready
+
+    def snapshot(self) -> Snapshot:
+        return self._monitor.snapshot
+
+    def nomad_view(self) -> NomadView:
+        return self._watch.view
+
+    def start(self) -> None:
+        if not self._config.enabled:
+            log.info("offering no devices, because enabled = false")
+            self.ready.set()
+            return
+        _start_thread("monitor", self._monitor.run)
+        _start_thread("start", self._start_the_rest)
+
+    def _start_the_rest(self) -> None:
+        self.ready.wait()  # the agent's API is down until it has had the first fingerprint
+        _start_thread("allocation-watch", lambda: self._watch.run(self.snapshot))
+        for make in controllers_for(self._config):
+            controller = make(Tools(self._local_node(), self.post, self.snapshot().observed))
+            _start_thread(controller.name, partial(self._run_controller, controller))
+        if self._config.metrics_address:
+            self._serve_metrics()
+
+    def _run_controller(self, controller: Controller) -> NoReturn:
+        warning_log = WarningLog()
+        while True:
+            seen = self.changed.count
+            with warning_log.attempt(controller.failure):
+                seconds = controller.step(self.snapshot(), self.nomad_view())
+                self.changed.wait(seen, seconds)
+                continue
+            time.sleep(_RETRY)
+
+    def _serve_metrics(self) -> None:
+        warning_log = WarningLog()
+        while not installation.is_replaced():  # or the module would be another version's
+            with warning_log.attempt("cannot serve metrics"):
+                # Imported late, so that a node without metrics does not pay for the library.
+                from nomad_gpu.daemon.metrics import Exporter
+
+                history = self._local_node().store.history
+                exporter = Exporter(self.snapshot, self.nomad_view, history)
+                exporter.listen(self._config.metrics_address)
+                return
+            time.sleep(_METRICS_RETRY)
+
+    def _local_node(self) -> LocalNode:
+        return LocalNode(self._config, report=lambda progress: log.info("%s", progress))
+
+
+def _start_thread(name: str, target: Callable[[], None]) -> None:
+    threading.Thread(target=target, name=name, daemon=True).start()

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from prometheus_client import CollectorRegistry, start_http_server
@@ -13,11 +13,10 @@ from nomad_gpu import __version__
 from nomad_gpu.config import host_and_port
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.sharing import budgets
-from nomad_gpu.daemon.allocation_watch import AllocationWatch
-from nomad_gpu.daemon.monitor import Monitor
-from nomad_gpu.daemon.snapshot import Snapshot
+from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import RefusedError, StateError
 from nomad_gpu.model import MIB, Device, Gpu, Readings
+from nomad_gpu.state.history import History
 
 Sample = tuple[str, dict[str, str], float | None]
 
@@ -46,26 +45,31 @@ HELP = {
 
 
 class Exporter(Collector):
-    def __init__(self, monitor: Monitor, link: AllocationWatch) -> None:
-        self._monitor, self._link = monitor, link
-        self._listening = False
+    """The metrics endpoint. It is given the means to get the two published values."""
+
+    def __init__(
+        self,
+        snapshot: Callable[[], Snapshot],
+        nomad_view: Callable[[], NomadView],
+        history: History,
+    ) -> None:
+        self._snapshot, self._nomad_view, self._history = snapshot, nomad_view, history
         self._stops: Counter[str] = Counter()
         self._history_stamp: object = None
         self._counted: set[tuple[float, str]] | None = None  # None until the earlier stops are read
         self._counting = threading.Lock()
         self._count_stops()
 
-    def listen(self) -> None:
-        text = self._monitor.config.metrics_address
-        if self._listening or not (address := host_and_port(text)):
+    def listen(self, text: str) -> None:
+        """Serves on the address from the config, in threads of its own."""
+        if not (address := host_and_port(text)):
             return
         registry = CollectorRegistry()
         registry.register(self)
         try:
             start_http_server(address[1], address[0], registry)
         except OSError as error:
-            raise RefusedError(f"{text}: {error.strerror}; change metrics_address") from None
-        self._listening = True
+            raise RefusedError(f"{text}: {error.strerror}", fix="change metrics_address") from None
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
@@ -79,21 +83,21 @@ class Exporter(Collector):
         return iter(families.values())
 
     def _samples(self) -> Iterator[Sample]:
-        snapshot, allocations = self._monitor.snapshot, self._link.current
+        snapshot, nomad = self._snapshot(), self._nomad_view()
         yield "build_info", {"version": __version__}, 1
         yield "driver_up", {}, snapshot.complete
         yield "readings_timestamp_seconds", {}, snapshot.sampled_at or None
-        yield "api_usable", {}, allocations is not None and not self._monitor.keeper.api_problem
+        yield "api_usable", {}, nomad.all_visible
         self._count_stops()
         for cause in Cause:
             yield "evictions_total", {"cause": cause.value}, self._stops[cause.value]
         yield from _gpu_samples(snapshot)
         yield from _device_samples(snapshot)
-        yield from _allocation_samples(snapshot, allocations or [])
+        yield from _allocation_samples(snapshot, nomad.allocations or ())
 
     def _count_stops(self) -> None:
-        """From the history, because the CLI stops allocations too."""
-        history = self._monitor.keeper.store.history
+        """Counts them from the history, because the CLI stops allocations too."""
+        history = self._history
         with self._counting, suppress(StateError):
             if (stamp := history.stamp()) != self._history_stamp or self._counted is None:
                 stops = {(e.time, e.subject): e for e in history.entries() if e.action == "stop"}
@@ -144,7 +148,7 @@ def _device_samples(snapshot: Snapshot) -> Iterator[Sample]:
             yield "device_corrected_errors_total", labels | {"location": place}, errors
 
 
-def _allocation_samples(snapshot: Snapshot, allocations: list[Allocation]) -> Iterator[Sample]:
+def _allocation_samples(snapshot: Snapshot, allocations: Sequence[Allocation]) -> Iterator[Sample]:
     def labels(holder: Allocation, device: Device) -> dict[str, str]:
         # Not "job", which Prometheus keeps for the scrape's own.
         own = {"namespace": holder.namespace, "job_id": holder.job, "alloc_id": holder.id}

@@ -1,348 +1,301 @@
-"""The loop that watches the hardware and the stored state, and publishes snapshots.
+"""The loop that watches the hardware and state_dir. It is the only writer of the Snapshot.
 
-Everything else in the plugin reads the latest snapshot, and so never waits for NVML.
+Everything else in the plugin reads the latest snapshot, and so never waits for NVML. The monitor
+keeps one rule: a new intent comes into force only together with the scan that it asks for.
 """
 
 import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-from nomad_gpu import installation
-from nomad_gpu.config import Config
-from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.core.closing import Closing, to_close, waiting_for_others
+from nomad_gpu.core.advance import News, advance, has_timers, needs_new_scan
 from nomad_gpu.core.health.cautions import xid_gaps
 from nomad_gpu.core.health.faults import FOREIGN_PROCESS
-from nomad_gpu.core.known_gpus import KnownGpu, with_silences
-from nomad_gpu.core.mig.layout import describe
+from nomad_gpu.core.known_gpus import with_silences
 from nomad_gpu.core.offers.inventory import Inventory, build_inventory
 from nomad_gpu.core.offers.warnings import warnings_about
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.budgets import Usage
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, is_ignored
-from nomad_gpu.core.sharing.transition import with_config
-from nomad_gpu.daemon.controllers.mps import MpsController
-from nomad_gpu.daemon.fault_log import FaultLog
-from nomad_gpu.daemon.mig_restore import MigRestore
+from nomad_gpu.core.sharing.modes import EXCLUSIVE
+from nomad_gpu.daemon.applied_layouts import AppliedLayouts
+from nomad_gpu.daemon.facts import Inbox, ReadingsWanted, UsageMeasured
+from nomad_gpu.daemon.pass_log import PassLog
 from nomad_gpu.daemon.persistence import StateCache
-from nomad_gpu.daemon.schedule import SHORTEST_PERIOD, Schedule
+from nomad_gpu.daemon.scanner import Scanner
+from nomad_gpu.daemon.schedule import SHORTEST_PERIOD
 from nomad_gpu.daemon.signal import Signal
-from nomad_gpu.daemon.snapshot import Snapshot
+from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.model import Process, Scan
 from nomad_gpu.nvidia import driver_files
-from nomad_gpu.nvidia.device_nodes import mend_nodes, node_problems
 from nomad_gpu.nvidia.scan import silence_of
 from nomad_gpu.nvidia.watcher import Watcher
 from nomad_gpu.processes import allocation_of
 from nomad_gpu.text import plural
-from nomad_gpu.workflows import clock
-from nomad_gpu.workflows.foreign import ForeignWatch
+from nomad_gpu.workflows import clock, mps
+from nomad_gpu.workflows.host_watch import HostWatch
+from nomad_gpu.workflows.local_node import LocalNode
 
 log = logging.getLogger(__name__)
 
 _TICK = 0.5
 _PROCESS_PERIOD = 1.0
-_FOREIGN_PERIOD = 5.0
-_LONGEST_QUIET = 60.0
+_ROUND_PERIOD = 5.0  # of a review with no news, so that no timer in the rules is late by more
 
 
 class Monitor:
-    _medic: FaultLog  # made once the stored memory is loaded
+    """That loop. Other threads may read `snapshot` and `ready`, and nothing else of it."""
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self.warning_log = WarningLog()
-        self.keeper = StateCache(config, self.warning_log)
+    _host: HostWatch  # made once the stored records are loaded
+
+    def __init__(
+        self,
+        local: LocalNode,
+        inbox: Inbox,
+        nomad_view: Callable[[], NomadView],
+        changed: Signal,
+        sampled: Signal,
+    ) -> None:
         self.snapshot = Snapshot()
-        self.stats_interval: float | None = None  # no readings are taken until someone asks
-        self.processes: tuple[float, list[Process]] = (0.0, [])  # on shared GPUs, and as of when
-        self.usages: list[Usage] | None = None
-        self.allocations: list[Allocation] | None = None  # None unless all of them are known
-        self.mps = MpsController(config, self.keeper, self.warning_log)
-        self.ready = threading.Event()
-        self.changed = Signal()  # anything but the readings
-        self.sampled = Signal()
+        self.ready = threading.Event()  # there has been a first snapshot
+        self._config, self._inbox, self._nomad_view = local.config, inbox, nomad_view
+        self._changed, self._sampled = changed, sampled
+        self._warning_log = WarningLog()
+        self._cache = StateCache(local.store, self._warning_log)
+        self._pass_log = PassLog(local.store.history, local.config.health)
         self._watcher = Watcher(self._while_the_driver_is_slow)
-        self._restorer = MigRestore(config, self.keeper.store)
-        self._scan = Scan()
-        self._closing = Closing()  # of the latest scan
-        self._under_mps: set[str] = set()  # the devices that were, at the latest scan
-        self._foreign = ForeignWatch(config)
-        self._schedule = Schedule(config.fingerprint_period)
-        self._sample_due = self._foreign_due = self._quiet_until = 0.0
-
-    @property
-    def _cards(self) -> tuple[KnownGpu, ...]:
-        return self.keeper.observed.cards
-
-    @property
-    def _now(self) -> float:
-        return clock.now(self.keeper.observed)
-
-    @property
-    def _tick(self) -> float:
-        return min(self.stats_interval or _TICK, _TICK)
+        self._scanner = Scanner(local.config, self._watcher, self._warning_log)
+        self._layouts = AppliedLayouts(local, self._close_for_restore, self._read_back)
+        # What the latest pass was given, and gave. Facts may have changed `_observed` since.
+        self._intent, self._scan, self._nomad = Intent(), Scan(), NomadView()
+        self._observed = self._last_result = Observed()
+        self._usages: Sequence[Usage] | None = None
+        self._stats_interval: float | None = None
+        self._sample_due = self._round_due = 0.0
+        self._is_unsettled = True
 
     def run(self) -> NoReturn:
-        self.keeper.load()
-        self._medic = FaultLog(self.config, self.keeper)
-        for card in self._cards:  # opening one that hangs could hang the first scan
-            if card.hung and card.epoch == driver_files.epoch():
-                self._watcher.probes.suspect(silence_of(card))
-        with self.warning_log.attempt("cannot look for MPS daemons"):
-            self.mps.adopt()
+        self._load()
         while True:
-            with self.warning_log.attempt("cannot watch the GPUs"):
-                self.step()
+            with self._warning_log.attempt("cannot watch the GPUs"):
+                self._step()
                 self._watcher.wait(self._tick)
                 continue
             self._watcher.stale = True
             time.sleep(SHORTEST_PERIOD)
 
-    def step(self) -> None:
-        if not (quiet := self._is_quiet()):
-            self._review()
-        now, lead = time.monotonic(), self._tick / 2
-        if now >= self.processes[0] + _PROCESS_PERIOD - lead:
-            self._list_processes()
-            if not quiet:
-                self._park_what_others_need()
-        if self.stats_interval and now >= self._sample_due - lead:
-            self._sample_due = max(self._sample_due, now - lead) + self.stats_interval
-            self._sample()
-        if now >= self._foreign_due:
-            self._foreign_due = now + _FOREIGN_PERIOD
-            self._look_for_foreign_processes()
-            self._warn_of_missed_xids()
+    def _load(self) -> None:
+        self._observed = self._cache.load_observed()
+        self._host = HostWatch(self._observed, self._config, mends_nodes=True)
+        for card in self._observed.cards:  # opening one that hangs could hang the first scan
+            if card.hung and card.epoch == driver_files.epoch():
+                self._watcher.probes.suspect(silence_of(card))
+        with self._warning_log.attempt("cannot look for MPS daemons"):
+            self._observed = replace(self._observed, mps=mps.statuses(self._config.state_dir))
 
-    def _is_quiet(self) -> bool:
-        """Most ticks of most nodes: there is no news, and nothing waits for the clock."""
+    @property
+    def _tick(self) -> float:
+        return min(self._stats_interval or _TICK, _TICK)
+
+    def _step(self) -> None:
+        """One tick. On most ticks of most nodes there is no news, and it only takes readings."""
+        self._take_facts()
+        is_round = time.monotonic() >= self._round_due
+        needs_review = is_round or self._is_unsettled or self._has_news()
+        if needs_review:
+            self._review(is_round)
+        now, lead = time.monotonic(), self._tick / 2  # half a tick early is better than late
+        if now >= self.snapshot.listed_at + _PROCESS_PERIOD - lead:
+            self._list_processes()
+            if needs_review:
+                self._scanner.park_what_others_need(self._observed, self._intent)
+        if self._stats_interval and now >= self._sample_due - lead:
+            self._sample_due = max(self._sample_due, now - lead) + self._stats_interval
+            self._sample()
+
+    def _take_facts(self) -> None:
+        for fact in self._inbox.take():
+            if isinstance(fact, ReadingsWanted):
+                self._stats_interval = fact.seconds
+            elif isinstance(fact, UsageMeasured):
+                self._usages = fact.usages
+            else:
+                self._observed = fact.applied_to(self._observed)
+
+    def _has_news(self) -> bool:
+        """Whether any input of the pass has changed, or a scan is due."""
         watcher = self._watcher
-        news = self.keeper.has_news() or watcher.stale or watcher.failure or watcher.has_events
-        observed, shown = (
-            self.keeper.observed,
-            self.snapshot.observed,
-        )  # other threads change it too
         return (
-            not (news or self._medic.xids.has_news())
-            and (observed is shown or observed == shown)
-            and time.monotonic() < self._quiet_until
+            self._observed is not self._last_result
+            or self._nomad_view() is not self._nomad
+            or self._cache.has_news()
+            or self._scanner.schedule.is_due
+            or bool(watcher.stale or watcher.failure or watcher.has_events)
+            or self._host.xids.has_news()
         )
 
-    def _review(self) -> None:
-        self._quiet_until = 0.0
-        self._publish_faults()
-        before = self.keeper.intent
-        self.keeper.follow_state()
-        intent = self.keeper.intent
-        # A layout, or the end of a fault, is judged only against a newer scan.
-        asked = (intent.layouts, intent.changes, intent.cleared, intent.resets)
-        if asked != (before.layouts, before.changes, before.cleared, before.resets):
+    def _review(self, is_round: bool) -> None:
+        """Takes in all the news, scanning if need be, and publishes and stores the result."""
+        published = self.snapshot.observed
+        # New faults go out first, since a scan can take seconds.
+        self._publish_new_faults()
+        intent = self._follow_intent()
+        if self._scanner.is_due(self._observed, intent, clock.now(self._observed)):
+            self._rescan(intent)
+        elif is_round:
+            self._advance(intent, large_processes=self._make_round())
+        else:
+            self._advance(intent)
+        with self._warning_log.attempt("cannot keep track of the applied MIG layouts"):
+            self._layouts.check(self._observed, self._intent)
+        # A drain is acknowledged only with every MPS daemon that has begun to start meanwhile.
+        self._take_facts()
+        self._publish()
+        self._cache.save(
+            self._observed, self._intent, self._watcher.opened, self._scan, self._nomad.problem
+        )
+        self.ready.set()
+        self._is_unsettled = (
+            self.snapshot.observed is not published  # which may call for a scan
+            or has_timers(self._observed, self._intent)
+            or self._watcher.probes.has_parked
+            or not all(self.snapshot.inventory.health.values())
+        )
+
+    def _follow_intent(self) -> Intent:
+        """The stored intent, which is not in force until a pass has been made under it."""
+        intent = self._cache.read_intent()
+        if needs_new_scan(self._intent, intent):
             self._watcher.unpark()
             self._watcher.stale = True
-        self._confirm_when_due()
-        if self._needs_scan():
-            self._rescan()
-        self._medic.step(self._watcher.take_events(), intent)
-        self._tend_layouts()
-        self._check_nodes()
-        self._publish_devices()
-        observed, intent = self.keeper.observed, self.keeper.intent
-        self.keeper.save(self._watcher.opened, self._scan)
-        self.ready.set()
-        offers = self.snapshot.inventory.offers.values()
-        unsettled = any(card.awaits_mode_change for card in observed.cards)
-        unsettled |= any(history.unregistered_since for history in observed.health.charts.values())
-        unsettled |= bool(observed.health.faults or intent.changes) or any(
-            o.out_of_service for o in offers
+        return intent
+
+    def _rescan(self, intent: Intent, also_close: Collection[str] = ()) -> None:
+        scan = self._scanner.scan(self._observed, intent, also_close)
+        self._advance(intent, scan, None if self.ready.is_set() else scan.large_processes)
+        self._scanner.scanned(scan, self._observed)
+        self._warning_log.update("config", *warnings_about(self._observed.cards, self._config))
+
+    def _advance(
+        self,
+        intent: Intent,
+        scan: Scan | None = None,
+        large_processes: Sequence[Process] | None = None,
+    ) -> None:
+        """Gathers the news, and makes the pass. Without a scan it asks nothing of the driver."""
+        in_use = self._new_devices_in_use(scan) if scan else set()
+        before, nomad = self._observed, self._nomad_view()
+        now = clock.now(before)
+        news = News(
+            scan,
+            silences=() if scan else self._watcher.probes.silences,
+            events=self._watcher.take_events(),
+            in_use=in_use,
+            allocations=nomad.allocations,
+            all_visible=nomad.all_visible,
+            awaits_nomad=nomad.is_awaited,
+            wall_time=time.time(),
         )
-        if not (unsettled or self._watcher.probes.has_parked):
-            self._quiet_until = min(self._schedule.due, time.monotonic() + _LONGEST_QUIET)
+        news = self._host.added_to(news, before, intent, now, large_processes)
+        outcome = advance(before, intent, news, self._config, now)
+        self._intent, self._scan, self._nomad = intent, scan or self._scan, nomad
+        self._observed = self._last_result = outcome.observed
+        self._pass_log.write(before, outcome, news.events)
+        obstacles = dict.fromkeys(self._observed.obstacles.values())
+        self._warning_log.update("nodes", *(f"devices are out of service: {o}" for o in obstacles))
+
+    def _new_devices_in_use(self, scan: Scan) -> set[str]:
+        """The devices with no record on which an allocation has a process. Only shares care."""
+        if not self._config.share:
+            return set()
+        devices = {device.uuid for gpu in scan.gpus for device in gpu.devices}
+        new = devices - self._observed.schemes.keys()
+        processes = self._watcher.processes_on(new)
+        return {each.device for each in processes if allocation_of(each.pid)} & new
 
     def _while_the_driver_is_slow(self) -> None:
-        """One GPU's stall, or a slow start, must not hold up the faults of the others."""
-        with self.warning_log.attempt("cannot take in the driver's events"):
+        """Keeps one GPU's stall, or a slow start, from delaying the faults of the others."""
+        with self._warning_log.attempt("cannot take in the driver's events"):
             self._watcher.collect_events(0)
-            self._publish_faults()
+            self._publish_new_faults()
 
-    def _publish_faults(self) -> None:
-        """Adds new faults, and nothing else, to the snapshot. It asks nothing of the driver."""
+    def _publish_new_faults(self) -> None:
+        """Makes a pass under the intent that is in force, if a GPU has an event or is silent."""
         if not self.ready.is_set():
             return
-        cards = with_silences(self._cards, self._watcher.probes.silences)
-        if cards == self._cards and not (self._watcher.has_events or self._medic.xids.has_news()):
-            return
-        self.keeper.remember(lambda observed: observed.with_cards(cards))
-        shown = self.snapshot
-        self._medic.step(self._watcher.take_events(), self._medic.intent)
-        cards = with_silences(shown.observed.cards, self._watcher.probes.silences)
-        observed = replace(shown.observed, cards=cards, health=self.keeper.observed.health)
-        self._publish(observed, shown.intent, shown.complete)
+        cards, watcher = self._observed.cards, self._watcher
+        fell_silent = with_silences(cards, watcher.probes.silences) != cards
+        if fell_silent or watcher.has_events or self._host.xids.has_news():
+            self._advance(self._intent)
+            self._publish()
 
-    def _to_close(self) -> Closing:
-        return to_close(self._cards, self.keeper.intent, self.config, driver_files.epoch().boot)
+    def _close_for_restore(self, uuids: Collection[str]) -> None:
+        self._rescan(self._intent, also_close=uuids)
 
-    def _confirm_when_due(self) -> None:
-        schedule, watcher = self._schedule, self._watcher
-        if schedule.is_due and schedule.confirmations_left and not watcher.stale:
-            if watcher.confirms_scan():
-                schedule.confirmed()
-            else:
-                schedule.confirmations_left = 0
-
-    def _needs_scan(self) -> bool:
-        watcher, now, closing = self._watcher, self._now, self._to_close()
-        expired = {c.gpu.uuid for c in self._cards if c.withheld_until and c.withheld_until <= now}
-        watcher.unpark(lambda gpu: gpu.uuid in expired)
-        return (
-            (self._schedule.is_due and not installation.is_replaced())
-            or watcher.stale
-            or (watcher.failure is not None and self._schedule.may_retry)
-            or closing.all != self._closing.all
-            or bool(self._scan.hiding_problem and closing.may_look and not self._closing.may_look)
-            or bool(self._under_mps - self.keeper.observed.mps.keys())  # its compute mode is back
+    def _read_back(self, restored: Collection[str]) -> None:
+        cards = tuple(
+            replace(card, outdated=True) if card.gpu.uuid in restored else card
+            for card in self._observed.cards
         )
+        self._observed = self._observed.with_cards(cards)
+        self._rescan(self._follow_intent())
 
-    def _rescan(self, also_close: Collection[str] = ()) -> None:
-        intent, failure, closing = self.keeper.intent, self._watcher.failure, self._to_close()
-        if also_close:
-            closing = replace(closing, needed=closing.needed | set(also_close), busy=True)
-        self._closing, self._under_mps = closing, set(self.keeper.observed.mps)
-        scan = self._scan = self._watcher.rescan(self._cards, closing)
-        before = self._cards
-        cards = self.keeper.remember(lambda now: now.with_scan(scan, intent, self._now)).cards
-        self._record_layout_changes(before, cards)
-        self._schedule.scanned(scan, cards, call_failed=bool(failure))
-        self.warning_log.update("call", *([f"a driver call failed: {failure}"] if failure else []))
-        self.warning_log.update("hardware", *_troubles(scan), *warnings_about(cards, self.config))
-        self.warning_log.update("hiding", *filter(None, [scan.hiding_problem]))
-        if scan.gpus:
-            by_nodes = scan.gpus if self.config.device_delivery != "runtime" else ()
-            mend_nodes(device for gpu in by_nodes for device in gpu.devices)
-        if not self.ready.is_set():
-            self._take_large_processes(scan.large_processes)
+    def _make_round(self) -> Sequence[Process] | None:
+        """The checks that no event announces. Returns the processes that may be foreign."""
+        self._round_due = time.monotonic() + _ROUND_PERIOD
+        problem = self._host.xids.log.problem
+        events_fail = bool(problem) and self._watcher.events_are_failing()
+        self._warning_log.update("xids", *xid_gaps(self._observed.cards, problem, events_fail))
+        if FOREIGN_PROCESS in self._config.health.ignore_signals:
+            return None
+        return self._watcher.large_processes()
 
-    def _record_layout_changes(
-        self, earlier: tuple[KnownGpu, ...], cards: tuple[KnownGpu, ...]
-    ) -> None:
-        gpus = {card.gpu.uuid: card.gpu for card in earlier if card.gpu.described}
-        for gpu in (card.gpu for card in cards):
-            before = gpus.get(gpu.uuid, gpu)
-            if before.layout != gpu.layout and before.partitions_known and gpu.partitions_known:
-                reason = f"it was {describe(before.layout)}, and is now {describe(gpu.layout)}"
-                self.keeper.store.history.record(
-                    "layout-seen", f"GPU {gpu.index}", reason, gpu=gpu.uuid
-                )
-
-    def _tend_layouts(self) -> None:
-        def read_back(restored: Collection[str]) -> None:
-            cards = (
-                replace(c, outdated=True) if c.gpu.uuid in restored else c for c in self._cards
-            )
-            self.keeper.remember(lambda observed: observed.with_cards(tuple(cards)))
-            self.keeper.follow_state()
-            self._rescan()
-
-        with self.warning_log.attempt("cannot keep track of the applied MIG layouts"):
-            read_now = [card for card in self._cards if not card.closed]
-            self._restorer.run(read_now, self.keeper.intent, self._rescan, read_back)
-
-    def _check_nodes(self) -> None:
-        """A device whose /dev nodes cannot be given to a task is out of service."""
-        problems = {}
-        if self.config.device_delivery != "runtime":
-            devices = [device for c in self._cards if not c.problem for device in c.gpu.devices]
-            problems = node_problems(d for d in devices if not is_ignored(d, self.config))
-        self.keeper.remember(lambda observed: replace(observed, obstacles=problems))
-        reasons = dict.fromkeys(problems.values())
-        self.warning_log.update(
-            "nodes", *(f"devices are out of service: {each}" for each in reasons)
-        )
-
-    def _look_for_foreign_processes(self) -> None:
-        if FOREIGN_PROCESS in self.config.health.ignore_signals:
+    def _publish(self) -> None:
+        old, observed, intent = self.snapshot, self._observed, self._intent
+        complete = not (self._scan.outage or self._scan.failures)
+        is_same = (observed, intent, complete) == (old.observed, old.intent, old.complete)
+        if is_same and self.ready.is_set():
             return
-        if (processes := self._watcher.large_processes()) is not None:
-            self._take_large_processes(processes)
-
-    def _take_large_processes(self, processes: Sequence[Process]) -> None:
-        foreign = self._foreign.look(self.keeper.observed, processes, self.allocations)
-        self.keeper.remember(lambda now: replace(now, foreign=foreign))
-
-    def _warn_of_missed_xids(self) -> None:
-        problem = self._medic.xids.log.problem
-        gaps = xid_gaps(self._cards, problem, bool(problem) and self._watcher.events_are_failing())
-        self.warning_log.update("xids", *gaps)
-
-    def _park_what_others_need(self) -> None:
-        """An open handle blocks the reset that a pending mode or a fault waits for."""
-        watcher, waiting = self._watcher, waiting_for_others(self.keeper.observed, self.config)
-        watcher.unpark(lambda gpu: gpu.uuid not in waiting)
-        for uuid in waiting.keys() & watcher.opened - self._closing.all:
-            if self.keeper.intent.is_changing(uuid):
-                continue  # it is parked once its new layout has been read
-            if waiting[uuid].withheld_until or watcher.is_idle(uuid):
-                watcher.park(waiting[uuid])
-
-    def _publish_devices(self) -> None:
-        intent, complete = self.keeper.intent, not (self._scan.outage or self._scan.failures)
-        if (
-            not self.ready.is_set()
-            or (self.keeper.observed, intent, complete) != self.snapshot.inputs
-        ):
-            self._publish(self._settle_schemes(), intent, complete)
-
-    def _publish(self, observed: Observed, intent: Intent, complete: bool) -> None:
-        old = self.snapshot
         inventory = replace(
-            build_inventory(observed, self.config, intent),
+            build_inventory(observed, self._config, intent),
             evaluation_asked=max(intent.evaluation_asked, observed.evaluation_asked),
         )
         if inventory == old.inventory:
-            inventory = old.inventory
+            inventory = old.inventory  # readers tell a change by identity
         elif inventory.health != old.inventory.health:
             log.info("offering %s", _described(inventory))
         self.snapshot = replace(
             old, inventory=inventory, observed=observed, intent=intent, complete=complete
         )
-        self.changed.fire()
+        self._changed.fire()
         if inventory is not old.inventory:
-            self.sampled.fire()
-
-    def _settle_schemes(self) -> Observed:
-        observed, intent, config = self.keeper.observed, self.keeper.intent, self.config
-        new = {d.uuid for d in observed.devices if config.share and d.uuid not in observed.schemes}
-        busy = {each.device for each in self._watcher.processes_on(new) if allocation_of(each.pid)}
-        return self.keeper.remember(lambda now: with_config(now, intent, config, time.time(), busy))
+            self._sampled.fire()
 
     def _list_processes(self) -> None:
-        found = self._watcher.processes_on(self.keeper.observed.shared)
-        self.processes = time.monotonic(), found
+        found = self._watcher.processes_on(self._observed.shared)
+        self.snapshot = replace(self.snapshot, processes=found, listed_at=time.monotonic())
 
     def _sample(self) -> None:
-        readings, now = self._watcher.sample(), time.time()
+        readings = self._watcher.sample()
         self.snapshot = replace(
-            self.snapshot, readings=readings, usages=self.usages, sampled_at=now
+            self.snapshot, readings=readings, usages=self._usages, sampled_at=time.time()
         )
-        self.sampled.fire()
-
-
-def _troubles(scan: Scan) -> list[str]:
-    if scan.outage:
-        return [f"no GPUs can be used until the driver answers: {scan.outage}"]
-    return [f"GPU {failure.index} cannot be read: {failure.why}" for failure in scan.failures]
+        self._sampled.fire()
 
 
 def _described(inventory: Inventory) -> str:
-    kinds = {(o.device.uuid, o.device.name, o.share_mode) for o in inventory.offers.values()}
-    counts = Counter(
-        name + f" as {share_mode}" * (share_mode.type != EXCLUSIVE) for _, name, share_mode in kinds
-    )
+    """Such as `2 devices of NVIDIA L4; 1 out of service`."""
+    counts: Counter[str] = Counter()
+    out_of_service = 0
+    for offer in {offer.device.uuid: offer for offer in inventory.offers.values()}.values():
+        name, mode = offer.device.name, offer.share_mode
+        counts[name if mode.type == EXCLUSIVE else f"{name} as {mode}"] += 1
+        if offer.out_of_service:
+            out_of_service += 1
     parts = [f"{plural(count, 'device')} of {kind}" for kind, count in sorted(counts.items())]
-    held = len({offer.device.uuid for offer in inventory.offers.values() if offer.out_of_service})
-    return (", ".join(parts) or "no devices") + (f"; {held} out of service" if held else "")
+    text = ", ".join(parts) or "no devices"
+    return f"{text}; {out_of_service} out of service" if out_of_service else text

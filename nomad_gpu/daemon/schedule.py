@@ -14,6 +14,8 @@ _CONFIRMATIONS = 9  # periodic scans in the standing session, between those in a
 
 
 class Schedule:
+    """The timer of the periodic scans. It runs faster while there is trouble."""
+
     def __init__(self, period: float) -> None:
         self.due = 0.0
         self.confirmations_left = 0

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 
 class Signal:
+    """A count of the times that there has been news, which any number of threads can wait on."""
+
     def __init__(self) -> None:
         self.count = 0
         self._condition = threading.Condition()
@@ -14,14 +16,13 @@ class Signal:
             self.count += 1
             self._condition.notify_all()
 
-    def wait(self, seen: int) -> None:
-        """Until it has fired since `count` was `seen`."""
+    def wait(self, seen: int, seconds: float | None = None) -> None:
+        """Waits until it has fired since `count` was `seen`, or for that long."""
         with self._condition:
-            while self.count == seen:
-                self._condition.wait()
+            self._condition.wait_for(lambda: self.count != seen, seconds)
 
     def firings(self) -> Iterator[None]:
-        """At once, and then after each firing. Those that come meanwhile count as one."""
+        """Yields at once, and then after each firing. Those that come meanwhile count as one."""
         while True:
             seen = self.count
             yield

@@ -1,24 +1,47 @@
-"""What the monitor publishes."""
+"""The two frozen values that everything in the plugin reads. Each has one writer."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.offers.inventory import Inventory
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.budgets import Usage
-from nomad_gpu.model import Readings
+from nomad_gpu.model import Process, Readings
+from nomad_gpu.nomad.node import NomadNode
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The node's GPUs, as the monitor publishes them. They were read under this intent."""
+
     inventory: Inventory = field(default_factory=Inventory)
     observed: Observed = field(default_factory=Observed)
     intent: Intent = field(default_factory=Intent)
     complete: bool = False  # the driver answered for every GPU that it lists
     readings: Mapping[str, Readings] = field(default_factory=dict)
     usages: Sequence[Usage] | None = None  # of shares; None without Nomad's API
-    sampled_at: float = 0.0
+    sampled_at: float = 0.0  # by the wall clock
+    processes: Sequence[Process] = ()  # those on shared GPUs
+    listed_at: float = 0.0  # when those were, by the monotonic clock
+
+
+@dataclass(frozen=True)
+class NomadView:
+    """This node's allocations, as the allocation watch publishes them.
+
+    It is not part of the snapshot, since the monitor can be stuck in the driver for a long time.
+    """
+
+    node: NomadNode | None = None  # proven to be this machine
+    allocations: Sequence[Allocation] | None = None  # None while they cannot be followed
+    problem: str = ""  # why some or all of them cannot be seen
 
     @property
-    def inputs(self) -> tuple[Observed, Intent, bool]:
-        return self.observed, self.intent, self.complete
+    def all_visible(self) -> bool:
+        return self.allocations is not None and not self.problem
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether Nomad has not answered, but for too short a time to call that a problem."""
+        return self.allocations is None and not self.problem

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 
 import grpc
 
-from nomad_gpu import installation
 from nomad_gpu.config import Config
 from nomad_gpu.core.offers import reservation
-from nomad_gpu.daemon.monitor import Monitor
+from nomad_gpu.daemon.background import Background
+from nomad_gpu.daemon.facts import ReadingsWanted, Reserved
 from nomad_gpu.daemon.signal import Signal
 from nomad_gpu.daemon.snapshot import Snapshot
 from nomad_gpu.daemon.warnings import WarningLog
@@ -30,9 +30,11 @@ _SHORTEST_STATS_INTERVAL = 0.25
 
 
 class DeviceService:
+    """The handlers of Fingerprint, Stats and Reserve."""
+
     def __init__(self, config: Callable[[], Config]) -> None:
         self._config = config
-        self._monitor: Monitor | None = None
+        self._background: Background | None = None
         self._starting = threading.Lock()
 
     def Fingerprint(self, request: object, context: Context) -> Iterator[object]:
@@ -48,10 +50,10 @@ class DeviceService:
 
     def Stats(self, request: device_pb2.StatsRequest, context: Context) -> Iterator[object]:
         def stats() -> Iterator[object]:
-            monitor, message = self._started(), StatsMessage()
+            background, message = self._started(), StatsMessage()
             interval = request.collection_interval.ToMilliseconds() / 1000 or 1.0
-            monitor.stats_interval = max(interval, _SHORTEST_STATS_INTERVAL)
-            for snapshot in self._snapshots(context, monitor.sampled):
+            background.post(ReadingsWanted(max(interval, _SHORTEST_STATS_INTERVAL)))
+            for snapshot in self._snapshots(context, background.sampled):
                 if snapshot.sampled_at:
                     yield message.of(snapshot)
 
@@ -63,8 +65,8 @@ class DeviceService:
             if not config.enabled:
                 raise RefusedError("nomad-gpu is turned off here (enabled = false)")
             if not self._started().ready.wait(_RESERVE_WAIT):
-                raise RefusedError("the NVIDIA driver has not answered yet; see Nomad's log")
-            offers = reservation.claim(request.device_ids, self._started().snapshot.inventory)
+                raise RefusedError("the NVIDIA driver has not answered yet", fix="see Nomad's log")
+            offers = reservation.claim(request.device_ids, self._started().snapshot().inventory)
             wants_nodes = offers and config.device_delivery != "runtime"
             nodes = device_nodes(reservation.devices_of(offers)) if wants_nodes else []
             env, mounts = reservation.variables(offers, config), {}
@@ -74,52 +76,34 @@ class DeviceService:
         except RefusedError as error:
             log.warning("refused a task: %s", error)
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        self._started().keeper.note_handover(offers)
+        self._started().post(Reserved(offers, time.time(), config.hands_out_indexes))
         return messages.reservation(env, nodes, mounts)
 
-    def _started(self) -> Monitor:
+    def _started(self) -> Background:
+        """The plugin's threads, which start at the first call that needs them."""
         with self._starting:
-            if self._monitor is None:
-                self._monitor = Monitor(self._config())
-                if self._monitor.config.enabled:
-                    threading.Thread(target=self._monitor.run, name="monitor").start()
-                    threading.Thread(target=_steward, args=[self._monitor], name="steward").start()
-                else:
-                    log.info("offering no devices, because enabled = false")
-                    self._monitor.ready.set()
-            return self._monitor
+            if self._background is None:
+                self._background = Background(self._config())
+                self._background.start()
+            return self._background
 
     def _snapshots(self, context: Context, news: Signal) -> Iterator[Snapshot]:
         """The snapshot at each piece of news, until Nomad hangs up."""
-        monitor = self._started()
+        background = self._started()
         context.add_callback(news.fire)
-        monitor.ready.wait(_FIRST_SCAN_WAIT)
+        background.ready.wait(_FIRST_SCAN_WAIT)
         for _ in news.firings():
             if not context.is_active():
                 return
-            yield monitor.snapshot
+            yield background.snapshot()
 
 
 def _endless(
     name: str, stream: Callable[[], Iterator[object]], context: Context
 ) -> Iterator[object]:
-    """Nomad drops every device for good when a stream ends."""
+    """A stream that outlives its errors: Nomad drops every device for good when one ends."""
     warning_log = WarningLog()
     while context.is_active():
         with warning_log.attempt(f"cannot send {name}"):
             yield from stream()
         time.sleep(1)
-
-
-def _steward(monitor: Monitor) -> None:
-    # Imported late, so that the first fingerprint does not wait. The API is down until then.
-    monitor.ready.wait()
-    try:
-        from nomad_gpu.daemon.background import duties, run_duties
-
-        chosen = duties(monitor)
-    except Exception:
-        if not installation.is_replaced():
-            raise
-    if not installation.is_replaced():  # or some of those modules are another version's
-        run_duties(chosen, monitor)

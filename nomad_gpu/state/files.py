@@ -26,21 +26,24 @@ _FIXES = {
 
 
 class DamagedError(StateError):
-    """The file is there, but holds nothing that can be used."""
+    """The file is there, but has nothing that can be used."""
 
 
 class _Envelope(msgspec.Struct):
+    """What every stored file is: the version of its format, around its contents."""
+
     format: int
     contents: msgspec.Raw = msgspec.Raw(b"null")
 
 
 @contextmanager
 def explained(action: str, path: Path) -> Iterator[None]:
+    """Turns an OSError into a StateError that names the file and the fix."""
     try:
         yield
     except OSError as error:
         fix = _FIXES.get(error.errno or 0, "check state_dir")
-        raise StateError(f"cannot {action} {path}: {error.strerror}; {fix}") from None
+        raise StateError(f"cannot {action} {path}: {error.strerror}", fix=fix) from None
 
 
 def stamp(path: Path) -> object:
@@ -62,7 +65,8 @@ def read(path: Path, kind: type[T]) -> T | None:
         envelope = msgspec.json.decode(data, type=_Envelope)
         if envelope.format > FORMAT:
             raise StateError(
-                f"{path} has format {envelope.format}, from a newer nomad-gpu; install that again"
+                f"{path} has format {envelope.format}, from a newer nomad-gpu",
+                fix="install that again",
             )
         return msgspec.json.decode(envelope.contents, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -98,16 +102,19 @@ def make_folder(folder: Path) -> None:
 
 
 @contextmanager
-def locked(path: Path, busy_message: str = "") -> Iterator[None]:
-    """Waits for the lock, unless there is a message to refuse with. A killed holder frees it."""
+def locked(path: Path, if_taken: BusyError | None = None) -> Iterator[None]:
+    """Waits for the lock, unless there is an error to refuse with. A killed owner frees it."""
     with explained("lock", path):
         make_folder(path.parent)
         descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy_message else 0))
-        except BlockingIOError:
-            raise BusyError(busy_message) from None
+        if if_taken is None:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        else:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise if_taken from None
         yield
     finally:
         os.close(descriptor)

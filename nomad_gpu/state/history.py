@@ -18,6 +18,8 @@ LARGEST_FILE = 512 * 1024  # there are two: the current one and the one before
 
 @dataclass(frozen=True)
 class Entry:
+    """One line of the history."""
+
     time: float
     action: str
     subject: str
@@ -27,6 +29,8 @@ class Entry:
 
 
 class History:
+    """The log in one state_dir, which any process can add to."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._older = path.with_suffix(".old.jsonl")
@@ -34,7 +38,10 @@ class History:
     def record(
         self, action: str, subject: str, reason: str, level: int = logging.INFO, /, **evidence: str
     ) -> None:
-        """Never fails: the act has happened, whether or not it can be written down."""
+        """Adds an entry, and logs it.
+
+        This never fails: the act has happened, whether or not it can be written down.
+        """
         log.log(level, "%s %s: %s", action, subject, reason)
         line = msgspec.json.encode(Entry(time.time(), action, subject, reason, evidence))
         try:

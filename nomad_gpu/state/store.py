@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from nomad_gpu.core.health.faults import Health
-from nomad_gpu.core.records import Intent, Observed, PluginStatus
-from nomad_gpu.errors import StateError
+from nomad_gpu.core.records import Intent, Observed, PluginStatus, Repartition
+from nomad_gpu.errors import BusyError, StateError
 from nomad_gpu.paths import on_host
 from nomad_gpu.processes import process_identity
 from nomad_gpu.state import files
 from nomad_gpu.state.files import DamagedError
 from nomad_gpu.state.history import History
+from nomad_gpu.state.runs import RunLocks
 
 T = TypeVar("T")
 
@@ -24,22 +25,14 @@ def _spare(path: Path) -> Path:
     return path.with_suffix(".spare.json")
 
 
-def with_stalls(intent: Intent) -> Intent:
-    """Marks the re-partitions whose run has ended or was killed."""
-    changes = {
-        uuid: replace(
-            change, stalled=bool(change.note) or change.started != process_identity(change.pid)
-        )
-        for uuid, change in intent.changes.items()
-    }
-    return intent if changes == intent.changes else replace(intent, changes=changes)
-
-
 class Store:
+    """One state_dir. Each thread has its own, since `warnings` is about its latest read."""
+
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)
         self.history = History(self.folder / "history.jsonl")
-        self.warnings: list[str] = []  # about the latest read
+        self.runs = RunLocks(self.folder / "runs")
+        self.warnings: list[str] = []
         self._intent = self.folder / "state.json"
         self._observed = self.folder / "memory.json"
         self._status = self.folder / "status.json"
@@ -49,14 +42,28 @@ class Store:
         )
 
     def stamp(self) -> object:
+        """A value that changes whenever the stored intent does."""
         return files.stamp(self._intent)
 
     def read_intent(self) -> Intent:
         lost = Intent(lost="the stored cordons are damaged; run `nomad-gpu uncordon all` to go on")
-        intent = with_stalls(self._read(self._intent, lost) or Intent())
+        intent = self.with_stalls(self._read(self._intent, lost) or Intent())
         if intent.retired and not ((now := self.read_status()) and now.started == intent.retired):
             intent.retired = ""
         return intent
+
+    def with_stalls(self, intent: Intent) -> Intent:
+        """Marks the re-partitions whose run has stopped short, or was killed."""
+        changes = {
+            uuid: replace(change, stalled=bool(change.note) or not self._is_running(change))
+            for uuid, change in intent.changes.items()
+        }
+        return intent if changes == intent.changes else replace(intent, changes=changes)
+
+    def _is_running(self, change: Repartition) -> bool:
+        if change.run:
+            return self.runs.is_alive(change.run.id)
+        return change.started == process_identity(change.pid)  # an earlier release began it
 
     def _read(self, path: Path, if_damaged: T) -> T | None:
         damage: list[str] = []
@@ -79,15 +86,17 @@ class Store:
 
     @contextmanager
     def edit_intent(self) -> Iterator[Intent]:
+        """The intent, to be changed in place. It is stored afterwards, unless that raises."""
         with files.locked(self.folder / "state.lock"):
             intent = self.read_intent()
             yield intent
             intent.revision += 1
             self._write_twice(self._intent, intent)
 
-    def repartitioning(self) -> AbstractContextManager[None]:
-        busy = "another re-partition is running on this node, or a reset; wait for it to end"
-        return files.locked(self.folder / "mig.lock", busy)
+    def sole_change(self) -> AbstractContextManager[None]:
+        """The lock that lets one run at a time change the GPUs. Raises BusyError if it is taken."""
+        cause = "another re-partition is running on this node, or a reset"
+        return files.locked(self.folder / "mig.lock", BusyError(cause, fix="wait for it to end"))
 
     def read_observed(self) -> Observed:
         if observed := self._read_fallback(self._observed, Observed):
@@ -123,7 +132,7 @@ class Store:
 
     @contextmanager
     def _or_in_fallback(self, path: Path, contents: object) -> Iterator[None]:
-        """A copy is in the refuge only while it is newer than the one in state_dir."""
+        """A copy is in the fallback folder only while it is newer than the one in state_dir."""
         try:
             yield
         except StateError:

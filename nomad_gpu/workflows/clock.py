@@ -1,4 +1,4 @@
-"""The time for the waits in Memory. It begins as the wall clock, and ignores its steps."""
+"""The time for the waits in Observed. It begins as the wall clock, and ignores its steps."""
 
 import time
 from dataclasses import replace
@@ -16,10 +16,10 @@ def with_clock(observed: Observed) -> Observed:
 
 
 def now(observed: Observed) -> float:
-    return time.monotonic() + observed.clock.offset if observed.clock else time.time()
+    return observed.time_at(time.monotonic()) if observed.clock else time.time()
 
 
 def on_the_wall(observed: Observed, at: float) -> float:
-    """A time from Memory as today's wall clock would give it."""
+    """A time from Observed as today's wall clock would give it."""
     step = time.time() - now(observed)
     return at + round(step)

@@ -14,7 +14,10 @@ _SERVERS_LAG = 30.0  # a task can reserve a device before its allocation shows i
 
 
 class ForeignWatch:
-    """Believes the first look. After that it takes two, which spares a task that is ending."""
+    """Looks for such processes again and again.
+
+    It believes its first look. After that it takes two, which spares a task that is ending.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -26,13 +29,13 @@ class ForeignWatch:
         processes: Sequence[Process],
         allocations: Sequence[Allocation] | None,
     ) -> dict[str, str]:
-        found = find_foreign(observed, processes, allocations, self._config)
+        found = _find_foreign(observed, processes, allocations, self._config)
         earlier = found if self._last_found is None else self._last_found
         self._last_found = found
         return {uuid: reason for uuid, reason in found.items() if uuid in earlier}
 
 
-def find_foreign(
+def _find_foreign(
     observed: Observed,
     processes: Sequence[Process],
     allocations: Sequence[Allocation] | None,
@@ -55,7 +58,10 @@ def find_foreign(
 
 
 def _is_free(device: Device, observed: Observed, allocations: Sequence[Allocation] | None) -> bool:
-    """A task's processes can look like nobody's, as when it starts a container of its own."""
+    """Whether no allocation has the device.
+
+    A task's processes can look like nobody's, as when it starts a container of its own.
+    """
     handed_at = [
         reserved.at for id_, reserved in observed.handovers.items() if id_.startswith(device.uuid)
     ]

@@ -1,23 +1,17 @@
 """Looking at faults, and clearing them, from outside the plugin."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from nomad_gpu.core.records import Observed
-from nomad_gpu.errors import DriverError
 from nomad_gpu.model import Gpu
 from nomad_gpu.workflows.local_node import LocalNode
 
 
 def present(local: LocalNode) -> tuple[Observed, list[str]]:
     """The known GPUs, and what is wrong with any that has never been read and so has no record."""
-    if (status := local.store.read_status()) and (observed := local.store.read_observed()).cards:
-        failures, notes = status.unreadable, local.store.warnings
-    else:
-        observed, scan = local.scan()
-        notes = local.store.warnings
-        if scan.outage and not observed.cards:
-            raise DriverError(scan.outage)
-        failures = {failure.index: failure.why for failure in scan.failures}
+    observed, failures = local.current_gpus_and_failures()
+    notes = local.store.warnings
     known = {gpu.index for gpu in observed.listed}
     return observed, notes + [
         f"GPU {i} cannot be read: {why}" for i, why in failures.items() if i not in known
@@ -27,7 +21,9 @@ def present(local: LocalNode) -> tuple[Observed, list[str]]:
 def clear(local: LocalNode, observed: Observed, gpus: Sequence[Gpu]) -> Observed:
     """Forgets the faults, and a missing GPU altogether. Returns the picture afterwards."""
     if not local.store.read_status():
-        local.store.write_observed(observed)  # so that the plugin finds the faults that this names
+        # So that the plugin finds the faults that this names. Only it can tell how new devices are
+        # held, so their share modes are left for it to record.
+        local.store.write_observed(replace(observed, schemes=local.store.read_observed().schemes))
     missing = [card.gpu.uuid for card in observed.cards if card.missing and card.gpu in gpus]
     with local.store.edit_intent() as intent:
         intent.cleared |= {

@@ -1,104 +1,87 @@
-"""Applies a plan: withdraw the devices that go, move their work, reshape, return to service.
+"""Re-partitions GPUs: withdraw the devices that go, move their work, reshape, return to service.
 
-A Change in the stored state keeps the affected devices out of service from the first step to the
-last, even if this process is killed. Running the same command again then finishes the work.
+A Repartition in the stored intent keeps the affected devices out of service from the first step to
+the last, even if this process is killed. Another run of the request then finishes the work.
 """
 
 import os
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nomad_gpu.core.allocations import Cause
 from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.records import AppliedLayout, Repartition
+from nomad_gpu.core.requests import Source
 from nomad_gpu.errors import DriverError, ModePendingError, NomadGpuError, RefusedError
 from nomad_gpu.model import IN_USE, Gpu
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.reshape import reshape
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.processes import describe_process, process_identity
+from nomad_gpu.waiting import wait_for
 from nomad_gpu.workflows.cordon import cordon
-from nomad_gpu.workflows.drain import Pace
+from nomad_gpu.workflows.execution import Execution, names_of
 from nomad_gpu.workflows.local_node import LocalNode
-from nomad_gpu.workflows.mig_plan import Chooser, GpuPlan, Plan, make_plan
-from nomad_gpu.workflows.migrate import Migration
+from nomad_gpu.workflows.mig_plan import GpuPlan, Plan, make_plan
 
 _PROCESS_EXIT_WAIT = 5.0
 
 
-def repartition(
-    local: LocalNode, choose: Chooser, pace: Pace, show: Callable[[Plan], None]
-) -> None:
-    with local.store.repartitioning():
-        plan = make_plan(local, choose)
-        show(plan)
-        changing = [each for each in plan.gpus if each.changes]
-        _check(plan, pace)
-        for each in plan.gpus:
-            if not each.changes and each.gpu.mig_capable:
-                _finish(local, each)
-        failures = []
-        if changing:
-            _clear(local, plan, changing, pace)
-        for each in changing:
-            try:
-                _reshape_or_undo(local, each)
-            except NomadGpuError as error:
-                name = f"GPU {each.gpu.index}"
-                failures.append(str(error) if str(error).startswith(name) else f"{name}: {error}")
-                local.store.history.record("layout-failed", name, str(error))
-    local.await_plugin()
-    if failures:
-        raise RefusedError("\n".join(failures))
+def repartition(execution: Execution) -> dict[str, str]:
+    local = execution.local
+    plan = make_plan(local, lambda gpus: execution.request.layouts)
+    execution.hooks.show_plan(plan)
+    _check(execution, plan)
+    for each in plan.gpus:
+        if not each.changes and each.gpu.mig_capable:
+            _finish(execution, each)
+    changing = [each for each in plan.gpus if each.changes]
+    if changing:
+        _clear(execution, plan, changing)
+    failures = {}
+    for each in changing:
+        name = f"GPU {each.gpu.index}"
+        try:
+            _reshape_or_undo(execution, each)
+        except NomadGpuError as error:
+            failures[name] = str(error)
+            local.store.history.record("layout-failed", name, str(error))
+    return failures
 
 
-def _check(plan: Plan, pace: Pace) -> None:
-    plan.nomad.require_all(pace.force)
+def _check(execution: Execution, plan: Plan) -> None:
+    """Refuses before anything is withdrawn, for a change that could not happen."""
+    force = execution.request.force
+    plan.nomad.require_all(force)
     for each in plan.gpus:
         if each.obstacles:
-            raise RefusedError(_in_the_way(each.gpu, each.obstacles))
-        if each.open_by and each.moving and not pace.force:
-            raise RefusedError(_in_the_way(each.gpu, each.open_by))
-    users = (user for each in plan.gpus for user in (*each.moving, *each.at_risk))
-    moving = {user.id: user for user in users if user.stoppable}
-    if moving:
-        pace.confirm(list(moving.values()))
+            raise _in_use(f"GPU {each.gpu.index}", each.obstacles)
+        if each.open_by and each.moving and not force:
+            raise _in_use(f"GPU {each.gpu.index}", each.open_by)
+    execution.get_leave_to_stop(
+        [user for each in plan.gpus for user in (*each.moving, *each.at_risk)]
+    )
 
 
-def _in_the_way(gpu: Gpu, processes: Sequence[str]) -> str:
-    return f"GPU {gpu.index} is in use by {', '.join(processes)}; end that, and run this again"
+def _in_use(subject: str, processes: Sequence[str]) -> RefusedError:
+    cause = f"{subject} is in use by {', '.join(processes)}"
+    return RefusedError(cause, fix="end that, and run this again")
 
 
-def _clear(local: LocalNode, plan: Plan, changing: Sequence[GpuPlan], pace: Pace) -> None:
+def _clear(execution: Execution, plan: Plan, changing: Sequence[GpuPlan]) -> None:
     """Ends with nobody using what is about to change. Only a mode change has the GPU closed."""
+    local, uuids = execution.local, [each.gpu.uuid for each in changing]
     with local.store.edit_intent() as intent:
         earlier = dict(intent.changes)
         for each in changing:
-            change = Repartition(
-                each.target, each.gpu.layout, each.kept, os.getpid(), process_identity(os.getpid())
-            )
-            change = replace(change, unattended=pace.unattended, keeps_open=not each.changes_mode)
-            if begun := earlier.get(each.gpu.uuid):
-                change = replace(change, previous=begun.previous, released=begun.released)
-            intent.changes[each.gpu.uuid] = change
-    uuids = [each.gpu.uuid for each in changing]
+            intent.changes[each.gpu.uuid] = _record(execution, each, earlier.get(each.gpu.uuid))
     try:
-        if plan.nomad.node:
-            leaving = {uuid for each in changing for uuid in each.leaving}
-            reason = "re-partitioning GPU " + ", ".join(str(each.gpu.index) for each in changing)
-            migration = Migration(
-                local,
-                plan.nomad.node,
-                leaving,
-                Cause.REPARTITION,
-                reason,
-                pace.seconds,
-                pace.unattended,
-            )
-            migration.run(pace.still_wanted)
+        leaving = {uuid for each in changing for uuid in each.leaving}
+        reason = f"re-partitioning {names_of([each.gpu for each in changing])}"
+        execution.migrate(plan.nomad, leaving, Cause.REPARTITION, reason)
         with local.store.edit_intent() as intent:
-            intent.changes |= {uuid: replace(intent.changes[uuid], released=True) for uuid in uuids}
+            for uuid in uuids:
+                intent.changes[uuid] = replace(intent.changes[uuid], released=True)
         local.await_plugin(released=uuids)
         for each in changing:
             _await_idle(each)
@@ -106,26 +89,45 @@ def _clear(local: LocalNode, plan: Plan, changing: Sequence[GpuPlan], pace: Pace
         with local.store.edit_intent() as intent:  # no GPU was touched: back to how it was
             for uuid in uuids:
                 intent.changes.pop(uuid, None)
-                intent.changes |= {uuid: earlier[uuid]} if uuid in earlier else {}
+                if uuid in earlier:
+                    intent.changes[uuid] = earlier[uuid]
         raise
 
 
+def _record(execution: Execution, plan: GpuPlan, unfinished: Repartition | None) -> Repartition:
+    """The record of this run's work on one GPU. It takes over from one that was not finished."""
+    return Repartition(
+        plan.target,
+        previous=unfinished.previous if unfinished else plan.gpu.layout,
+        kept=plan.kept,
+        pid=os.getpid(),
+        started=process_identity(os.getpid()),
+        released=unfinished is not None and unfinished.released,
+        unattended=execution.request.source is Source.NODE_META,
+        keeps_open=not plan.changes_mode,
+        run=execution.run,
+    )
+
+
 def _await_idle(plan: GpuPlan) -> None:
-    deadline = time.monotonic() + _PROCESS_EXIT_WAIT
-    if plan.changes_mode:
-        driver_files.await_our_sessions(plan.gpu)
-    with open_only([plan.gpu]) as session:
-        session.find(plan.gpu)
-        while pids := [
-            p.pid for p in session.processes(plan.gpu.uuid) if p.device not in plan.kept
-        ]:
-            if time.monotonic() > deadline:
-                raise RefusedError(_in_the_way(plan.gpu, [describe_process(pid) for pid in pids]))
-            time.sleep(0.2)
-
-
-def _reshape_or_undo(local: LocalNode, plan: GpuPlan) -> None:
+    """Gives the processes of the tasks that were stopped a moment to leave the GPU."""
     gpu = plan.gpu
+    if plan.changes_mode:
+        driver_files.await_our_sessions(gpu)
+    with open_only([gpu]) as session:
+        session.find(gpu)
+
+        def pids() -> list[int]:
+            return [
+                each.pid for each in session.processes(gpu.uuid) if each.device not in plan.kept
+            ]
+
+        if not wait_for(lambda: not pids(), _PROCESS_EXIT_WAIT, pause=0.2) and (left := pids()):
+            raise _in_use(f"GPU {gpu.index}", [describe_process(pid) for pid in left])
+
+
+def _reshape_or_undo(execution: Execution, plan: GpuPlan) -> None:
+    local, gpu = execution.local, plan.gpu
     previous = local.store.read_intent().changes[gpu.uuid].previous
     try:
         _reshape(local, plan)
@@ -134,7 +136,7 @@ def _reshape_or_undo(local: LocalNode, plan: GpuPlan) -> None:
         blocked = error.code == IN_USE and open_by
         if isinstance(error, ModePendingError) and not blocked:
             raise _left_pending(local, gpu, error) from None
-        cause = _in_the_way(gpu, open_by) if blocked else str(error)
+        cause = str(_in_use("it", open_by) if blocked else error)
         local.report(f"GPU {gpu.index}: going back to {describe(previous)}")
         try:
             reshape(gpu, previous, plan.kept, local.report)
@@ -145,11 +147,11 @@ def _reshape_or_undo(local: LocalNode, plan: GpuPlan) -> None:
         with local.store.edit_intent() as intent:
             intent.changes.pop(gpu.uuid, None)
         raise RefusedError(f"{cause}. {outcome}") from None
-    _finish(local, plan)
+    _finish(execution, plan)
 
 
 def _reshape(local: LocalNode, plan: GpuPlan) -> None:
-    """Some drivers refuse to change an instance while a monitor has the GPU open."""
+    """Makes the layout. Some drivers refuse that until the plugin has closed the GPU."""
     gpu = plan.gpu
     try:
         reshape(gpu, plan.target, plan.kept, local.report)
@@ -168,25 +170,25 @@ def _left_pending(local: LocalNode, gpu: Gpu, error: ModePendingError) -> Refuse
     note = f"run {reset} or reboot, then apply the layout again"
     with local.store.edit_intent() as intent:
         intent.changes[gpu.uuid] = replace(intent.changes[gpu.uuid], note=note)
-    return RefusedError(f"the new MIG mode is set but not active ({error}); {note}")
+    return RefusedError(f"the new MIG mode is set but not active ({error})", fix=note)
 
 
-def _finish(local: LocalNode, plan: GpuPlan) -> None:
-    gpu, layout = plan.gpu, describe(plan.target)
+def _finish(execution: Execution, plan: GpuPlan) -> None:
+    """Stores the layout as the applied one, which puts the GPU back in service."""
+    local, gpu, layout = execution.local, plan.gpu, describe(plan.target)
     with local.store.edit_intent() as intent:
         change = intent.changes.pop(gpu.uuid, None)
         intent.layouts.pop(gpu.uuid, None)
-        if (
-            earlier_cordon := intent.cordons.get(gpu.uuid)
-        ) and earlier_cordon.reset:  # an unfinished one
+        if (cordoned := intent.cordons.get(gpu.uuid)) and cordoned.reset:  # an unfinished one
             intent.cordons[gpu.uuid] = replace(
-                earlier_cordon, reset=replace(earlier_cordon.reset, layout=plan.target)
+                cordoned, reset=replace(cordoned.reset, layout=plan.target)
             )
         if plan.target is not None:
             intent.layouts[gpu.uuid] = AppliedLayout(plan.target, driver_files.epoch())
     if change:
         reason = f"from {describe(change.previous)} to {layout}"
         kept = ",".join(sorted(change.kept))
-        local.store.history.record("layout", f"GPU {gpu.index}", reason, gpu=gpu.uuid, kept=kept)
+        evidence = {"gpu": gpu.uuid, "kept": kept, "asked_by": execution.request.source.value}
+        local.store.history.record("layout", f"GPU {gpu.index}", reason, **evidence)
         service = "is still cordoned" if gpu.uuid in intent.cordons else "is back in service"
         local.report(f"GPU {gpu.index} has the layout {layout}, and {service}")

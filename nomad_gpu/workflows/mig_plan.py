@@ -15,9 +15,7 @@ from nomad_gpu.nvidia import driver_files, mps_control
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.nvidia.session import Session
 from nomad_gpu.processes import allocation_of, describe_process
-from nomad_gpu.workflows.drain import NomadAccessResult, check_nomad_access
-from nomad_gpu.workflows.local_node import LocalNode
-from nomad_gpu.workflows.migrate import users_of
+from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
 
 # Given the GPUs, the request for each that should change, by UUID.
 Chooser = Callable[[Sequence[Gpu]], Mapping[str, LayoutRequest]]
@@ -25,6 +23,8 @@ Chooser = Callable[[Sequence[Gpu]], Mapping[str, LayoutRequest]]
 
 @dataclass(frozen=True)
 class MigGpu:
+    """A GPU as it is now, with the profiles that it has and the processes that run on it."""
+
     gpu: Gpu
     profiles: Sequence[Profile]
     processes: Sequence[Process]
@@ -32,6 +32,8 @@ class MigGpu:
 
 @dataclass(frozen=True)
 class GpuPlan:
+    """What a re-partition would do to one GPU, and what stands in its way."""
+
     gpu: Gpu
     profiles: Sequence[Profile]
     target: Layout
@@ -53,12 +55,14 @@ class GpuPlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """What a re-partition would do to all of its GPUs."""
+
     gpus: Sequence[GpuPlan]
     nomad: NomadAccessResult
 
 
 def by_selection(local: LocalNode, words: Sequence[str], request: LayoutRequest) -> Chooser:
-    """`all` leaves out GPUs without MIG, and ignored ones."""
+    """Chooses one layout for the GPUs named. `all` leaves out ignored GPUs, and any without MIG."""
 
     def choose(gpus: Sequence[Gpu]) -> dict[str, LayoutRequest]:
         chosen = select(gpus, words)
@@ -101,13 +105,15 @@ def _read(session: Session, gpu: Gpu, request: LayoutRequest) -> MigGpu:
         raise RefusedError(reason)
     if gpu.vitals.reset_required:
         raise RefusedError(
-            f"GPU {gpu.index} needs a reset first; run `nomad-gpu reset {gpu.index}`"
+            f"GPU {gpu.index} needs a reset first", fix=f"run `nomad-gpu reset {gpu.index}`"
         )
     if gpu.mode_guessed:
-        raise DriverError(f"the driver does not say whether GPU {gpu.index} has MIG on; see dmesg")
+        raise DriverError(
+            f"the driver does not say whether GPU {gpu.index} has MIG on", fix="see dmesg"
+        )
     if not gpu.partitions_known:
         raise RefusedError(
-            f"the driver will not list the instances of GPU {gpu.index}; run as root"
+            f"the driver will not list the instances of GPU {gpu.index}", fix="run as root"
         )
     try:
         profiles = session.profiles(gpu.uuid)
@@ -123,8 +129,8 @@ def make_plan(local: LocalNode, choose: Chooser) -> Plan:
     observed, tables = read_tables(local, choose)
     for table, request in tables:
         solve(table.gpu, table.profiles, request, ())  # refuse before waiting on Nomad
-    nomad = check_nomad_access(local, observed)
-    users = users_of(nomad.node, observed.uuids_of(observed.gpus)) if nomad.node else []
+    nomad = local.check_nomad_access(observed)
+    users = nomad.users_of(observed.uuids_of(observed.gpus))
     plans = []
     for table, request in tables:
         gpu = table.gpu
@@ -143,7 +149,7 @@ def make_plan(local: LocalNode, choose: Chooser) -> Plan:
         plans.append(
             GpuPlan(gpu, table.profiles, target, kept, leaving, moving, obstacles, open_by, at_risk)
         )
-    # With no device to remove, no allocation can be affected.
+    # With no device to remove, nothing has to be moved, so Nomad's answer is not insisted on.
     return Plan(plans, nomad if any(plan.leaving for plan in plans) else NomadAccessResult(None))
 
 

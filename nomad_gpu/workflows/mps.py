@@ -5,12 +5,12 @@ process can finish the work.
 """
 
 import shutil
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from nomad_gpu.core.health.cautions import OLDEST_FOR_MPS, too_old
+from nomad_gpu.core.records import MpsStatus
 from nomad_gpu.core.sharing.modes import ShareMode
 from nomad_gpu.errors import DriverError, NotListedError, RefusedError, StateError
 from nomad_gpu.model import GPU_IS_LOST, RESET_REQUIRED, UNKNOWN_ERROR, Device, Gpu
@@ -18,6 +18,7 @@ from nomad_gpu.nvidia import driver_files, mps_control
 from nomad_gpu.nvidia.mps_control import Daemon
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.state import files
+from nomad_gpu.waiting import wait_for
 
 _DEFAULT_MODE, _EXCLUSIVE_PROCESS = 0, 3
 _VOLTA = 7.0
@@ -27,6 +28,8 @@ _WAIT = 3.0
 
 @dataclass(frozen=True)
 class Record:
+    """What is needed to undo the start of one device's daemon. It is stored, like records.py."""
+
     device: str
     gpu: Gpu
     scheme: ShareMode
@@ -43,17 +46,28 @@ def records(state_dir: str) -> dict[str, Record]:
     return found
 
 
+def statuses(state_dir: str) -> dict[str, MpsStatus]:
+    """The daemons that an earlier plugin left, by device. It runs no program, so is quick."""
+    found = {}
+    for uuid, record in records(state_dir).items():
+        problem = "" if Daemon(state_dir, uuid).is_running() else "MPS is not running"
+        found[uuid] = MpsStatus(record.gpu.uuid, record.scheme, problem)
+    return found
+
+
 def check(state_dir: str, device: Device) -> None:
     """Raises whatever is known beforehand to keep MPS from starting on a device."""
     if (device.gpu.compute_capability or _VOLTA) < _VOLTA:
-        raise RefusedError("MPS cannot limit memory on a GPU older than Volta; set mps = false")
+        raise RefusedError(
+            "MPS cannot limit memory on a GPU older than Volta", fix="set mps = false"
+        )
     if reason := too_old(device.gpu, OLDEST_FOR_MPS, "limiting memory under MPS"):
         raise RefusedError(f"{reason}, or set mps = false")
     Daemon(state_dir, device.uuid).check()
 
 
 def start(state_dir: str, device: Device, share_mode: ShareMode) -> None:
-    """The compute mode changes last, so that a daemon which fails leaves the GPU as it was."""
+    """Starts a daemon. The compute mode changes last, so a failure leaves the GPU as it was."""
     check(state_dir, device)
     daemon, boot = Daemon(state_dir, device.uuid), driver_files.epoch().boot
     known, was_running = records(state_dir).get(device.uuid), daemon.is_running()
@@ -87,8 +101,8 @@ def _saved(daemon: Daemon, record: Record) -> Record:
 def _start_daemon(daemon: Daemon) -> None:
     with files.explained("prepare", daemon.folder):
         daemon.start()
-    if not _soon(daemon.is_running):
-        raise DriverError(f"its daemon did not start; see {daemon.folder}/log/control.log")
+    if not wait_for(daemon.is_running, _WAIT):
+        raise DriverError("its daemon did not start", fix=f"see {daemon.folder}/log/control.log")
 
 
 def keep_up(daemon: Daemon, device: Device, share_mode: ShareMode) -> None:
@@ -113,13 +127,13 @@ def _restore_mode(record: Record) -> None:
 
 
 def stop(state_dir: str, record: Record) -> None:
-    """Never under a client, which would be killed with it."""
+    """Stops a daemon, unless it has a client, which would be killed with it."""
     daemon = Daemon(state_dir, record.device)
     if daemon.is_running():
         if daemon.has_clients():
             raise RefusedError("it still has clients")
         daemon.command("quit")
-        if not _soon(lambda: not daemon.is_running()):
+        if not wait_for(lambda: not daemon.is_running(), _WAIT):
             raise DriverError("its daemon does not quit")
     try:
         _restore_mode(record)
@@ -134,7 +148,7 @@ def stop(state_dir: str, record: Record) -> None:
 
 
 def stop_all(state_dir: str, test: Callable[[Record], bool]) -> list[Record]:
-    """For when no plugin is running to do it."""
+    """Stops the daemons that pass a test, for when no plugin is running to do it."""
     stopped = list(filter(test, records(state_dir).values()))
     for record in stopped:
         try:
@@ -142,10 +156,3 @@ def stop_all(state_dir: str, test: Callable[[Record], bool]) -> list[Record]:
         except (RefusedError, DriverError) as error:
             raise RefusedError(f"cannot stop MPS on GPU {record.gpu.index}: {error}") from None
     return stopped
-
-
-def _soon(test: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + _WAIT
-    while not test() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return test()

@@ -21,6 +21,8 @@ from nomad_gpu.workflows.local_node import LocalNode
 
 @dataclass(frozen=True)
 class Overview:
+    """The result of one look."""
+
     observed: Observed
     intent: Intent
     inventory: Inventory
@@ -48,7 +50,7 @@ class Observer:
         stored, intent, status, warnings = self._stored()
         self._follow_hardware(stored, intent, status)
         scan = self._scan
-        observed = self._local.updated(stored, scan, intent, plugin_runs=status is not None)
+        observed = self._local.with_scan(stored, scan, intent, plugin_runs=status is not None)
         if scan.outage and not observed.cards:
             raise DriverError(scan.outage)
         readings = watcher.sample()
@@ -74,7 +76,8 @@ class Observer:
                 usages = self._usages(observed)
         except NomadError as error:
             self._node = None
-            warnings += [f"jobs are not shown: {error}"] * (not (status and status.api_problem))
+            if not (status and status.api_problem):  # or that has said so already
+                warnings.append(f"jobs are not shown: {error}")
         inventory = build_inventory(observed, config, intent)
         problems = [scan.outage] if scan.outage else problems
         return Overview(observed, intent, inventory, readings, usages, problems, warnings)
@@ -102,8 +105,7 @@ class Observer:
         if not self._lasting:
             return closing
         # It lets go as soon as a change is announced, since the change does not wait for it.
-        changing = {uuid for uuid in intent.changes if intent.is_changing(uuid)}
-        return replace(closing, needed=closing.needed | changing, busy=True)
+        return replace(closing, needed=closing.needed | intent.changing, busy=True)
 
     def _follow_hardware(
         self, stored: Observed, intent: Intent, status: PluginStatus | None

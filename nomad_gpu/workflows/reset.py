@@ -1,81 +1,78 @@
 """Resets GPUs: drain, close, `nvidia-smi -r`, check, restore the MIG layout, return to service.
 
 The GPU's cordon carries the layout to restore, from the first step to the last. So a run that fails
-or is killed leaves the GPU out of service, and running it again finishes the work.
+or is killed leaves the GPU out of service, and another run finishes the work.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.mig.restore import layout_after_reset
-from nomad_gpu.core.records import Cordon, Intent, LogPosition, Observed, PendingReset, Reset
+from nomad_gpu.core.records import Cordon, Intent, LogPosition, PendingReset, Reset
 from nomad_gpu.errors import DriverError, NomadGpuError, RefusedError
 from nomad_gpu.model import Gpu
 from nomad_gpu.nvidia import driver_files, smi
 from nomad_gpu.nvidia.kernel_log import KernelLog
 from nomad_gpu.nvidia.reshape import reshape
 from nomad_gpu.workflows import reset_checks as checks
-from nomad_gpu.workflows.drain import Pace, check_nomad_access, empty, names_of, users_on
+from nomad_gpu.workflows.drain import empty
+from nomad_gpu.workflows.execution import Execution, names_of
 from nomad_gpu.workflows.local_node import LocalNode
 
 _REASON = "being reset"
 
 
-def reset(
-    local: LocalNode,
-    observed: Observed,
-    gpus: Sequence[Gpu],
-    pace: Pace,
-    before_touching: Callable[[], None] = lambda: None,
-) -> None:
-    """An error from before the call of `before_touching` has left the GPUs as they were."""
-    cards = [card for card in observed.cards if card.gpu.uuid in {gpu.uuid for gpu in gpus}]
+def reset(execution: Execution) -> dict[str, str]:
+    local, request, observed = execution.local, execution.request, execution.observed
+    cards, gpus = execution.cards, execution.gpus
     checks.require_possible(cards)
-    with local.store.repartitioning():
-        nomad = check_nomad_access(local, observed)
-        nomad.require_all(pace.force)
-        users = users_on(nomad, observed, gpus)
-        if not pace.force:
-            checks.require_unblocked(local, cards, users)
-        if stoppable := [each for each in users if each.stoppable]:
-            pace.confirm(stoppable)
-        _begin(local, gpus)
-        try:
-            empty(local, nomad, observed, gpus, f"resetting {names_of(gpus)}", pace)
-        except BaseException:
-            _call_off(local, gpus)
-            raise
-        try:
-            _note_layouts(local, cards)
-            before_touching()
-            failures = _reset_and_return(local, observed, cards)
-        except KeyboardInterrupt:
-            local.report(f"The reset of {names_of(gpus)} is unfinished; run this again")
-            raise
-    local.await_plugin()
-    if failures:
-        raise RefusedError("\n".join(failures))
+    nomad = local.check_nomad_access(observed)
+    nomad.require_all(request.force)
+    users = nomad.users_of(observed.uuids_of(gpus))
+    if not request.force:
+        checks.require_unblocked(local, cards, users)
+    execution.get_leave_to_stop(users)
+    _begin(execution)
+    try:
+        empty(execution, nomad, f"resetting {names_of(gpus)}")
+    except BaseException:
+        _call_off(local, gpus)
+        raise
+    try:
+        _note_layouts(local, cards)
+        execution.hooks.before_touching()
+        failures = _reset_and_return(execution)
+    except KeyboardInterrupt:
+        local.report(f"The reset of {names_of(gpus)} is unfinished; run this again")
+        raise
+    execution.hooks.after_touching()
+    return failures
 
 
-def _begin(local: LocalNode, gpus: Sequence[Gpu]) -> None:
-    with local.store.edit_intent() as intent:
-        for gpu in gpus:
-            cordon = intent.cordons.get(gpu.uuid)
-            if cordon is None or cordon.reset is None:
-                pending = PendingReset(None, own_cordon=cordon is None)
-                cordon = replace(cordon or Cordon(_REASON, time.time()), reset=pending)
-            elif cordon.reset.own_cordon:
-                cordon = replace(cordon, reason=_REASON, reset=replace(cordon.reset, failed=False))
-            intent.cordons[gpu.uuid] = cordon
-    local.report(f"Cordoned {names_of(gpus)}")
+def _begin(execution: Execution) -> None:
+    """Cordons the GPUs for this run, which takes over from one that was not finished."""
+    with execution.local.store.edit_intent() as intent:
+        for gpu in execution.gpus:
+            earlier = intent.cordons.get(gpu.uuid)
+            cordon = earlier or Cordon(_REASON, time.time())
+            pending = cordon.reset or PendingReset(None, own_cordon=earlier is None)
+            intent.cordons[gpu.uuid] = replace(
+                cordon,
+                reason=_REASON if pending.own_cordon else cordon.reason,
+                reset=replace(pending, failed=False, run=execution.run),
+            )
+    execution.local.report(f"Cordoned {names_of(execution.gpus)}")
 
 
 def _note_layouts(local: LocalNode, cards: Sequence[KnownGpu]) -> None:
-    """Each GPU is read afresh, since the record of a drained one does not follow its changes."""
+    """Stores the layouts to restore.
+
+    Each GPU is read afresh, since the record of a drained one does not follow its changes.
+    """
     fresh = [checks.read_if_sound(card) for card in cards]
     with local.store.edit_intent() as intent:
         for card, gpu in zip(cards, fresh, strict=True):
@@ -89,7 +86,7 @@ def _note_layouts(local: LocalNode, cards: Sequence[KnownGpu]) -> None:
 
 
 def _call_off(local: LocalNode, gpus: Sequence[Gpu]) -> None:
-    """No GPU was touched, so one that was not drained yet goes back to how it was."""
+    """Undoes `_begin` on each GPU that was not drained yet, since none has been touched."""
     with local.store.edit_intent() as intent:
         for gpu in gpus:
             if (cordon := intent.cordons.get(gpu.uuid)) and not cordon.released:
@@ -97,18 +94,19 @@ def _call_off(local: LocalNode, gpus: Sequence[Gpu]) -> None:
 
 
 def _end_pending(intent: Intent, gpu: Gpu) -> None:
-    """An operator's cordon stays, but no longer keeps the GPU closed."""
+    """Lifts the reset's cordon. An operator's stays, but no longer keeps the GPU closed."""
     cordon = intent.cordons.pop(gpu.uuid, None)
     if cordon and not (cordon.reset and cordon.reset.own_cordon):
         intent.cordons[gpu.uuid] = replace(cordon, reset=None, released=False)
 
 
-def _reset_and_return(local: LocalNode, observed: Observed, cards: Sequence[KnownGpu]) -> list[str]:
-    """Returns a message for each GPU that stays out of service."""
+def _reset_and_return(execution: Execution) -> dict[str, str]:
+    """Resets and checks the GPUs. Returns a message for each that stays out of service."""
+    local, observed, cards = execution.local, execution.observed, execution.cards
     for card in cards:
         driver_files.await_our_sessions(card.gpu)
     local.report(f"Resetting {names_of([card.gpu for card in cards])}")
-    failures = []
+    failures = {}
     with closing(KernelLog()) as log:
         log.read()
         refusals = _run_smi([card.gpu for card in cards])
@@ -123,9 +121,9 @@ def _reset_and_return(local: LocalNode, observed: Observed, cards: Sequence[Know
                 after += log.read()
                 checks.require_no_xids(card, observed, during, after, local.config.health)
             except NomadGpuError as error:
-                failures.append(_failed(local, card.gpu, str(error)))
+                failures[card.name] = _failed(local, card.gpu, str(error))
             else:
-                _finish(local, card.gpu, done)
+                _finish(execution, card.gpu, done)
     return failures
 
 
@@ -149,11 +147,13 @@ def _restore(local: LocalNode, gpu: Gpu) -> None:
             raise DriverError(f"{describe(layout)} could not be restored: {error}") from None
 
 
-def _finish(local: LocalNode, gpu: Gpu, done: Reset) -> None:
+def _finish(execution: Execution, gpu: Gpu, done: Reset) -> None:
+    local = execution.local
     with local.store.edit_intent() as intent:
         intent.resets[gpu.uuid] = done
         _end_pending(intent, gpu)
-    local.store.history.record("reset", f"GPU {gpu.index}", "it answers cleanly", gpu=gpu.uuid)
+    evidence = {"gpu": gpu.uuid, "asked_by": execution.request.source.value}
+    local.store.history.record("reset", f"GPU {gpu.index}", "it answers cleanly", **evidence)
     if cordon := intent.cordons.get(gpu.uuid):
         local.report(
             f"GPU {gpu.index} was reset, and keeps its earlier cordon ({cordon.reason}). "
@@ -176,6 +176,6 @@ def _failed(local: LocalNode, gpu: Gpu, cause: str) -> str:
             intent.cordons[gpu.uuid] = replace(cordon, reason=reason, reset=pending)
     local.store.history.record("reset-failed", f"GPU {gpu.index}", cause, gpu=gpu.uuid)
     return (
-        f"GPU {gpu.index}: {cause}. It stays drained until `nomad-gpu reset {gpu.index}` "
+        f"{cause}. It stays drained until `nomad-gpu reset {gpu.index}` "
         "succeeds, or it is uncordoned"
     )

@@ -1,7 +1,6 @@
 """What is checked before a GPU is reset, and after."""
 
 import os
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -19,6 +18,7 @@ from nomad_gpu.nvidia.kernel_log import LoggedXid
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.paths import simulator_folder
 from nomad_gpu.processes import describe_process
+from nomad_gpu.waiting import wait_for
 from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.mig_plan import in_the_way
 
@@ -26,16 +26,20 @@ DRM_BLOCKS = (
     "the nvidia_drm module holds the GPUs, which blocks a reset; run `modprobe -r nvidia_drm`"
 )
 
+_FIRMWARE_TIMEOUT = 119  # an Xid
 _ANSWER_WAIT = 30.0  # for a GPU to answer again afterwards
 
 
 def require_possible(cards: Sequence[KnownGpu]) -> None:
+    """Raises if this process cannot reset these GPUs at all."""
     smi.program()
     if os.geteuid() != 0 and not simulator_folder():
-        raise RefusedError("only root can reset a GPU; run this as root")
+        raise RefusedError("only root can reset a GPU", fix="run this as root")
     for card in cards:
         if card.unlisted:
-            raise RefusedError(f"{card.name} cannot be reset: {card.problem}; reboot the node")
+            raise RefusedError(
+                f"{card.name} cannot be reset: {card.problem}", fix="reboot the node"
+            )
 
 
 def require_unblocked(
@@ -52,7 +56,8 @@ def require_unblocked(
                 pids |= {each.pid for each in session.processes(session.find(card.gpu).uuid)}
         if names := ", ".join(in_the_way(local, sorted(pids), users)):
             raise RefusedError(
-                f"{card.name} is in use by {names}, which blocks a reset; end that. {unchanged}"
+                f"{card.name} is in use by {names}, which blocks a reset",
+                fix=f"end that. {unchanged}",
             )
 
 
@@ -81,23 +86,30 @@ def require_clean_answers(card: KnownGpu) -> None:
     gpu = _await_answer(card)
     for sign in (each for each in conditions.of_hardware(KnownGpu(gpu)) if each.present):
         next_step = "it needs replacing" if sign.remedy is Remedy.REPLACE else "try a reboot"
-        raise DriverError(f"the reset did not help, as {sign.reason}; {next_step}")
+        raise DriverError(f"the reset did not help, as {sign.reason}", fix=next_step)
     if set(gpu.vitals.erring) & set(card.answered):
-        raise DriverError("the reset did not help, as queries still fail; try a reboot")
+        raise DriverError("the reset did not help, as queries still fail", fix="try a reboot")
     if gpu.mig_pending:
-        raise DriverError("its new MIG mode is still not active after the reset; reboot")
+        raise DriverError("its new MIG mode is still not active after the reset", fix="reboot")
 
 
 def _await_answer(card: KnownGpu) -> Gpu:
-    deadline = time.monotonic() + _ANSWER_WAIT
-    while True:
+    answer: Gpu | DriverError = card.gpu
+
+    def has_final_answer() -> bool:
+        nonlocal answer
         try:
             with open_only([card.gpu]) as session:
-                return session.find(card.gpu)
+                answer = session.find(card.gpu)
         except DriverError as error:
-            if time.monotonic() > deadline or error.code == RESET_REQUIRED:
-                raise DriverError(f"it cannot be read after the reset: {error}") from None
-            time.sleep(1)
+            answer = error
+            return error.code == RESET_REQUIRED
+        return True
+
+    wait_for(has_final_answer, _ANSWER_WAIT, pause=1)
+    if isinstance(answer, DriverError):
+        raise answer.within("it cannot be read after the reset")
+    return answer
 
 
 def require_no_xids(
@@ -107,9 +119,12 @@ def require_no_xids(
     after: Sequence[LoggedXid],
     policy: HealthPolicy,
 ) -> None:
-    """While it is being reset, a broken GPU may repeat its Xids, and its firmware may time out."""
-    known = {fault.signal for fault in observed.health.of(card.gpu)} | {"xid 119"}
-    for each in [*(each for each in during if f"xid {each.xid}" not in known), *after]:
+    """Raises if the GPU logged a serious Xid.
+
+    While it is being reset, a broken GPU may repeat its Xids, and its firmware may time out.
+    """
+    known = {fault.xid for fault in observed.health.of(card.gpu)} | {_FIRMWARE_TIMEOUT}
+    for each in [*(each for each in during if each.xid not in known), *after]:
         remedy, meaning = xids.judge(each.xid, policy)
         if remedy and each.address == pci_address(card.gpu.pci_bus_id):
             raise DriverError(f"the reset did not help, as Xid {each.xid} followed: {meaning}")

@@ -1,14 +1,12 @@
 """The way back to HashiCorp's plugin."""
 
-import time
-
 from nomad_gpu.agent.config import PluginBlock
 from nomad_gpu.core.records import Observed
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, is_ignored
 from nomad_gpu.errors import DriverError, NomadError, RefusedError
 from nomad_gpu.nvidia.mps_control import Daemon
+from nomad_gpu.waiting import wait_for
 from nomad_gpu.workflows import mps
-from nomad_gpu.workflows.drain import check_nomad_access
 from nomad_gpu.workflows.local_node import LocalNode
 
 _MPS_WAIT = 60.0
@@ -53,18 +51,21 @@ def hazards(local: LocalNode) -> list[str]:
 def _share_hazards(local: LocalNode, observed: Observed) -> list[str]:
     if not (observed.shared or local.config.share):
         return []
-    nomad, holders = check_nomad_access(local, observed), []
+    nomad, holders = local.check_nomad_access(observed), []
     problem = nomad.problem
     try:
         holders = [each for each in (nomad.node.allocations() if nomad.node else ()) if each.alive]
     except NomadError as error:
         problem = str(error)
-    return [
+    found = [
         f"{each} holds a share, and its GPU would also be given whole to another job; "
         "stop the job, or drain the GPU"
         for each in holders
         if any(grant.type != EXCLUSIVE for grant in each.grants)
-    ] + [f"jobs may hold shares, but Nomad cannot say which: {problem}"] * bool(problem)
+    ]
+    if problem:
+        found.append(f"jobs may hold shares, but Nomad cannot say which: {problem}")
+    return found
 
 
 def require_idle_mps(local: LocalNode) -> None:
@@ -73,22 +74,23 @@ def require_idle_mps(local: LocalNode) -> None:
         if (daemon := Daemon(state_dir, record.device)).is_running() and daemon.has_clients():
             raise RefusedError(
                 f"stopping MPS on GPU {record.gpu.index} would kill its clients, so nothing was "
-                f"changed; run `nomad-gpu drain {record.gpu.index}` first"
+                "changed",
+                fix=f"run `nomad-gpu drain {record.gpu.index}` first",
             )
 
 
 def stop_mps(local: LocalNode) -> int:
-    """Returns how many daemons there were. A running plugin would start them again unless told."""
+    """Stops every MPS daemon, and returns how many there were.
+
+    A running plugin is asked to do it, since it would start them again otherwise.
+    """
     state_dir, status = local.config.state_dir, local.store.read_status()
     if not (count := len(mps.records(state_dir))) or status is None:
         return len(mps.stop_all(state_dir, lambda record: True))
     with local.store.edit_intent() as intent:
         intent.retired = status.started
-    deadline = time.monotonic() + _MPS_WAIT
-    while mps.records(state_dir):
-        if time.monotonic() > deadline:
-            with local.store.edit_intent() as intent:
-                intent.retired = ""
-            raise RefusedError("MPS does not stop, so the launcher stays; see `nomad-gpu doctor`")
-        time.sleep(0.1)
+    if not wait_for(lambda: not mps.records(state_dir), _MPS_WAIT, pause=0.1):
+        with local.store.edit_intent() as intent:
+            intent.retired = ""
+        raise RefusedError("MPS does not stop, so the launcher stays", fix="see `nomad-gpu doctor`")
     return count

@@ -20,13 +20,15 @@ _KERNEL_LOG = 0  # as a source, beside the types of event
 
 @dataclass
 class _Heard:
+    """A recent Xid, and the sources that have reported it."""
+
     event: Event
     at: float
     sources: set[int]
 
 
 class XidFeed:
-    """Carries on in the kernel log from where `stored` stopped."""
+    """That stream. It carries on in the kernel log from where `stored` stopped."""
 
     def __init__(self, stored: Observed) -> None:
         self.log = KernelLog()
@@ -70,7 +72,7 @@ class XidFeed:
         return LogPosition(self._boot, self.log.last_number)
 
     def _logged(self, observed: Observed) -> list[Event]:
-        """An Xid of an address that no known GPU has is kept, until that GPU can be read."""
+        """The log's new Xids. One of an address that no known GPU has waits until one does."""
         if not (self.has_news() or self._unmatched):
             return []
         epoch = driver_files.epoch()

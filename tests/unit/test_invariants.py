@@ -1,7 +1,7 @@
-"""Random faults, MIG switches, cordons, config changes and restarts, through the pure rules."""
+"""Random faults, MIG switches, renames, cordons, config changes and restarts, through the pass."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import msgspec
 from hypothesis import settings
@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from nomad_gpu.config import parse_config
+from nomad_gpu.core.advance import News, advance
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.core.health.assess import assess, to_evacuate
-from nomad_gpu.core.known_gpus import merge_scan
+from nomad_gpu.core.health.assess import to_evacuate
 from nomad_gpu.core.mig.stranded import stranded
 from nomad_gpu.core.numbering import name_failures
 from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.records import Cordon, Intent, Observed
 from nomad_gpu.core.sharing.modes import share_mode_in
-from nomad_gpu.core.sharing.transition import with_config, with_holders
+from nomad_gpu.daemon.facts import Reserved
 from nomad_gpu.model import (
     GPU_IS_LOST,
     Epoch,
@@ -32,6 +32,7 @@ from nomad_gpu.model import (
 
 INDEXES = st.integers(0, 2)
 LAYOUTS = st.sampled_from([None, (), ("3g.20gb", "3g.20gb"), ("4g.20gb", "3g.20gb"), ("1g.5gb",)])
+NAMES = st.sampled_from(["H100", "H100 PCIe", "NVIDIA H100"])
 SHARES = st.sampled_from(
     [[], [{"replicas": 2}], [{"memory_unit": "8GiB"}], [{"match": ["3g.*", "0"], "replicas": 3}]]
 )
@@ -43,6 +44,8 @@ class Hardware:
 
     index: int
     layout: tuple | None = None
+    name: str = "H100"
+    suffix: str = ""  # which some drivers leave out of a profile's name
     trouble: str = ""  # "lost", or "unreadable" for a scan that merely fails
     recovery_action: int = 0
     errors: int = 0
@@ -51,14 +54,19 @@ class Hardware:
     def read(self):
         migs = tuple(
             MigDevice(
-                f"MIG-{self.index}-{slot}", slot, f"A MIG {name}", name, slot, memory_mib=20000
+                f"MIG-{self.index}-{slot}",
+                slot,
+                f"{self.name} MIG {name}",
+                name,
+                slot,
+                memory_mib=20000,
             )
-            for slot, name in enumerate(self.layout or ())
+            for slot, name in enumerate(each + self.suffix for each in self.layout or ())
         )
         return Gpu(
             f"GPU-{self.index}",
             self.index,
-            "A",
+            self.name,
             memory_mib=40000,
             persistence=True,
             mig_enabled=self.layout is not None,
@@ -77,10 +85,11 @@ class Node(RuleBasedStateMachine):
         self.observed, self.intent, self.config = Observed(), Intent(), parse_config({})
         self.outage, self.boots, self.now = None, 0, 1.0
         self.allocations, self.harmed, self.placed = [], set(), 0
+        self.stops_stranded = True
         self.step()
 
     def step(self, *events, seconds=20):
-        """What the monitor and the steward do between them."""
+        """What the monitor and the controllers do between them."""
         self.now += seconds
         failures = [
             Failure(gpu.index, gpu.trouble, GPU_IS_LOST if gpu.trouble == "lost" else None)
@@ -92,15 +101,21 @@ class Node(RuleBasedStateMachine):
             read = tuple(gpu.read() for gpu in self.gpus if not gpu.trouble)
             named = name_failures(failures, {g.uuid: g.index for g in read}, self.observed.listed)
             scan = Scan(read, named, epoch=Epoch(str(self.boots)))
-        observed = self.observed.with_cards(merge_scan(self.observed.cards, scan, self.now))
-        health = assess(observed, events, self.intent, self.config, self.now).health
-        observed = with_config(replace(observed, health=health), self.intent, self.config, self.now)
+        # The scan comes before Nomad's answer, as at a start.
+        news = News(scan, events=events, awaits_nomad=True)
+        observed = advance(self.observed, self.intent, news, self.config, self.now).observed
         self.before_api = build_inventory(observed, self.config, self.intent)
-        self.observed = with_holders(observed, self.config, self.allocations, True, self.now)
+        news = News(allocations=self.allocations, all_visible=True)
+        self.observed = advance(observed, self.intent, news, self.config, self.now).observed
+        again = advance(self.observed, self.intent, news, self.config, self.now)
+        assert (again.observed, again.raised, again.cleared) == (self.observed, [], [])
         self.inventory = build_inventory(self.observed, self.config, self.intent)
 
         complete = not (self.outage or failures)
         stopped = set(stranded(self.allocations, self.observed, self.intent, self.config, complete))
+        assert stopped <= self.harmed, "an allocation on an intact device was called stranded"
+        if not self.stops_stranded:
+            stopped = set()
         faulty = to_evacuate(self.observed, self.config.health, self.now)
         stopped |= {each.id for each in self.allocations if each.uses(faulty)}
         assert stopped <= self.harmed, "an allocation on an intact device was stopped"
@@ -121,6 +136,8 @@ class Node(RuleBasedStateMachine):
         if free := sorted(self.inventory.schedulable - taken, key=str):
             self.placed += 1
             grants = (free[pick % len(free)],)
+            reserved = Reserved([self.inventory.offers[grants[0].id]], self.now, by_index=False)
+            self.observed = reserved.applied_to(self.observed)
             self.allocations.append(
                 Allocation(str(self.placed), "ns", "j", "g", "n", grants=grants)
             )
@@ -134,13 +151,26 @@ class Node(RuleBasedStateMachine):
     @rule(index=INDEXES, layout=LAYOUTS)
     def switch(self, index, layout):
         gpu = self.gpus[index]
-        before = {(device.uuid, device.name) for device in gpu.read().devices}
+        before = {(device.uuid, device.profile) for device in gpu.read().devices}
         gpu.layout = layout
-        gone = {uuid for uuid, _ in before - {(d.uuid, d.name) for d in gpu.read().devices}}
+        gone = {uuid for uuid, _ in before - {(d.uuid, d.profile) for d in gpu.read().devices}}
         self.harm(gone)
         if gpu.broken - {None}:
             self.harm_all_of(index)  # the bad part may now be in any instance
         self.step()
+
+    @rule(index=INDEXES, name=NAMES, gains_suffix=st.booleans())
+    def rename(self, index, name, gains_suffix):
+        """A new driver has another name for the card or its instances. That harms no job."""
+        gpu = self.gpus[index]
+        gpu.name = name
+        if gains_suffix:
+            gpu.suffix = "+me"
+        self.step()
+
+    @rule(stops=st.booleans())
+    def set_on_mig_change(self, stops):
+        self.stops_stranded = stops
 
     @rule(index=INDEXES, xid=st.sampled_from([13, 94, 48, 119]), on_instance=st.booleans())
     def xid(self, index, xid, on_instance):
@@ -210,6 +240,16 @@ class Node(RuleBasedStateMachine):
                     assert device.uuid in [each.uuid for each in gpu.read().devices]
                     held = [g for a in self.allocations for g in a.grants if g.uuid == device.uuid]
                     assert all(share_mode_in(grant.id) == offer.share_mode for grant in held)
+                    assert all(grant in inventory.health for grant in held), "booked twice"
+
+    @invariant()
+    def no_card_is_given_out_both_whole_and_in_instances(self):
+        held = {grant.uuid for each in self.allocations for grant in each.grants}
+        for offer in self.inventory.offers.values():
+            gpu = offer.device.gpu
+            instances = {f"MIG-{gpu.index}-0", f"MIG-{gpu.index}-1"}
+            if not offer.out_of_service:
+                assert not held & ({gpu.uuid} if offer.device.mig else instances)
 
     def teardown(self):
         """Once the faults end, everything returns."""

@@ -25,7 +25,9 @@ _WAIT_FOR_STALLED = 45.0  # the driver itself gives a GPU's firmware that long
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Assessment:
+    """The faults after an assessment, and those that it raised and cleared."""
+
     health: Health
     raised: list[Fault]
     cleared: list[tuple[Fault, str]]  # with the evidence
@@ -40,8 +42,8 @@ class Outcome:
 
 def assess(
     observed: Observed, events: Sequence[Event], intent: Intent, config: Config, now: float
-) -> Outcome:
-    assessments = [_Assessment(card, observed, intent, config, now) for card in observed.cards]
+) -> Assessment:
+    assessments = [_GpuAssessment(card, observed, intent, config, now) for card in observed.cards]
     for assessment in assessments:
         assessment.clear_on_evidence()
         for event in (event for event in events if event.gpu == assessment.card.gpu.uuid):
@@ -51,7 +53,7 @@ def assess(
     found = tuple(fault for assessment in kept for fault in assessment.faults)
     charts = {assessment.card.gpu.uuid: assessment.history for assessment in kept}
     known = {(fault.key, fault.since) for fault in observed.health.faults}
-    return Outcome(
+    return Assessment(
         Health(found, charts, observed.health.forgotten and not assessments),
         [fault for fault in found if (fault.key, fault.since) not in known],
         [each for assessment in assessments for each in assessment.cleared],
@@ -80,8 +82,8 @@ def to_evacuate(observed: Observed, policy: HealthPolicy, now: float) -> dict[st
     }
 
 
-class _Assessment:
-    """One GPU's assessment."""
+class _GpuAssessment:
+    """The assessment of one GPU, while it is being made."""
 
     def __init__(
         self, card: KnownGpu, observed: Observed, intent: Intent, config: Config, now: float
@@ -134,7 +136,7 @@ class _Assessment:
         if self._reset and by_command:
             self.history = GpuHistory(counted=False, reset_seen=self._reset.at, epoch=card.epoch)
         for fault in list(self.faults):
-            xid = int(fault.signal[4:]) if fault.signal.startswith("xid ") else None
+            xid = fault.xid
             if self._intent.is_cleared(fault.key, fault.since):
                 self._clear(fault, "on request")
                 self.history = replace(self.history, relapses=0, recovered_at=0.0)
@@ -202,7 +204,7 @@ class _Assessment:
     def _take_xid(self, event: Event) -> None:
         remedy, meaning = xids.judge(event.data, self._policy)
         if remedy:
-            signal, reason = f"xid {event.data}", f"Xid {event.data}: {meaning}"
+            signal, reason = faults.xid_signal(event.data), f"Xid {event.data}: {meaning}"
             fault = self._fault(signal, reason, remedy, event.gpu_instance_id)
             self._raise(
                 replace(fault, epoch=event.epoch or fault.epoch, spares_jobs=event.replayed)

@@ -5,6 +5,7 @@ from enum import Enum
 
 from nomad_gpu.model import Device, Epoch, Gpu
 
+# The signals: what a fault was noticed by.
 SILENCE = "silence"
 FORGOTTEN = "forgotten"
 MISSING = "missing"
@@ -13,9 +14,16 @@ QUERY_ERRORS = "query_errors"
 FABRIC = "fabric"
 COMPUTE_MODE = "compute_mode"
 FOREIGN_PROCESS = "foreign_process"
+_XID = "xid "  # and its number
+
+
+def xid_signal(xid: int) -> str:
+    return f"{_XID}{xid}"
 
 
 class Remedy(Enum):
+    """The kind of thing that puts a fault right."""
+
     RESET = "reset"
     REBOOT = "reboot"
     REPLACE = "replace"
@@ -68,6 +76,8 @@ _OWN_ADVICE = {
 
 @dataclass(frozen=True)
 class Fault:
+    """Something that is wrong with a GPU or one of its GPU instances, until it clears."""
+
     gpu: str
     signal: str
     reason: str
@@ -83,13 +93,21 @@ class Fault:
     def key(self) -> str:
         return f"{self.gpu}/{self.gpu_instance_id}/{self.signal}"
 
+    @property
+    def xid(self) -> int | None:
+        """The Xid that raised it, if one did."""
+        return int(self.signal.removeprefix(_XID)) if self.signal.startswith(_XID) else None
+
     def struck(self, device: Device) -> bool:
         """Whether it is known to be this device's."""
         instance = device.mig.gpu_instance_id if device.mig else None
         return self.gpu == device.gpu.uuid and self.gpu_instance_id in (None, instance)
 
     def covers(self, device: Device) -> bool:
-        """A fault outlives its instance: the hardware could be in any successor."""
+        """Whether it keeps a device out of service.
+
+        A fault outlives its instance, since the hardware could be in any successor.
+        """
         if self.struck(device):
             return True
         is_neighbour = device.mig and device.mig.gpu_instance_id in self.neighbours
@@ -107,14 +125,14 @@ class Fault:
         return _OWN_ADVICE.get(self.signal) or _ADVICE[self.remedy]
 
     def __str__(self) -> str:
-        flapped = "it has flapped, so is held out a while"
+        flapped = "it keeps coming back, so the device stays out of service for a while"
         brief = flapped if self.probation_until else self._advice[0]
         return f"{self.reason} ({brief})"
 
 
 @dataclass(frozen=True)
 class GpuHistory:
-    """One GPU's past."""
+    """What must be remembered of one GPU to judge its next reading."""
 
     errors_seen: int = 0  # uncorrectable ones that are accounted for
     explained_until: float = 0.0  # a rise in that count before then belongs to a known event
@@ -129,6 +147,8 @@ class GpuHistory:
 
 @dataclass(frozen=True)
 class Health:
+    """The faults of all the node's GPUs."""
+
     faults: tuple[Fault, ...] = ()
     charts: dict[str, GpuHistory] = field(default_factory=dict)
     forgotten: bool = False  # the stored faults could not be read

@@ -1,22 +1,20 @@
-"""Keeps the wanted MPS daemons running, and no others.
+"""`share.mps`: keeps the wanted MPS daemons running, and no others.
 
 A client that finds no daemon runs without limits, so a share is in service only while one answers.
 """
 
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from nomad_gpu.config import Config
 from nomad_gpu.core.health.conditions import PROHIBITED
 from nomad_gpu.core.health.faults import COMPUTE_MODE
 from nomad_gpu.core.records import MpsStatus
 from nomad_gpu.core.sharing.modes import ShareMode
 from nomad_gpu.core.sharing.mps import wanted_daemons
-from nomad_gpu.daemon.persistence import StateCache
-from nomad_gpu.daemon.snapshot import Snapshot
-from nomad_gpu.daemon.warnings import WarningLog
+from nomad_gpu.daemon.controller import SOON, Tools
+from nomad_gpu.daemon.facts import MpsChanged
+from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import NomadGpuError, RefusedError
 from nomad_gpu.model import Device
 from nomad_gpu.nvidia.mps_control import Daemon
@@ -24,113 +22,115 @@ from nomad_gpu.workflows import mps
 
 _PROBE_PERIOD = 10.0
 _RETRY = 5.0
+_AFTER_DEATH = 1.0  # so that the monitor has taken the shares out before a new daemon starts
 
 
 class MpsController:
-    def __init__(self, config: Config, keeper: StateCache, warning_log: WarningLog) -> None:
-        self._config, self._keeper, self._warning_log = config, keeper, warning_log
+    """The owner of the daemons' statuses, which it posts whenever one changes. Keyed by device."""
+
+    name = "mps"
+    failure = "cannot supervise MPS"
+
+    def __init__(self, tools: Tools) -> None:
+        self._tools, self._config = tools, tools.local.config
+        self._history = tools.local.store.history
+        self._statuses = dict(tools.stored.mps)
         self._records: dict[str, mps.Record] = {}
         self._due: dict[str, float] = {}
-        self._unfinished: set[str] = set()  # devices whose latest start failed
+        self._start_failed: set[str] = set()
+        self._stop_failed: set[str] = set()
+
+    def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
+        if self._statuses and not self._records:  # those of daemons that an earlier plugin left
+            self._records = mps.records(self._config.state_dir)
+        wanted = wanted_daemons(snapshot.observed, snapshot.intent, self._config)
+        for uuid, status in list(self._statuses.items()):
+            if uuid in wanted and wanted[uuid][1] == status.scheme:
+                self._stop_failed.discard(uuid)
+                continue
+            if uuid not in self._stop_failed or self._is_due(uuid):
+                self._attempt(uuid, status, "MPS cannot stop", partial(self._stop, uuid))
+            wanted.pop(uuid, None)
+        readable = {card.gpu.uuid for card in snapshot.observed.cards if not card.problem}
+        for device, share_mode in wanted.values():
+            self._tend(device, share_mode, may_start=device.gpu.uuid in readable)
+        return SOON if self._statuses else None
 
     def _daemon(self, uuid: str) -> Daemon:
         return Daemon(self._config.state_dir, uuid)
 
-    def adopt(self) -> None:
-        """Quick, so that the first fingerprint can tell."""
-        self._records = mps.records(self._config.state_dir)
-        found = {
-            uuid: MpsStatus(
-                record.gpu.uuid,
-                record.scheme,
-                "MPS is not running" * (not self._daemon(uuid).is_running()),
-            )
-            for uuid, record in self._records.items()
-        }
-        self._keeper.remember(lambda observed: replace(observed, mps=found))
-
-    def step(self, snapshot: Snapshot) -> None:
-        """A snapshot's devices were read after its state, so none is from an older layout."""
-        observed = snapshot.observed
-        wanted = wanted_daemons(observed, snapshot.intent, self._config)
-        for uuid, status in self._keeper.observed.mps.items():
-            if uuid not in wanted or wanted[uuid][1] != status.scheme:
-                if not status.problem.startswith("MPS cannot stop") or self._is_due(uuid):
-                    self._attempt(uuid, status, "MPS cannot stop", partial(self._stop, uuid))
-                wanted.pop(uuid, None)
-        readable = {card.gpu.uuid for card in observed.cards if not card.problem}
-        for device, share_mode in wanted.values():
-            self._tend(device, share_mode, may_start=device.gpu.uuid in readable)
-
     def _is_due(self, uuid: str) -> bool:
-        return time.monotonic() >= self._due.get(uuid, 0)
+        return self._tools.monotonic() >= self._due.get(uuid, 0)
 
     def _tend(self, device: Device, share_mode: ShareMode, may_start: bool) -> None:
-        uuid, daemon = device.uuid, self._daemon(device.uuid)
-        status = self._keeper.observed.mps.get(uuid)
+        uuid, status = device.uuid, self._statuses.get(device.uuid)
         healthy = MpsStatus(device.gpu.uuid, share_mode)
-        running = daemon.is_running()
+        running = self._daemon(uuid).is_running()
         if status and not status.problem and not running:
-            self._publish(uuid, replace(healthy, problem="its MPS daemon died"))
-            self._due[uuid] = time.monotonic() + 1
+            self._post(uuid, replace(healthy, problem="its MPS daemon died"))
+            self._due[uuid] = self._tools.monotonic() + _AFTER_DEATH
         elif self._is_due(uuid) and running and self._is_set_up(device):
             self._attempt(uuid, healthy, "MPS failed", partial(self._probe, device, healthy))
         elif self._is_due(uuid) and may_start:
             if status is None:  # so that a drain which begins now waits for it
-                self._publish(uuid, replace(healthy, problem="MPS is starting"), warn=False)
+                self._post(uuid, replace(healthy, problem="MPS is starting"), warn=False)
             self._attempt(uuid, healthy, "MPS cannot start", partial(self._start, device, healthy))
 
     def _is_set_up(self, device: Device) -> bool:
         """Whether a start got as far as the compute mode, which is its last step."""
         record = self._records.get(device.uuid)
-        if record is None or device.uuid in self._unfinished:
+        if record is None or device.uuid in self._start_failed:
             return False
         return device.mig is not None or record.earlier_mode is not None
 
     def _start(self, device: Device, healthy: MpsStatus) -> MpsStatus:
-        self._unfinished.add(device.uuid)
+        self._start_failed.add(device.uuid)
         try:
             mps.start(self._config.state_dir, device, healthy.scheme)
-            self._unfinished.remove(device.uuid)
+            self._start_failed.remove(device.uuid)
         finally:
             self._records = mps.records(self._config.state_dir)
-        self._keeper.store.history.record(
-            "mps-start", f"GPU {device.selector}", str(healthy.scheme)
-        )
+        self._history.record("mps-start", f"GPU {device.selector}", str(healthy.scheme))
         return healthy
 
     def _probe(self, device: Device, healthy: MpsStatus) -> MpsStatus:
         prohibited = device.gpu.vitals.compute_mode == PROHIBITED and not device.mig
         if prohibited and COMPUTE_MODE not in self._config.health.ignore_signals:
             raise RefusedError(
-                "its compute mode is PROHIBITED, so no CUDA process can start; "
-                f"run `nvidia-smi -i {device.gpu.index} -c EXCLUSIVE_PROCESS`"
+                "its compute mode is PROHIBITED, so no CUDA process can start",
+                fix=f"run `nvidia-smi -i {device.gpu.index} -c EXCLUSIVE_PROCESS`",
             )
         mps.keep_up(self._daemon(device.uuid), device, healthy.scheme)
         return healthy
 
     def _stop(self, uuid: str) -> None:
+        self._stop_failed.add(uuid)
         if record := self._records.get(uuid):
             mps.stop(self._config.state_dir, record)
             del self._records[uuid]
-            self._keeper.store.history.record("mps-stop", f"GPU {record.gpu.index}", uuid)
+            self._history.record("mps-stop", f"GPU {record.gpu.index}", uuid)
+        self._stop_failed.remove(uuid)
 
     def _attempt(
         self, uuid: str, status: MpsStatus, failure: str, act: Callable[[], MpsStatus | None]
     ) -> None:
+        """Posts the status that `act` returns, or `status` with its failure."""
         try:
             outcome = act()
             pause = _PROBE_PERIOD if outcome else 0
         except NomadGpuError as error:
             running, pause = self._daemon(uuid).is_running(), _RETRY
             outcome = replace(status, problem=f"{failure}: {error}", holds_gpu=running)
-        self._due[uuid] = time.monotonic() + pause
-        self._publish(uuid, outcome)
+        self._due[uuid] = self._tools.monotonic() + pause
+        self._post(uuid, outcome)
 
-    def _publish(self, uuid: str, status: MpsStatus | None, warn: bool = True) -> None:
-        problems = [f"{uuid}: {status.problem}"] if status and status.problem and warn else []
-        self._warning_log.update(f"mps {uuid}", *problems)
-        entry = {uuid: status} if status else {}
-        self._keeper.remember(
-            lambda now: replace(now, mps={k: v for k, v in now.mps.items() if k != uuid} | entry)
-        )
+    def _post(self, uuid: str, status: MpsStatus | None, warn: bool = True) -> None:
+        problem = status.problem if status and warn else ""
+        self._tools.warning_log.update(uuid, f"{uuid}: {problem}" if problem else "")
+        if status == self._statuses.get(uuid):
+            return
+        if status:
+            self._statuses[uuid] = status
+        else:
+            del self._statuses[uuid]
+        self._tools.post(MpsChanged(dict(self._statuses)))

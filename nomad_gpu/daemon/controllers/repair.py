@@ -1,62 +1,68 @@
-"""With on_fault = "repair", resets a faulty GPU once nothing runs on it.
+"""`on_fault = "repair"`: resets a faulty GPU once nothing runs on it.
 
-It stops no job itself. The evacuator moves the work that a fault has struck, and the work on a
+It stops no job itself. The fault drain moves the work that a fault has struck, and the work on a
 card's sound instances is waited for.
 """
 
 import logging
-import time
 from dataclasses import replace
 
 from nomad_gpu.core.health.faults import Fault
 from nomad_gpu.core.health.repair import MOST_REPAIRS, faults_to_repair, recent_times
 from nomad_gpu.core.known_gpus import KnownGpu
-from nomad_gpu.core.records import Repairs
-from nomad_gpu.daemon.monitor import Monitor
+from nomad_gpu.core.records import Observed, Repairs
+from nomad_gpu.core.requests import Operation, Request, Source
+from nomad_gpu.daemon.controller import Tools
+from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import NomadGpuError
-from nomad_gpu.workflows import clock
-from nomad_gpu.workflows.drain import Pace
-from nomad_gpu.workflows.local_node import LocalNode
-from nomad_gpu.workflows.reset import reset
+from nomad_gpu.workflows import runner
+from nomad_gpu.workflows.execution import Hooks
 
+_PERIOD = 2.0
 _RETRY = 30.0
 
 
 class RepairController:
-    def __init__(self, local: LocalNode, monitor: Monitor) -> None:
-        self._local, self._monitor = local, monitor
+    """Asks for one reset for each fault. It repairs one GPU a step, as the snapshot is then old."""
+
+    name = "repair"
+    failure = "cannot repair a GPU"
+
+    def __init__(self, tools: Tools) -> None:
+        self._tools, self._local = tools, tools.local
         self._retry_at: dict[str, float] = {}  # by UUID
 
-    def step(self) -> None:
-        """Repairs at most one GPU, since the picture is old afterwards."""
-        observed, intent = self._monitor.snapshot.observed, self._monitor.snapshot.intent
-        allocations, now = self._monitor.allocations, clock.now(observed)
-        if (
-            not observed.health.faults
-            or intent.revision != self._local.store.read_intent().revision
-        ):
-            return
-        waits = []
+    def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
+        observed, intent = snapshot.observed, snapshot.intent
+        if not observed.health.faults:
+            return None
+        if intent.revision != self._local.store.read_intent().revision:
+            return _PERIOD  # the monitor has yet to take up an edit, which may be a cordon
+        now, waits = observed.time_at(self._tools.monotonic()), []
         for card in observed.cards:
             if not (faults := faults_to_repair(card, observed, intent, self._local.config, now)):
                 continue
             uuids = observed.uuids_of([card.gpu])
+            users = [str(a) for a in nomad.allocations or () if a.alive and a.uses(uuids)]
             times = recent_times(intent.repairs.get(card.gpu.uuid, Repairs()), now)
             if len(times) >= MOST_REPAIRS:
                 self._give_up(card, faults, times)
-            elif allocations is None:
+            elif not nomad.all_visible:
                 waits.append(f"the repair of {card.name} waits for Nomad's API")
-            elif users := [str(each) for each in allocations if each.alive and each.uses(uuids)]:
+            elif users:
                 waits.append(f"the repair of {card.name} waits for {', '.join(users)} to end")
-            elif time.monotonic() >= self._retry_at.get(card.gpu.uuid, 0):
-                with self._monitor.warning_log.attempt(f"the repair of {card.name} has to wait"):
-                    self._repair(card, faults, (*times, now))
+            elif self._tools.monotonic() >= self._retry_at.get(card.gpu.uuid, 0):
+                with self._tools.warning_log.attempt(f"the repair of {card.name} has to wait"):
+                    self._repair(observed, card, faults, (*times, now))
                 break
-        self._monitor.warning_log.update("repair", *waits)
+        self._tools.warning_log.update("waits", *waits)
+        return _PERIOD
 
-    def _repair(self, card: KnownGpu, faults: list[Fault], times: tuple[float, ...]) -> None:
-        """Raises if the GPU was not touched, which does not use up the fault's one repair."""
-        local, gpu = self._local, card.gpu
+    def _repair(
+        self, observed: Observed, card: KnownGpu, faults: list[Fault], times: tuple[float, ...]
+    ) -> None:
+        """Resets the GPU. Raises if it was not touched, which does not count as a repair."""
+        uuid, record = card.gpu.uuid, self._local.store.history.record
         touched = False
 
         def count() -> None:  # first, so that a reset which kills the plugin is not tried for ever
@@ -64,19 +70,20 @@ class RepairController:
             self._note(card, times, tried=[])
             touched = True
 
+        seconds = self._local.config.drain_deadline
+        request = Request(Operation.RESET, (uuid,), Source.REPAIR, may_stop=False, seconds=seconds)
         try:
-            pace = Pace(local.config.drain_deadline, unattended=True, may_stop=False)
-            reset(local, self._monitor.snapshot.observed, [gpu], pace, before_touching=count)
+            runner.run(self._local, request, observed, Hooks(before_touching=count))
         except NomadGpuError as error:
             if not touched:
-                self._retry_at[gpu.uuid] = time.monotonic() + _RETRY
+                self._retry_at[uuid] = self._tools.monotonic() + _RETRY
                 raise
-            cause = str(error).removeprefix(f"{card.name}: ")
-            local.store.history.record(
-                "repair-failed", card.name, cause, logging.ERROR, gpu=gpu.uuid
+            cause = (
+                error.by_gpu[card.name] if isinstance(error, runner.GpusFailedError) else str(error)
             )
+            record("repair-failed", card.name, cause, logging.ERROR, gpu=uuid)
         else:
-            local.store.history.record("repair", card.name, faults[0].reason, gpu=gpu.uuid)
+            record("repair", card.name, faults[0].reason, gpu=uuid)
         self._note(card, times, tried=faults)
 
     def _give_up(self, card: KnownGpu, faults: list[Fault], times: tuple[float, ...]) -> None:

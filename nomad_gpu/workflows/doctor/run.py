@@ -28,7 +28,7 @@ def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
         )
     except StateError:  # check_state says why
         scan, intent, status = scan_once(), Intent(), None
-        observed = local.updated(Observed(), scan, intent, plugin_runs=False)
+        observed = local.with_scan(Observed(), scan, intent, plugin_runs=False)
     yield from machine.check_driver(scan)
     yield from setup_checks
     if observed.cards:

@@ -1,0 +1,54 @@
+"""A long operation on GPUs as a value: what is to be done, who asked, and what it may do.
+
+A request is stored with the records of its work, like records.py, so another process can finish it.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from nomad_gpu.core.mig.layout import LayoutRequest
+
+
+class Operation(Enum):
+    """What a request asks for."""
+
+    DRAIN = "drain"
+    REPARTITION = "re-partition"
+    RESTORE = "restore"
+    RESET = "reset"
+
+
+class Source(Enum):
+    """Who asked: an operator with a command, or the plugin because of a config key."""
+
+    OPERATOR = "operator"
+    NODE_META = "mig_from_meta"
+    REPAIR = "on_fault"
+    RESTORE = "mig_restore"
+
+
+@dataclass(frozen=True)
+class Request:
+    """One long operation on some GPUs."""
+
+    operation: Operation
+    gpus: tuple[str, ...]  # UUIDs
+    source: Source
+    may_stop: bool  # if not, an allocation in the way calls the work off
+    seconds: float = 0.0  # from the first move until whatever is left is stopped
+    force: bool = False  # go on even if Nomad cannot say what is running
+    reason: str | None = None  # for a drain's cordon
+    layouts: dict[str, LayoutRequest] = field(default_factory=dict)  # for a re-partition, by UUID
+
+    @property
+    def unattended(self) -> bool:
+        """Whether nobody is watching, who could put right a service that is left short."""
+        return self.source is not Source.OPERATOR
+
+
+@dataclass(frozen=True)
+class Run:
+    """One attempt at a request. It is alive for as long as someone has the lock of its id."""
+
+    id: str
+    request: Request

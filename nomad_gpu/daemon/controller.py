@@ -1,0 +1,49 @@
+"""What a controller is: code that looks at the two published values, and acts on the node.
+
+It keeps its own timers, and never learns of the monitor or of another controller.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from nomad_gpu.core.allocations import Allocation, Cause
+from nomad_gpu.core.records import Observed
+from nomad_gpu.daemon.facts import Fact, SystemJobStopped
+from nomad_gpu.daemon.snapshot import NomadView, Snapshot
+from nomad_gpu.daemon.warnings import WarningLog
+from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.workflows.local_node import LocalNode
+
+SOON = 0.5  # when to look again at something that is under way
+
+
+class Controller(Protocol):
+    """One such piece of code. It has a thread of its own, so a step may wait on Nomad."""
+
+    name: str  # of its thread
+    failure: str  # how the warning begins when a step raises
+
+    def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
+        """Does what is due, and returns the seconds until it must look again, or None.
+
+        It is also called whenever the GPUs or the allocations change, and soon after it raises.
+        """
+
+
+@dataclass(frozen=True)
+class Tools:
+    """All that a controller can reach. A test gives it a clock and a `post` of its own."""
+
+    local: LocalNode
+    post: Callable[[Fact], None]  # to the monitor
+    stored: Observed  # as it was at the start, for a controller to carry on from
+    monotonic: Callable[[], float] = time.monotonic
+    warning_log: WarningLog = field(default_factory=WarningLog)
+
+    def stop(self, node: NomadNode, allocation: Allocation, cause: Cause, reason: str) -> None:
+        """Stops an allocation at once, and sees to it that Nomad replaces it."""
+        self.local.stop(node, allocation, cause, reason)
+        if allocation.is_system:
+            self.post(SystemJobStopped(allocation.id))

@@ -1,0 +1,110 @@
+"""What other threads tell the monitor. It alone writes Observed, so they post these to it."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from nomad_gpu.core.offers.inventory import Offer
+from nomad_gpu.core.records import LastReservation, MpsStatus, Observed, Offence
+from nomad_gpu.core.sharing.budgets import Usage
+
+
+@dataclass(frozen=True)
+class Reserved:
+    """A task was given these ids."""
+
+    offers: Sequence[Offer]
+    at: float  # by the wall clock
+    by_index: bool  # whether it finds its devices by index
+
+    def applied_to(self, observed: Observed) -> Observed:
+        reservations, names = dict(observed.handovers), dict(observed.names)
+        for offer in _one_for_each_device(self.offers):
+            device = offer.device
+            selector = device.selector if self.by_index else None
+            reservations[offer.id] = LastReservation(self.at, device.profile, selector)
+            names[device.uuid] = device.name
+        return replace(observed, handovers=reservations, names=names)
+
+
+def _one_for_each_device(offers: Sequence[Offer]) -> Iterable[Offer]:
+    return {offer.device.uuid: offer for offer in offers}.values()
+
+
+@dataclass(frozen=True)
+class MpsChanged:
+    """The MPS daemons are now like this, by device."""
+
+    statuses: Mapping[str, MpsStatus]
+
+    def applied_to(self, observed: Observed) -> Observed:
+        return replace(observed, mps=dict(self.statuses))
+
+
+@dataclass(frozen=True)
+class OffencesChanged:
+    """An allocation was stopped for being over budget, and these are all the offences now."""
+
+    offences: Mapping[str, Offence]
+
+    def applied_to(self, observed: Observed) -> Observed:
+        return replace(observed, offences=dict(self.offences))
+
+
+@dataclass(frozen=True)
+class NodeDrainChanged:
+    """The plugin begins a node drain on a node that was eligible or not, or (None) it is over."""
+
+    was_eligible: bool | None
+
+    def applied_to(self, observed: Observed) -> Observed:
+        return replace(observed, eligible_before_drain=self.was_eligible)
+
+
+@dataclass(frozen=True)
+class SystemJobStopped:
+    """A controller stopped an allocation that Nomad will not replace unless it is prompted."""
+
+    allocation: str
+
+    def applied_to(self, observed: Observed) -> Observed:
+        return replace(observed, ending=observed.ending | {self.allocation})
+
+
+@dataclass(frozen=True)
+class UsageMeasured:
+    """The holders of shares use this much. It goes into the snapshot, and is not stored."""
+
+    usages: Sequence[Usage] | None  # None without Nomad's API
+
+
+@dataclass(frozen=True)
+class ReadingsWanted:
+    """Nomad wants readings this often. None are taken until it asks."""
+
+    seconds: float
+
+
+Fact = (
+    Reserved
+    | MpsChanged
+    | OffencesChanged
+    | NodeDrainChanged
+    | SystemJobStopped
+    | UsageMeasured
+    | ReadingsWanted
+)
+
+
+class Inbox:
+    """The facts that wait for the monitor, in order. Posting is safe from any thread."""
+
+    def __init__(self) -> None:
+        self._facts: deque[Fact] = deque()
+
+    def post(self, fact: Fact) -> None:
+        self._facts.append(fact)
+
+    def take(self) -> Iterator[Fact]:
+        while self._facts:
+            yield self._facts.popleft()

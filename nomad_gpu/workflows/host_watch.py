@@ -1,0 +1,63 @@
+"""Reads what the host itself says of the GPUs: its kernel log, its /dev nodes and its processes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nomad_gpu.config import Config
+from nomad_gpu.core.advance import News
+from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.core.sharing.modes import is_ignored
+from nomad_gpu.model import Process
+from nomad_gpu.nvidia.device_nodes import node_problems
+from nomad_gpu.workflows.foreign import ForeignWatch
+from nomad_gpu.workflows.xid_feed import XidFeed
+
+
+class HostWatch:
+    """Adds the host's news to the driver's, for the monitor, or for the CLI while no plugin runs.
+
+    It carries on from where `stored` stopped. `mends_nodes` says whether its owner makes the /dev
+    nodes that are missing; if not, those that the plugin would make do not count.
+    """
+
+    def __init__(self, stored: Observed, config: Config, mends_nodes: bool) -> None:
+        self.xids = XidFeed(stored)
+        self._config, self._mends_nodes = config, mends_nodes
+        self._foreign = ForeignWatch(config)
+
+    def added_to(
+        self,
+        news: News,
+        observed: Observed,
+        intent: Intent,
+        now: float,
+        large_processes: Sequence[Process] | None,
+    ) -> News:
+        """The news, complete for `advance`. `large_processes` is None if they were not listed."""
+        if news.scan:  # what the host says is matched to the GPUs as they will be after the pass
+            observed = observed.with_scan(news.scan, intent, now)
+        has_logged = self.xids.has_news()
+        events = self.xids.take(news.events, observed)
+        position = self.xids.position(observed.kernel_log, moved=has_logged or bool(events))
+        foreign = None
+        if large_processes is not None:
+            allocations = news.allocations if news.all_visible else None
+            foreign = self._foreign.look(observed, large_processes, allocations)
+        obstacles = self._node_problems(observed)
+        return replace(
+            news, events=events, kernel_log=position, foreign=foreign, obstacles=obstacles
+        )
+
+    def close(self) -> None:
+        self.xids.log.close()
+
+    def _node_problems(self, observed: Observed) -> dict[str, str]:
+        if self._config.device_delivery == "runtime":
+            return {}
+        devices = [
+            device
+            for card in observed.cards
+            for device in card.gpu.devices
+            if not (card.problem or is_ignored(device, self._config))
+        ]
+        return node_problems(devices, before_mending=not self._mends_nodes)

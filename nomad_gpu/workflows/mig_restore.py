@@ -1,0 +1,56 @@
+"""Makes the last applied layouts again, after a reboot, a driver reload or a reset by hand."""
+
+from contextlib import ExitStack, suppress
+
+from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.mig.layout import describe
+from nomad_gpu.errors import DriverError, StateError
+from nomad_gpu.model import Layout
+from nomad_gpu.nvidia.reshape import rebuild, reshape
+from nomad_gpu.nvidia.scan import open_only
+from nomad_gpu.nvidia.session import Session
+from nomad_gpu.state.store import Store
+from nomad_gpu.workflows.cordon import cordon
+from nomad_gpu.workflows.execution import Execution
+
+
+def restore(execution: Execution) -> dict[str, str]:
+    """Only adds instances, so it stops no job. A GPU on which it fails is cordoned.
+
+    One session does it all, and stays open to the end, so that no GPU is woken twice.
+    """
+    store = execution.local.store
+    applied = store.read_intent().layouts
+    failures = {}
+    with ExitStack() as stack:
+        session = None
+        with suppress(DriverError):  # each GPU then fails by itself, with its own reason
+            session = stack.enter_context(open_only(execution.gpus))
+        execution.hooks.before_touching()
+        for card in execution.cards:
+            try:
+                if card.gpu.uuid in applied:
+                    _restore_one(store, session, card, applied[card.gpu.uuid].layout)
+            except StateError as error:
+                failures[card.name] = f"it was neither restored nor cordoned: {error}"
+        execution.hooks.after_touching()
+    return failures
+
+
+def _restore_one(store: Store, session: Session | None, card: KnownGpu, layout: Layout) -> None:
+    gpu = card.gpu
+    try:
+        if session is None or session.is_closed or not rebuild(session, gpu, layout, _quietly):
+            reshape(gpu, layout, (), _quietly)
+    except DriverError as error:
+        cordon(store, [gpu], f"could not restore {describe(layout)}: {error}")
+        with store.edit_intent() as intent:
+            intent.layouts.pop(gpu.uuid, None)
+    else:
+        cause = "a reset" if card.emptied else "a reboot or driver reload"
+        reason = f"made {describe(layout)} again after {cause}"
+        store.history.record("restore", f"GPU {gpu.index}", reason, gpu=gpu.uuid)
+
+
+def _quietly(step: str) -> None:
+    """Reports nothing: the history gets one entry for the whole restore, and none for its steps."""
