@@ -88,7 +88,7 @@ class AppliedLayout:
 
 @dataclass
 class Intent:
-    """What was asked for, as state.json has it. Only workflows change it, in `Store.edit_intent`."""
+    """What was asked for, as state.json has it. It changes only in `Store.edit_intent`."""
 
     revision: int = 0
     cordons: dict[str, Cordon] = field(default_factory=dict)

@@ -1,0 +1,112 @@
+"""The timers and error branches of `on_fault = "evict"` and `"repair"`."""
+
+from dataclasses import replace
+
+from support.controllers import WHOLE, Bench, allocation
+
+from nomad_gpu.core.requests import Source
+from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
+from nomad_gpu.daemon.controllers.repair import RepairController
+from nomad_gpu.errors import BusyError, NomadError
+from nomad_gpu.model import Event, EventType, Vitals
+from nomad_gpu.workflows import runner
+
+XID = Event("GPU-0", EventType.XID, 119)
+
+
+def faulty(folder, kind, *allocations, **config):
+    bench = Bench(folder, kind, health={"on_fault": "repair"}, **config)
+    bench.node.running = list(allocations)
+    bench.sees(WHOLE)
+    assert bench.step() is None
+    bench.sees(WHOLE, events=[XID], servers_know=False)
+    return bench
+
+
+def test_nothing_is_stopped_while_the_servers_still_offer_the_device(tmp_path, caplog):
+    caplog.set_level("WARNING")
+    bench = faulty(tmp_path, FaultDrainController, allocation("web"))
+    bench.run(62)
+    assert bench.node.stopped == []
+    assert "the servers still offer the GPU" in caplog.text
+    bench.node.offered = frozenset()
+    bench.run(6)
+    assert bench.node.stopped == ["web"]
+
+
+def test_batch_work_is_left_until_the_deadline(tmp_path):
+    batch = allocation("train", kind="batch")
+    bench = faulty(tmp_path, FaultDrainController, batch, drain_deadline="10m")
+    bench.node.offered = frozenset()
+    bench.run(599)
+    assert bench.node.stopped == []
+    bench.run(2)
+    assert "at the deadline" in bench.history("stop")[0].reason
+
+
+def test_a_fault_that_clears_calls_the_drain_off(tmp_path):
+    bench = Bench(tmp_path, FaultDrainController, health={"on_fault": "evict"})
+    bench.node.running = [allocation("train", kind="batch")]
+    bench.sees(replace(WHOLE, vitals=Vitals(recovery_action=1)))
+    assert bench.run(10) is not None
+    bench.sees(replace(WHOLE, vitals=Vitals(recovery_action=0)))
+    assert bench.run(10**5) is None
+    assert bench.node.stopped == []
+
+
+def test_a_drain_outlasts_errors_from_nomad(tmp_path):
+    bench = faulty(tmp_path, FaultDrainController, allocation("web"))
+    bench.node.offered = frozenset()
+    bench.node.errors["view"] = [NomadError("no leader", 500)]
+    bench.node.errors["allocations"] = [NomadError("timed out")] * 3
+    bench.node.errors["stop"] = [NomadError("denied", 403)]
+    bench.run(30)
+    assert bench.node.stopped == ["web"]
+
+
+def requests_of(monkeypatch, bench, outcome):
+    """The times and requests of the runs that are asked for. `outcome` is given their hooks."""
+    asked = []
+
+    def run(local, request, observed, hooks):
+        asked.append((bench.now, request))
+        outcome(hooks)
+
+    monkeypatch.setattr(runner, "run", run)
+    return asked
+
+
+def test_a_repair_waits_for_the_jobs_and_for_a_full_view(tmp_path, monkeypatch):
+    bench = faulty(tmp_path, RepairController, allocation("web"))
+    asked = requests_of(monkeypatch, bench, lambda hooks: hooks.before_touching())
+    bench.run(60)
+    bench.node.running, bench.problem = [], "the token cannot read every namespace"
+    bench.run(60)
+    assert asked == []
+    bench.problem = ""
+    bench.run(60)
+    ((_, request),) = asked
+    assert (request.source, request.may_stop) == (Source.REPAIR, False)
+
+
+def test_a_repair_that_touched_nothing_is_not_counted_and_is_tried_again(tmp_path, monkeypatch):
+    def refuse(hooks):
+        raise BusyError("another run has the GPUs")
+
+    bench = faulty(tmp_path, RepairController)
+    asked = requests_of(monkeypatch, bench, refuse)
+    bench.run(65)
+    assert [at - 1000 for at, _ in asked] == [0, 30, 60]
+    assert bench.local.store.read_intent().repairs == {}
+
+
+def test_a_repair_that_failed_is_counted_and_written_down(tmp_path, monkeypatch):
+    def fail(hooks):
+        hooks.before_touching()
+        raise runner.GpusFailedError({"GPU 0": "the reset did not help"})
+
+    bench = faulty(tmp_path, RepairController)
+    requests_of(monkeypatch, bench, fail)
+    bench.step()
+    assert [each.reason for each in bench.history("repair-failed")] == ["the reset did not help"]
+    assert len(bench.local.store.read_intent().repairs["GPU-0"].times) == 1

@@ -1,0 +1,96 @@
+"""When the `on_mig_change` controller acts, and what it does when Nomad refuses."""
+
+from types import SimpleNamespace
+
+import pytest
+from support.controllers import PARTITIONED, WHOLE, Bench, allocation
+
+from nomad_gpu.core.records import Observed
+from nomad_gpu.daemon.controllers.mig_change import MigChangeController
+from nomad_gpu.daemon.facts import NodeDrainChanged, SystemJobStopped
+from nomad_gpu.daemon.snapshot import NomadView
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.node import DRAIN_MARK
+
+
+def stranding(folder, *allocations, **config):
+    bench = Bench(folder, MigChangeController, **config)
+    bench.node.running = list(allocations or [allocation("web")])
+    bench.sees(WHOLE)
+    assert bench.step() is None
+    bench.sees(PARTITIONED)
+    return bench
+
+
+def test_it_stops_once_and_only_after_the_layout_has_settled(tmp_path):
+    bench = stranding(tmp_path)
+    bench.run(1.9)
+    assert bench.node.stopped == []
+    assert bench.run(10) is None
+    assert bench.node.stopped == ["web"]
+
+
+def test_it_waits_until_the_servers_have_the_new_devices(tmp_path):
+    bench = stranding(tmp_path)
+    bench.node.offered = frozenset(bench.node.running[0].grants)
+    bench.run(60)
+    assert bench.node.stopped == []
+    bench.sees(PARTITIONED)
+    bench.run(1)
+    assert bench.node.stopped == ["web"]
+
+
+def test_a_device_that_returns_while_nomad_is_answering_saves_its_job(tmp_path):
+    bench = stranding(tmp_path)
+    bench.step()
+    bench.now += 3
+    assert bench.step() == 0  # it has asked
+    bench.sees(WHOLE)
+    assert bench.run(10) is None
+    assert bench.node.stopped == []
+
+
+def test_it_does_nothing_without_nomad(tmp_path):
+    bench = stranding(tmp_path)
+    bench.step()
+    bench.now += 60
+    assert bench.controller.step(bench.snapshot, NomadView()) is None
+    assert bench.node.stopped == []
+
+
+def test_one_refusal_shields_nobody_and_is_tried_again_later(tmp_path, caplog):
+    caplog.set_level("WARNING")
+    bench = stranding(tmp_path, allocation("a"), allocation("b", kind="system"))
+    bench.node.errors["stop"] = [NomadError("denied", 403)]
+    bench.run(5)
+    assert (bench.node.stopped, bench.facts) == (["b"], [SystemJobStopped("b")])
+    assert "cannot act on a MIG change: denied" in caplog.text
+    bench.run(5)
+    assert bench.node.stopped == ["b", "a"]
+
+
+def test_ignore_reports_once(tmp_path):
+    bench = stranding(tmp_path, on_mig_change="ignore")
+    assert bench.run(60) is None
+    assert (len(bench.history("stranded")), bench.node.stopped) == (1, [])
+
+
+def test_drain_node_never_takes_over_another_drain(tmp_path):
+    bench = stranding(tmp_path, on_mig_change="drain_node")
+    bench.node.draining = True
+    bench.run(60)
+    assert bench.node.drains == []
+    bench.node.draining = False
+    bench.run(60)
+    assert (len(bench.node.drains), bench.facts) == (1, [NodeDrainChanged(True)])
+
+
+@pytest.mark.parametrize(("status", "times"), [("complete", 1), ("canceled", 0)])
+def test_a_node_drain_from_before_a_restart_is_followed_to_its_end(tmp_path, status, times):
+    bench = Bench(tmp_path, MigChangeController, Observed(eligible_before_drain=True))
+    bench.node.draining = True
+    assert bench.run(10) is not None
+    bench.node.draining = False
+    bench.node.last_drain = SimpleNamespace(Status=status, Meta={DRAIN_MARK: "true"})
+    assert bench.run(10) is None
+    assert (bench.node.made_eligible, bench.facts) == (times, [NodeDrainChanged(None)])
