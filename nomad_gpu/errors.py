@@ -8,6 +8,8 @@ from typing import TypeVar
 
 _Error = TypeVar("_Error", bound="NomadGpuError")
 
+_GPU_IS_LOST = 15  # NVML's return code
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -60,7 +62,7 @@ class DriverError(NomadGpuError):
     @property
     def is_silence(self) -> bool:
         """Whether the GPU is lost or hung."""
-        return self.code == 15 or isinstance(self, HungError)
+        return self.code == _GPU_IS_LOST or isinstance(self, HungError)
 
 
 class NoAnswerError(DriverError):
@@ -80,11 +82,25 @@ class CannotHideError(DriverError):
 
 
 class NomadError(NomadGpuError):
-    """Nomad cannot be reached, or refused a request."""
+    """Nomad cannot be reached, or refused a request.
 
-    def __init__(self, cause: str, status: int | None = None, *, fix: str = "") -> None:
+    For a refusal, `status` is the HTTP status and `answer` is Nomad's own text, with none of ours.
+    `connection_refused` says that nothing listens at the address.
+    """
+
+    def __init__(
+        self,
+        cause: str,
+        status: int | None = None,
+        *,
+        fix: str = "",
+        answer: str = "",
+        connection_refused: bool = False,
+    ) -> None:
         super().__init__(cause, fix=fix)
         self.status = status
+        self.answer = answer
+        self.connection_refused = connection_refused
 
 
 class StateError(NomadGpuError):

@@ -1,1 +1,1 @@
-"""The Nomad side: its HTTP API, its agent configuration and its plugin_dir."""
+"""The client for Nomad's HTTP API."""

@@ -10,9 +10,15 @@ from nomad_gpu.nomad.http import NomadHttp
 
 Rules = dict[str, Any]
 
+_ACLS_ARE_OFF = "ACL support disabled"  # as Nomad words it
+
 
 def require_every_namespace(http: NomadHttp) -> None:
-    """Only a `*` rule covers unknown namespaces, and only a more exact rule can override it."""
+    """Raises NomadError unless the token can read jobs in every namespace.
+
+    Only a `*` rule covers unknown namespaces, and only a more exact rule can override it. So one
+    name is tried for `*`, and one for each other pattern in the token's rules.
+    """
     for pattern in sorted({"*", *_capabilities(policies(http) or [])}):
         try:
             http.get("/v1/job/-", object, namespace=pattern.replace("*", secrets.token_hex(8)))
@@ -20,15 +26,17 @@ def require_every_namespace(http: NomadHttp) -> None:
             if error.status == 403:
                 raise NomadError(
                     f"the Nomad token cannot read jobs in {_named(pattern)}, so allocations may be "
-                    "hidden from it; give it the policy that `nomad-gpu policy` prints",
+                    "hidden from it",
                     error.status,
+                    fix="give it the policy that `nomad-gpu policy` prints",
+                    answer=error.answer,
                 ) from None
             if error.status != 404:
                 raise
 
 
 def hidden_allocations(http: NomadHttp) -> list[str]:
-    """A warning for commands that only look."""
+    """A warning if the token cannot see every allocation, for commands that change nothing."""
     try:
         require_every_namespace(http)
     except NomadError as error:
@@ -41,19 +49,19 @@ def hidden_allocations(http: NomadHttp) -> list[str]:
 def policies(http: NomadHttp) -> list[Rules] | None:
     """The token's rules, or None if it may do anything."""
     try:
-        # Asking on when ACLs are off would put errors in the agent's log.
+        # This comes first: asking for policies while ACLs are off puts errors in the agent's log.
         token = http.get("/v1/acl/token/self", dict[str, Any])
         if token.get("Type") == "management" or token.get("AccessorID") == "acls-disabled":
             return None
     except NomadError as error:
         if error.status is None:
             raise
-        if "ACL support disabled" in str(error):
+        if _ACLS_ARE_OFF in error.answer:
             return None
     try:
         names = [each["Name"] for each in http.get("/v1/acl/policies", list[dict[str, Any]])]
     except NomadError as error:
-        if "ACL support disabled" in str(error):
+        if _ACLS_ARE_OFF in error.answer:
             return None
         raise
     found = [http.get(f"/v1/acl/policy/{quote(name)}", dict[str, Any]) for name in names]
@@ -61,7 +69,10 @@ def policies(http: NomadHttp) -> list[Rules] | None:
 
 
 def cannot_stop_in(rules: list[Rules]) -> list[str]:
-    """Read from the rules, since the only other way to find out is to stop something."""
+    """The namespaces in which the token may not stop allocations.
+
+    This is read from the rules, since the only other way to find out is to stop something.
+    """
     granted = _capabilities(rules)
     granted.setdefault("*", set())
     return [

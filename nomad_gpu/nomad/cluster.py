@@ -12,16 +12,25 @@ from nomad_gpu.core.offers.inventory import Attribute
 from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.responses import AllocationAnswer, DevicesAnswer, ResourcesAnswer
+from nomad_gpu.nomad.responses import (
+    ALIVE_STATUSES,
+    AllocationAnswer,
+    DevicesAnswer,
+    ResourcesAnswer,
+)
 
-_ALIVE = 'ClientStatus == "pending" or ClientStatus == "running" or ClientStatus == "unknown"'
+_ALIVE_FILTER = " or ".join(f'ClientStatus == "{status}"' for status in ALIVE_STATUSES)
 
 
 class _Driver(msgspec.Struct):
+    """A task driver on a node."""
+
     Healthy: bool = False
 
 
 class _Node(msgspec.Struct):
+    """A node, with what the scheduler looks at."""
+
     ID: str
     Name: str
     Datacenter: str
@@ -41,7 +50,11 @@ def read_hosts(
     with_facts: bool = False,
     counts: Callable[[Allocation], bool] = lambda allocation: True,
 ) -> list[Host]:
-    """The nodes that have GPUs. Their attributes and meta cost a request each."""
+    """The nodes that have GPUs.
+
+    `with_facts` adds their attributes and meta, at the cost of a request for each node. The devices
+    of an allocation that `counts` rejects are taken to be free.
+    """
     listed = http.get("/v1/nodes", list[_Node], resources="true")
     nodes = [node for node in listed if node.NodeResources and node.NodeResources.ours()]
     if with_facts:
@@ -57,9 +70,9 @@ def read_hosts(
 
 
 def _alive(http: NomadHttp) -> list[AllocationAnswer]:
-    query = {"namespace": "*", "resources": "true", "task_states": "false", "filter": _ALIVE}
+    query = {"namespace": "*", "resources": "true", "task_states": "false"}
     try:
-        return http.get("/v1/allocations", list[AllocationAnswer], **query)
+        return http.get("/v1/allocations", list[AllocationAnswer], filter=_ALIVE_FILTER, **query)
     except NomadError as error:
         if error.status != 403:
             raise

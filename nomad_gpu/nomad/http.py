@@ -24,13 +24,17 @@ _VARIABLES = {
     "tls_server_name": "NOMAD_TLS_SERVER_NAME",
 }
 _TOKEN_FIX = "set nomad.token_file to a token with the policy from `nomad-gpu policy`"
+_HTTPS_FIX = "set nomad.address to https; `nomad-gpu install` prints the block"
 _TIMEOUT = 10.0
 # Only reads are repeated: a write that timed out may still have happened.
 _RETRY = urllib3.Retry(total=2, backoff_factor=0.2, allowed_methods=["GET"], redirect=False)
 
 
 class NomadHttp:
-    """The token and certificate files are read again whenever they change."""
+    """An HTTP client for one Nomad agent, which decodes each answer into the type asked for.
+
+    The token and certificate files are read again whenever they change.
+    """
 
     def __init__(
         self,
@@ -39,8 +43,11 @@ class NomadHttp:
         token_fix: str = _TOKEN_FIX,
     ) -> None:
         self._token_fix = token_fix
-        fallbacks = {key: environ.get(name, "") for key, name in _VARIABLES.items()}
-        self._access = replace(access, **{k: getattr(access, k) or v for k, v in fallbacks.items()})
+        settings = {
+            key: getattr(access, key) or environ.get(variable, "")
+            for key, variable in _VARIABLES.items()
+        }
+        self._access = replace(access, **settings)
         self._environ = environ
         self.address = (self._access.address or DEFAULT_ADDRESS).rstrip("/")
         self._pool: tuple[object, urllib3.PoolManager] | None = None
@@ -67,7 +74,9 @@ class NomadHttp:
         timeout: float = _TIMEOUT,
     ) -> urllib3.BaseHTTPResponse:
         if not is_http_address(self.address):
-            raise NomadError(f'NOMAD_ADDR is "{self.address}"; it must be an http or https URL')
+            raise NomadError(
+                f'NOMAD_ADDR is "{self.address}"', fix="it must be an http or https URL"
+            )
         url = f"{self.address}{path}?{urlencode(query)}".rstrip("?")
         try:
             response = self._connections().request(
@@ -80,17 +89,28 @@ class NomadHttp:
                 redirect=False,
             )
         except urllib3.exceptions.HTTPError as error:
-            raise NomadError(f"cannot reach Nomad at {self.address}: {_cause(error)}") from None
+            root = _root_cause(error)
+            reason = getattr(root, "strerror", None) or str(root)
+            raise NomadError(
+                f"cannot reach Nomad at {self.address}: {reason}",
+                connection_refused=isinstance(root, ConnectionRefusedError),
+            ) from None
         except OSError as error:
             raise NomadError(f"cannot read {error.filename}: {error.strerror}") from None
         if response.status >= 300:
-            said = response.data.decode(errors="replace").strip()[:500].replace("\t", "")
-            if response.status == 403:
-                said += f"; {self._token_fix}"
-            elif "HTTPS server" in said:
-                said += " Set nomad.address to https; `nomad-gpu install` prints the block"
-            raise NomadError(f"Nomad refused {method} {path}: {said}", response.status)
+            raise self._refusal(f"{method} {path}", response)
         return response
+
+    def _refusal(self, request: str, response: urllib3.BaseHTTPResponse) -> NomadError:
+        answer = response.data.decode(errors="replace").strip()[:500].replace("\t", "")
+        cause = f"Nomad refused {request}: {answer}"
+        fix = ""
+        if response.status == 403:
+            fix = self._token_fix
+        elif "HTTPS server" in answer:
+            cause = cause.removesuffix(".")  # the fix continues the sentence
+            fix = _HTTPS_FIX
+        return NomadError(cause, response.status, fix=fix, answer=answer)
 
     def _decode(self, path: str, response: urllib3.BaseHTTPResponse, answer: type[T]) -> T:
         try:
@@ -102,8 +122,10 @@ class NomadHttp:
 
     def _headers(self) -> dict[str, str]:
         file = self._access.token_file
-        token = Path(file).read_text("utf-8-sig", "replace") if file else None
-        token = (self._environ.get("NOMAD_TOKEN", "") if token is None else token).strip()
+        if file:
+            token = Path(file).read_text("utf-8-sig", "replace").strip()
+        else:
+            token = self._environ.get("NOMAD_TOKEN", "").strip()
         if not token.isascii() or len(token.split()) > 1:
             raise NomadError(f"{file or 'NOMAD_TOKEN'} must hold only the token's Secret ID")
         return {"X-Nomad-Token": token} if token else {}
@@ -124,9 +146,10 @@ class NomadHttp:
         return self._pool[1]
 
 
-def _cause(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> BaseException:
+    """The error at the bottom of urllib3's wrappers, which is usually the operating system's."""
     while deeper := getattr(error, "reason", None) or error.__cause__:
         if not isinstance(deeper, BaseException):
             break
         error = deeper
-    return getattr(error, "strerror", None) or str(error)
+    return error

@@ -30,13 +30,15 @@ class NomadNode:
         node_id = agent.get("stats", {}).get("client", {}).get("node_id")
         if not node_id:
             raise NotProvenError(
-                f"the agent at {http.address} is not a client; set nomad.address to this node's own"
+                f"the agent at {http.address} is not a client",
+                fix="set nomad.address to this node's own",
             )
         self.id: str = node_id
         self._id_file = Path(agent.get("config", {}).get("DataDir") or "/", "client/client-id")
         self._path = f"/v1/node/{quote(self.id, safe='')}"
 
     def prove(self, uuids_here: Collection[str]) -> None:
+        """Raises NotProvenError unless Nomad knows one of this machine's GPUs on the node."""
         node = self.view()
         grants = [*node.health(), *(g for a in self.allocations() if a.alive for g in a.grants)]
         if any(grant.uuid in uuids_here for grant in grants):
@@ -46,7 +48,8 @@ class NomadNode:
                 return
         raise NotProvenError(
             f"the agent at {self.http.address} is node {node.Name}, which has none of this "
-            "machine's GPUs; set nomad.address to this node's own agent"
+            "machine's GPUs",
+            fix="set nomad.address to this node's own agent",
         )
 
     def view(self) -> NodeAnswer:
@@ -54,7 +57,10 @@ class NomadNode:
         return self.http.get(self._path, NodeAnswer)
 
     def allocations(self) -> list[Allocation]:
-        """Those with NVIDIA devices. Nomad silently omits namespaces that the token cannot read."""
+        """The node's allocations that have NVIDIA devices.
+
+        Nomad silently omits namespaces that the token cannot read.
+        """
         return _with_devices(self.http.get(f"{self._path}/allocations", list[AllocationAnswer]))
 
     def next_allocations(self, index: int, seconds: float) -> tuple[list[Allocation], int]:
@@ -75,9 +81,10 @@ class NomadNode:
 
     @contextmanager
     def turn_to_move(self, namespace: str) -> Iterator[bool]:
-        """Keeps two nodes from both counting, then both stopping. False on another's turn.
+        """Takes the cluster's drain lock, and gives False while another node has it.
 
-        A token that may not use the lock goes without.
+        The lock keeps two nodes from both counting a group's healthy allocations, and then both
+        stopping one. A token that may not use the lock goes ahead without it.
         """
         try:
             body = {"Lock": {"TTL": "15s", "LockDelay": "1s"}}
@@ -85,9 +92,12 @@ class NomadNode:
         except NomadError as error:
             if error.status is None:
                 raise
-            lock, may_go = None, error.status == 403
+            lock = None
+            is_our_turn = error.status == 403
+        else:
+            is_our_turn = bool(lock)
         try:
-            yield bool(lock) or may_go
+            yield is_our_turn
         finally:
             with suppress(NomadError):  # it expires by itself
                 if lock:

@@ -11,12 +11,19 @@ import msgspec
 from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.core.offers.inventory import VENDOR
 
+# The client statuses of an allocation that may still have processes.
+ALIVE_STATUSES = ("pending", "running", "unknown")
+
 
 class _Locality(msgspec.Struct):
+    """Where a device is on the PCI bus."""
+
     PciBusID: str = ""
 
 
 class _Instance(msgspec.Struct):
+    """One device id that a node offers."""
+
     ID: str
     Healthy: bool = False
     HealthDescription: str = ""
@@ -24,6 +31,8 @@ class _Instance(msgspec.Struct):
 
 
 class DevicesAnswer(msgspec.Struct):
+    """A device group, as a node offers it or as an allocation holds part of it."""
+
     Vendor: str
     Type: str
     Name: str
@@ -33,6 +42,8 @@ class DevicesAnswer(msgspec.Struct):
 
 
 class ResourcesAnswer(msgspec.Struct):
+    """The resources of a node or a task, of which only the devices are read."""
+
     Devices: list[DevicesAnswer] | None = None
 
     def ours(self) -> list[DevicesAnswer]:
@@ -40,11 +51,15 @@ class ResourcesAnswer(msgspec.Struct):
 
 
 class _LastDrain(msgspec.Struct):
+    """A node's most recent drain."""
+
     Status: str = ""
     Meta: dict[str, str] | None = None
 
 
 class NodeAnswer(msgspec.Struct):
+    """A node, as the servers have it."""
+
     Name: str
     SchedulingEligibility: str
     NodeResources: ResourcesAnswer
@@ -63,44 +78,63 @@ class NodeAnswer(msgspec.Struct):
 
 
 class _Migrate(msgspec.Struct):
+    """A task group's `migrate` block."""
+
     MaxParallel: int = 1
 
 
 class _Group(msgspec.Struct):
+    """A task group of an allocation's job."""
+
     Name: str
     Count: int = 1
     Migrate: _Migrate | None = None
 
 
 class _Job(msgspec.Struct):
+    """The job that an allocation belongs to."""
+
     Type: str
     TaskGroups: list[_Group]
 
 
 class _Event(msgspec.Struct):
+    """An event in a task's life, timed in nanoseconds since 1970."""
+
     Type: str
     Time: int
 
 
 class _TaskState(msgspec.Struct):
+    """What has happened to a task so far."""
+
     StartedAt: datetime | None = None
     Events: list[_Event] | None = None
 
 
 class _Allocated(msgspec.Struct):
+    """The resources of an allocation, by task."""
+
     Tasks: dict[str, ResourcesAnswer] | None = None
 
 
 class _Transition(msgspec.Struct):
+    """What the servers have been asked to do with an allocation."""
+
     Migrate: bool | None = None
 
 
 class _Health(msgspec.Struct):
+    """An allocation's health, as deployments and drains judge it."""
+
     Healthy: bool | None = None
 
 
 class AllocationAnswer(msgspec.Struct):
-    """A node lists these with their job and resources; a job lists them without."""
+    """An allocation, as Nomad lists it.
+
+    A node lists these with their job and resources; a job lists them without.
+    """
 
     ID: str
     Namespace: str
@@ -120,8 +154,7 @@ class AllocationAnswer(msgspec.Struct):
     DeploymentStatus: _Health | None = None
 
     def translated(self) -> Allocation:
-        groups = [g for g in self.Job.TaskGroups if g.Name == self.TaskGroup] if self.Job else []
-        group = groups[0] if groups else _Group(self.TaskGroup)
+        group = self._group()
         tasks = (self.AllocatedResources.Tasks if self.AllocatedResources else None) or {}
         grants = [
             (task, Grant(devices.Type, devices.Name, device_id))
@@ -138,8 +171,8 @@ class AllocationAnswer(msgspec.Struct):
             name=self.Name,
             kind=self.Job.Type if self.Job else "service",
             grants=tuple(grant for _, grant in grants),
-            reserved_after={g.id: at for task, g in grants if (at := self._received(task))},
-            alive=self.ClientStatus in ("pending", "running", "unknown"),
+            reserved_after={grant.id: at for task, grant in grants if (at := self._received(task))},
+            alive=self.ClientStatus in ALIVE_STATUSES,
             wanted=wanted,
             moved=bool(self.DesiredTransition.Migrate),
             healthy=bool(self.DeploymentStatus and self.DeploymentStatus.Healthy),
@@ -147,6 +180,14 @@ class AllocationAnswer(msgspec.Struct):
             group_count=group.Count,
             max_parallel=group.Migrate.MaxParallel if group.Migrate else 1,
         )
+
+    def _group(self) -> _Group:
+        """Its task group, or one with Nomad's defaults if the answer came without the job."""
+        if self.Job:
+            for group in self.Job.TaskGroups:
+                if group.Name == self.TaskGroup:
+                    return group
+        return _Group(self.TaskGroup)
 
     def _received(self, task: str) -> float | None:
         """When this node got a task that has since started, by its own clock if possible."""
