@@ -28,7 +28,9 @@ def check(context: Context, as_json: bool) -> None:
     try:
         if not context.agent.files:
             where = ", ".join(map(str, context.paths or [DEFAULT_CONFIG]))
-            raise ConfigError(f"no .hcl or .json files in {where}; name the agent's with --config")
+            raise ConfigError(
+                f"no .hcl or .json files in {where}", fix="name the agent's with --config"
+            )
         if context.block is None:
             raise ConfigError(missing_block(context.agent))
         settings = asdict(context.config)

@@ -67,7 +67,9 @@ def _write_report(context: Context, path: Path) -> None:
         try:
             read_report(path)
         except ConfigError:
-            raise RefusedError(f"{path} is some other file; give --report a new name") from None
+            raise RefusedError(
+                f"{path} is some other file", fix="give --report a new name"
+            ) from None
     closed: set[int] = set()
     with suppress(ConfigError, StateError):  # the checks have said so
         closed = closed_minors(context.local)
@@ -75,7 +77,9 @@ def _write_report(context: Context, path: Path) -> None:
     try:
         path.write_bytes(contents + b"\n")
     except OSError as error:
-        raise RefusedError(f"cannot write {path}: {error.strerror}; give another path") from None
+        raise RefusedError(
+            f"cannot write {path}: {error.strerror}", fix="give another path"
+        ) from None
     click.echo(f"Wrote {printable(str(path))}, with UUIDs and process ids replaced.", err=True)
 
 

@@ -30,4 +30,6 @@ class HealthPolicy:
 
     def __post_init__(self) -> None:
         if both := set(self.ignore_xids) & set(self.fatal_xids):
-            raise ConfigError(f"Xid {min(both)} is in health.ignore_xids and fatal_xids; keep one")
+            raise ConfigError(
+                f"Xid {min(both)} is in health.ignore_xids and fatal_xids", fix="keep one"
+            )

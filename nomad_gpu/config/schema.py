@@ -51,8 +51,8 @@ def parse(settings: type[T], given: object, prefix: str = "") -> T:
             continue
         if key not in known:
             raise ConfigError(
-                f"unknown key {_shown(prefix + key)}{did_you_mean(key, known)}; "
-                f"the keys are {', '.join(known)}"
+                f"unknown key {_shown(prefix + key)}{did_you_mean(key, known)}",
+                fix=f"the keys are {', '.join(known)}",
             )
         values[key] = _parse_one(known[key], raw, prefix + key)
     return settings(**values)
@@ -68,7 +68,7 @@ def _parse_one(kind: Value | Block, raw: object, key: str) -> object:
     if kind.repeatable:
         return tuple(parse(kind.settings, body, f"{key}.") for body in bodies)
     if len(bodies) > 1:
-        raise ConfigError(f"there are {len(bodies)} {key} blocks; merge them into one")
+        raise ConfigError(f"there are {len(bodies)} {key} blocks", fix="merge them into one")
     return parse(kind.settings, bodies[0] if bodies else {}, f"{key}.")
 
 

@@ -40,11 +40,12 @@ class Share:
 
     def __post_init__(self) -> None:
         if self.replicas and self.memory_unit:
-            raise ConfigError("a share block has both replicas and memory_unit; keep one")
+            raise ConfigError("a share block has both replicas and memory_unit", fix="keep one")
         if not self.replicas and not self.memory_unit:
             raise ConfigError('a share block needs replicas = 2 or memory_unit = "1GiB", say')
         if self.mps and self.replicas > MOST_MPS_CLIENTS:
             raise ConfigError(
                 f"share.replicas = {self.replicas}: MPS serves at most {MOST_MPS_CLIENTS} clients "
-                "on a device; lower it, or set mps = false"
+                "on a device",
+                fix="lower it, or set mps = false",
             )

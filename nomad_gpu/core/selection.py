@@ -36,11 +36,15 @@ def _names(gpu: Gpu) -> list[str]:
 def _matching(gpus: Sequence[Gpu], word: str) -> Sequence[Gpu]:
     found = [gpu for gpu in gpus if word in _names(gpu)]
     if len(found) > 1 and word != ALL:
-        raise RefusedError(f"{word} has meant two GPUs; give the UUID")
+        raise RefusedError(f"{word} has meant two GPUs", fix="give the UUID")
     if found:
         return found
     for gpu in gpus:
         if any(word in (device.uuid.lower(), device.selector) for device in gpu.devices):
-            raise RefusedError(f"{word} is a MIG instance; name its GPU, which is {gpu.index}")
+            raise RefusedError(
+                f"{word} is a MIG instance", fix=f"name its GPU, which is {gpu.index}"
+            )
     indexes = ", ".join(str(gpu.index) for gpu in gpus) or "none here"
-    raise RefusedError(f'there is no GPU "{word[:60]}"; give an index ({indexes}), a UUID or "all"')
+    raise RefusedError(
+        f'there is no GPU "{word[:60]}"', fix=f'give an index ({indexes}), a UUID or "all"'
+    )

@@ -65,8 +65,8 @@ class SimulatedNode:
                 file = self._path.open("rb")
             except OSError:
                 raise ConfigError(
-                    f"NOMAD_GPU_SIMULATOR names {self.folder}, which holds no simulated GPUs; "
-                    "unset it to use the real ones"
+                    f"NOMAD_GPU_SIMULATOR names {self.folder}, which holds no simulated GPUs",
+                    fix="unset it to use the real ones",
                 ) from None
             if self._latest:
                 self._latest[0].close()

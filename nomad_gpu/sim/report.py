@@ -56,7 +56,7 @@ def read_report(file: Path) -> Report:
             f"{file} is not a file from `nomad-gpu doctor --report`: {error}"
         ) from None
     if report.format > FORMAT:
-        raise ConfigError(f"{file} has format {report.format}; install a newer nomad-gpu")
+        raise ConfigError(f"{file} has format {report.format}", fix="install a newer nomad-gpu")
     return report
 
 

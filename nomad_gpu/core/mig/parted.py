@@ -56,13 +56,13 @@ class _Loader(yaml.SafeLoader):
 
 def _load(text: bytes) -> object:
     if "\N{NO-BREAK SPACE}".encode() in text.partition(b"#")[0]:
-        raise ConfigError("it has non-breaking spaces, as from a web page; use plain ones")
+        raise ConfigError("it has non-breaking spaces, as from a web page", fix="use plain ones")
     try:
         document = yaml.load(text, _Loader)
     except (LookupError, AttributeError):
-        raise ConfigError("a value does not fit its !! tag; remove the tag") from None
+        raise ConfigError("a value does not fit its !! tag", fix="remove the tag") from None
     if document is None:
-        raise ConfigError("it is empty; `nomad-gpu mig export` prints an example")
+        raise ConfigError("it is empty", fix="`nomad-gpu mig export` prints an example")
     return document
 
 
@@ -74,7 +74,7 @@ def _entries(text: bytes, name: str | None) -> list[_Entry]:
             (name,) = configs
         if name not in configs:
             problem = f'no config "{name}"{did_you_mean(name, configs)}' if name else "give --name"
-            raise ConfigError(f"{problem}; it has {', '.join(configs) or 'none'}")
+            raise ConfigError(problem, fix=f"it has {', '.join(configs) or 'none'}")
         return msgspec.convert(configs[name], list[_Entry], strict=False)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -89,12 +89,14 @@ def _request(entry: _Entry) -> LayoutRequest:
             raise ConfigError("an entry has mig-devices although mig-enabled is false")
         return None
     if entry.mig_devices is None:
-        raise ConfigError("an entry with mig-enabled: true needs mig-devices; write {} for none")
+        raise ConfigError(
+            "an entry with mig-enabled: true needs mig-devices", fix="write {} for none"
+        )
     for profile in entry.mig_devices:
         if not is_profile(profile):
             raise ConfigError(f'"{profile}" is not a MIG profile such as 3g.20gb')
     if entry.mig_devices and not any(entry.mig_devices.values()):
-        raise ConfigError("every count in mig-devices is 0; write {} for no instances")
+        raise ConfigError("every count in mig-devices is 0", fix="write {} for no instances")
     return tuple(
         ProfileCount(profile, count) for profile, count in entry.mig_devices.items() if count
     )
