@@ -36,7 +36,8 @@ def parse_mebibytes(text: str) -> int:
     if not match:
         raise ValueError(text)
     base = 1000 if match[3].upper() == "B" else 1024
-    return int(float(match[1]) * base ** (2 if match[2].upper() == "M" else 3)) >> 20
+    power = 2 if match[2].upper() == "M" else 3
+    return int(float(match[1]) * base**power) // 1024**2
 
 
 def size(mib: int) -> str:

@@ -22,7 +22,7 @@ def is_http_address(text: str) -> bool:
 
 
 def host_and_port(text: str) -> tuple[str, int] | None:
-    """Of an address to listen on. With no host, it is every interface."""
+    """The parts of an address to listen on, or None. With no host, it is every interface."""
     match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]*)):([0-9]{1,5})", text)
     if not match or not 0 < int(match[3]) < 65536:
         return None
@@ -41,7 +41,10 @@ _ADDRESS = text_that(
 
 @dataclass(frozen=True)
 class NomadAccess:
-    """How to reach this node's agent. An empty value falls back on its NOMAD_* variable."""
+    """The `nomad` block: how to reach this node's agent.
+
+    An empty value falls back on its NOMAD_* variable.
+    """
 
     address: str = setting(_ADDRESS, "")
     token_file: str = setting(_OPTIONAL_PATH, "")
@@ -53,6 +56,8 @@ class NomadAccess:
 
 @dataclass(frozen=True)
 class Config:
+    """The plugin's settings, with one field for each key of the `config` block."""
+
     enabled: bool = setting(FLAG, True)
     ignored_gpu_ids: tuple[str, ...] = setting(TEXTS, ())
     fingerprint_period: float = setting(DURATION, 60.0)

@@ -1,4 +1,4 @@
-"""The `health` block."""
+"""The `health` block of the plugin's config."""
 
 from dataclasses import dataclass
 
@@ -18,6 +18,8 @@ _SIGNALS = Value("list(string)", f"a list of {_SIGNAL.allowed}", list_of(_SIGNAL
 
 @dataclass(frozen=True)
 class HealthPolicy:
+    """The `health` block: what counts as a fault, and what is done about one."""
+
     on_fault: str = setting(one_of("cordon", "evict", "repair", "report"), "cordon")
     ignore_xids: tuple[int, ...] = setting(_XIDS, ())
     fatal_xids: tuple[int, ...] = setting(_XIDS, ())

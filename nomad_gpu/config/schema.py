@@ -27,15 +27,19 @@ class Value:
 
 @dataclass(frozen=True)
 class Block:
+    """A kind of setting that is a nested block, whose keys are the fields of `settings`."""
+
     settings: type
     repeatable: bool = False
 
 
 def setting(kind: Value | Block, default: T) -> T:
+    """A dataclass field that is also a config key."""
     return dataclasses.field(default=default, metadata={"kind": kind})
 
 
 def kinds(settings: type) -> dict[str, Value | Block]:
+    """The kind of each key in a dataclass of settings."""
     return {field.name: field.metadata["kind"] for field in dataclasses.fields(settings)}
 
 
@@ -120,7 +124,7 @@ def whole_number(least: int, most: int) -> Value:
 
 
 def one_of(*choices: str) -> Value:
-    return text_that(" or ".join(f'"{choice}"' for choice in choices), choices.__contains__)
+    return text_that(" or ".join(f'"{choice}"' for choice in choices), lambda text: text in choices)
 
 
 TEXT = Value("string", "a string", _text)

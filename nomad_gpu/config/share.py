@@ -1,4 +1,4 @@
-"""The `share` block."""
+"""The `share` block of the plugin's config."""
 
 from dataclasses import dataclass
 
@@ -31,6 +31,8 @@ _MATCH = Value(
 
 @dataclass(frozen=True)
 class Share:
+    """One `share` block: which devices are shared, as replicas or as units of memory."""
+
     match: tuple[str, ...] = setting(_MATCH, ("*",))
     replicas: int = setting(whole_number(1, 256), 0)
     memory_unit: int = setting(_UNIT, 0)  # MiB

@@ -13,7 +13,8 @@ def service_room(
 ) -> int:
     """How many more of a group may stop. `group` is all its allocations in the cluster.
 
-    A replacement that cannot be placed takes no room: it may fit only where the drain is.
+    A replacement that cannot be placed does not count against `max_parallel`, since it may fit only
+    on the GPUs that are being drained.
     """
     undecided = {a.name for a in group if a.alive and a.moved and a.wanted}
     if overdue:

@@ -16,7 +16,7 @@ _ADDRESS = re.compile(r"([0-9a-f]{4,8}):([0-9a-f]{2}):([0-9a-f]{2})", re.IGNOREC
 
 
 def pci_address(text: str | None) -> Address | None:
-    """The same for NVML's `00000000:3B:00.0` and the kernel's `0000:3b:00`."""
+    """Reads a PCI address as NVML (`00000000:3B:00.0`) or the kernel (`0000:3b:00`) writes it."""
     match = _ADDRESS.match(text or "")
     return (int(match[1], 16), int(match[2], 16), int(match[3], 16)) if match else None
 

@@ -14,23 +14,38 @@ def words_of(arguments: Sequence[str]) -> list[str]:
 
 
 def select_known(observed: Observed, arguments: Sequence[str]) -> list[Gpu]:
-    """Like `select`, but a GPU that is gone has its index or address only if no other does."""
+    """Like `select`, but among every known GPU, even those that the driver no longer lists.
+
+    An index or address means such a GPU only if no listed one has it now.
+    """
     chosen = set()
     for word in words_of(arguments) or [""]:
-        taken = word != ALL and any(word in _names(gpu) for gpu in observed.listed)
-        chosen |= {gpu.uuid for gpu in _matching(observed.listed if taken else observed.gpus, word)}
+        names_a_listed_gpu = word != ALL and any(word in _names(gpu) for gpu in observed.listed)
+        candidates = observed.listed if names_a_listed_gpu else observed.gpus
+        chosen |= {gpu.uuid for gpu in _matching(candidates, word)}
     return [gpu for gpu in observed.gpus if gpu.uuid in chosen]
 
 
 def select(gpus: Sequence[Gpu], arguments: Sequence[str]) -> list[Gpu]:
-    """By index, UUID, PCI bus id or `all`, in index order. Arguments may be joined by commas."""
+    """The GPUs named by index, UUID, PCI bus id or `all`, in index order.
+
+    Arguments may be joined by commas.
+    """
     chosen = {gpu.uuid for word in words_of(arguments) or [""] for gpu in _matching(gpus, word)}
     return [gpu for gpu in gpus if gpu.uuid in chosen]
 
 
 def _names(gpu: Gpu) -> list[str]:
-    uuid, bus = gpu.uuid.lower(), (gpu.pci_bus_id or "").lower()
-    return [ALL, str(gpu.index), uuid, uuid[4:], *([bus, bus[4:]] if bus else [])]
+    """Every word that names the GPU, in lower case."""
+    uuid = gpu.uuid.lower()
+    names = [ALL, str(gpu.index), uuid, uuid[len("gpu-") :]]
+    if gpu.pci_bus_id:
+        address = gpu.pci_bus_id.lower()
+        names += [
+            address,
+            address[4:],
+        ]  # the kernel writes four digits of NVML's eight-digit domain
+    return names
 
 
 def _matching(gpus: Sequence[Gpu], word: str) -> Sequence[Gpu]:

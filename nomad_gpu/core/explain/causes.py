@@ -24,17 +24,25 @@ _MOST_DETAILS = 16
 
 
 def causes(
-    ask: DeviceRequest, pools: Sequence[Pool], excluded: Mapping[Host, str]
+    request: DeviceRequest, pools: Sequence[Pool], excluded: Mapping[Host, str]
 ) -> list[Finding]:
-    """`pools` are those on the nodes that the group may use."""
-    elsewhere = {h: why for h, why in excluded.items() if not pools or large_enough(h.pools, ask)}
-    if elsewhere and not large_enough(pools, ask):
+    """Every reason why the request cannot be met now.
+
+    `pools` are the device groups on the nodes that the task group may use. `excluded` has the other
+    nodes, each with the reason.
+    """
+    elsewhere = {
+        host: why
+        for host, why in excluded.items()
+        if not pools or large_enough(host.pools, request)
+    }
+    if elsewhere and not large_enough(pools, request):
         lines = [f"{host.name} {why}" for host, why in elsewhere.items()]
         problem = "The nodes that have such devices cannot run this group:"
         return [Finding(problem, details=_shortened(lines))]
     if not pools:
         return [Finding("No node offers an NVIDIA GPU.", "Run `nomad-gpu doctor` on a GPU node.")]
-    findings, fixed = _mistakes(ask, pools)
+    findings, fixed = _mistakes(request, pools)
     if fixed is None:
         return findings
     if not large_enough(pools, fixed):
@@ -45,37 +53,36 @@ def causes(
 
 
 def _mistakes(
-    ask: DeviceRequest, pools: Sequence[Pool]
+    request: DeviceRequest, pools: Sequence[Pool]
 ) -> tuple[list[Finding], DeviceRequest | None]:
+    """What is wrong with the name and constraints, and the corrected request if there is one."""
     findings = []
-    if not any(has_name(pool, ask) for pool in pools):
-        finding, renamed = names.rename(ask, pools)
+    if not any(has_name(pool, request) for pool in pools):
+        finding, renamed = names.rename(request, pools)
         if renamed is None:
             return [finding], None
-        findings, ask = [finding], renamed
-    if large_enough(pools, replace(ask, count=1)):
-        return findings, ask
-    sizes = [rule for rule in ask.constraints if rule.left == "${device.attr.memory}"]
-    units = [pool for pool in pools if pool.type == MEMORY and has_name(pool, ask)]
-    if ask.parts[1] == MEMORY and sizes and not repairs.is_met(sizes[0], units):
+        findings, request = [finding], renamed
+    if large_enough(pools, replace(request, count=1)):
+        return findings, request
+    sizes = [rule for rule in request.constraints if rule.left == "${device.attr.memory}"]
+    units = [pool for pool in pools if pool.type == MEMORY and has_name(pool, request)]
+    if request.parts[1] == MEMORY and sizes and not repairs.is_met(sizes[0], units):
         problem = f"Here memory is what one unit is worth: {units[0].text('memory')} MiB."
         finding = Finding(problem, f"Remove {sizes[0]}, and ask for the amount with count.")
-        rest = tuple(rule for rule in ask.constraints if rule != sizes[0])
-        later, fixed = _mistakes(replace(ask, constraints=rest), pools)
+        rest = tuple(rule for rule in request.constraints if rule != sizes[0])
+        later, fixed = _mistakes(replace(request, constraints=rest), pools)
         return [*findings, finding, *later], fixed
-    if others := large_enough(pools, replace(ask, name="", count=1)):
+    if others := large_enough(pools, replace(request, name="", count=1)):
         kind = others[0].type
-        name = f"{VENDOR}/{kind}" if kind != ask.parts[1] else others[0].full_name
+        name = f"{VENDOR}/{kind}" if kind != request.parts[1] else others[0].full_name
         problem = (
             f"{others[0].kind} meets the constraints, and is offered as {names.MEANINGS[kind]}."
         )
-        return [
-            *findings,
-            Finding(problem, f'Use device "{name}"{names.count_for_all_of(others[0])}'),
-        ], replace(ask, name=name)
-    named = [pool for pool in pools if has_name(pool, ask)]
+        finding = Finding(problem, f'Use device "{name}"{names.count_for_all_of(others[0])}')
+        return [*findings, finding], replace(request, name=name)
+    named = [pool for pool in pools if has_name(pool, request)]
     rules: list[Constraint | None] = []
-    for rule in ask.constraints:
+    for rule in request.constraints:
         if repairs.is_met(rule, named):
             rules.append(rule)
         else:
@@ -84,33 +91,33 @@ def _mistakes(
             rules.append(better)
     if None in rules:
         return findings, None
-    ask = replace(ask, constraints=tuple(filter(None, rules)))
-    if large_enough(named, replace(ask, count=1)):
-        return findings, ask
-    return [*findings, _conflict(ask, named)], None
+    request = replace(request, constraints=tuple(filter(None, rules)))
+    if large_enough(named, replace(request, count=1)):
+        return findings, request
+    return [*findings, _conflict(request, named)], None
 
 
-def _conflict(ask: DeviceRequest, pools: Sequence[Pool]) -> Finding:
+def _conflict(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
     problem = "Each constraint matches some group, but no group meets them all."
-    for rule in reversed(ask.constraints):
-        others = tuple(each for each in ask.constraints if each != rule)
-        if fitting := large_enough(pools, DeviceRequest(ask.name, 1, others)):
+    for rule in reversed(request.constraints):
+        others = tuple(each for each in request.constraints if each != rule)
+        if fitting := large_enough(pools, DeviceRequest(request.name, 1, others)):
             return Finding(problem, f"Without {rule}, {fitting[0].kind} would fit.")
     return Finding(problem, "Remove some of them.")
 
 
-def _too_many(ask: DeviceRequest, pools: Sequence[Pool]) -> Finding:
-    if ask.count < 1:
+def _too_many(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
+    if request.count < 1:
         return Finding("Nomad cannot place count = 0.", "Remove the device block.")
-    best = max(pools, key=lambda pool: len(allowed_slots(pool, ask)))
-    most = len(allowed_slots(best, ask))
+    best = max(pools, key=lambda pool: len(allowed_slots(pool, request)))
+    most = len(allowed_slots(best, request))
     beside = [pool for pool in pools if pool.node == best.node]
-    problem = f"count = {ask.count} must come from one group on one node."
+    problem = f"count = {request.count} must come from one group on one node."
     if best.type == MEMORY:
         unit = int(best.text("memory"))
-        if unit <= ask.count <= most * unit:
+        if unit <= request.count <= most * unit:
             problem = f"count is a number of units of {unit} MiB, not of MiB."
-            return Finding(problem, f"Use count = {math.ceil(ask.count / unit)}.")
+            return Finding(problem, f"Use count = {math.ceil(request.count / unit)}.")
         problem += f" The largest device has {plural(most, 'unit')} of {best.text('memory')} MiB."
     elif len({pool.kind for pool in beside}) > 1:
         sizes = some(f"{len(pool.slots)} of {pool.kind}" for pool in beside)
@@ -118,16 +125,17 @@ def _too_many(ask: DeviceRequest, pools: Sequence[Pool]) -> Finding:
     else:
         what = "different devices" if best.type == SHARED else "devices"
         problem += f" The most {what} in one is {most}: {best.kind} on {best.node}."
-    split = ", or spread the work over several tasks" * (best.type == EXCLUSIVE)
-    return Finding(problem, f"Use count = {most}{split}.")
+    if best.type == EXCLUSIVE:
+        return Finding(problem, f"Use count = {most}, or spread the work over several tasks.")
+    return Finding(problem, f"Use count = {most}.")
 
 
-def occupied(ask: DeviceRequest, pools: Sequence[Pool], problem: str) -> Finding:
+def occupied(request: DeviceRequest, pools: Sequence[Pool], problem: str) -> Finding:
     """Who holds the ids that would fit, and which are out of service."""
     taken: dict[tuple[str, str, str], int] = defaultdict(int)
     fixes = {}
-    for pool in large_enough(pools, ask):
-        for slot in allowed_slots(pool, ask):
+    for pool in large_enough(pools, request):
+        for slot in allowed_slots(pool, request):
             held = f"held by {slot.holder}" if slot.holder else ""
             if why := "; ".join(filter(None, [held, slot.unavailable])):
                 taken[pool.node, slot.uuid, why] += 1
@@ -137,21 +145,32 @@ def occupied(ask: DeviceRequest, pools: Sequence[Pool], problem: str) -> Finding
                 by_hand = slot.unavailable.startswith(("cordoned", "drained"))
                 command = "uncordon GPU" if by_hand else "doctor"
                 fixes[command] = f"run `nomad-gpu {command}` on its node"
-    lines = [
-        f"{node}  {uuid}  {why}" + f" ({count} shares)" * (count > 1)
-        for (node, uuid, why), count in taken.items()
-    ]
-    wider = [
-        DeviceRequest(f"{VENDOR}/{kind}", ask.count)
-        for kind in {p.type for p in matching(pools, ask)}
-    ]
-    spare = [p for w in wider for p in matching(pools, w) if len(free_slots(p, w)) >= ask.count]
-    if others := some(pool.kind for pool in spare if not matching([pool], ask)):
+    lines = []
+    for (node, uuid, why), count in taken.items():
+        line = f"{node}  {uuid}  {why}"
+        if count > 1:
+            line += f" ({count} shares)"
+        lines.append(line)
+    if others := some(pool.kind for pool in _free_alternatives(request, pools)):
         fixes["others"] = f"allow what is free now: {others}"
     fix = ", or ".join(fixes.values())
-    return Finding(problem, fix and f"{fix[0].upper()}{fix[1:]}.", _shortened(lines))
+    if fix:
+        fix = f"{fix[0].upper()}{fix[1:]}."
+    return Finding(problem, fix, _shortened(lines))
+
+
+def _free_alternatives(request: DeviceRequest, pools: Sequence[Pool]) -> list[Pool]:
+    """The groups of the same type that have enough free, but that the request rules out."""
+    found = []
+    for kind in {pool.type for pool in matching(pools, request)}:
+        wider = DeviceRequest(f"{VENDOR}/{kind}", request.count)
+        for pool in matching(pools, wider):
+            if len(free_slots(pool, wider)) >= request.count and not matching([pool], request):
+                found.append(pool)
+    return found
 
 
 def _shortened(lines: Sequence[str]) -> tuple[str, ...]:
-    more = [f"and {len(lines) - _MOST_DETAILS} more"] * (len(lines) > _MOST_DETAILS)
-    return (*lines[:_MOST_DETAILS], *more)
+    if len(lines) <= _MOST_DETAILS:
+        return tuple(lines)
+    return (*lines[:_MOST_DETAILS], f"and {len(lines) - _MOST_DETAILS} more")

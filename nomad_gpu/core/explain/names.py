@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from nomad_gpu.core.explain.finding import Finding, some
+from nomad_gpu.core.mig.profiles import PROFILE
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.scheduling.cluster import Pool
 from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest
@@ -16,9 +17,9 @@ MEANINGS = {
     SHARED: "replicas, where count is a number of different devices",
     MEMORY: "memory units, where count is a number of units",
 }
-_PROFILE = re.compile(r"(?:\dc\.)?(\dg\.\d+gb)(?:[+-][a-z.]+)?", re.IGNORECASE)
-# For advice about other nodes, whose drivers cannot be asked. The first match counts.
-_PROFILES = {
+# Each model's MIG profiles, for advice about other nodes, whose drivers cannot be asked. The first
+# match counts.
+_PROFILES_BY_MODEL = {
     r"\bA[18]00\b.*40GB": "1g.5gb 1g.10gb 2g.10gb 3g.20gb 4g.20gb 7g.40gb",
     r"\bA30\b": "1g.6gb 2g.12gb 4g.24gb",
     r"\bH100 NVL": "1g.12gb 1g.24gb 2g.24gb 3g.47gb 4g.47gb 7g.94gb",
@@ -30,7 +31,10 @@ _PROFILES = {
 
 
 def known_profiles(model: str) -> list[str]:
-    return next((each.split() for key, each in _PROFILES.items() if re.search(key, model)), [])
+    for pattern, profiles in _PROFILES_BY_MODEL.items():
+        if re.search(pattern, model):
+            return profiles.split()
+    return []
 
 
 def nearest(text: str, choices: Iterable[str]) -> str | None:
@@ -53,18 +57,26 @@ def nearest(text: str, choices: Iterable[str]) -> str | None:
 
 
 def count_for_all_of(pool: Pool) -> str:
-    return f", and count = {len(pool.slots)} for all its memory" * (pool.type == MEMORY)
+    """A clause to end a fix with where the group is offered as memory units, or else nothing."""
+    if pool.type != MEMORY:
+        return ""
+    return f", and count = {len(pool.slots)} for all its memory"
 
 
 def missing_profile(text: str, pools: Sequence[Pool]) -> Finding | None:
     """If the text names a MIG profile that nobody offers: how to make it."""
-    match = _PROFILE.search(text)
-    if not match or (profile := match[0].lower()) in {pool.profile for pool in pools}:
+    match = PROFILE.search(text.lower())
+    if not match:
+        return None
+    profile = match[0].rstrip(".,+-")  # a suffix can take in the punctuation that follows it
+    if profile in {pool.profile for pool in pools}:
         return None
     problem = f"No node has a {profile} instance now."
     present = some(sorted(pool.profile for pool in pools if pool.profile))
-    cards: dict[tuple[str, str, str], list[bool]] = {}
-    for pool in (each for each in pools if match[1].lower() in known_profiles(each.model)):
+    cards: dict[tuple[str, str, str], list[bool]] = {}  # whether each of a card's ids is free
+    for pool in pools:
+        if match["plain"] not in known_profiles(pool.model):
+            continue
         for slot in pool.slots:
             card = slot.pci_bus_id if pool.profile else slot.uuid
             cards.setdefault((pool.node, pool.model, card), []).append(slot.is_free)
@@ -77,9 +89,9 @@ def missing_profile(text: str, pools: Sequence[Pool]) -> Finding | None:
     return Finding(problem, f"Make it from {use} {model}. On {node}, run `{command}`")
 
 
-def rename(ask: DeviceRequest, pools: Sequence[Pool]) -> tuple[Finding, DeviceRequest | None]:
-    """For a name that matches no group: why, and the nearest ask whose name does."""
-    _, kind, name = ask.parts
+def rename(request: DeviceRequest, pools: Sequence[Pool]) -> tuple[Finding, DeviceRequest | None]:
+    """For a name that matches no group: why, and the nearest request whose name does."""
+    _, kind, name = request.parts
     types = sorted({pool.type for pool in pools})
     if kind.lower() not in MEANINGS and not name and kind.lower() != VENDOR:
         if close := difflib.get_close_matches(kind.lower(), list(MEANINGS), 1):
@@ -87,14 +99,13 @@ def rename(ask: DeviceRequest, pools: Sequence[Pool]) -> tuple[Finding, DeviceRe
         else:
             kind, name = EXCLUSIVE, kind  # as in nvidia/a100
     kind = kind.lower() if kind.lower() in MEANINGS else EXCLUSIVE
-    problem = f'No device is named "{ask.name}".'
+    problem = f'No device is named "{request.name}".'
     if not name:
         if kind not in types:
             offered = "; ".join(f"{VENDOR}/{each}, as {MEANINGS[each]}" for each in types)
             problem, kind = f"{problem} The GPUs are offered as {offered}.", types[0]
-        return Finding(problem, f'Use device "{VENDOR}/{kind}"'), replace(
-            ask, name=f"{VENDOR}/{kind}"
-        )
+        renamed = replace(request, name=f"{VENDOR}/{kind}")
+        return Finding(problem, f'Use device "{renamed.name}"'), renamed
     if finding := missing_profile(name, pools):
         return finding, None
     if (meant := nearest(name, {pool.kind for pool in pools})) is None:
@@ -105,10 +116,10 @@ def rename(ask: DeviceRequest, pools: Sequence[Pool]) -> tuple[Finding, DeviceRe
     elif kind == EXCLUSIVE:
         problem += " A name must match whole, and in its case."
     if pool.type == EXCLUSIVE:
-        return Finding(problem, f'Use device "{pool.full_name}"'), replace(ask, name=pool.full_name)
+        renamed = replace(request, name=pool.full_name)
+        return Finding(problem, f'Use device "{renamed.name}"'), renamed
     attribute, value = ("mig_profile", pool.profile) if pool.profile else ("model", pool.model)
     rule = Constraint(f"${{device.attr.{attribute}}}", "=", value)
-    fixed = DeviceRequest(f"{VENDOR}/{pool.type}", ask.count, (*ask.constraints, rule))
-    return Finding(
-        problem, f'Use device "{fixed.name}" with the constraint {rule}{count_for_all_of(pool)}'
-    ), fixed
+    renamed = DeviceRequest(f"{VENDOR}/{pool.type}", request.count, (*request.constraints, rule))
+    fix = f'Use device "{renamed.name}" with the constraint {rule}{count_for_all_of(pool)}'
+    return Finding(problem, fix), renamed

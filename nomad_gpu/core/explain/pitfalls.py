@@ -12,14 +12,14 @@ _VISIBLE = "NVIDIA_VISIBLE_DEVICES"
 
 
 def pitfalls(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
-    if len(task.asks) > 1:
+    if len(task.requests) > 1:
         yield Finding(
-            f"It has {len(task.asks)} device blocks, and sees only the last one's GPUs.",
+            f"It has {len(task.requests)} device blocks, and sees only the last one's GPUs.",
             "Use one block with a count, or a task for each block.",
         )
     if _in_template(task, _VISIBLE) or task.env.get(_VISIBLE, "void") not in ("", "void", "none"):
         yield _own_devices(task)
-    fitting = [pool for ask in task.asks for pool in matching(pools, ask)]
+    fitting = [pool for request in task.requests for pool in matching(pools, request)]
     if task.driver in ("exec", "java") and (nodes := _without("device_nodes", fitting)):
         yield Finding(
             f"With the {task.driver} driver, it cannot open its GPU on {nodes}.",
@@ -39,7 +39,7 @@ def _in_template(task: Task, variable: str) -> bool:
 
 
 def _own_devices(task: Task) -> Finding:
-    if not task.asks:
+    if not task.requests:
         return Finding(
             f"It sets {_VISIBLE} and has no device block, so it can use other jobs' GPUs.",
             'Remove the variable, and add device "nvidia/gpu" to its resources.',
@@ -52,4 +52,5 @@ def _own_devices(task: Task) -> Finding:
 
 
 def _without(attribute: str, pools: Sequence[Pool]) -> str:
+    """The names of the nodes that have a group without this attribute."""
     return some(pool.node for pool in pools if attribute not in pool.attributes)

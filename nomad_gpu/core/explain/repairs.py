@@ -25,13 +25,17 @@ def is_met(rule: Constraint, pools: Sequence[Pool]) -> bool:
 
 
 def repair(rule: Constraint, pools: Sequence[Pool]) -> tuple[Finding, Constraint | None]:
-    """Whatever it suggests has been tried against the groups."""
+    """What is wrong with a constraint, and a corrected one if there is any.
+
+    Whatever it suggests has been tried against the groups.
+    """
     problem, better = f"Nothing matches {rule}.", rule
     if rule.operator in constraints.EQUALS and (finding := missing_profile(rule.right, pools)):
         return finding, None
     for step in (_target, _unit, _ids, _version, _pattern, _value):
         if guess := next(step(better, pools), None):
-            problem, better = f"{problem} {guess[0]}", guess[1]
+            mistake, better = guess
+            problem = f"{problem} {mistake}"
             if is_met(better, pools):
                 return Finding(problem, f"Use {better}"), better
     if values := _values(better, pools):
@@ -53,6 +57,7 @@ def _shown(attribute: Attribute) -> str:
 
 
 def _target(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
+    """Corrects the name of an attribute that no group has."""
     if rule.left.startswith("${") and _values(rule, pools):
         return
     word = rule.left.strip("${}").rpartition(".")[2].lower()
@@ -67,10 +72,9 @@ def _target(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
 
 
 def _unit(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
-    values, given = (
-        _values(rule, pools),
-        re.fullmatch(rf"\s*({NUMBER})\s*([A-Za-z/]*)\s*", rule.right),
-    )
+    """Corrects a unit that is missing, or that Nomad does not know."""
+    values = _values(rule, pools)
+    given = re.fullmatch(rf"\s*({NUMBER})\s*([A-Za-z/]*)\s*", rule.right)
     if not (given and values and values[0].unit):
         return
     dimension = magnitude(values[0])[0]
@@ -87,14 +91,16 @@ def _unit(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
 
 
 def _ids(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
+    """Corrects device ids that are cut short, or compared with the wrong operator."""
     if rule.left != IDS:
         return
-    known, given = [str(v.value) for v in _values(rule, pools)], rule.right.split(",")
-    words = [word.strip() for word in given]
+    known = [str(value.value) for value in _values(rule, pools)]
+    words = [word.strip() for word in rule.right.split(",")]
     meant = [[each for each in known if word.lower() in each.lower()] for word in words]
     if min(map(len, words)) < 8:
         yield "Ids are UUIDs, not indexes: `nomad-gpu devices` shows both.", rule
-    if min(map(len, words)) < 8 or not all(meant):
+        return
+    if not all(meant):
         return
     whole = [id_ for ids in meant for id_ in ids]
     mistakes = []
@@ -111,6 +117,7 @@ def _ids(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
 
 
 def _version(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
+    """Corrects a version that is compared as a number or as text."""
     if "version" in rule.left and rule.operator in constraints.COMPARISONS and _values(rule, pools):
         wanted = f"{rule.operator} {rule.right}"
         if rule.operator in constraints.EQUALS:
@@ -119,6 +126,7 @@ def _version(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
 
 
 def _pattern(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
+    """Corrects an attempt to match part of a text."""
     if rule.operator == "regexp" and not isinstance(constraints.literal(rule.right).value, str):
         yield "Nomad reads that as a number.", replace(rule, right=f".*{rule.right}")
     elif rule.operator.startswith("set_contains") and rule.left != IDS:
@@ -128,6 +136,7 @@ def _pattern(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
 
 
 def _value(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
+    """Replaces a value that no group has with the nearest that one does."""
     values, equality = _values(rule, pools), rule.operator in constraints.EQUALS
     if not values or rule.left == IDS or rule.operator not in constraints.COMPARISONS:
         return
@@ -140,5 +149,7 @@ def _value(rule: Constraint, pools: Sequence[Pool]) -> Iterator[Guess]:
             yield "A value must match whole, and in its case.", replace(rule, right=meant)
     elif kind != "bool" and (alike := [v for v in values if magnitude(v)[0] == kind]):
         closest = _shown(min(alike, key=lambda value: abs(magnitude(value)[1] - wanted)))
-        operator = rule.operator + "=" * (rule.operator in ("<", ">"))
+        operator = rule.operator
+        if operator in ("<", ">"):  # so that the nearest value itself passes
+            operator += "="
         yield f"The nearest is {closest}.", Constraint(rule.left, operator, closest)

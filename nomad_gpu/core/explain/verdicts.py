@@ -13,6 +13,8 @@ from nomad_gpu.core.scheduling.job import DeviceRequest, Job, TaskGroup
 
 @dataclass(frozen=True)
 class Fit:
+    """A device group on one node that has enough free for a request."""
+
     node: str
     group: str
     free: int
@@ -21,6 +23,8 @@ class Fit:
 
 @dataclass(frozen=True)
 class RequestVerdict:
+    """The verdict on one `device` block: where it fits, or else why it fits nowhere."""
+
     task: str
     ask: DeviceRequest
     fits: list[Fit]
@@ -29,6 +33,8 @@ class RequestVerdict:
 
 @dataclass(frozen=True)
 class GroupVerdict:
+    """The verdict on one task group: how many of its allocations the free devices allow."""
+
     name: str
     needed: int  # allocations still to place
     room: int  # how many of them the devices allow
@@ -38,12 +44,13 @@ class GroupVerdict:
 
 
 def explain(job: Job, hosts: Sequence[Host], needed: Mapping[str, int]) -> list[GroupVerdict]:
-    """`needed` is how many allocations of each group are to be placed."""
+    """A verdict for each task group. `needed` is how many allocations of each are to be placed."""
     taken: placement.Taken = set()
     pools = [pool for host in hosts for pool in host.pools]
 
     def choice(group: TaskGroup) -> int:
-        return min((sum(fit.free for fit in _fits(ask, pools)) for ask in group.asks), default=0)
+        free = [sum(fit.free for fit in _fits(request, pools)) for request in group.requests]
+        return min(free, default=0)
 
     # Those with the least choice go first, or another could take their only device.
     ordered = sorted(job.groups, key=choice)
@@ -57,38 +64,41 @@ def _judge(
     excluded = {host: why for host in hosts if (why := placement.why_excluded(host, job, group))}
     usable = [host for host in hosts if host not in excluded]
     pools = [pool for host in usable for pool in host.pools]
-    apart = any(r.operator == "distinct_hosts" and r.right != "false" for r in group.constraints)
-    room = (
-        placement.place(group, usable, needed, 1 if apart else needed, taken)
-        if group.asks
-        else needed
-    )
-    asks = [
-        RequestVerdict(
-            task.name, ask, fits, [] if fits or not needed else causes(ask, pools, excluded)
-        )
-        for task in group.tasks
-        for ask in task.asks
-        for fits in [_fits(ask, pools)]
-    ]
+    room = needed
+    if group.requests:
+        most_per_node = 1 if _wants_distinct_hosts(group) else needed
+        room = placement.place(group, usable, needed, most_per_node, taken)
+    verdicts = []
+    for task in group.tasks:
+        for request in task.requests:
+            fits = _fits(request, pools)
+            reasons = causes(request, pools, excluded) if needed and not fits else []
+            verdicts.append(RequestVerdict(task.name, request, fits, reasons))
     findings = []
-    if room < needed and all(each.fits for each in asks):
+    if room < needed and all(each.fits for each in verdicts):
         if room:
             problem = f"There are free devices for only {room} of its {needed} allocations."
         else:
             problem = "Each block fits alone, but no node has room for all that the job asks for."
-        findings.append(occupied(min(asks, key=_spare).ask, pools, problem))
+        findings.append(occupied(min(verdicts, key=_spare).ask, pools, problem))
     warnings = [(task.name, each) for task in group.tasks for each in pitfalls(task, pools)]
-    return GroupVerdict(group.name, needed, room, asks, findings, warnings)
+    return GroupVerdict(group.name, needed, room, verdicts, findings, warnings)
 
 
-def _fits(ask: DeviceRequest, pools: Sequence[Pool]) -> list[Fit]:
+def _wants_distinct_hosts(group: TaskGroup) -> bool:
+    return any(
+        rule.operator == "distinct_hosts" and rule.right != "false" for rule in group.constraints
+    )
+
+
+def _fits(request: DeviceRequest, pools: Sequence[Pool]) -> list[Fit]:
     return [
         Fit(pool.node, pool.full_name, free, len(pool.slots))
-        for pool in placement.matching(pools, ask)
-        if (free := len(placement.free_slots(pool, ask))) >= ask.count > 0
+        for pool in placement.matching(pools, request)
+        if (free := len(placement.free_slots(pool, request))) >= request.count > 0
     ]
 
 
 def _spare(verdict: RequestVerdict) -> int:
+    """How many times the request could be met from what is free."""
     return sum(fit.free // verdict.ask.count for fit in verdict.fits)

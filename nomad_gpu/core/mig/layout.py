@@ -21,6 +21,8 @@ _MOST_DEVICES = 64
 
 @dataclass(frozen=True)
 class ProfileCount:
+    """One item of a requested layout: a profile, and how many devices of it."""
+
     profile: str  # of a MIG device: 3g.20gb, or 1c.3g.20gb
     count: int | None  # None is as many as fit
 
@@ -33,7 +35,7 @@ def parse_request(text: str) -> LayoutRequest:
     """Read `off`, or PROFILE[:COUNT] joined by commas."""
     if text.strip().lower() == "off":
         return None
-    wishes = []
+    request = []
     for part in text.lower().strip().removesuffix(",").split(",", _MOST_DEVICES):
         profile, colon, count = (word.strip() for word in part.partition(":"))
         if not is_profile(profile) or (colon and not re.fullmatch("max|[1-9][0-9]?", count)):
@@ -41,8 +43,8 @@ def parse_request(text: str) -> LayoutRequest:
                 f'cannot read "{part.strip()[:60]}": a layout is "off", or PROFILE[:COUNT] joined '
                 'by commas, such as "3g.20gb,1g.5gb:3" or "1g.10gb:max"'
             )
-        wishes.append(ProfileCount(profile, None if count == "max" else int(count or 1)))
-    return tuple(wishes)
+        request.append(ProfileCount(profile, None if count == "max" else int(count or 1)))
+    return tuple(request)
 
 
 def device_counts(partitions: Sequence[Partition]) -> Counter[str]:
@@ -58,8 +60,10 @@ def describe(layout: Layout) -> str:
 
 def kept_devices(gpu: Gpu, layout: Layout, prefer: Collection[str] = ()) -> frozenset[str]:
     """The UUIDs of the devices that a change to this layout need not touch."""
+    if layout is None and not gpu.mig_enabled:
+        return frozenset([gpu.uuid])
     if layout is None or not gpu.mig_enabled:
-        return frozenset([gpu.uuid] if layout is None and not gpu.mig_enabled else [])
+        return frozenset()
     wanted = {(part.start, part.profile_id): Counter(part.compute) for part in layout}
     room = {part.id: wanted.get((part.start, part.profile_id)) for part in gpu.partitions}
     kept = set()
@@ -109,14 +113,15 @@ def room_beside(placed: Sequence[Partition], profiles: Sequence[Profile], profil
 
 def _counts(gpu: Gpu, profiles: Sequence[Profile], request: Sequence[ProfileCount]) -> Counter[str]:
     """How many of each device, with `max` worked out in the order given."""
-    names = [_canonical(gpu, profiles, wish.profile) for wish in request]
+    names = [_canonical(gpu, profiles, wanted.profile) for wanted in request]
     counts: Counter[str] = Counter()
-    for name, wish in zip(names, request, strict=True):
-        if not _fits(profiles, counts + Counter({name: wish.count or 1})):
-            raise RefusedError(_why_not(gpu, profiles, counts, name, wish.count or 1))
-        counts[name] += wish.count or 1
-    for name, wish in zip(names, request, strict=True):
-        if wish.count is None:
+    for name, wanted in zip(names, request, strict=True):
+        least = wanted.count or 1
+        if not _fits(profiles, counts + Counter({name: least})):
+            raise RefusedError(_why_not(gpu, profiles, counts, name, least))
+        counts[name] += least
+    for name, wanted in zip(names, request, strict=True):
+        if wanted.count is None:
             counts[name] += most_that_fit(profiles, counts, name)
     return counts
 
@@ -139,7 +144,9 @@ def _canonical(gpu: Gpu, profiles: Sequence[Profile], name: str) -> str:
 def _why_not(
     gpu: Gpu, profiles: Sequence[Profile], placed: Counter[str], name: str, count: int
 ) -> str:
-    beside = " beside " + ",".join(f"{other}:{n}" for other, n in placed.items()) if placed else ""
+    beside = ""
+    if placed:
+        beside = " beside " + ",".join(f"{other}:{n}" for other, n in placed.items())
     names = dict.fromkeys([name, *(profile.name for profile in profiles)])
     options = [f"{other}:{n}" for other in names if (n := most_that_fit(profiles, placed, other))]
     would_fit = f"What would fit: {' or '.join(options)}" if options else "Nothing more would fit"
@@ -151,7 +158,7 @@ def _fits(profiles: Sequence[Profile], counts: Counter[str]) -> bool:
 
 
 def _shapes(profiles: Sequence[Profile], counts: Counter[str]) -> list[_Shape]:
-    """Pack compute instances into as few GPU instances as hold them, largest first."""
+    """Pack compute instances into as few GPU instances as possible, largest first."""
     by_name = {profile.name: profile for profile in profiles}
     bins: list[tuple[Profile, list[int]]] = []
     for slices, instance in sorted(map(split_profile, counts.elements()), reverse=True):

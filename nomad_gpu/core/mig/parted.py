@@ -19,6 +19,8 @@ _Filter = str | int  # YAML reads an unquoted 0x20B010DE as a number
 
 
 class _Entry(msgspec.Struct, rename="kebab", forbid_unknown_fields=True):
+    """One item of a named config: which GPUs, and the MIG devices that they should have."""
+
     devices: Literal["all"] | list[int]
     mig_enabled: bool
     mig_devices: dict[str, _Count] | None = None
@@ -26,6 +28,8 @@ class _Entry(msgspec.Struct, rename="kebab", forbid_unknown_fields=True):
 
 
 class _File(msgspec.Struct, rename="kebab", forbid_unknown_fields=True):
+    """A whole file. Only the config that is asked for is checked further."""
+
     version: Literal["v1"]
     mig_configs: dict[str | int, object]
 
@@ -44,6 +48,8 @@ def read_requests(text: bytes, name: str | None, gpus: Sequence[Gpu]) -> dict[st
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe YAML loader that refuses a key which is given twice."""
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen = set()
@@ -103,6 +109,7 @@ def _request(entry: _Entry) -> LayoutRequest:
 
 
 def _passes(entry: _Entry, gpu: Gpu) -> bool:
+    """Whether the entry's device-filter lets the GPU through."""
     filters = entry.device_filter
     if not filters:
         return True
@@ -119,7 +126,7 @@ def _passes(entry: _Entry, gpu: Gpu) -> bool:
 
 
 def export(gpus: Sequence[Gpu], name: str) -> dict[str, object]:
-    """One entry for each distinct layout."""
+    """The GPUs' present layouts as a mig-parted file, with one entry for each distinct layout."""
     entries: list[tuple[Counter[str] | None, list[int]]] = []
     for gpu in gpus:
         counts = device_counts(gpu.partitions) if gpu.mig_enabled else None
@@ -128,9 +135,10 @@ def export(gpus: Sequence[Gpu], name: str) -> dict[str, object]:
             same[0].append(gpu.index)
         else:
             entries.append((counts, [gpu.index]))
-    config = [
-        {"devices": indexes, "mig-enabled": counts is not None}
-        | ({} if counts is None else {"mig-devices": dict(counts)})
-        for counts, indexes in entries
-    ]
+    config = []
+    for counts, indexes in entries:
+        entry: dict[str, object] = {"devices": indexes, "mig-enabled": counts is not None}
+        if counts is not None:
+            entry["mig-devices"] = dict(counts)
+        config.append(entry)
     return {"version": "v1", "mig-configs": {name: config}}

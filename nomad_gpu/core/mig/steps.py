@@ -11,6 +11,8 @@ from nomad_gpu.model import Gpu, Layout, Partition
 
 @dataclass(frozen=True)
 class SetMode:
+    """The step that turns MIG on or off."""
+
     enabled: bool
 
     def __str__(self) -> str:
@@ -19,6 +21,8 @@ class SetMode:
 
 @dataclass(frozen=True)
 class AddInstance:
+    """The step that creates a GPU instance, with nothing in it yet."""
+
     partition: Partition
 
     def __str__(self) -> str:
@@ -27,6 +31,8 @@ class AddInstance:
 
 @dataclass(frozen=True)
 class RemoveInstance:
+    """The step that destroys an empty GPU instance."""
+
     partition: Partition
 
     def __str__(self) -> str:
@@ -35,6 +41,8 @@ class RemoveInstance:
 
 @dataclass(frozen=True)
 class AddCompute:
+    """The step that creates a compute instance in a GPU instance."""
+
     partition: Partition
     slices: int
 
@@ -45,6 +53,8 @@ class AddCompute:
 
 @dataclass(frozen=True)
 class RemoveCompute:
+    """The step that destroys a compute instance."""
+
     partition: Partition
     compute_id: int | None
 

@@ -37,6 +37,7 @@ _VERSION = r"v?([0-9]+(?:\.[0-9]+)*)(?:[-+][\w.+-]+)?"
 
 @lru_cache(maxsize=256)
 def literal(text: str) -> Attribute:
+    """A constraint's value as Nomad reads it: a number with its unit, a flag, or else text."""
     match = re.fullmatch(rf"({NUMBER})(?:\s*([A-Za-z/]+))?", text)
     if match and match[2] in (None, *UNITS):
         number = int(match[1]) if match[1].lstrip("+-").isdigit() else float(match[1])
@@ -54,7 +55,7 @@ def resolve(target: str, pool: Pool) -> Attribute | None:
 
 
 def magnitude(attribute: Attribute) -> tuple[str, Any]:
-    """What it can be compared with, and by what."""
+    """An attribute's kind, and its value in that kind's base unit. Only like kinds compare."""
     if isinstance(attribute.value, bool | str):
         return type(attribute.value).__name__, attribute.value
     dimension, factor = UNITS.get(attribute.unit, ("number", 1))
@@ -109,7 +110,7 @@ def pool_meets(pool: Pool, rule: Constraint) -> bool:
 
 
 def id_meets(device_id: str, pool: Pool, rule: Constraint) -> bool:
-    """Nomad asks this of each id too, always with the id on the right."""
+    """Whether a constraint allows one id. Nomad always puts the id on the right for this."""
     if IDS not in (rule.left, rule.right):
         return True
     other = resolve(rule.right if rule.left == IDS else rule.left, pool)
@@ -117,8 +118,29 @@ def id_meets(device_id: str, pool: Pool, rule: Constraint) -> bool:
 
 
 def node_meets(facts: Mapping[str, str], rule: Constraint) -> bool:
-    """A node's values are all text, and only the orderings read numbers from it."""
-    sides = [facts.get(s[2:-1]) if s.startswith("${") else s for s in (rule.left, rule.right)]
-    numeric = rule.operator[:1] in "<>" and all(re.fullmatch(NUMBER, s or "") for s in sides)
-    left, right = (None if s is None else literal(s) if numeric else Attribute(s) for s in sides)
-    return _is_met(rule.operator, left, right)
+    """Whether a node meets a constraint.
+
+    A node's values are all text, and only the orderings read numbers from it.
+    """
+    left, right = _node_value(facts, rule.left), _node_value(facts, rule.right)
+    is_ordering = rule.operator[:1] in "<>"
+    if (
+        is_ordering
+        and left
+        and right
+        and re.fullmatch(NUMBER, left)
+        and re.fullmatch(NUMBER, right)
+    ):
+        return _is_met(rule.operator, literal(left), literal(right))
+    return _is_met(
+        rule.operator,
+        None if left is None else Attribute(left),
+        None if right is None else Attribute(right),
+    )
+
+
+def _node_value(facts: Mapping[str, str], side: str) -> str | None:
+    """One side of a constraint on nodes, with a `${...}` looked up."""
+    if side.startswith("${"):
+        return facts.get(side[2:-1])
+    return side

@@ -6,12 +6,16 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Constraint:
+    """One `constraint` block: its attribute, operator and value."""
+
     left: str
     operator: str
     right: str
 
     def __str__(self) -> str:
-        return f"{self.left} {self.operator}" + f' "{self.right}"' * ("_set" not in self.operator)
+        if "_set" in self.operator:  # is_set and is_not_set take no value
+            return f"{self.left} {self.operator}"
+        return f'{self.left} {self.operator} "{self.right}"'
 
 
 @dataclass(frozen=True)
@@ -26,33 +30,42 @@ class DeviceRequest:
     def parts(self) -> tuple[str, str, str]:
         """Vendor, type and name. An empty one matches anything."""
         words = self.name.split("/", 2)
-        vendor, kind, name = ["", *words, ""] if len(words) == 1 else [*words, ""][:3]
-        return vendor, kind, name
+        if len(words) == 1:
+            return "", words[0], ""
+        if len(words) == 2:
+            return words[0], words[1], ""
+        return words[0], words[1], words[2]
 
 
 @dataclass(frozen=True)
 class Task:
+    """A task, with its requests for NVIDIA devices and the variables that it sets itself."""
+
     name: str
     driver: str
-    asks: tuple[DeviceRequest, ...] = ()
+    requests: tuple[DeviceRequest, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     env_templates: str = ""
 
 
 @dataclass(frozen=True)
 class TaskGroup:
+    """A task group, which Nomad places whole on one node, `count` times."""
+
     name: str
     count: int
     tasks: tuple[Task, ...]
     constraints: tuple[Constraint, ...] = ()  # on nodes: the job's and the tasks' too
 
     @property
-    def asks(self) -> list[DeviceRequest]:
-        return [ask for task in self.tasks for ask in task.asks]
+    def requests(self) -> list[DeviceRequest]:
+        return [request for task in self.tasks for request in task.requests]
 
 
 @dataclass(frozen=True)
 class Job:
+    """A job's task groups, and where it lets them run."""
+
     id: str
     namespace: str
     kind: str

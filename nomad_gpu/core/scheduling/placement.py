@@ -8,7 +8,7 @@ from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot
 from nomad_gpu.core.scheduling.constraints import id_meets, node_meets, pool_meets
 from nomad_gpu.core.scheduling.job import DeviceRequest, Job, TaskGroup
 
-Taken = set[tuple[Pool, str]]
+Taken = set[tuple[Pool, str]]  # the ids booked so far, each with its group
 
 
 def why_excluded(host: Host, job: Job, group: TaskGroup) -> str:
@@ -25,36 +25,48 @@ def why_excluded(host: Host, job: Job, group: TaskGroup) -> str:
     unmet = [rule for rule in group.constraints if not node_meets(host.facts, rule)]
     if not unmet:
         return ""
-    misplaced = ", which only works inside the device block" * ("${device." in str(unmet[0]))
-    return f"fails the constraint {unmet[0]}{misplaced}"
+    rule = unmet[0]
+    if "${device." in rule.left or "${device." in rule.right:
+        return f"fails the constraint {rule}, which only works inside the device block"
+    return f"fails the constraint {rule}"
 
 
-def has_name(pool: Pool, ask: DeviceRequest) -> bool:
+def has_name(pool: Pool, request: DeviceRequest) -> bool:
     own = (VENDOR, pool.type, pool.name)
-    return all(wanted in ("", part) for wanted, part in zip(ask.parts, own, strict=True))
+    return all(wanted in ("", part) for wanted, part in zip(request.parts, own, strict=True))
 
 
-def matching(pools: Sequence[Pool], ask: DeviceRequest) -> list[Pool]:
+def matching(pools: Sequence[Pool], request: DeviceRequest) -> list[Pool]:
     return [
         pool
         for pool in pools
-        if has_name(pool, ask) and all(pool_meets(pool, rule) for rule in ask.constraints)
+        if has_name(pool, request) and all(pool_meets(pool, rule) for rule in request.constraints)
     ]
 
 
-def allowed_slots(pool: Pool, ask: DeviceRequest) -> list[Slot]:
-    return [s for s in pool.slots if all(id_meets(s.id, pool, rule) for rule in ask.constraints)]
+def allowed_slots(pool: Pool, request: DeviceRequest) -> list[Slot]:
+    """The group's ids that the request's constraints allow, whether or not they are free."""
+    return [
+        slot
+        for slot in pool.slots
+        if all(id_meets(slot.id, pool, rule) for rule in request.constraints)
+    ]
 
 
-def large_enough(pools: Sequence[Pool], ask: DeviceRequest) -> list[Pool]:
-    """Those that could meet it if nothing were held."""
-    return [p for p in matching(pools, ask) if len(allowed_slots(p, ask)) >= ask.count > 0]
+def large_enough(pools: Sequence[Pool], request: DeviceRequest) -> list[Pool]:
+    """The groups that could meet the request if nothing were held."""
+    return [
+        pool
+        for pool in matching(pools, request)
+        if len(allowed_slots(pool, request)) >= request.count > 0
+    ]
 
 
 def free_slots(
-    pool: Pool, ask: DeviceRequest, taken: Collection[tuple[Pool, str]] = ()
+    pool: Pool, request: DeviceRequest, taken: Collection[tuple[Pool, str]] = ()
 ) -> list[Slot]:
-    return [s for s in allowed_slots(pool, ask) if s.is_free and (pool, s.id) not in taken]
+    allowed = allowed_slots(pool, request)
+    return [slot for slot in allowed if slot.is_free and (pool, slot.id) not in taken]
 
 
 def place(group: TaskGroup, hosts: Sequence[Host], count: int, each: int, taken: Taken) -> int:
@@ -62,8 +74,11 @@ def place(group: TaskGroup, hosts: Sequence[Host], count: int, each: int, taken:
     placed = 0
     for host in hosts:
         options = [
-            (ask.count, [(p, free_slots(p, ask, taken)) for p in matching(host.pools, ask)])
-            for ask in group.asks
+            (
+                request.count,
+                [(p, free_slots(p, request, taken)) for p in matching(host.pools, request)],
+            )
+            for request in group.requests
         ]
         options.sort(key=lambda option: sum(len(slots) for _, slots in option[1]))
         for _ in range(min(each, count - placed)):
@@ -77,10 +92,15 @@ def place(group: TaskGroup, hosts: Sequence[Host], count: int, each: int, taken:
 def _book(
     options: Sequence[tuple[int, Sequence[tuple[Pool, Sequence[Slot]]]]], taken: Taken
 ) -> Taken | None:
+    """The ids for one more allocation, or None if one of its requests cannot be met.
+
+    Each option is one request's count, and the free ids of each group that suits it.
+    """
     booked: Taken = set()
     for count, pools in options:
         for pool, slots in pools:
-            left = [key for s in slots if (key := (pool, s.id)) not in taken and key not in booked]
+            keys = [(pool, slot.id) for slot in slots]
+            left = [key for key in keys if key not in taken and key not in booked]
             if len(left) >= count > 0:
                 booked.update(left[:count])
                 break
