@@ -1,4 +1,4 @@
-"""nomad-gpu config check"""
+"""The `config check` command, which validates the plugin's block."""
 
 from dataclasses import asdict
 

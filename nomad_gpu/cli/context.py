@@ -20,12 +20,17 @@ DEFAULT_CONFIG = Path("/etc/nomad.d")
 
 
 class Context:
+    """What a command is given: the agent's config, the plugin's settings, and the way to Nomad.
+
+    Each is read when it is first used, so a command fails only on what it needs.
+    """
+
     def __init__(self, paths: tuple[Path, ...]) -> None:
         self.paths = paths
 
     @cached_property
     def agent(self) -> AgentConfig:
-        """Empty on a machine without Nomad, unless --config was given."""
+        """The Nomad agent's config. It is empty without Nomad here, unless --config was given."""
         if not self.paths and not DEFAULT_CONFIG.exists():
             return AgentConfig()
         return read_agent_config(self.paths or [DEFAULT_CONFIG])
@@ -44,7 +49,7 @@ class Context:
 
     @cached_property
     def cluster(self) -> NomadHttp:
-        """For questions about the whole cluster, where the user's own variables come first."""
+        """The API for questions about the whole cluster. The user's own variables come first."""
         access = NomadAccess()
         with suppress(ConfigError):  # a job's author need not be able to read the agent's config
             access = self.config.nomad

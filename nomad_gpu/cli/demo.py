@@ -1,4 +1,4 @@
-"""nomad-gpu demo"""
+"""The `demo` command, which runs a real Nomad cluster on simulated GPUs."""
 
 import shlex
 import signal
@@ -51,6 +51,8 @@ def demo(keep: bool) -> None:
 
 @contextmanager
 def _cleaned_up(nomad: Path) -> Iterator[Cluster]:
+    """A cluster that is stopped and removed afterwards, even when a signal ends the command."""
+
     def interrupt(*_: object) -> None:
         _ignore_signals()
         raise KeyboardInterrupt
@@ -67,6 +69,6 @@ def _cleaned_up(nomad: Path) -> Iterator[Cluster]:
 
 
 def _ignore_signals() -> None:
-    """A second Ctrl-C must not cut the clean-up short."""
+    """Keeps a second Ctrl-C from cutting the clean-up short."""
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

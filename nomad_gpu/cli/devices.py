@@ -1,4 +1,4 @@
-"""nomad-gpu devices"""
+"""The `devices` command, which shows this node's GPUs or the cluster's capacity."""
 
 from contextlib import closing
 from dataclasses import asdict
@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from nomad_gpu.cli.context import Context, json_option, pass_context
-from nomad_gpu.cli.views.gpus import Picture
+from nomad_gpu.cli.views.gpus import GpuView
 from nomad_gpu.cli.views.output import print_json, say, warn
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.offers.inventory import VENDOR
@@ -41,39 +41,43 @@ def devices(context: Context, cluster: bool, as_json: bool) -> None:
 
 
 def show_once(context: Context, as_json: bool, with_ids: bool) -> None:
+    """Prints the node's GPUs as they are now. Exits 1 if the overview has a problem."""
     with closing(Observer(context.local)) as observer:
-        picture = Picture(now := observer.look())
+        now = observer.look()
+    view = GpuView(now)
     notes = now.problems + now.warnings
     if as_json:
-        gpus = [_describe(card, picture) for card in now.observed.cards]
+        gpus = [_describe(card, view) for card in now.observed.cards]
         print_json({"gpus": gpus, "warnings": notes})
     else:
-        for line in picture.full(with_ids):
+        for line in view.full(with_ids):
             say(line)
-        for note in notes + ([] if now.observed.cards else ["the driver lists no usable GPU"]):
+        for note in notes:
             warn(note)
+        if not now.observed.cards:
+            warn("the driver lists no usable GPU")
     if now.problems:
         raise SystemExit(1)
 
 
-def _describe(card: KnownGpu, picture: Picture) -> dict[str, Any]:
-    gpu, cordon = card.gpu, picture.now.intent.cordons.get(card.gpu.uuid)
+def _describe(card: KnownGpu, view: GpuView) -> dict[str, Any]:
+    gpu, cordon = card.gpu, view.now.intent.cordons.get(card.gpu.uuid)
     return {
         "index": gpu.index,
         "uuid": gpu.uuid,
         "name": Device(gpu).name,
-        "status": picture.status(card).lower(),
+        "status": view.status(card).lower(),
         "memory_mib": gpu.memory_mib,
         "pci_bus_id": gpu.pci_bus_id,
         "mig": gpu.mig_enabled,
         "listed": not card.unlisted,
-        "cordon": cordon and {"reason": cordon.reason, "drained": cordon.released},
-        "devices": [_describe_device(device, picture) for device in gpu.devices],
+        "cordon": {"reason": cordon.reason, "drained": cordon.released} if cordon else None,
+        "devices": [_describe_device(device, view) for device in gpu.devices],
     }
 
 
-def _describe_device(device: Device, picture: Picture) -> dict[str, Any]:
-    offers = picture.offers[device.uuid]
+def _describe_device(device: Device, view: GpuView) -> dict[str, Any]:
+    offers = view.offers[device.uuid]
     holders = [
         {
             "id": usage.allocation.id,
@@ -84,7 +88,7 @@ def _describe_device(device: Device, picture: Picture) -> dict[str, Any]:
             "used_mib": usage.budget_mib and usage.used_mib,
             "budget_mib": usage.budget_mib,
         }
-        for usage in picture.usages[device.uuid]
+        for usage in view.usages[device.uuid]
     ]
     return {
         "uuid": device.uuid,
@@ -96,13 +100,14 @@ def _describe_device(device: Device, picture: Picture) -> dict[str, Any]:
         "unavailable": offers[0].unavailable if offers else None,
         "type": offers[0].share_mode.type if offers else None,
         "ids": len(offers),
-        "readings": picture.readings(device)._asdict(),
-        "allocations": None if picture.now.usages is None else holders,
+        "readings": view.readings(device)._asdict(),
+        "allocations": None if view.now.usages is None else holders,
     }
 
 
 def _show_cluster(context: Context, as_json: bool) -> None:
-    rows, notes = capacities(read_hosts(context.cluster)), hidden_allocations(context.cluster)
+    rows = capacities(read_hosts(context.cluster))
+    notes = hidden_allocations(context.cluster)
     if as_json:
         print_json({"capacity": list(map(asdict, rows)), "warnings": notes})
         return
@@ -114,11 +119,14 @@ def _show_cluster(context: Context, as_json: bool) -> None:
             say(_line(f"  {printable(row.name)}", width, row.nodes, *_amounts(row)))
     if any(row.out_of_service for row in rows):
         say("OUT is cordoned, faulty, or on a node that takes no work.")
-    for note in notes + ([] if rows else ["no node offers an NVIDIA GPU"]):
+    for note in notes:
         warn(note)
+    if not rows:
+        warn("no node offers an NVIDIA GPU")
 
 
 def _amounts(row: Capacity) -> list[str]:
+    """The total, used, free and out-of-service cells of a row, with memory in GiB."""
     parts = (row.used, row.free, row.out_of_service)
     scale = 1024 if row.unit == "MiB" else 1
     return [f"{round(amount / scale, 1):g}" for amount in (sum(parts), *parts)]

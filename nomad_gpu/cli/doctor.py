@@ -1,4 +1,4 @@
-"""nomad-gpu doctor"""
+"""The `doctor` command, which prints the checks and can write a report of the driver's answers."""
 
 from contextlib import suppress
 from dataclasses import asdict

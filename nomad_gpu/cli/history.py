@@ -1,11 +1,10 @@
-"""nomad-gpu history"""
-
-from dataclasses import asdict
+"""The `history` command, which lists what was stopped or changed on this node."""
 
 import click
 
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.views.output import print_json, print_table, say
+from nomad_gpu.state.history import Entry
 from nomad_gpu.text import timestamp
 
 
@@ -20,14 +19,23 @@ def history(context: Context, last: int | None, as_json: bool) -> None:
     Example:
       nomad-gpu history --last 20
     """
-    entries = context.local.store.history.entries()[-(last or 0) :]
+    entries = context.local.store.history.entries()
+    if last:
+        entries = entries[-last:]
     if as_json:
-        fields = ("action", "subject", "reason", "evidence")
-        print_json(
-            [{"time": timestamp(e.time)} | {key: asdict(e)[key] for key in fields} for e in entries]
-        )
+        print_json([_as_json(entry) for entry in entries])
     elif entries:
         rows = [(timestamp(e.time), e.action, e.subject, e.reason) for e in entries]
         print_table(("TIME", "ACTION", "SUBJECT", "REASON"), rows)
     else:
         say("Nothing has been stopped or changed.")
+
+
+def _as_json(entry: Entry) -> dict[str, object]:
+    return {
+        "time": timestamp(entry.time),
+        "action": entry.action,
+        "subject": entry.subject,
+        "reason": entry.reason,
+        "evidence": entry.evidence,
+    }

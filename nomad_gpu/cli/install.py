@@ -1,4 +1,4 @@
-"""nomad-gpu install"""
+"""The `install` command, which writes the launcher and prints the config to paste."""
 
 import json
 import re
@@ -82,8 +82,7 @@ def install(context: Context, plugin_dir: Path | None, name: str, force: bool) -
 
     access = access_block(agent)
     if not configured:
-        config = ["  config {", *(f"    {line}" for line in access), "  }"]
-        lines += [f'plugin "{name}" {{', *(config if access else ["  config {}"]), "}"]
+        lines += _plugin_block(name, access)
     elif access and "nomad" not in (agent.plugins[name].config or {}):
         lines += [f'# inside the config block of plugin "{name}"', *access]
     if lines:
@@ -92,3 +91,12 @@ def install(context: Context, plugin_dir: Path | None, name: str, force: bool) -
         )
     elif result.changed:
         say(f'The agent\'s config already has plugin "{name}". Restart Nomad to load it.')
+
+
+def _plugin_block(name: str, settings: list[str]) -> list[str]:
+    """The lines of a `plugin` block that has these lines as its config."""
+    if settings:
+        config = ["  config {", *(f"    {line}" for line in settings), "  }"]
+    else:
+        config = ["  config {}"]
+    return [f'plugin "{name}" {{', *config, "}"]

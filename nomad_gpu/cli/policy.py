@@ -1,4 +1,4 @@
-"""nomad-gpu policy"""
+"""The `policy` command, which prints the ACL policy for the plugin's token."""
 
 from importlib.resources import files
 

@@ -1,4 +1,4 @@
-"""nomad-gpu top"""
+"""The `top` command, which shows this node's GPUs and keeps the screen up to date."""
 
 import os
 import select
@@ -17,7 +17,7 @@ from rich.text import Text
 
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.devices import show_once
-from nomad_gpu.cli.views.gpus import Picture
+from nomad_gpu.cli.views.gpus import GpuView
 from nomad_gpu.cli.views.output import wrapped
 from nomad_gpu.text import plural
 from nomad_gpu.workflows.overview import Observer, Overview
@@ -52,27 +52,27 @@ def top(context: Context, interval: float, as_json: bool) -> None:
     now = observer.look()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the terminal is restored
     live = Live(console=console, screen=True, auto_refresh=False)
-    with suppress(KeyboardInterrupt), closing(observer), _keyboard() as wants_out, live:
+    with suppress(KeyboardInterrupt), closing(observer), _keyboard() as quit_pressed, live:
         while True:
             live.update(_frame(now, console.height), refresh=True)
             due = time.monotonic() + interval
             while time.monotonic() < due:
-                if wants_out():
+                if quit_pressed():
                     return
                 observer.wait(_TICK)
             now = observer.look()
 
 
 def _frame(now: Overview, height: int) -> Text:
-    picture, devices = Picture(now), now.observed.devices
+    view, devices = GpuView(now), now.observed.devices
     summary = f"{plural(len(now.observed.cards), 'GPU')}, {plural(len(devices), 'device')}"
     if now.usages is not None:
         summary += f", {len({usage.device.uuid for usage in now.usages})} in use"
     head = [Text(f"{time.strftime('%H:%M:%S')}  {summary}.  q quits", "bold")]
     notes = [Text(line, "yellow") for n in now.problems + now.warnings for line in wrapped(n, 0, 2)]
-    body = list(picture.full(with_ids=False))
+    body = list(view.full(with_ids=False))
     if len(head + body + notes) > height:
-        body = list(picture.compact())
+        body = list(view.compact())
     lines = head + body + notes
     if len(lines) > height:
         lines = [*lines[: height - 1], Text("... a taller window shows the rest", "dim")]

@@ -1,4 +1,4 @@
-"""nomad-gpu uninstall"""
+"""The `uninstall` command, which goes back to HashiCorp's plugin."""
 
 import sys
 from pathlib import Path
@@ -49,6 +49,7 @@ def uninstall(context: Context, plugin_dir: Path | None, name: str | None, yes: 
     if len(found) > 1:
         raise click.UsageError(f"give --name: {' or '.join(path.name for path in found)}")
     block = agent.plugins.get(found[0].name)
+    # A launcher that the agent does not load, beside one that it does, can simply be removed.
     is_stray = not block and any(path.name in agent.plugins for path in launchers)
     if not is_stray:
         local = LocalNode(usable_config(block)[0], report=say)
@@ -76,7 +77,8 @@ def _confirm(hazards: list[str], yes: bool) -> None:
     say("With HashiCorp's plugin:", "bold")
     for hazard in hazards:
         say_wrapped(f"- {hazard}", 0, 2)
-    if not yes and not sys.stdin.isatty():
+    if yes:
+        return
+    if not sys.stdin.isatty():
         raise RefusedError("nothing was changed. Put those right, or add --yes to go ahead")
-    if not yes:
-        click.confirm("Uninstall all the same?", abort=True)
+    click.confirm("Uninstall all the same?", abort=True)

@@ -19,7 +19,9 @@ from nomad_gpu.workflows.overview import Overview
 _STYLES = {"healthy": "green", "FAULTY": "bold red", "unknown": "bold red", "ignored": "dim"}
 
 
-class Picture:
+class GpuView:
+    """One overview of a node, arranged by device and drawn as lines of text."""
+
     def __init__(self, now: Overview) -> None:
         self.now = now
         self.offers: dict[str, list[Offer]] = defaultdict(list)  # by device, as is the next
@@ -46,6 +48,7 @@ class Picture:
         return self.now.readings.get(device.uuid, Readings())
 
     def full(self, with_ids: bool) -> Iterator[Text]:
+        """Every GPU, with its slices, its memory, and a line for each allocation."""
         for card in self.now.observed.cards:
             gpu = card.gpu
             title = f"{'Gone' if card.unlisted else card.name}  {Device(gpu).name}  "
@@ -76,30 +79,37 @@ class Picture:
                 ("Gone   " if card.unlisted else f"GPU {gpu.index:<2} ", "bold"), self._status(card)
             )
             head.align("left", 16)
-            yield head + self._row(gpu, self._tenants)
+            yield head + self._row(gpu, self._job_names)
             yield Text(f"{' '.join(self._figures(gpu)):<16}") + self._row(gpu, self._bar)
 
     def _status(self, card: KnownGpu) -> Text:
-        return Text(word := self.status(card), _STYLES.get(word, "yellow"))
+        word = self.status(card)
+        return Text(word, _STYLES.get(word, "yellow"))
 
     def _figures(self, gpu: Gpu) -> Iterator[str]:
+        """The GPU's temperature and power, as far as they were read."""
         now = self.readings(gpu.devices[0]) if gpu.devices else Readings()
         if now.temperature_c is not None:
             yield f"{now.temperature_c} C"
         if now.power_w is not None:
-            yield f"{now.power_w}" + f"/{gpu.power_limit_w}" * bool(gpu.power_limit_w) + " W"
+            if gpu.power_limit_w:
+                yield f"{now.power_w}/{gpu.power_limit_w} W"
+            else:
+                yield f"{now.power_w} W"
 
     def _load(self, gpu: Gpu) -> str:
         busy = self.readings(gpu.devices[0]).gpu_percent
         return "" if busy is None else f" {busy:3}% busy"
 
     def _reasons(self, gpu: Gpu) -> Iterator[Text]:
-        held = defaultdict(list)
+        selectors_by_reason = defaultdict(list)
         for device in gpu.devices:
             if (offers := self.offers[device.uuid]) and offers[0].out_of_service:
-                held[offers[0].out_of_service.reason].append(device.selector)
-        for reason, selectors in held.items():
-            which = f" ({', '.join(selectors)})" * (len(selectors) < len(gpu.devices))
+                selectors_by_reason[offers[0].out_of_service.reason].append(device.selector)
+        for reason, selectors in selectors_by_reason.items():
+            which = ""
+            if len(selectors) < len(gpu.devices):
+                which = f" ({', '.join(selectors)})"
             for line in wrapped(f"Out of service{which}: {reason}", 2, 2):
                 yield Text(line, "red")
 
@@ -113,34 +123,43 @@ class Picture:
         if not offers and device.mig:
             yield Text("ignored", "dim")
         if offers and offers[0].share_mode.type != EXCLUSIVE:
-            held = {id_ for usage in usages for id_ in usage.ids}
-            free = sum(not offer.out_of_service and offer.id not in held for offer in offers)
-            known = self.now.usages is not None
-            yield Text(
-                f"shared as {offers[0].share_mode}" + f": {free} of {len(offers)} free" * known
-            )
+            yield self._shares(offers, usages)
         for usage in usages:
             name = Text(printable(str(usage.allocation)), "cyan")
-            used = self.readings(device).memory_used_mib
-            if usage.budget_mib is None:
-                use = Text("" if used is None else f"  {used}/{device.memory_mib} MiB")
-            else:
-                share_mode = share_mode_in(usage.ids[0])
-                part = (
-                    size(usage.budget_mib)
-                    if share_mode.unit_mib
-                    else plural(len(usage.ids), "replica")
-                )
-                use = Text(f"  {part}  {usage.used_mib}/{usage.budget_mib} MiB")
-                use.append(" OVER" * usage.over, "bold red")
+            use = self._memory_use(device, usage)
             if len(name) + len(use) > 73:  # keep the allocation's id, which is at the end
                 name = Text.assemble(name[: 73 - len(use) - 14], "...", name[-11:])
             yield name + use
 
+    def _shares(self, offers: list[Offer], usages: list[Usage]) -> Text:
+        """How a device is shared and, if the allocations are known, how much of it is free."""
+        line = f"shared as {offers[0].share_mode}"
+        if self.now.usages is not None:
+            held = {id_ for usage in usages for id_ in usage.ids}
+            free = [offer for offer in offers if not offer.out_of_service and offer.id not in held]
+            line += f": {len(free)} of {len(offers)} free"
+        return Text(line)
+
+    def _memory_use(self, device: Device, usage: Usage) -> Text:
+        """What an allocation uses of its budget or, if it has none, of the whole device."""
+        if usage.budget_mib is None:
+            used = self.readings(device).memory_used_mib
+            return Text("" if used is None else f"  {used}/{device.memory_mib} MiB")
+        if share_mode_in(usage.ids[0]).unit_mib:
+            part = size(usage.budget_mib)
+        else:
+            part = plural(len(usage.ids), "replica")
+        use = Text(f"  {part}  {usage.used_mib}/{usage.budget_mib} MiB")
+        if usage.over:
+            use.append(" OVER", "bold red")
+        return use
+
     def _row(self, gpu: Gpu, cell: Callable[[Device, int], Text]) -> Text:
+        """A GPU's devices side by side and to scale, each filled in by `cell`."""
         row = Text()
         for device, left, right in slices.spans(gpu):
-            inside = cell(device, room := max(right - left - 2, 0))
+            room = max(right - left - 2, 0)
+            inside = cell(device, room)
             inside.align("center", room)
             row += Text.assemble(" " * (left - len(row)), "[", inside, "]")
         return row if gpu.devices else Text(f"[{'MIG is on, with no instances':^62}]")
@@ -149,7 +168,7 @@ class Picture:
         name = device.profile or "?"
         return Text(name if len(name) <= room else name.partition(".")[0])
 
-    def _tenants(self, device: Device, room: int) -> Text:
+    def _job_names(self, device: Device, room: int) -> Text:
         usages = self.usages[device.uuid]
         if usages:
             names = printable(" ".join(usage.allocation.job for usage in usages))

@@ -1,4 +1,7 @@
-"""Printing. Text from users and drivers is shown as it is, never read as markup or escapes."""
+"""The ways in which commands print: lines, wrapped text, warnings, tables and JSON.
+
+Text from users and drivers is shown as it is, never read as markup or escapes.
+"""
 
 import json
 import re
@@ -20,7 +23,10 @@ def say(text: str | Text = "", style: str = "") -> None:
 
 
 def wrapped(text: str, indent: int, hang: int = 0) -> list[str]:
-    """Broken only at spaces outside `commands` and "values", so that those can be copied."""
+    """The text as lines that fit the terminal.
+
+    It is broken only at spaces outside `commands` and "values", so that those can be copied.
+    """
     joined = re.sub(r'`[^`]+`|"[^"]{1,70}"', lambda m: m[0].replace(" ", "\0"), printable(text))
     lines = textwrap.wrap(
         joined,

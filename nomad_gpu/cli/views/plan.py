@@ -1,4 +1,4 @@
-"""Shows a re-partition's plan."""
+"""Shows the plan for a change of MIG layout, as text or as JSON."""
 
 from nomad_gpu.cli.views import slices
 from nomad_gpu.cli.views.output import say, warn
@@ -14,14 +14,14 @@ def show_plan(plan: Plan) -> None:
         title = f"GPU {each.gpu.index}  {each.gpu.name}"
         if each.changes:
             say(f"{title}: {describe(each.gpu.layout)} -> {describe(each.target)}", "bold")
-            _show_change(each, known=not plan.nomad.problem)
+            _show_change(each, allocations_known=not plan.nomad.problem)
         else:
             say(f"{title} already has the layout {describe(each.target)}; nothing to do.")
     if plan.nomad.problem:
         warn(f"some allocations may be unknown: {plan.nomad.problem}")
 
 
-def _show_change(plan: GpuPlan, known: bool) -> None:
+def _show_change(plan: GpuPlan, allocations_known: bool) -> None:
     units = max(start + each.size for each in plan.profiles for start in each.starts)
     say(f"  before  {slices.draw(plan.gpu.layout, units)}")
     say(f"  after   {slices.draw(plan.target, units)}")
@@ -31,7 +31,7 @@ def _show_change(plan: GpuPlan, known: bool) -> None:
         say(f"  Moves {allocation}")
     for allocation in plan.at_risk:
         say(f"  Replaces {allocation} afterwards, if its instance's index shifts")
-    if known and not plan.moving and not plan.at_risk:
+    if allocations_known and not plan.moving and not plan.at_risk:
         say("  Moves no allocation.")
     for process in dict.fromkeys([*plan.obstacles, *plan.open_by]):
         say(f"  In the way: {process}", "red")
@@ -45,8 +45,13 @@ def _layout_as_json(layout: Layout) -> object:
     return {"mig": layout is not None, "instances": instances}
 
 
-def _allocation_as_json(user: Allocation) -> object:
-    return {"id": user.id, "namespace": user.namespace, "job": user.job, "name": user.name}
+def _allocation_as_json(allocation: Allocation) -> object:
+    return {
+        "id": allocation.id,
+        "namespace": allocation.namespace,
+        "job": allocation.job,
+        "name": allocation.name,
+    }
 
 
 def plan_as_json(plan: Plan) -> object:

@@ -2,30 +2,32 @@
 
 from itertools import groupby
 
-from nomad_gpu.core.mig.profiles import device_profile
+from nomad_gpu.core.mig.profiles import device_profile, slices_of, without_suffix
 from nomad_gpu.model import Device, Gpu, Layout, Partition
 
 WIDTH = 64
-_UNITS = (4, 8, 12)  # into which the models divide a card
+_UNITS = (4, 8, 12)  # how many placement units a card has, depending on its model
 
 
 def draw(layout: Layout, units: int) -> str:
     if layout is None:
         return f"[{'whole GPU':^{WIDTH - 2}}]"
-    picture = "." * WIDTH
+    line = "." * WIDTH
     for part in layout:
         left, right = (WIDTH * at // units for at in (part.start, part.start + part.size))
         room = right - left - 2
-        picture = f"{picture[:left]}[{_label(part, room):^{room}}]{picture[right:]}"
-    return picture
+        line = f"{line[:left]}[{_label(part, room):^{room}}]{line[right:]}"
+    return line
 
 
 def _label(part: Partition, room: int) -> str:
+    """The longest name for a GPU instance that fits in `room` columns."""
     if not part.compute:
         choices = [f"{part.profile} (empty)", "empty"]
     elif [device_profile(part.profile, slices) for slices in part.compute] == [part.profile]:
-        slices, _, rest = part.profile.partition(".")
-        choices = [part.profile, slices + rest.partition("gb")[2], slices]
+        short = f"{slices_of(part.profile)}g"
+        suffix = part.profile.removeprefix(without_suffix(part.profile))
+        choices = [part.profile, short + suffix, short]
     else:
         inside = "+".join(f"{slices}c" for slices in part.compute)
         choices = [f"{part.profile} as {inside}", inside]
@@ -47,10 +49,12 @@ def spans(gpu: Gpu) -> list[tuple[Device, int, int]]:
             left, right = (WIDTH * at // units for at in (part.start, part.start + part.size))
         else:
             left, right = edge, edge + max(round(share * 8), 1) * WIDTH // 8
-        edge, done = right, 0
+        edge = right
         total = sum(mig.compute_slices or 1 for mig in migs)
+        done = 0
         for mig in migs:
-            bounds = (done, done := done + (mig.compute_slices or 1))
-            start, end = (left + (right - left) * each // total for each in bounds)
+            start = left + (right - left) * done // total
+            done += mig.compute_slices or 1
+            end = left + (right - left) * done // total
             found.append((Device(gpu, mig), start, end))
     return sorted(found, key=lambda span: span[1])
