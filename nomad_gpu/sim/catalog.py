@@ -8,11 +8,14 @@ sizes. Reserved memory varies with the driver.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from nomad_gpu.core.mig.profiles import slices_of
 from nomad_gpu.sim.nvml.codes import Code
 
 
 @dataclass(frozen=True)
 class Profile:
+    """A GPU instance profile of a model: its size, where it can start, and how many can exist."""
+
     name: str
     kind: int  # NVML_GPU_INSTANCE_PROFILE_*, which only the profile query takes
     id: int  # what every other call takes
@@ -24,11 +27,13 @@ class Profile:
 
     @property
     def slices(self) -> int:
-        return int(self.name.partition("g")[0])
+        return slices_of(self.name)
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model of GPU, with the figures that its driver reports."""
+
     name: str
     memory_mib: int
     reserved_mib: int
@@ -55,7 +60,7 @@ class Model:
 
     @property
     def is_ampere(self) -> bool:
-        """Changing MIG mode needs a reset there, and the mode survives a reboot."""
+        """Whether it is an A100 or A30, where a MIG mode needs a reset and survives a reboot."""
         return self.capability == (8, 0)
 
     def profile(self, name: str) -> Profile:
@@ -82,7 +87,7 @@ _FOUR_SLICES: list[_Shape] = [
 
 
 def _profiles(shapes: list[_Shape], cells: str) -> tuple[Profile, ...]:
-    """Each cell is name/MiB/SMs."""
+    """A model's profiles, from their shapes and one name/MiB/SMs cell for each."""
     rows = (cell.split("/") for cell in cells.split())
     return tuple(
         Profile(name, *shape, int(mib), int(sms))

@@ -35,6 +35,8 @@ job "demo" {
 
 
 class Demo:
+    """The demo's node in a cluster, and the steps that are shown on it."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._gpus = SimulatedNode.create(cluster.folder / "gpus", ["a100"] * 4)

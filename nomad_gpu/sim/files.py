@@ -52,7 +52,7 @@ def write_meminfo(root: Path, kib: int) -> None:
 
 
 def boot(root: Path) -> None:
-    """A new boot id, and an empty kernel log."""
+    """Gives the machine a new boot id, and an empty kernel log."""
     _write(root / "proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
     _write(root / "dev/kmsg", "")
 
@@ -67,7 +67,10 @@ def log_in_kernel(root: Path, message: str, age: float = 0.0) -> None:
 
 
 def load_module(root: Path) -> None:
-    """The old entry is kept aside, so that the new one cannot reuse its inode."""
+    """Makes the driver's kernel module look newly loaded.
+
+    The old entry in /sys is kept aside, so that the new one cannot reuse its inode.
+    """
     module = root / "sys/module/nvidia"
     if module.exists():
         module.rename(module.with_name(f"unloaded-{uuid.uuid4()}"))
@@ -103,7 +106,9 @@ def _write_gpu_list(root: Path, machine: Machine) -> None:
 
 
 def _write_mig_files(root: Path, machine: Machine) -> None:
-    for card in machine.cards if machine.proc_tree else ():
+    if not machine.proc_tree:
+        return
+    for card in machine.cards:
         tree = root / f"proc/driver/nvidia/capabilities/gpu{card.minor}/mig"
         tree.mkdir(parents=True, exist_ok=True)
         wanted = set()
@@ -118,7 +123,7 @@ def _write_mig_files(root: Path, machine: Machine) -> None:
 
 
 def _write(path: Path, text: str) -> None:
-    """A reader never sees half of it."""
+    """Replaces a file in one step, so that a reader never sees half of it."""
     if path.exists() and path.read_text() == text:
         return
     path.parent.mkdir(parents=True, exist_ok=True)

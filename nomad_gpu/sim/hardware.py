@@ -22,6 +22,8 @@ class Instance:
 
 @dataclass
 class Process:
+    """A real process that counts as running on a simulated GPU."""
+
     pid: int
     memory_mib: int
     gpu_instance: int | None = None
@@ -31,6 +33,8 @@ class Process:
 
 @dataclass
 class Card:
+    """One simulated GPU: its MIG layout, its processes, and whatever is wrong with it."""
+
     kind: str
     uuid: str
     minor: int
@@ -84,7 +88,10 @@ class Card:
         return sorted((gi.id, ci) for gi in self.instances for ci in gi.compute)
 
     def mig_uuid(self, gpu_instance: int, compute_instance: int) -> str:
-        """As with the driver, the profile is no input: a UUID can return as another profile."""
+        """A MIG device's UUID.
+
+        As with the driver, it does not depend on the profile, so it can return as another profile.
+        """
         seed = f"{self.uuid}/{gpu_instance}/{compute_instance}"
         return f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, seed)}"
 
@@ -93,8 +100,8 @@ class Card:
         require(start in profile.starts, Code.INVALID_ARGUMENT)
         placed = [(other.start, self.model.profile(other.profile)) for other in self.instances]
         free = all(start + profile.size <= at or at + other.size <= start for at, other in placed)
-        same = sum(other == profile for _, other in placed)
-        require(free and same < profile.most, Code.INSUFFICIENT_RESOURCES)
+        same = [other for _, other in placed if other == profile]
+        require(free and len(same) < profile.most, Code.INSUFFICIENT_RESOURCES)
         names = [profile.name, *(other.name for _, other in placed)]
         with_media = [name for name in names if not name.endswith("-me")]
         takes_all = any(name.endswith("+me.all") for name in names)
@@ -116,6 +123,8 @@ class Card:
 
 @dataclass
 class Event:
+    """An NVML event, numbered so that each listener can tell which ones it has seen."""
+
     number: int
     gpu: str  # its UUID
     type: int
@@ -125,6 +134,8 @@ class Event:
 
 @dataclass
 class Machine:
+    """A simulated machine: its GPUs, and how its driver behaves. It is stored as machine.json."""
+
     cards: list[Card]
     driver_version: str = "580.95.05"
     start_error: int = 0  # what nvmlInit answers

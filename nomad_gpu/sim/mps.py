@@ -21,7 +21,10 @@ def _driver_branch() -> int:
 
 
 class _Daemon:
-    """It plays the MPS server too, which holds the GPU and shows as a process on it."""
+    """The control daemon of one simulated device.
+
+    It plays the MPS server too, which has the GPU open and shows as a process on it.
+    """
 
     def __init__(self) -> None:
         from nomad_gpu.sim.node import SimulatedNode  # a command starts faster without it
@@ -40,7 +43,7 @@ class _Daemon:
         node.start_process(index, os.getpid(), 30, self._slot)
 
     def answer(self, command: list[str]) -> str:
-        """A value that it refuses is only left unset."""
+        """The reply to one command. A value that it refuses is left unset, with no error."""
         has_limits = _driver_branch() >= _FIRST_WITH_MEMORY_LIMIT
         match command:
             case ["get_server_list"]:
@@ -96,7 +99,7 @@ def _serve(pipes: Path) -> None:
 
 
 def _is_asked_to_start() -> bool:
-    """Given an option that it does not know, the program acts as a client."""
+    """Whether the arguments start a daemon. With an unknown option, the program is a client."""
     if sys.argv[1:] == ["-d", "-multiuser-server"]:
         return _driver_branch() >= _FIRST_WITH_MULTIUSER
     return sys.argv[1:] == ["-d"]

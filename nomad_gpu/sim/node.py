@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, cast
 
 import msgspec
 
+from nomad_gpu.core.mig.profiles import split_profile
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.paths import SIMULATOR_VARIABLE
 from nomad_gpu.sim import files
@@ -25,6 +26,11 @@ _FIRMWARE_TIMEOUT = 119
 
 
 class SimulatedNode:
+    """A machine with simulated GPUs, and the things that can be made to happen to it.
+
+    All its state is in `folder`. A process uses it in place of the real driver when given `env`.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.root = folder / "root"
@@ -59,7 +65,7 @@ class SimulatedNode:
             return self._read()
 
     def _read(self) -> Machine:
-        # A save replaces the file, which leaves the one we hold open with no name.
+        # A save replaces the file, which leaves the one we have open with no name.
         if self._latest is None or os.fstat(self._latest[0].fileno()).st_nlink == 0:
             try:
                 file = self._path.open("rb")
@@ -98,10 +104,9 @@ class SimulatedNode:
             card.mig = card.mig_pending = layout is not None
             card.instances = []
             for start, name in (layout or {}).items():
-                compute, _, profile_name = name.rpartition("c.")
+                slices, profile_name = split_profile(name)
                 profile = card.model.profile(profile_name)
                 instance = card.add_instance(profile, start)
-                slices = int(compute or profile.slices)
                 for _ in range(profile.slices // slices):
                     card.add_compute(instance, slices)
             machine.emit(index, MIG_EVENT)
@@ -138,7 +143,7 @@ class SimulatedNode:
             machine.cards[index] = replace(machine.cards[index], **cast(Any, fields))
 
     def reset(self, index: int) -> None:
-        """As `nvidia-smi -r` does. It leaves no trace in the kernel log."""
+        """Reset a GPU, as `nvidia-smi -r` does. It leaves no trace in the kernel log."""
         require(not self.is_open(index), Code.IN_USE)
         require(not (self.root / "sys/module/nvidia_drm").exists(), Code.IN_USE)
         with self.edit() as machine:

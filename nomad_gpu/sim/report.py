@@ -20,6 +20,8 @@ _PRIVATE_FIELDS = ("clusterUuid", "cliqueId", "partitionId")
 
 @dataclass
 class Report:
+    """What `doctor --report` records of a machine: its versions, and its driver's answers."""
+
     format: int
     versions: dict[str, str]
     system_memory_mib: int
@@ -28,7 +30,7 @@ class Report:
 
 
 def anonymous(report: Report) -> bytes:
-    """As JSON. Each UUID and process id has the same stand-in throughout."""
+    """The report as JSON, in which each UUID and process id has one stand-in throughout."""
     stand_ins: dict[object, int] = {}
 
     def number(real: object) -> int:
@@ -43,9 +45,8 @@ def anonymous(report: Report) -> bytes:
             return _UUID.sub(lambda match: str(uuid.UUID(int=number(match[0]))), value)
         return number(value) if name == "pid" else value
 
-    return msgspec.json.encode(cleaned(msgspec.to_builtins(report))).replace(
-        b'{"symbol"', b'\n{"symbol"'
-    )
+    encoded = msgspec.json.encode(cleaned(msgspec.to_builtins(report)))
+    return encoded.replace(b'{"symbol"', b'\n{"symbol"')  # one answer to a line
 
 
 def read_report(file: Path) -> Report:

@@ -6,13 +6,13 @@ import random
 import signal
 import socket
 import subprocess
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from nomad_gpu.errors import NomadError, RefusedError
+from nomad_gpu.waiting import wait_for
 
 T = TypeVar("T")
 
@@ -28,14 +28,19 @@ _claimed_ports: list[socket.socket] = []
 
 def wait_until(what: str, probe: Callable[[], T | None], seconds: float = 90) -> T:
     """The probe's first true result. An API that is not up yet counts as not yet."""
-    deadline, cause = time.monotonic() + seconds, ""
-    while time.monotonic() < deadline:
+    result: T | None = None
+    cause = ""
+
+    def has_result() -> bool:
+        nonlocal result, cause
         try:
-            if result := probe():
-                return result
+            result = probe()
         except NomadError as error:
             cause = f" ({error})"
-        time.sleep(0.1)
+        return bool(result)
+
+    if wait_for(has_result, seconds, pause=0.1):
+        return cast(T, result)
     raise RefusedError(f"gave up after {seconds:g} s of waiting for {what}{cause}")
 
 
@@ -55,6 +60,8 @@ def free_port() -> int:
 
 
 class Agent:
+    """A Nomad server or client: its folder, its ports and, once started, its process."""
+
     def __init__(
         self, nomad: Path, folder: Path, settings: Mapping[str, Any], env: Mapping[str, str]
     ) -> None:

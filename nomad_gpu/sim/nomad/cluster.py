@@ -19,6 +19,7 @@ from nomad_gpu.agent import launcher
 from nomad_gpu.config import NomadAccess
 from nomad_gpu.errors import NomadGpuError
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.processes import read_proc
 from nomad_gpu.sim.nomad.agent import Agent, clean_environment, wait_until
 
 # Inherited by every process that the cluster starts, so that exactly those can be ended.
@@ -31,6 +32,8 @@ _CLIENT_OPTIONS = {
 
 
 class Client(Agent):
+    """A Nomad client agent that has this plugin installed."""
+
     name: str
     address: str
     node_id: str
@@ -42,8 +45,12 @@ class Client(Agent):
 
 
 class Cluster:
+    """One Nomad server and its clients, in a temporary folder that `close` removes.
+
+    `settings` go to every agent.
+    """
+
     def __init__(self, nomad: Path, settings: Mapping[str, Any] | None = None) -> None:
-        """`settings` go to every agent."""
         self.nomad = nomad
         self.folder = Path(tempfile.mkdtemp(prefix="nomad-gpu-"))
         self.folder.chmod(0o711)  # tasks that are not root must reach their own folders
@@ -155,22 +162,20 @@ class Cluster:
         wait_until("the jobs to stop", all_ended, seconds=10)
 
     def processes(self) -> list[int]:
-        marker = os.fsencode(f"{_MARKER}={self.folder}")
-        found = []
-        for environ in Path("/proc").glob("[0-9]*/environ"):
-            with suppress(OSError):
-                if marker in environ.read_bytes().split(b"\0"):
-                    found.append(int(environ.parent.name))
-        return found
+        """The pids of every live process that this cluster started."""
+        marker = f"{_MARKER}={self.folder}"
+        pids = [int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit()]
+        return [pid for pid in pids if marker in read_proc(pid, "environ").split("\0")]
 
     def _kill_leftovers(self) -> list[int]:
-        for pid in (pids := self.processes()):
+        pids = self.processes()
+        for pid in pids:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         return pids
 
     def _unmount(self) -> bool:
-        """Whether it is safe to delete the folder: Nomad mounts host folders into tasks."""
+        """Unmounts the host folders that Nomad put into tasks. Returns whether none is left."""
 
         def mounted() -> list[str]:
             points = (line.split()[1] for line in Path("/proc/mounts").read_text().splitlines())

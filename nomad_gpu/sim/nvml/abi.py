@@ -55,6 +55,8 @@ _SINCE = {
 
 
 class Kind(Enum):
+    """The kind of thing that a handle refers to."""
+
     GPU = auto()
     MIG = auto()
     GPU_INSTANCE = auto()
@@ -64,6 +66,8 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Handle:
+    """What one of the library's opaque pointers stands for."""
+
     kind: Kind
     gpu: str  # its UUID
     gpu_instance: int = 0
@@ -84,7 +88,10 @@ class Target:
 
     @property
     def instance(self) -> Instance:
-        """A MIG handle keeps answering after its instance is destroyed from outside."""
+        """The handle's GPU instance.
+
+        A MIG handle keeps answering after its instance is destroyed from outside.
+        """
         card = self.library.views[self.handle.gpu] if self.is_mig else self.card
         return card.instance(self.handle.gpu_instance)
 
@@ -125,6 +132,8 @@ def put_text(buffer: Any, text: str) -> None:
 
 
 class Library:
+    """The simulated libnvidia-ml of one process. Its attributes are the C functions."""
+
     def __init__(self, node: SimulatedNode) -> None:
         self.node = node
         self.handles_open: dict[str, BinaryIO] = {}  # by UUID, and "driver"
@@ -143,10 +152,9 @@ class Library:
             raise AttributeError(name)
 
         def function(*arguments: Any) -> int:
+            plain = [each.value if _is_number(each) else each for each in arguments]
             try:
-                self._call(
-                    name, [getattr(a, "value", a) if _is_number(a) else a for a in arguments]
-                )
+                self._call(name, plain)
             except Refusal as refusal:
                 return int(refusal.code)
             return 0

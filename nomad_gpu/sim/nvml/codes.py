@@ -1,9 +1,11 @@
-"""NVML's return codes."""
+"""NVML's return codes, and the exception that makes a simulated call return one."""
 
 from enum import IntEnum
 
 
 class Code(IntEnum):
+    """An NVML return code other than success."""
+
     UNINITIALIZED = 1
     INVALID_ARGUMENT = 2
     NOT_SUPPORTED = 3
@@ -22,7 +24,7 @@ class Code(IntEnum):
 
 
 class Refusal(Exception):
-    """What the hardware would not do."""
+    """A simulated call's failure, with the code that it returns."""
 
     def __init__(self, code: int) -> None:
         super().__init__(Code(code).name)

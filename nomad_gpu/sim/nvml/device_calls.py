@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from nomad_gpu.core.mig.profiles import device_profile, without_suffix
 from nomad_gpu.model import MIB
 from nomad_gpu.sim.hardware import Card, Process
 from nomad_gpu.sim.nvml.abi import Kind, Pointer, Target, fill, pointee, put, put_text, symbol
@@ -24,11 +25,10 @@ def _name(target: Target, buffer: Any, size: int) -> None:
     name = target.card.name or target.card.model.name
     if target.is_mig:
         slices = target.instance.compute[target.handle.compute_instance]
-        part = "" if slices == target.profile.slices else f"{slices}c."
         profile = target.profile.name
         if not target.library.node.read().suffix_in_names:
-            profile = profile[: profile.index("gb") + 2]
-        name += f" MIG {part}{profile}"
+            profile = without_suffix(profile)
+        name += f" MIG {device_profile(profile, slices)}"
     put_text(buffer, name)
 
 
@@ -85,7 +85,8 @@ def _capability(target: Target, major: Pointer, minor: Pointer) -> None:
 
 @symbol("nvmlDeviceGetMaxClockInfo", Kind.GPU)
 def _max_clock(target: Target, clock: int, out: Pointer) -> None:
-    mhz = target.card.model.clocks_mhz[clock == _MEMORY_CLOCK]
+    core_mhz, memory_mhz = target.card.model.clocks_mhz
+    mhz = memory_mhz if clock == _MEMORY_CLOCK else core_mhz
     require(mhz, Code.NOT_SUPPORTED)
     put(out, mhz)
 
@@ -107,7 +108,10 @@ def _temperature_v(target: Target, out: Pointer) -> None:
 @symbol("nvmlDeviceGetUtilizationRates", Kind.GPU, Kind.MIG)
 def _utilization(target: Target, out: Pointer) -> None:
     require(not target.card.mig, Code.NOT_SUPPORTED)
-    fill(out, gpu=90 * bool(target.card.running()), memory=40 * bool(target.card.running()))
+    if target.card.running():
+        fill(out, gpu=90, memory=40)
+    else:
+        fill(out, gpu=0, memory=0)
 
 
 @symbol("nvmlDeviceGetEncoderUtilization", Kind.GPU, Kind.MIG)
@@ -120,7 +124,7 @@ def _video_utilization(target: Target, out: Pointer, period: Pointer) -> None:
 
 @symbol("nvmlDeviceGetMemoryErrorCounter", Kind.GPU, Kind.MIG)
 def _corrected_errors(target: Target, kind: int, counter: int, place: int, out: Pointer) -> None:
-    """A MIG parent still gives its DRAM count. From Turing on, the caches have none."""
+    """Only a whole GPU's DRAM has a count, even in MIG mode. From Turing on, caches have none."""
     require(place == _DEVICE_MEMORY and not target.is_mig, Code.NOT_SUPPORTED)
     put(out, 0)
 

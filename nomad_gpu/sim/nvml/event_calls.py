@@ -1,4 +1,4 @@
-"""Simulated NVML: events. None from before a process listens is replayed."""
+"""Simulated NVML: events. A process gets only those that happen after it starts to listen."""
 
 import time
 from typing import Any

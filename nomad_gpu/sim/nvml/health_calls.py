@@ -6,21 +6,25 @@ from nomad_gpu.sim.nvml.codes import Code, require
 _UNSIGNED_INT = 1
 _POWER_BRAKE = 0x80
 _VGPU_GUEST = 2
+# The ids of fields, which nvmlDeviceGetFieldValues takes.
+_RETIRED_SINGLE_BIT, _RETIRED_DOUBLE_BIT, _REMAP_PENDING, _RECOVERY_ACTION = 29, 30, 144, 230
 
 
 def _remaps_rows(target: Target) -> bool:
-    """Older GPUs retire pages instead."""
+    """Whether the GPU remaps bad rows of memory. Older GPUs retire pages instead."""
     return target.card.model.has_ecc and target.card.model.capability >= (8, 0)
 
 
 @symbol("nvmlDeviceGetFieldValues", Kind.GPU)
 def _fields(target: Target, count: int, out: Pointer) -> None:
     card = target.card
-    values = {230: card.recovery_action} if target.library.node.read().branch >= 570 else {}
+    values = {}
+    if target.library.node.read().branch >= 570:
+        values[_RECOVERY_ACTION] = card.recovery_action
     if _remaps_rows(target):
-        values[144] = card.remap_pending
+        values[_REMAP_PENDING] = card.remap_pending
     if card.model.has_ecc and not _remaps_rows(target):
-        values |= {29: card.retired_pages, 30: 0}
+        values |= {_RETIRED_SINGLE_BIT: card.retired_pages, _RETIRED_DOUBLE_BIT: 0}
     for field in pointee(out):
         field.nvmlReturn = 0 if field.fieldId in values else Code.NOT_SUPPORTED
         field.valueType, field.value.uiVal = _UNSIGNED_INT, values.get(field.fieldId, 0xBAD)
@@ -36,7 +40,7 @@ def _remapped_rows(target: Target, *outs: Pointer) -> None:
 @symbol("nvmlDeviceGetTotalEccErrors", Kind.GPU)
 def _total_errors(target: Target, uncorrected: int, counter: int, out: Pointer) -> None:
     require(target.card.model.has_ecc, Code.NOT_SUPPORTED)
-    put(out, target.card.uncorrectable_errors * uncorrected)
+    put(out, target.card.uncorrectable_errors if uncorrected else 0)
 
 
 @symbol("nvmlDeviceGetGpuFabricInfo", Kind.GPU)

@@ -28,9 +28,9 @@ def _changing(target: Target) -> Iterator[Card]:
 def _is_open_elsewhere(target: Target) -> bool:
     library, uuid = target.library, target.handle.gpu
     library.handles_open[uuid].close()
-    held = library.node.is_open(uuid)
+    is_open = library.node.is_open(uuid)
     library.handles_open[uuid] = library.node.open_handle(uuid)
-    return held
+    return is_open
 
 
 @symbol("nvmlDeviceSetMigMode", Kind.GPU)

@@ -19,6 +19,8 @@ _Number = Callable[[int], int]
 
 @dataclass
 class Answer:
+    """One recorded call: its arguments before, its return code, and its arguments afterwards."""
+
     symbol: str
     arguments: list[Any]
     code: int
@@ -27,13 +29,18 @@ class Answer:
 
 @dataclass
 class Recording:
+    """Every answer of one machine's driver, and where it failed to start or hung."""
+
     answers: list[Answer] = field(default_factory=list)
     start_error: int = 0
     hung: list[int] = field(default_factory=list)  # by index
 
 
 def _members(value: Any) -> dict[str, Any]:
-    """Each as a view of its memory, since ctypes would copy a plain field."""
+    """The members of an array, struct or union by name.
+
+    Each is a view of its memory, since ctypes would copy a plain field.
+    """
     if isinstance(value, ctypes.Array):
         kind, step = value._type_, ctypes.sizeof(value._type_)
         return {str(at): kind.from_buffer(value, at * step) for at in range(len(value))}
@@ -81,7 +88,10 @@ def _question(symbol: str, arguments: list[Any]) -> str:
 
 
 class Recorder:
-    """Stands between pynvml and the library. Each GPU's handles get their own range of numbers."""
+    """A wrapper round the library that takes down each call that pynvml makes.
+
+    Each GPU's handles get their own range of numbers.
+    """
 
     def __init__(self, library: Any, gpu_index: int) -> None:
         self.answers: list[Answer] = []
@@ -107,7 +117,10 @@ class Recorder:
 
 
 class Player:
-    """Stands in for the library. What was never asked is not supported."""
+    """A stand-in for the library that answers from a recording.
+
+    A question that was never recorded is answered as not supported.
+    """
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
