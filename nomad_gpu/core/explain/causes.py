@@ -142,6 +142,7 @@ def occupied(request: DeviceRequest, pools: Sequence[Pool], problem: str) -> Fin
             if slot.holder and not slot.unavailable:
                 fixes["held"] = "wait for a holder to end"
             if slot.unavailable:
+                # Nomad passes on only this text from a node, so its first word is a protocol.
                 by_hand = slot.unavailable.startswith(("cordoned", "drained"))
                 command = "uncordon GPU" if by_hand else "doctor"
                 fixes[command] = f"run `nomad-gpu {command}` on its node"
