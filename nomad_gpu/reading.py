@@ -1,0 +1,31 @@
+"""The one reader of files that a user names, which may be huge, endless or not text."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import BinaryIO
+
+from nomad_gpu.errors import ConfigError
+
+Source = Path | BinaryIO  # a file, or standard input
+
+
+def name_of(source: Source) -> str:
+    return str(source) if isinstance(source, Path) else "standard input"
+
+
+def read_limited(source: Source, largest: int) -> bytes:
+    """Its contents, unless they are over `largest` bytes. An OSError is left to the caller."""
+    with source.open("rb") if isinstance(source, Path) else nullcontext(source) as stream:
+        data = stream.read(largest + 1)
+    if len(data) > largest:
+        cause = f"{name_of(source)} is over {largest // 1024} KiB"
+        raise ConfigError(cause, fix="is it the right file?")
+    return data
+
+
+def as_text(data: bytes, source: Source) -> str:
+    """Decoded from UTF-8, without any byte order mark."""
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ConfigError(f"{name_of(source)} is not UTF-8 text", fix="save it as UTF-8") from None
