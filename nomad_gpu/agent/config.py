@@ -1,4 +1,4 @@
-"""Reads a Nomad agent's configuration: which files count, and how they merge."""
+"""A Nomad agent's configuration: which files count, and how they merge."""
 
 import codecs
 import json
@@ -10,13 +10,17 @@ from typing import Any
 
 from nomad_gpu.agent import hcl1
 from nomad_gpu.errors import ConfigError
+from nomad_gpu.reading import as_text, read_limited
 
 _LARGEST_FILE = 256 * 1024
-_TRAILING_COMMA = re.compile(r'("(?:\\.|[^"\\])*")|,(?=\s*[]}])')  # Nomad allows it
+# The closing quote is optional, so that an unclosed string is passed once, and not at each quote.
+_STRING_OR_TRAILING_COMMA = re.compile(r'(?P<string>"(?:\\.|[^"\\])*"?)|,(?=\s*[]}])')
 
 
 @dataclass(frozen=True)
 class PluginBlock:
+    """One `plugin "label" { ... }` block, and the file that it is in."""
+
     label: str
     config: Any
     source: Path
@@ -25,6 +29,8 @@ class PluginBlock:
 
 @dataclass(frozen=True)
 class AgentConfig:
+    """An agent's config files with their contents, in the order in which Nomad reads them."""
+
     files: tuple[tuple[Path, dict[str, Any]], ...] = ()
 
     def get(self, *keys: str) -> Any:
@@ -44,7 +50,10 @@ class AgentConfig:
 
     @property
     def plugins(self) -> dict[str, PluginBlock]:
-        """As in Nomad, a later `config` replaces an earlier one whole, unless it is empty."""
+        """The plugin blocks, by label.
+
+        As in Nomad, a later `config` replaces an earlier one whole, unless it is empty.
+        """
         plugins: dict[str, PluginBlock] = {}
         for source, body in self.files:
             for labelled in _blocks(_field(body, "plugin")):
@@ -65,7 +74,7 @@ def _plugin_block(label: str, block: dict[str, Any], source: Path) -> PluginBloc
 
 
 def _field(body: dict[str, Any], key: str) -> Any:
-    """Nomad reads its own keys in any case."""
+    """The value of one of Nomad's own keys, which it reads in upper or lower case."""
     return next((value for name, value in body.items() if name.lower() == key), None)
 
 
@@ -88,7 +97,7 @@ def read_agent_config(paths: Sequence[Path]) -> AgentConfig:
         return AgentConfig(tuple((file, _parse(file)) for path in paths for file in _files(path)))
     except OSError as error:
         fix = "run as root" if isinstance(error, PermissionError) else "check --config"
-        raise ConfigError(f"cannot read {error.filename}: {error.strerror}; {fix}") from None
+        raise ConfigError(f"cannot read {error.filename}: {error.strerror}", fix=fix) from None
 
 
 def _files(path: Path) -> list[Path]:
@@ -102,22 +111,28 @@ def _files(path: Path) -> list[Path]:
 
 
 def _parse(file: Path) -> dict[str, Any]:
-    with file.open("rb") as stream:
-        data = stream.read(_LARGEST_FILE + 1)
-    if len(data) > _LARGEST_FILE:
-        raise ConfigError(f"{file} is over {_LARGEST_FILE // 1024} KiB; is it an agent config?")
+    data = read_limited(file, _LARGEST_FILE)
     if data.startswith(codecs.BOM_UTF8):
-        raise ConfigError(f"{file} starts with a byte order mark, which Nomad refuses; remove it")
+        cause = f"{file} starts with a byte order mark, which Nomad refuses"
+        raise ConfigError(cause, fix="remove it")
+    text = as_text(data, file).replace("\r\n", "\n")
+    if text.lstrip().startswith("{"):
+        return _parse_json(file, text)
     try:
-        text = data.decode().replace("\r\n", "\n")
-        if text.lstrip().startswith("{"):
-            text = _TRAILING_COMMA.sub(lambda match: match[1] or "", text)
-            body: hcl1.Body = json.loads(text, object_pairs_hook=hcl1.Body)
-            return body
         return hcl1.loads(text)
-    except UnicodeDecodeError:
-        raise ConfigError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+    except hcl1.HclSyntaxError as error:
+        raise ConfigError(f"{file}, {error.cause}", fix=error.fix) from None
+
+
+def _parse_json(file: Path, text: str) -> dict[str, Any]:
+    """The body of a JSON file, in which Nomad allows a comma before a closing bracket."""
+    text = _STRING_OR_TRAILING_COMMA.sub(lambda match: match["string"] or "", text)
+    try:
+        body: hcl1.Body = json.loads(text, object_pairs_hook=hcl1.Body)
     except json.JSONDecodeError as error:
         raise ConfigError(f"{file}, line {error.lineno}: invalid JSON: {error.msg}") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{file}, {error}") from None
+    except RecursionError:
+        raise ConfigError(f"{file} is nested too deeply", fix="is it the right file?") from None
+    except ValueError:
+        raise ConfigError(f"{file} has a number that is too long", fix="shorten it") from None
+    return body

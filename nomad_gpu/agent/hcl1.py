@@ -1,174 +1,174 @@
-"""Reads HCL 1, the language of Nomad's agent config, with an HCL 2 parser.
+"""The parser for HCL 1, the language of Nomad's agent config.
 
-HCL 1 allows quoted, dotted and repeated keys, commas after attributes, and several attributes on a
-line. So the text is first rewritten as one HCL 2 object, in which every key and value is a
-numbered placeholder.
+    body  = { item [ "," ] }
+    item  = key "=" value  |  key { key } "{" body "}"
+    key   = name | string
+    value = number | "true" | "false" | string | heredoc | list | "{" body "}"
+    list  = "[" { value | "," } "]"
+
+An HCL 2 library will not do: HCL 1 allows quoted, dotted and repeated keys, commas after items,
+and several items on a line.
 """
 
+import math
 import re
-import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
-import hcl2
-from lark.exceptions import UnexpectedInput
+from nomad_gpu.agent.hcl1_tokens import HclSyntaxError, Token, mistake, tokens
 
-_TOKEN = re.compile(
-    r"""
-      (?P<skip> \s+ | (?:\#|//)[^\n]* | /\*.*?\*/ )
-    | (?P<heredoc> <<-?(?P<tag>\w+)[ \t]*\n (?P<body>(?:[^\n]*\n)*?) [ \t]*(?P=tag)[ \t]*(?:\n|$) )
-    | (?P<string> "(?: \\. | \$\{(?:[^{}]|\{[^{}]*\})*\} | [^"\\\n] )*" )
-    | (?P<word> [\w.+-]+ )
-    | (?P<mark> [{}\[\]=,] )
-    """,
-    re.VERBOSE | re.DOTALL,
-)
-_ESCAPE = re.compile(r"\$\{[^}]*\}|\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)")
-_ESCAPED = dict(zip('abfnrtv\\"', '\a\b\f\n\r\t\v\\"', strict=True))
-_DEEPEST = 32
+__all__ = ["Body", "HclSyntaxError", "loads"]
 
-
-class HclSyntaxError(ValueError):
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(f"line {line}: {problem}")
+_DEEPEST = 32  # blocks, labels and lists inside one another
+_BOOLEANS = {"true": True, "false": False}
+_NAME = re.compile(r"[^\W\d][\w.-]*")
+_INTEGERS = {
+    16: re.compile(r"-?0[xX][0-9a-fA-F]+"),
+    8: re.compile(r"-?0[0-9][0-7]*|-?0"),
+    10: re.compile(r"-?[1-9][0-9]*"),
+}
+_FLOAT = re.compile(r"-?[0-9]+(?=[.eE])(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?|\.[0-9]+")
+_LONGEST_NUMBER = 64
 
 
 class Body(dict[str, Any]):
     """A block's contents. As in Nomad, repeated blocks make a list and repeated lists join."""
 
-    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+    def __init__(self, pairs: Iterable[tuple[str, Any]]) -> None:
         for key, value in pairs:
             earlier = self.get(key)
-            if isinstance(value, dict) and isinstance(earlier, dict | list):
-                value = [*earlier, value] if isinstance(earlier, list) else [earlier, value]
-            elif isinstance(value, list) and isinstance(earlier, list):
-                value = earlier + value
-            self[key] = value
+            if isinstance(earlier, dict) and isinstance(value, dict):
+                self[key] = [earlier, value]
+            elif isinstance(earlier, list) and isinstance(value, dict):
+                earlier.append(value)
+            elif isinstance(earlier, list) and isinstance(value, list):
+                earlier.extend(value)
+            elif isinstance(value, list):
+                self[key] = value.copy()  # it may grow, and the caller's must not
+            else:
+                self[key] = value
 
 
 def loads(text: str) -> Body:
-    rewriter = _Rewriter()
-    for line, kind, token in _tokens(text):
-        rewriter.add(line, kind, token)
-    if rewriter.open:
-        raise HclSyntaxError(rewriter.open[-1][0], "this bracket is never closed")
-    if rewriter.keys:
-        raise HclSyntaxError(rewriter.lines[-1], "a key needs `= value` or a { block } after it")
+    """The file's top-level body. Raises HclSyntaxError."""
+    return _Parser(text).body(opening=None, depth=0)
+
+
+class _Parser:
+    """A recursive-descent parser that looks one token ahead."""
+
+    def __init__(self, text: str) -> None:
+        self._tokens = tokens(text)
+        self._next = next(self._tokens)
+
+    def _take(self) -> Token:
+        token = self._next
+        self._next = next(self._tokens, token)
+        return token
+
+    def _skip(self, kind: str) -> bool:
+        if self._next.kind != kind:
+            return False
+        self._take()
+        return True
+
+    def _closes(self, opening: Token | None) -> bool:
+        """Take the bracket that closes `opening`, if it is next. With none, the end closes."""
+        if opening is None:
+            return self._next.kind == "end"
+        closing = "}" if opening.kind == "{" else "]"
+        if self._next.kind == "end":
+            raise mistake(opening.line, "this bracket is never closed", f"add its {closing}")
+        return self._skip(closing)
+
+    def body(self, opening: Token | None, depth: int) -> Body:
+        items = []
+        while not self._closes(opening):
+            items.append(self._item(depth))
+            self._skip(",")
+        return Body(items)
+
+    def _item(self, depth: int) -> tuple[str, Any]:
+        first = self._take()
+        key = _key(first)
+        if self._skip("="):
+            return key, self._value(depth + 1)
+        labels = []
+        while self._next.kind in ("word", "string"):
+            labels.append(self._take())
+        if self._next.kind != "{":
+            cause = "a key needs `= value` or a { block } after it"
+            raise mistake(first.line, cause, "add one, or remove the key")
+        value = self._value(depth + len(labels) + 1)
+        for label in reversed(labels):
+            value = Body([(_key(label), value)])
+        return key, value
+
+    def _value(self, depth: int) -> Any:
+        token = self._take()
+        if token.kind in ("string", "heredoc"):
+            return token.text
+        if token.kind == "word":
+            return _literal(token)
+        if token.kind not in ("{", "["):
+            raise _unexpected(token, "write a value here")
+        if depth > _DEEPEST:
+            cause = f"blocks are nested more than {_DEEPEST} deep"
+            raise mistake(token.line, cause, "look above for brackets that are not closed")
+        if token.kind == "{":
+            return self.body(token, depth)
+        return self._list(token, depth)
+
+    def _list(self, opening: Token, depth: int) -> list[Any]:
+        """Nomad allows spare commas, and needs none after a list in a list."""
+        values = []
+        while not self._closes(opening):
+            if self._skip(","):
+                continue
+            value = self._value(depth + 1)
+            values.append(value)
+            if self._next.kind not in (",", "]", "end") and not isinstance(value, list):
+                cause = "expected a comma or ] in this list"
+                raise mistake(self._next.line, cause, "add the one that is missing")
+        return values
+
+
+def _key(token: Token) -> str:
+    if token.kind not in ("word", "string"):
+        raise _unexpected(token, "remove it, or put a key before it")
+    if token.kind == "word" and (token.text in _BOOLEANS or not _NAME.fullmatch(token.text)):
+        raise _needs_quotes(token)
+    return token.text
+
+
+def _literal(token: Token) -> bool | int | float | str:
+    word = token.text
+    if word in _BOOLEANS:
+        return _BOOLEANS[word]
+    for base, pattern in _INTEGERS.items():
+        if pattern.fullmatch(word):
+            return _number(word, base)
+    if _FLOAT.fullmatch(word):
+        return _number(word, base=None)
+    raise _needs_quotes(token)
+
+
+def _number(word: str, base: int | None) -> int | float | str:
+    """Its value, or its text if it has none: Nomad takes `08` or `1e999` for a string."""
+    if len(word) > _LONGEST_NUMBER:
+        return word
     try:
-        parsed = hcl2.loads("root = {\n" + "\n".join(rewriter.output) + "\n}\n")
-    except UnexpectedInput as error:
-        line = rewriter.lines[min(max(error.line - 2, 0), len(rewriter.lines) - 1)]
-        raise HclSyntaxError(line, "expected `key = value` or a { block }") from None
-    return rewriter.restore_body(parsed["root"])
+        number = float(word) if base is None else int(word, base)
+    except ValueError:
+        return word
+    return number if math.isfinite(number) else word
 
 
-def _tokens(text: str) -> Iterator[tuple[int, str, str]]:
-    position, line = 0, 1
-    while position < len(text):
-        match = _TOKEN.match(text, position)
-        if match is None:
-            char = text[position]
-            problem = "this string is never closed" if char == '"' else f"unexpected {char!r}"
-            raise HclSyntaxError(line, problem)
-        if match["heredoc"]:
-            indented = match[0].startswith("<<-")
-            yield line, "string", textwrap.dedent(match["body"]) if indented else match["body"]
-        elif match["string"]:
-            yield line, "string", _unescaped(line, match[0][1:-1])
-        elif not match["skip"]:
-            yield line, match["mark"] or "word", match[0]
-        position, line = match.end(), line + match[0].count("\n")
+def _needs_quotes(token: Token) -> HclSyntaxError:
+    word = token.text[:100]
+    return mistake(token.line, f'{word} needs quotes: "{word}"', fix="")
 
 
-def _unescaped(line: int, text: str) -> str:
-    def replacement(match: re.Match[str]) -> str:
-        if match[1] is None:
-            return match[0]
-        if len(match[1]) > 1:
-            return chr(int(match[1][1:], 16))
-        if match[1] not in _ESCAPED:
-            raise HclSyntaxError(line, f"{match[0]} is no escape; write a backslash as two")
-        return _ESCAPED[match[1]]
-
-    return _ESCAPE.sub(replacement, text)
-
-
-def _literal(line: int, word: str) -> bool | int | float:
-    if word in ("true", "false"):
-        return word == "true"
-    if re.fullmatch(r"-?(\d{1,18}|0x[0-9a-fA-F]{1,15})", word):
-        return int(word, 16 if "x" in word else 10)
-    if re.fullmatch(r"-?\d+\.?\d*([eE][-+]?\d+)?", word):
-        return float(word)
-    raise HclSyntaxError(line, f'{word} needs quotes: "{word}"')
-
-
-class _Rewriter:
-    def __init__(self) -> None:
-        self.output: list[str] = []
-        self.lines: list[int] = []  # the source line of each output line
-        self.open: list[tuple[int, str, int]] = []  # line, bracket, how many labels it closes
-        self.keys = 0  # a key and its labels, not yet given a value
-        self._assigning = False
-        self._values: list[object] = []
-
-    def add(self, line: int, kind: str, token: str) -> None:
-        in_list = bool(self.open) and self.open[-1][1] == "["
-        wants_value = self._assigning or in_list
-        if kind in ("word", "string") and not wants_value:
-            self._values.append(token)
-            key = f"k{len(self._values) - 1} ="
-            if self.keys:
-                self.output[-1] += f" {{ {key}"
-            else:
-                self._new_line(line, key)
-            self.keys += 1
-        elif kind == "=" and self.keys == 1 and not self._assigning:
-            self._assigning = True
-        elif kind in ("word", "string") or (kind == "[" and wants_value):
-            if kind == "[":
-                self._open(line, kind)
-            else:
-                self._values.append(token if kind == "string" else _literal(line, token))
-                self._value(line, f"{len(self._values) - 1}" + ("" if in_list else ","))
-        elif kind == "{" and (self.keys or in_list):
-            self._open(line, kind)
-        elif kind in "}]" and not self.keys and self.open and self.open[-1][1] + kind in "{}[]":
-            labels = self.open.pop()[2]
-            in_list = bool(self.open) and self.open[-1][1] == "["
-            self._new_line(line, kind + "}" * labels + ("" if in_list else ","))
-        elif kind == "," and not self.keys:
-            if in_list:
-                self._new_line(line, ",")
-        elif self.keys and not self._assigning:
-            raise HclSyntaxError(self.lines[-1], "a key needs `= value` or a { block } after it")
-        else:
-            raise HclSyntaxError(line, f"unexpected {token!r}")
-
-    def _open(self, line: int, bracket: str) -> None:
-        self.open.append((line, bracket, max(self.keys - 1, 0)))
-        if sum(1 + labels for _, _, labels in self.open) > _DEEPEST:
-            raise HclSyntaxError(line, f"blocks are nested more than {_DEEPEST} deep")
-        self._value(line, bracket)
-
-    def _value(self, line: int, text: str) -> None:
-        if self.keys:
-            self.output[-1] += f" {text}"
-        else:
-            self._new_line(line, text)
-        self.keys, self._assigning = 0, False
-
-    def _new_line(self, line: int, text: str) -> None:
-        self.output.append(text)
-        self.lines.append(line)
-
-    def restore_body(self, parsed: dict[str, Any]) -> Body:
-        pairs = parsed.items()
-        return Body([(str(self._values[int(k[1:])]), self._restore(v)) for k, v in pairs])
-
-    def _restore(self, parsed: Any) -> Any:
-        if isinstance(parsed, dict):
-            return self.restore_body(parsed)
-        if isinstance(parsed, list):
-            return [self._restore(item) for item in parsed]
-        return self._values[parsed]
+def _unexpected(token: Token, fix: str) -> HclSyntaxError:
+    names = {"end": "end of file", "heredoc": "heredoc"}
+    return mistake(token.line, f"unexpected {names.get(token.kind, repr(token.text))}", fix)

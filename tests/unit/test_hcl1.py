@@ -1,4 +1,5 @@
 import json
+import subprocess
 from contextlib import suppress
 
 import pytest
@@ -47,6 +48,93 @@ def test_reads(text, expected):
 def test_names_the_line_of_a_mistake(text, message):
     with pytest.raises(hcl1.HclSyntaxError, match=message):
         hcl1.loads(text)
+
+
+NOMAD_READS = [
+    ("a = 0X7d00", 32000),
+    ("a = -0x10", -16),
+    ("a = 010", 8),
+    ("a = 08", "08"),
+    ("a = .25", 0.25),
+    ("a = 1.e2", 100.0),
+    ("a = 1e999", "1e999"),
+    ("a = " + "9" * 5000, "9" * 5000),
+    ("a = [,1,,2,]", [1, 2]),
+    ("a = [[1] [2]]", [[1], [2]]),
+    (r'a = "\101\x42\u0043\U0001F680"', "ABC🚀"),
+    (r'a = "\303\xa9"', "é"),
+    ('a = "${ {{ "\n" }} \\n}\\n"', '${ {{ "\n" }} \\n}\n'),
+    ("a = <<-E\n    x\n   E y\n  E", "  x\n E y\n"),
+    ("a = <<-E\n x\n  E", " x\n"),
+    ("a /* 1 */ = /**/ 2", 2),
+]
+NOMAD_REFUSES = [
+    ("a =\u00a01", "replace it with an ordinary space"),
+    ("a = 1 # \0", r"unexpected '\x00'"),
+    ('a = "' + "${b} " * 60, "this string is never closed"),
+    ('a = "${b"', "close its ${ with }"),
+    (r'a = "\u12"', r"\u is no escape"),
+    (r'a = "${\d}"', r"\d is no escape"),
+    ("a = 1 /* b", "this comment is never closed"),
+    ("a = <<E\nx\nE ", "this heredoc is never closed"),
+    ("a = <<-E\nx\nE", "end it with E, indented"),
+    ("a = <<E \nE", "no proper tag"),
+    ("a = 10.0.0.1", 'needs quotes: "10.0.0.1"'),
+    ("a = 30m", 'needs quotes: "30m"'),
+    ("a = 018", "needs quotes"),
+    ("1a = 1", "needs quotes"),
+    ("true = 1", "needs quotes"),
+    ("a = 1,, b = 2", "unexpected ','"),
+    ("a b = 1", "a key needs"),
+    ("a = [1", "add its ]"),
+]
+
+
+def nomad_parses(nomad, file, text):
+    file.write_text(text, encoding="utf-8")
+    result = subprocess.run([nomad, "config", "validate", file], capture_output=True)
+    return b"failed to decode HCL" not in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(("text", "value"), NOMAD_READS, ids=lambda each: ascii(each)[:30])
+def test_reads_the_odd_things_that_nomad_reads(nomad, tmp_path, text, value):
+    assert nomad_parses(nomad, tmp_path / "agent.hcl", text + "\n")
+    assert hcl1.loads(text + "\n") == {"a": value}
+
+
+@pytest.mark.parametrize(("text", "message"), NOMAD_REFUSES, ids=lambda each: ascii(each)[:30])
+def test_refuses_what_nomad_refuses(nomad, tmp_path, text, message):
+    assert not nomad_parses(nomad, tmp_path / "agent.hcl", text + "\n")
+    with pytest.raises(hcl1.HclSyntaxError) as caught:
+        hcl1.loads(text + "\n")
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "nested",
+    [
+        lambda depth: "a {" * depth + "}" * depth,
+        lambda depth: "a = " + "[" * depth + "]" * depth,
+        lambda depth: "a " * depth + "{}",
+    ],
+    ids=["blocks", "lists", "labels"],
+)
+def test_nesting_ends_at_32(nested):
+    assert hcl1.loads(nested(32))
+    for depth in (33, 5000):
+        with pytest.raises(hcl1.HclSyntaxError, match="nested more than 32 deep"):
+            hcl1.loads(nested(depth))
+
+
+def test_lines_are_counted_through_comments_strings_and_heredocs():
+    with pytest.raises(hcl1.HclSyntaxError, match="line 7: "):
+        hcl1.loads('/*\n*/ a = "${\n}"\nb = <<E\nx\nE\n;')
+
+
+def test_joining_lists_leaves_the_parts_as_they_were():
+    first = [1]
+    assert hcl1.Body([("a", first), ("a", [2])]) == {"a": [1, 2]}
+    assert first == [1]
 
 
 words = st.text("ab.-_ #/{}=,", min_size=1, max_size=5)
