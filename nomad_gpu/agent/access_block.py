@@ -10,7 +10,7 @@ _TOKEN_FILE = "/etc/nomad.d/nomad-gpu.token"
 
 
 def access_block(agent: AgentConfig) -> list[str]:
-    """Its lines, or none where the defaults will do."""
+    """The block's lines, or none where the defaults will do."""
     secure = agent.is_on("tls", "http")
     host, note = _host(str(agent.get("addresses", "http") or agent.get("bind_addr") or "0.0.0.0"))
     port = agent.get("ports", "http") or 4646
@@ -18,8 +18,10 @@ def access_block(agent: AgentConfig) -> list[str]:
     if agent.is_on("acl", "enabled"):
         settings["token_file"] = _TOKEN_FILE, "a token with the policy from `nomad-gpu policy`"
     if secure:
-        mutual = agent.is_on("tls", "verify_https_client")
-        for key in ("ca_file", "cert_file", "key_file") if mutual else ("ca_file",):
+        keys = ["ca_file"]
+        if agent.is_on("tls", "verify_https_client"):
+            keys += ["cert_file", "key_file"]
+        for key in keys:
             if path := agent.get("tls", key):
                 settings[key] = str(path), "" if str(path).startswith("/") else "make this absolute"
         role = "server" if agent.is_on("server", "enabled") else "client"
@@ -27,14 +29,15 @@ def access_block(agent: AgentConfig) -> list[str]:
     if settings == {"address": (DEFAULT_ADDRESS, "")}:
         return []
     width = max(map(len, settings))
-    lines = [
-        f"  {key:<{width}} = {json.dumps(value)}" + (f" # {note}" if note else "")
-        for key, (value, note) in settings.items()
-    ]
+    lines = []
+    for key, (value, note) in settings.items():
+        line = f"  {key:<{width}} = {json.dumps(value)}"
+        lines.append(f"{line} # {note}" if note else line)
     return ["nomad {", *lines, "}"]
 
 
 def _host(listening: str) -> tuple[str, str]:
+    """The host at which to reach an agent that listens there, and a note if it is a guess."""
     words = listening.split()
     if "127.0.0.1" in words or "0.0.0.0" in words or "::" in words:
         return "127.0.0.1", ""

@@ -20,6 +20,8 @@ _HEADER = "#!/bin/sh\n# Written by `nomad-gpu install`. Nomad runs it as a devic
 
 @dataclass(frozen=True)
 class Installed:
+    """The outcome of `install`, with the copy of any other program's file that it replaced."""
+
     path: Path
     changed: bool
     saved_copy: Path | None = None
@@ -34,7 +36,7 @@ def is_launcher(path: Path) -> bool:
 
 
 def saved_folder(plugin_dir: Path) -> Path:
-    """Beside plugin_dir, because Nomad would try to load a copy kept inside it."""
+    """The folder for replaced files. Nomad would try to load a copy kept inside plugin_dir."""
     plugin_dir = plugin_dir.resolve()
     return plugin_dir.with_name(f"{plugin_dir.name}.saved")
 
@@ -66,12 +68,12 @@ def install(plugin_dir: Path, name: str = DEFAULT_NAME, force: bool = False) -> 
     _check_interpreter()
     try:
         if path.is_dir():
-            raise RefusedError(f"{path} is a folder; remove it, or choose another --name")
+            raise RefusedError(f"{path} is a folder", fix="remove it, or choose another --name")
         foreign = os.path.lexists(path) and not is_launcher(path)
         if foreign and not force:
             raise RefusedError(
-                f"{path} is another program's file. Add --force to replace it; "
-                f"a copy is then kept in {saved_folder(plugin_dir)}"
+                f"{path} is another program's file",
+                fix=f"add --force to replace it and keep a copy in {saved_folder(plugin_dir)}",
             )
         if not foreign and os.access(path, os.X_OK) and path.read_bytes() == script:
             return Installed(path, changed=False)
@@ -81,7 +83,7 @@ def install(plugin_dir: Path, name: str = DEFAULT_NAME, force: bool = False) -> 
     except OSError as error:
         fix = "run as root" if isinstance(error, PermissionError) else "check --plugin-dir"
         raise RefusedError(
-            f"cannot write {error.filename or path}: {error.strerror}; {fix}"
+            f"cannot write {error.filename or path}: {error.strerror}", fix=fix
         ) from None
     return Installed(path, changed=True, saved_copy=saved_copy)
 
@@ -97,8 +99,8 @@ def uninstall(path: Path) -> Path | None:
             Path(shutil.copy2(saved, folder, follow_symlinks=False)).replace(path)
         saved.unlink()
     except OSError as error:
-        raise RefusedError(f"cannot replace {path}: {error.strerror}; run as root") from None
-    with suppress(OSError):  # it may hold older copies
+        raise RefusedError(f"cannot replace {path}: {error.strerror}", fix="run as root") from None
+    with suppress(OSError):  # older copies may still be in it
         saved.parent.rmdir()
     return saved
 
@@ -108,8 +110,8 @@ def _check_interpreter() -> None:
     works, cause = try_plugin(sys.executable)
     if not works:
         raise RefusedError(
-            f"{sys.executable} cannot start the plugin without this shell's environment ({cause}). "
-            "Install nomad-gpu in a virtual environment, and run install from there"
+            f"{sys.executable} cannot start the plugin without this shell's environment ({cause})",
+            fix="install nomad-gpu in a virtual environment, and run install from there",
         )
 
 
@@ -128,7 +130,7 @@ def _save_copy(path: Path) -> Path:
 
 
 def _replace(path: Path, script: bytes) -> None:
-    """By rename, which works while the old file is running."""
+    """Put the script in place by a rename, which works while the old file is running."""
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
         draft.write_bytes(script)

@@ -1,4 +1,4 @@
-"""Finds this plugin's block in an agent's configuration."""
+"""This plugin's block in an agent's configuration: which one it is, and what is wrong with it."""
 
 import json
 import os
@@ -10,6 +10,8 @@ from nomad_gpu.agent.launcher import DEFAULT_NAME, HASHICORP_NAME, is_launcher
 from nomad_gpu.config import Config, parse_config
 from nomad_gpu.errors import ConfigError
 
+_INTERPOLATION = re.compile(r"(?<!\$)\$\{[^}]*\}?")
+
 
 def find_block(agent: AgentConfig) -> PluginBlock | None:
     """The block whose label is an installed launcher, or else one of the usual names."""
@@ -17,14 +19,15 @@ def find_block(agent: AgentConfig) -> PluginBlock | None:
     installed = [label for label in plugins if folder and is_launcher(folder / label)]
     if len(installed) > 1:
         raise ConfigError(
-            f"nomad-gpu is configured twice, as {' and '.join(installed)}; remove one plugin block"
+            f"nomad-gpu is configured twice, as {' and '.join(installed)}",
+            fix="remove one plugin block",
         )
     labels = [label for label in (*installed, DEFAULT_NAME, HASHICORP_NAME) if label in plugins]
     return plugins[labels[0]] if labels else None
 
 
 def lookalike_block(agent: AgentConfig) -> PluginBlock | None:
-    """One that was probably meant for this plugin, under another label."""
+    """A block that was probably meant for this plugin, under another label."""
     blocks = agent.plugins.values()
     return next((each for each in blocks if "nvidia" in each.label or "gpu" in each.label), None)
 
@@ -47,11 +50,12 @@ def config_of(block: PluginBlock) -> Config:
     try:
         if block.stray_keys:
             raise ConfigError(f"{', '.join(block.stray_keys)} must be inside config {{ ... }}")
-        if match := re.search(r"(?<!\$)\$\{[^}]*\}", json.dumps(block.config)):
-            raise ConfigError(f"Nomad does not fill in {match[0]} here; write the value out")
+        if match := _INTERPOLATION.search(json.dumps(block.config)):
+            cause = f"Nomad does not fill in {match[0][:100]} here"
+            raise ConfigError(cause, fix="write the value out")
         return parse_config(block.config)
     except ConfigError as error:
-        raise ConfigError(f'{block.source}: plugin "{block.label}": {error}') from None
+        raise error.within(f'{block.source}: plugin "{block.label}"') from None
 
 
 def usable_config(block: PluginBlock | None) -> tuple[Config, list[str]]:
@@ -79,5 +83,5 @@ def rival_blocks(agent: AgentConfig, label: str) -> list[str]:
 def missing_launcher(agent: AgentConfig, label: str) -> list[str]:
     if agent.plugin_dir is None or is_launcher(path := agent.plugin_dir / label):
         return []
-    force = " --force" * os.path.lexists(path)
+    force = " --force" if os.path.lexists(path) else ""
     return [f"{path} is not nomad-gpu's launcher; run `nomad-gpu install --name {label}{force}`"]
