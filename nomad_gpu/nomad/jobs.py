@@ -21,12 +21,16 @@ _OTHER_TYPES = ("fpga", "tpu", "usb")
 
 
 class _Constraint(msgspec.Struct):
+    """A `constraint` block. This class and those below have the field names of Nomad's JSON."""
+
     LTarget: str | None = None
     Operand: str | None = None
     RTarget: str | None = None
 
 
 class _Constrained(msgspec.Struct, kw_only=True):
+    """A part of a job that can have constraints."""
+
     Constraints: list[_Constraint] | None = None
 
     def rules(self) -> tuple[ours.Constraint, ...]:
@@ -37,20 +41,28 @@ class _Constrained(msgspec.Struct, kw_only=True):
 
 
 class _Device(_Constrained):
+    """A `device` block."""
+
     Name: str
     Count: int | None = None
 
 
 class _Resources(msgspec.Struct):
+    """A task's `resources` block."""
+
     Devices: list[_Device] | None = None
 
 
 class _Template(msgspec.Struct):
+    """A `template` block, which can set a task's environment variables."""
+
     EmbeddedTmpl: str | None = None
     Envvars: bool | None = None
 
 
 class _Task(_Constrained):
+    """A `task` block."""
+
     Name: str
     Driver: str
     Env: dict[str, str] | None = None
@@ -69,12 +81,16 @@ class _Task(_Constrained):
 
 
 class _Group(_Constrained):
+    """A `group` block."""
+
     Name: str
     Count: int | None = None
     Tasks: list[_Task] | None = None
 
 
 class _Job(_Constrained):
+    """A whole job, as far as placing its devices depends on it."""
+
     ID: str
     Namespace: str
     Type: str | None = None
@@ -84,7 +100,7 @@ class _Job(_Constrained):
 
 
 def _is_ours(ask: ours.DeviceRequest) -> bool:
-    """A misspelt vendor counts. Another maker's device is left to Nomad's own verdict."""
+    """Whether the request is meant for an NVIDIA device, even if its vendor is misspelt."""
     vendor, kind, _ = ask.parts
     if not vendor:
         return kind not in _OTHER_TYPES
@@ -123,12 +139,13 @@ def parse(http: NomadHttp, text: str, variables: str, namespace: str) -> Spec:
     except NomadError as error:
         if error.status != 400:
             raise
-        said = str(error).partition(": ")[2]
-        if "filesystem function" in said:
-            said += "\nParse it here instead: nomad job run -output FILE | nomad-gpu explain -"
-        elif "Unset variable" in said:
-            said += "\nGive it with --var NAME=VALUE or --var-file"
-        raise RefusedError(f"Nomad cannot parse the job: {said}") from None
+        fix = ""
+        if "filesystem function" in error.answer:
+            fix = "parse it here instead: nomad job run -output FILE | nomad-gpu explain -"
+        elif "Unset variable" in error.answer:
+            fix = "give it with --var NAME=VALUE or --var-file"
+        cause = f"Nomad cannot parse the job: {error.answer.rstrip('.')}"
+        raise RefusedError(cause, fix=fix) from None
 
 
 def fetch(http: NomadHttp, job_id: str, namespace: str) -> Spec:
@@ -138,18 +155,20 @@ def fetch(http: NomadHttp, job_id: str, namespace: str) -> Spec:
         if error.status != 404:
             raise
     known = {(j["Namespace"], j["ID"]) for j in http.get("/v1/jobs", list[Spec], namespace="*")}
+    cause = f'"{job_id[:100]}" is no file, and no job in namespace {namespace}'
     if elsewhere := sorted(space for space, other in known if other == job_id):
-        hint = f"; add --namespace {elsewhere[0]}"
-    else:
-        hint = did_you_mean(job_id, [other for space, other in known if space == namespace])
-    raise RefusedError(f'"{job_id[:100]}" is no file, and no job in namespace {namespace}{hint}')
+        raise RefusedError(cause, fix=f"add --namespace {elsewhere[0]}")
+    neighbours = [other for space, other in known if space == namespace]
+    raise RefusedError(cause + did_you_mean(job_id, neighbours))
 
 
 def placed(http: NomadHttp, job: ours.Job) -> Counter[str]:
     """How many allocations of each group need no placing."""
     path = f"{_path(job.id)}/allocations"
     answers = http.get(path, list[AllocationAnswer], namespace=job.namespace)
-    settled = ("pending", "running", "unknown", *["complete"] * job.kind.endswith("batch"))
+    settled = ["pending", "running", "unknown"]
+    if job.kind.endswith("batch"):
+        settled.append("complete")
     names = {
         (each.TaskGroup, each.Name)
         for each in answers
@@ -160,7 +179,7 @@ def placed(http: NomadHttp, job: ours.Job) -> Counter[str]:
 
 @dataclass(frozen=True)
 class Plan:
-    """By group."""
+    """What the scheduler would do with a job. Its failures and counts are by group."""
 
     failures: dict[str, list[str]]
     placements: Counter[str] = field(default_factory=Counter)  # those that would succeed
@@ -174,13 +193,10 @@ def plan(http: NomadHttp, spec: Spec) -> Plan:
     answer = http.write(f"{_path(spec['ID'])}/plan", body, namespace=spec["Namespace"])
     notes, failed = answer.get("Annotations") or {}, answer.get("FailedTGAllocs") or {}
     updates = (notes.get("DesiredTGUpdates") or {}).items()
+    wanted = Counter({group: each.get("Place", 0) for group, each in updates})
     short = Counter({group: 1 + each.get("CoalescedFailures", 0) for group, each in failed.items()})
-    return Plan(
-        _failures(answer),
-        Counter({group: each.get("Place", 0) for group, each in updates}) - short,
-        +Counter({group: each.get("Canary", 0) for group, each in updates}),
-        bool(notes.get("PreemptedAllocs")),
-    )
+    canaries = Counter({group: each["Canary"] for group, each in updates if each.get("Canary")})
+    return Plan(_failures(answer), wanted - short, canaries, bool(notes.get("PreemptedAllocs")))
 
 
 def recorded_failures(http: NomadHttp, job: ours.Job) -> dict[str, list[str]]:

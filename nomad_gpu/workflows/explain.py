@@ -1,4 +1,4 @@
-"""Joins our reading of a job's `device` blocks with the scheduler's own verdict."""
+"""The explanation of a job: our reading of its `device` blocks, and the scheduler's verdict."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ from nomad_gpu.nomad.http import NomadHttp
 
 @dataclass(frozen=True)
 class Explanation:
+    """Whether a job can be placed, and why, group by group."""
+
     job: Job
     groups: list[GroupVerdict]
     failures: dict[str, list[str]]  # the scheduler's reasons, by group
@@ -45,27 +47,34 @@ def explain_job(http: NomadHttp, spec: jobs.Spec, registered: bool) -> Explanati
     }
 
     def needed(group: str) -> int:
-        short = max(wanted[group] - placed[group], 0) if as_it_runs else wanted[group]
-        return plan.canaries[group] or short or group in failures
+        """How many allocations of the group must find devices."""
+        if plan.canaries[group]:
+            return plan.canaries[group]
+        short = wanted[group] - placed[group] if as_it_runs else wanted[group]
+        if short > 0:
+            return short
+        return 1 if group in failures else 0
 
     def stays(holder: Allocation) -> bool:
-        """A new version of a job takes over its own devices, unless canaries come first."""
+        """Whether it keeps its devices. A job's new version takes them, unless it has canaries."""
         own = (holder.namespace, holder.job) == (job.namespace, job.id)
         return not own or as_it_runs or holder.group in plan.canaries
 
     hosts = read_hosts(http, any(group.constraints for group in job.groups), stays)
-    groups = explain(job, hosts, {name: int(needed(name)) for name in wanted})
-    how = "by preempting other jobs" if plan.preempts else "as Nomad's own plan shows"
-    return Explanation(job, groups, failures, how * (met == wanted.keys()), notes)
+    groups = explain(job, hosts, {name: needed(name) for name in wanted})
+    despite = ""
+    if met == wanted.keys():
+        despite = "by preempting other jobs" if plan.preempts else "as Nomad's own plan shows"
+    return Explanation(job, groups, failures, despite, notes)
 
 
 def _plan(http: NomadHttp, spec: jobs.Spec) -> jobs.Plan | None:
-    """None if the token may not plan."""
+    """The scheduler's plan, or None if the token may not plan."""
     try:
         return jobs.plan(http, spec)
     except NomadError as error:
         if error.status is None:
             raise
         if error.status != 403:
-            raise RefusedError(f"Nomad refuses the job: {str(error).partition(': ')[2]}") from None
+            raise RefusedError(f"Nomad refuses the job: {error.answer}") from None
     return None
