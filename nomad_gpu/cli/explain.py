@@ -1,4 +1,4 @@
-"""nomad-gpu explain"""
+"""The `nomad-gpu explain` command."""
 
 import json
 import os
@@ -11,6 +11,7 @@ import click
 
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.inputs import read_text
+from nomad_gpu.cli.job_variables import joined_variables
 from nomad_gpu.cli.views.output import print_json, say, say_wrapped, warn
 from nomad_gpu.core.explain.finding import Finding
 from nomad_gpu.core.explain.verdicts import GroupVerdict, RequestVerdict
@@ -29,21 +30,6 @@ def _assignments(
     if not all(re.match(r"[\w-]+=", each) for each in given):
         raise click.BadParameter("give NAME=VALUE")
     return dict(each.split("=", 1) for each in given)
-
-
-def _variables(job_text: str, file_text: str, flags: dict[str, str]) -> str:
-    """As one file, which is all that the API takes. Flags beat the file, and it NOMAD_VAR_*."""
-    in_file = re.findall(r"^\s*([\w-]+)\s*=", file_text, re.MULTILINE)
-    values = {
-        name: os.environ[f"NOMAD_VAR_{name}"]
-        for name in re.findall(r'variable\s+"?([\w-]+)', job_text)
-        if f"NOMAD_VAR_{name}" in os.environ and name not in in_file
-    }
-    for name, value in (values | flags).items():
-        quoted = json.dumps(value, ensure_ascii=False).replace("${", "$${").replace("%{", "%%{")
-        file_text = re.sub(rf"^{name}\s*=.*", "", file_text, flags=re.MULTILINE)
-        file_text += f"\n{name} = {value if value.startswith(('[', '{')) else quoted}\n"
-    return file_text
 
 
 @click.command()
@@ -76,15 +62,25 @@ def explain(
       nomad-gpu explain train.nomad.hcl --var size=large
       nomad job run -output train.nomad.hcl | nomad-gpu explain -
     """
+    namespace = namespace or "default"
+    _require_utf8(namespace, "the namespace")
     path = Path(job)
     is_file = job == "-" or (os.path.exists(job) and not path.is_dir())  # noqa: PTH110 (any length)
     if is_file:
         text = read_text(sys.stdin.buffer if job == "-" else path, _LARGEST_FILE)
-        variables = _variables(text, read_text(var_file, _LARGEST_FILE) if var_file else "", var)
-        spec = _parsed(context, text, variables, namespace or "default")
-        spec["Namespace"] = spec.get("Namespace") or namespace or "default"
+        file_text = read_text(var_file, _LARGEST_FILE) if var_file else ""
+        if not text.strip():
+            raise RefusedError("the job file is empty")
+        if text.lstrip().startswith("{"):
+            spec = _from_json(text)
+        else:
+            variables = joined_variables(text, file_text, var, os.environ)
+            _require_utf8(variables, "a value from --var or NOMAD_VAR_*")
+            spec = jobs.parse(context.cluster, text, variables, namespace)
+        spec["Namespace"] = spec.get("Namespace") or namespace
     else:
-        spec = jobs.fetch(context.cluster, job, namespace or "default")
+        _require_utf8(job, "the job's id")
+        spec = jobs.fetch(context.cluster, job, namespace)
     result = explain_job(context.cluster, spec, registered=not is_file)
     if as_json:
         print_json(_as_json(result))
@@ -94,13 +90,18 @@ def explain(
         raise SystemExit(1)
 
 
-def _parsed(context: Context, text: str, variables: str, namespace: str) -> jobs.Spec:
-    if not text.strip():
-        raise RefusedError("the job file is empty")
-    if not text.lstrip().startswith("{"):
-        return jobs.parse(context.cluster, text, variables, namespace)
+def _require_utf8(text: str, what: str) -> None:
+    """Refuse what cannot be sent to Nomad. Arguments and the environment can have any bytes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RefusedError(f"{what} is not UTF-8 text", fix="give it in UTF-8") from None
+
+
+def _from_json(text: str) -> jobs.Spec:
     try:
         document = json.loads(text)
+        _require_utf8(json.dumps(document, ensure_ascii=False), "a string in the job")
     except (ValueError, RecursionError) as error:
         raise RefusedError(f"the job is not valid JSON: {error}") from None
     return document["Job"] if isinstance(document.get("Job"), dict) else dict(document)
