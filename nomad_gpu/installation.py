@@ -9,6 +9,7 @@ _MARK = os.path.join(os.path.dirname(__file__), "__init__.py")  # every install 
 
 
 def stamp() -> tuple[int, int] | None:
+    """A value that every install changes, or None once nomad-gpu has been removed."""
     try:
         stat = os.stat(_MARK)
     except OSError:
@@ -21,6 +22,12 @@ LOADED = stamp()
 
 def is_replaced() -> bool:
     return stamp() != LOADED
+
+
+def check_not_replaced() -> None:
+    """For use after a late import, which may have loaded another version's modules."""
+    if is_replaced():
+        raise ImportError("nomad-gpu was upgraded while it was starting")
 
 
 def try_plugin(python: str) -> tuple[bool, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import grpc
-import msgpack
+import msgspec
 
 from nomad_gpu import __version__
 from nomad_gpu.config import Config, parse_config, schema
@@ -14,20 +14,24 @@ Context = grpc.ServicerContext
 
 
 class BaseServices:
+    """The gRPC methods that need no GPU. `config` is what Nomad last set."""
+
     def __init__(self, on_shutdown: Callable[[], None]) -> None:
         self.config = Config()
         self._on_shutdown = on_shutdown
 
-    def Check(self, request: health_pb2.HealthCheckRequest, context: Context) -> object:
+    def Check(
+        self, request: health_pb2.HealthCheckRequest, context: Context
+    ) -> health_pb2.HealthCheckResponse:
         if request.service not in ("", "plugin"):
             context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
         return health_pb2.HealthCheckResponse(status=health_pb2.HealthCheckResponse.SERVING)
 
-    def Shutdown(self, request: object, context: Context) -> object:
+    def Shutdown(self, request: go_plugin_pb2.Empty, context: Context) -> go_plugin_pb2.Empty:
         context.add_callback(self._on_shutdown)
         return go_plugin_pb2.Empty()
 
-    def PluginInfo(self, request: object, context: Context) -> object:
+    def PluginInfo(self, request: base_pb2.Empty, context: Context) -> base_pb2.PluginInfoResponse:
         return base_pb2.PluginInfoResponse(
             type=base_pb2.PluginInfoResponse.DEVICE,
             plugin_api_versions=["v0.1.0"],
@@ -35,21 +39,35 @@ class BaseServices:
             name="nomad-gpu",
         )
 
-    def ConfigSchema(self, request: object, context: Context) -> object:
+    def ConfigSchema(
+        self, request: base_pb2.Empty, context: Context
+    ) -> base_pb2.ConfigSchemaResponse:
         return base_pb2.ConfigSchemaResponse(spec=_config_spec(Config))
 
-    def SetConfig(self, request: base_pb2.SetConfigRequest, context: Context) -> object:
-        """Has no side effects: Nomad also launches the plugin only to validate the config."""
+    def SetConfig(self, request: base_pb2.SetConfigRequest, context: Context) -> base_pb2.Empty:
+        """Checks and keeps the config, and no more: Nomad also launches us only to validate it."""
         try:
-            given = msgpack.unpackb(request.msgpack_config) if request.msgpack_config else None
-            self.config = parse_config(given or {})
-        except (ConfigError, ValueError) as error:
+            self.config = parse_config(_decode(request.msgpack_config))
+        except ConfigError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"nomad-gpu config: {error}")
         return base_pb2.Empty()
 
 
+def _decode(packed: bytes) -> dict[str, object]:
+    """The keys of a config block. With no block, Nomad sends nothing or nil."""
+    if not packed:
+        return {}
+    try:
+        keys: dict[str, object] | None = msgspec.msgpack.decode(
+            packed, type=dict[str, object] | None
+        )
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ConfigError(f"it is not a MessagePack map: {error}") from None
+    return keys or {}
+
+
 def _config_spec(settings: type) -> hclspec_pb2.Spec:
-    """No defaults go in the spec: an unset key arrives as nil, and Config fills it."""
+    """The HCL spec of a block. It has no defaults: an unset key arrives as nil."""
     specs = {}
     for name, kind in schema.kinds(settings).items():
         if isinstance(kind, schema.Value):

@@ -1,4 +1,4 @@
-"""Logs as the JSON lines that Nomad copies, at their own level, from stderr into its log."""
+"""The plugin's log: JSON lines on stderr, which Nomad copies into its own at their level."""
 
 import json
 import logging
@@ -12,6 +12,8 @@ _LONGEST_TEXT = 4000  # Nomad cuts a longer line into pieces that are no longer 
 
 
 class _NomadFormatter(logging.Formatter):
+    """A formatter that writes each record as one line of JSON, with the keys that Nomad reads."""
+
     def format(self, record: logging.LogRecord) -> str:
         # The agent panics unless these three are strings.
         at = datetime.fromtimestamp(record.created, timezone.utc)

@@ -1,4 +1,4 @@
-"""Turns an inventory and a reservation into Nomad's protobuf messages."""
+"""Nomad's protobuf messages for a fingerprint and for a reservation."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

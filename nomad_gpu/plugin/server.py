@@ -22,7 +22,6 @@ import grpc
 from nomad_gpu import installation
 from nomad_gpu.plugin import upgrade
 from nomad_gpu.plugin.logs import log_to_nomad
-from nomad_gpu.plugin.routes import Routes
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +43,8 @@ def serve() -> NoReturn:
         log.error("exiting, so that Nomad starts the plugin again", exc_info=failure.exc_value)
         finished.set()
 
-    def make_way() -> None:
-        upgrade.await_successor()
+    def exit_after_upgrade() -> None:
+        upgrade.await_new_version()
         finished.set()
 
     def give_up() -> NoReturn:
@@ -53,19 +52,23 @@ def serve() -> NoReturn:
         _exit(folder)
 
     threading.excepthook = crash
-    successor = threading.Thread(target=make_way, name="upgrade")
+    upgrade_watch = threading.Thread(target=exit_after_upgrade, name="upgrade")
     folder = _private_folder()
     signal.signal(signal.SIGTERM, lambda *_: _exit(folder))
     try:
         server = grpc.server(ThreadPoolExecutor(max_workers=_WORKERS))
-        server.add_generic_rpc_handlers([Routes(finished.set, give_up)])
         server.add_insecure_port(f"unix:{folder}/grpc")
-        server.start()
         print(f"1|2|unix|{folder}/grpc|grpc", flush=True)
         _remove_abandoned_folders(folder.parent)
+        # The handshake need not wait for protobuf to load: Nomad's first call queues on the socket.
+        from nomad_gpu.plugin.routes import routes
+
+        installation.check_not_replaced()
+        server.add_generic_rpc_handlers(routes(finished.set, give_up))
+        server.start()
         while not finished.wait(_AGENT_CHECK_PERIOD) and os.getppid() == agent:
-            if successor.ident is None and installation.is_replaced():
-                successor.start()
+            if upgrade_watch.ident is None and installation.is_replaced():
+                upgrade_watch.start()
         time.sleep(0.02)  # lets the answer to Shutdown leave
     except Exception:
         log.exception("cannot serve Nomad")
@@ -78,7 +81,7 @@ def _exit(folder: Path) -> NoReturn:
 
 
 def _private_folder() -> Path:
-    """The socket has no other protection than this folder's mode."""
+    """Makes a folder for the socket, whose mode is the socket's only protection."""
     parent = os.environ.get("PLUGIN_UNIX_SOCKET_DIR") or tempfile.gettempdir()
     if len(os.fsencode(parent)) > _LONGEST_PARENT or "|" in parent:
         parent = "/tmp"
@@ -86,7 +89,7 @@ def _private_folder() -> Path:
 
 
 def _remove_abandoned_folders(parent: Path) -> None:
-    """A plugin that was killed outright could not remove its own."""
+    """Removes the socket folders of plugins that were killed before they could do so."""
     for folder in parent.glob(f"{_FOLDER_PREFIX}*"):
         pid = folder.name.removeprefix(_FOLDER_PREFIX).partition("-")[0]
         with suppress(OSError):

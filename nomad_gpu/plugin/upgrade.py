@@ -1,4 +1,4 @@
-"""Says when to make way for a newly installed version.
+"""The wait, after an upgrade, until it is safe to exit in favour of the new version.
 
 Nomad launches a plugin that exits again, but gives up for good if that launch fails.
 """
@@ -13,24 +13,26 @@ from nomad_gpu import installation
 
 log = logging.getLogger(__name__)
 
-_QUIET = 2.0
+_SETTLING_TIME = 2.0
 
 
-def await_successor() -> None:
+def await_new_version() -> None:
     """Returns once the files have stopped changing, and the plugin in them loads."""
-    said = ""
+    last_warning = ""
     while True:
         before = _files()
-        time.sleep(_QUIET)
+        time.sleep(_SETTLING_TIME)
         if before != _files():
             continue
         works, answer = installation.try_plugin(sys.executable)
         if works and before == _files():
             log.info("exiting, so that Nomad starts the newly installed version %s", answer)
             return
-        if not works and answer != said:
-            said = answer
-            log.warning("serving on, as the newly installed files do not load: %s", answer)
+        if not works and answer != last_warning:
+            last_warning = answer
+            log.warning(
+                "this version keeps running, as the newly installed files do not load: %s", answer
+            )
 
 
 def _files() -> dict[Path, int]:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import grpc
-import msgpack
+import msgspec
 
 from nomad_gpu.agent import launcher
 from nomad_gpu.plugin.wire import base_pb2, device_pb2, go_plugin_pb2, health_pb2
@@ -29,6 +29,8 @@ METHODS = {
 
 
 class PluginHost:
+    """A launched plugin, and the calls that Nomad would make of it."""
+
     def __init__(self, folder, env, executable=None):
         self.launcher = executable or launcher.install(folder / "plugins").path
         self.stderr = Path(tempfile.mkdtemp(dir=folder), "stderr")
@@ -57,7 +59,7 @@ class PluginHost:
         )(request)
 
     def set_config(self, config):
-        self.call("SetConfig", msgpack_config=msgpack.packb(config))
+        self.call("SetConfig", msgpack_config=msgspec.msgpack.encode(config))
 
     def received(self, name, **request):
         """Every message so far on a stream, which is opened on first use."""
