@@ -26,7 +26,7 @@ edits = st.dictionaries(
 
 
 @given(st.lists(st.tuples(edits, st.sampled_from([None, 0, 0, 0, 5, 7])), max_size=8))
-def test_an_amended_message_equals_a_new_one(steps):
+def test_a_kept_message_equals_a_new_one(steps):
     kept, now, snapshot = (
         StatsMessage(),
         Readings(*[1] * len(Readings._fields)),
@@ -35,10 +35,13 @@ def test_an_amended_message_equals_a_new_one(steps):
     for second, (edit, used) in enumerate(steps):
         now = now._replace(**edit)
         usage = Usage(HOLDER, Device(GPUS[1]), ("GPU-1::1-of-2",), used, 2048)
+        usages = [usage] if used else []
+        if used is None:
+            usages = None
         snapshot = replace(
             snapshot,
             readings={gpu.uuid: now for gpu in GPUS},
-            usages=None if used is None else [usage] * bool(used),
+            usages=usages,
             sampled_at=second + 0.25,
         )
         assert kept.of(snapshot) == StatsMessage().of(snapshot)

@@ -1,5 +1,10 @@
-"""The statistics that Nomad shows for a device, under the names of HashiCorp's plugin."""
+"""The statistics that Nomad shows for a device, under the names of HashiCorp's plugin.
 
+A statistic names the figures that it shows, and does not contain them. It therefore stays the same
+from one sample to the next.
+"""
+
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 from nomad_gpu.core.offers.inventory import Offer
@@ -7,56 +12,92 @@ from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.sharing.modes import EXCLUSIVE
 from nomad_gpu.model import Readings
 
+# The name of a number that can change at each sample. It is a device's UUID with a field of
+# Readings, or a share's id with _USED or _BUDGET.
+Figure = tuple[str, str]
+
 SUMMARY = ""  # the name of a device's line in `nomad node status`
+_USED, _BUDGET = "allocation_used_mib", "allocation_budget_mib"
 _CORRECTED = "Corrected in {} since the driver loaded"
 
 
 class Stat(NamedTuple):
-    value: int | str | None
+    """One line of a device's statistics. A value of None is shown as N/A."""
+
+    value: Figure | int | str | None
     unit: str
     description: str
-    total: int | None = None
-    reading: str = ""  # the field of Readings that the value is
+    total: Figure | int | None = None
 
 
-def stats_of(
-    offer: Offer, now: Readings, usage: Usage | None, budgets_known: bool
-) -> dict[str, Stat]:
-    def read(field: str, unit: str, description: str, total: int | None = None) -> Stat:
-        return Stat(getattr(now, field), unit, description, total, field)
+def figures_of(readings: Mapping[str, Readings], usages: Iterable[Usage]) -> dict[Figure, int]:
+    """The value of every figure that one sample knows."""
+    figures = {
+        (uuid, field): value
+        for uuid, of_device in readings.items()
+        for field, value in zip(Readings._fields, of_device, strict=True)
+        if value is not None
+    }
+    for usage in usages:
+        for id_ in usage.ids:
+            figures[id_, _USED] = usage.used_mib
+            if usage.budget_mib is not None:
+                figures[id_, _BUDGET] = usage.budget_mib
+    return figures
 
+
+def stats_of(offer: Offer, known: Container[Figure], budgets_known: bool) -> dict[str, Stat]:
+    """The statistics of one id, by name. They refer only to figures that are `known`."""
     device = offer.device
+
+    def reading(field: str) -> Figure | None:
+        return _if_known((device.uuid, field), known)
+
     card = "the whole card" if device.mig else "the card"
-    memory = read("memory_used_mib", "MiB", "Memory used / total", device.memory_mib)
+    memory = Stat(reading("memory_used_mib"), "MiB", "Memory used / total", device.memory_mib)
     stats = {
         SUMMARY: memory,
         "Memory state": memory,
-        "GPU utilization": read("gpu_percent", "%", "Time spent running kernels"),
+        "GPU utilization": Stat(reading("gpu_percent"), "%", "Time spent running kernels"),
     }
     if not offer.share_mode.unit_mib:  # a card has hundreds of memory units
         stats |= {
-            "BAR1 buffer state": read("bar1_used_mib", "MiB", "BAR1 used / total", now.bar1_mib),
-            "Power usage": read(
-                "power_w", "W", f"Draw / limit of {card}", device.gpu.power_limit_w
+            "BAR1 buffer state": Stat(
+                reading("bar1_used_mib"), "MiB", "BAR1 used / total", reading("bar1_mib")
             ),
-            "Temperature": read("temperature_c", "C", f"Temperature of {card}"),
-            "Memory utilization": read("memory_percent", "%", "Time spent on memory access"),
-            "Encoder utilization": read("encoder_percent", "%", "Time spent encoding video"),
-            "Decoder utilization": read("decoder_percent", "%", "Time spent decoding video"),
-            "ECC L1 errors": read("ecc_l1", "#", _CORRECTED.format("L1")),
-            "ECC L2 errors": read("ecc_l2", "#", _CORRECTED.format("L2")),
-            "ECC memory errors": read("ecc_memory", "#", _CORRECTED.format("DRAM")),
+            "Power usage": Stat(
+                reading("power_w"), "W", f"Draw / limit of {card}", device.gpu.power_limit_w
+            ),
+            "Temperature": Stat(reading("temperature_c"), "C", f"Temperature of {card}"),
+            "Memory utilization": Stat(
+                reading("memory_percent"), "%", "Time spent on memory access"
+            ),
+            "Encoder utilization": Stat(
+                reading("encoder_percent"), "%", "Time spent encoding video"
+            ),
+            "Decoder utilization": Stat(
+                reading("decoder_percent"), "%", "Time spent decoding video"
+            ),
+            "ECC L1 errors": Stat(reading("ecc_l1"), "#", _CORRECTED.format("L1")),
+            "ECC L2 errors": Stat(reading("ecc_l2"), "#", _CORRECTED.format("L2")),
+            "ECC memory errors": Stat(reading("ecc_memory"), "#", _CORRECTED.format("DRAM")),
         }
     if offer.share_mode.type != EXCLUSIVE and budgets_known:
-        stats[SUMMARY] = stats["Memory budget"] = _budget(offer, usage)
+        stats[SUMMARY] = stats["Memory budget"] = _budget(offer, known)
     if offer.unavailable:
         # Nomad shows health nowhere else. Its CLI splits its columns at "|".
         stats[SUMMARY] = Stat(offer.unavailable.replace("|", "/"), "", "Why it takes no new work")
     return stats
 
 
-def _budget(offer: Offer, usage: Usage | None) -> Stat:
+def _budget(offer: Offer, known: Container[Figure]) -> Stat:
     """For a share: its holder's use of the device, against all that it holds there."""
-    if usage is None:
+    used = _if_known((offer.id, _USED), known)
+    if used is None:
         return Stat(0, "MiB", "Not held / worth", offer.share_mode.worth_mib(offer.device))
-    return Stat(usage.used_mib, "MiB", "Used by the allocation / its budget", usage.budget_mib)
+    budget = _if_known((offer.id, _BUDGET), known)
+    return Stat(used, "MiB", "Used by the allocation / its budget", budget)
+
+
+def _if_known(figure: Figure, known: Container[Figure]) -> Figure | None:
+    return figure if figure in known else None
