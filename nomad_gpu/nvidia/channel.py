@@ -1,12 +1,21 @@
-"""The line between a session and its child. multiprocessing's would double the child's start."""
+"""The connections between a session and its child process.
+
+multiprocessing has the like, but importing it would double the time that a child takes to start.
+"""
 
 import os
 import pickle
 import select
+from typing import Any
+
+_PIPE_SIZE = 65536
 
 
 class Channel:
-    """One end of a socket pair. Raises OSError or EOFError once the other has gone."""
+    """One end of a socket pair that carries pickled messages.
+
+    It raises OSError or EOFError once the other end has gone.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -15,14 +24,15 @@ class Channel:
 
     def send(self, message: object) -> None:
         data = pickle.dumps(message)
-        left = memoryview(len(data).to_bytes(4, "big") + data)
-        while left:
-            left = left[os.write(self.descriptor, left) :]
+        unsent = memoryview(len(data).to_bytes(4, "big") + data)
+        while unsent:
+            written = os.write(self.descriptor, unsent)
+            unsent = unsent[written:]
 
     def has_message(self, seconds: float) -> bool:
         return self.descriptor < 0 or bool(self._poller.poll(seconds * 1000))
 
-    def receive(self) -> object:
+    def receive(self) -> Any:
         return pickle.loads(self._read(int.from_bytes(self._read(4), "big")))
 
     def _read(self, count: int) -> bytes:
@@ -39,17 +49,25 @@ class Channel:
             os.close(descriptor)
 
 
-class Mark:
-    """A number that both processes see, even while one is stuck: the offset of a shared descriptor.
+class Progress:
+    """One end of a pipe on which the child sends a byte for each GPU that it has finished with.
 
-    Unlike shared memory, that needs neither a writable folder nor a Python built with memfd.
+    It is apart from the answers so that the parent does not wake up for each GPU.
     """
 
     def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
+        self._descriptor = descriptor
+        os.set_blocking(descriptor, False)
 
-    def get(self) -> int:
-        return os.lseek(self.descriptor, 0, os.SEEK_CUR)
+    def report_one(self) -> None:
+        os.write(self._descriptor, b".")
 
-    def set(self, number: int) -> None:
-        os.lseek(self.descriptor, number, os.SEEK_SET)
+    def take(self) -> int:
+        """How many GPUs were reported since the last call. It does not wait."""
+        try:
+            return len(os.read(self._descriptor, _PIPE_SIZE))
+        except BlockingIOError:
+            return 0
+
+    def close(self) -> None:
+        os.close(self._descriptor)

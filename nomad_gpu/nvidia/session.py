@@ -1,7 +1,7 @@
 """One NVML session, in a child process, with a deadline on every request.
 
 A thread stuck in the driver cannot be cancelled, but a process can be killed. Closing the
-session lets go of every GPU, and a new one sees the current library and MIG layout.
+session closes every GPU, and a new one sees the current library and MIG layout.
 
 A session opens every GPU as it starts, except those hidden from it. It numbers the rest from 0, so
 a position in a session is not the index that nvidia-smi and Docker use.
@@ -17,8 +17,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from nomad_gpu import installation
 from nomad_gpu.core.mig.steps import Step
@@ -30,9 +29,13 @@ from nomad_gpu.errors import (
     NomadGpuError,
     NotListedError,
 )
-from nomad_gpu.model import Event, Gpu, Process, Profile
+from nomad_gpu.model import Event, Gpu, Process, Profile, Readings
 from nomad_gpu.nvidia import driver_files
-from nomad_gpu.nvidia.channel import Channel, Mark
+from nomad_gpu.nvidia.channel import Channel, Progress
+from nomad_gpu.nvidia.requests import Requests
+
+_Arguments = ParamSpec("_Arguments")
+_Answer = TypeVar("_Answer")
 
 HUNG = "the driver does not answer"
 _REPLACED = "nomad-gpu was upgraded or removed under this process, which must be started again"
@@ -51,7 +54,7 @@ _stuck: set[Session] = set()
 
 
 class Session:
-    _started = _listening = _hung = False
+    """The parent's side of one child process. What it can ask is declared in requests.py."""
 
     def __init__(
         self,
@@ -69,43 +72,53 @@ class Session:
             raise CannotHideError(driver_files.NO_NODES)
         nodes = [str(node) for node in map(driver_files.gpu_node, hide) if node.exists()]
         self._meanwhile = meanwhile
+        self._started = self._listening = self._hung = False
+        self._gpus_done = 0  # how far the child has come in the present `ask_each`
         _stuck.difference_update([session for session in list(_stuck) if session.ended])
-        stuck_starts = sum(not session._started for session in list(_stuck))
-        if stuck_starts >= _MOST_STUCK_STARTS or len(_stuck) >= _MOST_STUCK:
-            raise HungError("processes that use NVML get stuck in the kernel; reboot")
+        stuck_starts = [session for session in list(_stuck) if not session._started]
+        if len(stuck_starts) >= _MOST_STUCK_STARTS or len(_stuck) >= _MOST_STUCK:
+            raise HungError("processes that use NVML get stuck in the kernel", fix="reboot")
         if installation.is_replaced():
             raise DriverError(_REPLACED)
-        with ExitStack() as theirs:
-            pairs = [[theirs.enter_context(end) for end in socket.socketpair()] for _ in range(2)]
-            mark = theirs.enter_context(Path(__file__).open("rb"))  # any file will do
-            ends = [*(pair[1].fileno() for pair in pairs), mark.fileno()]
-            # Nomad notices a plugin's exit only when its stdout and stderr close everywhere.
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-m", "nomad_gpu.nvidia.child", *map(str, ends), *nodes],
-                pass_fds=ends,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-            self._mark = Mark(os.dup(mark.fileno()))
-            self._child, self._events = (Channel(pair[0].detach()) for pair in pairs)
+        self._launch(nodes)
         try:
-            if self._ask(_GREETING_DEADLINE, "greet") != installation.LOADED:
+            if self.ask(_GREETING_DEADLINE, Requests.greet) != installation.LOADED:
                 raise DriverError(_REPLACED)
             if recording is not None:
-                self._ask(_GREETING_DEADLINE, "record", recording)
+                self.ask(_GREETING_DEADLINE, Requests.record, recording)
             began = time.monotonic()
-            self.gpu_count: int = self._ask(start_deadline, "start")
+            self.gpu_count = self.ask(start_deadline, Requests.start)
             self.start_seconds = time.monotonic() - began
         except BaseException:
             self.close()
             raise
         self._started = True
 
+    def _launch(self, nodes_to_hide: Sequence[str]) -> None:
+        with ExitStack() as to_close:
+            requests, their_requests = map(to_close.enter_context, socket.socketpair())
+            events, their_events = map(to_close.enter_context, socket.socketpair())
+            progress, their_progress = os.pipe()
+            to_close.callback(os.close, progress)
+            to_close.callback(os.close, their_progress)
+            theirs = [their_requests.fileno(), their_events.fileno(), their_progress]
+            command = [sys.executable, "-I", "-m", "nomad_gpu.nvidia.child"]
+            # Nomad notices a plugin's exit only when its stdout and stderr close everywhere.
+            self._process = subprocess.Popen(
+                [*command, *map(str, theirs), *nodes_to_hide],
+                pass_fds=theirs,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            self._child = Channel(requests.detach())
+            self._events = Channel(events.detach())
+            self._progress = Progress(os.dup(progress))
+
     @property
     def ended(self) -> bool:
-        """A killed child lives on for as long as it is stuck inside the kernel."""
+        """Whether the child is gone. A killed one lives on while it is stuck in the kernel."""
         return self._process.poll() is not None
 
     @property
@@ -113,12 +126,10 @@ class Session:
         return self._child.descriptor < 0
 
     def identify(self, position: int) -> tuple[str, int | None]:
-        """The UUID and the minor number of a GPU."""
-        return cast(tuple[str, int | None], self._ask(QUERY_DEADLINE, "identify", position))
+        return self.ask(QUERY_DEADLINE, Requests.identify, position)
 
     def read_gpu(self, position: int, deadline: float = QUERY_DEADLINE, listen: bool = True) -> Gpu:
-        """Describe a GPU, with its position as its index. Other requests then take its UUID."""
-        return cast(Gpu, self._ask(deadline, "read_gpu", position, listen))
+        return self.ask(deadline, Requests.read_gpu, position, listen)
 
     def position_of(self, gpu: Gpu) -> int:
         """Where a GPU is in this session. The place that its index suggests is tried first."""
@@ -138,71 +149,70 @@ class Session:
         return replace(self.read_gpu(self.position_of(gpu), listen=False), index=gpu.index)
 
     def compute_mode(self, uuid: str) -> int:
-        return cast(int, self._ask(QUERY_DEADLINE, "compute_mode", uuid))
+        return self.ask(QUERY_DEADLINE, Requests.compute_mode, uuid)
 
     def set_compute_mode(self, uuid: str, mode: int) -> None:
-        self._ask(QUERY_DEADLINE, "set_compute_mode", uuid, mode)
+        self.ask(QUERY_DEADLINE, Requests.set_compute_mode, uuid, mode)
 
-    def sample(self, uuid: str) -> object:
-        return self._ask(QUERY_DEADLINE, "sample", uuid)
-
-    def each(self, request: str, uuids: Sequence[str]) -> dict[str, Any]:
-        """One request about many GPUs, in one exchange. A GPU's answer may be its DriverError."""
-        try:
-            return cast(dict[str, Any], self._ask(QUERY_DEADLINE, "each", request, list(uuids)))
-        except HungError as error:
-            return {uuids[self._progress]: error}
+    def sample(self, uuid: str) -> dict[str, Readings]:
+        return self.ask(QUERY_DEADLINE, Requests.sample, uuid)
 
     def processes(self, uuid: str) -> list[Process]:
-        return cast(list[Process], self._ask(QUERY_DEADLINE, "processes", uuid))
+        return self.ask(QUERY_DEADLINE, Requests.processes, uuid)
 
     def large_processes(self, uuid: str) -> list[Process]:
-        return cast(list[Process], self._ask(QUERY_DEADLINE, "large_processes", uuid))
+        return self.ask(QUERY_DEADLINE, Requests.large_processes, uuid)
+
+    def events_are_failing(self) -> bool:
+        return self.ask(QUERY_DEADLINE, Requests.events_are_failing)
+
+    def recorded(self) -> list[Any]:
+        return self.ask(QUERY_DEADLINE, Requests.recorded)
+
+    def profiles(self, uuid: str) -> list[Profile]:
+        return self.ask(QUERY_DEADLINE, Requests.profiles, uuid)
+
+    def perform(self, uuid: str, step: Step) -> None:
+        self.ask(WRITE_DEADLINE, Requests.perform, uuid, step)
 
     def listen(self) -> None:
         """Have the events of the GPUs read so far sent here. Only close() then ends the child."""
-        self._ask(QUERY_DEADLINE, "forward_events")
+        self.ask(QUERY_DEADLINE, Requests.forward_events)
         self._listening = True
 
     def wait_for_events(self, seconds: float) -> list[Event]:
         """Returns at the first event, with any that are queued behind it."""
         events: list[Event] = []
         try:
-            while len(events) < _MOST_EVENTS_AT_ONCE and self._events.has_message(
-                0 if events else seconds
-            ):
-                events.append(cast(Event, self._events.receive()))
+            while len(events) < _MOST_EVENTS_AT_ONCE and self._events.has_message(seconds):
+                events.append(self._events.receive())
+                seconds = 0
         except (OSError, EOFError):
             if not events:
                 raise NoAnswerError(_DIED) from None
         return events
 
-    def events_are_failing(self) -> bool:
-        return cast(bool, self._ask(QUERY_DEADLINE, "events_are_failing"))
-
-    def recorded(self) -> Any:
-        return self._ask(QUERY_DEADLINE, "recorded")
-
-    def profiles(self, uuid: str) -> list[Profile]:
-        return cast(list[Profile], self._ask(QUERY_DEADLINE, "profiles", uuid))
-
-    def perform(self, uuid: str, step: Step) -> None:
-        self._ask(WRITE_DEADLINE, "perform", uuid, step)
-
-    def _ask(self, deadline: float, request: str, *arguments: object) -> Any:
+    def ask(
+        self,
+        deadline: float,
+        request: Callable[Concatenate[Requests, _Arguments], _Answer],
+        /,
+        *arguments: _Arguments.args,
+        **keywords: _Arguments.kwargs,
+    ) -> _Answer:
+        """Has the child run a method of `Requests`, and returns its answer or raises its error."""
         if self.is_closed:
             raise NoAnswerError(_DIED)
         if self._hung:
             raise NoAnswerError("an earlier call hangs")
         try:
-            self._mark.set(0)
-            self._child.send((request, arguments))
+            self._child.send((request.__name__, arguments, keywords))
             if not self._answers_within(deadline):
                 self._hung = True
                 if not self._listening:  # or else it still hears of the other GPUs' faults
                     self.close()
                 raise HungError(HUNG)
-            answer = self._child.receive()
+            answer: _Answer | NomadGpuError = self._child.receive()
         except (OSError, EOFError):
             self.kill()
             raise NoAnswerError(_DIED) from None
@@ -210,19 +220,35 @@ class Session:
             raise answer
         return answer
 
+    def ask_each(
+        self, request: Callable[[Requests, str], _Answer], uuids: Sequence[str]
+    ) -> dict[str, _Answer | DriverError]:
+        """Each GPU's answer or error, in one exchange. After a hang, only the hung GPU's error."""
+        self._gpus_done = 0
+        try:
+            answers = self.ask(QUERY_DEADLINE, Requests.each, request.__name__, list(uuids))
+        except HungError as error:
+            hung = uuids[min(self._gpus_done, len(uuids) - 1)]
+            return {hung: error}
+        self._progress.take()  # so that the next request starts with an empty pipe
+        return answers
+
     def _answers_within(self, deadline: float) -> bool:
-        """The time starts again with each GPU."""
-        self._progress, waited = 0, 0.0
+        """Waits for an answer. The time starts again whenever the child moves to another GPU."""
+        waited = 0.0
         while not self._child.has_message(_LOOK_PERIOD):
-            before, self._progress = self._progress, self._mark.get()
-            waited = waited + _LOOK_PERIOD if self._progress == before else 0.0
+            if newly_done := self._progress.take():
+                self._gpus_done += newly_done
+                waited = 0.0
+            else:
+                waited += _LOOK_PERIOD
             if waited >= deadline:
                 return False
             self._meanwhile()
         return True
 
     def kill(self) -> None:
-        """Unlike the rest, safe from another thread. A request under way then fails."""
+        """Ends the child, which fails a request under way. Any thread may call this one."""
         if not self.ended:
             self._process.kill()
             with suppress(subprocess.TimeoutExpired):
@@ -234,7 +260,7 @@ class Session:
         if not self.is_closed:
             self._child.close()
             self._events.close()
-            os.close(self._mark.descriptor)
+            self._progress.close()
             self.kill()
 
     def __enter__(self) -> Session:

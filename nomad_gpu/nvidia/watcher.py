@@ -7,7 +7,7 @@ parked, which means that it waits for someone else to reset or partition it.
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from nomad_gpu.core.closing import Closing
 from nomad_gpu.core.known_gpus import KnownGpu
@@ -16,19 +16,23 @@ from nomad_gpu.model import Epoch, Event, EventType, Failure, Gpu, Process, Read
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.gpu_list import is_off_the_bus
 from nomad_gpu.nvidia.probes import Probes
+from nomad_gpu.nvidia.requests import Requests
 from nomad_gpu.nvidia.scan import Options, failure_of, open_and_scan
 from nomad_gpu.nvidia.session import START_DEADLINE, Session
 
 T = TypeVar("T")
 
-_PULSE_PERIOD = 0.45
+_CHECK_PERIOD = 0.45  # between two looks for a change
 _WARM_START_DEADLINE = 10.0  # beyond twice what the last start took
 _MOST_FAILED_HIDINGS = 3  # scans in a row that opened a GPU which was to stay closed
 _FAULT_EVENTS = (EventType.XID, EventType.UNCORRECTABLE_ERROR)
 
 
 class Watcher:
-    """`meanwhile` is called while the driver is slow to answer. It may only collect events."""
+    """The owner of the standing session, which scans the GPUs and then watches them for changes.
+
+    `meanwhile` is called while the driver is slow to answer. It may only collect events.
+    """
 
     def __init__(self, meanwhile: Callable[[], None] = lambda: None) -> None:
         self.read_gpus: tuple[Gpu, ...] = ()  # the GPUs that the session has read
@@ -39,27 +43,28 @@ class Watcher:
         self._meanwhile = meanwhile
         self._events: list[Event] = []
         self._session: Session | None = None
-        self._tree: dict[int, dict[str, list[str]]] = {}
+        self._tree: dict[int, dict[str, list[str]]] = {}  # the MIG instances that /proc lists
         self._epoch = Epoch()
-        self._driver: object = None
+        self._driver: object = None  # its stamp at the last scan
         self._closing = Closing()
         self._closed_addresses: list[str | None] = []  # of the closed GPUs that are counted
         self._tree_changed = False
         self._failed_hidings = 0
-        self._pulse_due = 0.0
+        self._check_due = 0.0
 
     @property
     def has_events(self) -> bool:
         return bool(self._events)
 
     def rescan(self, cards: Sequence[KnownGpu], closing: Closing) -> Scan:
-        """Read every GPU but those to close, which the plugin then does not hold."""
+        """Read every GPU but those to close, which the plugin then no longer has open."""
         epoch, self._driver = driver_files.epoch(), driver_files.driver_stamp()
         reloaded = self._epoch not in (Epoch(), epoch)
         done = self.probes.take_ended(closing, everything=reloaded)
         closing = self.probes.with_parked(closing)
         if self._tree_changed:
-            closing, self._tree_changed = replace(closing, wants_look=True), closing.busy
+            closing = replace(closing, wants_look=True)
+            self._tree_changed = closing.busy
         if reloaded or closing.all != self._closing.all:
             self._failed_hidings = 0
         self._closing = closing
@@ -75,8 +80,9 @@ class Watcher:
         self._tree |= driver_files.mig_tree(new)
         # A GPU has to be read once before it is known well enough to hide.
         self.stale = bool(self.opened & closing.all) and not scan.hiding_problem
-        self._failed_hidings += self.stale
-        if not (self.stale or scan.hiding_problem):
+        if self.stale:
+            self._failed_hidings += 1
+        elif not scan.hiding_problem:
             self._failed_hidings = 0
         self._epoch, self.failure = epoch, None
         return scan
@@ -105,10 +111,11 @@ class Watcher:
 
     def confirms_scan(self) -> bool:
         """Whether the standing session reads every GPU as before, which spares a new process."""
-        answers = self._ask_each("is_as_read", self.read_gpus)
+        answers = self._ask_each(Requests.is_as_read, self.read_gpus)
         return bool(answers) and answers == [True] * len(self.read_gpus)
 
     def let_go(self) -> None:
+        """Closes the standing session, and leaves the probes running."""
         if self._session:
             self._session.close()
         self._session, self.read_gpus, self.opened = None, (), frozenset()
@@ -118,29 +125,39 @@ class Watcher:
         self.probes.cancel_all()
 
     def park(self, card: KnownGpu) -> None:
-        """Let go of an open GPU until it changes."""
+        """Closes an open GPU, and has a probe look at it until it changes."""
         as_read = next((gpu for gpu in self.read_gpus if gpu.uuid == card.gpu.uuid), None)
-        self.stale |= self.probes.park(card, as_read)
+        if self.probes.park(card, as_read):
+            self.stale = True
 
     def unpark(self, test: Callable[[Gpu], bool] = lambda gpu: True) -> None:
-        self.stale |= self.probes.unpark(test)
+        """Takes the parked GPUs that pass the test back into the next scan."""
+        if self.probes.unpark(test):
+            self.stale = True
 
     def collect_events(self, seconds: float) -> list[Event]:
+        """Waits for events, and keeps them for `take_events`. Returns the new ones."""
         events = self._ask(lambda session: session.wait_for_events(seconds))
         if events is None:
             time.sleep(seconds)
-        self._events += events or []
-        self.stale |= any(event.type not in _FAULT_EVENTS for event in events or ())
-        return events or []
+            return []
+        self._events += events
+        if any(event.type not in _FAULT_EVENTS for event in events):
+            self.stale = True
+        return events
 
     def wait(self, seconds: float) -> None:
         """Wait for the driver's events, then look at the other signals."""
         events = self.collect_events(seconds)
-        # Events go first, since a pulse can hang, but a flood of them does not stop it.
-        if time.monotonic() < self._pulse_due + _PULSE_PERIOD * bool(events):
-            return
-        self._pulse_due = time.monotonic() + _PULSE_PERIOD
-        changed = not self.stale and any(self._ask_each("has_changed", self.read_gpus))
+        due = self._check_due
+        if events:  # they go first, since a check can hang, but a flood delays it only so long
+            due += _CHECK_PERIOD
+        if time.monotonic() >= due:
+            self._check_due = time.monotonic() + _CHECK_PERIOD
+            self._check_for_changes()
+
+    def _check_for_changes(self) -> None:
+        changed = not self.stale and any(self._ask_each(Requests.has_changed, self.read_gpus))
         if changed or self.probes.have_news or driver_files.driver_stamp() != self._driver:
             self.stale = True
         if any(map(is_off_the_bus, self._closed_addresses)):  # the others may have new indexes
@@ -157,34 +174,42 @@ class Watcher:
         return bool(self._ask(Session.events_are_failing))
 
     def sample(self) -> dict[str, Readings]:
-        samples = self._ask_each("sample", self.read_gpus)
-        return {uuid: Readings._make(fields) for each in samples for uuid, fields in each.items()}
+        samples = self._ask_each(Requests.sample, self.read_gpus)
+        return {uuid: readings for each in samples for uuid, readings in each.items()}
 
     def is_idle(self, uuid: str) -> bool:
-        """True too of a GPU that cannot be read, since nothing more can be learnt from it."""
+        """Whether no process runs on a GPU. One that cannot be read counts as idle."""
         gpus = [gpu for gpu in self.read_gpus if gpu.uuid == uuid]
-        return not gpus or self._ask_each("processes", gpus) == [[]]
+        return not gpus or self._ask_each(Requests.processes, gpus) == [[]]
 
     def processes_on(self, uuids: Collection[str]) -> list[Process]:
-        """Those of every held GPU that has one of these devices."""
-        wanted = [g for g in self.read_gpus if uuids and any(d.uuid in uuids for d in g.devices)]
-        return [process for found in self._ask_each("processes", wanted) for process in found]
+        """The processes of every open GPU that has one of these devices."""
+        if not uuids:
+            return []
+        wanted = [gpu for gpu in self.read_gpus if any(each.uuid in uuids for each in gpu.devices)]
+        answers = self._ask_each(Requests.processes, wanted)
+        return [process for found in answers for process in found]
 
     def large_processes(self) -> list[Process] | None:
-        """Those on devices that are over half full. None unless every held GPU answered."""
-        answers = self._ask_each("large_processes", self.read_gpus)
+        """The processes on devices that are over half full. None unless every open GPU answered."""
+        answers = self._ask_each(Requests.large_processes, self.read_gpus)
         if not answers or len(answers) < len(self.read_gpus):
             return None
         return [process for found in answers for process in found]
 
-    def _ask_each(self, request: str, gpus: Sequence[Gpu]) -> list[Any]:
-        """The answers of the GPUs that gave one."""
+    def _ask_each(self, request: Callable[[Requests, str], T], gpus: Sequence[Gpu]) -> list[T]:
+        """The answers of the GPUs that gave one. The failures of the others are noted."""
+        if not gpus:
+            return []
         by_uuid = {gpu.uuid: gpu for gpu in gpus}
-        answers = self._ask(lambda session: session.each(request, list(by_uuid))) if gpus else None
-        for uuid, error in (answers or {}).items():
-            if isinstance(error, DriverError):
-                self._note(failure_of(error, by_uuid[uuid].index, uuid, by_uuid[uuid].minor))
-        return [each for each in (answers or {}).values() if not isinstance(each, DriverError)]
+        results = self._ask(lambda session: session.ask_each(request, list(by_uuid))) or {}
+        answers = []
+        for uuid, result in results.items():
+            if isinstance(result, DriverError):
+                self._note(failure_of(result, by_uuid[uuid].index, uuid, by_uuid[uuid].minor))
+            else:
+                answers.append(result)
+        return answers
 
     def _note(self, failure: Failure) -> None:
         self.failure = self.failure or f"GPU {failure.index}: {failure.why}"
@@ -193,10 +218,11 @@ class Watcher:
             self.stale = True
 
     def _ask(self, request: Callable[[Session], T]) -> T | None:
-        """None if the request failed, which asks for a new scan."""
+        """The standing session's answer. None if there is no session, or the request failed."""
         try:
             return request(self._session) if self._session else None
         except DriverError as error:
             self.failure = self.failure or str(error)
-            self.stale |= error.is_silence
+            if error.is_silence:
+                self.stale = True
             return None

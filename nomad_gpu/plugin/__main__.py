@@ -1,4 +1,4 @@
-"""What the launcher runs. It checks who is calling before it loads gRPC."""
+"""The command that the launcher runs. It checks who is calling before it loads gRPC."""
 
 import os
 import sys
@@ -9,15 +9,8 @@ _COOKIE = "e4327c2e01eabfd75a8a67adb114fb34a757d57eee7728d857a8cec6e91a7255"
 
 # A running plugin of an earlier release asks this before it makes way, so it must stay.
 if sys.argv[1:] == ["--check"]:
-    for module in (
-        "plugin.server",
-        "plugin.base_services",
-        "plugin.device_service",
-        "daemon.background",
-        "daemon.metrics",
-        "nvidia.child.__main__",
-    ):
-        __import__(f"nomad_gpu.{module}")
+    from nomad_gpu.plugin import check  # noqa: F401
+
     print(__version__)
     sys.exit()
 

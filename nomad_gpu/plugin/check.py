@@ -1,0 +1,10 @@
+"""The imports of `python -m nomad_gpu.plugin --check`: all that the plugin and its child load.
+
+A module that is imported late, inside a function, belongs in this list.
+"""
+
+import nomad_gpu.daemon.metrics
+import nomad_gpu.nvidia.child.serving
+import nomad_gpu.plugin.device_service
+import nomad_gpu.plugin.routes
+import nomad_gpu.plugin.server  # noqa: F401 (imported only to see that they load)
