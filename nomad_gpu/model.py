@@ -3,7 +3,9 @@
 None means that the driver did not say: only a device's UUID and index are certain. The UUID is
 what a GPU is. Its index is only what nvidia-smi and Docker call it at the moment.
 
-`Gpu` and what it contains are stored in state_dir, so a new field needs a default.
+`Gpu`, `MigDevice`, `Partition`, `Vitals` and `Epoch` are part of the disk format: they are stored
+in state_dir under their field names. Never rename a field of theirs or change its type, and give
+each new field a default.
 """
 
 from __future__ import annotations
@@ -63,6 +65,8 @@ Layout = tuple[Partition, ...] | None
 
 @dataclass(frozen=True)
 class Process:
+    """A process that runs work on a device."""
+
     pid: int
     memory_mib: int | None
     device: str  # its UUID
@@ -82,9 +86,9 @@ class Vitals:
     remap_pending: bool | None = None
     power_brake: bool | None = None
     unlicensed: bool | None = None  # a vGPU without a licence
-    # How a few queries that reach the GPU itself fared.
+    # The results of a few queries that reach the GPU itself.
     reset_required: bool = False  # one gave NVML error 16
-    answering: tuple[str, ...] = ()
+    answering: tuple[str, ...] = ()  # these succeeded
     erring: tuple[str, ...] = ()  # these gave NVML error 999
 
 
@@ -124,13 +128,13 @@ class Gpu:
 
     @property
     def driver_branch(self) -> int | None:
-        """Such as 535."""
+        """The first part of the driver's version, such as 535."""
         major = (self.driver_version or "").partition(".")[0]
         return int(major) if major.isdecimal() else None
 
     @property
     def is_ampere(self) -> bool:
-        """There a change of MIG mode needs a reset, and outlasts a reboot."""
+        """Whether it is an A100 or A30, where a new MIG mode needs a reset and outlasts reboots."""
         return self.compute_capability == 8.0
 
     @property
@@ -187,6 +191,8 @@ class Epoch:
 
 
 class EventType(IntEnum):
+    """The kinds of event that the driver is asked to report, by NVML's bit for each."""
+
     UNCORRECTABLE_ERROR = 0x2
     XID = 0x8
     MIG_CHANGE = 0x100
@@ -248,7 +254,7 @@ class Readings(NamedTuple):
     temperature_c: int | None = None
     gpu_percent: int | None = None
     memory_percent: int | None = None
-    bar1_used_mib: int | None = None  # from here on, they are read less often
+    bar1_used_mib: int | None = None
     bar1_mib: int | None = None
     encoder_percent: int | None = None
     decoder_percent: int | None = None

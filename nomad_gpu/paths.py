@@ -11,11 +11,15 @@ def simulator_folder() -> Path | None:
     return Path(folder) if folder else None
 
 
+def on_host(path: str) -> Path:
+    """An absolute path of this machine, or the same path under the simulator's root."""
+    return Path(name_on_host(path))
+
+
 def name_on_host(path: str) -> str:
-    """As text, for the checks that run too often to pay for pathlib."""
+    """The same as `on_host`, as text.
+
+    It is only for the checks that run twice a second, where pathlib would add 4% to idle CPU.
+    """
     folder = os.environ.get(SIMULATOR_VARIABLE)
     return f"{folder}/root{path}" if folder else path
-
-
-def on_host(path: str) -> Path:
-    return Path(name_on_host(path))

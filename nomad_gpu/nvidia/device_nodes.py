@@ -19,6 +19,8 @@ _OPTIONAL_NODES = ("/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
 
 @dataclass(frozen=True)
 class _Node:
+    """A /dev node, and the arguments with which nvidia-modprobe creates it."""
+
     path: str
     modprobe_arguments: tuple[str, ...]
 
@@ -31,8 +33,8 @@ def device_nodes(devices: Sequence[Device]) -> list[str]:
     nodes = _required_nodes(devices)
     for node in nodes:
         if flaw := _flaw(node):
-            fix = f"nvidia-modprobe {' '.join(node.modprobe_arguments)}"
-            raise RefusedError(f"{node.path} {flaw}; create it with `{fix}`")
+            command = " ".join([_MODPROBE, *node.modprobe_arguments])
+            raise RefusedError(f"{node.path} {flaw}", fix=f"create it with `{command}`")
     optional = [path for path in _OPTIONAL_NODES if on_host(path).exists()]
     return [node.path for node in nodes] + optional
 
@@ -42,13 +44,14 @@ def node_problems(devices: Iterable[Device], before_mending: bool = False) -> di
 
     `before_mending` leaves out what the plugin will put right with nvidia-modprobe.
     """
-    check = (
-        _required_nodes if before_mending and driver_files.find_program(_MODPROBE) else device_nodes
-    )
+    will_be_mended = before_mending and driver_files.find_program(_MODPROBE)
     problems = {}
     for device in devices:
         try:
-            check([device])
+            if will_be_mended:
+                _required_nodes([device])
+            else:
+                device_nodes([device])
         except RefusedError as error:
             problems[device.uuid] = str(error)
     return problems
@@ -74,11 +77,13 @@ def mend_nodes(devices: Iterable[Device]) -> None:
 def _flaw(node: _Node) -> str:
     if not on_host(node.path).exists():
         return "does not exist"
-    return "is left over from an earlier driver load" if node == _UVM and _is_uvm_stale() else ""
+    if node == _UVM and _is_uvm_stale():
+        return "is left over from an earlier driver load"
+    return ""
 
 
 def _is_uvm_stale() -> bool:
-    """The node outlives its module, which can have another major number when it is next loaded."""
+    """Whether the nvidia-uvm node has the major number of an earlier load of its module."""
     try:
         node = on_host(_UVM.path).stat()
         rows = [line.split() for line in on_host("/proc/devices").read_text().splitlines()]
@@ -97,8 +102,8 @@ def _required_nodes(devices: Sequence[Device]) -> list[_Node]:
         minor = device.gpu.minor
         if minor is None:
             raise RefusedError(
-                f"the driver gives no /dev node for GPU {device.gpu.index}; "
-                'set device_delivery = "runtime"'
+                f"the driver gives no /dev node for GPU {device.gpu.index}",
+                fix='set device_delivery = "runtime"',
             )
         nodes.append(_Node(f"/dev/nvidia{minor}", ("-c", str(minor))))
         if mig := device.mig:
@@ -118,6 +123,7 @@ def _capability_minors() -> dict[str, str]:
     except OSError as error:
         raise RefusedError(
             f"cannot read {_MIG_MINORS} ({error.strerror}), which names a MIG instance's /dev "
-            'nodes; set device_delivery = "runtime"'
+            "nodes",
+            fix='set device_delivery = "runtime"',
         ) from None
     return dict(zip(words[::2], words[1::2], strict=False))

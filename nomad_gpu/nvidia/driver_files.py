@@ -2,20 +2,21 @@
 
 import os
 import shutil
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from nomad_gpu.model import Epoch, Gpu
 from nomad_gpu.paths import name_on_host, on_host
+from nomad_gpu.processes import read_proc
+from nomad_gpu.waiting import wait_for
 
 CAPABILITIES = "/proc/driver/nvidia/capabilities"
 GPU_LIST = "/proc/driver/nvidia/gpus"
 NO_NODES = "the GPUs have no /dev nodes"
 _SESSION_WAIT = 5.0
-_OUR_CHILD = b"nomad_gpu.nvidia.child"
-_DRIVER_DAEMONS = (b"nvidia-persistenced", b"nv-fabricmanager")
+_OUR_CHILD = "nomad_gpu.nvidia.child"
+_DRIVER_DAEMONS = ("nvidia-persistenced", "nv-fabricmanager")
 _PROGRAM_FOLDERS = ("/usr/bin", "/usr/local/bin", "/bin")
 
 
@@ -34,15 +35,18 @@ def epoch() -> Epoch:
     return Epoch(boot, driver_load)
 
 
-def driver_stamp() -> list[object]:
-    """Changes with what a session would not see: a module load, a package, a GPU come or gone."""
-    paths = (name_on_host("/sys/module/nvidia"), name_on_host("/etc/ld.so.cache"))
-    found: list[object] = [_names(name_on_host(GPU_LIST))]
-    for path in paths:
-        with suppress(OSError):
-            stat = os.stat(path)  # noqa: PTH116 (pathlib is slow for twice a second)
-            found.append((stat.st_ino, stat.st_mtime_ns if path is paths[1] else 0))
-    return found
+def driver_stamp() -> object:
+    """A value that changes with a module load, a package, or a GPU that comes or goes.
+
+    An open session would see none of those.
+    """
+    module = libraries = None
+    with suppress(OSError):
+        module = os.stat(name_on_host("/sys/module/nvidia")).st_ino  # noqa: PTH116
+    with suppress(OSError):
+        cache = os.stat(name_on_host("/etc/ld.so.cache"))  # noqa: PTH116
+        libraries = (cache.st_ino, cache.st_mtime_ns)
+    return module, libraries, _names(name_on_host(GPU_LIST))
 
 
 def mig_tree(minors: Iterable[int]) -> dict[int, dict[str, list[str]]]:
@@ -50,16 +54,16 @@ def mig_tree(minors: Iterable[int]) -> dict[int, dict[str, list[str]]]:
     root = name_on_host(CAPABILITIES)
     if not os.access(root, os.F_OK):
         return {minor: {} for minor in minors}
-    return {
-        minor: {name: _names(f"{folder}/{name}") for name in _names(folder)}
-        for minor in minors
-        for folder in [f"{root}/gpu{minor}/mig"]
-    }
+    return {minor: _instances(f"{root}/gpu{minor}/mig") for minor in minors}
 
 
-def _names(folder: str) -> list[str]:
+def _instances(folder: str) -> dict[str, list[str]]:
+    return {name: _names(f"{folder}/{name}") for name in _names(folder)}
+
+
+def _names(folder: Path | str) -> list[str]:
     try:
-        return sorted(os.listdir(folder))  # noqa: PTH208
+        return sorted(os.listdir(folder))  # noqa: PTH208 (only the names are wanted)
     except OSError:
         return []
 
@@ -69,7 +73,7 @@ def lists_gpus() -> bool:
 
 
 def has_nodes() -> bool:
-    """False on WSL2, for one."""
+    """Whether the driver has /dev nodes. On WSL2 it has none."""
     return on_host("/dev/nvidiactl").exists()
 
 
@@ -78,12 +82,12 @@ def gpu_node(minor: int | None) -> Path:
 
 
 def minors_with_nodes() -> set[int]:
-    numbers = (name.removeprefix("nvidia") for name in _names(name_on_host("/dev")))
+    numbers = (name.removeprefix("nvidia") for name in _names(on_host("/dev")))
     return {int(number) for number in numbers if number.isdecimal()}
 
 
 def drm_has_gpus_open() -> bool:
-    """The nvidia_drm module opens every GPU, unless it was loaded with modeset=0."""
+    """Whether nvidia_drm has every GPU open, as it does unless loaded with modeset=0."""
     module = on_host("/sys/module/nvidia_drm")
     with suppress(OSError):
         return (module / "parameters/modeset").read_text().strip() != "N"
@@ -93,7 +97,7 @@ def drm_has_gpus_open() -> bool:
 def find_program(name: str) -> str | None:
     """One of the driver's programs, in the usual folders or on PATH, as on NixOS and Flatcar."""
     on_path = [folder for folder in os.get_exec_path() if folder.startswith("/")]
-    folders = [*map(name_on_host, _PROGRAM_FOLDERS), *on_path]
+    folders = [str(on_host(folder)) for folder in _PROGRAM_FOLDERS] + on_path
     return shutil.which(name, path=os.pathsep.join(folders))
 
 
@@ -116,21 +120,15 @@ def pids_with_open(gpu: Gpu) -> list[int]:
 
 
 def await_our_sessions(gpu: Gpu) -> None:
-    """Gives a command that is looking at the GPU, such as `top`, a moment to let go of it."""
-    deadline = time.monotonic() + _SESSION_WAIT
-    while any(_OUR_CHILD in _command(pid) for pid in pids_with_open(gpu)):
-        if time.monotonic() > deadline:
-            return
-        time.sleep(0.1)
+    """Gives a command that is looking at the GPU, such as `top`, a moment to close it."""
+
+    def none_is_ours() -> bool:
+        return not any(_OUR_CHILD in read_proc(pid, "cmdline") for pid in pids_with_open(gpu))
+
+    wait_for(none_is_ours, _SESSION_WAIT, pause=0.1)
 
 
 def gives_way(pid: int) -> bool:
-    """Whether a process that holds a GPU has ended, is ours, or is a daemon of the driver's own."""
-    command = _command(pid)
+    """Whether a process with a GPU open has ended, is ours, or is a daemon of the driver's own."""
+    command = read_proc(pid, "cmdline")
     return not command or any(name in command for name in (_OUR_CHILD, *_DRIVER_DAEMONS))
-
-
-def _command(pid: int) -> bytes:
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/cmdline").read_bytes()
-    return b""

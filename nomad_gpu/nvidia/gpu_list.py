@@ -30,7 +30,10 @@ class Entry:
 
 
 def read_list() -> list[Entry] | None:
-    """None where there is no such list. A hung driver can block the read, so a thread does it."""
+    """The kernel's list of GPUs, or None if it cannot be read.
+
+    A hung driver can block the read, so a thread does it.
+    """
     found: list[list[Entry]] = []
 
     def read() -> None:
@@ -41,7 +44,8 @@ def read_list() -> list[Entry] | None:
             _reading.release()
 
     if _reading.acquire(timeout=_DEADLINE):
-        (reader := threading.Thread(target=read, name="gpu-list", daemon=True)).start()
+        reader = threading.Thread(target=read, name="gpu-list", daemon=True)
+        reader.start()
         reader.join(_DEADLINE)
     return found[0] if found else None
 

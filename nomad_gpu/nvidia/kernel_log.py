@@ -10,11 +10,11 @@ import re
 from dataclasses import dataclass
 
 from nomad_gpu.core.numbering import Address, pci_address
-from nomad_gpu.paths import name_on_host
+from nomad_gpu.paths import on_host
 
 _PATH = "/dev/kmsg"
 _LONGEST_RECORD = 16384  # the kernel refuses a read that is too short for the next one
-_MOST_READS = 200_000  # at a time, so that a flood cannot hold the reader for ever
+_MOST_READS = 200_000  # at a time, so that a flood cannot keep the reader for ever
 # Priority, number, microseconds since the boot, and flags.
 _RECORD = re.compile(rb"\d+,(\d+),(\d+),[^;]*;(.*)")
 # Anchored, since other lines can quote text that a user chose.
@@ -24,6 +24,8 @@ _DRIVER_LOADED = "NVRM: loading NVIDIA UNIX"
 
 @dataclass(frozen=True)
 class LoggedXid:
+    """One Xid, as a record of the kernel log gives it."""
+
     number: int  # of the record
     at: float  # by the monotonic clock
     address: Address | None
@@ -32,7 +34,7 @@ class LoggedXid:
 
 
 class KernelLog:
-    """Reads the log from its start. Reading takes nothing from other readers."""
+    """A reader of the kernel log, from its start. It takes nothing from other readers."""
 
     def __init__(self) -> None:
         self.problem = ""  # why it cannot be read
@@ -59,7 +61,7 @@ class KernelLog:
         parts = [self._unfinished]
         try:
             if self._descriptor is None:
-                self._descriptor = os.open(name_on_host(_PATH), os.O_RDONLY | os.O_NONBLOCK)
+                self._descriptor = os.open(on_host(_PATH), os.O_RDONLY | os.O_NONBLOCK)
             self.problem = ""
             while len(parts) < _MOST_READS and (part := _read(self._descriptor)):
                 parts.append(part)

@@ -18,6 +18,7 @@ from typing import BinaryIO
 from nomad_gpu.errors import DriverError, RefusedError
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.paths import on_host
+from nomad_gpu.processes import read_proc
 from nomad_gpu.text import quoted_output
 
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
@@ -34,22 +35,22 @@ def root_folder(state_dir: str) -> Path:
 
 def is_ours(pid: int, folder: Path) -> bool:
     """Whether a process is a daemon or server that logs under this folder, as no client does."""
-    with suppress(OSError):
-        variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
-        mark = os.fsencode(f"CUDA_MPS_LOG_DIRECTORY={folder}/")
-        return any(each.startswith(mark) for each in variables)
-    return False
+    variables = read_proc(pid, "environ").split("\0")
+    return any(each.startswith(f"CUDA_MPS_LOG_DIRECTORY={folder}/") for each in variables)
 
 
 class Daemon:
+    """The MPS control daemon of one device, whether or not it is running."""
+
     def __init__(self, state_dir: str, uuid: str) -> None:
         self.folder = root_folder(state_dir) / hashlib.sha256(uuid.encode()).hexdigest()[:12]
         self.pipes = self.folder / "pipe"
         self._uuid = uuid
+        self._see_log = f"see {self.folder}/log/control.log"
 
     def is_running(self) -> bool:
-        """The daemon holds a lock for as long as it runs. Only from R550 has it a pid file too."""
-        for name, read_pid in (("control_lock", _lock_holder), (f"{_PROGRAM}.pid", _written_pid)):
+        """Whether the daemon runs, by the lock that it keeps, or from R550 also by its pid file."""
+        for name, read_pid in (("control_lock", _lock_owner), (f"{_PROGRAM}.pid", _written_pid)):
             with suppress(OSError, ValueError):
                 # Tasks can write here, so the file may be a trap such as a FIFO.
                 flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -68,10 +69,12 @@ class Daemon:
         """Raises unless the daemon could start, and every user could reach it."""
         _program()
         if len(os.fsencode(self.pipes)) > _LONGEST_PIPE_FOLDER:
-            raise DriverError("state_dir is too long for MPS's sockets; choose a shorter one")
+            raise DriverError("state_dir is too long for MPS's sockets", fix="choose a shorter one")
         for parent in self.folder.parents:
             if parent.exists() and not parent.stat().st_mode & stat.S_IXOTH:
-                raise DriverError(f"tasks that are not root cannot reach MPS; chmod o+x {parent}")
+                raise DriverError(
+                    "tasks that are not root cannot reach MPS", fix=f"chmod o+x {parent}"
+                )
 
     def start(self) -> None:
         # A folder that running tasks have mounted must stay the same folder.
@@ -88,12 +91,12 @@ class Daemon:
         return not self._wrong_limit(percent, memory_mib)
 
     def set_limits(self, percent: int, memory_mib: int | None) -> None:
-        """The program exits 0 even when it refuses a value, so each is read back."""
+        """Sets each client's limits, and reads them back: the program exits 0 on a refusal too."""
         self.command(f"set_default_active_thread_percentage {percent}")
         if memory_mib:
             self.command(f"set_default_device_pinned_mem_limit 0 {memory_mib}M")
         if wrong := self._wrong_limit(percent, memory_mib):
-            raise DriverError(f"its daemon refused {wrong}; see {self.folder}/log/control.log")
+            raise DriverError(f"its daemon refused {wrong}", fix=self._see_log)
 
     def _wrong_limit(self, percent: int, memory_mib: int | None) -> str:
         answer = self.command("get_default_active_thread_percentage")
@@ -115,7 +118,7 @@ class Daemon:
         return any(_pids(self.command(f"get_client_list {server}")) for server in servers)
 
     def trim_logs(self) -> None:
-        """The daemon logs every command, and never rotates its files. It only ever appends."""
+        """Rotates the logs, to which the daemon appends every command without limit."""
         for name in ("control.log", "server.log"):
             path = self.folder / "log" / name
             with suppress(OSError):
@@ -133,7 +136,7 @@ class Daemon:
         env["CUDA_MPS_LOG_DIRECTORY"] = str(self.folder / "log")
         what = f"{_PROGRAM} {text.strip() or ' '.join(options)}"
         try:
-            # A daemon must not inherit our stdout or stderr, nor hold a pipe that we wait on.
+            # A daemon must not inherit our stdout or stderr, nor a pipe that we wait on.
             with tempfile.TemporaryFile(dir=self.folder) if options else nullcontext() as file:
                 result = subprocess.run(
                     [_program(), *options],
@@ -153,7 +156,7 @@ class Daemon:
             raise DriverError(f"cannot run {_PROGRAM}: {error.strerror}") from None
         if result.returncode:
             said = quoted_output(complaint) or f"status {result.returncode}"
-            raise _Rejected(f"`{what}` failed with {said}; see {self.folder}/log/control.log")
+            raise _Rejected(f"`{what}` failed with {said}", fix=self._see_log)
         return result.stdout or b""
 
 
@@ -165,11 +168,11 @@ def _program() -> str:
     if found := driver_files.find_program(_PROGRAM):
         return found
     raise DriverError(
-        f"{_PROGRAM} is not in /usr/bin or on PATH; install the driver's compute utilities"
+        f"{_PROGRAM} is not in /usr/bin or on PATH", fix="install the driver's compute utilities"
     )
 
 
-def _lock_holder(file: BinaryIO) -> int:
+def _lock_owner(file: BinaryIO) -> int:
     """The process that has a POSIX lock on the file, or 0."""
     question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
     kind, *_, pid = _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_GETLK, question))
@@ -181,12 +184,12 @@ def _written_pid(file: BinaryIO) -> int:
 
 
 def _pids(answer: bytes) -> list[int]:
-    """Those on lines of their own, and so not the one in `Server 12 not found`."""
+    """The pids on lines of their own, which leaves out the 12 of `Server 12 not found`."""
     return [int(line) for line in answer.splitlines() if line.strip().isdigit()]
 
 
 def _is_size(answer: bytes, mib: int) -> bool:
-    """The program rounds down to the largest unit: 11282M reads back as 11G."""
+    """Whether the answer is this size. The program rounds down: 11282M reads back as 11G."""
     match = re.fullmatch(rb"\s*(\d+(?:\.\d+)?) ?([MG])i?B?\s*", answer)
     if match is None:
         return False

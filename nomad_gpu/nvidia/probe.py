@@ -1,4 +1,4 @@
-"""Looks at one GPU now and then, from a session of its own, so that no other GPU waits on it."""
+"""A periodic look at one GPU, from a session of its own, so that no other GPU waits on it."""
 
 import threading
 import time
@@ -34,13 +34,14 @@ class Known:
 
 
 class _Cancelled(NomadGpuError):
-    pass
+    """The error that ends a probe's wait for the driver once the probe is cancelled."""
 
 
 class Probe:
-    """Finishes when a silent GPU answers, or when one that is `known` answers otherwise.
+    """A thread that looks at one GPU until it has news.
 
-    It then keeps its session until cancelled, so that a slow GPU stays awake for the next scan.
+    News is that a silent GPU answers, or that one that is `known` answers otherwise. The probe then
+    keeps its session until cancelled, so that a slow GPU stays awake for the next scan.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class Probe:
         self._thread.start()
 
     def cancel(self) -> None:
-        """Returns once the probe has let go of the GPU, unless it is stuck in the kernel."""
+        """Ends the probe, and waits until it has closed the GPU, unless it is stuck."""
         self._cancelled.set()
         if session := self._session:
             session.kill()
@@ -98,7 +99,7 @@ class Probe:
             return True  # it has gone
         try:
             gpu = session.read_gpu(position, _DEADLINE, listen=False)
-            if self.known is None:  # it may have been only these that hung
+            if self.known is None:  # a GPU can be read and still hang on these two queries
                 session.sample(gpu.uuid)
                 session.processes(gpu.uuid)
         except DriverError as error:
@@ -107,9 +108,9 @@ class Probe:
             return error.is_silence or error.code not in (None, self.known.error)
         if self.known is None or self.known.gpu is None:
             return True
-        return _essence(gpu) != _essence(self.known.gpu)
+        return _changeable_parts(gpu) != _changeable_parts(self.known.gpu)
 
 
-def _essence(gpu: Gpu) -> object:
+def _changeable_parts(gpu: Gpu) -> object:
     """What a reset or another tool can change."""
     return gpu.uuid, gpu.layout, gpu.mig_pending, gpu.mig_devices, gpu.vitals

@@ -12,19 +12,26 @@ from nomad_gpu.nvidia.probe import Known, Probe, Route
 
 @dataclass(frozen=True)
 class _Silent:
+    """A lost or hung GPU, with how it last failed."""
+
     failure: Failure
     probe: Probe
 
 
 @dataclass(frozen=True)
 class _Parked:
+    """A GPU that is kept closed so that someone else can reset or partition it."""
+
     gpu: Gpu
     for_mode_change: bool
     probe: Probe
 
 
 class Probes:
-    """Keyed by UUID. A GPU that has never told its UUID goes by its index, until the next scan."""
+    """The probes of all silent and parked GPUs, by UUID.
+
+    A GPU that has never told its UUID goes by its index, until the next scan.
+    """
 
     def __init__(self) -> None:
         self._silent: dict[str | int, _Silent] = {}
@@ -47,6 +54,7 @@ class Probes:
         return any(probe.finished for probe in probes)
 
     def with_parked(self, closing: Closing) -> Closing:
+        """The GPUs to close, with the parked ones added."""
         pending = {uuid for uuid, each in self._parked.items() if each.for_mode_change}
         faulty = self._parked.keys() - pending
         return replace(closing, pending=closing.pending | pending, spare=closing.spare | faulty)
@@ -86,7 +94,10 @@ class Probes:
         placed = [gpu.minor for gpu in scan.gpus] + [each.minor for each in failures]
         placed += [card.gpu.minor for card in cards if scan.closed.get(card.gpu.uuid) is not None]
         unplaced = sorted(each.index for each in failures if each.minor is None)
-        for failure in (each for each in failures if each.index in {f.index for f in silent}):
+        silent_indexes = {each.index for each in silent}
+        for failure in failures:
+            if failure.index not in silent_indexes:
+                continue
             if failure.minor is None:
                 hide = frozenset(minor for minor in placed if minor is not None)
                 self.suspect(failure, Route(hide, unplaced.index(failure.index), failure.index))
@@ -101,7 +112,7 @@ class Probes:
         self._silent[_key(failure)] = _Silent(failure, probe)
 
     def park(self, card: KnownGpu, as_read: Gpu | None) -> bool:
-        """Whether this is news. `as_read` is None for a GPU whose reading fails."""
+        """Parks a GPU. False if it was parked already. `as_read` is None if it cannot be read."""
         gpu = card.gpu
         if gpu.uuid in self._parked:
             return False
@@ -110,7 +121,7 @@ class Probes:
         return True
 
     def unpark(self, test: Callable[[Gpu], bool]) -> bool:
-        """Whether any was parked that passes the test."""
+        """Ends the parking of the GPUs that pass the test. Returns whether there were any."""
         uuids = [uuid for uuid, each in self._parked.items() if test(each.gpu)]
         for uuid in uuids:
             self._parked.pop(uuid).probe.cancel()

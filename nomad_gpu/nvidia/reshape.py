@@ -1,4 +1,7 @@
-"""Brings one GPU to a layout from wherever it is, so a second run finishes an interrupted one."""
+"""The change of one GPU to a MIG layout.
+
+It starts from whatever the GPU has now, so a second run finishes an interrupted one.
+"""
 
 from collections.abc import Callable, Collection
 
@@ -14,7 +17,10 @@ _PASSES = 3  # up to the mode change, after it, and reading back
 
 
 def reshape(gpu: Gpu, layout: Layout, keep: Collection[str], report: Report) -> None:
-    """Each pass has a new session, since an old one can go on seeing what it has removed."""
+    """Gives a GPU a layout, and keeps the devices in `keep` where there is a choice.
+
+    Each pass has a new session, since an old one can go on seeing what it has removed.
+    """
     for _ in range(_PASSES):
         with open_only([gpu]) as session:
             if _make_pass(session, gpu, layout, keep, report):
@@ -60,7 +66,7 @@ def _make_pass(
         except ModePendingError:
             raise
         except DriverError as error:
-            raise DriverError(f"{step} failed: {error}", error.code) from None
+            raise DriverError(f"{step} failed: {error.cause}", error.code, fix=error.fix) from None
         if isinstance(step, SetMode):
             break  # handles do not survive it
     return not steps

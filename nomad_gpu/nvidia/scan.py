@@ -1,4 +1,4 @@
-"""Reads the GPUs in a fresh session, which never opens those that are to stay closed.
+"""A scan: a reading of the GPUs in a fresh session, which never opens those to stay closed.
 
 One GPU's failure never hides the others. Where a single GPU cannot be kept closed, `Closing` says
 whether to open all of them or none.
@@ -35,7 +35,7 @@ _ALL_OPEN = (
 
 @dataclass(frozen=True)
 class Options:
-    """What a caller that has scanned before can add."""
+    """The settings of a scan, for a caller that knows something from earlier ones."""
 
     avoid: Sequence[Failure] = ()  # lost or hung GPUs, which are reported again without asking
     start_deadline: float = START_DEADLINE
@@ -46,7 +46,7 @@ class Options:
 def open_and_scan(
     cards: Sequence[KnownGpu] = (), closing: Closing | None = None, options: Options | None = None
 ) -> tuple[Session | None, Scan]:
-    """The scan, and the session that holds the GPUs it read. `cards` are the GPUs known so far."""
+    """The scan, and the session that has its GPUs open. `cards` are the GPUs known so far."""
     closing = closing or Closing()
     scanner = _Scanner(cards, closing, options or Options())
     if scanner.is_all_closed():
@@ -127,7 +127,7 @@ class _Scanner:
         return uuids <= (self._closing.needed if self._strangers else self._closing.all)
 
     def without_driver(self) -> Scan:
-        """Every GPU stays as it was, though the kernel's list can show that one has gone."""
+        """A scan that opens nothing. Only the kernel's list can show that a GPU has gone."""
         closed: dict[str, int | None] = {card.gpu.uuid: card.gpu.index for card in self._cards}
         if self._entries is not None:
             _, indexes = host_indexes(self._strangers, list(self._located.values()))
@@ -135,7 +135,10 @@ class _Scanner:
         return Scan(closed=dict.fromkeys(self._closing.all) | closed, epoch=self._epoch)
 
     def scan(self, close: Collection[str]) -> tuple[Session | None, Scan]:
-        """Raises CannotHideError only for the GPUs to close. A silent one is skipped instead."""
+        """Reads all GPUs but the silent ones and those to close.
+
+        It raises CannotHideError only for those to close. A silent one is skipped instead.
+        """
         silent = {failure.uuid for failure in self._avoid if failure.uuid}
         try:
             return self._checked(self._to_hide({*close, *silent}))
@@ -153,7 +156,7 @@ class _Scanner:
         return [gpu for gpu in gpus if driver_files.gpu_node(gpu.minor).exists()]
 
     def _checked(self, hidden: Sequence[Gpu]) -> tuple[Session | None, Scan]:
-        """Hiding and skipping rest on earlier scans. If this one differs, it looks again."""
+        """Reads the GPUs, and does so again if the earlier scans hid or skipped the wrong ones."""
         hidden_uuids = {gpu.uuid for gpu in hidden}
         skipped = [each for each in self._avoid if each.hung and each.uuid not in hidden_uuids]
         session, scan = self._read(hidden, skipped)
@@ -181,7 +184,7 @@ class _Scanner:
         minors, options = {gpu.minor for gpu in hidden if gpu.minor is not None}, self._options
         if minors and minors >= driver_files.minors_with_nodes():
             return None, self._numbered([], hidden)
-        by_position = {f.index - sum(gpu.index < f.index for gpu in hidden): f for f in skipped}
+        by_position = {_position(failure.index, hidden): failure for failure in skipped}
         while True:
             try:
                 session = Session(minors, options.start_deadline, options.meanwhile)
@@ -227,11 +230,16 @@ class _Scanner:
         return pci_address(known.pci_bus_id) if known else None
 
     def _with_address(self, gpu: Gpu) -> Gpu:
-        """A GPU in trouble does not give its address, by which the kernel log names it."""
+        """Adds the PCI address, which a GPU in trouble withholds and the kernel log goes by."""
         for entry in self._entries or ():
             if gpu.pci_bus_id is None and entry.uuid == gpu.uuid:
                 return replace(gpu, pci_bus_id=entry.bus_id.upper().zfill(len("00000000:00:00.0")))
         return gpu
+
+
+def _position(index: int, hidden: Sequence[Gpu]) -> int:
+    """Where the GPU of that index is in a session, which does not count the hidden ones."""
+    return index - len([gpu for gpu in hidden if gpu.index < index])
 
 
 def _read_one(session: Session, position: int, processes: list[Process]) -> Gpu | Failure:

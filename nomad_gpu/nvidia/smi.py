@@ -1,4 +1,4 @@
-"""Resets GPUs through nvidia-smi, since NVML has no call for that."""
+"""The reset of GPUs, which goes through nvidia-smi since NVML has no call for it."""
 
 import subprocess
 from collections.abc import Sequence
@@ -15,13 +15,13 @@ def program() -> str:
     if found := driver_files.find_program("nvidia-smi"):
         return found
     raise RefusedError(
-        "nvidia-smi is not in /usr/bin or on PATH, and a reset needs it; "
-        "install the driver's utilities"
+        "nvidia-smi is not in /usr/bin or on PATH, and a reset needs it",
+        fix="install the driver's utilities",
     )
 
 
 def reset(gpus: Sequence[Gpu]) -> None:
-    """All in one call, since some linked GPUs can only be reset together."""
+    """Resets the GPUs in one call, since some linked GPUs can only be reset together."""
     try:
         process = subprocess.Popen(
             [program(), "-r", "-i", ",".join(gpu.uuid for gpu in gpus)],
@@ -40,7 +40,10 @@ def reset(gpus: Sequence[Gpu]) -> None:
 
 
 def _await_end(process: "subprocess.Popen[bytes]") -> bytes:
-    """Ctrl-C takes effect only afterwards, since half a reset can leave a GPU needing a reboot."""
+    """Waits for nvidia-smi, and returns its output.
+
+    Ctrl-C takes effect only afterwards, since half a reset can leave a GPU needing a reboot.
+    """
     try:
         return process.communicate(timeout=_DEADLINE)[0]
     except KeyboardInterrupt:

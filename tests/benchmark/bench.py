@@ -14,6 +14,8 @@ DEFAULTS = {"enabled": True, "ignored_gpu_ids": [], "fingerprint_period": "1m"}
 
 
 class Bench:
+    """One plugin to measure, and the kind of rig to run it on."""
+
     def __init__(self, executable, rig_type, folder, seconds):
         self.executable, self.rig_type, self.seconds = executable, rig_type, seconds
         self._folder = folder
@@ -23,8 +25,9 @@ class Bench:
 
     def rig(self, count, sliced=False):
         rig = self.rig_type(self.folder(), count)
-        for index in range(count * (sliced and rig.scripted)):
-            rig.partition(index, SEVENTHS)
+        if sliced and rig.scripted:
+            for index in range(count):
+                rig.partition(index, SEVENTHS)
         return rig
 
     def launch(self, rig):

@@ -16,7 +16,7 @@ class Rig:
 
 
 class Simulator(Rig):
-    """Only nomad-gpu can load it, and its own work counts as the plugin's."""
+    """Simulated GPUs. Only nomad-gpu can load them, and their own work counts as the plugin's."""
 
     scripted = True
 

@@ -37,7 +37,7 @@ def listed(query: Callable[..., Any], item_type: Any, handle: Handle, profile_id
 
 
 class Queries:
-    """Asks one handle, and never repeats a question that the driver does not support."""
+    """The queries of one handle. One that the driver does not support is never repeated."""
 
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
@@ -48,12 +48,15 @@ class Queries:
         return (name, arguments) in self._absent
 
     def get(self, name: str, *arguments: object) -> Any:
+        """The answer of `nvmlDeviceGet<name>`, or None. Only a lost GPU raises."""
         self.error = None
         if (name, arguments) in self._absent:
             return None
         query: Callable[..., Any] | None = getattr(pynvml, f"nvmlDeviceGet{name}", None)
+        if query is None:  # this release of pynvml does not have it
+            return None
         try:
-            return query and query(self.handle, *arguments)
+            return query(self.handle, *arguments)
         except pynvml.NVMLError as error:
             if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
                 raise

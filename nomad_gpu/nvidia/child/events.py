@@ -1,4 +1,4 @@
-"""The driver's events for the GPUs of one session. Runs in the child."""
+"""The driver's events for the GPUs of one session."""
 
 import ctypes
 import time
@@ -20,6 +20,8 @@ def _address(handle: Handle) -> int | None:
 
 
 class Events:
+    """One NVML event set, and the GPUs that are registered with it."""
+
     def __init__(self) -> None:
         self._set: Handle = None
         self._failures = 0
@@ -31,7 +33,7 @@ class Events:
         return self._failures >= _FAILURES_THAT_LAST
 
     def listen(self, handle: Handle) -> set[EventType]:
-        """Returns the kinds that the driver will report."""
+        """Registers for a GPU's events, and returns the kinds that the driver will report."""
         if self._set is None:
             self._set = optional(pynvml.nvmlEventSetCreate)
         if self._set is None:
@@ -46,16 +48,17 @@ class Events:
         return {kind for kind in EventType if optional(register, kind)}
 
     def forward(self, deliver: Callable[[Event], None]) -> None:
-        """Runs in its own thread, so that a hung query loses no event."""
+        """Delivers each event, for ever. It has its own thread, so a hung query loses none."""
         while self._set is not None:
             try:
                 data = pynvml.nvmlEventSetWait(self._set, _WAIT_MS)
             except pynvml.NVMLError as error:
-                # A timeout can come at once, and any lost GPU fails the wait.
-                self._failures = (
-                    0 if error.value == pynvml.NVML_ERROR_TIMEOUT else self._failures + 1
-                )
-                time.sleep(0.1 if self._failures else 0.01)
+                if error.value == pynvml.NVML_ERROR_TIMEOUT:  # which can come at once
+                    self._failures = 0
+                    time.sleep(0.01)
+                else:  # any lost GPU fails the wait
+                    self._failures += 1
+                    time.sleep(0.1)
                 continue
             self._failures = 0
             if uuid := self._uuids.get(_address(data.device)):

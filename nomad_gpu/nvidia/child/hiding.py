@@ -1,4 +1,4 @@
-"""Keeps this process from opening some GPUs. Runs in the child, before the driver is loaded.
+"""The way to keep this process from opening some GPUs, used before the driver is loaded.
 
 NVML opens every GPU as it starts, and skips only one whose /dev node it cannot open. So the child
 takes a mount namespace of its own, and there mounts each such node onto itself as `nodev`. No
@@ -16,7 +16,7 @@ _KEPT_FLAGS = os.ST_RDONLY | os.ST_NOSUID | os.ST_NOEXEC
 
 
 def hide(paths: Sequence[str]) -> None:
-    """Raises OSError where that is not allowed. The process must have only one thread."""
+    """Makes these /dev nodes unusable, or raises OSError. The process must have only one thread."""
     libc = ctypes.CDLL(None, use_errno=True)
 
     def check(result: int) -> None:

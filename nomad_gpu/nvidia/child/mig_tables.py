@@ -1,4 +1,4 @@
-"""A GPU's MIG profiles and GPU instances, as the driver lists them. Runs in the child."""
+"""A GPU's MIG profiles and GPU instances, as the driver lists them."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _SUFFIXES |= dict.fromkeys((10, 11, 12, 17), "+gfx")
 
 
 def read_profiles(handle: Handle) -> list[Profile]:
-    """Works with MIG off too."""
+    """The GPU's MIG profiles, smallest first. The driver lists them with MIG off too."""
     profiles = []
     for name, info in _profile_infos(handle):
         query = pynvml.nvmlDeviceGetGpuInstancePossiblePlacements
@@ -30,7 +30,7 @@ def read_profiles(handle: Handle) -> list[Profile]:
 
 
 def read_instances(handle: Handle) -> list[Partition]:
-    """Includes those with no compute instance, which take up room but fill no slot."""
+    """The GPU instances, even those with no compute instance, which take room but fill no slot."""
     found = []
     for name, profile in _profile_infos(handle):
         query = pynvml.nvmlDeviceGetGpuInstances
@@ -64,7 +64,7 @@ def _info(handle: Handle, kind: int, version: int) -> Any:
 
 
 def _derived_name(handle: Handle, kind: int, info: Any) -> str:
-    """The driver names profiles only with MIG on. It rounds memory in just this way."""
+    """A profile's name, which the driver gives only with MIG on. It rounds memory this way."""
     total_mib = pynvml.nvmlDeviceGetMemoryInfo(handle).total / MIB
     eighths = math.ceil(info.memorySizeMB / total_mib * 8)
     gigabytes = math.floor(eighths * math.ceil(total_mib / 1024) / 8 + 0.5)

@@ -1,4 +1,4 @@
-"""Makes one MIG change. Runs in the child."""
+"""The driver calls for each step of a MIG change."""
 
 import ctypes
 
@@ -50,7 +50,7 @@ def _instance_at(gpu: Handle, start: int) -> Handle:
 
 
 def _compute_profile(instance: Handle, slices: int) -> int:
-    """Two profiles can have the same slice count; the one with more SMs wastes none."""
+    """The id of the compute profile of that size. Of two, the one with more SMs wastes none."""
     query = pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo
     infos = (optional(query, instance, kind, 0, 1) for kind in range(_COMPUTE_KINDS))
     fitting = [info for info in infos if info and info.sliceCount == slices]

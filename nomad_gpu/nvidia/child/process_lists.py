@@ -1,4 +1,4 @@
-"""The processes that run on a GPU or MIG instance. Runs in the child."""
+"""The processes that run on a GPU or MIG instance."""
 
 import re
 from collections.abc import Mapping
@@ -29,13 +29,13 @@ def list_problem(handle: Handle, driver_version: str | None) -> str:
 
 
 def _garbles_lists(driver_version: str | None) -> bool:
-    """These write larger entries than the binding reads, which would blame the wrong process."""
+    """Whether the driver writes larger entries than pynvml reads, and so names wrong processes."""
     match = re.match(r"535\.(\d+)", driver_version or "")
     return match is not None and 43 <= int(match[1]) <= 86
 
 
 def _entries(kind: str, handle: Handle) -> Any:
-    """Drivers before R510 have only version 2 of these calls."""
+    """One of the driver's process lists. Drivers before R510 have only version 2 of the call."""
     try:
         return getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v3")(handle)
     except pynvml.NVMLError as error:

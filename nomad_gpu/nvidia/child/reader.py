@@ -1,9 +1,10 @@
-"""Describes one GPU. Runs in the child.
+"""The full description of one GPU, as read from the driver.
 
 Every query is optional except those that say which devices exist. Guessing there could offer a
 MIG parent, or make a live instance look gone.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -48,7 +49,7 @@ def read_gpu(index: int, handle: Handle) -> tuple[Gpu, dict[str, Handle]]:
         pci_device_id=pci and pci.pciDeviceId,
         pci_subsystem_id=pci and pci.pciSubSystemId,
         memory_mib=_memory_mib(handle),
-        reserved_mib=memory and memory.reserved // MIB + bool(memory.reserved % MIB),
+        reserved_mib=memory and math.ceil(memory.reserved / MIB),
         bar1_mib=bar1 and bar1.bar1Total // MIB,
         power_limit_w=power_mw and power_mw // 1000,
         cores_clock_mhz=optional(clock, handle, pynvml.NVML_CLOCK_GRAPHICS),
@@ -61,7 +62,7 @@ def read_gpu(index: int, handle: Handle) -> tuple[Gpu, dict[str, Handle]]:
         mig_enabled=mig_enabled,
         mig_pending=bool(mode and mode[0] != mode[1]),
         mig_devices=tuple(migs),
-        partitions=tuple(sorted(_filled(instance, migs) for instance in instances or ())),
+        partitions=tuple(sorted(_with_compute(instance, migs) for instance in instances or ())),
         partitions_known=instances is not None and all(mig.compute_slices for mig in migs),
         vitals=read_vitals(Queries(handle), mig_enabled),
         mode_guessed=mode_guessed,
@@ -137,6 +138,6 @@ def _read_mig_device(slot: int, handle: Handle, instances: Sequence[Partition]) 
     )
 
 
-def _filled(instance: Partition, migs: Sequence[MigDevice]) -> Partition:
+def _with_compute(instance: Partition, migs: Sequence[MigDevice]) -> Partition:
     slices = (mig.compute_slices or 0 for mig in migs if mig.gpu_instance_id == instance.id)
     return replace(instance, compute=tuple(sorted(slices, reverse=True)))

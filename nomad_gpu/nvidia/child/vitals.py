@@ -1,4 +1,4 @@
-"""Reads a GPU's signs of faults, and notices when they or its mode change. Runs in the child."""
+"""A GPU's signs of faults, and the check for a change in them or in its MIG mode."""
 
 import ctypes
 import time
@@ -91,23 +91,27 @@ def _is_unlicensed(card: Queries) -> bool | None:
 
 
 class ChangeDetector:
-    """The few calls that are made of one GPU twice a second."""
+    """A check of one GPU against its last reading, cheap enough to make twice a second."""
 
     def __init__(self, gpu: Gpu, handle: Handle) -> None:
         self._gpu, self._card = gpu, Queries(handle)
         self._slow_due = time.monotonic() + _SLOW_PERIOD
 
     def hurry(self, event: Event) -> None:
+        """Has the next check read all the vitals, if the event is this GPU's."""
         if event.gpu == self._gpu.uuid:
             self._slow_due = 0.0
 
     def has_changed(self) -> bool:
-        """Raises NVMLError if a query that worked now fails."""
+        """Whether the GPU has changed. Raises NVMLError if a query that worked now fails."""
         gpu, card = self._gpu, self._card
         if card.get("UUID") not in (None, gpu.uuid) or self._have_vitals_changed():
             return True
         mode = card.get("MigMode") if gpu.mig_capable else None
-        return bool(mode) and mode != [gpu.mig_enabled, gpu.mig_enabled != gpu.mig_pending]
+        if not mode:
+            return False
+        pending_mode = not gpu.mig_enabled if gpu.mig_pending else gpu.mig_enabled
+        return bool(mode != [gpu.mig_enabled, pending_mode])
 
     def _have_vitals_changed(self) -> bool:
         card, known = self._card, self._gpu.vitals
