@@ -1,7 +1,10 @@
+"""Fixtures for every folder of tests."""
+
 import json
 import os
 import subprocess
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from support.cluster import TestCluster
 from support.drivers import shell_image
 from support.host import PluginHost
+from support.shared_server import SharedServers
 
 from nomad_gpu.sim.node import SimulatedNode
 from nomad_gpu.sim.nomad.binary import find_nomad
@@ -38,8 +42,24 @@ def nomad():
     return find_nomad(print)
 
 
+@pytest.fixture(scope="session")
+def shared_servers(nomad):
+    """Under xdist, each worker has its own."""
+    with closing(SharedServers(nomad)) as servers:
+        yield servers
+
+
 @pytest.fixture
-def cluster(nomad):
+def cluster(shared_servers):
+    """An empty server that other tests use before and after. The test adds its own clients."""
+    with shared_servers.cluster() as cluster:
+        yield cluster
+        cluster.print_logs()
+
+
+@pytest.fixture
+def private_cluster(nomad):
+    """For a test that stops the server, or changes its settings."""
     with TestCluster(nomad) as cluster:
         cluster.start()
         yield cluster

@@ -43,8 +43,8 @@ def test_doctor_compares_the_servers_with_the_plugin(cluster):
     assert "is not a client" in cluster.command(node, "doctor", status=1).stdout
 
 
-def test_who_holds_what_in_devices_and_in_metrics(cluster):
-    port = free_port()
+def test_who_holds_what_in_devices_and_in_metrics(private_cluster):
+    cluster, port = private_cluster, free_port()
     with socket.create_server(("127.0.0.1", port)):
         node = cluster.node(
             "l4", "a100", mig={1: HALVES}, share=SHARE, metrics_address=f"127.0.0.1:{port}"

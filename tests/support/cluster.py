@@ -58,6 +58,8 @@ def granted(allocation):
 
 
 class TestCluster(Cluster):
+    """A throwaway cluster, with the steps and the questions that tests need."""
+
     __test__ = False
 
     def node(self, *models, mig=None, start=True, settings=None, **config):
