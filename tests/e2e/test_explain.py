@@ -1,38 +1,38 @@
-"""One cluster serves all the cases of a test, as `explain` changes nothing."""
+"""`explain` on jobs that are not submitted.
 
-import json
+These tests share their nodes, so none may submit a job or change a node.
+"""
+
 import random
 
 import pytest
-from support.cluster import A100, HALVES, device, job, only, rule
-from support.processes import REPOSITORY, nomad_gpu
+from support.cluster import A100, device, job, only, rule
+from support.explaining import explain, start_fleet
+from support.processes import REPOSITORY
 
 from nomad_gpu.errors import RefusedError
-from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.workflows.explain import explain_job
 
-SHARES = [{"match": ["NVIDIA L4"], "replicas": 2}, {"match": ["*L40S"], "memory_unit": "8GiB"}]
+
+@pytest.fixture(scope="module")
+def shared_fleet(shared_servers):
+    with shared_servers.cluster() as cluster:
+        start_fleet(cluster)
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_fleet):
+    yield shared_fleet
+    shared_fleet.print_logs()
 
 
 @pytest.fixture
 def fleet(cluster):
-    meta = {"client": {"meta": {"rack": "7"}}}
-    first = cluster.node("a100", "a100", "a100", "3090ti", mig={2: HALVES}, settings=meta)
-    second = cluster.node("l4", "l4", "l40s", share=SHARES, settings={"datacenter": "east"})
-    cluster.run(job("holder", device(only(first.gpus.uuid(0)))))
-    cluster.run(job("sharer", device(name="nvidia/gpu-memory", count=2)))
-    cluster.command(first, "cordon", "1", "--reason", "loud fan")
-    cluster.wait_for_healthy(first, [*map(first.gpus.uuid, (0, 3)), *first.gpus.mig_uuids(2)])
-    return first, second
+    return cluster.clients
 
 
-def explain(cluster, *arguments, spec=None, status=1):
-    stdin = json.dumps({"Job": spec}) if spec else ""
-    result = nomad_gpu("explain", *(arguments or "-"), env=cluster.env, stdin=stdin, status=status)
-    return " ".join((result.stdout + result.stderr).split())
-
-
-def test_the_mistakes_that_people_make(cluster, fleet):
+def test_each_common_mistake_gets_its_cause_and_fix(cluster, fleet):
     first, _ = fleet
     geforce, bus = first.gpus.uuid(3), "00000000:09:00.0"
     for wants, said in [
@@ -85,31 +85,13 @@ def test_the_mistakes_that_people_make(cluster, fleet):
     canary = job("holder", device(only(first.gpus.uuid(0))), script="sleep 99")
     canary["TaskGroups"][0]["Update"] = {"Canary": 1, "MaxParallel": 1}
     assert "held by holder.main[0]" in explain(cluster, spec=canary)
-    cluster.submit(canary)
-    assert "held by holder.main[0]" in explain(cluster, "holder")
     assert (
         "3g.20gb:2 -> 1g.5gb:7"
         in cluster.command(first, "mig", "plan", "--gpu", bus, "--layout", "1g.5gb:max").stdout
     )
 
 
-def test_job_ids_files_warnings_and_the_cluster_s_sum(cluster, fleet, tmp_path):
-    assert "nothing left to place" in explain(cluster, "holder", status=0)
-    failing = job("failing", device(rule("model", "regexp", "RTX")), script="exit 1")
-    failing["TaskGroups"][0]["RestartPolicy"] = {"Attempts": 0, "Mode": "fail"}
-    failing["TaskGroups"][0]["ReschedulePolicy"] = {"Delay": 3000 * 10**9}
-    cluster.submit(failing)
-    wait_until("it to fail", cluster.failures)
-    cluster.run(job("usurper", device(rule("model", "regexp", "RTX"))))
-    assert "held by usurper" in explain(cluster, "failing")  # though Nomad's plan has no failure
-    cluster.stop("usurper")
-    wait_until("it to end", lambda: cluster.allocations("usurper")[0]["ClientStatus"] == "complete")
-    assert 'did you mean "holder"' in explain(cluster, "holdr")
-    cluster.submit(job("pending", device(rule("memory", ">=", "16384"))))
-    answer = json.loads(explain(cluster, "pending", "--json"))
-    assert not answer["placeable"]
-    assert "16384 MiB" in answer["groups"][0]["devices"][0]["problems"][0]["fix"]
-
+def test_job_files_are_read_with_their_variables_and_warned_of(cluster, tmp_path):
     said = explain(cluster, REPOSITORY / "example-jobs/raw-exec-by-memory.nomad.hcl", status=0)
     assert "Fits NVIDIA GeForce RTX 3090 Ti on gpu-node-1: 1 of 1 free" in said
 
@@ -141,17 +123,6 @@ def test_job_ids_files_warnings_and_the_cluster_s_sum(cluster, fleet, tmp_path):
         assert warning in said
     file.write_text('job "x" {')
     assert "Nomad cannot parse the job" in explain(cluster, file)
-
-    summed = nomad_gpu("devices", "--cluster", "--json", env=cluster.env).stdout
-    keys = ("used", "free", "out_of_service")
-    assert {row["name"]: [row[key] for key in keys] for row in json.loads(summed)["capacity"]} == {
-        A100: [1, 0, 1],
-        f"{A100} MIG 3g.20gb": [0, 2, 0],
-        "NVIDIA GeForce RTX 3090 Ti": [0, 1, 0],
-        "NVIDIA L4": [0, 4, 0],
-        "NVIDIA L40S": [16384, 24576, 0],
-    }
-    assert "nvidia/gpu-memory, in GiB" in nomad_gpu("devices", "--cluster", env=cluster.env).stdout
 
 
 def generated_job(chance, ids):

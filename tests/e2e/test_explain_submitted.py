@@ -1,0 +1,48 @@
+"""`explain` on jobs that Nomad already has, and `devices --cluster` beside them."""
+
+import json
+
+from support.cluster import A100, device, job, only, rule
+from support.explaining import explain, start_fleet
+from support.processes import nomad_gpu
+
+from nomad_gpu.sim.nomad.agent import wait_until
+
+
+def test_jobs_are_explained_by_id_and_only_live_ones_count_in_the_cluster_s_sum(cluster):
+    start_fleet(cluster)
+    assert "nothing left to place" in explain(cluster, "holder", status=0)
+    failing = job("failing", device(rule("model", "regexp", "RTX")), script="exit 1")
+    failing["TaskGroups"][0]["RestartPolicy"] = {"Attempts": 0, "Mode": "fail"}
+    failing["TaskGroups"][0]["ReschedulePolicy"] = {"Delay": 3000 * 10**9}
+    cluster.submit(failing)
+    wait_until("it to fail", cluster.failures)
+    cluster.run(job("usurper", device(rule("model", "regexp", "RTX"))))
+    assert "held by usurper" in explain(cluster, "failing")  # though Nomad's plan has no failure
+    cluster.stop("usurper")
+    wait_until("it to end", lambda: cluster.allocations("usurper")[0]["ClientStatus"] == "complete")
+    assert 'did you mean "holder"' in explain(cluster, "holdr")
+    cluster.submit(job("pending", device(rule("memory", ">=", "16384"))))
+    answer = json.loads(explain(cluster, "pending", "--json"))
+    assert not answer["placeable"]
+    assert "16384 MiB" in answer["groups"][0]["devices"][0]["problems"][0]["fix"]
+
+    summed = nomad_gpu("devices", "--cluster", "--json", env=cluster.env).stdout
+    keys = ("used", "free", "out_of_service")
+    assert {row["name"]: [row[key] for key in keys] for row in json.loads(summed)["capacity"]} == {
+        A100: [1, 0, 1],
+        f"{A100} MIG 3g.20gb": [0, 2, 0],
+        "NVIDIA GeForce RTX 3090 Ti": [0, 1, 0],
+        "NVIDIA L4": [0, 4, 0],
+        "NVIDIA L40S": [16384, 24576, 0],
+    }
+    assert "nvidia/gpu-memory, in GiB" in nomad_gpu("devices", "--cluster", env=cluster.env).stdout
+
+
+def test_a_canary_waits_for_the_device_of_the_allocation_that_it_replaces(cluster):
+    node = cluster.node("a100")
+    cluster.run(job("holder", device(only(node.gpus.uuid(0)))))
+    canary = job("holder", device(only(node.gpus.uuid(0))), script="sleep 99")
+    canary["TaskGroups"][0]["Update"] = {"Canary": 1, "MaxParallel": 1}
+    cluster.submit(canary)
+    assert "held by holder.main[0]" in explain(cluster, "holder")
