@@ -15,6 +15,7 @@ from support.host import PluginHost
 from support.shared_server import SharedServers
 
 from nomad_gpu.sim.node import SimulatedNode
+from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nomad.binary import find_nomad
 from nomad_gpu.state.store import Store
 
@@ -93,6 +94,20 @@ def launch(tmp_path):
     yield start
     for host in hosts:
         host.close()
+
+
+@pytest.fixture
+def faulted(simulate, launch, tmp_path):
+    """Two GPUs and no plugin. The first has a stored fault."""
+    gpus = simulate("l4", "l4")
+    plugin = launch(gpus)
+    plugin.devices()
+    gpus.xid(0, 119)
+    spare = tmp_path / "state/memory.spare.json"
+    wait_until("the fault to be stored", lambda: spare.exists() and "Xid 119" in spare.read_text())
+    plugin.close()
+    wait_until("the driver to be free", lambda: not gpus.is_open("driver"))
+    return gpus
 
 
 @pytest.fixture

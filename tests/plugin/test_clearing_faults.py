@@ -1,0 +1,24 @@
+"""What clears a stored fault, and what cannot. No Nomad API is in reach."""
+
+import pytest
+from support.processes import nomad_gpu
+
+pytestmark = pytest.mark.usefixtures("config_file")
+
+
+def test_a_reboot_clears_a_fault(faulted, launch):
+    assert "Xid 119" in nomad_gpu("health", status=1).stdout
+    faulted.reboot()
+    assert len(launch(faulted).healthy()) == 2
+
+
+def test_a_fault_can_be_cleared_while_the_plugin_is_down(faulted, launch):
+    nomad_gpu("health", "clear", "0")
+    assert len(launch(faulted).healthy()) == 2
+
+
+def test_what_the_driver_still_reports_cannot_be_cleared(simulate, launch):
+    gpus = simulate("l4")
+    gpus.change(0, recovery_action=2)
+    launch(gpus).devices()
+    assert "asks for a reboot" in nomad_gpu("health", "clear", "0", status=1).stderr
