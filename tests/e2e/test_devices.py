@@ -106,17 +106,3 @@ def test_exec_task_can_open_the_nodes_of_its_instance_and_has_no_others(cluster)
     )
     (example,) = wait_until("the example", lambda: cluster.allocations("exec-mig-profile"))
     assert "device=3:0" in cluster.output(example, "nvidiactl")
-
-
-def test_nomad_accepts_the_examples_and_runs_the_one_by_memory(cluster):
-    node = cluster.node("t4", "a100", "a100", mig={2: {0: "1g.5gb", 4: "3g.20gb"}})
-    folder = REPOSITORY / "example-jobs"
-    assert "valid" in cluster.cli("config", "validate", str(folder / "agent.hcl"))
-    examples = sorted(folder.glob("*.nomad.hcl"))
-    assert len(examples) >= 3
-    for example in examples:
-        assert "validation successful" in cluster.cli("job", "validate", str(example))
-
-    cluster.cli("job", "run", "-detach", str(folder / "raw-exec-by-memory.nomad.hcl"))
-    (allocation,) = wait_until("the example", lambda: cluster.allocations("raw-exec-by-memory"))
-    assert cluster.output(allocation, "MIG-").strip() == node.gpus.mig_uuids(2)[0]

@@ -1,9 +1,10 @@
-"""The manual's HCL, config reference and links are true."""
+"""The manual's config reference, links, commands and metrics match the product."""
 
 import re
 
 import pytest
-from support.processes import REPOSITORY, nomad_gpu
+from support.manual import PAGES, snippets
+from support.processes import REPOSITORY
 
 from nomad_gpu.agent import hcl1
 from nomad_gpu.cli.main import main
@@ -12,21 +13,7 @@ from nomad_gpu.config.health import HealthPolicy
 from nomad_gpu.config.share import Share
 from nomad_gpu.daemon.metrics import HELP
 
-PAGES = {path: path.read_text() for path in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*")]}
 REFERENCE = PAGES[REPOSITORY / "docs/configuration.md"]
-JOB = """job "j" {{
-  task "t" {{
-    driver = "raw_exec"
-    config {{ command = "/bin/true" }}
-    resources {{
-      {}
-    }}
-  }}
-}}"""
-
-
-def snippets(text, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize(
@@ -48,20 +35,6 @@ def test_the_reference_s_defaults_are_the_defaults():
     given = hcl1.loads(snippets(REFERENCE, "hcl")[0])["plugin"]["nomad-gpu"]["config"]
     assert parse_config(given) == Config()
     assert set(given) == set(schema.kinds(Config)) - {"share"}
-
-
-def test_nomad_accepts_every_hcl_block_and_example(cluster, tmp_path):
-    blocks = [block for text in PAGES.values() for block in snippets(text, "hcl")]
-    configs = [block for block in blocks if block.startswith("plugin")]
-    for block in configs:
-        client = cluster.node("l4", start=False)
-        (client.config_dir / "gpu.json").unlink()
-        (client.config_dir / "gpu.hcl").write_text(block)
-        nomad_gpu("--config", client.config_dir, "config", "check")
-        assert "valid" in cluster.cli("config", "validate", str(client.config_dir))
-    jobs = [JOB.format(block) for block in blocks if block not in configs]
-    for text in jobs + [path.read_text() for path in REPOSITORY.glob("example-jobs/*.nomad.hcl")]:
-        assert "successful" in cluster.cli("job", "validate", "-", stdin=text)
 
 
 def test_every_link_leads_somewhere():
