@@ -1,3 +1,5 @@
+"""`nomad-gpu demo`: what it shows, and that it leaves nothing behind."""
+
 import os
 import re
 import signal
@@ -31,7 +33,7 @@ def start_demo(*flags):
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
 
 
-def test_demo_tells_the_story(scratch):
+def test_demo_shows_whole_gpus_a_job_on_an_instance_and_a_new_layout(scratch):
     output = nomad_gpu("demo").stdout
     assert len(re.findall(r"nvidia/gpu/NVIDIA A100-SXM4-40GB\[GPU-", output)) >= 3
     assert re.search(r"NOMAD_GPU_DOCKER_DEVICE=device=3:[01]", output)

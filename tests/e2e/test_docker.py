@@ -1,3 +1,5 @@
+"""What a Docker container is given, for each device_delivery."""
+
 import os
 import re
 

@@ -84,7 +84,7 @@ def test_evict_moves_only_the_job_on_the_faulty_instance(cluster):
     assert cluster.history(node, "stop")[0].evidence["devices"] == bad
 
 
-def test_report_only_logs(cluster):
+def test_on_fault_report_logs_and_leaves_the_gpu_in_service(cluster):
     node = cluster.node("l4", health={"on_fault": "report"})
     node.gpus.xid(0, 48)
     cluster.wait_for_log(node, 'It stays in service, as on_fault = "report"')
@@ -104,7 +104,7 @@ def test_an_outage_stops_nothing_even_with_evict_and_ends_unaided(cluster):
     assert cluster.untouched(web)
 
 
-def test_gpus_that_are_lost_and_hung_at_the_first_start(cluster):
+def test_gpus_that_are_lost_or_hung_at_the_first_start_block_no_other_and_return(cluster):
     node = cluster.node("l4", "l4", "l4", start=False)
     node.gpus.change(0, hung=True)
     node.gpus.change(1, errors={"*": Code.GPU_IS_LOST})

@@ -1,3 +1,5 @@
+"""Jobs on shared GPUs: replicas, memory units, budgets and MPS."""
+
 import os
 import signal
 from collections import Counter
@@ -20,7 +22,7 @@ def uuids(cluster, allocation):
     return cluster.environment(allocation)["NOMAD_GPU_UUIDS"].split(",")
 
 
-def test_two_services_on_halves_beside_an_exclusive_card(cluster):
+def test_two_services_get_half_a_gpu_each_beside_an_exclusive_card(cluster):
     node = cluster.node("l40s", "l4", share=[{"match": ["NVIDIA L40S"], "replicas": 2}])
     halves = cluster.run_example("share-halves", 2)
     for half in halves:

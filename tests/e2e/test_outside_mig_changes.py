@@ -1,4 +1,7 @@
-"""on_mig_change under real Nomad. Each test also checks that nothing was placed where it fails."""
+"""What on_mig_change does when another tool changes MIG under running jobs.
+
+Tests that move a job also check that nothing was placed where it fails.
+"""
 
 import os
 import signal
@@ -50,7 +53,7 @@ def test_every_kind_of_job_in_every_namespace_is_replaced(cluster):
     assert not cluster.failures()
 
 
-def test_a_uuid_that_returns_as_another_profile_while_the_agent_is_down(cluster):
+def test_a_job_moves_if_its_uuid_becomes_another_profile_while_the_agent_is_down(cluster):
     node = cluster.node("a100", mig={0: HALVES})
     halves = node.gpus.mig_uuids(0)
     (changed,) = cluster.run(job("changed", device(only(halves[0]))))
@@ -109,7 +112,7 @@ def test_drain_node_leaves_an_ineligible_node_ineligible(cluster):
     )
 
 
-def test_ignore_only_reports(cluster):
+def test_ignore_reports_the_stranded_job_and_leaves_it_running(cluster):
     node = cluster.node("a100", on_mig_change="ignore")
     (stranded,) = cluster.run(job("stranded", WHOLE))
     node.gpus.partition(0, HALVES)

@@ -1,3 +1,5 @@
+"""`cordon`, `uncordon` and `drain` under running jobs."""
+
 import os
 import pty
 import subprocess
@@ -112,7 +114,7 @@ def test_the_deadline_stops_the_rest_and_a_system_job_moves_to_the_other_gpu(clu
     assert not cluster.failures()
 
 
-def test_on_a_terminal_it_asks_first(cluster):
+def test_drain_asks_first_on_a_terminal(cluster):
     node = cluster.node("l4")
     (allocation,) = cluster.run(job("web", device(only(node.gpus.uuid(0)))))
     pid = cluster.on_gpu(allocation)

@@ -21,6 +21,7 @@ def issue(authority, folder, name):
 
 @pytest.fixture
 def secured(nomad, tmp_path):
+    """A private cluster, since ACLs and TLS are settings of the server."""
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     files = {"ca_file": str(tmp_path / "ca.pem"), **issue(authority, tmp_path, "agent")}
@@ -56,7 +57,7 @@ def printed_block(cluster, node, token_file):
     return {**block, "token_file": str(token_file)}
 
 
-def test_eviction_policy_with_a_rotated_token_and_certificate(secured, tmp_path):
+def test_the_default_policy_evicts_and_drains_after_token_and_certificate_rotate(secured, tmp_path):
     cluster, token_file = secured, tmp_path / "token"
     node = cluster.node("a100", "a100", start=False)
     token_file.write_text("00000000-0000-0000-0000-000000000000\n")

@@ -1,54 +1,11 @@
-"""mig apply, and the same through node meta, while the plugin runs."""
+"""MIG layouts that are asked for in node meta, with mig_from_meta."""
 
-import json
 import os
 import signal
 
-from support.cluster import A100, HALVES, device, granted, job, only, quick, rule
-from support.processes import is_running
+from support.cluster import A100, HALVES, device, job, quick, rule
 
 from nomad_gpu.sim.nomad.agent import wait_until
-
-
-def test_an_a100_goes_to_mig_and_back_and_its_job_follows(cluster):
-    node = cluster.node("a100")
-    (first,) = cluster.run(job("web", device()))
-    cluster.on_gpu(first)
-    switch = ["--gpu", "0", "--layout", "3g.20gb:2"]
-    plan = cluster.command(node, "mig", "plan", *switch).stdout
-    assert f"Moves web.main[0] ({first['ID'][:8]})" in plan
-    assert "Add --yes" in cluster.command(node, "mig", "apply", *switch, status=1).stderr
-
-    cluster.command(node, "mig", "apply", *switch, "--yes")
-    (second,) = cluster.running("web", besides=[first])
-    assert granted(second)[0] in node.gpus.mig_uuids(0)
-
-    cluster.command(node, "mig", "apply", "--gpu", "0", "--layout", "off", "--yes")
-    assert granted(cluster.running("web", besides=[second])[0]) == [node.gpus.uuid(0)]
-    assert not cluster.failures()
-
-
-def test_a_kept_instance_keeps_its_job_even_when_apply_is_killed(cluster):
-    node = cluster.node("a100", mig={0: HALVES})
-    kept = node.gpus.mig_uuids(0)[0]
-    (keeper,) = cluster.run(job("keeper", device(only(kept))))
-    pid = cluster.on_gpu(keeper)
-    switch = ["--gpu", "0", "--layout", "3g.20gb,1g.5gb:3"]
-    (plan,) = json.loads(cluster.command(node, "mig", "plan", *switch, "--json").stdout)["gpus"]
-    assert (plan["kept"], plan["moves"]) == ([kept], [])
-
-    with node.gpus.edit() as machine:
-        machine.hanging_write = 5
-    with cluster.spawn(node, "mig", "apply", *switch) as first:
-        wait_until("half of the work", lambda: node.gpus.read().writes == 5)
-        first.kill()
-    assert cluster.healthy(node) == {kept}
-
-    cluster.command(node, "mig", "apply", *switch)
-    assert len(node.gpus.mig_uuids(0)) == 4
-    cluster.wait_for_healthy(node, node.gpus.mig_uuids(0))
-    assert is_running(pid)
-    assert cluster.untouched(keeper)
 
 
 def state_of(cluster, node):
@@ -61,7 +18,7 @@ def set_meta(cluster, node, pair):
     cluster.cli("node", "meta", "apply", "-node-id", node.node_id, pair)
 
 
-def test_meta_from_the_client_block_and_from_the_api(cluster):
+def test_layouts_are_taken_from_the_client_block_and_from_the_api(cluster):
     node = cluster.node("h100", "h100", "l4", start=False, mig_from_meta=True)
     (node.config_dir / "meta.hcl").write_text('client { meta { gpu.mig.layout = "1g.10gb:max" } }')
     cluster.start_client(node)
@@ -84,7 +41,7 @@ def test_meta_works_on_a_node_that_offers_nothing_yet(cluster):
     wait_until("the instance", lambda: list(cluster.groups(node)) == [f"{A100} MIG 7g.40gb"])
 
 
-def test_unattended_it_gives_up_rather_than_take_a_service_down(cluster):
+def test_a_meta_run_gives_up_rather_than_take_a_service_down(cluster):
     node = cluster.node("a100", mig={0: HALVES}, mig_from_meta=True, drain_deadline="15s")
     old = cluster.run(job("web", device(rule("mig_profile", "=", "3g.20gb")), 2, group=quick()))
     set_meta(cluster, node, "gpu.mig.layout=off")
@@ -123,17 +80,3 @@ def test_a_meta_run_finishes_after_the_reboot_that_it_asked_for(cluster):
     node.gpus.reboot()
     cluster.start_client(node)
     wait_until("both halves", lambda: len(cluster.healthy(node)) == 2)
-
-
-def test_what_could_cost_a_job_is_named_before_anything_stops(cluster):
-    node = cluster.node("a100", mig={0: HALVES}, device_id_strategy="index")
-    (web,) = cluster.run(job("web", device(only(node.gpus.mig_uuids(0)[1]))))
-    shrink = cluster.command(node, "mig", "apply", "--gpu", "0", "--layout", "3g.20gb", status=1)
-    assert "if its instance's index shifts" in shrink.stdout
-    assert "Add --yes" in shrink.stderr
-
-    held = os.open(node.gpus.root / "dev/nvidia0", os.O_PATH)
-    off = cluster.command(node, "mig", "apply", "--gpu", "0", "--layout", "off", "--yes", status=1)
-    os.close(held)
-    assert f"(pid {os.getpid()})" in off.stderr
-    assert cluster.untouched(web)

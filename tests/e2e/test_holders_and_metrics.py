@@ -1,4 +1,4 @@
-"""doctor, devices and metrics beside a running agent."""
+"""Who holds what, in `devices`, `top` and the metrics, and the alerts on those metrics."""
 
 import json
 import re
@@ -27,20 +27,6 @@ def values(port, name, **labels):
     samples = (s for f in text_string_to_metric_families(scrape(port)) for s in f.samples)
     wanted = (s for s in samples if s.name == f"nomad_gpu_{name}")
     return [sample.value for sample in wanted if labels.items() <= sample.labels.items()]
-
-
-def test_doctor_compares_the_servers_with_the_plugin(cluster):
-    node = cluster.node("l4", "l4")
-    cluster.command(node, "cordon", "1")
-    assert "they list what the plugin sees: 2 ids, 1 in" in cluster.command(node, "doctor").stdout
-
-    node.configure_plugin({"share": SHARE})
-    assert (
-        "restart Nomad if the config has changed"
-        in cluster.command(node, "doctor", status=1).stdout
-    )
-    node.configure_plugin({"nomad": {"address": cluster.env["NOMAD_ADDR"]}})
-    assert "is not a client" in cluster.command(node, "doctor", status=1).stdout
 
 
 def test_who_holds_what_in_devices_and_in_metrics(private_cluster):

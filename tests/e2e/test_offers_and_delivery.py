@@ -1,4 +1,4 @@
-"""Four A100s, the fourth in two halves, under a real agent."""
+"""What a node offers, how jobs choose among it, and what their tasks are given."""
 
 import re
 
@@ -11,7 +11,7 @@ from nomad_gpu.sim.nomad.agent import wait_until
 MIG_GROUP = f"{A100} MIG 3g.20gb"
 
 
-def test_main_node_offers_three_gpus_and_two_instances_and_hands_out_the_right_ones(cluster):
+def test_a_node_offers_three_gpus_and_two_instances_and_hands_out_the_right_ones(cluster):
     node = cluster.node(*["a100"] * 4, mig={3: HALVES})
     gpus, halves = [node.gpus.uuid(index) for index in range(3)], node.gpus.mig_uuids(3)
 
@@ -73,7 +73,7 @@ def test_constraints_and_affinities_work_on_every_attribute(cluster):
     assert granted(avoided) == [node.gpus.uuid(0)]
 
 
-def test_index_strategy_and_cuda_variable(cluster):
+def test_the_index_strategy_gives_indexes_and_the_cuda_variable_gives_uuids(cluster):
     config = {"device_id_strategy": "index", "set_cuda_visible_devices": True}
     node = cluster.node("l4", "a100", mig={1: HALVES}, **config)
     (both,) = cluster.run(job("both", device(name=f"nvidia/gpu/{MIG_GROUP}", count=2)))
