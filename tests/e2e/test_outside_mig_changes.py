@@ -11,6 +11,7 @@ from support.processes import is_running
 
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nvml.codes import Code
+from nomad_gpu.state.store import Store
 
 WHOLE = device(rule("mig", "=", "false"))
 INSTANCE = device(rule("mig", "=", "true"))
@@ -75,9 +76,12 @@ def test_a_shifted_index_counts_as_gone_even_after_a_plugin_restart(cluster):
     first, _, last = node.gpus.mig_uuids(0)
     (steady,) = cluster.run(job("steady", device(only(first))))
     (shifted,) = cluster.run(job("shifted", device(only(last))))
-    wait_until(
-        "it to be stored", lambda: '"0:2"' in (node.folder / "state/memory.json").read_text()
-    )
+    store = Store(node.folder / "state")
+
+    def stored_indexes():
+        return [each.selector for each in store.read_observed().handovers.values()]
+
+    wait_until("it to be stored", lambda: "0:2" in stored_indexes())
     os.kill(cluster.plugin_pid(node), signal.SIGKILL)
 
     node.gpus.partition(0, {0: "1g.5gb", 2: "1g.5gb"})
@@ -105,8 +109,9 @@ def test_drain_node_leaves_an_ineligible_node_ineligible(cluster):
     node.gpus.partition(0, HALVES)
 
     wait_until("the drain", lambda: cluster.refreshed(stranded)["ClientStatus"] == "complete")
-    memory = node.folder / "state/memory.json"
-    wait_until("its end", lambda: '"eligible_before_drain": null' in memory.read_text())
+    store = Store(node.folder / "state")
+    assert store.read_observed().cards  # with nothing stored, the wait would end at once
+    wait_until("its end", lambda: store.read_observed().eligible_before_drain is None)
     assert (
         cluster.api.get(f"/v1/node/{node.node_id}", dict)["SchedulingEligibility"] == "ineligible"
     )
