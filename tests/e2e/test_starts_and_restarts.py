@@ -37,6 +37,33 @@ def test_jobs_keep_their_devices_through_crashes_and_agent_restarts(cluster):
     assert [each["ID"] for each in cluster.allocations("first")] == [first["ID"]]
 
 
+def test_a_held_gpu_that_the_driver_renames_is_not_given_to_a_second_job(cluster):
+    """Nomad counts use by the group's name, so under a new name it takes the GPU for free."""
+    node = cluster.node("h100", start=False)
+    gpu = node.gpus.uuid(0)
+    node.gpus.change(0, name="NVIDIA H100 PCIe")
+    cluster.start_client(node)
+    (first,) = cluster.run(job("first", device(name="nvidia/gpu/NVIDIA H100 PCIe")))
+    # Already waiting, so that it would take the GPU if that were offered for only a moment.
+    cluster.submit(job("second", device()))
+    cluster.wait_until_blocked("second")
+
+    node.stop()
+    node.gpus.change(0, name="NVIDIA H100")
+    cluster.start_client(node)
+    wait_until("the new name", lambda: "NVIDIA H100" in cluster.groups(node))
+    assert not cluster.instances(node)[gpu]["Healthy"]
+    assert not cluster.can_place(job("second", device()))
+    cluster.wait_until_blocked("second")
+    assert cluster.allocations("second") == []
+    assert cluster.untouched(first)
+
+    cluster.stop("first")
+    (second,) = cluster.running("second")
+    assert granted(second) == [gpu]
+    assert [each["ID"] for each in cluster.allocations("second")] == [second["ID"]]
+
+
 def test_hashicorps_config_and_job_work_under_its_name(cluster):
     node = cluster.node("a100", "a100", start=False)
     (node.plugin_dir / "nomad-gpu").unlink()
