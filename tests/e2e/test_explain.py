@@ -17,7 +17,10 @@ from nomad_gpu.workflows.explain import explain_job
 @pytest.fixture(scope="module")
 def shared_fleet(shared_servers):
     with shared_servers.cluster() as cluster:
-        start_fleet(cluster)
+        try:
+            start_fleet(cluster)
+        finally:
+            cluster.print_logs()
         yield cluster
 
 
