@@ -12,7 +12,7 @@ from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.scheduling import job as ours
 from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.responses import AllocationAnswer
+from nomad_gpu.nomad.responses import ALIVE_STATUSES, AllocationAnswer
 from nomad_gpu.text import did_you_mean
 
 Spec = dict[str, Any]
@@ -166,7 +166,7 @@ def placed(http: NomadHttp, job: ours.Job) -> Counter[str]:
     """How many allocations of each group need no placing."""
     path = f"{_path(job.id)}/allocations"
     answers = http.get(path, list[AllocationAnswer], namespace=job.namespace)
-    settled = ["pending", "running", "unknown"]
+    settled = list(ALIVE_STATUSES)
     if job.kind.endswith("batch"):
         settled.append("complete")
     names = {
