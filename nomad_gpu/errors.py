@@ -18,6 +18,10 @@ class Problem:
     cause: str
     fix: str = ""
 
+    def within(self, context: str) -> Problem:
+        """The same problem, with where it happened put before its cause."""
+        return Problem(f"{context}: {self.cause}", self.fix)
+
     def __str__(self) -> str:
         return f"{self.cause}; {self.fix}" if self.fix else self.cause
 

@@ -15,6 +15,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
+from nomad_gpu.errors import Problem
+
 MIB = 1 << 20
 UNNAMED = "N/A"  # the group name that HashiCorp's plugin uses for a GPU without one
 GPU_IS_LOST, RESET_REQUIRED, IN_USE, UNKNOWN_ERROR = 15, 16, 19, 999  # NVML's error codes
@@ -236,7 +238,7 @@ class Scan:
 
     gpus: tuple[Gpu, ...] = ()
     failures: tuple[Failure, ...] = ()
-    outage: str | None = None  # why the driver as a whole did not answer
+    outage: Problem | None = None  # why the driver as a whole did not answer
     # The GPUs that were left closed on purpose, each with its index, or None if it is gone.
     closed: Mapping[str, int | None] = field(default_factory=dict)
     epoch: Epoch = Epoch()

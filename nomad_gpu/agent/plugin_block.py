@@ -8,7 +8,7 @@ from dataclasses import replace
 from nomad_gpu.agent.config import AgentConfig, PluginBlock
 from nomad_gpu.agent.launcher import DEFAULT_NAME, HASHICORP_NAME, is_launcher
 from nomad_gpu.config import Config, parse_config
-from nomad_gpu.errors import ConfigError
+from nomad_gpu.errors import ConfigError, Problem
 
 _INTERPOLATION = re.compile(r"(?<!\$)\$\{[^}]*\}?")
 
@@ -32,17 +32,17 @@ def lookalike_block(agent: AgentConfig) -> PluginBlock | None:
     return next((each for each in blocks if "nvidia" in each.label or "gpu" in each.label), None)
 
 
-def missing_block(agent: AgentConfig) -> str:
+def missing_block(agent: AgentConfig) -> Problem:
     """Why no block was found, and what to write."""
     if alike := lookalike_block(agent):
-        return (
-            f'plugin "{alike.label}" names no nomad-gpu launcher in plugin_dir; the label must be '
-            f'the launcher\'s file name: change it to "{DEFAULT_NAME}", '
-            f"or run `nomad-gpu install --name {alike.label}`"
+        return Problem(
+            f'plugin "{alike.label}" names no nomad-gpu launcher in plugin_dir',
+            f'the label must be the launcher\'s file name: change it to "{DEFAULT_NAME}", '
+            f"or run `nomad-gpu install --name {alike.label}`",
         )
-    return (
-        "the agent's config has no block for nomad-gpu, so Nomad will not load it; "
-        f'add: plugin "{DEFAULT_NAME}" {{ config {{}} }}'
+    return Problem(
+        "the agent's config has no block for nomad-gpu, so Nomad will not load it",
+        f'add: plugin "{DEFAULT_NAME}" {{ config {{}} }}',
     )
 
 
@@ -58,7 +58,7 @@ def config_of(block: PluginBlock) -> Config:
         raise error.within(f'{block.source}: plugin "{block.label}"') from None
 
 
-def usable_config(block: PluginBlock | None) -> tuple[Config, list[str]]:
+def usable_config(block: PluginBlock | None) -> tuple[Config, list[Problem]]:
     """The config without the keys that are wrong, and what is wrong with each."""
     if block is None or not isinstance(block.config, dict):
         return Config(), []
@@ -68,7 +68,7 @@ def usable_config(block: PluginBlock | None) -> tuple[Config, list[str]]:
             config_of(replace(block, config={key: value}, stray_keys=()))
             sound[key] = value
         except ConfigError as error:
-            problems.append(str(error))
+            problems.append(error.problem)
     return parse_config(sound), problems
 
 
@@ -80,8 +80,9 @@ def rival_blocks(agent: AgentConfig, label: str) -> list[str]:
     ]
 
 
-def missing_launcher(agent: AgentConfig, label: str) -> list[str]:
+def missing_launcher(agent: AgentConfig, label: str) -> list[Problem]:
     if agent.plugin_dir is None or is_launcher(path := agent.plugin_dir / label):
         return []
     force = " --force" if os.path.lexists(path) else ""
-    return [f"{path} is not nomad-gpu's launcher; run `nomad-gpu install --name {label}{force}`"]
+    fix = f"run `nomad-gpu install --name {label}{force}`"
+    return [Problem(f"{path} is not nomad-gpu's launcher", fix)]

@@ -32,15 +32,16 @@ def check(context: Context, as_json: bool) -> None:
                 f"no .hcl or .json files in {where}", fix="name the agent's with --config"
             )
         if context.block is None:
-            raise ConfigError(missing_block(context.agent))
+            missing = missing_block(context.agent)
+            raise ConfigError(missing.cause, fix=missing.fix)
         settings = asdict(context.config)
     except ConfigError as error:
         if as_json:
             print_json({"valid": False, "error": str(error)})
         raise
     label = context.block.label
-    for problem in rival_blocks(context.agent, label) + missing_launcher(context.agent, label):
-        warn(problem)
+    for problem in [*rival_blocks(context.agent, label), *missing_launcher(context.agent, label)]:
+        warn(str(problem))
     if as_json:
         file = str(context.block.source)
         print_json({"valid": True, "file": file, "label": label, "config": settings})

@@ -72,7 +72,7 @@ def _describe(card: KnownGpu, observed: Observed, config: Config) -> dict[str, A
             for fault in found
         ],
         "listed": not card.unlisted,
-        "warnings": list(cautions_of(card, config)),
+        "warnings": [str(caution) for caution in cautions_of(card, config)],
     }
 
 

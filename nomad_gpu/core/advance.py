@@ -13,6 +13,7 @@ from nomad_gpu.core.health.faults import Fault
 from nomad_gpu.core.known_gpus import with_silences
 from nomad_gpu.core.records import Intent, LogPosition, Observed
 from nomad_gpu.core.sharing.transition import with_config, with_holders, with_names_settled
+from nomad_gpu.errors import Problem
 from nomad_gpu.model import Event, Failure, Gpu, Scan
 
 
@@ -24,10 +25,9 @@ class News:
     silences: Sequence[Failure] = ()  # the GPUs that are lost or hung, as known between scans
     events: Sequence[Event] = ()
     kernel_log: LogPosition | None = None  # how far `events` reach in it
-    foreign: Mapping[str, str] | None = (
-        None  # by device: the process of no allocation that fills it
-    )
-    obstacles: Mapping[str, str] | None = None  # by device: what is wrong with its /dev nodes
+    # By device: the process of no allocation that fills it, and what is wrong with its /dev nodes.
+    foreign: Mapping[str, str] | None = None
+    node_problems: Mapping[str, Problem] | None = None
     in_use: Collection[str] = ()  # the new devices on which an allocation has a process
     allocations: Sequence[Allocation] | None = None
     all_visible: bool = False  # whether `allocations` has those of every namespace
@@ -60,8 +60,8 @@ def advance(observed: Observed, intent: Intent, news: News, config: Config, now:
     # 2. What stands in a task's way on them.
     if news.foreign is not None:
         seen = replace(seen, foreign=dict(news.foreign))
-    if news.obstacles is not None:
-        seen = replace(seen, obstacles=dict(news.obstacles))
+    if news.node_problems is not None:
+        seen = replace(seen, node_problems=dict(news.node_problems))
 
     # 3. Their faults.
     health = assess(seen, news.events, intent, config, now)

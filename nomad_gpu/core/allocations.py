@@ -32,6 +32,8 @@ class Grant:
 
 @dataclass(frozen=True)
 class Allocation:
+    """One allocation on this node, with the devices that Nomad has given it."""
+
     id: str
     namespace: str
     job: str

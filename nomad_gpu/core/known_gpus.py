@@ -192,7 +192,7 @@ def _unseen(card: KnownGpu, scan: Scan) -> KnownGpu:
     if card.gpu.uuid in scan.closed:  # no fault: a reset or a driver upgrade can be the reason
         return replace(unread, problem=_UNLISTED, unlisted=True, closed=True)
     if scan.outage:
-        return replace(unread, problem=scan.outage, silent=False)
+        return replace(unread, problem=str(scan.outage), silent=False)
     nameless = [failure for failure in scan.failures if failure.uuid is None]
     if nameless and not card.unlisted:
         silent = all(failure.is_silence for failure in nameless)

@@ -13,6 +13,7 @@ from nomad_gpu.core.health.faults import Health
 from nomad_gpu.core.known_gpus import KnownGpu, merge_scan
 from nomad_gpu.core.requests import Run
 from nomad_gpu.core.sharing.modes import ShareMode
+from nomad_gpu.errors import Problem
 from nomad_gpu.model import Device, Epoch, Gpu, Layout, Scan
 
 
@@ -167,6 +168,11 @@ class MpsStatus:
     scheme: ShareMode
     problem: str = ""
     holds_gpu: bool = True  # it has the GPU open
+    fix: str = ""  # for the problem
+
+    @property
+    def explained(self) -> Problem:
+        return Problem(self.problem, self.fix)
 
 
 @dataclass(frozen=True)
@@ -206,9 +212,9 @@ class Observed:
     offences: dict[str, Offence] = field(default_factory=dict)
     clock: Clock | None = None
     kernel_log: LogPosition | None = None
-    # By device: the process of no allocation that fills it, and why Reserve would fail on it.
+    # By device: the process of no allocation that fills it, and what is wrong with its /dev nodes.
     foreign: dict[str, str] = field(default_factory=dict)
-    obstacles: dict[str, str] = field(default_factory=dict)
+    node_problems: dict[str, Problem] = field(default_factory=dict)
     # Of devices that tasks were given: the name that a holder may still have, until Nomad has said.
     names: dict[str, str] = field(default_factory=dict)
     # The stopped allocations of system jobs that have yet to end, and be replaced.

@@ -205,8 +205,10 @@ class Monitor:
         self._intent, self._scan, self._nomad = intent, scan or self._scan, nomad
         self._observed = self._last_result = outcome.observed
         self._pass_log.write(before, outcome, news.events)
-        obstacles = dict.fromkeys(self._observed.obstacles.values())
-        self._warning_log.update("nodes", *(f"devices are out of service: {o}" for o in obstacles))
+        problems = dict.fromkeys(self._observed.node_problems.values())
+        self._warning_log.update(
+            "nodes", *(p.within("devices are out of service") for p in problems)
+        )
 
     def _new_devices_in_use(self, scan: Scan) -> set[str]:
         """The devices with no record on which an allocation has a process. Only shares care."""

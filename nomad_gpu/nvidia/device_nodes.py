@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from nomad_gpu.errors import RefusedError
+from nomad_gpu.errors import Problem, RefusedError
 from nomad_gpu.model import Device
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.paths import on_host
@@ -39,7 +39,7 @@ def device_nodes(devices: Sequence[Device]) -> list[str]:
     return [node.path for node in nodes] + optional
 
 
-def node_problems(devices: Iterable[Device], before_mending: bool = False) -> dict[str, str]:
+def node_problems(devices: Iterable[Device], before_mending: bool = False) -> dict[str, Problem]:
     """Why a task could not be given its nodes, by device UUID.
 
     `before_mending` leaves out what the plugin will put right with nvidia-modprobe.
@@ -53,7 +53,7 @@ def node_problems(devices: Iterable[Device], before_mending: bool = False) -> di
             else:
                 device_nodes([device])
         except RefusedError as error:
-            problems[device.uuid] = str(error)
+            problems[device.uuid] = error.problem
     return problems
 
 

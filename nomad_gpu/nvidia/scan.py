@@ -24,11 +24,11 @@ from nomad_gpu.nvidia import driver_files, gpu_list
 from nomad_gpu.nvidia.session import START_DEADLINE, Session
 
 _ALL_CLOSED = (
-    "a single GPU cannot be closed here, because {}; so every GPU is closed until the drain or "
+    "a single GPU cannot be closed here, because {}, so every GPU is closed until the drain or "
     "change is over, and the others serve without stats and with only the kernel log to show faults"
 )
 _ALL_OPEN = (
-    "a single GPU cannot be closed here, because {}; so ignored and faulty GPUs stay open, "
+    "a single GPU cannot be closed here, because {}, so ignored and faulty GPUs stay open, "
     "and `nomad-gpu reset` or `drain` closes every GPU to free one"
 )
 
@@ -192,7 +192,7 @@ class _Scanner:
                 raise
             except NomadGpuError as error:
                 closed = {g.uuid: g.index for g in hidden if g.uuid in self._closing.all}
-                return None, Scan(outage=str(error), closed=closed)
+                return None, Scan(outage=error.problem, closed=closed)
             found: list[Gpu | Failure] = []
             processes: list[Process] = []
             for position in range(session.gpu_count):

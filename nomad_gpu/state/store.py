@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from nomad_gpu.core.health.faults import Health
 from nomad_gpu.core.records import Intent, Observed, PluginStatus, Repartition
-from nomad_gpu.errors import BusyError, StateError
+from nomad_gpu.errors import BusyError, Problem, StateError
 from nomad_gpu.paths import on_host
 from nomad_gpu.processes import process_identity
 from nomad_gpu.state import files
@@ -19,6 +19,8 @@ from nomad_gpu.state.history import History
 from nomad_gpu.state.runs import RunLocks
 
 T = TypeVar("T")
+
+CORDONS_LOST = Problem("the stored cordons are damaged", "run `nomad-gpu uncordon all` to go on")
 
 
 def _spare(path: Path) -> Path:
@@ -46,7 +48,7 @@ class Store:
         return files.stamp(self._intent)
 
     def read_intent(self) -> Intent:
-        lost = Intent(lost="the stored cordons are damaged; run `nomad-gpu uncordon all` to go on")
+        lost = Intent(lost=str(CORDONS_LOST))
         intent = self.with_stalls(self._read(self._intent, lost) or Intent())
         if intent.retired and not ((now := self.read_status()) and now.started == intent.retired):
             intent.retired = ""

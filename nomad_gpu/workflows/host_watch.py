@@ -7,6 +7,7 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.advance import News
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import is_ignored
+from nomad_gpu.errors import Problem
 from nomad_gpu.model import Process
 from nomad_gpu.nvidia.device_nodes import node_problems
 from nomad_gpu.workflows.foreign import ForeignWatch
@@ -43,15 +44,18 @@ class HostWatch:
         if large_processes is not None:
             allocations = news.allocations if news.all_visible else None
             foreign = self._foreign.look(observed, large_processes, allocations)
-        obstacles = self._node_problems(observed)
         return replace(
-            news, events=events, kernel_log=position, foreign=foreign, obstacles=obstacles
+            news,
+            events=events,
+            kernel_log=position,
+            foreign=foreign,
+            node_problems=self._node_problems(observed),
         )
 
     def close(self) -> None:
         self.xids.log.close()
 
-    def _node_problems(self, observed: Observed) -> dict[str, str]:
+    def _node_problems(self, observed: Observed) -> dict[str, Problem]:
         if self._config.device_delivery == "runtime":
             return {}
         devices = [

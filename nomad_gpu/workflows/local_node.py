@@ -66,7 +66,7 @@ class LocalNode:
             return stored, status.unreadable
         observed, scan = self.scan()
         if scan.outage and not observed.cards:
-            raise DriverError(scan.outage)
+            raise DriverError(scan.outage.cause, fix=scan.outage.fix)
         return observed, {failure.index: failure.why for failure in scan.failures}
 
     def scan(self) -> tuple[Observed, Scan]:

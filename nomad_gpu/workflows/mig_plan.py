@@ -81,7 +81,7 @@ def read_tables(
     """The node's GPUs, and the chosen ones as they are now. Those are opened even if drained."""
     observed, scan = local.scan()
     if scan.outage:
-        raise DriverError(scan.outage)
+        raise DriverError(scan.outage.cause, fix=scan.outage.fix)
     requests = choose(observed.listed)
     if not requests:
         raise RefusedError("that matches no GPU here that supports MIG")
@@ -102,7 +102,7 @@ def _read(session: Session, gpu: Gpu, request: LayoutRequest) -> MigGpu:
             raise RefusedError(f"GPU {gpu.index} ({gpu.name}) does not support MIG")
         return MigGpu(gpu, (), ())
     if reason := too_old(gpu, OLDEST_FOR_LAYOUTS, "working with MIG layouts"):
-        raise RefusedError(reason)
+        raise RefusedError(reason, fix="upgrade it")
     if gpu.vitals.reset_required:
         raise RefusedError(
             f"GPU {gpu.index} needs a reset first", fix=f"run `nomad-gpu reset {gpu.index}`"

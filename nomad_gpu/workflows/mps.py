@@ -62,7 +62,7 @@ def check(state_dir: str, device: Device) -> None:
             "MPS cannot limit memory on a GPU older than Volta", fix="set mps = false"
         )
     if reason := too_old(device.gpu, OLDEST_FOR_MPS, "limiting memory under MPS"):
-        raise RefusedError(f"{reason}, or set mps = false")
+        raise RefusedError(reason, fix="upgrade it, or set mps = false")
     Daemon(state_dir, device.uuid).check()
 
 

@@ -52,7 +52,7 @@ class Observer:
         scan = self._scan
         observed = self._local.with_scan(stored, scan, intent, plugin_runs=status is not None)
         if scan.outage and not observed.cards:
-            raise DriverError(scan.outage)
+            raise DriverError(scan.outage.cause, fix=scan.outage.fix)
         readings = watcher.sample()
         known = {card.gpu.uuid for card in observed.cards}
         problems = [
@@ -61,9 +61,8 @@ class Observer:
         problems += [
             f"GPU {f.index} cannot be read: {f.why}" for f in scan.failures if f.uuid not in known
         ]
-        warnings += warnings_about(observed.cards, config) + unfinished_changes(
-            observed.gpus, intent
-        )
+        warnings += map(str, warnings_about(observed.cards, config))
+        warnings += map(str, unfinished_changes(observed.gpus, intent))
         if hiding_problem := (status and status.hiding_problem) or scan.hiding_problem:
             warnings.append(hiding_problem)
         if not config.enabled:
@@ -79,7 +78,8 @@ class Observer:
             if not (status and status.api_problem):  # or that has said so already
                 warnings.append(f"jobs are not shown: {error}")
         inventory = build_inventory(observed, config, intent)
-        problems = [scan.outage] if scan.outage else problems
+        if scan.outage:
+            problems = [str(scan.outage)]
         return Overview(observed, intent, inventory, readings, usages, problems, warnings)
 
     def wait(self, seconds: float) -> None:

@@ -11,7 +11,7 @@ from nomad_gpu.core.health.faults import Remedy
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.numbering import pci_address
 from nomad_gpu.core.records import Observed
-from nomad_gpu.errors import DriverError, RefusedError
+from nomad_gpu.errors import DriverError, Problem, RefusedError
 from nomad_gpu.model import RESET_REQUIRED, Gpu
 from nomad_gpu.nvidia import driver_files, smi
 from nomad_gpu.nvidia.kernel_log import LoggedXid
@@ -22,8 +22,8 @@ from nomad_gpu.waiting import wait_for
 from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.mig_plan import in_the_way
 
-DRM_BLOCKS = (
-    "the nvidia_drm module holds the GPUs, which blocks a reset; run `modprobe -r nvidia_drm`"
+DRM_BLOCKS = Problem(
+    "the nvidia_drm module holds the GPUs, which blocks a reset", "run `modprobe -r nvidia_drm`"
 )
 
 _FIRMWARE_TIMEOUT = 119  # an Xid
@@ -48,7 +48,7 @@ def require_unblocked(
     """Refuses before any job is stopped for a reset that could not happen."""
     unchanged = "Nothing was changed"
     if driver_files.drm_has_gpus_open():
-        raise RefusedError(f"{DRM_BLOCKS}. {unchanged}")
+        raise RefusedError(DRM_BLOCKS.cause, fix=f"{DRM_BLOCKS.fix}. {unchanged}")
     for card in cards:
         pids = set(driver_files.pids_with_open(card.gpu))
         if not card.problem:

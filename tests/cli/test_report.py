@@ -52,7 +52,9 @@ def test_a_driver_that_does_not_start_replays_too(simulate, tmp_path, monkeypatc
     with simulate("l4").edit() as machine:
         machine.start_error = Code.LIB_RM_VERSION_MISMATCH
     nomad_gpu("doctor", "--report", file := tmp_path / "report.json", status=1)
-    assert "differ in version" in assert_replays(file, tmp_path / "again", monkeypatch)[1].outage
+    assert (
+        "differ in version" in assert_replays(file, tmp_path / "again", monkeypatch)[1].outage.cause
+    )
 
 
 def test_another_file_is_not_overwritten(simulate, tmp_path):

@@ -18,6 +18,7 @@ from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.records import Cordon, Intent, Observed
 from nomad_gpu.core.sharing.modes import share_mode_in
 from nomad_gpu.daemon.facts import Reserved
+from nomad_gpu.errors import Problem
 from nomad_gpu.model import (
     GPU_IS_LOST,
     Epoch,
@@ -196,7 +197,7 @@ class Node(RuleBasedStateMachine):
             self.harm_all_of(index)
         self.step()
 
-    @rule(outage=st.sampled_from([None, None, "no driver"]))
+    @rule(outage=st.sampled_from([None, None, Problem("no driver")]))
     def driver(self, outage):
         self.outage = outage
         self.step()

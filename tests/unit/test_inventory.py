@@ -5,6 +5,7 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.known_gpus import KnownGpu, merge_scan
 from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.errors import Problem
 from nomad_gpu.model import Gpu, MigDevice, Scan
 
 
@@ -62,7 +63,7 @@ def test_the_order_of_a_scan_does_not_matter(gpus, random):
 @given(machines())
 def test_an_outage_keeps_every_id_and_offers_none_as_healthy(gpus):
     before = merge_scan((), Scan(tuple(gpus)))
-    offers = inventory_of(merge_scan(before, Scan(outage="gone"))).offers
+    offers = inventory_of(merge_scan(before, Scan(outage=Problem("gone")))).offers
     assert offers.keys() == inventory_of(before).offers.keys()
     assert all(offer.unavailable == "gone" for offer in offers.values())
 

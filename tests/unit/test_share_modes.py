@@ -71,7 +71,7 @@ def test_the_limit_on_ids_names_the_unit_to_use():
 
 def test_a_block_that_can_never_win_is_named():
     config = parse_config({"share": [{"replicas": 2}, {"match": ["0"], "replicas": 4}]})
-    assert "share block 2 is never used" in warnings_about(cards(1, 8000), config)[0]
+    assert "share block 2 is never used" in warnings_about(cards(1, 8000), config)[0].cause
 
 
 def test_a_repeat_offender_is_spared_for_longer_each_time_and_then_forgotten():

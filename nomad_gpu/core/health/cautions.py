@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from nomad_gpu.config import Config
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, is_ignored, share_mode_for
+from nomad_gpu.errors import Problem
 from nomad_gpu.model import Gpu
 
 # The oldest driver branch for each feature.
@@ -18,51 +19,52 @@ def too_old(gpu: Gpu, oldest: int, feature: str) -> str:
     """Why the driver cannot give a feature. Nothing if it can, or does not tell its version."""
     if gpu.driver_branch is None or gpu.driver_branch >= oldest:
         return ""
-    return (
-        f"{feature} needs driver R{oldest} or newer, and this is {gpu.driver_version}; upgrade it"
-    )
+    return f"{feature} needs driver R{oldest} or newer, and this is {gpu.driver_version}"
 
 
-def cautions(cards: Sequence[KnownGpu], config: Config) -> list[str]:
-    notes = (note for card in cards for note in cautions_of(card, config))
-    return list(dict.fromkeys(notes))
+def cautions(cards: Sequence[KnownGpu], config: Config) -> list[Problem]:
+    found = (caution for card in cards for caution in cautions_of(card, config))
+    return list(dict.fromkeys(found))
 
 
-def cautions_of(card: KnownGpu, config: Config) -> Iterator[str]:
+def cautions_of(card: KnownGpu, config: Config) -> Iterator[Problem]:
     gpu = card.gpu
     offered = [device for device in gpu.devices if not is_ignored(device, config)]
     if card.problem or not offered:
         return
-    name, schemes = f"GPU {gpu.index}", [share_mode_for(device, config) for device in offered]
+    name, modes = f"GPU {gpu.index}", [share_mode_for(device, config) for device in offered]
     if gpu.vitals.power_brake:
-        yield f"{name} is slowed down by its power brake; check the node's power supplies"
+        fix = "check the node's power supplies"
+        yield Problem(f"{name} is slowed down by its power brake", fix)
     if gpu.vitals.remap_pending:
-        yield (
-            f"{name} has a row remap pending, which takes effect at a reset; "
-            f"run `nomad-gpu reset {gpu.index}` when it suits"
-        )
+        fix = f"run `nomad-gpu reset {gpu.index}` when it suits"
+        yield Problem(f"{name} has a row remap pending, which takes effect at a reset", fix)
     if gpu.vitals.unlicensed:
-        yield f"{name} is a vGPU without a licence, and so is slowed down; check nvidia-gridd"
-    if gpu.process_problem and any(share_mode.type != EXCLUSIVE for share_mode in schemes):
-        yield f"the budgets of the shares of {name} are not checked: {gpu.process_problem}"
-    if note := too_old(gpu, OLDEST_DRIVER, "nomad-gpu"):
-        yield note
-    if any(share_mode.mps for share_mode in schemes) and not too_old(gpu, OLDEST_FOR_MPS, "MPS"):
+        fix = "check nvidia-gridd"
+        yield Problem(f"{name} is a vGPU without a licence, and so is slowed down", fix)
+    if gpu.process_problem and any(mode.type != EXCLUSIVE for mode in modes):
+        yield Problem(f"the budgets of the shares of {name} are not checked: {gpu.process_problem}")
+    if cause := too_old(gpu, OLDEST_DRIVER, "nomad-gpu"):
+        yield Problem(cause, "upgrade it")
+    if any(mode.mps for mode in modes) and not too_old(gpu, OLDEST_FOR_MPS, "MPS"):
         feature = "MPS for tasks of different users at once"
-        if note := too_old(gpu, OLDEST_FOR_MPS_ACROSS_USERS, feature):
-            yield f"{note}, or run the tasks as one user"
+        if cause := too_old(gpu, OLDEST_FOR_MPS_ACROSS_USERS, feature):
+            yield Problem(cause, "upgrade it, or run the tasks as one user")
 
 
-def xid_gaps(cards: Sequence[KnownGpu], log_problem: str, events_fail: bool = False) -> list[str]:
+def xid_gaps(
+    cards: Sequence[KnownGpu], log_problem: str, events_fail: bool = False
+) -> list[Problem]:
     """Which Xids go unnoticed, given why the kernel log cannot be read."""
     if not log_problem:
         return []
-    fix = "run as root, with access to /dev/kmsg"
     readable = [card.gpu for card in cards if not card.problem]
     deaf = [str(gpu.index) for gpu in readable if events_fail or gpu.sends_xids is False]
     if deaf:
-        return [
+        cause = (
             f"no Xid of GPU {', '.join(deaf)} can be noticed: the driver sends no events, "
-            f"and {log_problem}; {fix}"
-        ]
-    return [f"some Xids are missed, such as 119 before driver R570: {log_problem}; {fix}"]
+            f"and {log_problem}"
+        )
+    else:
+        cause = f"some Xids are missed, such as 119 before driver R570: {log_problem}"
+    return [Problem(cause, "run as root, with access to /dev/kmsg")]

@@ -10,6 +10,8 @@ from nomad_gpu.model import Gpu, Layout
 
 
 class Verdict(Enum):
+    """What to do with the layout that was last applied to a GPU."""
+
     RESTORE = auto()
     CONFIRM = auto()  # it is there in this epoch too
     FORGET = auto()

@@ -29,8 +29,8 @@ def why_out_of_service(
     if card.problem and not (causes and _is_a_fault(card)) and not _only_reported(card, config):
         causes.append(OutOfService(card.problem))
     causes += _causes(card, device, intent, config)
-    if reason := observed.obstacles.get(device.uuid):
-        causes.append(OutOfService(reason))
+    if problem := observed.node_problems.get(device.uuid):
+        causes.append(OutOfService(str(problem)))
     if reason := _old_holders_problem(device, observed, config):
         causes.append(OutOfService(reason))
     elif reason := _mps_problem(device, observed, config):
@@ -111,7 +111,7 @@ def _mps_problem(device: Device, observed: Observed, config: Config) -> str:
     if status is None:
         return "MPS is not running" if wanted.mps else ""
     if status.problem:
-        return status.problem
+        return str(status.explained)
     return "MPS is stopping" if status.scheme != wanted else ""
 
 

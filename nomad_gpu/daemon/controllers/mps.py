@@ -120,13 +120,16 @@ class MpsController:
             pause = _PROBE_PERIOD if outcome else 0
         except NomadGpuError as error:
             running, pause = self._daemon(uuid).is_running(), _RETRY
-            outcome = replace(status, problem=f"{failure}: {error}", holds_gpu=running)
+            problem = f"{failure}: {error.cause}"
+            outcome = replace(status, problem=problem, fix=error.fix, holds_gpu=running)
         self._due[uuid] = self._tools.monotonic() + pause
         self._post(uuid, outcome)
 
     def _post(self, uuid: str, status: MpsStatus | None, warn: bool = True) -> None:
-        problem = status.problem if status and warn else ""
-        self._tools.warning_log.update(uuid, f"{uuid}: {problem}" if problem else "")
+        if status and status.problem and warn:
+            self._tools.warning_log.update(uuid, status.explained.within(uuid))
+        else:
+            self._tools.warning_log.update(uuid)
         if status == self._statuses.get(uuid):
             return
         if status:

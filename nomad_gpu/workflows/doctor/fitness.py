@@ -7,7 +7,7 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.health.cautions import cautions, xid_gaps
 from nomad_gpu.core.records import Observed
 from nomad_gpu.core.sharing.modes import is_ignored, share_mode_for
-from nomad_gpu.errors import NomadGpuError
+from nomad_gpu.errors import NomadGpuError, Problem
 from nomad_gpu.nvidia import driver_files, smi
 from nomad_gpu.nvidia.kernel_log import KernelLog
 from nomad_gpu.workflows import mps
@@ -16,13 +16,12 @@ from nomad_gpu.workflows.reset_checks import DRM_BLOCKS
 
 
 def check_fitness(observed: Observed, hiding_problem: str, config: Config) -> Iterator[Check]:
-    problems = [*observed.obstacles.values(), *_mps_problems(observed, config)]
+    problems = [*observed.node_problems.values(), *_mps_problems(observed, config)]
     yield from each_or_ok("tasks", list(dict.fromkeys(problems)), "each can be given its devices")
     yield from (warned("gpus", note) for note in cautions(observed.cards, config))
     if hiding_problem:
-        finding, _, cost = hiding_problem.partition("; ")
         fix = "run Nomad as root, with CAP_SYS_ADMIN and the host's /dev"
-        yield Check("gpus", Result.WARN, f"{finding}, {cost}", fix)
+        yield Check("gpus", Result.WARN, hiding_problem, fix)
     if asleep := [str(gpu.index) for gpu in observed.listed if gpu.persistence is False]:
         finding = (
             f"persistence mode is off on GPU {', '.join(asleep)}, so each takes seconds to wake "
@@ -39,21 +38,21 @@ def _check_repair() -> Check:
     try:
         smi.program()
     except NomadGpuError as error:
-        return warned("repair", str(error))
+        return warned("repair", error.problem)
     if driver_files.drm_has_gpus_open():
         return warned("repair", DRM_BLOCKS)
     return Check("repair", Result.OK, "nvidia-smi is there to reset a GPU")
 
 
-def _mps_problems(observed: Observed, config: Config) -> Iterator[str]:
-    """Those that the plugin has met already are under `health`."""
+def _mps_problems(observed: Observed, config: Config) -> Iterator[Problem]:
+    """What would keep MPS from starting. What the plugin has met already is under `health`."""
     for device in observed.devices:
         wanted = share_mode_for(device, config).mps and not is_ignored(device, config)
         if wanted and device.uuid not in observed.mps:
             try:
                 mps.check(config.state_dir, device)
             except NomadGpuError as error:
-                yield str(error)
+                yield error.problem
 
 
 def _check_xids(observed: Observed) -> Check:

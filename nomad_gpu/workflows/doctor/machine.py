@@ -13,10 +13,10 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.offers.warnings import matching_warnings, mig_warnings, unfinished_changes
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import is_ignored
-from nomad_gpu.errors import StateError
+from nomad_gpu.errors import Problem, StateError
 from nomad_gpu.model import Scan
 from nomad_gpu.state import files
-from nomad_gpu.state.store import Store
+from nomad_gpu.state.store import CORDONS_LOST, Store
 from nomad_gpu.text import plural
 from nomad_gpu.workflows.doctor.check import Check, Result, each_or_ok, failed
 
@@ -46,7 +46,7 @@ def check_gpus(observed: Observed, intent: Intent, config: Config) -> Iterator[C
     yield from each_or_ok("mig", mig_problems, f"{instances}, and no change pending")
     unmatched = matching_warnings(observed.cards, config)
     if observed.devices and all(is_ignored(device, config) for device in observed.devices):
-        unmatched.append("every device is ignored; remove entries from ignored_gpu_ids")
+        unmatched.append(Problem("every device is ignored", "remove entries from ignored_gpu_ids"))
     yield from each_or_ok("matches", unmatched, "every share and ignore entry matches something")
     faults = [
         Check(
@@ -69,9 +69,9 @@ def check_gpus(observed: Observed, intent: Intent, config: Config) -> Iterator[C
         if (cordon := intent.cordons.get(gpu.uuid))
     ]
     faults += [
-        failed("health", f"{uuid}: {s.problem}", "see Nomad's log")
-        for uuid, s in observed.mps.items()
-        if s.problem
+        failed("health", status.explained.within(uuid), "see Nomad's log")
+        for uuid, status in observed.mps.items()
+        if status.problem
     ]
     yield from faults or [Check("health", Result.OK, "no fault and no cordon")]
 
@@ -111,9 +111,8 @@ def check_docker(agent: AgentConfig, config: Config) -> Check:
 
 
 def _uses_docker(agent: AgentConfig) -> bool:
-    allowed, denied = (
-        agent.get("client", "options", f"driver.{key}list") for key in ("allow", "deny")
-    )
+    allowed = agent.get("client", "options", "driver.allowlist")
+    denied = agent.get("client", "options", "driver.denylist")
     return "docker" in str(allowed or "docker") and "docker" not in str(denied)
 
 
@@ -127,12 +126,12 @@ def check_state(store: Store) -> Check:
         lost, damage = store.read_intent().lost, list(store.warnings)
         store.read_observed()
     except StateError as error:
-        return failed("state", str(error))
+        return failed("state", error.problem)
     if lost:
-        return failed("state", lost)
+        return failed("state", CORDONS_LOST)
     if damage := damage + store.warnings:
         fix = "check the disk; the file is written afresh at the next change"
-        return Check("state", Result.WARN, damage[0].partition("; ")[0], fix)
+        return Check("state", Result.WARN, damage[0], fix)
     if existing != folder:
         return Check("state", Result.OK, f"{folder} will be made when the plugin starts")
     if mode & (stat.S_IWGRP | stat.S_IWOTH):

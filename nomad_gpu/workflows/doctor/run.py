@@ -16,16 +16,12 @@ from nomad_gpu.workflows.local_node import LocalNode
 
 def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
     setup_checks: list[Check] = []
-    agent, config = _check_setup(
-        read_agent, setup_checks
-    )  # first: it says which GPUs to leave closed
+    # The config is read first, since it says which GPUs to leave closed.
+    agent, config = _check_setup(read_agent, setup_checks)
     local = LocalNode(config or Config(), report=lambda progress: None)
     try:
-        (observed, scan), intent, status = (
-            local.scan(),
-            local.store.read_intent(),
-            local.store.read_status(),
-        )
+        observed, scan = local.scan()
+        intent, status = local.store.read_intent(), local.store.read_status()
     except StateError:  # check_state says why
         scan, intent, status = scan_once(), Intent(), None
         observed = local.with_scan(Observed(), scan, intent, plugin_runs=False)
@@ -55,9 +51,8 @@ def _check_setup(
     try:
         agent = read_agent()
         if not agent.files:
-            raise ConfigError(
-                "no agent config was found; name it with `nomad-gpu --config PATH doctor`"
-            )
+            fix = "name it with `nomad-gpu --config PATH doctor`"
+            raise ConfigError("no agent config was found", fix=fix)
         block = find_block(agent)
         checks += [setup.check_launcher(agent, block), setup.check_label(agent, block)]
         checks += setup.check_rivals(agent)
@@ -65,7 +60,7 @@ def _check_setup(
             return agent, None
         config = config_of(block)
     except ConfigError as error:
-        for problem in dict.fromkeys([str(error), *usable_config(block)[1]]):
+        for problem in dict.fromkeys([error.problem, *usable_config(block)[1]]):
             checks.append(failed("config", problem, "correct that, and restart Nomad"))
         return agent, None
     if not config.enabled:

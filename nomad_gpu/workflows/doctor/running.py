@@ -1,6 +1,5 @@
 """Checks the running plugin and agent, and what the servers make of them."""
 
-import time
 from collections.abc import Iterator
 
 from nomad_gpu import __version__
@@ -11,6 +10,7 @@ from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad import acl
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.text import plural
+from nomad_gpu.waiting import wait_for
 from nomad_gpu.workflows.doctor.check import Check, Result, failed
 from nomad_gpu.workflows.local_node import LocalNode
 
@@ -22,27 +22,25 @@ _ADDRESS = "set the nomad block that `nomad-gpu install` prints"
 def check_running(
     local: LocalNode, observed: Observed, status: PluginStatus | None
 ) -> Iterator[Check]:
-    node, refusal = None, None
     try:
         node = NomadNode(local.http)
         if observed.cards:
             node.prove(observed.uuids_of(observed.gpus))
     except NomadError as error:
-        node, refusal = None, error
-    if status is None and refusal and str(refusal).endswith("Connection refused"):
-        finding = f"no agent answers at {local.http.address}, and the plugin is not running"
-        yield Check("agent", Result.WARN, finding, f"start Nomad; if it is running, {_ADDRESS}")
+        if status is None and error.connection_refused:
+            finding = f"no agent answers at {local.http.address}, and the plugin is not running"
+            yield Check("agent", Result.WARN, finding, f"start Nomad; if it is running, {_ADDRESS}")
+        else:
+            yield _plugin(local, status, agent_is_up=error.status is not None)
+            yield failed("api", error.problem, _ADDRESS)
         return
-    yield _plugin(local, status, agent_is_up=bool(node or (refusal and refusal.status)))
-    if node is None:
-        yield failed("api", str(refusal), _ADDRESS)
-        return
+    yield _plugin(local, status, agent_is_up=True)
     yield Check("api", Result.OK, f"{local.http.address} is this node's agent, {node.id[:8]}")
     try:
         yield _token(local, status)
         yield from _servers(local, node, observed, wait=status is not None)
     except NomadError as error:
-        yield failed("api", str(error), "check that the agent reaches its servers")
+        yield failed("api", error.problem, "check that the agent reaches its servers")
 
 
 def _plugin(local: LocalNode, status: PluginStatus | None, agent_is_up: bool) -> Check:
@@ -59,33 +57,31 @@ def _plugin(local: LocalNode, status: PluginStatus | None, agent_is_up: bool) ->
 
 def _token(local: LocalNode, status: PluginStatus | None) -> Check:
     config, rules = local.config, acl.policies(local.http)
-    wide = config.mig_from_meta or config.on_mig_change == "drain_node"
-    fix = f"run `nomad-gpu policy{' --node-write' * wide} | nomad acl policy apply nomad-gpu -`, "
+    writes_nodes = config.mig_from_meta or config.on_mig_change == "drain_node"
+    command = "nomad-gpu policy --node-write" if writes_nodes else "nomad-gpu policy"
+    fix = f"run `{command} | nomad acl policy apply nomad-gpu -`, "
     fix += "and put a token that has it in nomad.token_file"
     try:
         acl.require_every_namespace(local.http)
     except NomadError as error:
-        return Check("token", Result.FAIL, str(error).partition("; ")[0], fix)
+        return Check("token", Result.FAIL, error.cause, fix)
     if rules is not None and (barred := acl.cannot_stop_in(rules)):
         return Check("token", Result.FAIL, f"it cannot stop allocations in {barred[0]}", fix)
-    if rules is not None and wide and not acl.may_write_nodes(rules):
+    if rules is not None and writes_nodes and not acl.may_write_nodes(rules):
         return Check("token", Result.FAIL, "it lacks node:write, which this config needs", fix)
     if status and status.api_problem:
         finding = f"the API works from this shell, but the plugin says: {status.api_problem}"
         fix = f"the plugin does not have this shell's NOMAD_* variables: {_ADDRESS}"
-        return Check("token", Result.FAIL, finding.partition("; ")[0], fix)
+        return Check("token", Result.FAIL, finding, fix)
     may = "do anything" if rules is None else "see and stop every allocation"
     return Check("token", Result.OK, f"the plugin may {may}")
 
 
 def _servers(local: LocalNode, node: NomadNode, observed: Observed, wait: bool) -> Iterator[Check]:
-    deadline = time.monotonic() + _SERVER_WAIT * wait
-    while True:
-        view, expected = node.view(), _expected(local, observed)
-        listed = view.health()
-        if listed == expected or time.monotonic() >= deadline:
-            break
-        time.sleep(0.5)
+    if wait:
+        wait_for(lambda: node.view().health() == _expected(local, observed), _SERVER_WAIT, 0.5)
+    view, expected = node.view(), _expected(local, observed)
+    listed = view.health()
     if listed != expected:
         ids = {grant.id for grant, _ in listed.items() ^ expected.items()}
         finding = (
@@ -105,7 +101,7 @@ def _servers(local: LocalNode, node: NomadNode, observed: Observed, wait: bool) 
 def _expected(local: LocalNode, observed: Observed) -> dict[Grant, bool]:
     if not local.config.enabled:
         return {}
-    if local.store.read_status():  # its holds can change while we wait
+    if local.store.read_status():  # what the plugin offers can change while we wait
         stored = local.store.read_observed()
         observed = stored if stored.devices == observed.devices else observed
     return build_inventory(observed, local.config, local.store.read_intent()).health

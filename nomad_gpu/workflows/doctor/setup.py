@@ -36,17 +36,18 @@ def check_launcher(agent: AgentConfig, block: PluginBlock | None) -> Check:
         return problem("the agent's config has no plugin_dir or data_dir", "check --config")
     if _is_closed(folder):
         return problem(f"this user cannot look into {folder}", "run as root")
-    path, installed = (
-        folder / (block.label if block else launcher.DEFAULT_NAME),
-        launcher.launchers_in(folder),
-    )
-    path = installed[0] if installed and path not in installed else path
-    named = f" --name {path.name}" * (path.name != launcher.DEFAULT_NAME)
-    install = f"run `nomad-gpu install{named}`, and restart Nomad"
+    path = folder / (block.label if block else launcher.DEFAULT_NAME)
+    installed = launcher.launchers_in(folder)
+    if installed and path not in installed:
+        path = installed[0]
+    command = "nomad-gpu install"
+    if path.name != launcher.DEFAULT_NAME:
+        command += f" --name {path.name}"
+    install = f"run `{command}`, and restart Nomad"
     if not os.path.lexists(path):
         return problem(f"{path} does not exist", install)
     if not installed:
-        return problem(f"{path} is another program", install.replace("`,", " --force`,"))
+        return problem(f"{path} is another program", f"run `{command} --force`, and restart Nomad")
     if not os.access(path, os.X_OK):
         mode_is_fine = path.stat().st_mode & 0o111
         fix = "put plugin_dir on a mount without noexec" if mode_is_fine else install
