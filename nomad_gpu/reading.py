@@ -14,7 +14,7 @@ def name_of(source: Source) -> str:
 
 
 def read_limited(source: Source, largest: int) -> bytes:
-    """Its contents, unless they are over `largest` bytes. An OSError is left to the caller."""
+    """A file's contents, unless over `largest` bytes. An OSError is left to the caller."""
     with source.open("rb") if isinstance(source, Path) else nullcontext(source) as stream:
         data = stream.read(largest + 1)
     if len(data) > largest:

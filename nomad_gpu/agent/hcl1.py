@@ -154,7 +154,7 @@ def _literal(token: Token) -> bool | int | float | str:
 
 
 def _number(word: str, base: int | None) -> int | float | str:
-    """Its value, or its text if it has none: Nomad takes `08` or `1e999` for a string."""
+    """A number's value, or its text if it has none: to Nomad, `08` or `1e999` is a string."""
     if len(word) > _LONGEST_NUMBER:
         return word
     try:

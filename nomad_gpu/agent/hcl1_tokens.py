@@ -90,7 +90,7 @@ def _comment_end(text: str, start: int, line: int) -> int:
 
 
 def _string(text: str, start: int, line: int) -> tuple[str, int]:
-    """Its value, and where it ends. `${...}` stays as written, and may have quotes and lines."""
+    """A string's value and its end. `${...}` stays as written, and may have quotes and lines."""
     value = bytearray()
     open_braces = 0
     for match in _STRING_PIECE.finditer(text, start + 1):
@@ -128,7 +128,7 @@ def _unescaped(escape: str, line: int) -> bytes:
 
 
 def _heredoc(text: str, start: int, line: int) -> tuple[str, int]:
-    """Its value, and where it ends."""
+    """A heredoc's value and its end."""
     opening = _HEREDOC_START.match(text, start)
     if opening is None:
         raise mistake(line, "this heredoc has no proper tag", "end the line with one, as in <<EOT")

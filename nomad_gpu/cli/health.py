@@ -65,8 +65,8 @@ def _describe(card: KnownGpu, observed: Observed, config: Config) -> dict[str, A
                 "reason": fault.reason,
                 "since": shown(fault.since),
                 "devices": [device.selector for device in gpu.devices if fault.covers(device)],
-                "remedy": fault.advice(gpu)[0],
-                "clears": fault.advice(gpu)[1],
+                "remedy": fault.advice(gpu).action,
+                "clears": fault.advice(gpu).clears,
                 "held_until": fault.probation_until and shown(fault.probation_until),
             }
             for fault in found

@@ -63,7 +63,7 @@ def _as_hcl(value: str) -> str:
 
 
 def _without(text: str, assignments: list[_Assignment]) -> str:
-    """Their line breaks stay, so that Nomad's messages name the lines of the user's file."""
+    """The text less those assignments. Line breaks stay, so that Nomad names the user's lines."""
     pieces, position = [], 0
     for each in assignments:
         pieces.append(text[position : each.start])

@@ -77,7 +77,7 @@ def drain_options(command: F) -> F:
 
 @dataclass(frozen=True)
 class DrainFlags:
-    """The values of those three, which turn a request into one that an operator runs."""
+    """The values of --deadline, --force and --yes, with which an operator runs a request."""
 
     deadline: float | None
     force: bool
@@ -87,14 +87,25 @@ class DrainFlags:
         if self.force and self.deadline is not None:
             raise click.UsageError("--force means a deadline of now; give only one of the two")
 
-    def run(self, local: LocalNode, request: Request, observed: Observed) -> None:
-        """Runs a request with this deadline, and asks before it stops anything."""
+    def run(
+        self,
+        local: LocalNode,
+        request: Request,
+        observed: Observed,
+        usual_deadline: float | None = None,
+    ) -> None:
+        """Runs a request, and asks before it stops anything.
+
+        The deadline is that of the flags, or else `usual_deadline`, or else the config's.
+        """
         if self.force:
             seconds = 0.0
-        elif self.deadline is None:
-            seconds = local.config.drain_deadline
-        else:
+        elif self.deadline is not None:
             seconds = self.deadline
+        elif usual_deadline is not None:
+            seconds = usual_deadline
+        else:
+            seconds = local.config.drain_deadline
         request = replace(request, seconds=seconds, force=self.force)
         runner.run(local, request, observed, Hooks(show_plan, self._confirm))
 
@@ -104,7 +115,8 @@ class DrainFlags:
         count = plural(len(allocations), "allocation")
         if not sys.stdin.isatty():
             names = ", ".join(map(str, allocations))
-            raise RefusedError(f"this would stop {count}: {names}. Add --yes to go ahead")
+            fix = "there is no terminal to ask on. Add --yes to go ahead"
+            raise RefusedError(f"this would stop {count}: {names}", fix=fix)
         for allocation in allocations:
             say(f"  {allocation}")
         click.confirm(f"Stop {count}, for Nomad to replace?", abort=True)

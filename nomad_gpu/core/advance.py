@@ -25,7 +25,7 @@ class News:
     silences: Sequence[Failure] = ()  # the GPUs that are lost or hung, as known between scans
     events: Sequence[Event] = ()
     kernel_log: LogPosition | None = None  # how far `events` reach in it
-    # By device: the process of no allocation that fills it, and what is wrong with its /dev nodes.
+    # These two become the fields of Observed that have the same names.
     foreign: Mapping[str, str] | None = None
     node_problems: Mapping[str, Problem] | None = None
     in_use: Collection[str] = ()  # the new devices on which an allocation has a process
@@ -70,10 +70,11 @@ def advance(observed: Observed, intent: Intent, news: News, config: Config, now:
     # 4. Who still has them under a grant that is no longer offered.
     seen = with_config(seen, intent, config, now, news.in_use)
     if news.allocations is not None:
+        seen = replace(seen, nomad_has_answered=True)
         seen = with_holders(seen, config, news.allocations, news.all_visible, now)
         seen = _with_ended_system_jobs(seen, news.allocations, news.wall_time)
     if not news.awaits_nomad:
-        seen = with_names_settled(seen, news.allocations or ())
+        seen = with_names_settled(seen, config, news.allocations or (), news.all_visible, now)
 
     return Outcome(observed if seen == observed else seen, health.raised, health.cleared, relaid)
 

@@ -57,7 +57,7 @@ class Allocation:
 
     @property
     def is_system(self) -> bool:
-        """Nomad replaces these only at the job's next evaluation."""
+        """Whether it is a system job's, which Nomad replaces only at the next evaluation."""
         return self.kind == "system"
 
     def uses(self, uuids: Collection[str]) -> bool:

@@ -11,11 +11,16 @@ from nomad_gpu.core.records import Intent, Observed
 
 @dataclass(frozen=True)
 class Closing:
-    """GPUs by UUID. The kinds differ only on a node that cannot close one GPU alone."""
+    """The UUIDs of the GPUs to keep closed, by the reason.
 
-    needed: frozenset[str] = frozenset()  # by a drain or a change: there, everything is closed
-    pending: frozenset[str] = frozenset()  # for a mode change: everything is, but for brief looks
-    spare: frozenset[str] = frozenset()  # ignored or faulty: not worth going blind for
+    The first three differ only on a node that cannot close one GPU alone. There, any that is
+    `needed` has every GPU closed. So has any that is `pending`, except for brief looks. One that
+    is `spare` is left open.
+    """
+
+    needed: frozenset[str] = frozenset()  # closed for a drain or a change
+    pending: frozenset[str] = frozenset()  # waiting for a change of MIG mode
+    spare: frozenset[str] = frozenset()  # ignored or faulty
     silent: frozenset[str] = frozenset()  # lost or hung, and so not to be asked
     wants_look: bool = False  # a GPU that is not to be closed cannot serve until it is read again
     busy: bool = False  # a mode change or a reset is under way, which even a brief look would fail

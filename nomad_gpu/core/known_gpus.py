@@ -39,7 +39,7 @@ class KnownGpu:
     answered: tuple[str, ...] = ()  # the queries that have worked in this epoch
     erring_since: float | None = None  # from when some of those have given error 999
     errors_persist: bool = False
-    failed_in: Epoch | None = None  # when it was last there to be read, if that failed
+    failed_in: Epoch | None = None  # the epoch of the latest failure to read it
 
     @property
     def last_epoch(self) -> Epoch:
@@ -117,7 +117,7 @@ def _seen(gpu: Gpu, earlier: KnownGpu | None, scan: Scan, now: float, changing: 
 
 
 def _with_errors(card: KnownGpu, earlier: KnownGpu, now: float) -> KnownGpu:
-    """Only a query that used to work can show a fault by failing."""
+    """Notes which queries work, and since when any that used to work has been failing."""
     card = replace(card, answered=tuple(sorted({*card.answered, *earlier.answered})))
     if set(card.gpu.vitals.erring) & set(earlier.answered):
         return _still_erring(card, earlier, now)
@@ -175,7 +175,10 @@ def _listed(card: KnownGpu, index: int) -> KnownGpu:
 
 
 def _closed(card: KnownGpu, epoch: Epoch) -> KnownGpu:
-    """A problem that was not the card's own, such as an outage, may be over: it is read again."""
+    """The record of a GPU that the scan left closed.
+
+    A problem that was not the card's own, such as an outage, may be over: it is read again.
+    """
     if card.problem and card.error is None and not card.silent and card.gpu.described:
         card = replace(card, problem=None, outdated=True)
     return replace(card, closed=True, outdated=card.outdated or card.epoch != epoch)

@@ -32,7 +32,7 @@ class Cordon:
     """An order to place no new work on a GPU."""
 
     reason: str
-    since: float
+    since: float  # by the wall clock
     released: bool = False  # drained: the plugin has the GPU closed
     reset: PendingReset | None = None
     drain: Run | None = None  # until it has moved the allocations
@@ -69,7 +69,7 @@ class Repartition:
     target: Layout
     previous: Layout
     kept: frozenset[str]  # devices that stay in service throughout
-    pid: int  # with `started`, the owner of a record that has no `run`, as format 1 began
+    pid: int  # with `started`, the process that runs it. Without a `run`, that is its owner
     started: str
     released: bool = False  # its allocations are gone, so the plugin is to let go
     note: str = ""  # why it stopped short
@@ -202,9 +202,10 @@ class Observed:
     """
 
     cards: tuple[KnownGpu, ...] = ()
-    parents: dict[str, str] = field(default_factory=dict)  # of every MIG device there has been
+    # The GPU's UUID, by that of each MIG device that it has ever had.
+    parents: dict[str, str] = field(default_factory=dict)
     handovers: dict[str, LastReservation] = field(default_factory=dict)  # by id
-    evaluation_asked: float = 0.0
+    evaluation_asked: float = 0.0  # when a stopped system job last ended, by the wall clock
     eligible_before_drain: bool | None = None  # set while our node drain runs
     schemes: dict[str, ActiveMode] = field(default_factory=dict)  # by device, as is the next
     mps: dict[str, MpsStatus] = field(default_factory=dict)
@@ -212,11 +213,13 @@ class Observed:
     offences: dict[str, Offence] = field(default_factory=dict)
     clock: Clock | None = None
     kernel_log: LogPosition | None = None
-    # By device: the process of no allocation that fills it, and what is wrong with its /dev nodes.
+    # By device: the process of no allocation that fills it.
     foreign: dict[str, str] = field(default_factory=dict)
+    # By device: what is wrong with its /dev nodes.
     node_problems: dict[str, Problem] = field(default_factory=dict)
-    # Of devices that tasks were given: the name that a holder may still have, until Nomad has said.
+    # By device: its name when a task was given it, so that a rename can be noticed.
     names: dict[str, str] = field(default_factory=dict)
+    nomad_has_answered: bool = False  # at any time, so this node is meant to have API access
     # The stopped allocations of system jobs that have yet to end, and be replaced.
     ending: frozenset[str] = frozenset()
 

@@ -21,7 +21,7 @@ OnGpus = Callable[[Collection[str]], None]  # given their UUIDs
 
 
 class AppliedLayouts:
-    """Compares them with the GPUs.
+    """The check of the applied layouts against the GPUs, which restores or forgets each.
 
     `close` is called before MIG is turned on for some GPUs, and `read_back` after any restore.
     """

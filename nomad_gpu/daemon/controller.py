@@ -20,7 +20,7 @@ SOON = 0.5  # when to look again at something that is under way
 
 
 class Controller(Protocol):
-    """One such piece of code. It has a thread of its own, so a step may wait on Nomad."""
+    """The code behind one config key. It has a thread of its own, so a step may wait on Nomad."""
 
     name: str  # of its thread
     failure: str  # how the warning begins when a step raises
@@ -28,7 +28,8 @@ class Controller(Protocol):
     def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
         """Does what is due, and returns the seconds until it must look again, or None.
 
-        It is also called whenever the GPUs or the allocations change, and soon after it raises.
+        It is also called whenever the GPUs, the intent or the allocations change, and soon after
+        it raises.
         """
 
 

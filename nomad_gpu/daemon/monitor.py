@@ -44,11 +44,11 @@ log = logging.getLogger(__name__)
 
 _TICK = 0.5
 _PROCESS_PERIOD = 1.0
-_ROUND_PERIOD = 5.0  # of a review with no news, so that no timer in the rules is late by more
+_ROUND_PERIOD = 5.0  # between passes when there is no news, so that no timer is late by more
 
 
 class Monitor:
-    """That loop. Other threads may read `snapshot` and `ready`, and nothing else of it."""
+    """The loop that scans the GPUs. Other threads may read only its `snapshot` and `ready`."""
 
     _host: HostWatch  # made once the stored records are loaded
 
@@ -234,6 +234,7 @@ class Monitor:
         if fell_silent or watcher.has_events or self._host.xids.has_news():
             self._advance(self._intent)
             self._publish()
+            self._is_unsettled = True  # so that the next tick stores it
 
     def _close_for_restore(self, uuids: Collection[str]) -> None:
         self._rescan(self._intent, also_close=uuids)

@@ -37,7 +37,7 @@ class PassLog:
         for fault in outcome.raised:
             gpu = gpus[fault.gpu]
             scope = ",".join(device.uuid for device in gpu.devices if fault.covers(device))
-            reason = f"{fault.reason}. Remedy: {fault.advice(gpu)[0]}"
+            reason = f"{fault.reason}. Remedy: {fault.advice(gpu).action}"
             if self._policy.on_fault == "report" and gpu in outcome.observed.listed:
                 reason += '. It stays in service, as on_fault = "report"'
             record("fault", f"GPU {gpu.index}", reason, logging.ERROR, gpu=gpu.uuid, devices=scope)

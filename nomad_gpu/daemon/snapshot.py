@@ -23,7 +23,7 @@ class Snapshot:
     usages: Sequence[Usage] | None = None  # of shares; None without Nomad's API
     sampled_at: float = 0.0  # by the wall clock
     processes: Sequence[Process] = ()  # those on shared GPUs
-    listed_at: float = 0.0  # when those were, by the monotonic clock
+    listed_at: float = 0.0  # when `processes` was read, by the monotonic clock
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class Watcher:
 
     def __init__(self, meanwhile: Callable[[], None] = lambda: None) -> None:
         self.read_gpus: tuple[Gpu, ...] = ()  # the GPUs that the session has read
-        self.opened: frozenset[str] = frozenset()  # and with them, those that it could not read
+        self.opened: frozenset[str] = frozenset()  # the UUIDs that it has open, read or not
         self.stale = False  # the hardware is no longer as the last scan saw it
         self.failure: str | None = None  # of a call since the last scan
         self.probes = Probes()

@@ -142,8 +142,8 @@ class Machine:
     missing_symbols: list[str] = field(default_factory=list)  # as with an older driver
     suffix_in_names: bool = True  # whether a MIG device's name ends in +me and the like
     mig_events: bool = True  # whether the driver reports MIG changes as events
-    proc_tree: bool = True  # and whether it lists instances under /proc
-    proc_gpus: bool = True  # and its GPUs
+    proc_tree: bool = True  # whether it lists MIG instances under /proc
+    proc_gpus: bool = True  # whether it lists its GPUs there
     uvm_major: int = 61  # of the nvidia-uvm module, which can get another at each load
     mps_refuses_limits: bool = False
     starts: int = 0  # of the library, in any process

@@ -22,7 +22,7 @@ def _whole_file(lock_type: int) -> bytes:
 
 
 class RunLocks:
-    """The folder of those files."""
+    """The folder that has a lock file for each live run."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -58,7 +58,8 @@ def end_waits_for_holders(
 
     Returns the GPUs that this changed, and the allocations that other devices still wait for.
     """
-    stored = local.store.read_observed().schemes  # a wait is named by when the plugin began it
+    # `cleared` must have the plugin's own `outdated_since`, so the stored records are read.
+    stored = local.store.read_observed().schemes
     waiting = {
         device: since
         for gpu in gpus

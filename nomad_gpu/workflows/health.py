@@ -21,9 +21,10 @@ def present(local: LocalNode) -> tuple[Observed, list[str]]:
 def clear(local: LocalNode, observed: Observed, gpus: Sequence[Gpu]) -> Observed:
     """Forgets the faults, and a missing GPU altogether. Returns the picture afterwards."""
     if not local.store.read_status():
-        # So that the plugin finds the faults that this names. Only it can tell how new devices are
-        # held, so their share modes are left for it to record.
-        local.store.write_observed(replace(observed, schemes=local.store.read_observed().schemes))
+        # The faults are stored, so that the plugin finds those that this clears. Only the plugin
+        # can tell how devices are held, so those records stay as it left them.
+        stored = local.store.read_observed()
+        local.store.write_observed(replace(observed, schemes=stored.schemes, names=stored.names))
     missing = [card.gpu.uuid for card in observed.cards if card.missing and card.gpu in gpus]
     with local.store.edit_intent() as intent:
         intent.cleared |= {

@@ -61,7 +61,7 @@ class LocalNode:
         return self.current_gpus_and_failures()[0]
 
     def current_gpus_and_failures(self) -> tuple[Observed, dict[int, str]]:
-        """The same, and why each GPU that could not be read failed, by index."""
+        """The GPUs, and why each one that could not be read failed, by index."""
         if (status := self.store.read_status()) and (stored := self.store.read_observed()).cards:
             return stored, status.unreadable
         observed, scan = self.scan()

@@ -69,7 +69,10 @@ def _in_use(subject: str, processes: Sequence[str]) -> RefusedError:
 
 
 def _clear(execution: Execution, plan: Plan, changing: Sequence[GpuPlan]) -> None:
-    """Ends with nobody using what is about to change. Only a mode change has the GPU closed."""
+    """Stores the records, moves the allocations, and waits until the devices are idle.
+
+    Only a change of MIG mode has the GPU closed.
+    """
     local, uuids = execution.local, [each.gpu.uuid for each in changing]
     with local.store.edit_intent() as intent:
         earlier = dict(intent.changes)

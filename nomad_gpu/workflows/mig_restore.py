@@ -15,7 +15,7 @@ from nomad_gpu.workflows.execution import Execution
 
 
 def restore(execution: Execution) -> dict[str, str]:
-    """Only adds instances, so it stops no job. A GPU on which it fails is cordoned.
+    """Makes the applied layouts again, and cordons a GPU on which that fails. It stops no job.
 
     One session does it all, and stays open to the end, so that no GPU is woken twice.
     """

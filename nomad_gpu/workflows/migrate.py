@@ -32,7 +32,10 @@ class DrainOptions:
 
 
 class Migration:
-    """One such move. Either `run` it, or `step` it until it is done and then `close` it."""
+    """The move of the allocations off some devices.
+
+    Either `run` it, or `step` it until it is done and then `close` it.
+    """
 
     def __init__(
         self,
@@ -82,8 +85,8 @@ class Migration:
         self._say("Waiting for the servers to stop placing work there")
         if self._monotonic() > self._began_at + _SERVER_WAIT:
             raise RefusedError(
-                "the servers still offer the GPU, so nothing was stopped. Check that the "
-                f"plugin is running, with state_dir {self._local.store.folder}"
+                "the servers still offer the GPU, so nothing was stopped",
+                fix=f"check that the plugin is running, with state_dir {self._local.store.folder}",
             )
         return True
 

@@ -42,12 +42,18 @@ def run(local: LocalNode, request: Request, observed: Observed, hooks: Hooks) ->
     Raises BusyError if another run is changing the GPUs. Only drains can run beside another.
     """
     operation, store = request.operation, local.store
-    with store.runs.new_run() as run_id:
-        with nullcontext() if operation is Operation.DRAIN else store.sole_change():
-            failures = _OPERATIONS[operation](
-                Execution(local, Run(run_id, request), observed, hooks)
-            )
-        if operation is not Operation.RESTORE:  # the monitor runs that, and would wait for itself
+    if unknown := set(request.gpus) - {gpu.uuid for gpu in observed.gpus}:
+        raise RefusedError(f"{min(unknown)} is not on this node", fix="look for it with lspci")
+    carry_out = _OPERATIONS[operation]
+    if operation is Operation.RESTORE:
+        # It stores no run, so it needs no id, and works on a full disk. Nor does it wait for the
+        # plugin, since the monitor itself runs it.
+        with store.sole_change():
+            failures = carry_out(Execution(local, Run("", request), observed, hooks))
+    else:
+        with store.runs.new_run() as run_id:
+            with nullcontext() if operation is Operation.DRAIN else store.sole_change():
+                failures = carry_out(Execution(local, Run(run_id, request), observed, hooks))
             local.await_plugin()
     if failures:
         raise GpusFailedError(failures)

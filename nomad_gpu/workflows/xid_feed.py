@@ -28,7 +28,7 @@ class _Heard:
 
 
 class XidFeed:
-    """That stream. It carries on in the kernel log from where `stored` stopped."""
+    """The Xids from the driver and the kernel log. It reads on from where `stored` stopped."""
 
     def __init__(self, stored: Observed) -> None:
         self.log = KernelLog()

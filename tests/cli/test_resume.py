@@ -1,5 +1,6 @@
 """Long operations are owned by a lock, and `resume` finishes those whose run has ended."""
 
+import json
 import os
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from support.processes import nomad_gpu
 from nomad_gpu.config import Config
 from nomad_gpu.core.mig.layout import parse_request
 from nomad_gpu.core.records import Repartition
-from nomad_gpu.core.requests import Operation, Request, Source
+from nomad_gpu.core.requests import Operation, Request, Run, Source
 from nomad_gpu.errors import StateError
 from nomad_gpu.processes import process_identity
 from nomad_gpu.sim.nomad.agent import wait_until
@@ -59,6 +60,35 @@ def test_a_failed_reset_is_finished_with_its_layout(simulate, tmp_path):
     assert "Resuming the reset of GPU 0" in nomad_gpu("resume", "--force").stdout
     assert len(gpus.mig_uuids(0)) == 2
     assert Store(tmp_path / "state").read_intent().cordons == {}
+
+
+def test_a_request_that_fails_does_not_block_the_next(simulate):
+    gpus = simulate("a100", "a100", mig={0: HALVES, 1: HALVES})
+    gone = gpus.uuid(0)
+    for index in ("0", "1"):
+        with gpus.edit() as machine:
+            machine.failing_writes = [machine.writes + 1]
+        nomad_gpu("reset", index, "--force", status=1)
+    gpus.unplug(0)
+    result = nomad_gpu("resume", "--force", status=1)
+    assert f"{gone} is not on this node" in result.stderr
+    assert result.stdout.count("Finished the reset") == 1
+
+
+def test_what_node_meta_asked_for_is_left_to_the_plugin(simulate, tmp_path):
+    gpus = simulate("a100")
+    layouts = {gpus.uuid(0): parse_request("3g.20gb:2")}
+    request = Request(
+        Operation.REPARTITION, tuple(layouts), Source.NODE_META, True, layouts=layouts
+    )
+    with Store(tmp_path / "state").edit_intent() as intent:
+        begun = Repartition(None, None, frozenset(), 1, "", run=Run("ended", request))
+        intent.changes[gpus.uuid(0)] = begun
+    config = {"state_dir": str(tmp_path / "state"), "mig_from_meta": True}
+    file = tmp_path / "meta.json"
+    file.write_text(json.dumps({"plugin": {"nomad-gpu": {"config": config}}}))
+    assert "is left to the plugin" in nomad_gpu("--config", file, "resume", "--force").stderr
+    assert gpus.mig_uuids(0) == []
 
 
 def test_a_run_that_fails_in_a_thread_of_a_live_process_is_over(simulate, tmp_path, monkeypatch):

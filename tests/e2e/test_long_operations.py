@@ -32,6 +32,28 @@ def test_a_killed_drain_stops_nothing_more_until_it_is_resumed(cluster):
     assert not node.gpus.is_open(0)
 
 
+def test_resume_keeps_the_stored_deadline_and_skips_what_is_abandoned_meanwhile(cluster):
+    node = cluster.node("l4", "l4", drain_deadline="1s")
+    (batch,) = cluster.run(job("train", device(only(node.gpus.uuid(0))), Type="batch"))
+    (other,) = cluster.run(job("other", device(only(node.gpus.uuid(1))), Type="batch"))
+    store = Store(node.folder / "state")
+    for index in (0, 1):
+        with cluster.spawn(node, "drain", str(index), "--yes", "--deadline", "24h") as drain:
+            wait_until("the cordon", lambda count=index: len(store.read_intent().cordons) > count)
+            drain.kill()
+
+    with cluster.spawn(node, "resume", "--yes") as resume:
+        next(line for line in resume.stdout if "Cordoned GPU 0" in line)
+        assert store.read_intent().cordons[node.gpus.uuid(0)].drain.request.seconds == 24 * 3600
+        cluster.command(node, "uncordon", "1")
+        assert cluster.untouched(batch)
+        cluster.stop("train")
+        said = resume.stdout.read()
+    assert (resume.returncode, "GPU 1" in said) == (0, False)
+    assert cluster.history(node, "stop") == []
+    assert cluster.untouched(other)
+
+
 def test_a_request_that_may_not_stop_jobs_changes_only_idle_gpus(cluster, monkeypatch):
     node = cluster.node("a100", "a100")
     busy, idle = node.gpus.uuid(0), node.gpus.uuid(1)

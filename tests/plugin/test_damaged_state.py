@@ -1,5 +1,7 @@
 """A state_dir that is damaged, too new, unwritable or removed. No Nomad API is in reach."""
 
+import shutil
+
 import pytest
 from support.processes import nomad_gpu
 
@@ -61,3 +63,12 @@ def test_a_state_dir_that_is_removed_is_written_again(faulted, launch, tmp_path)
     wait_until("a status", store.read_status)
     (tmp_path / "state").rename(tmp_path / "gone")
     wait_until("the fault", lambda: store.read_status() and store.read_observed().health.faults)
+
+
+def test_a_layout_is_restored_though_no_run_s_lock_can_be_made(simulate, launch, tmp_path):
+    gpus = simulate("h100")
+    nomad_gpu("mig", "apply", "--gpu", "0", "--layout", "3g.40gb:2", "--force")
+    shutil.rmtree(tmp_path / "state/runs")
+    (tmp_path / "state/runs").touch()
+    gpus.reboot()
+    assert len(launch(gpus).healthy()) == 2

@@ -98,12 +98,13 @@ class Bench:
         tools = Tools(self.local, self.facts.append, stored or Observed(), lambda: self.now)
         self.controller = kind(tools)
 
-    def sees(self, *gpus, events=(), servers_know=True):
-        """The monitor publishes a scan."""
+    def sees(self, *gpus, events=(), servers_know=True, intent=None):
+        """The monitor publishes a scan, which it made under that intent."""
+        intent = intent or Intent()
         news = News(Scan(gpus), events=events)
-        self.observed = advance(self.observed, Intent(), news, self.config, self.now).observed
-        inventory = build_inventory(self.observed, self.config, Intent())
-        self.snapshot = Snapshot(inventory, self.observed, complete=True)
+        self.observed = advance(self.observed, intent, news, self.config, self.now).observed
+        inventory = build_inventory(self.observed, self.config, intent)
+        self.snapshot = Snapshot(inventory, self.observed, intent, complete=True)
         if servers_know:
             self.node.offered = inventory.schedulable
 

@@ -50,8 +50,10 @@ def test_hardware_waits_for_whoever_has_it_under_an_old_grant(share, was, now):
     observed, inventory = after(observed, now, share, allocations=[holder], all_visible=True)
     assert inventory.offers
     assert not inventory.schedulable
-    for not_knowing in ({}, {"allocations": [], "all_visible": False}):
-        assert not after(observed, now, share, **not_knowing)[1].schedulable
+    assert not after(observed, now, share)[1].schedulable
+    # Another holder of the same UUID may be hidden. A MIG switch waits only for those in view.
+    switched = was.mig_enabled != now.mig_enabled
+    assert bool(after(observed, now, share, allocations=[])[1].schedulable) == switched
     ended = [replace(holder, alive=False)]
     assert after(observed, now, share, allocations=ended, all_visible=True)[1].schedulable
 
@@ -79,6 +81,30 @@ def test_a_renamed_card_that_was_given_out_waits_until_nomad_answers_or_is_given
     observed, inventory = after(observed, renamed, awaits_nomad=True)
     assert "asking Nomad" in inventory.offers["GPU-0"].unavailable
     assert after(observed, renamed)[1].schedulable
+
+
+@pytest.mark.parametrize("not_knowing", [{}, {"allocations": []}], ids=["away", "narrow token"])
+def test_a_renamed_card_goes_on_waiting_while_its_holder_could_be_hidden(not_knowing):
+    observed, inventory = after(Observed(), WHOLE, allocations=[])
+    observed = Reserved([inventory.offers[ON_WHOLE.id]], 1, by_index=False).applied_to(observed)
+    renamed = replace(WHOLE, name="NVIDIA A100")
+    for _ in range(2):
+        observed, inventory = after(observed, renamed, **not_knowing)
+        assert "uncordon it then" in inventory.offers["GPU-0"].unavailable
+    assert after(observed, renamed, allocations=[], all_visible=True)[1].schedulable
+
+    config, uncordoned = parse_config({}), Intent(cleared={"GPU-0": 1})
+    observed = advance(observed, uncordoned, News(**not_knowing), config, 2).observed
+    assert build_inventory(observed, config, uncordoned).schedulable
+
+
+def test_a_card_that_was_renamed_while_ignored_waits_when_it_is_offered_again():
+    held = {"allocations": [allocation("old")], "all_visible": True}
+    observed, _ = after(Observed(), WHOLE, **held)
+    renamed = replace(WHOLE, name="NVIDIA A100")
+    ignoring = parse_config({"ignored_gpu_ids": ["GPU-0"]})
+    observed = advance(observed, Intent(), News(Scan((renamed,)), **held), ignoring, 1).observed
+    assert not after(observed, renamed, awaits_nomad=True)[1].schedulable
 
 
 @pytest.mark.parametrize("share", SHARES)

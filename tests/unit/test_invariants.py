@@ -45,7 +45,7 @@ class Hardware:
 
     index: int
     layout: tuple | None = None
-    name: str = "H100"
+    name: str = "H100 PCIe"
     suffix: str = ""  # which some drivers leave out of a profile's name
     trouble: str = ""  # "lost", or "unreadable" for a scan that merely fails
     recovery_action: int = 0
@@ -160,13 +160,13 @@ class Node(RuleBasedStateMachine):
             self.harm_all_of(index)  # the bad part may now be in any instance
         self.step()
 
-    @rule(index=INDEXES, name=NAMES, gains_suffix=st.booleans())
-    def rename(self, index, name, gains_suffix):
-        """A new driver has another name for the card or its instances. That harms no job."""
-        gpu = self.gpus[index]
-        gpu.name = name
-        if gains_suffix:
-            gpu.suffix = "+me"
+    @rule(name=NAMES, gains_suffix=st.booleans())
+    def rename(self, name, gains_suffix):
+        """A new driver has other names for the cards or their instances. That harms no job."""
+        for gpu in self.gpus:
+            gpu.name = name
+            if gains_suffix:
+                gpu.suffix = "+me"
         self.step()
 
     @rule(stops=st.booleans())

@@ -48,6 +48,7 @@ def test_every_link_leads_somewhere():
 
 
 def test_the_manual_has_every_command_and_metric():
-    manual = "".join(PAGES.values())
-    assert [name for name in main.commands if not re.search(rf"(`|nomad-gpu ){name}", manual)] == []
+    manual = "".join(text for page, text in PAGES.items() if page.name != "architecture.md")
+    mentioned = re.findall(r"(?:`nomad-gpu |`|nomad-gpu )(\w+)", manual)
+    assert [name for name in main.commands if name not in mentioned] == []
     assert [name for name in HELP if f"`{name}`" not in manual] == []

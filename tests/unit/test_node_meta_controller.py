@@ -3,7 +3,8 @@
 import pytest
 from support.controllers import WHOLE, Bench
 
-from nomad_gpu.core.requests import Source
+from nomad_gpu.core.records import Repartition
+from nomad_gpu.core.requests import Operation, Request, Run, Source
 from nomad_gpu.daemon.controllers.node_meta import LAYOUT_KEY, STATE_KEY, NodeMetaController
 from nomad_gpu.errors import BusyError, NomadError, RefusedError
 from nomad_gpu.workflows import runner
@@ -56,3 +57,17 @@ def test_a_report_that_is_lost_is_sent_again_without_another_run(bench):
     bench.node.errors["set_meta"] = [NomadError("timed out")] * 3
     bench.run(60)
     assert (len(bench.requests), bench.node.metadata[STATE_KEY]) == (1, "applied")
+
+
+def test_removing_the_key_drops_a_stalled_record_but_not_that_of_a_live_run(bench):
+    store, request = bench.local.store, Request(Operation.REPARTITION, (), Source.NODE_META, True)
+    bench.run(60)
+    with store.runs.new_run() as alive:
+        with store.edit_intent() as intent:
+            for name, run_id in (("live", alive), ("stalled", "ended")):
+                intent.changes[name] = Repartition(
+                    None, None, frozenset(), 1, "", unattended=True, run=Run(run_id, request)
+                )
+        del bench.node.metadata[LAYOUT_KEY]
+        bench.run(60)
+        assert list(store.read_intent().changes) == ["live"]

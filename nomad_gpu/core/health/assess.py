@@ -100,7 +100,7 @@ class _GpuAssessment:
             self._raise(self._fault(faults.FORGOTTEN, _UNREADABLE, Remedy.REVIEW))
 
     def _current_history(self, stored: GpuHistory | None) -> GpuHistory:
-        """Counts and timers start again with the driver."""
+        """The stored history, or in a new epoch one whose counts and timers start again."""
         if stored and stored.epoch in (None, self.card.epoch):
             return replace(stored, epoch=self.card.epoch)
         seen = self._reset.at if self._reset else None

@@ -36,7 +36,7 @@ class Condition:
     remedy: Remedy
     present: bool
     reason: str
-    spares_jobs: bool = False
+    spares_jobs: bool = False  # it keeps new work away, but never stops a job
     gpu_instance_id: int | None = None
 
 

@@ -1,6 +1,6 @@
 """Faults, what each covers, and what puts it right. These are stored, like records.py."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from nomad_gpu.model import Device, Epoch, Gpu
@@ -33,25 +33,38 @@ class Remedy(Enum):
     REVIEW = "review"
 
 
+@dataclass(frozen=True)
+class Advice:
+    """What an operator is told of a fault. In the tables, {0} is the GPU's index, {1} its UUID."""
+
+    brief: str
+    action: str
+    clears: str  # when the fault does
+    is_command: bool = False  # whether `action` is one to run as it stands
+
+
 _BY_RESET = "on evidence of a reset, a driver reload or reboot, or `nomad-gpu health clear {0}`"
 _BY_DRIVER = "when the driver stops reporting it"
-# In brief, in full, and when the fault clears. {0} is the GPU's index, and {1} its UUID.
 _ADVICE = {
-    Remedy.RESET: ("needs a reset", "nomad-gpu reset {0}", _BY_RESET),
-    Remedy.REBOOT: ("needs a reboot", "drain the node, and reboot it", _BY_RESET),
-    Remedy.REPLACE: (
+    Remedy.RESET: Advice("needs a reset", "nomad-gpu reset {0}", _BY_RESET, is_command=True),
+    Remedy.REBOOT: Advice("needs a reboot", "drain the node, and reboot it", _BY_RESET),
+    Remedy.REPLACE: Advice(
         "needs replacing",
         "run NVIDIA's field diagnostic, and replace it",
         _BY_DRIVER,
     ),
-    Remedy.INSPECT: ("needs inspection", "see dmesg, and check its cables and software", _BY_RESET),
-    Remedy.FABRIC: ("check the fabric", "check nvidia-fabricmanager and nvidia-imex", _BY_DRIVER),
-    Remedy.WAIT: (
+    Remedy.INSPECT: Advice(
+        "needs inspection", "see dmesg, and check its cables and software", _BY_RESET
+    ),
+    Remedy.FABRIC: Advice(
+        "check the fabric", "check nvidia-fabricmanager and nvidia-imex", _BY_DRIVER
+    ),
+    Remedy.WAIT: Advice(
         "returns when it answers",
         "see dmesg; if it stays so, reboot",
         "when it answers",
     ),
-    Remedy.REVIEW: (
+    Remedy.REVIEW: Advice(
         "run `nomad-gpu health`",
         "look for faults in `nomad-gpu history` and dmesg",
         "on a driver reload or reboot, or `nomad-gpu health clear {0}`",
@@ -59,14 +72,19 @@ _ADVICE = {
 }
 # For the signals whose remedy is more exact than its kind.
 _OWN_ADVICE = {
-    MISSING: (
+    MISSING: Advice(
         "run `nomad-gpu health`",
         "look for it with lspci and in dmesg; if it was taken out or replaced, run "
         "`nomad-gpu health clear {1}`",
         "when it is back, or on `nomad-gpu health clear {1}`",
     ),
-    COMPUTE_MODE: ("set it to DEFAULT", "nvidia-smi -i {0} -c DEFAULT", "when the mode changes"),
-    FOREIGN_PROCESS: (
+    COMPUTE_MODE: Advice(
+        "set it to DEFAULT",
+        "nvidia-smi -i {0} -c DEFAULT",
+        "when the mode changes",
+        is_command=True,
+    ),
+    FOREIGN_PROCESS: Advice(
         "end that process",
         "end that process, or add the GPU to ignored_gpu_ids",
         "when the memory is free",
@@ -115,18 +133,19 @@ class Fault:
             return False
         return self.gpu_instance_id not in {mig.gpu_instance_id for mig in device.gpu.mig_devices}
 
-    def advice(self, gpu: Gpu) -> tuple[str, str]:
-        """What to do, and when the fault clears."""
-        _, action, clears = self._advice
-        return action.format(gpu.index, gpu.uuid), clears.format(gpu.index, gpu.uuid)
+    def advice(self, gpu: Gpu) -> Advice:
+        """What to do about it on this GPU, and when it clears."""
+        action = self._advice.action.format(gpu.index, gpu.uuid)
+        clears = self._advice.clears.format(gpu.index, gpu.uuid)
+        return replace(self._advice, action=action, clears=clears)
 
     @property
-    def _advice(self) -> tuple[str, str, str]:
+    def _advice(self) -> Advice:
         return _OWN_ADVICE.get(self.signal) or _ADVICE[self.remedy]
 
     def __str__(self) -> str:
         flapped = "it keeps coming back, so the device stays out of service for a while"
-        brief = flapped if self.probation_until else self._advice[0]
+        brief = flapped if self.probation_until else self._advice.brief
         return f"{self.reason} ({brief})"
 
 
@@ -150,7 +169,7 @@ class Health:
     """The faults of all the node's GPUs."""
 
     faults: tuple[Fault, ...] = ()
-    charts: dict[str, GpuHistory] = field(default_factory=dict)
+    charts: dict[str, GpuHistory] = field(default_factory=dict)  # by the GPU's UUID
     forgotten: bool = False  # the stored faults could not be read
 
     def of(self, gpu: Gpu) -> list[Fault]:

@@ -95,7 +95,10 @@ def _old_holders_problem(device: Device, observed: Observed, config: Config) -> 
     if known and known.mig_switched:
         return "its MIG mode changed: waiting for jobs that have the GPU from before that to end"
     if known and known.renamed:
-        return "the driver renamed it: waiting for jobs that have it under the old name to end"
+        return (
+            "the driver renamed it: waiting for jobs that have it under the old name to end "
+            "(if Nomad's API cannot show every job, uncordon it then)"
+        )
     if known and known.scheme != share_mode_for(device, config):
         return (
             f"sharing changed: waiting for jobs that had it as {known.scheme} to end "

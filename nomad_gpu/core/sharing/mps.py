@@ -17,7 +17,10 @@ def is_freed(gpu: str, device: str, intent: Intent) -> bool:
 def wanted_daemons(
     observed: Observed, intent: Intent, config: Config
 ) -> dict[str, tuple[Device, ShareMode]]:
-    """By the scheme in force, so that holders keep their daemon after `mps` is turned off."""
+    """The devices that should have a daemon, by UUID.
+
+    It goes by their holders' share mode, so that those keep their daemon after `mps` is turned off.
+    """
     return {
         device.uuid: (device, known.scheme)
         for card in observed.cards

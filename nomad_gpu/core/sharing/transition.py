@@ -101,14 +101,36 @@ def with_holders(
             theirs = wanted if switched else share_mode_in(grant.id)
             since = modes[device.uuid].outdated_since or now
             modes[device.uuid] = ActiveMode(theirs, since, theirs == wanted, switched)
-        elif all_visible:
+        elif all_visible or modes[device.uuid].mig_switched:  # that wait began with one in view
             modes[device.uuid] = ActiveMode(wanted)
     return replace(observed, schemes=modes)
 
 
-def with_names_settled(observed: Observed, allocations: Sequence[Allocation]) -> Observed:
-    """Ends the wait of renamed devices for Nomad, which has answered or cannot be used."""
+def with_names_settled(
+    observed: Observed,
+    config: Config,
+    allocations: Sequence[Allocation],
+    all_visible: bool,
+    now: float,
+) -> Observed:
+    """Ends the short wait of renamed devices for Nomad, which has answered or been given up on.
+
+    If holders could be hidden, the device goes on waiting, for a full view or for an operator.
+    The exception is a node that has never had API access, where that would be every device.
+    """
     given_out = set(observed.names)
     given_out |= {grant.uuid for each in allocations if each.alive for grant in each.grants}
-    names = {device.uuid: device.name for device in observed.devices if device.uuid in given_out}
-    return replace(observed, names=names)
+    names, modes = {}, dict(observed.schemes)
+    for device in observed.devices:
+        if device.uuid not in given_out:
+            continue
+        old_name = observed.names.get(device.uuid, device.name)
+        if is_ignored(device, config):  # its holders are looked for once it is offered again
+            names[device.uuid] = old_name
+            continue
+        names[device.uuid] = device.name
+        if old_name != device.name and observed.nomad_has_answered and not all_visible:
+            known = modes[device.uuid]
+            since = known.outdated_since or now
+            modes[device.uuid] = replace(known, outdated_since=since, renamed=True)
+    return replace(observed, names=names, schemes=modes)

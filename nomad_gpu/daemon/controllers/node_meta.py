@@ -72,7 +72,9 @@ class NodeMetaController:
         with self._local.store.edit_intent() as edited:
             edited.meta_layouts = wanted
             if outcome in (None, _APPLIED):  # what is left is for a GPU that no key names now
-                edited.changes = {k: c for k, c in edited.changes.items() if not c.unattended}
+                for uuid, change in list(edited.changes.items()):
+                    if change.unattended and change.stalled:
+                        del edited.changes[uuid]
         self._unreported = outcome
 
     def _apply(self, node: NomadNode, observed: Observed, wanted: Mapping[str, str]) -> str:

@@ -49,6 +49,7 @@ def read_vitals(card: Queries, mig_enabled: bool) -> Vitals:
 
 
 def _with_witnesses(vitals: Vitals, card: Queries) -> Vitals:
+    """Adds which of the queries that reach the GPU work, and which fail."""
     answering, errors = [], {}
     for name, arguments in _WITNESSES.items():
         if card.get(name, *arguments) is not None:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from nomad_gpu.agent.config import AgentConfig
 from nomad_gpu.config import Config
+from nomad_gpu.core.health.faults import Advice
 from nomad_gpu.core.offers.warnings import matching_warnings, mig_warnings, unfinished_changes
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import is_ignored
@@ -49,12 +50,7 @@ def check_gpus(observed: Observed, intent: Intent, config: Config) -> Iterator[C
         unmatched.append(Problem("every device is ignored", "remove entries from ignored_gpu_ids"))
     yield from each_or_ok("matches", unmatched, "every share and ignore entry matches something")
     faults = [
-        Check(
-            "health",
-            Result.FAIL,
-            f"{card.name}: {fault.reason}",
-            _quoted(fault.advice(card.gpu)[0]),
-        )
+        Check("health", Result.FAIL, f"{card.name}: {fault.reason}", _fix(fault.advice(card.gpu)))
         for card in observed.cards
         for fault in observed.health.of(card.gpu)
     ]
@@ -76,8 +72,8 @@ def check_gpus(observed: Observed, intent: Intent, config: Config) -> Iterator[C
     yield from faults or [Check("health", Result.OK, "no fault and no cordon")]
 
 
-def _quoted(remedy: str) -> str:
-    return f"run `{remedy}`" if remedy.startswith(("nomad-gpu", "nvidia-smi")) else remedy
+def _fix(advice: Advice) -> str:
+    return f"run `{advice.action}`" if advice.is_command else advice.action
 
 
 def check_docker(agent: AgentConfig, config: Config) -> Check:
