@@ -10,7 +10,10 @@ from abc import abstractmethod
 from typing import Any, Protocol
 
 from nomad_gpu.core.mig.steps import Step
-from nomad_gpu.model import Gpu, Process, Profile, Readings
+from nomad_gpu.model import Gpu, Process, Profile
+
+# The fields of Readings. A plain tuple crosses the pipe several times faster than a named one.
+PlainReadings = tuple[int | None, ...]
 
 
 class Requests(Protocol):
@@ -52,7 +55,7 @@ class Requests(Protocol):
         """Whether a few cheap queries show a change in the GPU's vitals or MIG mode."""
 
     @abstractmethod
-    def sample(self, uuid: str) -> dict[str, Readings]:
+    def sample(self, uuid: str) -> dict[str, PlainReadings]:
         """The readings of the GPU's devices, by UUID."""
 
     @abstractmethod

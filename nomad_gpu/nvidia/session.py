@@ -155,7 +155,8 @@ class Session:
         self.ask(QUERY_DEADLINE, Requests.set_compute_mode, uuid, mode)
 
     def sample(self, uuid: str) -> dict[str, Readings]:
-        return self.ask(QUERY_DEADLINE, Requests.sample, uuid)
+        answer = self.ask(QUERY_DEADLINE, Requests.sample, uuid)
+        return {device: Readings._make(fields) for device, fields in answer.items()}
 
     def processes(self, uuid: str) -> list[Process]:
         return self.ask(QUERY_DEADLINE, Requests.processes, uuid)

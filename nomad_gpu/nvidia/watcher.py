@@ -175,7 +175,7 @@ class Watcher:
 
     def sample(self) -> dict[str, Readings]:
         samples = self._ask_each(Requests.sample, self.read_gpus)
-        return {uuid: readings for each in samples for uuid, readings in each.items()}
+        return {uuid: Readings._make(fields) for each in samples for uuid, fields in each.items()}
 
     def is_idle(self, uuid: str) -> bool:
         """Whether no process runs on a GPU. One that cannot be read counts as idle."""

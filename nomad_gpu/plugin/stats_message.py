@@ -1,16 +1,17 @@
 """The message that Nomad's Stats stream sends.
 
 A busy GPU's readings change at every sample, and building the message costs many times more than
-sending it. So it is built once, and each sample only writes its numbers into it.
+sending it. So it is built once, and each sample only writes the numbers that changed.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 from google.protobuf.timestamp_pb2 import Timestamp
 from google.protobuf.wrappers_pb2 import Int64Value
 
 from nomad_gpu.core.offers.inventory import VENDOR, Inventory
-from nomad_gpu.core.offers.stats import SUMMARY, Figure, Stat, figures_of, stats_of
+from nomad_gpu.core.offers.stats import SUMMARY, Figure, Figures, Stat, figures_of, stats_of
 from nomad_gpu.daemon.snapshot import Snapshot
 from nomad_gpu.plugin.wire import device_pb2, values_pb2
 
@@ -33,35 +34,38 @@ class StatsMessage:
 class _Form:
     """A message with all its text, and a list of the blanks in it that each sample fills."""
 
-    def __init__(
-        self, inventory: Inventory, figures: Mapping[Figure, int], budgets_known: bool
-    ) -> None:
+    def __init__(self, inventory: Inventory, figures: Figures, budgets_known: bool) -> None:
         self._inventory = inventory
-        self._known = set(figures)
+        self._figures = figures  # those that are in the message
         self._budgets_known = budgets_known
         self._response = device_pb2.StatsResponse()
-        self._blanks: list[tuple[Int64Value, Figure]] = []
+        # By the key of some figures: each place that shows one, and its field.
+        self._blanks: defaultdict[str, list[tuple[Int64Value, str]]] = defaultdict(list)
         self._timestamps: list[Timestamp] = []
         for group in inventory.groups:
             entries = self._response.groups.add(vendor=VENDOR, type=group.type, name=group.name)
             for offer in group.offers:  # Nomad's CLI panics on an id that has no stats
-                stats = stats_of(offer, self._known, budgets_known)
+                stats = stats_of(offer, figures, budgets_known)
                 self._add_entry(entries.instance_stats[offer.id], stats)
         if not inventory.groups:
             self._response.groups.add(vendor=VENDOR)  # with no group, Nomad keeps the old stats
 
-    def fits(
-        self, inventory: Inventory, figures: Mapping[Figure, int], budgets_known: bool
-    ) -> bool:
-        return (
-            inventory is self._inventory
-            and budgets_known == self._budgets_known
-            and figures.keys() == self._known
+    def fits(self, inventory: Inventory, figures: Figures, budgets_known: bool) -> bool:
+        """Whether a sample needs just these blanks: no figure has appeared or gone."""
+        if inventory is not self._inventory or budgets_known != self._budgets_known:
+            return False
+        return figures.keys() == self._figures.keys() and all(
+            _gaps(figures[key]) == _gaps(self._figures[key]) for key in self._changed(figures)
         )
 
-    def filled(self, figures: Mapping[Figure, int], sampled_at: float) -> device_pb2.StatsResponse:
-        for blank, figure in self._blanks:
-            blank.value = figures[figure]
+    def _changed(self, figures: Figures) -> list[str]:
+        return [key for key, before in self._figures.items() if figures[key] != before]
+
+    def filled(self, figures: Figures, sampled_at: float) -> device_pb2.StatsResponse:
+        for key in self._changed(figures):
+            for blank, field in self._blanks[key]:
+                blank.value = getattr(figures[key], field)
+        self._figures = figures
         seconds, milliseconds = divmod(int(sampled_at * 1000), 1000)
         nanos = milliseconds * 10**6
         for timestamp in self._timestamps:
@@ -91,4 +95,10 @@ class _Form:
         if isinstance(number, int):
             place.value = number
         else:
-            self._blanks.append((place, number))
+            key, field = number
+            place.value = getattr(self._figures[key], field)
+            self._blanks[key].append((place, field))
+
+
+def _gaps(numbers: tuple[int | None, ...]) -> list[bool]:
+    return [number is None for number in numbers]

@@ -4,7 +4,7 @@ A statistic names the figures that it shows, and does not contain them. It there
 from one sample to the next.
 """
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from nomad_gpu.core.offers.inventory import Offer
@@ -12,12 +12,20 @@ from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.sharing.modes import EXCLUSIVE
 from nomad_gpu.model import Readings
 
-# The name of a number that can change at each sample. It is a device's UUID with a field of
-# Readings, or a share's id with _USED or _BUDGET.
+
+class ShareUse(NamedTuple):
+    """What the holder of a share uses on its device, and what it may use."""
+
+    used_mib: int
+    budget_mib: int | None
+
+
+# One sample's numbers: Readings by a device's UUID, and ShareUse by a share's id.
+Figures = Mapping[str, Readings | ShareUse]
+# The name of one of those numbers: its key there, and its field.
 Figure = tuple[str, str]
 
 SUMMARY = ""  # the name of a device's line in `nomad node status`
-_USED, _BUDGET = "allocation_used_mib", "allocation_budget_mib"
 _CORRECTED = "Corrected in {} since the driver loaded"
 
 
@@ -30,23 +38,12 @@ class Stat(NamedTuple):
     total: Figure | int | None = None
 
 
-def figures_of(readings: Mapping[str, Readings], usages: Iterable[Usage]) -> dict[Figure, int]:
-    """The value of every figure that one sample knows."""
-    figures = {
-        (uuid, field): value
-        for uuid, of_device in readings.items()
-        for field, value in zip(Readings._fields, of_device, strict=True)
-        if value is not None
-    }
-    for usage in usages:
-        for id_ in usage.ids:
-            figures[id_, _USED] = usage.used_mib
-            if usage.budget_mib is not None:
-                figures[id_, _BUDGET] = usage.budget_mib
-    return figures
+def figures_of(readings: Mapping[str, Readings], usages: Iterable[Usage]) -> Figures:
+    uses = {id_: ShareUse(each.used_mib, each.budget_mib) for each in usages for id_ in each.ids}
+    return {**uses, **readings}
 
 
-def stats_of(offer: Offer, known: Container[Figure], budgets_known: bool) -> dict[str, Stat]:
+def stats_of(offer: Offer, known: Figures, budgets_known: bool) -> dict[str, Stat]:
     """The statistics of one id, by name. They refer only to figures that are `known`."""
     device = offer.device
 
@@ -90,14 +87,15 @@ def stats_of(offer: Offer, known: Container[Figure], budgets_known: bool) -> dic
     return stats
 
 
-def _budget(offer: Offer, known: Container[Figure]) -> Stat:
+def _budget(offer: Offer, known: Figures) -> Stat:
     """For a share: its holder's use of the device, against all that it holds there."""
-    used = _if_known((offer.id, _USED), known)
+    used = _if_known((offer.id, "used_mib"), known)
     if used is None:
         return Stat(0, "MiB", "Not held / worth", offer.share_mode.worth_mib(offer.device))
-    budget = _if_known((offer.id, _BUDGET), known)
+    budget = _if_known((offer.id, "budget_mib"), known)
     return Stat(used, "MiB", "Used by the allocation / its budget", budget)
 
 
-def _if_known(figure: Figure, known: Container[Figure]) -> Figure | None:
-    return figure if figure in known else None
+def _if_known(figure: Figure, known: Figures) -> Figure | None:
+    key, field = figure
+    return figure if key in known and getattr(known[key], field) is not None else None

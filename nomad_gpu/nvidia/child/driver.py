@@ -11,7 +11,7 @@ import pynvml
 from nomad_gpu import installation
 from nomad_gpu.core.mig.steps import Step
 from nomad_gpu.errors import CannotHideError, DriverError, NomadGpuError, Problem
-from nomad_gpu.model import Event, EventType, Gpu, Process, Profile, Readings
+from nomad_gpu.model import Event, EventType, Gpu, Process, Profile
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.channel import Channel, Progress
 from nomad_gpu.nvidia.child import mig_tables, mig_writer, process_lists, reader
@@ -19,7 +19,7 @@ from nomad_gpu.nvidia.child.calls import Handle, optional
 from nomad_gpu.nvidia.child.events import Events
 from nomad_gpu.nvidia.child.sampler import Sampler
 from nomad_gpu.nvidia.child.vitals import ChangeDetector
-from nomad_gpu.nvidia.requests import Requests
+from nomad_gpu.nvidia.requests import PlainReadings, Requests
 from nomad_gpu.paths import simulator_folder
 from nomad_gpu.text import printable
 
@@ -146,8 +146,9 @@ class Driver(Requests):
     def has_changed(self, uuid: str) -> bool:
         return self._opened[uuid].changes.has_changed()
 
-    def sample(self, uuid: str) -> dict[str, Readings]:
-        return self._opened[uuid].sampler.sample()
+    def sample(self, uuid: str) -> dict[str, PlainReadings]:
+        readings = self._opened[uuid].sampler.sample()
+        return {device: tuple(of_device) for device, of_device in readings.items()}
 
     def processes(self, uuid: str) -> list[Process]:
         opened = self._opened[uuid]
