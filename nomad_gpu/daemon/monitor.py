@@ -44,7 +44,8 @@ log = logging.getLogger(__name__)
 
 _TICK = 0.5
 _PROCESS_PERIOD = 1.0
-_ROUND_PERIOD = 5.0  # between passes when there is no news, so that no timer is late by more
+_ROUND_PERIOD = 5.0
+_LONGEST_QUIET = 30.0  # between passes when there is no news, so that no timer is late by more
 
 
 class Monitor:
@@ -75,7 +76,7 @@ class Monitor:
         self._observed = self._last_result = Observed()
         self._usages: Sequence[Usage] | None = None
         self._stats_interval: float | None = None
-        self._sample_due = self._round_due = 0.0
+        self._sample_due = self._round_due = self._review_due = 0.0
         self._is_unsettled = True
 
     def run(self) -> NoReturn:
@@ -104,10 +105,10 @@ class Monitor:
     def _step(self) -> None:
         """One tick. On most ticks of most nodes there is no news, and it only takes readings."""
         self._take_facts()
-        is_round = time.monotonic() >= self._round_due
-        needs_review = is_round or self._is_unsettled or self._has_news()
+        is_overdue = time.monotonic() >= self._review_due
+        needs_review = is_overdue or self._is_unsettled or self._has_news()
         if needs_review:
-            self._review(is_round)
+            self._review()
         now, lead = time.monotonic(), self._tick / 2  # half a tick early is better than late
         if now >= self.snapshot.listed_at + _PROCESS_PERIOD - lead:
             self._list_processes()
@@ -116,6 +117,9 @@ class Monitor:
         if self._stats_interval and now >= self._sample_due - lead:
             self._sample_due = max(self._sample_due, now - lead) + self._stats_interval
             self._sample()
+        if now >= self._round_due:
+            self._round_due = now + _ROUND_PERIOD
+            self._make_round()
 
     def _take_facts(self) -> None:
         for fact in self._inbox.take():
@@ -138,7 +142,7 @@ class Monitor:
             or self._host.xids.has_news()
         )
 
-    def _review(self, is_round: bool) -> None:
+    def _review(self) -> None:
         """Takes in all the news, scanning if need be, and publishes and stores the result."""
         published = self.snapshot.observed
         # New faults go out first, since a scan can take seconds.
@@ -146,8 +150,6 @@ class Monitor:
         intent = self._follow_intent()
         if self._scanner.is_due(self._observed, intent, clock.now(self._observed)):
             self._rescan(intent)
-        elif is_round:
-            self._advance(intent, large_processes=self._make_round())
         else:
             self._advance(intent)
         with self._warning_log.attempt("cannot keep track of the applied MIG layouts"):
@@ -159,6 +161,7 @@ class Monitor:
             self._observed, self._intent, self._watcher.opened, self._scan, self._nomad.problem
         )
         self.ready.set()
+        self._review_due = time.monotonic() + _LONGEST_QUIET
         self._is_unsettled = (
             self.snapshot.observed is not published  # which may call for a scan
             or has_timers(self._observed, self._intent)
@@ -247,15 +250,19 @@ class Monitor:
         self._observed = self._observed.with_cards(cards)
         self._rescan(self._follow_intent())
 
-    def _make_round(self) -> Sequence[Process] | None:
-        """The checks that no event announces. Returns the processes that may be foreign."""
-        self._round_due = time.monotonic() + _ROUND_PERIOD
+    def _make_round(self) -> None:
+        """The checks that no event announces. What they find goes into the next tick's pass."""
         problem = self._host.xids.log.problem
         events_fail = bool(problem) and self._watcher.events_are_failing()
         self._warning_log.update("xids", *xid_gaps(self._observed.cards, problem, events_fail))
-        if FOREIGN_PROCESS in self._config.health.ignore_signals:
-            return None
-        return self._watcher.large_processes()
+        is_ignored = FOREIGN_PROCESS in self._config.health.ignore_signals
+        processes = None if is_ignored else self._watcher.large_processes()
+        if processes is not None:
+            nomad = self._nomad_view()
+            allocations = nomad.allocations if nomad.all_visible else None
+            self._host.look_for_foreign(self._observed, processes, allocations)
+        if self._host.differs_from(self._observed):
+            self._is_unsettled = True
 
     def _publish(self) -> None:
         old, observed, intent = self.snapshot, self._observed, self._intent

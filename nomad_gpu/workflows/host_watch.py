@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.advance import News
+from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import is_ignored
 from nomad_gpu.errors import Problem
@@ -24,7 +25,23 @@ class HostWatch:
     def __init__(self, stored: Observed, config: Config, mends_nodes: bool) -> None:
         self.xids = XidFeed(stored)
         self._config, self._mends_nodes = config, mends_nodes
-        self._foreign = ForeignWatch(config)
+        self._foreign_watch = ForeignWatch(config)
+        self._foreign: dict[str, str] | None = None  # found since the last pass
+
+    def look_for_foreign(
+        self,
+        observed: Observed,
+        large_processes: Sequence[Process],
+        allocations: Sequence[Allocation] | None,
+    ) -> None:
+        """Finds the foreign processes, for the next pass. `allocations` is all of them, or None."""
+        self._foreign = self._foreign_watch.look(observed, large_processes, allocations)
+
+    def differs_from(self, observed: Observed) -> bool:
+        """Whether a pass would learn of other foreign processes, or other trouble with nodes."""
+        if self._foreign is not None and self._foreign != observed.foreign:
+            return True
+        return self._node_problems(observed) != observed.node_problems
 
     def added_to(
         self,
@@ -40,10 +57,10 @@ class HostWatch:
         has_logged = self.xids.has_news()
         events = self.xids.take(news.events, observed)
         position = self.xids.position(observed.kernel_log, moved=has_logged or bool(events))
-        foreign = None
         if large_processes is not None:
             allocations = news.allocations if news.all_visible else None
-            foreign = self._foreign.look(observed, large_processes, allocations)
+            self.look_for_foreign(observed, large_processes, allocations)
+        foreign, self._foreign = self._foreign, None
         return replace(
             news,
             events=events,
