@@ -30,7 +30,7 @@ from nomad_gpu.daemon.schedule import SHORTEST_PERIOD
 from nomad_gpu.daemon.signal import Signal
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.daemon.warnings import WarningLog
-from nomad_gpu.model import Process, Scan
+from nomad_gpu.model import Scan
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.scan import silence_of
 from nomad_gpu.nvidia.watcher import Watcher
@@ -179,16 +179,11 @@ class Monitor:
 
     def _rescan(self, intent: Intent, also_close: Collection[str] = ()) -> None:
         scan = self._scanner.scan(self._observed, intent, also_close)
-        self._advance(intent, scan, None if self.ready.is_set() else scan.large_processes)
+        self._advance(intent, scan)
         self._scanner.scanned(scan, self._observed)
         self._warning_log.update("config", *warnings_about(self._observed.cards, self._config))
 
-    def _advance(
-        self,
-        intent: Intent,
-        scan: Scan | None = None,
-        large_processes: Sequence[Process] | None = None,
-    ) -> None:
+    def _advance(self, intent: Intent, scan: Scan | None = None) -> None:
         """Gathers the news, and makes the pass. Without a scan it asks nothing of the driver."""
         in_use = self._new_devices_in_use(scan) if scan else set()
         before, nomad = self._observed, self._nomad_view()
@@ -203,6 +198,8 @@ class Monitor:
             awaits_nomad=nomad.is_awaited,
             wall_time=time.time(),
         )
+        # Only the first scan's processes are judged here. After that, the rounds list them.
+        large_processes = scan.large_processes if scan and not self.ready.is_set() else None
         news = self._host.added_to(news, before, intent, now, large_processes)
         outcome = advance(before, intent, news, self._config, now)
         self._intent, self._scan, self._nomad = intent, scan or self._scan, nomad

@@ -29,10 +29,10 @@ from nomad_gpu.errors import (
     NomadGpuError,
     NotListedError,
 )
-from nomad_gpu.model import Event, Gpu, Process, Profile, Readings
+from nomad_gpu.model import Event, Gpu, Process, Profile
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.channel import Channel, Progress
-from nomad_gpu.nvidia.requests import Requests
+from nomad_gpu.nvidia.requests import PlainReadings, Requests
 
 _Arguments = ParamSpec("_Arguments")
 _Answer = TypeVar("_Answer")
@@ -154,9 +154,8 @@ class Session:
     def set_compute_mode(self, uuid: str, mode: int) -> None:
         self.ask(QUERY_DEADLINE, Requests.set_compute_mode, uuid, mode)
 
-    def sample(self, uuid: str) -> dict[str, Readings]:
-        answer = self.ask(QUERY_DEADLINE, Requests.sample, uuid)
-        return {device: Readings._make(fields) for device, fields in answer.items()}
+    def sample(self, uuid: str) -> dict[str, PlainReadings]:
+        return self.ask(QUERY_DEADLINE, Requests.sample, uuid)
 
     def processes(self, uuid: str) -> list[Process]:
         return self.ask(QUERY_DEADLINE, Requests.processes, uuid)
