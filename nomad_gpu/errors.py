@@ -89,7 +89,8 @@ class NomadError(NomadGpuError):
     """Nomad cannot be reached, or refused a request.
 
     For a refusal, `status` is the HTTP status and `answer` is Nomad's own text, with none of ours.
-    `connection_refused` says that nothing listens at the address.
+    `connection_refused` says that nothing listens at the address. `is_transient` says that the same
+    request may work later with nothing put right, and that a write may have happened even so.
     """
 
     def __init__(
@@ -100,11 +101,13 @@ class NomadError(NomadGpuError):
         fix: str = "",
         answer: str = "",
         connection_refused: bool = False,
+        is_transient: bool = False,
     ) -> None:
         super().__init__(cause, fix=fix)
         self.status = status
         self.answer = answer
         self.connection_refused = connection_refused
+        self.is_transient = is_transient
 
 
 class StateError(NomadGpuError):

@@ -1,10 +1,11 @@
 """The connection to a Nomad agent: address, token, TLS, timeouts and retries."""
 
+import copy
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
@@ -30,6 +31,15 @@ _TIMEOUT = 10.0
 _RETRY = urllib3.Retry(total=2, backoff_factor=0.2, allowed_methods=["GET"], redirect=False)
 
 
+@dataclass(frozen=True)
+class Watched(Generic[T]):
+    """The answer to a blocking query."""
+
+    value: T
+    index: int  # for the next query
+    size: int  # in bytes
+
+
 class NomadHttp:
     """An HTTP client for one Nomad agent, which decodes each answer into the type asked for.
 
@@ -49,6 +59,7 @@ class NomadHttp:
         }
         self._access = replace(access, **settings)
         self._environ = environ
+        self._region = ""
         self.address = (self._access.address or DEFAULT_ADDRESS).rstrip("/")
         self._pool: tuple[object, urllib3.PoolManager] | None = None
 
@@ -59,11 +70,21 @@ class NomadHttp:
         response = self._send(method, path, body, query)
         return self._decode(path, response, object) if response.data.strip() else None
 
-    def watch(self, path: str, answer: type[T], index: int, seconds: float) -> tuple[T, int]:
-        """A blocking query: the answer once it is newer than `index`, and the next index."""
-        query = {"index": index, "wait": f"{round(seconds * 1000)}ms"}
-        response = self._send("GET", path, None, query, _TIMEOUT + seconds)
-        return self._decode(path, response, answer), int(response.headers.get("X-Nomad-Index", 1))
+    def watch(
+        self, path: str, answer: type[T], index: int, seconds: float, **query: object
+    ) -> Watched[T]:
+        """A blocking query: the answer once it is newer than `index`, or after that long."""
+        query |= {"index": index, "wait": f"{round(seconds * 1000)}ms"}
+        # Nomad adds up to a sixteenth to the wait, to spread its answers out.
+        response = self._send("GET", path, None, query, _TIMEOUT + seconds * 17 / 16)
+        next_index = int(response.headers.get("X-Nomad-Index", 1))
+        return Watched(self._decode(path, response, answer), next_index, len(response.data))
+
+    def in_region(self, region: str) -> "NomadHttp":
+        """A client of the same agent, which forwards each request to that region's servers."""
+        client = copy.copy(self)
+        client._region = region
+        return client
 
     def _send(
         self,
@@ -77,6 +98,8 @@ class NomadHttp:
             raise NomadError(
                 f'NOMAD_ADDR is "{self.address}"', fix="it must be an http or https URL"
             )
+        if self._region:
+            query = {"region": self._region, **query}
         url = f"{self.address}{path}?{urlencode(query)}".rstrip("?")
         try:
             response = self._connections().request(
@@ -94,6 +117,7 @@ class NomadHttp:
             raise NomadError(
                 f"cannot reach Nomad at {self.address}: {reason}",
                 connection_refused=isinstance(root, ConnectionRefusedError),
+                is_transient=True,
             ) from None
         except OSError as error:
             raise NomadError(f"cannot read {error.filename}: {error.strerror}") from None
@@ -110,7 +134,8 @@ class NomadHttp:
         elif "HTTPS server" in answer:
             cause = cause.removesuffix(".")  # the fix continues the sentence
             fix = _HTTPS_FIX
-        return NomadError(cause, response.status, fix=fix, answer=answer)
+        is_transient = response.status >= 500 or response.status == 429
+        return NomadError(cause, response.status, fix=fix, answer=answer, is_transient=is_transient)
 
     def _decode(self, path: str, response: urllib3.BaseHTTPResponse, answer: type[T]) -> T:
         try:

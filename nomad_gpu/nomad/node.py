@@ -65,8 +65,8 @@ class NomadNode:
 
     def next_allocations(self, index: int, seconds: float) -> tuple[list[Allocation], int]:
         path = f"{self._path}/allocations"
-        answers, index = self.http.watch(path, list[AllocationAnswer], index, seconds)
-        return _with_devices(answers), index
+        answer = self.http.watch(path, list[AllocationAnswer], index, seconds)
+        return _with_devices(answer.value), answer.index
 
     def group_of(self, allocation: Allocation) -> list[Allocation]:
         """Every allocation of the same task group, on any node."""
