@@ -118,5 +118,16 @@ class BusyError(RefusedError):
     """Something else is using the GPU or changing it. Trying again later can work."""
 
 
+class CalledOffError(RefusedError):
+    """What allocations were being moved for is no longer asked for."""
+
+    def __init__(
+        self,
+        cause: str = "the cordon or the layout that this was for has since been lifted or changed, "
+        "so nothing more was stopped",
+    ) -> None:
+        super().__init__(cause)
+
+
 class ModePendingError(DriverError):
     """The driver took the new MIG mode, but could not switch to it."""

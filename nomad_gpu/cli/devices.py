@@ -13,6 +13,7 @@ from nomad_gpu.cli.views.output import print_json, say, warn
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.offers.reservation import docker_string
+from nomad_gpu.core.records import Cordon
 from nomad_gpu.core.scheduling.cluster import Capacity, capacities
 from nomad_gpu.model import Device
 from nomad_gpu.nomad.acl import hidden_allocations
@@ -60,6 +61,10 @@ def show_once(context: Context, as_json: bool, with_ids: bool) -> None:
         raise SystemExit(1)
 
 
+def _describe_cordon(cordon: Cordon) -> dict[str, Any]:
+    return {"reason": cordon.reason, "drained": cordon.released, "reasons": cordon.reasons}
+
+
 def _describe(card: KnownGpu, view: GpuView) -> dict[str, Any]:
     gpu, cordon = card.gpu, view.now.intent.cordons.get(card.gpu.uuid)
     return {
@@ -71,7 +76,7 @@ def _describe(card: KnownGpu, view: GpuView) -> dict[str, Any]:
         "pci_bus_id": gpu.pci_bus_id,
         "mig": gpu.mig_enabled,
         "listed": not card.unlisted,
-        "cordon": {"reason": cordon.reason, "drained": cordon.released} if cordon else None,
+        "cordon": _describe_cordon(cordon) if cordon else None,
         "devices": [_describe_device(device, view) for device in gpu.devices],
     }
 

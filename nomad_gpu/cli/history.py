@@ -5,6 +5,7 @@ import click
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.views.output import print_json, print_table, say
 from nomad_gpu.state.history import Entry
+from nomad_gpu.state.stops import OpenStop
 from nomad_gpu.text import timestamp
 
 
@@ -19,7 +20,8 @@ def history(context: Context, last: int | None, as_json: bool) -> None:
     Example:
       nomad-gpu history --last 20
     """
-    entries = context.local.store.history.entries()
+    store = context.local.store
+    entries = store.history.entries() + [_as_entry(stop) for stop in store.stops.unconfirmed()]
     if last:
         entries = entries[-last:]
     if as_json:
@@ -29,6 +31,11 @@ def history(context: Context, last: int | None, as_json: bool) -> None:
         print_table(("TIME", "ACTION", "SUBJECT", "REASON"), rows)
     else:
         say("Nothing has been stopped or changed.")
+
+
+def _as_entry(stop: OpenStop) -> Entry:
+    reason = f"{stop.reason}; Nomad has not confirmed this yet"
+    return Entry(stop.sent_at, "stop", stop.subject, reason, stop.evidence | {"confirmed": "false"})
 
 
 def _as_json(entry: Entry) -> dict[str, object]:

@@ -27,6 +27,7 @@ from nomad_gpu.core.selection import ALL, select
 from nomad_gpu.errors import ConfigError, RefusedError
 from nomad_gpu.model import Gpu
 from nomad_gpu.text import printable
+from nomad_gpu.workflows import patience
 from nomad_gpu.workflows.mig_plan import Chooser, MigGpu, by_selection, make_plan, read_tables
 
 _gpu_option = click.option(
@@ -97,13 +98,13 @@ def _from_file(context: Context, file: Path, name: str | None, words: Sequence[s
 @json_option
 @pass_context
 def plan(context: Context, /, as_json: bool, **layout: Any) -> None:
-    """Show what `apply` would do, and which allocations would move.
+    """Show what `apply` would do, which allocations would move, and where to.
 
     \b
     Example:
       nomad-gpu mig plan --gpu 0 --layout 3g.20gb,1g.5gb:3
     """
-    result = make_plan(context.local, _chooser(context, **layout))
+    result = make_plan(context.local, _chooser(context, **layout), patience.SHORT)
     if as_json:
         print_json(plan_as_json(result))
     else:

@@ -4,16 +4,16 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import click
 
 from nomad_gpu.cli.context import Context
-from nomad_gpu.cli.views.output import say
-from nomad_gpu.cli.views.plan import show_plan
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.cli.views.plan import show_plan, show_prospects
 from nomad_gpu.core.records import Observed
 from nomad_gpu.core.requests import Operation, Request, Source
+from nomad_gpu.core.scheduling.outlook import Prospect
 from nomad_gpu.core.selection import ALL
 from nomad_gpu.errors import NomadGpuError, RefusedError
 from nomad_gpu.text import parse_duration, plural, printable
@@ -26,10 +26,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 _LONGEST_REASON = 200
 
 
-def _reason(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+def checked_reason(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
     if text and len(text) > _LONGEST_REASON:
         raise click.BadParameter(f"keep it to {_LONGEST_REASON} characters")
-    return printable(text.strip()) if text else None
+    return None if text is None else printable(text.strip())
 
 
 def _duration(ctx: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
@@ -51,7 +51,9 @@ def complete_gpu(ctx: click.Context, parameter: click.Parameter, begun: str) -> 
 gpus_argument = click.argument(
     "gpus", metavar="GPU...", nargs=-1, required=True, shell_complete=complete_gpu
 )
-reason_option = click.option("--reason", callback=_reason, help="Shown in `nomad node status`.")
+reason_option = click.option(
+    "--reason", callback=checked_reason, help="Shown in `nomad node status`."
+)
 
 
 def drain_options(command: F) -> F:
@@ -66,7 +68,8 @@ def drain_options(command: F) -> F:
         click.option(
             "--force",
             is_flag=True,
-            help="Stop everything now, and go on even if Nomad cannot say what is running.",
+            help="Stop everything now, with no shutdown_delay, and go on even if Nomad cannot say "
+            "what is running.",
         ),
         click.option("--yes", "-y", is_flag=True, help="Do not ask before stopping allocations."),
     ]
@@ -107,19 +110,23 @@ class DrainFlags:
         else:
             seconds = local.config.drain_deadline
         request = replace(request, seconds=seconds, force=self.force)
-        runner.run(local, request, observed, Hooks(show_plan, self._confirm))
+        was_planned = request.operation is Operation.REPARTITION  # the plan has the prospects
+        runner.run(local, request, observed, Hooks(show_plan, partial(self._confirm, was_planned)))
 
-    def _confirm(self, allocations: Sequence[Allocation]) -> None:
+    def _confirm(self, were_shown: bool, prospects: Sequence[Prospect]) -> None:
+        if not were_shown:
+            show_prospects(prospects)
         if self.yes:
             return
-        count = plural(len(allocations), "allocation")
+        count = plural(len(prospects), "allocation")
         if not sys.stdin.isatty():
-            names = ", ".join(map(str, allocations))
+            names = ", ".join(str(each.allocation) for each in prospects)
             fix = "there is no terminal to ask on. Add --yes to go ahead"
             raise RefusedError(f"this would stop {count}: {names}", fix=fix)
-        for allocation in allocations:
-            say(f"  {allocation}")
-        click.confirm(f"Stop {count}, for Nomad to replace?", abort=True)
+        question = f"Stop {count}, for Nomad to replace?"
+        if stranded := sum(not each.has_place for each in prospects):
+            question = f"Stop {count}, of which {stranded} may have nowhere to go?"
+        click.confirm(question, abort=True)
 
 
 def operator_request(operation: Operation, gpus: Iterable[str]) -> Request:

@@ -32,7 +32,6 @@ class News:
     allocations: Sequence[Allocation] | None = None
     all_visible: bool = False  # whether `allocations` has those of every namespace
     awaits_nomad: bool = False  # it has not answered, but has not been given up on either
-    wall_time: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,6 @@ def advance(observed: Observed, intent: Intent, news: News, config: Config, now:
     if news.allocations is not None:
         seen = replace(seen, nomad_has_answered=True)
         seen = with_holders(seen, config, news.allocations, news.all_visible, now)
-        seen = _with_ended_system_jobs(seen, news.allocations, news.wall_time)
     if not news.awaits_nomad:
         seen = with_names_settled(seen, config, news.allocations or (), news.all_visible, now)
 
@@ -101,13 +99,3 @@ def _relaid(before: Observed, after: Observed) -> list[tuple[Gpu, Gpu]]:
         for gpu in after.gpus
         if gpu.uuid in earlier and gpu.partitions_known and gpu.layout != earlier[gpu.uuid].layout
     ]
-
-
-def _with_ended_system_jobs(
-    observed: Observed, allocations: Sequence[Allocation], wall_time: float
-) -> Observed:
-    """Asks for an evaluation once a stopped system job has ended. Nomad replaces it only then."""
-    still_alive = observed.ending & {each.id for each in allocations if each.alive}
-    if still_alive == observed.ending:
-        return observed
-    return replace(observed, ending=still_alive, evaluation_asked=wall_time)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 SHARE_SEPARATOR = "::"
 
@@ -30,9 +31,17 @@ class Grant:
         return self.id.partition(SHARE_SEPARATOR)[0]
 
 
+class Amounts(NamedTuple):
+    """What a node has, or an allocation takes, beside devices."""
+
+    cpu_mhz: int = 0
+    memory_mb: int = 0
+    disk_mb: int = 0
+
+
 @dataclass(frozen=True)
 class Allocation:
-    """One allocation on this node, with the devices that Nomad has given it."""
+    """One allocation, with the devices that Nomad has given it."""
 
     id: str
     namespace: str
@@ -46,10 +55,18 @@ class Allocation:
     alive: bool = True  # it may still have processes
     wanted: bool = True  # the servers want it to run
     moved: bool = False  # someone asked for it to be stopped and replaced
-    healthy: bool = True
+    judged: bool = True  # Nomad has a verdict on its health, whether good or bad
     retrying: bool = False  # it failed, and Nomad will try again
-    group_count: int = 1
-    max_parallel: int = 1
+    node: str = ""  # the id
+    changed_at: float = field(default=0.0, compare=False)  # by the servers' wall clock
+    exit_seconds: float = 0.0  # its shutdown delays and kill timeouts together
+    amounts: Amounts = field(default_factory=Amounts)
+    ports: frozenset[int] = frozenset()
+
+    @property
+    def group_key(self) -> tuple[str, str, str]:
+        """What all the allocations of one task group have in common."""
+        return self.namespace, self.job, self.group
 
     @property
     def stoppable(self) -> bool:
@@ -59,6 +76,11 @@ class Allocation:
     def is_system(self) -> bool:
         """Whether it is a system job's, which Nomad replaces only at the next evaluation."""
         return self.kind == "system"
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether it ends by itself, so that to stop it is to lose its work."""
+        return self.kind in ("batch", "sysbatch")
 
     def uses(self, uuids: Collection[str]) -> bool:
         return any(grant.uuid in uuids for grant in self.grants)

@@ -1,39 +1,67 @@
-"""The pace of a drain: which allocations may be stopped now.
-
-Services go a few at a time, batch work is left to finish, and system jobs go last.
-"""
+"""The pace of a drain: how many of a service's allocations may be stopped now."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from nomad_gpu.core.allocations import Allocation
 
+_LONGEST_START = 900.0  # with no news of an allocation for this long, no verdict is coming
+_LONGEST_REPARTITION = 120.0  # from another node's stop until it offers the replacement's device
 
-def service_room(
-    group: Sequence[Allocation], leaving: Collection[str], max_parallel: int, overdue: bool = False
-) -> int:
-    """How many more of a group may stop. `group` is all its allocations in the cluster.
 
-    A replacement that cannot be placed does not count against `max_parallel`, since it may fit only
-    on the GPUs that are being drained.
+@dataclass(frozen=True)
+class Service:
+    """A task group's allocations in the whole cluster, and what its job now asks for."""
+
+    allocations: Sequence[Allocation]
+    count: int
+    max_parallel: int
+
+
+def room(service: Service, leaving: Collection[str]) -> int:
+    """How many more may stop, by the rule of Nomad's own drain.
+
+    That keeps all but `max_parallel` of the count running, each with a verdict on its health. One
+    that is `leaving` needs no verdict, since it is stopped before those that have one.
     """
+    serving = [a for a in service.allocations if a.stoppable and (a.judged or a.id in leaving)]
+    return len(serving) - (service.count - service.max_parallel)
+
+
+def room_off_a_fault(service: Service, leaving: Collection[str]) -> int:
+    """How many more may stop on a faulty device.
+
+    They do no good there, so a replacement that cannot be placed is not waited for.
+    """
+    group = service.allocations
     undecided = {a.name for a in group if a.alive and a.moved and a.wanted}
-    if overdue:
-        return max(max_parallel, 1) - len(undecided)
-    serving = {a.name for a in group if a.stoppable and (a.healthy or a.id in leaving)}
-    on_their_way = {a.name for a in group if (a.alive and (a.stoppable or a.moved)) or a.retrying}
-    return max_parallel - len(undecided | (on_their_way - serving))
+    serving = {a.name for a in group if a.stoppable and (a.judged or a.id in leaving)}
+    placed = {a.name for a in group if (a.alive and (a.stoppable or a.moved)) or a.retrying}
+    return service.max_parallel - len(undecided | (placed - serving))
 
 
-def unplaced(group: Sequence[Allocation], count: int) -> list[str]:
-    """The names of allocations that were moved, and have no replacement."""
-    placed = {a.name for a in group if a.alive and a.wanted}
-    moved = sorted({a.name for a in group if a.moved} - placed)
-    return moved[: max(count - len(placed), 0)]
+def on_their_way(service: Service, leaving: Collection[str], here: str, now: float) -> list[str]:
+    """The names of the allocations that are not serving, but should be soon with no help from here.
+
+    `here` is this node's id, and `now` is by the wall clock.
+    """
+    names = set()
+    placed = {a.name for a in service.allocations if a.stoppable}
+    is_short = len(placed) < service.count
+    for each in service.allocations:
+        age = now - each.changed_at
+        is_starting = each.stoppable and not each.judged and each.id not in leaving
+        awaits_scheduler = each.alive and each.moved and each.wanted
+        awaits_another_node = each.moved and each.node != here and each.name not in placed
+        if (is_starting or awaits_scheduler) and age < _LONGEST_START:
+            names.add(each.name)
+        if awaits_another_node and is_short and age < _LONGEST_REPARTITION:
+            names.add(each.name)
+    return sorted(names)
 
 
-def others_due(remaining: Sequence[Allocation], overdue: bool) -> list[Allocation]:
-    """The allocations that are not services, and should be stopped now."""
-    candidates = [a for a in remaining if a.stoppable and a.kind != "service"]
-    if overdue:
-        return candidates
-    return candidates if all(a.kind == "system" for a in remaining) else []
+def unreplaced(service: Service, moved: Sequence[Allocation]) -> list[Allocation]:
+    """Those of the allocations that were `moved` whose replacement has not been placed."""
+    placed = {a.name for a in service.allocations if a.stoppable}
+    missing = {each.name: each for each in moved if each.name not in placed}
+    return list(missing.values())[: max(service.count - len(placed), 0)]

@@ -36,6 +36,15 @@ class Cordon:
     released: bool = False  # drained: the plugin has the GPU closed
     reset: PendingReset | None = None
     drain: Run | None = None  # until it has moved the allocations
+    drained_for: str | None = None  # the reason of a later drain, which can be lifted by itself
+
+    @property
+    def reasons(self) -> list[str]:
+        return [self.reason, self.drained_for] if self.drained_for else [self.reason]
+
+    @property
+    def why(self) -> str:
+        return "; ".join(self.reasons)
 
 
 @dataclass(frozen=True)
@@ -87,6 +96,17 @@ class AppliedLayout:
     epoch: Epoch
 
 
+@dataclass(frozen=True)
+class MetaResult:
+    """What came of the layout that node meta asked for on one GPU."""
+
+    text: str  # the key's value
+    layout: Layout  # what that made, unless it failed
+    epoch: Epoch  # in which the GPU was last compared with it
+    failure: str = ""
+    failed_with: tuple[str, ...] = ()  # the GPUs of a run that failed as a whole
+
+
 @dataclass
 class Intent:
     """What was asked for, as state.json has it. It changes only in `Store.edit_intent`."""
@@ -95,11 +115,13 @@ class Intent:
     cordons: dict[str, Cordon] = field(default_factory=dict)
     changes: dict[str, Repartition] = field(default_factory=dict)
     layouts: dict[str, AppliedLayout] = field(default_factory=dict)
-    meta_layouts: dict[str, str] = field(default_factory=dict)  # the node meta last acted on
+    meta_layouts: dict[str, str] = field(default_factory=dict)  # the node meta last taken up
+    # A GPU with no result is still to be done. None is from a release that kept no results.
+    meta_results: dict[str, MetaResult] | None = None
     # The faults (by key) and waits for old holders (by device) that an operator has ended.
     # The value is when that one began, so that a later one is not ended with it.
     cleared: dict[str, float] = field(default_factory=dict)
-    evaluation_asked: float = 0.0  # when a drain last needed Nomad to replace a system job
+    evaluation_asked: float = 0.0  # like Observed's; only earlier releases set it
     retired: str = ""  # the running plugin's identity, once `uninstall` has removed its launcher
     lost: str = ""  # why the cordons are unknown, which keeps every GPU out of service
     resets: dict[str, Reset] = field(default_factory=dict)  # the latest of each GPU
@@ -220,8 +242,6 @@ class Observed:
     # By device: its name when a task was given it, so that a rename can be noticed.
     names: dict[str, str] = field(default_factory=dict)
     nomad_has_answered: bool = False  # at any time, so this node is meant to have API access
-    # The stopped allocations of system jobs that have yet to end, and be replaced.
-    ending: frozenset[str] = frozenset()
 
     def with_scan(self, scan: Scan, intent: Intent, now: float) -> Observed:
         drained = [uuid for uuid in intent.cordons if intent.is_drained(uuid)]

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from nomad_gpu.core.watch_pace import SHORTEST, pause_after
 from nomad_gpu.daemon.signal import Signal
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.daemon.warnings import WarningLog
@@ -15,15 +16,19 @@ from nomad_gpu.workflows.local_node import LocalNode
 
 log = logging.getLogger(__name__)
 
-_WAIT = 60.0
-_PAUSE = 0.5  # between two queries, so that a busy node's changes come in batches
+_WAIT = 300.0  # Nomad's longest. It ends with the whole list too
 _RECHECK = 600.0  # of which node this is, and what the token may see
-_START_UP = 15.0  # the agent's API comes up after the plugin, and its node registers later still
+_RECHECK_PROBLEM = 30.0
+_GRACE = 15.0  # the agent's API comes up after the plugin, and servers restart and hold elections
 _LONGEST_BACKOFF = 15.0
 
 
 class AllocationWatch:
-    """A connection to the agent that is proven to be this node's, and the latest that it said."""
+    """A connection to the agent that is proven to be this node's, and the latest that it said.
+
+    A follower answers, at the pace of core/watch_pace.py. The leader answers, and sooner, after
+    something has happened to the GPUs and for as long as a device waits for its old holders.
+    """
 
     def __init__(
         self, local: LocalNode, changed: Signal, monotonic: Callable[[], float] = time.monotonic
@@ -31,48 +36,67 @@ class AllocationWatch:
         self.view = NomadView()
         self._local, self._changed, self._monotonic = local, changed, monotonic
         self._warning_log = WarningLog()
-        self._index = 0
-        self._backoff = 0.0
-        self._connected_at = 0.0
-        self._answered_at: float | None = None  # or when it was first asked
+        self._index = self._size = 0  # of the latest answer
+        self._answered_at = self._connected_at = self._backoff = 0.0
+        self._failing_since: float | None = None
+        self._gpu_news: object = None  # as it was at the latest query
 
     def run(self, snapshot: Callable[[], Snapshot]) -> NoReturn:
         while True:
-            seconds = _PAUSE
+            seconds = SHORTEST
             with self._warning_log.attempt("cannot follow the node's allocations"):
                 seconds = self.step(snapshot())
             time.sleep(seconds)
 
     def step(self, snapshot: Snapshot) -> float:
-        """Makes one query, and returns the seconds until the next."""
+        """Makes one query if that is due, and returns the seconds until it must look again."""
         if not snapshot.observed.cards:  # the node is proven by its GPUs
-            return _PAUSE
-        if self._answered_at is None:
-            self._answered_at = self._monotonic()
-        node, problem = self.view.node, self.view.problem
+            return SHORTEST
+        gpu_news = snapshot.inventory.health, snapshot.observed.handovers
+        is_urgent = gpu_news != self._gpu_news
+        if self._monotonic() < self._answered_at + pause_after(self._size, is_urgent):
+            return SHORTEST
+        awaits_holders = any(each.outdated_since for each in snapshot.observed.schemes.values())
         try:
-            if node is None or self._monotonic() > self._connected_at + _RECHECK:
-                node, problem = self._connect(snapshot)
-            allocations, self._index = node.next_allocations(self._index, _WAIT)
+            self._query(snapshot, stale=not (is_urgent or awaits_holders))
         except NomadError as error:
-            if error.status == 403 or self._monotonic() > self._answered_at + _START_UP:
-                problem = f"no allocation can be moved off a GPU: {error}"
-            self._publish(NomadView(problem=problem))
+            self._report(error)
             self._backoff = min(self._backoff * 1.5 + 0.5, _LONGEST_BACKOFF)
-            return _PAUSE + self._backoff
-        self._backoff, self._answered_at = 0.0, self._monotonic()
-        self._publish(NomadView(node, allocations, problem))
-        return _PAUSE
+            return SHORTEST + self._backoff
+        self._gpu_news, self._answered_at = gpu_news, self._monotonic()
+        self._backoff, self._failing_since = 0.0, None
+        return SHORTEST
+
+    def _query(self, snapshot: Snapshot, stale: bool) -> None:
+        node, problem = self.view.node, self.view.problem
+        recheck = _RECHECK_PROBLEM if problem else _RECHECK
+        if node is None or self._monotonic() > self._connected_at + recheck:
+            earlier, (node, problem) = self.view, self._connect(snapshot)
+            if earlier.node is None or (earlier.node.id, earlier.problem) != (node.id, problem):
+                self._index, stale = 0, False
+        answer = node.next_allocations(self._index, _RECHECK_PROBLEM if problem else _WAIT, stale)
+        self._index, self._size = answer.index, answer.size
+        self._publish(NomadView(node, answer.value, problem))
 
     def _connect(self, snapshot: Snapshot) -> tuple[NomadNode, str]:
         """The proven node, and why the token may not see all of its allocations."""
-        node, self._index = self._local.node(snapshot.observed), 0
-        self._connected_at = self._monotonic()
+        node, problem = self._local.node(snapshot.observed), ""
         try:
             require_every_namespace(self._local.http)
         except NomadError as error:
-            return node, f"some allocations may not be moved off a GPU: {error}"
-        return node, ""
+            if error.is_transient:
+                raise
+            problem = f"some allocations may not be moved off a GPU: {error}"
+        self._connected_at = self._monotonic()
+        return node, problem
+
+    def _report(self, error: NomadError) -> None:
+        if self._failing_since is None:
+            self._failing_since = self._monotonic()
+        problem = self.view.problem
+        if error.status == 403 or self._monotonic() > self._failing_since + _GRACE:
+            problem = f"no allocation can be moved off a GPU: {error}"
+        self._publish(NomadView(problem=problem))
 
     def _publish(self, view: NomadView) -> None:
         if self.view.problem and not view.problem:

@@ -21,6 +21,7 @@ from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
 from nomad_gpu.daemon.controllers.mig_change import MigChangeController
 from nomad_gpu.daemon.controllers.mps import MpsController
 from nomad_gpu.daemon.controllers.node_meta import NodeMetaController
+from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
 from nomad_gpu.daemon.controllers.repair import RepairController
 from nomad_gpu.daemon.facts import Inbox
 from nomad_gpu.daemon.monitor import Monitor
@@ -38,6 +39,7 @@ _METRICS_RETRY = 5.0
 def controllers_for(config: Config) -> list[Callable[[Tools], Controller]]:
     """The controllers that a config needs. Those for shares always run, for old holders."""
     chosen: list[Callable[[Tools], Controller]] = [
+        OpenStopsController,
         MigChangeController,
         BudgetController,
         MpsController,
@@ -84,7 +86,8 @@ class Background:
         self.ready.wait()  # the agent's API is down until it has had the first fingerprint
         _start_thread("allocation-watch", lambda: self._watch.run(self.snapshot))
         for make in controllers_for(self._config):
-            controller = make(Tools(self._local_node(), self.post, self.snapshot().observed))
+            tools = Tools(self._local_node(), self.post, self.snapshot, self.snapshot().observed)
+            controller = make(tools)
             _start_thread(controller.name, partial(self._run_controller, controller))
         if self._config.metrics_address:
             self._serve_metrics()

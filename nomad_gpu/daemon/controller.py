@@ -8,12 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.records import Observed
-from nomad_gpu.daemon.facts import Fact, SystemJobStopped
+from nomad_gpu.daemon.facts import Fact
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.daemon.warnings import WarningLog
-from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.workflows.local_node import LocalNode
 
 SOON = 0.5  # when to look again at something that is under way
@@ -39,12 +37,7 @@ class Tools:
 
     local: LocalNode
     post: Callable[[Fact], None]  # to the monitor
+    latest: Callable[[], Snapshot]  # for the last check before a stop, after any wait for Nomad
     stored: Observed  # as it was at the start, for a controller to carry on from
     monotonic: Callable[[], float] = time.monotonic
     warning_log: WarningLog = field(default_factory=WarningLog)
-
-    def stop(self, node: NomadNode, allocation: Allocation, cause: Cause, reason: str) -> None:
-        """Stops an allocation at once, and sees to it that Nomad replaces it."""
-        self.local.stop(node, allocation, cause, reason)
-        if allocation.is_system:
-            self.post(SystemJobStopped(allocation.id))

@@ -62,13 +62,13 @@ class NodeDrainChanged:
 
 
 @dataclass(frozen=True)
-class SystemJobStopped:
-    """A controller stopped an allocation that Nomad will not replace unless it is prompted."""
+class SystemJobEnded:
+    """An allocation that was stopped has ended, and Nomad will not replace it unless prompted."""
 
-    allocation: str
+    at: float  # by the wall clock
 
     def applied_to(self, observed: Observed) -> Observed:
-        return replace(observed, ending=observed.ending | {self.allocation})
+        return replace(observed, evaluation_asked=self.at)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ Fact = (
     | MpsChanged
     | OffencesChanged
     | NodeDrainChanged
-    | SystemJobStopped
+    | SystemJobEnded
     | UsageMeasured
     | ReadingsWanted
 )

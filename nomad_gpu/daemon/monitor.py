@@ -196,7 +196,6 @@ class Monitor:
             allocations=nomad.allocations,
             all_visible=nomad.all_visible,
             awaits_nomad=nomad.is_awaited,
-            wall_time=time.time(),
         )
         # Only the first scan's processes are judged here. After that, the rounds list them.
         large_processes = scan.large_processes if scan and not self.ready.is_set() else None

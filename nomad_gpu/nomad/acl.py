@@ -40,7 +40,7 @@ def hidden_allocations(http: NomadHttp) -> list[str]:
     try:
         require_every_namespace(http)
     except NomadError as error:
-        if error.status is None:
+        if error.status is None or error.is_transient:
             raise
         return ["the token cannot read every namespace, so devices that look free may be in use"]
     return []
@@ -54,10 +54,10 @@ def policies(http: NomadHttp) -> list[Rules] | None:
         if token.get("Type") == "management" or token.get("AccessorID") == "acls-disabled":
             return None
     except NomadError as error:
-        if error.status is None:
-            raise
         if _ACLS_ARE_OFF in error.answer:
             return None
+        if error.status is None or error.is_transient:
+            raise
     try:
         names = [each["Name"] for each in http.get("/v1/acl/policies", list[dict[str, Any]])]
     except NomadError as error:

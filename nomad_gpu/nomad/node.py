@@ -10,8 +10,14 @@ from urllib.parse import quote
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.errors import NomadError
-from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.responses import AllocationAnswer, NodeAnswer
+from nomad_gpu.nomad.http import NomadHttp, Watched
+from nomad_gpu.nomad.responses import (
+    AllocationAnswer,
+    GroupAnswer,
+    JobAnswer,
+    NodeAnswer,
+    any_server,
+)
 
 _LOCK = "/v1/var/nomad-gpu/drain"
 DRAIN_MARK = "nomad-gpu"  # a key in the meta of node drains that we start
@@ -22,7 +28,10 @@ class NotProvenError(NomadError):
 
 
 class NomadNode:
-    """The node behind the configured address, which prove() shows to be this machine."""
+    """The node behind the configured address, which prove() shows to be this machine.
+
+    The leader answers, unless `stale` lets any server do so. No stop may rest on such an answer.
+    """
 
     def __init__(self, http: NomadHttp) -> None:
         self.http = http
@@ -34,13 +43,17 @@ class NomadNode:
                 fix="set nomad.address to this node's own",
             )
         self.id: str = node_id
-        self._id_file = Path(agent.get("config", {}).get("DataDir") or "/", "client/client-id")
+        config = agent.get("config", {})
+        usual_folder = Path(config.get("DataDir") or "/", "client")
+        self._id_file = Path(config.get("Client", {}).get("StateDir") or usual_folder, "client-id")
         self._path = f"/v1/node/{quote(self.id, safe='')}"
 
     def prove(self, uuids_here: Collection[str]) -> None:
         """Raises NotProvenError unless Nomad knows one of this machine's GPUs on the node."""
         node = self.view()
-        grants = [*node.health(), *(g for a in self.allocations() if a.alive for g in a.grants)]
+        grants = list(node.health())
+        if not any(grant.uuid in uuids_here for grant in grants):
+            grants += [grant for each in self.allocations() if each.alive for grant in each.grants]
         if any(grant.uuid in uuids_here for grant in grants):
             return
         with suppress(OSError):  # with no devices at all, there is nothing to stop either
@@ -52,32 +65,68 @@ class NomadNode:
             fix="set nomad.address to this node's own agent",
         )
 
-    def view(self) -> NodeAnswer:
+    def view(self, stale: bool = False) -> NodeAnswer:
         """The node as the servers have it."""
-        return self.http.get(self._path, NodeAnswer)
+        return self.http.get(self._path, NodeAnswer, **any_server(stale))
 
-    def allocations(self) -> list[Allocation]:
+    def allocations(self, stale: bool = False) -> list[Allocation]:
         """The node's allocations that have NVIDIA devices.
 
-        Nomad silently omits namespaces that the token cannot read.
+        The answer is large, since it has the whole job of every allocation on the node. Nomad
+        silently omits namespaces that the token cannot read.
         """
-        return _with_devices(self.http.get(f"{self._path}/allocations", list[AllocationAnswer]))
-
-    def next_allocations(self, index: int, seconds: float) -> tuple[list[Allocation], int]:
         path = f"{self._path}/allocations"
-        answer = self.http.watch(path, list[AllocationAnswer], index, seconds)
-        return _with_devices(answer.value), answer.index
+        return _with_devices(self.http.get(path, list[AllocationAnswer], **any_server(stale)))
 
-    def group_of(self, allocation: Allocation) -> list[Allocation]:
+    def next_allocations(
+        self, index: int, seconds: float, stale: bool
+    ) -> Watched[list[Allocation]]:
+        """The same, once they are newer than `index`, or after that long."""
+        path = f"{self._path}/allocations"
+        answer = self.http.watch(path, list[AllocationAnswer], index, seconds, **any_server(stale))
+        return Watched(_with_devices(answer.value), answer.index, answer.size)
+
+    def every_allocation(self) -> list[Allocation]:
+        """The node's live allocations, with devices or without."""
+        answers = self.http.get(f"{self._path}/allocations", list[AllocationAnswer])
+        return [each for answer in answers if (each := answer.translated()).alive]
+
+    def status_of(
+        self, allocation_id: str, namespace: str, stale: bool = False
+    ) -> Allocation | None:
+        """One allocation, without its job or its devices. None once Nomad has forgotten it."""
+        query = {"prefix": allocation_id, "namespace": namespace, "task_states": "false"}
+        found = self.http.get(
+            "/v1/allocations", list[AllocationAnswer], **query, **any_server(stale)
+        )
+        if found:
+            return found[0].translated()
+        return self.status_of(allocation_id, namespace) if stale else None  # a follower may lag
+
+    def group_of(self, allocation: Allocation, stale: bool = False) -> list[Allocation]:
         """Every allocation of the same task group, on any node."""
-        path = f"/v1/job/{quote(allocation.job, safe='')}/allocations"
-        answers = self.http.get(path, list[AllocationAnswer], namespace=allocation.namespace)
+        path = f"{_job_path(allocation)}/allocations"
+        answers = self.http.get(
+            path, list[AllocationAnswer], namespace=allocation.namespace, **any_server(stale)
+        )
         return [each.translated() for each in answers if each.TaskGroup == allocation.group]
 
-    def stop(self, allocation: Allocation) -> None:
-        """Stop an allocation so that Nomad replaces it."""
+    def settings_of(self, allocation: Allocation, stale: bool = False) -> GroupAnswer:
+        """The allocation's task group as its job has it now, which may be newer than its own."""
+        path, namespace = _job_path(allocation), allocation.namespace
+        try:
+            job = self.http.get(path, JobAnswer, namespace=namespace, **any_server(stale))
+        except NomadError as error:
+            if error.status != 404:
+                raise
+            return GroupAnswer(allocation.group)
+        return job.group(allocation.group)
+
+    def stop(self, allocation: Allocation, skip_delay: bool = False) -> None:
+        """Stop an allocation so that Nomad replaces it, with or without its `shutdown_delay`."""
         path = f"/v1/allocation/{quote(allocation.id, safe='')}/stop"
-        self.http.write(path, namespace=allocation.namespace)
+        no_delay = "true" if skip_delay else "false"
+        self.http.write(path, namespace=allocation.namespace, no_shutdown_delay=no_delay)
 
     @contextmanager
     def turn_to_move(self, namespace: str) -> Iterator[bool]:
@@ -90,7 +139,7 @@ class NomadNode:
             body = {"Lock": {"TTL": "15s", "LockDelay": "1s"}}
             lock = self.http.write(_LOCK, body, "PUT", namespace=namespace, **{"lock-acquire": ""})
         except NomadError as error:
-            if error.status is None:
+            if error.status is None or error.is_transient:
                 raise
             lock = None
             is_our_turn = error.status == 403
@@ -105,10 +154,15 @@ class NomadNode:
                     self.http.write(_LOCK, body, "PUT", namespace=namespace, **{"lock-release": ""})
                     self.http.write(_LOCK, None, "DELETE", namespace=namespace)
 
-    def start_drain(self, seconds: float, reason: str) -> None:
-        spec = {"Deadline": int(seconds * 1e9) or -1}  # to Nomad, 0 is never and -1 is now
+    def start_drain(self, reason: str) -> None:
+        """Starts a node drain that has no deadline, and so stops no batch job."""
         meta = {"message": reason, DRAIN_MARK: "true"}
-        self.http.write(f"{self._path}/drain", {"DrainSpec": spec, "Meta": meta})
+        self.http.write(f"{self._path}/drain", {"DrainSpec": {"Deadline": 0}, "Meta": meta})
+
+    def cancel_drain(self, reason: str, make_eligible: bool) -> None:
+        meta = {"message": reason, DRAIN_MARK: "true"}
+        body = {"DrainSpec": None, "MarkEligible": make_eligible, "Meta": meta}
+        self.http.write(f"{self._path}/drain", body)
 
     def make_eligible(self) -> None:
         self.http.write(f"{self._path}/eligibility", {"Eligibility": "eligible"})
@@ -119,6 +173,10 @@ class NomadNode:
 
     def set_meta(self, values: Mapping[str, str | None]) -> None:
         self.http.write("/v1/client/metadata", {"Meta": values}, node_id=self.id)
+
+
+def _job_path(allocation: Allocation) -> str:
+    return f"/v1/job/{quote(allocation.job, safe='')}"
 
 
 def _with_devices(answers: list[AllocationAnswer]) -> list[Allocation]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from nomad_gpu.core.allocations import Allocation, Grant
+from nomad_gpu.core.allocations import Allocation, Amounts, Grant
 from nomad_gpu.core.offers.inventory import VENDOR
 
 # The client statuses of an allocation that may still have processes.
@@ -41,10 +41,24 @@ class DevicesAnswer(msgspec.Struct):
     DeviceIDs: list[str] | None = None  # in an allocation
 
 
+class _Amount(msgspec.Struct):
+    """An amount of CPU, memory or disk. Each of those blocks has only its own field."""
+
+    CpuShares: int = 0
+    MemoryMB: int = 0
+    DiskMB: int = 0
+
+
 class ResourcesAnswer(msgspec.Struct):
-    """The resources of a node or a task, of which only the devices are read."""
+    """The resources of a node or a task, or those that a node keeps for itself."""
 
     Devices: list[DevicesAnswer] | None = None
+    Cpu: _Amount = msgspec.field(default_factory=_Amount)
+    Memory: _Amount = msgspec.field(default_factory=_Amount)
+    Disk: _Amount = msgspec.field(default_factory=_Amount)
+
+    def amounts(self) -> Amounts:
+        return Amounts(self.Cpu.CpuShares, self.Memory.MemoryMB, self.Disk.DiskMB)
 
     def ours(self) -> list[DevicesAnswer]:
         return [group for group in self.Devices or () if group.Vendor == VENDOR]
@@ -57,13 +71,19 @@ class _LastDrain(msgspec.Struct):
     Meta: dict[str, str] | None = None
 
 
+class _Drain(msgspec.Struct):
+    """The drain that a node is in."""
+
+    Deadline: int = 0  # in nanoseconds; 0 is never, and -1 is now
+
+
 class NodeAnswer(msgspec.Struct):
     """A node, as the servers have it."""
 
     Name: str
     SchedulingEligibility: str
     NodeResources: ResourcesAnswer
-    DrainStrategy: dict[str, object] | None = None
+    DrainStrategy: _Drain | None = None
     LastDrain: _LastDrain | None = None
 
     def health(self) -> dict[Grant, bool]:
@@ -83,19 +103,36 @@ class _Migrate(msgspec.Struct):
     MaxParallel: int = 1
 
 
-class _Group(msgspec.Struct):
-    """A task group of an allocation's job."""
+class _Task(msgspec.Struct):
+    """How long a task may take to end, in nanoseconds."""
+
+    ShutdownDelay: int = 0
+    KillTimeout: int = 0
+
+
+class GroupAnswer(msgspec.Struct):
+    """A task group, as far as stopping its allocations depends on it."""
 
     Name: str
-    Count: int = 1
+    Count: int = 0
     Migrate: _Migrate | None = None
+    ShutdownDelay: int | None = None
+    Tasks: list[_Task] | None = None
+
+    def exit_seconds(self) -> float:
+        tasks = sum(task.ShutdownDelay + task.KillTimeout for task in self.Tasks or ())
+        return ((self.ShutdownDelay or 0) + tasks) / 1e9
 
 
-class _Job(msgspec.Struct):
+class JobAnswer(msgspec.Struct):
     """The job that an allocation belongs to."""
 
     Type: str
-    TaskGroups: list[_Group]
+    TaskGroups: list[GroupAnswer]
+
+    def group(self, name: str) -> GroupAnswer:
+        """That task group, or one with a count of 0 if the job no longer has it."""
+        return next((each for each in self.TaskGroups if each.Name == name), GroupAnswer(name))
 
 
 class _Event(msgspec.Struct):
@@ -112,10 +149,30 @@ class _TaskState(msgspec.Struct):
     Events: list[_Event] | None = None
 
 
+class PortAnswer(msgspec.Struct):
+    """A port on the host, as a job asks for it or an allocation has it."""
+
+    Value: int = 0
+    HostNetwork: str | None = None
+
+
+class _Shared(msgspec.Struct):
+    """The resources that an allocation's tasks have together."""
+
+    DiskMB: int = 0
+    Ports: list[PortAnswer] | None = None
+
+
 class _Allocated(msgspec.Struct):
-    """The resources of an allocation, by task."""
+    """The resources of an allocation."""
 
     Tasks: dict[str, ResourcesAnswer] | None = None
+    Shared: _Shared = msgspec.field(default_factory=_Shared)
+
+    def amounts(self) -> Amounts:
+        tasks = [task.amounts() for task in (self.Tasks or {}).values()]
+        cpu, memory = sum(each.cpu_mhz for each in tasks), sum(each.memory_mb for each in tasks)
+        return Amounts(cpu, memory, self.Shared.DiskMB)
 
 
 class _Transition(msgspec.Struct):
@@ -144,21 +201,22 @@ class AllocationAnswer(msgspec.Struct):
     DesiredStatus: str
     ClientStatus: str
     CreateTime: int
+    ModifyTime: int = 0
     NodeID: str = ""
+    JobType: str = ""  # only where there is no `Job`
     DesiredTransition: _Transition = msgspec.field(default_factory=_Transition)
     FollowupEvalID: str = ""
     NextAllocation: str = ""
-    Job: _Job | None = None
+    Job: JobAnswer | None = None
     AllocatedResources: _Allocated | None = None
     TaskStates: dict[str, _TaskState] | None = None
     DeploymentStatus: _Health | None = None
 
     def translated(self) -> Allocation:
-        group = self._group()
-        tasks = (self.AllocatedResources.Tasks if self.AllocatedResources else None) or {}
+        allocated = self.AllocatedResources or _Allocated()
         grants = [
             (task, Grant(devices.Type, devices.Name, device_id))
-            for task, resources in tasks.items()
+            for task, resources in (allocated.Tasks or {}).items()
             for devices in resources.ours()
             for device_id in devices.DeviceIDs or ()
         ]
@@ -169,25 +227,20 @@ class AllocationAnswer(msgspec.Struct):
             job=self.JobID,
             group=self.TaskGroup,
             name=self.Name,
-            kind=self.Job.Type if self.Job else "service",
+            kind=self.Job.Type if self.Job else self.JobType or "service",
             grants=tuple(grant for _, grant in grants),
             reserved_after={grant.id: at for task, grant in grants if (at := self._received(task))},
             alive=self.ClientStatus in ALIVE_STATUSES,
             wanted=wanted,
             moved=bool(self.DesiredTransition.Migrate),
-            healthy=bool(self.DeploymentStatus and self.DeploymentStatus.Healthy),
+            judged=(self.DeploymentStatus or _Health()).Healthy is not None,
             retrying=wanted and bool(self.FollowupEvalID) and not self.NextAllocation,
-            group_count=group.Count,
-            max_parallel=group.Migrate.MaxParallel if group.Migrate else 1,
+            node=self.NodeID,
+            changed_at=self.ModifyTime / 1e9,
+            exit_seconds=self.Job.group(self.TaskGroup).exit_seconds() if self.Job else 0.0,
+            amounts=allocated.amounts(),
+            ports=frozenset(port.Value for port in allocated.Shared.Ports or ()),
         )
-
-    def _group(self) -> _Group:
-        """Its task group, or one with Nomad's defaults if the answer came without the job."""
-        if self.Job:
-            for group in self.Job.TaskGroups:
-                if group.Name == self.TaskGroup:
-                    return group
-        return _Group(self.TaskGroup)
 
     def _received(self, task: str) -> float | None:
         """When this node got a task that has since started, by its own clock if possible."""
@@ -196,3 +249,8 @@ class AllocationAnswer(msgspec.Struct):
             return None
         times = [event.Time for event in state.Events or () if event.Type == "Received"]
         return min(times, default=self.CreateTime) / 1e9
+
+
+def any_server(is_allowed: bool) -> dict[str, str]:
+    """The query that lets a follower answer for the leader, with what may be a little old."""
+    return {"stale": "true"} if is_allowed else {}

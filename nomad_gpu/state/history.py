@@ -56,6 +56,13 @@ class History:
         except StateError as error:
             log.warning("%s", error)
 
+    def has_stop_of(self, allocation_id: str) -> bool:
+        """Whether that allocation's stop is recorded. Like `record`, this never fails."""
+        with suppress(StateError):
+            stops = (entry for entry in self.entries() if entry.action == "stop")
+            return any(entry.evidence.get("allocation") == allocation_id for entry in stops)
+        return False
+
     def stamp(self) -> object:
         return files.stamp(self._path)
 

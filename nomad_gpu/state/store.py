@@ -17,6 +17,7 @@ from nomad_gpu.state import files
 from nomad_gpu.state.files import DamagedError
 from nomad_gpu.state.history import History
 from nomad_gpu.state.runs import RunLocks
+from nomad_gpu.state.stops import StopJournal
 
 T = TypeVar("T")
 
@@ -42,6 +43,7 @@ class Store:
         self._fallback_dir = (
             on_host("/run/nomad-gpu") / f"{zlib.crc32(os.fsencode(self.folder)):08x}"
         )
+        self.stops = StopJournal(self.folder, self._fallback_dir)
 
     def stamp(self) -> object:
         """A value that changes whenever the stored intent does."""

@@ -1,10 +1,11 @@
 """Taking GPUs out of service, and back."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
-from nomad_gpu.core.records import Cordon, Observed
+from nomad_gpu.core import cordons
+from nomad_gpu.core.mig.layout import describe
+from nomad_gpu.core.records import Cordon, Intent, Observed
 from nomad_gpu.core.requests import Run
 from nomad_gpu.core.sharing.transition import old_holders
 from nomad_gpu.errors import BusyError
@@ -13,41 +14,80 @@ from nomad_gpu.state.store import Store
 from nomad_gpu.workflows.local_node import LocalNode
 
 
-def cordon(store: Store, gpus: Sequence[Gpu], reason: str | None, drain: Run | None = None) -> None:
+def cordon(store: Store, gpus: Sequence[Gpu], reason: str | None) -> None:
     """Places no new work on the GPUs. With no reason, an existing cordon keeps its own."""
+    _set(store, gpus, lambda earlier: cordons.cordoned(earlier, reason, time.time()))
+
+
+def cordon_for_drain(store: Store, gpus: Sequence[Gpu], drain: Run) -> None:
+    _set(store, gpus, lambda earlier: cordons.drained(earlier, drain, time.time()))
+
+
+def cordon_after_failure(store: Store, gpu: Gpu, cause: str) -> None:
+    """Cordons a GPU that was left unfit for work. The cause is added to any earlier reason."""
+
+    def with_cause(earlier: Cordon | None) -> Cordon:
+        reason = f"{earlier.reason}; {cause}" if earlier else cause
+        return cordons.cordoned(earlier, reason, time.time())
+
+    _set(store, [gpu], with_cause)
+
+
+def _set(store: Store, gpus: Sequence[Gpu], change: Callable[[Cordon | None], Cordon]) -> None:
     with store.edit_intent() as intent:
         for gpu in gpus:
-            earlier = intent.cordons.get(gpu.uuid) or Cordon("no reason given", time.time())
-            # From here on the cordon is the operator's, and outlasts an unfinished reset.
-            reset = earlier.reset and replace(earlier.reset, own_cordon=False)
-            intent.cordons[gpu.uuid] = replace(
-                earlier, reason=reason or earlier.reason, reset=reset, drain=drain or earlier.drain
-            )
+            intent.cordons[gpu.uuid] = change(intent.cordons.get(gpu.uuid))
     for gpu in gpus:
-        reason = intent.cordons[gpu.uuid].reason
+        reason = intent.cordons[gpu.uuid].why
         store.history.record("cordon", f"GPU {gpu.index}", reason, gpu=gpu.uuid)
 
 
-def uncordon(store: Store, gpus: Sequence[Gpu], everything: bool) -> list[Gpu]:
-    """Lifts the cordons, and abandons unfinished work. Returns the GPUs that this changed."""
+def uncordon(store: Store, gpus: Sequence[Gpu], everything: bool) -> dict[Gpu, str]:
+    """Lifts the cordons, and abandons unfinished work. Returns what was lifted from each GPU."""
+    lifted = {}
     with store.edit_intent() as intent:
         for gpu in gpus:
-            reset = intent.cordons[gpu.uuid].reset if intent.is_resetting(gpu.uuid) else None
-            if reset and reset.run and store.runs.is_alive(reset.run.id):
-                raise BusyError(f"GPU {gpu.index} is being reset", fix="wait for that")
-            if intent.is_changing(gpu.uuid):
-                pid = intent.changes[gpu.uuid].pid
-                cause = f"GPU {gpu.index} is being re-partitioned by pid {pid}"
-                raise BusyError(cause, fix="wait for that")
-        withdrawn = {*intent.cordons, *intent.changes}
-        lifted = [gpu for gpu in gpus if gpu.uuid in withdrawn or (everything and intent.lost)]
-        for gpu in gpus:
-            intent.cordons.pop(gpu.uuid, None)
-            intent.changes.pop(gpu.uuid, None)
+            _require_at_rest(store, intent, gpu)
+            reasons = [intent.lost] if everything and intent.lost else []
+            if old := intent.cordons.pop(gpu.uuid, None):
+                reasons.append(old.why)
+            if change := intent.changes.pop(gpu.uuid, None):
+                reasons.append(f"unfinished re-partition to {describe(change.target)}")
+            if reasons:
+                lifted[gpu] = "; ".join(reasons)
         if everything:
             intent.lost = ""
-    for gpu in lifted:
-        store.history.record("uncordon", f"GPU {gpu.index}", "on request", gpu=gpu.uuid)
+    return _recorded(store, lifted)
+
+
+def uncordon_by_reason(store: Store, gpus: Sequence[Gpu], reason: str) -> dict[Gpu, str]:
+    """Lifts only the cordons and drains that have this very reason."""
+    lifted = {}
+    with store.edit_intent() as intent:
+        for gpu in gpus:
+            if gpu.uuid in intent.cordons and reason in intent.cordons[gpu.uuid].reasons:
+                _require_at_rest(store, intent, gpu)
+                if left := cordons.without_reason(intent.cordons.pop(gpu.uuid), reason):
+                    intent.cordons[gpu.uuid] = left
+                lifted[gpu] = reason
+    return _recorded(store, lifted)
+
+
+def _require_at_rest(store: Store, intent: Intent, gpu: Gpu) -> None:
+    reset = intent.cordons[gpu.uuid].reset if intent.is_resetting(gpu.uuid) else None
+    if reset and reset.run and store.runs.is_alive(reset.run.id):
+        raise BusyError(f"GPU {gpu.index} is being reset", fix="wait for that")
+    if intent.is_changing(gpu.uuid):
+        cause = f"GPU {gpu.index} is being re-partitioned by pid {intent.changes[gpu.uuid].pid}"
+        raise BusyError(cause, fix="wait for that")
+
+
+def _recorded(store: Store, lifted: dict[Gpu, str]) -> dict[Gpu, str]:
+    """Writes the history, once no stop that was decided on under the old intent can be sent."""
+    with store.stops.locked():
+        for gpu, what in lifted.items():
+            evidence = {"gpu": gpu.uuid, "lifted": what}
+            store.history.record("uncordon", f"GPU {gpu.index}", "on request", **evidence)
     return lifted
 
 

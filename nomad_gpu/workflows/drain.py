@@ -1,20 +1,33 @@
 """Empties GPUs: cordon them, move the allocations, and have the plugin close them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nomad_gpu.core.allocations import Cause
-from nomad_gpu.errors import RefusedError
-from nomad_gpu.workflows.cordon import cordon
+from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.errors import CalledOffError, RefusedError
+from nomad_gpu.model import Gpu
+from nomad_gpu.workflows import patience
+from nomad_gpu.workflows.cordon import cordon_for_drain
 from nomad_gpu.workflows.execution import Execution, names_of
-from nomad_gpu.workflows.local_node import NomadAccessResult
+from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
+from nomad_gpu.workflows.lookout import Lookout, Outlook, first_look
+
+
+def dry_run(local: LocalNode, observed: Observed, gpus: Sequence[Gpu]) -> tuple[Outlook, str]:
+    """Where the allocations on the GPUs would go, and why some of them may be unknown."""
+    nomad, devices = local.check_nomad_access(observed, patience.SHORT), observed.uuids_of(gpus)
+    if nomad.node is None:
+        return {}, nomad.problem
+    stoppable = [each for each in nomad.users_of(devices) if each.stoppable]
+    return first_look(nomad, Lookout(nomad.node, devices), stoppable), nomad.problem
 
 
 def drain(execution: Execution) -> dict[str, str]:
     local, request, gpus = execution.local, execution.request, execution.gpus
-    nomad = local.check_nomad_access(execution.observed)
-    nomad.require_all(request.force)
-    execution.get_leave_to_stop(nomad.users_of(execution.observed.uuids_of(gpus)))
-    cordon(local.store, gpus, request.reason, drain=execution.run)
+    nomad = execution.nomad_access()
+    execution.get_leave_to_empty(nomad, nomad.users_of(execution.observed.uuids_of(gpus)))
+    cordon_for_drain(local.store, gpus, execution.run)
     local.report(f"Cordoned {names_of(gpus)}")
     why = f"draining {names_of(gpus)}"
     if request.reason:
@@ -31,14 +44,24 @@ def drain(execution: Execution) -> dict[str, str]:
 def empty(execution: Execution, nomad: NomadAccessResult, why: str) -> None:
     """Moves the allocations off GPUs that are cordoned, and has the plugin close them."""
     store, uuids = execution.local.store, {gpu.uuid for gpu in execution.gpus}
+    began = {uuid: cordon.since for uuid, cordon in store.read_intent().cordons.items()}
 
-    def are_still_cordoned() -> bool:
-        return store.read_intent().cordons.keys() >= uuids
+    def is_wanted(intent: Intent) -> bool:
+        """Whether each GPU has the cordon that it had at the start, and is still to be emptied."""
+        for uuid in uuids:
+            cordon = intent.cordons.get(uuid)
+            if cordon is None or cordon.since != began.get(uuid):
+                return False
+            if not (cordon.drain or cordon.reset or cordon.released):
+                return False
+        return True
 
     # MIG devices that appear from here on are cordoned from their birth.
     devices = execution.observed.uuids_of(execution.gpus)
-    execution.migrate(nomad, devices, Cause.DRAIN, why, are_still_cordoned)
+    execution.migrate(nomad, devices, Cause.DRAIN, why, lambda: is_wanted(store.read_intent()))
     with store.edit_intent() as intent:
-        for uuid in intent.cordons.keys() & uuids:
+        if not is_wanted(intent):
+            raise CalledOffError
+        for uuid in uuids:
             intent.cordons[uuid] = replace(intent.cordons[uuid], released=True, drain=None)
     execution.local.await_plugin(released=uuids)

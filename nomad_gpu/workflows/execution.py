@@ -7,11 +7,16 @@ from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.records import Observed
 from nomad_gpu.core.requests import Request, Run
+from nomad_gpu.core.scheduling.outlook import Prospect
 from nomad_gpu.errors import BusyError
 from nomad_gpu.model import Gpu
+from nomad_gpu.workflows import patience
 from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
+from nomad_gpu.workflows.lookout import Lookout, Outlook, first_look
 from nomad_gpu.workflows.mig_plan import Plan
 from nomad_gpu.workflows.migrate import DrainOptions, Migration
+from nomad_gpu.workflows.service_moves import Policy
+from nomad_gpu.workflows.stops import Order
 
 
 @dataclass(frozen=True)
@@ -19,8 +24,10 @@ class Hooks:
     """How the process that runs a request takes part in it. Unlike a request, it is not stored."""
 
     show_plan: Callable[[Plan], None] = lambda plan: None
-    confirm: Callable[[Sequence[Allocation]], None] = lambda allocations: None  # raises to refuse
-    still_wanted: Callable[[], bool] = lambda: True  # asked while allocations are being moved
+    confirm: Callable[[Sequence[Prospect]], None] = lambda prospects: None  # raises to refuse
+    # These two are called while allocations are being moved.
+    still_wanted: Callable[[], bool] = lambda: True
+    on_waiting: Callable[[str], None] = lambda what: None
     # A reset and a restore call these around their work on the GPUs. An error from before the
     # first has left the GPUs as they were.
     before_touching: Callable[[], None] = lambda: None
@@ -49,13 +56,34 @@ class Execution:
     def gpus(self) -> list[Gpu]:
         return [card.gpu for card in self.cards]
 
-    def get_leave_to_stop(self, allocations: Sequence[Allocation]) -> None:
+    @property
+    def patience(self) -> float:
+        """How long to wait for Nomad before anything is changed. The plugin just comes back."""
+        return 0.0 if self.request.unattended else max(self.request.seconds, patience.SHORT)
+
+    def nomad_access(self) -> NomadAccessResult:
+        """Raises unless every allocation can be seen, or the request is forced."""
+        nomad = self.local.check_nomad_access(self.observed, self.patience)
+        nomad.require_all(self.request.force)
+        return nomad
+
+    def get_leave_to_empty(self, nomad: NomadAccessResult, users: Sequence[Allocation]) -> None:
+        """Raises unless the users of the request's GPUs may be stopped, with no layout to come."""
+        stoppable = [each for each in users if each.stoppable]
+        self._require_may_stop(stoppable)
+        if nomad.node:
+            lookout = Lookout(nomad.node, self.observed.uuids_of(self.gpus))
+            self.get_leave_to_stop(first_look(nomad, lookout, stoppable))
+
+    def get_leave_to_stop(self, outlook: Outlook) -> None:
         """Raises unless these may be stopped. Call it before anything is taken out of service."""
-        stoppable = list({each.id: each for each in allocations if each.stoppable}.values())
+        self._require_may_stop([each.allocation for each in outlook.values()])
+        if outlook:
+            self.hooks.confirm(list(outlook.values()))
+
+    def _require_may_stop(self, stoppable: Sequence[Allocation]) -> None:
         if stoppable and not self.request.may_stop:
             raise BusyError(f"{stoppable[0]} is running there")
-        if stoppable:
-            self.hooks.confirm(stoppable)
 
     def migrate(
         self,
@@ -64,16 +92,22 @@ class Execution:
         cause: Cause,
         reason: str,
         still_wanted: Callable[[], bool] = lambda: True,
+        policy: Policy | None = None,
     ) -> None:
         """Moves the allocations off devices that are out of service, as the request allows."""
         if nomad.node is None:
             return
-        request = self.request
-        options = DrainOptions(
-            cause, reason, request.seconds, request.source, request.unattended, request.may_stop
+        request, hooks = self.request, self.hooks
+        order = Order(
+            cause,
+            reason,
+            lambda: still_wanted() and hooks.still_wanted(),
+            request.source,
+            skip_delay=request.force,
         )
-        migration = Migration(self.local, nomad.node, devices, options)
-        migration.run(lambda: still_wanted() and self.hooks.still_wanted())
+        policy = policy or Policy()
+        options = DrainOptions(order, request.seconds, policy, request.may_stop, hooks.on_waiting)
+        Migration(self.local, nomad.node, devices, options).run()
 
 
 def names_of(gpus: Sequence[Gpu]) -> str:

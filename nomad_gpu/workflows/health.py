@@ -39,5 +39,7 @@ def clear(local: LocalNode, observed: Observed, gpus: Sequence[Gpu]) -> Observed
                 intent.repairs,
             ):
                 records.pop(uuid, None)
+    with local.store.stops.locked():  # so that no job is stopped for these faults from here on
+        pass
     local.await_plugin()
     return local.current_gpus()

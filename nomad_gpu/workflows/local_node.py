@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Collection
 from contextlib import closing as closed_after
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.advance import News, advance
-from nomad_gpu.core.allocations import Allocation, Cause
+from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.closing import Closing, to_close
 from nomad_gpu.core.records import Intent, Observed, PluginStatus
-from nomad_gpu.core.requests import Source
 from nomad_gpu.core.sharing.mps import is_freed
-from nomad_gpu.errors import DriverError, NomadError, RefusedError
+from nomad_gpu.errors import BusyError, DriverError, NomadError, RefusedError
 from nomad_gpu.model import Scan
 from nomad_gpu.nomad.acl import require_every_namespace
 from nomad_gpu.nomad.http import NomadHttp
@@ -22,6 +21,7 @@ from nomad_gpu.state.store import Store
 from nomad_gpu.waiting import wait_for
 from nomad_gpu.workflows import clock, mps
 from nomad_gpu.workflows.host_watch import HostWatch
+from nomad_gpu.workflows.patience import Patience
 
 _PLUGIN_WAIT = 180.0  # it may have to wake every GPU first
 
@@ -32,18 +32,20 @@ class NomadAccessResult:
 
     node: NomadNode | None
     problem: str = ""  # why some allocations may be unknown
+    may_pass: bool = False  # the problem is transient
+    patience: Patience = field(default_factory=Patience)
 
     def require_all(self, force: bool) -> None:
         """Raises unless every allocation can be seen, or that does not matter."""
         if self.problem and not force:
-            raise RefusedError(
+            raise (BusyError if self.may_pass else RefusedError)(
                 f"cannot tell which allocations use the GPU: {self.problem}. Nothing was changed",
                 fix="--force goes on regardless",
             )
 
     def users_of(self, uuids: Collection[str]) -> list[Allocation]:
         """The live allocations on those devices, as far as they can be seen."""
-        allocations = self.node.allocations() if self.node else []
+        allocations = self.patience.ask(self.node.allocations) if self.node else []
         return [each for each in allocations if each.alive and each.uses(uuids)]
 
 
@@ -103,38 +105,18 @@ class LocalNode:
         node.prove(observed.uuids_of(observed.gpus))
         return node
 
-    def check_nomad_access(self, observed: Observed) -> NomadAccessResult:
-        node = None
+    def check_nomad_access(self, observed: Observed, seconds: float = 0.0) -> NomadAccessResult:
+        """Waits that long for Nomad to get over a transient error, here and in the result."""
+        patience, node = Patience(seconds, self.report, self._plugin_runs), None
         try:
-            node = self.node(observed)
-            require_every_namespace(self.http)
+            node = patience.ask(lambda: self.node(observed))
+            patience.ask(lambda: require_every_namespace(self.http))
         except NomadError as error:
-            return NomadAccessResult(node, str(error))
-        return NomadAccessResult(node)
+            return NomadAccessResult(node, str(error), error.is_transient, patience)
+        return NomadAccessResult(node, patience=patience)
 
-    def stop(
-        self,
-        node: NomadNode,
-        allocation: Allocation,
-        cause: Cause,
-        reason: str,
-        asked_by: Source | None = None,
-    ) -> None:
-        """Stops an allocation for Nomad to replace, and records why. Nothing else stops one."""
-        node.stop(allocation)
-        if allocation.kind == "sysbatch":
-            reason += "; Nomad does not rerun a sysbatch job, so change and submit the job again"
-        evidence = {
-            "cause": cause.value,
-            "allocation": allocation.id,
-            "namespace": allocation.namespace,
-            "job": allocation.job,
-            "devices": ",".join(grant.id for grant in allocation.grants),
-            "node": node.id,
-        }
-        if asked_by:
-            evidence["asked_by"] = asked_by.value
-        self.store.history.record("stop", str(allocation), reason, **evidence)
+    def _plugin_runs(self) -> bool:
+        return self.store.read_status() is not None
 
     def await_plugin(self, released: Collection[str] = ()) -> bool:
         """Waits until the stored intent is in force. False if the plugin is not running.

@@ -19,19 +19,24 @@ from nomad_gpu.nvidia.reshape import reshape
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.processes import describe_process, process_identity
 from nomad_gpu.waiting import wait_for
-from nomad_gpu.workflows.cordon import cordon
+from nomad_gpu.workflows.cordon import cordon_after_failure
 from nomad_gpu.workflows.execution import Execution, names_of
 from nomad_gpu.workflows.local_node import LocalNode
+from nomad_gpu.workflows.lookout import require_places
 from nomad_gpu.workflows.mig_plan import GpuPlan, Plan, make_plan
+from nomad_gpu.workflows.service_moves import Policy
 
 _PROCESS_EXIT_WAIT = 5.0
 
 
 def repartition(execution: Execution) -> dict[str, str]:
     local = execution.local
-    plan = make_plan(local, lambda gpus: execution.request.layouts)
+    plan = make_plan(local, lambda gpus: execution.request.layouts, execution.patience)
     execution.hooks.show_plan(plan)
     _check(execution, plan)
+    if execution.request.unattended:
+        plan = _checked_for_losses(plan)
+    execution.get_leave_to_stop(plan.with_those_at_risk())
     for each in plan.gpus:
         if not each.changes and each.gpu.mig_capable:
             _finish(execution, each)
@@ -58,9 +63,17 @@ def _check(execution: Execution, plan: Plan) -> None:
             raise _in_use(f"GPU {each.gpu.index}", each.obstacles)
         if each.open_by and each.moving and not force:
             raise _in_use(f"GPU {each.gpu.index}", each.open_by)
-    execution.get_leave_to_stop(
-        [user for each in plan.gpus for user in (*each.moving, *each.at_risk)]
-    )
+
+
+def _checked_for_losses(plan: Plan) -> Plan:
+    """Refuses a change that would cost a job its place or its work, since nobody is watching."""
+    for user in (user for each in plan.gpus for user in each.at_risk):
+        if user.stoppable and user.is_batch:
+            cause = f"{user} is a batch job, and would be stopped if its instance's index shifted"
+            raise RefusedError(cause, fix="try again when it has finished")
+    if plan.lookout is None:
+        return plan
+    return replace(plan, outlook=require_places(plan.lookout, plan.outlook))
 
 
 def _in_use(subject: str, processes: Sequence[str]) -> RefusedError:
@@ -81,7 +94,8 @@ def _clear(execution: Execution, plan: Plan, changing: Sequence[GpuPlan]) -> Non
     try:
         leaving = {uuid for each in changing for uuid in each.leaving}
         reason = f"re-partitioning {names_of([each.gpu for each in changing])}"
-        execution.migrate(plan.nomad, leaving, Cause.REPARTITION, reason)
+        policy = Policy(plan.lookout, plan.outlook, execution.request.unattended)
+        execution.migrate(plan.nomad, leaving, Cause.REPARTITION, reason, policy=policy)
         with local.store.edit_intent() as intent:
             for uuid in uuids:
                 intent.changes[uuid] = replace(intent.changes[uuid], released=True)
@@ -145,7 +159,8 @@ def _reshape_or_undo(execution: Execution, plan: GpuPlan) -> None:
             reshape(gpu, previous, plan.kept, local.report)
             outcome = "The old layout is back"
         except DriverError as second:
-            cordon(local.store, [gpu], f"re-partition failed ({cause}), as did going back")
+            why = f"re-partition failed ({cause}), as did going back"
+            cordon_after_failure(local.store, gpu, why)
             outcome = f"Going back failed too ({second}), so the GPU is cordoned"
         with local.store.edit_intent() as intent:
             intent.changes.pop(gpu.uuid, None)

@@ -1,24 +1,31 @@
 """Works out what a re-partition would do, touching nothing."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.health.cautions import OLDEST_FOR_LAYOUTS, too_old
 from nomad_gpu.core.mig.layout import LayoutRequest, kept_devices, solve
 from nomad_gpu.core.mig.steps import SetMode, steps_towards
 from nomad_gpu.core.records import Observed
+from nomad_gpu.core.scheduling import future
+from nomad_gpu.core.scheduling.cluster import Host
+from nomad_gpu.core.scheduling.outlook import Destination, Prospect
 from nomad_gpu.core.selection import ALL, select, words_of
 from nomad_gpu.errors import DriverError, RefusedError
 from nomad_gpu.model import Gpu, Layout, Process, Profile
+from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nvidia import driver_files, mps_control
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.nvidia.session import Session
 from nomad_gpu.processes import allocation_of, describe_process
 from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
+from nomad_gpu.workflows.lookout import Lookout, Outlook, first_look
 
 # Given the GPUs, the request for each that should change, by UUID.
 Chooser = Callable[[Sequence[Gpu]], Mapping[str, LayoutRequest]]
+
+_UNASKED = NomadAccessResult(None)
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,18 @@ class Plan:
 
     gpus: Sequence[GpuPlan]
     nomad: NomadAccessResult
+    lookout: Lookout | None = None
+    outlook: Outlook = field(default_factory=dict)  # for each allocation that moves
+
+    def with_those_at_risk(self) -> Outlook:
+        """The outlook of all that may be stopped. One whose index shifts keeps its own place."""
+        at_risk = {
+            user.id: Prospect(user, Destination.NEW_LAYOUT)
+            for each in self.gpus
+            for user in each.at_risk
+            if user.stoppable
+        }
+        return {**at_risk, **self.outlook}
 
 
 def by_selection(local: LocalNode, words: Sequence[str], request: LayoutRequest) -> Chooser:
@@ -125,11 +144,12 @@ def _read(session: Session, gpu: Gpu, request: LayoutRequest) -> MigGpu:
     return MigGpu(gpu, profiles, session.processes(gpu.uuid))
 
 
-def make_plan(local: LocalNode, choose: Chooser) -> Plan:
+def make_plan(local: LocalNode, choose: Chooser, patience: float) -> Plan:
+    """`patience` is the seconds for which to bear transient errors from Nomad."""
     observed, tables = read_tables(local, choose)
-    for table, request in tables:
-        solve(table.gpu, table.profiles, request, ())  # refuse before waiting on Nomad
-    nomad = local.check_nomad_access(observed)
+    # Solved once before Nomad is asked, so that a refusal or a change of nothing does not wait.
+    is_change = [steps_towards(t.gpu, solve(t.gpu, t.profiles, ask, ())) for t, ask in tables]
+    nomad = local.check_nomad_access(observed, patience) if any(is_change) else _UNASKED
     users = nomad.users_of(observed.uuids_of(observed.gpus))
     plans = []
     for table, request in tables:
@@ -143,14 +163,32 @@ def make_plan(local: LocalNode, choose: Chooser) -> Plan:
         pids = [process.pid for process in table.processes if process.device in leaving]
         needs_reset = gpu.is_ampere and gpu.mig_enabled != (target is not None)
         open_by = in_the_way(local, driver_files.pids_with_open(gpu), moving) if needs_reset else []
-        may_shift = local.config.hands_out_indexes and steps_towards(gpu, target)
-        at_risk = [user for user in users if may_shift and user.uses(kept) and user not in moving]
+        shifts = local.config.hands_out_indexes and steps_towards(gpu, target)
+        at_risk = [user for user in users if shifts and user.uses(kept) and user not in moving]
         obstacles = in_the_way(local, pids, moving)
         plans.append(
             GpuPlan(gpu, table.profiles, target, kept, leaving, moving, obstacles, open_by, at_risk)
         )
-    # With no device to remove, nothing has to be moved, so Nomad's answer is not insisted on.
-    return Plan(plans, nomad if any(plan.leaving for plan in plans) else NomadAccessResult(None))
+    # If no device is removed or can be renumbered, no job is touched, whatever Nomad says.
+    may_shift = local.config.hands_out_indexes and any(p.changes and p.kept for p in plans)
+    if not (may_shift or any(plan.leaving for plan in plans)):
+        return Plan(plans, _UNASKED)
+    if nomad.node is None:
+        return Plan(plans, nomad)
+    lookout = _lookout(local, nomad.node, observed, plans)
+    movers = {user.id: user for plan in plans for user in plan.moving if user.stoppable}
+    return Plan(plans, nomad, lookout, first_look(nomad, lookout, list(movers.values())))
+
+
+def _lookout(
+    local: LocalNode, node: NomadNode, observed: Observed, plans: Sequence[GpuPlan]
+) -> Lookout:
+    planned = [future.planned_gpu(p.gpu, p.profiles, p.target, p.kept) for p in plans if p.changes]
+
+    def reshaped(host: Host) -> Host:
+        return future.with_layouts(host, planned, observed, local.store.read_intent(), local.config)
+
+    return Lookout(node, {uuid for plan in plans for uuid in plan.leaving}, reshaped)
 
 
 def in_the_way(local: LocalNode, pids: Iterable[int], moving: Sequence[Allocation]) -> list[str]:

@@ -2,39 +2,38 @@
 
 import time
 from collections.abc import Callable, Collection, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, field, replace
 
-from nomad_gpu.core import drain_pace
 from nomad_gpu.core.allocations import Allocation, Cause
-from nomad_gpu.core.requests import Source
-from nomad_gpu.errors import BusyError, NomadError, RefusedError, StateError
+from nomad_gpu.errors import BusyError, CalledOffError, NomadError, RefusedError
 from nomad_gpu.nomad.node import NomadNode
-from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
+from nomad_gpu.workflows import stops
+from nomad_gpu.workflows.local_node import LocalNode
+from nomad_gpu.workflows.service_moves import Policy, ServiceMoves
 
-STEP_PERIOD = 0.5
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 3.0
+_PAUSE_PER_ALLOCATION = 0.03  # for each that a step has read, which keeps that to some 50 kB/s
 _SERVER_WAIT = 60.0  # a change usually takes 5 to 10 s
 _LATE_PLACEMENTS = 2.0  # a scheduler that started before the change may still place work
-_EXIT_WAIT = 300.0  # past the deadline, for stopped tasks to use their kill_timeout
+_EXIT_MARGIN = 300.0  # beyond what a stopped allocation's job allows it for ending
+_LAST_RETRIES = 60.0  # for errors at or past the deadline
 
 
 @dataclass(frozen=True)
 class DrainOptions:
     """Why allocations are moved, and how hard to press."""
 
-    cause: Cause
-    reason: str
-    seconds: float  # until whatever is left is stopped
-    asked_by: Source | None = None
-    unattended: bool = False  # give up, rather than leave a service shorter than it already is
+    order: stops.Order
+    seconds: float  # until whatever is left is stopped, or an unattended run fails
+    policy: Policy = field(default_factory=Policy)
     may_stop: bool = True  # if not, only make sure that no work is there, or can still be placed
+    on_waiting: Callable[[str], None] = lambda what: None
 
 
 class Migration:
-    """The move of the allocations off some devices.
+    """The move of the allocations off some devices. Either `run` it, or `step` it until it is done.
 
-    Either `run` it, or `step` it until it is done and then `close` it.
+    It reads the node's whole list of allocations only at its start and its end.
     """
 
     def __init__(
@@ -45,109 +44,168 @@ class Migration:
         options: DrainOptions,
         monotonic: Callable[[], float] = time.monotonic,
     ) -> None:
+        self.pause = _SHORTEST_PAUSE  # until the next step
         self._local, self._node, self._uuids, self._options = local, node, uuids, options
         self._monotonic = monotonic
-        self._began_at = monotonic()
+        self._deadline = monotonic() + options.seconds
+        self._answering_since = monotonic()  # of Nomad, with no error
+        self._failing_since: float | None = None
         self._withdrawn_at: float | None = None  # when the servers stopped offering the devices
+        self._remaining: list[Allocation] = []
+        self._ending_since: dict[str, float] = {}  # by allocation id
+        self._sent: set[str] = set()  # the ids of those that we have tried to stop
+        self._hurried: set[str] = set()
         self._said: set[str] = set()
-        self._stopped_system_job = False
+        fault = options.order.cause is Cause.FAULT
+        self._services = ServiceMoves(node, options.policy, fault, self._stop, monotonic)
 
-    def run(self, still_wanted: Callable[[], bool]) -> None:
-        with closing(self):
-            while still_wanted():
-                if self.step():
-                    return
-                time.sleep(STEP_PERIOD)
-        raise RefusedError(
-            "the cordon or the layout that this was for has since been lifted or changed, "
-            "so nothing more was stopped"
-        )
+    def run(self) -> None:
+        while not self.step():
+            time.sleep(self.pause)
 
     def step(self) -> bool:
         """Stops what is due. True once nothing is left, and nothing more can be placed."""
+        before = self._remaining
+        try:
+            is_done = self._advance()
+            self._failing_since = None
+        except NomadError as error:
+            self._bear(error)
+            is_done = False
+        if self._withdrawn_at is not None:
+            is_moving = self._remaining != before or not self._remaining
+            pause = _SHORTEST_PAUSE if is_moving else min(self.pause * 1.2, _LONGEST_PAUSE)
+            read = len(self._remaining) + self._services.size
+            self.pause = max(pause, read * _PAUSE_PER_ALLOCATION)
+        return is_done
+
+    def _bear(self, error: NomadError) -> None:
+        """Raises the error, unless it may pass and there is time for that."""
+        now = self._answering_since = self._monotonic()
+        if self._failing_since is None:
+            self._failing_since = now
+        if not error.is_transient or now > max(self._deadline, self._failing_since + _LAST_RETRIES):
+            raise error
+        self._say(f"Trying again: {error}")
+        self._options.on_waiting("Nomad's API to answer")
+
+    def _advance(self) -> bool:
+        if not self._options.order.still_wanted():
+            raise CalledOffError
+        if not self._is_withdrawn():
+            return False
+        stops.settle(self._local.store, self._node)
+        self._follow()
+        if not self._remaining:
+            return True
+        if not self._options.may_stop:
+            raise BusyError(f"{self._remaining[0]} was placed there meanwhile")
+        self._watch_exits()
+        if waits := self._stop_what_is_due():
+            self._options.on_waiting(waits[0])
+        for what in waits:
+            self._say(f"Waiting for {what}")
+        return False
+
+    def _is_withdrawn(self) -> bool:
+        """Whether a replacement can no longer be placed on the same devices."""
         if self._withdrawn_at is None:
-            if self._is_still_offered():
+            if any(grant.uuid in self._uuids for grant in self._node.view().schedulable()):
+                self._await_servers()
                 return False
             self._withdrawn_at = self._monotonic()
-        is_quiet = self._monotonic() >= self._withdrawn_at + _LATE_PLACEMENTS
-        return self._stop_what_is_due() and is_quiet
+        return self._monotonic() >= self._withdrawn_at + _LATE_PLACEMENTS
 
-    def close(self) -> None:
-        """Has Nomad replace the system jobs that were stopped, which it would not do unasked."""
-        if self._stopped_system_job:
-            with suppress(StateError), self._local.store.edit_intent() as intent:
-                intent.evaluation_asked = time.time()
-
-    def _is_still_offered(self) -> bool:
-        """Whether an allocation that was stopped now could be placed on the same device again."""
-        if not any(grant.uuid in self._uuids for grant in self._node.view().schedulable()):
-            return False
-        self._say("Waiting for the servers to stop placing work there")
-        if self._monotonic() > self._began_at + _SERVER_WAIT:
+    def _await_servers(self) -> None:
+        what = "the servers to stop placing work there"
+        self._say(f"Waiting for {what}")
+        self._options.on_waiting(what)
+        if self._monotonic() > self._answering_since + _SERVER_WAIT:
             raise RefusedError(
                 "the servers still offer the GPU, so nothing was stopped",
                 fix=f"check that the plugin is running, with state_dir {self._local.store.folder}",
             )
-        return True
 
-    def _stop_what_is_due(self) -> bool:
-        """True when nothing is left."""
-        late = self._monotonic() - self._began_at - self._options.seconds
-        try:
-            remaining = NomadAccessResult(self._node).users_of(self._uuids)
-            if remaining and not self._options.may_stop:
-                raise BusyError(f"{remaining[0]} was placed there meanwhile")
-            if remaining and late > _EXIT_WAIT:
-                raise RefusedError(f"{', '.join(map(str, remaining))} would not end")
-            self._stop_due(remaining, overdue=late >= 0)
-        except NomadError as error:
-            if late > _SERVER_WAIT or error.status == 403:
-                raise
-            self._say(f"Trying again: {error}")
-            return False
-        return not remaining
+    def _follow(self) -> None:
+        """Brings the list of what remains up to date. Only the leader can say that it is empty."""
+        current = [self._refreshed(allocation) for allocation in self._remaining]
+        for allocation in current:
+            if allocation.id in self._sent and allocation.moved:  # the answer may have been lost
+                self._announce(allocation)
+        remaining = [each for each in current if each.alive]
+        if not remaining:
+            remaining = [a for a in self._node.allocations() if a.alive and a.uses(self._uuids)]
+        self._remaining = remaining
 
-    def _stop_due(self, remaining: Sequence[Allocation], overdue: bool) -> None:
-        services = [each for each in remaining if each.stoppable and each.kind == "service"]
-        for _, members in groupby(sorted(services, key=_group_key), _group_key):
-            self._move_service(list(members), overdue)
-        may_yet_give_up = self._options.unattended and bool(services)
-        due = drain_pace.others_due(remaining, overdue and not may_yet_give_up)
-        for allocation in remaining:
-            if allocation in due:
-                self._stop(allocation, overdue)
-            elif allocation.stoppable and allocation.kind in ("batch", "sysbatch"):
-                self._say(f"Waiting for {allocation} to finish")
+    def _refreshed(self, allocation: Allocation) -> Allocation:
+        stale = not self._is_overdue  # past the deadline, an old answer could fail the run
+        now = self._node.status_of(allocation.id, allocation.namespace, stale)
+        if now is None:
+            return replace(allocation, alive=False)
+        moved = allocation.moved or now.moved
+        return replace(
+            allocation, alive=now.alive, wanted=now.wanted, moved=moved, judged=now.judged
+        )
 
-    def _move_service(self, leaving: Sequence[Allocation], overdue: bool) -> None:
-        if overdue and not self._options.unattended:
-            for allocation in leaving:
-                self._stop(allocation, overdue)
-        elif self._room(leaving, overdue) <= 0:
-            self._say(f"Waiting for earlier replacements before moving {leaving[0]}")
-        else:
-            with self._node.turn_to_move(leaving[0].namespace) as is_our_turn:
-                if is_our_turn:  # counted again, since another node may just have had its turn
-                    for allocation in leaving[: max(self._room(leaving, overdue), 0)]:
-                        self._stop(allocation, overdue)
+    @property
+    def _is_overdue(self) -> bool:
+        return self._monotonic() >= self._deadline
 
-    def _room(self, leaving: Sequence[Allocation], overdue: bool) -> int:
-        """How many more of one task group's allocations may stop now."""
-        first = leaving[0]
-        group = self._node.group_of(first)
-        if self._options.unattended and (unplaced := drain_pace.unplaced(group, first.group_count)):
-            if overdue:
-                raise RefusedError(f"the replacement for {unplaced[0]} cannot be placed")
-            return 0
-        ids = {allocation.id for allocation in leaving}
-        return drain_pace.service_room(group, ids, first.max_parallel, overdue)
+    def _watch_exits(self) -> None:
+        """Raises for an allocation that is still there long after it was stopped."""
+        now = self._monotonic()
+        for allocation in (each for each in self._remaining if not each.stoppable):
+            since = self._ending_since.setdefault(allocation.id, now)
+            if self._is_overdue and now > since + allocation.exit_seconds + _EXIT_MARGIN:
+                raise RefusedError(f"{allocation} would not end")
+            if self._options.order.skip_delay and allocation.id not in self._hurried:
+                self._hurry(allocation)
 
-    def _stop(self, allocation: Allocation, overdue: bool) -> None:
-        options = self._options
-        reason = f"{options.reason}, at the deadline" if overdue else options.reason
-        self._local.stop(self._node, allocation, options.cause, reason, options.asked_by)
-        if allocation.is_system:
-            self._stopped_system_job = True
+    def _hurry(self, allocation: Allocation) -> None:
+        """Cuts short the shutdown_delay of an allocation that was already being stopped."""
+        if allocation.id not in self._sent:
+            self._node.stop(allocation, skip_delay=True)
+        self._hurried.add(allocation.id)
+
+    def _stop_what_is_due(self) -> list[str]:
+        """Services go first and at their own pace, batch work finishes, and system jobs go last.
+
+        Returns what is being waited for.
+        """
+        remaining, overdue = self._remaining, self._is_overdue
+        stoppable = [each for each in remaining if each.stoppable]
+        batch = [each for each in stoppable if each.is_batch]
+        waits = [f"{each} to end" for each in remaining if not each.stoppable]
+        if overdue and not self._options.policy.unattended:
+            self._stop_all(sorted(stoppable, key=lambda each: each.is_system))
+            return waits
+        if overdue and batch:
+            raise RefusedError(
+                f"{batch[0]} had not finished by the deadline, and was left running",
+                fix="try again when it has, or raise drain_deadline",
+            )
+        waits = self._services.step(remaining, overdue, self._sent) + waits
+        if all(each.is_system for each in remaining):
+            self._stop_all(stoppable)
+        return [f"{each} to finish" for each in batch] + waits
+
+    def _stop_all(self, allocations: Sequence[Allocation]) -> None:
+        for allocation in allocations:
+            self._stop(allocation)
+
+    def _stop(self, allocation: Allocation) -> None:
+        order = self._options.order
+        if self._is_overdue and not self._options.policy.unattended:
+            order = replace(order, reason=f"{order.reason}, at the deadline")
+        self._sent.add(allocation.id)
+        if stops.stop(self._local.store, self._node, allocation, order):
+            self._announce(allocation)
+            self._remaining = [
+                replace(each, moved=True) if each.id == allocation.id else each
+                for each in self._remaining
+            ]
+
+    def _announce(self, allocation: Allocation) -> None:
         outcome = "does not rerun sysbatch" if allocation.kind == "sysbatch" else "will replace it"
         self._say(f"Stopped {allocation}; Nomad {outcome}")
 
@@ -155,7 +213,3 @@ class Migration:
         if progress not in self._said:
             self._said.add(progress)
             self._local.report(progress)
-
-
-def _group_key(allocation: Allocation) -> tuple[str, str, str]:
-    return allocation.namespace, allocation.job, allocation.group

@@ -1,9 +1,11 @@
 """The node as the plugin would offer it now, and who is using it, for commands that only look."""
 
 import os
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.closing import Closing
 from nomad_gpu.core.offers.inventory import Inventory, build_inventory
 from nomad_gpu.core.offers.warnings import unfinished_changes, warnings_about
@@ -11,6 +13,7 @@ from nomad_gpu.core.records import Intent, Observed, PluginStatus
 from nomad_gpu.core.sharing import budgets
 from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, share_mode_in
+from nomad_gpu.core.watch_pace import pause_after
 from nomad_gpu.errors import DriverError, NomadError, StateError
 from nomad_gpu.model import Readings, Scan
 from nomad_gpu.nomad.node import NomadNode
@@ -44,6 +47,8 @@ class Observer:
         self._scan = Scan()
         self._closing: Closing | None = None
         self._node: NomadNode | None = None
+        self._allocations: list[Allocation] = []
+        self._allocations_due = 0.0
 
     def look(self) -> Overview:
         config, watcher = self._local.config, self._watcher
@@ -117,7 +122,11 @@ class Observer:
 
     def _usages(self, observed: Observed) -> list[Usage]:
         self._node = self._node or self._local.node(observed)
-        allocations = self._node.allocations()
+        if time.monotonic() >= self._allocations_due:
+            answer = self._node.next_allocations(index=0, seconds=0, stale=True)
+            self._allocations = answer.value
+            self._allocations_due = time.monotonic() + pause_after(answer.size)
+        allocations = self._allocations
         grants = [grant for each in allocations for grant in each.grants]
         shared = {grant.uuid for grant in grants if share_mode_in(grant.id).type != EXCLUSIVE}
         processes = self._watcher.processes_on(shared)

@@ -30,12 +30,11 @@ def reset(execution: Execution) -> dict[str, str]:
     local, request, observed = execution.local, execution.request, execution.observed
     cards, gpus = execution.cards, execution.gpus
     checks.require_possible(cards)
-    nomad = local.check_nomad_access(observed)
-    nomad.require_all(request.force)
+    nomad = execution.nomad_access()
     users = nomad.users_of(observed.uuids_of(gpus))
     if not request.force:
         checks.require_unblocked(local, cards, users)
-    execution.get_leave_to_stop(users)
+    execution.get_leave_to_empty(nomad, users)
     _begin(execution)
     try:
         empty(execution, nomad, f"resetting {names_of(gpus)}")
@@ -156,7 +155,7 @@ def _finish(execution: Execution, gpu: Gpu, done: Reset) -> None:
     local.store.history.record("reset", f"GPU {gpu.index}", "it answers cleanly", **evidence)
     if cordon := intent.cordons.get(gpu.uuid):
         local.report(
-            f"GPU {gpu.index} was reset, and keeps its earlier cordon ({cordon.reason}). "
+            f"GPU {gpu.index} was reset, and keeps its earlier cordon ({cordon.why}). "
             f"To put it back in service: nomad-gpu uncordon {gpu.index}"
         )
     elif gpu.uuid in intent.changes:

@@ -29,7 +29,7 @@ def hazards(local: LocalNode) -> list[str]:
         uuids = [device.uuid for device in gpu.devices if not is_ignored(device, local.config)]
         reasons = [f"faulty ({fault.reason})" for fault in observed.health.of(gpu)]
         if cordon := intent.cordons.get(gpu.uuid):
-            reasons.append(f"cordoned ({cordon.reason})")
+            reasons.append(f"cordoned ({cordon.why})")
         if reasons and uuids:
             found.append(
                 f"GPU {gpu.index} is {' and '.join(reasons)}, and would be offered as healthy; "

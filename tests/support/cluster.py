@@ -107,6 +107,12 @@ class TestCluster(Cluster):
 
         return wait_until(f"node status to show {text!r}", status)
 
+    def meta(self, client):
+        return self.api.get("/v1/client/metadata", dict, node_id=client.node_id)["Meta"]
+
+    def set_meta(self, client, *pairs):
+        self.cli("node", "meta", "apply", "-node-id", client.node_id, *pairs)
+
     def submit(self, spec):
         self.api.write("/v1/jobs", {"Job": spec}, namespace=spec["Namespace"])
 

@@ -4,7 +4,7 @@ The node here only notes what it is asked, and fails when told to. It says nothi
 behaves: tests/e2e shows that, on real agents.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
@@ -17,6 +17,8 @@ from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.model import Gpu, MigDevice, Scan
+from nomad_gpu.nomad.node import DRAIN_MARK
+from nomad_gpu.nomad.responses import GroupAnswer
 from nomad_gpu.workflows.local_node import LocalNode
 
 WHOLE = Gpu("GPU-0", 0, "A100", memory_mib=40000, mig_capable=True)
@@ -36,46 +38,63 @@ class ScriptedNode:
     def __init__(self):
         self.running, self.offered = [], frozenset()
         self.stopped, self.drains, self.made_eligible = [], [], 0
-        self.draining, self.last_drain = False, None
+        self.draining, self.eligible, self.last_drain = False, True, None
         self.metadata = {}
+        self.calls = Counter()
         self.errors = defaultdict(list)  # what the next calls of a method raise
 
     def _called(self, method):
+        self.calls[method] += 1
         if self.errors[method]:
             raise self.errors[method].pop(0)
 
-    def view(self):
+    def view(self, stale=False):
         self._called("view")
         return SimpleNamespace(
             Name="node",
-            SchedulingEligibility="eligible",
-            DrainStrategy={} if self.draining else None,
+            SchedulingEligibility="eligible" if self.eligible else "ineligible",
+            DrainStrategy=SimpleNamespace(Deadline=0) if self.draining else None,
             LastDrain=self.last_drain,
             schedulable=lambda: self.offered,
         )
 
-    def allocations(self):
+    def allocations(self, stale=False):
         self._called("allocations")
         return list(self.running)
 
-    def group_of(self, member):
+    every_allocation = allocations
+
+    def status_of(self, allocation_id, namespace, stale=False):
+        self._called("status_of")
+        return next((each for each in self.running if each.id == allocation_id), None)
+
+    def group_of(self, member, stale=False):
         return [each for each in self.running if each.job == member.job]
+
+    def settings_of(self, member, stale=False):
+        return GroupAnswer(member.group, Count=len(self.group_of(member)))
 
     @contextmanager
     def turn_to_move(self, namespace):
         yield True
 
-    def stop(self, victim):
+    def stop(self, victim, skip_delay=False):
         self._called("stop")
         self.stopped.append(victim.id)
         self.running = [replace(a, moved=True) if a.id == victim.id else a for a in self.running]
 
-    def start_drain(self, seconds, reason):
+    def start_drain(self, reason):
+        self._called("start_drain")
         self.drains.append(reason)
-        self.draining = True
+        self.draining, self.eligible = True, False
+        self.last_drain = SimpleNamespace(Status="draining", Meta={DRAIN_MARK: "true"})
+
+    def cancel_drain(self, reason, make_eligible):
+        self.draining, self.eligible, self.last_drain.Status = False, make_eligible, "canceled"
 
     def make_eligible(self):
         self.made_eligible += 1
+        self.eligible = True
 
     def meta(self):
         self._called("meta")
@@ -83,7 +102,7 @@ class ScriptedNode:
 
     def set_meta(self, values):
         self._called("set_meta")
-        self.metadata |= values
+        self.metadata = {k: v for k, v in (self.metadata | values).items() if v is not None}
 
 
 class Bench:
@@ -95,7 +114,8 @@ class Bench:
         self.now, self.facts, self.node = 1000.0, [], ScriptedNode()
         self.observed, self.snapshot = Observed(), Snapshot()
         self.problem = ""
-        tools = Tools(self.local, self.facts.append, stored or Observed(), lambda: self.now)
+        latest, stored = lambda: self.snapshot, stored or Observed()
+        tools = Tools(self.local, self.facts.append, latest, stored, lambda: self.now)
         self.controller = kind(tools)
 
     def sees(self, *gpus, events=(), servers_know=True, intent=None):

@@ -68,7 +68,7 @@ def _causes(card: KnownGpu, device: Device, intent: Intent, config: Config) -> l
         causes.append(OutOfService(intent.lost, honours_placements=True))
     if cordon := intent.cordons.get(gpu.uuid):
         word = "drained" if cordon.released else "cordoned"
-        causes.append(OutOfService(f"{word}: {cordon.reason}", not cordon.released))
+        causes.append(OutOfService(f"{word}: {cordon.why}", not cordon.released))
     change = intent.changes.get(gpu.uuid)
     if change and device.uuid not in change.kept:
         reason = f"re-partitioning to {describe(change.target)}"

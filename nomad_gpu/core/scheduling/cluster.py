@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from nomad_gpu.core.allocations import SHARE_SEPARATOR, Allocation
+from nomad_gpu.core.allocations import SHARE_SEPARATOR, Allocation, Amounts
 from nomad_gpu.core.offers.groups import hardware_name, model_in, profile_in
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, share_mode_in
@@ -75,6 +75,13 @@ class Host:
     closed: str = ""  # why it takes no work at all
     drivers: frozenset[str] = frozenset()
     facts: Mapping[str, str] = field(default_factory=dict)  # node.class, attr.x, meta.x and so on
+    amounts: Amounts = field(default_factory=Amounts)  # all that it has for allocations
+    volumes: frozenset[str] = frozenset()  # the names of its host volumes
+    tenants: tuple[Allocation, ...] = ()  # its live allocations, with devices or without
+
+    @property
+    def id(self) -> str:
+        return self.facts["node.unique.id"]
 
 
 @dataclass(frozen=True)

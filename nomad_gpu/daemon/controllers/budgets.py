@@ -2,7 +2,7 @@
 
 import logging
 
-from nomad_gpu.core.allocations import Cause
+from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.sharing import budgets
 from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.sharing.modes import rule_for
@@ -11,9 +11,12 @@ from nomad_gpu.daemon.facts import OffencesChanged, UsageMeasured
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.processes import allocation_of
+from nomad_gpu.workflows import stops
+from nomad_gpu.workflows.lookout import Lookout
 
 _LONGEST_GAP = 6.0  # between two readings that still count as staying over
 _WARNING_PERIOD = 600.0
+_OUTLOOK_PERIOD = 120.0  # between two looks for a place for the same service
 
 
 class BudgetController:
@@ -28,6 +31,7 @@ class BudgetController:
         self._listed_at = 0.0
         self._over_since: dict[tuple[str, str], float] = {}  # by allocation and device
         self._warned_at: dict[str, float] = {}  # by allocation
+        self._homeless: dict[str, tuple[float, str]] = {}  # by allocation: when it was, and why
 
     def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
         if snapshot.listed_at != self._listed_at:
@@ -55,6 +59,11 @@ class BudgetController:
         self._warned_at = {
             key: at for key, at in self._warned_at.items() if at > listed_at - _WARNING_PERIOD
         }
+        self._homeless = {
+            key: each
+            for key, each in self._homeless.items()
+            if each[0] > listed_at - _OUTLOOK_PERIOD
+        }
         for key, usage in over.items():
             is_due = listed_at >= self._over_since[key] + budgets.GRACE_SECONDS
             if is_due and usage.allocation.stoppable:
@@ -73,15 +82,39 @@ class BudgetController:
         if rule and rule.over_budget == "stop" and usage.ids[0] in snapshot.inventory.offers:
             now = snapshot.observed.time_at(tools.monotonic())
             wait = budgets.spared_until(self._offences.get(offender)) - now
-            if wait <= 0:
-                tools.stop(node, allocation, Cause.OVER_BUDGET, reason)
-                self._offences = budgets.with_offence(self._offences, offender, now)
-                tools.post(OffencesChanged(self._offences))
+            if wait > 0:
+                reason += f"; its predecessor was stopped for the same, so it has {wait:.0f} s more"
+            elif why := self._why_homeless(node, allocation, usage, snapshot):
+                reason += f"; it is left running, since it {why}"
+            else:
+                order = stops.Order(Cause.OVER_BUDGET, reason, lambda: self._is_offered(usage))
+                if stops.stop(tools.local.store, node, allocation, order):
+                    self._offences = budgets.with_offence(self._offences, offender, now)
+                    tools.post(OffencesChanged(self._offences))
                 self._warned_at[allocation.id] = self._listed_at
                 return
-            reason += f"; its predecessor was stopped for the same, so it has {wait:.0f} s more"
         if allocation.id not in self._warned_at:
             self._warned_at[allocation.id] = self._listed_at
             tools.local.store.history.record(
                 "over-budget", str(allocation), reason, logging.WARNING, allocation=allocation.id
             )
+
+    def _is_offered(self, usage: Usage) -> bool:
+        return usage.ids[0] in self._tools.latest().inventory.offers
+
+    def _why_homeless(
+        self, node: NomadNode, allocation: Allocation, usage: Usage, snapshot: Snapshot
+    ) -> str:
+        """Set for a service whose replacement could have neither its share nor any other."""
+        if allocation.is_batch:
+            return ""
+        if allocation.id not in self._homeless:
+            is_offered = not snapshot.inventory.offers[usage.ids[0]].out_of_service
+            if is_offered and node.view().SchedulingEligibility == "eligible":
+                return ""
+            lookout = Lookout(node, () if is_offered else {usage.device.uuid})
+            prospect = lookout.look([allocation], stale=False)[allocation.id]
+            if prospect.has_place:
+                return ""
+            self._homeless[allocation.id] = self._listed_at, prospect.verdict
+        return self._homeless[allocation.id][1]

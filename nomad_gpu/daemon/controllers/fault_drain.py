@@ -2,15 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.health.assess import to_evacuate
 from nomad_gpu.core.health.faults import Fault
 from nomad_gpu.daemon.controller import SOON, Tools
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
+from nomad_gpu.errors import CalledOffError
 from nomad_gpu.nomad.node import NomadNode
-from nomad_gpu.workflows.migrate import STEP_PERIOD, DrainOptions, Migration
+from nomad_gpu.workflows.migrate import DrainOptions, Migration
+from nomad_gpu.workflows.stops import Order
 
 _RETRY = 5.0
 
@@ -21,6 +25,7 @@ class _Drain:
 
     gpu: str
     devices: set[str]
+    users: set[str]  # the ids of the allocations that were on them at the start
     migration: Migration | None  # None once it is over
     next_at: float = 0.0  # of its next step, or once it is over, of another try
 
@@ -34,46 +39,59 @@ class FaultDrainController:
     def __init__(self, tools: Tools) -> None:
         self._tools = tools
         self._drains: list[_Drain] = []
+        self._gone: set[str] = set()  # allocations that have ended, before the watch shows it
 
     def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
-        observed, now = snapshot.observed, self._tools.monotonic()
-        due = to_evacuate(observed, self._tools.local.config.health, observed.time_at(now))
+        due, now = self._due(snapshot), self._tools.monotonic()
         self._drains = [each for each in self._drains if each.migration or now < each.next_at]
         if nomad.node is not None and nomad.allocations is not None:
             self._begin(nomad.node, nomad.allocations, due)
         for drain in self._drains:
             if drain.migration and not drain.devices <= due.keys():  # the fault has cleared
-                self._end(drain, drain.migration)
+                self._end(drain)
         # Only one takes a step, since the snapshot is old by the time that Nomad has answered.
         for drain in sorted(self._drains, key=lambda each: each.next_at):
             if drain.migration and now >= drain.next_at:
                 self._advance(drain, drain.migration)
                 return 0
-        return SOON if self._drains or observed.health.faults else None
+        return SOON if self._drains or snapshot.observed.health.faults else None
+
+    def _due(self, snapshot: Snapshot) -> Mapping[str, Fault]:
+        """The fault on each device that is to be emptied."""
+        now = snapshot.observed.time_at(self._tools.monotonic())
+        return to_evacuate(snapshot.observed, self._tools.local.config.health, now)
+
+    def _are_still_faulty(self, uuids: set[str]) -> bool:
+        """By the stored intent too, where `health clear` shows before it does in a snapshot."""
+        due, intent = self._due(self._tools.latest()), self._tools.local.store.read_intent()
+        return all(u in due and not intent.is_cleared(due[u].key, due[u].since) for u in uuids)
 
     def _begin(
         self, node: NomadNode, allocations: Sequence[Allocation], due: Mapping[str, Fault]
     ) -> None:
         local, by_fault = self._tools.local, defaultdict(set)
         under_way = {uuid for drain in self._drains for uuid in drain.devices}
+        self._gone &= {each.id for each in allocations}
         for uuid, fault in due.items():
             if uuid not in under_way:
                 by_fault[fault].add(uuid)
         for fault, uuids in by_fault.items():
-            if any(each.stoppable and each.uses(uuids) for each in allocations):
+            if users := {a.id for a in allocations if a.stoppable and a.uses(uuids)} - self._gone:
                 reason = f"fault: {fault.reason}"
-                options = DrainOptions(Cause.FAULT, reason, local.config.drain_deadline)
+                order = Order(Cause.FAULT, reason, partial(self._are_still_faulty, uuids))
+                options = DrainOptions(order, local.config.drain_deadline)
                 migration = Migration(local, node, uuids, options, self._tools.monotonic)
-                self._drains.append(_Drain(fault.gpu, uuids, migration))
+                self._drains.append(_Drain(fault.gpu, uuids, users, migration))
 
     def _advance(self, drain: _Drain, migration: Migration) -> None:
         is_over = True  # unless the step says otherwise
-        with self._tools.warning_log.attempt(f"cannot move the allocations off {drain.gpu}"):
-            is_over = migration.step()
-        drain.next_at = self._tools.monotonic() + STEP_PERIOD
+        failure = f"cannot move the allocations off {drain.gpu}"
+        with self._tools.warning_log.attempt(failure), suppress(CalledOffError):
+            if is_over := migration.step():
+                self._gone |= drain.users
+        drain.next_at = self._tools.monotonic() + migration.pause
         if is_over:
-            self._end(drain, migration)
+            self._end(drain)
 
-    def _end(self, drain: _Drain, migration: Migration) -> None:
-        migration.close()
+    def _end(self, drain: _Drain) -> None:
         drain.migration, drain.next_at = None, self._tools.monotonic() + _RETRY

@@ -1,19 +1,23 @@
 """`on_mig_change`: acts on the allocations whose device is gone."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.mig.stranded import stranded
 from nomad_gpu.daemon.controller import SOON, Tools
-from nomad_gpu.daemon.facts import NodeDrainChanged
+from nomad_gpu.daemon.node_drain import NodeDrain
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
-from nomad_gpu.errors import NomadError
-from nomad_gpu.nomad.node import DRAIN_MARK, NomadNode
+from nomad_gpu.errors import CalledOffError, NomadError
+from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.responses import NodeAnswer
+from nomad_gpu.workflows import stops
 
 _SETTLE = 2.0  # another tool makes a layout in several steps
 _AFTER_REFUSAL = 4.0
+_DRAIN_PERIOD = 2.0
+_OVERDUE_PERIOD = 30.0
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,12 @@ class MigChangeController:
     failure = "cannot act on a MIG change"
 
     def __init__(self, tools: Tools) -> None:
-        self._tools, self._config = tools, tools.local.config
-        self._history = tools.local.store.history
-        self._was_eligible = tools.stored.eligible_before_drain  # None unless our node drain runs
+        self._tools, self._config, self._store = tools, tools.local.config, tools.local.store
+        self._node_drain = NodeDrain(tools)
         self._suspects: set[str] = set()  # the ids of the allocations that there is evidence on
-        self._handled: set[str] = set()  # reported, or left to a node drain
-        self._not_before = 0.0
+        self._handled: set[str] = set()  # stopped, reported, or left to a node drain
+        self._left_to_drain: set[str] = set()  # looked at again if the drain does not move them
+        self._not_before = self._drain_due = self._give_up_at = 0.0
         self._answer: _Answer | None = None
 
     def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
@@ -47,15 +51,15 @@ class MigChangeController:
         if nomad.node is None or nomad.allocations is None:
             return None
         self._follow_evidence(snapshot, nomad.allocations)
+        if answer is None:
+            self._follow_node_drain(nomad.node, nomad.all_visible)
         if self._suspects - self._handled and self._tools.monotonic() >= self._not_before:
-            if answer is None:
-                self._finish_node_drain(nomad.node)
-                self._answer = _Answer(nomad.node.view(), nomad.node.allocations())
+            if answer is not None:
+                self._act(nomad.node, answer, snapshot)
+            elif (view := nomad.node.view()).schedulable() == snapshot.inventory.schedulable:
+                self._answer = _Answer(view, nomad.node.allocations())
                 return 0
-            self._act(nomad.node, answer, snapshot)
-        else:
-            self._finish_node_drain(nomad.node)
-        if self._suspects - self._handled or self._was_eligible is not None:
+        if self._suspects - self._handled or self._left_to_drain or self._node_drain.is_under_way:
             return SOON
         return None
 
@@ -69,52 +73,80 @@ class MigChangeController:
             self._not_before = self._tools.monotonic() + _SETTLE
         self._suspects = suspects
         self._handled &= {allocation.id for allocation in allocations}
+        self._left_to_drain &= self._handled
 
     def _act(self, node: NomadNode, answer: _Answer, snapshot: Snapshot) -> None:
         if answer.node.schedulable() != snapshot.inventory.schedulable:
             return  # a replacement could land on a device that is gone
         evidence = self._evidence(snapshot, answer.allocations)
-        confirmed = evidence.keys() & self._suspects - self._handled
-        victims = {each.id: each for each in answer.allocations if each.id in confirmed}
+        unhandled = self._suspects - self._handled
+        victims = [each for each in answer.allocations if each.id in unhandled & evidence.keys()]
+        # The watch can take a while to show that these have been stopped.
+        self._handled |= unhandled - {each.id for each in answer.allocations if each.stoppable}
+        self._not_before = self._tools.monotonic() + _SETTLE
         if self._config.on_mig_change == "evict":
             self._evict(node, victims, evidence)
         elif self._config.on_mig_change == "ignore":
-            for allocation in victims.values():
-                reason = f'{evidence[allocation.id]}; left running, as on_mig_change = "ignore"'
-                self._history.record("stranded", str(allocation), reason, allocation=allocation.id)
-            self._handled |= confirmed
-        elif victims and answer.node.DrainStrategy is None:  # never take over someone else's drain
-            reason = "; ".join(f"{victims[each]}: {evidence[each]}" for each in victims)
-            if self._was_eligible is None:
-                self._note_node_drain(answer.node.SchedulingEligibility == "eligible")
-            node.start_drain(self._config.drain_deadline, f"MIG changed: {reason}"[:500])
-            self._history.record("drain-node", answer.node.Name, reason, node=node.id)
-            self._handled |= confirmed
+            for each in victims:
+                reason = f'{evidence[each.id]}; left running, as on_mig_change = "ignore"'
+                self._store.history.record("stranded", str(each), reason, allocation=each.id)
+                self._handled.add(each.id)
+        elif victims:
+            self._drain_node(node, answer.node, victims, evidence)
 
     def _evict(
-        self, node: NomadNode, victims: Mapping[str, Allocation], evidence: Mapping[str, str]
+        self, node: NomadNode, victims: Sequence[Allocation], evidence: Mapping[str, str]
     ) -> None:
         refusal = None
-        for allocation in victims.values():
+        for allocation in victims:
+            is_wanted = partial(self._is_still_stranded, allocation)
+            order = stops.Order(Cause.MIG_CHANGE, evidence[allocation.id], is_wanted)
             try:
-                self._tools.stop(node, allocation, Cause.MIG_CHANGE, evidence[allocation.id])
+                stops.stop(self._store, node, allocation, order)
+                self._handled.add(allocation.id)
+            except CalledOffError:
+                continue
             except NomadError as error:
                 refusal = error  # one namespace's refusal must not shield the others
         if refusal:
             self._not_before = self._tools.monotonic() + _AFTER_REFUSAL
         self._tools.warning_log.update("stop", f"{self.failure}: {refusal}" if refusal else "")
 
-    def _note_node_drain(self, was_eligible: bool | None) -> None:
-        self._was_eligible = was_eligible
-        self._tools.post(NodeDrainChanged(was_eligible))
+    def _is_still_stranded(self, allocation: Allocation) -> bool:
+        snapshot = replace(self._tools.latest(), intent=self._store.read_intent())
+        return bool(self._evidence(snapshot, [allocation]))
 
-    def _finish_node_drain(self, node: NomadNode) -> None:
-        """Makes the node eligible after our drain, unless an operator cancelled that."""
-        if self._was_eligible is None or (view := node.view()).DrainStrategy is not None:
+    def _drain_node(
+        self,
+        node: NomadNode,
+        view: NodeAnswer,
+        victims: Sequence[Allocation],
+        evidence: Mapping[str, str],
+    ) -> None:
+        """Leaves services to a node drain. Batch jobs are stopped here, to be replaced."""
+        if view.DrainStrategy is None:  # someone else's drain is never taken over
+            reason = "; ".join(f"{each}: {evidence[each.id]}" for each in victims)
+            self._node_drain.start(node, view, reason)
+        is_overdue = view.DrainStrategy is not None and self._node_drain.is_overdue
+        due = [each for each in victims if each.is_batch or is_overdue]
+        self._left_to_drain |= {each.id for each in victims if each not in due}
+        self._handled |= self._left_to_drain
+        self._evict(node, due, evidence)
+
+    def _follow_node_drain(self, node: NomadNode, all_visible: bool) -> None:
+        drain, now = self._node_drain, self._tools.monotonic()
+        if not (drain.is_under_way or self._left_to_drain) or now < self._drain_due:
             return
-        last = view.LastDrain
-        was_ours = last and last.Status == "complete" and DRAIN_MARK in (last.Meta or {})
-        if self._was_eligible and was_ours:
-            node.make_eligible()
-            self._history.record("eligible", view.Name, "its drain is complete")
-        self._note_node_drain(None)
+        self._drain_due = now + _DRAIN_PERIOD
+        view, was_ours = node.view(), drain.is_under_way
+        drain.finish_if_over(node, view)
+        if view.DrainStrategy is None:
+            if not was_ours:  # if an operator cancelled ours, it is not started again
+                self._handled -= self._left_to_drain
+            self._left_to_drain = set()
+        elif drain.is_overdue:
+            self._handled -= self._left_to_drain
+            self._left_to_drain = set()
+            if not self._suspects - self._handled and now >= self._give_up_at:
+                drain.give_up(node, view, all_visible)
+                self._give_up_at = now + _OVERDUE_PERIOD

@@ -1,125 +1,177 @@
 """`mig_from_meta`: re-partitions when the node's meta asks for another layout."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
-from nomad_gpu.core.mig.layout import LayoutRequest, parse_request
-from nomad_gpu.core.records import Intent, Observed
-from nomad_gpu.core.requests import Operation, Request, Source
-from nomad_gpu.core.selection import ALL
+from nomad_gpu.core.advance import needs_new_scan
+from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.mig import meta
+from nomad_gpu.core.mig.meta import Standing, Wanted
+from nomad_gpu.core.records import Intent, MetaResult, Observed
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
-from nomad_gpu.errors import BusyError, NomadError, NomadGpuError, RefusedError
-from nomad_gpu.model import Epoch, Gpu
+from nomad_gpu.errors import BusyError, CalledOffError, NomadError, RefusedError
+from nomad_gpu.model import Epoch
 from nomad_gpu.nomad.node import NomadNode
-from nomad_gpu.text import printable
-from nomad_gpu.workflows import runner
-from nomad_gpu.workflows.execution import Hooks
-from nomad_gpu.workflows.mig_plan import by_selection
+from nomad_gpu.workflows import meta_layouts
+from nomad_gpu.workflows.execution import Hooks, names_of
 
-LAYOUT_KEY = "gpu.mig.layout"
-STATE_KEY = "gpu.mig.state"
-_PENDING, _APPLIED = "pending", "applied"  # the values of STATE_KEY, beside "failed: REASON"
 _POLL_PERIOD = 2.0  # Nomad has no blocking query for a client's own meta
-
-
-def _layouts_in(meta: Mapping[str, str]) -> dict[str, str]:
-    return {
-        key: text
-        for key, text in meta.items()
-        if (key == LAYOUT_KEY or key.startswith(f"{LAYOUT_KEY}.")) and text.strip()
-    }
+_RETRY = 5.0  # after a run that had to wait
 
 
 class NodeMetaController:
-    """Polls the meta, runs the re-partition with nobody watching, and reports in the meta."""
+    """Polls the meta, re-partitions each GPU that has no result, and reports in the meta.
+
+    The report is worked out afresh at every poll, from the GPUs as they are.
+    """
 
     name = "node-meta"
     failure = "cannot follow the node's meta"
 
     def __init__(self, tools: Tools) -> None:
-        self._tools, self._local = tools, tools.local
+        self._tools, self._local, self._config = tools, tools.local, tools.local.config
         self._poll_at = 0.0
-        self._unreported: str | None = None
+        self._meta: dict[str, str] = {}  # as last read, with our own writes since
         self._resumed: set[tuple[str, Epoch]] = set()
 
     def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
-        if nomad.node is None or all(card.problem for card in snapshot.observed.cards):
+        if nomad.node is None:
             return None
         if self._tools.monotonic() >= self._poll_at:
+            pause = _POLL_PERIOD
             with self._tools.warning_log.attempt(self.failure):
-                self._poll(nomad.node, snapshot.observed)
-            self._poll_at = self._tools.monotonic() + _POLL_PERIOD
+                pause = self._poll(nomad.node, snapshot)
+            self._poll_at = self._tools.monotonic() + pause
         return self._poll_at - self._tools.monotonic()
 
-    def _poll(self, node: NomadNode, observed: Observed) -> None:
-        if self._unreported:
-            node.set_meta({STATE_KEY: self._unreported})
-            self._unreported = None
-        meta, intent = node.meta(), self._local.store.read_intent()
-        wanted, unfinished = _layouts_in(meta), _unfinished(observed, intent) - self._resumed
-        is_due = wanted != intent.meta_layouts or unfinished or meta.get(STATE_KEY) == _PENDING
-        if not is_due or intent.lost:
-            return
-        # Without the right to report, nothing is changed.
-        node.set_meta({STATE_KEY: _PENDING if wanted else None})
+    def _poll(self, node: NomadNode, snapshot: Snapshot) -> float:
+        """Returns the seconds until the next."""
+        self._meta, intent = node.meta(), self._local.store.read_intent()
+        wanted, observed = meta.wanted_in(self._meta), snapshot.observed
+        if needs_new_scan(snapshot.intent, intent):
+            return _POLL_PERIOD
+        if intent.lost:
+            self._report(node, wanted, Standing(waiting_for=f"an operator, since {intent.lost}"))
+            return _POLL_PERIOD
         try:
-            outcome = self._apply(node, observed, wanted) if wanted else None
-        except BusyError:
-            return
-        self._resumed |= unfinished
-        # Stored last, so that a run which is killed starts again.
-        with self._local.store.edit_intent() as edited:
-            edited.meta_layouts = wanted
-            if outcome in (None, _APPLIED):  # what is left is for a GPU that no key names now
-                for uuid, change in list(edited.changes.items()):
-                    if change.unattended and change.stalled:
-                        del edited.changes[uuid]
-        self._unreported = outcome
+            meta.check(wanted, observed.listed)
+        except RefusedError as error:
+            self._report(node, wanted, Standing(failure=str(error)))
+            return _POLL_PERIOD
+        results = self._take_up(observed, intent, wanted)
+        texts = self._texts(observed, wanted)
+        unfinished = _unfinished(observed, intent) - self._resumed
+        due = [
+            card
+            for card in texts
+            if not card.problem
+            if card.gpu.uuid not in results or (card.gpu.uuid, card.epoch) in unfinished
+        ]
+        if due:
+            return self._run(node, observed, wanted, due, unfinished)
+        standings = [
+            meta.standing_of(card, results.get(card.gpu.uuid), text, intent, self._config)
+            for card, text in texts.items()
+        ]
+        if meta.LAYOUT_KEY in wanted and _has_unknown_gpu(snapshot):
+            standings.append(Standing(waiting_for="a GPU that has never answered"))
+        self._report(node, wanted, meta.together(standings))
+        return _POLL_PERIOD
 
-    def _apply(self, node: NomadNode, observed: Observed, wanted: Mapping[str, str]) -> str:
-        """Makes the layouts, and returns what to report."""
+    def _texts(self, observed: Observed, wanted: Wanted) -> dict[KnownGpu, str]:
+        """The value for each GPU that has one."""
+        cards = (card for card in observed.cards if not card.missing)
+        return {c: text for c in cards if (text := meta.text_for(c.gpu, wanted, self._config))}
+
+    def _take_up(self, observed: Observed, intent: Intent, wanted: Wanted) -> dict[str, MetaResult]:
+        """Stores the meta that is now followed, with the results that still count under it."""
+        before = intent.meta_layouts, intent.meta_results
+        if intent.meta_results is None:
+            intent = replace(intent, meta_results=self._adopted(observed, intent))
+        retry = meta.asks_for_retry(self._meta)
+        results = meta.results_kept(observed.cards, intent, wanted, self._config, retry)
+        covered = {card.gpu.uuid for card in self._texts(observed, wanted)}
+        if before != (wanted, results) or _abandoned(intent, covered):
+            with self._local.store.edit_intent() as edited:
+                edited.meta_layouts, edited.meta_results = dict(wanted), results
+                for uuid in _abandoned(edited, covered):
+                    del edited.changes[uuid]
+        return results
+
+    def _adopted(self, observed: Observed, intent: Intent) -> dict[str, MetaResult]:
+        return {
+            card.gpu.uuid: meta_layouts.adopt(self._local, card, text)
+            for card, text in self._texts(observed, intent.meta_layouts).items()
+            if not card.problem
+        }
+
+    def _run(
+        self,
+        node: NomadNode,
+        observed: Observed,
+        wanted: Wanted,
+        due: list[KnownGpu],
+        unfinished: set[tuple[str, Epoch]],
+    ) -> float:
+        """Re-partitions the GPUs and stores the results. Returns the seconds until the next poll."""
+
+        def texts_in(layouts: Wanted) -> dict[str, str]:
+            return {c.gpu.uuid: meta.text_for(c.gpu, layouts, self._config) or "" for c in due}
 
         def still_wanted() -> bool:
+            self._meta = node.meta()
+            return texts_in(meta.wanted_in(self._meta)) == texts_in(wanted)
+
+        def on_waiting(what: str) -> None:
             with suppress(NomadError):
-                return _layouts_in(node.meta()) == wanted
-            return True
+                self._report(node, meta.wanted_in(self._meta), Standing(waiting_for=what))
 
+        first = Standing(waiting_for=f"the re-partition of {names_of([c.gpu for c in due])}")
+        state_for = meta.report(wanted, first)[meta.STATE_FOR_KEY]
+        if not self._meta.get(meta.WAITING_KEY) or self._meta.get(meta.STATE_FOR_KEY) != state_for:
+            self._report(node, wanted, first)  # without the right to report, nothing is changed
+        hooks = Hooks(still_wanted=still_wanted, on_waiting=on_waiting)
         try:
-            if layouts := self._layouts_for(observed.listed, wanted):
-                request = Request(
-                    Operation.REPARTITION,
-                    tuple(layouts),
-                    Source.NODE_META,
-                    may_stop=True,
-                    seconds=self._local.config.drain_deadline,
-                    layouts=layouts,
-                )
-                runner.run(self._local, request, observed, Hooks(still_wanted=still_wanted))
-        except BusyError:
-            raise
-        except NomadGpuError as error:
-            reason = printable("; ".join(str(error).splitlines()))[:500]
-            self._local.store.history.record("layout-failed", "node meta", reason, **wanted)
-            return f"failed: {reason}"
-        return _APPLIED
+            results = meta_layouts.apply(self._local, observed, texts_in(wanted), hooks)
+        except CalledOffError:
+            return 0.0
+        except BusyError as error:
+            on_waiting(f"this to pass: {error.cause}")
+            return _RETRY
+        self._resumed |= unfinished
+        with self._local.store.edit_intent() as intent:
+            intent.meta_results = (intent.meta_results or {}) | results
+        return _POLL_PERIOD
 
-    def _layouts_for(
-        self, gpus: Sequence[Gpu], wanted: Mapping[str, str]
-    ) -> dict[str, LayoutRequest]:
-        """The layout of every GPU that a key covers, so that "applied" is true of them all."""
-        keys = {f"{LAYOUT_KEY}.gpu{gpu.index}": gpu for gpu in gpus}
-        if unknown := sorted(wanted.keys() - keys.keys() - {LAYOUT_KEY}):
-            cause = f"{unknown[0]} names no GPU here"
-            raise RefusedError(cause, fix=f"the keys are {', '.join(keys)}")
-        covered = by_selection(self._local, [ALL], None)(gpus)  # by the key for all of them
-        layouts = {}
-        for key, gpu in keys.items():
-            if key in wanted:
-                layouts[gpu.uuid] = parse_request(wanted[key])
-            elif gpu.uuid in covered and LAYOUT_KEY in wanted:
-                layouts[gpu.uuid] = parse_request(wanted[LAYOUT_KEY])
-        return layouts
+    def _report(self, node: NomadNode, wanted: Wanted, standing: Standing) -> None:
+        """Writes the plugin's keys, if they differ. Each write reaches the servers."""
+        values = meta.report(wanted, standing)
+        if all(self._meta.get(key) == value for key, value in values.items()):
+            return
+        node.set_meta(values)
+        self._meta = _without_removed({**self._meta, **values})
+        if standing.failure:
+            reason = meta.one_line(standing.failure)
+            self._local.store.history.record("layout-failed", "node meta", reason, **wanted)
+
+
+def _without_removed(values: Mapping[str, str | None]) -> dict[str, str]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _has_unknown_gpu(snapshot: Snapshot) -> bool:
+    """Whether there may be a GPU with MIG that the key for all of them has not reached."""
+    cards = [card for card in snapshot.observed.cards if not card.missing]
+    is_nameless = not snapshot.complete and not any(card.problem for card in cards)
+    return is_nameless or not all(card.gpu.described for card in cards)
+
+
+def _abandoned(intent: Intent, covered: set[str]) -> list[str]:
+    """The GPUs on which our run ended early, and that no key names now."""
+    stalled = (uuid for uuid, each in intent.changes.items() if each.unattended and each.stalled)
+    return [uuid for uuid in stalled if uuid not in covered]
 
 
 def _unfinished(observed: Observed, intent: Intent) -> set[tuple[str, Epoch]]:

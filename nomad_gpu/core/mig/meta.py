@@ -1,0 +1,155 @@
+"""The node meta keys for MIG layouts: what they ask of each GPU, and what is true of that."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from nomad_gpu.config import Config
+from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.mig import restore
+from nomad_gpu.core.mig.layout import describe, device_counts, parse_request
+from nomad_gpu.core.records import Intent, MetaResult
+from nomad_gpu.errors import RefusedError
+from nomad_gpu.model import Gpu, Layout
+from nomad_gpu.text import printable
+
+LAYOUT_KEY = "gpu.mig.layout"
+STATE_KEY = "gpu.mig.state"
+STATE_FOR_KEY = "gpu.mig.state_for"
+WAITING_KEY = "gpu.mig.waiting_for"
+_RETRY = f"set {STATE_KEY}=pending to apply it again"
+_LONGEST_TEXT = 500
+
+Wanted = Mapping[str, str]  # the layout keys, with their values
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How one GPU, or all of them, stand against the meta. With neither field, it is applied."""
+
+    failure: str = ""
+    waiting_for: str = ""
+
+
+def wanted_in(meta: Mapping[str, str]) -> dict[str, str]:
+    return {
+        key: text
+        for key, text in meta.items()
+        if (key == LAYOUT_KEY or key.startswith(f"{LAYOUT_KEY}.")) and text.strip()
+    }
+
+
+def check(wanted: Wanted, gpus: Sequence[Gpu]) -> None:
+    """Raises for a key that names no GPU, or a value that is no layout, even one that is unused."""
+    keys = [_key_of(gpu) for gpu in gpus]
+    if unknown := sorted(wanted.keys() - {LAYOUT_KEY, *keys}):
+        raise RefusedError(f"{unknown[0]} names no GPU here", fix=f"the keys are {', '.join(keys)}")
+    for key, text in sorted(wanted.items()):
+        try:
+            parse_request(text)
+        except RefusedError as error:
+            raise error.within(key) from None
+
+
+def text_for(gpu: Gpu, wanted: Wanted, config: Config) -> str | None:
+    """The value that applies to a GPU: its own key's, or else the one for all that have MIG."""
+    if _key_of(gpu) in wanted:
+        return wanted[_key_of(gpu)]
+    if gpu.mig_capable and gpu.uuid not in config.ignored_gpu_ids:
+        return wanted.get(LAYOUT_KEY)
+    return None
+
+
+def _key_of(gpu: Gpu) -> str:
+    return f"{LAYOUT_KEY}.gpu{gpu.index}"
+
+
+def results_kept(
+    cards: Sequence[KnownGpu], intent: Intent, wanted: Wanted, config: Config, retry: bool
+) -> dict[str, MetaResult]:
+    """The stored results that still count. A GPU that loses its own is re-partitioned again.
+
+    That happens if its value has changed, if a reboot has left it without the layout and without
+    one to restore, or if it has failed and the operator asks for a `retry`.
+    """
+    results, kept, changed = intent.meta_results or {}, {}, set()
+    for card in cards:
+        uuid, text = card.gpu.uuid, text_for(card.gpu, wanted, config)
+        if text != text_for(card.gpu, intent.meta_layouts, config):
+            changed.add(uuid)
+        elif text and (result := results.get(uuid)):
+            standing = standing_of(card, result, text, intent, config)
+            is_new_epoch = result.epoch != card.epoch and not standing.waiting_for
+            was_lost = is_new_epoch and not result.failure and uuid not in intent.layouts
+            if not (standing.failure and (retry or (was_lost and result.text == text))):
+                kept[uuid] = replace(result, epoch=card.epoch) if is_new_epoch else result
+    return {uuid: each for uuid, each in kept.items() if not changed & set(each.failed_with)}
+
+
+def standing_of(
+    card: KnownGpu, result: MetaResult | None, text: str, intent: Intent, config: Config
+) -> Standing:
+    """Compares the GPU as it is now with what its value made."""
+    gpu, name = card.gpu, card.name
+    if result and result.failure:
+        return Standing(failure=result.failure)
+    if card.problem:
+        return Standing(waiting_for=f"{name} to answer ({card.problem})")
+    if result is None or intent.is_changing(gpu.uuid):
+        return Standing(waiting_for=f"the re-partition of {name}")
+    if gpu.uuid in intent.changes:
+        return Standing(failure=f"a re-partition of {name} is unfinished; {_RETRY}")
+    if result.text != text:
+        return Standing(
+            failure=f'{name} had another index, and was given "{result.text}"; {_RETRY}'
+        )
+    layout = gpu.layout
+    if card.closed or intent.is_drained(gpu.uuid) or gpu.uuid in config.ignored_gpu_ids:
+        layout = intent.layouts[gpu.uuid].layout if gpu.uuid in intent.layouts else None
+    elif card.outdated or restore.judge(card, intent, config):
+        return Standing(waiting_for=f"the layout of {name} to be read or restored")
+    if not _has_same_devices(layout, result.layout):
+        return Standing(failure=f"{name} has since been changed to {describe(layout)}; {_RETRY}")
+    return Standing()
+
+
+def _has_same_devices(one: Layout, other: Layout) -> bool:
+    if one is None or other is None:
+        return one is other
+    return device_counts(one) == device_counts(other)
+
+
+def together(standings: Collection[Standing]) -> Standing:
+    """The node's standing. Any GPU's failure is the node's, even while another GPU waits."""
+    failures = dict.fromkeys(each.failure for each in standings if each.failure)
+    if failures:
+        return Standing(failure="; ".join(failures))
+    return Standing(
+        waiting_for="; ".join(each.waiting_for for each in standings if each.waiting_for)
+    )
+
+
+def report(wanted: Wanted, standing: Standing) -> dict[str, str | None]:
+    """The keys that the plugin writes. None removes one."""
+    if not wanted:
+        return dict.fromkeys((STATE_KEY, STATE_FOR_KEY, WAITING_KEY))
+    state = "pending" if standing.waiting_for else "applied"
+    if standing.failure:
+        state = f"failed: {one_line(standing.failure)}"
+    values = [
+        text if key == LAYOUT_KEY else f"{key.removeprefix(f'{LAYOUT_KEY}.')}={text}"
+        for key, text in sorted(wanted.items())
+    ]
+    return {
+        STATE_KEY: state,
+        STATE_FOR_KEY: " ".join(values),
+        WAITING_KEY: one_line(standing.waiting_for) or None,
+    }
+
+
+def asks_for_retry(meta: Mapping[str, str]) -> bool:
+    """Whether an operator has set the state to pending. Ours always says what it waits for."""
+    return meta.get(STATE_KEY) == "pending" and not meta.get(WAITING_KEY)
+
+
+def one_line(text: str) -> str:
+    return printable("; ".join(text.splitlines()))[:_LONGEST_TEXT]

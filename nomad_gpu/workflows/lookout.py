@@ -1,0 +1,93 @@
+"""Asks Nomad where the allocations on some of this node's devices would go."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache, partial
+
+from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.scheduling import future
+from nomad_gpu.core.scheduling.cluster import Host
+from nomad_gpu.core.scheduling.outlook import Destination, Prospect, prospects
+from nomad_gpu.errors import NomadError, RefusedError
+from nomad_gpu.nomad.cluster import read_facts, read_hosts, read_some_hosts
+from nomad_gpu.nomad.movers import read_movers
+from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.workflows.local_node import NomadAccessResult
+
+Outlook = Mapping[str, Prospect]  # by allocation id
+
+
+class Lookout:
+    """The source of the outlook for one drain or re-partition.
+
+    `leaving` has the UUIDs of the devices that go. For a re-partition, `reshaped` turns this node
+    as it is into this node as it will be.
+    """
+
+    def __init__(
+        self,
+        node: NomadNode,
+        leaving: Collection[str],
+        reshaped: Callable[[Host], Host] | None = None,
+    ) -> None:
+        self._node, self._leaving, self._reshaped = node, leaving, reshaped
+
+    def look(self, allocations: Sequence[Allocation], stale: bool = True) -> Outlook:
+        """The outlook over the whole cluster, which is the largest read that the plugin makes."""
+        if not allocations:
+            return {}
+        http = self._node.http
+        facts = cache(partial(read_facts, http))
+        return self._judge(allocations, read_hosts(http, stale=stale), lambda h: facts(h.id), stale)
+
+    def look_again(self, earlier: Outlook, allocations: Sequence[Allocation]) -> Outlook:
+        """The leader's word on only the nodes where these had room."""
+        places = (earlier[each.id].host for each in allocations if each.id in earlier)
+        node_ids = {self._node.id, *(host.id for host in places if host)}
+        hosts = read_some_hosts(self._node.http, sorted(node_ids))
+        return self._judge(allocations, hosts, lambda host: host.facts, stale=False)
+
+    def _judge(
+        self,
+        allocations: Sequence[Allocation],
+        hosts: Sequence[Host],
+        facts_of: Callable[[Host], Mapping[str, str]],
+        stale: bool,
+    ) -> Outlook:
+        movers, here = read_movers(self._node.http, allocations, stale), self._node.id
+        hosts = [future.without(each, self._leaving) if each.id == here else each for each in hosts]
+        reshaped = None
+        for host in hosts:
+            if host.id == here and self._reshaped:
+                reshaped = self._reshaped(host)
+        found = {each.allocation.id: each for each in prospects(movers, hosts, reshaped, facts_of)}
+        return _unknown(allocations, "Nomad no longer has its job") | found
+
+
+def first_look(
+    nomad: NomadAccessResult, lookout: Lookout, allocations: Sequence[Allocation]
+) -> Outlook:
+    """The outlook to show an operator, who may go on without one."""
+    try:
+        return nomad.patience.ask(lambda: lookout.look(allocations))
+    except (NomadError, RefusedError) as error:
+        return _unknown(allocations, str(error))
+
+
+def require_places(lookout: Lookout, outlook: Outlook) -> Outlook:
+    """Raises if a service or a system job has no place, once the leader has said so too.
+
+    Batch jobs need none, since an unattended run only waits for them.
+    """
+    if _stranded(outlook):
+        outlook = lookout.look([each.allocation for each in outlook.values()], stale=False)
+    if stranded := _stranded(outlook):
+        raise RefusedError(str(stranded[0]), fix="make room for it, or run `nomad-gpu mig apply`")
+    return outlook
+
+
+def _stranded(outlook: Outlook) -> list[Prospect]:
+    return [each for each in outlook.values() if not (each.has_place or each.allocation.is_batch)]
+
+
+def _unknown(allocations: Sequence[Allocation], why: str) -> dict[str, Prospect]:
+    return {each.id: Prospect(each, Destination.UNKNOWN, why=why) for each in allocations}

@@ -1,0 +1,67 @@
+"""Makes the layouts that node meta asks for, and says for each GPU what came of it."""
+
+from collections.abc import Mapping
+
+from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.mig.layout import describe, parse_request, solve
+from nomad_gpu.core.mig.meta import STATE_KEY, one_line
+from nomad_gpu.core.mig.steps import steps_towards
+from nomad_gpu.core.records import MetaResult, Observed
+from nomad_gpu.core.requests import Operation, Request, Source
+from nomad_gpu.errors import BusyError, CalledOffError, NomadError, NomadGpuError, RefusedError
+from nomad_gpu.workflows import runner
+from nomad_gpu.workflows.execution import Hooks
+from nomad_gpu.workflows.local_node import LocalNode
+from nomad_gpu.workflows.mig_plan import read_tables
+
+
+def apply(
+    local: LocalNode, observed: Observed, texts: Mapping[str, str], hooks: Hooks
+) -> dict[str, MetaResult]:
+    """Re-partitions each GPU in `texts`, by UUID, with nobody watching.
+
+    Raises BusyError for what may pass, and CalledOffError. Any other failure is in the results.
+    """
+    layouts = {uuid: parse_request(text) for uuid, text in texts.items()}
+    seconds = local.config.drain_deadline
+    request = Request(
+        Operation.REPARTITION, tuple(texts), Source.NODE_META, True, seconds, layouts=layouts
+    )
+    cards = [card for card in observed.cards if card.gpu.uuid in texts]
+    failures: dict[str, str] = {}  # by the GPU's name
+    failed_with: tuple[str, ...] = ()
+    try:
+        runner.run(local, request, observed, hooks)
+    except (BusyError, CalledOffError):
+        raise
+    except runner.GpusFailedError as error:
+        failures = {name: f"{name}: {why}" for name, why in error.by_gpu.items()}
+    except NomadGpuError as error:
+        if isinstance(error, NomadError) and error.is_transient:
+            raise BusyError(str(error)) from None
+        failures, failed_with = {card.name: str(error) for card in cards}, tuple(texts)
+    applied = local.store.read_intent().layouts
+    return {
+        card.gpu.uuid: MetaResult(
+            texts[card.gpu.uuid],
+            applied[card.gpu.uuid].layout if card.gpu.uuid in applied else None,
+            card.epoch,
+            one_line(failures.get(card.name, "")),
+            failed_with,
+        )
+        for card in cards
+    }
+
+
+def adopt(local: LocalNode, card: KnownGpu, text: str) -> MetaResult:
+    """The result for a value that an earlier release took up. It only reads the GPU."""
+    try:
+        request = parse_request(text)
+        _, ((table, _),) = read_tables(local, lambda gpus: {card.gpu.uuid: request})
+        gpu = table.gpu
+        if steps_towards(gpu, solve(gpu, table.profiles, request, ())):
+            raise RefusedError(f"{card.name} has the layout {describe(gpu.layout)}")
+    except NomadGpuError as error:
+        failure = one_line(f"{error}; set {STATE_KEY}=pending to apply it again")
+        return MetaResult(text, None, card.epoch, failure)
+    return MetaResult(text, gpu.layout, card.epoch)
