@@ -1,5 +1,7 @@
 """The one reader of files that a user names, which may be huge, endless or not text."""
 
+import os
+import stat
 from contextlib import nullcontext
 from pathlib import Path
 from typing import BinaryIO
@@ -21,6 +23,13 @@ def read_limited(source: Source, largest: int) -> bytes:
         cause = f"{name_of(source)} is over {largest // 1024} KiB"
         raise ConfigError(cause, fix="is it the right file?")
     return data
+
+
+def read_regular(path: Path, largest: int) -> bytes:
+    """The same, for a file that is read again and again, and so cannot be a pipe or a device."""
+    if not stat.S_ISREG(path.stat().st_mode) and str(path) != os.devnull:
+        raise ConfigError(f"{path} is not a regular file", fix="save its contents in one")
+    return read_limited(path, largest)
 
 
 def as_text(data: bytes, source: Source) -> str:

@@ -7,11 +7,26 @@ from collections.abc import Iterable
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 _DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)(ns|us|µs|ms|s|m|h)")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_SCHEME = re.compile(r"\w+://")
 
 
 def printable(text: str) -> str:
     """Escape control characters, so that text cannot steer a terminal or forge a log line."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def is_unicode(text: str) -> bool:
+    """Whether it can be written as UTF-8. Arguments, variables and JSON can hold what cannot."""
+    return not _SURROGATE.search(text)
+
+
+def hide_password(url: str) -> str:
+    """The URL with `***` for its password. It need not be a valid one."""
+    scheme = match[0] if (match := _SCHEME.match(url)) else ""
+    login, _, host = url.removeprefix(scheme).rpartition("@")
+    user, colon, _ = login.partition(":")
+    return f"{scheme}{user}:***@{host}" if colon else url
 
 
 def quoted_output(output: bytes) -> str:

@@ -4,7 +4,7 @@ import json
 from ipaddress import ip_address
 
 from nomad_gpu.agent.config import AgentConfig
-from nomad_gpu.nomad.http import DEFAULT_ADDRESS
+from nomad_gpu.nomad.settings import DEFAULT_ADDRESS
 
 _TOKEN_FILE = "/etc/nomad.d/nomad-gpu.token"
 

@@ -14,6 +14,7 @@ from nomad_gpu.cli.views.output import say
 from nomad_gpu.config import Config, NomadAccess
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.settings import DEFAULT_ADDRESS, shown_address, variable
 from nomad_gpu.workflows.local_node import LocalNode
 
 DEFAULT_CONFIG = Path("/etc/nomad.d")
@@ -49,17 +50,35 @@ class Context:
 
     @cached_property
     def cluster(self) -> NomadHttp:
-        """The API for questions about the whole cluster. The user's own variables come first."""
+        """The API for questions about the whole cluster. The user's own variables come first.
+
+        Only this follows NOMAD_REGION. What `local` asks is about this node, in its own region.
+        """
         access = NomadAccess()
         with suppress(ConfigError):  # a job's author need not be able to read the agent's config
             access = self.config.nomad
-        # The plugin's token and key go only to the plugin's address.
-        if os.environ.get("NOMAD_ADDR", "").rstrip("/") not in ("", NomadHttp(access, {}).address):
-            access = NomadAccess()
-        if os.environ.get("NOMAD_TOKEN") or not os.access(access.token_file, os.R_OK):
-            access = replace(access, token_file="")
         fix = "set NOMAD_TOKEN to one that may read nodes and jobs, and has parse-job for job files"
-        return NomadHttp(access, token_fix=fix)
+        http = NomadHttp(_behind_variables(access), token_fix=fix)
+        return http.in_region(variable(os.environ, "NOMAD_REGION"))
+
+
+def _behind_variables(access: NomadAccess) -> NomadAccess:
+    """What is left of the plugin's `nomad` block once the user's variables have had their say."""
+    if address := variable(os.environ, "NOMAD_ADDR"):
+        # The plugin's token and key go only to the plugin's address.
+        if shown_address(address) != shown_address(access.address or DEFAULT_ADDRESS):
+            return NomadAccess()
+        if "@" in address:  # the user's own login
+            access = replace(access, address=address)
+    if os.environ.get("NOMAD_TOKEN") or not os.access(access.token_file, os.R_OK):
+        access = replace(access, token_file="")
+    if os.environ.get("NOMAD_CACERT") or os.environ.get("NOMAD_CAPATH"):
+        access = replace(access, ca_file="")
+    if os.environ.get("NOMAD_CLIENT_CERT"):
+        access = replace(access, cert_file="", key_file="")
+    if os.environ.get("NOMAD_TLS_SERVER_NAME"):
+        access = replace(access, tls_server_name="")
+    return access
 
 
 pass_context = click.make_pass_decorator(Context)

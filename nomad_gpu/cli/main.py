@@ -1,5 +1,7 @@
 """The command group, and the one place where failures become messages."""
 
+import os
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +28,19 @@ from nomad_gpu.cli import (
     uninstall,
 )
 from nomad_gpu.cli.context import Context
-from nomad_gpu.errors import NomadGpuError
-from nomad_gpu.text import printable
+from nomad_gpu.errors import NomadGpuError, RefusedError
+from nomad_gpu.text import is_unicode, printable
 
 
 class _Commands(click.Group):
     """A group whose commands end with one message, and no traceback, when they fail."""
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if not ctx.resilient_parsing:  # as it is while the shell completes a word
+            _require_text(args)
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -41,6 +50,17 @@ class _Commands(click.Group):
         except (NomadGpuError, OSError) as error:
             lines = map(printable, str(error).split("\n"))
             raise click.ClickException("\n  ".join(lines)) from None
+
+
+def _require_text(arguments: list[str]) -> None:
+    """Refuses an argument that is not UTF-8, unless it names a file, which may have any bytes."""
+    for before, argument in pairwise(["nomad-gpu", *arguments]):
+        value = argument
+        if argument.startswith("--") and "=" in argument:
+            before, _, value = argument.partition("=")
+        if not is_unicode(value) and not os.path.lexists(value):
+            cause = f'the argument after "{before[:60]}" is not UTF-8 text'
+            raise RefusedError(cause, fix="give it in UTF-8")
 
 
 @click.group(

@@ -5,20 +5,12 @@ Only what is wrong on any hardware is an error here, because an error stops the 
 
 import re
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 from nomad_gpu.config import schema
+from nomad_gpu.config.address import ADDRESS
 from nomad_gpu.config.health import HealthPolicy
 from nomad_gpu.config.schema import DURATION, FLAG, TEXT, TEXTS, Block, one_of, setting, text_that
 from nomad_gpu.config.share import Share
-
-
-def is_http_address(text: str) -> bool:
-    try:
-        url = urlsplit(text)
-        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
-    except ValueError:
-        return False
 
 
 def host_and_port(text: str) -> tuple[str, int] | None:
@@ -34,9 +26,6 @@ _LISTEN = text_that(
 )
 _PATH = text_that("an absolute path", lambda text: text.startswith("/"))
 _OPTIONAL_PATH = text_that("an absolute path", lambda text: not text or text.startswith("/"))
-_ADDRESS = text_that(
-    'a URL such as "http://127.0.0.1:4646"', lambda text: not text or is_http_address(text)
-)
 
 
 @dataclass(frozen=True)
@@ -46,7 +35,7 @@ class NomadAccess:
     An empty value falls back on its NOMAD_* variable.
     """
 
-    address: str = setting(_ADDRESS, "")
+    address: str = setting(ADDRESS, "")
     token_file: str = setting(_OPTIONAL_PATH, "")
     ca_file: str = setting(_OPTIONAL_PATH, "")
     cert_file: str = setting(_OPTIONAL_PATH, "")

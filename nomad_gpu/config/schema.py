@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from nomad_gpu.errors import ConfigError
-from nomad_gpu.text import did_you_mean, parse_duration
+from nomad_gpu.text import did_you_mean, hide_password, parse_duration
 
 T = TypeVar("T")
 
@@ -66,6 +66,9 @@ def _parse_one(kind: Value | Block, raw: object, key: str) -> object:
     if isinstance(kind, Value):
         try:
             return kind.convert(raw)
+        except UnicodeError:
+            cause = f"{key} = {_shown(raw)}: this is not valid Unicode"
+            raise ConfigError(cause, fix="write it again, in UTF-8") from None
         except ValueError:
             raise ConfigError(f"{key} = {_shown(raw)}: must be {kind.allowed}") from None
     bodies = raw if isinstance(raw, list) else [raw]
@@ -77,7 +80,10 @@ def _parse_one(kind: Value | Block, raw: object, key: str) -> object:
 
 
 def _shown(raw: object) -> str:
-    text = json.dumps(raw, default=repr)
+    if isinstance(raw, str):
+        text = json.dumps(hide_password(raw))
+    else:
+        text = hide_password(json.dumps(raw, default=repr))
     return text if len(text) <= 80 else text[:77] + "..."
 
 
@@ -86,6 +92,7 @@ def _text(raw: object) -> str:
         return json.dumps(raw)
     if not isinstance(raw, str) or "\0" in raw:
         raise ValueError
+    raw.encode()  # raises UnicodeError for half of a surrogate pair, which JSON can spell
     return raw
 
 

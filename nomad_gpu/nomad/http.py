@@ -1,34 +1,35 @@
-"""The connection to a Nomad agent: address, token, TLS, timeouts and retries."""
+"""The client of Nomad's HTTP API: requests, blocking queries and their answers."""
 
 import copy
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
 import urllib3
 
-from nomad_gpu.config import NomadAccess, is_http_address
-from nomad_gpu.errors import NomadError
+from nomad_gpu.config import NomadAccess
+from nomad_gpu.errors import ConfigError, NomadError
+from nomad_gpu.nomad import failures
+from nomad_gpu.nomad.settings import DEFAULT_ADDRESS, read_token, shown_address
+from nomad_gpu.nomad.transport import Connections, read_route
+from nomad_gpu.text import printable
 
 T = TypeVar("T")
 
-DEFAULT_ADDRESS = "http://127.0.0.1:4646"
-_VARIABLES = {
-    "address": "NOMAD_ADDR",
-    "ca_file": "NOMAD_CACERT",
-    "cert_file": "NOMAD_CLIENT_CERT",
-    "key_file": "NOMAD_CLIENT_KEY",
-    "tls_server_name": "NOMAD_TLS_SERVER_NAME",
-}
 _TOKEN_FIX = "set nomad.token_file to a token with the policy from `nomad-gpu policy`"
-_HTTPS_FIX = "set nomad.address to https; `nomad-gpu install` prints the block"
+_OWN_TOKEN = "/v1/acl/token/self"
 _TIMEOUT = 10.0
 # Only reads are repeated: a write that timed out may still have happened.
-_RETRY = urllib3.Retry(total=2, backoff_factor=0.2, allowed_methods=["GET"], redirect=False)
+_RETRY = urllib3.Retry(
+    total=2,
+    backoff_factor=0.2,
+    allowed_methods=["GET"],
+    redirect=False,
+    respect_retry_after_header=False,
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,9 @@ class Watched(Generic[T]):
 class NomadHttp:
     """An HTTP client for one Nomad agent, which decodes each answer into the type asked for.
 
-    The token and certificate files are read again whenever they change.
+    The token and certificate files are read again whenever they change. Requests are for the
+    agent's own region, whatever NOMAD_REGION says, unless `in_region` names another. `address` is
+    for messages, and has no password.
     """
 
     def __init__(
@@ -53,15 +56,12 @@ class NomadHttp:
         token_fix: str = _TOKEN_FIX,
     ) -> None:
         self._token_fix = token_fix
-        settings = {
-            key: getattr(access, key) or environ.get(variable, "")
-            for key, variable in _VARIABLES.items()
-        }
-        self._access = replace(access, **settings)
+        self._access = access
         self._environ = environ
         self._region = ""
-        self.address = (self._access.address or DEFAULT_ADDRESS).rstrip("/")
-        self._pool: tuple[object, urllib3.PoolManager] | None = None
+        self._connections = Connections()
+        address = access.address or environ.get("NOMAD_ADDR") or DEFAULT_ADDRESS
+        self.address = printable(shown_address(address))
 
     def get(self, path: str, answer: type[T], **query: object) -> T:
         return self._decode(path, self._send("GET", path, None, query), answer)
@@ -94,87 +94,65 @@ class NomadHttp:
         query: Mapping[str, object],
         timeout: float = _TIMEOUT,
     ) -> urllib3.BaseHTTPResponse:
-        if not is_http_address(self.address):
-            raise NomadError(
-                f'NOMAD_ADDR is "{self.address}"', fix="it must be an http or https URL"
-            )
         if self._region:
             query = {"region": self._region, **query}
-        url = f"{self.address}{path}?{urlencode(query)}".rstrip("?")
         try:
-            response = self._connections().request(
+            target = f"{path}?{urlencode(query)}".rstrip("?")
+            data = None if body is None else msgspec.json.encode(body)
+        except UnicodeEncodeError:
+            cause = f"a value for {method} {printable(path)} is not UTF-8 text"
+            raise NomadError(cause, fix="give it in UTF-8") from None
+        try:
+            route = read_route(self._access, self._environ)
+            pool = self._connections.along(route)
+            token = read_token(self._access, self._environ)
+        except ConfigError as error:
+            raise NomadError(printable(error.cause), fix=error.fix) from None
+        except OSError as error:
+            cause = printable(f"cannot read {error.filename}: {error.strerror}")
+            raise NomadError(cause, fix=_fix_for_file(error)) from None
+        headers = {"X-Nomad-Token": token, "Authorization": route.endpoint.authorization}
+        try:
+            response = pool.request(
                 method,
-                url,
-                body=None if body is None else msgspec.json.encode(body),
-                headers=self._headers(),
+                route.endpoint.url + target,
+                body=data,
+                headers={name: value for name, value in headers.items() if value},
                 timeout=urllib3.Timeout(connect=3, read=timeout),
                 retries=_RETRY,
                 redirect=False,
             )
-        except urllib3.exceptions.HTTPError as error:
-            root = _root_cause(error)
-            reason = getattr(root, "strerror", None) or str(root)
-            raise NomadError(
-                f"cannot reach Nomad at {self.address}: {reason}",
-                connection_refused=isinstance(root, ConnectionRefusedError),
-                is_transient=True,
-            ) from None
-        except OSError as error:
-            raise NomadError(f"cannot read {error.filename}: {error.strerror}") from None
-        if response.status >= 300:
-            raise self._refusal(f"{method} {path}", response)
-        return response
+        except (urllib3.exceptions.HTTPError, ValueError) as error:
+            raise failures.unreachable(self.address, route, error) from None
+        if response.status < 300:
+            return response
+        request = f"{method} {path}"
+        refusal = failures.refusal(request, response, route, self._region, self._token_fix)
+        if token and path != _OWN_TOKEN and refusal.answer == "Permission denied":
+            refusal = self._expiry(request) or refusal
+        raise refusal
 
-    def _refusal(self, request: str, response: urllib3.BaseHTTPResponse) -> NomadError:
-        answer = response.data.decode(errors="replace").strip()[:500].replace("\t", "")
-        cause = f"Nomad refused {request}: {answer}"
-        fix = ""
-        if response.status == 403:
-            fix = self._token_fix
-        elif "HTTPS server" in answer:
-            cause = cause.removesuffix(".")  # the fix continues the sentence
-            fix = _HTTPS_FIX
-        is_transient = response.status >= 500 or response.status == 429
-        return NomadError(cause, response.status, fix=fix, answer=answer, is_transient=is_transient)
+    def _expiry(self, request: str) -> NomadError | None:
+        """The error to give if the token has expired, which most endpoints do not say."""
+        try:
+            self._send("GET", _OWN_TOKEN, None, {})
+        except NomadError as error:
+            if failures.says_expired(error.answer):
+                cause = f"Nomad refused {request}: the token has expired"
+                return NomadError(cause, 403, fix=error.fix, answer=error.answer)
+        return None
 
     def _decode(self, path: str, response: urllib3.BaseHTTPResponse, answer: type[T]) -> T:
         try:
             return msgspec.json.decode(response.data, type=answer)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise NomadError(
-                f"{self.address}{path} did not answer as Nomad does: {error}"
+                f"{self.address}{path} did not answer as Nomad does: {error}",
+                is_transient=str(error) == "Input data was truncated",
             ) from None
 
-    def _headers(self) -> dict[str, str]:
-        file = self._access.token_file
-        if file:
-            token = Path(file).read_text("utf-8-sig", "replace").strip()
-        else:
-            token = self._environ.get("NOMAD_TOKEN", "").strip()
-        if not token.isascii() or len(token.split()) > 1:
-            raise NomadError(f"{file or 'NOMAD_TOKEN'} must hold only the token's Secret ID")
-        return {"X-Nomad-Token": token} if token else {}
 
-    def _connections(self) -> urllib3.PoolManager:
-        access = self._access
-        secure = self.address.startswith("https")
-        files = (access.ca_file, access.cert_file, access.key_file) if secure else ()
-        contents = [Path(file).read_bytes() for file in files if file]
-        if self._pool is None or self._pool[0] != contents:
-            tls: dict[str, Any] = {
-                "ca_certs": access.ca_file or None,
-                "cert_file": access.cert_file or None,
-                "key_file": access.key_file or None,
-                "server_hostname": access.tls_server_name or None,
-            }
-            self._pool = contents, urllib3.PoolManager(maxsize=4, **(tls if secure else {}))
-        return self._pool[1]
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    """The error at the bottom of urllib3's wrappers, which is usually the operating system's."""
-    while deeper := getattr(error, "reason", None) or error.__cause__:
-        if not isinstance(deeper, BaseException):
-            break
-        error = deeper
-    return error
+def _fix_for_file(error: OSError) -> str:
+    if isinstance(error, PermissionError):
+        return "run as a user who may read it"
+    return "correct its path in the nomad block or the NOMAD_* variable"

@@ -33,7 +33,9 @@ def _detected(offer: Offer) -> device_pb2.DetectedDevice:
         id=offer.id, healthy=offer.unavailable is None, health_description=offer.unavailable
     )
     if bus_id := offer.device.gpu.pci_bus_id:
-        device.hw_locality.pci_bus_id = bus_id
+        # Nomad Enterprise looks it up among sysfs's names, which are in lower case, unlike NVML's.
+        # It overlooks the zeros that NVML's longer domain starts with.
+        device.hw_locality.pci_bus_id = bus_id.lower()
     return device
 
 

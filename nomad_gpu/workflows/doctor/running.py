@@ -1,5 +1,6 @@
 """Checks the running plugin and agent, and what the servers make of them."""
 
+import time
 from collections.abc import Iterator
 
 from nomad_gpu import __version__
@@ -7,11 +8,11 @@ from nomad_gpu.core.allocations import Grant
 from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.records import Observed, PluginStatus
 from nomad_gpu.errors import NomadError
-from nomad_gpu.nomad import acl
+from nomad_gpu.nomad import acl, token
 from nomad_gpu.nomad.node import NomadNode
-from nomad_gpu.text import plural
+from nomad_gpu.text import plural, timestamp
 from nomad_gpu.waiting import wait_for
-from nomad_gpu.workflows.doctor.check import Check, Result, failed
+from nomad_gpu.workflows.doctor.check import Check, Result, failed, warned
 from nomad_gpu.workflows.local_node import LocalNode
 
 _SERVER_WAIT = 15.0  # a change takes 5 to 10 s to reach them
@@ -74,7 +75,11 @@ def _token(local: LocalNode, status: PluginStatus | None) -> Check:
         fix = f"the plugin does not have this shell's NOMAD_* variables: {_ADDRESS}"
         return Check("token", Result.FAIL, finding, fix)
     may = "do anything" if rules is None else "see and stop every allocation"
-    return Check("token", Result.OK, f"the plugin may {may}")
+    life = token.lifetime(local.http)
+    if life and (warning := life.warning(time.time())):
+        return warned("token", warning)
+    until = f", until {timestamp(life.end)}" if life else ""
+    return Check("token", Result.OK, f"the plugin may {may}{until}")
 
 
 def _servers(local: LocalNode, node: NomadNode, observed: Observed, wait: bool) -> Iterator[Check]:
