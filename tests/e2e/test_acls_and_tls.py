@@ -1,6 +1,7 @@
 """ACLs and mutual TLS, with the shipped policies and the block that `install` prints."""
 
 import json
+import time
 
 import pytest
 import trustme
@@ -8,6 +9,10 @@ from support.cluster import HALVES, TestCluster, device, job, quick, rule
 from support.processes import REPOSITORY, nomad_gpu
 
 from nomad_gpu.agent import hcl1
+from nomad_gpu.config import NomadAccess
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.token import expiry_warning
 from nomad_gpu.sim.nomad.agent import wait_until
 
 
@@ -26,7 +31,8 @@ def secured(nomad, tmp_path):
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     files = {"ca_file": str(tmp_path / "ca.pem"), **issue(authority, tmp_path, "agent")}
     tls = {"http": True, "rpc": True, "verify_https_client": True, **files}
-    with TestCluster(nomad, {"tls": tls, "acl": {"enabled": True}}) as cluster:
+    acl = {"enabled": True, "token_min_expiration_ttl": "1s"}
+    with TestCluster(nomad, {"tls": tls, "acl": acl}) as cluster:
         cluster.authority = authority
         cluster.env |= {
             "NOMAD_CACERT": files["ca_file"],
@@ -145,3 +151,63 @@ def test_doctor_and_explain_say_what_a_token_may_do(secured, tmp_path):
     assert "cannot stop allocations" in cluster.command(node, "doctor", status=1).stdout
     token_file.write_text("")
     assert "set nomad.token_file" in cluster.command(node, "doctor", status=1).stdout
+
+
+def lasting(cluster, ttl):
+    """A token with the shipped policy that expires."""
+    cluster.cli("acl", "policy", "apply", "evict", "-", stdin=nomad_gpu("policy").stdout)
+    wanted = {"Type": "client", "Policies": ["evict"], "ExpirationTTL": ttl}
+    return cluster.api.write("/v1/acl/token", wanted)["SecretID"]
+
+
+def test_a_token_is_warned_of_then_expires_and_then_is_renewed(secured, tmp_path):
+    cluster, token_file = secured, tmp_path / "token"
+    token_file.write_text(lasting(cluster, "24h"))
+    node = cluster.node("l4", start=False)
+    access = printed_block(cluster, node, token_file)
+    node.configure_plugin({"nomad": access})
+    cluster.start_client(node)
+    http, now = NomadHttp(NomadAccess(**access), {}), time.time()
+
+    def token_check():
+        checks = json.loads(cluster.command(node, "doctor", "--json").stdout)["checks"]
+        return next(check for check in checks if check["name"] == "token")
+
+    assert expiry_warning(cluster.api, now + 10**9) is None
+    assert expiry_warning(http, now + 17 * 3600) is None
+    assert "put a new one in nomad.token_file" in expiry_warning(http, now + 19 * 3600)
+    assert "every allocation, until 20" in token_check()["finding"]
+
+    token_file.write_text(lasting(cluster, "30m"))
+    check = token_check()
+    assert check["result"] == "warn"
+    assert f"{check['finding']}; {check['fix']}" == expiry_warning(http, time.time())
+
+    token_file.write_text(lasting(cluster, "1s"))
+    cluster.run(job("wakes-the-watch", device()))
+    cluster.wait_for_log(node, "the token has expired; set nomad.token_file")
+    assert "the token has expired" in cluster.command(node, "doctor", "--json", status=1).stdout
+    assert expiry_warning(http, time.time()) is None
+
+    token_file.write_text(lasting(cluster, "24h"))
+    cluster.wait_for_log(node, "Nomad's API can be used again")
+
+
+def test_every_agent_s_answer_to_a_bad_token_is_a_lasting_refusal(secured):
+    cluster, node, expired = secured, secured.node("l4"), lasting(secured, "1s")
+
+    def refusal(secret, address, path):
+        http = NomadHttp(NomadAccess(address=address), cluster.env | {"NOMAD_TOKEN": secret})
+        try:
+            http.get(path, object)
+        except NomadError as error:
+            return error
+
+    wait_until("the token to expire", lambda: refusal(expired, node.address, "/v1/nodes"))
+    for secret in (expired, "00000000-0000-0000-0000-000000000001", "cut-short", "a.b.c"):
+        for address in (node.address, cluster.env["NOMAD_ADDR"]):
+            for path in ("/v1/agent/self", "/v1/nodes", "/v1/acl/token/self"):
+                error = refusal(secret, address, path)
+                assert (error.status, error.is_transient) == (403, False), error
+                assert ("the token has expired" in error.cause) == (secret == expired), error
+                assert error.fix.startswith("set nomad.token_file")

@@ -35,6 +35,16 @@ def test_attributes_of_an_instance(simulate, launch):
     assert {each.hw_locality.pci_bus_id for each in group.devices} == {"00000000:07:00.0"}
 
 
+def test_bus_ids_match_sysfs_as_nomad_enterprise_compares_them(simulate, launch):
+    gpus = simulate(*["l4"] * 5)
+    in_sysfs = {f"{card.address}.0" for card in gpus.read().cards}
+    (group,) = launch(gpus).fingerprint().device_group
+
+    sent = {each.hw_locality.pci_bus_id for each in group.devices}
+    assert "0000:0a:00.0" in in_sysfs
+    assert {each.lstrip("0") for each in sent} == {each.lstrip("0") for each in in_sysfs}
+
+
 def test_every_simulated_model_is_offered_with_stats(simulate, launch):
     gpus = simulate(*MODELS)
     plugin = launch(gpus)

@@ -29,6 +29,14 @@ def test_go_durations(text, seconds):
         ({"device_id_strategy": "UUID"}, 'must be "uuid" or "index"'),
         ({"nomad": {"address": "localhost:4646"}}, "nomad.address = "),
         ({"nomad": {"address": "http://host:port"}}, "must be a URL"),
+        ({"nomad": {"address": "unix://api.sock"}}, "unix:///run/nomad.sock"),
+        ({"nomad": {"address": "http://ann:se/cret@host"}}, '= "http://ann:***@host": must be'),
+        ({"nomad": {"address": ["http://ann:secret@host"]}}, ':***@host"]: must be'),
+        ({"state_dir": "/a\ud800"}, 'state_dir = "/a\\ud800": this is not valid Unicode'),
+        ({"ignored_gpu_ids": ["\udcff"]}, "not valid Unicode"),
+        ({"share": {"replicas": 2, "match": ["\udcff"]}}, "not valid Unicode"),
+        ({"nomad": {"address": "http://\udcff"}}, "not valid Unicode"),
+        ({"\ud800": 1}, 'unknown key "\\ud800"'),
         ({"nomad": "here"}, "nomad must be a block"),
         ({"nomad": [{}, {}]}, "2 nomad blocks"),
         ({"share": [{}]}, "needs replicas = 2 or memory_unit"),
@@ -46,3 +54,8 @@ def test_go_durations(text, seconds):
 def test_a_bad_value_names_its_key_and_what_is_allowed(given, message):
     with pytest.raises(ConfigError, match=re.escape(message)):
         parse_config(given)
+
+
+def test_a_printed_config_has_no_password():
+    config = parse_config({"nomad": {"address": "https://ann:hunter2@host:4646"}})
+    assert "https://ann:***@host:4646" in repr(config)
