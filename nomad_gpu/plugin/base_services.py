@@ -9,7 +9,6 @@ from nomad_gpu import __version__
 from nomad_gpu.config import Config, parse_config, schema
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.plugin.wire import base_pb2, go_plugin_pb2, hclspec_pb2, health_pb2
-from nomad_gpu.text import hide_password, printable
 
 Context = grpc.ServicerContext
 
@@ -62,12 +61,9 @@ def _decode(packed: bytes) -> dict[str, object]:
         keys: dict[str, object] | None = msgspec.msgpack.decode(
             packed, type=dict[str, object] | None
         )
-    except UnicodeDecodeError as error:
-        text = printable(hide_password(error.object.decode(errors="backslashreplace")))
-        cause = f'"{text[:80]}" is not valid Unicode, so the block is not a MessagePack map'
-        raise ConfigError(cause, fix="write it again, in UTF-8") from None
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise ConfigError(f"it is not a MessagePack map: {error}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        cause = f"it is not a MessagePack map: {error}"
+        raise ConfigError(cause, fix="check that each string in it is UTF-8 text") from None
     return keys or {}
 
 

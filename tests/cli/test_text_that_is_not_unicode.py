@@ -41,4 +41,5 @@ def test_bytes_in_the_config_that_nomad_sends(simulate, launch):
     packed = msgspec.msgpack.encode({"nomad": {"address": "http://ann:hunter2@hos?"}})
     with pytest.raises(grpc.RpcError) as refusal:
         launch(simulate("l4")).call("SetConfig", msgpack_config=packed.replace(b"?", b"\xff"))
-    assert r'"http://ann:***@hos\xff" is not valid Unicode' in refusal.value.details()
+    assert refusal.value.details().endswith("check that each string in it is UTF-8 text")
+    assert "hunter2" not in refusal.value.details()

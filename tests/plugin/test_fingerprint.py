@@ -38,7 +38,7 @@ def test_attributes_of_an_instance(simulate, launch):
 def test_bus_ids_match_sysfs_as_nomad_enterprise_compares_them(simulate, launch):
     gpus = simulate(*["l4"] * 5)
     in_sysfs = {f"{card.address}.0" for card in gpus.read().cards}
-    (group,) = launch(gpus).fingerprint().device_group
+    (group,) = launch(gpus).groups().values()
 
     sent = {each.hw_locality.pci_bus_id for each in group.devices}
     assert "0000:0a:00.0" in in_sysfs

@@ -89,7 +89,7 @@ def test_the_same_words_from_the_agent_are_no_refused_connection(refused_with):
         (500, "No cluster leader", True),
         (500, "failed to resolve ACL token: no servers", True),
         (429, "slow down", True),
-        (200, '[{"ID": "cut', True),
+        (200, '[{"ID": "a"},', True),
         (200, "<html>", False),
         (400, "bad request", False),
         (404, "not found", False),
