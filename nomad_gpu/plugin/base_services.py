@@ -62,7 +62,8 @@ def _decode(packed: bytes) -> dict[str, object]:
             packed, type=dict[str, object] | None
         )
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ConfigError(f"it is not a MessagePack map: {error}") from None
+        cause = f"it is not a MessagePack map: {error}"
+        raise ConfigError(cause, fix="check that each string in it is UTF-8 text") from None
     return keys or {}
 
 
