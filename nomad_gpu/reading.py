@@ -21,7 +21,7 @@ def read_limited(source: Source, largest: int) -> bytes:
         data = stream.read(largest + 1)
     if len(data) > largest:
         cause = f"{name_of(source)} is over {largest // 1024} KiB"
-        raise ConfigError(cause, fix="is it the right file?")
+        raise ConfigError(cause, fix="check that it is the right file")
     return data
 
 

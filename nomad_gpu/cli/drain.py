@@ -21,7 +21,7 @@ from nomad_gpu.core.requests import Operation
 from nomad_gpu.core.selection import select_known
 from nomad_gpu.model import Gpu
 from nomad_gpu.text import plural
-from nomad_gpu.workflows import drain as workflow
+from nomad_gpu.workflows import lookout
 from nomad_gpu.workflows.execution import names_of
 from nomad_gpu.workflows.local_node import LocalNode
 
@@ -76,7 +76,7 @@ def drain(
 
 
 def _show_dry_run(local: LocalNode, observed: Observed, gpus: Sequence[Gpu], as_json: bool) -> None:
-    outlook, problem = workflow.dry_run(local, observed, gpus)
+    outlook, problem = lookout.of_a_drain(local, observed, gpus)
     if as_json:
         print_json(outlook_as_json(outlook, problem))
     elif outlook or not problem:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 from nomad_gpu.core.watch_pace import SHORTEST, pause_after
@@ -12,6 +13,7 @@ from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.acl import require_every_namespace
 from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.nomad.token import expiry_warning
 from nomad_gpu.workflows.local_node import LocalNode
 
 log = logging.getLogger(__name__)
@@ -87,6 +89,8 @@ class AllocationWatch:
             if error.is_transient:
                 raise
             problem = f"some allocations may not be moved off a GPU: {error}"
+        with suppress(NomadError):  # it is only a warning, and is asked about again
+            self._warning_log.update("token", expiry_warning(self._local.http, time.time()) or "")
         self._connected_at = self._monotonic()
         return node, problem
 

@@ -10,7 +10,7 @@ from nomad_gpu.nomad.http import NomadHttp
 
 Rules = dict[str, Any]
 
-_ACLS_ARE_OFF = "ACL support disabled"  # as Nomad words it
+ACLS_ARE_OFF = "ACL support disabled"  # as Nomad words it
 
 
 def require_every_namespace(http: NomadHttp) -> None:
@@ -54,14 +54,14 @@ def policies(http: NomadHttp) -> list[Rules] | None:
         if token.get("Type") == "management" or token.get("AccessorID") == "acls-disabled":
             return None
     except NomadError as error:
-        if _ACLS_ARE_OFF in error.answer:
+        if ACLS_ARE_OFF in error.answer:
             return None
         if error.status is None or error.is_transient:
             raise
     try:
         names = [each["Name"] for each in http.get("/v1/acl/policies", list[dict[str, Any]])]
     except NomadError as error:
-        if _ACLS_ARE_OFF in error.answer:
+        if ACLS_ARE_OFF in error.answer:
             return None
         raise
     found = [http.get(f"/v1/acl/policy/{quote(name)}", dict[str, Any]) for name in names]

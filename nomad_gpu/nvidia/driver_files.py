@@ -102,8 +102,9 @@ def find_program(name: str) -> str | None:
 
 
 def program_environment() -> dict[str, str]:
-    """This process's variables, less the token."""
-    return {name: value for name, value in os.environ.items() if name != "NOMAD_TOKEN"}
+    """This process's variables, less those that hold a secret for Nomad."""
+    secrets = ("NOMAD_TOKEN", "NOMAD_HTTP_AUTH")
+    return {name: value for name, value in os.environ.items() if name not in secrets}
 
 
 def pids_with_open(gpu: Gpu) -> list[int]:

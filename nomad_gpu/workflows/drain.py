@@ -1,26 +1,13 @@
 """Empties GPUs: cordon them, move the allocations, and have the plugin close them."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from nomad_gpu.core.allocations import Cause
-from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.core.records import Intent
 from nomad_gpu.errors import CalledOffError, RefusedError
-from nomad_gpu.model import Gpu
-from nomad_gpu.workflows import patience
 from nomad_gpu.workflows.cordon import cordon_for_drain
 from nomad_gpu.workflows.execution import Execution, names_of
-from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
-from nomad_gpu.workflows.lookout import Lookout, Outlook, first_look
-
-
-def dry_run(local: LocalNode, observed: Observed, gpus: Sequence[Gpu]) -> tuple[Outlook, str]:
-    """Where the allocations on the GPUs would go, and why some of them may be unknown."""
-    nomad, devices = local.check_nomad_access(observed, patience.SHORT), observed.uuids_of(gpus)
-    if nomad.node is None:
-        return {}, nomad.problem
-    stoppable = [each for each in nomad.users_of(devices) if each.stoppable]
-    return first_look(nomad, Lookout(nomad.node, devices), stoppable), nomad.problem
+from nomad_gpu.workflows.local_node import NomadAccessResult
 
 
 def drain(execution: Execution) -> dict[str, str]:

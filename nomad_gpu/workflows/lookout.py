@@ -4,14 +4,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial
 
 from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.records import Observed
 from nomad_gpu.core.scheduling import future
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.outlook import Destination, Prospect, prospects
 from nomad_gpu.errors import NomadError, RefusedError
+from nomad_gpu.model import Gpu
 from nomad_gpu.nomad.cluster import read_facts, read_hosts, read_some_hosts
 from nomad_gpu.nomad.movers import read_movers
 from nomad_gpu.nomad.node import NomadNode
-from nomad_gpu.workflows.local_node import NomadAccessResult
+from nomad_gpu.workflows import patience
+from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
 
 Outlook = Mapping[str, Prospect]  # by allocation id
 
@@ -71,6 +74,15 @@ def first_look(
         return nomad.patience.ask(lambda: lookout.look(allocations))
     except (NomadError, RefusedError) as error:
         return _unknown(allocations, str(error))
+
+
+def of_a_drain(local: LocalNode, observed: Observed, gpus: Sequence[Gpu]) -> tuple[Outlook, str]:
+    """Where the allocations on the GPUs would go, and why some of them may be unknown."""
+    nomad, devices = local.check_nomad_access(observed, patience.SHORT), observed.uuids_of(gpus)
+    if nomad.node is None:
+        return {}, nomad.problem
+    stoppable = [each for each in nomad.users_of(devices) if each.stoppable]
+    return first_look(nomad, Lookout(nomad.node, devices), stoppable), nomad.problem
 
 
 def require_places(lookout: Lookout, outlook: Outlook) -> Outlook:

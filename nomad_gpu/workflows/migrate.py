@@ -77,6 +77,8 @@ class Migration:
             pause = _SHORTEST_PAUSE if is_moving else min(self.pause * 1.2, _LONGEST_PAUSE)
             read = len(self._remaining) + self._services.size
             self.pause = max(pause, read * _PAUSE_PER_ALLOCATION)
+            if not self._is_overdue:
+                self.pause = min(self.pause, self._deadline - self._monotonic())
         return is_done
 
     def _bear(self, error: NomadError) -> None:

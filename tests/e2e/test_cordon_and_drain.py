@@ -62,13 +62,13 @@ def test_two_nodes_draining_at_once_keep_to_max_parallel_together(cluster):
     assert not any(node.gpus.is_open(0) for node in nodes)
 
 
-def test_drain_waits_for_batch_but_not_for_what_cannot_be_placed(cluster, tmp_path):
+def test_drain_waits_for_batch_and_stops_system_jobs_last(cluster, tmp_path):
     node = cluster.node("a100", mig={0: SEVEN})
     done = tmp_path / "done"
     script = f"echo DONE=1; until [ -e {done} ]; do sleep 0.2; done"
     (batch,) = cluster.run(job("batch", device(), script=script, Type="batch"))
     (system,) = cluster.run(job("system", device(), Type="system"))
-    web = cluster.run(job("web", device(), count=2, group=quick()))
+    web = cluster.run(job("web", device(), count=2, group=quick(max_parallel=2)))
     assert "Add --yes" in cluster.command(node, "drain", "0", status=1).stderr
 
     drain = cluster.spawn(node, "drain", "all", "--yes", "--reason", "driver upgrade")

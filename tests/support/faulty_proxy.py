@@ -68,7 +68,7 @@ def faulty_proxy(agent):
 
 
 def each_once(trouble, name_of):
-    """Spoils the first request of each name. A read is spoilt for the client's quick retries too."""
+    """Spoils the first request of each name. For a read, also the client's quick retries."""
     seen = Counter()
 
     def choose(method, path):

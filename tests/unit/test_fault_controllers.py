@@ -57,8 +57,8 @@ def test_a_fault_that_clears_calls_the_drain_off(tmp_path):
 def test_a_drain_outlasts_errors_from_nomad(tmp_path):
     bench = faulty(tmp_path, FaultDrainController, allocation("web"))
     bench.node.offered = frozenset()
-    bench.node.errors["view"] = [NomadError("no leader", 500)]
-    bench.node.errors["allocations"] = [NomadError("timed out")] * 3
+    bench.node.errors["view"] = [NomadError("no leader", 500, is_transient=True)]
+    bench.node.errors["allocations"] = [NomadError("timed out", is_transient=True)] * 3
     bench.node.errors["stop"] = [NomadError("denied", 403)]
     bench.run(30)
     assert bench.node.stopped == ["web"]
@@ -110,3 +110,25 @@ def test_a_repair_that_failed_is_counted_and_written_down(tmp_path, monkeypatch)
     bench.step()
     assert [each.reason for each in bench.history("repair-failed")] == ["the reset did not help"]
     assert len(bench.local.store.read_intent().repairs["GPU-0"].times) == 1
+
+
+def test_a_fault_that_an_operator_has_just_cleared_stops_nothing(tmp_path):
+    bench = faulty(tmp_path, FaultDrainController, allocation("web"))
+    bench.node.offered = frozenset()
+    bench.step()
+    with bench.local.store.edit_intent() as intent:
+        intent.cleared |= {each.key: each.since for each in bench.observed.health.faults}
+    bench.run(60)
+    assert bench.node.stopped == []
+
+
+def test_a_long_shutdown_delay_is_waited_out_and_only_that(tmp_path, caplog):
+    caplog.set_level("WARNING")
+    web = allocation("web", exit_seconds=3600)
+    bench = faulty(tmp_path, FaultDrainController, web, drain_deadline="1m")
+    bench.node.offered = frozenset()
+    bench.run(3800)
+    assert (bench.node.stopped, caplog.text) == (["web"], "")
+    assert bench.node.calls["allocations"] == 1
+    bench.run(200)
+    assert "would not end" in caplog.text

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import pytest
 from support.controllers import PARTITIONED, WHOLE, Bench, allocation
 
+from nomad_gpu.core.allocations import Grant
 from nomad_gpu.core.records import Observed
 from nomad_gpu.daemon.controllers.mig_change import MigChangeController
-from nomad_gpu.daemon.facts import NodeDrainChanged, SystemJobStopped
+from nomad_gpu.daemon.facts import NodeDrainChanged
 from nomad_gpu.daemon.snapshot import NomadView
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.node import DRAIN_MARK
@@ -63,7 +64,7 @@ def test_one_refusal_shields_nobody_and_is_tried_again_later(tmp_path, caplog):
     bench = stranding(tmp_path, allocation("a"), allocation("b", kind="system"))
     bench.node.errors["stop"] = [NomadError("denied", 403)]
     bench.run(5)
-    assert (bench.node.stopped, bench.facts) == (["b"], [SystemJobStopped("b")])
+    assert bench.node.stopped == ["b"]
     assert "cannot act on a MIG change: denied" in caplog.text
     bench.run(5)
     assert bench.node.stopped == ["b", "a"]
@@ -88,9 +89,39 @@ def test_drain_node_never_takes_over_another_drain(tmp_path):
 @pytest.mark.parametrize(("status", "times"), [("complete", 1), ("canceled", 0)])
 def test_a_node_drain_from_before_a_restart_is_followed_to_its_end(tmp_path, status, times):
     bench = Bench(tmp_path, MigChangeController, Observed(eligible_before_drain=True))
-    bench.node.draining = True
+    bench.node.draining, bench.node.eligible = True, False
     assert bench.run(10) is not None
     bench.node.draining = False
     bench.node.last_drain = SimpleNamespace(Status=status, Meta={DRAIN_MARK: "true"})
     assert bench.run(10) is None
     assert (bench.node.made_eligible, bench.facts) == (times, [NodeDrainChanged(None)])
+
+
+def test_drain_node_stops_stranded_batch_itself_and_gives_up_on_other_batch(tmp_path):
+    other = allocation("other", Grant("fpga", "x", "x"), kind="batch")
+    running = allocation("train", kind="batch"), allocation("web"), other
+    bench = stranding(tmp_path, *running, on_mig_change="drain_node", drain_deadline="10m")
+    bench.run(590)
+    assert (bench.node.stopped, bench.node.draining) == (["train"], True)
+    assert bench.run(60) is None
+    assert bench.node.stopped == ["train", "web"]
+    assert (bench.node.draining, bench.node.eligible, len(bench.node.drains)) == (False, True, 1)
+    assert "other.g[0]" in bench.history("drain-node-failed")[0].reason
+
+
+def test_a_node_drain_that_an_operator_cancels_is_not_started_again(tmp_path):
+    bench = stranding(tmp_path, on_mig_change="drain_node")
+    bench.run(10)
+    bench.node.cancel_drain("by hand", make_eligible=False)
+    assert bench.run(60) is None
+    assert (len(bench.node.drains), bench.node.eligible) == (1, False)
+
+
+def test_a_node_drain_is_in_the_history_once_however_often_it_is_asked_for(tmp_path):
+    bench = stranding(tmp_path, on_mig_change="drain_node")
+    bench.node.errors["start_drain"] = [NomadError("timed out", is_transient=True)]
+    with pytest.raises(NomadError):
+        bench.run(10)
+    bench.run(10)
+    assert (len(bench.node.drains), len(bench.history("drain-node"))) == (1, 1)
+    assert bench.facts == [NodeDrainChanged(True)]

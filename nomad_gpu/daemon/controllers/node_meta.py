@@ -115,7 +115,7 @@ class NodeMetaController:
         due: list[KnownGpu],
         unfinished: set[tuple[str, Epoch]],
     ) -> float:
-        """Re-partitions the GPUs and stores the results. Returns the seconds until the next poll."""
+        """Re-partitions the GPUs and stores the results. Returns the seconds to the next poll."""
 
         def texts_in(layouts: Wanted) -> dict[str, str]:
             return {c.gpu.uuid: meta.text_for(c.gpu, layouts, self._config) or "" for c in due}

@@ -58,7 +58,7 @@ def check_gpus(observed: Observed, intent: Intent, config: Config) -> Iterator[C
         Check(
             "health",
             Result.WARN,
-            f"GPU {gpu.index} is cordoned: {cordon.reason}",
+            f"GPU {gpu.index} is cordoned: {cordon.why}",
             f"run `nomad-gpu {'reset' if cordon.reset else 'uncordon'} {gpu.index}`",
         )
         for gpu in observed.gpus

@@ -1,0 +1,57 @@
+"""How much the plugin and a drain download, on a node with many allocations."""
+
+import time
+
+from support.cluster import device, job
+from support.faulty_proxy import faulty_proxy
+
+from nomad_gpu.sim.nomad.agent import wait_until
+
+MB = 1_000_000
+
+
+def without_gpu(name, **more):
+    spec = job(name, None, script="true", Type="batch", **more)
+    spec["TaskGroups"][0]["Tasks"][0]["Resources"]["Devices"] = None
+    return spec
+
+
+def wait_until_complete(cluster, name, count):
+    def completed():
+        summary = cluster.api.get(f"/v1/job/{name}/summary", dict)["Summary"]
+        return summary["main"]["Complete"] == count
+
+    wait_until(f"{name} to finish", completed)
+
+
+def whole_lists(proxy):
+    return [each for each in proxy.requests if "/v1/node/" in each and "/allocations" in each]
+
+
+def test_churn_and_a_waiting_drain_do_not_download_the_node_s_list_again_and_again(
+    cluster, tmp_path
+):
+    node, done = cluster.node("l4", start=False), tmp_path / "done"
+    with faulty_proxy(node) as proxy:
+        node.configure_plugin({"nomad": {"address": proxy.address}})
+        cluster.start_client(node)
+        # Nomad sends the whole job with each allocation, so these weigh what 200 usual ones do.
+        cluster.submit(without_gpu("heavy", count=20, Meta={"padding": "x" * 270_000}))
+        wait_until_complete(cluster, "heavy", 20)
+        cluster.run(
+            job("train", device(), script=f"until [ -e {done} ]; do sleep 0.2; done", Type="batch")
+        )
+        before, began = proxy.sent.copy(), time.monotonic()
+        for number in range(10):
+            cluster.submit(without_gpu(f"short-{number}"))
+            wait_until_complete(cluster, f"short-{number}", 1)
+        assert (proxy.sent - before).total() < 12 * MB + (time.monotonic() - began) * 0.05 * MB
+
+        proxy.requests.clear()
+        drain = cluster.spawn(node, "drain", "0", "--yes")
+        wait_until("it to wait", lambda: sum("prefix=" in each for each in proxy.requests) >= 5)
+        done.touch()
+        output = drain.communicate()[0]
+        assert drain.returncode == 0, output
+    assert len([each for each in whole_lists(proxy) if "index=" not in each]) == 3
+    assert all("stale" in each for each in proxy.requests if "prefix=" in each)

@@ -1,0 +1,85 @@
+"""The record of a stop, from before it is sent until it is settled."""
+
+from dataclasses import replace
+
+import pytest
+from support.controllers import Bench, allocation
+
+from nomad_gpu.core.allocations import Cause
+from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
+from nomad_gpu.daemon.facts import SystemJobEnded
+from nomad_gpu.errors import CalledOffError, NomadError
+from nomad_gpu.workflows import stops
+
+ORDER = stops.Order(Cause.DRAIN, "draining GPU 0", lambda: True)
+LOST = NomadError("timed out", is_transient=True)
+
+
+@pytest.fixture
+def bench(tmp_path):
+    bench = Bench(tmp_path, OpenStopsController)
+    bench.node.running = [allocation("agent", kind="system")]
+    return bench
+
+
+def stop(bench, error=None, order=ORDER):
+    bench.node.errors["stop"] = [error] if error else []
+    return stops.stop(bench.local.store, bench.node, allocation("agent", kind="system"), order)
+
+
+def becomes(bench, **state):
+    bench.node.running = [allocation("agent", kind="system", **state)]
+    bench.run(10)
+
+
+def test_a_lost_answer_is_made_good_and_the_system_job_comes_back_once_it_has_ended(bench):
+    with pytest.raises(NomadError):
+        stop(bench, LOST)
+    becomes(bench)
+    assert bench.history("stop") == []
+    becomes(bench, moved=True)
+    assert (len(bench.history("stop")), bench.facts) == (1, [])
+    becomes(bench, moved=True, alive=False)
+    assert [type(fact) for fact in bench.facts] == [SystemJobEnded]
+    assert (len(bench.history("stop")), bench.local.store.stops.all()) == (1, [])
+
+
+def test_a_stop_that_never_arrived_is_written_down_as_that(bench):
+    with pytest.raises(NomadError):
+        stop(bench, LOST)
+    (record,) = bench.local.store.stops.all()
+    bench.local.store.stops.put(replace(record, sent_at=record.sent_at - 61))
+    becomes(bench)
+    assert [entry.action for entry in bench.local.store.history.entries()] == ["stop-failed"]
+    assert bench.local.store.stops.all() == []
+
+
+def test_a_refusal_leaves_no_record_unless_an_earlier_try_may_have_worked(bench):
+    for error, open_stops in (
+        (NomadError("denied", 403), 0),
+        (LOST, 1),
+        (NomadError("no", 403), 1),
+    ):
+        with pytest.raises(NomadError):
+            stop(bench, error)
+        assert len(bench.local.store.stops.all()) == open_stops
+
+
+def test_what_is_no_longer_wanted_or_no_longer_running_is_not_stopped(bench):
+    with pytest.raises(CalledOffError):
+        stop(bench, order=replace(ORDER, still_wanted=lambda: False))
+    becomes(bench, alive=False)
+    assert stop(bench) is False
+    assert (bench.node.stopped, bench.local.store.stops.all()) == ([], [])
+
+
+def test_a_damaged_record_hides_no_other_and_an_unwritable_folder_blocks_no_stop(
+    bench, tmp_path, monkeypatch
+):
+    (tmp_path / "stops").write_text("a file where the folder should be")
+    fallback = tmp_path / "run"
+    fallback.mkdir()
+    (fallback / "other.json").write_bytes(b"{")
+    monkeypatch.setattr(bench.local.store.stops, "_folders", (tmp_path / "stops", fallback))
+    assert stop(bench) is True
+    assert [each.allocation for each in bench.local.store.stops.all()] == ["agent"]

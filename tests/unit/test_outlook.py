@@ -1,0 +1,143 @@
+"""Where replacements would go. tests/e2e/test_full_cluster.py checks that Nomad agrees."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from nomad_gpu.core.allocations import Allocation, Amounts
+from nomad_gpu.core.offers.inventory import Attribute
+from nomad_gpu.core.scheduling.booking import Mover, Needs
+from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot
+from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest, Job, Task, TaskGroup
+from nomad_gpu.core.scheduling.outlook import Destination, prospects
+
+ELSEWHERE, NEW_LAYOUT, NOWHERE, UNKNOWN = Destination
+
+
+def host(name, *devices, **more):
+    """A node with one free device for each model or MIG profile named."""
+    pools = []
+    for kind, count in Counter(devices).items():
+        slots = tuple(Slot(f"{name}-{kind}-{n}", pci_bus_id="07") for n in range(count))
+        attributes = {"mig_profile": Attribute(kind)} if "g." in kind else {}
+        pools.append(Pool(name, "gpu", kind, attributes, slots))
+    facts = {"node.unique.id": name, "node.datacenter": "dc1", "node.pool": "default"}
+    usual = {"drivers": frozenset(["docker"]), "facts": facts, "amounts": Amounts(1000, 1000, 1000)}
+    return Host(name, tuple(pools), **usual | more)
+
+
+def mover(name, wants="gpu", kind="service", number=0, count=1, rules=(), **needs):
+    request = DeviceRequest(wants if wants == "gpu" else f"nvidia/gpu/{wants}", count)
+    group = TaskGroup("g", 1, (Task("t", "docker", (request,)),), rules)
+    allocation = Allocation(
+        f"{name}{number}", "default", name, "g", name, kind, node="here", amounts=Amounts(1, 400, 1)
+    )
+    job = Job(name, "default", kind, ("*",), "default", (group,))
+    return Mover(allocation, job, group, Needs(**needs))
+
+
+def tenant(name="other", **more):
+    return (Allocation("tenant", "default", name, "g", name, **more),)
+
+
+def look(movers, *hosts, future=None):
+    return prospects(movers, [host("here"), *hosts], future, lambda each: each.facts)
+
+
+def destinations(*arguments, **more):
+    return [each.destination for each in look(*arguments, **more)]
+
+
+def test_a_free_device_comes_before_the_new_layout_and_is_given_out_once():
+    web = [mover("web", number=n) for n in range(3)]
+    found = destinations(web, host("b", "L4"), future=host("here", "1g.5gb"))
+    assert found == [ELSEWHERE, NEW_LAYOUT, NOWHERE]
+
+
+@pytest.mark.parametrize(
+    ("moving", "node", "why"),
+    [
+        ({}, {"closed": "is draining"}, "is draining"),
+        ({}, {"drivers": frozenset()}, "no working docker driver"),
+        ({}, {"tenants": tenant(amounts=Amounts(0, 700, 0))}, "too little memory"),
+        ({"rules": (Constraint("${meta.rack}", "=", "7"),)}, {}, "fails the constraint"),
+        ({"ports": frozenset([80])}, {"tenants": tenant(ports=frozenset([80]))}, "port 80"),
+        ({"volumes": frozenset(["models"])}, {}, 'no host volume "models"'),
+        ({"apart_from": frozenset("g")}, {"tenants": tenant("web")}, "distinct_hosts"),
+    ],
+)
+def test_a_free_device_is_no_place_if_its_node_lacks_something_else(moving, node, why):
+    (found,) = look([mover("web", **moving)], host("b", "L4", **node))
+    assert found.destination is NOWHERE
+    assert why in found.why
+
+
+def test_replacements_use_up_memory_and_ports_too():
+    three = host("b", "L4", "L4", "L4")
+    assert destinations([mover("web", number=n) for n in range(3)], three)[1:] == [
+        ELSEWHERE,
+        NOWHERE,
+    ]
+    fixed = [mover("web", number=n, ports=frozenset([80])) for n in range(2)]
+    assert destinations(fixed, three) == [ELSEWHERE, NOWHERE]
+
+
+def test_a_need_that_cannot_be_checked_is_trusted_only_on_its_own_node():
+    web = [mover("web", unjudged="a CSI volume")]
+    assert destinations(web, host("b", "L4")) == [UNKNOWN]
+    assert destinations(web, host("b", "L4"), future=host("here", "1g.5gb")) == [NEW_LAYOUT]
+
+
+def test_a_system_job_stays_on_its_node_and_sysbatch_is_never_replaced():
+    movers = [mover(kind, kind=kind) for kind in ("system", "sysbatch")]
+    assert destinations(movers, host("b", "L4", "L4")) == [NOWHERE, NOWHERE]
+    assert destinations(movers, future=host("here", "1g.5gb", "1g.5gb")) == [NEW_LAYOUT, NOWHERE]
+
+
+def test_a_place_on_the_new_layout_is_not_promised_if_another_mover_could_take_it():
+    future = host("here", "1g.5gb", "3g.20gb")
+    assert destinations([mover("any"), mover("big", "3g.20gb")], future=future) == [
+        NEW_LAYOUT,
+        UNKNOWN,
+    ]
+    exact = [mover("small", "1g.5gb"), mover("big", "3g.20gb")]
+    assert destinations(exact, future=future) == [NEW_LAYOUT, NEW_LAYOUT]
+
+
+def test_a_service_has_the_first_claim_before_batch():
+    movers = [mover("train", kind="batch"), mover("web")]
+    assert destinations(movers, host("b", "L4")) == [NOWHERE, ELSEWHERE]
+    assert destinations(movers, future=host("here", "1g.5gb")) == [NOWHERE, NEW_LAYOUT]
+
+
+def test_only_a_request_for_several_gpus_is_warned_of_slices_of_one_card():
+    future = host("here", "3g.20gb", "3g.20gb")
+    assert "slices of one card" in look([mover("two", count=2)], future=future)[0].warning
+    assert not look([mover("one")], future=future)[0].warning
+    (pool,) = future.pools
+    apart = replace(pool, slots=tuple(replace(s, pci_bus_id=s.id) for s in pool.slots))
+    assert not look([mover("two", count=2)], future=replace(future, pools=(apart,)))[0].warning
+
+
+def test_no_node_is_ever_promised_more_devices_than_it_has_free():
+    chance, kinds, plenty = (
+        random.Random(12),
+        ["L4", "1g.5gb", "3g.20gb"],
+        Amounts(10**6, 10**6, 99),
+    )
+    for _ in range(300):
+        nodes = [
+            host(name, *chance.choices(kinds, k=chance.randint(0, 4)), amounts=plenty)
+            for name in ("here", "b", "c")
+        ]
+        movers = [
+            mover(f"job{n}", chance.choice(["gpu", *kinds]), count=chance.randint(1, 2))
+            for n in range(chance.randint(1, 8))
+        ]
+        promised = Counter()
+        for each, found in zip(movers, look(movers, *nodes[1:], future=nodes[0]), strict=True):
+            if found.has_place:
+                promised[found.host.name] += each.group.requests[0].count
+        assert all(promised[n.name] <= sum(len(pool.slots) for pool in n.pools) for n in nodes)
