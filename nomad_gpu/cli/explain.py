@@ -4,7 +4,7 @@ import json
 import os
 import re
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import click
@@ -17,6 +17,7 @@ from nomad_gpu.core.explain.finding import Finding
 from nomad_gpu.core.explain.verdicts import GroupVerdict, RequestVerdict
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.nomad import jobs
+from nomad_gpu.nomad.job_spec import as_nomad_reads
 from nomad_gpu.text import plural
 from nomad_gpu.workflows.explain import Explanation, explain_job
 
@@ -37,6 +38,7 @@ def _assignments(
 @click.option(
     "--namespace", envvar="NOMAD_NAMESPACE", help="[default: NOMAD_NAMESPACE, or default]"
 )
+@click.option("--region", envvar="NOMAD_REGION", help="[default: NOMAD_REGION, or the agent's]")
 @click.option(
     "--var", multiple=True, metavar="NAME=VALUE", callback=_assignments, help="Repeatable."
 )
@@ -47,6 +49,7 @@ def explain(
     context: Context,
     job: str,
     namespace: str | None,
+    region: str | None,
     var: dict[str, str],
     var_file: Path | None,
     as_json: bool,
@@ -54,7 +57,8 @@ def explain(
     """Say where a job's devices fit, or why they do not. Exits 1 if it cannot be placed.
 
     JOB is a job's id, a job file in HCL or JSON, or - for standard input. This changes nothing,
-    and works wherever NOMAD_ADDR and NOMAD_TOKEN reach the cluster.
+    and works wherever NOMAD_ADDR and NOMAD_TOKEN reach the cluster. A job file's own namespace and
+    region come before the options.
 
     \b
     Examples:
@@ -64,24 +68,30 @@ def explain(
     """
     namespace = namespace or "default"
     _require_utf8(namespace, "the namespace")
+    _require_utf8(region or "", "the region")
+    http = context.cluster.in_region(region) if region else context.cluster
     path = Path(job)
     is_file = job == "-" or (os.path.exists(job) and not path.is_dir())  # noqa: PTH110 (any length)
+    ignored_keys: list[str] = []
     if is_file:
         text = read_text(sys.stdin.buffer if job == "-" else path, _LARGEST_FILE)
         file_text = read_text(var_file, _LARGEST_FILE) if var_file else ""
         if not text.strip():
             raise RefusedError("the job file is empty")
         if text.lstrip().startswith("{"):
-            spec = _from_json(text)
+            spec, ignored_keys = as_nomad_reads(_from_json(text))
         else:
             variables = joined_variables(text, file_text, var, os.environ)
             _require_utf8(variables, "a value from --var or NOMAD_VAR_*")
-            spec = jobs.parse(context.cluster, text, variables, namespace)
+            spec = jobs.parse(http, text, variables, namespace)
         spec["Namespace"] = spec.get("Namespace") or namespace
+        spec["Region"] = spec.get("Region") or region
     else:
         _require_utf8(job, "the job's id")
-        spec = jobs.fetch(context.cluster, job, namespace)
-    result = explain_job(context.cluster, spec, registered=not is_file)
+        spec = jobs.fetch(http, job, namespace)
+    result = explain_job(http, spec, registered=not is_file)
+    ignored = [f"{key} has no effect, as Nomad knows no such key there" for key in ignored_keys]
+    result = replace(result, notes=[*ignored, *result.notes])
     if as_json:
         print_json(_as_json(result))
     else:
@@ -104,13 +114,13 @@ def _from_json(text: str) -> jobs.Spec:
         _require_utf8(json.dumps(document, ensure_ascii=False), "a string in the job")
     except (ValueError, RecursionError) as error:
         raise RefusedError(f"the job is not valid JSON: {error}") from None
-    return document["Job"] if isinstance(document.get("Job"), dict) else dict(document)
+    return dict(document)
 
 
 def _show(result: Explanation) -> None:
     for group in result.groups:
         if group.asks or group.warnings or group.name in result.failures:
-            _show_group(group, result.failures.get(group.name, []))
+            _show_group(group, result.failures.get(group.name, []), result.saw_nodes)
             say()
     for note in result.notes:
         warn(note)
@@ -121,11 +131,11 @@ def _show(result: Explanation) -> None:
     elif not any(group.needed for group in result.groups):
         say(f'Job "{result.job.id}" has nothing left to place.', "bold green")
     else:
-        how = "" if result.devices_fit else f", {result.despite}"
+        how = "" if result.saw_nodes and result.devices_fit else f", {result.despite}"
         say(f'Job "{result.job.id}" can be placed{how}.', "bold green")
 
 
-def _show_group(group: GroupVerdict, failures: list[str]) -> None:
+def _show_group(group: GroupVerdict, failures: list[str], saw_nodes: bool) -> None:
     say(f'Group "{group.name}": {plural(group.needed, "allocation")} to place', "bold")
     for verdict in group.asks:
         _show_ask(verdict)
@@ -133,11 +143,11 @@ def _show_group(group: GroupVerdict, failures: list[str]) -> None:
         _show_finding(finding, 2, "red")
     if failures and group.room == group.needed:
         problem = "Nomad's scheduler says, of the nodes:"
-        if group.asks and not any("devices" in reason for reason in failures):
+        if saw_nodes and group.asks and not any("devices" in reason for reason in failures):
             problem = f"Devices are not what it lacks. {problem}"
         _show_finding(Finding(problem, details=tuple(failures)), 2, "red")
     for task, finding in group.warnings:
-        _show_finding(finding, 2, "yellow", f'Warning for task "{task}": ')
+        _show_finding(finding, 2, "yellow", f'Warning for task "{task}": ' if task else "Warning: ")
 
 
 def _show_ask(verdict: RequestVerdict) -> None:
@@ -157,6 +167,17 @@ def _show_finding(finding: Finding, indent: int, style: str, prefix: str = "") -
         say_wrapped(line, indent + 2, 2)
     if finding.fix:
         say_wrapped(f"Fix: {finding.fix}", indent + 2, 5)
+    if finding.changes:
+        say_wrapped(f"But: {finding.changes}", indent + 2, 5, "yellow")
+
+
+def _finding_as_json(finding: Finding) -> dict[str, object]:
+    return {
+        "problem": finding.problem,
+        "fix": finding.fix,
+        "changes": finding.changes,
+        "details": finding.details,
+    }
 
 
 def _as_json(result: Explanation) -> object:
@@ -164,25 +185,27 @@ def _as_json(result: Explanation) -> object:
         "job": result.job.id,
         "namespace": result.job.namespace,
         "placeable": result.placeable,
-        "devices_fit": result.devices_fit,
+        "devices_fit": result.devices_fit if result.saw_nodes else None,
         "groups": [
             {
                 "name": group.name,
                 "to_place": group.needed,
-                "room_for": group.room,
+                "room_for": group.room if result.saw_nodes else None,
                 "devices": [
                     {
                         "task": each.task,
                         "name": each.ask.name,
                         "count": each.ask.count,
                         "fits": list(map(asdict, each.fits)),
-                        "problems": list(map(asdict, each.findings)),
+                        "problems": list(map(_finding_as_json, each.findings)),
                     }
                     for each in group.asks
                 ],
-                "problems": list(map(asdict, group.findings)),
+                "problems": list(map(_finding_as_json, group.findings)),
                 "scheduler": result.failures.get(group.name, []),
-                "warnings": [{"task": task, **asdict(each)} for task, each in group.warnings],
+                "warnings": [
+                    {"task": task, **_finding_as_json(each)} for task, each in group.warnings
+                ],
             }
             for group in result.groups
         ],

@@ -6,126 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
-import msgspec
-
-from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.scheduling import job as ours
-from nomad_gpu.errors import NomadError, RefusedError
+from nomad_gpu.errors import NomadError, NomadGpuError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.job_spec import Spec as Spec
+from nomad_gpu.nomad.job_spec import translated as translated
 from nomad_gpu.nomad.responses import ALIVE_STATUSES, AllocationAnswer
 from nomad_gpu.text import did_you_mean
 
-Spec = dict[str, Any]
-_OTHER_MAKERS = ("amd", "intel", "apple")
-_OTHER_TYPES = ("fpga", "tpu", "usb")
-
-
-class _Constraint(msgspec.Struct):
-    """A `constraint` block. This class and those below have the field names of Nomad's JSON."""
-
-    LTarget: str | None = None
-    Operand: str | None = None
-    RTarget: str | None = None
-
-
-class _Constrained(msgspec.Struct, kw_only=True):
-    """A part of a job that can have constraints."""
-
-    Constraints: list[_Constraint] | None = None
-
-    def rules(self) -> tuple[ours.Constraint, ...]:
-        return tuple(
-            ours.Constraint(each.LTarget or "", each.Operand or "=", each.RTarget or "")
-            for each in self.Constraints or ()
-        )
-
-
-class _Device(_Constrained):
-    """A `device` block."""
-
-    Name: str
-    Count: int | None = None
-
-
-class _Resources(msgspec.Struct):
-    """A task's `resources` block."""
-
-    Devices: list[_Device] | None = None
-
-
-class _Template(msgspec.Struct):
-    """A `template` block, which can set a task's environment variables."""
-
-    EmbeddedTmpl: str | None = None
-    Envvars: bool | None = None
-
-
-class _Task(_Constrained):
-    """A `task` block."""
-
-    Name: str
-    Driver: str
-    Env: dict[str, str] | None = None
-    Resources: _Resources | None = None
-    Templates: list[_Template] | None = None
-
-    def translated(self) -> ours.Task:
-        asks = (
-            ours.DeviceRequest(each.Name, 1 if each.Count is None else each.Count, each.rules())
-            for each in (self.Resources.Devices if self.Resources else None) or ()
-        )
-        templates = "\n".join(t.EmbeddedTmpl or "" for t in self.Templates or () if t.Envvars)
-        return ours.Task(
-            self.Name, self.Driver, tuple(filter(_is_ours, asks)), self.Env or {}, templates
-        )
-
-
-class _Group(_Constrained):
-    """A `group` block."""
-
-    Name: str
-    Count: int | None = None
-    Tasks: list[_Task] | None = None
-
-
-class _Job(_Constrained):
-    """A whole job, as far as placing its devices depends on it."""
-
-    ID: str
-    Namespace: str
-    Type: str | None = None
-    Datacenters: list[str] | None = None
-    NodePool: str | None = None
-    TaskGroups: list[_Group] | None = None
-
-
-def _is_ours(ask: ours.DeviceRequest) -> bool:
-    """Whether the request is meant for an NVIDIA device, even if its vendor is misspelt."""
-    vendor, kind, _ = ask.parts
-    if not vendor:
-        return kind not in _OTHER_TYPES
-    is_gpu = kind.lower().startswith("gpu") and vendor.lower() not in _OTHER_MAKERS
-    return is_gpu or bool(did_you_mean(vendor.lower(), [VENDOR]))
-
-
-def translated(spec: Spec) -> ours.Job:
-    try:
-        job = msgspec.convert(spec, _Job)
-    except msgspec.ValidationError as error:
-        raise RefusedError(
-            f"that is not a job as `nomad job run -output` prints it: {error}"
-        ) from None
-    groups = tuple(
-        ours.TaskGroup(
-            group.Name,
-            1 if group.Count is None else group.Count,
-            tuple(task.translated() for task in group.Tasks or ()),
-            tuple(rule for each in (job, group, *(group.Tasks or ())) for rule in each.rules()),
-        )
-        for group in job.TaskGroups or ()
-    )
-    datacenters, pool = tuple(job.Datacenters or ["*"]), job.NodePool or "default"
-    return ours.Job(job.ID, job.Namespace, job.Type or "service", datacenters, pool, groups)
+_MOST_NAMESPACES_TRIED = 20
 
 
 def _path(job_id: str) -> str:
@@ -133,6 +22,52 @@ def _path(job_id: str) -> str:
 
 
 def parse(http: NomadHttp, text: str, variables: str, namespace: str) -> Spec:
+    """The job in an HCL file.
+
+    Nomad wants a namespace in which the token may parse, and the job's own is not known until the
+    file is parsed. Any gives the same result, so the token's other namespaces are tried too.
+    """
+    try:
+        return _parse_in(http, text, variables, namespace)
+    except NomadError as error:
+        if error.status != 403:
+            raise
+        others = sorted(_namespaces(http), key=lambda name: f'"{name}"' not in text)
+        for other in others[:_MOST_NAMESPACES_TRIED]:
+            try:
+                return _parse_in(http, text, variables, other)
+            except NomadError as later:
+                if later.status != 403:
+                    raise
+        raise
+
+
+def _namespaces(http: NomadHttp) -> list[str]:
+    """The namespaces in which the token may do anything at all."""
+    return [each["Name"] for each in _list_if_allowed(http, "/v1/namespaces")]
+
+
+def _list_if_allowed(http: NomadHttp, path: str, **query: object) -> list[Spec]:
+    try:
+        return http.get(path, list[Spec], **query)
+    except NomadError as error:
+        if error.status != 403:
+            raise
+        return []
+
+
+def refusal_in(http: NomadHttp, namespace: str, error: NomadError) -> NomadGpuError:
+    """What to say of a token that may not read jobs in a namespace."""
+    allowed = _namespaces(http)
+    if not allowed or namespace in allowed:
+        return error
+    return RefusedError(
+        f'the token may not read jobs in namespace "{namespace}"',
+        fix=f"if the job belongs in one of the token's, name that, as in --namespace {allowed[0]}",
+    )
+
+
+def _parse_in(http: NomadHttp, text: str, variables: str, namespace: str) -> Spec:
     try:
         body = {"JobHCL": text, "Variables": variables}
         return dict(http.write("/v1/jobs/parse", body, namespace=namespace))
@@ -152,9 +87,11 @@ def fetch(http: NomadHttp, job_id: str, namespace: str) -> Spec:
     try:
         return http.get(_path(job_id), Spec, namespace=namespace)
     except NomadError as error:
+        if error.status == 403:
+            raise refusal_in(http, namespace, error) from None
         if error.status != 404:
             raise
-    known = {(j["Namespace"], j["ID"]) for j in http.get("/v1/jobs", list[Spec], namespace="*")}
+    known = {(j["Namespace"], j["ID"]) for j in _list_if_allowed(http, "/v1/jobs", namespace="*")}
     cause = f'"{job_id[:100]}" is no file, and no job in namespace {namespace}'
     if elsewhere := sorted(space for space, other in known if other == job_id):
         raise RefusedError(cause, fix=f"add --namespace {elsewhere[0]}")

@@ -1,15 +1,20 @@
 """The explanation of a job: our reading of its `device` blocks, and the scheduler's verdict."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.core.explain.verdicts import GroupVerdict, explain
+from nomad_gpu.core.explain.verdicts import GroupVerdict, explain, explain_without_nodes
+from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.job import Job
 from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.acl import hidden_allocations
 from nomad_gpu.nomad.cluster import read_hosts
 from nomad_gpu.nomad.http import NomadHttp
+
+_DEFAULT_REGION = "global"
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Explanation:
     failures: dict[str, list[str]]  # the scheduler's reasons, by group
     despite: str  # how Nomad would place it even without free devices
     notes: list[str]
+    saw_nodes: bool = True  # if not, the verdict is the scheduler's alone
 
     @property
     def devices_fit(self) -> bool:
@@ -33,12 +39,21 @@ class Explanation:
 
 def explain_job(http: NomadHttp, spec: jobs.Spec, registered: bool) -> Explanation:
     job = jobs.translated(spec)
+    may_plan = True
+    if job.region == _DEFAULT_REGION:
+        # Nomad plans and runs such a job in the region of whichever agent is asked.
+        may_plan = not registered or _is_agent_s_region(http)
+        if not registered:
+            http = http.in_region("")
+    elif job.region:
+        http = http.in_region(job.region)
     as_it_runs = registered and not spec.get("Stop")
-    placed, notes = jobs.placed(http, job), hidden_allocations(http)
-    if (plan := _plan(http, spec)) is None:
+    placed, notes = _placed(http, job), []
+    if (plan := _plan(http, spec) if may_plan else None) is None:
         plan = jobs.Plan(jobs.recorded_failures(http, job) if as_it_runs else {})
         if not as_it_runs:
-            notes.append("CPU, memory and ports were not checked, as the token may not plan jobs")
+            why = "the token may not plan jobs" if may_plan else "this agent cannot plan there"
+            notes.append(f"CPU, memory and ports were not checked, as {why}")
     wanted = {group.name: 1 if job.runs_everywhere else group.count for group in job.groups}
     met = {name for name, count in wanted.items() if placed[name] + plan.placements[name] >= count}
     # To the scheduler, a system job fails on every node that it does not run on.
@@ -60,12 +75,49 @@ def explain_job(http: NomadHttp, spec: jobs.Spec, registered: bool) -> Explanati
         own = (holder.namespace, holder.job) == (job.namespace, job.id)
         return not own or as_it_runs or holder.group in plan.canaries
 
-    hosts = read_hosts(http, any(group.constraints for group in job.groups), stays)
-    groups = explain(job, hosts, {name: needed(name) for name in wanted})
     despite = ""
     if met == wanted.keys():
         despite = "by preempting other jobs" if plan.preempts else "as Nomad's own plan shows"
-    return Explanation(job, groups, failures, despite, notes)
+    counts = {name: needed(name) for name in wanted}
+    if (hosts := _hosts(http, job, stays)) is not None:
+        notes = [*hidden_allocations(http), *notes]
+        return Explanation(job, explain(job, hosts, counts), failures, despite, notes)
+    if not failures and not despite:
+        raise RefusedError(
+            "the token may not read nodes, and Nomad's scheduler gave it no verdict on the job",
+            fix="set NOMAD_TOKEN to one that has node:read",
+        )
+    notes.append("the token lacks node:read, so this is the scheduler's verdict, with no GPU seen")
+    groups = explain_without_nodes(job, counts)
+    return Explanation(job, groups, failures, despite, notes, saw_nodes=False)
+
+
+def _is_agent_s_region(http: NomadHttp) -> bool:
+    """Whether the client's region is the agent's own. Any token may ask for a region's leader."""
+    return http.get("/v1/status/leader", str) == http.in_region("").get("/v1/status/leader", str)
+
+
+def _placed(http: NomadHttp, job: Job) -> Counter[str]:
+    """The first request about the job, so the one that meets a wrong namespace or region."""
+    try:
+        return jobs.placed(http, job)
+    except NomadError as error:
+        if error.status == 403:
+            raise jobs.refusal_in(http, job.namespace, error) from None
+        if job.region and error.status:
+            raise error.within(f'in region "{job.region}"') from None
+        raise
+
+
+def _hosts(http: NomadHttp, job: Job, stays: Callable[[Allocation], bool]) -> list[Host] | None:
+    """The nodes that have GPUs, or None if the token may not read nodes."""
+    with_facts = any(group.constraints or group.affinities for group in job.groups)
+    try:
+        return read_hosts(http, with_facts, stays)
+    except NomadError as error:
+        if error.status != 403:
+            raise
+    return None
 
 
 def _plan(http: NomadHttp, spec: jobs.Spec) -> jobs.Plan | None:

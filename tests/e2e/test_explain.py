@@ -3,6 +3,7 @@
 These tests share their nodes, so none may submit a job or change a node.
 """
 
+import json
 import random
 
 import pytest
@@ -37,16 +38,17 @@ def fleet(cluster):
 
 def test_each_common_mistake_gets_its_cause_and_fix(cluster, fleet):
     first, _ = fleet
-    geforce, bus = first.gpus.uuid(3), "00000000:09:00.0"
+    geforce = first.gpus.uuid(3)
+    bus = cluster.instances(first)[first.gpus.mig_uuids(2)[0]]["Locality"]["PciBusID"].rstrip("\0")
     for wants, said in [
         (device(rule("memory", ">=", "16384")), 'Use ${device.attr.memory} >= "16384 MiB"'),
         (device(rule("memory", ">=", "16gb")), '>= "16 GB"'),
-        (device(rule("memory", ">", "80 GiB")), "The nearest is 40960 MiB"),
+        (device(rule("memory", ">", "80 GiB")), '>= "40960 MiB" But: That is less than the job'),
         (device(name="nvidia/gpu/3090ti"), 'Use device "nvidia/gpu/NVIDIA GeForce RTX 3090 Ti"'),
         (device(name="nvidia/gpus"), 'Use device "nvidia/gpu"'),
         (device(rule("model", "=", "3090")), '= "NVIDIA GeForce RTX 3090 Ti"'),
         (device(rule("model", "regexp", "3090")), 'regexp ".*3090"'),
-        (device(rule("model", "set_contains", "RTX")), 'regexp ".*RTX"'),
+        (device(rule("model", "set_contains", "RTX")), '= "NVIDIA GeForce RTX 3090 Ti"'),
         (device(rule("vram", ">=", "16 GiB")), "no such attribute. Fix: Use ${device.attr.memory}"),
         (device(rule("nvlink", "=", "true")), "No group has that attribute"),
         (device(rule("driver_version", ">=", "550")), 'version ">= 550"'),
@@ -57,18 +59,18 @@ def test_each_common_mistake_gets_its_cause_and_fix(cluster, fleet):
         (device(rule("mig_profile", "=", "1g.18gb")), "Ask for one of 3g.20gb"),
         (device(only("3")), "Ids are UUIDs, not indexes"),
         (device(name="cuda/gpu"), 'Use device "nvidia/gpu"'),
-        (device(name="nvidia/gpu/L40S"), "count = 5 for all its memory"),
+        (device(name="nvidia/gpu/L40S"), "count = 5 is for all its memory"),
         (device(name="nvidia/gpu-memory", count=16384), "not of MiB. Fix: Use count = 2."),
-        (device(rule("memory", ">=", "16 GiB"), name="nvidia/gpu-memory"), "amount with count"),
+        (device(rule("memory", ">=", "16 GiB"), name="nvidia/gpu-memory"), "with count = 2."),
         (device(count=3), "Unlike devices are not combined"),
         (device(name="nvidia/gpu-memory", count=6), "5 units of 8192 MiB. Fix: Use count = 5"),
         (device(name="nvidia/gpu-memory", count=4), "held by sharer.main[0]"),
         (device(name=f"nvidia/gpu/{A100}"), f"{first.gpus.uuid(0)} held by holder.main[0]"),
         (device(name=f"nvidia/gpu/{A100}"), f"{first.gpus.uuid(1)} cordoned: loud fan"),
-        (
-            device(rule("mig", "=", "true"), rule("memory", ">", "20 GiB")),
-            "no group meets them all",
-        ),
+        (device(rule("mig", "=", "true"), rule("power", ">", "400 W")), "No group meets them all"),
+        (device(rule("mig", "=", "true"), rule("memory", ">", "20 GiB")), "--layout 7g.40gb:max"),
+        (device(rule("model", "=", "NVIDIA L4"), name="gpu"), 'is offered as "gpu-shared"'),
+        (device(name="gpu/l40s", count=2), "so none can get 2 devices"),
     ]:
         assert said in explain(cluster, spec=job("new", wants))
 
@@ -128,6 +130,87 @@ def test_job_files_are_read_with_their_variables_and_warned_of(cluster, tmp_path
     assert "Nomad cannot parse the job" in explain(cluster, file)
 
 
+def test_the_whole_task_is_read_from_hcl(cluster, tmp_path):
+    (file := tmp_path / "job.hcl").write_text("""
+        job "j" {
+          affinity {
+            attribute = "${device.attr.mig}"
+            value     = "true"
+          }
+          task "runtime" {
+            driver = "docker"
+            config {
+              image   = "cuda"
+              runtime = "nvidia"
+            }
+          }
+          task "nodes" {
+            driver = "docker"
+            config {
+              image = "cuda"
+              devices { host_path = "/dev/nvidia0" }
+              devices { host_path = "/dev/nvidiactl" }
+            }
+          }
+          task "script" {
+            driver = "raw_exec"
+            config { command = "local/run" }
+            template {
+              destination = "local/run"
+              data        = "export CUDA_VISIBLE_DEVICES=0"
+            }
+            resources {
+              device "gpu" {
+                affinity {
+                  attribute = "${device.attr.memory}"
+                  operator  = ">="
+                  value     = "16384"
+                }
+              }
+            }
+          }
+        }""")
+    said = explain(cluster, file)
+    for warning in (
+        'Warning: The affinity ${device.attr.mig} = "true" has no effect outside a device block',
+        'task "runtime": It has runtime = "nvidia" and no device block, so it can use other jobs',
+        'task "nodes": Its config passes in /dev/nvidia0 past Nomad',
+        'task "script": It sets CUDA_VISIBLE_DEVICES to "0", whichever GPUs it is given',
+        'has no effect. The value needs a unit. Fix: Use ${device.attr.memory} >= "16384 MiB"',
+    ):
+        assert warning in said
+
+
+def recased(value, change):
+    """A job with its keys in another case, except those that belong to the task's driver."""
+    if isinstance(value, dict):
+        return {change(k): v if k == "Config" else recased(v, change) for k, v in value.items()}
+    return [recased(each, change) for each in value] if isinstance(value, list | tuple) else value
+
+
+def test_json_is_read_as_nomad_reads_it(cluster, tmp_path):
+    spec, file = job("new", device(rule("memory", ">=", "16384")), count=2), tmp_path / "job.json"
+    expected = explain(cluster, spec=spec)
+    for document in (recased({"Job": spec}, str.lower), recased(spec, str.upper)):
+        file.write_text(json.dumps(document))
+        assert "successful" in cluster.cli("job", "validate", "-json", str(file))
+        assert explain(cluster, file) == expected
+
+    resources = spec["TaskGroups"][0]["Tasks"][0]["Resources"]
+    resources["Device"] = resources.pop("Devices")
+    assert "Tasks[0].Resources.Device has no effect" in explain(cluster, spec=spec, status=0)
+    for text, message in [
+        (json.dumps(spec | {"Meta": {"a": "\udc00"}}), "a string in the job is not UTF-8"),
+        (json.dumps(spec | {"Meta": {"\ud800": "a"}}), "a string in the job is not UTF-8"),
+        (json.dumps(spec | {"ID": ""}), "that is not a job"),
+        (json.dumps(spec | {"TaskGroups": {"main": {}}}), "that is not a job"),
+        ('{"Job": 1}', "that is not a job"),
+        ('{"ID": ' + "[" * 10**5, "not valid JSON"),
+    ]:
+        file.write_text(text)
+        assert message in explain(cluster, file)
+
+
 def generated_job(chance, ids):
     names = ["nvidia/gpu"] * 6 + ["gpu", "nvidia/gpu-shared", "gpu-memory", "nvidia", "Nvidia/gpu"]
     names += [f"nvidia/gpu/{A100}", "nvidia/gpu/A100", "nvidia/gpu-shared/NVIDIA L4 replica 1 of 2"]
@@ -159,8 +242,18 @@ def generated_job(chance, ids):
     return spec
 
 
-def test_verdicts_agree_with_nomad_s_own_plan(cluster, fleet):
-    chance, verdicts = random.Random(1), []
+def with_request(spec, request):
+    """The job with that `device` block, for one allocation."""
+    rules = [
+        {"LTarget": each.left, "Operand": each.operator, "RTarget": each.right}
+        for each in request.constraints
+    ]
+    wants = device(*rules, name=request.name, count=request.count)
+    return job("new", wants, Constraints=spec.get("Constraints"))
+
+
+def test_verdicts_and_fixes_agree_with_nomad_s_own_plan(cluster, fleet):
+    chance, verdicts, followed = random.Random(1), [], 0
     ids = [id_ for node in fleet for id_ in sorted(cluster.instances(node))]
     version = cluster.version()
     for _ in range(600):
@@ -175,4 +268,10 @@ def test_verdicts_agree_with_nomad_s_own_plan(cluster, fleet):
         (group,) = result.groups
         assert result.devices_fit or group.findings or group.asks[0].findings, spec
         verdicts.append(result.devices_fit)
+        if (findings := group.asks[0].findings) and (fixed := findings[-1].request):
+            last = findings[-1]
+            if not last.fix.startswith(("Use count", "Without")):  # these do not ask what is free
+                assert cluster.can_place(with_request(spec, fixed)), (spec, last)
+                followed += 1
     assert min(verdicts.count(True), verdicts.count(False)) > 80
+    assert followed > 40

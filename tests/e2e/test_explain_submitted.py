@@ -1,8 +1,9 @@
 """`explain` on jobs that Nomad already has, and `devices --cluster` beside them."""
 
 import json
+import re
 
-from support.cluster import A100, device, job, only, rule
+from support.cluster import A100, HALVES, device, job, only, rule
 from support.explaining import explain, start_fleet
 from support.processes import nomad_gpu
 
@@ -46,3 +47,31 @@ def test_a_canary_waits_for_the_device_of_the_allocation_that_it_replaces(cluste
     canary["TaskGroups"][0]["Update"] = {"Canary": 1, "MaxParallel": 1}
     cluster.submit(canary)
     assert "held by holder.main[0]" in explain(cluster, "holder")
+
+
+def test_the_advised_layout_starts_a_job_that_had_too_few_instances(cluster):
+    node = cluster.node("a100", "a100", mig={0: HALVES})
+    cluster.submit(job("third", device(rule("mig_profile", "=", "3g.20gb")), count=3))
+    first_two = cluster.running("third", 2)
+    (command,) = re.findall(r"`nomad-gpu (mig apply .*?)`", explain(cluster, "third"))
+    cluster.command(node, *command.split(), "--yes")
+    cluster.running("third", 3)
+    assert all(map(cluster.untouched, first_two))
+
+
+def test_an_env_block_cannot_pass_on_the_plugin_s_variables_and_a_template_can(cluster):
+    node = cluster.node("l4", "l4")
+    by_env, by_template = job("by-env", device()), job("by-template", device())
+    by_env["TaskGroups"][0]["Tasks"][0]["Env"] = {"CUDA_VISIBLE_DEVICES": "${NOMAD_GPU_UUIDS}"}
+    text = 'CUDA_VISIBLE_DEVICES={{ env "NOMAD_GPU_UUIDS" }}'
+    template = {"EmbeddedTmpl": text, "DestPath": "local/env", "Envvars": True}
+    by_template["TaskGroups"][0]["Tasks"][0]["Templates"] = [template]
+
+    def visible(spec):
+        (allocation,) = cluster.run(spec)
+        return cluster.environment(allocation)["CUDA_VISIBLE_DEVICES"]
+
+    assert visible(by_env) == "${NOMAD_GPU_UUIDS}"
+    assert "stays as it is written" in explain(cluster, "by-env", status=0)
+    assert visible(by_template) in (node.gpus.uuid(0), node.gpus.uuid(1))
+    assert "Warning" not in explain(cluster, "by-template", status=0)

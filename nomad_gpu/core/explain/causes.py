@@ -1,177 +1,181 @@
-"""Why a `device` block cannot be met. Each mistake is put right in turn, to reveal the next."""
+"""Why a `device` block cannot be met. Each mistake is put right in turn, to reveal the next.
+
+What keeps the job's meaning is tried first: its spelling, then another MIG layout. After those come
+another device type, and last a smaller request.
+"""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from nomad_gpu.core.explain import names, repairs
-from nomad_gpu.core.explain.finding import Finding, some
-from nomad_gpu.core.offers.inventory import VENDOR
+from nomad_gpu.core.explain import names, other_types, partitioning, repairs, shortages
+from nomad_gpu.core.explain.finding import Finding, shortened, some, use
+from nomad_gpu.core.mig.profiles import PROFILE, is_profile
 from nomad_gpu.core.scheduling.cluster import Host, Pool
-from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest
-from nomad_gpu.core.scheduling.placement import (
-    allowed_slots,
-    free_slots,
-    has_name,
-    large_enough,
-    matching,
-)
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, SHARED
-from nomad_gpu.text import plural
-
-_MOST_DETAILS = 16
+from nomad_gpu.core.scheduling.constraints import EQUALS, MEMORY_SIZE, MIG_PROFILE
+from nomad_gpu.core.scheduling.job import DeviceRequest
+from nomad_gpu.core.scheduling.placement import has_name, large_enough, matching
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY
 
 
 def causes(
-    request: DeviceRequest, pools: Sequence[Pool], excluded: Mapping[Host, str]
+    request: DeviceRequest, pools: Sequence[Pool], excluded: Mapping[Host, str], times: int = 1
 ) -> list[Finding]:
-    """Every reason why the request cannot be met now.
+    """Every reason why the request cannot be met now. It is needed that many `times`.
 
     `pools` are the device groups on the nodes that the task group may use. `excluded` has the other
     nodes, each with the reason.
     """
+    if request.count < 1:
+        fix = "Remove the device block if the task needs no GPU, and otherwise give a count."
+        return [Finding("Nomad cannot place count = 0.", fix)]
+    if large_enough(pools, request):
+        return _in_use(request, pools, times)
+    one = replace(request, count=1)
     elsewhere = {
         host: why
         for host, why in excluded.items()
-        if not pools or large_enough(host.pools, request)
+        if not pools
+        or large_enough(host.pools, request)
+        or (not large_enough(pools, one) and other_types.suitable(request, host.pools))
     }
-    if elsewhere and not large_enough(pools, request):
-        lines = [f"{host.name} {why}" for host, why in elsewhere.items()]
-        problem = "The nodes that have such devices cannot run this group:"
-        return [Finding(problem, details=_shortened(lines))]
-    if not pools:
+    if not elsewhere and not pools:
         return [Finding("No node offers an NVIDIA GPU.", "Run `nomad-gpu doctor` on a GPU node.")]
-    findings, fixed = _mistakes(request, pools)
-    if fixed is None:
+    if not elsewhere:
+        return _mistakes(request, pools, times)
+    lines = [f"{host.name} {why}" for host, why in elsewhere.items()]
+    problem = "The nodes that have such devices cannot run this group:"
+    return [Finding(problem, details=shortened(lines)), *shortages.ways_out(request, pools, times)]
+
+
+def _in_use(request: DeviceRequest, pools: Sequence[Pool], times: int) -> list[Finding]:
+    """For a request that some group is large enough for: nothing, unless too little is free."""
+    if other_types.is_free(request, pools):
+        return []
+    held = shortages.occupied(request, pools, "No group has enough free.")
+    return [held, *shortages.ways_out(request, pools, times)]
+
+
+def _mistakes(request: DeviceRequest, pools: Sequence[Pool], times: int) -> list[Finding]:
+    findings, corrected = _corrections(request, pools, times)
+    if corrected is None:
         return findings
-    if not large_enough(pools, fixed):
-        return [*findings, _too_many(fixed, matching(pools, fixed))]
-    if all(len(free_slots(pool, fixed)) < fixed.count for pool in matching(pools, fixed)):
-        findings.append(occupied(fixed, pools, "No group has enough free."))
-    return findings
+    if large_enough(pools, corrected):
+        return findings + _in_use(corrected, pools, times)
+    if large_enough(pools, replace(corrected, count=1)):
+        return [
+            *findings,
+            shortages.too_many(corrected, pools),
+            *shortages.ways_out(corrected, pools, times),
+        ]
+    if partitioning.advice(corrected, pools, times):
+        return findings + shortages.ways_out(corrected, pools, times)
+    if other := other_types.advice(corrected, pools):
+        return _in_another_type(request, findings, other, pools, times)
+    return [*findings, _absent(corrected, pools)]
 
 
-def _mistakes(
-    request: DeviceRequest, pools: Sequence[Pool]
+def _in_another_type(
+    written: DeviceRequest,
+    earlier: Sequence[Finding],
+    other: Finding,
+    pools: Sequence[Pool],
+    times: int,
+) -> list[Finding]:
+    """The findings joined into one, since the earlier fixes lead to what is not offered."""
+    problem = " ".join(each.problem for each in (*earlier, other))
+    if not other.fix:
+        return [Finding(problem)]
+    if other.request is None:  # the fix is on the node, and the earlier ones go with it
+        return [*earlier, other]
+    changes = " ".join(each.changes for each in (*earlier, other) if each.changes)
+    merged = replace(other, problem=problem, fix=use(other.request, written), changes=changes)
+    return [merged, *_in_use(other.request, pools, times)]
+
+
+def _corrections(
+    request: DeviceRequest, pools: Sequence[Pool], times: int
 ) -> tuple[list[Finding], DeviceRequest | None]:
-    """What is wrong with the name and constraints, and the corrected request if there is one."""
+    """What is wrong with how the block is written, and the corrected block if there is one."""
     findings = []
     if not any(has_name(pool, request) for pool in pools):
-        finding, renamed = names.rename(request, pools)
-        if renamed is None:
+        finding = names.respelled(request, pools)
+        if finding.request is None:
             return [finding], None
-        findings, request = [finding], renamed
-    if large_enough(pools, replace(request, count=1)):
-        return findings, request
-    sizes = [rule for rule in request.constraints if rule.left == "${device.attr.memory}"]
-    units = [pool for pool in pools if pool.type == MEMORY and has_name(pool, request)]
-    if request.parts[1] == MEMORY and sizes and not repairs.is_met(sizes[0], units):
-        problem = f"Here memory is what one unit is worth: {units[0].text('memory')} MiB."
-        finding = Finding(problem, f"Remove {sizes[0]}, and ask for the amount with count.")
-        rest = tuple(rule for rule in request.constraints if rule != sizes[0])
-        later, fixed = _mistakes(replace(request, constraints=rest), pools)
-        return [*findings, finding, *later], fixed
-    if others := large_enough(pools, replace(request, name="", count=1)):
-        kind = others[0].type
-        name = f"{VENDOR}/{kind}" if kind != request.parts[1] else others[0].full_name
-        problem = (
-            f"{others[0].kind} meets the constraints, and is offered as {names.MEANINGS[kind]}."
-        )
-        finding = Finding(problem, f'Use device "{name}"{names.count_for_all_of(others[0])}')
-        return [*findings, finding], replace(request, name=name)
-    named = [pool for pool in pools if has_name(pool, request)]
-    rules: list[Constraint | None] = []
-    for rule in request.constraints:
-        if repairs.is_met(rule, named):
-            rules.append(rule)
-        else:
-            finding, better = repairs.repair(rule, named)
+        if finding.request != request:
             findings.append(finding)
-            rules.append(better)
-    if None in rules:
-        return findings, None
-    request = replace(request, constraints=tuple(filter(None, rules)))
-    if large_enough(named, replace(request, count=1)):
-        return findings, request
-    return [*findings, _conflict(request, named)], None
+            request = finding.request
+    kind = request.parts[1]
+    own = [pool for pool in pools if has_name(pool, request)]
+    hardware = own + [other_types.as_if(kind, pool) for pool in pools if pool.type != kind]
+    named = [pool for pool in hardware if has_name(pool, request)] or list(pools)
+    for rule in request.constraints:
+        if large_enough(pools, replace(request, count=1)):
+            break
+        alone = replace(request, count=1, constraints=(rule,))
+        if repairs.is_met(rule, named) or partitioning.advice(alone, pools, times):
+            continue
+        if rule.left == MIG_PROFILE and rule.operator in EQUALS and is_profile(rule.right):
+            continue  # it is well written, and only absent
+        finding, better = repairs.repair(rule, named, own)
+        if better is None:
+            return [*findings, finding], None
+        rules = tuple(better if each == rule else each for each in request.constraints)
+        request = replace(request, constraints=rules)
+        findings.append(replace(finding, request=request))
+    if kind == MEMORY and (amount := _amount(request, own)) and amount.request:
+        return [*findings, amount], amount.request
+    return findings, request
 
 
-def _conflict(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
-    problem = "Each constraint matches some group, but no group meets them all."
+def _amount(request: DeviceRequest, pools: Sequence[Pool]) -> Finding | None:
+    """For memory units that are asked for by a constraint, or by a count of MiB: the count."""
+    rules = tuple(rule for rule in request.constraints if rule.left != MEMORY_SIZE)
+    unsized = replace(request, constraints=rules)
+    suiting = [pool for pool in matching(pools, unsized) if pool.text("memory")]
+    if not suiting or large_enough(pools, request):
+        return None
+    unit = min(int(pool.text("memory")) for pool in suiting)  # so that any of them gives enough
+    if (wanted := other_types.least_mib(request)) > unit:
+        better = replace(unsized, count=max(request.count, math.ceil(wanted / unit)))
+        problem = f"Here memory is what one unit is worth: {unit} MiB."
+        removed = " and ".join(str(rule) for rule in request.constraints if rule not in rules)
+        fix = f"Remove {removed}, and ask for the amount with count = {better.count}."
+        return Finding(problem, fix, request=better)
+    better = replace(request, count=math.ceil(request.count / unit))
+    if request.count >= unit and large_enough(pools, better):
+        problem = f"count is a number of units of {unit} MiB, not of MiB."
+        return Finding(problem, f"Use count = {better.count}.", request=better)
+    return None
+
+
+def _absent(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
+    """For a block that is well written, but that describes no device that there is or can be."""
+    exact = [rule.right for rule in request.constraints if rule.operator in EQUALS]
+    if match := PROFILE.search(" ".join([request.name, *exact])):
+        same_type = [pool for pool in pools if pool.type == request.parts[1]]
+        if match[0] not in {pool.profile for pool in same_type}:
+            return _absent_profile(match[0], request.parts[1], same_type)
     for rule in reversed(request.constraints):
         others = tuple(each for each in request.constraints if each != rule)
-        if fitting := large_enough(pools, DeviceRequest(request.name, 1, others)):
-            return Finding(problem, f"Without {rule}, {fitting[0].kind} would fit.")
-    return Finding(problem, "Remove some of them.")
+        wider = replace(request, constraints=others)
+        if fitting := large_enough(pools, wider):
+            return Finding(
+                "No group meets them all: the name, the count and every constraint.",
+                f"Without {rule}, {fitting[0].kind} would fit.",
+                changes="The job then accepts devices that it rules out now.",
+                request=wider,
+            )
+    kinds = some(sorted(pool.kind for pool in pools), 8)
+    return Finding("No group has that name and meets every constraint.", f"There are: {kinds}")
 
 
-def _too_many(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
-    if request.count < 1:
-        return Finding("Nomad cannot place count = 0.", "Remove the device block.")
-    best = max(pools, key=lambda pool: len(allowed_slots(pool, request)))
-    most = len(allowed_slots(best, request))
-    beside = [pool for pool in pools if pool.node == best.node]
-    problem = f"count = {request.count} must come from one group on one node."
-    if best.type == MEMORY:
-        unit = int(best.text("memory"))
-        if unit <= request.count <= most * unit:
-            problem = f"count is a number of units of {unit} MiB, not of MiB."
-            return Finding(problem, f"Use count = {math.ceil(request.count / unit)}.")
-        problem += f" The largest device has {plural(most, 'unit')} of {best.text('memory')} MiB."
-    elif len({pool.kind for pool in beside}) > 1:
-        sizes = some(f"{len(pool.slots)} of {pool.kind}" for pool in beside)
-        problem += f" Unlike devices are not combined: {best.node} has {sizes}."
-    else:
-        what = "different devices" if best.type == SHARED else "devices"
-        problem += f" The most {what} in one is {most}: {best.kind} on {best.node}."
-    if best.type == EXCLUSIVE:
-        return Finding(problem, f"Use count = {most}, or spread the work over several tasks.")
-    return Finding(problem, f"Use count = {most}.")
-
-
-def occupied(request: DeviceRequest, pools: Sequence[Pool], problem: str) -> Finding:
-    """Who holds the ids that would fit, and which are out of service."""
-    taken: dict[tuple[str, str, str], int] = defaultdict(int)
-    fixes = {}
-    for pool in large_enough(pools, request):
-        for slot in allowed_slots(pool, request):
-            held = f"held by {slot.holder}" if slot.holder else ""
-            if why := "; ".join(filter(None, [held, slot.unavailable])):
-                taken[pool.node, slot.uuid, why] += 1
-            if slot.holder and not slot.unavailable:
-                fixes["held"] = "wait for a holder to end"
-            if slot.unavailable:
-                # Nomad passes on only this text from a node, so its first word is a protocol.
-                by_hand = slot.unavailable.startswith(("cordoned", "drained"))
-                command = "uncordon GPU" if by_hand else "doctor"
-                fixes[command] = f"run `nomad-gpu {command}` on its node"
-    lines = []
-    for (node, uuid, why), count in taken.items():
-        line = f"{node}  {uuid}  {why}"
-        if count > 1:
-            line += f" ({count} shares)"
-        lines.append(line)
-    if others := some(pool.kind for pool in _free_alternatives(request, pools)):
-        fixes["others"] = f"allow what is free now: {others}"
-    fix = ", or ".join(fixes.values())
-    if fix:
-        fix = f"{fix[0].upper()}{fix[1:]}."
-    return Finding(problem, fix, _shortened(lines))
-
-
-def _free_alternatives(request: DeviceRequest, pools: Sequence[Pool]) -> list[Pool]:
-    """The groups of the same type that have enough free, but that the request rules out."""
-    found = []
-    for kind in {pool.type for pool in matching(pools, request)}:
-        wider = DeviceRequest(f"{VENDOR}/{kind}", request.count)
-        for pool in matching(pools, wider):
-            if len(free_slots(pool, wider)) >= request.count and not matching([pool], request):
-                found.append(pool)
-    return found
-
-
-def _shortened(lines: Sequence[str]) -> tuple[str, ...]:
-    if len(lines) <= _MOST_DETAILS:
-        return tuple(lines)
-    return (*lines[:_MOST_DETAILS], f"and {len(lines) - _MOST_DETAILS} more")
+def _absent_profile(profile: str, kind: str, pools: Sequence[Pool]) -> Finding:
+    problem = f'No node offers a {profile} instance as "{kind}" now.'
+    fix = "`nomad-gpu mig profiles` lists what a node can make."
+    if kind != EXCLUSIVE:
+        fix += " A share block must then match the new instances."
+    if present := some(sorted(pool.profile for pool in pools if pool.profile)):
+        changes = "Another profile has other memory or compute."
+        return Finding(problem, f"Ask for one of {present}. {fix}", changes=changes)
+    return Finding(problem, fix)

@@ -1,54 +1,108 @@
 """Ways in which a task that is placed still does not get the GPUs that its author expects."""
 
-import re
 from collections.abc import Iterator, Sequence
 
+from nomad_gpu.core.explain.bypasses import (
+    CUDA_VARIABLE,
+    assigned_in,
+    bypasses,
+    gives_docker_gpus,
+    scripts_of,
+)
 from nomad_gpu.core.explain.finding import Finding, some
+from nomad_gpu.core.offers.inventory import SMALLEST_MPS_BUDGET_MIB
 from nomad_gpu.core.scheduling.cluster import Pool
-from nomad_gpu.core.scheduling.job import Task
-from nomad_gpu.core.scheduling.placement import matching
+from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, MIG
+from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest, Task
+from nomad_gpu.core.scheduling.placement import large_enough, matching
+from nomad_gpu.core.sharing.modes import MEMORY
 
-_VISIBLE = "NVIDIA_VISIBLE_DEVICES"
+_NO_MPS = Constraint(f"{ATTRIBUTE}mps}}", "=", "false")
+_NO_MIG = Constraint(MIG, "=", "false")
 
 
 def pitfalls(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
     if len(task.requests) > 1:
-        yield Finding(
-            f"It has {len(task.requests)} device blocks, and sees only the last one's GPUs.",
-            "Use one block with a count, or a task for each block.",
-        )
-    if _in_template(task, _VISIBLE) or task.env.get(_VISIBLE, "void") not in ("", "void", "none"):
-        yield _own_devices(task)
+        yield _several_blocks(task.requests)
     fitting = [pool for request in task.requests for pool in matching(pools, request)]
-    if task.driver in ("exec", "java") and (nodes := _without("device_nodes", fitting)):
+    yield from bypasses(task, fitting)
+    yield from _of_the_driver(task, fitting)
+    for request in task.requests:
+        landing = large_enough(pools, request)
+        yield from _of_slices(request, landing)
+        yield from _of_mps(task, request, landing)
+
+
+def _several_blocks(requests: Sequence[DeviceRequest]) -> Finding:
+    problem = f"It has {len(requests)} device blocks, and is told of only the last one's GPUs."
+    if len({(each.name, each.constraints) for each in requests}) == 1:
+        fix = f"Use one block with count = {sum(each.count for each in requests)}."
+        return Finding(problem, fix, changes="They must then all come from one group.")
+    changes = "No one process then has them all."
+    return Finding(problem, "Use a task for each block.", changes=changes)
+
+
+def _of_the_driver(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
+    if task.driver in ("exec", "java") and (nodes := _without("device_nodes", pools)):
         yield Finding(
             f"With the {task.driver} driver, it cannot open its GPU on {nodes}.",
             'Set device_delivery = "both" in the plugin\'s config there.',
         )
-    confined = "CUDA_VISIBLE_DEVICES" in task.env or _in_template(task, "CUDA_VISIBLE_DEVICES")
-    nodes = _without("cuda_visible_devices", fitting)
-    if task.driver == "raw_exec" and nodes and not confined:
+    runtime, nodes = task.config.runtime, _without("device_nodes", pools)
+    if task.driver == "docker" and runtime not in ("", "nvidia") and nodes:
+        yield Finding(
+            f'With runtime = "{runtime}" it fails to start on {nodes}, unless that is the Docker '
+            "driver's nvidia_runtime there.",
+            'Remove runtime, or set device_delivery = "nodes" in the plugin\'s config there.',
+            changes="Without runtime it runs in the nvidia runtime.",
+        )
+    scripts = f"{task.env_templates}\n{scripts_of(task)}"
+    chooses = CUDA_VARIABLE in task.env or assigned_in(scripts, CUDA_VARIABLE) is not None
+    nodes = _without("cuda_visible_devices", pools)
+    if task.driver == "raw_exec" and nodes and not chooses and not gives_docker_gpus(task):
         yield Finding(
             f"With the raw_exec driver, it sees every card on {nodes}.",
             "Set set_cuda_visible_devices = true in the plugin's config there.",
         )
 
 
-def _in_template(task: Task, variable: str) -> bool:
-    return bool(re.search(rf"\b{variable}\s*=", task.env_templates))
-
-
-def _own_devices(task: Task) -> Finding:
-    if not task.requests:
-        return Finding(
-            f"It sets {_VISIBLE} and has no device block, so it can use other jobs' GPUs.",
-            'Remove the variable, and add device "nvidia/gpu" to its resources.',
+def _of_slices(request: DeviceRequest, pools: Sequence[Pool]) -> Iterator[Finding]:
+    """For several devices, where nothing in the request says that MIG instances are wanted."""
+    slices = [pool for pool in pools if pool.profile and pool.type != MEMORY]
+    written = " ".join([request.name, *map(str, request.constraints)])
+    if request.count > 1 and slices and "mig" not in written.lower():
+        yield Finding(
+            f"Its {request.count} devices can be MIG instances, even of one card: "
+            f"{some(pool.kind for pool in slices)}.",
+            f"For whole GPUs, add the constraint {_NO_MIG}",
+            changes="" if len(slices) < len(pools) else "No node has that many whole ones now.",
         )
-    if _in_template(task, _VISIBLE):
-        effect = "in a template, which overrides the plugin, so it can use other jobs' GPUs"
-    else:
-        effect = "itself, and the plugin overrides that"
-    return Finding(f"It sets {_VISIBLE} {effect}.", "Remove it; choose GPUs by constraints.")
+
+
+def _of_mps(task: Task, request: DeviceRequest, pools: Sequence[Pool]) -> Iterator[Finding]:
+    under_mps = [pool for pool in pools if pool.text("mps") == "True"]
+    if not under_mps:
+        return
+    nodes = some(pool.node for pool in under_mps)
+    if under_mps[0].type == MEMORY:
+        unit = min(int(pool.text("memory") or SMALLEST_MPS_BUDGET_MIB) for pool in under_mps)
+        if unit * request.count < SMALLEST_MPS_BUDGET_MIB:
+            yield Finding(
+                f"It fails to start on {nodes}: {unit * request.count} MiB is too little for MPS.",
+                f"Ask for at least {SMALLEST_MPS_BUDGET_MIB} MiB.",
+                changes="It then holds more memory.",
+            )
+    elif request.count > 1:
+        yield Finding(
+            f"It fails to start on {nodes}: under MPS a task can use only one device.",
+            f"Add the constraint {_NO_MPS}",
+            changes="" if len(under_mps) < len(pools) else "No node has such shares now.",
+        )
+    if task.mounts_volumes:
+        yield Finding(
+            f"Under MPS on {nodes}, the plugin's mounts displace its volume_mount blocks.",
+            f"Use the Docker driver's own mount block, or add the constraint {_NO_MPS}",
+        )
 
 
 def _without(attribute: str, pools: Sequence[Pool]) -> str:

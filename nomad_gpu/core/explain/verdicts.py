@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from nomad_gpu.core.explain.causes import causes, occupied
+from nomad_gpu.core.explain import no_effect
+from nomad_gpu.core.explain.causes import causes
 from nomad_gpu.core.explain.finding import Finding
 from nomad_gpu.core.explain.pitfalls import pitfalls
+from nomad_gpu.core.explain.shortages import occupied, ways_out
 from nomad_gpu.core.scheduling import placement
 from nomad_gpu.core.scheduling.cluster import Host, Pool
 from nomad_gpu.core.scheduling.job import DeviceRequest, Job, TaskGroup
@@ -40,7 +42,7 @@ class GroupVerdict:
     room: int  # how many of them the devices allow
     asks: list[RequestVerdict]
     findings: list[Finding]
-    warnings: list[tuple[str, Finding]]  # with the task
+    warnings: list[tuple[str, Finding]]  # with the task, or none for the whole group
 
 
 def explain(job: Job, hosts: Sequence[Host], needed: Mapping[str, int]) -> list[GroupVerdict]:
@@ -58,6 +60,16 @@ def explain(job: Job, hosts: Sequence[Host], needed: Mapping[str, int]) -> list[
     return [verdicts[group.name] for group in job.groups]
 
 
+def explain_without_nodes(job: Job, needed: Mapping[str, int]) -> list[GroupVerdict]:
+    """What the job alone shows. Devices are not judged, so every group is said to have room."""
+    return [
+        GroupVerdict(
+            group.name, needed[group.name], needed[group.name], [], [], _warnings(group, [])
+        )
+        for group in job.groups
+    ]
+
+
 def _judge(
     job: Job, group: TaskGroup, hosts: Sequence[Host], needed: int, taken: placement.Taken
 ) -> GroupVerdict:
@@ -72,17 +84,40 @@ def _judge(
     for task in group.tasks:
         for request in task.requests:
             fits = _fits(request, pools)
-            reasons = causes(request, pools, excluded) if needed and not fits else []
+            reasons = causes(request, pools, excluded, needed) if needed and not fits else []
             verdicts.append(RequestVerdict(task.name, request, fits, reasons))
     findings = []
     if room < needed and all(each.fits for each in verdicts):
-        if room:
-            problem = f"There are free devices for only {room} of its {needed} allocations."
-        else:
-            problem = "Each block fits alone, but no node has room for all that the job asks for."
-        findings.append(occupied(min(verdicts, key=_spare).ask, pools, problem))
-    warnings = [(task.name, each) for task in group.tasks for each in pitfalls(task, pools)]
-    return GroupVerdict(group.name, needed, room, verdicts, findings, warnings)
+        findings = _too_little_room(group, min(verdicts, key=_spare), pools, room, needed)
+    return GroupVerdict(group.name, needed, room, verdicts, findings, _warnings(group, usable))
+
+
+def _too_little_room(
+    group: TaskGroup, scarcest: RequestVerdict, pools: Sequence[Pool], room: int, needed: int
+) -> list[Finding]:
+    """For a group whose blocks each fit somewhere, but not as often as it needs."""
+    if room and _wants_distinct_hosts(group):
+        problem = (
+            f"With distinct_hosts, each of its {needed} allocations needs a node of its own, "
+            f"and there are free devices on only {room}."
+        )
+        return [occupied(scarcest.ask, pools, problem)]
+    if room:
+        problem = f"There are free devices for only {room} of its {needed} allocations."
+    else:
+        problem = "Each block fits alone, but no node has room for all that the job asks for."
+    missing = (needed - room) * group.requests.count(scarcest.ask)
+    return [occupied(scarcest.ask, pools, problem), *ways_out(scarcest.ask, pools, missing)]
+
+
+def _warnings(group: TaskGroup, hosts: Sequence[Host]) -> list[tuple[str, Finding]]:
+    pools = [pool for host in hosts for pool in host.pools]
+    warnings = [("", each) for each in no_effect.in_group(group, hosts)]
+    for task in group.tasks:
+        warnings += [(task.name, each) for each in pitfalls(task, pools)]
+        for request in task.requests:
+            warnings += [(task.name, each) for each in no_effect.in_request(request, pools)]
+    return warnings
 
 
 def _wants_distinct_hosts(group: TaskGroup) -> bool:

@@ -13,7 +13,13 @@ from nomad_gpu.core.scheduling.cluster import Pool
 from nomad_gpu.core.scheduling.job import Constraint
 
 IDS = "${device.ids}"
+GROUP_NAME = "${device.model}"
+TYPE = "${device.type}"
 ATTRIBUTE = "${device.attr."
+MODEL = "${device.attr.model}"
+MEMORY_SIZE = "${device.attr.memory}"
+MIG = "${device.attr.mig}"
+MIG_PROFILE = "${device.attr.mig_profile}"
 
 _BYTES = {f"{prefix}iB": 1024**power for power, prefix in enumerate("KMGTPE", 1)}
 _BYTES |= {f"{prefix}B": 1000**power for power, prefix in enumerate("KMGTPE", 1)} | {"kB": 1000}
@@ -27,9 +33,10 @@ NUMBER = r"[+-]?(?:[0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})(?:[eE][+-]?[0-9]{1,2
 _FLAGS = dict.fromkeys(("t", "T", "true", "True", "TRUE"), True)
 _FLAGS |= dict.fromkeys(("f", "F", "false", "False", "FALSE"), False)
 EQUALS = ("=", "==", "is")
+DIFFERS = ("!=", "not")
 COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     **dict.fromkeys(EQUALS, operator.eq),
-    **dict.fromkeys(("!=", "not"), operator.ne),
+    **dict.fromkeys(DIFFERS, operator.ne),
     **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
 }
 _VERSION = r"v?([0-9]+(?:\.[0-9]+)*)(?:[-+][\w.+-]+)?"
@@ -68,7 +75,7 @@ def _is_met(name: str, left: Attribute | None, right: Attribute | None) -> bool:
     if name in ("is_set", "is_not_set"):
         return (left is not None) == (name == "is_set")
     if left is None or right is None:
-        return name in ("!=", "not") and left is not right
+        return name in DIFFERS and left is not right
     if name in COMPARISONS:
         (kind, first), (other_kind, second) = magnitude(left), magnitude(right)
         if kind == "bool":  # to Nomad, one that differs is the greater

@@ -19,12 +19,21 @@ class Constraint:
 
 
 @dataclass(frozen=True)
+class Affinity:
+    """One `affinity` block: what it tests, and how much that counts for or against."""
+
+    rule: Constraint
+    weight: int = 50
+
+
+@dataclass(frozen=True)
 class DeviceRequest:
     """One `device` block."""
 
     name: str
     count: int = 1
     constraints: tuple[Constraint, ...] = ()
+    affinities: tuple[Affinity, ...] = ()
 
     @property
     def parts(self) -> tuple[str, str, str]:
@@ -38,6 +47,16 @@ class DeviceRequest:
 
 
 @dataclass(frozen=True)
+class DriverConfig:
+    """The parts of a task's `config` block by which it can reach a GPU."""
+
+    runtime: str = ""
+    privileged: bool = False
+    devices: tuple[str, ...] = ()  # paths on the host, or CDI names
+    command: str = ""  # with its arguments
+
+
+@dataclass(frozen=True)
 class Task:
     """A task, with its requests for NVIDIA devices and the variables that it sets itself."""
 
@@ -46,6 +65,9 @@ class Task:
     requests: tuple[DeviceRequest, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     env_templates: str = ""
+    config: DriverConfig = field(default_factory=DriverConfig)
+    file_templates: str = ""  # the text of its other templates, which may be scripts
+    mounts_volumes: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +78,7 @@ class TaskGroup:
     count: int
     tasks: tuple[Task, ...]
     constraints: tuple[Constraint, ...] = ()  # on nodes: the job's and the tasks' too
+    affinities: tuple[Affinity, ...] = ()  # likewise
 
     @property
     def requests(self) -> list[DeviceRequest]:
@@ -72,6 +95,7 @@ class Job:
     datacenters: tuple[str, ...]
     node_pool: str
     groups: tuple[TaskGroup, ...]
+    region: str = ""  # none: that of the agent which is asked
 
     @property
     def runs_everywhere(self) -> bool:
