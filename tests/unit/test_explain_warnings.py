@@ -104,6 +104,7 @@ FLEET = [whole(A100, 40960, cards=2), whole("Tesla T4", 15360), *replicas(L4, 22
         (rule("mig_profile", "!=", "1g.5gb"), ""),
         (rule("memory", "!=", "8 GiB"), ""),
         (rule("model", "!=", "T4"), 'Use ${device.attr.model} != "Tesla T4"'),
+        (Constraint("${device.model}", "!=", "A100"), f'Use ${{device.attr.model}} != "{A100}"'),
         (rule("modle", "!=", "Tesla T4"), 'Use ${device.attr.model} != "Tesla T4"'),
         (rule("nvlink", "is_not_set", ""), "No group has that attribute"),
         (Constraint("${meta.rack}", "!=", "7"), "Move it out of the device block"),

@@ -13,9 +13,10 @@ _CHROOTS = ("exec", "java")
 _NO_GPU = ("", "void", "none", "-1")
 _PLUGIN_VARIABLES = re.compile(r"NOMAD_GPU_|[{$\"](?:NVIDIA|CUDA)_VISIBLE_DEVICES")
 _GPU_NODE = re.compile(r"/dev/?|/dev/nvidia\d+|nvidia\.com/gpu=.*")
-_DOCKER_GPUS = r"\b(?:docker|podman|nerdctl) (?:container )?run\b[^;&|]{0,2000}?--gpus[= ]+"
-_DOCKER_FLAG = re.compile(_DOCKER_GPUS + r"[\\\"']*(all\b|\d+\b|device=[\dGM][\w,:-]{0,60})")
-_VALUE = r"(?:\{\{.{0,200}?\}\}|[^\s;])*"  # spaces end it, except in a template's {{ }}
+_DOCKER_RUN = re.compile(r"\b(?:docker|podman|nerdctl) (?:container )?run\b([^;&|]*)")
+_GPUS_FLAG = re.compile(r"--gpus[= ]+[\\\"']*([\w$=,:{-]{1,60})")
+_FIXED_GPUS = re.compile(r"all|\d+|device=[\w,:-]+")
+_VALUE = r"(?:\{\{[^{}\n]{0,200}\}\}|[^\s;]){0,400}"  # a space ends it, except within {{ }}
 _RISK = "so it can use other jobs' GPUs"
 _ADD_BLOCK = 'add device "nvidia/gpu" to its resources'
 _BLOCK_CHANGES = "It then gets one device, or as many as count says, and waits until they are free."
@@ -41,9 +42,10 @@ def scripts_of(task: Task) -> str:
     return f"{task.file_templates}\n{task.config.command}"
 
 
-def gives_docker_gpus(task: Task) -> bool:
-    """Whether the task starts a container itself, and tells Docker which GPUs that gets."""
-    return bool(re.search(_DOCKER_GPUS, scripts_of(task)))
+def docker_gpus(task: Task) -> list[str]:
+    """The value of each --gpus with which the task starts a container itself."""
+    commands = _DOCKER_RUN.findall(scripts_of(task))
+    return [value for command in commands for value in _GPUS_FLAG.findall(command)]
 
 
 def _own_value(task: Task, variable: str) -> str | None:
@@ -73,9 +75,11 @@ def _by_config(task: Task) -> Iterator[Finding]:
             )
         if paths := some(filter(_GPU_NODE.fullmatch, task.config.devices)):
             yield _remove(task, "that", f"Its config passes in {paths} past Nomad, {_RISK}.")
-    if task.driver == "raw_exec" and (flag := _DOCKER_FLAG.search(scripts_of(task))):
+    if task.driver == "raw_exec" and (
+        own := some(filter(_FIXED_GPUS.fullmatch, docker_gpus(task)))
+    ):
         fix = 'Pass --gpus "\\"$NOMAD_GPU_DOCKER_DEVICE\\""'
-        problem = f"It starts a container with a --gpus of its own choice ({flag[1]}), {_RISK}."
+        problem = f"It starts a container with a --gpus of its own choice ({own}), {_RISK}."
         if task.requests:
             yield Finding(problem, f"{fix}.")
         else:

@@ -6,7 +6,14 @@ from dataclasses import replace
 from nomad_gpu.core.explain import other_types, repairs
 from nomad_gpu.core.explain.finding import Finding, some
 from nomad_gpu.core.scheduling.cluster import Host, Pool
-from nomad_gpu.core.scheduling.constraints import DIFFERS, IDS, node_meets, pool_meets
+from nomad_gpu.core.scheduling.constraints import (
+    DIFFERS,
+    GROUP_NAME,
+    IDS,
+    MODEL,
+    node_meets,
+    pool_meets,
+)
 from nomad_gpu.core.scheduling.job import Affinity, Constraint, DeviceRequest, TaskGroup
 from nomad_gpu.core.scheduling.placement import large_enough
 
@@ -85,7 +92,10 @@ def _negation(rule: Constraint, pools: Sequence[Pool]) -> str:
     """The constraints that together rule out what this one matches."""
     if rule.operator == "is_set":
         return str(replace(rule, operator="is_not_set"))
-    if rule.operator == "=":
+    models = {pool.model for pool in pools if pool_meets(pool, rule) and not pool.profile}
+    if rule.left == GROUP_NAME and models:  # so that their MIG instances are ruled out too
+        rule, values = replace(rule, left=MODEL), sorted(models)
+    elif rule.operator == "=":
         values = [rule.right]
     elif rule.left == IDS:
         values = rule.right.split(",")

@@ -6,7 +6,7 @@ from nomad_gpu.core.explain.bypasses import (
     CUDA_VARIABLE,
     assigned_in,
     bypasses,
-    gives_docker_gpus,
+    docker_gpus,
     scripts_of,
 )
 from nomad_gpu.core.explain.finding import Finding, some
@@ -59,7 +59,7 @@ def _of_the_driver(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
     scripts = f"{task.env_templates}\n{scripts_of(task)}"
     chooses = CUDA_VARIABLE in task.env or assigned_in(scripts, CUDA_VARIABLE) is not None
     nodes = _without("cuda_visible_devices", pools)
-    if task.driver == "raw_exec" and nodes and not chooses and not gives_docker_gpus(task):
+    if task.driver == "raw_exec" and nodes and not chooses and not docker_gpus(task):
         yield Finding(
             f"With the raw_exec driver, it sees every card on {nodes}.",
             "Set set_cuda_visible_devices = true in the plugin's config there.",

@@ -136,7 +136,7 @@ def _unit(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
     """Corrects a unit that is missing, or that Nomad does not know."""
     values = values_of(rule.left, pools)
     given = re.fullmatch(rf"\s*({NUMBER})\s*([A-Za-z/]*)\s*", rule.right)
-    if not (given and values and values[0].unit):
+    if not (given and values and values[0].unit and rule.operator in constraints.COMPARISONS):
         return
     dimension = magnitude(values[0])[0]
     if magnitude(constraints.literal(rule.right))[0] == dimension:
@@ -157,7 +157,7 @@ def _unit(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
 def _ids(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
     """Corrects device ids that are cut short, or compared with the wrong operator."""
     picks = rule.operator in constraints.EQUALS or rule.operator.startswith("set_contains")
-    if rule.left != IDS or rule.operator == "regexp":
+    if rule.left != IDS or not (picks or rule.operator in constraints.DIFFERS):
         return
     known = [str(value.value) for value in values_of(IDS, pools)]
     words = [word.strip() for word in rule.right.split(",")]
