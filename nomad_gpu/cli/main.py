@@ -1,6 +1,8 @@
 """The command group, and the one place where failures become messages."""
 
+import io
 import os
+import sys
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -89,6 +91,8 @@ def main(ctx: click.Context, paths: tuple[Path, ...]) -> None:
 
     Exit status: 0 done, 1 failed or found a problem, 2 wrong usage.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a job's name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     ctx.obj = Context(paths)
 
 

@@ -10,10 +10,10 @@ UPGRADE = ("--reason", "driver upgrade")
 
 @pytest.fixture
 def run(simulate, config_file):
-    gpus, config = simulate("l4", "l4", "l4"), config_file()
+    gpus = simulate("l4", "l4", "l4")
 
-    def run(*arguments, **options):
-        return nomad_gpu("--config", config, *arguments, env=gpus.env, **options)
+    def run(*arguments, env=None, **options):
+        return nomad_gpu(*arguments, env=gpus.env | (env or {}), **options)
 
     return run
 
@@ -61,3 +61,8 @@ def test_an_empty_or_partial_reason_lifts_nothing(run, reason, status):
     run("cordon", "0", *UPGRADE)
     run("uncordon", "all", "--reason", reason, status=status)
     assert cordons(run)[0] == (["driver upgrade"], False)
+
+
+def test_a_reason_that_the_terminal_cannot_show_is_escaped(run):
+    run("cordon", "0", "--reason", "Lüfter")
+    assert "L\\xfcfter" in run("uncordon", "0", env={"PYTHONIOENCODING": "ascii"}).stdout

@@ -55,8 +55,10 @@ def test_a_replacement_that_is_judged_unhealthy_does_not_hold_a_drain_up(cluster
 
 
 def test_the_outlook_agrees_with_what_nomad_then_does(cluster, tmp_path):
-    volume = {"client": {"host_volume": {"models": {"path": str(tmp_path)}}}}
-    node = cluster.node("a100", mig={0: dict.fromkeys(range(7), "1g.5gb")}, settings=volume)
+    node = cluster.node("a100", mig={0: dict.fromkeys(range(7), "1g.5gb")}, start=False)
+    volume = f'client {{ host_volume "models" {{ path = "{tmp_path}" }} }}'
+    (node.config_dir / "volume.hcl").write_text(volume)
+    cluster.start_client(node)
     port = {"Networks": [{"ReservedPorts": [{"Label": "http", "Value": 18080}]}]}
     specs = [
         job("free", device()),

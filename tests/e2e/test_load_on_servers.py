@@ -2,26 +2,12 @@
 
 import time
 
-from support.cluster import device, job
+from support.cluster import device, job, short_job
 from support.faulty_proxy import faulty_proxy
 
 from nomad_gpu.sim.nomad.agent import wait_until
 
 MB = 1_000_000
-
-
-def without_gpu(name, **more):
-    spec = job(name, None, script="true", Type="batch", **more)
-    spec["TaskGroups"][0]["Tasks"][0]["Resources"]["Devices"] = None
-    return spec
-
-
-def wait_until_complete(cluster, name, count):
-    def completed():
-        summary = cluster.api.get(f"/v1/job/{name}/summary", dict)["Summary"]
-        return summary["main"]["Complete"] == count
-
-    wait_until(f"{name} to finish", completed)
 
 
 def whole_lists(proxy):
@@ -36,15 +22,15 @@ def test_churn_and_a_waiting_drain_do_not_download_the_node_s_list_again_and_aga
         node.configure_plugin({"nomad": {"address": proxy.address}})
         cluster.start_client(node)
         # Nomad sends the whole job with each allocation, so these weigh what 200 usual ones do.
-        cluster.submit(without_gpu("heavy", count=20, Meta={"padding": "x" * 270_000}))
-        wait_until_complete(cluster, "heavy", 20)
+        cluster.submit(short_job("heavy", count=20, template_bytes=270_000))
+        cluster.wait_until_complete("heavy", 20)
         cluster.run(
             job("train", device(), script=f"until [ -e {done} ]; do sleep 0.2; done", Type="batch")
         )
         before, began = proxy.sent.copy(), time.monotonic()
         for number in range(10):
-            cluster.submit(without_gpu(f"short-{number}"))
-            wait_until_complete(cluster, f"short-{number}", 1)
+            cluster.submit(short_job(f"short-{number}"))
+            cluster.wait_until_complete(f"short-{number}", 1)
         assert (proxy.sent - before).total() < 12 * MB + (time.monotonic() - began) * 0.05 * MB
 
         proxy.requests.clear()

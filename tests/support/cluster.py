@@ -44,6 +44,16 @@ def job(name, wants, count=1, driver="raw_exec", script=REPORT, config=None, gro
     return {"ID": name, "Namespace": "default", "TaskGroups": [group], **more}
 
 
+def short_job(name, count=1, template_bytes=0):
+    """A batch job that uses no GPU, and ends at once."""
+    spec = job(name, None, count, script="true", Type="batch")
+    (task,) = spec["TaskGroups"][0]["Tasks"]
+    task["Resources"]["Devices"] = None
+    if template_bytes:
+        task["Templates"] = [{"DestPath": "local/file", "EmbeddedTmpl": "x" * template_bytes}]
+    return spec
+
+
 def quick(max_parallel=1, healthy_after=1):
     """A group whose replacements count as healthy soon."""
     times = {"MinHealthyTime": healthy_after * 10**9, "HealthyDeadline": 120 * 10**9}
@@ -130,6 +140,13 @@ class TestCluster(Cluster):
             return [each["Status"] for each in self.api.get(f"/v1/job/{name}/evaluations", list)]
 
         wait_until(f"{name} to block", lambda: "blocked" in statuses())
+
+    def wait_until_complete(self, name, count):
+        def completed():
+            summary = self.api.get(f"/v1/job/{name}/summary", dict)["Summary"]
+            return summary["main"]["Complete"] == count
+
+        wait_until(f"{name} to finish", completed)
 
     def restart(self, client, **config):
         client.stop()
