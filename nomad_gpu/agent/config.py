@@ -1,100 +1,82 @@
 """A Nomad agent's configuration: which files count, and how they merge."""
 
-import codecs
-import json
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nomad_gpu.agent import hcl1
-from nomad_gpu.errors import ConfigError
-from nomad_gpu.reading import as_text, read_limited
+from nomad_gpu.agent.config_file import MAPS, SETTINGS, ConfigFile, PluginBlock, read_file
+from nomad_gpu.errors import ConfigError, Problem
 
-_LARGEST_FILE = 256 * 1024
-# The closing quote is optional, so that an unclosed string is passed once, and not at each quote.
-_STRING_OR_TRAILING_COMMA = re.compile(r'(?P<string>"(?:\\.|[^"\\])*"?)|,(?=\s*[]}])')
+__all__ = ["AgentConfig", "PluginBlock", "read_agent_config"]
 
-
-@dataclass(frozen=True)
-class PluginBlock:
-    """One `plugin "label" { ... }` block, and the file that it is in."""
-
-    label: str
-    config: Any
-    source: Path
-    stray_keys: tuple[str, ...] = ()  # beside `config`, where they do not belong
+_FOLDERS = (("data_dir",), ("plugin_dir",), ("client", "state_dir"))
+_MOST_SLIPS = 5  # for each file
 
 
 @dataclass(frozen=True)
 class AgentConfig:
-    """An agent's config files with their contents, in the order in which Nomad reads them."""
+    """An agent's config files, in the order in which Nomad reads them."""
 
-    files: tuple[tuple[Path, dict[str, Any]], ...] = ()
+    files: tuple[ConfigFile, ...] = ()
 
     def get(self, *keys: str) -> Any:
-        """A setting such as ("ports", "http"). The last file that sets it wins."""
-        found = [value for _, body in self.files for value in _walk(body, keys)]
+        """A setting such as ("ports", "http"), or None. It must be in SETTINGS, or in one of MAPS.
+
+        The last file that sets it wins. But Nomad cannot tell false, 0 or "" from unset, so outside
+        a map those change nothing: a `true` in one file beats a later `false`.
+        """
+        found = [file.settings[keys] for file in self.files if keys in file.settings]
+        if keys in SETTINGS:
+            found = [value for value in found if value]
+        elif keys[:-1] not in MAPS:
+            raise KeyError(keys)
         return found[-1] if found else None
 
     def is_on(self, *keys: str) -> bool:
-        return self.get(*keys) in (True, "true", "1")
+        return self.get(*keys) is True
 
-    @property
+    @cached_property
     def plugin_dir(self) -> Path | None:
+        """Where Nomad looks for plugins. `client { state_dir }` does not move it."""
         if folder := self.get("plugin_dir"):
-            return Path(str(folder))
+            return Path(folder)
         data_dir = self.get("data_dir")
-        return Path(str(data_dir), "plugins") if data_dir else None
+        return Path(data_dir, "plugins") if data_dir else None
 
-    @property
+    @cached_property
     def plugins(self) -> dict[str, PluginBlock]:
         """The plugin blocks, by label.
 
-        As in Nomad, a later `config` replaces an earlier one whole, unless it is empty.
+        As in Nomad, a later file's `config` replaces an earlier one whole, unless it is empty.
         """
         plugins: dict[str, PluginBlock] = {}
-        for source, body in self.files:
-            for labelled in _blocks(_field(body, "plugin")):
-                for label, blocks in labelled.items():
-                    for block in _blocks(blocks):
-                        plugin = _plugin_block(label, block, source)
-                        if plugin.config or plugin.stray_keys or label not in plugins:
-                            plugins[label] = plugin
+        for file in self.files:
+            for label, plugin in file.plugins.items():
+                if plugin.config or plugin.stray_keys or label not in plugins:
+                    plugins[label] = plugin
         return plugins
 
+    @property
+    def slips(self) -> list[Problem]:
+        """The first few mistakes in each file that Nomad passes over in silence."""
+        return [slip for file in self.files for slip in file.slips[:_MOST_SLIPS]]
 
-def _plugin_block(label: str, block: dict[str, Any], source: Path) -> PluginBlock:
-    config = _field(block, "config")
-    if isinstance(config, list) and config == _blocks(config):
-        config = hcl1.Body([pair for part in config for pair in part.items()])
-    stray = tuple(key for key in block if key.lower() not in ("config", "args", "name"))
-    return PluginBlock(label, {} if config is None else config, source, stray)
-
-
-def _field(body: dict[str, Any], key: str) -> Any:
-    """The value of one of Nomad's own keys, which it reads in upper or lower case."""
-    return next((value for name, value in body.items() if name.lower() == key), None)
-
-
-def _blocks(value: object) -> list[dict[str, Any]]:
-    items = value if isinstance(value, list) else [value]
-    return [item for item in items if isinstance(item, dict)]
-
-
-def _walk(body: dict[str, Any], keys: Sequence[str]) -> Iterator[Any]:
-    value = _field(body, keys[0])
-    if len(keys) > 1:
-        for block in _blocks(value):
-            yield from _walk(block, keys[1:])
-    elif value not in (None, ""):
-        yield value
+    @property
+    def refusals(self) -> list[Problem]:
+        """What keeps Nomad from starting, though the files could be read."""
+        problems = [problem for file in self.files for problem in file.refusals]
+        for keys in _FOLDERS:
+            if (folder := self.get(*keys)) and not folder.startswith("/"):
+                cause = f'Nomad refuses the relative {".".join(keys)} "{folder[:100]}"'
+                problems.append(Problem(cause, "write the whole path, starting with /"))
+        return problems
 
 
 def read_agent_config(paths: Sequence[Path]) -> AgentConfig:
     try:
-        return AgentConfig(tuple((file, _parse(file)) for path in paths for file in _files(path)))
+        return AgentConfig(tuple(read_file(file) for path in paths for file in _files(path)))
     except OSError as error:
         fix = "run as root" if isinstance(error, PermissionError) else "check --config"
         raise ConfigError(f"cannot read {error.filename}: {error.strerror}", fix=fix) from None
@@ -103,36 +85,14 @@ def read_agent_config(paths: Sequence[Path]) -> AgentConfig:
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    return sorted(
+    files = sorted(
         file
         for file in path.iterdir()
-        if file.suffix in (".hcl", ".json") and not file.name.startswith(".#") and not file.is_dir()
+        if file.name.endswith((".hcl", ".json"))
+        and not file.name.startswith(".#")
+        and (file.is_symlink() or not file.is_dir())
     )
-
-
-def _parse(file: Path) -> dict[str, Any]:
-    data = read_limited(file, _LARGEST_FILE)
-    if data.startswith(codecs.BOM_UTF8):
-        cause = f"{file} starts with a byte order mark, which Nomad refuses"
-        raise ConfigError(cause, fix="remove it")
-    text = as_text(data, file).replace("\r\n", "\n")
-    if text.lstrip().startswith("{"):
-        return _parse_json(file, text)
-    try:
-        return hcl1.loads(text)
-    except hcl1.HclSyntaxError as error:
-        raise ConfigError(f"{file}, {error.cause}", fix=error.fix) from None
-
-
-def _parse_json(file: Path, text: str) -> dict[str, Any]:
-    """The body of a JSON file, in which Nomad allows a comma before a closing bracket."""
-    text = _STRING_OR_TRAILING_COMMA.sub(lambda match: match["string"] or "", text)
-    try:
-        body: hcl1.Body = json.loads(text, object_pairs_hook=hcl1.Body)
-    except json.JSONDecodeError as error:
-        raise ConfigError(f"{file}, line {error.lineno}: invalid JSON: {error.msg}") from None
-    except RecursionError:
-        raise ConfigError(f"{file} is nested too deeply", fix="is it the right file?") from None
-    except ValueError:
-        raise ConfigError(f"{file} has a number that is too long", fix="shorten it") from None
-    return body
+    for file in files:
+        if file.is_fifo():
+            raise ConfigError(f"{file} is a pipe, on which Nomad would wait", fix="remove it")
+    return files

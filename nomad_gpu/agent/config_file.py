@@ -1,0 +1,168 @@
+"""One file of a Nomad agent's configuration: the settings that we use, and its plugin blocks.
+
+Nomad's other settings are only parsed. Whether it knows them is for `nomad config validate` to say.
+"""
+
+import codecs
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nomad_gpu import reading
+from nomad_gpu.agent import hcl1, hcl1_json
+from nomad_gpu.agent.hcl1_tree import Block, HclSyntaxError, Item, List, Node, Slips, mistake
+from nomad_gpu.agent.hcl1_values import (
+    as_flag,
+    as_integer,
+    as_mapping,
+    as_text,
+    items_of,
+    values_of,
+)
+from nomad_gpu.errors import ConfigError, Problem
+
+_LARGEST_FILE = 256 * 1024
+
+
+def _as_path(node: Node, name: str) -> str:
+    if "\0" in (text := as_text(node, name)):
+        raise mistake(node.line, f"{name} has a NUL character, which no path can", "remove it")
+    return text
+
+
+SETTINGS: dict[tuple[str, ...], Callable[[Node, str], Any]] = {
+    ("acl", "enabled"): as_flag,
+    ("addresses", "http"): as_text,
+    ("bind_addr",): as_text,
+    ("client", "enabled"): as_flag,
+    ("client", "state_dir"): _as_path,
+    ("data_dir",): _as_path,
+    ("plugin_dir",): _as_path,
+    ("ports", "http"): as_integer,
+    ("region",): as_text,
+    ("server", "enabled"): as_flag,
+    ("tls", "ca_file"): as_text,
+    ("tls", "cert_file"): as_text,
+    ("tls", "http"): as_flag,
+    ("tls", "key_file"): as_text,
+    ("tls", "verify_https_client"): as_flag,
+}
+MAPS = (("client", "meta"), ("client", "options"))  # of strings, under keys of the user's choice
+
+
+@dataclass(frozen=True)
+class PluginBlock:
+    """One `plugin "label" { ... }` block, and the file that it is in."""
+
+    label: str
+    config: Any
+    source: Path
+    stray_keys: tuple[str, ...] = ()  # beside `config`, where they do not belong
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """What one file sets. Within a file, the last value of a setting or a plugin stands."""
+
+    path: Path
+    settings: dict[tuple[str, ...], Any]  # those in SETTINGS, and each entry of those in MAPS
+    plugins: dict[str, PluginBlock]
+    slips: tuple[Problem, ...]  # Nomad starts, but does not read what was meant
+    refusals: tuple[Problem, ...]  # Nomad does not start, though the meaning is plain
+
+
+def read_file(path: Path) -> ConfigFile:
+    """Raises ConfigError. An OSError is left to the caller."""
+    data = reading.read_limited(path, _LARGEST_FILE)
+    if data.startswith(codecs.BOM_UTF8):
+        cause = f"{path} starts with a byte order mark, which Nomad refuses"
+        raise ConfigError(cause, fix="remove it")
+    text = reading.as_text(data, path)
+    parse = hcl1_json.parse if text.lstrip().startswith("{") else hcl1.parse
+    slips = Slips()
+    refusals: list[Problem] = []
+    try:
+        with slips.blamed():
+            root = parse(text, slips)
+            settings = dict(_settings(root))
+            bodies = _plugin_bodies(root, slips, refusals)
+            plugins = {label: _plugin_block(label, body, path) for label, body in bodies}
+    except HclSyntaxError as error:
+        raise ConfigError(f"{path}, {error.cause}", fix=error.fix) from None
+
+    def placed(problems: list[Problem]) -> tuple[Problem, ...]:
+        return tuple(Problem(f"{path}, {each.cause}", each.fix) for each in problems)
+
+    return ConfigFile(path, settings, plugins, placed(slips), placed(refusals))
+
+
+def _settings(root: Block) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for keys, convert in SETTINGS.items():
+        for node in _find(root, keys):
+            yield keys, convert(node, ".".join(keys))
+    for keys in MAPS:
+        for node in _find(root, keys):
+            for item in items_of(node, ".".join(keys)):
+                entry = (*keys, item.keys[0])
+                yield entry, as_text(item.value, ".".join(entry))
+
+
+def _find(root: Block, keys: Sequence[str]) -> Iterator[Node]:
+    if len(keys) == 1:
+        yield from values_of(root.items, keys[0])
+        return
+    for block in _find(root, keys[:-1]):
+        yield from values_of(items_of(block, keys[-2]), keys[-1])
+
+
+def _plugin_bodies(
+    root: Block, slips: Slips, refusals: list[Problem]
+) -> Iterator[tuple[str, Sequence[Item]]]:
+    """Each plugin's label and items, in the order in which Nomad takes them.
+
+    JSON makes labels of the keys of an object that holds only objects. Nomad undoes that for
+    `config`, but not for the blocks inside it.
+    """
+    too_deep: dict[str, list[Item]] = {}
+    for (label, *inner), value, line in _plugin_items(root, labelled=True):
+        if len(inner) > 1:
+            refusals.append(_only_blocks(label, inner[1], line))
+            too_deep.setdefault(label, []).append(Item(tuple(inner), value, line))
+        else:
+            yield label, _body(label, inner, value)
+    yield from too_deep.items()
+    for (label, *inner), value, line in _plugin_items(root, labelled=False):
+        if len(inner) > 1:
+            slips.append(_only_blocks(label, inner[1], line))
+            yield label, ()
+        else:
+            yield label, _body(label, inner, value)
+
+
+def _plugin_items(root: Block, labelled: bool) -> Iterator[Item]:
+    """The items written as `plugin "label" {}`, or else those written as `plugin { label {} }`."""
+    items = [item for item in root.items if (len(item.keys) > 1) == labelled]
+    for node in values_of(items, "plugin"):
+        if not isinstance(node, List) or node.values:
+            yield from items_of(node, "plugin")
+
+
+def _body(label: str, inner: Sequence[str], value: Node) -> Sequence[Item]:
+    if inner:
+        return [Item(tuple(inner), value, value.line)]
+    if isinstance(value, Block | List):
+        return items_of(value, f'plugin "{label}"')
+    return ()
+
+
+def _only_blocks(label: str, key: str, line: int) -> Problem:
+    cause = f'Nomad loses the config of plugin "{label[:100]}", because it holds only objects'
+    return mistake(line, cause, f'put each in a list, as in "{key[:100]}": [{{...}}]').problem
+
+
+def _plugin_block(label: str, body: Sequence[Item], source: Path) -> PluginBlock:
+    config = [item for node in values_of(body, "config") for item in items_of(node, "config")]
+    keys = dict.fromkeys(item.keys[0] for item in body)
+    stray = tuple(key for key in keys if key.lower() not in ("config", "args", "name"))
+    return PluginBlock(label, as_mapping(config), source, stray)
