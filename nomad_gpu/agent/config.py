@@ -71,7 +71,19 @@ class AgentConfig:
             if (folder := self.get(*keys)) and not folder.startswith("/"):
                 cause = f'Nomad refuses the relative {".".join(keys)} "{folder[:100]}"'
                 problems.append(Problem(cause, "write the whole path, starting with /"))
+        if self.is_on("client", "enabled"):
+            problems += [problem for file in self.files for problem in _bad_meta_keys(file)]
         return problems
+
+
+def _bad_meta_keys(file: ConfigFile) -> list[Problem]:
+    names = [keys[-1] for keys in file.settings if keys[:-1] == ("client", "meta")]
+    fix = "give it a name on both sides of every dot"
+    return [
+        Problem(f'{file.path}: Nomad refuses the meta key "{name[:100]}"', fix)
+        for name in names
+        if "" in name.split(".")
+    ]
 
 
 def read_agent_config(paths: Sequence[Path]) -> AgentConfig:

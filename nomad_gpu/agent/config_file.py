@@ -17,6 +17,8 @@ from nomad_gpu.agent.hcl1_values import (
     as_integer,
     as_mapping,
     as_text,
+    as_text_map,
+    as_texts,
     items_of,
     values_of,
 )
@@ -103,9 +105,8 @@ def _settings(root: Block) -> Iterator[tuple[tuple[str, ...], Any]]:
             yield keys, convert(node, ".".join(keys))
     for keys in MAPS:
         for node in _find(root, keys):
-            for item in items_of(node, ".".join(keys)):
-                entry = (*keys, item.keys[0])
-                yield entry, as_text(item.value, ".".join(entry))
+            for key, text in as_text_map(node, ".".join(keys)).items():
+                yield (*keys, key), text
 
 
 def _find(root: Block, keys: Sequence[str]) -> Iterator[Node]:
@@ -162,6 +163,8 @@ def _only_blocks(label: str, key: str, line: int) -> Problem:
 
 
 def _plugin_block(label: str, body: Sequence[Item], source: Path) -> PluginBlock:
+    for node in values_of(body, "args"):
+        as_texts(node, "args")  # only checked: the launcher takes none
     config = [item for node in values_of(body, "config") for item in items_of(node, "config")]
     keys = dict.fromkeys(item.keys[0] for item in body)
     stray = tuple(key for key in keys if key.lower() not in ("config", "args", "name"))

@@ -2,7 +2,8 @@
 
 A JSON library will not do. Nomad refuses some JSON, such as `\\/` and surrogate pairs, and takes
 much that is not: at a missing comma it silently ends the object. This reads the same, and notes a
-slip wherever that loses something.
+slip wherever that loses something. It is stricter in one way: it refuses a NUL or broken Unicode
+even where Nomad would drop that part of the file.
 """
 
 import re
@@ -30,11 +31,13 @@ _BLANK = re.compile(r"[ \t\r\n]*")
 _TOKEN = re.compile(
     rf"(?P<float>{FLOAT})|(?P<integer>-?[0-9]+)|(?P<mark>[{{}}\[\]:,.])|(?P<word>\w[\w-]*)"
 )
-_LEADING_ZERO = re.compile(r"-?0[0-9]")
+_LEADING_ZERO = re.compile(r"-?0(?:[0-9]|\Z)")  # Nomad counts the end of the file as a digit
 
 
 def parse(text: str, slips: Slips) -> Block:
     """The items of a text that starts with a brace. Raises HclSyntaxError."""
+    if (at := text.find("\0")) >= 0:
+        raise stray_character("\0", 1 + text.count("\n", 0, at))
     with slips.blamed():
         return _flattened(_Parser(text, slips).file())
 
@@ -149,7 +152,7 @@ def _token(match: re.Match[str], line: int) -> Token:
         return Token(word, word, line)
     if match["float"]:
         return Token("float", word, line)
-    if match["integer"] and not _LEADING_ZERO.match(word):
+    if match["integer"] and not _LEADING_ZERO.match(match.string, match.start()):
         return Token("integer", word, line)
     if word in ("true", "false", "null"):
         return Token("null" if word == "null" else "bool", word, line)

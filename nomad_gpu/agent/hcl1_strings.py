@@ -88,6 +88,19 @@ def _unescaped(escape: str, line: int, slips: Slips, is_json: bool) -> bytes:
     return _REPLACEMENT.encode() if code in _SURROGATES else bytes([code & 0xFF])
 
 
+def literal(text: str) -> str:
+    """The quoted string that Nomad reads as this text. JSON's would not do for every character."""
+    return '"' + "".join(map(_escaped, text)).replace("${", "\\u0024{") + '"'
+
+
+def _escaped(char: str) -> str:
+    if char in '"\\':
+        return "\\" + char
+    if char.isprintable():
+        return char
+    return "".join(f"\\x{byte:02x}" for byte in char.encode(errors="surrogateescape"))
+
+
 def heredoc(text: str, start: int, line: int) -> tuple[str, int]:
     """A heredoc's value and its end."""
     opening = _HEREDOC_START.match(text, start)

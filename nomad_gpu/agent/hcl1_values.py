@@ -57,6 +57,22 @@ def items_of(node: Node, name: str) -> tuple[Item, ...]:
     return node.items
 
 
+def as_texts(node: Node, name: str) -> list[str]:
+    if not isinstance(node, List):
+        raise _must_be('a list such as ["a", "b"]', node, name)
+    return [as_text(value, f"an entry of {name}") for value in node.values]
+
+
+def as_text_map(node: Node, name: str) -> dict[str, str]:
+    """A block of strings under keys of the user's choice."""
+    texts = {}
+    for item in items_of(node, name):
+        key, *labels = item.keys
+        value = Block((_without_key(item),), item.line) if labels else item.value
+        texts[key] = as_text(value, f"{name}.{key}")
+    return texts
+
+
 def values_of(items: Sequence[Item], key: str) -> Iterator[Node]:
     """What is given for one of Nomad's own keys, which it matches in any case.
 

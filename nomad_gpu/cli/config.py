@@ -7,6 +7,7 @@ import click
 from nomad_gpu.agent.plugin_block import missing_block, missing_launcher, rival_blocks
 from nomad_gpu.cli.context import DEFAULT_CONFIG, Context, json_option, pass_context
 from nomad_gpu.cli.views.output import print_json, say, warn
+from nomad_gpu.core.offers.warnings import impossible_ignored_ids
 from nomad_gpu.errors import ConfigError
 
 
@@ -31,6 +32,10 @@ def check(context: Context, as_json: bool) -> None:
             raise ConfigError(
                 f"no .hcl or .json files in {where}", fix="name the agent's with --config"
             )
+        for slip in context.agent.slips:
+            warn(str(slip))
+        if refusals := context.agent.refusals:
+            raise ConfigError(refusals[0].cause, fix=refusals[0].fix)
         if context.block is None:
             missing = missing_block(context.agent)
             raise ConfigError(missing.cause, fix=missing.fix)
@@ -40,7 +45,11 @@ def check(context: Context, as_json: bool) -> None:
             print_json({"valid": False, "error": str(error)})
         raise
     label = context.block.label
-    for problem in [*rival_blocks(context.agent, label), *missing_launcher(context.agent, label)]:
+    for problem in [
+        *rival_blocks(context.agent, label),
+        *missing_launcher(context.agent, label),
+        *impossible_ignored_ids(context.config),
+    ]:
         warn(str(problem))
     if as_json:
         file = str(context.block.source)

@@ -1,6 +1,5 @@
 """The `install` command, which writes the launcher and prints the config to paste."""
 
-import json
 import re
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import click
 from nomad_gpu.agent import launcher
 from nomad_gpu.agent.access_block import access_block
 from nomad_gpu.agent.config import AgentConfig
+from nomad_gpu.agent.hcl1_strings import literal
 from nomad_gpu.agent.plugin_block import rival_blocks
 from nomad_gpu.cli.context import Context, pass_context
 from nomad_gpu.cli.views.output import say, say_lines, warn
@@ -68,6 +68,13 @@ def install(context: Context, plugin_dir: Path | None, name: str, force: bool) -
             raise
         warn(f"{error}. Going on without the agent's config")
         agent, configured = AgentConfig(), False
+    if plugin_dir is None and agent.plugin_dir and not agent.plugin_dir.is_absolute():
+        raise ConfigError(
+            f'the agent\'s plugin folder "{agent.plugin_dir}" is relative, which Nomad refuses',
+            fix="start plugin_dir or data_dir with /, or give --plugin-dir",
+        )
+    for mistake in [*agent.slips, *agent.refusals]:
+        warn(str(mistake))
     plugin_dir = plugin_dir_of(agent, plugin_dir)
     result = launcher.install(plugin_dir, name, force)
     if result.saved_copy:
@@ -76,7 +83,7 @@ def install(context: Context, plugin_dir: Path | None, name: str, force: bool) -
     if agent.plugin_dir and agent.plugin_dir.resolve() == plugin_dir.resolve():
         lines = []
     else:
-        lines = [f"plugin_dir = {json.dumps(str(result.path.parent))}", ""]
+        lines = [f"plugin_dir = {literal(str(result.path.parent))}", ""]
     for problem in rival_blocks(agent, name):
         warn(problem)
 

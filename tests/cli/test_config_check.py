@@ -67,15 +67,22 @@ def test_the_example_agent_config_is_valid():
         (b'plugin "nomad-gpu" { config { enabled = 3 } }', "enabled = 3: must be true or false"),
         (b'plugin "nomad-gpu" { enabled = true }', "must be inside config"),
         (b'plugin "nomad-gpu" {\n', "line 1: this bracket is never closed"),
-        (b'{"plugin": }', "line 1: invalid JSON"),
+        (b'{"plugin": ]', "line 1: invalid JSON"),
         (b'plugin "nomad-gpu" { config { state_dir = "/${x}" } }', "does not fill in ${x}"),
         (b'data_dir = "C:\\data"', "is no escape"),
         (b"\xef\xbb\xbfclient {}", "byte order mark"),
         (b"client {}", "no block for nomad-gpu"),
         ("a = 1".encode("utf-16"), "save it as UTF-8"),
         (b'data_dir = "' + b"${a}/" * 50_000, "this string is never closed"),
-        (b'{"data_dir": "' + b'\\"' * 120_000, "invalid JSON"),
-        (b'{"a": ' + b"[" * 250_000, "nested too deeply"),
+        (b'{"data_dir": "' + b'\\"' * 120_000, "this string is never closed"),
+        (b'{"a": ' * 40_000, "nested more than 32 deep"),
+        (b'{"a": ' + b"[" * 250_000, "a list in JSON cannot hold '['"),
+        (b'region = "caf\xe9"', "save it as UTF-8"),
+        (rb'{"region": "\ud800"}', r"line 1: \ud800 is not valid Unicode"),
+        (rb'{"region": "\ud83d\ude80"}', "write the character itself"),
+        (b'{"region": \0}', r"unexpected '\x00'"),
+        (rb'data_dir = "/a\000"', "data_dir has a NUL character"),
+        (b'client { enabled = "yes" }', "client.enabled cannot be 'yes'; write true or false"),
         (b"#" * 300_000, "over 256 KiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -100,3 +107,59 @@ def test_a_valid_block_that_would_not_work_gets_warnings(tmp_path):
     warnings = nomad_gpu("--config", config, "config", "check").stderr
     assert "two plugins will offer the same GPUs" in warnings
     assert "run `nomad-gpu install --name nomad-gpu`" in warnings
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('client { state_dir = "state" }', 'the relative client.state_dir "state"'),
+        ('plugin_dir = "./plugins"', 'the relative plugin_dir "./plugins"'),
+        ('client { meta { "gpu..layout" = "off" } }', 'the meta key "gpu..layout"'),
+        ('{"plugin": {"p": {"config": {"a": {"b": 1}, "c": {"d": 2}}}}}', "holds only objects"),
+    ],
+)
+def test_what_would_stop_nomad_is_an_error(tmp_path, nomad, text, message):
+    (tmp_path / "agent.hcl").write_text(AGENT + "plugin nomad-gpu {}")
+    (tmp_path / "more.hcl").write_text(text)
+    assert subprocess.run([nomad, "config", "validate", tmp_path]).returncode == 1
+    result = nomad_gpu("--config", tmp_path, "config", "check", "--json", status=1)
+    assert message in json.loads(result.stdout)["error"]
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (r'client { meta { a = "\udc00" } }', r"line 1: \udc00 is not valid Unicode"),
+        (r'client { meta { a = "\xff" } }', "line 1: this string's escapes are not valid Unicode"),
+        ('{"region": "eu"\n"plugin_dir": "/lost"}', "line 2: invalid JSON: unexpected 'plugin_"),
+    ],
+)
+def test_what_nomad_misreads_in_silence_is_a_warning(tmp_path, nomad, text, warning):
+    (tmp_path / "agent.hcl").write_text(AGENT + "plugin nomad-gpu {}")
+    (tmp_path / "more.hcl").write_text(text)
+    subprocess.run([nomad, "config", "validate", tmp_path], check=True)
+    assert f"more.hcl, {warning}" in nomad_gpu("--config", tmp_path, "config", "check").stderr
+
+
+def test_an_ignored_id_that_can_never_match_is_named(tmp_path):
+    uuid = "0a1b2c3d-1111-2222-3333-44445555eeee"
+    gpu, mig = f"GPU-{uuid}", f"MIG-{uuid}"
+    advice = {
+        "0": "whole UUIDs",
+        "": "whole UUIDs",
+        "GPU-0a1b2c3d": "whole UUIDs",
+        "GPU-*": "whole UUIDs",
+        "00000000:07:00.0": "whole UUIDs",
+        uuid: "except on a Jetson",
+        gpu.upper(): f'write "{gpu}"',
+        mig.lower(): f'write "{mig}"',
+        f"{gpu} ": f'write "{gpu}"',
+        f"{gpu},{mig}": f'write "{gpu}", "{mig}"',
+    }
+    entries = json.dumps([gpu, mig, f"MIG-{gpu}/1/0", *advice])
+    config = tmp_path / "agent.hcl"
+    config.write_text(f"plugin nomad-gpu {{ config {{ ignored_gpu_ids = {entries} }} }}")
+    warnings = nomad_gpu("--config", config, "config", "check").stderr.splitlines()
+    for warning, (entry, fix) in zip(warnings, advice.items(), strict=True):
+        assert f'ignored_gpu_ids entry "{entry}" can never match' in warning
+        assert fix in warning

@@ -61,3 +61,26 @@ def test_a_wrong_config_does_not_bar_the_way_back(simulate, tmp_path):
     nomad_gpu("--config", config, "install")
     assert "state_dir, bogus" in nomad_gpu("--config", config, "uninstall", "--yes").stdout
     assert list((tmp_path / "plugins").iterdir()) == []
+
+
+def test_the_clients_state_dir_does_not_move_the_plugins(tmp_path):
+    config = tmp_path / "agent.hcl"
+    config.write_text(f'data_dir = "{tmp_path}/data"\nclient {{ state_dir = "{tmp_path}/state" }}')
+    nomad_gpu("--config", config, "install")
+    assert (tmp_path / "data/plugins/nomad-gpu").exists()
+
+
+def test_a_relative_folder_in_the_agents_config_is_not_written_to(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = tmp_path / "agent.hcl"
+    config.write_text('data_dir = "data"')
+    assert "is relative" in nomad_gpu("--config", config, "install", status=1).stderr
+    assert list(tmp_path.iterdir()) == [config]
+
+
+def test_a_later_false_does_not_turn_tls_or_acls_off(tmp_path):
+    for name, flag in [("1.hcl", "true"), ("2.hcl", "false")]:
+        (tmp_path / name).write_text(f"tls {{ http = {flag} }} acl {{ enabled = {flag} }}")
+    printed = nomad_gpu("--config", tmp_path, "install", "--plugin-dir", tmp_path / "p").stdout
+    assert "https://" in printed
+    assert "token_file" in printed

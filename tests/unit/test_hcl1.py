@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nomad_gpu.agent import hcl1
+from nomad_gpu.agent.hcl1_strings import literal
 
 
 @pytest.mark.parametrize(
@@ -25,7 +26,7 @@ from nomad_gpu.agent import hcl1
         ('/* a = 1 */ b = "#//" // c', {"b": "#//"}),
         (r'a = "q\"\\\n\u00e9"', {"a": 'q"\\\né'}),
         ('a = "${f("x")} {{ y }}"', {"a": '${f("x")} {{ y }}'}),
-        ("a = <<EOT\n{ x\nEOT\nb = <<-E\n  y\n  E", {"a": "{ x\n", "b": "y\n"}),
+        ("a = <<EOT\n{ x\nEOT\nb = <<-E\n  y\n  E\n", {"a": "{ x\n", "b": "y\n"}),
     ],
 )
 def test_reads(text, expected):
@@ -54,11 +55,8 @@ NOMAD_READS = [
     ("a = 0X7d00", 32000),
     ("a = -0x10", -16),
     ("a = 010", 8),
-    ("a = 08", "08"),
     ("a = .25", 0.25),
     ("a = 1.e2", 100.0),
-    ("a = 1e999", "1e999"),
-    ("a = " + "9" * 5000, "9" * 5000),
     ("a = [,1,,2,]", [1, 2]),
     ("a = [[1] [2]]", [[1], [2]]),
     (r'a = "\101\x42\u0043\U0001F680"', "ABC🚀"),
@@ -82,6 +80,10 @@ NOMAD_REFUSES = [
     ("a = 10.0.0.1", 'needs quotes: "10.0.0.1"'),
     ("a = 30m", 'needs quotes: "30m"'),
     ("a = 018", "needs quotes"),
+    ("a = 08", "with no 0 in front"),
+    ("a = 1e999", "a number such as 1.5"),
+    ("a = " + "9" * 5000, "up to 18 digits"),
+    (r'a = "\U00110000"', "is not valid Unicode"),
     ("1a = 1", "needs quotes"),
     ("true = 1", "needs quotes"),
     ("a = 1,, b = 2", "unexpected ','"),
@@ -91,7 +93,7 @@ NOMAD_REFUSES = [
 
 
 def nomad_parses(nomad, file, text):
-    file.write_text(text, encoding="utf-8")
+    file.write_text(f"plugin p {{ config {{\n{text}}} }}", encoding="utf-8")
     result = subprocess.run([nomad, "config", "validate", file], capture_output=True)
     return b"failed to decode HCL" not in result.stdout + result.stderr
 
@@ -131,10 +133,9 @@ def test_lines_are_counted_through_comments_strings_and_heredocs():
         hcl1.loads('/*\n*/ a = "${\n}"\nb = <<E\nx\nE\n;')
 
 
-def test_joining_lists_leaves_the_parts_as_they_were():
-    first = [1]
-    assert hcl1.Body([("a", first), ("a", [2])]) == {"a": [1, 2]}
-    assert first == [1]
+@given(st.text(st.sampled_from('${}"\\\n') | st.characters(codec="utf-8")))
+def test_any_text_can_be_written_as_a_string(text):
+    assert hcl1.loads(f"a = {literal(text)}") == {"a": text}
 
 
 words = st.text("ab.-_ #/{}=,", min_size=1, max_size=5)

@@ -1,5 +1,6 @@
 """Why the inventory may not be what the operator expects."""
 
+import re
 from collections.abc import Sequence
 
 from nomad_gpu.config import Config
@@ -10,6 +11,10 @@ from nomad_gpu.core.records import Intent
 from nomad_gpu.core.sharing.modes import matches, rule_for
 from nomad_gpu.errors import Problem
 from nomad_gpu.model import UNNAMED, Device, Gpu
+
+_UUID = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+# Drivers before R470 name a MIG instance by its GPU and two numbers.
+_DEVICE_ID = re.compile(f"(?:GPU|MIG)-{_UUID}|MIG-GPU-{_UUID}/[0-9]+/[0-9]+")
 
 
 def warnings_about(cards: Sequence[KnownGpu], config: Config) -> list[Problem]:
@@ -65,9 +70,29 @@ def matching_warnings(cards: Sequence[KnownGpu], config: Config) -> list[Problem
     present = {card.gpu.uuid for card in cards} | {device.uuid for device in devices}
     for entry in config.ignored_gpu_ids:
         if cards and entry not in present:
-            fix = "entries are whole UUIDs, with their GPU- or MIG- prefix"
-            problems.append(Problem(f'ignored_gpu_ids entry "{entry}" matches nothing here', fix))
+            cause = f'ignored_gpu_ids entry "{entry[:200]}" matches nothing here'
+            problems.append(Problem(cause, _fix_for_id(entry)))
     return problems + _sharing_warnings(devices, config)
+
+
+def impossible_ignored_ids(config: Config) -> list[Problem]:
+    """The entries of ignored_gpu_ids that do not have the form of a device's id."""
+    problems = []
+    for entry in dict.fromkeys(config.ignored_gpu_ids):
+        cause = f'ignored_gpu_ids entry "{entry[:200]}" can never match'
+        if re.fullmatch(_UUID, entry):
+            cause += ", except on a Jetson, whose UUID has no prefix"
+        if not _DEVICE_ID.fullmatch(entry):
+            problems.append(Problem(cause, _fix_for_id(entry)))
+    return problems
+
+
+def _fix_for_id(entry: str) -> str:
+    tidied = entry.lower().replace("gpu-", "GPU-").replace("mig-", "MIG-")
+    meant = _DEVICE_ID.findall(tidied)
+    if meant and meant != [entry]:
+        return "write " + ", ".join(f'"{each}"' for each in meant[:16])
+    return "entries are whole UUIDs, with their GPU- or MIG- prefix, as `nvidia-smi -L` lists them"
 
 
 def _sharing_warnings(devices: Sequence[Device], config: Config) -> list[Problem]:

@@ -1,0 +1,109 @@
+"""Damages agent config files at random, and compares our verdict on each with Nomad's.
+
+For a longer run: PYTHONPATH=tests .venv/bin/python -m support.config_fuzz SEED COUNT
+"""
+
+import random
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from nomad_gpu.agent.config_file import read_file
+from nomad_gpu.errors import ConfigError
+from nomad_gpu.sim.nomad.binary import find_nomad
+
+# They have only settings that we read, since Nomad alone knows the types of the others.
+SAMPLES = [
+    'data_dir = "/srv/nomad" # the big disk\nregion = "eu"\nports { http = 0x1226 }\n',
+    'client {\n  enabled = true,\n  state_dir = "/srv/\\u00e9tat"\n}\nacl = { enabled = "1" }\n',
+    'client { meta { rack.row = 1.5e3 "a b" = "${x("y")}\\t" /* why */ c = -07 } }\n',
+    "client {\n meta {\n  a = <<EOT\n{ x\nEOT\n  b = <<-E\n   y\n  E\n }\n}\n",
+    'plugin "nomad-gpu" {\n config {\n  ids = ["a", 2, [true], { b = .5 }]\n }\n}\n',
+    'plugin p { args = ["-v"] config { share { n = 2 } share { n = 3 } a "b" { c = false } } }\n',
+    "plugin { p { config = { a = 1 a = 2 b = [1] b = [2] } } }\n",
+    '{"data_dir": "/srv/nomad", "ports": {"http": 4646}, "tls": [{"http": true}]}\n',
+    '{"client": {"enabled": true, "meta": {"a": "\\u00e9\\n", "b": -1.5e3, "c": null}}}\n',
+    '{"plugin": {"p": {"config": {"on": false, "ids": ["a", 2], "share": [{"n": 2}, {}]}}}}\n',
+    '{"plugin": [{"p": [{"args": ["-v"], "config": [{"nomad": {"a": "b"}}]}]}]}\n',
+    '{"plugin": {"p": {"config": {"nomad": {"a": "b"}}}}, "client": {"options": {"a": "1"}}}\n',
+]
+PIECES = [
+    *"{}[]=,:.\"\\#/*$-+_<e0189xE \t\r\n\0;'",
+    *["\r\n", "//", "/*", "*/", "${", "<<E\n", "<<-E\n", "\nE\n", "{}", "[]", '""', '"a"'],
+    *["true", "false", "null", "TRUE", "0x", "0X1f", "08", "1e", "1e999", "9" * 20, "1_0", "0b1"],
+    *["\\u", "\\ud83d", "\\ude80", "\\U0001F680", "\\U00110000", "\\xff", "\\101", "\\400", "\\/"],
+    *["é", "٣", "²", "🚀", "\u00a0", "\u2028", "\ufeff", "\ufffd", "\ue123", "\x1b", "\f", "\x1c"],
+    "\udce9",  # written as one byte, which is not UTF-8
+]
+_NOT_TEXT = re.compile(r"is not UTF-8|is not valid Unicode|unexpected '\\x00'")
+_WORDS = re.compile(r'"[^"\n]*"|[\w.]+|\s+|.', re.DOTALL)
+
+
+def damaged(chance, samples=SAMPLES):
+    """A sample after up to three edits, each of a few characters or a few words."""
+    text = chance.choice(samples)
+    for _ in range(chance.choice([1, 1, 2, 3])):
+        parts = chance.choice([list, _WORDS.findall])(text)
+        at = chance.randrange(len(parts) + 1)
+        words = _WORDS.findall(chance.choice([text, chance.choice(samples)]))
+        start = chance.randrange(len(words) + 1)
+        copied = words[start : start + chance.randint(1, 9)]
+        piece = [chance.choice(PIECES)]
+        parts[at : at + chance.choice([0, 0, 1, 1, 2, 5])] = chance.choice(
+            [piece, piece, copied, []]
+        )
+        text = "".join(parts)
+    return text.encode(errors="surrogateescape")
+
+
+def nomads_errors(nomad, files):
+    """Why Nomad cannot load each file, or "". One run serves for all, unless one crashes it."""
+    said = subprocess.run([nomad, "config", "validate", *files], capture_output=True).stderr
+    said = said.decode(errors="replace")
+    if "\ngoroutine " not in said:
+        parts = re.split(r"\* Error loading configuration from (\S+): ", said)
+        errors = dict(zip(parts[1::2], parts[2::2], strict=True))
+        return [errors.get(str(file), "").strip() for file in files]
+    if len(files) == 1:
+        return [said.splitlines()[0]]
+    half = len(files) // 2
+    return nomads_errors(nomad, files[:half]) + nomads_errors(nomad, files[half:])
+
+
+def our_error(file):
+    try:
+        return "; ".join(map(str, read_file(file).refusals))
+    except ConfigError as error:
+        return str(error)
+
+
+def verdicts(nomad, folder, seed, count):
+    """Each damaged file's contents, with Nomad's error and ours.
+
+    Two kinds are left out. We do not check the names of Nomad's settings. And we refuse JSON that
+    is not text, even where Nomad would drop that part of the file.
+    """
+    chance = random.Random(seed)
+    files = [folder / f"{number}.hcl" for number in range(count)]
+    for file in files:
+        file.write_bytes(damaged(chance))
+    for start in range(0, count, 500):
+        batch = files[start : start + 500]
+        for file, theirs in zip(batch, nomads_errors(nomad, batch), strict=True):
+            contents, ours = file.read_bytes(), our_error(file)
+            only_a_name = "unexpected keys" in theirs and not ours
+            only_not_text = contents.startswith(b"{") and _NOT_TEXT.search(ours) and not theirs
+            if not only_a_name and not only_not_text:
+                yield contents, theirs, ours
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        found = list(verdicts(find_nomad(print), Path(folder), *map(int, sys.argv[1:])))
+    differing = [each for each in found if bool(each[1]) != bool(each[2])]
+    for contents, theirs, ours in differing:
+        print(f"{contents}\n  Nomad: {theirs[-150:]!r}\n  ours: {ours!r}")
+    print(f"{len(differing)} of {len(found)} verdicts differ")
+    sys.exit(bool(differing))
