@@ -51,6 +51,9 @@ SETTINGS: dict[tuple[str, ...], Callable[[Node, str], Any]] = {
     ("tls", "verify_https_client"): as_flag,
 }
 MAPS = (("client", "meta"), ("client", "options"))  # of strings, under keys of the user's choice
+# The path of each of those, and of each block that leads to one.
+KNOWN_KEYS = {keys[:length] for keys in (*SETTINGS, *MAPS) for length in (1, 2)}
+_REPEATABLE = (("client",), ("server",))
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class PluginBlock:
 
 @dataclass(frozen=True)
 class ConfigFile:
-    """What one file sets. Within a file, the last value of a setting or a plugin stands."""
+    """What one file sets. Where Nomad allows a repeat within a file, the last one stands."""
 
     path: Path
     settings: dict[tuple[str, ...], Any]  # those in SETTINGS, and each entry of those in MAPS
@@ -88,6 +91,7 @@ def read_file(path: Path) -> ConfigFile:
         with slips.blamed():
             root = parse(text, slips)
             settings = dict(_settings(root))
+            refusals += _repeats(root.items)
             bodies = _plugin_bodies(root, slips, refusals)
             plugins = {label: _plugin_block(label, body, path) for label, body in bodies}
     except HclSyntaxError as error:
@@ -115,6 +119,18 @@ def _find(root: Block, keys: Sequence[str]) -> Iterator[Node]:
         return
     for block in _find(root, keys[:-1]):
         yield from values_of(items_of(block, keys[-2]), keys[-1])
+
+
+def _repeats(items: Sequence[Item], within: tuple[str, ...] = ()) -> Iterator[Problem]:
+    """The settings that come twice in one block. Nomad calls the second an unexpected key."""
+    for keys in sorted(keys for keys in KNOWN_KEYS if keys[:-1] == within):
+        lines = [item.line for item in items if item.keys[0].casefold() == keys[-1]]
+        if len(lines) > 1 and keys not in _REPEATABLE:
+            cause = f"Nomad refuses a second {'.'.join(keys)}"
+            yield mistake(lines[1], cause, f"merge it with the one on line {lines[0]}").problem
+        for node in values_of(items, keys[-1]):
+            if isinstance(node, Block):
+                yield from _repeats(node.items, keys)
 
 
 def _plugin_bodies(
@@ -154,6 +170,8 @@ def _body(label: str, inner: Sequence[str], value: Node) -> Sequence[Item]:
         return [Item(tuple(inner), value, value.line)]
     if isinstance(value, Block | List):
         return items_of(value, f'plugin "{label}"')
+    if label.casefold() in ("config", "args"):  # the label was left out
+        return [Item((label,), value, value.line)]
     return ()
 
 

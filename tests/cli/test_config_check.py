@@ -113,6 +113,8 @@ def test_a_valid_block_that_would_not_work_gets_warnings(tmp_path):
     ("text", "message"),
     [
         ('client { state_dir = "state" }', 'the relative client.state_dir "state"'),
+        ("tls {}\nTLS {}", "line 2: Nomad refuses a second tls; merge it with the one on line 1"),
+        ("client { meta {} meta {} }", "a second client.meta"),
         ('plugin_dir = "./plugins"', 'the relative plugin_dir "./plugins"'),
         ('client { meta { "gpu..layout" = "off" } }', 'the meta key "gpu..layout"'),
         ('{"plugin": {"p": {"config": {"a": {"b": 1}, "c": {"d": 2}}}}}', "holds only objects"),

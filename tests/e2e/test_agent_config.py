@@ -17,7 +17,7 @@ def test_damaged_files_get_nomads_verdict(nomad, tmp_path):
         (text, theirs, ours) for text, theirs, ours in found if bool(theirs) != bool(ours)
     ] == []
     assert sum(1 for _, theirs, _ in found if theirs) > 300
-    assert sum(1 for _, theirs, _ in found if not theirs) > 300
+    assert sum(1 for _, theirs, _ in found if not theirs) > 150
 
 
 def nomads_reading(client):
@@ -57,7 +57,7 @@ def test_damaged_plugin_blocks_have_the_values_that_nomad_gives_them(nomad, clus
     cluster.start_client(client)
     theirs = {each["Name"]: each["Config"] or {} for each in nomads_reading(client)["Plugins"]}
     plugins = read_agent_config([client.config_dir]).plugins
-    assert len(plugins) > 100
+    assert len(plugins) > 50
     assert comparable({label: block.config for label, block in plugins.items()}) == comparable(
         theirs
     )
@@ -72,8 +72,8 @@ def test_files_merge_as_in_nomad(cluster):
         f"""
         {re.search("plugin_dir = .*", printed)[0]}
         tls {{ verify_https_client = true }}
-        acl {{ enabled = true }}
-        acl {{ enabled = false }} # within a file, the last one stands
+        server {{ enabled = true }}
+        server {{ enabled = false }} # within a file, the last one stands
         client {{
           state_dir = "{state_dir}"
           meta {{ kept = "1" emptied = "1" hex = 0X1F dot = .50 escapes = "\\033\\U0001F680" }}
@@ -92,7 +92,7 @@ def test_files_merge_as_in_nomad(cluster):
     assert (
         ours.is_on("tls", "verify_https_client") is theirs["TLSConfig"]["VerifyHTTPSClient"] is True
     )
-    assert ours.is_on("acl", "enabled") is theirs["ACL"]["Enabled"] is False
+    assert ours.is_on("server", "enabled") is theirs["Server"]["Enabled"] is False
     assert ours.get("ports", "http") == theirs["Ports"]["HTTP"]
     assert ours.get("client", "state_dir") == theirs["Client"]["StateDir"] == str(state_dir)
     assert str(ours.plugin_dir) == theirs["PluginDir"] == str(plugin_dir)

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from nomad_gpu.agent.config_file import read_file
+from nomad_gpu.agent.config_file import KNOWN_KEYS, read_file
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.sim.nomad.binary import find_nomad
 
@@ -20,6 +20,7 @@ SAMPLES = [
     'client {\n  enabled = true,\n  state_dir = "/srv/\\u00e9tat"\n}\nacl = { enabled = "1" }\n',
     'client { meta { rack.row = 1.5e3 "a b" = "${x("y")}\\t" /* why */ c = -07 } }\n',
     "client {\n meta {\n  a = <<EOT\n{ x\nEOT\n  b = <<-E\n   y\n  E\n }\n}\n",
+    "tls { http = true }\nclient { enabled = true }\nClient { enabled = false }\nserver {}\n",
     'plugin "nomad-gpu" {\n config {\n  ids = ["a", 2, [true], { b = .5 }]\n }\n}\n',
     'plugin p { args = ["-v"] config { share { n = 2 } share { n = 3 } a "b" { c = false } } }\n',
     "plugin { p { config = { a = 1 a = 2 b = [1] b = [2] } } }\n",
@@ -42,8 +43,10 @@ _WORDS = re.compile(r'"[^"\n]*"|[\w.]+|\s+|.', re.DOTALL)
 
 
 def damaged(chance, samples=SAMPLES):
-    """A sample after up to three edits, each of a few characters or a few words."""
+    """A sample, or now and then two, after up to three edits, each of a few characters or a few words."""
     text = chance.choice(samples)
+    if chance.random() < 0.1:
+        text += chance.choice(samples)
     for _ in range(chance.choice([1, 1, 2, 3])):
         parts = chance.choice([list, _WORDS.findall])(text)
         at = chance.randrange(len(parts) + 1)
@@ -79,6 +82,14 @@ def our_error(file):
         return str(error)
 
 
+def _has_unknown_key(error):
+    match = re.search(r": (?:(\S+) )?unexpected keys ?(.*)", error, re.DOTALL)
+    if match is None:
+        return False
+    within = [match[1]] if match[1] else []
+    return any((*within, key.casefold()) not in KNOWN_KEYS for key in match[2].split(", "))
+
+
 def verdicts(nomad, folder, seed, count):
     """Each damaged file's contents, with Nomad's error and ours.
 
@@ -93,7 +104,7 @@ def verdicts(nomad, folder, seed, count):
         batch = files[start : start + 500]
         for file, theirs in zip(batch, nomads_errors(nomad, batch), strict=True):
             contents, ours = file.read_bytes(), our_error(file)
-            only_a_name = "unexpected keys" in theirs and not ours
+            only_a_name = _has_unknown_key(theirs) and not ours
             only_not_text = contents.startswith(b"{") and _NOT_TEXT.search(ours) and not theirs
             if not only_a_name and not only_not_text:
                 yield contents, theirs, ours

@@ -1,10 +1,10 @@
 import json
-import subprocess
 from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.config_fuzz import nomads_errors
 
 from nomad_gpu.agent import hcl1
 from nomad_gpu.agent.hcl1_strings import literal
@@ -94,8 +94,7 @@ NOMAD_REFUSES = [
 
 def nomad_parses(nomad, file, text):
     file.write_text(f"plugin p {{ config {{\n{text}}} }}", encoding="utf-8")
-    result = subprocess.run([nomad, "config", "validate", file], capture_output=True)
-    return b"failed to decode HCL" not in result.stdout + result.stderr
+    return nomads_errors(nomad, [file]) == [""]
 
 
 @pytest.mark.parametrize(("text", "value"), NOMAD_READS, ids=lambda each: ascii(each)[:30])
