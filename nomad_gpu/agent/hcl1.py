@@ -139,6 +139,8 @@ class _Parser:
 def _key(token: Token) -> str:
     if token.kind in ("bool", "integer", "float"):
         raise needs_quotes(token.text, token.line)
+    if token.kind == "{":
+        raise _unexpected(token, "put a key before it, or in a JSON file remove all that is above")
     if token.kind not in ("name", "string"):
         raise _unexpected(token, "remove it, or put a key before it")
     return token.text

@@ -41,6 +41,9 @@ def tokens(text: str, slips: Slips) -> Iterator[Token]:
                 yield _name(match[0], line)
             elif match.lastgroup != "blank":
                 yield _number(match, line, slips)
+            elif "\r" in match[0].strip():
+                cause = "this comment runs on, because a carriage return alone ends no line"
+                slips.add(line, cause, "save the file with Unix line endings")
         elif text.startswith('"', start):
             value, end = quoted(text, start, line, slips, is_json=False)
             yield Token("string", value, line)

@@ -77,6 +77,7 @@ def test_the_example_agent_config_is_valid():
         (b'{"data_dir": "' + b'\\"' * 120_000, "this string is never closed"),
         (b'{"a": ' * 40_000, "nested more than 32 deep"),
         (b'{"a": ' + b"[" * 250_000, "a list in JSON cannot hold '['"),
+        (b"// a note\n{}", "in a JSON file remove all that is above"),
         (b'region = "caf\xe9"', "save it as UTF-8"),
         (rb'{"region": "\ud800"}', r"line 1: \ud800 is not valid Unicode"),
         (rb'{"region": "\ud83d\ude80"}', "write the character itself"),
@@ -133,6 +134,7 @@ def test_what_would_stop_nomad_is_an_error(tmp_path, nomad, text, message):
     [
         (r'client { meta { a = "\udc00" } }', r"line 1: \udc00 is not valid Unicode"),
         (r'client { meta { a = "\xff" } }', "line 1: this string's escapes are not valid Unicode"),
+        ("# a note\rclient {}\r", "line 1: this comment runs on"),
         ('{"region": "eu"\n"plugin_dir": "/lost"}', "line 2: invalid JSON: unexpected 'plugin_"),
     ],
 )

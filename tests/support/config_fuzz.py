@@ -43,7 +43,7 @@ _WORDS = re.compile(r'"[^"\n]*"|[\w.]+|\s+|.', re.DOTALL)
 
 
 def damaged(chance, samples=SAMPLES):
-    """A sample, or now and then two, after up to three edits, each of a few characters or a few words."""
+    """One sample or two, after up to three edits, each of a few characters or a few words."""
     text = chance.choice(samples)
     if chance.random() < 0.1:
         text += chance.choice(samples)
