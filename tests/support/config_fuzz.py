@@ -68,7 +68,7 @@ def nomads_errors(nomad, files):
     if "\ngoroutine " not in said:
         parts = re.split(r"\* Error loading configuration from (\S+): ", said)
         errors = dict(zip(parts[1::2], parts[2::2], strict=True))
-        return [errors.get(str(file), "").strip() for file in files]
+        return [errors.get(str(file), "").rstrip("\n\t") for file in files]
     if len(files) == 1:
         return [said.splitlines()[0]]
     half = len(files) // 2
