@@ -1,9 +1,9 @@
 """The `nomad` block that reaches an agent, worked out from that agent's own config."""
 
-import json
 from ipaddress import ip_address
 
 from nomad_gpu.agent.config import AgentConfig
+from nomad_gpu.agent.hcl1_strings import literal
 from nomad_gpu.nomad.settings import DEFAULT_ADDRESS
 
 _TOKEN_FILE = "/etc/nomad.d/nomad-gpu.token"
@@ -31,7 +31,7 @@ def access_block(agent: AgentConfig) -> list[str]:
     width = max(map(len, settings))
     lines = []
     for key, (value, note) in settings.items():
-        line = f"  {key:<{width}} = {json.dumps(value)}"
+        line = f"  {key:<{width}} = {literal(value)}"
         lines.append(f"{line} # {note}" if note else line)
     return ["nomad {", *lines, "}"]
 

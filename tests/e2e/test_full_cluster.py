@@ -76,7 +76,9 @@ def test_the_outlook_agrees_with_what_nomad_then_does(cluster, tmp_path):
     specs[4]["TaskGroups"][0]["Tasks"][0]["Resources"]["MemoryMB"] = 2000
     old = [each for spec in specs for each in cluster.run(spec)]
     other = cluster.node(*["l4"] * 7, settings={"client": {"memory_total_mb": 1000}})
-    cluster.run(job("neighbour", WHOLE, group=port))
+    networks = cluster.api.get(f"/v1/node/{other.node_id}", dict)["NodeResources"]["NodeNetworks"]
+    addresses = sum(len(each["Addresses"] or ()) for each in networks)  # each has the port once
+    cluster.run(job("neighbour", WHOLE, addresses, group=port))
 
     found = outlook(cluster, node, "0")
     places = {name.partition(".")[0]: each["node"] for name, each in found.items()}
