@@ -87,6 +87,7 @@ CASES = [
     (lambda n: n.configure('metrics_address = "9835"'), "config", "correct that"),
     (lambda n: n.configure("enabled = false"), "config", "remove it"),
     (lambda n: n.configure(more="client {"), "config", ""),
+    (lambda n: n.configure(more="acl {}\nacl {}"), "config", ""),
     (lambda n: n.configure('ignored_gpu_ids = ["0"]'), "matches", "whole UUIDs"),
     (lambda n: n.configure('share { match = ["L4"]\nreplicas = 2 }'), "matches", "NVIDIA L4"),
     (lambda n: n.gpus.partition(0, {}), "mig", "mig apply --gpu 0 --layout off"),
