@@ -34,7 +34,7 @@ def repartition(execution: Execution) -> dict[str, str]:
     plan = make_plan(local, lambda gpus: execution.request.layouts, execution.patience)
     execution.hooks.show_plan(plan)
     _check(execution, plan)
-    if execution.request.unattended:
+    if execution.request.unattended and execution.request.may_stop:
         plan = _checked_for_losses(plan)
     execution.get_leave_to_stop(plan.with_those_at_risk())
     for each in plan.gpus:

@@ -58,7 +58,7 @@ def test_an_earlier_cordon_stays(simulate):
     gpus = simulate("l4", "l4")
     nomad_gpu("cordon", "0", "--reason", "fan")
     assert "keeps its earlier cordon (fan)" in reset("all").stdout
-    assert cordons() == [{"reason": "fan", "drained": False}, None]
+    assert cordons() == [{"reason": "fan", "reasons": ["fan"], "drained": False}, None]
     assert [card.resets for card in gpus.read().cards] == [1, 1]
 
 

@@ -34,7 +34,7 @@ def test_a_file_s_name_may_have_any_bytes(tmp_path):
 def test_half_a_surrogate_pair_in_a_json_config(config_file):
     config_file(state_dir="/var/\ud800")
     for command in (["config", "check"], ["devices"]):
-        assert "this is not valid Unicode" in nomad_gpu(*command, status=1).stderr
+        assert r"\ud800 is not valid Unicode" in nomad_gpu(*command, status=1).stderr
 
 
 def test_bytes_in_the_config_that_nomad_sends(simulate, launch):
