@@ -88,6 +88,7 @@ class Vitals:
     remap_pending: bool | None = None
     power_brake: bool | None = None
     unlicensed: bool | None = None  # a vGPU without a licence
+    passed_through: bool = False  # to a VM, where the driver may be unable to reset it
     # The results of a few queries that reach the GPU itself.
     reset_required: bool = False  # one gave NVML error 16
     answering: tuple[str, ...] = ()  # these succeeded

@@ -71,6 +71,8 @@ def uncordon(context: Context, gpus: tuple[str, ...], reason: str | None) -> Non
             )
         for fault in observed.health.of(gpu):
             warn(f"GPU {gpu.index} has a fault on record: {fault}. See `nomad-gpu health`")
+    if reason and not lifted:
+        warn(f'nothing has exactly the reason "{reason}", so nothing was lifted')
     for device, names in holders.items():
         warn(f"GPU {device.selector} still waits for {', '.join(names)} to end")
     for stop in local.store.stops.unconfirmed():

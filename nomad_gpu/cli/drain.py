@@ -63,14 +63,15 @@ def drain(
         _show_dry_run(context.local, observed, chosen, as_json)
         return
     request = operator_request(Operation.DRAIN, (gpu.uuid for gpu in chosen))
+    earlier = context.local.store.read_intent().cordons
     flags.run(context.local, replace(request, reason=reason or None), observed)
     what = "the driver" if all(gpu in chosen for gpu in observed.listed) else "it"
     indexes = " ".join(str(gpu.index) for gpu in chosen)
     say(f"Drained GPU {indexes}; the plugin no longer holds {what}.")
-    cordons = context.local.store.read_intent().cordons
     for gpu in chosen:
-        if reason and (cordon := cordons.get(gpu.uuid)) and cordon.reason != reason:
-            say(f"GPU {gpu.index} also keeps its earlier cordon ({cordon.reason}).")
+        reasons = earlier[gpu.uuid].reasons if gpu.uuid in earlier else []
+        if others := "; ".join(each for each in reasons if each != reason):
+            say(f"GPU {gpu.index} also keeps its earlier cordon ({others}).")
     only = f" --reason {shlex.quote(reason)}" if reason else ""
     say(f"To put it back in service: nomad-gpu uncordon {indexes}{only}")
 

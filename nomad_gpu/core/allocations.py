@@ -58,7 +58,8 @@ class Allocation:
     judged: bool = True  # Nomad has a verdict on its health, whether good or bad
     retrying: bool = False  # it failed, and Nomad will try again
     node: str = ""  # the id
-    changed_at: float = field(default=0.0, compare=False)  # by the servers' wall clock
+    created_at: float = field(default=0.0, compare=False)  # by the servers' clock, like the next
+    changed_at: float = field(default=0.0, compare=False)
     exit_seconds: float = 0.0  # its shutdown delays and kill timeouts together
     amounts: Amounts = field(default_factory=Amounts)
     ports: frozenset[int] = frozenset()

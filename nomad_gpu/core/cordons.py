@@ -1,4 +1,4 @@
-"""How a GPU's cordon changes when it is cordoned again, drained, or lifted by its reason."""
+"""How a GPU's cordon changes when it is cordoned again, drained, reset or lifted by its reason."""
 
 from dataclasses import replace
 
@@ -6,36 +6,58 @@ from nomad_gpu.core.records import Cordon
 from nomad_gpu.core.requests import Run
 
 NO_REASON = "no reason given"
+BEING_RESET = "being reset"
 
 
 def cordoned(earlier: Cordon | None, reason: str | None, now: float) -> Cordon:
-    """After `cordon`. With no reason, an earlier cordon keeps its own."""
+    """After `cordon`. Its reason, if it has one, comes before those that are there."""
     if earlier is None:
         return Cordon(reason or NO_REASON, now)
     # From here on the cordon is the operator's, and outlasts an unfinished reset.
     reset = earlier.reset and replace(earlier.reset, own_cordon=False)
-    return replace(earlier, reason=reason or earlier.reason, reset=reset)
+    return replace(
+        earlier,
+        reason=reason or earlier.reason,
+        other_reasons=() if _is_only_for_reset(earlier) else tuple(earlier.reasons),
+        drained_for=_drain_reasons(earlier),
+        reset=reset,
+    )
 
 
 def drained(earlier: Cordon | None, run: Run, now: float) -> Cordon:
-    """After a drain has begun. An earlier cordon keeps its reason, and outlasts the drain's."""
-    reason = run.request.reason
-    if earlier is None or (earlier.reset and earlier.reset.own_cordon and not earlier.reset.failed):
-        return replace(cordoned(earlier, reason, now), drain=run)
-    cordon = replace(cordoned(earlier, None, now), drain=run)
-    if reason and reason != earlier.reason and not earlier.released:
-        return replace(cordon, drained_for=reason)
-    return cordon
+    """After a drain has begun. With no reason of its own, it takes that of an earlier cordon."""
+    cordon = earlier or Cordon(run.request.reason or NO_REASON, now)
+    reason = run.request.reason or (NO_REASON if _is_only_for_reset(cordon) else cordon.reason)
+    drains = dict.fromkeys([*_drain_reasons(cordon), reason])
+    return replace(cordon, drain=run, drained_for=tuple(drains))
+
+
+def after_reset(cordon: Cordon) -> Cordon | None:
+    """What a reset leaves: an operator's cordon stays, but no longer keeps the GPU closed."""
+    reasons = cordon.drained_for if _is_only_for_reset(cordon) else cordon.reasons
+    return replace(cordon, reason=reasons[0], reset=None, released=False) if reasons else None
 
 
 def without_reason(cordon: Cordon, reason: str) -> Cordon | None:
     """What is left of a cordon once the part that has this reason is lifted."""
-    others = [each for each in cordon.reasons if each != reason]
-    if not others:
-        return None
-    if cordon.drained_for == reason:
-        is_closed_for_reset = cordon.released and cordon.reset is not None
-        return replace(cordon, drained_for=None, drain=None, released=is_closed_for_reset)
-    if cordon.reason == reason:
-        return replace(cordon, reason=others[0], drained_for=None)
-    return cordon
+    left = replace(cordon, drained_for=tuple(r for r in _drain_reasons(cordon) if r != reason))
+    if not left.drained_for:
+        left = replace(left, drain=None, released=cordon.released and cordon.reset is not None)
+    elif cordon.drain and cordon.drain.request.reason == reason:
+        left = replace(left, drain=None)
+    if others := [each for each in cordon.reasons if each != reason]:
+        return replace(left, reason=others[0], other_reasons=tuple(others[1:]))
+    if cordon.reset and not cordon.reset.own_cordon:  # the unfinished reset still needs one
+        reset = replace(cordon.reset, own_cordon=True)
+        return replace(left, reason=BEING_RESET, other_reasons=(), reset=reset)
+    return None
+
+
+def _drain_reasons(cordon: Cordon) -> tuple[str, ...]:
+    """Release 94a0af2 kept one reason, so that is the drain's where there was a drain."""
+    is_drained = cordon.drain or (cordon.released and not cordon.reset)
+    return cordon.drained_for or ((cordon.reason,) if is_drained else ())
+
+
+def _is_only_for_reset(cordon: Cordon) -> bool:
+    return cordon.reset is not None and cordon.reset.own_cordon

@@ -45,19 +45,27 @@ def on_their_way(service: Service, leaving: Collection[str], here: str, now: flo
 
     `here` is this node's id, and `now` is by the wall clock.
     """
-    names = set()
-    placed = {a.name for a in service.allocations if a.stoppable}
-    is_short = len(placed) < service.count
+    lately = _moved_elsewhere(service, here, since=now - _LONGEST_REPARTITION)
+    names = {each.name for each in unreplaced(service, lately)}
     for each in service.allocations:
-        age = now - each.changed_at
         is_starting = each.stoppable and not each.judged and each.id not in leaving
         awaits_scheduler = each.alive and each.moved and each.wanted
-        awaits_another_node = each.moved and each.node != here and each.name not in placed
-        if (is_starting or awaits_scheduler) and age < _LONGEST_START:
-            names.add(each.name)
-        if awaits_another_node and is_short and age < _LONGEST_REPARTITION:
+        if (is_starting or awaits_scheduler) and now < each.changed_at + _LONGEST_START:
             names.add(each.name)
     return sorted(names)
+
+
+def lost_elsewhere(service: Service, here: str) -> list[Allocation]:
+    """Those that were moved off other nodes, and for which the group has got nothing since.
+
+    A group that was short before can get its new allocation under another name.
+    """
+    newest = max((a.created_at for a in service.allocations if a.stoppable), default=0.0)
+    return unreplaced(service, _moved_elsewhere(service, here, since=newest))
+
+
+def _moved_elsewhere(service: Service, here: str, since: float) -> list[Allocation]:
+    return [a for a in service.allocations if a.moved and a.node != here and a.changed_at >= since]
 
 
 def unreplaced(service: Service, moved: Sequence[Allocation]) -> list[Allocation]:

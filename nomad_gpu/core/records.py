@@ -36,11 +36,12 @@ class Cordon:
     released: bool = False  # drained: the plugin has the GPU closed
     reset: PendingReset | None = None
     drain: Run | None = None  # until it has moved the allocations
-    drained_for: str | None = None  # the reason of a later drain, which can be lifted by itself
+    other_reasons: tuple[str, ...] = ()  # each can be lifted by itself
+    drained_for: tuple[str, ...] = ()  # the reasons that belong to drains
 
     @property
     def reasons(self) -> list[str]:
-        return [self.reason, self.drained_for] if self.drained_for else [self.reason]
+        return list(dict.fromkeys([self.reason, *self.other_reasons, *self.drained_for]))
 
     @property
     def why(self) -> str:
@@ -101,7 +102,7 @@ class MetaResult:
     """What came of the layout that node meta asked for on one GPU."""
 
     text: str  # the key's value
-    layout: Layout  # what that made, unless it failed
+    layout: Layout  # what that made or, after a failure, what the GPU was last seen to have
     epoch: Epoch  # in which the GPU was last compared with it
     failure: str = ""
     failed_with: tuple[str, ...] = ()  # the GPUs of a run that failed as a whole

@@ -29,7 +29,7 @@ class AllocationWatch:
     """A connection to the agent that is proven to be this node's, and the latest that it said.
 
     A follower answers, at the pace of core/watch_pace.py. The leader answers, and sooner, after
-    something has happened to the GPUs and for as long as a device waits for its old holders.
+    something has happened to the GPUs. It also answers while a device waits for its old holders.
     """
 
     def __init__(

@@ -23,6 +23,7 @@ class NodeDrain:
         self._began_at = tools.monotonic()  # after a restart, the deadline begins again
         self._may_start_until = 0.0
         self._recorded: set[str] = set()
+        self._skipped_for = ""
 
     @property
     def is_under_way(self) -> bool:
@@ -41,6 +42,15 @@ class NodeDrain:
         self._may_start_until = self._began_at + _LONGEST_IN_FLIGHT
         node.start_drain(f"MIG changed: {reason}"[:500])
         self._may_start_until = 0.0
+
+    def record_skipped(self, node: NomadNode, view: NodeAnswer, why: str) -> None:
+        """Says why there is no drain, but not again while a stop is being retried."""
+        if why != self._skipped_for:
+            self._skipped_for = why
+            reason = f"only the work on vanished devices is stopped, since {why}"
+            self._history.record(
+                "drain-node-skipped", view.Name, reason, logging.WARNING, node=node.id
+            )
 
     def finish_if_over(self, node: NomadNode, view: NodeAnswer) -> None:
         """Makes the node eligible once the drain is complete, but not if it was cancelled."""

@@ -11,6 +11,7 @@ from nomad_gpu.text import hide_password, printable
 
 # Nomad's words for a token that can never work. It sends most of them with status 500.
 _EXPIRED = "ACL token expired"
+_NODE_WRITES = ("POST /v1/client/metadata", "POST /v1/node/")
 _BAD_TOKEN = (
     _EXPIRED,
     "ACL token not found",
@@ -39,6 +40,8 @@ def refusal(
         said = "the token has expired" if says_expired(answer) else "the token is not a valid one"
     elif status == 403:
         fix = token_fix
+        if request.startswith(_NODE_WRITES):
+            fix += "; to change a node, the policy needs --node-write"
     elif status == 401:
         who, said, fix = "a server in front of Nomad", "it wants a login", _LOGIN_FIX
     elif status == 407 and route.proxy:

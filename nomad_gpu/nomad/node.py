@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.drain_pace import Service
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp, Watched
 from nomad_gpu.nomad.responses import (
@@ -121,6 +122,10 @@ class NomadNode:
                 raise
             return GroupAnswer(allocation.group)
         return job.group(allocation.group)
+
+    def service_of(self, member: Allocation) -> Service:
+        """The allocation's task group, as the leader has it."""
+        return self.settings_of(member).service(self.group_of(member))
 
     def stop(self, allocation: Allocation, skip_delay: bool = False) -> None:
         """Stop an allocation so that Nomad replaces it, with or without its `shutdown_delay`."""

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from nomad_gpu.core.allocations import Allocation, Amounts, Grant
+from nomad_gpu.core.drain_pace import Service
 from nomad_gpu.core.offers.inventory import VENDOR
 
 # The client statuses of an allocation that may still have processes.
@@ -118,6 +119,9 @@ class GroupAnswer(msgspec.Struct):
     Migrate: _Migrate | None = None
     ShutdownDelay: int | None = None
     Tasks: list[_Task] | None = None
+
+    def service(self, allocations: list[Allocation]) -> Service:
+        return Service(allocations, self.Count, self.Migrate.MaxParallel if self.Migrate else 1)
 
     def exit_seconds(self) -> float:
         tasks = sum(task.ShutdownDelay + task.KillTimeout for task in self.Tasks or ())
@@ -236,6 +240,7 @@ class AllocationAnswer(msgspec.Struct):
             judged=(self.DeploymentStatus or _Health()).Healthy is not None,
             retrying=wanted and bool(self.FollowupEvalID) and not self.NextAllocation,
             node=self.NodeID,
+            created_at=self.CreateTime / 1e9,
             changed_at=self.ModifyTime / 1e9,
             exit_seconds=self.Job.group(self.TaskGroup).exit_seconds() if self.Job else 0.0,
             amounts=allocated.amounts(),

@@ -15,22 +15,12 @@ from nomad_gpu.workflows.local_node import LocalNode
 
 
 def cordon(store: Store, gpus: Sequence[Gpu], reason: str | None) -> None:
-    """Places no new work on the GPUs. With no reason, an existing cordon keeps its own."""
+    """Places no new work on the GPUs. An existing cordon keeps its reasons too."""
     _set(store, gpus, lambda earlier: cordons.cordoned(earlier, reason, time.time()))
 
 
 def cordon_for_drain(store: Store, gpus: Sequence[Gpu], drain: Run) -> None:
     _set(store, gpus, lambda earlier: cordons.drained(earlier, drain, time.time()))
-
-
-def cordon_after_failure(store: Store, gpu: Gpu, cause: str) -> None:
-    """Cordons a GPU that was left unfit for work. The cause is added to any earlier reason."""
-
-    def with_cause(earlier: Cordon | None) -> Cordon:
-        reason = f"{earlier.reason}; {cause}" if earlier else cause
-        return cordons.cordoned(earlier, reason, time.time())
-
-    _set(store, [gpu], with_cause)
 
 
 def _set(store: Store, gpus: Sequence[Gpu], change: Callable[[Cordon | None], Cordon]) -> None:

@@ -71,7 +71,7 @@ class Execution:
         """Raises unless the users of the request's GPUs may be stopped, with no layout to come."""
         stoppable = [each for each in users if each.stoppable]
         self._require_may_stop(stoppable)
-        if nomad.node:
+        if nomad.node and not self.request.unattended:  # the outlook is only for the question
             lookout = Lookout(nomad.node, self.observed.uuids_of(self.gpus))
             self.get_leave_to_stop(first_look(nomad, lookout, stoppable))
 

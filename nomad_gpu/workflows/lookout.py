@@ -1,6 +1,7 @@
 """Asks Nomad where the allocations on some of this node's devices would go."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 from nomad_gpu.core.allocations import Allocation
@@ -13,6 +14,7 @@ from nomad_gpu.model import Gpu
 from nomad_gpu.nomad.cluster import read_facts, read_hosts, read_some_hosts
 from nomad_gpu.nomad.movers import read_movers
 from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.nomad.queue import MOST_JOBS, read_queue
 from nomad_gpu.workflows import patience
 from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
 
@@ -23,7 +25,8 @@ class Lookout:
     """The source of the outlook for one drain or re-partition.
 
     `leaving` has the UUIDs of the devices that go. For a re-partition, `reshaped` turns this node
-    as it is into this node as it will be.
+    as it is into this node as it will be, and `doubt` says why that may not come about. With
+    `whole_node`, nothing can be placed here until then.
     """
 
     def __init__(
@@ -31,8 +34,12 @@ class Lookout:
         node: NomadNode,
         leaving: Collection[str],
         reshaped: Callable[[Host], Host] | None = None,
+        *,
+        doubt: str = "",
+        whole_node: bool = False,
     ) -> None:
         self._node, self._leaving, self._reshaped = node, leaving, reshaped
+        self._doubt, self._whole_node = doubt, whole_node
 
     def look(self, allocations: Sequence[Allocation], stale: bool = True) -> Outlook:
         """The outlook over the whole cluster, which is the largest read that the plugin makes."""
@@ -57,22 +64,38 @@ class Lookout:
         stale: bool,
     ) -> Outlook:
         movers, here = read_movers(self._node.http, allocations, stale), self._node.id
-        hosts = [future.without(each, self._leaving) if each.id == here else each for each in hosts]
-        reshaped = None
+        present, reshaped = [], None
         for host in hosts:
-            if host.id == here and self._reshaped:
-                reshaped = self._reshaped(host)
-        found = {each.allocation.id: each for each in prospects(movers, hosts, reshaped, facts_of)}
-        return _unknown(allocations, "Nomad no longer has its job") | found
+            if host.id != here:
+                present.append(host)
+                continue
+            own = future.without(host, self._leaving)
+            present.append(replace(own, closed="is draining") if self._whole_node else own)
+            reshaped = self._reshaped(own) if self._reshaped else None
+        found = prospects(movers, present, reshaped, facts_of)
+        if any(each.destination is Destination.NEW_LAYOUT for each in found):
+            if self._doubt:
+                found = _doubted(found, self._doubt)
+            elif (queue := read_queue(self._node.http, stale)) is None:
+                found = _doubted(found, f"over {MOST_JOBS} jobs wait, and one could take its place")
+            elif queue:
+                found = prospects(movers, present, reshaped, facts_of, queue)
+        by_id = {each.allocation.id: each for each in found}
+        return _unknown(allocations, "Nomad no longer has its job") | by_id
 
 
 def first_look(
     nomad: NomadAccessResult, lookout: Lookout, allocations: Sequence[Allocation]
 ) -> Outlook:
-    """The outlook to show an operator, who may go on without one."""
+    """The outlook to show an operator, who may go on without one.
+
+    A caller with no patience is one that comes back later, so it gets an error that may pass.
+    """
     try:
         return nomad.patience.ask(lambda: lookout.look(allocations))
     except (NomadError, RefusedError) as error:
+        if isinstance(error, NomadError) and error.is_transient and not nomad.patience.seconds:
+            raise
         return _unknown(allocations, str(error))
 
 
@@ -99,6 +122,16 @@ def require_places(lookout: Lookout, outlook: Outlook) -> Outlook:
 
 def _stranded(outlook: Outlook) -> list[Prospect]:
     return [each for each in outlook.values() if not (each.has_place or each.allocation.is_batch)]
+
+
+def _doubted(found: Sequence[Prospect], doubt: str) -> list[Prospect]:
+    why = f"it fits on the new layout, but {doubt}"
+    return [
+        replace(each, destination=Destination.UNKNOWN, host=None, why=why)
+        if each.destination is Destination.NEW_LAYOUT
+        else each
+        for each in found
+    ]
 
 
 def _unknown(allocations: Sequence[Allocation], why: str) -> dict[str, Prospect]:

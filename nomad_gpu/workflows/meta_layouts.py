@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe, parse_request, solve
-from nomad_gpu.core.mig.meta import STATE_KEY, one_line
+from nomad_gpu.core.mig.meta import RETRY, one_line
 from nomad_gpu.core.mig.steps import steps_towards
 from nomad_gpu.core.records import MetaResult, Observed
 from nomad_gpu.core.requests import Operation, Request, Source
@@ -39,22 +39,22 @@ def apply(
     except NomadGpuError as error:
         if isinstance(error, NomadError) and error.is_transient:
             raise BusyError(str(error)) from None
-        failures, failed_with = {card.name: str(error) for card in cards}, tuple(texts)
-    applied = local.store.read_intent().layouts
-    return {
-        card.gpu.uuid: MetaResult(
-            texts[card.gpu.uuid],
-            applied[card.gpu.uuid].layout if card.gpu.uuid in applied else None,
-            card.epoch,
-            one_line(failures.get(card.name, "")),
-            failed_with,
-        )
-        for card in cards
-    }
+        failures, failed_with = {card.name: f"{error}; {RETRY}" for card in cards}, tuple(texts)
+    applied, results = local.store.read_intent().layouts, {}
+    for card in cards:
+        uuid, failure = card.gpu.uuid, one_line(failures.get(card.name, ""))
+        layout = applied[uuid].layout if uuid in applied else None
+        if failure:
+            layout = card.gpu.layout
+        results[uuid] = MetaResult(texts[uuid], layout, card.epoch, failure, failed_with)
+    return results
 
 
 def adopt(local: LocalNode, card: KnownGpu, text: str) -> MetaResult:
-    """The result for a value that an earlier release took up. It only reads the GPU."""
+    """The result for a value that an operator or an earlier release may have applied.
+
+    It only reads the GPU.
+    """
     try:
         request = parse_request(text)
         _, ((table, _),) = read_tables(local, lambda gpus: {card.gpu.uuid: request})
@@ -62,6 +62,6 @@ def adopt(local: LocalNode, card: KnownGpu, text: str) -> MetaResult:
         if steps_towards(gpu, solve(gpu, table.profiles, request, ())):
             raise RefusedError(f"{card.name} has the layout {describe(gpu.layout)}")
     except NomadGpuError as error:
-        failure = one_line(f"{error}; set {STATE_KEY}=pending to apply it again")
-        return MetaResult(text, None, card.epoch, failure)
+        failure = one_line(f"{error}; {RETRY}")
+        return MetaResult(text, card.gpu.layout, card.epoch, failure)
     return MetaResult(text, gpu.layout, card.epoch)

@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nomad_gpu.core.allocations import Cause
+from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.records import AppliedLayout, Repartition
 from nomad_gpu.core.requests import Source
@@ -19,7 +19,7 @@ from nomad_gpu.nvidia.reshape import reshape
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.processes import describe_process, process_identity
 from nomad_gpu.waiting import wait_for
-from nomad_gpu.workflows.cordon import cordon_after_failure
+from nomad_gpu.workflows.cordon import cordon
 from nomad_gpu.workflows.execution import Execution, names_of
 from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.lookout import require_places
@@ -67,13 +67,17 @@ def _check(execution: Execution, plan: Plan) -> None:
 
 def _checked_for_losses(plan: Plan) -> Plan:
     """Refuses a change that would cost a job its place or its work, since nobody is watching."""
-    for user in (user for each in plan.gpus for user in each.at_risk):
-        if user.stoppable and user.is_batch:
-            cause = f"{user} is a batch job, and would be stopped if its instance's index shifted"
-            raise RefusedError(cause, fix="try again when it has finished")
+    _require_no_batch([user for each in plan.gpus for user in each.at_risk])
     if plan.lookout is None:
         return plan
     return replace(plan, outlook=require_places(plan.lookout, plan.outlook))
+
+
+def _require_no_batch(at_risk: Sequence[Allocation]) -> None:
+    for user in at_risk:
+        if user.stoppable and user.is_batch:
+            cause = f"{user} is a batch job, and would be stopped if its instance's index shifted"
+            raise RefusedError(cause, fix="try again when it has finished")
 
 
 def _in_use(subject: str, processes: Sequence[str]) -> RefusedError:
@@ -102,6 +106,9 @@ def _clear(execution: Execution, plan: Plan, changing: Sequence[GpuPlan]) -> Non
         local.await_plugin(released=uuids)
         for each in changing:
             _await_idle(each)
+        kept = {uuid for each in changing for uuid in each.kept}
+        if kept and execution.request.unattended and local.config.hands_out_indexes:
+            _require_no_batch(plan.nomad.users_of(kept))  # they have been on offer all along
     except BaseException:
         with local.store.edit_intent() as intent:  # no GPU was touched: back to how it was
             for uuid in uuids:
@@ -160,7 +167,7 @@ def _reshape_or_undo(execution: Execution, plan: GpuPlan) -> None:
             outcome = "The old layout is back"
         except DriverError as second:
             why = f"re-partition failed ({cause}), as did going back"
-            cordon_after_failure(local.store, gpu, why)
+            cordon(local.store, [gpu], why)
             outcome = f"Going back failed too ({second}), so the GPU is cordoned"
         with local.store.edit_intent() as intent:
             intent.changes.pop(gpu.uuid, None)

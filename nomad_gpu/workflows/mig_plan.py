@@ -188,7 +188,11 @@ def _lookout(
     def reshaped(host: Host) -> Host:
         return future.with_layouts(host, planned, observed, local.store.read_intent(), local.config)
 
-    return Lookout(node, {uuid for plan in plans for uuid in plan.leaving}, reshaped)
+    doubt = ""
+    for plan in plans:
+        if plan.changes_mode and plan.gpu.is_ampere and plan.gpu.vitals.passed_through:
+            doubt = f"GPU {plan.gpu.index} is in a VM, where its new MIG mode may need a reboot"
+    return Lookout(node, {uuid for plan in plans for uuid in plan.leaving}, reshaped, doubt=doubt)
 
 
 def in_the_way(local: LocalNode, pids: Iterable[int], moving: Sequence[Allocation]) -> list[str]:

@@ -10,7 +10,7 @@ from nomad_gpu.nvidia.reshape import rebuild, reshape
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.nvidia.session import Session
 from nomad_gpu.state.store import Store
-from nomad_gpu.workflows.cordon import cordon_after_failure
+from nomad_gpu.workflows.cordon import cordon
 from nomad_gpu.workflows.execution import Execution
 
 
@@ -43,7 +43,7 @@ def _restore_one(store: Store, session: Session | None, card: KnownGpu, layout: 
         if session is None or session.is_closed or not rebuild(session, gpu, layout, _quietly):
             reshape(gpu, layout, (), _quietly)
     except DriverError as error:
-        cordon_after_failure(store, gpu, f"could not restore {describe(layout)}: {error}")
+        cordon(store, [gpu], f"could not restore {describe(layout)}: {error}")
         with store.edit_intent() as intent:
             intent.layouts.pop(gpu.uuid, None)
     else:

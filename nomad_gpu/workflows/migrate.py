@@ -179,6 +179,8 @@ class Migration:
         batch = [each for each in stoppable if each.is_batch]
         waits = [f"{each} to end" for each in remaining if not each.stoppable]
         if overdue and not self._options.policy.unattended:
+            if stoppable and self._options.seconds:
+                self._say("The deadline has passed: stopping what is left, with room for it or not")
             self._stop_all(sorted(stoppable, key=lambda each: each.is_system))
             return waits
         if overdue and batch:

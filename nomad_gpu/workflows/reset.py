@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
+from nomad_gpu.core.cordons import BEING_RESET, after_reset
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.mig.restore import layout_after_reset
@@ -22,8 +23,6 @@ from nomad_gpu.workflows import reset_checks as checks
 from nomad_gpu.workflows.drain import empty
 from nomad_gpu.workflows.execution import Execution, names_of
 from nomad_gpu.workflows.local_node import LocalNode
-
-_REASON = "being reset"
 
 
 def reset(execution: Execution) -> dict[str, str]:
@@ -57,11 +56,11 @@ def _begin(execution: Execution) -> None:
     with execution.local.store.edit_intent() as intent:
         for gpu in execution.gpus:
             earlier = intent.cordons.get(gpu.uuid)
-            cordon = earlier or Cordon(_REASON, time.time())
+            cordon = earlier or Cordon(BEING_RESET, time.time())
             pending = cordon.reset or PendingReset(None, own_cordon=earlier is None)
             intent.cordons[gpu.uuid] = replace(
                 cordon,
-                reason=_REASON if pending.own_cordon else cordon.reason,
+                reason=BEING_RESET if pending.own_cordon else cordon.reason,
                 reset=replace(pending, failed=False, run=execution.run),
             )
     execution.local.report(f"Cordoned {names_of(execution.gpus)}")
@@ -93,10 +92,9 @@ def _call_off(local: LocalNode, gpus: Sequence[Gpu]) -> None:
 
 
 def _end_pending(intent: Intent, gpu: Gpu) -> None:
-    """Lifts the reset's cordon. An operator's stays, but no longer keeps the GPU closed."""
     cordon = intent.cordons.pop(gpu.uuid, None)
-    if cordon and not (cordon.reset and cordon.reset.own_cordon):
-        intent.cordons[gpu.uuid] = replace(cordon, reset=None, released=False)
+    if cordon and (left := after_reset(cordon)):
+        intent.cordons[gpu.uuid] = left
 
 
 def _reset_and_return(execution: Execution) -> dict[str, str]:

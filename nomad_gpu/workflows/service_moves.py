@@ -66,7 +66,7 @@ class ServiceMoves:
 
         An allocation for which a stop was `sent` goes before its fellows, as that may yet arrive.
         """
-        stoppable = [each for each in remaining if each.stoppable]
+        stoppable = [each for each in remaining if each.stoppable and each.id not in self._moved]
         services = [each for each in stoppable if each.kind == "service"]
         services.sort(key=lambda each: (each.id not in sent, each.judged))
         self._services = {
@@ -80,7 +80,7 @@ class ServiceMoves:
         for members in _by_group([each for each in services if each not in last]).values():
             waits += self._move_some(members, stoppable, overdue)
         if last and all(each.is_system or self._awaits_layout(each) for each in remaining):
-            waits += self._move_together(last, stoppable)
+            waits += self._move_together(last, stoppable, overdue)
         return waits
 
     def _read(self, member: Allocation, stale: bool) -> Service:
@@ -88,8 +88,7 @@ class ServiceMoves:
         if not stale or key not in self._settings or now > self._settings[key][0] + _SETTINGS_LIFE:
             self._settings[key] = now, self._node.settings_of(member, stale)
         _, settings = self._settings[key]
-        max_parallel = settings.Migrate.MaxParallel if settings.Migrate else 1
-        return Service(self._node.group_of(member, stale), settings.Count, max_parallel)
+        return settings.service(self._node.group_of(member, stale))
 
     def _awaits_layout(self, allocation: Allocation) -> bool:
         if allocation.kind != "service" or allocation.id not in self._outlook:
@@ -97,15 +96,17 @@ class ServiceMoves:
         return self._outlook[allocation.id].destination is Destination.NEW_LAYOUT
 
     def _keep_outlook(self, stoppable: Sequence[Allocation], is_wrong: bool = False) -> None:
-        """Looks over the cluster again if the outlook is old, incomplete or known to be wrong."""
+        """Looks over the whole cluster again only if the outlook is incomplete or wrong."""
         if (lookout := self._policy.lookout) is None:
             return
-        is_old = self._monotonic() > self._looked_at + _OUTLOOK_LIFE
-        if is_wrong or is_old or any(each.id not in self._outlook for each in stoppable):
+        if is_wrong or any(each.id not in self._outlook for each in stoppable):
             outlook = lookout.look(self._in_need(stoppable), stale=not is_wrong)
             if self._policy.unattended:
                 outlook = require_places(lookout, outlook)
             self._outlook, self._looked_at = {**self._outlook, **outlook}, self._monotonic()
+        elif self._monotonic() > self._looked_at + _OUTLOOK_LIFE:
+            self._outlook_holds([each for each in stoppable if not each.is_batch], stoppable)
+            self._looked_at = self._monotonic()
 
     def _in_need(self, stoppable: Sequence[Allocation]) -> list[Allocation]:
         """All that need a place: those still here, and those that we moved and that have none."""
@@ -145,11 +146,10 @@ class ServiceMoves:
         return []
 
     def _move_together(
-        self, last: Sequence[Allocation], stoppable: Sequence[Allocation]
+        self, last: Sequence[Allocation], stoppable: Sequence[Allocation], overdue: bool
     ) -> list[str]:
         """Stops those that await the new layout, unless one of their services is in mid-move."""
-        ids = {each.id for each in last}
-        if waits := self._waits_of(last, ids):
+        if waits := self._waits_of(last, overdue):
             return waits
         with ExitStack() as turns:
             for namespace in sorted({each.namespace for each in last}):
@@ -157,18 +157,28 @@ class ServiceMoves:
                     return []
             for key, members in _by_group(last).items():
                 self._services[key] = self._read(members[0], stale=False)
-            if waits := self._waits_of(last, ids):
+            if waits := self._waits_of(last, overdue):
                 return waits
             if self._outlook_holds(last, stoppable):
                 self._move(last)
         return []
 
-    def _waits_of(self, last: Sequence[Allocation], ids: Collection[str]) -> list[str]:
-        return [
-            f"{name} to be up, before moving {members[0]}"
-            for key, members in _by_group(last).items()
-            for name in self._on_their_way(self._services[key], ids)
-        ]
+    def _waits_of(self, last: Sequence[Allocation], overdue: bool) -> list[str]:
+        waits = []
+        for key, members in _by_group(last).items():
+            service = self._services[key]
+            names = self._on_their_way(service, {each.id for each in last})
+            if self._policy.unattended and not names:
+                # Whatever cost another node its allocation could do the same on every node.
+                names = [each.name for each in drain_pace.lost_elsewhere(service, self._node.id)]
+                if names and overdue:
+                    raise RefusedError(
+                        f"{members[0]} was left running, since {names[0]} was moved off another "
+                        "node and has not been replaced",
+                        fix="make room for that one first",
+                    )
+            waits += [f"{name} to be up, before moving {members[0]}" for name in names]
+        return waits
 
     def _on_their_way(self, service: Service, leaving: Collection[str]) -> list[str]:
         return drain_pace.on_their_way(service, leaving, self._node.id, time.time())

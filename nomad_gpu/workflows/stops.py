@@ -57,12 +57,20 @@ def stop(store: Store, node: NomadNode, allocation: Allocation, order: Order) ->
 def settle(store: Store, node: NomadNode) -> None:
     """Asks the leader about each stop that had no answer, and writes the outcome in the history."""
     for record in store.stops.unconfirmed():
-        status = node.status_of(record.allocation, record.namespace)
+        try:
+            status = node.status_of(record.allocation, record.namespace)
+            unknown = "has since forgotten the allocation"
+        except NomadError as error:
+            if error.status != 403:
+                raise
+            if time.time() < record.sent_at + _LONGEST_IN_FLIGHT:
+                continue  # whoever sent it has another token, and may yet find out
+            status, unknown = None, "this token may not ask"
         with store.stops.locked():
             if record not in store.stops.all():  # it was sent again, or settled, meanwhile
                 continue
             if status is None:
-                note = "Nomad never confirmed this, and has since forgotten the allocation"
+                note = f"Nomad never confirmed this, and {unknown}"
                 _confirm(store, replace(record, reason=f"{record.reason}; {note}"))
             elif status.moved:
                 _confirm(store, record)

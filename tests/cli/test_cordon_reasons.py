@@ -35,12 +35,13 @@ def test_the_runbook_leaves_earlier_cordons_as_they_were(run):
     drain(run, "1", "--reason", "to be replaced")
     drain(run, "all", *UPGRADE)
     assert cordons(run)[0] == (["fan is failing", "driver upgrade"], True)
+    assert cordons(run)[1] == (["to be replaced", "driver upgrade"], True)
 
     said = run("uncordon", "all", *UPGRADE).stdout
     assert cordons(run) == [(["fan is failing"], False), (["to be replaced"], True), None]
     assert said.splitlines() == [
         "GPU 0 stays cordoned (fan is failing). Lifted: driver upgrade",
-        "GPU 1 stays cordoned (to be replaced).",
+        "GPU 1 stays cordoned (to be replaced). Lifted: driver upgrade",
         "Uncordoned GPU 2. Lifted: driver upgrade",
     ]
     said = run("uncordon", "all").stdout
@@ -54,6 +55,15 @@ def test_lifting_the_earlier_reason_leaves_the_drain(run):
     drain(run, "0", *UPGRADE)
     run("uncordon", "0", "--reason", " fan is failing ")
     assert cordons(run)[0] == (["driver upgrade"], True)
+
+
+def test_a_gpu_stays_drained_until_each_drain_is_lifted(run):
+    drain(run, "0", "--reason", "to be replaced")
+    drain(run, "all", *UPGRADE)
+    run("cordon", "1", "--reason", "fan is failing")
+    for reason in ("to be replaced", "fan is failing"):
+        run("uncordon", "all", "--reason", reason)
+    assert cordons(run) == [(["driver upgrade"], True)] * 3
 
 
 @pytest.mark.parametrize(("reason", "status"), [("", 2), ("  ", 2), ("driver", 0)])

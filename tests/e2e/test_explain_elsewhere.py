@@ -57,6 +57,8 @@ def test_a_token_for_one_namespace(nomad):
         assert "lacks node:read" in said
         answer = json.loads(nomad_gpu("explain", "-", "--json", env=env, stdin=one).stdout)
         assert (answer["placeable"], answer["devices_fit"]) == (True, None)
+        assert [each["count"] for each in answer["groups"][0]["devices"]] == [1]
+        assert "asks for no NVIDIA device" not in said
 
         env = holding("reader", 'namespace "ml" { policy = "read" }')
         assert "one that has node:read" in explain(env, stdin=one, status=1)

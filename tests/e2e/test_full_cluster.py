@@ -151,3 +151,16 @@ def test_an_over_budget_service_is_spared_while_it_has_nowhere_to_go(cluster):
     (entry,) = wait_until("the report", lambda: cluster.history(node, "over-budget"))
     assert "has nowhere to go" in entry.reason
     assert cluster.untouched(hog)
+
+
+def test_drain_node_takes_no_service_down_for_as_long_as_a_batch_job_runs(cluster):
+    node = cluster.node("a100", "l4", on_mig_change="drain_node")
+    (web,) = cluster.run(job("web", device(only(node.gpus.uuid(1)))))
+    cluster.run(job("train", Type="batch"))
+    (stranded,) = cluster.run(job("stranded", device()))
+    node.gpus.partition(0, HALVES)
+
+    cluster.running("stranded", besides=[stranded])
+    assert cluster.untouched(web)
+    assert not cluster.history(node, "drain-node")
+    assert "train.main[0]" in cluster.history(node, "drain-node-skipped")[0].reason

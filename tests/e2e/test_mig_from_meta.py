@@ -88,6 +88,48 @@ def test_a_meta_run_fails_at_the_deadline_rather_than_kill_a_batch_job(cluster):
     cluster.wait_for_healthy(node, node.gpus.mig_uuids(0))
 
 
+def test_a_meta_run_gives_no_service_s_place_to_a_job_that_waits(cluster):
+    node = cluster.node("h100", mig_from_meta=True)
+    (web,) = cluster.run(job("web", device()))
+    cluster.submit(job("train", device(), 2, Type="batch"))
+    cluster.wait_until_blocked("train")
+    cluster.set_meta(node, "gpu.mig.layout=3g.40gb:2")
+    assert 'job "train" could take its place' in outcome_of(cluster, node, "3g.40gb:2")
+    assert cluster.untouched(web)
+
+    cluster.set_meta(node, "gpu.mig.layout=2g.20gb:3")
+    assert outcome_of(cluster, node, "2g.20gb:3") == "applied"
+    cluster.running("web", besides=[web])
+
+
+def test_a_meta_run_counts_on_no_layout_that_may_need_a_reboot(cluster):
+    node = cluster.node("a100", start=False, mig_from_meta=True)
+    node.gpus.change(0, passthrough=True)
+    cluster.start_client(node)
+    (web,) = cluster.run(job("web", device()))
+    cluster.set_meta(node, "gpu.mig.layout=7g.40gb")
+    assert "may need a reboot" in outcome_of(cluster, node, "7g.40gb")
+    assert cluster.untouched(web)
+
+
+def test_a_meta_run_spares_a_batch_job_that_arrives_on_an_index_that_may_shift(cluster, tmp_path):
+    layout = {0: {0: "2g.10gb", 4: "3g.20gb"}}
+    node = cluster.node("a100", mig=layout, mig_from_meta=True, device_id_strategy="index")
+    script = f"until [ -e {tmp_path}/done ]; do sleep 0.2; done"
+    cluster.run(
+        job("first", device(rule("mig_profile", "=", "3g.20gb")), script=script, Type="batch")
+    )
+    cluster.set_meta(node, "gpu.mig.layout=2g.10gb")
+    wait_until("the wait", lambda: "first" in cluster.meta(node).get("gpu.mig.waiting_for", ""))
+    (late,) = cluster.run(job("late", device(), Type="batch"))
+    (tmp_path / "done").touch()
+    assert "late.main[0]" in outcome_of(cluster, node, "2g.10gb")
+    assert cluster.untouched(late)
+
+    cluster.command(node, "mig", "apply", "--gpu", "0", "--layout", "2g.10gb", "--yes")
+    wait_until("the state to follow", lambda: state_of(cluster, node) == "applied")
+
+
 def test_a_whole_fleet_can_be_given_a_layout_at_once(cluster):
     nodes = [cluster.node("h100", mig_from_meta=True) for _ in range(3)]
     old = cluster.run(job("web", device(), 3, group=quick()))

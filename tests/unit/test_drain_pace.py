@@ -1,6 +1,7 @@
 """How many of a service's allocations a drain may stop."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -82,3 +83,12 @@ def test_a_replacement_is_owed_only_while_the_job_wants_it():
     assert drain_pace.unreplaced(group, moved) == moved
     assert drain_pace.unreplaced(service("0:stopped 0:starting 1:leaving"), moved) == []
     assert drain_pace.unreplaced(Service(group.allocations, 1, 1), moved) == []
+
+
+def test_a_move_off_another_node_is_lost_until_the_group_gets_a_new_allocation():
+    moved, leaving = service("3:stopped-there 0:leaving").allocations
+    moved = replace(moved, changed_at=100)
+    other_name = replace(leaving, name="j.g[1]", created_at=101)
+    assert drain_pace.lost_elsewhere(Service([moved, leaving], 4, 1), "here") == [moved]
+    assert drain_pace.lost_elsewhere(Service([moved, leaving], 4, 1), "there") == []
+    assert drain_pace.lost_elsewhere(Service([moved, leaving, other_name], 4, 1), "here") == []

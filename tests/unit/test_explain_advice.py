@@ -10,6 +10,7 @@ from nomad_gpu.core.explain.causes import causes
 from nomad_gpu.core.explain.names import meant_by
 from nomad_gpu.core.explain.other_types import least_mib
 from nomad_gpu.core.explain.partitioning import known_profiles
+from nomad_gpu.core.explain.shortages import ways_out
 from nomad_gpu.core.explain.verdicts import explain
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.job import Constraint, Job, Task, TaskGroup
@@ -227,3 +228,10 @@ def test_the_profiles_in_advice_are_those_that_the_cards_have():
             assert 0.88 <= real[name].memory_mib / named_mib <= 1, (model.name, name)
         if known:
             assert 0.99 <= model.memory_mib / named_mib <= 1, model.name
+
+
+def test_another_type_is_suggested_only_if_more_of_the_group_would_run():
+    pools = [whole("Tesla T4", 15360, cards=2), *replicas(L4, 22528, cards=2)]
+    assert ways_out(ask(), pools, 1, already=4) == []
+    (partly,) = ways_out(ask(), pools, 3, already=2)
+    assert "only 4 of the 5" in partly.changes

@@ -45,6 +45,7 @@ def assert_says(findings, text):
         (task("raw_exec", env={CUDA: "1"}), {}, OTHERS),
         (task("raw_exec", env={CUDA: ""}), {}, ""),
         (task("raw_exec", command="docker run --gpus all cuda"), {}, OTHERS),
+        (task("raw_exec", GPU, command=f"docker run -e {NVIDIA}=all cuda"), CONFINED, OTHERS),
         (task("raw_exec", command="python train.py --gpus 2"), {}, ""),
         (task("exec", env={NVIDIA: "all"}), {}, "gives it no GPU"),
         (task("docker", GPU), {}, ""),
@@ -152,3 +153,12 @@ def test_what_stands_outside_the_device_block():
     assert_says(warnings(prefers=rule("model", "=", L4)), "Move it into the device block")
     assert_says(warnings(prefers=Constraint("${meta.rack}", "=", "8")), "no usable GPU node")
     assert_says(warnings(prefers=Constraint("${meta.rack}", "=", "7")), "")
+
+
+@pytest.mark.parametrize("written", [A100, "A100"])
+def test_a_model_whose_cards_are_all_partitioned_is_not_suggested_back(written):
+    pools = [whole(L4, 22528), mig("3g.20gb", 20096, 2)]
+    prefers = replace(ask(), affinities=(Affinity(Constraint("${device.model}", "=", written)),))
+    assert_says(no_effect.in_request(prefers, pools), f'Use ${{device.attr.model}} = "{A100}"')
+    avoids = ask(Constraint("${device.model}", "!=", written))
+    assert_says(no_effect.in_request(avoids, pools), f'Use ${{device.attr.model}} != "{A100}"')

@@ -153,3 +153,9 @@ def test_removing_the_key_drops_a_stalled_record_but_not_that_of_a_live_run(benc
         bench.run(60)
         assert list(store.read_intent().changes) == ["live"]
     assert bench.node.metadata == {}
+
+
+def test_a_run_that_cannot_start_is_tried_less_and_less_often(bench):
+    bench.run_errors = [BusyError("away")] * 1000
+    bench.run(600)
+    assert 10 <= len(bench.requests) <= 25

@@ -83,3 +83,15 @@ def test_a_damaged_record_hides_no_other_and_an_unwritable_folder_blocks_no_stop
     monkeypatch.setattr(bench.local.store.stops, "_folders", (tmp_path / "stops", fallback))
     assert stop(bench) is True
     assert [each.allocation for each in bench.local.store.stops.all()] == ["agent"]
+
+
+def test_a_stop_that_this_token_may_not_ask_about_holds_nothing_up(bench):
+    with pytest.raises(NomadError):
+        stop(bench, LOST)
+    bench.node.errors["status_of"] = [NomadError("denied", 403)] * 100
+    stops.settle(bench.local.store, bench.node)
+    (record,) = bench.local.store.stops.unconfirmed()
+    bench.local.store.stops.put(replace(record, sent_at=record.sent_at - 61))
+    bench.run(10)
+    assert "this token may not ask" in bench.history("stop")[0].reason
+    assert (len(bench.facts), bench.local.store.stops.all()) == (1, [])

@@ -8,7 +8,7 @@ import pytest
 
 from nomad_gpu.core.allocations import Allocation, Amounts
 from nomad_gpu.core.offers.inventory import Attribute
-from nomad_gpu.core.scheduling.booking import Mover, Needs
+from nomad_gpu.core.scheduling.booking import Mover, Needs, Waiting
 from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot
 from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest, Job, Task, TaskGroup
 from nomad_gpu.core.scheduling.outlook import Destination, prospects
@@ -42,8 +42,8 @@ def tenant(name="other", **more):
     return (Allocation("tenant", "default", name, "g", name, **more),)
 
 
-def look(movers, *hosts, future=None):
-    return prospects(movers, [host("here"), *hosts], future, lambda each: each.facts)
+def look(movers, *hosts, future=None, here=None, queue=()):
+    return prospects(movers, [here or host("here"), *hosts], future, lambda h: h.facts, queue)
 
 
 def destinations(*arguments, **more):
@@ -104,6 +104,36 @@ def test_a_place_on_the_new_layout_is_not_promised_if_another_mover_could_take_i
     ]
     exact = [mover("small", "1g.5gb"), mover("big", "3g.20gb")]
     assert destinations(exact, future=future) == [NEW_LAYOUT, NEW_LAYOUT]
+
+
+@pytest.mark.parametrize(
+    ("name", "wants", "queued", "destination"),
+    [
+        ("train", "gpu", 1, NEW_LAYOUT),
+        ("train", "gpu", 10**6, UNKNOWN),
+        ("train", "L4", 5, NEW_LAYOUT),
+        ("web", "gpu", 5, NEW_LAYOUT),
+    ],
+)
+def test_nor_if_a_job_that_waits_could_take_it(name, wants, queued, destination):
+    waits = mover(name, wants)
+    queue = [Waiting(waits.job, waits.group, queued)]
+    future = host("here", "3g.20gb", "3g.20gb")
+    assert destinations([mover("web")], future=future, queue=queue) == [destination]
+
+
+def test_a_device_that_a_mover_keeps_until_it_goes_is_free_only_for_itself():
+    web, train = mover("web"), mover("train", kind="batch")
+    (pool,) = host("here", "L4").pools
+    held = replace(pool, slots=(replace(pool.slots[0], holder=train.allocation),))
+    here = replace(host("here"), pools=(held,))
+    assert destinations([web, train], here=here) == [NOWHERE, ELSEWHERE]
+
+
+def test_a_move_within_a_node_takes_no_more_of_its_memory():
+    web = [mover("web", number=n) for n in range(2)]
+    here = host("here", "L4", "L4", tenants=tuple(each.allocation for each in web))
+    assert destinations(web, here=here) == [ELSEWHERE, ELSEWHERE]
 
 
 def test_a_service_has_the_first_claim_before_batch():

@@ -84,6 +84,11 @@ def _by_config(task: Task) -> Iterator[Finding]:
             yield Finding(problem, f"{fix}.")
         else:
             yield Finding(problem, f"{fix}, and {_ADD_BLOCK}.", changes=_BLOCK_CHANGES)
+    if task.driver == "raw_exec" and task.requests:
+        runs = "\n".join(_DOCKER_RUN.findall(scripts_of(task)))
+        if _is_own_choice(assigned_in(runs, NVIDIA_VARIABLE)):
+            problem = f"It starts a container with an {NVIDIA_VARIABLE} of its own choice, {_RISK}."
+            yield Finding(problem, f"Pass -e {NVIDIA_VARIABLE} with no value, to hand on its own.")
 
 
 def _without_a_block(task: Task) -> Iterator[Finding]:

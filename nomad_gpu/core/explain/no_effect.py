@@ -80,12 +80,24 @@ def _miswritten(
     if better is None:
         is_mistaken = not is_known or (rule.left == IDS and mistake)
         return Finding(problem, finding.fix) if is_mistaken else None
+    if not repairs.is_met(better, pools) and (sliced := _only_in_slices(better, pools)):
+        problem = f"{what} has no effect: every {sliced} is in MIG instances, with other names."
+        better = Constraint(MODEL, "!=" if negated else "=", sliced)
+        return Finding(problem, f"Use {better}", changes="That covers the model's instances too.")
+    if better == rule:  # it is well written, and only another layout would meet it
+        return None
     if finding.changes and is_known:
         return None
     if finding.changes:
         problem = f"{what} has no effect. There is no such attribute."
         return Finding(problem, f"See whether you meant {better.left}")
     return Finding(problem, f"Use {_negation(better, pools)}" if negated else finding.fix)
+
+
+def _only_in_slices(rule: Constraint, pools: Sequence[Pool]) -> str:
+    """The model that a test of the group's name would meet, if its cards were whole."""
+    models = (pool.model for pool in pools if pool.profile and rule.left == GROUP_NAME)
+    return next((model for model in models if model == rule.right), "")
 
 
 def _negation(rule: Constraint, pools: Sequence[Pool]) -> str:

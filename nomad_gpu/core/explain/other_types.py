@@ -62,7 +62,10 @@ def advice(request: DeviceRequest, pools: Sequence[Pool]) -> Finding | None:
     options = [(pool, each) for pool in distinct if (each := _translated(request, pool, pools))]
     if not options:
         return _untranslatable(request, candidates[0], pools)
-    pool, better = min(options, key=lambda o: (not is_free(o[1], pools), bool(o[0].profile)))
+    pool, better = min(
+        options,
+        key=lambda o: (not is_free(o[1], pools), bool(o[0].profile), not is_free(o[1], [o[0]])),
+    )
     problem = _offered_as(pool)
     if others := some(sorted({each.kind for each in candidates} - {pool.kind})):
         problem += f' Also not offered as "{request.parts[1]}": {others}.'

@@ -199,7 +199,9 @@ def _version(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
         yield _Guess("Nomad reads that as a number. Give a whole version.", rule)
     else:
         wanted = ranges.get(rule.operator, f"{rule.operator} {rule.right}")
-        yield _Guess("Versions need their own operator.", Constraint(rule.left, "version", wanted))
+        yield _Guess(
+            'Versions need their own operator, "version".', Constraint(rule.left, "version", wanted)
+        )
 
 
 def _pattern(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:

@@ -68,14 +68,24 @@ def occupied(request: DeviceRequest, pools: Sequence[Pool], problem: str) -> Fin
     return Finding(problem, fix, shortened(lines), changes)
 
 
-def ways_out(request: DeviceRequest, pools: Sequence[Pool], times: int) -> list[Finding]:
-    """How else to meet the request that many more times: a new layout, or another type."""
+def ways_out(
+    request: DeviceRequest, pools: Sequence[Pool], times: int, already: int = 0
+) -> list[Finding]:
+    """How else to meet the request that many more times: a new layout, or another type.
+
+    Another type must also make up for the times that the request is met `already`.
+    """
     findings = []
     if layout := partitioning.advice(request, pools, times):
         findings.append(layout)
     other = other_types.advice(request, pools)
-    if other and other.request and other_types.is_free(other.request, pools):
-        findings.append(other)
+    if other and (better := other.request):
+        room = sum(len(free_slots(p, better)) // better.count for p in matching(pools, better))
+        if room >= already + times:
+            findings.append(other)
+        elif room > already:
+            changes = f"{other.changes} It is enough for only {room} of the {already + times}."
+            findings.append(replace(other, changes=changes))
     return findings
 
 

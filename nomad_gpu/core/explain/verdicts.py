@@ -62,12 +62,12 @@ def explain(job: Job, hosts: Sequence[Host], needed: Mapping[str, int]) -> list[
 
 def explain_without_nodes(job: Job, needed: Mapping[str, int]) -> list[GroupVerdict]:
     """What the job alone shows. Devices are not judged, so every group is said to have room."""
-    return [
-        GroupVerdict(
-            group.name, needed[group.name], needed[group.name], [], [], _warnings(group, [])
-        )
-        for group in job.groups
-    ]
+    verdicts = []
+    for group in job.groups:
+        count = needed[group.name]
+        asks = [RequestVerdict(t.name, ask, [], []) for t in group.tasks for ask in t.requests]
+        verdicts.append(GroupVerdict(group.name, count, count, asks, [], _warnings(group, [])))
+    return verdicts
 
 
 def _judge(
@@ -106,8 +106,9 @@ def _too_little_room(
         problem = f"There are free devices for only {room} of its {needed} allocations."
     else:
         problem = "Each block fits alone, but no node has room for all that the job asks for."
-    missing = (needed - room) * group.requests.count(scarcest.ask)
-    return [occupied(scarcest.ask, pools, problem), *ways_out(scarcest.ask, pools, missing)]
+    each = group.requests.count(scarcest.ask)
+    others = ways_out(scarcest.ask, pools, (needed - room) * each, already=room * each)
+    return [occupied(scarcest.ask, pools, problem), *others]
 
 
 def _warnings(group: TaskGroup, hosts: Sequence[Host]) -> list[tuple[str, Finding]]:

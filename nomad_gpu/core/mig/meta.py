@@ -16,7 +16,7 @@ LAYOUT_KEY = "gpu.mig.layout"
 STATE_KEY = "gpu.mig.state"
 STATE_FOR_KEY = "gpu.mig.state_for"
 WAITING_KEY = "gpu.mig.waiting_for"
-_RETRY = f"set {STATE_KEY}=pending to apply it again"
+RETRY = f"set {STATE_KEY}=pending to apply it again"
 _LONGEST_TEXT = 500
 
 Wanted = Mapping[str, str]  # the layout keys, with their values
@@ -82,7 +82,19 @@ def results_kept(
             was_lost = is_new_epoch and not result.failure and uuid not in intent.layouts
             if not (standing.failure and (retry or (was_lost and result.text == text))):
                 kept[uuid] = replace(result, epoch=card.epoch) if is_new_epoch else result
-    return {uuid: each for uuid, each in kept.items() if not changed & set(each.failed_with)}
+    for card in cards:
+        result = kept.get(card.gpu.uuid)
+        if result and changed & set(result.failed_with):  # the cause may have gone with that value
+            failure = f"{card.name} was left as it was by a run that failed; {RETRY}"
+            kept[card.gpu.uuid] = replace(result, failure=failure, failed_with=())
+    return kept
+
+
+def changed_since_failure(card: KnownGpu, result: MetaResult, intent: Intent) -> bool:
+    """Whether someone has given the GPU another layout, which may be the one that failed."""
+    is_at_rest = not (card.problem or card.closed or card.gpu.uuid in intent.changes)
+    is_same = _has_same_devices(card.gpu.layout, result.layout)
+    return bool(result.failure) and is_at_rest and not is_same
 
 
 def standing_of(
@@ -97,18 +109,16 @@ def standing_of(
     if result is None or intent.is_changing(gpu.uuid):
         return Standing(waiting_for=f"the re-partition of {name}")
     if gpu.uuid in intent.changes:
-        return Standing(failure=f"a re-partition of {name} is unfinished; {_RETRY}")
+        return Standing(failure=f"a re-partition of {name} is unfinished; {RETRY}")
     if result.text != text:
-        return Standing(
-            failure=f'{name} had another index, and was given "{result.text}"; {_RETRY}'
-        )
+        return Standing(failure=f'{name} had another index, and was given "{result.text}"; {RETRY}')
     layout = gpu.layout
     if card.closed or intent.is_drained(gpu.uuid) or gpu.uuid in config.ignored_gpu_ids:
         layout = intent.layouts[gpu.uuid].layout if gpu.uuid in intent.layouts else None
     elif card.outdated or restore.judge(card, intent, config):
         return Standing(waiting_for=f"the layout of {name} to be read or restored")
     if not _has_same_devices(layout, result.layout):
-        return Standing(failure=f"{name} has since been changed to {describe(layout)}; {_RETRY}")
+        return Standing(failure=f"{name} has since been changed to {describe(layout)}; {RETRY}")
     return Standing()
 
 

@@ -1,7 +1,7 @@
 """Pencils replacements in on nodes, by their devices and by what else Nomad's scheduler counts."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nomad_gpu.core.allocations import Allocation
@@ -33,42 +33,52 @@ class Mover:
     needs: Needs = Needs()
 
 
-class Bookings:
-    """The places that have been given out so far. What the movers now have counts as free.
+@dataclass(frozen=True)
+class Waiting:
+    """A task group that has allocations queued, which take any device that suits them."""
 
+    job: Job
+    group: TaskGroup
+    queued: int
+
+    def as_mover(self, node: str) -> Mover:
+        """One of them, taken to need nothing on that node but its devices and constraints."""
+        job = self.job
+        allocation = Allocation("", job.namespace, job.id, self.group.name, job.id, node=node)
+        return Mover(allocation, job, self.group)
+
+
+class Bookings:
+    """The places that have been given out so far.
+
+    What a mover now has is free for its own replacement, but for others only after `after_all`.
     `facts_of` gives a node's attributes and meta. It is asked only where they decide.
     """
 
-    def __init__(
-        self, movers: Sequence[Mover], facts_of: Callable[[Host], Mapping[str, str]]
-    ) -> None:
-        self._movers, self._facts_of = movers, facts_of
-        self._leaving = {mover.allocation.id for mover in movers}
+    def __init__(self, facts_of: Callable[[Host], Mapping[str, str]]) -> None:
+        self._facts_of = facts_of
+        self._gone: frozenset[str] = frozenset()  # the ids of the allocations that have left
         self._ids: dict[str, set[str]] = defaultdict(set)  # by node, as is the next
         self._arrivals: dict[str, list[Allocation]] = defaultdict(list)
 
     def copy(self) -> "Bookings":
-        other = Bookings(self._movers, self._facts_of)
+        other = Bookings(self._facts_of)
+        other._gone = self._gone
         other._ids |= {node: set(ids) for node, ids in self._ids.items()}
         other._arrivals |= {node: list(each) for node, each in self._arrivals.items()}
         return other
 
-    def vacated(self, host: Host) -> Host:
-        """The node with the movers' devices free."""
-        pools = []
-        for pool in host.pools:
-            slots = tuple(
-                replace(slot, holder=None)
-                if slot.holder and slot.holder.id in self._leaving
-                else slot
-                for slot in pool.slots
-            )
-            pools.append(replace(pool, slots=slots))
-        return replace(host, pools=tuple(pools))
+    def after_all(self, movers: Sequence[Mover]) -> "Bookings":
+        """The same bookings, at the time when all of these have left."""
+        other = self.copy()
+        other._gone = frozenset(mover.allocation.id for mover in movers)
+        return other
 
     def book(self, mover: Mover, host: Host) -> str:
         """Books a place on the node. If there is none, it returns why not."""
         booked = self._ids[host.id]
+        if host.id == mover.allocation.node:
+            host = vacated(host, self._gone | {mover.allocation.id})
         taken = {(pool, slot.id) for pool in host.pools for slot in pool.slots if slot.id in booked}
         if not place(mover.group, [host], 1, 1, taken):
             return NO_DEVICE
@@ -85,7 +95,8 @@ class Bookings:
 
     def _lack(self, mover: Mover, host: Host) -> str:
         allocation, needs = mover.allocation, mover.needs
-        others = [each for each in host.tenants if each.id not in self._leaving]
+        gone = self._gone | {each.id for each in (allocation, *self._arrivals[host.id])}
+        others = [each for each in host.tenants if each.id not in gone]
         others += self._arrivals[host.id]
         if missing := needs.volumes - host.volumes:
             return f'has no host volume "{min(missing)}"'
@@ -101,3 +112,15 @@ class Bookings:
             if sum(each.amounts[which] for each in (*others, allocation)) > has:
                 return f"has too little {name} left"
         return ""
+
+
+def vacated(host: Host, gone: Collection[str]) -> Host:
+    """The node with the devices of the allocations that have those ids free."""
+    pools = []
+    for pool in host.pools:
+        slots = tuple(
+            replace(slot, holder=None) if slot.holder and slot.holder.id in gone else slot
+            for slot in pool.slots
+        )
+        pools.append(replace(pool, slots=slots))
+    return replace(host, pools=tuple(pools))

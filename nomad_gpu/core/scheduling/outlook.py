@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.core.scheduling.booking import NO_DEVICE, Bookings, Mover
+from nomad_gpu.core.scheduling.booking import NO_DEVICE, Bookings, Mover, Waiting
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.placement import free_slots, matching
 from nomad_gpu.core.sharing.modes import EXCLUSIVE
@@ -60,27 +60,25 @@ def prospects(
     hosts: Sequence[Host],
     future: Host | None,
     facts_of: Callable[[Host], Mapping[str, str]],
+    queue: Sequence[Waiting] = (),
 ) -> list[Prospect]:
     """One for each mover. No two are given the same place.
 
     In `hosts`, the devices that go are unavailable. `future` is the movers' own node with its new
-    layout, if it is getting one.
+    layout, if it is getting one, and the `queue` competes for that.
     """
-    bookings = Bookings(movers, facts_of)
-    own = {mover.allocation.node for mover in movers}
-    hosts = [bookings.vacated(host) if host.id in own else host for host in hosts]
-    future = future and bookings.vacated(future)
+    bookings = Bookings(facts_of)
     found: dict[str, Prospect] = {}
     for members in _by_group(movers):
         found |= _on_present_devices(members, hosts, bookings)
     if future:
+        bookings = bookings.after_all(movers)
         homeless = [mover for mover in movers if not found[mover.allocation.id].has_place]
         lasting = [mover for mover in homeless if not mover.allocation.is_batch]
-        found |= _on_new_layout(lasting, future, bookings)
+        found |= _on_new_layout(lasting, future, bookings, queue)
         # A batch job usually finishes before it is stopped, so it gets only what is left.
-        found |= _on_new_layout(
-            [m for m in homeless if m.allocation.kind == "batch"], future, bookings
-        )
+        batch = [mover for mover in homeless if mover.allocation.kind == "batch"]
+        found |= _on_new_layout(batch, future, bookings, queue)
     candidates = [future, *hosts] if future else hosts
     return [
         replace(found[mover.allocation.id], warning=_one_card_warning(mover, candidates))
@@ -131,7 +129,7 @@ def _all(movers: Sequence[Mover], destination: Destination, why: str) -> dict[st
 
 
 def _on_new_layout(
-    movers: Sequence[Mover], future: Host, bookings: Bookings
+    movers: Sequence[Mover], future: Host, bookings: Bookings, queue: Sequence[Waiting]
 ) -> dict[str, Prospect]:
     """The prospects of those that fit there. They all wait for it at once, and so compete."""
 
@@ -142,24 +140,35 @@ def _on_new_layout(
     fitting = [mover for mover in sorted(movers, key=choices) if not bookings.book(mover, future)]
     found = {}
     for members in _by_group(fitting):
-        sure = _fit_when_last(members, [m for m in fitting if m not in members], future, before)
+        own = members[0].allocation.group_key
+        rivals = [(mover, 1) for mover in fitting]
+        rivals += [(each.as_mover(future.id), each.queued) for each in queue]
+        rivals = [(mover, count) for mover, count in rivals if mover.allocation.group_key != own]
+        sure, takers = _fit_when_last(members, rivals, future, before)
         for mover in members[:sure]:
             found[mover.allocation.id] = Prospect(mover.allocation, Destination.NEW_LAYOUT, future)
-        why = "it fits on the new layout, but another job that moves could take its place there"
+        why = f"it fits on the new layout, but {' or '.join(takers[:3])} could take its place there"
         found |= _all(members[sure:], Destination.UNKNOWN, why)
     return found
 
 
 def _fit_when_last(
-    members: Sequence[Mover], rivals: Sequence[Mover], future: Host, bookings: Bookings
-) -> int:
-    """How many of a group fit if Nomad places its rivals first, on the devices that it needs."""
+    members: Sequence[Mover], rivals: Sequence[tuple[Mover, int]], future: Host, bookings: Bookings
+) -> tuple[int, list[str]]:
+    """How many of a group fit if Nomad places its rivals first, and the jobs that then get in.
+
+    Each rival comes with its number. Priority is left out, since schedulers work side by side.
+    """
     needed = {pool for ask in members[0].group.requests for pool in matching(future.pools, ask)}
     pools = tuple(sorted(future.pools, key=lambda pool: pool not in needed))
-    worst, trial = replace(future, pools=pools), bookings.copy()
-    for rival in rivals:
-        trial.book(rival, worst)
-    return sum(not trial.book(mover, worst) for mover in members)
+    worst, trial, takers = replace(future, pools=pools), bookings.copy(), []
+    for rival, count in rivals:
+        for _ in range(count):
+            if trial.book(rival, worst):
+                break
+            takers.append(f'job "{rival.job.id}"')
+    sure = sum(not trial.book(mover, worst) for mover in members)
+    return sure, list(dict.fromkeys(takers)) or ["another job"]
 
 
 def _one_card_warning(mover: Mover, hosts: Sequence[Host]) -> str:

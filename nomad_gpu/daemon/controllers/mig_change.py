@@ -13,6 +13,7 @@ from nomad_gpu.errors import CalledOffError, NomadError
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.responses import NodeAnswer
 from nomad_gpu.workflows import stops
+from nomad_gpu.workflows.bystanders import why_not_drain
 
 _SETTLE = 2.0  # another tool makes a layout in several steps
 _AFTER_REFUSAL = 4.0
@@ -125,6 +126,10 @@ class MigChangeController:
     ) -> None:
         """Leaves services to a node drain. Batch jobs are stopped here, to be replaced."""
         if view.DrainStrategy is None:  # someone else's drain is never taken over
+            if why := why_not_drain(node, evidence.keys()):
+                self._node_drain.record_skipped(node, view, why)
+                self._evict(node, victims, evidence)
+                return
             reason = "; ".join(f"{each}: {evidence[each.id]}" for each in victims)
             self._node_drain.start(node, view, reason)
         is_overdue = view.DrainStrategy is not None and self._node_drain.is_overdue

@@ -1,5 +1,6 @@
 """`mig_from_meta`: re-partitions when the node's meta asks for another layout."""
 
+import random
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -18,7 +19,7 @@ from nomad_gpu.workflows import meta_layouts
 from nomad_gpu.workflows.execution import Hooks, names_of
 
 _POLL_PERIOD = 2.0  # Nomad has no blocking query for a client's own meta
-_RETRY = 5.0  # after a run that had to wait
+_FIRST_RETRY, _LONGEST_RETRY = 5.0, 60.0  # after a run that had to wait
 
 
 class NodeMetaController:
@@ -32,7 +33,7 @@ class NodeMetaController:
 
     def __init__(self, tools: Tools) -> None:
         self._tools, self._local, self._config = tools, tools.local, tools.local.config
-        self._poll_at = 0.0
+        self._poll_at = self._retry_at = self._retry_pause = 0.0
         self._meta: dict[str, str] = {}  # as last read, with our own writes since
         self._resumed: set[tuple[str, Epoch]] = set()
 
@@ -69,6 +70,8 @@ class NodeMetaController:
             if not card.problem
             if card.gpu.uuid not in results or (card.gpu.uuid, card.epoch) in unfinished
         ]
+        if due and self._tools.monotonic() < self._retry_at and wanted == intent.meta_layouts:
+            return _POLL_PERIOD
         if due:
             return self._run(node, observed, wanted, due, unfinished)
         standings = [
@@ -92,7 +95,13 @@ class NodeMetaController:
             intent = replace(intent, meta_results=self._adopted(observed, intent))
         retry = meta.asks_for_retry(self._meta)
         results = meta.results_kept(observed.cards, intent, wanted, self._config, retry)
-        covered = {card.gpu.uuid for card in self._texts(observed, wanted)}
+        texts = self._texts(observed, wanted)
+        for card, text in texts.items():
+            result = results.get(card.gpu.uuid)
+            if result and meta.changed_since_failure(card, result, intent):
+                now = meta_layouts.adopt(self._local, card, text)
+                results[card.gpu.uuid] = replace(result, layout=now.layout) if now.failure else now
+        covered = {card.gpu.uuid for card in texts}
         if before != (wanted, results) or _abandoned(intent, covered):
             with self._local.store.edit_intent() as edited:
                 edited.meta_layouts, edited.meta_results = dict(wanted), results
@@ -139,7 +148,11 @@ class NodeMetaController:
             return 0.0
         except BusyError as error:
             on_waiting(f"this to pass: {error.cause}")
-            return _RETRY
+            self._retry_pause = min(max(self._retry_pause * 2, _FIRST_RETRY), _LONGEST_RETRY)
+            spread = random.uniform(0.5, 1.0)  # so that a fleet does not ask all at once
+            self._retry_at = self._tools.monotonic() + self._retry_pause * spread
+            return _POLL_PERIOD
+        self._retry_pause = 0.0
         self._resumed |= unfinished
         with self._local.store.edit_intent() as intent:
             intent.meta_results = (intent.meta_results or {}) | results

@@ -5,10 +5,14 @@ import time
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.facts import SystemJobEnded
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.state.stops import OpenStop
 from nomad_gpu.workflows import stops
 
 _PERIOD = 2.0
 _IDLE_PERIOD = 5.0  # a command's stop is announced by nothing but its file
+_USUAL_EXIT = 60.0  # assumed of an allocation that the token may not see
 
 
 class OpenStopsController:
@@ -27,9 +31,17 @@ class OpenStopsController:
             return _IDLE_PERIOD
         stops.settle(self._store, nomad.node)
         for record in self._store.stops.all():
-            if record.confirmed:
-                status = nomad.node.status_of(record.allocation, record.namespace, stale=True)
-                if status is None or not status.alive:
-                    self._tools.post(SystemJobEnded(time.time()))
-                    self._store.stops.remove(record)
+            if record.confirmed and _has_ended(nomad.node, record):
+                self._tools.post(SystemJobEnded(time.time()))
+                self._store.stops.remove(record)
         return _PERIOD
+
+
+def _has_ended(node: NomadNode, record: OpenStop) -> bool:
+    try:
+        status = node.status_of(record.allocation, record.namespace, stale=True)
+    except NomadError as error:
+        if error.status != 403:
+            raise
+        return time.time() > record.sent_at + _USUAL_EXIT
+    return status is None or not status.alive

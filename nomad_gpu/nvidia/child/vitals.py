@@ -12,6 +12,8 @@ from nomad_gpu.nvidia.child.calls import Handle, Queries, optional
 _SLOW_PERIOD = 5.0  # most of these come with an event, which has them read at once
 _RECOVERY_ACTION, _REMAP_PENDING, _REMAP_FAILED = 230, 144, 145
 _RETIRED = (29, 30)  # pages, after single-bit and double-bit errors
+_VGPU = pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU
+_PASSTHROUGH = pynvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH
 _FABRIC_PENDING, _FABRIC_COMPLETED = (1, 2), 3
 _POWER_BRAKE = 0x80
 _WIDE_TYPES = (pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG, pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG)
@@ -33,6 +35,7 @@ def read_vitals(card: Queries, mig_enabled: bool) -> Vitals:
     uncorrectable = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
     slowdowns = card.get("CurrentClocksThrottleReasons")
     fabric_state, fabric_status = _fabric(card.handle)
+    virtualization = card.get("VirtualizationMode")
     vitals = Vitals(
         recovery_action=fields.get(_RECOVERY_ACTION),
         uncorrectable_errors=card.get("TotalEccErrors", *uncorrectable),
@@ -43,7 +46,8 @@ def read_vitals(card: Queries, mig_enabled: bool) -> Vitals:
         fabric_pending=None if fabric_state is None else fabric_state in _FABRIC_PENDING,
         compute_mode=None if mig_enabled else card.get("ComputeMode"),
         power_brake=None if slowdowns is None else bool(slowdowns & _POWER_BRAKE),
-        unlicensed=_is_unlicensed(card),
+        unlicensed=_is_unlicensed(card) if virtualization == _VGPU else None,
+        passed_through=virtualization == _PASSTHROUGH,
     )
     return _with_witnesses(vitals, card)
 
@@ -82,8 +86,6 @@ def _fabric(handle: Handle) -> tuple[int | None, int | None]:
 
 
 def _is_unlicensed(card: Queries) -> bool | None:
-    if card.get("VirtualizationMode") != pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU:
-        return None
     licences = card.get("GridLicensableFeatures")
     if not (licences and licences.isGridLicenseSupported):
         return None

@@ -5,7 +5,7 @@ from nomad_gpu.sim.nvml.codes import Code, require
 
 _UNSIGNED_INT = 1
 _POWER_BRAKE = 0x80
-_VGPU_GUEST = 2
+_PASSTHROUGH, _VGPU_GUEST = 1, 2
 # The ids of fields, which nvmlDeviceGetFieldValues takes.
 _RETIRED_SINGLE_BIT, _RETIRED_DOUBLE_BIT, _REMAP_PENDING, _RECOVERY_ACTION = 29, 30, 144, 230
 
@@ -57,7 +57,10 @@ def _slowdowns(target: Target, out: Pointer) -> None:
 
 @symbol("nvmlDeviceGetVirtualizationMode", Kind.GPU)
 def _virtualization(target: Target, out: Pointer) -> None:
-    put(out, 0 if target.card.vgpu_licensed is None else _VGPU_GUEST)
+    if target.card.vgpu_licensed is not None:
+        put(out, _VGPU_GUEST)
+    else:
+        put(out, _PASSTHROUGH if target.card.passthrough else 0)
 
 
 @symbol("nvmlDeviceGetGridLicensableFeatures_v4", Kind.GPU)
