@@ -10,7 +10,7 @@ FAILED_RESET = Cordon("its reset failed", 0, True, PendingReset(None, True, fail
 
 
 def drained(cordon, reason):
-    request = Request(Operation.DRAIN, ("GPU-0",), Source.NODE_META, reason=reason)
+    request = Request(Operation.DRAIN, ("GPU-0",), Source.OPERATOR, True, reason=reason)
     return cordons.drained(cordon, Run("run", request), 0)
 
 

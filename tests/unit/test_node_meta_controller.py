@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from support.controllers import WHOLE, Bench
 
-from nomad_gpu.core.mig.meta import LAYOUT_KEY, STATE_FOR_KEY, STATE_KEY, WAITING_KEY
+from nomad_gpu.core.mig.meta import LAYOUT_KEY, RETRY, STATE_FOR_KEY, STATE_KEY, WAITING_KEY
 from nomad_gpu.core.records import Repartition
 from nomad_gpu.core.requests import Operation, Request, Run, Source
 from nomad_gpu.daemon.controllers.node_meta import NodeMetaController
@@ -67,7 +67,7 @@ def test_what_may_pass_stays_pending_and_a_failure_is_final(bench, error):
     bench.step()
     assert bench.node.metadata[STATE_KEY] == "pending"
     assert "away" in bench.node.metadata[WAITING_KEY]
-    assert (state(bench), len(bench.requests)) == ("failed: it does; not fit", 2)
+    assert (state(bench), len(bench.requests)) == (f"failed: it does; not fit; {RETRY}", 2)
     assert WAITING_KEY not in bench.node.metadata
     assert len(bench.history("layout-failed")) == 1
 

@@ -82,12 +82,7 @@ def results_kept(
             was_lost = is_new_epoch and not result.failure and uuid not in intent.layouts
             if not (standing.failure and (retry or (was_lost and result.text == text))):
                 kept[uuid] = replace(result, epoch=card.epoch) if is_new_epoch else result
-    for card in cards:
-        result = kept.get(card.gpu.uuid)
-        if result and changed & set(result.failed_with):  # the cause may have gone with that value
-            failure = f"{card.name} was left as it was by a run that failed; {RETRY}"
-            kept[card.gpu.uuid] = replace(result, failure=failure, failed_with=())
-    return kept
+    return {uuid: each for uuid, each in kept.items() if not changed & set(each.failed_with)}
 
 
 def changed_since_failure(card: KnownGpu, result: MetaResult, intent: Intent) -> bool:
