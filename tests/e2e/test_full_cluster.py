@@ -154,9 +154,9 @@ def test_an_over_budget_service_is_spared_while_it_has_nowhere_to_go(cluster):
 
 
 def test_drain_node_takes_no_service_down_for_as_long_as_a_batch_job_runs(cluster):
-    node = cluster.node("a100", "l4", on_mig_change="drain_node")
+    node = cluster.node("a100", "l4", "l4", on_mig_change="drain_node")
     (web,) = cluster.run(job("web", device(only(node.gpus.uuid(1)))))
-    cluster.run(job("train", Type="batch"))
+    cluster.run(job("train", device(only(node.gpus.uuid(2))), Type="batch"))
     (stranded,) = cluster.run(job("stranded", device()))
     node.gpus.partition(0, HALVES)
 
