@@ -29,6 +29,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Long tests go first, so that the other workers do not wait for them at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _away_from_real_clusters():
     for name in [name for name in os.environ if name.startswith("NOMAD_")]:

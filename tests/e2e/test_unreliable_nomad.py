@@ -59,6 +59,7 @@ def ids(allocations):
     return sorted(each["ID"] for each in allocations)
 
 
+@pytest.mark.long
 def test_a_drain_outlasts_trouble_with_each_of_its_requests(cluster, troubled):
     node = cluster.node("a100", "a100", mig={0: THIRDS, 1: THIRDS})
     cluster.command(node, "cordon", "1")
@@ -77,6 +78,7 @@ def test_a_drain_outlasts_trouble_with_each_of_its_requests(cluster, troubled):
     wait_until("every stop to be settled", lambda: not local.store.stops.all())
 
 
+@pytest.mark.long
 def test_an_unattended_layout_outlasts_trouble_with_each_of_its_requests(cluster, troubled):
     node = cluster.node("a100", mig={0: HALVES})
     web = cluster.run(job("web", device(), count=2, group=quick()))

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from support.cluster import HALVES, device, job
 from support.processes import REPOSITORY, children, is_running
 
@@ -17,6 +18,7 @@ def pip(python, *arguments):
     subprocess.run([python, "-m", "pip", "--quiet", *map(str, arguments)], check=True)
 
 
+@pytest.mark.long
 def test_offline_install_and_upgrade_under_a_running_job(cluster, tmp_path):
     source, wheels, venv = tmp_path / "source", tmp_path / "wheels", tmp_path / "venv"
     shutil.copytree(REPOSITORY / "nomad_gpu", source / "nomad_gpu")
