@@ -3,8 +3,9 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
+
+from nomad_gpu.processes import read_proc
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -20,23 +21,26 @@ def nomad_gpu(*arguments, env=None, status=0, stdin=""):
     return result
 
 
+def _all_pids():
+    return [int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit()]
+
+
+def _live_parent(pid):
+    """The parent of a process, or None if the process has ended."""
+    fields = read_proc(pid, "stat").rpartition(")")[2].split()
+    if not fields or fields[0] == "Z":
+        return None
+    return int(fields[1])
+
+
 def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
+    return _live_parent(pid) is not None
 
 
 def children(pid, running=""):
     """The live children of a process whose command line contains `running`."""
-    found = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError):
-            state, parent = stat.read_text().rpartition(")")[2].split()[:2]
-            command = stat.with_name("cmdline").read_text()
-            if int(parent) == pid and state != "Z" and running in command:
-                found.append(int(stat.parent.name))
-    return found
+    family = [each for each in _all_pids() if _live_parent(each) == pid]
+    return [each for each in family if running in read_proc(each, "cmdline")]
 
 
 def shell_files():
@@ -51,10 +55,5 @@ def shell_files():
 
 
 def processes_with(command, variable):
-    found = []
-    for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, UnicodeDecodeError):
-            running = (folder / "cmdline").read_text().startswith(command)
-            if running and variable in (folder / "environ").read_text():
-                found.append(int(folder.name))
-    return found
+    named = [pid for pid in _all_pids() if read_proc(pid, "cmdline").startswith(command)]
+    return [pid for pid in named if variable in read_proc(pid, "environ")]

@@ -178,7 +178,7 @@ class Cluster:
         """Unmounts the host folders that Nomad put into tasks. Returns whether none is left."""
 
         def mounted() -> list[str]:
-            points = (line.split()[1] for line in Path("/proc/mounts").read_text().splitlines())
+            points = (line.split()[1] for line in read_proc(os.getpid(), "mounts").splitlines())
             plain = (point.replace("\\040", " ") for point in points)
             return [point for point in plain if point.startswith(f"{self.folder.resolve()}/")]
 

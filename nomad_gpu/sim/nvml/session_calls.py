@@ -6,9 +6,9 @@ whose /dev node is mounted nodev, and numbers the rest from 0.
 
 import os
 import time
-from pathlib import Path
 from typing import Any
 
+from nomad_gpu.processes import read_proc
 from nomad_gpu.sim.hardware import Card
 from nomad_gpu.sim.node import SimulatedNode
 from nomad_gpu.sim.nvml.abi import Handle, Kind, Library, Pointer, put, put_text, symbol
@@ -40,7 +40,7 @@ def _init(library: Library, flags: int) -> None:
 
 
 def _nodev_mount_points() -> set[str]:
-    rows = (line.split() for line in Path("/proc/self/mounts").read_text().splitlines())
+    rows = (line.split() for line in read_proc(os.getpid(), "mounts").splitlines())
     return {row[1].replace("\\040", " ") for row in rows if "nodev" in row[3].split(",")}
 
 
