@@ -18,6 +18,11 @@ _DEEPEST_TREE = 64
 _STATE, _PARENT, _START_TIME = 0, 1, 19  # among the fields that follow the name in /proc/PID/stat
 
 
+def all_pids() -> list[int]:
+    """The pid of every process that /proc lists."""
+    return [int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit()]
+
+
 def read_proc(pid: int, name: str) -> str:
     """One of a process's files in /proc, or nothing if it has ended."""
     with suppress(OSError):
@@ -25,13 +30,14 @@ def read_proc(pid: int, name: str) -> str:
     return ""
 
 
-def _stat_fields(pid: int) -> list[str]:
+def stat_fields(pid: int) -> list[str]:
+    """The fields that follow a process's name in /proc/PID/stat, or none if it has ended."""
     return read_proc(pid, "stat").rpartition(")")[2].split()
 
 
 def process_identity(pid: int) -> str:
     """The boot and the start time of a live process, which tell it from a later one of that pid."""
-    fields = _stat_fields(pid)
+    fields = stat_fields(pid)
     if not fields or fields[_STATE] == "Z":
         return ""
     with suppress(OSError):
@@ -49,7 +55,7 @@ def allocation_of(pid: int) -> str | None:
     for _ in range(_DEEPEST_TREE):  # the topmost ancestor got its variables from Nomad itself
         if match := _VARIABLE.search(read_proc(pid, "environ")):
             found = match[1]
-        fields = _stat_fields(pid)
+        fields = stat_fields(pid)
         if not fields or (pid := int(fields[_PARENT])) <= 1:
             break
     return found

@@ -5,13 +5,13 @@ import os
 import signal
 import time
 from contextlib import contextmanager
-from pathlib import Path
 
 from support.cluster import TestCluster, device, job, short_job
 from support.faulty_proxy import faulty_proxy
 
 from nomad_gpu.config import NomadAccess
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.processes import stat_fields
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nomad.binary import find_nomad
 
@@ -40,7 +40,7 @@ def churn(cluster, seconds):
 
 
 def server_cpu_seconds(cluster):
-    fields = Path(f"/proc/{cluster.server.process.pid}/stat").read_text().rpartition(")")[2].split()
+    fields = stat_fields(cluster.server.process.pid)
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 

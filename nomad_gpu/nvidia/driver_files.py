@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nomad_gpu.model import Epoch, Gpu
 from nomad_gpu.paths import name_on_host, on_host
-from nomad_gpu.processes import read_proc
+from nomad_gpu.processes import all_pids, read_proc
 from nomad_gpu.waiting import wait_for
 
 CAPABILITIES = "/proc/driver/nvidia/capabilities"
@@ -111,12 +111,12 @@ def pids_with_open(gpu: Gpu) -> list[int]:
     """Who has the GPU open. NVML lists only those that also run work on it."""
     node = str(gpu_node(gpu.minor))
     pids = set()
-    for folder in Path("/proc").glob("[0-9]*"):
+    for pid in all_pids():
         with suppress(OSError):
-            for descriptor in (folder / "fd").iterdir():
+            for descriptor in Path(f"/proc/{pid}/fd").iterdir():
                 with suppress(OSError):
                     if str(descriptor.readlink()) == node:
-                        pids.add(int(folder.name))
+                        pids.add(pid)
     return sorted(pids)
 
 

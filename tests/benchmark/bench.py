@@ -9,6 +9,8 @@ from pathlib import Path
 from support.host import PluginHost
 from support.processes import children
 
+from nomad_gpu.processes import stat_fields
+
 SEVENTHS = dict.fromkeys(range(7), "1g.10gb")
 DEFAULTS = {"enabled": True, "ignored_gpu_ids": [], "fingerprint_period": "1m"}
 
@@ -55,9 +57,7 @@ def family(pid):
 def cpu_seconds(pids, with_ended_children=True):
     ticks = 0
     for pid in pids:
-        with suppress(OSError):
-            fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-            ticks += sum(map(int, fields[11 : 15 if with_ended_children else 13]))
+        ticks += sum(map(int, stat_fields(pid)[11 : 15 if with_ended_children else 13]))
     return ticks / os.sysconf("SC_CLK_TCK")
 
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from nomad_gpu.processes import read_proc
+from nomad_gpu.processes import all_pids, read_proc, stat_fields
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -21,13 +21,9 @@ def nomad_gpu(*arguments, env=None, status=0, stdin=""):
     return result
 
 
-def _all_pids():
-    return [int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit()]
-
-
 def _live_parent(pid):
     """The parent of a process, or None if the process has ended."""
-    fields = read_proc(pid, "stat").rpartition(")")[2].split()
+    fields = stat_fields(pid)
     if not fields or fields[0] == "Z":
         return None
     return int(fields[1])
@@ -39,7 +35,7 @@ def is_running(pid):
 
 def children(pid, running=""):
     """The live children of a process whose command line contains `running`."""
-    family = [each for each in _all_pids() if _live_parent(each) == pid]
+    family = [each for each in all_pids() if _live_parent(each) == pid]
     return [each for each in family if running in read_proc(each, "cmdline")]
 
 
@@ -55,5 +51,5 @@ def shell_files():
 
 
 def processes_with(command, variable):
-    named = [pid for pid in _all_pids() if read_proc(pid, "cmdline").startswith(command)]
+    named = [pid for pid in all_pids() if read_proc(pid, "cmdline").startswith(command)]
     return [pid for pid in named if variable in read_proc(pid, "environ")]

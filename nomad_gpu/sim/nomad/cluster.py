@@ -19,7 +19,7 @@ from nomad_gpu.agent import launcher
 from nomad_gpu.config import NomadAccess
 from nomad_gpu.errors import NomadGpuError
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.processes import read_proc
+from nomad_gpu.processes import all_pids, read_proc
 from nomad_gpu.sim.nomad.agent import Agent, clean_environment, wait_until
 
 # Inherited by every process that the cluster starts, so that exactly those can be ended.
@@ -164,8 +164,7 @@ class Cluster:
     def processes(self) -> list[int]:
         """The pids of every live process that this cluster started."""
         marker = f"{_MARKER}={self.folder}"
-        pids = [int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit()]
-        return [pid for pid in pids if marker in read_proc(pid, "environ").split("\0")]
+        return [pid for pid in all_pids() if marker in read_proc(pid, "environ").split("\0")]
 
     def _kill_leftovers(self) -> list[int]:
         pids = self.processes()
