@@ -56,6 +56,10 @@ class RefusedError(NomadGpuError):
     """The request cannot be met on this node as it is now."""
 
 
+class NoMatchError(RefusedError):
+    """A layout is for none of this node's GPUs."""
+
+
 class DriverError(NomadGpuError):
     """The NVIDIA driver answered with an error."""
 
@@ -75,6 +79,10 @@ class NoAnswerError(DriverError):
 
 class HungError(NoAnswerError):
     """The driver did not answer before the deadline."""
+
+
+class NoDriverError(DriverError):
+    """The driver does not answer, and no GPU has ever been seen here, as on a laptop."""
 
 
 class NotListedError(DriverError):

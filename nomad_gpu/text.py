@@ -13,6 +13,8 @@ _SCHEME = re.compile(r"\w+://")
 
 def printable(text: str) -> str:
     """Escape control characters, so that text cannot steer a terminal or forge a log line."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -67,6 +69,14 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def age(seconds: float) -> str:
+    """A span of time in its largest unit, such as `3h`."""
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= length:
+            return f"{int(seconds // length)}{unit}"
+    return f"{max(int(seconds), 0)}s"
 
 
 def timestamp(seconds: float) -> str:

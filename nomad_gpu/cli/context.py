@@ -10,7 +10,7 @@ import click
 
 from nomad_gpu.agent import plugin_block
 from nomad_gpu.agent.config import AgentConfig, PluginBlock, read_agent_config
-from nomad_gpu.cli.views.output import say
+from nomad_gpu.cli.views.output import say, warn
 from nomad_gpu.config import Config, NomadAccess
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.nomad.http import NomadHttp
@@ -46,18 +46,32 @@ class Context:
 
     @cached_property
     def local(self) -> LocalNode:
-        return LocalNode(self.config, report=say)
+        return LocalNode(self.config, say, warn)
 
     @cached_property
     def cluster(self) -> NomadHttp:
-        """The API for questions about the whole cluster. The user's own variables come first.
+        """The API for questions about jobs."""
+        return self._api("may read nodes and jobs, and has parse-job for job files")
+
+    @cached_property
+    def viewer(self) -> NomadHttp:
+        """The API for looking at other nodes."""
+        return self._api("has the policy from `nomad-gpu policy viewer`")
+
+    @cached_property
+    def operator(self) -> NomadHttp:
+        """The API for sending commands to other nodes."""
+        return self._api("has the policy from `nomad-gpu policy operator`")
+
+    def _api(self, token_needed: str) -> NomadHttp:
+        """The API of the whole cluster. The user's own variables come first.
 
         Only this follows NOMAD_REGION. What `local` asks is about this node, in its own region.
         """
         access = NomadAccess()
         with suppress(ConfigError):  # a job's author need not be able to read the agent's config
             access = self.config.nomad
-        fix = "set NOMAD_TOKEN to one that may read nodes and jobs, and has parse-job for job files"
+        fix = f"set NOMAD_TOKEN to one that {token_needed}"
         http = NomadHttp(_behind_variables(access), token_fix=fix)
         return http.in_region(variable(os.environ, "NOMAD_REGION"))
 

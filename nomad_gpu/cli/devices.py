@@ -1,42 +1,48 @@
-"""The `devices` command, which shows this node's GPUs or the cluster's capacity."""
+"""The `devices` command, which shows a node's GPUs or the cluster's capacity."""
 
 from contextlib import closing
 from dataclasses import asdict
-from itertools import groupby
 from typing import Any
 
 import click
 
 from nomad_gpu.cli.context import Context, json_option, pass_context
+from nomad_gpu.cli.options import target_options
+from nomad_gpu.cli.views.capacity import show_capacity
 from nomad_gpu.cli.views.gpus import GpuView
-from nomad_gpu.cli.views.output import print_json, say, warn
+from nomad_gpu.cli.views.output import print_json, say_all, warn
+from nomad_gpu.cli.views.remote_gpus import gpus_as_json, node_lines
+from nomad_gpu.core.fleet.targets import Targets
 from nomad_gpu.core.known_gpus import KnownGpu
-from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.offers.reservation import docker_string
 from nomad_gpu.core.records import Cordon
-from nomad_gpu.core.scheduling.cluster import Capacity, capacities
+from nomad_gpu.core.scheduling.cluster import capacities
+from nomad_gpu.errors import NomadError
 from nomad_gpu.model import Device
-from nomad_gpu.nomad.acl import hidden_allocations
-from nomad_gpu.nomad.cluster import read_hosts
-from nomad_gpu.text import printable
+from nomad_gpu.nomad.readings import read_readings
+from nomad_gpu.workflows.fleet.survey import survey
 from nomad_gpu.workflows.overview import Observer
 
 
 @click.command()
 @click.option("--cluster", is_flag=True, help="Sum free and used capacity over all nodes.")
+@target_options
 @json_option
 @pass_context
-def devices(context: Context, cluster: bool, as_json: bool) -> None:
+def devices(context: Context, cluster: bool, targets: Targets, as_json: bool) -> None:
     """Show each GPU: its slices, memory, health, ids, and who holds it.
 
     \b
     Examples:
       nomad-gpu devices
+      nomad-gpu devices --node gpu-07
       nomad-gpu devices --cluster
       nomad-gpu devices --json | jq -r '.gpus[].devices[].uuid'
     """
     if cluster:
-        _show_cluster(context, as_json)
+        _show_cluster(context, targets, as_json)
+    elif targets:
+        _show_nodes(context, targets, as_json)
     else:
         show_once(context, as_json, with_ids=True)
 
@@ -51,12 +57,11 @@ def show_once(context: Context, as_json: bool, with_ids: bool) -> None:
         gpus = [_describe(card, view) for card in now.observed.cards]
         print_json({"gpus": gpus, "warnings": notes})
     else:
-        for line in view.full(with_ids):
-            say(line)
+        say_all(view.full(with_ids))
         for note in notes:
             warn(note)
         if not now.observed.cards:
-            warn("the driver lists no usable GPU")
+            warn("the driver lists no usable GPU. For other nodes, run `nomad-gpu nodes`")
     if now.problems:
         raise SystemExit(1)
 
@@ -71,7 +76,7 @@ def _describe(card: KnownGpu, view: GpuView) -> dict[str, Any]:
         "index": gpu.index,
         "uuid": gpu.uuid,
         "name": Device(gpu).name,
-        "status": view.status(card).lower(),
+        "status": view.status(card).value,
         "memory_mib": gpu.memory_mib,
         "pci_bus_id": gpu.pci_bus_id,
         "mig": gpu.mig_enabled,
@@ -110,33 +115,29 @@ def _describe_device(device: Device, view: GpuView) -> dict[str, Any]:
     }
 
 
-def _show_cluster(context: Context, as_json: bool) -> None:
-    rows = capacities(read_hosts(context.cluster))
-    notes = hidden_allocations(context.cluster)
+def _show_cluster(context: Context, targets: Targets, as_json: bool) -> None:
+    found = survey(context.viewer, targets)
+    rows = capacities([node.host for node in found.nodes])
     if as_json:
-        print_json({"capacity": list(map(asdict, rows)), "warnings": notes})
+        print_json({"capacity": list(map(asdict, rows)), "warnings": found.warnings})
         return
-    width = max([30, *(len(row.name) + 2 for row in rows)])
-    for (kind, unit), members in groupby(rows, lambda row: (row.type, row.unit)):
-        title = f"{VENDOR}/{kind}, in {unit.replace('MiB', 'GiB')}"
-        say(_line(title, width, "NODES", "TOTAL", "USED", "FREE", "OUT"), "bold")
-        for row in members:
-            say(_line(f"  {printable(row.name)}", width, row.nodes, *_amounts(row)))
-    if any(row.out_of_service for row in rows):
-        say("OUT is cordoned, faulty, or on a node that takes no work.")
+    show_capacity(rows)
+    for warning in found.warnings:
+        warn(warning)
+
+
+def _show_nodes(context: Context, targets: Targets, as_json: bool) -> None:
+    found, readings = survey(context.viewer, targets), {}
+    notes, host = list(found.warnings), found.nodes[0].host
+    try:
+        if len(found.nodes) == 1 and host.status == "ready":  # it takes a request for each
+            readings = read_readings(context.viewer, host.id)
+    except NomadError as error:
+        notes.append(f"readings are not shown: {error}")
+    if as_json:
+        nodes = [gpus_as_json(node, readings) for node in found.nodes]
+        print_json({"nodes": nodes, "warnings": notes})
+        return
+    say_all(line for node in found.nodes for line in node_lines(node, readings))
     for note in notes:
         warn(note)
-    if not rows:
-        warn("no node offers an NVIDIA GPU")
-
-
-def _amounts(row: Capacity) -> list[str]:
-    """The total, used, free and out-of-service cells of a row, with memory in GiB."""
-    parts = (row.used, row.free, row.out_of_service)
-    scale = 1024 if row.unit == "MiB" else 1
-    return [f"{round(amount / scale, 1):g}" for amount in (sum(parts), *parts)]
-
-
-def _line(name: str, width: int, *cells: object) -> str:
-    gap = 7 if width <= 45 else 6
-    return f"{name:<{width}}" + "".join(f" {cell:>{gap - 1}}" for cell in cells)

@@ -1,29 +1,22 @@
 """The `drain` command."""
 
-import shlex
-from collections.abc import Sequence
-from dataclasses import replace
-
 import click
 
+from nomad_gpu.cli.acting import act, show_previews
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import (
+    Aim,
     DrainFlags,
+    aim_options,
     drain_options,
     gpus_argument,
-    operator_request,
     reason_option,
 )
-from nomad_gpu.cli.views.output import print_json, say, warn
-from nomad_gpu.cli.views.plan import outlook_as_json, show_prospects
-from nomad_gpu.core.records import Observed
-from nomad_gpu.core.requests import Operation
-from nomad_gpu.core.selection import select_known
-from nomad_gpu.model import Gpu
+from nomad_gpu.cli.views.output import say
+from nomad_gpu.cli.views.plan import moves_as_json, names_in, show_moves, warn_of_unknown
+from nomad_gpu.core.commands import Action, Command
+from nomad_gpu.core.previews import Preview
 from nomad_gpu.text import plural
-from nomad_gpu.workflows import lookout
-from nomad_gpu.workflows.execution import names_of
-from nomad_gpu.workflows.local_node import LocalNode
 
 
 @click.command()
@@ -31,16 +24,16 @@ from nomad_gpu.workflows.local_node import LocalNode
 @reason_option
 @drain_options
 @click.option("--dry-run", is_flag=True, help="Only say where each allocation would go.")
+@aim_options
 @json_option
 @pass_context
 def drain(
     context: Context,
     gpus: tuple[str, ...],
     reason: str | None,
-    deadline: float | None,
-    force: bool,
-    yes: bool,
+    flags: DrainFlags,
     dry_run: bool,
+    aim: Aim,
     as_json: bool,
 ) -> None:
     """Cordon a GPU (index, UUID or all), move its allocations, and let go of it.
@@ -52,37 +45,25 @@ def drain(
     Examples:
       nomad-gpu drain 2 --dry-run
       nomad-gpu drain 2 --reason "to be reset"
-      nomad-gpu drain all --deadline 1h --yes     # before a driver upgrade
+      nomad-gpu drain all --node gpu-07 --deadline 1h --yes     # before a driver upgrade
     """
-    flags = DrainFlags(deadline, force, yes)
-    if as_json and not dry_run:
-        raise click.UsageError("--json goes with --dry-run")
-    observed = context.local.current_gpus()
-    chosen = select_known(observed, gpus)
-    if dry_run:
-        _show_dry_run(context.local, observed, chosen, as_json)
+    command = Command(Action.DRAIN, gpus, reason or None, flags.deadline, flags.force)
+    if not dry_run:
+        act(context, command, aim, as_json, flags.yes)
         return
-    request = operator_request(Operation.DRAIN, (gpu.uuid for gpu in chosen))
-    earlier = context.local.store.read_intent().cordons
-    flags.run(context.local, replace(request, reason=reason or None), observed)
-    what = "the driver" if all(gpu in chosen for gpu in observed.listed) else "it"
-    indexes = " ".join(str(gpu.index) for gpu in chosen)
-    say(f"Drained GPU {indexes}; the plugin no longer holds {what}.")
-    for gpu in chosen:
-        reasons = earlier[gpu.uuid].reasons if gpu.uuid in earlier else []
-        if others := "; ".join(each for each in reasons if each != reason):
-            say(f"GPU {gpu.index} also keeps its earlier cordon ({others}).")
-    only = f" --reason {shlex.quote(reason)}" if reason else ""
-    say(f"To put it back in service: nomad-gpu uncordon {indexes}{only}")
-
-
-def _show_dry_run(local: LocalNode, observed: Observed, gpus: Sequence[Gpu], as_json: bool) -> None:
-    outlook, problem = lookout.of_a_drain(local, observed, gpus)
-    if as_json:
-        print_json(outlook_as_json(outlook, problem))
-    elif outlook or not problem:
-        say(f"Draining {names_of(gpus)} would move {plural(len(outlook), 'allocation')}.")
-        show_prospects(list(outlook.values()))
-    if problem:
-        warn(f"some allocations may be unknown: {problem}")
+    to_json = _dry_run_as_json if as_json else None
+    plans = show_previews(context, command, aim.targets, _show_dry_run, to_json)
+    if any(plan.nomad_problem for plan in plans):
         raise SystemExit(1)
+
+
+def _show_dry_run(plan: Preview) -> None:
+    if plan.moves or not plan.nomad_problem:
+        say(f"Draining {names_in(plan)} would move {plural(len(plan.moves), 'allocation')}.")
+        show_moves(plan.moves)
+    warn_of_unknown(plan)
+
+
+def _dry_run_as_json(plan: Preview) -> dict[str, object]:
+    warn_of_unknown(plan)
+    return moves_as_json(plan)

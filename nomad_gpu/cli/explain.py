@@ -12,13 +12,14 @@ import click
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.inputs import read_text
 from nomad_gpu.cli.job_variables import joined_variables
+from nomad_gpu.cli.views.history import with_sender
 from nomad_gpu.cli.views.output import print_json, say, say_wrapped, warn
 from nomad_gpu.core.explain.finding import Finding
 from nomad_gpu.core.explain.verdicts import GroupVerdict, RequestVerdict
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.job_spec import as_nomad_reads
-from nomad_gpu.text import plural
+from nomad_gpu.text import plural, timestamp
 from nomad_gpu.workflows.explain import Explanation, explain_job
 
 _LARGEST_FILE = 1 << 20
@@ -58,7 +59,7 @@ def explain(
 
     JOB is a job's id, a job file in HCL or JSON, or - for standard input. This changes nothing,
     and works wherever NOMAD_ADDR and NOMAD_TOKEN reach the cluster. A job file's own namespace and
-    region come before the options.
+    region come before the options. For a job's id, it also says why allocations were stopped.
 
     \b
     Examples:
@@ -118,6 +119,12 @@ def _from_json(text: str) -> jobs.Spec:
 
 
 def _show(result: Explanation) -> None:
+    if result.stops:
+        say("Allocations that were stopped, for Nomad to replace:", "bold")
+        for stop in result.stops:
+            say_wrapped(f"{stop.allocation} on {stop.node}, at {timestamp(stop.time)}", 2, 4)
+            say_wrapped(with_sender(stop.reason, stop.evidence or {}), 4, style="yellow")
+        say()
     for group in result.groups:
         if group.asks or group.warnings or group.name in result.failures:
             _show_group(group, result.failures.get(group.name, []), result.saw_nodes)
@@ -126,7 +133,9 @@ def _show(result: Explanation) -> None:
         warn(note)
     if not any(group.asks for group in result.groups):
         say("The job asks for no NVIDIA device.")
-    if not result.placeable:
+    if not result.has_verdict:
+        say(f'Whether job "{result.job.id}" can be placed is not known.', "bold yellow")
+    elif not result.placeable:
         say(f'Job "{result.job.id}" cannot be placed.', "bold red")
     elif not any(group.needed for group in result.groups):
         say(f'Job "{result.job.id}" has nothing left to place.', "bold green")
@@ -208,6 +217,17 @@ def _as_json(result: Explanation) -> object:
                 ],
             }
             for group in result.groups
+        ],
+        "stops": [
+            {
+                "allocation": stop.allocation.id,
+                "name": stop.allocation.name,
+                "node": stop.node,
+                "time": timestamp(stop.time),
+                "reason": stop.reason,
+                "evidence": stop.evidence,
+            }
+            for stop in result.stops
         ],
         "warnings": result.notes,
     }

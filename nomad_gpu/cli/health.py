@@ -4,34 +4,48 @@ from typing import Any
 
 import click
 
+from nomad_gpu.cli.acting import act
 from nomad_gpu.cli.context import Context, json_option, pass_context
-from nomad_gpu.cli.options import gpus_argument
-from nomad_gpu.cli.views.output import print_json, say, warn
+from nomad_gpu.cli.options import Aim, aim_options, gpus_argument, target_options
+from nomad_gpu.cli.views.nodes import is_faulty
+from nomad_gpu.cli.views.output import print_json, say, say_all, warn
+from nomad_gpu.cli.views.troubles import troubles_as_json, troubles_table
 from nomad_gpu.config import Config
+from nomad_gpu.core.commands import Action, Command
+from nomad_gpu.core.fleet.cards import HASHICORP
+from nomad_gpu.core.fleet.targets import Targets
 from nomad_gpu.core.health.cautions import cautions_of
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.records import Observed
-from nomad_gpu.core.selection import select_known
 from nomad_gpu.model import Device
 from nomad_gpu.text import plural, timestamp
 from nomad_gpu.workflows import clock
 from nomad_gpu.workflows import health as workflow
+from nomad_gpu.workflows.fleet.survey import survey
 
 
 @click.group(invoke_without_command=True)
+@click.option("--cluster", is_flag=True, help="List every GPU that is out of service, on any node.")
+@target_options
 @json_option
 @click.pass_context
-def health(ctx: click.Context, as_json: bool) -> None:
+def health(ctx: click.Context, cluster: bool, targets: Targets, as_json: bool) -> None:
     """Show each GPU's faults, with their remedies. Exits 1 if there is any.
 
     \b
     Examples:
       nomad-gpu health
+      nomad-gpu health --cluster
       nomad-gpu health clear 2     # after a reset that left no evidence
     """
     if ctx.invoked_subcommand:
+        if cluster or targets or as_json:  # or a clear that was meant for afar would happen here
+            raise click.UsageError("put the options after `clear`, and name nodes with --node")
         return
     context: Context = ctx.obj
+    if cluster or targets:
+        _show_fleet(context, targets, as_json)
+        return
     observed, strays = workflow.present(context.local)
     gpus = [_describe(card, observed, context.config) for card in observed.cards]
     if as_json:
@@ -44,6 +58,29 @@ def health(ctx: click.Context, as_json: bool) -> None:
         if observed.health.faults and context.config.health.on_fault == "report":
             warn('faulty GPUs stay in service, because on_fault = "report"')
     if strays or not all(gpu["healthy"] for gpu in gpus):
+        raise SystemExit(1)
+
+
+def _show_fleet(context: Context, targets: Targets, as_json: bool) -> None:
+    found = survey(context.viewer, targets, matters=lambda node: node.troubles)
+    troubled = [node for node in found.nodes if node.troubles]
+    closed = [node.host for node in found.nodes if node.host.closed]
+    notes = [f"the GPUs of {host.name} take no work, as it {host.closed}" for host in closed]
+    notes += [f"{n.host.name} offers no device" for n in found.nodes if not n.host.pools]
+    if blind := sum(node.plugin == HASHICORP for node in found.nodes):
+        notes.append(f"HashiCorp's plugin reports no faults, and runs on {plural(blind, 'node')}")
+    notes += found.warnings
+    if as_json:
+        gpus = [gpu for node in troubled for gpu in troubles_as_json(node)]
+        print_json({"gpus": gpus, "nodes": len(found.nodes), "warnings": notes})
+    else:
+        if troubled:
+            say_all(troubles_table(troubled))
+        else:
+            say(f"No GPU is faulty or cordoned, on {plural(len(found.nodes), 'node')}.")
+        for note in notes:
+            warn(note)
+    if any(map(is_faulty, troubled)):
         raise SystemExit(1)
 
 
@@ -96,32 +133,17 @@ def _show(gpu: dict[str, Any]) -> None:
 
 @health.command()
 @gpus_argument
+@aim_options
+@json_option
 @pass_context
-def clear(context: Context, gpus: tuple[str, ...]) -> None:
+def clear(context: Context, gpus: tuple[str, ...], aim: Aim, as_json: bool) -> None:
     """Forget the faults of a GPU (index, UUID or all). Exits 1 if the driver still reports one.
 
     A GPU that has been missing since a reboot is forgotten altogether.
 
     \b
-    Example:
+    Examples:
       nomad-gpu health clear 2
+      nomad-gpu health clear 2 --node gpu-07
     """
-    observed = context.local.current_gpus()
-    chosen = select_known(observed, gpus)
-    after = workflow.clear(context.local, observed, chosen)
-    for gpu in chosen:
-        had, left = observed.health.of(gpu), after.health.of(gpu)
-        for fault in left:
-            warn(f"GPU {gpu.index} still has this: {fault}")
-        if left and context.local.store.read_intent().is_released(gpu.uuid):
-            warn(f"GPU {gpu.index} is drained, and is read again only after uncordon")
-        if gpu.uuid not in {each.uuid for each in after.gpus}:
-            say(f"Forgot {gpu.uuid}, which is missing.")
-        elif not left:
-            say(
-                f"Cleared {plural(len(had), 'fault')} of GPU {gpu.index}."
-                if had
-                else f"GPU {gpu.index} had no fault."
-            )
-    if any(after.health.of(gpu) for gpu in chosen):
-        raise SystemExit(1)
+    act(context, Command(Action.CLEAR, gpus), aim, as_json)

@@ -10,7 +10,8 @@ from nomad_gpu.agent.access_block import access_block
 from nomad_gpu.agent.config import AgentConfig
 from nomad_gpu.agent.hcl1_strings import literal
 from nomad_gpu.agent.plugin_block import rival_blocks
-from nomad_gpu.cli.context import Context, pass_context
+from nomad_gpu.cli.answer import with_outcome
+from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.views.output import say, say_lines, warn
 from nomad_gpu.errors import ConfigError
 
@@ -51,8 +52,11 @@ def plugin_dir_of(agent: AgentConfig, given: Path | None) -> Path:
     help="The launcher's file name, which is also the label of its plugin block.",
 )
 @click.option("--force", is_flag=True, help="Replace another program's file, keeping a copy.")
+@json_option
 @pass_context
-def install(context: Context, plugin_dir: Path | None, name: str, force: bool) -> None:
+def install(
+    context: Context, plugin_dir: Path | None, name: str, force: bool, as_json: bool
+) -> None:
     """Write the launcher that Nomad runs, and print the config to paste.
 
     \b
@@ -60,6 +64,12 @@ def install(context: Context, plugin_dir: Path | None, name: str, force: bool) -
       nomad-gpu install --plugin-dir /opt/nomad/data/plugins
       nomad-gpu install --name nomad-device-nvidia --force   # replace HashiCorp's plugin
     """
+    with with_outcome(as_json) as outcome:
+        outcome.changed = _install(context, plugin_dir, name, force)
+
+
+def _install(context: Context, plugin_dir: Path | None, name: str, force: bool) -> bool:
+    """Returns whether the launcher was written."""
     try:
         agent = context.agent
         configured = name in agent.plugins
@@ -98,6 +108,7 @@ def install(context: Context, plugin_dir: Path | None, name: str, force: bool) -
         )
     elif result.changed:
         say(f'The agent\'s config already has plugin "{name}". Restart Nomad to load it.')
+    return result.changed
 
 
 def _plugin_block(name: str, settings: list[str]) -> list[str]:

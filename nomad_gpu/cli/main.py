@@ -23,6 +23,7 @@ from nomad_gpu.cli import (
     history,
     install,
     mig,
+    nodes,
     policy,
     reset,
     resume,
@@ -30,8 +31,14 @@ from nomad_gpu.cli import (
     uninstall,
 )
 from nomad_gpu.cli.context import Context
-from nomad_gpu.errors import NomadGpuError, RefusedError
+from nomad_gpu.errors import NoDriverError, NomadGpuError, RefusedError
 from nomad_gpu.text import is_unicode, printable
+
+_FLEET_FORMS = {
+    "devices": "`nomad-gpu nodes`, or this with --node NAME or --cluster",
+    "health": "`nomad-gpu health --cluster`, or this with --node NAME",
+    "top": "`nomad-gpu top --cluster`",
+}
 
 
 class _Commands(click.Group):
@@ -50,8 +57,17 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly
         except (NomadGpuError, OSError) as error:
-            lines = map(printable, str(error).split("\n"))
+            message = str(error)
+            if isinstance(error, NoDriverError):
+                message += f"\n{_fleet_form(ctx.invoked_subcommand)}"
+            lines = map(printable, message.split("\n"))
             raise click.ClickException("\n  ".join(lines)) from None
+
+
+def _fleet_form(command: str | None) -> str:
+    """The advice for a command that was run on a machine with no GPU."""
+    form = _FLEET_FORMS.get(command or "", "this with --node NAME or --node-pool POOL")
+    return f"If you meant other nodes, set NOMAD_ADDR and run {form}"
 
 
 def _require_text(arguments: list[str]) -> None:
@@ -88,6 +104,7 @@ def main(ctx: click.Context, paths: tuple[Path, ...]) -> None:
       nomad-gpu doctor            # why does Nomad show no GPU?
       nomad-gpu explain JOB       # why is my job pending?
       nomad-gpu top               # who is using what?
+      nomad-gpu nodes             # how is the whole fleet?
 
     Exit status: 0 done, 1 failed or found a problem, 2 wrong usage.
     """
@@ -110,6 +127,7 @@ for _command in (
     history.history,
     install.install,
     mig.mig,
+    nodes.nodes,
     policy.policy,
     reset.reset,
     resume.resume,

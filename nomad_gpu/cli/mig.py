@@ -1,34 +1,42 @@
 """The `mig` commands: plan, apply, profiles and export."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 import yaml
+from msgspec.structs import replace
 
+from nomad_gpu.cli.acting import act, one_preview, show_previews
+from nomad_gpu.cli.answer import with_outcome
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.inputs import read_bytes
-from nomad_gpu.cli.options import DrainFlags, F, complete_gpu, drain_options, operator_request
-from nomad_gpu.cli.views.output import print_json, print_table, say, warn
+from nomad_gpu.cli.options import (
+    Aim,
+    Callback,
+    Decorator,
+    DrainFlags,
+    aim_options,
+    complete_gpu,
+    drain_options,
+    target_options,
+)
+from nomad_gpu.cli.views.output import print_json, print_table, say
 from nomad_gpu.cli.views.plan import plan_as_json, show_plan
-from nomad_gpu.core.mig import parted
+from nomad_gpu.core.commands import Action, Command
+from nomad_gpu.core.fleet.targets import Targets
+from nomad_gpu.core.mig import parted, parted_file
 from nomad_gpu.core.mig.layout import (
-    LayoutRequest,
     device_counts,
     most_that_fit,
     parse_request,
     room_beside,
 )
-from nomad_gpu.core.requests import Operation
-from nomad_gpu.core.selection import ALL, select
+from nomad_gpu.core.previews import Preview
+from nomad_gpu.core.selection import ALL
 from nomad_gpu.errors import ConfigError, RefusedError
-from nomad_gpu.model import Gpu
 from nomad_gpu.text import printable
-from nomad_gpu.workflows import patience
-from nomad_gpu.workflows.mig_plan import Chooser, MigGpu, by_selection, make_plan, read_tables
 
 _gpu_option = click.option(
     "--gpu",
@@ -45,8 +53,8 @@ def mig() -> None:
     """Switch GPUs between whole and MIG, or to another layout."""
 
 
-def _layout_options(command: F) -> F:
-    options: list[Callable[[F], F]] = [
+def _layout_options(command: Callback) -> Callback:
+    options: list[Decorator] = [
         _gpu_option,
         click.option(
             "--layout", help="off, or PROFILE[:COUNT] joined by commas. COUNT may be max."
@@ -59,67 +67,53 @@ def _layout_options(command: F) -> F:
     return command
 
 
-def _chooser(
-    context: Context, gpus: tuple[str, ...], layout: str | None, file: Path | None, name: str | None
-) -> Chooser:
+def _command(
+    gpus: tuple[str, ...], layout: str | None, file: Path | None, name: str | None
+) -> Command:
     if file is None:
         if layout is None or not gpus or name:
             raise click.UsageError("give --gpu and --layout, or --file and --name")
         try:
-            request = parse_request(layout)
+            parse_request(layout)
         except RefusedError as error:
             raise click.UsageError(printable(str(error))) from None
-        return by_selection(context.local, gpus, request)
+        return Command(Action.APPLY, gpus, layout=layout)
     if layout is not None:
         raise click.UsageError("give --layout or --file, not both")
-    return _from_file(context, file, name, gpus or (ALL,))
-
-
-def _from_file(context: Context, file: Path, name: str | None, words: Sequence[str]) -> Chooser:
-    text = read_bytes(file, parted.LARGEST_FILE)
-
-    def choose(gpus: Sequence[Gpu]) -> dict[str, LayoutRequest]:
-        usable = [
-            gpu for gpu in select(gpus, words) if gpu.uuid not in context.config.ignored_gpu_ids
-        ]
-        try:
-            requests = parted.read_requests(text, name, usable)
-        except ConfigError as error:
-            raise error.within(str(file)) from None
-        if left := [str(g.index) for g in usable if g.mig_capable and g.uuid not in requests]:
-            warn(f"no entry in {file} matches GPU {', '.join(left)}, which is left as it is")
-        return requests
-
-    return choose
+    text = read_bytes(file, parted_file.LARGEST_FILE)
+    try:
+        entries = parted_file.read_entries(text, name)
+    except ConfigError as error:
+        raise error.within(str(file)) from None
+    return Command(Action.APPLY, gpus or (ALL,), file=printable(str(file)), entries=entries)
 
 
 @mig.command()
 @_layout_options
+@target_options
 @json_option
 @pass_context
-def plan(context: Context, /, as_json: bool, **layout: Any) -> None:
+def plan(context: Context, /, targets: Targets, as_json: bool, **layout: Any) -> None:
     """Show what `apply` would do, which allocations would move, and where to.
 
     \b
-    Example:
+    Examples:
       nomad-gpu mig plan --gpu 0 --layout 3g.20gb,1g.5gb:3
+      nomad-gpu mig plan --node-pool inference --gpu all --layout 1g.10gb:max
     """
-    result = make_plan(context.local, _chooser(context, **layout), patience.SHORT)
-    if as_json:
-        print_json(plan_as_json(result))
-    else:
-        show_plan(result)
-    if result.nomad.problem or any(each.obstacles or each.open_by for each in result.gpus):
-        raise SystemExit(1)
+    to_json = plan_as_json if as_json else None
+    for each in show_previews(context, _command(**layout), targets, show_plan, to_json):
+        if each.nomad_problem or any(change.in_the_way for change in each.layouts):
+            raise SystemExit(1)
 
 
 @mig.command()
 @_layout_options
 @drain_options
+@aim_options
+@json_option
 @pass_context
-def apply(
-    context: Context, /, deadline: float | None, force: bool, yes: bool, **layout: Any
-) -> None:
+def apply(context: Context, /, flags: DrainFlags, aim: Aim, as_json: bool, **layout: Any) -> None:
     """Re-partition, moving only the allocations on instances that go.
 
     If this is interrupted, running it again finishes the job.
@@ -128,33 +122,34 @@ def apply(
     Examples:
       nomad-gpu mig apply --gpu all --layout 1g.10gb:max --yes
       nomad-gpu mig apply --gpu 0,1 --layout off
-      nomad-gpu mig apply --file config.yaml --name all-balanced
+      nomad-gpu mig apply --file config.yaml --name all-balanced --node 'gpu-*' --max-parallel 4
     """
-    flags = DrainFlags(deadline, force, yes)
-    choose = _chooser(context, **layout)
-    observed = context.local.current_gpus()
-    layouts = dict(choose(observed.listed))
-    request = replace(operator_request(Operation.REPARTITION, layouts), layouts=layouts)
-    flags.run(context.local, request, observed)
-
-
-def _tables(context: Context, gpus: tuple[str, ...]) -> list[MigGpu]:
-    _, tables = read_tables(context.local, by_selection(context.local, gpus or (ALL,), ()))
-    return [table for table, _ in tables]
+    try:
+        command = replace(_command(**layout), deadline=flags.deadline, force=flags.force)
+    except ConfigError:
+        with with_outcome(as_json):
+            raise
+    act(context, command, aim, as_json, flags.yes)
 
 
 @mig.command()
 @_gpu_option
+@target_options
 @json_option
 @pass_context
-def profiles(context: Context, gpus: tuple[str, ...], as_json: bool) -> None:
+def profiles(context: Context, gpus: tuple[str, ...], targets: Targets, as_json: bool) -> None:
     """List each GPU's profiles: how many fit, and how many more beside its present instances.
 
     \b
     Example:
       nomad-gpu mig profiles --gpu 0
     """
-    described: list[dict[str, Any]] = [
+    command = Command(Action.PROFILES, gpus or (ALL,))
+    show_previews(context, command, targets, _show_profiles, _profiles if as_json else None)
+
+
+def _profiles(found: Preview) -> dict[str, Any]:
+    gpus = [
         {
             "index": table.gpu.index,
             "uuid": table.gpu.uuid,
@@ -170,12 +165,13 @@ def profiles(context: Context, gpus: tuple[str, ...], as_json: bool) -> None:
                 for profile in table.profiles
             ],
         }
-        for table in _tables(context, gpus)
+        for table in found.tables
     ]
-    if as_json:
-        print_json({"gpus": described})
-        return
-    for gpu in described:
+    return {"gpus": gpus}
+
+
+def _show_profiles(found: Preview) -> None:
+    for gpu in _profiles(found)["gpus"]:
         say(f"GPU {gpu['index']}  {gpu['name']}", "bold")
         rows = [[f"  {row['name']}", *map(str, list(row.values())[1:])] for row in gpu["profiles"]]
         print_table(("  PROFILE", "MIB", "PRESENT", "FREE", "MAX"), rows)
@@ -184,16 +180,20 @@ def profiles(context: Context, gpus: tuple[str, ...], as_json: bool) -> None:
 @mig.command()
 @_gpu_option
 @click.option("--name", default="current", show_default=True, help="The config's name in the file.")
+@target_options
 @json_option
 @pass_context
-def export(context: Context, gpus: tuple[str, ...], name: str, as_json: bool) -> None:
-    """Print the present layouts as a mig-parted file.
+def export(
+    context: Context, gpus: tuple[str, ...], name: str, targets: Targets, as_json: bool
+) -> None:
+    """Print one node's present layouts as a mig-parted file.
 
     \b
     Example:
       nomad-gpu mig export --name today > layouts.yaml
     """
-    document = parted.export([table.gpu for table in _tables(context, gpus)], name)
+    tables = one_preview(context, Command(Action.PROFILES, gpus or (ALL,)), targets).tables
+    document = parted.export([table.gpu for table in tables], name)
     if as_json:
         print_json(document)
     else:

@@ -1,40 +1,35 @@
-"""Options that the commands which take GPUs out of service have in common."""
+"""Options that several commands have in common."""
 
-import sys
-from collections.abc import Callable, Iterable, Sequence
+import inspect
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
 
 import click
 
 from nomad_gpu.cli.context import Context
-from nomad_gpu.cli.views.plan import show_plan, show_prospects
-from nomad_gpu.core.records import Observed
-from nomad_gpu.core.requests import Operation, Request, Source
-from nomad_gpu.core.scheduling.outlook import Prospect
+from nomad_gpu.core.commands import LONGEST_DEADLINE, LONGEST_REASON
+from nomad_gpu.core.fleet.targets import Targets
 from nomad_gpu.core.selection import ALL
-from nomad_gpu.errors import NomadGpuError, RefusedError
-from nomad_gpu.text import parse_duration, plural, printable
-from nomad_gpu.workflows import runner
-from nomad_gpu.workflows.execution import Hooks
-from nomad_gpu.workflows.local_node import LocalNode
+from nomad_gpu.errors import NomadGpuError
+from nomad_gpu.text import parse_duration, printable
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-_LONGEST_REASON = 200
+Callback = Callable[..., Any]
+Decorator = Callable[[Callback], Callback]
 
 
 def checked_reason(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
-    if text and len(text) > _LONGEST_REASON:
-        raise click.BadParameter(f"keep it to {_LONGEST_REASON} characters")
-    return None if text is None else printable(text.strip())
+    text = None if text is None else printable(text.strip())
+    if text and len(text) > LONGEST_REASON:
+        raise click.BadParameter(f"keep it to {LONGEST_REASON} characters")
+    return text
 
 
 def _duration(ctx: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
     try:
-        return None if text is None else parse_duration(text)
+        return None if text is None else min(parse_duration(text), LONGEST_DEADLINE)
     except ValueError:
         raise click.BadParameter('give a duration with a unit, such as "30s" or "5m"') from None
 
@@ -56,31 +51,9 @@ reason_option = click.option(
 )
 
 
-def drain_options(command: F) -> F:
-    """Adds --deadline, --force and --yes."""
-    options = [
-        click.option(
-            "--deadline",
-            callback=_duration,
-            metavar="DURATION",
-            help="When to stop whatever is left.  [default: drain_deadline]",
-        ),
-        click.option(
-            "--force",
-            is_flag=True,
-            help="Stop everything now, with no shutdown_delay, and go on even if Nomad cannot say "
-            "what is running.",
-        ),
-        click.option("--yes", "-y", is_flag=True, help="Do not ask before stopping allocations."),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
-
-
 @dataclass(frozen=True)
 class DrainFlags:
-    """The values of --deadline, --force and --yes, with which an operator runs a request."""
+    """The values of --deadline, --force and --yes."""
 
     deadline: float | None
     force: bool
@@ -90,44 +63,90 @@ class DrainFlags:
         if self.force and self.deadline is not None:
             raise click.UsageError("--force means a deadline of now; give only one of the two")
 
-    def run(
-        self,
-        local: LocalNode,
-        request: Request,
-        observed: Observed,
-        usual_deadline: float | None = None,
-    ) -> None:
-        """Runs a request, and asks before it stops anything.
 
-        The deadline is that of the flags, or else `usual_deadline`, or else the config's.
-        """
-        if self.force:
-            seconds = 0.0
-        elif self.deadline is not None:
-            seconds = self.deadline
-        elif usual_deadline is not None:
-            seconds = usual_deadline
-        else:
-            seconds = local.config.drain_deadline
-        request = replace(request, seconds=seconds, force=self.force)
-        was_planned = request.operation is Operation.REPARTITION  # the plan has the prospects
-        runner.run(local, request, observed, Hooks(show_plan, partial(self._confirm, was_planned)))
+@dataclass(frozen=True)
+class Aim:
+    """Which nodes a command is for, and how it is rolled out. With no targets, it runs here."""
 
-    def _confirm(self, were_shown: bool, prospects: Sequence[Prospect]) -> None:
-        if not were_shown:
-            show_prospects(prospects)
-        if self.yes:
-            return
-        count = plural(len(prospects), "allocation")
-        if not sys.stdin.isatty():
-            names = ", ".join(str(each.allocation) for each in prospects)
-            fix = "there is no terminal to ask on. Add --yes to go ahead"
-            raise RefusedError(f"this would stop {count}: {names}", fix=fix)
-        question = f"Stop {count}, for Nomad to replace?"
-        if stranded := sum(not each.has_place for each in prospects):
-            question = f"Stop {count}, of which {stranded} may have nowhere to go?"
-        click.confirm(question, abort=True)
+    targets: Targets
+    max_parallel: int
+    skip_unavailable: bool
 
 
-def operator_request(operation: Operation, gpus: Iterable[str]) -> Request:
-    return Request(operation, tuple(gpus), Source.OPERATOR, may_stop=True)
+def _targets(node: tuple[str, ...], node_pool: str | None) -> Targets:
+    words = [word.strip() for each in node for word in each.split(",")]
+    pool = None if node_pool is None else node_pool.strip()
+    if "" in (*words, pool):  # as from a variable that is not set, which must not mean this node
+        raise click.UsageError("--node or --node-pool has an empty name")
+    return Targets(tuple(words), pool)
+
+
+def _aim(
+    node: tuple[str, ...], node_pool: str | None, max_parallel: int | None, skip_unavailable: bool
+) -> Aim:
+    targets = _targets(node, node_pool)
+    if not targets and (max_parallel or skip_unavailable):
+        raise click.UsageError("--max-parallel and --skip-unavailable need --node or --node-pool")
+    return Aim(targets, max_parallel or 1, skip_unavailable)
+
+
+def _as_one(name: str, make: Callable[..., object], *options: Decorator) -> Decorator:
+    """Options that reach a command as the one argument `name`, which `make` builds from them."""
+
+    def decorate(command: Callback) -> Callback:
+        @wraps(command)
+        def with_value(*arguments: object, **values: object) -> object:
+            own = {key: values.pop(key) for key in inspect.signature(make).parameters}
+            return command(*arguments, **values, **{name: make(**own)})
+
+        decorated: Callback = with_value
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
+drain_options = _as_one(
+    "flags",
+    DrainFlags,
+    click.option(
+        "--deadline",
+        callback=_duration,
+        metavar="DURATION",
+        help="When to stop whatever is left.  [default: drain_deadline]",
+    ),
+    click.option(
+        "--force",
+        is_flag=True,
+        help="Stop everything now, with no shutdown_delay, and go on even if Nomad cannot say "
+        "what is running.",
+    ),
+    click.option("--yes", "-y", is_flag=True, help="Do not ask before stopping allocations."),
+)
+_TARGET_OPTIONS = (
+    click.option(
+        "--node",
+        multiple=True,
+        metavar="NAME_ID_OR_GLOB",
+        help="That node, and not this machine. Repeatable.",
+    ),
+    click.option("--node-pool", metavar="POOL", help="The GPU nodes of that pool, or of all."),
+)
+target_options = _as_one("targets", _targets, *_TARGET_OPTIONS)
+aim_options = _as_one(
+    "aim",
+    _aim,
+    *_TARGET_OPTIONS,
+    click.option(
+        "--max-parallel",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="How many nodes to change at a time.  [default: 1]",
+    ),
+    click.option(
+        "--skip-unavailable",
+        is_flag=True,
+        help="Leave out nodes that are down, too old or not opted in.",
+    ),
+)

@@ -1,23 +1,29 @@
 """The `resume` command."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import click
 
-from nomad_gpu.cli.context import Context, pass_context
+from nomad_gpu.cli.acting import hooks_for
+from nomad_gpu.cli.answer import with_outcome
+from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import DrainFlags, drain_options
 from nomad_gpu.cli.views.output import say, warn
+from nomad_gpu.core.previews import GpuName, Outcome
 from nomad_gpu.core.requests import Operation, Request, Source
 from nomad_gpu.errors import NomadGpuError, RefusedError
 from nomad_gpu.workflows import runner
+from nomad_gpu.workflows.commands.perform import noting_changes
 from nomad_gpu.workflows.execution import names_of
 from nomad_gpu.workflows.local_node import LocalNode
 
 
 @click.command()
 @drain_options
+@json_option
 @pass_context
-def resume(context: Context, deadline: float | None, force: bool, yes: bool) -> None:
+def resume(context: Context, flags: DrainFlags, as_json: bool) -> None:
     """Finish each drain, reset or re-partition that was interrupted on this node.
 
     It carries out the stored request, whoever made it, so you need not know the original command.
@@ -28,13 +34,17 @@ def resume(context: Context, deadline: float | None, force: bool, yes: bool) -> 
     Example:
       nomad-gpu resume
     """
-    flags, local = DrainFlags(deadline, force, yes), context.local
+    with with_outcome(as_json) as outcome:
+        _resume_all(context.local, flags, outcome)
+
+
+def _resume_all(local: LocalNode, flags: DrainFlags, outcome: Outcome) -> None:
     if not runner.unfinished(local.store):
         say("No interrupted request is stored.")
     failures = []
     for request in _each_unfinished(local):
         try:
-            _resume(local, request, flags)
+            _resume(local, request, flags, outcome)
         except NomadGpuError as error:
             failures.append(str(error))
     if failures:
@@ -55,7 +65,7 @@ def _each_unfinished(local: LocalNode) -> Iterator[Request]:
             return
 
 
-def _resume(local: LocalNode, request: Request, flags: DrainFlags) -> None:
+def _resume(local: LocalNode, request: Request, flags: DrainFlags, outcome: Outcome) -> None:
     observed = local.current_gpus()
     gpus = [gpu for gpu in observed.gpus if gpu.uuid in request.gpus]
     work = f"the {request.operation.value} of {names_of(gpus) if gpus else request.gpus[0]}"
@@ -63,5 +73,10 @@ def _resume(local: LocalNode, request: Request, flags: DrainFlags) -> None:
         warn(f"{work} is left to the plugin, which does what node meta asks for now")
         return
     say(f"Resuming {work} (asked by: {request.source.value})")
-    flags.run(local, request, observed, usual_deadline=request.seconds)
+    seconds = request.seconds if flags.deadline is None else flags.deadline
+    request = replace(request, seconds=0.0 if flags.force else seconds, force=flags.force)
+    hooks = hooks_for(flags.yes, shows_plan=request.operation is Operation.REPARTITION)
+    outcome.gpus += [GpuName(gpu.index, gpu.uuid) for gpu in gpus]
+    with noting_changes(local, gpus, outcome):
+        runner.run(local, request, observed, hooks)
     say(f"Finished {work}.")

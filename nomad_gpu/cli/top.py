@@ -1,28 +1,28 @@
-"""The `top` command, which shows this node's GPUs and keeps the screen up to date."""
+"""The `top` command, which shows this node's GPUs or the fleet's, and keeps them up to date."""
 
-import os
-import select
-import signal
 import sys
-import termios
 import time
-import tty
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing
 
 import click
 from rich.console import Console
-from rich.live import Live
 from rich.text import Text
 
+from nomad_gpu.cli import devices
 from nomad_gpu.cli.context import Context, json_option, pass_context
-from nomad_gpu.cli.devices import show_once
+from nomad_gpu.cli.options import target_options
+from nomad_gpu.cli.views import nodes
 from nomad_gpu.cli.views.gpus import GpuView
-from nomad_gpu.cli.views.output import wrapped
+from nomad_gpu.cli.views.live import as_notes, keep_showing
+from nomad_gpu.cli.views.output import print_json, say, say_all, warn, wrapped
+from nomad_gpu.core.fleet.targets import Targets
+from nomad_gpu.errors import NomadError, RefusedError
+from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.text import plural
-from nomad_gpu.workflows.overview import Observer, Overview
+from nomad_gpu.workflows.fleet.survey import Survey, survey
+from nomad_gpu.workflows.overview import Observer
 
-_TICK = 0.1
+_REST = 10  # times as long as a read of the fleet took, before the next
 
 
 @click.command()
@@ -33,61 +33,110 @@ _TICK = 0.1
     metavar="SECONDS",
     help="Between updates.  [default: 1]",
 )
+@click.option("--cluster", is_flag=True, help="Watch every node, from anywhere.")
+@target_options
 @json_option
 @pass_context
-def top(context: Context, interval: float, as_json: bool) -> None:
+def top(context: Context, interval: float, cluster: bool, targets: Targets, as_json: bool) -> None:
     """Watch each GPU's memory, health and jobs, until q. In a pipe it prints once.
 
-    In a window that is too short for every job, each GPU gets two lines.
+    In a window that is too short for everything, it shows less of the jobs, and keeps the faults.
 
     \b
-    Example:
+    Examples:
       nomad-gpu top --interval 5
+      nomad-gpu top --cluster
     """
-    console = Console(highlight=False)
-    if as_json or not sys.stdout.isatty() or console.is_dumb_terminal:
-        show_once(context, as_json, with_ids=False)
+    is_live = not as_json and sys.stdout.isatty() and not Console().is_dumb_terminal
+    if not (cluster or targets):
+        if is_live:
+            with closing(Observer(context.local, lasting=True)) as observer:
+                keep_showing(_NodeScreen(observer), interval)
+        else:
+            devices.show_once(context, as_json, with_ids=False)
+    elif is_live:
+        keep_showing(_FleetScreen(context.viewer, targets), interval)
+    else:
+        _show_fleet_once(survey(context.viewer, targets), as_json)
+
+
+def _show_fleet_once(found: Survey, as_json: bool) -> None:
+    if as_json:
+        print_json({"nodes": list(map(nodes.row_as_json, found.nodes)), "warnings": found.warnings})
         return
-    observer = Observer(context.local, lasting=True)
-    now = observer.look()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the terminal is restored
-    live = Live(console=console, screen=True, auto_refresh=False)
-    with suppress(KeyboardInterrupt), closing(observer), _keyboard() as quit_pressed, live:
-        while True:
-            live.update(_frame(now, console.height), refresh=True)
-            due = time.monotonic() + interval
-            while time.monotonic() < due:
-                if quit_pressed():
-                    return
-                observer.wait(_TICK)
-            now = observer.look()
+    if found.nodes:
+        say(nodes.totals(found.nodes), "bold")
+        say_all(nodes.top_table(found.nodes, with_jobs=True))
+        say(nodes.LEGEND)
+    for warning in found.warnings:
+        warn(warning)
 
 
-def _frame(now: Overview, height: int) -> Text:
-    view, devices = GpuView(now), now.observed.devices
-    summary = f"{plural(len(now.observed.cards), 'GPU')}, {plural(len(devices), 'device')}"
-    if now.usages is not None:
-        summary += f", {len({usage.device.uuid for usage in now.usages})} in use"
-    head = [Text(f"{time.strftime('%H:%M:%S')}  {summary}.  q quits", "bold")]
-    notes = [Text(line, "yellow") for n in now.problems + now.warnings for line in wrapped(n, 0, 2)]
-    body = list(view.full(with_ids=False))
-    if len(head + body + notes) > height:
-        body = list(view.compact())
-    lines = head + body + notes
-    if len(lines) > height:
-        lines = [*lines[: height - 1], Text("... a taller window shows the rest", "dim")]
-    return Text("\n", no_wrap=True, overflow="crop").join(lines)
+class _NodeScreen:
+    """This node's GPUs."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer, self._now = observer, observer.look()
+
+    def wait(self, seconds: float) -> None:
+        self._observer.wait(seconds)
+
+    def update(self) -> None:
+        self._now = self._observer.look()
+
+    def title(self) -> str:
+        now = self._now
+        gpus, count = plural(len(now.observed.cards), "GPU"), len(now.observed.devices)
+        if now.usages is None:
+            return f"{gpus}, {plural(count, 'device')}"
+        in_use = len({usage.device.uuid for usage in now.usages})
+        return f"{gpus}, {plural(count, 'device')}, {in_use} in use"
+
+    def lines(self, height: int) -> list[Text]:
+        view, notes = GpuView(self._now), as_notes(self._now.problems + self._now.warnings)
+        body = list(view.full(with_ids=False))
+        if len(body + notes) > height:
+            body = list(view.compact(with_bars=True))
+        if len(body + notes) > height:
+            body = list(view.compact(with_bars=False))
+        return body + notes
 
 
-@contextmanager
-def _keyboard() -> Iterator[Callable[[], bool]]:
-    """Gives a test of whether q has been pressed."""
-    if not os.isatty(0):
-        yield lambda: False
-        return
-    settings = termios.tcgetattr(0)
-    tty.setcbreak(0)
-    try:
-        yield lambda: bool(select.select([0], [], [], 0)[0]) and os.read(0, 1) in b"qQ"
-    finally:
-        termios.tcsetattr(0, termios.TCSAFLUSH, settings)
+class _FleetScreen:
+    """Every node. While Nomad cannot be read it shows the last that was seen, and says so."""
+
+    def __init__(self, http: NomadHttp, targets: Targets) -> None:
+        self._http, self._targets = http, targets
+        self._due, self._problem = 0.0, ""
+        self._read()
+
+    def wait(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def update(self) -> None:
+        try:
+            if time.monotonic() >= self._due:
+                self._read()
+        except (NomadError, RefusedError) as error:
+            self._problem = f"This is out of date: {error}"
+
+    def _read(self) -> None:
+        began = time.monotonic()
+        self._found, self._problem = survey(self._http, self._targets), ""
+        self._due = time.monotonic() + (time.monotonic() - began) * _REST
+
+    def title(self) -> str:
+        return nodes.totals(self._found.nodes)
+
+    def lines(self, height: int) -> list[Text]:
+        found = self._found.nodes
+        notes = as_notes([each for each in (self._problem, *self._found.warnings) if each])
+        if not found:
+            return notes
+        if len(found) < height:
+            legend = [Text(line, "dim") for line in wrapped(nodes.LEGEND, 0)]
+            full = [*notes, *nodes.top_table(found, with_jobs=True), *legend]
+            if len(full) <= height:
+                return full
+        worst_first = sorted(found, key=lambda n: (not nodes.is_faulty(n), not nodes.troubles(n)))
+        return [*notes, *nodes.top_table(worst_first[:height], with_jobs=False)]

@@ -8,9 +8,11 @@ import click
 from nomad_gpu.agent import launcher
 from nomad_gpu.agent.config import AgentConfig
 from nomad_gpu.agent.plugin_block import usable_config
-from nomad_gpu.cli.context import Context, pass_context
+from nomad_gpu.cli.answer import with_outcome
+from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.install import plugin_dir_of, plugin_dir_option
 from nomad_gpu.cli.views.output import say, say_wrapped
+from nomad_gpu.core.previews import Outcome
 from nomad_gpu.errors import ConfigError, RefusedError
 from nomad_gpu.text import plural
 from nomad_gpu.workflows import uninstall as workflow
@@ -21,8 +23,11 @@ from nomad_gpu.workflows.local_node import LocalNode
 @plugin_dir_option
 @click.option("--name", help="Which launcher, if there are several.")
 @click.option("--yes", "-y", is_flag=True, help="Go on despite what would go wrong.")
+@json_option
 @pass_context
-def uninstall(context: Context, plugin_dir: Path | None, name: str | None, yes: bool) -> None:
+def uninstall(
+    context: Context, plugin_dir: Path | None, name: str | None, yes: bool, as_json: bool
+) -> None:
     """Go back to HashiCorp's plugin, first naming what it would get wrong here.
 
     This stops MPS, and puts back the file that `install` replaced, or else removes the launcher.
@@ -32,6 +37,13 @@ def uninstall(context: Context, plugin_dir: Path | None, name: str | None, yes: 
     Example:
       nomad-gpu uninstall && systemctl restart nomad
     """
+    with with_outcome(as_json) as outcome:
+        _uninstall(context, plugin_dir, name, yes, outcome)
+
+
+def _uninstall(
+    context: Context, plugin_dir: Path | None, name: str | None, yes: bool, outcome: Outcome
+) -> None:
     hazards = []
     try:
         agent = context.agent
@@ -62,8 +74,11 @@ def uninstall(context: Context, plugin_dir: Path | None, name: str | None, yes: 
         workflow.require_idle_mps(local)
         _confirm(hazards, yes)
         if daemons := workflow.stop_mps(local):
+            outcome.changed = True
             say(f"Stopped {plural(daemons, 'MPS daemon')}.")
-    if saved := launcher.uninstall(found[0]):
+    saved = launcher.uninstall(found[0])
+    outcome.changed = True
+    if saved:
         say(f"Put {saved} back as {found[0]}. Restart Nomad to load it.")
     else:
         say(f"Removed {found[0]}.")

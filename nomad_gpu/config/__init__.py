@@ -57,6 +57,7 @@ class Config:
     on_mig_change: str = setting(one_of("evict", "drain_node", "ignore"), "evict")
     mig_restore: bool = setting(FLAG, True)
     mig_from_meta: bool = setting(FLAG, False)
+    remote_control: bool = setting(FLAG, False)
     drain_deadline: float = setting(DURATION, 600.0)
     metrics_address: str = setting(_LISTEN, "")
     nomad: NomadAccess = setting(Block(NomadAccess), NomadAccess())

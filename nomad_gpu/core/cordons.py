@@ -32,6 +32,20 @@ def drained(earlier: Cordon | None, run: Run, now: float) -> Cordon:
     return replace(cordon, drain=run, drained_for=tuple(drains))
 
 
+def covers(cordon: Cordon | None, reason: str | None) -> bool:
+    """Whether to cordon with that reason would add nothing."""
+    if cordon is None or _is_only_for_reset(cordon):
+        return False
+    return reason is None or reason in cordon.reasons
+
+
+def is_drained_for(cordon: Cordon | None, reason: str | None) -> bool:
+    """Whether a drain with that reason has finished."""
+    if cordon is None or not cordon.released or cordon.drain:
+        return False
+    return (reason or cordon.reason) in _drain_reasons(cordon)
+
+
 def after_reset(cordon: Cordon) -> Cordon | None:
     """What a reset leaves: an operator's cordon stays, but no longer keeps the GPU closed."""
     reasons = cordon.drained_for if _is_only_for_reset(cordon) else cordon.reasons

@@ -22,6 +22,7 @@ class Source(Enum):
     """Who asked: an operator with a command, or the plugin because of a config key."""
 
     OPERATOR = "operator"
+    REMOTE = "remote"  # an operator on another machine
     NODE_META = "mig_from_meta"
     REPAIR = "on_fault"
     RESTORE = "mig_restore"
@@ -43,7 +44,7 @@ class Request:
     @property
     def unattended(self) -> bool:
         """Whether nobody is watching, who could put right a service that is left short."""
-        return self.source is not Source.OPERATOR
+        return self.source not in (Source.OPERATOR, Source.REMOTE)
 
 
 @dataclass(frozen=True)

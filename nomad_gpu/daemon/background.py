@@ -18,10 +18,12 @@ from nomad_gpu.daemon.allocation_watch import AllocationWatch
 from nomad_gpu.daemon.controller import Controller, Tools
 from nomad_gpu.daemon.controllers.budgets import BudgetController
 from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
+from nomad_gpu.daemon.controllers.history_report import HistoryReportController
 from nomad_gpu.daemon.controllers.mig_change import MigChangeController
 from nomad_gpu.daemon.controllers.mps import MpsController
 from nomad_gpu.daemon.controllers.node_meta import NodeMetaController
 from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
+from nomad_gpu.daemon.controllers.remote_control import RemoteControlController
 from nomad_gpu.daemon.controllers.repair import RepairController
 from nomad_gpu.daemon.facts import Inbox
 from nomad_gpu.daemon.monitor import Monitor
@@ -50,6 +52,8 @@ def controllers_for(config: Config) -> list[Callable[[Tools], Controller]]:
         chosen.append(RepairController)
     if config.mig_from_meta:
         chosen.append(NodeMetaController)
+    if config.remote_control:
+        chosen += [RemoteControlController, HistoryReportController]
     return chosen
 
 

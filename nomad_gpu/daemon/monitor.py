@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from nomad_gpu.core.advance import News, advance, has_timers, needs_new_scan
+from nomad_gpu.core.fleet.summary import summarize
 from nomad_gpu.core.health.cautions import xid_gaps
 from nomad_gpu.core.health.faults import FOREIGN_PROCESS
 from nomad_gpu.core.known_gpus import with_silences
@@ -266,8 +267,11 @@ class Monitor:
         is_same = (observed, intent, complete) == (old.observed, old.intent, old.complete)
         if is_same and self.ready.is_set():
             return
+        inventory = build_inventory(observed, self._config, intent)
+        step = clock.on_the_wall(observed, 0.0)
         inventory = replace(
-            build_inventory(observed, self._config, intent),
+            inventory,
+            summary=summarize(observed, intent, inventory, self._config, self._scan.failures, step),
             evaluation_asked=max(intent.evaluation_asked, observed.evaluation_asked),
         )
         if inventory == old.inventory:

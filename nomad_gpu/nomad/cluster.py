@@ -1,16 +1,14 @@
 """Reads every node's GPUs, and who holds them."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
 import msgspec
 
-from nomad_gpu.core.allocations import Allocation, Amounts, Grant
-from nomad_gpu.core.offers.inventory import Attribute
-from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot
+from nomad_gpu.core.allocations import Allocation, Amounts
+from nomad_gpu.core.offers.inventory import SUMMARY_ATTRIBUTE, Attribute
+from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot, with_tenants
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.responses import (
@@ -21,6 +19,8 @@ from nomad_gpu.nomad.responses import (
     any_server,
 )
 
+_NODES_A_PAGE, _IDS_A_PAGE, _ALLOCATIONS_A_PAGE = 200, 2000, 5000  # each page is a few MB
+_MOST_IN_A_FILTER = 20  # nodes; the servers try each name on every allocation
 _ALIVE_FILTER = " or ".join(f'ClientStatus == "{status}"' for status in ALIVE_STATUSES)
 
 
@@ -49,63 +49,99 @@ class _Node(msgspec.Struct):
     Meta: dict[str, str] | None = None
 
 
+class _NodeId(msgspec.Struct):
+    """A node in a list, where only which one it is matters."""
+
+    ID: str
+
+
 def read_hosts(
     http: NomadHttp,
-    with_facts: bool = False,
     counts: Callable[[Allocation], bool] = lambda allocation: True,
     stale: bool = True,
 ) -> list[Host]:
     """The nodes that have GPUs, from any server if `stale`, or else from the leader.
 
-    `with_facts` adds their attributes and meta, at the cost of a request for each node. What an
-    allocation has that `counts` rejects is taken to be free.
+    What an allocation has that `counts` rejects is taken to be free.
     """
-    listed = http.get("/v1/nodes", list[_Node], resources="true", **any_server(stale))
-    nodes = [node for node in listed if node.NodeResources and node.NodeResources.ours()]
-    if with_facts:
-        with ThreadPoolExecutor(4) as threads:
-            nodes = list(threads.map(lambda node: _whole(http, node.ID, stale), nodes))
-    return _hosts(nodes, _alive(http, _ALIVE_FILTER, stale), counts)
+    hosts = [host for host in read_nodes(http, stale) if host.pools]
+    alive = (each.translated() for each in _allocations(http, hosts, _ALIVE_FILTER, stale))
+    return with_tenants(hosts, filter(counts, alive))
+
+
+def read_nodes(http: NomadHttp, stale: bool = True) -> list[Host]:
+    """Every node by name, with GPUs or without, as if nothing ran on it."""
+    listed = http.each("/v1/nodes", _Node, _NODES_A_PAGE, resources="true", **any_server(stale))
+    hosts = {node.ID: _host(node) for node in listed}
+    return sorted(hosts.values(), key=lambda host: host.name)
+
+
+def with_holders(http: NomadHttp, hosts: Sequence[Host]) -> list[Host]:
+    """Those nodes with the allocations that hold their devices, from any server."""
+    alive = _allocations(http, hosts, _ALIVE_FILTER, stale=True)
+    return with_tenants(hosts, (each.translated() for each in alive if each.has_devices()))
+
+
+def read_moved(http: NomadHttp, hosts: Sequence[Host]) -> list[Allocation]:
+    """The allocations with devices that were moved off those nodes, and that Nomad still has."""
+    stopped = _allocations(http, hosts, 'DesiredStatus == "stop"', stale=True)
+    return [each for answer in stopped if (each := answer.translated()).moved and each.grants]
 
 
 def read_some_hosts(http: NomadHttp, node_ids: Collection[str]) -> list[Host]:
     """Those nodes with their attributes and meta, from the leader."""
-    nodes = [_whole(http, node_id, stale=False) for node_id in node_ids]
-    on_them = " or ".join(f'NodeID == "{node_id}"' for node_id in node_ids)
-    alive = _alive(http, f"({on_them}) and ({_ALIVE_FILTER})", stale=False)
-    return _hosts(nodes, alive, lambda allocation: True)
+    hosts = [_host(_whole(http, node_id, stale=False)) for node_id in node_ids]
+    hosts.sort(key=lambda host: host.name)
+    alive = _allocations(http, hosts, _ALIVE_FILTER, stale=False, most_named=len(hosts))
+    return with_tenants(hosts, (each.translated() for each in alive))
 
 
-def read_facts(http: NomadHttp, node_id: str) -> Mapping[str, str]:
+def read_facts(http: NomadHttp, node_id: str, stale: bool) -> Mapping[str, str]:
     """One node's facts, with its attributes and meta."""
-    return _host(_whole(http, node_id, stale=True), ()).facts
+    return _host(_whole(http, node_id, stale)).facts
+
+
+def read_node_ids(http: NomadHttp, which: str, stale: bool) -> set[str]:
+    """The ids of the nodes that a filter lets through."""
+    nodes = http.each("/v1/nodes", _NodeId, _IDS_A_PAGE, filter=which, **any_server(stale))
+    return {node.ID for node in nodes}
 
 
 def _whole(http: NomadHttp, node_id: str, stale: bool) -> _Node:
     return http.get(f"/v1/node/{quote(node_id)}", _Node, **any_server(stale))
 
 
-def _alive(http: NomadHttp, which: str, stale: bool) -> list[AllocationAnswer]:
+def _allocations(
+    http: NomadHttp,
+    hosts: Sequence[Host],
+    which: str,
+    stale: bool,
+    most_named: int = _MOST_IN_A_FILTER,
+) -> Iterator[AllocationAnswer]:
+    """The allocations on those nodes that a filter lets through.
+
+    With more than `most_named` nodes, the servers send the whole cluster's.
+    """
+    if not hosts:
+        return
+    node_ids, seen = {host.id for host in hosts}, set()
+    if len(node_ids) <= most_named:
+        on_them = " or ".join(f'NodeID == "{node_id}"' for node_id in sorted(node_ids))
+        which = f"({on_them}) and ({which})"
     query = {"namespace": "*", "resources": "true", "task_states": "false", **any_server(stale)}
     try:
-        return http.get("/v1/allocations", list[AllocationAnswer], filter=which, **query)
+        for answer in http.each(
+            "/v1/allocations", AllocationAnswer, _ALLOCATIONS_A_PAGE, filter=which, **query
+        ):
+            if answer.NodeID in node_ids and answer.ID not in seen:
+                seen.add(answer.ID)
+                yield answer
     except NomadError as error:
-        if error.status != 403:
+        if error.status != 403:  # as with any namespace that it cannot read, which callers warn of
             raise
-        return []  # as with any namespace that it cannot read, which callers warn of
 
 
-def _hosts(
-    nodes: Sequence[_Node], alive: Sequence[AllocationAnswer], counts: Callable[[Allocation], bool]
-) -> list[Host]:
-    tenants = defaultdict(list)
-    for answer in alive:
-        if counts(allocation := answer.translated()):
-            tenants[allocation.node].append(allocation)
-    return [_host(node, tenants[node.ID]) for node in sorted(nodes, key=lambda node: node.Name)]
-
-
-def _host(node: _Node, tenants: Sequence[Allocation]) -> Host:
+def _host(node: _Node) -> Host:
     closed = ""
     if node.Status != "ready":
         closed = f"is {node.Status}"
@@ -123,8 +159,7 @@ def _host(node: _Node, tenants: Sequence[Allocation]) -> Host:
         "node.pool": node.NodePool,
     }
     resources = node.NodeResources or ResourcesAnswer()
-    holders = {grant: allocation for allocation in tenants for grant in allocation.grants}
-    pools = [_pool(node, group, holders) for group in resources.ours()]
+    pools = [_pool(node, group) for group in resources.ours()]
     reserved = (node.ReservedResources or ResourcesAnswer()).amounts()
     drivers = frozenset(name for name, driver in (node.Drivers or {}).items() if driver.Healthy)
     return Host(
@@ -135,21 +170,32 @@ def _host(node: _Node, tenants: Sequence[Allocation]) -> Host:
         facts,
         Amounts(*(has - keeps for has, keeps in zip(resources.amounts(), reserved, strict=True))),
         frozenset(node.HostVolumes or ()),
-        tuple(tenants),
+        status=node.Status,
+        summary=_summary_in(resources.ours()),
     )
 
 
-def _pool(node: _Node, group: DevicesAnswer, holders: Mapping[Grant, Allocation]) -> Pool:
+def _summary_in(groups: Sequence[DevicesAnswer]) -> str:
+    for group in groups:
+        if answer := (group.Attributes or {}).get(SUMMARY_ATTRIBUTE):
+            return str(_attribute(answer).value)
+    return ""
+
+
+def _pool(node: _Node, group: DevicesAnswer) -> Pool:
     slots = tuple(
         Slot(
             each.ID,
             None if each.Healthy else each.HealthDescription or "unhealthy",
-            holders.get(Grant(group.Type, group.Name, each.ID)),
-            each.Locality.PciBusID.rstrip("\0") if each.Locality else "",
+            pci_bus_id=each.Locality.PciBusID.rstrip("\0") if each.Locality else "",
         )
         for each in group.Instances or ()
     )
-    attributes = {name: _attribute(value) for name, value in (group.Attributes or {}).items()}
+    attributes = {
+        name: _attribute(value)
+        for name, value in (group.Attributes or {}).items()
+        if name != SUMMARY_ATTRIBUTE
+    }
     return Pool(node.Name, group.Type, group.Name, attributes, slots)
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlencode
@@ -65,6 +65,20 @@ class NomadHttp:
 
     def get(self, path: str, answer: type[T], **query: object) -> T:
         return self._decode(path, self._send("GET", path, None, query), answer)
+
+    def each(self, path: str, item: type[T], page_size: int, **query: object) -> Iterator[T]:
+        """The items of a long list, which is read a page at a time. One may come twice."""
+        tokens: set[str] = set()
+        query["per_page"] = page_size
+        while True:
+            response = self._send("GET", path, None, query)
+            yield from self._decode(path, response, list[item])  # type: ignore[valid-type]
+            if not (token := response.headers.get("X-Nomad-NextToken")):
+                return
+            if token in tokens:  # older servers compare tokens as text, and can go in circles
+                query["per_page"] = 0
+            tokens.add(token)
+            query["next_token"] = token
 
     def write(self, path: str, body: object = None, method: str = "POST", **query: object) -> Any:
         response = self._send(method, path, body, query)

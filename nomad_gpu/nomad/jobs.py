@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
+from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.core.scheduling import job as ours
 from nomad_gpu.errors import NomadError, NomadGpuError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
@@ -15,6 +16,7 @@ from nomad_gpu.nomad.responses import ALIVE_STATUSES, AllocationAnswer
 from nomad_gpu.text import did_you_mean
 
 _MOST_NAMESPACES_TRIED = 20
+_PAGE_SIZE = 2000
 
 
 def _path(job_id: str) -> str:
@@ -49,7 +51,7 @@ def _namespaces(http: NomadHttp) -> list[str]:
 
 def _list_if_allowed(http: NomadHttp, path: str, **query: object) -> list[Spec]:
     try:
-        return http.get(path, list[Spec], **query)
+        return list(http.each(path, Spec, _PAGE_SIZE, **query))
     except NomadError as error:
         if error.status != 403:
             raise
@@ -99,16 +101,31 @@ def fetch(http: NomadHttp, job_id: str, namespace: str) -> Spec:
     raise RefusedError(cause + did_you_mean(job_id, neighbours))
 
 
+def _answers(http: NomadHttp, job: ours.Job) -> list[AllocationAnswer]:
+    path = f"{_path(job.id)}/allocations"
+    return http.get(path, list[AllocationAnswer], namespace=job.namespace)
+
+
+def allocations(http: NomadHttp, job: ours.Job) -> list[Allocation]:
+    """The job's allocations, without their devices."""
+    return [each.translated() for each in _answers(http, job)]
+
+
+def grants_of(http: NomadHttp, allocation: Allocation) -> list[Grant]:
+    """An allocation's devices. It has none once Nomad has forgotten it."""
+    query = {"prefix": allocation.id, "namespace": allocation.namespace, "resources": "true"}
+    found = http.get("/v1/allocations", list[AllocationAnswer], **query)
+    return [grant for each in found for grant in each.translated().grants]
+
+
 def placed(http: NomadHttp, job: ours.Job) -> Counter[str]:
     """How many allocations of each group need no placing."""
-    path = f"{_path(job.id)}/allocations"
-    answers = http.get(path, list[AllocationAnswer], namespace=job.namespace)
     settled = list(ALIVE_STATUSES)
     if job.kind.endswith("batch"):
         settled.append("complete")
     names = {
         (each.TaskGroup, each.Name)
-        for each in answers
+        for each in _answers(http, job)
         if each.DesiredStatus == "run" and each.ClientStatus in settled
     }
     return Counter(group for group, _ in names)

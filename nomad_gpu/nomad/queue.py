@@ -13,6 +13,7 @@ from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.responses import any_server
 
 MOST_JOBS = 200  # each takes a request or two
+_PAGE_SIZE = 2000
 _CHILD_SUFFIX = re.compile(r"/(dispatch|periodic)-[^/]*$")
 
 
@@ -42,7 +43,7 @@ def read_queue(http: NomadHttp, stale: bool) -> list[Waiting] | None:
     """
     query = {"namespace": "*", "status": "blocked", **any_server(stale)}
     families = defaultdict(set)
-    for each in http.get("/v1/evaluations", list[_Evaluation], **query):
+    for each in http.each("/v1/evaluations", _Evaluation, _PAGE_SIZE, **query):
         families[each.Namespace, _CHILD_SUFFIX.sub("", each.JobID)].add(each.JobID)
     if len(families) > MOST_JOBS:
         return None

@@ -216,6 +216,10 @@ class AllocationAnswer(msgspec.Struct):
     TaskStates: dict[str, _TaskState] | None = None
     DeploymentStatus: _Health | None = None
 
+    def has_devices(self) -> bool:
+        tasks = self.AllocatedResources.Tasks if self.AllocatedResources else None
+        return any(task.Devices for task in (tasks or {}).values())
+
     def translated(self) -> Allocation:
         allocated = self.AllocatedResources or _Allocated()
         grants = [

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from nomad_gpu.core.offers.inventory import VENDOR, Attribute, Inventory, Offer
+from nomad_gpu.core.offers.inventory import SUMMARY_ATTRIBUTE, VENDOR, Attribute, Inventory, Offer
 from nomad_gpu.paths import on_host
 from nomad_gpu.plugin.wire import device_pb2, values_pb2
 from nomad_gpu.text import timestamp
@@ -22,6 +22,8 @@ def fingerprint(inventory: Inventory) -> device_pb2.FingerprintResponse:
             for group in inventory.groups
         ]
     )
+    if inventory.summary and inventory.groups:
+        response.device_group[0].attributes[SUMMARY_ATTRIBUTE].string_val = inventory.summary
     healthy = (each for group in response.device_group for each in group.devices if each.healthy)
     if inventory.evaluation_asked and (first := next(healthy, None)):
         first.health_description = f"healthy at {timestamp(inventory.evaluation_asked)}"

@@ -34,16 +34,23 @@ class History:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._older = path.with_suffix(".old.jsonl")
+        self.origin: dict[str, str] = {}  # evidence of who asked, for each entry from here on
+        self.written = 0  # how many entries this has been given
 
     def record(
         self, action: str, subject: str, reason: str, level: int = logging.INFO, /, **evidence: str
     ) -> None:
-        """Adds an entry, and logs it.
+        """Adds an entry for what its caller did, and logs it."""
+        self.add(Entry(time.time(), action, subject, reason, self.origin | evidence), level)
+
+    def add(self, entry: Entry, level: int = logging.INFO) -> None:
+        """Adds an entry as it is, and logs it.
 
         This never fails: the act has happened, whether or not it can be written down.
         """
-        log.log(level, "%s %s: %s", action, subject, reason)
-        line = msgspec.json.encode(Entry(time.time(), action, subject, reason, evidence))
+        log.log(level, "%s %s: %s", entry.action, entry.subject, entry.reason)
+        self.written += 1
+        line = msgspec.json.encode(entry)
         try:
             with (
                 files.locked(self._path.with_suffix(".lock")),

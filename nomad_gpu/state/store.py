@@ -15,7 +15,7 @@ from nomad_gpu.paths import on_host
 from nomad_gpu.processes import process_identity
 from nomad_gpu.state import files
 from nomad_gpu.state.files import DamagedError
-from nomad_gpu.state.history import History
+from nomad_gpu.state.history import Entry, History
 from nomad_gpu.state.runs import RunLocks
 from nomad_gpu.state.stops import StopJournal
 
@@ -44,6 +44,15 @@ class Store:
             on_host("/run/nomad-gpu") / f"{zlib.crc32(os.fsencode(self.folder)):08x}"
         )
         self.stops = StopJournal(self.folder, self._fallback_dir)
+
+    def whole_history(self) -> list[Entry]:
+        """The history, followed by the stops that Nomad has yet to confirm."""
+        entries = self.history.entries()
+        for stop in self.stops.unconfirmed():
+            reason = f"{stop.reason}; Nomad has not confirmed this yet"
+            evidence = stop.evidence | {"confirmed": "false"}
+            entries.append(Entry(stop.sent_at, "stop", stop.subject, reason, evidence))
+        return entries
 
     def stamp(self) -> object:
         """A value that changes whenever the stored intent does."""

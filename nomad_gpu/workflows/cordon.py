@@ -24,12 +24,18 @@ def cordon_for_drain(store: Store, gpus: Sequence[Gpu], drain: Run) -> None:
 
 
 def _set(store: Store, gpus: Sequence[Gpu], change: Callable[[Cordon | None], Cordon]) -> None:
+    """Changes each GPU's cordon. Only one that gains a reason or a drain goes in the history."""
     with store.edit_intent() as intent:
+        earlier = dict(intent.cordons)
         for gpu in gpus:
-            intent.cordons[gpu.uuid] = change(intent.cordons.get(gpu.uuid))
+            intent.cordons[gpu.uuid] = change(earlier.get(gpu.uuid))
     for gpu in gpus:
-        reason = intent.cordons[gpu.uuid].why
-        store.history.record("cordon", f"GPU {gpu.index}", reason, gpu=gpu.uuid)
+        old, new = earlier.get(gpu.uuid), intent.cordons[gpu.uuid]
+        if old is None or (set(old.reasons), old.drained_for) != (
+            set(new.reasons),
+            new.drained_for,
+        ):
+            store.history.record("cordon", f"GPU {gpu.index}", new.why, gpu=gpu.uuid)
 
 
 def uncordon(store: Store, gpus: Sequence[Gpu], everything: bool) -> dict[Gpu, str]:

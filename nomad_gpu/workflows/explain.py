@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.explain.verdicts import GroupVerdict, explain, explain_without_nodes
@@ -13,6 +13,8 @@ from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.acl import hidden_allocations
 from nomad_gpu.nomad.cluster import read_hosts
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.node_filters import MOST_VALUES, unjudged, with_verdicts
+from nomad_gpu.workflows.fleet.stop_reasons import Stop, recent_stops
 
 _DEFAULT_REGION = "global"
 
@@ -26,6 +28,7 @@ class Explanation:
     failures: dict[str, list[str]]  # the scheduler's reasons, by group
     despite: str  # how Nomad would place it even without free devices
     notes: list[str]
+    stops: list[Stop]
     saw_nodes: bool = True  # if not, the verdict is the scheduler's alone
 
     @property
@@ -33,8 +36,12 @@ class Explanation:
         return all(group.room == group.needed for group in self.groups)
 
     @property
+    def has_verdict(self) -> bool:
+        return bool(self.saw_nodes or self.failures or self.despite)
+
+    @property
     def placeable(self) -> bool:
-        return not self.failures and bool(self.devices_fit or self.despite)
+        return self.has_verdict and not self.failures and bool(self.devices_fit or self.despite)
 
 
 def explain_job(http: NomadHttp, spec: jobs.Spec, registered: bool) -> Explanation:
@@ -79,17 +86,20 @@ def explain_job(http: NomadHttp, spec: jobs.Spec, registered: bool) -> Explanati
     if met == wanted.keys():
         despite = "by preempting other jobs" if plan.preempts else "as Nomad's own plan shows"
     counts = {name: needed(name) for name in wanted}
-    if (hosts := _hosts(http, job, stays)) is not None:
-        notes = [*hidden_allocations(http), *notes]
-        return Explanation(job, explain(job, hosts, counts), failures, despite, notes)
-    if not failures and not despite:
+    hosts = _hosts(http, stays)
+    stops = recent_stops(http, job, hosts or []) if registered else []
+    if hosts is not None:
+        hosts, unchecked = _with_node_rules(http, job, hosts)
+        notes = [*hidden_allocations(http), *unchecked, *notes]
+        return Explanation(job, explain(job, hosts, counts), failures, despite, notes, stops)
+    if not (failures or despite or stops):
         raise RefusedError(
             "the token may not read nodes, and Nomad's scheduler gave it no verdict on the job",
             fix="set NOMAD_TOKEN to one that has node:read",
         )
     notes.append("the token lacks node:read, so this is the scheduler's verdict, with no GPU seen")
     groups = explain_without_nodes(job, counts)
-    return Explanation(job, groups, failures, despite, notes, saw_nodes=False)
+    return Explanation(job, groups, failures, despite, notes, stops, saw_nodes=False)
 
 
 def _is_agent_s_region(http: NomadHttp) -> bool:
@@ -109,15 +119,27 @@ def _placed(http: NomadHttp, job: Job) -> Counter[str]:
         raise
 
 
-def _hosts(http: NomadHttp, job: Job, stays: Callable[[Allocation], bool]) -> list[Host] | None:
+def _hosts(http: NomadHttp, stays: Callable[[Allocation], bool]) -> list[Host] | None:
     """The nodes that have GPUs, or None if the token may not read nodes."""
-    with_facts = any(group.constraints or group.affinities for group in job.groups)
     try:
-        return read_hosts(http, with_facts, stays)
+        return read_hosts(http, stays)
     except NomadError as error:
         if error.status != 403:
             raise
     return None
+
+
+def _with_node_rules(http: NomadHttp, job: Job, hosts: list[Host]) -> tuple[list[Host], list[str]]:
+    """The hosts with their verdicts on the job's rules, and a note on each rule that lacks some."""
+    rules = [rule for group in job.groups for rule in group.constraints]
+    rules += [affinity.rule for group in job.groups for affinity in group.affinities]
+    hosts = with_verdicts(http, hosts, rules)
+    assumed = dict.fromkeys(unjudged(hosts, rules), True)
+    notes = [
+        f"the nodes have over {MOST_VALUES} values for {rule}, so some were taken to meet it"
+        for rule in assumed
+    ]
+    return [replace(host, verdicts={**assumed, **host.verdicts}) for host in hosts], notes
 
 
 def _plan(http: NomadHttp, spec: jobs.Spec) -> jobs.Plan | None:

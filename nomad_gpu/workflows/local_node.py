@@ -10,7 +10,7 @@ from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.closing import Closing, to_close
 from nomad_gpu.core.records import Intent, Observed, PluginStatus
 from nomad_gpu.core.sharing.mps import is_freed
-from nomad_gpu.errors import BusyError, DriverError, NomadError, RefusedError
+from nomad_gpu.errors import BusyError, NoDriverError, NomadError, RefusedError
 from nomad_gpu.model import Scan
 from nomad_gpu.nomad.acl import require_every_namespace
 from nomad_gpu.nomad.http import NomadHttp
@@ -52,9 +52,15 @@ class NomadAccessResult:
 class LocalNode:
     """What a workflow works with. `report` is told of its progress. Each thread has its own."""
 
-    def __init__(self, config: Config, report: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        report: Callable[[str], None],
+        warn: Callable[[str], None] | None = None,
+    ) -> None:
         self.config = config
         self.report = report
+        self.warn = warn or report
         self.store = Store(config.state_dir)
         self.http = NomadHttp(config.nomad)
 
@@ -68,7 +74,7 @@ class LocalNode:
             return stored, status.unreadable
         observed, scan = self.scan()
         if scan.outage and not observed.cards:
-            raise DriverError(scan.outage.cause, fix=scan.outage.fix)
+            raise NoDriverError(scan.outage.cause, fix=scan.outage.fix)
         return observed, {failure.index: failure.why for failure in scan.failures}
 
     def scan(self) -> tuple[Observed, Scan]:

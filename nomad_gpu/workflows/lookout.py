@@ -2,21 +2,19 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
 
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.core.records import Observed
 from nomad_gpu.core.scheduling import future
+from nomad_gpu.core.scheduling.booking import Mover
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.outlook import Destination, Prospect, prospects
 from nomad_gpu.errors import NomadError, RefusedError
-from nomad_gpu.model import Gpu
 from nomad_gpu.nomad.cluster import read_facts, read_hosts, read_some_hosts
 from nomad_gpu.nomad.movers import read_movers
 from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.nomad.node_filters import with_verdicts
 from nomad_gpu.nomad.queue import MOST_JOBS, read_queue
-from nomad_gpu.workflows import patience
-from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
+from nomad_gpu.workflows.local_node import NomadAccessResult
 
 Outlook = Mapping[str, Prospect]  # by allocation id
 
@@ -46,25 +44,27 @@ class Lookout:
         if not allocations:
             return {}
         http = self._node.http
-        facts = cache(partial(read_facts, http))
-        return self._judge(allocations, read_hosts(http, stale=stale), lambda h: facts(h.id), stale)
+        movers = read_movers(http, allocations, stale)
+        rules = [rule for mover in movers for rule in mover.group.constraints]
+        hosts = with_verdicts(http, read_hosts(http, stale=stale), rules, stale)
+        return self._judge(allocations, movers, hosts, stale)
 
     def look_again(self, earlier: Outlook, allocations: Sequence[Allocation]) -> Outlook:
         """The leader's word on only the nodes where these had room."""
         places = (earlier[each.id].host for each in allocations if each.id in earlier)
         node_ids = {self._node.id, *(host.id for host in places if host)}
         hosts = read_some_hosts(self._node.http, sorted(node_ids))
-        return self._judge(allocations, hosts, lambda host: host.facts, stale=False)
+        movers = read_movers(self._node.http, allocations, stale=False)
+        return self._judge(allocations, movers, hosts, stale=False)
 
     def _judge(
         self,
         allocations: Sequence[Allocation],
+        movers: Sequence[Mover],
         hosts: Sequence[Host],
-        facts_of: Callable[[Host], Mapping[str, str]],
         stale: bool,
     ) -> Outlook:
-        movers, here = read_movers(self._node.http, allocations, stale), self._node.id
-        present, reshaped = [], None
+        present, reshaped, here = [], None, self._node.id
         for host in hosts:
             if host.id != here:
                 present.append(host)
@@ -72,14 +72,16 @@ class Lookout:
             own = future.without(host, self._leaving)
             present.append(replace(own, closed="is draining") if self._whole_node else own)
             reshaped = self._reshaped(own) if self._reshaped else None
-        found = prospects(movers, present, reshaped, facts_of)
-        if any(each.destination is Destination.NEW_LAYOUT for each in found):
+        found = prospects(movers, present, reshaped)
+        if reshaped and any(each.destination is Destination.NEW_LAYOUT for each in found):
             if self._doubt:
                 found = _doubted(found, self._doubt)
             elif (queue := read_queue(self._node.http, stale)) is None:
                 found = _doubted(found, f"over {MOST_JOBS} jobs wait, and one could take its place")
             elif queue:
-                found = prospects(movers, present, reshaped, facts_of, queue)
+                # The waiting jobs have constraints of their own.
+                reshaped = replace(reshaped, facts=read_facts(self._node.http, here, stale))
+                found = prospects(movers, present, reshaped, queue)
         by_id = {each.allocation.id: each for each in found}
         return _unknown(allocations, "Nomad no longer has its job") | by_id
 
@@ -99,13 +101,12 @@ def first_look(
         return _unknown(allocations, str(error))
 
 
-def of_a_drain(local: LocalNode, observed: Observed, gpus: Sequence[Gpu]) -> tuple[Outlook, str]:
-    """Where the allocations on the GPUs would go, and why some of them may be unknown."""
-    nomad, devices = local.check_nomad_access(observed, patience.SHORT), observed.uuids_of(gpus)
+def of_a_drain(nomad: NomadAccessResult, devices: Collection[str]) -> Outlook:
+    """Where the allocations on those devices would go, as far as they can be seen."""
     if nomad.node is None:
-        return {}, nomad.problem
+        return {}
     stoppable = [each for each in nomad.users_of(devices) if each.stoppable]
-    return first_look(nomad, Lookout(nomad.node, devices), stoppable), nomad.problem
+    return first_look(nomad, Lookout(nomad.node, devices), stoppable)
 
 
 def require_places(lookout: Lookout, outlook: Outlook) -> Outlook:

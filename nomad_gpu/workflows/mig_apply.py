@@ -23,7 +23,7 @@ from nomad_gpu.workflows.cordon import cordon
 from nomad_gpu.workflows.execution import Execution, names_of
 from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.lookout import require_places
-from nomad_gpu.workflows.mig_plan import GpuPlan, Plan, make_plan
+from nomad_gpu.workflows.mig_plan import GpuPlan, Plan, in_use, make_plan
 from nomad_gpu.workflows.service_moves import Policy
 
 _PROCESS_EXIT_WAIT = 5.0
@@ -33,7 +33,7 @@ def repartition(execution: Execution) -> dict[str, str]:
     local = execution.local
     plan = make_plan(local, lambda gpus: execution.request.layouts, execution.patience)
     execution.hooks.show_plan(plan)
-    _check(execution, plan)
+    plan.require_possible(execution.request.force)
     if execution.request.unattended and execution.request.may_stop:
         plan = _checked_for_losses(plan)
     execution.get_leave_to_stop(plan.with_those_at_risk())
@@ -54,17 +54,6 @@ def repartition(execution: Execution) -> dict[str, str]:
     return failures
 
 
-def _check(execution: Execution, plan: Plan) -> None:
-    """Refuses before anything is withdrawn, for a change that could not happen."""
-    force = execution.request.force
-    plan.nomad.require_all(force)
-    for each in plan.gpus:
-        if each.obstacles:
-            raise _in_use(f"GPU {each.gpu.index}", each.obstacles)
-        if each.open_by and each.moving and not force:
-            raise _in_use(f"GPU {each.gpu.index}", each.open_by)
-
-
 def _checked_for_losses(plan: Plan) -> Plan:
     """Refuses a change that would cost a job its place or its work, since nobody is watching."""
     _require_no_batch([user for each in plan.gpus for user in each.at_risk])
@@ -78,11 +67,6 @@ def _require_no_batch(at_risk: Sequence[Allocation]) -> None:
         if user.stoppable and user.is_batch:
             cause = f"{user} is a batch job, and would be stopped if its instance's index shifted"
             raise RefusedError(cause, fix="try again when it has finished")
-
-
-def _in_use(subject: str, processes: Sequence[str]) -> RefusedError:
-    cause = f"{subject} is in use by {', '.join(processes)}"
-    return RefusedError(cause, fix="end that, and run this again")
 
 
 def _clear(execution: Execution, plan: Plan, changing: Sequence[GpuPlan]) -> None:
@@ -147,7 +131,7 @@ def _await_idle(plan: GpuPlan) -> None:
             ]
 
         if not wait_for(lambda: not pids(), _PROCESS_EXIT_WAIT, pause=0.2) and (left := pids()):
-            raise _in_use(f"GPU {gpu.index}", [describe_process(pid) for pid in left])
+            raise in_use(f"GPU {gpu.index}", [describe_process(pid) for pid in left])
 
 
 def _reshape_or_undo(execution: Execution, plan: GpuPlan) -> None:
@@ -160,7 +144,7 @@ def _reshape_or_undo(execution: Execution, plan: GpuPlan) -> None:
         blocked = error.code == IN_USE and open_by
         if isinstance(error, ModePendingError) and not blocked:
             raise _left_pending(local, gpu, error) from None
-        cause = str(_in_use("it", open_by) if blocked else error)
+        cause = str(in_use("it", open_by) if blocked else error)
         local.report(f"GPU {gpu.index}: going back to {describe(previous)}")
         try:
             reshape(gpu, previous, plan.kept, local.report)

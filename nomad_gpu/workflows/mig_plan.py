@@ -12,7 +12,7 @@ from nomad_gpu.core.scheduling import future
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.outlook import Destination, Prospect
 from nomad_gpu.core.selection import ALL, select, words_of
-from nomad_gpu.errors import DriverError, RefusedError
+from nomad_gpu.errors import DriverError, NoMatchError, RefusedError
 from nomad_gpu.model import Gpu, Layout, Process, Profile
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nvidia import driver_files, mps_control
@@ -69,6 +69,15 @@ class Plan:
     lookout: Lookout | None = None
     outlook: Outlook = field(default_factory=dict)  # for each allocation that moves
 
+    def require_possible(self, force: bool) -> None:
+        """Refuses a change that could not happen."""
+        self.nomad.require_all(force)
+        for each in self.gpus:
+            if each.obstacles:
+                raise in_use(f"GPU {each.gpu.index}", each.obstacles)
+            if each.open_by and each.moving and not force:
+                raise in_use(f"GPU {each.gpu.index}", each.open_by)
+
     def with_those_at_risk(self) -> Outlook:
         """The outlook of all that may be stopped. One whose index shifts keeps its own place."""
         at_risk = {
@@ -78,6 +87,11 @@ class Plan:
             if user.stoppable
         }
         return {**at_risk, **self.outlook}
+
+
+def in_use(subject: str, processes: Sequence[str]) -> RefusedError:
+    cause = f"{subject} is in use by {', '.join(processes)}"
+    return RefusedError(cause, fix="end that, and run this again")
 
 
 def by_selection(local: LocalNode, words: Sequence[str], request: LayoutRequest) -> Chooser:
@@ -103,7 +117,7 @@ def read_tables(
         raise DriverError(scan.outage.cause, fix=scan.outage.fix)
     requests = choose(observed.listed)
     if not requests:
-        raise RefusedError("that matches no GPU here that supports MIG")
+        raise NoMatchError("that matches no GPU here that supports MIG")
     cards = [card for card in observed.cards if card.gpu.uuid in requests]
     for card in cards:
         if card.problem:

@@ -14,7 +14,7 @@ from nomad_gpu.core.sharing import budgets
 from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, share_mode_in
 from nomad_gpu.core.watch_pace import pause_after
-from nomad_gpu.errors import DriverError, NomadError, StateError
+from nomad_gpu.errors import NoDriverError, NomadError, StateError
 from nomad_gpu.model import Readings, Scan
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nvidia.watcher import Watcher
@@ -57,7 +57,7 @@ class Observer:
         scan = self._scan
         observed = self._local.with_scan(stored, scan, intent, plugin_runs=status is not None)
         if scan.outage and not observed.cards:
-            raise DriverError(scan.outage.cause, fix=scan.outage.fix)
+            raise NoDriverError(scan.outage.cause, fix=scan.outage.fix)
         readings = watcher.sample()
         known = {card.gpu.uuid for card in observed.cards}
         problems = [

@@ -20,6 +20,7 @@ class Patience:
     seconds: float = 0.0
     report: Callable[[str], None] = lambda progress: None
     plugin_runs: Callable[[], bool] = lambda: False  # then its agent does too
+    has_answered: bool = False  # the address is known to be right
 
     def ask(self, question: Callable[[], T]) -> T:
         began, pause, said = time.monotonic(), 0.2, set()
@@ -38,6 +39,7 @@ class Patience:
     def _limit(self, error: NomadError) -> float:
         if not error.is_transient:
             return 0.0
-        if error.connection_refused:  # more often a wrong address, or an agent that is off
+        if error.connection_refused and not self.has_answered:
+            # More often a wrong address, or an agent that is off.
             return min(self.seconds, SHORT) if self.plugin_runs() else 0.0
         return self.seconds

@@ -12,6 +12,7 @@ from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.requests import Source
 from nomad_gpu.errors import CalledOffError, NomadError
 from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.state.history import Entry
 from nomad_gpu.state.stops import OpenStop
 from nomad_gpu.state.store import Store
 
@@ -39,6 +40,7 @@ def stop(store: Store, node: NomadNode, allocation: Allocation, order: Order) ->
     if status is None or not status.stoppable:
         return False
     record = _record(node, allocation, order)
+    record = replace(record, evidence=store.history.origin | record.evidence)
     with store.stops.locked():
         if not order.still_wanted():
             raise CalledOffError
@@ -76,9 +78,8 @@ def settle(store: Store, node: NomadNode) -> None:
                 _confirm(store, record)
             elif time.time() > record.sent_at + _LONGEST_IN_FLIGHT:
                 reason = f"Nomad never carried out this stop: {record.reason}"
-                store.history.record(
-                    "stop-failed", record.subject, reason, logging.WARNING, **record.evidence
-                )
+                entry = Entry(time.time(), "stop-failed", record.subject, reason, record.evidence)
+                store.history.add(entry, logging.WARNING)
                 store.stops.remove(record)
 
 
@@ -110,7 +111,9 @@ def _record(node: NomadNode, allocation: Allocation, order: Order) -> OpenStop:
 def _confirm(store: Store, record: OpenStop) -> None:
     """Puts the stop in the history, once, even if two processes sent it or one died half-way."""
     if not store.history.has_stop_of(record.allocation):
-        store.history.record("stop", record.subject, record.reason, **record.evidence)
+        store.history.add(
+            Entry(time.time(), "stop", record.subject, record.reason, record.evidence)
+        )
     if record.is_system:
         store.stops.put(replace(record, confirmed=True))
     else:

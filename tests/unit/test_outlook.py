@@ -43,7 +43,7 @@ def tenant(name="other", **more):
 
 
 def look(movers, *hosts, future=None, here=None, queue=()):
-    return prospects(movers, [here or host("here"), *hosts], future, lambda h: h.facts, queue)
+    return prospects(movers, [here or host("here"), *hosts], future, queue)
 
 
 def destinations(*arguments, **more):

@@ -1,5 +1,6 @@
-"""Draws a node's GPUs in 80 columns. Colour only repeats what the text says."""
+"""Draws a node's GPUs in 80 columns or more. Colour only repeats what the text says."""
 
+import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
@@ -10,13 +11,24 @@ from nomad_gpu.cli.views.output import wrapped
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.offers.inventory import Offer
 from nomad_gpu.core.offers.reservation import docker_string
+from nomad_gpu.core.offers.status import Status, status_of
 from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, share_mode_in
 from nomad_gpu.model import Device, Gpu, Readings
 from nomad_gpu.text import plural, printable, size
 from nomad_gpu.workflows.overview import Overview
 
-_STYLES = {"healthy": "green", "FAULTY": "bold red", "unknown": "bold red", "ignored": "dim"}
+_STYLES = {
+    Status.HEALTHY: "green",
+    Status.FAULTY: "bold red",
+    Status.UNKNOWN: "bold red",
+    Status.IGNORED: "dim",
+}
+_MARGIN = 16  # the columns beside a GPU's slices
+
+
+def status_text(status: Status) -> Text:
+    return Text(str(status), _STYLES.get(status, "yellow"))
 
 
 class GpuView:
@@ -24,6 +36,8 @@ class GpuView:
 
     def __init__(self, now: Overview) -> None:
         self.now = now
+        self._columns = max(shutil.get_terminal_size().columns, 80)
+        self._width = (self._columns - _MARGIN) // 8 * 8  # of a GPU's slices
         self.offers: dict[str, list[Offer]] = defaultdict(list)  # by device, as is the next
         self.usages: dict[str, list[Usage]] = defaultdict(list)
         for offer in now.inventory.offers.values():
@@ -31,18 +45,8 @@ class GpuView:
         for usage in now.usages or ():
             self.usages[usage.device.uuid].append(usage)
 
-    def status(self, card: KnownGpu) -> str:
-        gpu, intent = card.gpu, self.now.intent
-        offers = [offer for device in gpu.devices for offer in self.offers[device.uuid]]
-        if self.now.observed.health.of(gpu):
-            return "FAULTY"
-        if card.problem:
-            return "unknown"
-        if cordon := intent.cordons.get(gpu.uuid):
-            return "drained" if cordon.released else "cordoned"
-        if not offers:
-            return "ignored" if gpu.devices else "empty"
-        return "held" if any(offer.out_of_service for offer in offers) else "healthy"
+    def status(self, card: KnownGpu) -> Status:
+        return status_of(card, self.now.observed, self.now.intent, self.now.inventory)
 
     def readings(self, device: Device) -> Readings:
         return self.now.readings.get(device.uuid, Readings())
@@ -53,7 +57,7 @@ class GpuView:
             gpu = card.gpu
             title = f"{'Gone' if card.unlisted else card.name}  {Device(gpu).name}  "
             figures = "".join(f"  {each}" for each in self._figures(gpu))
-            yield Text.assemble((title, "bold"), self._status(card), figures)
+            yield Text.assemble((title, "bold"), status_text(self.status(card)), figures)
             if card.unlisted:  # its Docker strings may be another GPU's now
                 yield from self._reasons(gpu)
                 yield Text(f"  {gpu.uuid}, which was GPU {gpu.index}")
@@ -71,20 +75,20 @@ class GpuView:
                 prefix = "    " if with_ids else f"  {device.selector:<5}"
                 yield from (Text.assemble(prefix, line) for line in self._holders(device))
 
-    def compact(self) -> Iterator[Text]:
-        """Two lines for each GPU, with the jobs' names in its slices."""
+    def compact(self, with_bars: bool) -> Iterator[Text]:
+        """A line for each GPU with the jobs' names in its slices, and why it is out of service."""
         for card in self.now.observed.cards:
             gpu = card.gpu
             head = Text.assemble(
-                ("Gone   " if card.unlisted else f"GPU {gpu.index:<2} ", "bold"), self._status(card)
+                ("Gone   " if card.unlisted else f"GPU {gpu.index:<2} ", "bold"),
+                status_text(self.status(card)),
             )
-            head.align("left", 16)
+            head.align("left", _MARGIN)
             yield head + self._row(gpu, self._job_names)
-            yield Text(f"{' '.join(self._figures(gpu)):<16}") + self._row(gpu, self._bar)
-
-    def _status(self, card: KnownGpu) -> Text:
-        word = self.status(card)
-        return Text(word, _STYLES.get(word, "yellow"))
+            if with_bars:
+                figures = " ".join(self._figures(gpu)).ljust(_MARGIN)
+                yield Text(figures) + self._row(gpu, self._bar)
+            yield from self._reasons(gpu)
 
     def _figures(self, gpu: Gpu) -> Iterator[str]:
         """The GPU's temperature and power, as far as they were read."""
@@ -112,6 +116,9 @@ class GpuView:
                 which = f" ({', '.join(selectors)})"
             for line in wrapped(f"Out of service{which}: {reason}", 2, 2):
                 yield Text(line, "red")
+        if not selectors_by_reason:  # as with on_fault = "report"
+            for fault in self.now.observed.health.of(gpu):
+                yield from (Text(line, "red") for line in wrapped(f"Fault: {fault}", 2, 2))
 
     def _identity(self, device: Device) -> Text:
         kind = f"{docker_string([device]):<10} {device.profile or 'whole'}"
@@ -127,8 +134,9 @@ class GpuView:
         for usage in usages:
             name = Text(printable(str(usage.allocation)), "cyan")
             use = self._memory_use(device, usage)
-            if len(name) + len(use) > 73:  # keep the allocation's id, which is at the end
-                name = Text.assemble(name[: 73 - len(use) - 14], "...", name[-11:])
+            room = self._columns - 7 - len(use)
+            if len(name) > room:  # keep the allocation's id, which is at the end
+                name = Text.assemble(name[: room - 14], "...", name[-11:])
             yield name + use
 
     def _shares(self, offers: list[Offer], usages: list[Usage]) -> Text:
@@ -157,12 +165,14 @@ class GpuView:
     def _row(self, gpu: Gpu, cell: Callable[[Device, int], Text]) -> Text:
         """A GPU's devices side by side and to scale, each filled in by `cell`."""
         row = Text()
-        for device, left, right in slices.spans(gpu):
+        for device, left, right in slices.spans(gpu, self._width):
             room = max(right - left - 2, 0)
             inside = cell(device, room)
             inside.align("center", room)
             row += Text.assemble(" " * (left - len(row)), "[", inside, "]")
-        return row if gpu.devices else Text(f"[{'MIG is on, with no instances':^62}]")
+        return (
+            row if gpu.devices else Text(f"[{'MIG is on, with no instances':^{self._width - 2}}]")
+        )
 
     def _profile(self, device: Device, room: int) -> Text:
         name = device.profile or "?"

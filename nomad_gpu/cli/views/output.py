@@ -18,19 +18,27 @@ from nomad_gpu.text import printable
 
 
 def say(text: str | Text = "", style: str = "") -> None:
-    line = Text(printable(text), style) if isinstance(text, str) else text
-    Console(file=sys.stdout, highlight=False).print(line, soft_wrap=True)
+    say_all([Text(printable(text), style) if isinstance(text, str) else text])
 
 
-def wrapped(text: str, indent: int, hang: int = 0) -> list[str]:
-    """The text as lines that fit the terminal.
+def say_all(lines: Iterable[Text]) -> None:
+    console = Console(file=sys.stdout, highlight=False)
+    if console.is_terminal:
+        for line in lines:
+            console.print(line, soft_wrap=True)
+    else:  # rich takes seconds over a large fleet, and has nothing to add
+        print("".join(f"{line.plain}\n" for line in lines), end="", flush=True)
+
+
+def wrapped(text: str, indent: int, hang: int = 0, columns: int = 0) -> list[str]:
+    """The text as lines that fit the terminal, or that many columns.
 
     It is broken only at spaces outside `commands` and "values", so that those can be copied.
     """
     joined = re.sub(r'`[^`]+`|"[^"]{1,70}"', lambda m: m[0].replace(" ", "\0"), printable(text))
     lines = textwrap.wrap(
         joined,
-        max(shutil.get_terminal_size().columns, 40),
+        max(columns or shutil.get_terminal_size().columns, 40),
         initial_indent=" " * indent,
         subsequent_indent=" " * (indent + hang),
         break_long_words=False,

@@ -1,60 +1,64 @@
 """Shows the plan for a change of MIG layout, and where allocations would go, as text or JSON."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from nomad_gpu.cli.views import slices
 from nomad_gpu.cli.views.output import say, warn
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.mig.layout import describe
-from nomad_gpu.core.scheduling.outlook import Prospect
+from nomad_gpu.core.previews import LayoutChange, Move, Preview
 from nomad_gpu.model import Layout
 from nomad_gpu.text import plural
-from nomad_gpu.workflows.lookout import Outlook
-from nomad_gpu.workflows.mig_plan import GpuPlan, Plan
 
 
-def show_plan(plan: Plan) -> None:
-    for each in plan.gpus:
-        title = f"GPU {each.gpu.index}  {each.gpu.name}"
+def show_plan(plan: Preview) -> None:
+    for each in plan.layouts:
+        title = f"GPU {each.gpu.index}  {each.model}"
         if each.changes:
-            say(f"{title}: {describe(each.gpu.layout)} -> {describe(each.target)}", "bold")
-            _show_change(each, plan.outlook, allocations_known=not plan.nomad.problem)
+            say(f"{title}: {describe(each.before)} -> {describe(each.after)}", "bold")
+            _show_change(each, allocations_known=not plan.nomad_problem)
         else:
-            say(f"{title} already has the layout {describe(each.target)}; nothing to do.")
-    if plan.nomad.problem:
-        warn(f"some allocations may be unknown: {plan.nomad.problem}")
-    for warning in _warnings(plan.outlook.values()):
+            say(f"{title} already has the layout {describe(each.after)}; nothing to do.")
+    warn_of_unknown(plan)
+    for warning in _warnings(plan.moves):
         warn(warning)
 
 
-def show_prospects(prospects: Sequence[Prospect]) -> None:
-    for prospect in prospects:
-        say(f"  {prospect}", "" if prospect.has_place else "yellow")
-    for warning in _warnings(prospects):
+def show_moves(moves: Sequence[Move]) -> None:
+    for move in moves:
+        say(f"  {move.shown} {move.verdict}", "" if move.has_place else "yellow")
+    for warning in _warnings(moves):
         warn(warning)
 
 
-def _warnings(prospects: Iterable[Prospect]) -> list[str]:
-    return [each.warning for each in prospects if each.warning]
+def warn_of_unknown(plan: Preview) -> None:
+    if plan.nomad_problem:
+        warn(f"some allocations may be unknown: {plan.nomad_problem}")
 
 
-def _show_change(plan: GpuPlan, outlook: Outlook, allocations_known: bool) -> None:
-    units = max(start + each.size for each in plan.profiles for start in each.starts)
-    say(f"  before  {slices.draw(plan.gpu.layout, units)}")
-    say(f"  after   {slices.draw(plan.target, units)}")
-    if plan.kept:
-        say(f"  Keeps {plural(len(plan.kept), 'instance')} untouched.")
-    for allocation in plan.moving:
-        if prospect := outlook.get(allocation.id):
-            style = "" if prospect.has_place else "yellow"
-            say(f"  Moves {allocation}, which {prospect.verdict}", style)
+def names_in(plan: Preview) -> str:
+    return "GPU " + ", ".join(str(gpu.index) for gpu in plan.gpus)
+
+
+def _warnings(moves: Sequence[Move]) -> list[str]:
+    return [each.warning for each in moves if each.warning]
+
+
+def _show_change(change: LayoutChange, allocations_known: bool) -> None:
+    say(f"  before  {slices.draw(change.before, change.units)}")
+    say(f"  after   {slices.draw(change.after, change.units)}")
+    if change.kept:
+        say(f"  Keeps {plural(len(change.kept), 'instance')} untouched.")
+    for move in change.moves:
+        if move.destination:
+            say(f"  Moves {move.shown}, which {move.verdict}", "" if move.has_place else "yellow")
         else:
-            say(f"  Waits for {allocation}, which is already being stopped")
-    for allocation in plan.at_risk:
-        say(f"  Replaces {allocation} afterwards, if its instance's index shifts")
-    if allocations_known and not plan.moving and not plan.at_risk:
+            say(f"  Waits for {move.shown}, which is already being stopped")
+    for move in change.may_move:
+        say(f"  Replaces {move.shown} afterwards, if its instance's index shifts")
+    if allocations_known and not change.moves and not change.may_move:
         say("  Moves no allocation.")
-    for process in dict.fromkeys([*plan.obstacles, *plan.open_by]):
+    for process in change.in_the_way:
         say(f"  In the way: {process}", "red")
 
 
@@ -66,7 +70,7 @@ def _layout_as_json(layout: Layout) -> object:
     return {"mig": layout is not None, "instances": instances}
 
 
-def _allocation_as_json(allocation: Allocation) -> dict[str, object]:
+def allocation_as_json(allocation: Allocation | Move) -> dict[str, object]:
     return {
         "id": allocation.id,
         "namespace": allocation.namespace,
@@ -75,39 +79,39 @@ def _allocation_as_json(allocation: Allocation) -> dict[str, object]:
     }
 
 
-def _move_as_json(allocation: Allocation, prospect: Prospect | None) -> object:
-    """With no prospect, the allocation is already being stopped."""
-    return _allocation_as_json(allocation) | {
-        "destination": prospect.destination.value if prospect else None,
-        "node": prospect.host.name if prospect and prospect.host else None,
-        "why": prospect.why or None if prospect else None,
+def _move_as_json(move: Move) -> object:
+    destination = move.destination.value if move.destination else None
+    return allocation_as_json(move) | {
+        "destination": destination,
+        "node": move.node,
+        "why": move.why,
     }
 
 
-def outlook_as_json(outlook: Outlook, nomad_problem: str) -> object:
+def moves_as_json(plan: Preview) -> dict[str, object]:
     return {
-        "moves": [_move_as_json(each.allocation, each) for each in outlook.values()],
-        "warnings": _warnings(outlook.values()),
-        "nomad_problem": nomad_problem or None,
+        "moves": list(map(_move_as_json, plan.moves)),
+        "warnings": _warnings(plan.moves),
+        "nomad_problem": plan.nomad_problem or None,
     }
 
 
-def plan_as_json(plan: Plan) -> object:
+def plan_as_json(plan: Preview) -> dict[str, object]:
     return {
         "gpus": [
             {
                 "index": each.gpu.index,
                 "uuid": each.gpu.uuid,
                 "changes": each.changes,
-                "before": _layout_as_json(each.gpu.layout),
-                "after": _layout_as_json(each.target),
-                "kept": sorted(each.kept),
-                "moves": [_move_as_json(one, plan.outlook.get(one.id)) for one in each.moving],
-                "may_move": list(map(_allocation_as_json, each.at_risk)),
-                "in_the_way": list(dict.fromkeys([*each.obstacles, *each.open_by])),
+                "before": _layout_as_json(each.before),
+                "after": _layout_as_json(each.after),
+                "kept": each.kept,
+                "moves": list(map(_move_as_json, each.moves)),
+                "may_move": list(map(allocation_as_json, each.may_move)),
+                "in_the_way": each.in_the_way,
             }
-            for each in plan.gpus
+            for each in plan.layouts
         ],
-        "warnings": _warnings(plan.outlook.values()),
-        "nomad_problem": plan.nomad.problem or None,
+        "warnings": _warnings(plan.moves),
+        "nomad_problem": plan.nomad_problem or None,
     }

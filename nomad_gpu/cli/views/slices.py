@@ -5,16 +5,16 @@ from itertools import groupby
 from nomad_gpu.core.mig.profiles import device_profile, slices_of, without_suffix
 from nomad_gpu.model import Device, Gpu, Layout, Partition
 
-WIDTH = 64
+_PLAN_WIDTH = 64
 _UNITS = (4, 8, 12)  # how many placement units a card has, depending on its model
 
 
 def draw(layout: Layout, units: int) -> str:
     if layout is None:
-        return f"[{'whole GPU':^{WIDTH - 2}}]"
-    line = "." * WIDTH
+        return f"[{'whole GPU':^{_PLAN_WIDTH - 2}}]"
+    line = "." * _PLAN_WIDTH
     for part in layout:
-        left, right = (WIDTH * at // units for at in (part.start, part.start + part.size))
+        left, right = (_PLAN_WIDTH * at // units for at in (part.start, part.start + part.size))
         room = right - left - 2
         line = f"{line[:left]}[{_label(part, room):^{room}}]{line[right:]}"
     return line
@@ -34,10 +34,10 @@ def _label(part: Partition, room: int) -> str:
     return next((choice for choice in choices if len(choice) <= room), choices[-1][:room])
 
 
-def spans(gpu: Gpu) -> list[tuple[Device, int, int]]:
+def spans(gpu: Gpu, width: int) -> list[tuple[Device, int, int]]:
     """The columns that each device takes. Where the driver hides placements, they are in a row."""
     if not gpu.mig_enabled:
-        return [(Device(gpu), 0, WIDTH)]
+        return [(Device(gpu), 0, width)]
     places = {part.id: part for part in gpu.partitions}
     found, edge = [], 0
     by_instance = sorted(gpu.mig_devices, key=lambda mig: mig.gpu_instance_id or 0)
@@ -46,9 +46,9 @@ def spans(gpu: Gpu) -> list[tuple[Device, int, int]]:
         share = (migs[0].memory_mib or 0) / (gpu.memory_mib or 1) or 1 / 8
         if isinstance(instance, int) and (part := places.get(instance)):
             units = min(_UNITS, key=lambda units: abs(part.size / units - share) / share)
-            left, right = (WIDTH * at // units for at in (part.start, part.start + part.size))
+            left, right = (width * at // units for at in (part.start, part.start + part.size))
         else:
-            left, right = edge, edge + max(round(share * 8), 1) * WIDTH // 8
+            left, right = edge, edge + max(round(share * 8), 1) * width // 8
         edge = right
         total = sum(mig.compute_slices or 1 for mig in migs)
         done = 0

@@ -11,7 +11,7 @@ from nomad_gpu.core.scheduling.constraints import (
     GROUP_NAME,
     IDS,
     MODEL,
-    node_meets,
+    host_meets,
     pool_meets,
 )
 from nomad_gpu.core.scheduling.job import Affinity, Constraint, DeviceRequest, TaskGroup
@@ -43,7 +43,7 @@ def in_group(group: TaskGroup, hosts: Sequence[Host]) -> Iterator[Finding]:
     if not (group.requests and hosts):
         return
     for each in group.affinities:
-        is_met = any(node_meets(host.facts, each.rule) for host in hosts)
+        is_met = any(host_meets(host, each.rule) for host in hosts)
         if each.weight > 0 and not is_met and not _is_about_devices(each.rule):
             yield Finding(f"The affinity {each.rule} has no effect: no usable GPU node meets it.")
 

@@ -54,8 +54,13 @@ def device_counts(partitions: Sequence[Partition]) -> Counter[str]:
 def describe(layout: Layout) -> str:
     if layout is None:
         return "off"
-    counts = device_counts(layout).items()
-    return ",".join(name if n == 1 else f"{name}:{n}" for name, n in counts) or "no instances"
+    return describe_devices(device_counts(layout))
+
+
+def describe_devices(counts: Counter[str]) -> str:
+    """The layout that has that many MIG devices of each profile."""
+    items = (name if count == 1 else f"{name}:{count}" for name, count in counts.items())
+    return ",".join(items) or "no instances"
 
 
 def kept_devices(gpu: Gpu, layout: Layout, prefer: Collection[str] = ()) -> frozenset[str]:

@@ -2,23 +2,20 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
-import yaml
 
 from nomad_gpu.core.mig.layout import LayoutRequest, ProfileCount, device_counts
 from nomad_gpu.core.mig.profiles import is_profile
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.model import Gpu
-from nomad_gpu.text import did_you_mean
 
-LARGEST_FILE = 256 * 1024
 _Count = Annotated[int, msgspec.Meta(ge=0, le=64)]
 _Filter = str | int  # YAML reads an unquoted 0x20B010DE as a number
 
 
-class _Entry(msgspec.Struct, rename="kebab", forbid_unknown_fields=True):
+class Entry(msgspec.Struct, rename="kebab", omit_defaults=True, forbid_unknown_fields=True):
     """One item of a named config: which GPUs, and the MIG devices that they should have."""
 
     devices: Literal["all"] | list[int]
@@ -27,18 +24,11 @@ class _Entry(msgspec.Struct, rename="kebab", forbid_unknown_fields=True):
     device_filter: _Filter | list[_Filter] | None = None
 
 
-class _File(msgspec.Struct, rename="kebab", forbid_unknown_fields=True):
-    """A whole file. Only the config that is asked for is checked further."""
-
-    version: Literal["v1"]
-    mig_configs: dict[str | int, object]
-
-
-def read_requests(text: bytes, name: str | None, gpus: Sequence[Gpu]) -> dict[str, LayoutRequest]:
-    """What the named config asks of each GPU that it mentions, by UUID. The last match wins."""
+def requests_for(entries: Sequence[Entry], gpus: Sequence[Gpu]) -> dict[str, LayoutRequest]:
+    """What a config asks of each GPU that it mentions, by UUID. The last match wins."""
     requests: dict[str, LayoutRequest] = {}
-    for entry in _entries(text, name):
-        request = _request(entry)
+    for entry in entries:
+        request = request_of(entry)
         for gpu in gpus:
             listed = entry.devices != "all" and gpu.index in entry.devices
             # A GPU without MIG is an error only where it is named.
@@ -47,49 +37,7 @@ def read_requests(text: bytes, name: str | None, gpus: Sequence[Gpu]) -> dict[st
     return requests
 
 
-class _Loader(yaml.SafeLoader):
-    """A safe YAML loader that refuses a key which is given twice."""
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-            if key.value in seen:  # PyYAML would silently take the last
-                raise ConfigError(f'line {key.start_mark.line + 1}: "{key.value}" is there twice')
-            seen.add(key.value)
-        return node
-
-
-def _load(text: bytes) -> object:
-    if "\N{NO-BREAK SPACE}".encode() in text.partition(b"#")[0]:
-        raise ConfigError("it has non-breaking spaces, as from a web page", fix="use plain ones")
-    try:
-        document = yaml.load(text, _Loader)
-    except (LookupError, AttributeError):
-        raise ConfigError("a value does not fit its !! tag", fix="remove the tag") from None
-    if document is None:
-        raise ConfigError("it is empty", fix="`nomad-gpu mig export` prints an example")
-    return document
-
-
-def _entries(text: bytes, name: str | None) -> list[_Entry]:
-    try:
-        file = msgspec.convert(_load(text), _File, strict=False)
-        configs = {str(key): value for key, value in file.mig_configs.items()}
-        if name is None and len(configs) == 1:
-            (name,) = configs
-        if name not in configs:
-            problem = f'no config "{name}"{did_you_mean(name, configs)}' if name else "give --name"
-            raise ConfigError(problem, fix=f"it has {', '.join(configs) or 'none'}")
-        return msgspec.convert(configs[name], list[_Entry], strict=False)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"line {line}: invalid YAML: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise ConfigError(f"not in mig-parted's format: {error}".partition("\n")[0]) from None
-
-
-def _request(entry: _Entry) -> LayoutRequest:
+def request_of(entry: Entry) -> LayoutRequest:
     if not entry.mig_enabled:
         if entry.mig_devices:
             raise ConfigError("an entry has mig-devices although mig-enabled is false")
@@ -108,7 +56,7 @@ def _request(entry: _Entry) -> LayoutRequest:
     )
 
 
-def _passes(entry: _Entry, gpu: Gpu) -> bool:
+def _passes(entry: Entry, gpu: Gpu) -> bool:
     """Whether the entry's device-filter lets the GPU through."""
     filters = entry.device_filter
     if not filters:

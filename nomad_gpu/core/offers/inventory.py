@@ -22,10 +22,12 @@ from nomad_gpu.core.sharing.modes import (
     usable_mib,
 )
 from nomad_gpu.errors import Problem
-from nomad_gpu.model import Device
+from nomad_gpu.model import Device, Gpu
 from nomad_gpu.text import size
 
 VENDOR = "nvidia"
+# Nomad leaves an attribute with this prefix out of the class by which it treats nodes alike.
+SUMMARY_ATTRIBUTE = "unique.nomad_gpu"
 MOST_IDS = 4096  # on a node: each one is in every fingerprint and every stats message
 SMALLEST_MPS_BUDGET_MIB = 512  # a CUDA context alone takes a few hundred
 
@@ -73,10 +75,14 @@ class Inventory:
     # Any change in a fingerprint makes Nomad evaluate the node's jobs. That brings stopped system
     # jobs back, where the API would need a token that can also submit jobs.
     evaluation_asked: float = 0.0
+    summary: str = ""  # of the node, as core/fleet/summary.py writes it
 
     @cached_property
     def offers(self) -> dict[str, Offer]:
         return {offer.id: offer for group in self.groups for offer in group.offers}
+
+    def offers_of(self, gpu: Gpu) -> list[Offer]:
+        return [offer for offer in self.offers.values() if offer.device.gpu.uuid == gpu.uuid]
 
     @cached_property
     def health(self) -> dict[Grant, bool]:

@@ -1,7 +1,7 @@
 """Pencils replacements in on nodes, by their devices and by what else Nomad's scheduler counts."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from nomad_gpu.core.allocations import Allocation
@@ -52,17 +52,15 @@ class Bookings:
     """The places that have been given out so far.
 
     What a mover now has is free for its own replacement, but for others only after `after_all`.
-    `facts_of` gives a node's attributes and meta. It is asked only where they decide.
     """
 
-    def __init__(self, facts_of: Callable[[Host], Mapping[str, str]]) -> None:
-        self._facts_of = facts_of
+    def __init__(self) -> None:
         self._gone: frozenset[str] = frozenset()  # the ids of the allocations that have left
         self._ids: dict[str, set[str]] = defaultdict(set)  # by node, as is the next
         self._arrivals: dict[str, list[Allocation]] = defaultdict(list)
 
     def copy(self) -> "Bookings":
-        other = Bookings(self._facts_of)
+        other = Bookings()
         other._gone = self._gone
         other._ids |= {node: set(ids) for node, ids in self._ids.items()}
         other._arrivals |= {node: list(each) for node, each in self._arrivals.items()}
@@ -82,16 +80,11 @@ class Bookings:
         taken = {(pool, slot.id) for pool in host.pools for slot in pool.slots if slot.id in booked}
         if not place(mover.group, [host], 1, 1, taken):
             return NO_DEVICE
-        if why := self._lack(mover, host) or self._exclusion(mover, host):
+        if why := self._lack(mover, host) or why_excluded(host, mover.job, mover.group):
             return why
         booked.update(device_id for _, device_id in taken)
         self._arrivals[host.id].append(replace(mover.allocation, ports=mover.needs.ports))
         return ""
-
-    def _exclusion(self, mover: Mover, host: Host) -> str:
-        if mover.group.constraints and not host.closed:
-            host = replace(host, facts=self._facts_of(host))
-        return why_excluded(host, mover.job, mover.group)
 
     def _lack(self, mover: Mover, host: Host) -> str:
         allocation, needs = mover.allocation, mover.needs

@@ -1,17 +1,18 @@
 """The cluster's GPUs as the servers have them, and their sum."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from nomad_gpu.core.allocations import SHARE_SEPARATOR, Allocation, Amounts
 from nomad_gpu.core.offers.groups import hardware_name, model_in, profile_in
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
+from nomad_gpu.core.scheduling.job import Constraint
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, share_mode_in
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Slot:
     """One device id."""
 
@@ -47,6 +48,11 @@ class Pool:
     def ids(self) -> str:
         return ",".join(slot.id for slot in self.slots)
 
+    @cached_property
+    def unit_mib(self) -> int:
+        """What one id stands for, in a group of memory units. Otherwise 0."""
+        return share_mode_in(self.slots[0].id).unit_mib if self.slots else 0
+
     @property
     def model(self) -> str:
         return self.text("model") or model_in(self.name)
@@ -78,10 +84,34 @@ class Host:
     amounts: Amounts = field(default_factory=Amounts)  # all that it has for allocations
     volumes: frozenset[str] = frozenset()  # the names of its host volumes
     tenants: tuple[Allocation, ...] = ()  # its live allocations, with devices or without
+    # Whether it meets each rule about its attributes or meta, where `facts` lacks those.
+    verdicts: Mapping[Constraint, bool] = field(default_factory=dict)
+    status: str = "ready"
+    summary: str = ""  # what its plugin says of it, as core/fleet/summary.py writes it
 
     @property
     def id(self) -> str:
         return self.facts["node.unique.id"]
+
+
+def with_tenants(hosts: Sequence[Host], allocations: Iterable[Allocation]) -> list[Host]:
+    """The hosts with those live allocations on them, each holding its ids."""
+    tenants = defaultdict(list)
+    for allocation in allocations:
+        tenants[allocation.node].append(allocation)
+    return [_with_tenants(host, tenants[host.id]) for host in hosts]
+
+
+def _with_tenants(host: Host, tenants: Sequence[Allocation]) -> Host:
+    holders = {(g.type, g.group, g.id): each for each in tenants for g in each.grants}
+    pools = []
+    for pool in host.pools:
+        slots = tuple(
+            Slot(s.id, s.unavailable, holders.get((pool.type, pool.name, s.id)), s.pci_bus_id)
+            for s in pool.slots
+        )
+        pools.append(replace(pool, slots=slots))
+    return replace(host, pools=tuple(pools), tenants=tuple(tenants))
 
 
 @dataclass(frozen=True)
@@ -95,22 +125,34 @@ class Capacity:
     used: int
     free: int
     out_of_service: int
+    out_of_service_in_use: int  # the part of that which jobs still hold
 
 
 def capacities(hosts: Sequence[Host]) -> list[Capacity]:
-    """The sum for each kind of device. An id that is held counts as used, whatever its health."""
+    """The sum for each kind of device. Each id is used, free or out of service, and only one."""
     counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     nodes = defaultdict(set)
     for host in hosts:
         for pool in host.pools:
             nodes[key := (pool.type, pool.kind)].add(host)
             for slot in pool.slots:
-                idle = "out" if slot.unavailable or host.closed else "free"
-                counts[key]["used" if slot.holder else idle] += share_mode_in(slot.id).unit_mib or 1
+                counts[key][_use_of(slot, host)] += pool.unit_mib or 1
     units = {EXCLUSIVE: "devices", MEMORY: "MiB"}
     return [
         Capacity(
-            *key, units.get(key[0], "replicas"), len(nodes[key]), n["used"], n["free"], n["out"]
+            *key,
+            unit=units.get(key[0], "replicas"),
+            nodes=len(nodes[key]),
+            used=n["used"],
+            free=n["free"],
+            out_of_service=n["out"] + n["out, in use"],
+            out_of_service_in_use=n["out, in use"],
         )
         for key, n in sorted(counts.items())
     ]
+
+
+def _use_of(slot: Slot, host: Host) -> str:
+    if slot.holder:
+        return "out, in use" if slot.unavailable else "used"
+    return "out" if slot.unavailable or host.closed else "free"

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
-from nomad_gpu.core.scheduling.cluster import Pool
+from nomad_gpu.core.scheduling.cluster import Host, Pool
 from nomad_gpu.core.scheduling.job import Constraint
 
 IDS = "${device.ids}"
@@ -122,6 +122,12 @@ def id_meets(device_id: str, pool: Pool, rule: Constraint) -> bool:
         return True
     other = resolve(rule.right if rule.left == IDS else rule.left, pool)
     return _is_met(rule.operator, other, Attribute(device_id))
+
+
+def host_meets(host: Host, rule: Constraint) -> bool:
+    if rule in host.verdicts:
+        return host.verdicts[rule]
+    return node_meets(host.facts, rule)
 
 
 def node_meets(facts: Mapping[str, str], rule: Constraint) -> bool:

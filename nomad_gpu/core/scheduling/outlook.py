@@ -4,7 +4,7 @@ It is a forecast: another job can take a place before the replacement does.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -59,7 +59,6 @@ def prospects(
     movers: Sequence[Mover],
     hosts: Sequence[Host],
     future: Host | None,
-    facts_of: Callable[[Host], Mapping[str, str]],
     queue: Sequence[Waiting] = (),
 ) -> list[Prospect]:
     """One for each mover. No two are given the same place.
@@ -67,7 +66,7 @@ def prospects(
     In `hosts`, the devices that go are unavailable. `future` is the movers' own node with its new
     layout, if it is getting one, and the `queue` competes for that.
     """
-    bookings = Bookings(facts_of)
+    bookings = Bookings()
     found: dict[str, Prospect] = {}
     for members in _by_group(movers):
         found |= _on_present_devices(members, hosts, bookings)

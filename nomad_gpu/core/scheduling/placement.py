@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot
-from nomad_gpu.core.scheduling.constraints import id_meets, node_meets, pool_meets
+from nomad_gpu.core.scheduling.constraints import host_meets, id_meets, pool_meets
 from nomad_gpu.core.scheduling.job import DeviceRequest, Job, TaskGroup
 
 Taken = set[tuple[Pool, str]]  # the ids booked so far, each with its group
@@ -22,7 +22,7 @@ def why_excluded(host: Host, job: Job, group: TaskGroup) -> str:
         return f'is in node pool "{node_pool}", and the job in "{job.node_pool}"'
     if missing := sorted({task.driver for task in group.tasks} - host.drivers):
         return f"has no working {missing[0]} driver"
-    unmet = [rule for rule in group.constraints if not node_meets(host.facts, rule)]
+    unmet = [rule for rule in group.constraints if not host_meets(host, rule)]
     if not unmet:
         return ""
     rule = unmet[0]

@@ -1,0 +1,99 @@
+"""Runs a command on this node or, with --node or --node-pool, on others."""
+
+from collections.abc import Callable, Sequence
+
+import click
+
+from nomad_gpu.cli import rollout
+from nomad_gpu.cli.answer import agrees_to_stop, answered, with_outcome
+from nomad_gpu.cli.context import Context
+from nomad_gpu.cli.options import Aim
+from nomad_gpu.cli.views.nodes import node_as_json
+from nomad_gpu.cli.views.output import print_json, say, warn
+from nomad_gpu.cli.views.plan import show_moves, show_plan
+from nomad_gpu.core.commands import Action, Command
+from nomad_gpu.core.fleet.targets import Targets
+from nomad_gpu.core.previews import Preview, move_of
+from nomad_gpu.core.requests import Source
+from nomad_gpu.core.scheduling.outlook import Prospect
+from nomad_gpu.errors import RefusedError
+from nomad_gpu.workflows.commands.perform import Asker, perform
+from nomad_gpu.workflows.commands.preview import preview, preview_of_plan
+from nomad_gpu.workflows.commands.selection import select_gpus
+from nomad_gpu.workflows.execution import Hooks
+from nomad_gpu.workflows.fleet.rollout import Part, Result, parts_for
+
+
+def act(context: Context, command: Command, aim: Aim, as_json: bool, yes: bool = False) -> None:
+    if aim.targets:
+        parts: list[Part] = []
+        with answered(as_json, lambda: rollout.parts_as_json(parts)):
+            rollout.roll_out(context, command, aim, yes, parts)
+        return
+    hooks = hooks_for(yes, shows_plan=command.action is Action.APPLY)
+    with with_outcome(as_json) as outcome:
+        selection = select_gpus(context.local, command)
+        perform(context.local, selection, Asker(Source.OPERATOR, hooks), outcome)
+
+
+def hooks_for(yes: bool, shows_plan: bool) -> Hooks:
+    """Those of an operator at this terminal. A plan has the moves, so they are not shown again."""
+
+    def confirm(prospects: Sequence[Prospect]) -> None:
+        moves = [move_of(each.allocation, each) for each in prospects]
+        if not shows_plan:
+            show_moves(moves)
+        if not (yes or agrees_to_stop(moves)):
+            raise click.Abort
+
+    return Hooks(lambda plan: show_plan(preview_of_plan(plan)), confirm)
+
+
+def one_preview(context: Context, command: Command, targets: Targets) -> Preview:
+    """That of this node, or of the one other that is named."""
+    if not targets:
+        return preview(context.local, select_gpus(context.local, command))
+    parts = parts_for(context.operator, targets)
+    if len(parts) > 1:
+        raise RefusedError(f"that is {len(parts)} nodes", fix="name only one")
+    rollout.plan(context, command, parts)
+    if parts[0].preview is None:
+        raise RefusedError(f"{parts[0].name}: {parts[0].error}")
+    return parts[0].preview
+
+
+def show_previews(
+    context: Context,
+    command: Command,
+    targets: Targets,
+    show: Callable[[Preview], None],
+    as_json: Callable[[Preview], dict[str, object]] | None,
+) -> list[Preview]:
+    """Prints what the command would do, here or on each node. Exits 1 if a node cannot say."""
+    if not targets:
+        result = one_preview(context, command, targets)
+        if as_json:
+            print_json(as_json(result))
+        else:
+            show(result)
+        return [result]
+    parts = parts_for(context.operator, targets)
+    rollout.plan(context, command, parts)
+    if as_json:
+        nodes = [
+            node_as_json(part.node)
+            | {"error": part.error or None}
+            | (as_json(part.preview) if part.preview else {})
+            for part in parts
+        ]
+        print_json({"nodes": nodes})
+    for part in parts:
+        if part.preview is None:
+            warn(f"{part.name}: {part.error}")
+        elif not as_json:
+            say(part.name, "bold underline")
+            show(part.preview)
+    previews = [part.preview for part in parts if part.preview]
+    if not previews or any(part.result in (Result.FAILED, Result.UNAVAILABLE) for part in parts):
+        raise SystemExit(1)
+    return previews

@@ -1,0 +1,159 @@
+"""The terminal's side of a command on other nodes: the plan, the question and the progress."""
+
+import secrets
+import sys
+from collections.abc import Sequence
+from contextlib import closing, redirect_stdout
+from dataclasses import asdict
+
+import click
+
+from nomad_gpu.cli.answer import agrees_to_stop
+from nomad_gpu.cli.context import Context
+from nomad_gpu.cli.options import Aim
+from nomad_gpu.cli.views.aiming import aimed
+from nomad_gpu.cli.views.nodes import node_as_json
+from nomad_gpu.cli.views.output import say, warn
+from nomad_gpu.cli.views.plan import names_in, show_moves, show_plan, warn_of_unknown
+from nomad_gpu.core.commands import Action, Command
+from nomad_gpu.core.fleet.messages import Line
+from nomad_gpu.core.previews import Move
+from nomad_gpu.errors import CalledOffError, RefusedError
+from nomad_gpu.nomad.variables import Variables
+from nomad_gpu.text import plural
+from nomad_gpu.workflows.fleet.exchange import Exchange
+from nomad_gpu.workflows.fleet.reset_rollouts import RolloutRecord
+from nomad_gpu.workflows.fleet.rollout import Part, Result, Rollout, Watcher, parts_for
+
+_UNCHANGED = "Nothing was changed"
+
+
+def plan(context: Context, command: Command, parts: Sequence[Part]) -> None:
+    """Gives each part its node's plan, or the reason why it has none."""
+    exchange = Exchange(Variables(context.operator), command, secrets.token_hex(8), warn)
+    with closing(exchange), redirect_stdout(sys.stderr):
+        Rollout(exchange, parts, _Progress(parts, yes=False).watcher).plan()
+
+
+def roll_out(context: Context, command: Command, aim: Aim, yes: bool, parts: list[Part]) -> None:
+    """Plans, asks and runs. `parts` is filled in, and says how far it got if this raises."""
+    parts += parts_for(context.operator, aim.targets)
+    _name_unavailable(parts, aim.skip_unavailable)
+    variables = Variables(context.operator)
+    record = RolloutRecord(variables, command, aim.targets, len(parts))
+    with closing(Exchange(variables, command, record.id, warn)) as exchange:
+        rollout = Rollout(exchange, parts, _Progress(parts, yes).watcher)
+        rollout.plan()
+        _show_plans(command, parts, aim.max_parallel)
+        _require_sound_plans(parts)
+        moves = [move for part in parts if part.preview for move in part.preview.moves]
+        if moves and not (yes or agrees_to_stop(moves)):
+            raise click.Abort
+        record.begin()
+        try:
+            rollout.run(aim.max_parallel, stops_anything=yes)
+        except (KeyboardInterrupt, click.Abort):
+            warn("calling it off; Ctrl-C again leaves without waiting for the nodes' answers")
+            rollout.call_off()
+            raise CalledOffError(
+                "\n".join(["called off", *_failures(parts), _tally(parts)])
+            ) from None
+    if failures := _failures(parts):
+        raise RefusedError("\n".join([*failures, _tally(parts)] if len(parts) > 1 else failures))
+    record.finish()
+    if len(parts) > 1:
+        say(_tally(parts), "bold")
+
+
+def parts_as_json(parts: Sequence[Part]) -> dict[str, object]:
+    nodes = [
+        node_as_json(part.node)
+        | {
+            "result": part.result.value,
+            "changed": part.changed,
+            "error": part.error or None,
+            "gpus": [asdict(gpu) for gpu in part.preview.gpus] if part.preview else [],
+        }
+        for part in parts
+    ]
+    return {"changed": any(part.changed for part in parts), "nodes": nodes}
+
+
+def _name_unavailable(parts: Sequence[Part], skip: bool) -> None:
+    lines = [f"{each.name}: {each.error}" for each in parts if each.result is Result.UNAVAILABLE]
+    if len(lines) == len(parts):
+        raise RefusedError("\n".join([*lines, _UNCHANGED]))
+    if lines and not skip:
+        raise RefusedError(
+            "\n".join([*lines, f"{_UNCHANGED}. --skip-unavailable goes on without those"])
+        )
+    for line in lines:
+        warn(f"leaving out {line}")
+
+
+def _show_plans(command: Command, parts: Sequence[Part], max_parallel: int) -> None:
+    for part in parts:
+        planned = part.preview
+        if planned is None:
+            if part.result is Result.NO_MATCH and len(parts) > 1:
+                say(f"{part.name} is left as it is: {part.error}")
+        elif planned.is_done:
+            say(f"{part.name}: nothing to do on {names_in(planned)}.")
+        elif command.action is Action.APPLY:
+            say(part.name, "bold underline")
+            show_plan(planned)
+        else:
+            moving = (
+                f", which moves {plural(len(planned.moves), 'allocation')}" if planned.moves else ""
+            )
+            say(f"{part.name}: {command.action.value} {names_in(planned)}{moving}", "bold")
+            show_moves(planned.moves)
+            warn_of_unknown(planned)
+    if (to_do := sum(part.result is Result.NOT_STARTED for part in parts)) > 1:
+        say(f"That is {to_do} nodes, {min(max_parallel, to_do)} at a time, until one fails.")
+
+
+def _require_sound_plans(parts: Sequence[Part]) -> None:
+    nothing_matches = not any(part.preview for part in parts)
+    for part in parts:
+        if part.result is Result.NOT_STARTED and part.preview and part.preview.obstacle:
+            part.result, part.error = Result.FAILED, part.preview.obstacle
+        elif part.result is Result.NO_MATCH and nothing_matches:
+            part.result = Result.FAILED
+    if failures := _failures(parts):
+        raise RefusedError("\n".join([*failures, "No node was changed"]))
+
+
+def _failures(parts: Sequence[Part]) -> list[str]:
+    failed = [part for part in parts if part.result is Result.FAILED]
+    return [f"{p.name}: {aimed(line, p.node)}" for p in failed for line in p.error.split("\n")]
+
+
+def _tally(parts: Sequence[Part]) -> str:
+    counts = {result: sum(part.result is result for part in parts) for result in Result}
+    tally = ", ".join(f"{count} {result.value}" for result, count in counts.items() if count)
+    if counts[Result.FAILED] or counts[Result.NOT_STARTED]:
+        return f"Of {plural(len(parts), 'node')}: {tally}. Running it again skips what is done"
+    return f"Of {plural(len(parts), 'node')}: {tally}."
+
+
+class _Progress:
+    """Prints what the nodes say. With several, each line begins with its node."""
+
+    def __init__(self, parts: Sequence[Part], yes: bool) -> None:
+        self._is_one, self._yes = len(parts) == 1, yes
+        self.watcher = Watcher(self._on_line, self._on_end, self._confirm)
+
+    def _on_line(self, part: Part, line: Line) -> None:
+        text = aimed(line.text, part.node)
+        (warn if line.is_warning else say)(text if self._is_one else f"{part.name}: {text}")
+
+    def _on_end(self, part: Part) -> None:
+        if not self._is_one:
+            say(f"{part.name}: {part.result.value}", "red" if part.error else "green")
+
+    def _confirm(self, part: Part, moves: Sequence[Move]) -> None:
+        say(f"{part.name}: this has changed since the plan:", "bold")
+        show_moves(moves)
+        if not (self._yes or agrees_to_stop(moves)):
+            raise RefusedError("you declined to stop those")

@@ -1,0 +1,166 @@
+"""Shows the fleet with a row for each node, as `nodes` and `top --cluster` do."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from rich.text import Text
+
+from nomad_gpu.cli.views.table import Row, table
+from nomad_gpu.core.fleet import room
+from nomad_gpu.core.fleet.cards import FleetNode, RemoteCard, RemoteDevice
+from nomad_gpu.core.fleet.room import LargestFit
+from nomad_gpu.core.offers.status import Status
+from nomad_gpu.text import plural
+
+LEGEND = "[ ] is a GPU:  # used  + part used  . free  x out of service  X out, and used"
+_MOST_JOBS = 4
+
+
+def nodes_table(nodes: Sequence[FleetNode]) -> Iterator[Text]:
+    rows = []
+    for node in nodes:
+        used, free = room.used_and_free(node.host)
+        models = Counter(_short(card.gpu.name) for card in _usable(node))
+        layouts = [f"{count} x {name}" for name, count in _layouts(node).items() if name != "off"]
+        cells = {
+            "NODE": node.host.name,
+            "GPUS": ", ".join(f"{count} x {name}" for name, count in models.items()) or "-",
+            "DRIVER": _driver(node) or "-",
+            "PLUGIN": node.plugin or "?",
+            "MIG LAYOUTS": "; ".join(layouts) or "-",
+            "USED": _amounts(used),
+            "FREE": _amounts(free),
+            "LARGEST FIT": _fit(room.largest_fit(node.host)),
+            "TROUBLE": "; ".join(troubles(node)),
+        }
+        rows.append(Row(cells, _style(node)))
+    return table(rows, to_spill=["MIG LAYOUTS", "DRIVER", "PLUGIN", "LARGEST FIT", "GPUS"])
+
+
+def top_table(nodes: Sequence[FleetNode], with_jobs: bool) -> Iterator[Text]:
+    rows = []
+    for node in nodes:
+        used, free = room.used_and_free(node.host)
+        cells = {
+            "NODE": node.host.name,
+            "GPUS": "".join(f"[{''.join(map(_mark, card.devices))}]" for card in _usable(node)),
+            "USED": _amounts(used),
+            "FREE": _amounts(free),
+        }
+        if with_jobs:
+            cells["JOBS"] = _jobs(node)
+        rows.append(Row(cells | {"TROUBLE": "; ".join(troubles(node))}, _style(node)))
+    return table(rows, to_spill=["JOBS", "USED", "FREE"] if with_jobs else ["USED", "FREE"])
+
+
+def totals(nodes: Sequence[FleetNode]) -> str:
+    cards = [card for node in nodes for card in _usable(node)]
+    in_use = sum(any(device.holders for device in card.devices) for card in cards)
+    text = f"{plural(len(nodes), 'node')}, {plural(len(cards), 'GPU')}, {in_use} in use"
+    counts = Counter(card.gpu.status for card in cards if card.gpu.trouble)
+    return ", ".join([text, *(f"{counts[status]} {status}" for status in Status if counts[status])])
+
+
+def troubles(node: FleetNode) -> list[str]:
+    """All that keeps work off the node. GPUs that have the same reason are named together."""
+    found = [f"the node {node.host.closed}"] if node.host.closed else []
+    if not node.host.pools:
+        found.append("it offers no device")
+    by_reason = defaultdict(list)
+    for card, trouble in node.troubles:
+        by_reason[trouble.reason].append(card.name)
+    return found + [f"GPU {', '.join(names)}: {reason}" for reason, names in by_reason.items()]
+
+
+def is_faulty(node: FleetNode) -> bool:
+    return any(card.gpu.status.is_fault for card in node.cards)
+
+
+def node_as_json(node: FleetNode) -> dict[str, object]:
+    """What names a node, in every command's JSON."""
+    return {"name": node.host.name, "id": node.host.id}
+
+
+def row_as_json(node: FleetNode) -> dict[str, object]:
+    host, (used, free), fit = node.host, room.used_and_free(node.host), room.largest_fit(node.host)
+    return node_as_json(node) | {
+        "node_pool": host.facts["node.pool"],
+        "datacenter": host.facts["node.datacenter"],
+        "status": host.status,
+        "takes_work": not host.closed,
+        "models": Counter(card.gpu.name for card in _usable(node)),
+        "driver": _driver(node) or None,
+        "plugin": node.plugin or None,
+        "remote_control": node.has_opted_in,
+        "layouts": _layouts(node),
+        "used": {unit: used[unit] for unit in room.UNITS},
+        "free": {unit: free[unit] for unit in room.UNITS},
+        "largest_fit": fit
+        and {"device": fit.pool.full_name, "count": fit.count, "memory_mib": fit.memory_mib},
+        "faulty": is_faulty(node),
+        "trouble": troubles(node),
+    }
+
+
+def _usable(node: FleetNode) -> list[RemoteCard]:
+    return [card for card in node.cards if card.gpu.status is not Status.IGNORED]
+
+
+def _layouts(node: FleetNode) -> Counter[str]:
+    return Counter(card.gpu.layout for card in _usable(node))
+
+
+def _driver(node: FleetNode) -> str:
+    return ", ".join(sorted({pool.text("driver_version") for pool in node.host.pools} - {""}))
+
+
+def _style(node: FleetNode) -> str:
+    return "red" if is_faulty(node) else "yellow"
+
+
+def _short(model: str) -> str:
+    return re.sub(r"^(NVIDIA|Tesla) ", "", model)
+
+
+def _amounts(by_unit: Counter[str]) -> str:
+    words = {
+        room.GPUS: plural(by_unit[room.GPUS], "GPU"),
+        room.INSTANCES: f"{by_unit[room.INSTANCES]} MIG",
+        room.REPLICAS: plural(by_unit[room.REPLICAS], "replica"),
+        room.MEMORY_MIB: _gib(by_unit[room.MEMORY_MIB]),
+    }
+    return " + ".join(words[unit] for unit in room.UNITS if by_unit[unit]) or "-"
+
+
+def _gib(mib: int) -> str:
+    return f"{round(mib / 1024, 1):g} GiB"
+
+
+def _fit(fit: LargestFit | None) -> str:
+    if fit is None:
+        return "none"
+    unit = room.unit_of(fit.pool)
+    if unit == room.INSTANCES:
+        return fit.pool.profile
+    if unit == room.MEMORY_MIB:
+        return f"a {_gib(fit.memory_mib)} share"
+    each = _gib(fit.memory_mib // fit.count)
+    return f"{fit.count} x {each}" if unit == room.GPUS else f"{fit.count} x {each} share"
+
+
+def _mark(device: RemoteDevice) -> str:
+    held = sum(slot.holder is not None for slot in device.slots)
+    if device.unavailable:
+        return "X" if held else "x"
+    if not held:
+        return "."
+    return "#" if held == len(device.slots) else "+"
+
+
+def _jobs(node: FleetNode) -> str:
+    counts = Counter(each.job for each in node.host.tenants)
+    names = [job if n == 1 else f"{job} ({n})" for job, n in counts.most_common(_MOST_JOBS)]
+    if len(counts) > _MOST_JOBS:
+        names.append(f"{len(counts) - _MOST_JOBS} more")
+    return ", ".join(names) or "-"

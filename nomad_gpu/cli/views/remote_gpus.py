@@ -1,0 +1,95 @@
+"""Shows another node's GPUs from Nomad's own data, as `devices --node` does."""
+
+from collections.abc import Iterator, Mapping
+
+from rich.text import Text
+
+from nomad_gpu.cli.views.gpus import status_text
+from nomad_gpu.cli.views.nodes import node_as_json
+from nomad_gpu.cli.views.output import wrapped
+from nomad_gpu.cli.views.plan import allocation_as_json
+from nomad_gpu.core.fleet.cards import FleetNode, RemoteCard, RemoteDevice
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, share_mode_in
+from nomad_gpu.model import Readings
+from nomad_gpu.text import printable
+
+ByDevice = Mapping[str, Readings]
+
+
+def node_lines(node: FleetNode, readings: ByDevice) -> Iterator[Text]:
+    host = node.host
+    title = f"{host.name} ({host.id[:8]})"
+    yield Text.assemble(
+        (printable(title), "bold underline"), printable(f"  plugin {node.plugin or '?'}")
+    )
+    if host.closed:
+        yield from (Text(line, "yellow") for line in wrapped(f"The node {host.closed}.", 0, 2))
+    if not node.cards:
+        yield Text("It offers no device.")
+    for card in node.cards:
+        yield from _card_lines(card, readings)
+
+
+def _card_lines(card: RemoteCard, readings: ByDevice) -> Iterator[Text]:
+    gpu = card.gpu
+    now = readings.get(card.devices[0].uuid, Readings()) if card.devices else Readings()
+    figures = "" if now.temperature_c is None else f"  {now.temperature_c} C"
+    if now.gpu_percent is not None:
+        figures += f"  {now.gpu_percent}% busy"
+    title = printable(f"GPU {card.name}  {gpu.name}  ")
+    yield Text.assemble((title, "bold"), status_text(gpu.status), figures)
+    if gpu.trouble:
+        yield from (Text(line, "red") for line in wrapped(gpu.trouble.reason, 2, 2))
+    if gpu.layout != "off" and gpu.uuid:
+        yield Text(printable(f"  {'MIG on':<30}{gpu.uuid}"))
+    for device in card.devices:
+        used = readings.get(device.uuid, Readings()).memory_used_mib
+        memory = f"{total} MiB" if (total := _memory_mib(device)) else ""
+        if used is not None:
+            memory = f"{used}/{memory}" if total else f"{used} MiB used"
+        kind = device.pool.profile or "whole"
+        yield Text(printable(f"  {kind} {memory:>{max(27 - len(kind), 0)}}  {device.uuid}"))
+        if device.pool.type != EXCLUSIVE:
+            free = sum(slot.is_free for slot in device.slots)
+            mode = share_mode_in(device.slots[0].id)
+            yield Text(f"    shared as {mode}: {free} of {len(device.slots)} free")
+        for holder in device.holders:
+            yield Text(printable(f"    {holder}"), "cyan")
+
+
+def _memory_mib(device: RemoteDevice) -> int | None:
+    """Nomad has it only for a device that is not shared."""
+    memory = device.pool.attributes.get("memory")
+    is_known = memory and device.pool.type == EXCLUSIVE and isinstance(memory.value, int)
+    return int(memory.value) if memory and is_known else None
+
+
+def gpus_as_json(node: FleetNode, readings: ByDevice) -> dict[str, object]:
+    gpus = [
+        {
+            "index": card.gpu.index,
+            "uuid": card.gpu.uuid or None,
+            "name": card.gpu.name,
+            "status": card.gpu.status.value,
+            "pci_bus_id": card.gpu.pci_bus_id or None,
+            "mig": card.gpu.layout != "off",
+            "layout": card.gpu.layout,
+            "devices": [_device_as_json(device, readings) for device in card.devices],
+        }
+        for card in node.cards
+    ]
+    return node_as_json(node) | {"status": node.host.status, "gpus": gpus}
+
+
+def _device_as_json(device: RemoteDevice, readings: ByDevice) -> dict[str, object]:
+    return {
+        "uuid": device.uuid,
+        "name": device.pool.kind,
+        "mig_profile": device.pool.profile or None,
+        "memory_mib": _memory_mib(device),
+        "unavailable": device.unavailable,
+        "type": device.pool.type,
+        "ids": len(device.slots),
+        "readings": readings.get(device.uuid, Readings())._asdict(),
+        "allocations": list(map(allocation_as_json, device.holders)),
+    }

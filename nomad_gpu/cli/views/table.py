@@ -1,0 +1,72 @@
+"""Tables that use the terminal's width. Nothing is cut: what does not fit goes under its row."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from nomad_gpu.cli.views.output import wrapped
+from nomad_gpu.text import printable
+
+_GAP = 2
+_NARROWEST_LAST = 36  # in which prose is still easy to read
+_NO_LIMIT = 1 << 20
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row's cells, by their headings. The style is that of the last."""
+
+    cells: Mapping[str, str]
+    style: str = ""
+
+
+def table(rows: Sequence[Row], to_spill: Sequence[str] = ()) -> Iterator[Text]:
+    """The lines of a table whose last column is prose, and wraps.
+
+    If it is too wide, that column goes under the row, and then those in `to_spill`, in that order.
+    In a pipe, each row is one line.
+    """
+    cells = [{name: printable(cell) for name, cell in row.cells.items()} for row in rows]
+    *inline, last = cells[0]
+    widths = {name: max(len(name), *(cell_len(each[name]) for each in cells)) for name in cells[0]}
+    limit = _terminal_width()
+
+    def used() -> int:
+        return sum(widths[name] + _GAP for name in inline)
+
+    for name in to_spill:
+        if used() - _GAP > limit:
+            inline.remove(name)
+    spilled = [name for name in to_spill if name not in inline]
+    has_last = not spilled and used() + min(widths[last], _NARROWEST_LAST) <= limit
+    heading = _padded({name: name for name in inline}, inline, widths)
+    yield Text(heading + last if has_last else heading.rstrip(), "bold")
+    for row, own in zip(rows, cells, strict=True):
+        start = _padded(own, inline, widths)
+        if has_last and own[last]:
+            first, *rest = wrapped(own[last], used(), columns=limit)
+            yield Text.assemble(start, (first.lstrip(), row.style))
+            yield from (Text(line, row.style) for line in rest)
+            continue
+        yield Text(start.rstrip())
+        if own[last]:
+            yield from (Text(line, row.style) for line in wrapped(own[last], 2, 2, limit))
+        notes = [f"{name.capitalize()}: {own[name]}" for name in spilled if own[name] != "-"]
+        if notes and len(together := "   ".join(notes)) + 2 <= limit:
+            notes = [together]
+        yield from (Text(line) for note in notes for line in wrapped(note, 2, 2, limit))
+
+
+def _padded(cells: Mapping[str, str], names: Sequence[str], widths: Mapping[str, int]) -> str:
+    return "".join(cells[n] + " " * (widths[n] + _GAP - cell_len(cells[n])) for n in names)
+
+
+def _terminal_width() -> int:
+    if sys.stdout.isatty() or "COLUMNS" in os.environ:
+        return shutil.get_terminal_size().columns
+    return _NO_LIMIT

@@ -1,0 +1,1 @@
+"""The fleet as it is seen and commanded from another machine."""

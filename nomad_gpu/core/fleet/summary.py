@@ -1,0 +1,142 @@
+"""What a plugin says of its node in the fingerprint, beyond its devices.
+
+It is one attribute, so one list of the nodes has every node's, and a node needs no token to send
+it. It is a format that other releases read: give each new field a default, and rename none.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import msgspec
+
+from nomad_gpu import __version__
+from nomad_gpu.config import Config
+from nomad_gpu.core.health.faults import Fault
+from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.mig.layout import describe_devices
+from nomad_gpu.core.offers.inventory import Inventory
+from nomad_gpu.core.offers.status import Status, status_of
+from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.model import Device, Failure, Gpu
+
+FORMAT = 1
+
+
+class Trouble(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Why a GPU is faulty or out of service, and what puts it right."""
+
+    reason: str
+    remedy: str = ""
+    since: int | None = None  # by the node's wall clock
+    devices: tuple[str, ...] = ()  # the UUIDs of those that it concerns
+
+
+class GpuSummary(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One card."""
+
+    uuid: str  # nothing if it is not known
+    index: int | None  # None if it is not known, or the GPU has left the bus
+    name: str
+    layout: str
+    pci_bus_id: str = ""
+    status: Status = Status.HEALTHY
+    trouble: Trouble | None = None
+
+
+class NodeSummary(msgspec.Struct, frozen=True):
+    """One node."""
+
+    format: int
+    version: str  # of the plugin
+    remote_control: bool
+    gpus: tuple[GpuSummary, ...]
+
+
+def summary_in(text: str) -> NodeSummary | None:
+    """None if there is none, or it is in a format that this release cannot read."""
+    try:
+        summary = msgspec.json.decode(text, type=NodeSummary)
+    except msgspec.DecodeError:
+        return None
+    return summary if summary.format == FORMAT else None
+
+
+def summarize(
+    observed: Observed,
+    intent: Intent,
+    inventory: Inventory,
+    config: Config,
+    failures: Sequence[Failure],
+    clock_step: float,
+) -> str:
+    """The attribute's value. `clock_step` turns a time in Observed into one on the wall clock."""
+    gpus = []
+    for card in observed.cards:
+        gpu, status = card.gpu, status_of(card, observed, intent, inventory)
+        if gpu.uuid in config.ignored_gpu_ids:
+            status = Status.IGNORED
+        trouble = None
+        if status.is_trouble:
+            trouble = _trouble(card, observed, intent, inventory, clock_step)
+        index, bus = None if card.unlisted else gpu.index, (gpu.pci_bus_id or "").lower()
+        layout = "off"
+        if gpu.mig_enabled:  # by its devices, since only root may list the instances
+            layout = describe_devices(Counter(mig.profile or "?" for mig in gpu.mig_devices))
+        gpus.append(GpuSummary(gpu.uuid, index, Device(gpu).name, layout, bus, status, trouble))
+    known = {gpu.index for gpu in observed.listed}
+    for failure in (each for each in failures if each.index not in known):
+        trouble = Trouble(f"it cannot be read: {failure.why}", "see dmesg")
+        gpus.append(GpuSummary("", failure.index, "GPU", "off", "", Status.UNKNOWN, trouble))
+    summary = NodeSummary(FORMAT, __version__, config.remote_control, tuple(gpus))
+    return msgspec.json.encode(summary).decode()
+
+
+def _trouble(
+    card: KnownGpu, observed: Observed, intent: Intent, inventory: Inventory, clock_step: float
+) -> Trouble:
+    gpu, faults = card.gpu, observed.health.of(card.gpu)
+    cordon = intent.cordons.get(gpu.uuid)
+    out = {o.device.uuid: o.unavailable for o in inventory.offers_of(gpu) if o.unavailable}
+    # With on_fault = "report", or with no device to offer, a fault takes nothing out of service.
+    struck = [each.uuid for each in gpu.devices if any(fault.covers(each) for fault in faults)]
+    reasons = list(dict.fromkeys(out.values()))
+    if not (struck and out.keys() >= set(struck)):
+        reasons = [*(f"fault: {fault}" for fault in faults), *reasons]
+    if not reasons:
+        reasons = [card.problem or (cordon and cordon.why) or "MIG is on, with no instances"]
+    since = None
+    if faults:
+        since = round(min(fault.since for fault in faults) + clock_step)
+    elif cordon and not card.problem:
+        since = round(cordon.since)
+    devices = tuple(dict.fromkeys([*struck, *out]))
+    return Trouble("; ".join(reasons), _remedy(card, faults, intent), since, devices)
+
+
+def _remedy(card: KnownGpu, faults: Sequence[Fault], intent: Intent) -> str:
+    gpu, cordon = card.gpu, intent.cordons.get(card.gpu.uuid)
+    if faults:
+        return _remedy_for_faults(gpu, faults)
+    if card.problem:
+        return "run `nomad-gpu doctor` on the node"
+    if gpu.mig_pending or (cordon and cordon.reset and cordon.reset.failed):
+        return f"nomad-gpu reset {gpu.index}"
+    if cordon and cordon.reset:
+        return "wait for the reset or, if it was interrupted, run it again"
+    if cordon:
+        return f"nomad-gpu uncordon {gpu.index}"
+    if gpu.uuid in intent.changes and intent.changes[gpu.uuid].stalled:
+        return "run `mig apply` again, or uncordon it"
+    if intent.lost:
+        return "nomad-gpu uncordon all"
+    if not gpu.devices and gpu.uuid not in intent.changes:
+        return f"nomad-gpu mig apply --gpu {gpu.index} --layout off"
+    return ""
+
+
+def _remedy_for_faults(gpu: Gpu, faults: Sequence[Fault]) -> str:
+    present = [fault for fault in faults if not fault.probation_until]
+    if not present:
+        return "wait: it is well now, but has flapped"
+    actions = dict.fromkeys(fault.advice(gpu).action for fault in present)
+    return "; ".join(actions)

@@ -1,0 +1,44 @@
+"""The one word that says how a GPU is."""
+
+from enum import Enum
+
+from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.offers.inventory import Inventory
+from nomad_gpu.core.records import Intent, Observed
+
+
+class Status(Enum):
+    """How a GPU is, from the worst to the best. The values are JSON output."""
+
+    FAULTY = "faulty"
+    UNKNOWN = "unknown"  # it cannot be read
+    DRAINED = "drained"
+    CORDONED = "cordoned"
+    HELD = "held"  # out of service for another reason, in whole or in part
+    EMPTY = "empty"  # MIG is on, with no instances
+    IGNORED = "ignored"
+    HEALTHY = "healthy"
+
+    @property
+    def is_fault(self) -> bool:
+        return self in (Status.FAULTY, Status.UNKNOWN)
+
+    @property
+    def is_trouble(self) -> bool:
+        return self not in (Status.IGNORED, Status.HEALTHY)
+
+    def __str__(self) -> str:
+        return "FAULTY" if self is Status.FAULTY else self.value
+
+
+def status_of(card: KnownGpu, observed: Observed, intent: Intent, inventory: Inventory) -> Status:
+    gpu, offers = card.gpu, inventory.offers_of(card.gpu)
+    if observed.health.of(gpu):
+        return Status.FAULTY
+    if card.problem:
+        return Status.UNKNOWN
+    if cordon := intent.cordons.get(gpu.uuid):
+        return Status.DRAINED if cordon.released else Status.CORDONED
+    if not offers:
+        return Status.IGNORED if gpu.devices else Status.EMPTY
+    return Status.HELD if any(offer.out_of_service for offer in offers) else Status.HEALTHY

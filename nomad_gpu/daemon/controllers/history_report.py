@@ -1,0 +1,56 @@
+"""`remote_control`: keeps this node's newest history where other machines can read it."""
+
+from collections import defaultdict
+
+from nomad_gpu.core.fleet import paths
+from nomad_gpu.daemon.controller import Tools
+from nomad_gpu.daemon.snapshot import NomadView, Snapshot
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.variables import Variables
+from nomad_gpu.state.history import Entry
+from nomad_gpu.workflows.fleet.history import publish
+
+_PERIOD = 2.0  # a command's entry is announced by nothing but the file
+_RETRY, _RETRY_REFUSAL = 5.0, 600.0
+
+
+class HistoryReportController:
+    """Writes the history, and each namespace's stops, whenever they have changed."""
+
+    name = "history-report"
+    failure = "cannot report the history to other machines"
+
+    def __init__(self, tools: Tools) -> None:
+        self._tools, self._store = tools, tools.local.store
+        self._variables = Variables(tools.local.http)
+        self._reported: object = None  # the node, and the stamp that its history had
+        self._newest: dict[str, Entry | None] = {}  # in each variable, by its path
+        self._due = 0.0
+
+    def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
+        if nomad.node is None:
+            return None
+        now, state = self._tools.monotonic(), (nomad.node.id, self._store.history.stamp())
+        if state != self._reported and now >= self._due:
+            try:
+                self._report(nomad.node.id)
+            except NomadError as error:
+                self._due = now + (_RETRY if error.is_transient else _RETRY_REFUSAL)
+                if not error.is_transient:
+                    self._tools.warning_log.update("refusal", f"{self.failure}: {error}")
+            else:
+                self._reported, self._due = state, now + _PERIOD
+                self._tools.warning_log.update("refusal")
+        return _PERIOD
+
+    def _report(self, node_id: str) -> None:
+        entries = self._store.history.entries()
+        by_path = defaultdict(list, {paths.history(node_id): entries})
+        for entry in entries:
+            if entry.action == "stop" and (namespace := entry.evidence.get("namespace")):
+                by_path[paths.stops(namespace, node_id)].append(entry)
+        for path, some in by_path.items():
+            newest = some[-1] if some else None
+            if path not in self._newest or self._newest[path] != newest:
+                publish(self._variables, path, some)
+                self._newest[path] = newest

@@ -1,0 +1,78 @@
+"""`remote_control`: listens for requests from other machines, and has each one answered."""
+
+import threading
+
+from nomad_gpu.core.fleet import paths
+from nomad_gpu.daemon.controller import Tools
+from nomad_gpu.daemon.snapshot import NomadView, Snapshot
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.variables import Variables
+from nomad_gpu.workflows.fleet.responder import Responder
+
+_WAIT = 300.0  # Nomad's longest
+_SHORTEST_PAUSE = 0.2  # however often the bell is rung
+_RETRY, _RETRY_REFUSAL = 3.0, 60.0
+_MOST_AT_ONCE = 16
+
+
+class RemoteControlController:
+    """Blocks on the node's doorbell, and gives each request that it then finds a thread."""
+
+    name = "remote-control"
+    failure = "cannot take commands from other machines"
+
+    def __init__(self, tools: Tools) -> None:
+        self._tools, self._variables = tools, Variables(tools.local.http)
+        self._responder: Responder | None = None
+        self._bell_index: int | None = None  # at the latest look at the requests
+        self._seen: dict[str, int] = {}  # the index of each request, by its exchange
+        self._threads: list[threading.Thread] = []
+        self._due = 0.0
+
+    def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
+        if nomad.node and (self._responder is None or self._responder.node_id != nomad.node.id):
+            self._responder, self._bell_index = Responder(self._tools.local, nomad.node.id), None
+        if self._responder is None:
+            return None
+        if self._tools.monotonic() >= self._due:
+            pause = self._listen(self._responder)
+            self._due = self._tools.monotonic() + pause
+        return self._due - self._tools.monotonic()
+
+    def _listen(self, responder: Responder) -> float:
+        """Returns the seconds until the next time."""
+        bell = paths.doorbell(responder.node_id)
+        try:
+            index = self._variables.next_index(bell, self._bell_index or 0, _WAIT)
+            if index is None:
+                self._variables.write(bell, {})
+            if index is None or index != self._bell_index:
+                took_all = self._take_requests(responder)
+                self._bell_index = index if took_all else None
+                if not took_all:
+                    return _RETRY
+        except NomadError as error:
+            self._bell_index = None
+            if error.is_transient:  # the allocation watch reports an outage
+                return _RETRY
+            self._tools.warning_log.update("refusal", f"{self.failure}: {error}")
+            return _RETRY_REFUSAL
+        self._tools.warning_log.update("refusal")
+        return _SHORTEST_PAUSE
+
+    def _take_requests(self, responder: Responder) -> bool:
+        """False if some have to wait their turn."""
+        listed = self._variables.under(paths.request(responder.node_id))
+        self._seen = {name: index for name, index in self._seen.items() if name in listed}
+        responder.forget_all_but(listed)
+        for exchange, variable in listed.items():
+            if self._seen.get(exchange) == variable.ModifyIndex:
+                continue
+            self._threads = [each for each in self._threads if each.is_alive()]
+            if len(self._threads) >= _MOST_AT_ONCE:
+                return False
+            if work := responder.take(exchange):
+                self._threads.append(threading.Thread(target=work, name="remote", daemon=True))
+                self._threads[-1].start()
+            self._seen[exchange] = variable.ModifyIndex
+        return True

@@ -1,0 +1,139 @@
+"""Finds out which nodes meet a job's constraints, without a request for each node.
+
+The list of nodes has neither attributes nor meta, but the servers can filter it by both.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from nomad_gpu.core.scheduling.cluster import Host
+from nomad_gpu.core.scheduling.constraints import DIFFERS, EQUALS, node_meets
+from nomad_gpu.core.scheduling.job import Constraint
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.cluster import read_facts, read_node_ids
+from nomad_gpu.nomad.http import NomadHttp
+
+MOST_VALUES = 40  # of the facts in one constraint, where the servers cannot judge it themselves
+_MAPS = {"attr": "Attributes", "meta": "Meta"}
+_FACT = re.compile(r"\$\{((?:attr|meta)\..*)\}", re.DOTALL)
+
+
+def with_verdicts(
+    http: NomadHttp, hosts: Sequence[Host], rules: Iterable[Constraint], stale: bool = True
+) -> list[Host]:
+    """The hosts with a verdict on each rule that turns on their attributes or meta.
+
+    Past MOST_VALUES different values, the remaining hosts get no verdict on that rule.
+    """
+    verdicts = {
+        rule: _verdicts_on(http, hosts, rule, stale)
+        for rule in dict.fromkeys(rules)
+        if hosts and _facts_in(rule) and not rule.operator.startswith("distinct_")
+    }
+    return [
+        replace(
+            host, verdicts={r: by_id[host.id] for r, by_id in verdicts.items() if host.id in by_id}
+        )
+        for host in hosts
+    ]
+
+
+def unjudged(hosts: Sequence[Host], rules: Iterable[Constraint]) -> list[Constraint]:
+    """The rules on which `with_verdicts` gave up for some of these hosts."""
+    judged = {rule for host in hosts for rule in host.verdicts}
+    return [
+        rule
+        for rule in dict.fromkeys(rules)
+        if rule in judged and any(rule not in host.verdicts for host in hosts)
+    ]
+
+
+def _facts_in(rule: Constraint) -> list[str]:
+    return [match[1] for side in (rule.left, rule.right) if (match := _FACT.fullmatch(side))]
+
+
+def _verdicts_on(
+    http: NomadHttp, hosts: Sequence[Host], rule: Constraint, stale: bool
+) -> dict[str, bool]:
+    """By node id."""
+    if expression := _as_filter(rule):
+        try:
+            meeting = read_node_ids(http, expression, stale)
+        except NomadError as error:
+            if error.status != 400 or rule.operator != "regexp":
+                raise
+            meeting = set()  # to the scheduler too, a bad pattern matches nothing
+        return {host.id: host.id in meeting for host in hosts}
+    return _by_values(http, hosts, rule, stale)
+
+
+def _by_values(
+    http: NomadHttp, hosts: Sequence[Host], rule: Constraint, stale: bool
+) -> dict[str, bool]:
+    """Reads one node, has the servers name all that have the same values, and so on."""
+    verdicts: dict[str, bool] = {}
+    for _ in range(MOST_VALUES):
+        if not (left := [host for host in hosts if host.id not in verdicts]):
+            break
+        whole = read_facts(http, left[0].id, stale)
+        values = {name: whole.get(name) for name in _facts_in(rule)}
+        alike = {left[0].id}
+        if len(left) > 1:
+            same = " and ".join(_has_value(name, value) for name, value in values.items())
+            alike |= read_node_ids(http, same, stale)
+        known = {name: value for name, value in values.items() if value is not None}
+        verdicts |= {h.id: node_meets({**h.facts, **known}, rule) for h in left if h.id in alike}
+    return verdicts
+
+
+def _as_filter(rule: Constraint) -> str:
+    """The filter that lets through exactly the nodes that meet the rule, if there is one."""
+    if rule.right.startswith("${"):
+        return ""
+    (name,), operator = _facts_in(rule), rule.operator
+    if operator in EQUALS:
+        return _has_value(name, rule.right)
+    if operator in DIFFERS:
+        return f"not {_has_value(name, rule.right)}"
+    if operator == "is_set":
+        return _is_set(name)
+    if operator == "is_not_set":
+        return _has_value(name, None)
+    if operator == "regexp":
+        return _matches(name, rule.right)
+    if operator in ("set_contains", "set_contains_all"):
+        return " and ".join(_has_item(name, item) for item in rule.right.split(","))
+    if operator == "set_contains_any":
+        return " or ".join(_has_item(name, item) for item in rule.right.split(","))
+    return ""
+
+
+def _is_set(name: str) -> str:
+    kind, _, key = name.partition(".")
+    return f"{_quoted(key)} in {_MAPS[kind]}"
+
+
+def _test(name: str, operator: str, value: str) -> str:
+    """A filter on one fact. Some versions of Nomad fail on a key that a node lacks."""
+    kind, _, key = name.partition(".")
+    return f"({_is_set(name)} and {_MAPS[kind]}[{_quoted(key)}] {operator} {_quoted(value)})"
+
+
+def _has_value(name: str, value: str | None) -> str:
+    return f"not {_is_set(name)}" if value is None else _test(name, "==", value)
+
+
+def _matches(name: str, pattern: str) -> str:
+    return _test(name, "matches", pattern)
+
+
+def _has_item(name: str, item: str) -> str:
+    plain = re.sub(r"([\\.+*?()|\[\]{}^$])", r"\\\1", item.strip())
+    return _matches(name, rf"(^|,)\s*{plain}\s*(,|$)")
+
+
+def _quoted(text: str) -> str:
+    """A string for a filter. Only as an escape can a quote or a leading slash stand for itself."""
+    escaped = re.sub(rb"[^\w .,:-]", lambda match: b"\\x%02x" % match[0][0], text.encode())
+    return f'"{escaped.decode()}"'

@@ -1,0 +1,37 @@
+# For the plugin's own token. It lets nomad-gpu move allocations off this node's GPUs.
+
+# To learn this node's id.
+agent {
+  policy = "read"
+}
+
+$node_rule
+
+namespace "*" {
+  # To see every allocation, to stop one, and for `nomad-gpu explain` to have a file parsed.
+  capabilities = ["read-job", "alloc-lifecycle", "parse-job"]
+
+  variables {
+    # A lock, so that nodes draining at once keep to a group's max_parallel together.
+    path "nomad-gpu/drain" {
+      capabilities = ["write", "destroy"]
+    }
+
+    # The rest is for remote_control. A node can read its requests, but cannot write one.
+    path "nomad-gpu/requests/*" {
+      capabilities = ["read", "list"]
+    }
+    path "nomad-gpu/doorbells/*" {
+      capabilities = ["read", "write"]
+    }
+    path "nomad-gpu/replies/*" {
+      capabilities = ["read", "write"]
+    }
+    path "nomad-gpu/history/*" {
+      capabilities = ["write"]
+    }
+    path "nomad-gpu/stops/*" {
+      capabilities = ["write"]
+    }
+  }
+}

@@ -1,0 +1,120 @@
+"""Nomad Variables under `nomad-gpu/`, each of which holds one JSON document.
+
+They are all in the default namespace, since Nomad cannot delete a namespace that has a variable.
+"""
+
+import base64
+import binascii
+import zlib
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+
+from nomad_gpu.errors import NomadError, RefusedError
+from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.responses import any_server
+
+T = TypeVar("T")
+
+ROOT = "nomad-gpu/"
+_NAMESPACE = "default"
+_PLAIN, _PACKED = "json", "json_zlib_base64"  # the names of the one item
+_LARGEST = 64 * 1024 - len(_PACKED)
+_LARGEST_UNPACKED = 4 * 1024 * 1024
+_PAGE_SIZE = 5000
+
+
+class TooLargeError(RefusedError):
+    """A document does not fit in a variable."""
+
+
+class Listed(msgspec.Struct):
+    """A variable in a list, with the field names of Nomad's JSON."""
+
+    Path: str
+    ModifyIndex: int
+    ModifyTime: int = 0  # in nanoseconds, by the leader's clock
+
+
+class _Variable(Listed):
+    """A variable with its contents."""
+
+    Items: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Document:
+    """What a variable holds. Whoever wrote it need not have been nomad-gpu."""
+
+    json: bytes  # nothing if it is not in our form
+    index: int
+    written_at: float  # by the leader's clock
+
+
+class Variables:
+    """The variables that one token can reach. Paths are given without ROOT."""
+
+    def __init__(self, http: NomadHttp) -> None:
+        self._http = http
+
+    def read(self, path: str, stale: bool = False) -> Document | None:
+        try:
+            answer = self._http.get(
+                _url(path), _Variable, namespace=_NAMESPACE, **any_server(stale)
+            )
+        except NomadError as error:
+            if error.status != 404:
+                raise
+            return None
+        return Document(_unpacked(answer.Items), answer.ModifyIndex, answer.ModifyTime / 1e9)
+
+    def next_index(self, path: str, index: int, seconds: float) -> int | None:
+        """A variable's index, once that is past `index` or after that long. None if it is gone."""
+        try:
+            answer = self._http.watch(_url(path), Listed, index, seconds, namespace=_NAMESPACE)
+            return answer.value.ModifyIndex
+        except NomadError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    def under(self, prefix: str, stale: bool = False) -> dict[str, Listed]:
+        """The variables that the token may list, by the rest of their paths."""
+        query = {"prefix": ROOT + prefix, "namespace": _NAMESPACE, **any_server(stale)}
+        found = self._http.each("/v1/vars", Listed, _PAGE_SIZE, **query)
+        return {each.Path.removeprefix(ROOT + prefix): each for each in found}
+
+    def write(self, path: str, value: object) -> None:
+        """Stores it as plain JSON, which `nomad var get` shows, or packed if it must be."""
+        data = msgspec.json.encode(value)
+        items = {_PLAIN: data.decode()}
+        if len(data) > _LARGEST:
+            items = {_PACKED: base64.b64encode(zlib.compress(data)).decode()}
+            if len(items[_PACKED]) > _LARGEST or len(data) > _LARGEST_UNPACKED:
+                raise TooLargeError("it does not fit in the 64 KiB of a Nomad variable")
+        self._http.write(_url(path), {"Items": items}, "PUT", namespace=_NAMESPACE)
+
+    def delete(self, path: str) -> None:
+        self._http.write(_url(path), None, "DELETE", namespace=_NAMESPACE)
+
+
+def decoded(document: Document | None, kind: type[T]) -> T | None:
+    """None if there is no document, or it is not of that kind."""
+    try:
+        return msgspec.json.decode(document.json, type=kind) if document else None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+
+
+def _url(path: str) -> str:
+    return f"/v1/var/{ROOT}{path}"
+
+
+def _unpacked(items: dict[str, str]) -> bytes:
+    if _PACKED not in items:
+        return items.get(_PLAIN, "").encode()
+    try:
+        return zlib.decompressobj().decompress(base64.b64decode(items[_PACKED]), _LARGEST_UNPACKED)
+    except (binascii.Error, ValueError, zlib.error):
+        return b""

@@ -1,0 +1,1 @@
+"""An operator's commands on this node, whether typed here or sent from another machine."""

@@ -1,0 +1,145 @@
+"""Works out what a command would do on this node, and whether it is done already."""
+
+from dataclasses import replace
+
+from nomad_gpu.core import cordons
+from nomad_gpu.core.commands import Action
+from nomad_gpu.core.previews import GpuName, LayoutChange, MigTable, Preview, move_of
+from nomad_gpu.core.records import Intent
+from nomad_gpu.errors import RefusedError
+from nomad_gpu.workflows import lookout, patience, reset_checks
+from nomad_gpu.workflows.commands.selection import Selection
+from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
+from nomad_gpu.workflows.lookout import Outlook
+from nomad_gpu.workflows.mig_plan import GpuPlan, Plan, make_plan, read_tables
+
+
+def preview(local: LocalNode, selection: Selection) -> Preview:
+    return _PREVIEWS[selection.command.action](local, selection)
+
+
+def _cordon(local: LocalNode, selection: Selection) -> Preview:
+    present, reason = local.store.read_intent().cordons, selection.command.reason
+    done = [cordons.covers(present.get(gpu.uuid), reason) for gpu in selection.gpus]
+    return Preview(selection.names, is_done=all(done))
+
+
+def _uncordon(local: LocalNode, selection: Selection) -> Preview:
+    intent, reason = local.store.read_intent(), selection.command.reason
+    uuids = {gpu.uuid for gpu in selection.gpus}
+    if reason:
+        reasons = [
+            each for u in uuids & intent.cordons.keys() for each in intent.cordons[u].reasons
+        ]
+        return Preview(selection.names, is_done=reason not in reasons)
+    devices, schemes = selection.observed.uuids_of(selection.gpus), selection.observed.schemes
+    waits = any(schemes[uuid].outdated_since for uuid in devices & schemes.keys())
+    has_work = uuids & {*intent.cordons, *intent.changes} or intent.lost or waits
+    return Preview(selection.names, is_done=not has_work)
+
+
+def _clear(local: LocalNode, selection: Selection) -> Preview:
+    has_faults = any(selection.observed.health.of(gpu) for gpu in selection.gpus)
+    return Preview(selection.names, is_done=not has_faults)
+
+
+def _drain(local: LocalNode, selection: Selection) -> Preview:
+    result, _ = _emptying(local, selection)
+    present, reason = local.store.read_intent().cordons, selection.command.reason
+    drained = [cordons.is_drained_for(present.get(gpu.uuid), reason) for gpu in selection.gpus]
+    return replace(result, is_done=all(drained) and not (result.moves or result.nomad_problem))
+
+
+def _reset(local: LocalNode, selection: Selection) -> Preview:
+    cards = [card for card in selection.observed.cards if card.gpu in selection.gpus]
+    reset_checks.require_possible(cards)
+    if obstacle := _other_change(local, local.store.read_intent()):
+        return Preview(selection.names, obstacle=obstacle)
+    result, nomad = _emptying(local, selection)
+    if not (selection.command.force or result.obstacle):
+        users = nomad.users_of(selection.observed.uuids_of(selection.gpus))
+        reset_checks.require_unblocked(local, cards, users)
+    return result
+
+
+def _emptying(local: LocalNode, selection: Selection) -> tuple[Preview, NomadAccessResult]:
+    nomad = local.check_nomad_access(selection.observed, patience.SHORT)
+    outlook = lookout.of_a_drain(nomad, selection.observed.uuids_of(selection.gpus))
+    moves = [move_of(each.allocation, each) for each in outlook.values()]
+    result = Preview(selection.names, moves=moves, nomad_problem=nomad.problem)
+    try:
+        nomad.require_all(selection.command.force)
+    except RefusedError as error:
+        result = replace(result, obstacle=str(error))
+    return result, nomad
+
+
+def _apply(local: LocalNode, selection: Selection) -> Preview:
+    plan = make_plan(local, lambda gpus: selection.layouts, patience.SHORT)
+    intent = local.store.read_intent()
+    obstacle = _other_change(local, intent)
+    try:
+        plan.require_possible(selection.command.force)
+    except RefusedError as error:
+        obstacle = obstacle or str(error)
+    is_done = all(_is_applied(each, intent) for each in plan.gpus)
+    return replace(preview_of_plan(plan), is_done=is_done, obstacle=obstacle)
+
+
+def _is_applied(plan: GpuPlan, intent: Intent) -> bool:
+    """Whether the GPU has its layout, and would be given it again after a reboot."""
+    applied = intent.layouts.get(plan.gpu.uuid)
+    is_stored = (applied.layout if applied else None) == plan.target
+    return is_stored and not plan.changes and plan.gpu.uuid not in intent.changes
+
+
+def _other_change(local: LocalNode, intent: Intent) -> str:
+    resets = [each.reset.run for each in intent.cordons.values() if each.reset and each.reset.run]
+    if intent.changing or any(local.store.runs.is_alive(run.id) for run in resets):
+        return "a re-partition or a reset is still running there; wait for it to end"
+    return ""
+
+
+def preview_of_plan(plan: Plan) -> Preview:
+    layouts = [_layout_change(each, plan.outlook) for each in plan.gpus]
+    return Preview(
+        [each.gpu for each in layouts],
+        moves=[move_of(each.allocation, each) for each in plan.with_those_at_risk().values()],
+        nomad_problem=plan.nomad.problem,
+        layouts=layouts,
+    )
+
+
+def _layout_change(plan: GpuPlan, outlook: Outlook) -> LayoutChange:
+    gpu = plan.gpu
+    return LayoutChange(
+        GpuName(gpu.index, gpu.uuid),
+        str(gpu.name),
+        before=gpu.layout,
+        after=plan.target,
+        units=max(
+            (start + each.size for each in plan.profiles for start in each.starts), default=1
+        ),
+        changes=plan.changes,
+        kept=sorted(plan.kept),
+        moves=[move_of(each, outlook.get(each.id)) for each in plan.moving],
+        may_move=[move_of(each, None) for each in plan.at_risk],
+        in_the_way=list(dict.fromkeys([*plan.obstacles, *plan.open_by])),
+    )
+
+
+def _profiles(local: LocalNode, selection: Selection) -> Preview:
+    _, tables = read_tables(local, lambda gpus: selection.layouts)
+    found = [MigTable(table.gpu, list(table.profiles)) for table, _ in tables]
+    return Preview(selection.names, is_done=True, tables=found)
+
+
+_PREVIEWS = {
+    Action.CORDON: _cordon,
+    Action.UNCORDON: _uncordon,
+    Action.CLEAR: _clear,
+    Action.DRAIN: _drain,
+    Action.RESET: _reset,
+    Action.APPLY: _apply,
+    Action.PROFILES: _profiles,
+}

@@ -1,0 +1,65 @@
+"""Matches a command to this node's GPUs."""
+
+from dataclasses import dataclass, field
+
+from nomad_gpu.core.commands import Action, Command
+from nomad_gpu.core.mig import parted
+from nomad_gpu.core.mig.layout import LayoutRequest, parse_request
+from nomad_gpu.core.previews import GpuName
+from nomad_gpu.core.records import Observed
+from nomad_gpu.core.selection import ALL, select, select_known, words_of
+from nomad_gpu.errors import ConfigError
+from nomad_gpu.model import Gpu
+from nomad_gpu.workflows.local_node import LocalNode
+from nomad_gpu.workflows.mig_plan import by_selection
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A command with the GPUs that it means, and the node as it was then."""
+
+    command: Command
+    observed: Observed
+    gpus: list[Gpu]
+    layouts: dict[str, LayoutRequest] = field(default_factory=dict)  # by UUID
+
+    @property
+    def names(self) -> list[GpuName]:
+        return [GpuName(gpu.index, gpu.uuid) for gpu in self.gpus]
+
+    @property
+    def is_everything(self) -> bool:
+        return ALL in words_of(self.command.gpus)
+
+
+def select_gpus(local: LocalNode, command: Command) -> Selection:
+    observed = local.current_gpus()
+    if command.action in (Action.APPLY, Action.PROFILES):
+        layouts = _layouts(local, command, observed.listed)
+        gpus = [gpu for gpu in observed.listed if gpu.uuid in layouts]
+        return Selection(command, observed, gpus, layouts)
+    gpus = select_known(observed, command.gpus)
+    if command.action is Action.RESET and ALL in words_of(command.gpus):
+        gpus = _not_ignored(local, observed.listed) or gpus
+    return Selection(command, observed, gpus)
+
+
+def _not_ignored(local: LocalNode, gpus: list[Gpu]) -> list[Gpu]:
+    return [gpu for gpu in gpus if gpu.uuid not in local.config.ignored_gpu_ids]
+
+
+def _layouts(local: LocalNode, command: Command, gpus: list[Gpu]) -> dict[str, LayoutRequest]:
+    if command.action is Action.PROFILES:
+        return dict(by_selection(local, command.gpus, ())(gpus))
+    if command.layout is not None:
+        return dict(by_selection(local, command.gpus, parse_request(command.layout))(gpus))
+    usable = _not_ignored(local, select(gpus, command.gpus))
+    try:
+        layouts = parted.requests_for(command.entries, usable)
+    except ConfigError as error:
+        raise error.within(command.file) from None
+    if left := [str(gpu.index) for gpu in usable if gpu.mig_capable and gpu.uuid not in layouts]:
+        local.warn(
+            f"no entry in {command.file} matches GPU {', '.join(left)}, which is left as it is"
+        )
+    return layouts
