@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from support.cluster import TestCluster
 from support.drivers import shell_image
 from support.host import PluginHost
+from support.secured import secured_cluster
 from support.shared_server import SharedServers
 
 from nomad_gpu.sim.node import SimulatedNode
@@ -70,6 +71,12 @@ def private_cluster(nomad):
         cluster.start()
         yield cluster
         cluster.print_logs()
+
+
+@pytest.fixture
+def secured(nomad, tmp_path):
+    with secured_cluster(nomad, tmp_path) as cluster:
+        yield cluster
 
 
 @pytest.fixture

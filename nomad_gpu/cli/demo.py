@@ -20,7 +20,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @click.command()
 @click.option("--keep", is_flag=True, help="Leave the cluster up to explore, until Ctrl-C.")
 def demo(keep: bool) -> None:
-    """Run a real Nomad cluster on simulated GPUs, and a job on it.
+    """Run a real Nomad cluster on simulated GPUs, with a job, a new layout and a fault.
 
     Needs no GPU and no root. Nothing listens beyond 127.0.0.1, and nothing is left behind.
     Do not run it as root on a working Nomad client: agents on one host share their cgroups.
@@ -41,7 +41,7 @@ def demo(keep: bool) -> None:
             for name, value in story.exports().items():
                 say(f"export {name}={shlex.quote(value)}")
             say(f'export PATH={shlex.quote(str(story.tools))}:"$PATH"')
-            say("nomad node status -self -stats; nomad-gpu devices")
+            say("nomad node status -self -stats; nomad-gpu devices; nomad-gpu top --cluster")
             try:
                 while True:
                     signal.pause()

@@ -1,16 +1,20 @@
-"""The demo's story: four A100s, the fourth in MIG mode, a job on an instance, and a live switch."""
+"""The demo's story: a job on a MIG instance, a live switch, and a fault mended from afar."""
 
+import os
 import shlex
+import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nomad_gpu.errors import NomadGpuError
+from nomad_gpu.nomad.cluster import read_nodes
 from nomad_gpu.sim.node import SimulatedNode
 from nomad_gpu.sim.nomad.agent import clean_environment, wait_until
 from nomad_gpu.sim.nomad.cluster import Cluster
 
+_CONFIG = {"remote_control": True}
 _JOB = """\
 job "demo" {
   group "demo" {
@@ -35,13 +39,15 @@ job "demo" {
 
 
 class Demo:
-    """The demo's node in a cluster, and the steps that are shown on it."""
+    """The demo's two nodes in a cluster, and the steps that are shown on them."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._gpus = SimulatedNode.create(cluster.folder / "gpus", ["a100"] * 4)
         self._gpus.partition(3, {0: "3g.20gb", 4: "3g.20gb"})
-        self._client = cluster.add_client(self._gpus.env)
+        self._client = cluster.add_client(self._gpus.env, _CONFIG)
+        self._other_gpus = SimulatedNode.create(cluster.folder / "other-gpus", ["l4"] * 2)
+        self._other = cluster.add_client(self._other_gpus.env, _CONFIG)
         self.tools = cluster.folder / "bin"
         self.tools.mkdir()
         (self.tools / "nomad").symlink_to(cluster.nomad)
@@ -57,8 +63,12 @@ class Demo:
 
     def tell(self) -> Iterator[tuple[str, str]]:
         """Each step's heading and output, as it happens."""
-        yield "Starting Nomad on four simulated A100s; the fourth is in MIG mode.", ""
+        yield (
+            "Starting Nomad on simulated GPUs. The first node has four A100s, one in MIG mode.",
+            "",
+        )
         self._cluster.start()
+        self._other.start()
         self._cluster.start_client(self._client)
         yield "$ nomad-gpu devices", self._nomad_gpu("devices")
         yield "$ nomad node status", wait_until("the devices' stats", self._node_status)
@@ -69,12 +79,38 @@ class Demo:
         switch = ("mig", "apply", "--gpu", "0", "--layout", "1g.5gb:max")
         yield f"$ nomad-gpu {' '.join(switch)}", self._nomad_gpu(*switch)
         yield "$ nomad node status", wait_until("the switch", lambda: self._node_status("1g.5gb"))
+        yield from self._tell_of_the_fleet()
 
-    def _nomad_gpu(self, *arguments: str) -> str:
-        env = clean_environment() | self.exports()
-        command = [str(self.tools / "nomad-gpu"), *arguments]
-        result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-        if result.returncode:
+    def _tell_of_the_fleet(self) -> Iterator[tuple[str, str]]:
+        yield "Now the fleet, from a laptop that has only NOMAD_ADDR. A second node's L4 fails.", ""
+        self._cluster.await_client(self._other)
+        self._other_gpus.xid(1, 119)
+        wait_until("the servers to hear of the fault", self._servers_show_a_fault)
+        laptop = {**self._cluster.env, "NOMAD_GPU_CONFIG": os.devnull}
+        for line, status in (
+            ("nodes", 0),
+            ("health --cluster", 1),
+            ("reset 1 --node gpu-node-2", 0),
+        ):
+            yield f"$ nomad-gpu {line}", self._nomad_gpu(*line.split(), env=laptop, status=status)
+
+    def _servers_show_a_fault(self) -> bool:
+        slots = (s for host in read_nodes(self._cluster.api) for p in host.pools for s in p.slots)
+        return any(slot.unavailable for slot in slots)
+
+    def _nomad_gpu(
+        self, *arguments: str, env: Mapping[str, str] | None = None, status: int = 0
+    ) -> str:
+        """What a command prints: on the first node, unless `env` is another machine's."""
+        columns = {"COLUMNS": str(shutil.get_terminal_size().columns)}
+        result = subprocess.run(
+            [str(self.tools / "nomad-gpu"), *arguments],
+            env={**clean_environment(), **columns, **(env or self.exports())},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if result.returncode != status:
             raise NomadGpuError(f"nomad-gpu {arguments[0]} failed: {result.stderr}")
         return result.stdout
 

@@ -33,11 +33,13 @@ def start_demo(*flags):
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
 
 
-def test_demo_shows_whole_gpus_a_job_on_an_instance_and_a_new_layout(scratch):
+def test_demo_shows_whole_gpus_a_job_a_new_layout_and_the_fleet(scratch):
     output = nomad_gpu("demo").stdout
     assert len(re.findall(r"nvidia/gpu/NVIDIA A100-SXM4-40GB\[GPU-", output)) >= 3
     assert re.search(r"NOMAD_GPU_DOCKER_DEVICE=device=3:[01]", output)
     assert output.count("MIG 1g.5gb[MIG-") == 7
+    assert re.search(r"gpu-node-2 +1 +FAULTY", output)
+    assert "GPU 1 was reset, and is back in service" in output
 
 
 def test_ctrl_c_during_start_up_leaves_nothing(scratch):

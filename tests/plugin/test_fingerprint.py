@@ -16,7 +16,9 @@ def attributes(group):
 def test_attributes_of_an_instance(simulate, launch):
     plugin = launch(simulate("a100", mig={0: HALVES}))
     group = plugin.groups()[f"{A100} MIG 3g.20gb"]
-    assert attributes(group) == {
+    found = attributes(group)
+    assert '"layout":"3g.20gb:2"' in found.pop("unique.nomad_gpu")[0]
+    assert found == {
         "memory": (19968, "MiB"),
         "power": (400, "W"),
         "bar1": (65536, "MiB"),

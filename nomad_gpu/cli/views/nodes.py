@@ -28,14 +28,14 @@ def nodes_table(nodes: Sequence[FleetNode]) -> Iterator[Text]:
             "GPUS": ", ".join(f"{count} x {name}" for name, count in models.items()) or "-",
             "DRIVER": _driver(node) or "-",
             "PLUGIN": node.plugin or "?",
-            "MIG LAYOUTS": "; ".join(layouts) or "-",
+            "LAYOUTS": "; ".join(layouts) or "-",
             "USED": _amounts(used),
             "FREE": _amounts(free),
             "LARGEST FIT": _fit(room.largest_fit(node.host)),
             "TROUBLE": "; ".join(troubles(node)),
         }
         rows.append(Row(cells, _style(node)))
-    return table(rows, to_spill=["MIG LAYOUTS", "DRIVER", "PLUGIN", "LARGEST FIT", "GPUS"])
+    return table(rows, to_spill=["LAYOUTS", "DRIVER", "PLUGIN", "LARGEST FIT", "GPUS"])
 
 
 def top_table(nodes: Sequence[FleetNode], with_jobs: bool) -> Iterator[Text]:

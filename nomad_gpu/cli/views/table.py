@@ -42,7 +42,7 @@ def table(rows: Sequence[Row], to_spill: Sequence[str] = ()) -> Iterator[Text]:
     for name in to_spill:
         if used() - _GAP > limit:
             inline.remove(name)
-    spilled = [name for name in to_spill if name not in inline]
+    spilled = [name for name in cells[0] if name not in (*inline, last)]
     has_last = not spilled and used() + min(widths[last], _NARROWEST_LAST) <= limit
     heading = _padded({name: name for name in inline}, inline, widths)
     yield Text(heading + last if has_last else heading.rstrip(), "bold")
@@ -56,10 +56,20 @@ def table(rows: Sequence[Row], to_spill: Sequence[str] = ()) -> Iterator[Text]:
         yield Text(start.rstrip())
         if own[last]:
             yield from (Text(line, row.style) for line in wrapped(own[last], 2, 2, limit))
-        notes = [f"{name.capitalize()}: {own[name]}" for name in spilled if own[name] != "-"]
-        if notes and len(together := "   ".join(notes)) + 2 <= limit:
-            notes = [together]
-        yield from (Text(line) for note in notes for line in wrapped(note, 2, 2, limit))
+        notes = [f"{name.lower()}: {own[name]}" for name in spilled if own[name] != "-"]
+        for line in _side_by_side(notes, limit - 2):
+            yield from map(Text, wrapped(line, 2, 2, limit))
+
+
+def _side_by_side(notes: Sequence[str], width: int) -> list[str]:
+    """The notes in as few lines as keep each one whole."""
+    lines: list[str] = []
+    for note in notes:
+        if lines and len(lines[-1]) + 3 + len(note) <= width:
+            lines[-1] += f"   {note}"
+        else:
+            lines.append(note)
+    return lines
 
 
 def _padded(cells: Mapping[str, str], names: Sequence[str], widths: Mapping[str, int]) -> str:

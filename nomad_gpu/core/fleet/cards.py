@@ -24,7 +24,7 @@ _STATUS_BY_WORD = {
     "drained": Status.DRAINED,
     "cordoned": Status.CORDONED,
 }
-_BRIEF_REMEDY = re.compile(r"fault: .*?\(([^()]*)\)(?:;|$)")
+_BRIEF_REMEDY = re.compile(r"^fault: .*?\(([^()]*)\)(?:;|$)")
 
 
 @dataclass(frozen=True)

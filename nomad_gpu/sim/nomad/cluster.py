@@ -24,8 +24,9 @@ from nomad_gpu.sim.nomad.agent import Agent, clean_environment, wait_until
 
 # Inherited by every process that the cluster starts, so that exactly those can be ended.
 _MARKER = "NOMAD_GPU_CLUSTER"
+NEVER_FINGERPRINTED = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
 _CLIENT_OPTIONS = {
-    "fingerprint.denylist": "env_aws,env_gce,env_azure,env_digitalocean,consul,vault",
+    "fingerprint.denylist": NEVER_FINGERPRINTED,
     # Never Docker unasked: its driver removes containers that it takes for its own strays.
     "driver.allowlist": "raw_exec",
 }
@@ -109,6 +110,9 @@ class Cluster:
 
     def start_client(self, client: Client) -> None:
         client.start()
+        self.await_client(client)
+
+    def await_client(self, client: Client) -> None:
         own_api = NomadHttp(NomadAccess(address=client.address), self.env)
 
         def ready() -> str | None:

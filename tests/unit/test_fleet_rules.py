@@ -1,0 +1,217 @@
+"""The fleet's pure rules: what a node says of itself, which are meant, and a rollout's turns."""
+
+from dataclasses import replace
+
+import pytest
+from support.controllers import PARTITIONED, WHOLE, allocation
+
+from nomad_gpu.config import parse_config
+from nomad_gpu.core.advance import News, advance
+from nomad_gpu.core.fleet import room
+from nomad_gpu.core.fleet.cards import HASHICORP, FleetNode
+from nomad_gpu.core.fleet.messages import Reply, Stage
+from nomad_gpu.core.fleet.summary import summarize
+from nomad_gpu.core.fleet.targets import Targets, choose, why_unavailable
+from nomad_gpu.core.offers.inventory import Attribute, build_inventory
+from nomad_gpu.core.offers.status import Status
+from nomad_gpu.core.previews import GpuName, Move, Outcome, Preview
+from nomad_gpu.core.records import Cordon, Intent, Observed
+from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot, with_tenants
+from nomad_gpu.core.scheduling.outlook import Destination
+from nomad_gpu.errors import RefusedError
+from nomad_gpu.model import Event, EventType, Failure, Scan
+from nomad_gpu.workflows.fleet.rollout import Part, Result, Rollout, Watcher
+
+XID = Event("GPU-0", EventType.XID, 119)
+POOL = Pool("node", "gpu", "L4", {}, (Slot("GPU-0"),))
+
+
+def host(name, *pools, pool="default", node_id=None, **more):
+    facts = {"node.unique.id": node_id or f"{name}-id", "node.pool": pool}
+    return Host(name, pools, facts=facts, **more)
+
+
+def as_servers_have(gpu, events=(), cordon=None, failures=(), step=0, **settings):
+    config, intent = parse_config(settings), Intent(cordons={gpu.uuid: cordon} if cordon else {})
+    migs = tuple(replace(mig, memory_mib=40000) for mig in gpu.mig_devices)
+    gpu = replace(gpu, pci_bus_id="00000000:0A:00.0", mig_devices=migs)
+    observed = advance(Observed(), intent, News(Scan((gpu,)), events=events), config, 1000).observed
+    inventory = build_inventory(observed, config, intent)
+    pools = []
+    for group in inventory.groups:
+        slots = [Slot(o.id, o.unavailable, None, gpu.pci_bus_id.lower()) for o in group.offers]
+        pools.append(Pool("node", group.type, group.name, group.attributes, tuple(slots)))
+    summary = summarize(observed, intent, inventory, config, failures, step)
+    return host("node", *pools, summary=summary)
+
+
+def test_a_fault_is_listed_with_its_jobs_even_where_it_is_only_reported():
+    node = as_servers_have(WHOLE, [XID], step=50, health={"on_fault": "report"})
+    node = FleetNode(*with_tenants([node], [allocation("train", node="node-id")]))
+    ((card, trouble),) = node.troubles
+    assert (card.gpu.status, trouble.since, trouble.remedy) == (
+        Status.FAULTY,
+        1050,
+        "nomad-gpu reset 0",
+    )
+    assert "Xid 119" in trouble.reason and not card.devices[0].unavailable
+    assert [each.job for each in node.jobs_in_trouble(card)] == ["train"]
+
+
+def test_gpus_that_offer_nothing_are_listed():
+    empty = replace(PARTITIONED, mig_devices=())
+    node = FleetNode(as_servers_have(empty, failures=[Failure(1, "it is lost")]))
+    assert [(card.name, card.gpu.status) for card in node.cards] == [
+        ("0", Status.EMPTY),
+        ("1", Status.UNKNOWN),
+    ]
+
+
+@pytest.mark.parametrize("gpu", [WHOLE, PARTITIONED])
+@pytest.mark.parametrize("share", [[], [{"replicas": 2}], [{"memory_unit": "8GiB"}]])
+@pytest.mark.parametrize("trouble", [{}, {"events": [XID]}, {"cordon": Cordon("fault: (no)", 5)}])
+def test_a_node_with_no_summary_is_pieced_together_the_same(gpu, share, trouble):
+    whole = as_servers_have(gpu, share=share, **trouble)
+    (said,), (pieced,) = FleetNode(whole).cards, FleetNode(replace(whole, summary="")).cards
+    assert (pieced.gpu.status, pieced.gpu.layout) == (said.gpu.status, said.gpu.layout)
+    assert [each.uuid for each in pieced.devices] == [each.uuid for each in gpu.devices]
+    assert [each.uuid for each in said.devices] == [each.uuid for each in gpu.devices]
+    if trouble:
+        assert pieced.gpu.trouble.reason == said.gpu.trouble.reason
+        assert pieced.gpu.trouble.remedy == ("needs a reset" if "events" in trouble else "")
+
+
+def test_the_largest_fit_is_one_request():
+    def pool(kind, name, mib, *ids):
+        return Pool("node", kind, name, {"memory": Attribute(mib, "MiB")}, tuple(map(Slot, ids)))
+
+    slices = pool("gpu", "H100 MIG 3g.40gb", 40, "MIG-0", "MIG-1", "MIG-2")
+    cards = pool("gpu", "L4", 24, "GPU-0", "GPU-1")
+    units = pool("gpu-memory", "T4 GPU-2", 16, *(f"GPU-2::16mib-{n}" for n in range(4)))
+    for pools, expected in (
+        ([slices], (1, 40)),
+        ([slices, cards], (2, 48)),
+        ([cards, units], (4, 64)),
+    ):
+        fit = room.largest_fit(host("node", *pools))
+        assert (fit.count, fit.memory_mib) == expected
+    assert room.largest_fit(host("node", cards, closed="is draining")) is None
+
+
+FLEET = [
+    host("cpu-1"),
+    host("gpu-1", POOL, node_id="aaaa1111"),
+    host("gpu-1", POOL, node_id="aaaa2222", status="down"),
+    host("gpu-2", POOL, pool="serve"),
+    host("gpu-empty", pool="serve"),
+]
+
+
+@pytest.mark.parametrize(
+    ("targets", "expected"),
+    [
+        (Targets(("gpu-1",)), ["aaaa1111"]),
+        (Targets(("AAAA2", "cpu-1")), ["cpu-1-id", "aaaa2222"]),
+        (Targets(("*-2", "gpu-2")), ["gpu-2-id"]),
+        (Targets(pool="serve"), ["gpu-2-id", "gpu-empty-id"]),
+        (Targets(("*-1",), "default"), ["aaaa1111", "aaaa2222"]),
+        (Targets(("aaaa",)), "means 2 nodes"),
+        (Targets(("gpu-2", "gpu3")), "did you mean"),
+        (Targets(("cpu-*",)), "no GPU node matches"),
+        (Targets(("gpu-1",), "serve"), "none of those nodes"),
+        (Targets(pool="srve"), "default, serve"),
+    ],
+)
+def test_which_nodes_are_meant(targets, expected):
+    if isinstance(expected, str):
+        with pytest.raises(RefusedError, match=expected):
+            choose(FLEET, targets, {"gpu-empty-id"})
+    else:
+        assert [each.id for each in choose(FLEET, targets, {"gpu-empty-id"})] == expected
+
+
+def test_why_a_node_cannot_take_a_command():
+    opted_in = as_servers_have(WHOLE, remote_control=True)
+    assert FleetNode(host("node", POOL)).plugin == HASHICORP
+    for node, listens, expected in [
+        (opted_in, True, "None"),
+        (host("no-devices"), True, "None"),
+        (replace(opted_in, summary='{"format": 2}'), True, "None"),
+        (opted_in, False, "has not begun to listen"),
+        (replace(opted_in, status="down"), True, "it is down"),
+        (replace(opted_in, summary=""), True, "0.1.0, is too old"),
+        (as_servers_have(WHOLE), True, "not opted in"),
+        (host("node", POOL), False, "HashiCorp's"),
+    ]:
+        assert expected in str(why_unavailable(FleetNode(node, listens)))
+
+
+class ScriptedExchange:
+    """Nodes that answer at once. Each has a list of plans, of which the last is repeated."""
+
+    def __init__(self, plans, expired=()):
+        self.plans, self.expired, self.ran, self.most_at_once = plans, list(expired), [], 0
+        self._tickets, self.awaited = {}, set()
+
+    def send(self, node_id, ticket, may_stop_more):
+        self._tickets[node_id] = ticket
+        self.awaited.add(node_id)
+        self.most_at_once = max(self.most_at_once, sum(map(self.is_to_run, self.awaited)))
+
+    def is_to_run(self, node_id):
+        return self._tickets[node_id] is not None
+
+    def news(self):
+        node_id = min(self.awaited)
+        self.awaited.remove(node_id)
+        if not self.is_to_run(node_id):
+            plans = self.plans[node_id]
+            plan = plans.pop(0) if len(plans) > 1 else plans[0]
+            return {node_id: Reply(1, 1, Stage.PLANNED, preview=plan, ticket="ticket")}
+        if node_id in self.expired:
+            self.expired.remove(node_id)
+            return {node_id: Reply(1, 1, Stage.EXPIRED)}
+        self.ran.append(node_id)
+        return {node_id: Reply(1, 1, Stage.DONE, outcome=Outcome(True))}
+
+
+def plan(job=None, destination=Destination.ELSEWHERE, uuid="GPU-0"):
+    moves = [Move("id", "default", job, job, job, destination)] if job else []
+    return Preview([GpuName(0, uuid)], moves=moves)
+
+
+def roll_out(exchange, max_parallel=1):
+    def decline(part, moves):
+        raise RefusedError(f"asked about {moves[0].job}")
+
+    parts = [Part(FleetNode(host(name, node_id=name))) for name in exchange.plans]
+    rollout = Rollout(exchange, parts, Watcher(print, lambda part: None, decline))
+    rollout.plan()
+    rollout.run(max_parallel, stops_anything=False)
+    return parts
+
+
+@pytest.mark.parametrize(
+    ("at_its_turn", "error"),
+    [
+        (plan("web"), ""),  # it was moved here off the first node
+        (plan("web", Destination.NOWHERE), "asked about web"),
+        (plan("train"), "asked about train"),
+        (plan(uuid="GPU-other"), "other GPUs"),
+        (replace(plan(), obstacle="in use"), "in use"),
+    ],
+)
+def test_a_node_runs_only_what_was_agreed(at_its_turn, error):
+    exchange = ScriptedExchange({"a": [plan("web")], "b": [plan(), at_its_turn], "c": [plan()]})
+    _, second, third = roll_out(exchange)
+    assert error in second.error
+    assert (exchange.ran, third.result) == (
+        (["a"], Result.NOT_STARTED) if error else (["a", "b", "c"], Result.DONE)
+    )
+
+
+def test_max_parallel_holds_and_a_late_ticket_is_renewed_a_few_times():
+    exchange = ScriptedExchange({name: [plan()] for name in "abcde"}, expired="aeeee")
+    parts = roll_out(exchange, max_parallel=2)
+    assert (sorted(exchange.ran), exchange.most_at_once) == (list("abcd"), 2)
+    assert "never ran" in parts[-1].error
