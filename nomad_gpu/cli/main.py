@@ -1,5 +1,6 @@
 """The command group, and the one place where failures become messages."""
 
+import gc
 import io
 import os
 import sys
@@ -34,6 +35,8 @@ from nomad_gpu.cli.context import Context
 from nomad_gpu.errors import NoDriverError, NomadGpuError, RefusedError
 from nomad_gpu.text import is_unicode, printable
 
+# At Python's default, a third of the time to read a large fleet goes to the garbage collector.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _FLEET_FORMS = {
     "devices": "`nomad-gpu nodes`, or this with --node NAME or --cluster",
     "health": "`nomad-gpu health --cluster`, or this with --node NAME",
@@ -110,6 +113,7 @@ def main(ctx: click.Context, paths: tuple[Path, ...]) -> None:
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # a job's name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     ctx.obj = Context(paths)
 
 

@@ -79,7 +79,7 @@ def read_nodes(http: NomadHttp, stale: bool = True) -> list[Host]:
 def with_holders(http: NomadHttp, hosts: Sequence[Host]) -> list[Host]:
     """Those nodes with the allocations that hold their devices, from any server."""
     alive = _allocations(http, hosts, _ALIVE_FILTER, stale=True)
-    return with_tenants(hosts, (each.translated() for each in alive if each.has_devices()))
+    return with_tenants(hosts, (holder for each in alive if (holder := each.as_holder()).grants))
 
 
 def read_moved(http: NomadHttp, hosts: Sequence[Host]) -> list[Allocation]:

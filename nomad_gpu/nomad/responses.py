@@ -216,18 +216,24 @@ class AllocationAnswer(msgspec.Struct):
     TaskStates: dict[str, _TaskState] | None = None
     DeploymentStatus: _Health | None = None
 
-    def has_devices(self) -> bool:
-        tasks = self.AllocatedResources.Tasks if self.AllocatedResources else None
-        return any(task.Devices for task in (tasks or {}).values())
+    def as_holder(self) -> Allocation:
+        """Only its names, node and devices, which is far quicker over a whole cluster."""
+        grants = tuple(grant for _, grant in self._grants())
+        names = self.ID, self.Namespace, self.JobID, self.TaskGroup, self.Name
+        return Allocation(*names, grants=grants, node=self.NodeID)
 
-    def translated(self) -> Allocation:
-        allocated = self.AllocatedResources or _Allocated()
-        grants = [
+    def _grants(self) -> list[tuple[str, Grant]]:
+        """Each with its task."""
+        tasks = self.AllocatedResources.Tasks if self.AllocatedResources else None
+        return [
             (task, Grant(devices.Type, devices.Name, device_id))
-            for task, resources in (allocated.Tasks or {}).items()
+            for task, resources in (tasks or {}).items()
             for devices in resources.ours()
             for device_id in devices.DeviceIDs or ()
         ]
+
+    def translated(self) -> Allocation:
+        allocated, grants = self.AllocatedResources or _Allocated(), self._grants()
         wanted = self.DesiredStatus == "run"
         return Allocation(
             id=self.ID,

@@ -97,6 +97,10 @@ def test_doctor_and_explain_say_what_a_token_may_do(secured, tmp_path):
     example = REPOSITORY / "example-jobs/raw-exec-by-memory.nomad.hcl"
     assert "may not plan jobs" in cluster.command(node, "explain", example).stderr
 
+    node.configure_plugin({"nomad": access, "remote_control": True})
+    cluster.command(node, "doctor")
+    token_file.write_text(token(cluster, older=policy.replace("doorbells", "other")))
+    assert "remote_control needs" in cluster.command(node, "doctor", status=1).stdout
     node.configure_plugin({"nomad": access, "mig_from_meta": True})
     assert "lacks node:write" in cluster.command(node, "doctor", status=1).stdout
     token_file.write_text(token(cluster, reader=policy.replace('"alloc-lifecycle", ', "")))

@@ -25,7 +25,8 @@ def test_nomad_accepts_every_hcl_block_and_example(cluster, tmp_path):
         (client.config_dir / "gpu.hcl").write_text(block)
         nomad_gpu("--config", client.config_dir, "config", "check")
         assert "valid" in cluster.cli("config", "validate", str(client.config_dir))
-    jobs = [JOB.format(block) for block in blocks if block not in configs]
+    policies = [block for block in blocks if block.startswith("namespace")]  # in test_fleet.py
+    jobs = [JOB.format(block) for block in blocks if block not in configs + policies]
     for text in jobs + [path.read_text() for path in REPOSITORY.glob("example-jobs/*.nomad.hcl")]:
         assert "successful" in cluster.cli("job", "validate", "-", stdin=text)
 

@@ -8,7 +8,8 @@ import pytest
 from support.cluster import A100, HALVES, device, job, only, quick
 from support.gpus import set_machine
 from support.laptop import Laptop, read_until, variables, wait_until_listening
-from support.processes import nomad_gpu
+from support.manual import PAGES, snippets
+from support.processes import REPOSITORY, nomad_gpu
 from support.secured import printed_block, token
 
 from nomad_gpu import __version__
@@ -31,13 +32,8 @@ namespace "*" {
 }
 """
 OWNER = 'namespace "secret" { policy = "write" }\n'
-MAY_READ_STOPS = """
-namespace "*" {
-  variables {
-    path "nomad-gpu/stops/secret/*" { capabilities = ["read"] }
-  }
-}
-"""
+(_FOR_OWNERS,) = snippets(PAGES[REPOSITORY / "docs/troubleshooting.md"], "hcl")
+MAY_READ_STOPS = _FOR_OWNERS.replace("/ml/", "/secret/")
 LAYOUTS = """
 version: v1
 mig-configs:

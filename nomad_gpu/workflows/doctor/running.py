@@ -5,11 +5,13 @@ from collections.abc import Iterator
 
 from nomad_gpu import __version__
 from nomad_gpu.core.allocations import Grant
+from nomad_gpu.core.fleet import paths
 from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.records import Observed, PluginStatus
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad import acl, token
 from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.text import plural, timestamp
 from nomad_gpu.waiting import wait_for
 from nomad_gpu.workflows.doctor.check import Check, Result, failed, warned
@@ -38,7 +40,7 @@ def check_running(
     yield _plugin(local, status, agent_is_up=True)
     yield Check("api", Result.OK, f"{local.http.address} is this node's agent, {node.id[:8]}")
     try:
-        yield _token(local, status)
+        yield _token(local, node, status)
         yield from _servers(local, node, observed, wait=status is not None)
     except NomadError as error:
         yield failed("api", error.problem, "check that the agent reaches its servers")
@@ -56,7 +58,7 @@ def _plugin(local: LocalNode, status: PluginStatus | None, agent_is_up: bool) ->
     return Check("plugin", Result.OK, f"it is running, as pid {status.pid}")
 
 
-def _token(local: LocalNode, status: PluginStatus | None) -> Check:
+def _token(local: LocalNode, node: NomadNode, status: PluginStatus | None) -> Check:
     config, rules = local.config, acl.policies(local.http)
     writes_nodes = config.mig_from_meta or config.on_mig_change == "drain_node"
     command = "nomad-gpu policy --node-write" if writes_nodes else "nomad-gpu policy"
@@ -70,6 +72,8 @@ def _token(local: LocalNode, status: PluginStatus | None) -> Check:
         return Check("token", Result.FAIL, f"it cannot stop allocations in {barred[0]}", fix)
     if rules is not None and writes_nodes and not acl.may_write_nodes(rules):
         return Check("token", Result.FAIL, "it lacks node:write, which this config needs", fix)
+    if config.remote_control and not _may_listen(local, node):
+        return Check("token", Result.FAIL, "it lacks the variables that remote_control needs", fix)
     if status and status.api_problem:
         finding = f"the API works from this shell, but the plugin says: {status.api_problem}"
         fix = f"the plugin does not have this shell's NOMAD_* variables: {_ADDRESS}"
@@ -80,6 +84,21 @@ def _token(local: LocalNode, status: PluginStatus | None) -> Check:
         return warned("token", warning)
     until = f", until {timestamp(life.end)}" if life else ""
     return Check("token", Result.OK, f"the plugin may {may}{until}")
+
+
+def _may_listen(local: LocalNode, node: NomadNode) -> bool:
+    try:
+        for path in (
+            paths.doorbell(node.id),
+            paths.request(node.id, "-"),
+            paths.reply("-", node.id),
+        ):
+            Variables(local.http).read(path)
+    except NomadError as error:
+        if error.status != 403:
+            raise
+        return False
+    return True
 
 
 def _servers(local: LocalNode, node: NomadNode, observed: Observed, wait: bool) -> Iterator[Check]:
