@@ -59,6 +59,7 @@ class NomadHttp:
         self._access = access
         self._environ = environ
         self._region = ""
+        self._has_been_let_in = False
         self._connections = Connections()
         address = access.address or environ.get("NOMAD_ADDR") or DEFAULT_ADDRESS
         self.address = printable(shown_address(address))
@@ -108,6 +109,28 @@ class NomadHttp:
         query: Mapping[str, object],
         timeout: float = _TIMEOUT,
     ) -> urllib3.BaseHTTPResponse:
+        try:
+            response = self._send_once(method, path, body, query, timeout)
+        except NomadError as error:
+            if error.status != 403 or not self._has_been_let_in:
+                raise
+            # A server that has just restarted knows no token until it has read its log, and refuses
+            # what arrives before that. A request for the leader returns only once it has.
+            self._await_leader()
+            response = self._send_once(method, path, body, query, timeout)
+        self._has_been_let_in = True
+        return response
+
+    def _await_leader(self) -> None:
+        try:
+            self._send_once("GET", _OWN_TOKEN, None, {}, _TIMEOUT)
+        except NomadError as error:
+            if error.is_transient:
+                raise
+
+    def _send_once(
+        self, method: str, path: str, body: object, query: Mapping[str, object], timeout: float
+    ) -> urllib3.BaseHTTPResponse:
         if self._region:
             query = {"region": self._region, **query}
         try:
@@ -149,7 +172,7 @@ class NomadHttp:
     def _expiry(self, request: str) -> NomadError | None:
         """The error to give if the token has expired, which most endpoints do not say."""
         try:
-            self._send("GET", _OWN_TOKEN, None, {})
+            self._send_once("GET", _OWN_TOKEN, None, {}, _TIMEOUT)
         except NomadError as error:
             if failures.says_expired(error.answer):
                 cause = f"Nomad refused {request}: the token has expired"

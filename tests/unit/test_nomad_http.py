@@ -30,7 +30,8 @@ def error_from(client):
 
 class Refuser(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        status, text = self.server.refusal
+        answers = self.server.answers
+        status, text = answers.pop(0) if len(answers) > 1 else answers[0]
         self.send_response(status)
         self.end_headers()
         self.wfile.write(f"{text}\n".encode())
@@ -41,8 +42,8 @@ def refused_with():
     with http.server.HTTPServer(("127.0.0.1", 0), Refuser) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
 
-        def client(status, text):
-            server.refusal = status, text
+        def client(status, text, *later):
+            server.answers = [(status, text), *later]
             return client_of(server.server_port)
 
         yield client
@@ -55,6 +56,13 @@ def test_a_refusal_keeps_nomads_words_apart_from_ours(refused_with):
     assert (error.status, error.answer, error.fix) == (403, "Permission denied", "get a token")
     assert str(error) == "GPU 0: Nomad refused GET /v1/nodes: Permission denied; get a token"
     assert not error.connection_refused
+
+
+def test_a_token_that_has_worked_is_tried_again_as_a_server_may_have_just_restarted(refused_with):
+    denied = 403, "Permission denied"
+    client = refused_with(200, "1", denied, denied, (200, "2"), denied)
+    assert [client.get("/v1/nodes", int) for _ in range(2)] == [1, 2]
+    assert error_from(client).status == 403
 
 
 def test_an_agent_that_wants_https_gets_that_as_the_fix(refused_with):
