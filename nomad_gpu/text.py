@@ -8,6 +8,7 @@ from collections.abc import Iterable
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 _DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)(ns|us|µs|ms|s|m|h)")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+_END_OF_9999 = 253402300799  # a time from another machine can be any number
 _SCHEME = re.compile(r"\w+://")
 
 
@@ -80,4 +81,4 @@ def age(seconds: float) -> str:
 
 
 def timestamp(seconds: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(max(seconds, 0), _END_OF_9999)))

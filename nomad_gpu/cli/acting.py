@@ -69,7 +69,7 @@ def show_previews(
     show: Callable[[Preview], None],
     as_json: Callable[[Preview], dict[str, object]] | None,
 ) -> list[Preview]:
-    """Prints what the command would do, here or on each node. Exits 1 if a node cannot say."""
+    """Prints what the command would do, here or on each node. Raises if a node cannot say."""
     if not targets:
         result = one_preview(context, command, targets)
         if as_json:
@@ -88,12 +88,14 @@ def show_previews(
         ]
         print_json({"nodes": nodes})
     for part in parts:
-        if part.preview is None:
-            warn(f"{part.name}: {part.error}")
-        elif not as_json:
+        if part.preview and not as_json:
             say(part.name, "bold underline")
             show(part.preview)
     previews = [part.preview for part in parts if part.preview]
-    if not previews or any(part.result in (Result.FAILED, Result.UNAVAILABLE) for part in parts):
-        raise SystemExit(1)
+    left_out = [part for part in parts if part.preview is None]
+    lines = [f"{part.name}: {part.error}" for part in left_out]
+    if not previews or any(part.result is not Result.NO_MATCH for part in left_out):
+        raise RefusedError("\n".join(lines))
+    for line in lines:
+        warn(line)
     return previews

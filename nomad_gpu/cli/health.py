@@ -39,7 +39,7 @@ def health(ctx: click.Context, cluster: bool, targets: Targets, as_json: bool) -
       nomad-gpu health clear 2     # after a reset that left no evidence
     """
     if ctx.invoked_subcommand:
-        if cluster or targets or as_json:  # or a clear that was meant for afar would happen here
+        if cluster or targets:  # or a clear that was meant for afar would happen here
             raise click.UsageError("put the options after `clear`, and name nodes with --node")
         return
     context: Context = ctx.obj
@@ -77,7 +77,8 @@ def _show_fleet(context: Context, targets: Targets, as_json: bool) -> None:
         if troubled:
             say_all(troubles_table(troubled))
         else:
-            say(f"No GPU is faulty or cordoned, on {plural(len(found.nodes), 'node')}.")
+            up = plural(sum(node.host.status == "ready" for node in found.nodes), "ready node")
+            say(f"No GPU is faulty or cordoned, on {up}.")
         for note in notes:
             warn(note)
     if any(map(is_faulty, troubled)):

@@ -9,7 +9,6 @@ import yaml
 from msgspec.structs import replace
 
 from nomad_gpu.cli.acting import act, one_preview, show_previews
-from nomad_gpu.cli.answer import with_outcome
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.inputs import read_bytes
 from nomad_gpu.cli.options import (
@@ -126,9 +125,12 @@ def apply(context: Context, /, flags: DrainFlags, aim: Aim, as_json: bool, **lay
     """
     try:
         command = replace(_command(**layout), deadline=flags.deadline, force=flags.force)
-    except ConfigError:
-        with with_outcome(as_json):
-            raise
+    except ConfigError as error:
+        if as_json:
+            print_json(
+                {"changed": False, "nodes" if aim.targets else "gpus": [], "error": str(error)}
+            )
+        raise
     act(context, command, aim, as_json, flags.yes)
 
 

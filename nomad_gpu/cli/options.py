@@ -73,16 +73,22 @@ class Aim:
     skip_unavailable: bool
 
 
-def _targets(node: tuple[str, ...], node_pool: str | None) -> Targets:
-    words = [word.strip() for each in node for word in each.split(",")]
-    pool = None if node_pool is None else node_pool.strip()
-    if "" in (*words, pool):  # as from a variable that is not set, which must not mean this node
+def _targets(node: tuple[str, ...], node_pool: tuple[str, ...]) -> Targets:
+    return Targets(_names(node), _names(node_pool))
+
+
+def _names(arguments: tuple[str, ...]) -> tuple[str, ...]:
+    names = tuple(name.strip() for each in arguments for name in each.split(","))
+    if "" in names:  # as from a variable that is not set, which must not mean this node
         raise click.UsageError("--node or --node-pool has an empty name")
-    return Targets(tuple(words), pool)
+    return names
 
 
 def _aim(
-    node: tuple[str, ...], node_pool: str | None, max_parallel: int | None, skip_unavailable: bool
+    node: tuple[str, ...],
+    node_pool: tuple[str, ...],
+    max_parallel: int | None,
+    skip_unavailable: bool,
 ) -> Aim:
     targets = _targets(node, node_pool)
     if not targets and (max_parallel or skip_unavailable):
@@ -131,7 +137,12 @@ _TARGET_OPTIONS = (
         metavar="NAME_ID_OR_GLOB",
         help="That node, and not this machine. Repeatable.",
     ),
-    click.option("--node-pool", metavar="POOL", help="The GPU nodes of that pool, or of all."),
+    click.option(
+        "--node-pool",
+        multiple=True,
+        metavar="POOL",
+        help="The GPU nodes of that pool, or of all. Repeatable.",
+    ),
 )
 target_options = _as_one("targets", _targets, *_TARGET_OPTIONS)
 aim_options = _as_one(

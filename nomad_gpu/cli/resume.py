@@ -41,6 +41,10 @@ def resume(context: Context, flags: DrainFlags, as_json: bool) -> None:
 def _resume_all(local: LocalNode, flags: DrainFlags, outcome: Outcome) -> None:
     if not runner.unfinished(local.store):
         say("No interrupted request is stored.")
+        if not local.store.read_observed().cards:
+            warn(
+                "this machine has no known GPU. On another node, run the command again with --node"
+            )
     failures = []
     for request in _each_unfinished(local):
         try:

@@ -3,7 +3,7 @@
 import secrets
 import sys
 from collections.abc import Sequence
-from contextlib import closing, redirect_stdout
+from contextlib import closing, redirect_stdout, suppress
 from dataclasses import asdict
 
 import click
@@ -18,12 +18,12 @@ from nomad_gpu.cli.views.plan import names_in, show_moves, show_plan, warn_of_un
 from nomad_gpu.core.commands import Action, Command
 from nomad_gpu.core.fleet.messages import Line
 from nomad_gpu.core.previews import Move
-from nomad_gpu.errors import CalledOffError, RefusedError
+from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.text import plural
 from nomad_gpu.workflows.fleet.exchange import Exchange
 from nomad_gpu.workflows.fleet.reset_rollouts import RolloutRecord
-from nomad_gpu.workflows.fleet.rollout import Part, Result, Rollout, Watcher, parts_for
+from nomad_gpu.workflows.fleet.rollout import Part, Result, Rollout, Watcher, may_compete, parts_for
 
 _UNCHANGED = "Nothing was changed"
 
@@ -44,25 +44,41 @@ def roll_out(context: Context, command: Command, aim: Aim, yes: bool, parts: lis
     with closing(Exchange(variables, command, record.id, warn)) as exchange:
         rollout = Rollout(exchange, parts, _Progress(parts, yes).watcher)
         rollout.plan()
-        _show_plans(command, parts, aim.max_parallel)
+        _show_plans(command, parts)
         _require_sound_plans(parts)
+        _show_pace(parts, aim.max_parallel)
         moves = [move for part in parts if part.preview for move in part.preview.moves]
         if moves and not (yes or agrees_to_stop(moves)):
             raise click.Abort
         record.begin()
-        try:
-            rollout.run(aim.max_parallel, stops_anything=yes)
-        except (KeyboardInterrupt, click.Abort):
-            warn("calling it off; Ctrl-C again leaves without waiting for the nodes' answers")
-            rollout.call_off()
-            raise CalledOffError(
-                "\n".join(["called off", *_failures(parts), _tally(parts)])
-            ) from None
-    if failures := _failures(parts):
-        raise RefusedError("\n".join([*failures, _tally(parts)] if len(parts) > 1 else failures))
-    record.finish()
+        ending = _run(rollout, aim.max_parallel, yes)
+    if lines := [*ending, *_failures(parts)]:
+        raise RefusedError("\n".join([*lines, _tally(parts)] if len(parts) > 1 else lines))
+    if all(part.result is not Result.UNAVAILABLE for part in parts):
+        record.finish()
     if len(parts) > 1:
         say(_tally(parts), "bold")
+    if command.action is not Action.CORDON and any(part.changed for part in parts):
+        say("The servers, and so the fleet's views, will show this within about 10 s.")
+
+
+def _run(rollout: Rollout, max_parallel: int, yes: bool) -> list[str]:
+    """Returns what cut it short, if that was not a node's failure."""
+    ending = []
+    try:
+        try:
+            rollout.run(max_parallel, stops_anything=yes)
+        except (KeyboardInterrupt, click.Abort):
+            ending.append("called off")
+            rollout.call_off()  # before any output, whose pipe the same Ctrl-C may have broken
+            with suppress(KeyboardInterrupt):
+                warn("called off; Ctrl-C again leaves without waiting for the nodes' answers")
+                rollout.await_answers()
+    except NomadError as error:
+        ending.append(str(error))
+    finally:
+        rollout.leave()
+    return ending
 
 
 def parts_as_json(parts: Sequence[Part]) -> dict[str, object]:
@@ -91,7 +107,7 @@ def _name_unavailable(parts: Sequence[Part], skip: bool) -> None:
         warn(f"leaving out {line}")
 
 
-def _show_plans(command: Command, parts: Sequence[Part], max_parallel: int) -> None:
+def _show_plans(command: Command, parts: Sequence[Part]) -> None:
     for part in parts:
         planned = part.preview
         if planned is None:
@@ -109,8 +125,16 @@ def _show_plans(command: Command, parts: Sequence[Part], max_parallel: int) -> N
             say(f"{part.name}: {command.action.value} {names_in(planned)}{moving}", "bold")
             show_moves(planned.moves)
             warn_of_unknown(planned)
+
+
+def _show_pace(parts: Sequence[Part], max_parallel: int) -> None:
     if (to_do := sum(part.result is Result.NOT_STARTED for part in parts)) > 1:
         say(f"That is {to_do} nodes, {min(max_parallel, to_do)} at a time, until one fails.")
+    if max_parallel > 1 and may_compete(parts):
+        warn(
+            "nodes that change together can count on the same room, so a job that is said to have "
+            "some may be left waiting; with --max-parallel 1, each node checks again at its turn"
+        )
 
 
 def _require_sound_plans(parts: Sequence[Part]) -> None:
@@ -141,7 +165,7 @@ class _Progress:
     """Prints what the nodes say. With several, each line begins with its node."""
 
     def __init__(self, parts: Sequence[Part], yes: bool) -> None:
-        self._is_one, self._yes = len(parts) == 1, yes
+        self._parts, self._is_one, self._yes = parts, len(parts) == 1, yes
         self.watcher = Watcher(self._on_line, self._on_end, self._confirm)
 
     def _on_line(self, part: Part, line: Line) -> None:
@@ -150,7 +174,11 @@ class _Progress:
 
     def _on_end(self, part: Part) -> None:
         if not self._is_one:
-            say(f"{part.name}: {part.result.value}", "red" if part.error else "green")
+            left = sum(each.result is Result.NOT_STARTED for each in self._parts)
+            say(
+                f"{part.name}: {part.result.value}, with {left} to go",
+                "red" if part.error else "green",
+            )
 
     def _confirm(self, part: Part, moves: Sequence[Move]) -> None:
         say(f"{part.name}: this has changed since the plan:", "bold")

@@ -43,7 +43,7 @@ def uncordon(store: Store, gpus: Sequence[Gpu], everything: bool) -> dict[Gpu, s
     lifted = {}
     with store.edit_intent() as intent:
         for gpu in gpus:
-            _require_at_rest(store, intent, gpu)
+            require_at_rest(store, intent, gpu)
             reasons = [intent.lost] if everything and intent.lost else []
             if old := intent.cordons.pop(gpu.uuid, None):
                 reasons.append(old.why)
@@ -62,14 +62,14 @@ def uncordon_by_reason(store: Store, gpus: Sequence[Gpu], reason: str) -> dict[G
     with store.edit_intent() as intent:
         for gpu in gpus:
             if gpu.uuid in intent.cordons and reason in intent.cordons[gpu.uuid].reasons:
-                _require_at_rest(store, intent, gpu)
+                require_at_rest(store, intent, gpu)
                 if left := cordons.without_reason(intent.cordons.pop(gpu.uuid), reason):
                     intent.cordons[gpu.uuid] = left
                 lifted[gpu] = reason
     return _recorded(store, lifted)
 
 
-def _require_at_rest(store: Store, intent: Intent, gpu: Gpu) -> None:
+def require_at_rest(store: Store, intent: Intent, gpu: Gpu) -> None:
     reset = intent.cordons[gpu.uuid].reset if intent.is_resetting(gpu.uuid) else None
     if reset and reset.run and store.runs.is_alive(reset.run.id):
         raise BusyError(f"GPU {gpu.index} is being reset", fix="wait for that")

@@ -56,6 +56,8 @@ def explain_job(http: NomadHttp, spec: jobs.Spec, registered: bool) -> Explanati
         http = http.in_region(job.region)
     as_it_runs = registered and not spec.get("Stop")
     placed, notes = _placed(http, job), []
+    if registered and not as_it_runs:
+        notes.append("the job is stopped, so this says whether it could be placed if run again")
     if (plan := _plan(http, spec) if may_plan else None) is None:
         plan = jobs.Plan(jobs.recorded_failures(http, job) if as_it_runs else {})
         if not as_it_runs:

@@ -237,6 +237,12 @@ def test_an_interrupted_rollout_goes_no_further(cluster, tmp_path):
     assert asked.returncode == 1 and "gpu-node-1: it was called off" in said, said
     assert cluster.untouched(batch) and not intent(second).cordons
 
+    with laptop.spawn(f"{drain} --yes") as piped:  # as into tee, which the same Ctrl-C ends
+        read_until(piped, "Waiting for batch.main[0]")
+        piped.stdout.close()
+        piped.send_signal(signal.SIGINT)
+    wait_until("it to be called off", lambda: len(cluster.history(first, "remote-failed")) == 2)
+
     with laptop.spawn(f"{drain} --yes") as lost:
         read_until(lost, "Waiting for batch.main[0]")
         lost.kill()

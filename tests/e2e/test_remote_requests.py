@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from types import SimpleNamespace
 
 import pytest
 from support.faulty_proxy import faulty_proxy
@@ -134,6 +135,25 @@ def test_a_silent_node_is_given_up_and_finds_nothing_to_do_when_it_returns(desk,
     talk.send(NODE)
     talk.close()
     assert not desk.variables.under(paths.REQUESTS)
+
+
+def test_an_outage_of_the_servers_is_not_a_node_s_silence(desk, monkeypatch):
+    now = [0.0]
+    clock = SimpleNamespace(monotonic=lambda: now[0], sleep=lambda seconds: None)
+    monkeypatch.setattr(exchange, "time", clock)
+    talk = exchange.Exchange(desk.variables, Command(Action.CORDON, ("0",)), EXCHANGE, print)
+    talk.send(NODE)
+    write = desk.variables.write
+
+    def slow_write(*arguments):
+        now[0] += 100
+        write(*arguments)
+
+    monkeypatch.setattr(desk.variables, "write", slow_write)
+    talk.send("other")
+    assert talk.news() == {}
+    now[0] += exchange.LONGEST_SILENCE + 1
+    assert talk.news().keys() == {NODE, "other"}
 
 
 def test_a_history_too_long_for_a_variable_keeps_its_newest_entries(cluster):

@@ -20,7 +20,7 @@ from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot, with_tenants
 from nomad_gpu.core.scheduling.outlook import Destination
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Event, EventType, Failure, Scan
-from nomad_gpu.workflows.fleet.rollout import Part, Result, Rollout, Watcher
+from nomad_gpu.workflows.fleet.rollout import Part, Result, Rollout, Watcher, may_compete
 
 XID = Event("GPU-0", EventType.XID, 119)
 POOL = Pool("node", "gpu", "L4", {}, (Slot("GPU-0"),))
@@ -113,13 +113,14 @@ FLEET = [
         (Targets(("gpu-1",)), ["aaaa1111"]),
         (Targets(("AAAA2", "cpu-1")), ["cpu-1-id", "aaaa2222"]),
         (Targets(("*-2", "gpu-2")), ["gpu-2-id"]),
-        (Targets(pool="serve"), ["gpu-2-id", "gpu-empty-id"]),
-        (Targets(("*-1",), "default"), ["aaaa1111", "aaaa2222"]),
+        (Targets(pools=("serve",)), ["gpu-2-id", "gpu-empty-id"]),
+        (Targets(("gpu-?",), ("serve", "default")), ["aaaa1111", "aaaa2222", "gpu-2-id"]),
+        (Targets(("*-1",), ("default",)), ["aaaa1111", "aaaa2222"]),
         (Targets(("aaaa",)), "means 2 nodes"),
         (Targets(("gpu-2", "gpu3")), "did you mean"),
         (Targets(("cpu-*",)), "no GPU node matches"),
-        (Targets(("gpu-1",), "serve"), "none of those nodes"),
-        (Targets(pool="srve"), "default, serve"),
+        (Targets(("gpu-1",), ("serve",)), "none of those nodes"),
+        (Targets(pools=("default", "srve")), "default, serve"),
     ],
 )
 def test_which_nodes_are_meant(targets, expected):
@@ -157,6 +158,9 @@ class ScriptedExchange:
         self._tickets[node_id] = ticket
         self.awaited.add(node_id)
         self.most_at_once = max(self.most_at_once, sum(map(self.is_to_run, self.awaited)))
+
+    def overdue(self):
+        return set()
 
     def is_to_run(self, node_id):
         return self._tickets[node_id] is not None
@@ -208,6 +212,32 @@ def test_a_node_runs_only_what_was_agreed(at_its_turn, error):
     assert (exchange.ran, third.result) == (
         (["a"], Result.NOT_STARTED) if error else (["a", "b", "c"], Result.DONE)
     )
+
+
+def test_a_node_that_was_told_to_run_and_never_answered_may_have_changed():
+    exchange = ScriptedExchange({"a": [plan()], "b": [plan()]})
+    parts = [Part(FleetNode(host(name, node_id=name))) for name in "ab"]
+    rollout = Rollout(exchange, parts, Watcher(print, print, print))
+    rollout.plan()
+    exchange.news = lambda: {}["the laptop's token expires"]
+    with pytest.raises(KeyError):
+        rollout.run(1, stops_anything=False)
+    rollout.leave()
+    assert [(p.result, p.changed) for p in parts] == [
+        (Result.FAILED, True),
+        (Result.NOT_STARTED, False),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("places", "expected"), [("ab", False), ("cd", False), ("cc", True), ("bb", True)]
+)
+def test_nodes_compete_if_they_count_on_the_same_node_or_on_each_other(places, expected):
+    parts = []
+    for name, place in zip("ab", places, strict=True):
+        moves = [replace(plan("web").moves[0], node=place)]
+        parts.append(Part(FleetNode(host(name)), preview=replace(plan(), moves=moves)))
+    assert may_compete(parts) == expected
 
 
 def test_max_parallel_holds_and_a_late_ticket_is_renewed_a_few_times():

@@ -28,6 +28,7 @@ def nodes_table(nodes: Sequence[FleetNode]) -> Iterator[Text]:
             "GPUS": ", ".join(f"{count} x {name}" for name, count in models.items()) or "-",
             "DRIVER": _driver(node) or "-",
             "PLUGIN": node.plugin or "?",
+            "REMOTE": "yes" if node.has_opted_in else "no",
             "LAYOUTS": "; ".join(layouts) or "-",
             "USED": _amounts(used),
             "FREE": _amounts(free),
@@ -35,7 +36,7 @@ def nodes_table(nodes: Sequence[FleetNode]) -> Iterator[Text]:
             "TROUBLE": "; ".join(troubles(node)),
         }
         rows.append(Row(cells, _style(node)))
-    return table(rows, to_spill=["LAYOUTS", "DRIVER", "PLUGIN", "LARGEST FIT", "GPUS"])
+    return table(rows, to_spill=["LAYOUTS", "REMOTE", "DRIVER", "PLUGIN", "LARGEST FIT", "GPUS"])
 
 
 def top_table(nodes: Sequence[FleetNode], with_jobs: bool) -> Iterator[Text]:
@@ -44,7 +45,7 @@ def top_table(nodes: Sequence[FleetNode], with_jobs: bool) -> Iterator[Text]:
         used, free = room.used_and_free(node.host)
         cells = {
             "NODE": node.host.name,
-            "GPUS": "".join(f"[{''.join(map(_mark, card.devices))}]" for card in _usable(node)),
+            "GPUS": "".join(_marks(card, node) for card in _usable(node)),
             "USED": _amounts(used),
             "FREE": _amounts(free),
         }
@@ -58,6 +59,8 @@ def totals(nodes: Sequence[FleetNode]) -> str:
     cards = [card for node in nodes for card in _usable(node)]
     in_use = sum(any(device.holders for device in card.devices) for card in cards)
     text = f"{plural(len(nodes), 'node')}, {plural(len(cards), 'GPU')}, {in_use} in use"
+    if down := sum(node.host.status != "ready" for node in nodes):
+        text += f", {plural(down, 'node')} down"
     counts = Counter(card.gpu.status for card in cards if card.gpu.trouble)
     return ", ".join([text, *(f"{counts[status]} {status}" for status in Status if counts[status])])
 
@@ -149,9 +152,13 @@ def _fit(fit: LargestFit | None) -> str:
     return f"{fit.count} x {each}" if unit == room.GPUS else f"{fit.count} x {each} share"
 
 
-def _mark(device: RemoteDevice) -> str:
+def _marks(card: RemoteCard, node: FleetNode) -> str:
+    return f"[{''.join(_mark(device, bool(node.host.closed)) for device in card.devices)}]"
+
+
+def _mark(device: RemoteDevice, is_closed: bool) -> str:
     held = sum(slot.holder is not None for slot in device.slots)
-    if device.unavailable:
+    if device.unavailable or is_closed:
         return "X" if held else "x"
     if not held:
         return "."

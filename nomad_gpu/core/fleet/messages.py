@@ -5,7 +5,8 @@ ticket. The second hands the ticket back, to have that plan carried out. The nod
 only in memory, for TICKET_LIFE, and takes it once. So no request runs twice or late, whatever is
 replayed or restarted, and whatever any clock says.
 
-Fleets run mixed releases: give each new field a default, and rename none.
+Fleets run mixed releases: give each new field a default, and rename none. A new value of an enum
+needs a new FORMAT.
 """
 
 from enum import Enum
@@ -19,6 +20,7 @@ from nomad_gpu.core.previews import Outcome, Preview
 FORMAT = 1
 TICKET_LIFE = 30.0
 HEARTBEAT = 15.0  # a node that is at work writes its reply at least this often
+LONGEST_OUTAGE = 600.0  # of the servers, that both ends wait out
 
 Id = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}\\Z")]
 

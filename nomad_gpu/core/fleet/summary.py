@@ -1,11 +1,13 @@
 """What a plugin says of its node in the fingerprint, beyond its devices.
 
 It is one attribute, so one list of the nodes has every node's, and a node needs no token to send
-it. It is a format that other releases read: give each new field a default, and rename none.
+it. It is a format that other releases read: give each new field a default, and rename none. A new
+Status needs a new FORMAT.
 """
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Annotated
 
 import msgspec
 
@@ -27,7 +29,7 @@ class Trouble(msgspec.Struct, frozen=True, omit_defaults=True):
 
     reason: str
     remedy: str = ""
-    since: int | None = None  # by the node's wall clock
+    since: Annotated[int, msgspec.Meta(ge=0, le=1 << 40)] | None = None  # by the node's wall clock
     devices: tuple[str, ...] = ()  # the UUIDs of those that it concerns
 
 
@@ -123,10 +125,14 @@ def _remedy(card: KnownGpu, faults: Sequence[Fault], intent: Intent) -> str:
         return f"nomad-gpu reset {gpu.index}"
     if cordon and cordon.reset:
         return "wait for the reset or, if it was interrupted, run it again"
+    if cordon and cordon.drain:
+        return "wait for the drain or, if it was interrupted, run it again"
+    if cordon and len(cordon.reasons) > 1:
+        return f"nomad-gpu uncordon {gpu.index} --reason TEXT, for each reason that is over"
     if cordon:
         return f"nomad-gpu uncordon {gpu.index}"
     if gpu.uuid in intent.changes and intent.changes[gpu.uuid].stalled:
-        return "run `mig apply` again, or uncordon it"
+        return f"run the `mig apply` again, or give it up with `nomad-gpu uncordon {gpu.index}`"
     if intent.lost:
         return "nomad-gpu uncordon all"
     if not gpu.devices and gpu.uuid not in intent.changes:

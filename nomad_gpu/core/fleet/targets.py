@@ -18,10 +18,10 @@ class Targets:
     """The values of --node and --node-pool. A node must suit both. With neither, any does."""
 
     nodes: tuple[str, ...] = ()  # names, ids and globs
-    pool: str | None = None
+    pools: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.nodes or self.pool)
+        return bool(self.nodes or self.pools)
 
 
 def choose(hosts: Sequence[Host], targets: Targets, listening: Collection[str]) -> list[Host]:
@@ -34,15 +34,17 @@ def choose(hosts: Sequence[Host], targets: Targets, listening: Collection[str]) 
     if targets.nodes:
         named = {host for word in targets.nodes for host in _named(word, hosts, with_gpus)}
         chosen = [host for host in hosts if host in named]
-    if targets.pool not in (None, _EVERY_POOL):
-        chosen = [host for host in chosen if host.facts["node.pool"] == targets.pool]
-    if targets and not chosen:
-        pools = ", ".join(sorted({host.facts["node.pool"] for host in with_gpus})) or "none"
-        which = "none of those nodes" if targets.nodes else "no GPU node"
+    known = {host.facts["node.pool"] for host in with_gpus}
+    if unknown := set(targets.pools) - known - {_EVERY_POOL}:
         raise RefusedError(
-            f'{which} is in the node pool "{str(targets.pool)[:100]}"',
-            fix=f"the pools with GPUs are: {pools}",
+            f'no GPU node is in the node pool "{min(unknown)[:100]}"',
+            fix=f"the pools with GPUs are: {', '.join(sorted(known)) or 'none'}",
         )
+    if targets.pools and _EVERY_POOL not in targets.pools:
+        chosen = [host for host in chosen if host.facts["node.pool"] in targets.pools]
+    if targets and not chosen:
+        cause = "none of those nodes is in that pool" if targets.nodes else "no node has a GPU"
+        raise RefusedError(cause, fix="`nomad-gpu nodes` lists the GPU nodes")
     return chosen
 
 

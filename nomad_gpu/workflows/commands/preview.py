@@ -9,13 +9,18 @@ from nomad_gpu.core.records import Intent
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.workflows import lookout, patience, reset_checks
 from nomad_gpu.workflows.commands.selection import Selection
+from nomad_gpu.workflows.cordon import require_at_rest
 from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
 from nomad_gpu.workflows.lookout import Outlook
 from nomad_gpu.workflows.mig_plan import GpuPlan, Plan, make_plan, read_tables
 
 
-def preview(local: LocalNode, selection: Selection) -> Preview:
-    return _PREVIEWS[selection.command.action](local, selection)
+def preview(local: LocalNode, selection: Selection, seconds: float = patience.SHORT) -> Preview:
+    """`seconds` is how long to bear transient errors from Nomad."""
+    action = selection.command.action
+    if action in _WITH_NOMAD:
+        return _WITH_NOMAD[action](local, selection, seconds)
+    return _WITHOUT_NOMAD[action](local, selection)
 
 
 def _cordon(local: LocalNode, selection: Selection) -> Preview:
@@ -26,15 +31,19 @@ def _cordon(local: LocalNode, selection: Selection) -> Preview:
 
 def _uncordon(local: LocalNode, selection: Selection) -> Preview:
     intent, reason = local.store.read_intent(), selection.command.reason
-    uuids = {gpu.uuid for gpu in selection.gpus}
+    present = {g: intent.cordons[g.uuid] for g in selection.gpus if g.uuid in intent.cordons}
+    meant = [g for g in present if reason in present[g].reasons] if reason else selection.gpus
+    for gpu in meant:
+        require_at_rest(local.store, intent, gpu)
     if reason:
-        reasons = [
-            each for u in uuids & intent.cordons.keys() for each in intent.cordons[u].reasons
-        ]
-        return Preview(selection.names, is_done=reason not in reasons)
+        for gpu in () if meant else present:
+            local.warn(
+                f'GPU {gpu.index} stays cordoned ({present[gpu].why}): that is not "{reason}"'
+            )
+        return Preview(selection.names, is_done=not meant)
     devices, schemes = selection.observed.uuids_of(selection.gpus), selection.observed.schemes
     waits = any(schemes[uuid].outdated_since for uuid in devices & schemes.keys())
-    has_work = uuids & {*intent.cordons, *intent.changes} or intent.lost or waits
+    has_work = present or intent.lost or waits or any(gpu.uuid in intent.changes for gpu in meant)
     return Preview(selection.names, is_done=not has_work)
 
 
@@ -43,27 +52,29 @@ def _clear(local: LocalNode, selection: Selection) -> Preview:
     return Preview(selection.names, is_done=not has_faults)
 
 
-def _drain(local: LocalNode, selection: Selection) -> Preview:
-    result, _ = _emptying(local, selection)
+def _drain(local: LocalNode, selection: Selection, seconds: float) -> Preview:
+    result, _ = _emptying(local, selection, seconds)
     present, reason = local.store.read_intent().cordons, selection.command.reason
     drained = [cordons.is_drained_for(present.get(gpu.uuid), reason) for gpu in selection.gpus]
     return replace(result, is_done=all(drained) and not (result.moves or result.nomad_problem))
 
 
-def _reset(local: LocalNode, selection: Selection) -> Preview:
+def _reset(local: LocalNode, selection: Selection, seconds: float) -> Preview:
     cards = [card for card in selection.observed.cards if card.gpu in selection.gpus]
     reset_checks.require_possible(cards)
     if obstacle := _other_change(local, local.store.read_intent()):
         return Preview(selection.names, obstacle=obstacle)
-    result, nomad = _emptying(local, selection)
+    result, nomad = _emptying(local, selection, seconds)
     if not (selection.command.force or result.obstacle):
         users = nomad.users_of(selection.observed.uuids_of(selection.gpus))
         reset_checks.require_unblocked(local, cards, users)
     return result
 
 
-def _emptying(local: LocalNode, selection: Selection) -> tuple[Preview, NomadAccessResult]:
-    nomad = local.check_nomad_access(selection.observed, patience.SHORT)
+def _emptying(
+    local: LocalNode, selection: Selection, seconds: float
+) -> tuple[Preview, NomadAccessResult]:
+    nomad = local.check_nomad_access(selection.observed, seconds)
     outlook = lookout.of_a_drain(nomad, selection.observed.uuids_of(selection.gpus))
     moves = [move_of(each.allocation, each) for each in outlook.values()]
     result = Preview(selection.names, moves=moves, nomad_problem=nomad.problem)
@@ -74,8 +85,8 @@ def _emptying(local: LocalNode, selection: Selection) -> tuple[Preview, NomadAcc
     return result, nomad
 
 
-def _apply(local: LocalNode, selection: Selection) -> Preview:
-    plan = make_plan(local, lambda gpus: selection.layouts, patience.SHORT)
+def _apply(local: LocalNode, selection: Selection, seconds: float) -> Preview:
+    plan = make_plan(local, lambda gpus: selection.layouts, seconds)
     intent = local.store.read_intent()
     obstacle = _other_change(local, intent)
     try:
@@ -96,7 +107,7 @@ def _is_applied(plan: GpuPlan, intent: Intent) -> bool:
 def _other_change(local: LocalNode, intent: Intent) -> str:
     resets = [each.reset.run for each in intent.cordons.values() if each.reset and each.reset.run]
     if intent.changing or any(local.store.runs.is_alive(run.id) for run in resets):
-        return "a re-partition or a reset is still running there; wait for it to end"
+        return "a re-partition or a reset is still running; wait for its end in `nomad-gpu history`"
     return ""
 
 
@@ -134,12 +145,10 @@ def _profiles(local: LocalNode, selection: Selection) -> Preview:
     return Preview(selection.names, is_done=True, tables=found)
 
 
-_PREVIEWS = {
+_WITH_NOMAD = {Action.DRAIN: _drain, Action.RESET: _reset, Action.APPLY: _apply}
+_WITHOUT_NOMAD = {
     Action.CORDON: _cordon,
     Action.UNCORDON: _uncordon,
     Action.CLEAR: _clear,
-    Action.DRAIN: _drain,
-    Action.RESET: _reset,
-    Action.APPLY: _apply,
     Action.PROFILES: _profiles,
 }

@@ -8,20 +8,30 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from nomad_gpu.core.commands import Command
 from nomad_gpu.core.fleet import paths
-from nomad_gpu.core.fleet.messages import FORMAT, HEARTBEAT, Envelope, Reply, Request, Stage
+from nomad_gpu.core.fleet.messages import (
+    FORMAT,
+    HEARTBEAT,
+    LONGEST_OUTAGE,
+    Envelope,
+    Reply,
+    Request,
+    Stage,
+)
 from nomad_gpu.core.previews import Outcome
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.variables import TooLargeError, Variables, decoded
 from nomad_gpu.text import printable
 from nomad_gpu.workflows.patience import Patience
 
+T = TypeVar("T")
+
 LONGEST_SILENCE = 4 * HEARTBEAT  # of a node, while the servers answer
-_OUTAGE = 600.0  # for which the servers may be away
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 1.0
 _KEPT = 7 * 24 * 3600 * 10**9  # nanoseconds, for what a command that was killed has left
 _MOST_TIDIED = 100
@@ -35,7 +45,7 @@ class Exchange:
     ) -> None:
         self._variables, self._id = variables, secrets.token_hex(8)
         self._first = Request(FORMAT, 0, command, _sender(), rollout)
-        self._patience = Patience(_OUTAGE, report, has_answered=True)
+        self._patience = Patience(LONGEST_OUTAGE, report, has_answered=True)
         self._requests: dict[str, Request] = {}  # the latest, by node id, as are the next
         self._heard_at: dict[str, float] = {}  # only while an answer is awaited
         self._indexes: dict[str, int] = {}  # of the replies that have been read
@@ -45,6 +55,11 @@ class Exchange:
     def awaited(self) -> set[str]:
         """The nodes that have yet to give their last word on a request."""
         return set(self._heard_at)
+
+    def overdue(self) -> set[str]:
+        """Those of them that have missed a heartbeat."""
+        since = time.monotonic() - HEARTBEAT - 2 * _LONGEST_PAUSE
+        return {node_id for node_id, at in self._heard_at.items() if at < since}
 
     def send(self, node_id: str, ticket: str | None = None, may_stop_more: bool = False) -> None:
         """Asks for a plan or, with a plan's ticket, for that to be carried out."""
@@ -58,7 +73,7 @@ class Exchange:
         self._heard_at[node_id], self._pause = time.monotonic(), _SHORTEST_PAUSE
 
     def is_to_run(self, node_id: str) -> bool:
-        return self._requests[node_id].ticket is not None
+        return self._requests.get(node_id, self._first).ticket is not None
 
     def call_off(self, node_id: str) -> None:
         self._post(node_id, replace(self._requests[node_id], called_off=True))
@@ -66,16 +81,21 @@ class Exchange:
     def _post(self, node_id: str, request: Request) -> None:
         self._requests[node_id] = request
         write = self._variables.write
-        self._patience.ask(lambda: write(paths.request(node_id, self._id), request))
-        self._patience.ask(lambda: write(paths.doorbell(node_id), secrets.token_hex(8)))
+        self._ask(lambda: write(paths.request(node_id, self._id), request))
+        self._ask(lambda: write(paths.doorbell(node_id), secrets.token_hex(8)))
+
+    def _ask(self, question: Callable[[], T]) -> T:
+        """Bears an outage. Time spent on the servers does not count as any node's silence."""
+        began = time.monotonic()
+        answer = self._patience.ask(question)
+        spent = time.monotonic() - began
+        self._heard_at = {node_id: at + spent for node_id, at in self._heard_at.items()}
+        return answer
 
     def news(self) -> dict[str, Reply]:
         """Waits a moment, and gives the replies that are new. Long silence counts as a failure."""
         time.sleep(self._pause)
-        asked_at = time.monotonic()
-        listed = self._patience.ask(lambda: self._variables.under(paths.reply(self._id)))
-        if time.monotonic() > asked_at + _LONGEST_PAUSE:  # then the nodes could not write either
-            self._heard_at = dict.fromkeys(self._heard_at, time.monotonic())
+        listed = self._ask(lambda: self._variables.under(paths.reply(self._id)))
         found = {}
         for node_id in self.awaited:
             reply = None
@@ -96,12 +116,12 @@ class Exchange:
 
         After an interruption, one may have been read and lost, so it is read again.
         """
-        running = [each for each in node_ids if each in self._requests and self.is_to_run(each)]
+        running = [each for each in node_ids if self.is_to_run(each)]
         self._heard_at = dict.fromkeys(running, time.monotonic())
         self._indexes.clear()
 
     def _read(self, node_id: str) -> Reply | None:
-        document = self._patience.ask(partial(self._variables.read, paths.reply(self._id, node_id)))
+        document = self._ask(partial(self._variables.read, paths.reply(self._id, node_id)))
         envelope, serial = decoded(document, Envelope), self._requests[node_id].serial
         if document is None:
             return None

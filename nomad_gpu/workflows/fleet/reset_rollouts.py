@@ -33,7 +33,7 @@ class RolloutRecord:
     def __init__(
         self, variables: Variables, command: Command, targets: Targets, node_count: int
     ) -> None:
-        typed = [sorted(words_of(command.gpus)), sorted(targets.nodes), targets.pool]
+        typed = [sorted(words_of(command.gpus)), sorted(targets.nodes), sorted(targets.pools)]
         self._path = paths.ROLLOUTS + hashlib.sha256(msgspec.json.encode(typed)).hexdigest()[:16]
         self._variables = variables
         self._is_kept = command.action is Action.RESET and node_count > 1

@@ -17,7 +17,15 @@ import msgspec
 from nomad_gpu import __version__
 from nomad_gpu.core.commands import Action, Command
 from nomad_gpu.core.fleet import paths
-from nomad_gpu.core.fleet.messages import FORMAT, TICKET_LIFE, Envelope, Reply, Request, Stage
+from nomad_gpu.core.fleet.messages import (
+    FORMAT,
+    LONGEST_OUTAGE,
+    TICKET_LIFE,
+    Envelope,
+    Reply,
+    Request,
+    Stage,
+)
 from nomad_gpu.core.previews import Outcome, Preview
 from nomad_gpu.core.requests import Source
 from nomad_gpu.core.scheduling.outlook import Prospect
@@ -62,6 +70,7 @@ class Responder:
     ) -> None:
         self.node_id = node_id
         self._config, self._variables, self._clock = local.config, Variables(local.http), clock
+        self._history = local.store.history
         self._tickets: dict[str, _Ticket] = {}  # by exchange, as is the next
         self._serials: dict[str, int] = {}  # of the latest request that was taken
 
@@ -91,6 +100,7 @@ class Responder:
             return partial(self._answer, exchange, document, writer)
         if earlier.stage is not Stage.RUNNING:
             return None
+        self._history.record("remote-failed", "the latest remote command", _INTERRUPTED)
         outcome = Outcome(changed=True)
         return partial(writer.finish, Stage.FAILED, error=_INTERRUPTED, outcome=outcome)
 
@@ -122,9 +132,12 @@ class Responder:
     def _plan(self, local: LocalNode, exchange: str, request: Request) -> _Ticket:
         selection = select_gpus(local, request.command)
         if request.command.action is Action.RESET and _was_reset(local, selection, request.rollout):
+            local.report(
+                "An earlier try at this rollout reset it. To do so again, name only this node."
+            )
             planned = Preview(selection.names, is_done=True)
         else:
-            planned = preview(local, selection)
+            planned = preview(local, selection, LONGEST_OUTAGE)
         good_until = self._clock() + TICKET_LIFE
         self._tickets[exchange] = _Ticket(
             secrets.token_hex(8), request.command, planned, good_until
@@ -146,7 +159,7 @@ class Responder:
         if ticket.command.action is Action.PROFILES:
             raise RefusedError("that command only reads")
         # From here on a later process finds that it ran, and does not let it be sent again.
-        Patience(ticket.good_until - self._clock()).ask(writer.announce)
+        Patience(LONGEST_OUTAGE).ask(writer.announce)
         writer.start()
         selection = select_gpus(local, ticket.command)
         if self._clock() > ticket.good_until or selection.names != ticket.preview.gpus:
@@ -173,7 +186,12 @@ class Responder:
             return True
 
         hooks = Hooks(confirm=confirm, still_wanted=still_wanted)
-        perform(local, selection, Asker(Source.REMOTE, hooks), outcome)
+        try:
+            perform(local, selection, Asker(Source.REMOTE, hooks), outcome)
+        except (NomadGpuError, OSError) as error:
+            history.record("remote-failed", names_of(selection.gpus), printable(str(error)))
+            raise
+        history.record("remote-done", names_of(selection.gpus), ticket.command.action.value)
         return True
 
 

@@ -5,6 +5,7 @@ other starts.
 """
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -84,6 +85,8 @@ class Rollout:
         self._exchange, self._watcher = exchange, watcher
         self._parts = {part.node.host.id: part for part in parts}
         self._agreed: set[tuple[str, str, bool]] = set()  # jobs, each with whether it has a place
+        self._told_to_run: set[str] = set()  # and not known to have refused the ticket
+        self._overdue: set[str] = set()
         self._stops_anything = False
         self._is_ending = False  # so no other node is to start
         self._cluster_changed_at = 0.0
@@ -113,17 +116,28 @@ class Rollout:
             self._follow()
 
     def call_off(self) -> None:
-        """Tells the nodes that are at work to stop nothing more, and waits for their answers."""
+        """Tells the nodes that are at work to stop nothing more."""
         self._is_ending = True
         unsettled = [i for i, part in self._parts.items() if part.result is Result.NOT_STARTED]
         self._exchange.await_only(unsettled)
         for node_id in self._exchange.awaited:
             self._exchange.call_off(node_id)
+
+    def await_answers(self) -> None:
         while self._exchange.awaited:
             self._follow()
 
+    def leave(self) -> None:
+        """Notes which nodes were told to run, and have not been heard to finish."""
+        for node_id, part in self._parts.items():
+            if part.result is Result.NOT_STARTED and node_id in self._told_to_run:
+                part.result, part.changed = Result.FAILED, True
+                part.error = "it may still be at work; see `nomad-gpu history`"
+
     def _send(self, part: Part, ticket: str | None = None) -> None:
         part.lines_read = 0
+        if ticket:
+            self._told_to_run.add(part.node.host.id)
         self._exchange.send(part.node.host.id, ticket, self._stops_anything)
 
     def _last_words(self, quietly: bool) -> list[tuple[Part, Reply]]:
@@ -138,6 +152,9 @@ class Rollout:
                     self._watcher.on_line(part, line)
             if reply.stage is not Stage.RUNNING:
                 final.append((part, reply))
+        earlier, self._overdue = self._overdue, self._exchange.overdue()
+        for node_id in self._overdue - earlier:
+            self._watcher.on_line(self._parts[node_id], Line(0, "Waiting for the node to answer"))
         return final
 
     def _take_plan(self, part: Part, reply: Reply) -> None:
@@ -165,6 +182,8 @@ class Rollout:
         if reply.outcome and self._exchange.is_to_run(part.node.host.id):
             part.changed |= reply.outcome.changed
             self._cluster_changed_at = time.monotonic()
+        if reply.stage is Stage.EXPIRED:
+            self._told_to_run.discard(part.node.host.id)
         if reply.stage is Stage.DONE:
             self._end(part, Result.DONE)
         elif reply.stage not in (Stage.PLANNED, Stage.EXPIRED):
@@ -192,6 +211,8 @@ class Rollout:
         if new := [move for move in now.moves if not self._is_agreed(move)]:
             self._watcher.confirm(part, new)
             self._agreed |= {_key(move) for move in new}
+            if not self._stops_anything:  # while the question stood, another node may have failed
+                ticket = None
         self._send(part, ticket)
 
     def _is_agreed(self, move: Move) -> bool:
@@ -202,6 +223,16 @@ class Rollout:
         part.result, part.error = result, error
         self._is_ending |= result is Result.FAILED
         self._watcher.on_end(part)
+
+
+def may_compete(parts: Sequence[Part]) -> bool:
+    """Whether a node counts on room that another, at work beside it, could take or withdraw."""
+    to_do = [part for part in parts if part.result is Result.NOT_STARTED and part.preview]
+    claims: Counter[str | None] = Counter()
+    for part in to_do:
+        moves = part.preview.moves if part.preview else ()
+        claims.update({part.name, *(move.node for move in moves if move.node)})
+    return any(count > 1 for count in claims.values())
 
 
 def _key(move: Move) -> tuple[str, str, bool]:
