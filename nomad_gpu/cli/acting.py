@@ -52,7 +52,7 @@ def hooks_for(yes: bool, shows_plan: bool) -> Hooks:
 def one_preview(context: Context, command: Command, targets: Targets) -> Preview:
     """That of this node, or of the one other that is named."""
     if not targets:
-        return preview(context.local, select_gpus(context.local, command))
+        return preview(context.local, command)
     parts = parts_for(context.operator, targets)
     if len(parts) > 1:
         raise RefusedError(f"that is {len(parts)} nodes", fix="name only one")

@@ -11,6 +11,7 @@ from nomad_gpu.cli.options import target_options
 from nomad_gpu.cli.views.capacity import show_capacity
 from nomad_gpu.cli.views.gpus import GpuView
 from nomad_gpu.cli.views.output import print_json, say_all, warn
+from nomad_gpu.cli.views.plan import allocation_as_json
 from nomad_gpu.cli.views.remote_gpus import gpus_as_json, node_lines
 from nomad_gpu.core.fleet.targets import Targets
 from nomad_gpu.core.known_gpus import KnownGpu
@@ -90,10 +91,7 @@ def _describe_device(device: Device, view: GpuView) -> dict[str, Any]:
     offers = view.offers[device.uuid]
     holders = [
         {
-            "id": usage.allocation.id,
-            "namespace": usage.allocation.namespace,
-            "job": usage.allocation.job,
-            "name": usage.allocation.name,
+            **allocation_as_json(usage.allocation),
             "device_ids": usage.ids,
             "used_mib": usage.budget_mib and usage.used_mib,
             "budget_mib": usage.budget_mib,

@@ -13,10 +13,11 @@ from nomad_gpu.cli.options import (
     reason_option,
 )
 from nomad_gpu.cli.views.output import say
-from nomad_gpu.cli.views.plan import moves_as_json, names_in, show_moves, warn_of_unknown
+from nomad_gpu.cli.views.plan import moves_as_json, show_moves, warn_of_unknown
 from nomad_gpu.core.commands import Action, Command
 from nomad_gpu.core.previews import Preview
 from nomad_gpu.text import plural
+from nomad_gpu.workflows.execution import names_of
 
 
 @click.command()
@@ -59,7 +60,7 @@ def drain(
 
 def _show_dry_run(plan: Preview) -> None:
     if plan.moves or not plan.nomad_problem:
-        say(f"Draining {names_in(plan)} would move {plural(len(plan.moves), 'allocation')}.")
+        say(f"Draining {names_of(plan.gpus)} would move {plural(len(plan.moves), 'allocation')}.")
         show_moves(plan.moves)
     warn_of_unknown(plan)
 

@@ -11,8 +11,6 @@ from nomad_gpu.core.fleet.targets import Targets
 from nomad_gpu.workflows.fleet.history import read_histories
 from nomad_gpu.workflows.fleet.survey import find_nodes
 
-_NOTHING = "Nothing has been stopped or changed."
-
 
 @click.command()
 @click.option("--last", type=click.IntRange(min=1), metavar="N", help="Only the newest N entries.")
@@ -67,4 +65,4 @@ def _show(rows: list[Row]) -> None:
     if rows:
         say_all(table(rows, to_spill=["SUBJECT"]))
     else:
-        say(_NOTHING)
+        say("Nothing has been stopped or changed.")

@@ -14,13 +14,14 @@ from nomad_gpu.cli.options import Aim
 from nomad_gpu.cli.views.aiming import aimed
 from nomad_gpu.cli.views.nodes import node_as_json
 from nomad_gpu.cli.views.output import say, warn
-from nomad_gpu.cli.views.plan import names_in, show_moves, show_plan, warn_of_unknown
+from nomad_gpu.cli.views.plan import show_moves, show_plan, warn_of_unknown
 from nomad_gpu.core.commands import Action, Command
 from nomad_gpu.core.fleet.messages import Line
 from nomad_gpu.core.previews import Move
 from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.text import plural
+from nomad_gpu.workflows.execution import names_of
 from nomad_gpu.workflows.fleet.exchange import Exchange
 from nomad_gpu.workflows.fleet.reset_rollouts import RolloutRecord
 from nomad_gpu.workflows.fleet.rollout import Part, Result, Rollout, Watcher, may_compete, parts_for
@@ -114,7 +115,7 @@ def _show_plans(command: Command, parts: Sequence[Part]) -> None:
             if part.result is Result.NO_MATCH and len(parts) > 1:
                 say(f"{part.name} is left as it is: {part.error}")
         elif planned.is_done:
-            say(f"{part.name}: nothing to do on {names_in(planned)}.")
+            say(f"{part.name}: nothing to do on {names_of(planned.gpus)}.")
         elif command.action is Action.APPLY:
             say(part.name, "bold underline")
             show_plan(planned)
@@ -122,7 +123,7 @@ def _show_plans(command: Command, parts: Sequence[Part]) -> None:
             moving = (
                 f", which moves {plural(len(planned.moves), 'allocation')}" if planned.moves else ""
             )
-            say(f"{part.name}: {command.action.value} {names_in(planned)}{moving}", "bold")
+            say(f"{part.name}: {command.action.value} {names_of(planned.gpus)}{moving}", "bold")
             show_moves(planned.moves)
             warn_of_unknown(planned)
 

@@ -36,7 +36,7 @@ class Move:
 
     @property
     def has_place(self) -> bool:
-        return self.destination in (Destination.ELSEWHERE, Destination.NEW_LAYOUT)
+        return self.destination is not None and self.destination.is_a_place
 
 
 def move_of(allocation: Allocation, prospect: Prospect | None) -> Move:

@@ -101,14 +101,31 @@ def fetch(http: NomadHttp, job_id: str, namespace: str) -> Spec:
     raise RefusedError(cause + did_you_mean(job_id, neighbours))
 
 
-def _answers(http: NomadHttp, job: ours.Job) -> list[AllocationAnswer]:
+@dataclass(frozen=True)
+class Allocations:
+    """What Nomad has of one job's allocations."""
+
+    placed: Counter[str]  # how many of each group need no placing
+    moved: list[Allocation]  # without their devices
+
+
+def allocations(http: NomadHttp, job: ours.Job) -> Allocations:
     path = f"{_path(job.id)}/allocations"
-    return http.get(path, list[AllocationAnswer], namespace=job.namespace)
+    answers = http.get(path, list[AllocationAnswer], namespace=job.namespace)
+    found = [each.translated() for each in answers]
+    return Allocations(_placed(job, answers), [each for each in found if each.moved])
 
 
-def allocations(http: NomadHttp, job: ours.Job) -> list[Allocation]:
-    """The job's allocations, without their devices."""
-    return [each.translated() for each in _answers(http, job)]
+def _placed(job: ours.Job, answers: list[AllocationAnswer]) -> Counter[str]:
+    settled = list(ALIVE_STATUSES)
+    if job.kind.endswith("batch"):
+        settled.append("complete")
+    names = {
+        (each.TaskGroup, each.Name)
+        for each in answers
+        if each.DesiredStatus == "run" and each.ClientStatus in settled
+    }
+    return Counter(group for group, _ in names)
 
 
 def grants_of(http: NomadHttp, allocation: Allocation) -> list[Grant]:
@@ -116,19 +133,6 @@ def grants_of(http: NomadHttp, allocation: Allocation) -> list[Grant]:
     query = {"prefix": allocation.id, "namespace": allocation.namespace, "resources": "true"}
     found = http.get("/v1/allocations", list[AllocationAnswer], **query)
     return [grant for each in found for grant in each.translated().grants]
-
-
-def placed(http: NomadHttp, job: ours.Job) -> Counter[str]:
-    """How many allocations of each group need no placing."""
-    settled = list(ALIVE_STATUSES)
-    if job.kind.endswith("batch"):
-        settled.append("complete")
-    names = {
-        (each.TaskGroup, each.Name)
-        for each in _answers(http, job)
-        if each.DesiredStatus == "run" and each.ClientStatus in settled
-    }
-    return Counter(group for group, _ in names)
 
 
 @dataclass(frozen=True)

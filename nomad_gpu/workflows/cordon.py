@@ -31,9 +31,10 @@ def _set(store: Store, gpus: Sequence[Gpu], change: Callable[[Cordon | None], Co
             intent.cordons[gpu.uuid] = change(earlier.get(gpu.uuid))
     for gpu in gpus:
         old, new = earlier.get(gpu.uuid), intent.cordons[gpu.uuid]
-        if old is None or (set(old.reasons), old.drained_for) != (
-            set(new.reasons),
-            new.drained_for,
+        if (
+            old is None
+            or set(old.reasons) != set(new.reasons)
+            or old.drained_for != new.drained_for
         ):
             store.history.record("cordon", f"GPU {gpu.index}", new.why, gpu=gpu.uuid)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.previews import GpuName
 from nomad_gpu.core.records import Observed
 from nomad_gpu.core.requests import Request, Run
 from nomad_gpu.core.scheduling.outlook import Prospect
@@ -12,7 +13,7 @@ from nomad_gpu.errors import BusyError
 from nomad_gpu.model import Gpu
 from nomad_gpu.workflows import patience
 from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
-from nomad_gpu.workflows.lookout import Lookout, Outlook, first_look
+from nomad_gpu.workflows.lookout import Outlook, of_a_drain
 from nomad_gpu.workflows.mig_plan import Plan
 from nomad_gpu.workflows.migrate import DrainOptions, Migration
 from nomad_gpu.workflows.service_moves import Policy
@@ -69,11 +70,9 @@ class Execution:
 
     def get_leave_to_empty(self, nomad: NomadAccessResult, users: Sequence[Allocation]) -> None:
         """Raises unless the users of the request's GPUs may be stopped, with no layout to come."""
-        stoppable = [each for each in users if each.stoppable]
-        self._require_may_stop(stoppable)
-        if nomad.node and not self.request.unattended:  # the outlook is only for the question
-            lookout = Lookout(nomad.node, self.observed.uuids_of(self.gpus))
-            self.get_leave_to_stop(first_look(nomad, lookout, stoppable))
+        self._require_may_stop([each for each in users if each.stoppable])
+        if not self.request.unattended:  # the outlook is only for the question
+            self.get_leave_to_stop(of_a_drain(nomad, self.observed.uuids_of(self.gpus), users))
 
     def get_leave_to_stop(self, outlook: Outlook) -> None:
         """Raises unless these may be stopped. Call it before anything is taken out of service."""
@@ -110,5 +109,5 @@ class Execution:
         Migration(self.local, nomad.node, devices, options).run()
 
 
-def names_of(gpus: Sequence[Gpu]) -> str:
+def names_of(gpus: Sequence[Gpu | GpuName]) -> str:
     return "GPU " + ", ".join(str(gpu.index) for gpu in gpus)

@@ -1,6 +1,5 @@
 """The explanation of a job: our reading of its `device` blocks, and the scheduler's verdict."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -55,7 +54,8 @@ def explain_job(http: NomadHttp, spec: jobs.Spec, registered: bool) -> Explanati
     elif job.region:
         http = http.in_region(job.region)
     as_it_runs = registered and not spec.get("Stop")
-    placed, notes = _placed(http, job), []
+    allocations = _allocations(http, job)
+    placed, notes = allocations.placed, []
     if registered and not as_it_runs:
         notes.append("the job is stopped, so this says whether it could be placed if run again")
     if (plan := _plan(http, spec) if may_plan else None) is None:
@@ -89,7 +89,7 @@ def explain_job(http: NomadHttp, spec: jobs.Spec, registered: bool) -> Explanati
         despite = "by preempting other jobs" if plan.preempts else "as Nomad's own plan shows"
     counts = {name: needed(name) for name in wanted}
     hosts = _hosts(http, stays)
-    stops = recent_stops(http, job, hosts or []) if registered else []
+    stops = recent_stops(http, job, allocations.moved, hosts or []) if registered else []
     if hosts is not None:
         hosts, unchecked = _with_node_rules(http, job, hosts)
         notes = [*hidden_allocations(http), *unchecked, *notes]
@@ -109,10 +109,10 @@ def _is_agent_s_region(http: NomadHttp) -> bool:
     return http.get("/v1/status/leader", str) == http.in_region("").get("/v1/status/leader", str)
 
 
-def _placed(http: NomadHttp, job: Job) -> Counter[str]:
+def _allocations(http: NomadHttp, job: Job) -> jobs.Allocations:
     """The first request about the job, so the one that meets a wrong namespace or region."""
     try:
-        return jobs.placed(http, job)
+        return jobs.allocations(http, job)
     except NomadError as error:
         if error.status == 403:
             raise jobs.refusal_in(http, job.namespace, error) from None

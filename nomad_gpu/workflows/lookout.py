@@ -101,11 +101,13 @@ def first_look(
         return _unknown(allocations, str(error))
 
 
-def of_a_drain(nomad: NomadAccessResult, devices: Collection[str]) -> Outlook:
-    """Where the allocations on those devices would go, as far as they can be seen."""
+def of_a_drain(
+    nomad: NomadAccessResult, devices: Collection[str], users: Sequence[Allocation]
+) -> Outlook:
+    """Where the users of those devices would go, as far as they can be seen."""
     if nomad.node is None:
         return {}
-    stoppable = [each for each in nomad.users_of(devices) if each.stoppable]
+    stoppable = [each for each in users if each.stoppable]
     return first_look(nomad, Lookout(nomad.node, devices), stoppable)
 
 

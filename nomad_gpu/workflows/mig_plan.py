@@ -12,7 +12,7 @@ from nomad_gpu.core.scheduling import future
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.outlook import Destination, Prospect
 from nomad_gpu.core.selection import ALL, select, words_of
-from nomad_gpu.errors import DriverError, NoMatchError, RefusedError
+from nomad_gpu.errors import DriverError, NoDriverError, NoMatchError, RefusedError
 from nomad_gpu.model import Gpu, Layout, Process, Profile
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nvidia import driver_files, mps_control
@@ -114,7 +114,8 @@ def read_tables(
     """The node's GPUs, and the chosen ones as they are now. Those are opened even if drained."""
     observed, scan = local.scan()
     if scan.outage:
-        raise DriverError(scan.outage.cause, fix=scan.outage.fix)
+        kind = DriverError if observed.cards else NoDriverError
+        raise kind(scan.outage.cause, fix=scan.outage.fix)
     requests = choose(observed.listed)
     if not requests:
         raise NoMatchError("that matches no GPU here that supports MIG")

@@ -36,10 +36,6 @@ def warn_of_unknown(plan: Preview) -> None:
         warn(f"some allocations may be unknown: {plan.nomad_problem}")
 
 
-def names_in(plan: Preview) -> str:
-    return "GPU " + ", ".join(str(gpu.index) for gpu in plan.gpus)
-
-
 def _warnings(moves: Sequence[Move]) -> list[str]:
     return [each.warning for each in moves if each.warning]
 

@@ -59,9 +59,9 @@ def _card_lines(card: RemoteCard, readings: ByDevice) -> Iterator[Text]:
 
 def _memory_mib(device: RemoteDevice) -> int | None:
     """Nomad has it only for a device that is not shared."""
-    memory = device.pool.attributes.get("memory")
-    is_known = memory and device.pool.type == EXCLUSIVE and isinstance(memory.value, int)
-    return int(memory.value) if memory and is_known else None
+    if device.pool.type != EXCLUSIVE:
+        return None
+    return device.pool.worth_mib or None
 
 
 def gpus_as_json(node: FleetNode, readings: ByDevice) -> dict[str, object]:

@@ -27,7 +27,7 @@ _CHANGES = {
 def as_if(kind: str, pool: Pool) -> Pool:
     """A group's hardware under another type: each device once, by its own name, and undivided."""
     attributes = dict(pool.attributes)
-    if worth := _worth_mib(pool):
+    if worth := pool.worth_mib:
         parts = len(pool.slots) if pool.type == MEMORY else int(pool.text("replicas") or 1)
         attributes["memory"] = Attribute(worth * parts, "MiB")
     slots = tuple(Slot(uuid) for uuid in dict.fromkeys(slot.uuid for slot in pool.slots))
@@ -58,7 +58,7 @@ def advice(request: DeviceRequest, pools: Sequence[Pool]) -> Finding | None:
     candidates = suitable(request, pools)
     if not candidates:
         return None
-    distinct = {(pool.type, pool.kind, _worth_mib(pool)): pool for pool in candidates}.values()
+    distinct = {(pool.type, pool.kind, pool.worth_mib): pool for pool in candidates}.values()
     options = [(pool, each) for pool in distinct if (each := _translated(request, pool, pools))]
     if not options:
         return _untranslatable(request, candidates[0], pools)
@@ -85,16 +85,11 @@ def _offered_as(pool: Pool) -> str:
     return f'{pool.kind} would suit, but is offered as "{pool.type}": {MEANINGS[pool.type]}.'
 
 
-def _worth_mib(pool: Pool) -> int:
-    """The memory that one of the group's ids stands for, or 0 if the driver does not say."""
-    return int(pool.text("memory") or 0)
-
-
 def _wanted_mib(request: DeviceRequest, pools: Sequence[Pool]) -> int:
     """The memory that a request needs on each device, or 0 if it does not say."""
     if request.parts[1] != MEMORY:
         return least_mib(request)
-    unit = max((_worth_mib(pool) for pool in pools if pool.type == MEMORY), default=0)
+    unit = max((pool.worth_mib for pool in pools if pool.type == MEMORY), default=0)
     return max(least_mib(request), request.count * unit)
 
 
@@ -110,9 +105,9 @@ def _translated(request: DeviceRequest, pool: Pool, pools: Sequence[Pool]) -> De
     if MEMORY in (pool.type, request.parts[1]):
         rules = [rule for rule in rules if rule.left != MEMORY_SIZE]
     if pool.type == MEMORY:
-        if count != 1 or not _worth_mib(pool):
+        if count != 1 or not pool.worth_mib:
             return None
-        count = math.ceil(wanted / _worth_mib(pool)) or len(pool.slots)
+        count = math.ceil(wanted / pool.worth_mib) or len(pool.slots)
     elif request.parts[1] == MEMORY and wanted:
         rules.append(Constraint(MEMORY_SIZE, ">=", f"{wanted} MiB"))
     if pool.type == SHARED and count > 1 and pool.text("mps") == "True":
@@ -121,9 +116,9 @@ def _translated(request: DeviceRequest, pool: Pool, pools: Sequence[Pool]) -> De
         rules += pins([pool.model], pool.profile, [p for p in pools if p.type == pool.type])
     if IDS in targets:
         rules.append(_same_devices(request, pool, pools))
-    units = [_worth_mib(p) for p in pools if (p.type, p.kind) == (MEMORY, pool.kind)]
-    if pool.type == MEMORY and min(units) < _worth_mib(pool):  # or the count could buy less
-        rules.append(Constraint(MEMORY_SIZE, ">=", f"{_worth_mib(pool)} MiB"))
+    units = [p.worth_mib for p in pools if (p.type, p.kind) == (MEMORY, pool.kind)]
+    if pool.type == MEMORY and min(units) < pool.worth_mib:  # or the count could buy less
+        rules.append(Constraint(MEMORY_SIZE, ">=", f"{pool.worth_mib} MiB"))
     name = f"{VENDOR}/{pool.type}"
     better = replace(request, name=name, count=count, constraints=tuple(dict.fromkeys(rules)))
     return better if large_enough(pools, better) else None
@@ -151,8 +146,8 @@ def _untranslatable(request: DeviceRequest, pool: Pool, pools: Sequence[Pool]) -
         problem += f" A task's units all come from one device, so none can get {count} devices."
     elif count > 1 and pool.text("mps") == "True":
         problem += " Under MPS a task can use only one device."
-    elif pool.type == SHARED and wanted > _worth_mib(pool) > 0:
-        problem += f" Each has {_worth_mib(pool)} MiB, and the task needs {wanted} MiB."
+    elif pool.type == SHARED and wanted > pool.worth_mib > 0:
+        problem += f" Each has {pool.worth_mib} MiB, and the task needs {wanted} MiB."
     if len(devices) < count:
         return Finding(f"{problem} {pool.node} has only {len(devices)} of them.")
     if request.parts[1] != EXCLUSIVE:

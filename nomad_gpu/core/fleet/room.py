@@ -42,9 +42,7 @@ def largest_fit(host: Host) -> LargestFit | None:
     for pool in host.pools:
         if free := _free_ids(host, pool):
             count = 1 if pool.profile and not pool.unit_mib else free
-            memory = pool.attributes.get("memory")
-            each = memory.value if memory and isinstance(memory.value, int) else 0
-            fits.append(LargestFit(pool, count, count * each))
+            fits.append(LargestFit(pool, count, count * pool.worth_mib))
     return max(fits, key=lambda fit: fit.memory_mib, default=None)
 
 

@@ -54,6 +54,12 @@ class Pool:
         return share_mode_in(self.slots[0].id).unit_mib if self.slots else 0
 
     @property
+    def worth_mib(self) -> int:
+        """The memory that one of the group's ids stands for, or 0 if the driver does not say."""
+        memory = self.attributes.get("memory")
+        return memory.value if memory and isinstance(memory.value, int) else 0
+
+    @property
     def model(self) -> str:
         return self.text("model") or model_in(self.name)
 

@@ -25,6 +25,10 @@ class Destination(Enum):
     NOWHERE = "nowhere"
     UNKNOWN = "unknown"
 
+    @property
+    def is_a_place(self) -> bool:
+        return self in (Destination.ELSEWHERE, Destination.NEW_LAYOUT)
+
 
 @dataclass(frozen=True)
 class Prospect:
@@ -38,7 +42,7 @@ class Prospect:
 
     @property
     def has_place(self) -> bool:
-        return self.destination in (Destination.ELSEWHERE, Destination.NEW_LAYOUT)
+        return self.destination.is_a_place
 
     @property
     def verdict(self) -> str:

@@ -1,26 +1,33 @@
 """Works out what a command would do on this node, and whether it is done already."""
 
 from dataclasses import replace
+from functools import partial
 
 from nomad_gpu.core import cordons
-from nomad_gpu.core.commands import Action
+from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.commands import Action, Command
 from nomad_gpu.core.previews import GpuName, LayoutChange, MigTable, Preview, move_of
 from nomad_gpu.core.records import Intent
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.workflows import lookout, patience, reset_checks
-from nomad_gpu.workflows.commands.selection import Selection
+from nomad_gpu.workflows.commands.selection import Selection, choose_layouts, select_gpus
 from nomad_gpu.workflows.cordon import require_at_rest
-from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
+from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.lookout import Outlook
 from nomad_gpu.workflows.mig_plan import GpuPlan, Plan, make_plan, read_tables
 
 
-def preview(local: LocalNode, selection: Selection, seconds: float = patience.SHORT) -> Preview:
+def preview(local: LocalNode, command: Command, seconds: float = patience.SHORT) -> Preview:
     """`seconds` is how long to bear transient errors from Nomad."""
-    action = selection.command.action
-    if action in _WITH_NOMAD:
-        return _WITH_NOMAD[action](local, selection, seconds)
-    return _WITHOUT_NOMAD[action](local, selection)
+    # These two read the GPUs anyway, and choose among what they find.
+    if command.action is Action.APPLY:
+        return _apply(local, command, seconds)
+    if command.action is Action.PROFILES:
+        return _profiles(local, command)
+    selection = select_gpus(local, command)
+    if command.action in _WITH_NOMAD:
+        return _WITH_NOMAD[command.action](local, selection, seconds)
+    return _WITHOUT_NOMAD[command.action](local, selection)
 
 
 def _cordon(local: LocalNode, selection: Selection) -> Preview:
@@ -35,11 +42,10 @@ def _uncordon(local: LocalNode, selection: Selection) -> Preview:
     meant = [g for g in present if reason in present[g].reasons] if reason else selection.gpus
     for gpu in meant:
         require_at_rest(local.store, intent, gpu)
+    if reason and not meant:
+        for gpu, cordon in present.items():
+            local.warn(f'GPU {gpu.index} stays cordoned ({cordon.why}): that is not "{reason}"')
     if reason:
-        for gpu in () if meant else present:
-            local.warn(
-                f'GPU {gpu.index} stays cordoned ({present[gpu].why}): that is not "{reason}"'
-            )
         return Preview(selection.names, is_done=not meant)
     devices, schemes = selection.observed.uuids_of(selection.gpus), selection.observed.schemes
     waits = any(schemes[uuid].outdated_since for uuid in devices & schemes.keys())
@@ -64,33 +70,35 @@ def _reset(local: LocalNode, selection: Selection, seconds: float) -> Preview:
     reset_checks.require_possible(cards)
     if obstacle := _other_change(local, local.store.read_intent()):
         return Preview(selection.names, obstacle=obstacle)
-    result, nomad = _emptying(local, selection, seconds)
+    result, users = _emptying(local, selection, seconds)
     if not (selection.command.force or result.obstacle):
-        users = nomad.users_of(selection.observed.uuids_of(selection.gpus))
         reset_checks.require_unblocked(local, cards, users)
     return result
 
 
 def _emptying(
     local: LocalNode, selection: Selection, seconds: float
-) -> tuple[Preview, NomadAccessResult]:
+) -> tuple[Preview, list[Allocation]]:
+    """What moving all work off the GPUs would do, and the allocations that are on them."""
     nomad = local.check_nomad_access(selection.observed, seconds)
-    outlook = lookout.of_a_drain(nomad, selection.observed.uuids_of(selection.gpus))
+    devices = selection.observed.uuids_of(selection.gpus)
+    users = nomad.users_of(devices)
+    outlook = lookout.of_a_drain(nomad, devices, users)
     moves = [move_of(each.allocation, each) for each in outlook.values()]
     result = Preview(selection.names, moves=moves, nomad_problem=nomad.problem)
     try:
         nomad.require_all(selection.command.force)
     except RefusedError as error:
         result = replace(result, obstacle=str(error))
-    return result, nomad
+    return result, users
 
 
-def _apply(local: LocalNode, selection: Selection, seconds: float) -> Preview:
-    plan = make_plan(local, lambda gpus: selection.layouts, seconds)
+def _apply(local: LocalNode, command: Command, seconds: float) -> Preview:
+    plan = make_plan(local, partial(choose_layouts, local, command), seconds)
     intent = local.store.read_intent()
     obstacle = _other_change(local, intent)
     try:
-        plan.require_possible(selection.command.force)
+        plan.require_possible(command.force)
     except RefusedError as error:
         obstacle = obstacle or str(error)
     is_done = all(_is_applied(each, intent) for each in plan.gpus)
@@ -139,16 +147,12 @@ def _layout_change(plan: GpuPlan, outlook: Outlook) -> LayoutChange:
     )
 
 
-def _profiles(local: LocalNode, selection: Selection) -> Preview:
-    _, tables = read_tables(local, lambda gpus: selection.layouts)
+def _profiles(local: LocalNode, command: Command) -> Preview:
+    _, tables = read_tables(local, partial(choose_layouts, local, command))
     found = [MigTable(table.gpu, list(table.profiles)) for table, _ in tables]
-    return Preview(selection.names, is_done=True, tables=found)
+    names = [GpuName(each.gpu.index, each.gpu.uuid) for each in found]
+    return Preview(names, is_done=True, tables=found)
 
 
-_WITH_NOMAD = {Action.DRAIN: _drain, Action.RESET: _reset, Action.APPLY: _apply}
-_WITHOUT_NOMAD = {
-    Action.CORDON: _cordon,
-    Action.UNCORDON: _uncordon,
-    Action.CLEAR: _clear,
-    Action.PROFILES: _profiles,
-}
+_WITH_NOMAD = {Action.DRAIN: _drain, Action.RESET: _reset}
+_WITHOUT_NOMAD = {Action.CORDON: _cordon, Action.UNCORDON: _uncordon, Action.CLEAR: _clear}

@@ -1,5 +1,6 @@
 """Matches a command to this node's GPUs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nomad_gpu.core.commands import Action, Command
@@ -34,8 +35,8 @@ class Selection:
 
 def select_gpus(local: LocalNode, command: Command) -> Selection:
     observed = local.current_gpus()
-    if command.action in (Action.APPLY, Action.PROFILES):
-        layouts = _layouts(local, command, observed.listed)
+    if command.action is Action.APPLY:
+        layouts = choose_layouts(local, command, observed.listed)
         gpus = [gpu for gpu in observed.listed if gpu.uuid in layouts]
         return Selection(command, observed, gpus, layouts)
     gpus = select_known(observed, command.gpus)
@@ -48,7 +49,10 @@ def _not_ignored(local: LocalNode, gpus: list[Gpu]) -> list[Gpu]:
     return [gpu for gpu in gpus if gpu.uuid not in local.config.ignored_gpu_ids]
 
 
-def _layouts(local: LocalNode, command: Command, gpus: list[Gpu]) -> dict[str, LayoutRequest]:
+def choose_layouts(
+    local: LocalNode, command: Command, gpus: Sequence[Gpu]
+) -> dict[str, LayoutRequest]:
+    """The layout that a `mig` command asks of each GPU that it means, by UUID."""
     if command.action is Action.PROFILES:
         return dict(by_selection(local, command.gpus, ())(gpus))
     if command.layout is not None:

@@ -11,11 +11,11 @@ from nomad_gpu.core.fleet.messages import FORMAT, HEARTBEAT, Line, Reply, Stage
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.variables import TooLargeError, Variables
 from nomad_gpu.text import printable
+from nomad_gpu.workflows.patience import Patience
 
 log = logging.getLogger(__name__)
 
 _PAUSE = 0.5  # between writes, each of which goes through Raft
-_RETRY = 2.0
 _LAST_TRIES = 3600.0  # seconds for which a result waits for Nomad to come back
 _MOST_LINES, _LONGEST_LINE = 200, 2000
 
@@ -53,17 +53,18 @@ class ReplyWriter:
         self._news.set()
         if self._thread.is_alive():
             self._thread.join()
-        reply, until = replace(self._reply, stage=stage, **fields), time.monotonic() + _LAST_TRIES
-        while True:
-            try:
-                return self._write(reply)
-            except TooLargeError as error:
-                self._lines, cause = [], f"its answer is too long: {error}; name fewer GPUs"
-                reply = replace(reply, stage=Stage.FAILED, error=cause, preview=None, ticket=None)
-            except NomadError as error:
-                if not error.is_transient or time.monotonic() > until:
-                    return log.warning("cannot answer a remote command: %s", error)
-                time.sleep(_RETRY)
+        reply = replace(self._reply, stage=stage, **fields)
+        try:
+            Patience(_LAST_TRIES, has_answered=True).ask(lambda: self._write_last(reply))
+        except NomadError as error:
+            log.warning("cannot answer a remote command: %s", error)
+
+    def _write_last(self, reply: Reply) -> None:
+        try:
+            self._write(reply)
+        except TooLargeError as error:
+            self._lines, cause = [], f"its answer is too long: {error}; name fewer GPUs"
+            self._write(replace(reply, stage=Stage.FAILED, error=cause, preview=None, ticket=None))
 
     def _keep_writing(self) -> None:
         while True:

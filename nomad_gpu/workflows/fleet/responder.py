@@ -34,7 +34,7 @@ from nomad_gpu.nomad.variables import Document, Variables, decoded
 from nomad_gpu.text import printable
 from nomad_gpu.workflows.commands.perform import Asker, perform
 from nomad_gpu.workflows.commands.preview import preview
-from nomad_gpu.workflows.commands.selection import Selection, select_gpus
+from nomad_gpu.workflows.commands.selection import select_gpus
 from nomad_gpu.workflows.execution import Hooks, names_of
 from nomad_gpu.workflows.fleet.reply_writer import ReplyWriter
 from nomad_gpu.workflows.local_node import LocalNode
@@ -130,14 +130,7 @@ class Responder:
             writer.finish(Stage.FAILED, error=f"unexpected {error!r}", outcome=outcome)
 
     def _plan(self, local: LocalNode, exchange: str, request: Request) -> _Ticket:
-        selection = select_gpus(local, request.command)
-        if request.command.action is Action.RESET and _was_reset(local, selection, request.rollout):
-            local.report(
-                "An earlier try at this rollout reset it. To do so again, name only this node."
-            )
-            planned = Preview(selection.names, is_done=True)
-        else:
-            planned = preview(local, selection, LONGEST_OUTAGE)
+        planned = _earlier_reset(local, request) or preview(local, request.command, LONGEST_OUTAGE)
         good_until = self._clock() + TICKET_LIFE
         self._tickets[exchange] = _Ticket(
             secrets.token_hex(8), request.command, planned, good_until
@@ -195,12 +188,18 @@ class Responder:
         return True
 
 
-def _was_reset(local: LocalNode, selection: Selection, rollout: str) -> bool:
-    """Whether an earlier try at this rollout has reset the GPUs, and they are still sound."""
-    entries = [each for each in local.store.history.entries() if each.action == "reset"]
-    done = {each.evidence.get("gpu") for each in entries if each.evidence.get("rollout") == rollout}
+def _earlier_reset(local: LocalNode, request: Request) -> Preview | None:
+    """A plan to do nothing, if this rollout has reset the GPUs before and they are still sound."""
+    if request.command.action is not Action.RESET:
+        return None
+    selection = select_gpus(local, request.command)
+    resets = [each.evidence for each in local.store.history.entries() if each.action == "reset"]
+    done = {each.get("gpu") for each in resets if each.get("rollout") == request.rollout}
     health = selection.observed.health
-    return all(gpu.uuid in done and not health.of(gpu) for gpu in selection.gpus)
+    if any(gpu.uuid not in done or health.of(gpu) for gpu in selection.gpus):
+        return None
+    local.report("An earlier try at this rollout reset it. To do so again, name only this node.")
+    return Preview(selection.names, is_done=True)
 
 
 def _checked(document: Document) -> Request:

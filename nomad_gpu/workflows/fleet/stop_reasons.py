@@ -28,13 +28,15 @@ class Stop:
     evidence: dict[str, str] | None  # None unless its node has reported the stop
 
 
-def recent_stops(http: NomadHttp, job: Job, hosts: Sequence[Host]) -> list[Stop]:
+def recent_stops(
+    http: NomadHttp, job: Job, moved: Sequence[Allocation], hosts: Sequence[Host]
+) -> list[Stop]:
     """The newest moves of the job's allocations that had GPUs, among those that Nomad still has."""
     groups = {group.name for group in job.groups if group.requests}
-    moved = [each for each in jobs.allocations(http, job) if each.moved and each.group in groups]
+    had_gpus = [each for each in moved if each.group in groups]
     by_id, reported = {host.id: host for host in hosts}, cache(partial(read_stops, http))
     stops = []
-    for allocation in sorted(moved, key=lambda each: each.changed_at)[-MOST_STOPS:]:
+    for allocation in sorted(had_gpus, key=lambda each: each.changed_at)[-MOST_STOPS:]:
         host = by_id.get(allocation.node)
         name = host.name if host else f"node {allocation.node[:8]}"
         why_unknown = "nomad-gpu has reported no stop of it, which needs remote_control = true"

@@ -1,7 +1,7 @@
 """Reads the fleet, in a number of requests that does not grow with each node."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nomad_gpu.core.fleet import paths
 from nomad_gpu.core.fleet.cards import FleetNode
@@ -40,7 +40,10 @@ def survey(
     nodes = find_nodes(http, targets)
     wanted = [node.host for node in nodes if matters(node)]
     filled = {host.id: host for host in with_holders(http, wanted)}
-    nodes = [FleetNode(filled.get(node.host.id, node.host), node.listens) for node in nodes]
+    nodes = [
+        replace(node, host=filled[node.host.id]) if node.host.id in filled else node
+        for node in nodes
+    ]
     if not nodes:
         return Survey([], ["no node offers an NVIDIA GPU"])
     return Survey(nodes, hidden_allocations(http) if wanted else [])
