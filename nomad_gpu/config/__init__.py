@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from nomad_gpu.config import schema
 from nomad_gpu.config.address import ADDRESS
 from nomad_gpu.config.health import HealthPolicy
+from nomad_gpu.config.mig_on_demand import MigOnDemand
 from nomad_gpu.config.schema import DURATION, FLAG, TEXT, TEXTS, Block, one_of, setting, text_that
 from nomad_gpu.config.share import Share
 
@@ -57,12 +58,19 @@ class Config:
     on_mig_change: str = setting(one_of("evict", "drain_node", "ignore"), "evict")
     mig_restore: bool = setting(FLAG, True)
     mig_from_meta: bool = setting(FLAG, False)
+    mig_device_type: str = setting(one_of("gpu", "gpu-mig"), "gpu")
+    make_room_after: float = setting(DURATION, 300.0)
     remote_control: bool = setting(FLAG, False)
     drain_deadline: float = setting(DURATION, 600.0)
     metrics_address: str = setting(_LISTEN, "")
     nomad: NomadAccess = setting(Block(NomadAccess), NomadAccess())
     share: tuple[Share, ...] = setting(Block(Share, repeatable=True), ())
+    mig_on_demand: tuple[MigOnDemand, ...] = setting(Block(MigOnDemand, repeatable=True), ())
     health: HealthPolicy = setting(Block(HealthPolicy), HealthPolicy())
+
+    @property
+    def has_on_demand(self) -> bool:
+        return bool(self.mig_on_demand) or any(rule.on_demand for rule in self.share)
 
     @property
     def hands_out_indexes(self) -> bool:

@@ -24,7 +24,7 @@ def _patterns(raw: object) -> object:
 
 
 _UNIT = Value("string", f'a size of {_SMALLEST_UNIT_MIB}MiB or more, such as "1GiB"', _unit)
-_MATCH = Value(
+MATCH = Value(
     TEXTS.hcl_type, 'a list such as ["NVIDIA L4", "1g.20gb"], or left out for all', _patterns
 )
 
@@ -33,12 +33,13 @@ _MATCH = Value(
 class Share:
     """One `share` block: which devices are shared, as replicas or as units of memory."""
 
-    match: tuple[str, ...] = setting(_MATCH, ("*",))
+    match: tuple[str, ...] = setting(MATCH, ("*",))
     replicas: int = setting(whole_number(1, 256), 0)
     memory_unit: int = setting(_UNIT, 0)  # MiB
     mps: bool = setting(FLAG, False)
     over_budget: str = setting(one_of("warn", "stop"), "warn")
     framework_hints: bool = setting(FLAG, True)
+    on_demand: bool = setting(FLAG, False)
 
     def __post_init__(self) -> None:
         if self.replicas and self.memory_unit:

@@ -11,6 +11,7 @@ from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.health.assess import assess
 from nomad_gpu.core.health.faults import Fault
 from nomad_gpu.core.known_gpus import with_silences
+from nomad_gpu.core.on_demand.ownership import with_on_demand
 from nomad_gpu.core.records import Intent, LogPosition, Observed
 from nomad_gpu.core.sharing.transition import with_config, with_holders, with_names_settled
 from nomad_gpu.errors import Problem
@@ -53,6 +54,7 @@ def advance(observed: Observed, intent: Intent, news: News, config: Config, now:
     # 1. Which GPUs there are, and whether they answer.
     seen = observed.with_scan(news.scan, intent, now) if news.scan else observed
     relaid = _relaid(observed, seen)
+    seen = with_on_demand(seen, intent, config)
     if news.silences:
         seen = seen.with_cards(with_silences(seen.cards, news.silences))
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from nomad_gpu.core.health.faults import Health
 from nomad_gpu.core.known_gpus import KnownGpu, merge_scan
-from nomad_gpu.core.requests import Run
+from nomad_gpu.core.requests import Run, Source
 from nomad_gpu.core.sharing.modes import ShareMode
 from nomad_gpu.errors import Problem
 from nomad_gpu.model import Device, Epoch, Gpu, Layout, Scan
@@ -88,6 +88,10 @@ class Repartition:
     keeps_open: bool = False  # only instances change, so the plugin goes on watching the GPU
     run: Run | None = None
 
+    @property
+    def is_on_demand(self) -> bool:
+        return self.run is not None and self.run.request.source is Source.ON_DEMAND
+
 
 @dataclass(frozen=True)
 class AppliedLayout:
@@ -127,6 +131,8 @@ class Intent:
     lost: str = ""  # why the cordons are unknown, which keeps every GPU out of service
     resets: dict[str, Reset] = field(default_factory=dict)  # the latest of each GPU
     repairs: dict[str, Repairs] = field(default_factory=dict)
+    # The devices that are shared on demand, each with the boot in which that began and ends.
+    shared_on_demand: dict[str, str] = field(default_factory=dict)
 
     def is_cleared(self, key: str, since: float | None) -> bool:
         return since is not None and self.cleared.get(key) == since
@@ -181,6 +187,7 @@ class ActiveMode:
     outdated_since: float | None = None  # from when they have had grants that are not offered
     renamed: bool = False  # the mode is the wanted one, but their group or device is another
     mig_switched: bool = False  # because they have the GPU from before its MIG mode changed
+    has_mig_type: bool = False  # they have it as "gpu-mig"
 
 
 @dataclass(frozen=True)
@@ -218,6 +225,16 @@ class Clock:
 
 
 @dataclass(frozen=True)
+class OnDemand:
+    """How the GPUs that follow the queue stand."""
+
+    gpus: frozenset[str] = frozenset()  # those whose MIG layout is the planner's to decide
+    shared: frozenset[str] = frozenset()  # the devices that are shared on demand at present
+    # The devices that take no new work, each with a mark that no other withdrawal has had.
+    withdrawn: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Observed:
     """What the plugin has seen, as memory.json has it.
 
@@ -243,6 +260,7 @@ class Observed:
     # By device: its name when a task was given it, so that a rename can be noticed.
     names: dict[str, str] = field(default_factory=dict)
     nomad_has_answered: bool = False  # at any time, so this node is meant to have API access
+    on_demand: OnDemand = field(default_factory=OnDemand)
 
     def with_scan(self, scan: Scan, intent: Intent, now: float) -> Observed:
         drained = [uuid for uuid in intent.cordons if intent.is_drained(uuid)]

@@ -16,6 +16,7 @@ class Operation(Enum):
     REPARTITION = "re-partition"
     RESTORE = "restore"
     RESET = "reset"
+    ON_DEMAND = "change on demand"
 
 
 class Source(Enum):
@@ -26,6 +27,7 @@ class Source(Enum):
     NODE_META = "mig_from_meta"
     REPAIR = "on_fault"
     RESTORE = "mig_restore"
+    ON_DEMAND = "on_demand"
 
 
 @dataclass(frozen=True)

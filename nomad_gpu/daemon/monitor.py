@@ -211,8 +211,8 @@ class Monitor:
         )
 
     def _new_devices_in_use(self, scan: Scan) -> set[str]:
-        """The devices with no record on which an allocation has a process. Only shares care."""
-        if not self._config.share:
+        """The devices with no record on which an allocation has a process, where that matters."""
+        if not self._config.share and self._config.mig_device_type == EXCLUSIVE:
             return set()
         devices = {device.uuid for gpu in scan.gpus for device in gpu.devices}
         new = devices - self._observed.schemes.keys()

@@ -2,7 +2,7 @@
 
 from nomad_gpu.agent.config import PluginBlock
 from nomad_gpu.core.records import Observed
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, is_ignored
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, MIG_TYPE, is_ignored
 from nomad_gpu.errors import DriverError, NomadError, RefusedError
 from nomad_gpu.nvidia.mps_control import Daemon
 from nomad_gpu.waiting import wait_for
@@ -10,6 +10,8 @@ from nomad_gpu.workflows import mps
 from nomad_gpu.workflows.local_node import LocalNode
 
 _MPS_WAIT = 60.0
+_SHARING = "holds a share, and its GPU would also be given whole to another job"
+_RETYPED = f'holds a "{MIG_TYPE}" instance, which would also be given to another job as "gpu"'
 _HASHICORP_KEYS = ("enabled", "ignored_gpu_ids", "fingerprint_period")
 
 
@@ -49,7 +51,8 @@ def hazards(local: LocalNode) -> list[str]:
 
 
 def _share_hazards(local: LocalNode, observed: Observed) -> list[str]:
-    if not (observed.shared or local.config.share):
+    has_mig_type = any(known.has_mig_type for known in observed.schemes.values())
+    if not (observed.shared or local.config.share or has_mig_type):
         return []
     nomad, holders = local.check_nomad_access(observed), []
     problem = nomad.problem
@@ -58,10 +61,9 @@ def _share_hazards(local: LocalNode, observed: Observed) -> list[str]:
     except NomadError as error:
         problem = str(error)
     found = [
-        f"{each} holds a share, and its GPU would also be given whole to another job; "
-        "stop the job, or drain the GPU"
+        f"{each} {_RETYPED if MIG_TYPE in types else _SHARING}; stop the job, or drain the GPU"
         for each in holders
-        if any(grant.type != EXCLUSIVE for grant in each.grants)
+        if (types := {grant.type for grant in each.grants} - {EXCLUSIVE})
     ]
     if problem:
         found.append(f"jobs may hold shares, but Nomad cannot say which: {problem}")

@@ -9,7 +9,7 @@ from nomad_gpu.cli.views.nodes import node_as_json
 from nomad_gpu.cli.views.output import wrapped
 from nomad_gpu.cli.views.plan import allocation_as_json
 from nomad_gpu.core.fleet.cards import FleetNode, RemoteCard, RemoteDevice
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, share_mode_in
+from nomad_gpu.core.sharing.modes import share_mode_in
 from nomad_gpu.model import Readings
 from nomad_gpu.text import printable
 
@@ -49,7 +49,7 @@ def _card_lines(card: RemoteCard, readings: ByDevice) -> Iterator[Text]:
             memory = f"{used}/{memory}" if total else f"{used} MiB used"
         kind = device.pool.profile or "whole"
         yield Text(printable(f"  {kind} {memory:>{max(27 - len(kind), 0)}}  {device.uuid}"))
-        if device.pool.type != EXCLUSIVE:
+        if device.pool.is_shared:
             free = sum(slot.is_free for slot in device.slots)
             mode = share_mode_in(device.slots[0].id)
             yield Text(f"    shared as {mode}: {free} of {len(device.slots)} free")
@@ -59,7 +59,7 @@ def _card_lines(card: RemoteCard, readings: ByDevice) -> Iterator[Text]:
 
 def _memory_mib(device: RemoteDevice) -> int | None:
     """Nomad has it only for a device that is not shared."""
-    if device.pool.type != EXCLUSIVE:
+    if device.pool.is_shared:
         return None
     return device.pool.worth_mib or None
 

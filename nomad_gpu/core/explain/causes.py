@@ -15,7 +15,7 @@ from nomad_gpu.core.scheduling.cluster import Host, Pool
 from nomad_gpu.core.scheduling.constraints import EQUALS, MEMORY_SIZE, MIG_PROFILE
 from nomad_gpu.core.scheduling.job import DeviceRequest
 from nomad_gpu.core.scheduling.placement import has_name, large_enough, matching
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, MIG_TYPE
 
 
 def causes(
@@ -173,7 +173,9 @@ def _absent(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
 def _absent_profile(profile: str, kind: str, pools: Sequence[Pool]) -> Finding:
     problem = f'No node offers a {profile} instance as "{kind}" now.'
     fix = "`nomad-gpu mig profiles` lists what a node can make."
-    if kind != EXCLUSIVE:
+    if kind == MIG_TYPE:
+        fix += f' The node also needs mig_device_type = "{MIG_TYPE}".'
+    elif kind != EXCLUSIVE:
         fix += " A share block must then match the new instances."
     if present := some(sorted(pool.profile for pool in pools if pool.profile)):
         changes = "Another profile has other memory or compute."

@@ -12,10 +12,11 @@ from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.scheduling.cluster import Pool
 from nomad_gpu.core.scheduling.constraints import MIG, MIG_PROFILE, MODEL
 from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, SHARED
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, MIG_TYPE, SHARED, UNSHARED_TYPES
 
 MEANINGS = {
     EXCLUSIVE: "whole GPUs or MIG instances",
+    MIG_TYPE: "MIG instances, apart from whole GPUs",
     SHARED: "replicas, where count is a number of different devices",
     MEMORY: "memory units, where count is a number of units",
 }
@@ -95,7 +96,7 @@ def respelled(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
         if (hardware := hardware_in(name, pools)) is None:
             return Finding(problem, f"There are: {some(sorted(p.kind for p in pools), 8)}")
         models, profile = hardware
-        if kind == EXCLUSIVE and len(models) == 1:
+        if kind in UNSHARED_TYPES and len(models) == 1:
             better = replace(request, name=f"{VENDOR}/{kind}/{hardware_name(models[0], profile)}")
         else:
             rules = (*request.constraints, *pins(models, profile, pools))

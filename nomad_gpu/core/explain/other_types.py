@@ -15,10 +15,11 @@ from nomad_gpu.core.scheduling.cluster import Pool, Slot
 from nomad_gpu.core.scheduling.constraints import GROUP_NAME, IDS, MEMORY_SIZE, TYPE
 from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest
 from nomad_gpu.core.scheduling.placement import allowed_slots, free_slots, large_enough, matching
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, SHARED
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, MIG_TYPE, SHARED, UNSHARED_TYPES
 
 _CHANGES = {
     EXCLUSIVE: "The task then holds each device alone, with all its memory.",
+    MIG_TYPE: "The task then holds a MIG instance alone, and never a whole GPU.",
     SHARED: "Other jobs then use the same device, and the task's budget is a part of its memory.",
     MEMORY: "The task then gets a memory budget on a device that is shared, not a device.",
 }
@@ -50,7 +51,8 @@ def least_mib(request: DeviceRequest) -> int:
 def suitable(request: DeviceRequest, pools: Sequence[Pool]) -> list[Pool]:
     """The groups of other types whose hardware the request would accept."""
     kind, one = request.parts[1], replace(request, count=1)
-    return [p for p in pools if p.type != kind and large_enough([as_if(kind, p)], one)]
+    others = [p for p in pools if p.type != kind and (p.profile or kind != MIG_TYPE)]
+    return [p for p in others if large_enough([as_if(kind, p)], one)]
 
 
 def advice(request: DeviceRequest, pools: Sequence[Pool]) -> Finding | None:
@@ -150,7 +152,7 @@ def _untranslatable(request: DeviceRequest, pool: Pool, pools: Sequence[Pool]) -
         problem += f" Each has {pool.worth_mib} MiB, and the task needs {wanted} MiB."
     if len(devices) < count:
         return Finding(f"{problem} {pool.node} has only {len(devices)} of them.")
-    if request.parts[1] != EXCLUSIVE:
+    if request.parts[1] not in UNSHARED_TYPES or not pool.is_shared:
         return Finding(problem)
     fix = f"Take {count} of them out of the share block in the plugin's config on {pool.node}."
     return Finding(problem, fix, changes="Jobs that ask for shares then have fewer.")

@@ -99,7 +99,7 @@ def advice(request: DeviceRequest, pools: Sequence[Pool], times: int) -> Finding
 
 def _options(request: DeviceRequest, pools: Sequence[Pool], times: int) -> Iterator[_Option]:
     # A `share` block that names a profile takes the new instances too.
-    shared = {(pool.node, pool.profile) for pool in pools if pool.type != EXCLUSIVE}
+    shared = {(pool.node, pool.profile) for pool in pools if pool.is_shared}
     for cards in _cards(pools):
         sample = cards[0].pool
         counts = _layouts(request, sample.model)
@@ -119,7 +119,7 @@ def _cards(pools: Sequence[Pool]) -> list[list[_Card]]:
             members[pool.node, pool.model, name].append((pool, slot))
     cards: dict[tuple[str, str], list[_Card]] = defaultdict(list)
     for (node, model, name), ids in members.items():
-        if name and all(pool.type == EXCLUSIVE and not slot.unavailable for pool, slot in ids):
+        if name and not any(pool.is_shared or slot.unavailable for pool, slot in ids):
             cards[node, model].append(_Card(name, ids))
     return list(cards.values())
 
@@ -146,11 +146,14 @@ def _would_suit(request: DeviceRequest, pool: Pool, profile: str) -> bool:
     least = _LEAST_OF_AN_INSTANCE if profile else _LEAST_OF_A_CARD
     attributes = {name: value for name, value in pool.attributes.items() if name != "mig_profile"}
     attributes["mig"] = Attribute(bool(profile))
+    kind = EXCLUSIVE
     if profile:
         attributes["mig_profile"] = Attribute(profile)
+        kind = pool.text("mig_device_type") or EXCLUSIVE
+    name = hardware_name(pool.model, profile)
     for mib in (int(named_mib * least), named_mib):
         sized = attributes | {"memory": Attribute(mib, "MiB")}
-        future = replace(pool, name=hardware_name(pool.model, profile), attributes=sized)
+        future = replace(pool, type=kind, name=name, attributes=sized)
         if not matching([future], request):
             return False
     return True

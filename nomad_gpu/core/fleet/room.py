@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from nomad_gpu.core.scheduling.cluster import Host, Pool
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY
+from nomad_gpu.core.sharing.modes import MEMORY
 
 # What capacity is counted in. These are keys in JSON output.
 GPUS, INSTANCES, REPLICAS, MEMORY_MIB = UNITS = ("gpus", "instances", "replicas", "memory_mib")
@@ -20,7 +20,7 @@ class LargestFit:
 
 
 def unit_of(pool: Pool) -> str:
-    if pool.type == EXCLUSIVE:
+    if not pool.is_shared:
         return INSTANCES if pool.profile else GPUS
     return MEMORY_MIB if pool.type == MEMORY else REPLICAS
 

@@ -43,6 +43,9 @@ class GpuSummary(msgspec.Struct, frozen=True, omit_defaults=True):
     pci_bus_id: str = ""
     status: Status = Status.HEALTHY
     trouble: Trouble | None = None
+    # Nomad's agent waits 5 to 10 s before it passes a fingerprint on, and then sends the latest.
+    # This starts that wait when a change begins, so that the two overlap.
+    is_changing: bool = False
 
 
 class NodeSummary(msgspec.Struct, frozen=True):
@@ -52,6 +55,7 @@ class NodeSummary(msgspec.Struct, frozen=True):
     version: str  # of the plugin
     remote_control: bool
     gpus: tuple[GpuSummary, ...]
+    on_demand: bool = False
 
 
 def summary_in(text: str) -> NodeSummary | None:
@@ -84,12 +88,15 @@ def summarize(
         layout = "off"
         if gpu.mig_enabled:  # by its devices, since only root may list the instances
             layout = describe_devices(Counter(mig.profile or "?" for mig in gpu.mig_devices))
-        gpus.append(GpuSummary(gpu.uuid, index, Device(gpu).name, layout, bus, status, trouble))
+        name, is_changing = Device(gpu).name, intent.is_changing(gpu.uuid)
+        gpus.append(GpuSummary(gpu.uuid, index, name, layout, bus, status, trouble, is_changing))
     known = {gpu.index for gpu in observed.listed}
     for failure in (each for each in failures if each.index not in known):
         trouble = Trouble(f"it cannot be read: {failure.why}", "see dmesg")
         gpus.append(GpuSummary("", failure.index, "GPU", "off", "", Status.UNKNOWN, trouble))
-    summary = NodeSummary(FORMAT, __version__, config.remote_control, tuple(gpus))
+    summary = NodeSummary(
+        FORMAT, __version__, config.remote_control, tuple(gpus), config.has_on_demand
+    )
     return msgspec.json.encode(summary).decode()
 
 

@@ -8,7 +8,7 @@ from nomad_gpu.core.health import faults
 from nomad_gpu.core.health.faults import Remedy
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.records import Observed
-from nomad_gpu.core.sharing.modes import is_ignored, share_mode_for
+from nomad_gpu.core.sharing.modes import is_ignored, offered_mode
 from nomad_gpu.model import Device, Vitals
 
 RECOVERY = "recovery"
@@ -94,7 +94,8 @@ def of_use(card: KnownGpu, observed: Observed, config: Config) -> Iterator[Condi
 
 
 def _mode_problem(device: Device, observed: Observed, config: Config) -> str:
-    mode, share_mode = device.gpu.vitals.compute_mode, share_mode_for(device, config)
+    mode = device.gpu.vitals.compute_mode
+    share_mode = offered_mode(device, config, observed.on_demand.shared)
     if (
         mode == _DEFAULT_MODE or share_mode.mps or device.uuid in observed.mps
     ):  # MPS sets its own mode

@@ -7,7 +7,8 @@ from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.mig.restore import awaits_restore
 from nomad_gpu.core.records import Intent, Observed
-from nomad_gpu.core.sharing.modes import share_mode_for
+from nomad_gpu.core.sharing.modes import offered_mode
+from nomad_gpu.core.sharing.transition import wanted_mode
 from nomad_gpu.model import Device
 
 
@@ -19,6 +20,7 @@ class OutOfService:
     # The servers hear of this seconds late. Failing what they placed meanwhile on a device that
     # works would cost the job a reschedule attempt; a drain moves it instead.
     honours_placements: bool = False
+    is_routine: bool = False  # it is following the queue, and nothing is wrong
 
 
 def why_out_of_service(
@@ -37,10 +39,18 @@ def why_out_of_service(
         # Nothing would limit a task that started now, so no placement is honoured. Any other
         # cause is why MPS is not running, and is the better one to show.
         causes = [OutOfService(cause.reason) for cause in causes] or [OutOfService(reason)]
+    if mark := observed.on_demand.withdrawn.get(device.uuid):
+        causes.append(OutOfService(withdrawal(mark), honours_placements=True, is_routine=True))
     if not causes:
         return None
     reason = "; ".join(cause.reason for cause in causes)
-    return OutOfService(reason, all(cause.honours_placements for cause in causes))
+    honours = all(cause.honours_placements for cause in causes)
+    return OutOfService(reason, honours, all(cause.is_routine for cause in causes))
+
+
+def withdrawal(mark: str) -> str:
+    """The reason of a device that is withdrawn. By its mark, the node sees the servers have it."""
+    return f"set aside on demand (mark {mark}); see `nomad-gpu queue`"
 
 
 def _is_a_fault(card: KnownGpu) -> bool:
@@ -72,9 +82,10 @@ def _causes(card: KnownGpu, device: Device, intent: Intent, config: Config) -> l
     change = intent.changes.get(gpu.uuid)
     if change and device.uuid not in change.kept:
         reason = f"re-partitioning to {describe(change.target)}"
-        causes.append(
-            OutOfService(f"{reason}: {change.note}" if change.note else reason, not change.released)
-        )
+        if change.note:
+            reason += f": {change.note}"
+        is_routine = change.is_on_demand and not change.stalled
+        causes.append(OutOfService(reason, not change.released, is_routine))
     elif gpu.mig_pending:
         mode = "off" if gpu.mig_enabled else "on"
         causes.append(
@@ -91,7 +102,7 @@ def _causes(card: KnownGpu, device: Device, intent: Intent, config: Config) -> l
 
 def _old_holders_problem(device: Device, observed: Observed, config: Config) -> str:
     """Why jobs may have the device's hardware under a grant that Nomad does not count as its."""
-    known = observed.schemes.get(device.uuid)
+    known, wanted = observed.schemes.get(device.uuid), wanted_mode(device, observed, config)
     if known and known.mig_switched:
         return "its MIG mode changed: waiting for jobs that have the GPU from before that to end"
     if known and known.renamed:
@@ -99,9 +110,14 @@ def _old_holders_problem(device: Device, observed: Observed, config: Config) -> 
             "the driver renamed it: waiting for jobs that have it under the old name to end "
             "(if Nomad's API cannot show every job, uncordon it then)"
         )
-    if known and known.scheme != share_mode_for(device, config):
+    if known and known.scheme != wanted.scheme:
         return (
             f"sharing changed: waiting for jobs that had it as {known.scheme} to end "
+            "(without Nomad's API, uncordon it then)"
+        )
+    if known and known.has_mig_type != wanted.has_mig_type:
+        return (
+            "mig_device_type changed: waiting for jobs that have it under the old type to end "
             "(without Nomad's API, uncordon it then)"
         )
     if observed.names.get(device.uuid, device.name) != device.name:
@@ -110,7 +126,8 @@ def _old_holders_problem(device: Device, observed: Observed, config: Config) -> 
 
 
 def _mps_problem(device: Device, observed: Observed, config: Config) -> str:
-    wanted, status = share_mode_for(device, config), observed.mps.get(device.uuid)
+    wanted = offered_mode(device, config, observed.on_demand.shared)
+    status = observed.mps.get(device.uuid)
     if status is None:
         return "MPS is not running" if wanted.mps else ""
     if status.problem:

@@ -9,8 +9,9 @@ type, name and id together, so hardware that is offered under a new name looks f
     NVIDIA L4 MPS GPU-5c0f6e3a-...                one device's memory units, here under MPS
 """
 
+from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Grant
-from nomad_gpu.core.sharing.modes import ShareMode, number_in
+from nomad_gpu.core.sharing.modes import ShareMode, device_type, number_in
 from nomad_gpu.model import UNNAMED, Device
 
 _MIG = " MIG "
@@ -26,13 +27,15 @@ def group_name(device: Device, share_mode: ShareMode, number: int) -> str:
     return name
 
 
-def is_offered(grant: Grant, device: Device, share_mode: ShareMode) -> bool:
+def is_offered(grant: Grant, device: Device, share_mode: ShareMode, config: Config) -> bool:
     """Whether the device, shared in that way, has this very grant: its type, group and id."""
     number = number_in(grant.id)
     if not 1 <= number <= share_mode.count(device):
         return False
     name = group_name(device, share_mode, number)
-    return grant == Grant(share_mode.type, name, share_mode.id(device, number))
+    return grant == Grant(
+        device_type(device, share_mode, config), name, share_mode.id(device, number)
+    )
 
 
 def hardware_name(model: str, profile: str) -> str:

@@ -16,8 +16,11 @@ from nomad_gpu.core.offers.groups import group_name
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import (
     EXCLUSIVE,
+    MIG_TYPE,
     ShareMode,
+    device_type,
     is_ignored,
+    offered_mode,
     share_mode_for,
     usable_mib,
 )
@@ -47,6 +50,10 @@ class Offer:
     @property
     def unavailable(self) -> str | None:
         return self.out_of_service.reason if self.out_of_service else None
+
+    @property
+    def is_in_trouble(self) -> bool:
+        return self.out_of_service is not None and not self.out_of_service.is_routine
 
 
 @dataclass(frozen=True)
@@ -126,19 +133,21 @@ def build_inventory(observed: Observed, config: Config, intent: Intent) -> Inven
         for device in card.gpu.devices:
             if is_ignored(device, config):
                 continue
-            share_mode = share_mode_for(device, config)
+            share_mode = offered_mode(device, config, observed.on_demand.shared)
+            kind = device_type(device, share_mode, config)
             out_of_service = why_out_of_service(card, device, observed, intent, config)
             count = share_mode.count(device)
-            if device.uuid in misfits:  # one id remains, to carry the reason
+            if device.uuid in misfits and share_mode.type != EXCLUSIVE:
+                # One id remains, to carry the reason.
                 out_of_service, count = OutOfService(str(misfits[device.uuid])), 1
             for number in range(1, count + 1):
                 device_id = share_mode.id(device, number)
                 offer = Offer(device_id, device, out_of_service, share_mode, number)
-                members[share_mode.type, group_name(device, share_mode, number)].append(offer)
+                members[kind, group_name(device, share_mode, number)].append(offer)
     gone = {card.gpu.uuid for card in observed.cards if card.unlisted}
     return Inventory(
         tuple(
-            Group(kind, name, tuple(offers), _attributes(offers, config, gone))
+            Group(kind, name, tuple(offers), attributes_of(offers, config, gone))
             for (kind, name), offers in sorted(members.items())
         )
     )
@@ -180,8 +189,8 @@ def _larger_unit(modes: Mapping[Device, ShareMode]) -> str:
     return "use fewer replicas"
 
 
-def _attributes(
-    offers: Sequence[Offer], config: Config, gone: Collection[str]
+def attributes_of(
+    offers: Sequence[Offer], config: Config, gone: Collection[str] = ()
 ) -> dict[str, Attribute]:
     """A group's attributes.
 
@@ -203,6 +212,8 @@ def _attributes(
         more["device_nodes"] = True
     if config.set_cuda_visible_devices:
         more["cuda_visible_devices"] = True
+    if config.mig_device_type == MIG_TYPE:
+        more["mig_device_type"] = MIG_TYPE
     if share_mode.replicas:
         more |= {
             "mps": share_mode.mps,

@@ -79,7 +79,8 @@ def variables(offers: Sequence[Offer], config: Config) -> dict[str, str]:
     # Always UUIDs: CUDA renumbers devices in a container, and does not read `0:1`.
     if config.set_cuda_visible_devices:
         env["CUDA_VISIBLE_DEVICES"] = uuids
-    if any((rule := rule_for(device, config)) and rule.framework_hints for device in devices):
+    rules = [rule_for(each.device, config) for each in offers if each.share_mode.type != EXCLUSIVE]
+    if any(rule and rule.framework_hints for rule in rules):
         env |= _FRAMEWORK_HINTS
     return env | _budget_variables(offers)
 

@@ -39,6 +39,8 @@ def status_of(card: KnownGpu, observed: Observed, intent: Intent, inventory: Inv
         return Status.UNKNOWN
     if cordon := intent.cordons.get(gpu.uuid):
         return Status.DRAINED if cordon.released else Status.CORDONED
-    if not offers:
-        return Status.IGNORED if gpu.devices else Status.EMPTY
-    return Status.HELD if any(offer.out_of_service for offer in offers) else Status.HEALTHY
+    if gpu.devices and not offers:
+        return Status.IGNORED
+    if not offers and (gpu.mig_pending or gpu.uuid not in observed.on_demand.gpus):
+        return Status.EMPTY
+    return Status.HELD if any(offer.is_in_trouble for offer in offers) else Status.HEALTHY

@@ -7,8 +7,9 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.health.cautions import cautions
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.offers.inventory import misfit_devices
+from nomad_gpu.core.on_demand.ownership import mig_rule_for
 from nomad_gpu.core.records import Intent
-from nomad_gpu.core.sharing.modes import matches, rule_for
+from nomad_gpu.core.sharing.modes import is_shared_on_demand, matches, rule_for
 from nomad_gpu.errors import Problem
 from nomad_gpu.model import UNNAMED, Device, Gpu
 
@@ -41,7 +42,7 @@ def mig_warnings(cards: Sequence[KnownGpu], config: Config) -> list[Problem]:
             "or give a layout from `nomad-gpu mig profiles`",
         )
         for gpu in gpus
-        if not gpu.devices and not gpu.mig_pending
+        if not (gpu.devices or gpu.mig_pending or mig_rule_for(gpu, config))
     ]
     pending = [
         Problem(
@@ -72,7 +73,8 @@ def matching_warnings(cards: Sequence[KnownGpu], config: Config) -> list[Problem
         if cards and entry not in present:
             cause = f'ignored_gpu_ids entry "{entry[:200]}" matches nothing here'
             problems.append(Problem(cause, _fix_for_id(entry)))
-    return problems + _sharing_warnings(devices, config)
+    gpus = [card.gpu for card in cards if card.gpu.described]
+    return problems + _sharing_warnings(devices, config) + _on_demand_warnings(gpus, config)
 
 
 def impossible_ignored_ids(config: Config) -> list[Problem]:
@@ -95,12 +97,30 @@ def _fix_for_id(entry: str) -> str:
     return "entries are whole UUIDs, with their GPU- or MIG- prefix, as `nvidia-smi -L` lists them"
 
 
+def _on_demand_warnings(gpus: Sequence[Gpu], config: Config) -> list[Problem]:
+    if not gpus:
+        return []
+    cards = [Device(gpu) for gpu in gpus if gpu.mig_capable]
+    models = ", ".join(sorted({card.name for card in cards})) or "none here"
+    return [
+        Problem(
+            f'mig_on_demand.match entry "{entry}" matches no GPU here that has MIG',
+            f"give a whole model name ({models}), an index, a UUID or a glob",
+        )
+        for rule in config.mig_on_demand
+        for entry in rule.match
+        if not any(matches(entry, card) for card in cards)
+    ]
+
+
 def _sharing_warnings(devices: Sequence[Device], config: Config) -> list[Problem]:
     if not devices:
         return []
     models = ", ".join(sorted({device.gpu.name or UNNAMED for device in devices}))
     problems = []
-    for number, rule in enumerate(config.share, 1):
+    may_change = any(mig_rule_for(device.gpu, config) for device in devices)
+    # A block can be for a card or an instance that there is only at times.
+    for number, rule in enumerate(() if may_change else config.share, 1):
         unmatched = [each for each in rule.match if not any(matches(each, d) for d in devices)]
         for entry in unmatched:
             fix = f"give a whole model name ({models}), a MIG profile, an index, a UUID or a glob"
@@ -114,7 +134,11 @@ def _sharing_warnings(devices: Sequence[Device], config: Config) -> list[Problem
             problems.append(Problem(cause, "move it up"))
     misfits = misfit_devices(devices, config)
     return problems + [
-        misfits[device.uuid].within(f"GPU {device.selector} is not offered")
+        misfits[device.uuid].within(f"GPU {device.selector} {_loss(device, config)}")
         for device in devices
         if device.uuid in misfits
     ]
+
+
+def _loss(misfit: Device, config: Config) -> str:
+    return "is never shared" if is_shared_on_demand(misfit, config) else "is not offered"

@@ -9,7 +9,7 @@ from nomad_gpu.core.allocations import SHARE_SEPARATOR, Allocation, Amounts
 from nomad_gpu.core.offers.groups import hardware_name, model_in, profile_in
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
 from nomad_gpu.core.scheduling.job import Constraint
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, share_mode_in
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, MIG_TYPE, UNSHARED_TYPES, share_mode_in
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +44,10 @@ class Pool:
     def full_name(self) -> str:
         return f"{VENDOR}/{self.type}/{self.name}"
 
+    @property
+    def is_shared(self) -> bool:
+        return self.type not in UNSHARED_TYPES
+
     @cached_property
     def ids(self) -> str:
         return ",".join(slot.id for slot in self.slots)
@@ -70,7 +74,7 @@ class Pool:
     @property
     def kind(self) -> str:
         """The hardware, without what makes each group of shares unique."""
-        if self.type == EXCLUSIVE:
+        if not self.is_shared:
             return self.name
         return hardware_name(self.model, self.profile)
 
@@ -143,7 +147,7 @@ def capacities(hosts: Sequence[Host]) -> list[Capacity]:
             nodes[key := (pool.type, pool.kind)].add(host)
             for slot in pool.slots:
                 counts[key][_use_of(slot, host)] += pool.unit_mib or 1
-    units = {EXCLUSIVE: "devices", MEMORY: "MiB"}
+    units = {EXCLUSIVE: "devices", MIG_TYPE: "devices", MEMORY: "MiB"}
     return [
         Capacity(
             *key,

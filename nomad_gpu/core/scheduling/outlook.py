@@ -12,7 +12,6 @@ from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.scheduling.booking import NO_DEVICE, Bookings, Mover, Waiting
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.placement import free_slots, matching
-from nomad_gpu.core.sharing.modes import EXCLUSIVE
 
 _FIRST_CLAIMS = ("service", "system", "batch")
 
@@ -180,7 +179,7 @@ def _one_card_warning(mover: Mover, hosts: Sequence[Host]) -> str:
         for host in hosts:
             for pool in matching(host.pools, request):
                 free = free_slots(pool, request)
-                if pool.type != EXCLUSIVE or not pool.profile or len(free) < request.count:
+                if pool.is_shared or not pool.profile or len(free) < request.count:
                     continue
                 if max(Counter(slot.pci_bus_id for slot in free).values()) > 1:
                     return (

@@ -5,6 +5,7 @@ Every id spells out its share mode, so an allocation from before a config change
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -16,6 +17,8 @@ from nomad_gpu.model import Device
 from nomad_gpu.text import size
 
 EXCLUSIVE, SHARED, MEMORY = "gpu", "gpu-shared", "gpu-memory"  # the device types
+MIG_TYPE = "gpu-mig"  # in place of EXCLUSIVE for MIG instances, where the config says so
+UNSHARED_TYPES = (EXCLUSIVE, MIG_TYPE)
 
 _ID_SUFFIX = re.compile(
     r"(?P<mps>mps-)?(?:(?P<replica>\d+)-of-(?P<replicas>\d+)|(?P<unit_mib>\d+)mib-(?P<unit>\d+))"
@@ -32,7 +35,7 @@ class ShareMode:
 
     @property
     def type(self) -> str:
-        """The device type that jobs ask for."""
+        """The device type that jobs ask for, but see `device_type`."""
         if self.replicas:
             return SHARED
         return MEMORY if self.unit_mib else EXCLUSIVE
@@ -127,8 +130,28 @@ def rule_for(device: Device, config: Config) -> Share | None:
 
 
 def share_mode_for(device: Device, config: Config) -> ShareMode:
+    """How the config divides a device, whether always or on demand."""
     rule = rule_for(device, config)
     return ShareMode(rule.replicas, rule.memory_unit, rule.mps) if rule else ShareMode()
+
+
+def is_shared_on_demand(device: Device, config: Config) -> bool:
+    rule = rule_for(device, config)
+    return rule is not None and rule.on_demand
+
+
+def offered_mode(device: Device, config: Config, shared_now: Collection[str]) -> ShareMode:
+    """How a device is divided at present. `shared_now` has those that are shared on demand."""
+    if is_shared_on_demand(device, config) and device.uuid not in shared_now:
+        return ShareMode()
+    return share_mode_for(device, config)
+
+
+def device_type(device: Device, share_mode: ShareMode, config: Config) -> str:
+    """The type under which a device's ids are offered."""
+    if device.mig and share_mode.type == EXCLUSIVE:
+        return config.mig_device_type
+    return share_mode.type
 
 
 def is_ignored(device: Device, config: Config) -> bool:

@@ -1,7 +1,8 @@
 """Keeps a device out of service while its hardware is held under a grant that is not offered now.
 
-Nomad counts use by type, group name and id. So after a change of `share` config, a rename by the
-driver or a switch of MIG mode, it would give the same hardware to a second job.
+Nomad counts use by type, group name and id. So after a change of `share` or of
+`mig_device_type`, a rename by the driver or a switch of MIG mode, it would give the same hardware
+to a second job.
 """
 
 from collections.abc import Collection, Sequence
@@ -12,10 +13,23 @@ from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.core.mig.restore import awaits_restore
 from nomad_gpu.core.offers.groups import is_offered
 from nomad_gpu.core.records import ActiveMode, Intent, Observed
-from nomad_gpu.core.sharing.modes import ShareMode, is_ignored, share_mode_for, share_mode_in
+from nomad_gpu.core.sharing.modes import (
+    MIG_TYPE,
+    ShareMode,
+    device_type,
+    is_ignored,
+    offered_mode,
+    share_mode_in,
+)
 from nomad_gpu.model import Device
 
 Holding = tuple[Allocation, Grant]
+
+
+def wanted_mode(device: Device, observed: Observed, config: Config) -> ActiveMode:
+    """The record of a device whose holders all have what is on offer."""
+    mode = offered_mode(device, config, observed.on_demand.shared)
+    return ActiveMode(mode, has_mig_type=device_type(device, mode, config) == MIG_TYPE)
 
 
 def with_config(
@@ -32,15 +46,15 @@ def with_config(
         if observed.parents.get(uuid) in awaited
     }
     for device in observed.devices:
-        wanted, known = share_mode_for(device, config), observed.schemes.get(device.uuid)
+        wanted, known = wanted_mode(device, observed, config), observed.schemes.get(device.uuid)
         if is_ignored(device, config):
             modes[device.uuid] = known or ActiveMode(ShareMode())
             continue
         if known is None:
-            known = ActiveMode(ShareMode() if device.uuid in in_use else wanted)
-        is_current = known.scheme == wanted and not known.renamed
+            known = ActiveMode(ShareMode()) if device.uuid in in_use else wanted
+        is_current = replace(known, outdated_since=None) == wanted
         if is_current or intent.is_cleared(device.uuid, known.outdated_since):
-            modes[device.uuid] = ActiveMode(wanted)
+            modes[device.uuid] = wanted
         else:
             modes[device.uuid] = replace(known, outdated_since=known.outdated_since or now)
     return replace(observed, schemes=modes)
@@ -51,13 +65,14 @@ def old_holders(
 ) -> dict[str, list[Holding]]:
     """Who holds each device's hardware under a grant that is no longer offered, by device UUID."""
     devices = {device.uuid: device for device in observed.devices}
-    modes = {uuid: share_mode_for(device, config) for uuid, device in devices.items()}
+    shared = observed.on_demand.shared
+    modes = {uuid: offered_mode(device, config, shared) for uuid, device in devices.items()}
     found: dict[str, list[Holding]] = {}
     for allocation in (each for each in allocations if each.alive):
         for grant in allocation.grants:
             if grant.uuid not in devices:
                 overlapping = _across_mig_switch(grant, observed)
-            elif is_offered(grant, devices[grant.uuid], modes[grant.uuid]):
+            elif is_offered(grant, devices[grant.uuid], modes[grant.uuid], config):
                 overlapping = []
             else:
                 overlapping = [devices[grant.uuid]]
@@ -94,15 +109,19 @@ def with_holders(
     for device in observed.devices:
         if device.uuid not in modes or is_ignored(device, config):
             continue
-        wanted = share_mode_for(device, config)
+        wanted = wanted_mode(device, observed, config)
         if device.uuid in holders:
             _, grant = holders[device.uuid][0]
             switched = grant.uuid != device.uuid
-            theirs = wanted if switched else share_mode_in(grant.id)
+            theirs = ActiveMode(share_mode_in(grant.id), has_mig_type=grant.type == MIG_TYPE)
+            if switched:
+                theirs = wanted
             since = modes[device.uuid].outdated_since or now
-            modes[device.uuid] = ActiveMode(theirs, since, theirs == wanted, switched)
+            modes[device.uuid] = replace(
+                theirs, outdated_since=since, renamed=theirs == wanted, mig_switched=switched
+            )
         elif all_visible or modes[device.uuid].mig_switched:  # that wait began with one in view
-            modes[device.uuid] = ActiveMode(wanted)
+            modes[device.uuid] = wanted
     return replace(observed, schemes=modes)
 
 
