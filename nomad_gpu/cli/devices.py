@@ -106,7 +106,7 @@ def _describe_device(device: Device, view: GpuView) -> dict[str, Any]:
         "docker_device": docker_string([device]),
         "ignored": not offers,
         "unavailable": offers[0].unavailable if offers else None,
-        "type": offers[0].share_mode.type if offers else None,
+        "type": view.now.inventory.types[device.uuid] if offers else None,
         "ids": len(offers),
         "readings": view.readings(device)._asdict(),
         "allocations": None if view.now.usages is None else holders,

@@ -16,6 +16,7 @@ from nomad_gpu.cli.views.history import with_sender
 from nomad_gpu.cli.views.output import print_json, say, say_wrapped, warn
 from nomad_gpu.core.explain.finding import Finding
 from nomad_gpu.core.explain.verdicts import GroupVerdict, RequestVerdict
+from nomad_gpu.core.on_demand.messages import Note
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.job_spec import as_nomad_reads
@@ -128,6 +129,9 @@ def _show(result: Explanation) -> None:
     for group in result.groups:
         if group.asks or group.warnings or group.name in result.failures:
             _show_group(group, result.failures.get(group.name, []), result.saw_nodes)
+            if plan := result.on_demand.get(group.name):
+                style = "green" if plan.served else "yellow"
+                say_wrapped(f"On demand: {plan.text}.", 2, 2, style)
             say()
     for note in result.notes:
         warn(note)
@@ -189,6 +193,10 @@ def _finding_as_json(finding: Finding) -> dict[str, object]:
     }
 
 
+def _plan_as_json(plan: Note | None) -> dict[str, object] | None:
+    return None if plan is None else {"state": plan.state.value, "status": plan.text}
+
+
 def _as_json(result: Explanation) -> object:
     return {
         "job": result.job.id,
@@ -211,6 +219,7 @@ def _as_json(result: Explanation) -> object:
                     for each in group.asks
                 ],
                 "problems": list(map(_finding_as_json, group.findings)),
+                "on_demand": _plan_as_json(result.on_demand.get(group.name)),
                 "scheduler": result.failures.get(group.name, []),
                 "warnings": [
                     {"task": task, **_finding_as_json(each)} for task, each in group.warnings

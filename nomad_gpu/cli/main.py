@@ -26,6 +26,7 @@ from nomad_gpu.cli import (
     mig,
     nodes,
     policy,
+    queue,
     reset,
     resume,
     top,
@@ -106,6 +107,7 @@ def main(ctx: click.Context, paths: tuple[Path, ...]) -> None:
     Examples:
       nomad-gpu doctor            # why does Nomad show no GPU?
       nomad-gpu explain JOB       # why is my job pending?
+      nomad-gpu queue             # who waits, and what is being made for them?
       nomad-gpu top               # who is using what?
       nomad-gpu nodes             # how is the whole fleet?
 
@@ -133,6 +135,7 @@ for _command in (
     mig.mig,
     nodes.nodes,
     policy.policy,
+    queue.queue,
     reset.reset,
     resume.resume,
     top.top,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from nomad_gpu.core.mig.layout import LayoutRequest
+from nomad_gpu.core.on_demand.change import Change
 
 
 class Operation(Enum):
@@ -42,6 +43,7 @@ class Request:
     force: bool = False  # go on even if Nomad cannot say what is running
     reason: str | None = None  # for a drain's cordon
     layouts: dict[str, LayoutRequest] = field(default_factory=dict)  # for a re-partition, by UUID
+    changes: tuple[Change, ...] = ()  # for a change on demand
 
     @property
     def unattended(self) -> bool:

@@ -22,7 +22,9 @@ from nomad_gpu.daemon.controllers.history_report import HistoryReportController
 from nomad_gpu.daemon.controllers.mig_change import MigChangeController
 from nomad_gpu.daemon.controllers.mps import MpsController
 from nomad_gpu.daemon.controllers.node_meta import NodeMetaController
+from nomad_gpu.daemon.controllers.on_demand import OnDemandController
 from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
+from nomad_gpu.daemon.controllers.planner import PlannerController
 from nomad_gpu.daemon.controllers.remote_control import RemoteControlController
 from nomad_gpu.daemon.controllers.repair import RepairController
 from nomad_gpu.daemon.facts import Inbox
@@ -54,6 +56,8 @@ def controllers_for(config: Config) -> list[Callable[[Tools], Controller]]:
         chosen.append(NodeMetaController)
     if config.remote_control:
         chosen += [RemoteControlController, HistoryReportController]
+    if config.has_on_demand:
+        chosen += [OnDemandController, PlannerController]
     return chosen
 
 
@@ -90,7 +94,8 @@ class Background:
         self.ready.wait()  # the agent's API is down until it has had the first fingerprint
         _start_thread("allocation-watch", lambda: self._watch.run(self.snapshot))
         for make in controllers_for(self._config):
-            tools = Tools(self._local_node(), self.post, self.snapshot, self.snapshot().observed)
+            stored, wake = self.snapshot().observed, self.changed.fire
+            tools = Tools(self._local_node(), self.post, self.snapshot, stored, wake=wake)
             controller = make(tools)
             _start_thread(controller.name, partial(self._run_controller, controller))
         if self._config.metrics_address:

@@ -41,3 +41,4 @@ class Tools:
     stored: Observed  # as it was at the start, for a controller to carry on from
     monotonic: Callable[[], float] = time.monotonic
     warning_log: WarningLog = field(default_factory=WarningLog)
+    wake: Callable[[], None] = lambda: None  # has every controller take a step, from any thread

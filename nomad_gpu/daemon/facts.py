@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nomad_gpu.core.offers.inventory import Offer
+from nomad_gpu.core.on_demand.messages import Note
 from nomad_gpu.core.records import LastReservation, MpsStatus, Observed, Offence
 from nomad_gpu.core.sharing.budgets import Usage
 
@@ -72,6 +73,23 @@ class SystemJobEnded:
 
 
 @dataclass(frozen=True)
+class WithdrawalsChanged:
+    """These devices are now withdrawn on demand, each with its mark."""
+
+    marks: Mapping[str, str]
+
+    def applied_to(self, observed: Observed) -> Observed:
+        return replace(observed, on_demand=replace(observed.on_demand, withdrawn=dict(self.marks)))
+
+
+@dataclass(frozen=True)
+class QueuePlanned:
+    """This node, as the planner, has made a pass. It goes into the snapshot, and is not stored."""
+
+    notes: Sequence[Note] | None  # None once it is no longer the planner
+
+
+@dataclass(frozen=True)
 class UsageMeasured:
     """The holders of shares use this much. It goes into the snapshot, and is not stored."""
 
@@ -91,6 +109,8 @@ Fact = (
     | OffencesChanged
     | NodeDrainChanged
     | SystemJobEnded
+    | WithdrawalsChanged
+    | QueuePlanned
     | UsageMeasured
     | ReadingsWanted
 )

@@ -1,6 +1,7 @@
 """Prometheus metrics. A scrape reads the latest snapshot, and so never waits for the driver."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -41,6 +42,9 @@ HELP = {
     "allocation_ids": "How many of the device's ids the allocation holds.",
     "allocation_memory_used_bytes": "What an allocation with shares uses on the device.",
     "allocation_memory_budget_bytes": "What its shares of the device are worth.",
+    "planner": "Whether this node is the planner of the GPUs that follow the queue.",
+    "waiting_allocations": "How many allocations of a task group wait for GPUs.",
+    "waiting_seconds": "For how long the task group has waited.",
 }
 
 
@@ -91,6 +95,7 @@ class Exporter(Collector):
         self._count_stops()
         for cause in Cause:
             yield "evictions_total", {"cause": cause.value}, self._stops[cause.value]
+        yield from _queue_samples(snapshot)
         yield from _gpu_samples(snapshot)
         yield from _device_samples(snapshot)
         yield from _allocation_samples(snapshot, nomad.allocations or ())
@@ -104,6 +109,14 @@ class Exporter(Collector):
                 new = () if self._counted is None else stops.keys() - self._counted
                 self._stops.update(stops[key].evidence.get("cause", "") for key in new)
                 self._counted, self._history_stamp = set(stops), stamp
+
+
+def _queue_samples(snapshot: Snapshot) -> Iterator[Sample]:
+    yield "planner", {}, snapshot.queue is not None
+    for note in snapshot.queue or ():
+        labels = {"namespace": note.namespace, "job_id": note.job, "task_group": note.group}
+        yield "waiting_allocations", labels | {"state": note.state.value}, note.queued
+        yield "waiting_seconds", labels, max(round(time.time() - note.since), 0)
 
 
 def _gpu_labels(gpu: Gpu) -> dict[str, str]:

@@ -23,7 +23,7 @@ from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.sharing.modes import EXCLUSIVE
 from nomad_gpu.daemon.applied_layouts import AppliedLayouts
-from nomad_gpu.daemon.facts import Inbox, ReadingsWanted, UsageMeasured
+from nomad_gpu.daemon.facts import Inbox, QueuePlanned, ReadingsWanted, UsageMeasured
 from nomad_gpu.daemon.pass_log import PassLog
 from nomad_gpu.daemon.persistence import StateCache
 from nomad_gpu.daemon.scanner import Scanner
@@ -128,6 +128,8 @@ class Monitor:
                 self._stats_interval = fact.seconds
             elif isinstance(fact, UsageMeasured):
                 self._usages = fact.usages
+            elif isinstance(fact, QueuePlanned):
+                self.snapshot = replace(self.snapshot, queue=fact.notes)
             else:
                 self._observed = fact.applied_to(self._observed)
 
@@ -167,7 +169,7 @@ class Monitor:
             self.snapshot.observed is not published  # which may call for a scan
             or has_timers(self._observed, self._intent)
             or self._watcher.probes.has_parked
-            or not all(self.snapshot.inventory.health.values())
+            or any(offer.is_in_trouble for offer in self.snapshot.inventory.offers.values())
         )
 
     def _follow_intent(self) -> Intent:
@@ -304,7 +306,7 @@ def _described(inventory: Inventory) -> str:
     for offer in {offer.device.uuid: offer for offer in inventory.offers.values()}.values():
         name, mode = offer.device.name, offer.share_mode
         counts[name if mode.type == EXCLUSIVE else f"{name} as {mode}"] += 1
-        if offer.out_of_service:
+        if offer.is_in_trouble:
             out_of_service += 1
     parts = [f"{plural(count, 'device')} of {kind}" for kind, count in sorted(counts.items())]
     text = ", ".join(parts) or "no devices"

@@ -28,7 +28,9 @@ class PassLog:
         record = self._history.record
         # A GPU that an operator has written off is only among the earlier ones.
         gpus = {gpu.uuid: gpu for gpu in (*before.gpus, *outcome.observed.gpus)}
-        for was, gpu in outcome.relaid:
+        # A change on demand has an entry of its own, and there can be thousands in a day.
+        planned = {c.gpu.uuid for c in before.cards if c.outdated} & before.on_demand.gpus
+        for was, gpu in (each for each in outcome.relaid if each[1].uuid not in planned):
             reason = f"it was {describe(was.layout)}, and is now {describe(gpu.layout)}"
             record("layout-seen", f"GPU {gpu.index}", reason, gpu=gpu.uuid)
         for fault, evidence in outcome.cleared:

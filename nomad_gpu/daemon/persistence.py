@@ -43,7 +43,8 @@ class StateCache:
             stored, self._may_write_observed = Observed(health=Health(forgotten=True)), False
             self._warning_log.update("observed", f"the stored faults are unknown: {error}")
         cards = tuple(replace(card, outdated=True) for card in stored.cards)
-        return with_clock(replace(stored, cards=cards))
+        on_demand = replace(stored.on_demand, withdrawn={})  # those end with their plugin
+        return with_clock(replace(stored, cards=cards, on_demand=on_demand))
 
     def has_news(self) -> bool:
         """Whether there is a new intent to read, or a file to write again."""

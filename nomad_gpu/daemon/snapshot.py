@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.offers.inventory import Inventory
+from nomad_gpu.core.on_demand.messages import Note
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.model import Process, Readings
@@ -24,6 +25,7 @@ class Snapshot:
     sampled_at: float = 0.0  # by the wall clock
     processes: Sequence[Process] = ()  # those on shared GPUs
     listed_at: float = 0.0  # when `processes` was read, by the monotonic clock
+    queue: Sequence[Note] | None = None  # the waiting jobs, while this node is the planner
 
 
 @dataclass(frozen=True)

@@ -59,12 +59,14 @@ def read_hosts(
     http: NomadHttp,
     counts: Callable[[Allocation], bool] = lambda allocation: True,
     stale: bool = True,
+    also: Collection[str] = (),
 ) -> list[Host]:
     """The nodes that have GPUs, from any server if `stale`, or else from the leader.
 
-    What an allocation has that `counts` rejects is taken to be free.
+    What an allocation has that `counts` rejects is taken to be free. The nodes whose ids are in
+    `also` are included even if they offer no device at present.
     """
-    hosts = [host for host in read_nodes(http, stale) if host.pools]
+    hosts = [host for host in read_nodes(http, stale) if host.pools or host.id in also]
     alive = (each.translated() for each in _allocations(http, hosts, _ALIVE_FILTER, stale))
     return with_tenants(hosts, filter(counts, alive))
 
@@ -171,6 +173,7 @@ def _host(node: _Node) -> Host:
         Amounts(*(has - keeps for has, keeps in zip(resources.amounts(), reserved, strict=True))),
         frozenset(node.HostVolumes or ()),
         status=node.Status,
+        core_mhz=resources.Cpu.CpuShares // max(resources.Cpu.TotalCpuCores, 1),
         summary=_summary_in(resources.ours()),
     )
 

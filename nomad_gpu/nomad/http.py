@@ -95,6 +95,11 @@ class NomadHttp:
         next_index = int(response.headers.get("X-Nomad-Index", 1))
         return Watched(self._decode(path, response, answer), next_index, len(response.data))
 
+    def index_of(self, path: str, after: int = 0, seconds: float = 0.0) -> int:
+        """The index of a list, which moves when it changes. It waits that long to pass `after`."""
+        query = {"namespace": "*", "per_page": 1, "stale": "true"}
+        return self.watch(path, object, after, seconds, **query).index
+
     def in_region(self, region: str) -> "NomadHttp":
         """A client of the same agent, which forwards each request to that region's servers."""
         client = copy.copy(self)

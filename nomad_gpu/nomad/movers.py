@@ -1,17 +1,16 @@
 """Reads what the replacements of some allocations will ask for, from their jobs as they are now."""
 
 from collections.abc import Sequence
-from urllib.parse import quote
 
 import msgspec
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.scheduling.booking import Mover, Needs
 from nomad_gpu.core.scheduling.job import TaskGroup
-from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.responses import PortAnswer, any_server
+from nomad_gpu.nomad.queue import read_job
+from nomad_gpu.nomad.responses import PortAnswer
 
 
 class _Rule(msgspec.Struct):
@@ -83,13 +82,10 @@ def read_movers(http: NomadHttp, allocations: Sequence[Allocation], stale: bool)
 
 
 def _read_job(http: NomadHttp, allocation: Allocation, stale: bool) -> jobs.Spec | None:
-    path = f"/v1/job/{quote(allocation.job, safe='')}"
-    try:
-        return http.get(path, jobs.Spec, namespace=allocation.namespace, **any_server(stale))
-    except NomadError as error:
-        if error.status != 404:
-            raise
-    return _read_job(http, allocation, stale=False) if stale else None  # a follower may lag
+    spec = read_job(http, allocation.namespace, allocation.job, stale)
+    if spec is None and stale:  # a follower may lag
+        return _read_job(http, allocation, stale=False)
+    return spec
 
 
 def needs_of(spec: jobs.Spec, ours: TaskGroup) -> Needs:

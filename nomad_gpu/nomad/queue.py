@@ -2,6 +2,8 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -12,16 +14,21 @@ from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.responses import any_server
 
+T = TypeVar("T")
+
 MOST_JOBS = 200  # each takes a request or two
 _PAGE_SIZE = 2000
 _CHILD_SUFFIX = re.compile(r"/(dispatch|periodic)-[^/]*$")
 
 
-class _Evaluation(msgspec.Struct):
+class Evaluation(msgspec.Struct):
     """A blocked evaluation. Its own counts of what could not be placed go stale."""
 
+    ID: str
     Namespace: str
     JobID: str
+    Priority: int = 0
+    CreateTime: int = 0  # in nanoseconds
 
 
 class _GroupSummary(msgspec.Struct):
@@ -30,10 +37,39 @@ class _GroupSummary(msgspec.Struct):
     Queued: int = 0
 
 
-class _Summary(msgspec.Struct):
+class JobSummary(msgspec.Struct):
     """How a job's task groups stand."""
 
     Summary: dict[str, _GroupSummary] | None = None
+
+    def queued(self, group: str) -> int:
+        return (self.Summary or {}).get(group, _GroupSummary()).Queued
+
+
+def read_blocked(http: NomadHttp, stale: bool) -> Iterator[Evaluation]:
+    query = {"namespace": "*", "status": "blocked", **any_server(stale)}
+    return http.each("/v1/evaluations", Evaluation, _PAGE_SIZE, **query)
+
+
+def read_job(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> jobs.Spec | None:
+    """None if it has been purged."""
+    return _unless_gone(http, "", jobs.Spec, namespace, job_id, stale)
+
+
+def read_summary(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> JobSummary:
+    return _unless_gone(http, "/summary", JobSummary, namespace, job_id, stale) or JobSummary()
+
+
+def _unless_gone(
+    http: NomadHttp, part: str, kind: type[T], namespace: str, job_id: str, stale: bool
+) -> T | None:
+    path = f"/v1/job/{quote(job_id, safe='')}{part}"
+    try:
+        return http.get(path, kind, namespace=namespace, **any_server(stale))
+    except NomadError as error:
+        if error.status != 404:
+            raise
+        return None
 
 
 def read_queue(http: NomadHttp, stale: bool) -> list[Waiting] | None:
@@ -41,33 +77,25 @@ def read_queue(http: NomadHttp, stale: bool) -> list[Waiting] | None:
 
     One child of a parameterized or periodic job is read, and stands for all that wait.
     """
-    query = {"namespace": "*", "status": "blocked", **any_server(stale)}
     families = defaultdict(set)
-    for each in http.each("/v1/evaluations", _Evaluation, _PAGE_SIZE, **query):
+    for each in read_blocked(http, stale):
         families[each.Namespace, _CHILD_SUFFIX.sub("", each.JobID)].add(each.JobID)
     if len(families) > MOST_JOBS:
         return None
     queue = []
     for (namespace, _), ids in sorted(families.items()):
-        try:
-            queue += _waiting_in(http, namespace, max(ids), len(ids), stale)
-        except NomadError as error:
-            if error.status != 404:
-                raise
+        queue += _waiting_in(http, namespace, max(ids), len(ids), stale)
     return queue
 
 
 def _waiting_in(
     http: NomadHttp, namespace: str, job_id: str, copies: int, stale: bool
 ) -> list[Waiting]:
-    path, query = f"/v1/job/{quote(job_id, safe='')}", {"namespace": namespace, **any_server(stale)}
-    job = jobs.translated(http.get(path, jobs.Spec, **query))
+    if (spec := read_job(http, namespace, job_id, stale)) is None:
+        return []
+    job = jobs.translated(spec)
     groups = [group for group in job.groups if group.requests]
     if not groups:
         return []
-    summaries = http.get(f"{path}/summary", _Summary, **query).Summary or {}
-    return [
-        Waiting(job, group, summaries[group.name].Queued * copies)
-        for group in groups
-        if group.name in summaries and summaries[group.name].Queued
-    ]
+    summary = read_summary(http, namespace, job_id, stale)
+    return [Waiting(job, g, queued * copies) for g in groups if (queued := summary.queued(g.name))]

@@ -3,6 +3,7 @@
 Nomad leaves empty fields out of some answers.
 """
 
+from collections import defaultdict
 from datetime import datetime
 from typing import Any
 
@@ -43,9 +44,10 @@ class DevicesAnswer(msgspec.Struct):
 
 
 class _Amount(msgspec.Struct):
-    """An amount of CPU, memory or disk. Each of those blocks has only its own field."""
+    """An amount of CPU, memory or disk. Each of those blocks has only its own fields."""
 
     CpuShares: int = 0
+    TotalCpuCores: int = 0
     MemoryMB: int = 0
     DiskMB: int = 0
 
@@ -93,6 +95,15 @@ class NodeAnswer(msgspec.Struct):
             for group in self.NodeResources.ours()
             for instance in group.Instances or ()
         }
+
+    def reasons(self) -> dict[str, list[str]]:
+        """By a device's UUID, why each of its ids is out of service, or nothing if it is not."""
+        found = defaultdict(list)
+        for group in self.NodeResources.ours():
+            for each in group.Instances or ():
+                uuid = Grant(group.Type, group.Name, each.ID).uuid
+                found[uuid].append("" if each.Healthy else each.HealthDescription)
+        return dict(found)
 
     def schedulable(self) -> frozenset[Grant]:
         return frozenset(grant for grant, healthy in self.health().items() if healthy)

@@ -7,7 +7,7 @@ import base64
 import binascii
 import zlib
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -40,7 +40,10 @@ class Listed(msgspec.Struct):
 class _Variable(Listed):
     """A variable with its contents."""
 
-    Items: dict[str, str] = {}
+    Items: dict[str, str] | None = None
+
+    def document(self) -> "Document":
+        return Document(_unpacked(self.Items or {}), self.ModifyIndex, self.ModifyTime / 1e9)
 
 
 @dataclass(frozen=True)
@@ -67,13 +70,13 @@ class Variables:
             if error.status != 404:
                 raise
             return None
-        return Document(_unpacked(answer.Items), answer.ModifyIndex, answer.ModifyTime / 1e9)
+        return answer.document()
 
-    def next_index(self, path: str, index: int, seconds: float) -> int | None:
-        """A variable's index, once that is past `index` or after that long. None if it is gone."""
+    def watch(self, path: str, index: int, seconds: float) -> Document | None:
+        """A variable, once its index is past `index` or after that long. None if it is gone."""
         try:
-            answer = self._http.watch(_url(path), Listed, index, seconds, namespace=_NAMESPACE)
-            return answer.value.ModifyIndex
+            answer = self._http.watch(_url(path), _Variable, index, seconds, namespace=_NAMESPACE)
+            return answer.value.document()
         except NomadError as error:
             if error.status != 404:
                 raise
@@ -87,13 +90,32 @@ class Variables:
 
     def write(self, path: str, value: object) -> None:
         """Stores it as plain JSON, which `nomad var get` shows, or packed if it must be."""
-        data = msgspec.json.encode(value)
-        items = {_PLAIN: data.decode()}
-        if len(data) > _LARGEST:
-            items = {_PACKED: base64.b64encode(zlib.compress(data)).decode()}
-            if len(items[_PACKED]) > _LARGEST or len(data) > _LARGEST_UNPACKED:
-                raise TooLargeError("it does not fit in the 64 KiB of a Nomad variable")
-        self._http.write(_url(path), {"Items": items}, "PUT", namespace=_NAMESPACE)
+        self._http.write(_url(path), {"Items": _packed(value)}, "PUT", namespace=_NAMESPACE)
+
+    def create(self, path: str, value: object) -> None:
+        """Stores it, unless someone else has just made the variable."""
+        self._unless_in_conflict(path, {"Items": _packed(value)}, cas="0")
+
+    def lock(self, path: str, claim: str) -> str | None:
+        """Takes a variable's lock, and stores the claim. Returns the lock's id, if it was free."""
+        body = {"Items": _packed(claim), "Lock": {"TTL": "10s", "LockDelay": "1s"}}
+        answer = self._unless_in_conflict(path, body, **{"lock-acquire": ""})
+        return str(answer["Lock"]["ID"]) if answer else None
+
+    def renew(self, path: str, lock: str) -> bool:
+        """False if the lock has been lost."""
+        return bool(self._unless_in_conflict(path, {"Lock": {"ID": lock}}, **{"lock-renew": ""}))
+
+    def unlock(self, path: str, lock: str) -> None:
+        self._unless_in_conflict(path, {"Lock": {"ID": lock}}, **{"lock-release": ""})
+
+    def _unless_in_conflict(self, path: str, body: object, **query: str) -> Any:
+        try:
+            return self._http.write(_url(path), body, "PUT", namespace=_NAMESPACE, **query)
+        except NomadError as error:
+            if error.status not in (404, 409):
+                raise
+            return None
 
     def delete(self, path: str) -> None:
         self._http.write(_url(path), None, "DELETE", namespace=_NAMESPACE)
@@ -109,6 +131,16 @@ def decoded(document: Document | None, kind: type[T]) -> T | None:
 
 def _url(path: str) -> str:
     return f"/v1/var/{ROOT}{path}"
+
+
+def _packed(value: object) -> dict[str, str]:
+    data = msgspec.json.encode(value)
+    if len(data) <= _LARGEST:
+        return {_PLAIN: data.decode()}
+    packed = base64.b64encode(zlib.compress(data)).decode()
+    if len(packed) > _LARGEST or len(data) > _LARGEST_UNPACKED:
+        raise TooLargeError("it does not fit in the 64 KiB of a Nomad variable")
+    return {_PACKED: packed}
 
 
 def _unpacked(items: dict[str, str]) -> bytes:

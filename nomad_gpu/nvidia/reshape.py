@@ -16,15 +16,16 @@ Report = Callable[[str], None]
 _PASSES = 3  # up to the mode change, after it, and reading back
 
 
-def reshape(gpu: Gpu, layout: Layout, keep: Collection[str], report: Report) -> None:
+def reshape(gpu: Gpu, layout: Layout, keep: Collection[str], report: Report) -> Gpu:
     """Gives a GPU a layout, and keeps the devices in `keep` where there is a choice.
 
-    Each pass has a new session, since an old one can go on seeing what it has removed.
+    Each pass has a new session, since an old one can go on seeing what it has removed. Returns
+    the GPU as it was read back.
     """
     for _ in range(_PASSES):
         with open_only([gpu]) as session:
-            if _make_pass(session, gpu, layout, keep, report):
-                return
+            if done := _make_pass(session, gpu, layout, keep, report):
+                return done
     raise DriverError("the layout that was read back is not the one that was made")
 
 
@@ -53,8 +54,8 @@ def _has_instances(session: Session, gpu: Gpu) -> bool:
 
 def _make_pass(
     session: Session, gpu: Gpu, layout: Layout, keep: Collection[str], report: Report
-) -> bool:
-    """Takes the steps up to the next mode change. True if there were none left to take."""
+) -> Gpu | None:
+    """Takes the steps up to the next mode change. If there were none left, it returns the GPU."""
     found = session.find(gpu)
     if found.mode_guessed:
         raise DriverError("the driver does not say whether MIG is on")
@@ -69,4 +70,4 @@ def _make_pass(
             raise DriverError(f"{step} failed: {error.cause}", error.code, fix=error.fix) from None
         if isinstance(step, SetMode):
             break  # handles do not survive it
-    return not steps
+    return None if steps else found

@@ -9,7 +9,7 @@ from nomad_gpu.core.previews import GpuName
 from nomad_gpu.core.records import Observed
 from nomad_gpu.core.requests import Request, Run
 from nomad_gpu.core.scheduling.outlook import Prospect
-from nomad_gpu.errors import BusyError
+from nomad_gpu.errors import BusyError, NomadGpuError
 from nomad_gpu.model import Gpu
 from nomad_gpu.workflows import patience
 from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
@@ -33,6 +33,8 @@ class Hooks:
     # first has left the GPUs as they were.
     before_touching: Callable[[], None] = lambda: None
     after_touching: Callable[[], None] = lambda: None
+    # A change on demand calls this for each card that it had to give up on.
+    on_failure: Callable[[Gpu, NomadGpuError], None] = lambda gpu, error: None
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,25 @@
 """The explanation of a job: our reading of its `device` blocks, and the scheduler's verdict."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.explain.finding import Finding
 from nomad_gpu.core.explain.verdicts import GroupVerdict, explain, explain_without_nodes
+from nomad_gpu.core.fleet.summary import summary_in
+from nomad_gpu.core.on_demand.messages import Note, State
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.job import Job
 from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.acl import hidden_allocations
 from nomad_gpu.nomad.cluster import read_hosts
+from nomad_gpu.nomad.demands import demands_in
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.node_filters import MOST_VALUES, unjudged, with_verdicts
 from nomad_gpu.workflows.fleet.stop_reasons import Stop, recent_stops
+from nomad_gpu.workflows.on_demand.board import read_board
+from nomad_gpu.workflows.on_demand.forecast import forecast, reporting_nodes
 
 _DEFAULT_REGION = "global"
 
@@ -29,6 +35,7 @@ class Explanation:
     notes: list[str]
     stops: list[Stop]
     saw_nodes: bool = True  # if not, the verdict is the scheduler's alone
+    on_demand: Mapping[str, Note] = field(default_factory=dict)  # the planner's word, by group
 
     @property
     def devices_fit(self) -> bool:
@@ -88,12 +95,17 @@ def explain_job(http: NomadHttp, spec: jobs.Spec, registered: bool) -> Explanati
     if met == wanted.keys():
         despite = "by preempting other jobs" if plan.preempts else "as Nomad's own plan shows"
     counts = {name: needed(name) for name in wanted}
-    hosts = _hosts(http, stays)
+    reporting = reporting_nodes(http)
+    hosts = _hosts(http, stays, reporting)
     stops = recent_stops(http, job, allocations.moved, hosts or []) if registered else []
     if hosts is not None:
         hosts, unchecked = _with_node_rules(http, job, hosts)
         notes = [*hidden_allocations(http), *unchecked, *notes]
-        return Explanation(job, explain(job, hosts, counts), failures, despite, notes, stops)
+        groups = explain(job, [host for host in hosts if host.pools], counts)
+        result = Explanation(job, groups, failures, despite, notes, stops)
+        if result.placeable:
+            return result
+        return _with_on_demand(result, http, spec, hosts, reporting, as_it_runs)
     if not (failures or despite or stops):
         raise RefusedError(
             "the token may not read nodes, and Nomad's scheduler gave it no verdict on the job",
@@ -102,6 +114,60 @@ def explain_job(http: NomadHttp, spec: jobs.Spec, registered: bool) -> Explanati
     notes.append("the token lacks node:read, so this is the scheduler's verdict, with no GPU seen")
     groups = explain_without_nodes(job, counts)
     return Explanation(job, groups, failures, despite, notes, stops, saw_nodes=False)
+
+
+def _with_on_demand(
+    result: Explanation,
+    http: NomadHttp,
+    spec: jobs.Spec,
+    hosts: Sequence[Host],
+    reporting: Collection[str],
+    is_waiting: bool,
+) -> Explanation:
+    """Adds what would be made for the job. For one that waits, the planner's own word counts."""
+    if not reporting and any((s := summary_in(host.summary)) and s.on_demand for host in hosts):
+        note = "some GPUs are made on demand, but the token may not read what could be made"
+        return replace(result, notes=[*result.notes, note])
+    needed, demands = {group.name: group.needed for group in result.groups}, demands_in(spec)
+    plans = forecast(http, demands, hosts, reporting, needed) if reporting and demands else {}
+    if not plans:
+        return result
+    planner, job = read_board(http), result.job
+    if planner.board and is_waiting:
+        own = (n for n in planner.board.notes if (n.namespace, n.job) == (job.namespace, job.id))
+        plans |= {note.group: note for note in own}
+    short = [group.name for group in result.groups if group.room < group.needed]
+    plans = {
+        name: note
+        for name, note in plans.items()
+        if name in short or note.state is State.BACKED_OFF
+    }
+    made = {name for name, note in plans.items() if note.served >= note.queued}
+    result = replace(
+        result,
+        groups=[_in_view_of(group, plans.get(group.name)) for group in result.groups],
+        failures={name: why for name, why in result.failures.items() if name not in made},
+        notes=[*result.notes, *([str(planner.problem)] if planner.problem else [])],
+        on_demand=plans,
+    )
+    if planner.board and made and made == set(short):
+        return replace(result, despite="once its devices have been made on demand")
+    return result
+
+
+def _in_view_of(group: GroupVerdict, note: Note | None) -> GroupVerdict:
+    """Drops the advice to change a job or a layout, where the planner can serve the group.
+
+    What lists the holders stays, for a group that has to wait for them.
+    """
+    if note is None or note.state is State.UNSUITED:
+        return group
+
+    def remaining(findings: list[Finding]) -> list[Finding]:
+        return [each for each in findings if each.details and note.served < note.queued]
+
+    asks = [replace(ask, findings=remaining(ask.findings)) for ask in group.asks]
+    return replace(group, asks=asks, findings=remaining(group.findings))
 
 
 def _is_agent_s_region(http: NomadHttp) -> bool:
@@ -121,10 +187,12 @@ def _allocations(http: NomadHttp, job: Job) -> jobs.Allocations:
         raise
 
 
-def _hosts(http: NomadHttp, stays: Callable[[Allocation], bool]) -> list[Host] | None:
+def _hosts(
+    http: NomadHttp, stays: Callable[[Allocation], bool], reporting: Collection[str]
+) -> list[Host] | None:
     """The nodes that have GPUs, or None if the token may not read nodes."""
     try:
-        return read_hosts(http, stays)
+        return read_hosts(http, stays, also=reporting)
     except NomadError as error:
         if error.status != 403:
             raise

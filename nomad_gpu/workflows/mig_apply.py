@@ -78,7 +78,7 @@ def _clear(execution: Execution, plan: Plan, changing: Sequence[GpuPlan]) -> Non
     with local.store.edit_intent() as intent:
         earlier = dict(intent.changes)
         for each in changing:
-            intent.changes[each.gpu.uuid] = _record(execution, each, earlier.get(each.gpu.uuid))
+            intent.changes[each.gpu.uuid] = record_of(execution, each, earlier.get(each.gpu.uuid))
     try:
         leaving = {uuid for each in changing for uuid in each.leaving}
         reason = f"re-partitioning {names_of([each.gpu for each in changing])}"
@@ -89,7 +89,7 @@ def _clear(execution: Execution, plan: Plan, changing: Sequence[GpuPlan]) -> Non
                 intent.changes[uuid] = replace(intent.changes[uuid], released=True)
         local.await_plugin(released=uuids)
         for each in changing:
-            _await_idle(each)
+            await_idle(each)
         kept = {uuid for each in changing for uuid in each.kept}
         if kept and execution.request.unattended and local.config.hands_out_indexes:
             _require_no_batch(plan.nomad.users_of(kept))  # they have been on offer all along
@@ -102,7 +102,7 @@ def _clear(execution: Execution, plan: Plan, changing: Sequence[GpuPlan]) -> Non
         raise
 
 
-def _record(execution: Execution, plan: GpuPlan, unfinished: Repartition | None) -> Repartition:
+def record_of(execution: Execution, plan: GpuPlan, unfinished: Repartition | None) -> Repartition:
     """The record of this run's work on one GPU. It takes over from one that was not finished."""
     return Repartition(
         plan.target,
@@ -117,13 +117,13 @@ def _record(execution: Execution, plan: GpuPlan, unfinished: Repartition | None)
     )
 
 
-def _await_idle(plan: GpuPlan) -> None:
-    """Gives the processes of the tasks that were stopped a moment to leave the GPU."""
+def await_idle(plan: GpuPlan) -> Gpu:
+    """Gives the processes of ended tasks a moment to leave the GPU. Returns it as it is now."""
     gpu = plan.gpu
     if plan.changes_mode:
         driver_files.await_our_sessions(gpu)
     with open_only([gpu]) as session:
-        session.find(gpu)
+        found = session.find(gpu)
 
         def pids() -> list[int]:
             return [
@@ -132,13 +132,14 @@ def _await_idle(plan: GpuPlan) -> None:
 
         if not wait_for(lambda: not pids(), _PROCESS_EXIT_WAIT, pause=0.2) and (left := pids()):
             raise in_use(f"GPU {gpu.index}", [describe_process(pid) for pid in left])
+    return found
 
 
 def _reshape_or_undo(execution: Execution, plan: GpuPlan) -> None:
     local, gpu = execution.local, plan.gpu
     previous = local.store.read_intent().changes[gpu.uuid].previous
     try:
-        _reshape(local, plan)
+        reshape_closed_if_need_be(local, plan)
     except DriverError as error:
         open_by = [describe_process(pid) for pid in driver_files.pids_with_open(gpu)]
         blocked = error.code == IN_USE and open_by
@@ -159,11 +160,11 @@ def _reshape_or_undo(execution: Execution, plan: GpuPlan) -> None:
     _finish(execution, plan)
 
 
-def _reshape(local: LocalNode, plan: GpuPlan) -> None:
+def reshape_closed_if_need_be(local: LocalNode, plan: GpuPlan) -> Gpu:
     """Makes the layout. Some drivers refuse that until the plugin has closed the GPU."""
     gpu = plan.gpu
     try:
-        reshape(gpu, plan.target, plan.kept, local.report)
+        return reshape(gpu, plan.target, plan.kept, local.report)
     except DriverError as error:
         if error.code != IN_USE or plan.changes_mode:
             raise
@@ -171,7 +172,7 @@ def _reshape(local: LocalNode, plan: GpuPlan) -> None:
         with local.store.edit_intent() as intent:
             intent.changes[gpu.uuid] = replace(intent.changes[gpu.uuid], keeps_open=False)
         local.await_plugin(released=[gpu.uuid])
-        reshape(gpu, plan.target, plan.kept, local.report)
+        return reshape(gpu, plan.target, plan.kept, local.report)
 
 
 def _left_pending(local: LocalNode, gpu: Gpu, error: ModePendingError) -> RefusedError:

@@ -135,6 +135,11 @@ def _read(session: Session, gpu: Gpu, request: LayoutRequest) -> MigGpu:
         if request is not None:
             raise RefusedError(f"GPU {gpu.index} ({gpu.name}) does not support MIG")
         return MigGpu(gpu, (), ())
+    return MigGpu(gpu, read_profiles(session, gpu), session.processes(gpu.uuid))
+
+
+def read_profiles(session: Session, gpu: Gpu) -> list[Profile]:
+    """The profiles of a GPU that has MIG. It raises if the GPU's layout cannot be worked with."""
     if reason := too_old(gpu, OLDEST_FOR_LAYOUTS, "working with MIG layouts"):
         raise RefusedError(reason, fix="upgrade it")
     if gpu.vitals.reset_required:
@@ -150,13 +155,12 @@ def _read(session: Session, gpu: Gpu, request: LayoutRequest) -> MigGpu:
             f"the driver will not list the instances of GPU {gpu.index}", fix="run as root"
         )
     try:
-        profiles = session.profiles(gpu.uuid)
+        return session.profiles(gpu.uuid)
     except DriverError as error:
         fix = "" if gpu.mig_enabled else f", or turn MIG on first: nvidia-smi -i {gpu.index} -mig 1"
         raise DriverError(
             f"cannot list the MIG profiles of GPU {gpu.index}: {error}. Run as root{fix}"
         ) from None
-    return MigGpu(gpu, profiles, session.processes(gpu.uuid))
 
 
 def make_plan(local: LocalNode, choose: Chooser, patience: float) -> Plan:

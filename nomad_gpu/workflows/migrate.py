@@ -14,7 +14,7 @@ from nomad_gpu.workflows.service_moves import Policy, ServiceMoves
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 3.0
 _PAUSE_PER_ALLOCATION = 0.03  # for each that a step has read, which keeps that to some 50 kB/s
 _SERVER_WAIT = 60.0  # a change usually takes 5 to 10 s
-_LATE_PLACEMENTS = 2.0  # a scheduler that started before the change may still place work
+LATE_PLACEMENTS = 2.0  # a scheduler that started before the change may still place work
 _EXIT_MARGIN = 300.0  # beyond what a stopped allocation's job allows it for ending
 _LAST_RETRIES = 60.0  # for errors at or past the deadline
 
@@ -116,7 +116,7 @@ class Migration:
                 self._await_servers()
                 return False
             self._withdrawn_at = self._monotonic()
-        return self._monotonic() >= self._withdrawn_at + _LATE_PLACEMENTS
+        return self._monotonic() >= self._withdrawn_at + LATE_PLACEMENTS
 
     def _await_servers(self) -> None:
         what = "the servers to stop placing work there"

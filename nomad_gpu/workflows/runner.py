@@ -5,7 +5,7 @@ long as it has its lock. So if it ends early, any process can see that, and fini
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from nomad_gpu.core.records import Observed
@@ -17,6 +17,7 @@ from nomad_gpu.workflows.execution import Execution, Hooks
 from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.mig_apply import repartition
 from nomad_gpu.workflows.mig_restore import restore
+from nomad_gpu.workflows.on_demand.apply import change_on_demand
 from nomad_gpu.workflows.reset import reset
 
 # Each returns why it failed on some GPUs, by their names, or raises if it failed as a whole.
@@ -25,6 +26,7 @@ _OPERATIONS: dict[Operation, Callable[[Execution], dict[str, str]]] = {
     Operation.REPARTITION: repartition,
     Operation.RESTORE: restore,
     Operation.RESET: reset,
+    Operation.ON_DEMAND: change_on_demand,
 }
 
 
@@ -52,19 +54,30 @@ def run(local: LocalNode, request: Request, observed: Observed, hooks: Hooks) ->
             failures = carry_out(Execution(local, Run("", request), observed, hooks))
     else:
         with store.runs.new_run() as run_id:
-            with nullcontext() if operation is Operation.DRAIN else store.sole_change():
+            with _lock_for(operation, store):
                 failures = carry_out(Execution(local, Run(run_id, request), observed, hooks))
             local.await_plugin()
     if failures:
         raise GpusFailedError(failures)
 
 
+def _lock_for(operation: Operation, store: Store) -> AbstractContextManager[None]:
+    if operation is Operation.DRAIN:
+        return nullcontext()
+    if operation is Operation.ON_DEMAND:
+        return store.brief_change()
+    return store.change_after_brief_one()
+
+
 def unfinished(store: Store) -> list[Request]:
-    """The requests whose run ended early, each cut down to the GPUs that are left to do."""
+    """The requests whose run ended early, each cut down to the GPUs that are left to do.
+
+    A change on demand is not among them, since the plugin tidies up after it by itself.
+    """
     requests: dict[str, Request] = {}
     left: dict[str, list[str]] = {}
     for uuid, begun in store.read_intent().runs():
-        if not store.runs.is_alive(begun.id):
+        if begun.request.operation is not Operation.ON_DEMAND and not store.runs.is_alive(begun.id):
             requests[begun.id] = begun.request
             left.setdefault(begun.id, []).append(uuid)
     return [_only(request, left[run_id]) for run_id, request in requests.items()]

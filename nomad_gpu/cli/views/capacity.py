@@ -22,7 +22,7 @@ def show_capacity(rows: Sequence[Capacity]) -> None:
                 in_use = _amount(row, row.out_of_service_in_use)
                 say(f"    Jobs still hold {in_use} of those that are OUT.", "yellow")
     if any(row.out_of_service for row in rows):
-        note = "OUT is cordoned, faulty, or on a node that takes no work."
+        note = "OUT is cordoned, faulty, set aside on demand, or on a node that takes no work."
         say_wrapped(f"{note} `nomad-gpu health --cluster` says why.", 0)
 
 

@@ -109,13 +109,13 @@ class GpuView:
         selectors_by_reason = defaultdict(list)
         for device in gpu.devices:
             if (offers := self.offers[device.uuid]) and offers[0].out_of_service:
-                selectors_by_reason[offers[0].out_of_service.reason].append(device.selector)
-        for reason, selectors in selectors_by_reason.items():
+                selectors_by_reason[offers[0].out_of_service].append(device.selector)
+        for out, selectors in selectors_by_reason.items():
             which = ""
             if len(selectors) < len(gpu.devices):
                 which = f" ({', '.join(selectors)})"
-            for line in wrapped(f"Out of service{which}: {reason}", 2, 2):
-                yield Text(line, "red")
+            for line in wrapped(f"Out of service{which}: {out.reason}", 2, 2):
+                yield Text(line, "yellow" if out.is_routine else "red")
         if not selectors_by_reason:  # as with on_fault = "report"
             for fault in self.now.observed.health.of(gpu):
                 yield from (Text(line, "red") for line in wrapped(f"Fault: {fault}", 2, 2))

@@ -110,7 +110,7 @@ def room_beside(placed: Sequence[Partition], profiles: Sequence[Profile], profil
     present = [each for part in placed for each in profiles if each.id == part.profile_id]
     added: list[Partition] = []
     for start in profile.starts:
-        allowed = _can_coexist(present + [profile] * (len(added) + 1))
+        allowed = can_coexist(present + [profile] * (len(added) + 1))
         if allowed and _is_free([*placed, *added], start, profile):
             added.append(Partition(start, profile.size, profile.id, (), profile.name))
     return len(added)
@@ -178,7 +178,8 @@ def _shapes(profiles: Sequence[Profile], counts: Counter[str]) -> list[_Shape]:
     return sorted(shapes, key=lambda shape: (-shape[0].size, shape[0].name, shape[1]))
 
 
-def _can_coexist(profiles: Sequence[Profile]) -> bool:
+def can_coexist(profiles: Sequence[Profile]) -> bool:
+    """Whether a card can have all these instances, wherever they are placed."""
     names = [profile.name for profile in profiles]
     # One instance takes the card's extra media engines, or with +me.all every one of them.
     if sum("+me" in name for name in names) > 1:
@@ -205,5 +206,5 @@ def _placements(shapes: Sequence[_Shape]) -> Iterator[tuple[Partition, ...]]:
                 partition = Partition(start, profile.size, profile.id, compute, profile.name)
                 yield from extend((*placed, partition))
 
-    if _can_coexist([profile for profile, _ in shapes]):
+    if can_coexist([profile for profile, _ in shapes]):
         yield from extend(())

@@ -88,6 +88,11 @@ class Inventory:
     def offers(self) -> dict[str, Offer]:
         return {offer.id: offer for group in self.groups for offer in group.offers}
 
+    @cached_property
+    def types(self) -> dict[str, str]:
+        """The type of each device, by its UUID."""
+        return {offer.device.uuid: group.type for group in self.groups for offer in group.offers}
+
     def offers_of(self, gpu: Gpu) -> list[Offer]:
         return [offer for offer in self.offers.values() if offer.device.gpu.uuid == gpu.uuid]
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.allocations import Allocation, Amounts
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.job import Job, TaskGroup
 from nomad_gpu.core.scheduling.placement import place, why_excluded
@@ -87,24 +87,40 @@ class Bookings:
         return ""
 
     def _lack(self, mover: Mover, host: Host) -> str:
-        allocation, needs = mover.allocation, mover.needs
+        allocation = mover.allocation
         gone = self._gone | {each.id for each in (allocation, *self._arrivals[host.id])}
         others = [each for each in host.tenants if each.id not in gone]
-        others += self._arrivals[host.id]
-        if missing := needs.volumes - host.volumes:
-            return f'has no host volume "{min(missing)}"'
-        for other in others:
-            if clash := needs.ports & other.ports:
-                return f"has port {min(clash)} in use"
-            is_same_job = (other.namespace, other.job) == (allocation.namespace, allocation.job)
-            if is_same_job and other.wanted and other.group in needs.apart_from:
-                return f"already runs {other.name}, and the job has distinct_hosts"
-        for which, name in enumerate(_AMOUNT_NAMES):
-            # Tasks that never run together can make the sum more than the node has.
-            has = max(host.amounts[which], sum(each.amounts[which] for each in host.tenants))
-            if sum(each.amounts[which] for each in (*others, allocation)) > has:
-                return f"has too little {name} left"
-        return ""
+        return lack(allocation, mover.needs, host, others + self._arrivals[host.id])
+
+
+def lack(allocation: Allocation, needs: Needs, host: Host, others: Sequence[Allocation]) -> str:
+    """Why a node that runs the `others` has no room for an allocation, devices aside."""
+    if missing := needs.volumes - host.volumes:
+        return f'has no host volume "{min(missing)}"'
+    for other in others:
+        if clash := needs.ports & other.ports:
+            return f"has port {min(clash)} in use"
+        is_same_job = (other.namespace, other.job) == (allocation.namespace, allocation.job)
+        if is_same_job and other.wanted and other.group in needs.apart_from:
+            return f"already runs {other.name}, and the job has distinct_hosts"
+    return lack_of_amounts(allocation.amounts, amounts_left(host, others))
+
+
+def amounts_left(host: Host, others: Sequence[Allocation]) -> Amounts:
+    """What a node has to spare while it runs the `others`."""
+    left = []
+    for which in range(len(_AMOUNT_NAMES)):
+        # Tasks that never run together can make the sum more than the node has.
+        has = max(host.amounts[which], sum(each.amounts[which] for each in host.tenants))
+        left.append(has - sum(each.amounts[which] for each in others))
+    return Amounts(*left)
+
+
+def lack_of_amounts(wanted: Amounts, left: Amounts) -> str:
+    for name, needed, spare in zip(_AMOUNT_NAMES, wanted, left, strict=True):
+        if needed > spare:
+            return f"has too little {name} left"
+    return ""
 
 
 def vacated(host: Host, gone: Collection[str]) -> Host:

@@ -97,6 +97,7 @@ class Host:
     # Whether it meets each rule about its attributes or meta, where `facts` lacks those.
     verdicts: Mapping[Constraint, bool] = field(default_factory=dict)
     status: str = "ready"
+    core_mhz: int = 0  # what a task takes of the CPU for each core that it reserves
     summary: str = ""  # what its plugin says of it, as core/fleet/summary.py writes it
 
     @property

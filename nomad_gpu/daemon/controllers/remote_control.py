@@ -43,7 +43,8 @@ class RemoteControlController:
         """Returns the seconds until the next time."""
         bell = paths.doorbell(responder.node_id)
         try:
-            index = self._variables.next_index(bell, self._bell_index or 0, _WAIT)
+            rung = self._variables.watch(bell, self._bell_index or 0, _WAIT)
+            index = rung.index if rung else None
             if index is None:
                 self._variables.write(bell, {})
             if index is None or index != self._bell_index:

@@ -9,12 +9,18 @@ $node_rule
 
 namespace "*" {
   # To see every allocation, to stop one, and for `nomad-gpu explain` to have a file parsed.
-  capabilities = ["read-job", "alloc-lifecycle", "parse-job"]
+  # A planner of on-demand GPUs also lists the jobs, to count what waits in one request.
+  capabilities = ["read-job", "alloc-lifecycle", "parse-job", "list-jobs"]
 
   variables {
     # A lock, so that nodes draining at once keep to a group's max_parallel together.
     path "nomad-gpu/drain" {
       capabilities = ["write", "destroy"]
+    }
+
+    # For GPUs that follow the queue. Any node that has some may be elected as the planner.
+    path "nomad-gpu/on-demand/*" {
+      capabilities = ["read", "list", "write"]
     }
 
     # The rest is for remote_control. A node can read its requests, but cannot write one.

@@ -20,5 +20,10 @@ namespace "*" {
     path "nomad-gpu/stops/*" {
       capabilities = ["read"]
     }
+
+    # For `nomad-gpu queue` and `explain` to see what is being made on demand.
+    path "nomad-gpu/on-demand/*" {
+      capabilities = ["read", "list"]
+    }
   }
 }

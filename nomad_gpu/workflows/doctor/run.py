@@ -10,6 +10,7 @@ from nomad_gpu.errors import ConfigError, StateError
 from nomad_gpu.nvidia.scan import scan_once
 from nomad_gpu.workflows.doctor import fitness, machine, setup
 from nomad_gpu.workflows.doctor.check import Check, Result, failed
+from nomad_gpu.workflows.doctor.on_demand import check_on_demand
 from nomad_gpu.workflows.doctor.running import check_running
 from nomad_gpu.workflows.local_node import LocalNode
 
@@ -39,6 +40,7 @@ def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
     yield machine.check_state(local.store)
     try:
         yield from check_running(local, observed, status)
+        yield from check_on_demand(local, status)
     except StateError:
         yield Check("servers", Result.SKIP, "the stored state cannot be read")
 

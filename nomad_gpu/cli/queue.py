@@ -1,0 +1,99 @@
+"""The `queue` command, which lists the jobs that wait for GPUs, and what is done about each."""
+
+import time
+
+import click
+
+from nomad_gpu.cli.context import Context, json_option, pass_context
+from nomad_gpu.cli.views.output import print_json, say, say_all, warn
+from nomad_gpu.cli.views.table import Row, table
+from nomad_gpu.core.on_demand.demand import Demand
+from nomad_gpu.core.on_demand.messages import Note, State
+from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, EQUALS, MIG_PROFILE
+from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest
+from nomad_gpu.nomad.acl import hidden_allocations
+from nomad_gpu.text import age, timestamp
+from nomad_gpu.workflows.on_demand.board import read_queue_and_plans
+
+_STYLES = {State.MAKING: "green", State.UNSUITED: "red", State.BACKED_OFF: "red"}
+
+
+@click.command()
+@json_option
+@pass_context
+def queue(context: Context, as_json: bool) -> None:
+    """List the task groups that wait for GPUs: what each needs, and what is being done about it.
+
+    They are in the order in which on-demand GPUs serve them: by priority, and then by age. It
+    works wherever NOMAD_ADDR and NOMAD_TOKEN reach the cluster.
+
+    \b
+    Examples:
+      nomad-gpu queue
+      nomad-gpu queue --json
+    """
+    found = read_queue_and_plans(context.viewer)
+    warnings = [str(found.planner.problem)] if found.planner.problem else []
+    if hidden_allocations(context.viewer):
+        warnings.append("the token cannot read every namespace, so more jobs may be waiting")
+    if as_json:
+        planner = found.planner.board.node if found.planner.board else None
+        waiting = [_as_json(*entry) for entry in found.entries]
+        print_json({"planner": planner, "waiting": waiting, "warnings": warnings})
+        return
+    if found.entries:
+        say_all(table([_as_row(*entry) for entry in found.entries], to_spill=["NEEDS"]))
+    else:
+        say("No job is waiting for a GPU.")
+    for warning in warnings:
+        warn(warning)
+
+
+def _as_row(demand: Demand, note: Note) -> Row:
+    cells = {
+        "JOB": demand.name,
+        "GROUP": demand.group.name,
+        "PRIORITY": str(demand.priority),
+        "QUEUED": str(demand.queued),
+        "WAITED": age(time.time() - note.since),
+        "NEEDS": " + ".join(map(_need, demand.group.requests)),
+        "STATUS": note.text,
+    }
+    return Row(cells, _STYLES.get(note.state, "yellow"))
+
+
+def _need(request: DeviceRequest) -> str:
+    """Such as `2 gpu-mig (memory >= 20 GiB)`."""
+    rules = ", ".join(map(_rule, request.constraints))
+    need = f"{request.count} {request.name.removeprefix('nvidia/')}"
+    return f"{need} ({rules})" if rules else need
+
+
+def _rule(rule: Constraint) -> str:
+    if rule.left == MIG_PROFILE and rule.operator in EQUALS:
+        return rule.right
+    name = rule.left.removeprefix(ATTRIBUTE).removeprefix("${device.").removesuffix("}")
+    return f"{name} {rule.operator} {rule.right}".rstrip()
+
+
+def _as_json(demand: Demand, note: Note) -> dict[str, object]:
+    return {
+        "namespace": note.namespace,
+        "job": note.job,
+        "group": note.group,
+        "priority": demand.priority,
+        "queued": demand.queued,
+        "since": timestamp(note.since),
+        "devices": [
+            {
+                "task": task.name,
+                "name": request.name,
+                "count": request.count,
+                "constraints": list(map(str, request.constraints)),
+            }
+            for task in demand.group.tasks
+            for request in task.requests
+        ],
+        "state": note.state.value,
+        "status": note.text,
+    }

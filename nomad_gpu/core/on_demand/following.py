@@ -1,0 +1,137 @@
+"""What a node makes of its orders. They are data, and are checked like typed input."""
+
+from collections.abc import Sequence
+
+from nomad_gpu.config import Config
+from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.mig.layout import can_coexist
+from nomad_gpu.core.offers.groups import is_offered
+from nomad_gpu.core.on_demand.change import Change, tidied
+from nomad_gpu.core.on_demand.messages import CardOrder, CardReport, Form, Model, Piece
+from nomad_gpu.core.on_demand.shapes import places
+from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.core.sharing.modes import is_shared_on_demand, share_mode_for
+from nomad_gpu.model import Gpu, Layout, Partition
+
+
+def withheld(card: CardReport, order: CardOrder, allocations: Sequence[Allocation]) -> set[str]:
+    """The devices that are to stay, but take no new work. One that a service has is never so."""
+    lasting = [each for each in allocations if each.alive and not each.is_batch]
+    uuids = {piece.uuid for piece in order.withhold if piece in card.pieces}
+    return uuids - {grant.uuid for each in lasting for grant in each.grants}
+
+
+def back_to_whole(gpu: Gpu, card: CardReport, model: Model) -> Change | None:
+    """The change for a card that has MIG on and no instances, which needs no planner."""
+    if gpu.devices or not any(form.is_whole and form.can_be_made for form in model.forms):
+        return None
+    return Change(card.uuid, None, "made a whole GPU")
+
+
+def left_unfinished(observed: Observed, intent: Intent) -> list[Change]:
+    """For each card on which a change was cut short, the one that puts it back in service."""
+    return [
+        Change(card.gpu.uuid, tidied(card.gpu), "tidied up after a change that was cut short")
+        for card in observed.cards
+        if (begun := intent.changes.get(card.gpu.uuid)) and begun.is_on_demand and begun.stalled
+        if not (card.problem or card.outdated or card.gpu.uuid in intent.cordons or intent.lost)
+    ]
+
+
+def needs_no_look(change: Change, observed: Observed) -> bool:
+    """Whether a change neither removes a device nor makes an instance, and so needs no Nomad."""
+    (gpu,) = (gpu for gpu in observed.gpus if gpu.uuid == change.gpu)
+    return not change.leaving and set(change.target or ()) <= set(gpu.partitions)
+
+
+def in_the_way(
+    change: Change, observed: Observed, allocations: Sequence[Allocation]
+) -> Allocation | None:
+    """An allocation that has a device which leaves, or one of the card's that is already gone.
+
+    The UUID of an instance that is gone could return as that of a new one.
+    """
+    if needs_no_look(change, observed):
+        return None
+    (gpu,) = (gpu for gpu in observed.gpus if gpu.uuid == change.gpu)
+    staying = {device.uuid for device in gpu.devices} - change.leaving
+    others = observed.uuids_of([gpu]) - staying
+    return next((each for each in allocations if each.alive and each.uses(others)), None)
+
+
+def held_as_shares(
+    observed: Observed, allocations: Sequence[Allocation], config: Config
+) -> dict[str, str]:
+    """The devices that are not shared now, though all who have them have shares. With the boot."""
+    grants = [grant for each in allocations if each.alive for grant in each.grants]
+    return {
+        device.uuid: card.epoch.boot
+        for card in observed.cards
+        for device in card.gpu.devices
+        if is_shared_on_demand(device, config) and device.uuid not in observed.on_demand.shared
+        if (own := [grant for grant in grants if grant.uuid == device.uuid])
+        if all(is_offered(grant, device, share_mode_for(device, config), config) for grant in own)
+    }
+
+
+def change_for(gpu: Gpu, card: CardReport, model: Model, order: CardOrder) -> Change | None:
+    """None if the order changes nothing, has been carried out, or does not fit the card now."""
+    staying = [piece for piece in card.pieces if piece not in order.remove]
+    if not (order.remove or order.make) or not set(order.remove) <= set(card.pieces):
+        return None
+    if any(piece.form >= len(model.forms) for piece in order.make):
+        return None
+    forms = model.forms
+    twins = {Piece(t, p.start): p for p in order.remove if (t := forms[p.form].twin) is not None}
+    flipped = {twins[piece]: forms[piece.form] for piece in order.make if piece in twins}
+    new = [piece for piece in order.make if piece not in twins]
+    target, leaving = gpu.layout, order.remove
+    share = [piece for piece, form in flipped.items() if form.is_shared_on_demand]
+    if new or len(flipped) < len(order.remove):
+        if not _is_allowed(model, [*staying, *flipped], new):
+            return None
+        target = _layout(model, [*staying, *flipped, *new])
+        if model.renumbers:  # a task would find another instance at its index
+            leaving = card.pieces
+            share += [piece for piece in staying if forms[piece.form].is_shared_on_demand]
+    removed, made = (_listed([forms[p.form] for p in each]) for each in (order.remove, order.make))
+    summary = f"made {made}" + (f" in place of {removed}" if removed else "")
+    return Change(
+        gpu.uuid,
+        target,
+        summary if made else f"removed {removed}",
+        leaving=frozenset(piece.uuid for piece in leaving),
+        share=frozenset(piece.uuid for piece in share),
+        share_at=frozenset(piece.start for piece in new if forms[piece.form].is_shared_on_demand),
+        jobs=order.made_for,
+    )
+
+
+def _is_allowed(model: Model, staying: Sequence[Piece], new: Sequence[Piece]) -> bool:
+    """Whether the card may have its hardware changed, and could hold all these."""
+    forms, taken = model.forms, 0
+    if not any(form.can_be_made and not form.is_whole for form in forms):
+        return False
+    for piece in new:
+        form = forms[piece.form]
+        if not form.can_be_made or piece.start not in form.profile.starts:
+            return False
+    for piece in (*staying, *new):
+        region = places(piece.start, forms[piece.form].profile.size)
+        if region & taken:
+            return False
+        taken |= region
+    return can_coexist([forms[piece.form].profile for piece in (*staying, *new)])
+
+
+def _layout(model: Model, pieces: Sequence[Piece]) -> Layout:
+    if any(model.forms[piece.form].is_whole for piece in pieces):
+        return None
+    placed = ((piece.start, model.forms[piece.form].profile) for piece in pieces)
+    return tuple(sorted(Partition(at, p.size, p.id, (p.slices,), p.name) for at, p in placed))
+
+
+def _listed(forms: Sequence[Form]) -> str:
+    names = [str(form) for form in forms]
+    counts = {name: names.count(name) for name in names}
+    return " and ".join(name if n == 1 else f"{n} of {name}" for name, n in counts.items())

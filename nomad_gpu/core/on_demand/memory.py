@@ -1,0 +1,80 @@
+"""What the planner remembers between passes. A new one starts without it, and loses only time."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from nomad_gpu.core.on_demand.demand import Demand, Key
+from nomad_gpu.core.on_demand.messages import CardOrder, Piece
+
+_TAKES_WITHIN = 30.0  # from when the servers offer all that an allocation needs
+_SERVED_WITHIN = 180.0  # from when the first thing was ordered for it
+_FIRST_BACK_OFF, _LONGEST_BACK_OFF = 120.0, 3600.0
+_FOLLOWS_WITHIN = 90.0  # for a node to carry out a change
+_LEFT_ALONE = 300.0  # a card whose node has not
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How one task group has fared since it began to wait."""
+
+    since: float
+    version: int
+    queued: int
+    served_at: float | None = None  # from when devices have been planned for it
+    offered_at: float | None = None  # from when the servers have offered them
+    refusals: int = 0  # how often it has not taken them
+    ignored_until: float = 0.0
+
+    def after_pass(self, is_served: bool, is_offered: bool, now: float) -> "Standing":
+        served_at = _start(self.served_at, is_served, now)
+        offered_at = _start(self.offered_at, is_offered, now)
+        is_late = served_at is not None and now >= served_at + _SERVED_WITHIN
+        if not is_late and (offered_at is None or now < offered_at + _TAKES_WITHIN):
+            return replace(self, served_at=served_at, offered_at=offered_at)
+        pause = min(_FIRST_BACK_OFF * (1 << min(self.refusals, 10)), _LONGEST_BACK_OFF)
+        return Standing(
+            self.since, self.version, self.queued, None, None, self.refusals + 1, now + pause
+        )
+
+
+def _start(earlier: float | None, holds: bool, now: float) -> float | None:
+    if not holds:
+        return None
+    return now if earlier is None else earlier
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The timers of a plan, for the next one. Cards are keyed by UUID."""
+
+    standings: Mapping[Key, Standing] = field(default_factory=dict)
+    idle_since: Mapping[Piece, float] = field(default_factory=dict)
+    kept: Mapping[str, int] = field(default_factory=dict)  # the places in which room is kept
+    # By name, the instances that a job would take though less would do, with when one last waited.
+    tempting: Mapping[str, float] = field(default_factory=dict)
+    # The change that each card was last ordered to make, and from when.
+    changes: Mapping[str, tuple[object, float]] = field(default_factory=dict)
+    unresponsive_until: Mapping[str, float] = field(default_factory=dict)
+
+    def standing_of(self, demand: Demand) -> Standing:
+        """A group that is placed in part, or whose job is changed, starts again but for its age."""
+        known = self.standings.get(demand.key)
+        if known is None:
+            return Standing(demand.since, demand.version, demand.queued)
+        # Nomad replaces the evaluation by which a job waits, so its own date can move on.
+        if known.version != demand.version or demand.queued < known.queued:
+            return Standing(known.since, demand.version, demand.queued)
+        return replace(known, queued=demand.queued)
+
+    def after_orders(self, orders: Mapping[str, CardOrder], now: float) -> "Memory":
+        """Notes the cards on which a change has been ordered for too long, as on a dead plugin."""
+        changes = {}
+        unresponsive = {uuid: at for uuid, at in self.unresponsive_until.items() if now < at}
+        for uuid, order in orders.items():
+            if order.remove or order.make:
+                change = order.remove, order.make
+                earlier, since = self.changes.get(uuid, (None, now))
+                changes[uuid] = (change, since if earlier == change else now)
+                if now >= changes[uuid][1] + _FOLLOWS_WITHIN:
+                    unresponsive[uuid] = now + _LEFT_ALONE
+        return replace(self, changes=changes, unresponsive_until=unresponsive)

@@ -1,0 +1,160 @@
+"""What nodes and the planner tell each other through Nomad's variables.
+
+A node writes a Report of its on-demand cards. The planner writes Orders for each node, and a Board
+for people. Other releases read these: give each new field a default, and rename none.
+"""
+
+from enum import Enum
+from typing import Annotated
+
+import msgspec
+
+from nomad_gpu.core.offers.inventory import Attribute
+from nomad_gpu.core.sharing.modes import ShareMode
+from nomad_gpu.model import Profile
+
+FORMAT = 1
+
+LOCK, BOARD = "on-demand/planner", "on-demand/board"
+REPORTS, ORDERS = "on-demand/reports/", "on-demand/orders/"  # each is followed by a node's id
+
+# A whole GPU is treated as one more profile, which takes up every place on its card.
+PLACES = 64
+WHOLE = Profile("", id=-1, slices=PLACES, most=1, starts=(0,), size=PLACES, memory_mib=0)
+
+ORDERS_LAST = 60.0  # seconds for which a node follows orders that are not written again
+BOARD_PERIOD = 20.0  # the longest that a working planner leaves its board unwritten
+
+_Place = Annotated[int, msgspec.Meta(ge=0, lt=PLACES)]
+_Position = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Form(msgspec.Struct, frozen=True):
+    """One way in which some of a card can be offered: a profile, shared or not."""
+
+    profile: Profile
+    name: str  # of the device
+    type: str
+    share_mode: ShareMode
+    ids: int  # that one device has
+    attributes: tuple[tuple[str, Attribute], ...]  # of its groups
+    can_be_made: bool
+    is_shared_on_demand: bool = False
+    twin: _Position | None = None  # the same hardware, with sharing on demand turned on or off
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.profile.name
+
+    def __str__(self) -> str:
+        name = self.profile.name or "a whole GPU"
+        return f"{name} shared as {self.share_mode}" if self.ids > 1 else name
+
+
+class Model(msgspec.Struct, frozen=True, cache_hash=True):
+    """All the forms that a card can take. Cards of one make and config have equal models."""
+
+    forms: tuple[Form, ...]
+    renumbers: bool = False  # tasks know its instances by index, so it changes only when all idle
+
+
+class Piece(msgspec.Struct, frozen=True, array_like=True):
+    """A device on a card."""
+
+    form: _Position  # in the card's model
+    start: _Place
+    uuid: str = ""  # nothing if it is still to be made
+
+
+class CardReport(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One card as it is now."""
+
+    uuid: str
+    index: int
+    model: _Position  # in the report
+    pieces: tuple[Piece, ...]
+    withdrawn: tuple[str, ...] = ()  # the UUIDs of the pieces that take no new work
+    obstacle: str = ""  # why it must be left alone, such as "is cordoned"
+    limit: str = ""  # why it cannot take every form that the config allows
+
+
+class Report(msgspec.Struct, frozen=True):
+    """One node's on-demand cards."""
+
+    format: int
+    edition: str  # changes with the models, and when the plugin starts
+    make_room_after: float
+    models: tuple[Model, ...]
+    cards: tuple[CardReport, ...]
+
+    def __post_init__(self) -> None:
+        """Refuses what would send the planner astray, since any node's token can write a report."""
+        for card in self.cards:
+            if card.model >= len(self.models):
+                raise ValueError("no such model")
+            if any(piece.form >= len(self.models[card.model].forms) for piece in card.pieces):
+                raise ValueError("no such form")
+        for model in self.models:
+            for form in model.forms:
+                places = (form.profile.size, *form.profile.starts)
+                counts = (form.ids, form.share_mode.replicas)
+                if not all(0 <= each <= PLACES for each in places):
+                    raise ValueError("no such place")
+                if (form.twin or 0) >= len(model.forms) or not all(
+                    0 <= n < 1 << 16 for n in counts
+                ):
+                    raise ValueError("no such form")
+
+
+class CardOrder(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What is to become of one card. The change in it does nothing once it has been made."""
+
+    remove: tuple[Piece, ...] = ()
+    make: tuple[Piece, ...] = ()
+    withhold: tuple[Piece, ...] = ()  # these stay, but are to take no new work
+    made_for: tuple[str, ...] = ()  # the jobs that the change is for; none if it only tidies up
+    room_for: str = ""  # the job that room is being kept for
+
+
+class Orders(msgspec.Struct, frozen=True):
+    """The orders for one node, by the cards' UUIDs."""
+
+    format: int = FORMAT
+    edition: str = ""  # of the report that they answer
+    cards: dict[str, CardOrder] = {}
+
+
+class State(Enum):
+    """What is being done for a waiting task group. The values are JSON output."""
+
+    MAKING = "making"  # devices are being made, or are on their way to the servers
+    KEEPING_ROOM = "keeping_room"
+    NO_ROOM = "no_room"
+    UNSUITED = "unsuited"  # no on-demand GPU could help it
+    BACKED_OFF = "backed_off"
+    UNPLANNED = "unplanned"  # no planner has looked at it
+
+
+class Note(msgspec.Struct, frozen=True, array_like=True):
+    """The planner's word on one waiting task group."""
+
+    namespace: str
+    job: str
+    group: str
+    queued: int
+    since: float  # by the wall clock
+    state: State
+    text: str
+    served: int = 0  # how many of its allocations are getting devices
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.namespace, self.job, self.group
+
+
+class Board(msgspec.Struct, frozen=True):
+    """What the planner is doing."""
+
+    format: int
+    node: str  # the name of the one that it runs on
+    notes: tuple[Note, ...]  # the first in the queue, as many as fit in a variable

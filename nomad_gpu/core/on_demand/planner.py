@@ -1,0 +1,135 @@
+"""The planner: a pure function from the cluster and its waiting jobs to an order for each card.
+
+Every pass plans afresh from the cards as they are, so it needs no answer to its earlier orders.
+It can only rearrange what is idle, and a node checks that again before it acts.
+
+1. Task groups are taken by priority, and then by age.
+2. Each allocation claims a device that is there, or has one made where that costs least room.
+3. For one that finds no room and has waited long, batch work is left to run out in one place.
+4. What has been idle for a while is given back.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from nomad_gpu.core.on_demand import wording
+from nomad_gpu.core.on_demand.demand import Demand, fit_of, size_of
+from nomad_gpu.core.on_demand.memory import Memory, Standing
+from nomad_gpu.core.on_demand.messages import FORMAT, CardOrder, Model, Note, Orders, State
+from nomad_gpu.core.on_demand.packing import Packer, Step
+from nomad_gpu.core.on_demand.shapes import Aim
+from nomad_gpu.core.on_demand.sites import NodeDraft, Site
+from nomad_gpu.core.on_demand.tidying import idle_pieces, order_for
+
+_TEMPTING_FOR = 6 * 3600.0
+_CARDS_FOR_EACH_KEPT = 4  # room is kept on at most a quarter of them, so that small jobs go on
+_NO_ORDER = CardOrder()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The result of a pass."""
+
+    orders: dict[str, Orders] = field(default_factory=dict)  # by node id, for those that have any
+    notes: list[Note] = field(default_factory=list)  # in the order of the queue
+    memory: Memory = field(default_factory=Memory)
+
+
+def plan(sites: Sequence[Site], demands: Sequence[Demand], memory: Memory, now: float) -> Plan:
+    """`now` is by the wall clock."""
+    models: dict[Model, Model] = {}
+    nodes = [NodeDraft(site, models, memory.kept) for site in sites]
+    for card in (card for node in nodes for card in node.cards):
+        if card.report.uuid in memory.unresponsive_until:
+            card.obstacle = card.obstacle or "has not carried out its last change"
+    queue = _Queue(nodes, now)
+    standings = {demand.key: memory.standing_of(demand) for demand in demands}
+    notes = []
+    for demand in sorted(demands, key=lambda d: (-d.priority, standings[d.key].since, d.key)):
+        note, standings[demand.key] = queue.serve(demand, standings[demand.key])
+        notes.append(note)
+
+    cards = queue.packer.cards
+    tempting = {name: at for name, at in memory.tempting.items() if now < at + _TEMPTING_FOR}
+    tempting |= dict.fromkeys(_tempting(demands, queue.packer.models), now)
+    idle_since = {p: memory.idle_since.get(p, now) for card in cards for p in idle_pieces(card)}
+    by_node: dict[str, Orders] = {}
+    by_card = {}
+    for card in cards:
+        if (order := order_for(card, idle_since, tempting, now)) != _NO_ORDER:
+            blank = Orders(FORMAT, card.node.report.edition, {})
+            by_node.setdefault(card.node.host.id, blank).cards[card.report.uuid] = order
+            by_card[card.report.uuid] = order
+    kept = {card.report.uuid: card.shape.kept for card in cards if card.shape.kept}
+    memory = replace(
+        memory, standings=standings, idle_since=idle_since, kept=kept, tempting=tempting
+    )
+    return Plan(by_node, notes, memory.after_orders(by_card, now))
+
+
+def _tempting(demands: Sequence[Demand], models: Sequence[Model]) -> set[str]:
+    """The names of the instances that a waiting job would take, though a smaller one would do."""
+    requests = {request for demand in demands for request in demand.group.requests}
+    fits = {(model, fit_of(request, model)) for request in requests for model in models}
+    return {
+        form.name
+        for model, fit in fits
+        if fit and fit.make is not None
+        for form, lanes in zip(model.forms, fit.lanes, strict=True)
+        if lanes and size_of(form)[0] > size_of(model.forms[fit.make])[0]
+    }
+
+
+class _Queue:
+    """Serves the waiting task groups, one after another."""
+
+    def __init__(self, nodes: Sequence[NodeDraft], now: float) -> None:
+        self.packer = Packer(nodes)
+        self._reasons = wording.Reasons(nodes)
+        self._now = now
+        self._cards_to_keep = max(1, len(self.packer.cards) // _CARDS_FOR_EACH_KEPT)
+        self._soonest_room = min((node.report.make_room_after for node in nodes), default=0.0)
+
+    def serve(self, demand: Demand, standing: Standing) -> tuple[Note, Standing]:
+        def note(state: State, text: str, served: int = 0) -> Note:
+            return Note(*demand.key, demand.queued, standing.since, state, text, served)
+
+        if self._now < standing.ignored_until:
+            return note(State.BACKED_OFF, wording.backed_off(demand, standing)), standing
+        waited = self._now - standing.since
+        search = self.packer.search(demand, Aim.SERVE, waited)
+        served: list[list[Step]] = []
+        while len(served) < demand.queued and (steps := self.packer.book(search)):
+            served.append(steps)
+            for card, move in steps:
+                if move.cost.step:
+                    card.made_for[demand.name] = None
+        is_offered = any(all(map(_is_on_offer, steps)) for steps in served)
+        standing = standing.after_pass(bool(served), is_offered, self._now)
+        kept = self._keep_room(demand, demand.queued - len(served), waited)
+        if served:
+            return note(State.MAKING, wording.served(demand, served), len(served)), standing
+        if kept:
+            return note(State.KEEPING_ROOM, wording.keeping_room(kept)), standing
+        return note(*self._reasons.why_not(search)), standing
+
+    def _keep_room(self, demand: Demand, allocations: int, waited: float) -> list[Step]:
+        requests, kept = demand.group.requests, []
+        is_single = len(requests) == 1 and requests[0].count == 1
+        search = self.packer.search(demand, Aim.KEEP_ONE if is_single else Aim.KEEP_MANY, waited)
+        for _ in range(allocations if waited >= self._soonest_room else 0):
+            if self._cards_to_keep <= 0 or not (steps := self.packer.book(search)):
+                break
+            kept += steps
+            for card, _ in steps:
+                if not card.room_for:
+                    card.room_for = demand.name
+                    self._cards_to_keep -= 1
+        return kept
+
+
+def _is_on_offer(step: Step) -> bool:
+    """Whether the servers already have the device."""
+    card, move = step
+    pieces = card.pieces_in(move.region)
+    return not move.cost.step and all(piece.uuid in card.node.offered for piece in pieces)

@@ -1,0 +1,232 @@
+"""A node's report: its on-demand cards, and the groups that each could be made into.
+
+Those groups are described by the code that makes the fingerprint, so the two cannot differ.
+"""
+
+import zlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from nomad_gpu.config import Config
+from nomad_gpu.config.mig_on_demand import MigOnDemand
+from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.mig.profiles import without_suffix
+from nomad_gpu.core.offers.inventory import Inventory, Offer, attributes_of, misfit_devices
+from nomad_gpu.core.on_demand.messages import FORMAT, WHOLE, CardReport, Form, Model, Piece, Report
+from nomad_gpu.core.on_demand.ownership import mig_rule_for, why_fixed
+from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.core.sharing.modes import (
+    ShareMode,
+    device_type,
+    is_ignored,
+    is_shared_on_demand,
+    share_mode_for,
+)
+from nomad_gpu.model import Device, Gpu, MigDevice, Profile
+
+# Each is true of one device or one moment. The planner fills in those that a job can rely on.
+_OWN_ATTRIBUTES = ("healthy_devices", "replica", "uuid", "index")
+_ONE_PROCESS_ONLY = (1, 2, 3)  # NVML's compute modes, but for the default
+
+
+@dataclass
+class Experience:
+    """What a node has learnt of its cards by asking and by trying. Each is by a card's UUID."""
+
+    profiles: dict[str, Sequence[Profile]] = field(default_factory=dict)
+    stuck_modes: dict[str, str] = field(default_factory=dict)  # why MIG cannot be turned on or off
+    failures: dict[str, str] = field(default_factory=dict)  # why it is left alone for a while
+    no_mps: dict[str, str] = field(default_factory=dict)  # why MPS could not start on it
+    # Just changed, so that a device may be out of service only until MPS has started or stopped.
+    settling: Collection[str] = ()
+
+
+def report_of(
+    observed: Observed,
+    intent: Intent,
+    inventory: Inventory,
+    config: Config,
+    experience: Experience,
+    life: str,
+) -> Report:
+    """`life` is a word that differs between starts of the plugin."""
+    models: dict[Model, int] = {}
+    cards = []
+    for card in observed.cards:
+        gpu = card.gpu
+        if not is_on_demand(gpu, config) or card.unlisted:
+            continue
+        forms = _Forms(observed, config, experience)
+        limit = _why_not_reshaped(gpu, intent, config, experience)
+        if limit or gpu.uuid not in observed.on_demand.gpus:
+            pieces = forms.of_fixed_card(gpu)
+        else:
+            limit = _why_mode_is_stuck(gpu, experience)
+            pieces = forms.of_changing_card(gpu, can_switch=not limit)
+        renumbers = config.hands_out_indexes and gpu.uuid in observed.on_demand.gpus
+        model = Model(tuple(forms.listed), renumbers)
+        cards.append(
+            CardReport(
+                gpu.uuid,
+                gpu.index,
+                models.setdefault(model, len(models)),
+                tuple(sorted(pieces, key=lambda piece: piece.start)),
+                tuple(each.uuid for each in pieces if each.uuid in observed.on_demand.withdrawn),
+                _obstacle(card, observed, intent, inventory, experience),
+                limit or forms.limit,
+            )
+        )
+    edition = f"{life}-{zlib.crc32(msgspec.json.encode(list(models))):08x}"
+    return Report(FORMAT, edition, config.make_room_after, tuple(models), tuple(cards))
+
+
+def is_on_demand(gpu: Gpu, config: Config) -> bool:
+    """Whether the config has the card's layout, or the sharing of a device, follow the queue."""
+    devices = [device for device in gpu.devices if not is_ignored(device, config)]
+    return bool(mig_rule_for(gpu, config)) or any(is_shared_on_demand(d, config) for d in devices)
+
+
+def allowed_profiles(profiles: Sequence[Profile], rule: MigOnDemand) -> list[Profile]:
+    if rule.profiles:
+        return [profile for profile in profiles if profile.name in rule.profiles]
+    return [profile for profile in profiles if profile.name == without_suffix(profile.name)]
+
+
+def _why_not_reshaped(gpu: Gpu, intent: Intent, config: Config, experience: Experience) -> str:
+    """Why a card that `mig_on_demand` matches keeps the layout that it has."""
+    if not (rule := mig_rule_for(gpu, config)):
+        return ""
+    if why := why_fixed(gpu, intent, config):
+        return why
+    profiles = experience.profiles.get(gpu.uuid)
+    if not profiles or not gpu.partitions_known:
+        return "does not list its MIG profiles and instances; see `nomad-gpu mig profiles`"
+    if not allowed_profiles(profiles, rule):
+        return f"has none of mig_on_demand.profiles; it has {', '.join(p.name for p in profiles)}"
+    if any(is_ignored(device, config) for device in gpu.devices):
+        return "has an instance that is in ignored_gpu_ids"
+    slices = {profile.id: profile.slices for profile in profiles}
+    if any(part.compute not in ((), (slices.get(part.profile_id),)) for part in gpu.partitions):
+        command = f"nomad-gpu mig apply --gpu {gpu.index} --layout off"
+        return f"has instances that another tool has subdivided; `{command}` hands it over"
+    return ""
+
+
+def _why_mode_is_stuck(gpu: Gpu, experience: Experience) -> str:
+    why = experience.stuck_modes.get(gpu.uuid, "")
+    if gpu.is_ampere and gpu.vitals.passed_through:
+        why = "in a VM, that takes a reboot"
+    if not why:
+        return ""
+    if gpu.mig_enabled:
+        return f"cannot turn MIG off ({why}), so it is never whole"
+    return f"cannot turn MIG on ({why}), so it stays whole"
+
+
+def _obstacle(
+    card: KnownGpu, observed: Observed, intent: Intent, inventory: Inventory, experience: Experience
+) -> str:
+    uuid = card.gpu.uuid
+    if observed.health.of(card.gpu):
+        return "is faulty"
+    if card.problem or card.gpu.mode_guessed:
+        return "cannot be read"
+    if uuid in intent.cordons or intent.lost:
+        return "is cordoned"
+    if uuid in intent.changes and not intent.changes[uuid].is_on_demand:
+        return "is being re-partitioned"
+    if card.gpu.mig_pending:
+        return "waits for a reset"
+    if failure := experience.failures.get(uuid):
+        return f"failed to change ({failure}), and is left alone for some minutes"
+    troubled = [offer for offer in inventory.offers_of(card.gpu) if offer.is_in_trouble]
+    if troubled and uuid not in experience.settling:
+        return f"is out of service ({troubled[0].unavailable})"
+    return ""
+
+
+class _Forms:
+    """Collects one card's forms. Each method returns the pieces that the card has now."""
+
+    def __init__(self, observed: Observed, config: Config, experience: Experience) -> None:
+        self.listed: list[Form] = []
+        self.limit = ""
+        self._observed, self._config, self._experience = observed, config, experience
+
+    def of_fixed_card(self, gpu: Gpu) -> list[Piece]:
+        """For a card on which only the sharing can change."""
+        pieces = []
+        for start, device in enumerate(gpu.devices):
+            if is_shared_on_demand(device, self._config) and not is_ignored(device, self._config):
+                profile = WHOLE
+                if device.mig:
+                    profile = Profile(device.profile or "MIG", -1, 1, 1, (), 1, 0)
+                pieces.append(self._piece(self._add(device, profile, False), start, device))
+        return pieces
+
+    def of_changing_card(self, gpu: Gpu, can_switch: bool) -> list[Piece]:
+        rule, profiles = mig_rule_for(gpu, self._config), self._experience.profiles[gpu.uuid]
+        allowed = allowed_profiles(profiles, rule) if rule else []
+        whole = self._add(Device(gpu), WHOLE, can_switch or not gpu.mig_enabled)
+        forms = {}
+        for profile in profiles:
+            can_be_made = profile in allowed and (can_switch or gpu.mig_enabled)
+            mig = MigDevice("MIG-planned", -1, profile=profile.name, memory_mib=profile.memory_mib)
+            forms[profile.id] = self._add(Device(gpu, mig), profile, can_be_made)
+        if not gpu.mig_enabled:
+            return [self._piece(whole, 0, Device(gpu))]
+        return [
+            self._piece(forms[part.profile_id], part.start, device)
+            for part in gpu.partitions
+            for device in gpu.devices
+            if device.mig and device.mig.gpu_instance_id == part.id
+        ]
+
+    def _piece(self, form: int, start: int, device: Device) -> Piece:
+        twin = self.listed[form].twin
+        if twin is not None and device.uuid in self._observed.on_demand.shared:
+            form = twin
+        return Piece(form, start, device.uuid)
+
+    def _add(self, device: Device, profile: Profile, can_be_made: bool) -> int:
+        """Adds the device's usual form and any that is shared on demand. Returns the usual one."""
+        usual, mode = len(self.listed), share_mode_for(device, self._config)
+        if not is_shared_on_demand(device, self._config):
+            is_sound = not misfit_devices([device], self._config)
+            self.listed.append(self._form(device, profile, mode, can_be_made and is_sound))
+            return usual
+        alone = self._form(device, profile, ShareMode(), can_be_made)
+        if self._can_share(device, mode) or device.uuid in self._observed.on_demand.shared:
+            shared = self._form(device, profile, mode, can_be_made)
+            self.listed.append(msgspec.structs.replace(alone, twin=usual + 1))
+            self.listed.append(
+                msgspec.structs.replace(shared, twin=usual, is_shared_on_demand=True)
+            )
+        else:
+            self.listed.append(alone)
+        return usual
+
+    def _can_share(self, device: Device, mode: ShareMode) -> bool:
+        gpu = device.gpu
+        if mode.mps and gpu.uuid in self._experience.no_mps:
+            self.limit = f"cannot be shared: {self._experience.no_mps[gpu.uuid]}"
+            return False
+        if not (mode.mps or device.mig) and gpu.vitals.compute_mode in _ONE_PROCESS_ONLY:
+            self.limit = "cannot be shared, as its compute mode lets only one process in"
+            return False
+        others = [each for each in self._observed.devices if each.gpu.index < gpu.index]
+        return device.uuid not in misfit_devices([*others, device], self._config)
+
+    def _form(self, device: Device, profile: Profile, mode: ShareMode, can_be_made: bool) -> Form:
+        attributes = attributes_of([Offer(device.uuid, device, None, mode)], self._config)
+        return Form(
+            profile,
+            device.name,
+            device_type(device, mode, self._config),
+            mode,
+            mode.count(device),
+            tuple(sorted(each for each in attributes.items() if each[0] not in _OWN_ATTRIBUTES)),
+            can_be_made,
+        )

@@ -1,0 +1,128 @@
+"""The nodes and cards of one planning pass, with what has been pencilled in on each."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from nomad_gpu.core.allocations import Allocation, Amounts, Grant
+from nomad_gpu.core.on_demand.demand import Demand, lanes_of
+from nomad_gpu.core.on_demand.messages import CardReport, Form, Model, Piece, Report
+from nomad_gpu.core.on_demand.shapes import Part, Shape, Stage, Use
+from nomad_gpu.core.scheduling.booking import amounts_left, lack, lack_of_amounts
+from nomad_gpu.core.scheduling.cluster import Host
+from nomad_gpu.core.scheduling.placement import Taken
+from nomad_gpu.core.sharing.modes import number_in, share_mode_in
+
+_Holdings = Sequence[tuple[Allocation, Grant]]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A node that has on-demand cards, as the servers have it and as it reports itself."""
+
+    host: Host
+    report: Report
+
+
+class NodeDraft:
+    """A node during a pass."""
+
+    def __init__(self, site: Site, models: dict[Model, Model], was_kept: Mapping[str, int]) -> None:
+        """`models` lets equal models be one object. `was_kept` is by a card's UUID."""
+        self.host, self.report = site.host, site.report
+        self.arrivals: list[Allocation] = []
+        self.taken: Taken = set()  # of its devices that are not on demand
+        holdings = defaultdict(list)
+        for tenant in self.host.tenants:
+            for grant in tenant.grants:
+                holdings[grant.uuid].append((tenant, grant))
+        own = [models.setdefault(model, model) for model in self.report.models]
+        self.cards = [
+            CardDraft(self, card, own[card.model], holdings, was_kept.get(card.uuid, 0))
+            for card in self.report.cards
+        ]
+
+    @cached_property
+    def left(self) -> Amounts:
+        return amounts_left(self.host, self.host.tenants)
+
+    @cached_property
+    def offered(self) -> set[str]:
+        """The UUIDs of the devices on which the servers would place work."""
+        return {
+            slot.uuid for pool in self.host.pools for slot in pool.slots if not slot.unavailable
+        }
+
+    def amounts_for(self, demand: Demand) -> Amounts:
+        if not demand.cores:
+            return demand.amounts
+        cpu = demand.amounts.cpu_mhz + demand.cores * self.host.core_mhz
+        return demand.amounts._replace(cpu_mhz=cpu)
+
+    def why_too_full(self, demand: Demand, leaving: Collection[str] = ()) -> str:
+        """Why there is no room for one more allocation, once the devices `leaving` are free."""
+        if not leaving and (why := lack_of_amounts(self.amounts_for(demand), self.left)):
+            return why
+        needs = demand.needs
+        if not (leaving or needs.ports or needs.volumes or needs.apart_from):
+            return ""
+        staying = [each for each in self.host.tenants if not each.uses(leaving)]
+        return lack(self._allocation_of(demand), needs, self.host, staying + self.arrivals)
+
+    def book(self, demand: Demand) -> None:
+        arrival = self._allocation_of(demand)
+        self.left = Amounts(*(a - b for a, b in zip(self.left, arrival.amounts, strict=True)))
+        self.arrivals.append(arrival)
+
+    def _allocation_of(self, demand: Demand) -> Allocation:
+        amounts, ports = self.amounts_for(demand), demand.needs.ports
+        return Allocation("", *demand.key, demand.job.id, amounts=amounts, ports=ports)
+
+
+class CardDraft:
+    """A card during a pass. `shape` starts as `found`, and becomes what it is to be."""
+
+    def __init__(
+        self,
+        node: NodeDraft,
+        report: CardReport,
+        model: Model,
+        holdings: Mapping[str, _Holdings],
+        was_kept: int,
+    ) -> None:
+        self.node, self.report, self.model = node, report, model
+        self.obstacle = report.obstacle
+        if report.uuid in holdings and all(piece.uuid != report.uuid for piece in report.pieces):
+            self.obstacle = self.obstacle or "is still held whole"
+        parts = [
+            _part(piece, model.forms[piece.form], holdings.get(piece.uuid, ()), report)
+            for piece in report.pieces
+        ]
+        self.shape = self.found = Shape(model, tuple(parts), was_kept)
+        self.made_for: dict[str, None] = {}  # the jobs' names, in order
+        self.room_for = ""
+
+    @property
+    def name(self) -> str:
+        return f"GPU {self.report.index} of {self.node.host.name}"
+
+    def pieces_in(self, region: int) -> list[Piece]:
+        """Those that the card has now in some of its places."""
+        both = zip(self.report.pieces, self.found.parts, strict=True)
+        return [piece for piece, part in both if self.found.places_of(part) & region]
+
+
+def _part(piece: Piece, form: Form, holdings: _Holdings, card: CardReport) -> Part:
+    stage = Stage.WITHDRAWN if piece.uuid in card.withdrawn else Stage.OFFERED
+    free, use = list(lanes_of(form)), Use.IDLE
+    for holder, grant in holdings:
+        use = max(use, Use.BATCH if holder.is_batch else Use.LASTING)
+        if grant.type != form.type or (
+            len(free) > 1 and share_mode_in(grant.id) != form.share_mode
+        ):
+            free = [0] * len(free)  # it has the hardware from before a change of config
+        else:
+            lane = (number_in(grant.id) - 1) % len(free) if len(free) > 1 else 0
+            free[lane] = max(free[lane] - 1, 0)
+    return Part(piece.start, piece.form, tuple(free), use, stage)

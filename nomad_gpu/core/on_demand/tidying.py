@@ -1,0 +1,76 @@
+"""Turns a card's planned shape into its order, and gives back what has long been idle."""
+
+from collections.abc import Collection, Mapping
+
+from nomad_gpu.core.on_demand.messages import CardOrder, Piece
+from nomad_gpu.core.on_demand.shapes import Part, Stage, Use, new_part
+from nomad_gpu.core.on_demand.sites import CardDraft
+
+IDLE_FOR = 20.0  # before a device is given back; the next job of a series usually comes sooner
+_MOST_JOBS_NAMED = 16
+
+
+def idle_pieces(card: CardDraft) -> list[Piece]:
+    """Those that nobody holds, and that no job is waiting for."""
+    busy = {(part.start, part.form) for part in card.shape.parts if part.use is not Use.IDLE}
+    return [piece for piece in card.report.pieces if (piece.start, piece.form) not in busy]
+
+
+def order_for(
+    card: CardDraft, idle_since: Mapping[Piece, float], tempting: Collection[str], now: float
+) -> CardOrder:
+    pieces = {(piece.start, piece.form): piece for piece in card.report.pieces}
+    expired = [
+        part
+        for part in card.shape.parts
+        if part.use is Use.IDLE and not card.shape.places_of(part) & card.shape.kept
+        if now >= idle_since[pieces[part.start, part.form]] + IDLE_FOR
+    ]
+    # A device that is planned where the very same one is, is that one.
+    wanted = {(part.start, part.form): part for part in _without(card, expired)}
+    is_change = wanted.keys() != pieces.keys()
+    return CardOrder(
+        remove=tuple(piece for place, piece in pieces.items() if place not in wanted),
+        make=tuple(Piece(form, start) for start, form in wanted if (start, form) not in pieces),
+        withhold=tuple(
+            pieces[place]
+            for place, part in wanted.items()
+            if place in pieces and _is_withheld(card, part, tempting)
+        ),
+        made_for=tuple(card.made_for)[:_MOST_JOBS_NAMED] if is_change else (),
+        room_for=card.room_for,
+    )
+
+
+def _without(card: CardDraft, expired: list[Part]) -> list[Part]:
+    """The card's parts once those that have been idle for long enough are given back."""
+    shape, forms = card.shape, card.model.forms
+    whole = next((at for at, form in enumerate(forms) if form.is_whole and form.can_be_made), None)
+    if len(expired) == len(shape.parts) and whole is not None and not shape.kept:
+        return [new_part(card.model, whole, 0)]
+    parts = []
+    for part in shape.parts:
+        form = forms[part.form]
+        # An instance is kept for the next job of its size, unless a smaller job could take it.
+        if part not in expired:
+            parts.append(part)
+        elif form.is_shared_on_demand and form.twin is not None:
+            parts.append(new_part(card.model, form.twin, part.start))
+        elif part.stage is not Stage.WITHDRAWN or not form.can_be_made or card.model.renumbers:
+            parts.append(part)
+    return parts
+
+
+def _is_withheld(card: CardDraft, part: Part, tempting: Collection[str]) -> bool:
+    """Whether a device that stays is to take no new work.
+
+    Nomad hands a device that comes free to any job that it suits, at once. So one that would tempt
+    a smaller job is withheld while it is in use, and offered again to a job of its own size. That
+    is never done under a service, whose next in-place update would become a restart.
+    """
+    if part.use > Use.BATCH:
+        return False
+    if card.shape.places_of(part) & card.shape.kept:
+        return True
+    form = card.model.forms[part.form]
+    return form.name in tempting and form.can_be_made and form.ids == 1

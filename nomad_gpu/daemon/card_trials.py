@@ -1,0 +1,96 @@
+"""What this node has found out about its on-demand cards, by asking the driver and by trying."""
+
+from collections.abc import Sequence
+
+from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.on_demand.ownership import mig_rule_for
+from nomad_gpu.core.on_demand.reporting import Experience
+from nomad_gpu.daemon.controller import Tools
+from nomad_gpu.daemon.snapshot import Snapshot
+from nomad_gpu.errors import ModePendingError, NomadGpuError
+from nomad_gpu.model import Device, Epoch, Gpu, Profile
+from nomad_gpu.nvidia.scan import open_only
+from nomad_gpu.workflows import mps
+from nomad_gpu.workflows.mig_plan import read_profiles
+
+_LEFT_ALONE = 300.0  # after a change has failed, or the profiles could not be read
+_MODE_LEFT_ALONE = 1800.0
+_SETTLES_IN = 15.0
+
+
+class CardTrials:
+    """The source of a report's Experience. Everything is by a card's UUID."""
+
+    def __init__(self, tools: Tools) -> None:
+        self._tools, self._config = tools, tools.local.config
+        self._profiles: dict[str, Sequence[Profile]] = {}
+        self._read_in: dict[str, tuple[Epoch, float]] = {}  # with when to try again, if it failed
+        # Each of these has a reason, and until when that holds.
+        self._stuck_modes: dict[str, tuple[str, float]] = {}
+        self._failures: dict[str, tuple[str, float]] = {}
+        self._changed_at: dict[str, float] = {}
+
+    def experience(self, snapshot: Snapshot) -> Experience:
+        self._read_profiles(snapshot)
+        now = self._tools.monotonic()
+        self._stuck_modes = {u: each for u, each in self._stuck_modes.items() if now < each[1]}
+        self._failures = {u: each for u, each in self._failures.items() if now < each[1]}
+        self._changed_at = {u: at for u, at in self._changed_at.items() if now < at + _SETTLES_IN}
+        return Experience(
+            self._profiles,
+            stuck_modes={uuid: why for uuid, (why, _) in self._stuck_modes.items()},
+            failures={uuid: why for uuid, (why, _) in self._failures.items()},
+            no_mps={g.uuid: why for g in snapshot.observed.gpus if (why := self._why_no_mps(g))},
+            settling=set(self._changed_at),
+        )
+
+    def has_failed(self, uuid: str) -> bool:
+        return uuid in self._failures
+
+    def note_change(self, uuid: str) -> None:
+        self._changed_at[uuid] = self._tools.monotonic()
+
+    def note_failure(self, gpu: Gpu, error: NomadGpuError) -> None:
+        now = self._tools.monotonic()
+        if isinstance(error, ModePendingError) and gpu.uuid not in self._stuck_modes:
+            self._stuck_modes[gpu.uuid] = error.cause, now + _MODE_LEFT_ALONE
+        else:
+            self._failures[gpu.uuid] = error.cause, now + _LEFT_ALONE
+
+    def _read_profiles(self, snapshot: Snapshot) -> None:
+        """Asks the driver, once for each card in each of its lives."""
+        now = self._tools.monotonic()
+        cards = [card for card in snapshot.observed.cards if self._is_to_read(card, snapshot, now)]
+        if not cards:
+            return
+        self._read_in |= {card.gpu.uuid: (card.epoch, now + _LEFT_ALONE) for card in cards}
+        with self._tools.warning_log.attempt("cannot read the MIG profiles"):
+            refusal = None
+            with open_only([card.gpu for card in cards]) as session:
+                for card in cards:
+                    try:
+                        self._profiles[card.gpu.uuid] = read_profiles(
+                            session, session.find(card.gpu)
+                        )
+                        self._read_in[card.gpu.uuid] = card.epoch, float("inf")
+                    except NomadGpuError as error:
+                        refusal = error  # one card's must not cost the others theirs
+            if refusal:
+                raise refusal
+
+    def _is_to_read(self, card: KnownGpu, snapshot: Snapshot, now: float) -> bool:
+        gpu = card.gpu
+        is_out_of_reach = card.problem or card.closed or snapshot.intent.is_released(gpu.uuid)
+        if is_out_of_reach or not mig_rule_for(gpu, self._config):
+            return False
+        epoch, due = self._read_in.get(gpu.uuid, (None, now))
+        return epoch != card.epoch or now >= due
+
+    def _why_no_mps(self, gpu: Gpu) -> str:
+        if not any(rule.on_demand and rule.mps for rule in self._config.share):
+            return ""
+        try:
+            mps.check(self._config.state_dir, Device(gpu))
+        except NomadGpuError as error:
+            return str(error)
+        return ""

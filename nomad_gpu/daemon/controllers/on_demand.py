@@ -1,0 +1,167 @@
+"""`mig_on_demand`, `share.on_demand`: reports this node's cards, and follows the planner's orders.
+
+A change goes: withdraw what is to leave, wait for the servers, look again, and only then change. If
+an allocation has landed meanwhile, it stays, and the change is dropped. Nothing here stops a job.
+"""
+
+import secrets
+from collections.abc import Sequence
+
+from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.on_demand import following
+from nomad_gpu.core.on_demand.change import Change
+from nomad_gpu.core.on_demand.messages import REPORTS, CardOrder, Orders, Report
+from nomad_gpu.core.on_demand.reporting import report_of
+from nomad_gpu.core.requests import Operation, Request, Source
+from nomad_gpu.daemon.card_trials import CardTrials
+from nomad_gpu.daemon.controller import Tools
+from nomad_gpu.daemon.order_watch import OrderWatch
+from nomad_gpu.daemon.snapshot import NomadView, Snapshot
+from nomad_gpu.daemon.withdrawals import Withdrawals
+from nomad_gpu.errors import BusyError, NomadError
+from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.nomad.variables import Variables
+from nomad_gpu.workflows import runner
+from nomad_gpu.workflows.execution import Hooks
+from nomad_gpu.workflows.local_node import LocalNode
+
+_WHILE_CHANGING, _WHILE_WITHHOLDING, _AT_REST = 0.25, 2.0, 15.0  # between looks
+_DROPPED_FOR = 10.0  # by then the planner has seen the allocation too
+_REPORT_AGAIN = 600.0  # in case its variable has been removed
+_RETRY, _RETRY_REFUSAL = 2.0, 30.0
+
+
+class OnDemandController:
+    """Brings each card towards its order. It keeps no plan of its own, so a restart loses none."""
+
+    name = "on-demand"
+    failure = "cannot follow the queue"
+
+    def __init__(self, tools: Tools) -> None:
+        self._tools, self._config = tools, tools.local.config
+        # The history has one entry for each change, and the log need not have its every step.
+        self._local = LocalNode(self._config, report=lambda progress: None)
+        self._life = secrets.token_hex(4)
+        self._orders, self._withdrawals = OrderWatch(tools), Withdrawals(tools)
+        self._trials = CardTrials(tools)
+        self._reported: tuple[str, Report] | None = None  # with the node's id
+        self._report_again_at = self._report_not_before = 0.0
+        self._dropped: dict[Change, float] = {}  # until when each is not tried again
+        self._room_for: dict[str, str] = {}  # by card
+
+    def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
+        if snapshot.intent.revision < self._local.store.read_intent().revision:
+            return _WHILE_CHANGING  # what was withdrawn stays so until the monitor has caught up
+        self._adopt_shares(snapshot, nomad.allocations or ())
+        experience = self._trials.experience(snapshot)
+        report = report_of(
+            snapshot.observed,
+            snapshot.intent,
+            snapshot.inventory,
+            self._config,
+            experience,
+            self._life,
+        )
+        orders = self._orders.in_force(report.edition)
+        changes, withheld = self._wanted(snapshot, nomad, report, orders)
+        self._withdrawals.set(withheld.union(*(change.leaving for change in changes)))
+        if nomad.node and nomad.all_visible:
+            self._orders.follow(nomad.node.id)
+            self._send_report(nomad.node, report)
+        if ready := self._ready(changes, snapshot, nomad):
+            self._make(ready, snapshot)
+        if changes:
+            return _WHILE_CHANGING
+        return _WHILE_WITHHOLDING if withheld or self._reported is None else _AT_REST
+
+    def _adopt_shares(self, snapshot: Snapshot, allocations: Sequence[Allocation]) -> None:
+        """Keeps sharing a device whose shares are held, as when `on_demand` has been turned on."""
+        if held := following.held_as_shares(snapshot.observed, allocations, self._config):
+            with self._local.store.edit_intent() as intent:
+                intent.shared_on_demand |= held
+
+    def _wanted(
+        self, snapshot: Snapshot, nomad: NomadView, report: Report, orders: Orders
+    ) -> tuple[list[Change], set[str]]:
+        """The changes to make, and the other devices that are to take no new work."""
+        now, gpus = self._tools.monotonic(), {gpu.uuid: gpu for gpu in snapshot.observed.gpus}
+        self._dropped = {change: until for change, until in self._dropped.items() if now < until}
+        unfinished = following.left_unfinished(snapshot.observed, snapshot.intent)
+        changes = [each for each in unfinished if not self._trials.has_failed(each.gpu)]
+        withheld: set[str] = set()
+        for card in report.cards:
+            if card.obstacle or card.uuid in snapshot.intent.changes:
+                continue
+            gpu, model = gpus[card.uuid], report.models[card.model]
+            order = orders.cards.get(card.uuid, CardOrder())
+            change = following.change_for(gpu, card, model, order)
+            if change := change or following.back_to_whole(gpu, card, model):
+                changes += [] if change in self._dropped else [change]
+            withheld |= following.withheld(card, order, nomad.allocations or ())
+            if order.room_for and order.room_for != self._room_for.get(card.uuid):
+                reason = f"batch work is left to finish, to make room for {order.room_for}"
+                evidence = {"gpu": card.uuid, "jobs": order.room_for}
+                self._local.store.history.record(
+                    "keep-room", f"GPU {card.index}", reason, **evidence
+                )
+            self._room_for[card.uuid] = order.room_for
+        return changes, withheld
+
+    def _send_report(self, node: NomadNode, report: Report) -> None:
+        now = self._tools.monotonic()
+        is_current = self._reported == (node.id, report) and now < self._report_again_at
+        if is_current or now < self._report_not_before:
+            return
+        try:
+            self._reported = None
+            Variables(self._local.http).write(REPORTS + node.id, report)
+        except NomadError as error:
+            self._report_not_before = now + (_RETRY if error.is_transient else _RETRY_REFUSAL)
+            if not error.is_transient:  # the allocation watch reports an outage
+                self._tools.warning_log.update("refusal", f"{self.failure}: {error}")
+            return
+        self._reported, self._report_again_at = (node.id, report), now + _REPORT_AGAIN
+        self._tools.warning_log.update("refusal")
+
+    def _ready(
+        self, changes: Sequence[Change], snapshot: Snapshot, nomad: NomadView
+    ) -> list[Change]:
+        """The changes that can be made now. It drops one that an allocation is in the way of."""
+        node = nomad.node
+        if node is None or not nomad.all_visible:
+            return [each for each in changes if following.needs_no_look(each, snapshot.observed)]
+        if not self._withdrawals.are_all_heard:
+            self._withdrawals.ask_servers(node)
+        final = [each for each in changes if self._withdrawals.are_final(each.leaving)]
+        if not final:
+            return []
+        allocations, ready = node.allocations(), []
+        for change in final:
+            holder = following.in_the_way(change, snapshot.observed, allocations)
+            if holder is None:
+                ready.append(change)
+            else:
+                self._drop(change, holder, snapshot)
+        return ready
+
+    def _drop(self, change: Change, holder: Allocation, snapshot: Snapshot) -> None:
+        self._dropped[change] = self._tools.monotonic() + _DROPPED_FOR
+        (gpu,) = (gpu for gpu in snapshot.observed.gpus if gpu.uuid == change.gpu)
+        evidence = {"gpu": gpu.uuid, "jobs": ",".join(change.jobs), "allocation": holder.id}
+        reason = f"{holder} has the device, and keeps it"
+        self._local.store.history.record(
+            "on-demand-dropped", f"GPU {gpu.index}", reason, **evidence
+        )
+
+    def _make(self, changes: Sequence[Change], snapshot: Snapshot) -> None:
+        uuids = tuple(change.gpu for change in changes)
+        request = Request(
+            Operation.ON_DEMAND, uuids, Source.ON_DEMAND, may_stop=False, changes=tuple(changes)
+        )
+        try:
+            hooks = Hooks(on_failure=self._trials.note_failure)
+            runner.run(self._local, request, snapshot.observed, hooks)
+        except BusyError:
+            return  # an operator's run comes first
+        for uuid in uuids:
+            self._trials.note_change(uuid)

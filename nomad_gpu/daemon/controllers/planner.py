@@ -1,0 +1,119 @@
+"""`mig_on_demand`, `share.on_demand`: stands for election as the region's planner, and then plans.
+
+Orders only ask. Each node checks them again, so two planners at once can only waste some time.
+"""
+
+import logging
+import time
+
+from nomad_gpu.core.on_demand.messages import BOARD_PERIOD, LOCK, ORDERS, ORDERS_LAST, Note, Orders
+from nomad_gpu.core.on_demand.planner import Plan, plan
+from nomad_gpu.daemon.controller import SOON, Tools
+from nomad_gpu.daemon.facts import QueuePlanned
+from nomad_gpu.daemon.snapshot import NomadView, Snapshot
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.election import Election
+from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.nomad.variables import Variables
+from nomad_gpu.workflows.on_demand.board import write_board
+from nomad_gpu.workflows.on_demand.survey import Survey
+
+log = logging.getLogger(__name__)
+
+_LONGEST_STEP = 3.0  # so that the lock is renewed in time
+_RESTS_FOR = 3  # times as long as a pass took, which bounds what a large cluster costs its servers
+_BOARD_PAUSE = 1.0  # at the least, between two writes
+_RETRY, _RETRY_REFUSAL = 2.0, 30.0
+_MOST_WRITES = 300  # of orders in one pass
+
+
+class PlannerController:
+    """A candidate. Whatever it has read or planned is dropped when it loses the lock."""
+
+    name = "planner"
+    failure = "cannot plan the GPUs that follow the queue"
+
+    def __init__(self, tools: Tools) -> None:
+        self._tools = tools
+        self._election = Election(Variables(tools.local.http), LOCK)
+        self._term: _Term | None = None
+        self._due = 0.0
+
+    def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
+        if nomad.node is None or not nomad.all_visible:
+            if nomad.problem:  # it would take hidden allocations' devices for idle
+                self._step_down()
+            return None
+        if self._tools.monotonic() >= self._due:
+            self._due = self._try(nomad.node) + self._tools.monotonic()
+        return self._due - self._tools.monotonic()
+
+    def _try(self, node: NomadNode) -> float:
+        """Returns the seconds until the next time."""
+        try:
+            if not self._election.is_won():
+                self._step_down()
+                return 0.0
+            if self._term is None:
+                self._term = _Term(self._tools, node.view(stale=True).Name)
+                log.info("this node is now the planner of the GPUs that follow the queue")
+            self._tools.warning_log.update("refusal")
+            return self._term.step()
+        except NomadError as error:
+            if error.is_transient:  # the allocation watch reports an outage
+                return _RETRY
+            self._tools.warning_log.update("refusal", f"{self.failure}: {error}")
+            self._step_down()
+            return _RETRY_REFUSAL
+
+    def _step_down(self) -> None:
+        self._election.resign()
+        if self._term:
+            self._term = None
+            self._tools.post(QueuePlanned(None))
+
+
+class _Term:
+    """One spell as the planner."""
+
+    def __init__(self, tools: Tools, node_name: str) -> None:
+        self._tools, self._node_name = tools, node_name
+        self._survey, self._variables = Survey(tools.local.http), Variables(tools.local.http)
+        self._plan = Plan()
+        self._sent: dict[str, tuple[Orders, float]] = {}  # by node, with when
+        self._shown: tuple[list[Note], float] = ([], -BOARD_PERIOD)
+        self._pass_due = 0.0
+
+    def step(self) -> float:
+        monotonic = self._tools.monotonic
+        if monotonic() >= self._pass_due:
+            if not (self._plan.notes or self._plan.orders):
+                self._survey.await_new_evaluation(_LONGEST_STEP)
+            began = monotonic()
+            self._plan = plan(*self._survey.look(), self._plan.memory, time.time())
+            self._tools.post(QueuePlanned(self._plan.notes))
+            self._send_orders()
+            self._pass_due = monotonic() + max(SOON, (monotonic() - began) * _RESTS_FOR)
+        self._show()
+        return min(self._pass_due - monotonic(), _LONGEST_STEP)
+
+    def _send_orders(self) -> None:
+        """Writes those that have changed, those that would soon lapse, and the end of any."""
+        now, wanted = self._tools.monotonic(), self._plan.orders
+        due = {node: Orders() for node in self._sent if node not in wanted}
+        for node, orders in wanted.items():
+            sent, sent_at = self._sent.get(node, (None, now))
+            if orders != sent or now >= sent_at + ORDERS_LAST / 3:
+                due[node] = orders
+        longest_unwritten = sorted(due, key=lambda node: self._sent.get(node, (None, 0.0))[1])
+        for node in longest_unwritten[:_MOST_WRITES]:
+            self._variables.write(ORDERS + node, due[node])
+            self._sent[node] = due[node], now
+            if not due[node].cards:
+                del self._sent[node]
+
+    def _show(self) -> None:
+        (shown, shown_at), now = self._shown, self._tools.monotonic()
+        if now >= shown_at + (BOARD_PERIOD if shown == self._plan.notes else _BOARD_PAUSE):
+            write_board(self._variables, self._node_name, self._plan.notes)
+            self._shown = self._plan.notes, now

@@ -1,0 +1,68 @@
+"""Follows the planner's orders for this node by blocking query, in a thread of its own."""
+
+import threading
+import time
+from typing import NoReturn
+
+from nomad_gpu.core.on_demand.messages import FORMAT, ORDERS, ORDERS_LAST, Orders
+from nomad_gpu.daemon.controller import Tools
+from nomad_gpu.daemon.warnings import WarningLog
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.variables import Variables, decoded
+
+_WAIT = 300.0  # Nomad's longest
+_SHORTEST_PAUSE = 0.1
+_RETRY, _RETRY_REFUSAL = 2.0, 30.0
+
+
+class OrderWatch:
+    """The latest orders. They lapse unless the planner keeps writing them."""
+
+    def __init__(self, tools: Tools) -> None:
+        self.node_id = ""  # set by its owner, once the node is proven
+        self._tools = tools
+        self._variables = Variables(NomadHttp(tools.local.config.nomad))
+        self._latest, self._index = (Orders(), 0.0), 0
+        self._thread = threading.Thread(target=self._run, name="order-watch", daemon=True)
+
+    def follow(self, node_id: str) -> None:
+        self.node_id = node_id
+        if not self._thread.is_alive():
+            self._thread.start()
+
+    def in_force(self, edition: str) -> Orders:
+        """No orders, unless they are recent and answer the report of that edition."""
+        orders, heard_at = self._latest
+        is_recent = self._tools.monotonic() < heard_at + ORDERS_LAST
+        return (
+            orders
+            if is_recent and (orders.format, orders.edition) == (FORMAT, edition)
+            else Orders()
+        )
+
+    def _run(self) -> NoReturn:
+        warning_log = WarningLog()
+        while True:
+            pause = _RETRY_REFUSAL
+            with warning_log.attempt("cannot read the planner's orders"):
+                pause = self._listen()
+            time.sleep(pause)
+
+    def _listen(self) -> float:
+        path = ORDERS + self.node_id
+        try:
+            document = self._variables.watch(path, self._index, _WAIT)
+            if document is None:  # a read of a missing variable wakes for every other one
+                self._variables.create(path, Orders())
+        except NomadError as error:
+            if not error.is_transient:
+                raise
+            return _RETRY
+        if document is None:
+            self._index = 0
+        elif document.index != self._index:
+            self._index = document.index
+            self._latest = decoded(document, Orders) or Orders(), self._tools.monotonic()
+            self._tools.wake()
+        return _SHORTEST_PAUSE

@@ -1,0 +1,49 @@
+"""The devices that this node has withdrawn on demand, and when each can no longer be given out.
+
+Nomad's servers hear of a withdrawal 5 to 10 s late, and do not check a placement against it. They
+may also still show an earlier withdrawal of a device that has been offered since. So each one has a
+mark of its own, and counts only once the servers have shown that mark for a while.
+"""
+
+import secrets
+from collections.abc import Collection
+
+from nomad_gpu.core.offers.availability import withdrawal
+from nomad_gpu.daemon.controller import Tools
+from nomad_gpu.daemon.facts import WithdrawalsChanged
+from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.workflows.migrate import LATE_PLACEMENTS
+
+
+class Withdrawals:
+    """The one owner of the marks. Everything is by a device's UUID."""
+
+    def __init__(self, tools: Tools) -> None:
+        self._tools = tools
+        self._marks: dict[str, str] = {}
+        self._heard_at: dict[str, float] = {}  # when the servers were first seen to have the mark
+
+    def set(self, uuids: Collection[str]) -> None:
+        """Withdraws exactly these devices."""
+        if set(uuids) != self._marks.keys():
+            mark = secrets.token_hex(3)
+            self._marks = {uuid: self._marks.get(uuid, mark) for uuid in uuids}
+            self._heard_at = {uuid: at for uuid, at in self._heard_at.items() if uuid in uuids}
+            self._tools.post(WithdrawalsChanged(dict(self._marks)))
+
+    @property
+    def are_all_heard(self) -> bool:
+        return self._heard_at.keys() == self._marks.keys()
+
+    def ask_servers(self, node: NomadNode) -> None:
+        reasons, now = node.view().reasons(), self._tools.monotonic()
+        for uuid, mark in self._marks.items():
+            if uuid in reasons and all(withdrawal(mark) in reason for reason in reasons[uuid]):
+                self._heard_at.setdefault(uuid, now)
+            else:
+                self._heard_at.pop(uuid, None)
+
+    def are_final(self, uuids: Collection[str]) -> bool:
+        """Whether nothing more can be placed on these devices."""
+        latest = self._tools.monotonic() - LATE_PLACEMENTS
+        return all(uuid in self._heard_at and self._heard_at[uuid] <= latest for uuid in uuids)

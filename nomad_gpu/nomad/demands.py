@@ -1,0 +1,145 @@
+"""Reads every task group that waits for GPUs, with all that it asks of a node."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import msgspec
+
+from nomad_gpu.core.allocations import Amounts
+from nomad_gpu.core.on_demand.demand import Demand
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad import jobs
+from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.movers import needs_of
+from nomad_gpu.nomad.queue import Evaluation, JobSummary, read_blocked, read_job, read_summary
+
+_PAGE_SIZE = 2000
+_MOST_ASKED_SINGLY = 10  # with more jobs than this, one list has their summaries
+
+
+class _Resources(msgspec.Struct):
+    """A task's `resources` block. This class and those below have the names of Nomad's JSON."""
+
+    CPU: int | None = None
+    Cores: int | None = None
+    MemoryMB: int | None = None
+
+
+class _Lifecycle(msgspec.Struct):
+    """A task's `lifecycle` block."""
+
+    Hook: str = ""
+    Sidecar: bool | None = None
+
+
+class _Task(msgspec.Struct):
+    """A `task` block."""
+
+    Resources: _Resources | None = None
+    Lifecycle: _Lifecycle | None = None
+
+
+class _Disk(msgspec.Struct):
+    """An `ephemeral_disk` block."""
+
+    SizeMB: int | None = None
+
+
+class _Group(msgspec.Struct):
+    """A `group` block."""
+
+    Tasks: list[_Task] | None = None
+    EphemeralDisk: _Disk | None = None
+
+
+class _Job(msgspec.Struct):
+    """A job, as far as its place in the queue and its amounts go."""
+
+    Priority: int | None = None
+    JobModifyIndex: int | None = None
+    TaskGroups: list[_Group] | None = None
+
+
+class _Listed(msgspec.Struct):
+    """A job in the list of them."""
+
+    Namespace: str
+    ID: str
+    JobSummary: JobSummary
+
+
+def demands_in(spec: jobs.Spec) -> list[Demand]:
+    """One for each of a job's groups that asks for GPUs, with nothing queued yet."""
+    job, more = jobs.translated(spec), msgspec.convert(spec, _Job)
+    found = []
+    for group, given in zip(job.groups, more.TaskGroups or (), strict=True):
+        if group.requests and not job.runs_everywhere:
+            amounts, cores = _amounts(given)
+            ranks = more.Priority or 50, more.JobModifyIndex or 0
+            found.append(Demand(job, group, 0, 0.0, *ranks, amounts, cores, needs_of(spec, group)))
+    return found
+
+
+def _amounts(group: _Group) -> tuple[Amounts, int]:
+    """What an allocation takes, and its cores. Tasks that run at different times share theirs."""
+    phases: dict[str, Counter[str]] = {"prestart": Counter(), "": Counter(), "poststop": Counter()}
+    for task in group.Tasks or ():
+        asked, lifecycle = task.Resources or _Resources(), task.Lifecycle or _Lifecycle()
+        own = Counter(cpu=asked.CPU or 0, cores=asked.Cores or 0, memory=asked.MemoryMB or 0)
+        if lifecycle.Hook == "prestart" and lifecycle.Sidecar:
+            during = list(phases)
+        else:
+            during = [lifecycle.Hook if lifecycle.Hook in phases else ""]
+        for phase in during:
+            phases[phase] += own
+    most = phases["prestart"] | phases[""] | phases["poststop"]
+    disk = (group.EphemeralDisk or _Disk()).SizeMB or 0
+    return Amounts(most["cpu"], most["memory"], disk), most["cores"]
+
+
+class DemandReader:
+    """Reads the queue, again and again. A job is read once for each evaluation that it waits by."""
+
+    def __init__(self, http: NomadHttp, most_new_jobs: int | None = None) -> None:
+        self.is_complete = True  # false if the latest reading left new jobs for the next
+        self._http, self._most_new_jobs = http, most_new_jobs
+        self._by_evaluation: dict[str, Sequence[Demand]] = {}
+
+    def read(self) -> list[Demand]:
+        blocked = sorted(read_blocked(self._http, stale=True), key=_rank)
+        blocked = list({(each.Namespace, each.JobID): each for each in blocked}.values())
+        known = {e.ID: self._by_evaluation[e.ID] for e in blocked if e.ID in self._by_evaluation}
+        unknown = [each for each in blocked if each.ID not in known]
+        self._by_evaluation = known
+        for each in unknown[: self._most_new_jobs]:
+            spec = read_job(self._http, each.Namespace, each.JobID, stale=True)
+            known[each.ID] = demands_in(spec) if spec and not spec.get("Stop") else []
+        self.is_complete = len(known) == len(blocked)
+        waiting = [each for each in blocked if known.get(each.ID)]
+        listed = self._list_summaries() if len(waiting) > _MOST_ASKED_SINGLY else {}
+        demands = []
+        for each in waiting:
+            key = each.Namespace, each.JobID
+            summary = listed.get(key) or read_summary(self._http, *key, stale=True)
+            demands += [
+                replace(demand, queued=queued, since=each.CreateTime / 1e9)
+                for demand in known[each.ID]
+                if (queued := summary.queued(demand.group.name)) > 0
+            ]
+        return demands
+
+    def _list_summaries(self) -> dict[tuple[str, str], JobSummary]:
+        """Those of the jobs that the token may list. The others are then read singly."""
+        query = {"namespace": "*", "filter": 'Status != "dead"', "stale": "true"}
+        try:
+            listed = self._http.each("/v1/jobs", _Listed, _PAGE_SIZE, **query)
+            return {(each.Namespace, each.ID): each.JobSummary for each in listed}
+        except NomadError as error:
+            if error.status != 403:
+                raise
+            return {}
+
+
+def _rank(evaluation: Evaluation) -> tuple[int, int]:
+    return -evaluation.Priority, evaluation.CreateTime

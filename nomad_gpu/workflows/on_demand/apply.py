@@ -1,0 +1,113 @@
+"""Makes the changes that the planner has ordered. It moves no work, and takes a few seconds.
+
+The caller has withdrawn the devices that leave, seen the servers have that, and found them idle.
+"""
+
+from dataclasses import replace
+
+from nomad_gpu.config import Config
+from nomad_gpu.core.on_demand.change import Change, tidied
+from nomad_gpu.core.on_demand.ownership import follows_the_queue
+from nomad_gpu.core.records import Intent
+from nomad_gpu.errors import DriverError, NomadGpuError, RefusedError
+from nomad_gpu.model import Gpu
+from nomad_gpu.nvidia import driver_files
+from nomad_gpu.nvidia.reshape import reshape
+from nomad_gpu.nvidia.scan import open_only
+from nomad_gpu.workflows import mig_apply
+from nomad_gpu.workflows.execution import Execution
+from nomad_gpu.workflows.mig_plan import GpuPlan
+
+
+def change_on_demand(execution: Execution) -> dict[str, str]:
+    """Failures go to the hook `on_failure`, so this returns none."""
+    local, gpus = execution.local, {gpu.uuid: gpu for gpu in execution.gpus}
+    begun = []
+    with local.store.edit_intent() as intent:
+        for change in execution.request.changes:
+            plan = _plan(gpus[change.gpu], change)
+            if _is_still_ours(plan, intent, local.config):
+                intent.changes[change.gpu] = replace(
+                    mig_apply.record_of(execution, plan, None), released=True
+                )
+                begun.append((plan, change))
+    local.await_plugin(released=[change.gpu for _, change in begun])
+    for plan, change in begun:
+        try:
+            _finish(execution, plan.gpu, change, _reshaped(execution, plan))
+        except (DriverError, RefusedError) as error:
+            _give_up(execution, plan.gpu, error)
+    return {}
+
+
+def _plan(gpu: Gpu, change: Change) -> GpuPlan:
+    kept = frozenset(device.uuid for device in gpu.devices) - change.leaving
+    return GpuPlan(gpu, (), change.target, kept, change.leaving, (), (), (), ())
+
+
+def _changes_hardware(plan: GpuPlan) -> bool:
+    return plan.gpu.partitions_known and plan.changes
+
+
+def _is_still_ours(plan: GpuPlan, intent: Intent, config: Config) -> bool:
+    """Whether no operator has taken the card since the change was decided on."""
+    uuid, other = plan.gpu.uuid, intent.changes.get(plan.gpu.uuid)
+    if uuid in intent.cordons or intent.lost or (other and not other.is_on_demand):
+        return False
+    return bool(other) or not _changes_hardware(plan) or follows_the_queue(plan.gpu, intent, config)
+
+
+def _read(gpu: Gpu) -> Gpu:
+    with open_only([gpu]) as session:
+        return session.find(gpu)
+
+
+def _reshaped(execution: Execution, plan: GpuPlan) -> Gpu:
+    """Gives the card its new layout, and returns it as it then is."""
+    if not _changes_hardware(plan):
+        return plan.gpu
+    found = mig_apply.await_idle(plan)
+    if found.layout != plan.gpu.layout:  # only the devices that were known have been withdrawn
+        raise RefusedError("another tool has just changed it")
+    return mig_apply.reshape_closed_if_need_be(execution.local, plan)
+
+
+def _finish(execution: Execution, before: Gpu, change: Change, after: Gpu) -> None:
+    """Removes the record and sets the sharing in one edit, so no device is offered half way."""
+    shared = set(change.share)
+    starts = {part.id: part.start for part in after.partitions}
+    for device in after.devices:
+        start = starts.get(device.mig.gpu_instance_id) if device.mig else 0
+        if start in change.share_at:
+            shared.add(device.uuid)
+    # An instance's UUID can return as another's, so what has gone leaves no entry behind.
+    new = {device.uuid for device in after.devices} - {device.uuid for device in before.devices}
+    store = execution.local.store
+    with store.edit_intent() as intent:
+        intent.changes.pop(change.gpu, None)
+        for uuid in change.leaving | new:
+            intent.shared_on_demand.pop(uuid, None)
+        intent.shared_on_demand |= dict.fromkeys(shared, driver_files.epoch().boot)
+    reason = change.summary + (f", for {', '.join(change.jobs)}" if change.jobs else "")
+    evidence = {"gpu": change.gpu, "jobs": ",".join(change.jobs)}
+    store.history.record("on-demand", f"GPU {before.index}", reason, **evidence)
+
+
+def _give_up(execution: Execution, gpu: Gpu, error: NomadGpuError) -> None:
+    """Puts a card that could not be changed back in service, with the devices that it has.
+
+    If that fails too, the record stays, as after a kill, and the plugin tidies up later.
+    """
+    local, reason = execution.local, str(error)
+    try:
+        if isinstance(error, DriverError):
+            # Nobody has been offered the instances of a card that was whole.
+            layout = tidied(_read(gpu)) if gpu.mig_enabled else None
+            reshape(gpu, layout, (), local.report)
+    except DriverError as second:
+        reason += f". Going back failed too ({second})"
+    else:
+        with local.store.edit_intent() as intent:
+            intent.changes.pop(gpu.uuid, None)
+    local.store.history.record("on-demand-failed", f"GPU {gpu.index}", reason, gpu=gpu.uuid)
+    execution.hooks.on_failure(gpu, error)

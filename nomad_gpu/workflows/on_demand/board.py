@@ -1,0 +1,72 @@
+"""The planner's board, on which it says that it is at work, and what it does for each job."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nomad_gpu.core.on_demand.demand import Demand
+from nomad_gpu.core.on_demand.messages import BOARD, BOARD_PERIOD, FORMAT, Board, Note, State
+from nomad_gpu.core.on_demand.wording import explain_hint
+from nomad_gpu.errors import NomadError, Problem
+from nomad_gpu.nomad.demands import DemandReader
+from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.variables import TooLargeError, Variables, decoded
+from nomad_gpu.text import age
+
+_SILENT_AFTER = 3 * BOARD_PERIOD
+
+
+@dataclass(frozen=True)
+class PlannerNews:
+    """The board of a planner that is at work, or else why there is none to go by."""
+
+    board: Board | None = None
+    problem: Problem | None = None  # none with no board: the cluster has never had a planner
+
+
+@dataclass(frozen=True)
+class Queue:
+    """The groups that wait for GPUs, in the planner's order, each with its word on them."""
+
+    entries: list[tuple[Demand, Note]]
+    planner: PlannerNews
+
+
+def write_board(variables: Variables, node_name: str, notes: Sequence[Note]) -> None:
+    while True:
+        try:
+            variables.write(BOARD, Board(FORMAT, node_name, tuple(notes)))
+            return
+        except TooLargeError:
+            notes = notes[: len(notes) // 2]
+
+
+def read_board(http: NomadHttp) -> PlannerNews:
+    try:
+        document = Variables(http).read(BOARD, stale=True)
+    except NomadError as error:
+        if error.status != 403:
+            raise
+        fix = "apply the policy that this release's `nomad-gpu policy` prints for it"
+        return PlannerNews(problem=Problem("the token may not read what the planner does", fix))
+    if document is None:
+        return PlannerNews()
+    board, silence = decoded(document, Board), time.time() - document.written_at
+    if board is None or board.format != FORMAT:
+        return PlannerNews(problem=Problem("the planner is of a newer release", "upgrade this one"))
+    if silence > _SILENT_AFTER:
+        cause = f"no planner is at work; the last, on {board.node}, fell silent {age(silence)} ago"
+        return PlannerNews(problem=Problem(cause, "run `nomad-gpu doctor` on an on-demand node"))
+    return PlannerNews(board)
+
+
+def read_queue_and_plans(http: NomadHttp) -> Queue:
+    planner = read_board(http)
+    notes = {note.key: note for note in planner.board.notes} if planner.board else {}
+    entries = []
+    for demand in DemandReader(http).read():
+        text = "the planner has not said yet" if planner.board else explain_hint(demand)
+        unplanned = Note(*demand.key, demand.queued, demand.since, State.UNPLANNED, text)
+        entries.append((demand, notes.get(demand.key, unplanned)))
+    entries.sort(key=lambda entry: (-entry[0].priority, entry[1].since, entry[0].key))
+    return Queue(entries, planner)

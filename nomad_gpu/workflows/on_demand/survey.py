@@ -1,0 +1,116 @@
+"""Reads what the planner plans from: the on-demand nodes, and the jobs that wait."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from nomad_gpu.core.fleet.summary import summary_in
+from nomad_gpu.core.on_demand.demand import Demand
+from nomad_gpu.core.on_demand.messages import FORMAT, REPORTS, Report
+from nomad_gpu.core.on_demand.sites import Site
+from nomad_gpu.core.scheduling.cluster import Host
+from nomad_gpu.core.scheduling.job import Constraint
+from nomad_gpu.nomad.cluster import read_hosts
+from nomad_gpu.nomad.demands import DemandReader
+from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.node_filters import unjudged, with_verdicts
+from nomad_gpu.nomad.variables import Variables, decoded
+
+# Of new jobs, and of changed reports, in one look. Each is a request, and the lock needs renewing.
+_MOST_READS = 300
+_VERDICTS_LAST = 30.0  # on the nodes' attributes and meta, which seldom change
+
+
+def read_report(variables: Variables, node_id: str) -> Report | None:
+    """None if the node has none that this release can read."""
+    report = decoded(variables.read(REPORTS + node_id, stale=True), Report)
+    return report if report and report.format == FORMAT else None
+
+
+def takes_orders(host: Host) -> bool:
+    """Whether a node's report still counts. One that offers no device can send no summary."""
+    summary = summary_in(host.summary)
+    return host.status == "ready" and (summary.on_demand if summary else not host.pools)
+
+
+class Survey:
+    """The planner's view of the cluster. A list is read again only when its index has moved."""
+
+    def __init__(self, http: NomadHttp) -> None:
+        self._http, self._variables = http, Variables(http)
+        self._reader = DemandReader(http, _MOST_READS)
+        self._reports: dict[str, tuple[int, Report | None]] = {}  # with the variable's index
+        self._hosts: list[Host] = []
+        self._demands: list[Demand] = []
+        self._hosts_at: object = None
+        self._demands_at: tuple[int, int] | None = None
+        self._evaluations_index = 0
+        self._verdicts: dict[Constraint, Mapping[str, bool]] = {}  # by node id
+        self._verdicts_until = 0.0
+
+    def await_new_evaluation(self, seconds: float) -> None:
+        """Returns when a job may have begun to wait, or after that long."""
+        self._http.index_of("/v1/evaluations", self._evaluations_index, seconds)
+
+    def look(self) -> tuple[list[Site], list[Demand]]:
+        self._read_reports()
+        self._read_demands()
+        reports = {node: report for node, (_, report) in self._reports.items() if report}
+        if not self._demands and all(map(_is_at_rest, reports.values())):
+            return [], []
+        if self._read_hosts(reports):
+            # An allocation that is newly placed must not also be counted as queued.
+            self._read_demands()
+        hosts = self._with_verdicts([host for host in self._hosts if host.id in reports])
+        return [Site(host, reports[host.id]) for host in hosts], self._demands
+
+    def _read_reports(self) -> None:
+        listed = self._variables.under(REPORTS, stale=True)
+        self._reports = {node: known for node, known in self._reports.items() if node in listed}
+        indexes = {node: index for node, (index, _) in self._reports.items()}
+        changed = [node for node, each in listed.items() if indexes.get(node) != each.ModifyIndex]
+        for node in sorted(changed, key=lambda node: listed[node].ModifyIndex)[:_MOST_READS]:
+            self._reports[node] = listed[node].ModifyIndex, read_report(self._variables, node)
+
+    def _read_demands(self) -> None:
+        self._evaluations_index = self._http.index_of("/v1/evaluations")
+        # A job's summary changes with its allocations.
+        indexes = self._evaluations_index, self._http.index_of("/v1/allocations")
+        if indexes != self._demands_at or not self._reader.is_complete:
+            self._demands, self._demands_at = self._reader.read(), indexes
+
+    def _read_hosts(self, node_ids: Collection[str]) -> bool:
+        """Whether they had changed."""
+        indexes = [self._http.index_of(path) for path in ("/v1/nodes", "/v1/allocations")]
+        if (indexes, set(node_ids)) == self._hosts_at:
+            return False
+        hosts = read_hosts(self._http, also=node_ids)
+        self._hosts, self._hosts_at = list(filter(takes_orders, hosts)), (indexes, set(node_ids))
+        return True
+
+    def _with_verdicts(self, hosts: Sequence[Host]) -> list[Host]:
+        rules = {rule for demand in self._demands for rule in demand.group.constraints}
+        if time.monotonic() >= self._verdicts_until:
+            self._verdicts, self._verdicts_until = {}, time.monotonic() + _VERDICTS_LAST
+        if new := rules - self._verdicts.keys():
+            judged = with_verdicts(self._http, hosts, new)
+            assumed = unjudged(judged, new)  # a job that then fails the rule is backed off from
+            for rule in new:
+                known = (host for host in judged if rule in host.verdicts or rule in assumed)
+                self._verdicts[rule] = {host.id: host.verdicts.get(rule, True) for host in known}
+        by_rule = {rule: self._verdicts[rule] for rule in rules if self._verdicts[rule]}
+        return [
+            replace(host, verdicts={r: by_id.get(host.id, False) for r, by_id in by_rule.items()})
+            for host in hosts
+        ]
+
+
+def _is_at_rest(report: Report) -> bool:
+    """Whether there is nothing to give back: no instance, no sharing and no withdrawal."""
+    for card in report.cards:
+        forms = report.models[card.model].forms
+        present = [forms[piece.form] for piece in card.pieces]
+        is_cut_up = any(f.can_be_made for f in forms) and not all(f.is_whole for f in present)
+        if card.withdrawn or is_cut_up or any(form.is_shared_on_demand for form in present):
+            return False
+    return True

@@ -1,0 +1,1 @@
+"""A seeded replay of days of jobs, through the real planner and through other policies."""

@@ -1,0 +1,167 @@
+"""What the planner is compared with: first fit, the best fixed layout, and an ideal pool."""
+
+import heapq
+import math
+import random
+from collections import deque
+
+from nomad_gpu.core.on_demand.demand import fit_of
+from nomad_gpu.core.on_demand.messages import CardOrder, Piece
+from nomad_gpu.core.on_demand.shapes import places
+from replay.cluster import MODEL, STARTING
+from replay.workloads import SIZES
+
+
+def first_fit(sites, demands, now):
+    """A policy: the first card and the first start, oldest job first. What is idle is removed."""
+    cards = [card for site in sites for card in site.report.cards]
+    held = {grant.uuid for site in sites for each in site.host.tenants for grant in each.grants}
+    wanted = {card.uuid: [p for p in card.pieces if p.uuid in held] for card in cards}
+    full = set()
+    for demand in demands:
+        form = fit_of(demand.group.requests[0], MODEL).make
+        if form not in full and not _take_first(form, cards, wanted):
+            full.add(form)
+    orders = {}
+    for card in cards:
+        whole = [piece for piece in card.pieces if piece.form == 0] or [Piece(0, 0)]
+        pieces = wanted[card.uuid] or whole
+        remove = tuple(piece for piece in card.pieces if piece not in pieces)
+        make = tuple(piece for piece in pieces if piece not in card.pieces)
+        if remove or make:
+            orders[card.uuid] = CardOrder(remove, make)
+    return orders
+
+
+def _region(piece):
+    return places(piece.start, MODEL.forms[piece.form].profile.size)
+
+
+def _take_first(form, cards, wanted):
+    present = [(card, piece) for card in cards for piece in card.pieces if piece.form == form]
+    new = [(card, Piece(form, at)) for card in cards for at in MODEL.forms[form].profile.starts]
+    for card, piece in (*present, *new):
+        if not any(_region(piece) & _region(other) for other in wanted[card.uuid]):
+            wanted[card.uuid].append(piece)
+            return True
+    return False
+
+
+def ideal_pool(tasks, gpus):
+    """The mean wait where memory is one pool, with no placement rules and no delays."""
+    free, ends, waiting, total = gpus * SIZES[-1], [], [], 0.0
+    arrivals = deque(tasks)
+    while arrivals or waiting:
+        if arrivals and (not ends or arrivals[0].arrives < ends[0][0]):
+            waiting.append(arrivals.popleft())
+            now = waiting[-1].arrives
+        else:
+            now, size = heapq.heappop(ends)
+            free += size
+        for task in list(waiting):
+            if task.size <= free:
+                free -= task.size
+                total += now - task.arrives
+                waiting.remove(task)
+                heapq.heappush(ends, (now + task.runs, task.size))
+    return total / len(tasks)
+
+
+def _layouts(requests):
+    """How many devices of each size one card can have at most, of the forms that the jobs get."""
+    forms = [fit_of(requests[size], MODEL).make for size in SIZES]
+    options = [
+        (n, Piece(f, at)) for n, f in enumerate(forms) for at in MODEL.forms[f].profile.starts
+    ]
+    found, seen = set(), {(0, (0,) * len(SIZES))}
+    stack = list(seen)
+    while stack:
+        taken, counts = stack.pop()
+        found.add(counts)
+        for number, piece in options:
+            more = tuple(count + (at == number) for at, count in enumerate(counts))
+            if not taken & _region(piece) and (state := (taken | _region(piece), more)) not in seen:
+                seen.add(state)
+                stack.append(state)
+    return sorted(
+        a for a in found if not any(a != b and min(map(int.__sub__, b, a)) >= 0 for b in found)
+    )
+
+
+def _sum(layouts):
+    return tuple(map(sum, zip(*layouts, strict=True)))
+
+
+def _wait_of_one_size(tasks, devices):
+    if not devices:
+        return math.inf if tasks else 0.0
+    free_at, total = [0.0] * devices, 0.0
+    for task in tasks:
+        start = max(free_at[0], task.arrives)
+        total += start - task.arrives
+        heapq.heapreplace(free_at, start + STARTING + task.runs)
+    return total
+
+
+def _wait_at_least(tasks, counts, limit):
+    """The total wait where a job takes any device that is large enough. It stops past `limit`."""
+    if any(not sum(counts[SIZES.index(size) :]) for size in {task.size for task in tasks}):
+        return math.inf
+    chance, free, ends, total = random.Random(1), list(counts), [], 0.0
+    queues = [deque() for _ in SIZES]
+    for task in (*tasks, None):
+        while ends and (task is None or ends[0][0] <= task.arrives):
+            now, kind = heapq.heappop(ends)
+            if suited := [queue for queue in queues[: kind + 1] if queue]:
+                oldest = min(suited, key=lambda queue: queue[0]).popleft()
+                total += now - oldest.arrives
+                heapq.heappush(ends, (now + STARTING + oldest.runs, kind))
+            else:
+                free[kind] += 1
+        if task is None or total > limit:
+            break
+        least = SIZES.index(task.size)
+        if kinds := [kind for kind in range(least, len(SIZES)) if free[kind]]:
+            kind = chance.choice(kinds)
+            free[kind] -= 1
+            heapq.heappush(ends, (task.arrives + STARTING + task.runs, kind))
+        else:
+            queues[least].append(task)
+    return total
+
+
+def best_fixed(tasks, requests, gpus, is_at_least):
+    """The mean wait on the best fixed layout for these very tasks, and its devices of each size.
+
+    With exact sizes, the sizes do not compete, and every layout is tried. With "at least" ones,
+    one card at a time is changed for as long as that helps, from two starting points.
+    """
+    layouts = _layouts(requests)
+    sums = {(0,) * len(SIZES): ()}
+    for _ in range(gpus):
+        sums = {_sum([s, new]): (*cards, new) for s, cards in sums.items() for new in layouts}
+    waits = []
+    for at, size in enumerate(SIZES):
+        own = [task for task in tasks if task.size == size]
+        waits.append({n: _wait_of_one_size(own, n) for n in {counts[at] for counts in sums}})
+    total, counts = min((sum(map(dict.get, waits, each)), each) for each in sums)
+    if is_at_least:
+        starts = sums[counts], ((0, 0, 0, 1),) * gpus
+        total, counts = min(_climb(tasks, list(cards), layouts) for cards in starts)
+    return total / len(tasks) + STARTING, counts
+
+
+def _climb(tasks, cards, layouts):
+    best, tried = _wait_at_least(tasks, _sum(cards), math.inf), {_sum(cards)}
+    while True:
+        before = best
+        for old, new in ((old, new) for old in sorted(set(cards)) for new in layouts):
+            if old in cards:
+                other = list(cards)
+                other[other.index(old)] = new
+                if _sum(other) not in tried:
+                    tried.add(_sum(other))
+                    if (wait := _wait_at_least(tasks, _sum(other), best)) < best:
+                        best, cards = wait, other
+        if best == before:
+            return best, _sum(cards)

@@ -1,0 +1,212 @@
+"""A model of Nomad and of the plugins' timing, in which a policy orders the cards' changes.
+
+It has what decides how long a job waits: a node's changes reach the servers 5 to 10 s after the
+first of them, and a free device goes at once to the oldest job that it suits, in a random group.
+"""
+
+import heapq
+import itertools
+import random
+from dataclasses import dataclass, field
+
+from support.planning import demand, gpu, holder, host, report
+
+from nomad_gpu.core.on_demand.demand import fit_of
+from nomad_gpu.core.on_demand.following import change_for
+from nomad_gpu.core.on_demand.memory import Memory
+from nomad_gpu.core.on_demand.messages import CardOrder, CardReport, Piece, Report
+from nomad_gpu.core.on_demand.planner import plan
+from nomad_gpu.core.on_demand.sites import Site
+from nomad_gpu.core.on_demand.tidying import IDLE_FOR
+from nomad_gpu.core.scheduling.cluster import Pool, Slot
+from nomad_gpu.workflows.migrate import LATE_PLACEMENTS
+
+# In seconds, as seen under real Nomad on simulated GPUs.
+STARTING, PLANNING, CHANGING = 0.3, 0.5, 2.0
+
+_ONE = gpu("GPU-0")
+TEMPLATE = report([_ONE])
+(MODEL,) = TEMPLATE.models
+_NO_ORDER = CardOrder()
+
+
+class Planner:
+    """The real planner, as a policy."""
+
+    def __init__(self):
+        self._memory = Memory()
+
+    def __call__(self, sites, demands, now):
+        planned = plan(sites, demands, self._memory, now)
+        self._memory = planned.memory
+        return {uuid: o for each in planned.orders.values() for uuid, o in each.cards.items()}
+
+
+@dataclass
+class Card:
+    uuid: str
+    index: int
+    pieces: tuple
+    order: CardOrder = _NO_ORDER
+    is_changing: bool = False
+
+
+@dataclass
+class Node:
+    name: str
+    cards: list
+    withdrawn: dict = field(default_factory=dict)  # by device: from when that is final, or None
+    offered: list = field(default_factory=list)  # the pieces that the servers place work on
+    holders: dict = field(default_factory=dict)  # by device
+    is_update_due: bool = False
+    site: Site | None = None  # as the planner sees it, until anything changes
+
+
+class Replay:
+    """One run. It fails if a device that is in use is removed, or one that is gone is given out."""
+
+    def __init__(self, policy, requests, seed, nodes, cards_each):
+        self.changes = 0
+        self._policy, self._requests, self._chance = policy, requests, random.Random(seed)
+        self._suits = {
+            size: {at for at, lanes in enumerate(fit_of(request, MODEL).lanes) if lanes}
+            for size, request in requests.items()
+        }
+        self._nodes = [self._new_node(f"node-{n}", cards_each) for n in range(nodes)]
+        self._events, self._numbers, self._now = [], itertools.count(), 0.0
+        self._waiting, self._waits, self._is_pass_due = {}, [], False
+
+    @staticmethod
+    def _new_node(name, count):
+        uuids = [f"GPU-{name}-{index}" for index in range(count)]
+        cards = [Card(uuid, index, (Piece(0, 0, uuid),)) for index, uuid in enumerate(uuids)]
+        return Node(name, cards, offered=[card.pieces[0] for card in cards])
+
+    def run(self, tasks):
+        """Each task's seconds from being submitted to running."""
+        for task in tasks:
+            self._at(task.arrives, self._arrive, task)
+        while self._events:
+            self._now, _, action, arguments = heapq.heappop(self._events)
+            action(*arguments)
+        assert not self._waiting, "a job was left waiting for ever"
+        return self._waits
+
+    def _at(self, time, action, *arguments):
+        heapq.heappush(self._events, (time, next(self._numbers), action, arguments))
+
+    def _after(self, seconds, action, *arguments):
+        self._at(self._now + seconds, action, *arguments)
+
+    def _arrive(self, task):
+        name = f"job-{next(self._numbers)}"
+        self._waiting[name] = task, demand(name, self._requests[task.size], since=self._now)
+        self._schedule()
+        if name in self._waiting:
+            self._after(TEMPLATE.make_room_after, self._remind, name)
+
+    def _remind(self, name):
+        if name in self._waiting:
+            self._plan_soon()
+            self._after(TEMPLATE.make_room_after, self._remind, name)
+
+    def _schedule(self):
+        free = [(n, p) for n in self._nodes for p in n.offered if p.uuid not in n.holders]
+        for name, (task, _) in list(self._waiting.items()):
+            groups = {(n.name, p.form): (n, p) for n, p in free if p.form in self._suits[task.size]}
+            if groups:
+                node, piece = self._chance.choice(list(groups.values()))
+                assert any(piece in card.pieces for card in node.cards), "it would fail to start"
+                free = [each for each in free if each[1] is not piece]
+                node.holders[piece.uuid] = holder(piece.uuid, "batch", MODEL.forms[piece.form].type)
+                node.site = None
+                del self._waiting[name]
+                self._waits.append(self._now + STARTING - task.arrives)
+                self._after(STARTING + task.runs, self._end, node, piece.uuid)
+        self._plan_soon()
+
+    def _end(self, node, uuid):
+        del node.holders[uuid]
+        node.site = None
+        self._schedule()
+        self._after(IDLE_FOR + 2 * PLANNING, self._plan_soon)
+
+    def _plan_soon(self):
+        if not self._is_pass_due:
+            self._is_pass_due = True
+            self._after(PLANNING, self._plan)
+
+    def _plan(self):
+        self._is_pass_due = False
+        demands = [each for _, each in self._waiting.values()]
+        orders = self._policy([self._site(node) for node in self._nodes], demands, self._now)
+        for node in self._nodes:
+            earlier = [card.order for card in node.cards]
+            for card in node.cards:
+                card.order = orders.get(card.uuid, _NO_ORDER)
+            if [card.order for card in node.cards] != earlier:
+                self._follow(node)
+
+    def _site(self, node):
+        if node.site is None:
+            cards = tuple(self._report(node, card) for card in node.cards)
+            pool = Pool(node.name, "", "", {}, tuple(Slot(piece.uuid) for piece in node.offered))
+            own = Report(TEMPLATE.format, "", TEMPLATE.make_room_after, TEMPLATE.models, cards)
+            node.site = Site(host(node.name, node.holders.values(), [pool]), own)
+        return node.site
+
+    @staticmethod
+    def _report(node, card):
+        withdrawn = tuple(piece.uuid for piece in card.pieces if piece.uuid in node.withdrawn)
+        return CardReport(card.uuid, card.index, 0, card.pieces, withdrawn)
+
+    def _follow(self, node):
+        """What the node's controller does."""
+        wanted = set()
+        for card in node.cards:
+            order = card.order
+            if card.is_changing:
+                wanted |= {piece.uuid for piece in card.pieces} & node.withdrawn.keys()
+                continue
+            wanted |= {piece.uuid for piece in order.withhold if piece in card.pieces}
+            if order is _NO_ORDER or not change_for(_ONE, self._report(node, card), MODEL, order):
+                continue
+            leaving = [piece.uuid for piece in order.remove]
+            wanted.update(leaving)
+            finals = [node.withdrawn.get(uuid) for uuid in leaving]
+            is_final = all(at is not None and at <= self._now for at in finals)
+            if is_final and not any(uuid in node.holders for uuid in leaving):
+                card.is_changing = True
+                self._after(CHANGING, self._change, node, card, order)
+                self._announce(node)
+        if wanted != node.withdrawn.keys():
+            node.withdrawn = {uuid: node.withdrawn.get(uuid) for uuid in wanted}
+            self._announce(node)
+
+    def _change(self, node, card, order):
+        assert not any(piece.uuid in node.holders for piece in order.remove), "it is in use"
+        made = [
+            Piece(p.form, p.start, f"MIG-{next(self._numbers)}" if p.form else card.uuid)
+            for p in order.make
+        ]
+        pieces = [piece for piece in card.pieces if piece not in order.remove] + made
+        card.pieces, card.is_changing = tuple(sorted(pieces, key=lambda p: p.start)), False
+        self.changes += 1
+        self._announce(node)
+        self._follow(node)
+        self._after(IDLE_FOR + 2 * PLANNING, self._plan_soon)
+
+    def _announce(self, node):
+        node.site = None
+        self._plan_soon()
+        if not node.is_update_due:
+            node.is_update_due = True
+            self._after(self._chance.uniform(5, 10), self._update_servers, node)
+
+    def _update_servers(self, node):
+        node.is_update_due, node.site = False, None
+        node.offered = [p for c in node.cards for p in c.pieces if p.uuid not in node.withdrawn]
+        final = self._now + LATE_PLACEMENTS
+        node.withdrawn = {uuid: at or final for uuid, at in node.withdrawn.items()}
+        self._at(final, self._follow, node)
+        self._schedule()

@@ -1,0 +1,88 @@
+"""Reports and waiting jobs for the planner, made by the product's own code without a cluster."""
+
+from dataclasses import replace
+
+from nomad_gpu.config import parse_config
+from nomad_gpu.core.advance import News, advance
+from nomad_gpu.core.allocations import Allocation, Amounts, Grant
+from nomad_gpu.core.offers.inventory import build_inventory
+from nomad_gpu.core.on_demand.demand import Demand
+from nomad_gpu.core.on_demand.reporting import Experience, report_of
+from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.core.scheduling.cluster import Host
+from nomad_gpu.core.scheduling.job import Job, Task, TaskGroup
+from nomad_gpu.model import Gpu, MigDevice, Partition, Profile, Scan
+from nomad_gpu.sim.catalog import MODELS
+from support.pools import ask, rule
+
+ON_DEMAND = {"mig_on_demand": [{}], "mig_device_type": "gpu-mig"}
+ROOMY = Amounts(10**6, 10**6, 10**6)
+WHOLE_GPU = ask()
+
+
+def instance(profile, count=1):
+    return ask(rule("mig_profile", "=", profile), name="nvidia/gpu-mig", count=count)
+
+
+def at_least(gib):
+    return ask(rule("mig", "=", "true"), rule("memory", ">=", f"{gib} GiB"), name="nvidia/gpu-mig")
+
+
+def profiles_of(kind):
+    return [
+        Profile(p.name, p.id, p.slices, p.most, p.starts, p.size, p.memory_mib)
+        for p in MODELS[kind].profiles
+    ]
+
+
+def gpu(uuid, index=0, kind="h100", layout=None, **more):
+    """A card of a simulated model. `layout` has profiles by start, or is None for MIG off."""
+    model, profiles = MODELS[kind], {each.name: each for each in profiles_of(kind)}
+    placed = [(start, profiles[name]) for start, name in sorted((layout or {}).items())]
+    return Gpu(
+        uuid,
+        index,
+        model.name,
+        memory_mib=model.memory_mib,
+        reserved_mib=model.reserved_mib,
+        compute_capability=float("{}.{}".format(*model.capability)),
+        mig_capable=bool(profiles),
+        mig_enabled=layout is not None,
+        # As with the driver, a UUID does not depend on the profile.
+        mig_devices=tuple(
+            MigDevice(f"MIG-{uuid}-{at}", slot, None, p.name, at, 0, p.slices, p.memory_mib)
+            for slot, (at, p) in enumerate(placed)
+        ),
+        partitions=tuple(Partition(at, p.size, p.id, (p.slices,), p.name, at) for at, p in placed),
+        **more,
+    )
+
+
+def experience_of(gpus):
+    kinds = {model.name: kind for kind, model in MODELS.items()}
+    return Experience({each.uuid: profiles_of(kinds[each.name]) for each in gpus})
+
+
+def report(gpus, intent=None, **config):
+    """What a node with those cards would send."""
+    config, intent = parse_config(ON_DEMAND | config), intent or Intent()
+    observed = advance(Observed(), intent, News(Scan(tuple(gpus))), config, 0.0).observed
+    inventory = build_inventory(observed, config, intent)
+    return report_of(observed, intent, inventory, config, experience_of(gpus), "life")
+
+
+def host(name, tenants=(), pools=(), amounts=ROOMY):
+    facts = {"node.unique.id": name, "node.datacenter": "dc1", "node.pool": "default"}
+    return Host(name, tuple(pools), "", frozenset(["exec"]), facts, amounts, tenants=tuple(tenants))
+
+
+def holder(uuid, kind="batch", device_type="gpu-mig", **more):
+    grants = (Grant(device_type, "", uuid),)
+    return Allocation(uuid, "default", uuid, "main", uuid, kind, grants, **more)
+
+
+def demand(name, *requests, queued=1, since=0.0, constraints=(), **more):
+    tasks = tuple(Task(f"task-{n}", "exec", (each,)) for n, each in enumerate(requests))
+    group = TaskGroup("main", queued, tasks, constraints)
+    job = Job(name, "default", "batch", ("*",), "default", (group,))
+    return replace(Demand(job, group, queued, since), **more)
