@@ -1,7 +1,8 @@
 """Holds the invariants of unit/test_invariants.py under real Nomad, and watches for leaks.
 
-Both nodes get faults, switches, cordons and job churn. Only one has its plugin and agent killed,
-so that the other's plugin lives long enough to show a leak.
+Both nodes get faults, switches, cordons and job churn. The server is killed too, but only one
+node's plugin and agent, so that the other's plugin lives long enough to show a leak. Two cards of
+each follow the queue. Nothing harms those, so no job on them may be stopped or fail.
 """
 
 import argparse
@@ -14,14 +15,17 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from support.cluster import HALVES, TestCluster, device, job, only, quick
+from support.cluster import HALVES, TestCluster, device, granted, job, only, quick, rule
+from support.on_demand import H100, batch, group_of, layouts
 from support.processes import children, is_running
 
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nomad.binary import find_nomad
 from nomad_gpu.sim.nvml.codes import Code
+from nomad_gpu.state.store import Store
+from nomad_gpu.waiting import wait_for
 
-MODELS = ("a100", "a100", "l4", "l40s", "t4")
+MODELS = ("a100", "a100", "l4", "l40s", "t4", "h100", "h100")
 WITNESS = 4  # this GPU is never harmed
 LAYOUTS = [None, HALVES, {0: "4g.20gb", 4: "3g.20gb"}, dict.fromkeys(range(4), "1g.5gb")]
 DAMAGE = [{"recovery_action": 1}, {"hung": True}, {"errors": {"*": Code.GPU_IS_LOST}}, None]
@@ -29,7 +33,23 @@ SHARES = [
     [{"match": ["NVIDIA L4"], "replicas": 2, "mps": True}, {"match": ["3"], "memory_unit": "8GiB"}],
     [{"match": ["NVIDIA L4", "3g.20gb"], "replicas": 3}],
 ]
-CONFIG = {"health": {"on_fault": "evict"}, "drain_deadline": "15s"}
+ON_DEMAND = (5, 6)
+SHARES = [[*each, {"match": ["NVIDIA H100*"], "replicas": 2, "on_demand": True}] for each in SHARES]
+CONFIG = {
+    "health": {"on_fault": "evict"},
+    "drain_deadline": "15s",
+    "mig_on_demand": [{"match": ["NVIDIA H100*"]}],
+    "make_room_after": "30s",
+}
+_ON_DEMAND_JOBS = 'JobID matches "^queued-"'
+_H100 = rule("model", "=", H100)
+QUEUED = [
+    *(device(_H100, rule("mig_profile", "=", each)) for each in ("1g.10gb", "2g.20gb", "3g.40gb")),
+    device(_H100, rule("mig", "=", "true"), rule("memory", ">=", "9 GiB")),
+    device(_H100, rule("mig", "=", "false")),
+    device(_H100, rule("mig", "=", "false"), name="nvidia/gpu-shared"),
+    device(_H100, rule("mig_profile", "=", "3g.40gb"), name="nvidia/gpu-shared"),
+]
 
 
 class Subject:
@@ -96,6 +116,17 @@ class Subject:
         os.kill(self.cluster.plugin_pid(self.node), signal.SIGKILL)
         self.await_watching()
 
+    def kill_plugin_in_a_change(self):
+        """Or else after 15 s, in which nothing was changed."""
+        state = Store(self.node.folder / "state")
+        wait_for(lambda: state.read_intent().changing, 15, pause=0.02)
+        time.sleep(self.chance.uniform(0, 1.5))
+        self.kill_plugin()
+
+    def kill_server(self):
+        self.cluster.server.stop(signal.SIGKILL)
+        self.cluster.start()
+
     def kill_agent_and_change_config(self):
         self.node.stop(signal.SIGKILL)
         self.cluster.restart(self.node, share=self.chance.choice(SHARES), **CONFIG)
@@ -113,8 +144,15 @@ class Subject:
 
     def check(self):
         def converged():
-            present = {uuid for index in range(len(MODELS)) for uuid in self.devices(index)}
-            instances = self.cluster.instances(self.node)
+            fixed = set(range(len(MODELS))) - set(ON_DEMAND)
+            present = {uuid for index in fixed for uuid in self.devices(index)}
+            groups = self.cluster.groups(self.node)
+            instances = {
+                each["ID"]: each
+                for name, group in groups.items()
+                if H100 not in name
+                for each in group["Instances"]
+            }
             offered = {name.partition("::")[0] for name in instances}
             parents = {self.gpus.uuid(self.indexes[uuid]) for uuid in offered if "MIG" in uuid}
             assert not parents & offered, "a parent and its instances are both offered"
@@ -138,12 +176,40 @@ class Subject:
             assert self.created_at[entry.evidence["allocation"]] < harmed, entry
         return len(stops)
 
+    def check_on_demand(self):
+        """Every job on those cards has a device that is there, and that nobody else has whole."""
+        before = self.on_demand_holders()
+        cards = [self.gpus.read().cards[index] for index in ON_DEMAND]
+        present = {card.uuid: H100 for card in cards if not card.mig}
+        present |= {
+            card.mig_uuid(each.id, 0): f"{H100} MIG {each.profile}"
+            for card in cards
+            for each in card.instances
+        }
+        held = [each for name, each in self.on_demand_holders().items() if name in before]
+        ids = [granted(each)[0] for each in held]
+        assert len(ids) == len(set(ids)), ids
+        for each, name in zip(held, ids, strict=True):
+            uuid = name.partition("::")[0]
+            assert group_of(each)[0].partition(" replica")[0] == present.get(uuid), each
+            assert uuid == name or uuid not in ids, each
+
+    def on_demand_holders(self):
+        everything = self.cluster.api.get("/v1/allocations", list, resources="true")
+        own = [each for each in everything if each["NodeID"] == self.node.node_id]
+        own = [each for each in own if H100 in group_of(each)[0]]
+        for each in own:
+            assert each["ClientStatus"] != "failed", each
+            assert not each["DesiredTransition"].get("Migrate"), each
+        return {each["ID"]: each for each in own if each["ClientStatus"] in ("pending", "running")}
+
     def check_everything_returns(self):
         self.heal()
         self.cluster.command(self.node, "uncordon", "all")
         self.cordoned = set()
         self.check()
         instances = self.cluster.instances
+        wait_until("whole cards", lambda: not any(layouts(self.node)[i] for i in ON_DEMAND), 180)
         wait_until(
             "all to return", lambda: all(i["Healthy"] for i in instances(self.node).values())
         )
@@ -164,14 +230,21 @@ def churn(cluster, chance, jobs, number):
         cluster.stop(jobs.pop(chance.randrange(len(jobs))))
     kind = chance.choice(["gpu", "gpu", "gpu-shared", "gpu-memory"])
     jobs.append(f"churn-{number}")
-    cluster.submit(job(jobs[-1], device(name=f"nvidia/{kind}"), group=quick()))
+    cluster.submit(
+        job(jobs[-1], device(rule("model", "!=", H100), name=f"nvidia/{kind}"), group=quick())
+    )
+    if len(cluster.api.get("/v1/evaluations", list, status="blocked", filter=_ON_DEMAND_JOBS)) < 4:
+        script = f"sleep {chance.randint(2, 30)}"
+        cluster.submit(batch(f"queued-{number}", chance.choice(QUEUED), script=script))
 
 
 def soak(cluster, chance, seconds):
-    steady, victim = Subject(cluster, chance), Subject(cluster, chance)
+    victim = Subject(cluster, chance)  # first, so that it is the first planner
+    steady = Subject(cluster, chance)
     common = ["fault", "heal", "switch", "toggle_cordon", "application_xid", "kill_child"]
     moves = [(subject, name) for subject in (steady, victim) for name in common]
     moves += [(victim, "kill_plugin"), (victim, "kill_agent_and_change_config")]
+    moves += [(victim, "kill_plugin_in_a_change"), (victim, "kill_server")]
     plugin, jobs, samples = cluster.plugin_pid(steady.node), [], []
     start = time.monotonic()
     while (elapsed := time.monotonic() - start) < seconds:
@@ -180,14 +253,22 @@ def soak(cluster, chance, seconds):
         churn(cluster, chance, jobs, len(samples))
         getattr(subject, name)()
         subject.check()
-        steady.check_stops(), victim.check_stops()
+        for each in (steady, victim):
+            each.check_stops()
+            each.check_on_demand()
         if len(samples) % 20 == 0:  # the plugin is sent every ended allocation that Nomad keeps
             cluster.api.write("/v1/system/gc", method="PUT")
         samples.append((elapsed / seconds, *footprint(plugin)))
     for name in jobs:
         cluster.stop(name)
+    for each in cluster.api.get("/v1/jobs", list, prefix="queued-"):
+        cluster.stop(each["ID"])
     for subject in (steady, victim):
         subject.check_everything_returns()
+    for action in ("on-demand", "on-demand-dropped", "on-demand-failed", "keep-room"):
+        entries = [entry for node in cluster.clients for entry in cluster.history(node, action)]
+        cut_short = sum("cut short" in entry.reason for entry in entries)
+        print(f"{action}: {len(entries)}" + (f", {cut_short} after a kill" if cut_short else ""))
     print(f"{len(samples)} rounds; {steady.check_stops() + victim.check_stops()} stops, all due")
     names = Counter(
         name.read_text().strip() for name in Path(f"/proc/{plugin}").glob("task/*/comm")

@@ -20,7 +20,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @click.command()
 @click.option("--keep", is_flag=True, help="Leave the cluster up to explore, until Ctrl-C.")
 def demo(keep: bool) -> None:
-    """Run a real Nomad cluster on simulated GPUs, with a job, a new layout and a fault.
+    """Run real Nomad on simulated GPUs: a card reshapes itself for a job, and a fault is mended.
 
     Needs no GPU and no root. Nothing listens beyond 127.0.0.1, and nothing is left behind.
     Do not run it as root on a working Nomad client: agents on one host share their cgroups.

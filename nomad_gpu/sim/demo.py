@@ -1,4 +1,4 @@
-"""The demo's story: a job on a MIG instance, a live switch, and a fault mended from afar."""
+"""The demo's story: a card that reshapes itself for a job, a live switch, and a mended fault."""
 
 import os
 import shlex
@@ -15,6 +15,7 @@ from nomad_gpu.sim.nomad.agent import clean_environment, wait_until
 from nomad_gpu.sim.nomad.cluster import Cluster
 
 _CONFIG = {"remote_control": True}
+_ON_DEMAND = {"mig_on_demand": [{"match": ["NVIDIA H100*"]}], "mig_device_type": "gpu-mig"}
 _JOB = """\
 job "demo" {
   group "demo" {
@@ -25,10 +26,10 @@ job "demo" {
         args    = ["-c", "env | grep -E '^(NVIDIA_VIS|NOMAD_GPU_(UUIDS|DOCKER))'; exec sleep 86400"]
       }
       resources {
-        device "nvidia/gpu" {
+        device "nvidia/gpu-mig" {
           constraint {
             attribute = "${device.attr.mig_profile}"
-            value     = "3g.20gb"
+            value     = "3g.40gb"
           }
         }
       }
@@ -43,9 +44,8 @@ class Demo:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._gpus = SimulatedNode.create(cluster.folder / "gpus", ["a100"] * 4)
-        self._gpus.partition(3, {0: "3g.20gb", 4: "3g.20gb"})
-        self._client = cluster.add_client(self._gpus.env, _CONFIG)
+        self._gpus = SimulatedNode.create(cluster.folder / "gpus", ["a100"] * 3 + ["h100"])
+        self._client = cluster.add_client(self._gpus.env, {**_CONFIG, **_ON_DEMAND})
         self._other_gpus = SimulatedNode.create(cluster.folder / "other-gpus", ["l4"] * 2)
         self._other = cluster.add_client(self._other_gpus.env, _CONFIG)
         self.tools = cluster.folder / "bin"
@@ -64,18 +64,26 @@ class Demo:
     def tell(self) -> Iterator[tuple[str, str]]:
         """Each step's heading and output, as it happens."""
         yield (
-            "Starting Nomad on simulated GPUs. The first node has four A100s, one in MIG mode.",
+            "Starting Nomad on simulated GPUs: three A100s, and an H100 that follows the queue.",
             "",
         )
         self._cluster.start()
         self._other.start()
         self._cluster.start_client(self._client)
         yield "$ nomad-gpu devices", self._nomad_gpu("devices")
-        yield "$ nomad node status", wait_until("the devices' stats", self._node_status)
-        yield "Running a job that asks for one 3g.20gb instance.", ""
+        yield "A job asks for a 3g.40gb instance, and no GPU has one.", ""
         self._cluster.cli("job", "run", "-detach", "-", stdin=_JOB)
-        yield "The task received:", wait_until("the job to start", self._task_output)
-        yield "Now a live switch: GPU 0 becomes seven small instances, and the job runs on.", ""
+        yield (
+            "$ nomad-gpu queue",
+            wait_until("the planner", lambda: self._showing("queue", "making")),
+        )
+        yield (
+            "The H100 reshapes itself. The task received:",
+            wait_until("the job", self._task_output),
+        )
+        yield "$ nomad-gpu history", self._nomad_gpu("history")
+        yield "$ nomad node status", wait_until("the stats", lambda: self._node_status("3g.40gb"))
+        yield "Now a layout by hand: GPU 0 becomes seven small instances, and the job runs on.", ""
         switch = ("mig", "apply", "--gpu", "0", "--layout", "1g.5gb:max")
         yield f"$ nomad-gpu {' '.join(switch)}", self._nomad_gpu(*switch)
         yield "$ nomad node status", wait_until("the switch", lambda: self._node_status("1g.5gb"))
@@ -93,6 +101,10 @@ class Demo:
             ("reset 1 --node gpu-node-2", 0),
         ):
             yield f"$ nomad-gpu {line}", self._nomad_gpu(*line.split(), env=laptop, status=status)
+
+    def _showing(self, command: str, text: str) -> str | None:
+        output = self._nomad_gpu(command)
+        return output if text in output else None
 
     def _servers_show_a_fault(self) -> bool:
         slots = (s for host in read_nodes(self._cluster.api) for p in host.pools for s in p.slots)
@@ -114,7 +126,7 @@ class Demo:
             raise NomadGpuError(f"nomad-gpu {arguments[0]} failed: {result.stderr}")
         return result.stdout
 
-    def _node_status(self, showing: str = "nvidia/") -> str | None:
+    def _node_status(self, showing: str) -> str | None:
         status = self._cluster.cli("node", "status", self._client.node_id)
         lines = [line for line in status.splitlines() if line.startswith("nvidia/")]
         if showing not in status or not all(line.endswith("MiB") for line in lines):

@@ -33,10 +33,11 @@ def start_demo(*flags):
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
 
 
-def test_demo_shows_whole_gpus_a_job_a_new_layout_and_the_fleet(scratch):
+def test_demo_shows_a_card_reshaped_for_a_job_a_new_layout_and_the_fleet(scratch):
     output = nomad_gpu("demo").stdout
     assert len(re.findall(r"nvidia/gpu/NVIDIA A100-SXM4-40GB\[GPU-", output)) >= 3
-    assert re.search(r"NOMAD_GPU_DOCKER_DEVICE=device=3:[01]", output)
+    assert re.search(r"NOMAD_GPU_DOCKER_DEVICE=device=3:0", output)
+    assert "made 3g.40gb in place of a whole GPU, for demo" in " ".join(output.split())
     assert output.count("MIG 1g.5gb[MIG-") == 7
     assert re.search(r"gpu-node-2 +1 +FAULTY", output)
     assert "GPU 1 was reset, and is back in service" in output

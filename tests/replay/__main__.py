@@ -15,7 +15,7 @@ CARDS_EACH = 8
 MIXES = {"steady": workloads.STEADY, "shifting": workloads.SHIFTING}
 REQUESTS = {"exact": workloads.EXACT, "at least": workloads.AT_LEAST}
 HEADING = """\
-| Load | Mix | Requests | Planner | Best fixed | Times shorter (least, most) | First fit | Ideal pool |
+| Load | Mix | Requests | Planner | Best fixed | Times shorter (range) | First fit | Ideal pool |
 |---|---|---|---|---|---|---|---|"""
 
 

@@ -170,6 +170,7 @@ def _without_pins(request: DeviceRequest) -> DeviceRequest:
     return replace(request, name=general, constraints=rules)
 
 
+@lru_cache(maxsize=8192)
 def is_pinned(request: DeviceRequest) -> bool:
     """Whether it names devices. No instance is made for it, since a new one has a new name."""
     return _without_pins(request) != request

@@ -2,7 +2,7 @@
 
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nomad_gpu.core.on_demand.demand import (
@@ -15,7 +15,7 @@ from nomad_gpu.core.on_demand.demand import (
     suits_card,
     whichever_nomad_picks,
 )
-from nomad_gpu.core.on_demand.messages import Model
+from nomad_gpu.core.on_demand.messages import Form, Model
 from nomad_gpu.core.on_demand.shapes import Aim, Cost, Move, Shape, best_move
 from nomad_gpu.core.on_demand.sites import CardDraft, NodeDraft
 from nomad_gpu.core.scheduling.job import DeviceRequest
@@ -62,6 +62,8 @@ class Packer:
         self._by_shape: dict[Shape, dict[CardDraft, None]] = {}
         self._shapes: list[Shape] = []  # in the order of their first appearance
         self._rankings: dict[tuple[_Fits, Aim], _Ranking] = defaultdict(_Ranking)
+        # Room only shrinks in a pass, so a node that lacks GPUs for some requests is tried once.
+        self._short: dict[object, set[NodeDraft]] = defaultdict(set)
         self._excluded: dict[object, dict[NodeDraft, str]] = defaultdict(dict)
         for card in self.cards:
             self._file(card)
@@ -76,9 +78,15 @@ class Packer:
         """Pencils one allocation in, and returns the moves for that. None if there is no room."""
         requests = whichever_nomad_picks(search.demand.group.requests, self.models)
         requests.sort(key=self._size, reverse=True)
-        for card in self._candidates(requests[0], search):
-            if steps := self._book_on(card.node, card, requests, search):
-                return steps
+        short = self._short[tuple(requests), search.aim]
+        for card in self._candidates(requests[0], search, short):
+            trial = _Trial(card.node, search.aim)
+            if not (trial.meet(requests[0], card) and all(map(trial.meet, requests[1:]))):
+                short.add(card.node)
+            elif self._commit(trial, card.node, search):
+                return trial.steps
+        if short and not search.refusal:
+            search.refusal = "no node has room for all that one allocation needs"
         return []
 
     def _size(self, request: DeviceRequest) -> tuple[int, ...]:
@@ -90,16 +98,19 @@ class Packer:
         )
         return max(sizes, default=())
 
-    def _candidates(self, request: DeviceRequest, search: Search) -> Iterator[CardDraft]:
+    def _candidates(
+        self, request: DeviceRequest, search: Search, short: Collection[NodeDraft]
+    ) -> Iterator[CardDraft]:
+        """The cards that could give the request a device, the best first, until one is booked."""
         fits = {model: fit_of(request, model) for model in self.models}
         pinned, refused = is_pinned(request), search.refused
         for _, _, cards in self._ranked(fits, search.aim):
-            if cards:
-                for card in [each for each in cards if each.node not in refused]:
-                    if card.node in refused or not self._admits(card.node, search):
-                        continue
-                    if not pinned or suits_card(request, card.report, card.model):
-                        yield card
+            for card in cards:
+                if card.node in short or card.node in refused:
+                    continue
+                is_named = not pinned or suits_card(request, card.report, card.model)
+                if is_named and self._admits(card.node, search):
+                    yield card
 
     def _ranked(
         self, fits: Mapping[Model, Fit | None], aim: Aim
@@ -121,19 +132,13 @@ class Packer:
             search.refuse(node, why)
         return node not in search.refused
 
-    def _book_on(
-        self, node: NodeDraft, first: CardDraft, requests: Sequence[DeviceRequest], search: Search
-    ) -> list[Step]:
-        """Meets every request on that node, starting with that card, or else changes nothing."""
-        trial = _Trial(node, search.aim)
-        is_met = trial.meet(requests[0], first) and all(map(trial.meet, requests[1:]))
-        why = ""
-        if is_met and search.aim is not Aim.SERVE:
+    def _commit(self, trial: "_Trial", node: NodeDraft, search: Search) -> bool:
+        """Pencils a trial in, unless the node would be too full even with the kept room empty."""
+        if search.aim is not Aim.SERVE:
             freed = {p.uuid for card, move in trial.steps for p in card.pieces_in(move.region)}
-            why = node.why_too_full(search.demand, leaving=freed)
-        if why or not is_met:
-            search.refuse(node, why or "not for all that one allocation needs")
-            return []
+            if why := node.why_too_full(search.demand, leaving=freed):
+                search.refuse(node, why)
+                return False
         for card, shape in trial.shapes.items():
             del self._by_shape[card.shape][card]
             card.shape = shape
@@ -141,7 +146,7 @@ class Packer:
         if search.aim is Aim.SERVE:
             node.taken = trial.taken
             node.book(search.demand)
-        return trial.steps
+        return True
 
     def _file(self, card: CardDraft) -> None:
         if card.shape not in self._by_shape:
@@ -166,15 +171,24 @@ class _Trial:
         cards = [card for card in self._node.cards if not card.obstacle]
         if is_pinned(request):
             cards = [card for card in cards if suits_card(request, card.report, card.model)]
-        chosen: Step | None = None
-        for _ in range(devices_in(request)):
-            choice = [first] if first and chosen is None else cards
-            options = [(c, move) for c in choice if (move := self._move(c, request, chosen))]
+        fits = {model: fit_of(request, model) for model in {card.model for card in cards}}
+        for number in range(devices_in(request)):
+            options = [
+                (card, move)
+                for card in ([first] if first and number == 0 else cards)
+                if (fit := fits[card.model])
+                if (move := best_move(self.shapes.get(card, card.shape), fit, self._aim))
+            ]
             if not options:
                 return False
-            card, move = chosen = min(options, key=lambda option: option[1].cost)
+            card, move = min(options, key=lambda option: option[1].cost)
             self.shapes[card] = move.shape
-            self.steps.append(chosen)
+            self.steps.append((card, move))
+            if number == 0 and devices_in(request) > 1:
+                chosen = card.model.forms[move.form]
+                fits = {
+                    m: fit and _in_one_group(fit, m, chosen, move.lane) for m, fit in fits.items()
+                }
         return True
 
     def _meet_without_change(self, request: DeviceRequest) -> bool:
@@ -189,22 +203,14 @@ class _Trial:
                 return True
         return False
 
-    def _move(self, card: CardDraft, request: DeviceRequest, earlier: Step | None) -> Move | None:
-        fit = fit_of(request, card.model)
-        if fit and earlier:
-            fit = _in_the_group_of(earlier, fit, card.model)
-        return best_move(self.shapes.get(card, card.shape), fit, self._aim) if fit else None
 
-
-def _in_the_group_of(step: Step, fit: Fit, model: Model) -> Fit:
-    """Narrows a fit to the group that an earlier device of the same request is in."""
-    card, move = step
-    chosen = card.model.forms[move.form]
+def _in_one_group(fit: Fit, model: Model, chosen: Form, lane: int) -> Fit:
+    """Narrows a fit to the group that the request's first device is in."""
     same = [
         at
         for at, form in enumerate(model.forms)
-        if (form.name, form.share_mode) == (chosen.name, chosen.share_mode)
-        if move.lane in fit.lanes[at]
+        if lane in fit.lanes[at]
+        and (form.name, form.share_mode) == (chosen.name, chosen.share_mode)
     ]
-    lanes = tuple((move.lane,) if at in same else () for at in range(len(model.forms)))
+    lanes = tuple((lane,) if at in same else () for at in range(len(model.forms)))
     return Fit(lanes, fit.ids, next((at for at in same if model.forms[at].can_be_made), None))

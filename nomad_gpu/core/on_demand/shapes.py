@@ -4,7 +4,7 @@ A shape says nothing of which card it is. A large fleet has few different ones, 
 worked out once and remembered.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
@@ -99,11 +99,12 @@ def new_part(model: Model, form: int, start: int) -> Part:
 @lru_cache(maxsize=1 << 14)
 def best_move(shape: Shape, fit: Fit, aim: Aim) -> Move | None:
     """The cheapest way to reach that aim on the card, if there is one."""
-    moves: Iterable[Move]
     if aim is Aim.SERVE:
-        moves = (*_claiming(shape, fit), *_making(shape, fit))
+        moves = list(_claiming(shape, fit))
+        if all(move.cost.intrudes for move in moves):  # or nothing new could cost less
+            moves += _making(shape, fit)
     else:
-        moves = _keeping(shape, fit, aim)
+        moves = list(_keeping(shape, fit, aim))
     return min(moves, key=lambda move: move.cost, default=None)
 
 
@@ -122,8 +123,10 @@ def _claimed(shape: Shape, others: Iterable[Part], part: Part, fit: Fit, cost: C
 def _claiming(shape: Shape, fit: Fit) -> Iterator[Move]:
     """The uses of a device that is there, or that another job is getting a share of."""
     for part in shape.parts:
+        if not fit.lanes[part.form] or _free_lane(part, fit) is None:
+            continue
         region, form = shape.places_of(part), shape.model.forms[part.form]
-        if _free_lane(part, fit) is None or region & shape.kept:
+        if region & shape.kept:
             continue
         # Nomad gives a job whatever suits it, so what is on offer is counted on, however large.
         is_offered = part.stage is Stage.OFFERED
@@ -138,17 +141,23 @@ def _claiming(shape: Shape, fit: Fit) -> Iterator[Move]:
             )
 
 
-def _sites(shape: Shape, fit: Fit) -> Iterator[Part]:
-    """Each device that could be made for the request, if nothing were in the way."""
+def _sites(shape: Shape, fit: Fit) -> Sequence[tuple[Part, int]]:
+    """Each device that could be made for the request if nothing were in its places, with those."""
     model = shape.model
     if fit.make is not None:
-        for start in model.forms[fit.make].profile.starts:
-            yield new_part(model, fit.make, start)
-        return
-    for part in shape.parts:  # the layout is fixed, but the sharing is not
-        twin = model.forms[part.form].twin
-        if twin is not None and fit.lanes[twin] and not model.forms[twin].can_be_made:
-            yield new_part(model, twin, part.start)
+        return _placements(model, fit.make)
+    return [  # the layout is fixed, but the sharing is not
+        (new_part(model, twin, part.start), shape.places_of(part))
+        for part in shape.parts
+        if (twin := model.forms[part.form].twin) is not None
+        if fit.lanes[twin] and not model.forms[twin].can_be_made
+    ]
+
+
+@lru_cache(maxsize=1 << 10)
+def _placements(model: Model, form: int) -> Sequence[tuple[Part, int]]:
+    profile = model.forms[form].profile
+    return [(new_part(model, form, at), places(at, profile.size)) for at in profile.starts]
 
 
 def _in_the_way(shape: Shape, part: Part) -> list[Part]:
@@ -162,30 +171,29 @@ def _in_the_way(shape: Shape, part: Part) -> list[Part]:
 
 
 def _making(shape: Shape, fit: Fit) -> Iterator[Move]:
-    model, busy, opens = shape.model, shape.kept, 0
+    """The best place for a new device, if there is one. Idle devices count as free room."""
+    model, busy, offered, opens = shape.model, shape.kept, 0, 0
     for part in shape.parts:
         if part.use is not Use.IDLE:
             busy |= shape.places_of(part)
+        elif part.stage is Stage.OFFERED:
+            offered |= shape.places_of(part)
     if not busy:
         opens = 2 if any(model.forms[part.form].is_whole for part in shape.parts) else 1
-    for part in _sites(shape, fit):
-        region, form = shape.places_of(part), model.forms[part.form]
-        if region & busy:
-            continue
+    options = []
+    for part, region in _sites(shape, fit):
+        if not region & busy:
+            lost = _room(model, busy) - _room(model, busy | region)
+            intrudes, withdraws = bool(region & shape.was_kept), bool(region & offered)
+            size = size_of(model.forms[part.form])
+            options.append((Cost(0, intrudes, 2, opens, lost, withdraws, size), part))
+    for cost, part in sorted(options):
         going = _in_the_way(shape, part)
         staying = [other for other in shape.parts if other not in going]
         profiles = [model.forms[each.form].profile for each in (*staying, part)]
-        if any(each.use for each in going) or (form.can_be_made and not can_coexist(profiles)):
-            continue
-        cost = Cost(
-            intrudes=bool(region & shape.was_kept),
-            step=2,
-            opens=opens,
-            room_lost=_room(model, busy) - _room(model, busy | region),
-            withdraws=any(each.stage is Stage.OFFERED for each in going),
-            size=size_of(form),
-        )
-        yield _claimed(shape, staying, part, fit, cost)
+        if not any(each.use for each in going) and (fit.make is None or can_coexist(profiles)):
+            yield _claimed(shape, staying, part, fit, cost)
+            return
 
 
 @lru_cache(maxsize=1 << 12)
@@ -203,7 +211,7 @@ def _room(model: Model, busy: int) -> int:
 def _keeping(shape: Shape, fit: Fit, aim: Aim) -> Iterator[Move]:
     # Where the layout is fixed, a device that suits the request is all that can be kept for it.
     present = [part for part in shape.parts if fit.make is None and fit.lanes[part.form]]
-    for part in (*_sites(shape, fit), *present):
+    for part in (*(part for part, _ in _sites(shape, fit)), *present):
         going, region = _in_the_way(shape, part), shape.places_of(part)
         for each in going:
             region |= shape.places_of(each)

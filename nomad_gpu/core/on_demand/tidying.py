@@ -45,9 +45,10 @@ def order_for(
 def _without(card: CardDraft, expired: list[Part]) -> list[Part]:
     """The card's parts once those that have been idle for long enough are given back."""
     shape, forms = card.shape, card.model.forms
-    whole = next((at for at, form in enumerate(forms) if form.is_whole and form.can_be_made), None)
-    if len(expired) == len(shape.parts) and whole is not None and not shape.kept:
-        return [new_part(card.model, whole, 0)]
+    if len(expired) == len(shape.parts) and not shape.kept:
+        for at, form in enumerate(forms):
+            if form.is_whole and form.can_be_made:
+                return [new_part(card.model, at, 0)]
     parts = []
     for part in shape.parts:
         form = forms[part.form]

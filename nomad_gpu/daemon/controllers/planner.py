@@ -3,8 +3,11 @@
 Orders only ask. Each node checks them again, so two planners at once can only waste some time.
 """
 
+import gc
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from nomad_gpu.core.on_demand.messages import BOARD_PERIOD, LOCK, ORDERS, ORDERS_LAST, Note, Orders
 from nomad_gpu.core.on_demand.planner import Plan, plan
@@ -25,6 +28,16 @@ _RESTS_FOR = 3  # times as long as a pass took, which bounds what a large cluste
 _BOARD_PAUSE = 1.0  # at the least, between two writes
 _RETRY, _RETRY_REFUSAL = 2.0, 30.0
 _MOST_WRITES = 300  # of orders in one pass
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """Pauses Python's garbage collector, which would take a third of a pass over a large fleet."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class PlannerController:
@@ -90,7 +103,8 @@ class _Term:
             if not (self._plan.notes or self._plan.orders):
                 self._survey.await_new_evaluation(_LONGEST_STEP)
             began = monotonic()
-            self._plan = plan(*self._survey.look(), self._plan.memory, time.time())
+            with collection_paused():
+                self._plan = plan(*self._survey.look(), self._plan.memory, time.time())
             self._tools.post(QueuePlanned(self._plan.notes))
             self._send_orders()
             self._pass_due = monotonic() + max(SOON, (monotonic() - began) * _RESTS_FOR)

@@ -1,0 +1,213 @@
+"""Times GPUs that follow the queue. All but `pass` run under real Nomad, on simulated GPUs."""
+
+import argparse
+import random
+import resource
+import signal
+import statistics
+import time
+from dataclasses import replace
+from datetime import datetime
+
+import msgspec
+from replay import workloads
+from replay.cluster import Planner, Replay
+from support import planning
+from support.cluster import TestCluster, device, job
+from support.on_demand import (
+    ON_DEMAND,
+    assert_no_harm,
+    batch,
+    instance,
+    planner,
+    withdrawn_here,
+)
+
+from nomad_gpu.core.allocations import Amounts
+from nomad_gpu.core.on_demand.memory import Memory
+from nomad_gpu.core.on_demand.messages import Piece, Report
+from nomad_gpu.core.on_demand.planner import plan
+from nomad_gpu.core.on_demand.shapes import places
+from nomad_gpu.core.on_demand.sites import Site
+from nomad_gpu.core.scheduling.cluster import Pool, Slot
+from nomad_gpu.core.scheduling.job import Constraint
+from nomad_gpu.daemon.controllers.planner import collection_paused
+from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.sim.nomad.binary import find_nomad
+
+TIMES = 10
+
+
+def timed(cluster, spec, count=None):
+    began = time.monotonic()
+    cluster.run(spec, count)
+    return time.monotonic() - began
+
+
+def show(what, times):
+    print(f"{what}: median {statistics.median(times):.1f} s ({min(times):.1f} to {max(times):.1f})")
+
+
+def starts(cluster):
+    """Submit to running. Each job is submitted when no update of its node is under way."""
+    node = cluster.node(*["h100"] * TIMES, **ON_DEMAND)
+    planner(cluster)
+    idle, free, replacing, updates = [], [], [], []
+    for number in range(TIMES):
+        began = time.monotonic()
+        cluster.submit(job(f"first-{number}", instance("4g.40gb")))
+        (card,) = wait_until("a withdrawal", lambda: withdrawn_here(node))
+        withdrawn = time.monotonic()
+        wait_until("the servers", lambda card=card: card not in cluster.healthy(node))
+        updates.append(time.monotonic() - withdrawn)
+        cluster.running(f"first-{number}")
+        idle.append(time.monotonic() - began)
+    for number in range(TIMES):
+        free.append(timed(cluster, job(f"second-{number}", instance("3g.40gb"))))
+    for number in range(TIMES):
+        cluster.stop(f"first-{number}")
+        wait_until("its end", lambda n=number: not is_alive(cluster, f"first-{n}"))
+        replacing.append(timed(cluster, job(f"third-{number}", instance("2g.20gb"), 2)))
+    show("Into free space", free)
+    show("Into an idle card, which is withdrawn first", idle)
+    show("  of which the withdrawal takes to reach the servers", updates)
+    show("In place of an idle instance, which is withdrawn first", replacing)
+    assert_no_harm(cluster)
+
+
+def is_alive(cluster, name):
+    return any(each["ClientStatus"] == "running" for each in cluster.allocations(name))
+
+
+def burst(cluster):
+    """56 jobs for 1g.10gb at once, on 8 idle H100s."""
+    cluster.node(*["h100"] * 8, **ON_DEMAND)
+    planner(cluster)
+    began = time.monotonic()
+    for number in range(56):
+        cluster.submit(job(f"small-{number}", instance("1g.10gb")))
+    query = {"filter": 'ClientStatus == "running"', "task_states": "false"}
+    wait_until("all to run", lambda: len(cluster.api.get("/v1/allocations", list, **query)) == 56)
+    print(f"56 jobs: all running after {time.monotonic() - began:.1f} s")
+    assert_no_harm(cluster)
+
+
+def check_replay(cluster):
+    """The same 40 jobs over five minutes, under real Nomad and in the replay."""
+    chance = random.Random(1)
+    sizes = chance.choices(workloads.SIZES, workloads.STEADY[0], k=40)
+    tasks = sorted(workloads.Task(chance.uniform(0, 300), chance.randint(15, 60), s) for s in sizes)
+    wants = [*map(instance, ["1g.10gb", "2g.20gb", "3g.40gb"]), device()]
+    for _ in range(2):
+        cluster.node("h100", "h100", **ON_DEMAND)
+    planner(cluster)
+    began, submitted = time.time(), []
+    for number, task in enumerate(tasks):
+        time.sleep(max(began + task.arrives - time.time(), 0))
+        submitted.append(time.time())
+        wanted = wants[workloads.SIZES.index(task.size)]
+        cluster.submit(batch(f"job-{number}", wanted, script=f"sleep {task.runs}"))
+    waits = []
+    for number, at in enumerate(submitted):
+        cluster.wait_until_complete(f"job-{number}", 1)
+        started = cluster.allocations(f"job-{number}")[0]["TaskStates"]["main"]["StartedAt"]
+        waits.append(datetime.fromisoformat(started[:19] + "+00:00").timestamp() + 0.5 - at)
+    changes = sum(len(cluster.history(node, "on-demand")) for node in cluster.clients)
+    print(f"Under Nomad: mean wait {statistics.mean(waits):.1f} s, with {changes} changes")
+    replays = [Replay(Planner(), workloads.EXACT, seed, 2, 2) for seed in range(100)]
+    means = sorted(statistics.mean(each.run(tasks)) for each in replays)
+    changes = statistics.median(each.changes for each in replays)
+    print(
+        f"Replayed 100 times: {means[50]:.1f} s ({means[5]:.1f} to {means[94]:.1f} in 90 of them),"
+    )
+    print(f"  with {changes:.0f} changes")
+    assert_no_harm(cluster)
+
+
+def large_fleet(chance, busy):
+    """1,000 nodes of 8 H100s in random layouts. `busy` is the part of their devices in use."""
+    share = [{"memory_unit": "1GiB", "on_demand": True}]
+    template = planning.report([planning.gpu("GPU-0")], share=share)
+    forms, sites = template.models[0].forms, []
+    usable = [at for at, form in enumerate(forms) if form.can_be_made and form.ids == 1]
+    for node in range(1000):
+        cards, tenants = [], []
+        for index in range(8):
+            uuid, taken, pieces = f"GPU-{node}-{index}", 0, []
+            for form in chance.choices(usable, k=chance.randint(1, 12)):
+                start = chance.choice(forms[form].profile.starts)
+                if not taken & (region := places(start, forms[form].profile.size)):
+                    taken |= region
+                    pieces.append(Piece(form, start, f"MIG-{uuid}-{start}" if form else uuid))
+            for piece in (each for each in pieces if chance.random() < busy):
+                kind, amounts = chance.choice(["batch", "service"]), Amounts(2000, 8000, 300)
+                tenants.append(
+                    planning.holder(piece.uuid, kind, forms[piece.form].type, amounts=amounts)
+                )
+            pieces.sort(key=lambda piece: piece.start)
+            cards.append(
+                msgspec.structs.replace(
+                    template.cards[0], uuid=uuid, index=index, pieces=tuple(pieces)
+                )
+            )
+        report = msgspec.structs.replace(template, cards=tuple(cards))
+        pool = Pool("", "", "", {}, tuple(Slot(p.uuid) for card in cards for p in card.pieces))
+        host = planning.host(f"node-{node}", tenants, [pool], Amounts(200_000, 10**6, 10**6))
+        host = replace(host, facts={**host.facts, "meta.rack": str(node % 20)})
+        sites.append(Site(host, msgspec.json.decode(msgspec.json.encode(report), type=Report)))
+    return sites
+
+
+def long_queue(chance):
+    """2,000 groups of 1 to 3 allocations. Each has its own amounts, and a fifth a constraint."""
+    demands = []
+    for number in range(2000):
+        request = chance.choice(
+            [
+                *workloads.EXACT.values(),
+                planning.at_least(chance.randint(1, 70)),
+                planning.ask(count=chance.choice([2, 4, 8])),
+                planning.ask(name="nvidia/gpu-memory", count=chance.choice([4, 10, 24, 40])),
+            ]
+        )
+        rack = (Constraint("${meta.rack}", "=", str(chance.randrange(20))),)
+        demands.append(
+            planning.demand(
+                f"job-{number}",
+                request,
+                queued=chance.randint(1, 3),
+                since=-chance.uniform(0, 600),
+                constraints=rack if chance.random() < 0.2 else (),
+                priority=chance.choice([30, 50, 70]),
+                amounts=Amounts(chance.randint(500, 8000), chance.randint(1000, 32000), 300),
+            )
+        )
+    return demands
+
+
+def one_pass(busy):
+    chance = random.Random(1)
+    sites, demands = large_fleet(chance, busy), long_queue(chance)
+    began = time.perf_counter()
+    with collection_paused():
+        planned = plan(sites, demands, Memory(), 0.0)
+    seconds = time.perf_counter() - began
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    served = sum(note.served for note in planned.notes)
+    print(f"{busy:.0%} of the devices in use: {seconds:.2f} s and {peak:.0f} MiB; {served} served")
+
+
+MEASURES = {"starts": starts, "burst": burst, "replay": check_replay}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=[*MEASURES, "pass"])
+    parser.add_argument("--busy", type=float, default=0.9, help="for `pass`, from 0 to 1")
+    options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if options.measure == "pass":
+        one_pass(options.busy)
+    else:
+        with TestCluster(find_nomad(print)) as cluster:
+            cluster.start()
+            MEASURES[options.measure](cluster)

@@ -1,0 +1,255 @@
+"""Random jobs, late placements, rival planners and kills, through the planner and a node.
+
+Only the driver and Nomad are stood in for. The servers hear of the node late, and a scheduler can
+place work by what they knew a second ago, as real ones do.
+"""
+
+import os
+import tempfile
+from dataclasses import replace
+from types import SimpleNamespace
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from support import pools
+from support.planning import (
+    ON_DEMAND,
+    WHOLE_GPU,
+    at_least,
+    demand,
+    experience_of,
+    gpu,
+    host,
+    instance,
+)
+
+from nomad_gpu.config import parse_config
+from nomad_gpu.core.advance import News, advance
+from nomad_gpu.core.allocations import Allocation, Grant
+from nomad_gpu.core.mig.stranded import stranded
+from nomad_gpu.core.offers.inventory import build_inventory
+from nomad_gpu.core.offers.reservation import claim
+from nomad_gpu.core.on_demand.memory import Memory
+from nomad_gpu.core.on_demand.messages import Orders
+from nomad_gpu.core.on_demand.planner import plan
+from nomad_gpu.core.on_demand.sites import Site
+from nomad_gpu.core.records import Cordon, Intent, Observed, Repartition
+from nomad_gpu.core.requests import Operation, Request, Run, Source
+from nomad_gpu.core.scheduling.cluster import Pool, Slot
+from nomad_gpu.core.scheduling.placement import matching
+from nomad_gpu.daemon.controller import Tools
+from nomad_gpu.daemon.controllers.on_demand import OnDemandController
+from nomad_gpu.daemon.snapshot import NomadView, Snapshot
+from nomad_gpu.model import Scan
+from nomad_gpu.workflows.local_node import LocalNode
+
+HALF = pools.ask(pools.rule("mig_profile", "=", "3g.40gb"), name="nvidia/gpu-shared")
+REQUESTS = st.sampled_from(
+    [
+        *map(instance, ["1g.10gb", "2g.20gb", "3g.40gb", "7g.80gb"]),
+        at_least(5),
+        WHOLE_GPU,
+        pools.ask(name="nvidia/gpu-shared"),
+        HALF,
+    ]
+)
+
+
+class Controller(OnDemandController):
+    """The real one, with the world's orders, and with the world's hands on the hardware."""
+
+    def __init__(self, tools, world):
+        super().__init__(tools)
+        self._world = world
+        self._orders = SimpleNamespace(follow=lambda node_id: None, in_force=world.orders_for)
+        self._trials.experience = lambda snapshot: experience_of(snapshot.observed.gpus)
+
+    def _send_report(self, node, report):
+        self._world.reports = [*self._world.reports[-5:], report]
+
+    def _make(self, changes, snapshot):
+        for change in changes:
+            self._world.change(change)
+
+
+class World(RuleBasedStateMachine):
+    id = "node"
+
+    def __init__(self):
+        super().__init__()
+        self.folder = tempfile.TemporaryDirectory()
+        share = [{"replicas": 2, "on_demand": True}]
+        more = {"state_dir": self.folder.name, "share": share, "make_room_after": "20s"}
+        self.config = parse_config(ON_DEMAND | more)
+        self.layouts = {"GPU-0": None, "GPU-1": None}
+        self.observed, self.intent, self.now = Observed(), Intent(), 1.0
+        self.held, self.waiting, self.jobs = [], [], 0
+        self.reports, self.orders, self.memory = [], Orders(), Memory()
+        self.dies_in_change, self.has_planner, self.update_at = False, True, None
+        self.start_plugin()
+        self.at_servers = self.a_second_ago = self.snapshot.inventory
+
+    def start_plugin(self):
+        self.post(SimpleNamespace(applied_to=lambda o: replace(o, on_demand=type(o.on_demand)())))
+        local = LocalNode(self.config, report=lambda progress: None)
+        self.controller = Controller(Tools(local, self.post, None, None, lambda: self.now), self)
+
+    def post(self, fact=None):
+        """The monitor's pass."""
+        gpus = tuple(gpu(uuid, n, layout=own) for n, (uuid, own) in enumerate(self.layouts.items()))
+        observed = fact.applied_to(self.observed) if fact else self.observed
+        news = News(Scan(gpus), allocations=self.held, all_visible=True)
+        self.observed = advance(observed, self.intent, news, self.config, self.now).observed
+        inventory = build_inventory(self.observed, self.config, self.intent)
+        self.snapshot = Snapshot(inventory, self.observed, self.intent, complete=True)
+
+    def orders_for(self, edition):
+        return self.orders if self.orders.edition == edition else Orders()
+
+    def allocations(self):
+        return list(self.held)
+
+    def view(self):
+        reasons = {}
+        for offer in self.at_servers.offers.values():
+            reasons.setdefault(offer.device.uuid, []).append(offer.unavailable or "")
+        return SimpleNamespace(reasons=lambda: reasons)
+
+    def change(self, change):
+        assert not any(each.uses(change.leaving) for each in self.held), "it is in use"
+        (before,) = (each for each in self.observed.gpus if each.uuid == change.gpu)
+        target = change.target and {part.start: part.profile for part in change.target}
+        target = None if change.target is None else dict(target)
+        if self.dies_in_change:
+            kept = frozenset(device.uuid for device in before.devices) - change.leaving
+            old = self.layouts[change.gpu] or {}
+            if target != self.layouts[change.gpu]:  # it has removed, and not yet made
+                self.layouts[change.gpu] = dict(old.items() & (target or {}).items())
+            run = Run("dead", Request(Operation.ON_DEMAND, (), Source.ON_DEMAND, False))
+            record = Repartition(
+                change.target, before.layout, kept, 0, "", True, stalled=True, run=run
+            )
+            self.intent.changes[change.gpu] = record
+            self.dies_in_change = False
+            raise ProcessLookupError
+        self.layouts[change.gpu] = target
+        self.intent.changes.pop(change.gpu, None)
+        new = {f"MIG-{change.gpu}-{start}" if target else change.gpu for start in change.share_at}
+        shared = self.intent.shared_on_demand.keys() - change.leaving | change.share | new
+        self.intent.shared_on_demand = dict.fromkeys(shared, "")
+        self.post()
+
+    def pools(self, inventory):
+        return [
+            Pool(
+                "node",
+                g.type,
+                g.name,
+                g.attributes,
+                tuple(Slot(o.id, o.unavailable) for o in g.offers),
+            )
+            for g in inventory.groups
+        ]
+
+    def schedule(self, inventory):
+        for waiting, kind in list(self.waiting):
+            taken = {grant for each in self.held for grant in each.grants}
+            free = [
+                grant
+                for pool in matching(self.pools(inventory), waiting.group.requests[0])
+                for slot in pool.slots
+                if slot.is_free and (grant := Grant(pool.type, pool.name, slot.id)) not in taken
+            ]
+            if free:
+                grant = free[self.jobs % len(free)]
+                claim([grant.id], self.snapshot.inventory)  # raises if Reserve would refuse
+                self.held.append(Allocation(waiting.job.id, "ns", "j", "g", "n", kind, (grant,)))
+                self.waiting.remove((waiting, kind))
+
+    def make_plan(self, report, memory, tenants):
+        site = Site(host("node", tenants, self.pools(self.at_servers)), report)
+        planned = plan([site], [each for each, _ in self.waiting], memory, self.now)
+        self.orders = planned.orders.get("node", Orders())
+        return planned.memory
+
+    def tick(self):
+        self.now += 1
+        self.a_second_ago = self.at_servers
+        if self.update_at is None and self.snapshot.inventory != self.at_servers:
+            self.update_at = self.now + 5
+        if self.update_at is not None and self.now >= self.update_at:
+            self.at_servers, self.update_at = self.snapshot.inventory, None
+        self.schedule(self.at_servers)
+        if self.has_planner and self.reports:
+            self.memory = self.make_plan(self.reports[-1], self.memory, self.held)
+        try:
+            self.controller.step(self.snapshot, NomadView(self, self.held))
+        except ProcessLookupError:
+            self.start_plugin()
+        self.no_job_is_harmed()
+
+    @rule(seconds=st.sampled_from([1, 1, 3, 6, 8, 25]))
+    def wait(self, seconds):
+        for _ in range(seconds):
+            self.tick()
+
+    @rule(request=REQUESTS, kind=st.sampled_from(["batch", "service"]), seconds=st.integers(0, 8))
+    def submit(self, request, kind, seconds):
+        self.jobs += 1
+        self.waiting.append((demand(f"job-{self.jobs}", request, since=self.now), kind))
+        self.schedule(self.a_second_ago)
+        self.wait(seconds)
+
+    @rule(pick=st.integers(0, 20))
+    def finish(self, pick):
+        if self.held:
+            self.held.pop(pick % len(self.held))
+            self.post()
+
+    @rule(age=st.integers(1, 6))
+    def a_rival_takes_over_that_sees_an_old_report_and_no_allocation(self, age):
+        if self.reports:
+            report = self.reports[max(-age, -len(self.reports))]
+            memory = self.make_plan(report, Memory(), [])
+            idle_since = dict.fromkeys(memory.idle_since, -100.0)
+            self.make_plan(report, replace(memory, idle_since=idle_since), [])
+            self.has_planner = False
+
+    @rule()
+    def a_new_planner_takes_over(self):
+        self.memory, self.has_planner = Memory(), True
+
+    @rule(in_change=st.booleans())
+    def kill_plugin(self, in_change):
+        self.dies_in_change = in_change
+        if not in_change:
+            self.start_plugin()
+
+    @rule(uuid=st.sampled_from(["GPU-0", "GPU-1"]))
+    def toggle_cordon(self, uuid):
+        if not self.intent.cordons.pop(uuid, None):
+            self.intent.cordons[uuid] = Cordon("why", self.now)
+        self.post()
+
+    @invariant()
+    def no_job_is_harmed(self):
+        assert stranded(self.held, self.observed, self.intent, self.config, True) == {}
+        # So it has its device, and nothing else has that hardware under another name.
+        assert all(each.grants[0] in self.snapshot.inventory.health for each in self.held)
+
+    def teardown(self):
+        """Once the jobs have ended, every card is whole and in service."""
+        with self.folder:
+            self.held, self.waiting, self.intent.cordons = [], [], {}
+            self.dies_in_change = False
+            self.a_new_planner_takes_over()
+            self.post()
+            self.wait(45)
+            assert {grant.id for grant in self.at_servers.schedulable} == set(self.layouts)
+
+
+TestWorld = World.TestCase
+TestWorld.settings = settings(
+    max_examples=int(os.environ.get("EXAMPLES", 25)), stateful_step_count=40
+)

@@ -1,0 +1,291 @@
+"""The planner's rules, on reports that the product's own code has made."""
+
+from dataclasses import replace
+
+import msgspec
+import pytest
+from support import pools
+from support.planning import WHOLE_GPU, at_least, demand, gpu, holder, host, instance, report
+from support.pools import ask, rule
+
+from nomad_gpu.core.allocations import Amounts
+from nomad_gpu.core.on_demand.following import change_for
+from nomad_gpu.core.on_demand.memory import Memory
+from nomad_gpu.core.on_demand.messages import CardOrder, Piece, Report, State
+from nomad_gpu.core.on_demand.planner import plan
+from nomad_gpu.core.on_demand.sites import Site
+from nomad_gpu.core.records import Intent
+from nomad_gpu.core.scheduling.booking import Needs
+from nomad_gpu.core.scheduling.cluster import Pool, Slot
+from nomad_gpu.core.scheduling.job import Constraint
+from nomad_gpu.model import Vitals
+from nomad_gpu.nomad.demands import demands_in
+
+SMALL = instance("1g.10gb")
+UNITS = [{"memory_unit": "1GiB", "on_demand": True}]
+
+
+def site(*layouts, name="n", held=(), lasting=(), kind="h100", others=(), **config):
+    """`held` and `lasting` have the card and start of each device of batch work, or a service."""
+    gpus = [gpu(f"GPU-{name}{n}", n, kind, layout) for n, layout in enumerate(layouts)]
+
+    def holders(places, of_kind):
+        for card, start in places:
+            whole = layouts[card] is None
+            uuid = gpus[card].uuid if whole else f"MIG-{gpus[card].uuid}-{start}"
+            yield holder(uuid, of_kind, "gpu" if whole else "gpu-mig")
+
+    offered = Pool(name, "", "", {}, tuple(Slot(d.uuid) for each in gpus for d in each.devices))
+    tenants = [*holders(held, "batch"), *holders(lasting, "service")]
+    return Site(host(name, tenants, [offered, *others]), report(gpus, **config))
+
+
+def orders(planned, sites, what="make"):
+    """By card, the pieces of one part of its order, as `form@start`."""
+    found = {}
+    for each in sites:
+        own = planned.orders.get(each.host.id)
+        for card in each.report.cards:
+            forms = each.report.models[card.model].forms
+            if own and (pieces := getattr(own.cards.get(card.uuid, CardOrder()), what)):
+                found[card.uuid[4:]] = [f"{forms[p.form]}@{p.start}" for p in pieces]
+    return found
+
+
+def made(sites, *demands, now=0.0, what="make"):
+    return orders(plan(sites, demands, Memory(), now), sites, what)
+
+
+@pytest.mark.parametrize(
+    ("request_", "expected"),
+    [
+        (at_least(9), "1g.10gb@6"),
+        (at_least(10), "1g.20gb@6"),  # a 1g.10gb has 9984 MiB
+        (at_least(21), "3g.40gb@4"),
+        (at_least(41), "7g.80gb@0"),
+        (ask(name="nvidia/gpu-mig/NVIDIA H100 80GB HBM3 MIG 2g.20gb"), "2g.20gb@4"),
+    ],
+)
+def test_the_smallest_that_suits_goes_where_it_costs_least_room(request_, expected):
+    assert made([site(None)], demand("j", request_)) == {"n0": [expected]}
+
+
+def test_only_allowed_profiles_are_made():
+    assert made([site(None)], demand("j", instance("1g.10gb+me"))) == {}
+    limited = site(None, mig_on_demand=[{"profiles": ["2g.20gb", "1G.10gb+me"]}])
+    assert made([limited], demand("j", at_least(12))) == {"n0": ["2g.20gb@0"]}
+    assert made([limited], demand("j", instance("1g.10gb+me"), queued=2)) == {
+        "n0": ["1g.10gb+me@6"]
+    }
+
+
+def test_the_fullest_card_is_used_first_and_an_idle_one_last():
+    cards = site(None, {0: "3g.40gb"}, {0: "4g.40gb", 4: "2g.20gb"}, held=[(1, 0), (2, 0), (2, 4)])
+    assert made([cards], demand("j", SMALL)) == {"n2": ["1g.10gb@6"]}
+    assert list(made([cards], demand("j", SMALL, queued=4))) == ["n1", "n2"]
+    assert list(made([cards], demand("j", SMALL, queued=5))) == ["n0", "n1", "n2"]
+
+
+def test_what_is_there_and_free_is_counted_before_more_is_made():
+    cards = site({0: "1g.10gb", 1: "1g.10gb"}, held=[(0, 0)])
+    assert made([cards], demand("j", SMALL)) == {}
+    assert len(made([cards], demand("j", SMALL), demand("k", SMALL))["n0"]) == 1
+
+
+def test_priority_comes_before_age():
+    old, new = demand("old", instance("7g.80gb")), demand("new", instance("4g.40gb"), since=9)
+    assert made([site(None)], new, old) == {"n0": ["7g.80gb@0"]}
+    assert made([site(None)], replace(new, priority=51), old) == {"n0": ["4g.40gb@0"]}
+
+
+def test_a_plain_job_is_given_a_whole_card_and_never_a_new_slice():
+    config = {"mig_device_type": "gpu"}
+    assert made([site({0: "3g.40gb"}, held=[(0, 0)], **config)], demand("j", WHOLE_GPU)) == {}
+    assert made([site({0: "3g.40gb"})], demand("j", WHOLE_GPU)) == {"n0": ["a whole GPU@0"]}
+
+
+def test_one_allocation_s_devices_are_all_on_one_node_or_not_made():
+    half = {0: "4g.40gb"}
+    sites = [site(half, name="a", held=[(0, 0)]), site(half, half, name="b", held=[(0, 0), (1, 0)])]
+    two = instance("3g.40gb", count=2)
+    assert list(made(sites, demand("j", two))) == ["b0", "b1"]
+    assert made(sites, demand("j", two, SMALL)) == {}
+
+
+def test_a_task_that_could_take_a_later_one_s_instance_gets_one_like_it():
+    both = demand("j", at_least(12), instance("3g.40gb"))
+    assert made([site(None)], both) == {"n0": ["3g.40gb@0", "3g.40gb@4"]}
+
+
+def test_a_device_that_is_not_on_demand_can_be_part_of_an_allocation():
+    both = demand("j", ask(name="nvidia/gpu/L4"), SMALL, queued=2)
+    assert made([site(None)], both) == {}
+    assert made([site(None, others=[pools.whole("L4", 23000)])], both) == {"n0": ["1g.10gb@6"]}
+
+
+def test_a_node_s_cpu_ports_and_distinct_hosts_limit_what_is_made():
+    for limited in (
+        demand("j", SMALL, queued=3, amounts=Amounts(cpu_mhz=600_000)),
+        demand("j", SMALL, queued=3, needs=Needs(ports=frozenset([80]))),
+        demand("j", SMALL, queued=3, needs=Needs(apart_from=frozenset(["main"]))),
+    ):
+        sites = [site(None, name="a"), site(None, name="b")]
+        assert made(sites, limited) == {"a0": ["1g.10gb@6"], "b0": ["1g.10gb@6"]}
+
+
+def test_a_job_that_names_a_card_gets_that_one():
+    cards = site({0: "3g.40gb"}, {0: "3g.40gb"}, share=UNITS)
+    by_id = ask(Constraint("${device.ids}", "set_contains", "GPU-n1"))
+    assert made([cards], demand("j", by_id)) == {"n1": ["a whole GPU@0"]}
+    by_index = ask(rule("index", "=", "1"), name="nvidia/gpu-memory", count=3)
+    assert made([cards], demand("j", by_index)) == {"n1": ["a whole GPU shared as 1GiB units@0"]}
+
+
+def test_sixteen_servers_of_10_gib_leave_five_of_eight_cards_whole():
+    servers = demand("j", ask(name="nvidia/gpu-memory", count=10), queued=16)
+    assert list(made([site(*[None] * 8, share=UNITS)], servers)) == ["n0", "n1", "n2"]
+
+
+def test_replicas_of_two_devices_share_two_cards():
+    cards = site(None, None, None, kind="l4", share=[{"replicas": 2, "on_demand": True}])
+    pairs = demand("j", ask(name="nvidia/gpu-shared", count=2), queued=3)
+    planned = plan([cards], [pairs], Memory(), 0)
+    assert (list(orders(planned, [cards])), planned.notes[0].served) == (["n0", "n1"], 2)
+
+
+def test_an_instance_of_a_fixed_layout_can_be_shared_and_is_never_removed():
+    halves = [{"replicas": 2, "on_demand": True}]
+    cards = site({0: "3g.40gb", 4: "3g.40gb"}, held=[(0, 0)], mig_on_demand=[], share=halves)
+    shared = demand("j", ask(name="nvidia/gpu-shared"), queued=2)
+    assert made([cards], shared, demand("k", SMALL)) == {"n0": ["3g.40gb shared as 2 replicas@1"]}
+
+
+def test_a_card_is_given_back_once_all_of_it_has_been_idle_for_a_while():
+    sites = [site({0: "3g.40gb"}, {0: "3g.40gb", 4: "3g.40gb"}, held=[(1, 0)])]
+    first = plan(sites, [], Memory(), 100.0)
+    assert orders(plan(sites, [], first.memory, 119.0), sites) == {}
+    later = plan(sites, [], first.memory, 120.0)
+    assert orders(later, sites) == {"n0": ["a whole GPU@0"]}
+    assert orders(later, sites, "remove") == {"n0": ["3g.40gb@0"]}
+
+
+def test_room_is_kept_where_least_batch_work_is_and_never_under_a_service():
+    two, one = {0: "1g.10gb", 1: "1g.10gb"}, {0: "1g.10gb"}
+    sites = [
+        site(one, two, one, two, held=[(1, 0), (1, 1), (2, 0), (3, 0), (3, 1)], lasting=[(0, 0)])
+    ]
+    big, small = demand("big", WHOLE_GPU, queued=3), demand("small", SMALL, since=1, queued=30)
+    assert made(sites, big, now=299, what="withhold") == {}
+    assert made(sites, big, now=300, what="withhold") == {"n2": ["1g.10gb@0"]}
+    assert list(made(sites, big, small, now=300)) == ["n0", "n1", "n3"]
+
+
+def test_whole_cards_are_kept_for_a_job_that_needs_several_but_not_for_one():
+    sites = [site(None, None, held=[(0, 0)])]
+    assert list(made(sites, demand("j", ask(count=2)), now=300, what="withhold")) == ["n0", "n1"]
+    assert made(sites, demand("j", WHOLE_GPU, queued=2), now=300, what="withhold") == {}
+
+
+def test_big_instances_are_withheld_from_jobs_that_would_take_them_but_only_under_batch_work():
+    halves = {0: "3g.40gb", 4: "3g.40gb"}
+    sites = [site(halves, held=[(0, 0)], lasting=[(0, 4)])]
+    assert made(sites, demand("j", SMALL), what="withhold") == {}
+    assert made(sites, demand("j", at_least(5)), what="withhold") == {"n0": ["3g.40gb@0"]}
+
+
+def test_a_job_that_does_not_take_its_device_is_left_alone_for_longer_each_time():
+    sites, waiting, memory, states = (
+        [site({0: "1g.10gb", 1: "1g.10gb"}, held=[(0, 1)])],
+        demand("j", SMALL),
+        Memory(),
+        [],
+    )
+    for now in range(0, 430, 10):
+        planned = plan(sites, [waiting], memory, now)
+        memory = planned.memory
+        states.append("x" if planned.notes[0].state is State.BACKED_OFF else ".")
+    assert "".join(states) == "." * 4 + "x" * 11 + "." * 4 + "x" * 23 + "."
+    planned = plan(
+        sites, [replace(waiting, version=2)], plan(sites, [waiting], memory, 450).memory, 451
+    )
+    assert planned.notes[0].state is State.MAKING
+
+
+def test_a_node_that_does_not_follow_its_orders_is_passed_over():
+    sites, waiting, memory = (
+        [site(None, name="a"), site(None, name="b")],
+        demand("j", SMALL),
+        Memory(),
+    )
+    for now in (0, 90):
+        memory = plan(sites, [waiting], memory, now).memory
+    assert list(orders(plan(sites, [waiting], memory, 91), sites)) == ["b0"]
+
+
+def test_with_indexes_handed_out_only_idle_cards_change():
+    cards = site({0: "3g.40gb"}, {0: "3g.40gb"}, held=[(0, 0)], device_id_strategy="index")
+    assert list(made([cards], demand("j", SMALL))) == ["n1"]
+    card, model = cards.report.cards[0], cards.report.models[0]
+    change = change_for(
+        gpu("GPU-n0", layout={0: "3g.40gb"}), card, model, CardOrder(make=(Piece(1, 6),))
+    )
+    assert change.leaving == {"MIG-GPU-n0-0"}
+
+
+def test_a_card_in_a_vm_works_within_its_mode():
+    def in_vm(layout):
+        card = gpu("GPU-n0", 0, "a100", layout, vitals=Vitals(passed_through=True))
+        return [Site(host("n"), report([card], mig_device_type="gpu"))]
+
+    assert made(in_vm(None), demand("j", ask(rule("mig", "=", "true")))) == {}
+    assert made(in_vm({}), demand("j", WHOLE_GPU)) == {"n0": ["7g.40gb@0"]}
+    assert made(in_vm({}), demand("j", ask(rule("mig", "=", "false")))) == {}
+
+
+def test_a_layout_from_node_meta_is_left_alone():
+    intent = Intent(meta_layouts={"gpu.mig.layout": "off"})
+    sites = [Site(host("n"), report([gpu("GPU-n0")], intent, mig_from_meta=True))]
+    planned = plan(sites, [demand("j", SMALL)], Memory(), 0)
+    assert planned.orders == {}
+    assert "node meta" in sites[0].report.cards[0].limit
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        CardOrder(make=(Piece(99, 0),)),  # no such form
+        CardOrder(make=(Piece(1, 7),)),  # no such start
+        CardOrder(make=(Piece(1, 1),)),  # on an instance that is not removed
+        CardOrder(make=(Piece(2, 6),)),  # a profile that the config does not allow
+        CardOrder(make=(Piece(0, 0),)),  # whole, beside an instance
+        CardOrder(remove=(Piece(1, 0, "MIG-GPU-n0-0"),)),  # that UUID is another profile's by now
+    ],
+)
+def test_a_node_ignores_an_order_that_does_not_fit(order):
+    card = gpu("GPU-n0", layout={0: "3g.40gb"})
+    own = report([card])
+    assert change_for(card, own.cards[0], own.models[0], order) is None
+
+
+def test_a_report_that_points_past_its_tables_is_not_read():
+    text = msgspec.json.encode(report([gpu("GPU-0")]))
+    assert msgspec.json.decode(text, type=Report) == report([gpu("GPU-0")])
+    for old, new in (
+        (b'"model":0', b'"model":1'),
+        (b"[[0,0,", b"[[8,0,"),
+        (b'"size":1,', b'"size":999,'),
+    ):
+        with pytest.raises(msgspec.ValidationError):
+            msgspec.json.decode(text.replace(old, new), type=Report)
+
+
+def test_tasks_that_run_at_different_times_share_their_amounts():
+    def task(name, cpu, **lifecycle):
+        resources = {"CPU": cpu, "MemoryMB": 10, "Devices": [{"Name": "nvidia/gpu"}]}
+        return {"Name": name, "Driver": "exec", "Resources": resources, "Lifecycle": lifecycle}
+
+    tasks = [task("main", 100), task("init", 500, Hook="prestart")]
+    tasks += [task("proxy", 7, Hook="prestart", Sidecar=True), task("end", 50, Hook="poststop")]
+    spec = {"ID": "j", "Namespace": "n", "TaskGroups": [{"Name": "g", "Tasks": tasks}]}
+    assert [each.amounts for each in demands_in(spec)] == [Amounts(507, 20, 0)]
+    assert demands_in(spec | {"Type": "system"}) == []
