@@ -41,7 +41,7 @@ CONFIG = {
     "mig_on_demand": [{"match": ["NVIDIA H100*"]}],
     "make_room_after": "30s",
 }
-_ON_DEMAND_JOBS = 'JobID matches "^queued-"'
+_ON_DEMAND_JOBS = 'Status == "blocked" and JobID matches "^queued-"'
 _H100 = rule("model", "=", H100)
 QUEUED = [
     *(device(_H100, rule("mig_profile", "=", each)) for each in ("1g.10gb", "2g.20gb", "3g.40gb")),
@@ -233,7 +233,7 @@ def churn(cluster, chance, jobs, number):
     cluster.submit(
         job(jobs[-1], device(rule("model", "!=", H100), name=f"nvidia/{kind}"), group=quick())
     )
-    if len(cluster.api.get("/v1/evaluations", list, status="blocked", filter=_ON_DEMAND_JOBS)) < 4:
+    if len(cluster.api.get("/v1/evaluations", list, filter=_ON_DEMAND_JOBS)) < 4:
         script = f"sleep {chance.randint(2, 30)}"
         cluster.submit(batch(f"queued-{number}", chance.choice(QUEUED), script=script))
 

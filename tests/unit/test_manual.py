@@ -10,6 +10,7 @@ from nomad_gpu.agent import hcl1
 from nomad_gpu.cli.main import main
 from nomad_gpu.config import Config, NomadAccess, parse_config, schema
 from nomad_gpu.config.health import HealthPolicy
+from nomad_gpu.config.mig_on_demand import MigOnDemand
 from nomad_gpu.config.share import Share
 from nomad_gpu.daemon.metrics import HELP
 
@@ -22,6 +23,7 @@ REFERENCE = PAGES[REPOSITORY / "docs/configuration.md"]
         ("Configuration", Config),
         ("The `nomad` block", NomadAccess),
         ("The `share` block", Share),
+        ("The `mig_on_demand` block", MigOnDemand),
         ("The `health` block", HealthPolicy),
     ],
 )
@@ -34,7 +36,7 @@ def test_the_reference_has_exactly_the_keys(heading, settings):
 def test_the_reference_s_defaults_are_the_defaults():
     given = hcl1.loads(snippets(REFERENCE, "hcl")[0])["plugin"]["nomad-gpu"]["config"]
     assert parse_config(given) == Config()
-    assert set(given) == set(schema.kinds(Config)) - {"share"}
+    assert set(given) == set(schema.kinds(Config)) - {"share", "mig_on_demand"}
 
 
 def test_every_link_leads_somewhere():
