@@ -42,7 +42,7 @@ CONFIG = {
     "make_room_after": "30s",
 }
 _ON_DEMAND_JOBS = 'Status == "blocked" and JobID matches "^queued-"'
-_H100 = rule("model", "=", H100)
+_H100 = {"LTarget": "${device.attr.model}", "Operand": "=", "RTarget": H100}
 QUEUED = [
     *(device(_H100, rule("mig_profile", "=", each)) for each in ("1g.10gb", "2g.20gb", "3g.40gb")),
     device(_H100, rule("mig", "=", "true"), rule("memory", ">=", "9 GiB")),
@@ -231,7 +231,7 @@ def churn(cluster, chance, jobs, number):
     kind = chance.choice(["gpu", "gpu", "gpu-shared", "gpu-memory"])
     jobs.append(f"churn-{number}")
     cluster.submit(
-        job(jobs[-1], device(rule("model", "!=", H100), name=f"nvidia/{kind}"), group=quick())
+        job(jobs[-1], device(_H100 | {"Operand": "!="}, name=f"nvidia/{kind}"), group=quick())
     )
     if len(cluster.api.get("/v1/evaluations", list, filter=_ON_DEMAND_JOBS)) < 4:
         script = f"sleep {chance.randint(2, 30)}"
