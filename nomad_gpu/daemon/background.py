@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from nomad_gpu import installation
 from nomad_gpu.config import Config
+from nomad_gpu.core.records import Intent
 from nomad_gpu.daemon.allocation_watch import AllocationWatch
 from nomad_gpu.daemon.controller import Controller, Tools
 from nomad_gpu.daemon.controllers.budgets import BudgetController
@@ -22,9 +23,7 @@ from nomad_gpu.daemon.controllers.history_report import HistoryReportController
 from nomad_gpu.daemon.controllers.mig_change import MigChangeController
 from nomad_gpu.daemon.controllers.mps import MpsController
 from nomad_gpu.daemon.controllers.node_meta import NodeMetaController
-from nomad_gpu.daemon.controllers.on_demand import OnDemandController
 from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
-from nomad_gpu.daemon.controllers.planner import PlannerController
 from nomad_gpu.daemon.controllers.remote_control import RemoteControlController
 from nomad_gpu.daemon.controllers.repair import RepairController
 from nomad_gpu.daemon.facts import Inbox
@@ -40,7 +39,7 @@ _RETRY = 1.0  # after a controller's step has raised
 _METRICS_RETRY = 5.0
 
 
-def controllers_for(config: Config) -> list[Callable[[Tools], Controller]]:
+def controllers_for(config: Config, intent: Intent) -> list[Callable[[Tools], Controller]]:
     """The controllers that a config needs. Those for shares always run, for old holders."""
     chosen: list[Callable[[Tools], Controller]] = [
         OpenStopsController,
@@ -56,8 +55,15 @@ def controllers_for(config: Config) -> list[Callable[[Tools], Controller]]:
         chosen.append(NodeMetaController)
     if config.remote_control:
         chosen += [RemoteControlController, HistoryReportController]
-    if config.has_on_demand:
-        chosen += [OnDemandController, PlannerController]
+    # A change that was cut short is tidied up even if on-demand GPUs have been turned off since.
+    if config.has_on_demand or any(change.is_on_demand for change in intent.changes.values()):
+        # Imported late, so that other nodes do not pay for the planner.
+        from nomad_gpu.daemon.controllers.on_demand import OnDemandController
+        from nomad_gpu.daemon.controllers.planner import PlannerController
+
+        chosen.append(OnDemandController)
+        if config.has_on_demand:
+            chosen.append(PlannerController)
     return chosen
 
 
@@ -93,7 +99,7 @@ class Background:
     def _start_the_rest(self) -> None:
         self.ready.wait()  # the agent's API is down until it has had the first fingerprint
         _start_thread("allocation-watch", lambda: self._watch.run(self.snapshot))
-        for make in controllers_for(self._config):
+        for make in controllers_for(self._config, self.snapshot().intent):
             stored, wake = self.snapshot().observed, self.changed.fire
             tools = Tools(self._local_node(), self.post, self.snapshot, stored, wake=wake)
             controller = make(tools)

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.on_demand.ownership import mig_rule_for
 from nomad_gpu.core.on_demand.reporting import Experience
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.snapshot import Snapshot
-from nomad_gpu.errors import ModePendingError, NomadGpuError
+from nomad_gpu.errors import BusyError, ModePendingError, NomadGpuError
 from nomad_gpu.model import Device, Epoch, Gpu, Profile
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.workflows import mps
@@ -30,7 +31,7 @@ class CardTrials:
         self._failures: dict[str, tuple[str, float]] = {}
         self._changed_at: dict[str, float] = {}
 
-    def experience(self, snapshot: Snapshot) -> Experience:
+    def experience(self, snapshot: Snapshot, allocations: Sequence[Allocation]) -> Experience:
         self._read_profiles(snapshot)
         now = self._tools.monotonic()
         self._stuck_modes = {u: each for u, each in self._stuck_modes.items() if now < each[1]}
@@ -42,6 +43,8 @@ class CardTrials:
             failures={uuid: why for uuid, (why, _) in self._failures.items()},
             no_mps={g.uuid: why for g in snapshot.observed.gpus if (why := self._why_no_mps(g))},
             settling=set(self._changed_at),
+            held={grant.uuid for each in allocations if each.alive for grant in each.grants},
+            is_busy=self._is_busy(),
         )
 
     def has_failed(self, uuid: str) -> bool:
@@ -56,6 +59,13 @@ class CardTrials:
             self._stuck_modes[gpu.uuid] = error.cause, now + _MODE_LEFT_ALONE
         else:
             self._failures[gpu.uuid] = error.cause, now + _LEFT_ALONE
+
+    def _is_busy(self) -> bool:
+        try:
+            with self._tools.local.store.brief_change():
+                return False
+        except BusyError:
+            return True
 
     def _read_profiles(self, snapshot: Snapshot) -> None:
         """Asks the driver, once for each card in each of its lives."""

@@ -12,9 +12,21 @@ from nomad_gpu.core.records import Observed
 from nomad_gpu.daemon.facts import Fact
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.daemon.warnings import WarningLog
+from nomad_gpu.errors import NomadError
 from nomad_gpu.workflows.local_node import LocalNode
 
 SOON = 0.5  # when to look again at something that is under way
+
+
+def retry_pause(error: NomadError, failure: str, warning_log: WarningLog) -> float:
+    """The seconds until Nomad is asked again. A refusal is warned of, under the topic `failure`.
+
+    An outage is not, since the allocation watch reports that.
+    """
+    if error.is_transient:
+        return 2.0
+    warning_log.update(failure, f"{failure}: {error}")
+    return 30.0
 
 
 class Controller(Protocol):

@@ -5,7 +5,7 @@ import time
 from typing import NoReturn
 
 from nomad_gpu.core.on_demand.messages import FORMAT, ORDERS, ORDERS_LAST, Orders
-from nomad_gpu.daemon.controller import Tools
+from nomad_gpu.daemon.controller import Tools, retry_pause
 from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp
@@ -13,21 +13,21 @@ from nomad_gpu.nomad.variables import Variables, decoded
 
 _WAIT = 300.0  # Nomad's longest
 _SHORTEST_PAUSE = 0.1
-_RETRY, _RETRY_REFUSAL = 2.0, 30.0
+_FAILURE = "cannot read the planner's orders"
 
 
 class OrderWatch:
     """The latest orders. They lapse unless the planner keeps writing them."""
 
     def __init__(self, tools: Tools) -> None:
-        self.node_id = ""  # set by its owner, once the node is proven
+        self._node_id = ""
         self._tools = tools
         self._variables = Variables(NomadHttp(tools.local.config.nomad))
         self._latest, self._index = (Orders(), 0.0), 0
         self._thread = threading.Thread(target=self._run, name="order-watch", daemon=True)
 
     def follow(self, node_id: str) -> None:
-        self.node_id = node_id
+        self._node_id = node_id
         if not self._thread.is_alive():
             self._thread.start()
 
@@ -44,25 +44,20 @@ class OrderWatch:
     def _run(self) -> NoReturn:
         warning_log = WarningLog()
         while True:
-            pause = _RETRY_REFUSAL
-            with warning_log.attempt("cannot read the planner's orders"):
-                pause = self._listen()
-            time.sleep(pause)
+            try:
+                self._listen()
+                warning_log.update(_FAILURE)
+                time.sleep(_SHORTEST_PAUSE)
+            except NomadError as error:
+                time.sleep(retry_pause(error, _FAILURE, warning_log))
 
-    def _listen(self) -> float:
-        path = ORDERS + self.node_id
-        try:
-            document = self._variables.watch(path, self._index, _WAIT)
-            if document is None:  # a read of a missing variable wakes for every other one
-                self._variables.create(path, Orders())
-        except NomadError as error:
-            if not error.is_transient:
-                raise
-            return _RETRY
-        if document is None:
+    def _listen(self) -> None:
+        path = ORDERS + self._node_id
+        document = self._variables.watch(path, self._index, _WAIT)
+        if document is None:  # a read of a missing variable wakes for every other one
+            self._variables.create(path, Orders())
             self._index = 0
         elif document.index != self._index:
             self._index = document.index
             self._latest = decoded(document, Orders) or Orders(), self._tools.monotonic()
             self._tools.wake()
-        return _SHORTEST_PAUSE

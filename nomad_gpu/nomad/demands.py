@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import msgspec
 
 from nomad_gpu.core.allocations import Amounts
 from nomad_gpu.core.on_demand.demand import Demand
-from nomad_gpu.errors import NomadError
+from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.movers import needs_of
@@ -114,7 +115,10 @@ class DemandReader:
         self._by_evaluation = known
         for each in unknown[: self._most_new_jobs]:
             spec = read_job(self._http, each.Namespace, each.JobID, stale=True)
-            known[each.ID] = demands_in(spec) if spec and not spec.get("Stop") else []
+            known[each.ID] = []
+            # A job that cannot be read must not end the planning for all the others.
+            with suppress(RefusedError, msgspec.ValidationError):
+                known[each.ID] = demands_in(spec) if spec and not spec.get("Stop") else []
         self.is_complete = len(known) == len(blocked)
         waiting = [each for each in blocked if known.get(each.ID)]
         listed = self._list_summaries() if len(waiting) > _MOST_ASKED_SINGLY else {}

@@ -1,7 +1,7 @@
 """The election of one holder among many candidates, by the lock on a Nomad variable.
 
-A candidate that has lost waits on the variable, so a large fleet costs the servers no writes
-until the holder is gone.
+A candidate that has lost waits on the variable, and tries again only when the lock is released
+or after five minutes. So a large fleet costs the servers few writes.
 """
 
 import random

@@ -73,19 +73,12 @@ def read_movers(http: NomadHttp, allocations: Sequence[Allocation], stale: bool)
     for allocation in allocations:
         key = allocation.namespace, allocation.job
         if key not in specs:
-            specs[key] = _read_job(http, allocation, stale)
+            specs[key] = read_job(http, *key, stale)
         if spec := specs[key]:
             job = jobs.translated(spec)
             groups = [group for group in job.groups if group.name == allocation.group]
             movers += [Mover(allocation, job, group, needs_of(spec, group)) for group in groups]
     return movers
-
-
-def _read_job(http: NomadHttp, allocation: Allocation, stale: bool) -> jobs.Spec | None:
-    spec = read_job(http, allocation.namespace, allocation.job, stale)
-    if spec is None and stale:  # a follower may lag
-        return _read_job(http, allocation, stale=False)
-    return spec
 
 
 def needs_of(spec: jobs.Spec, ours: TaskGroup) -> Needs:

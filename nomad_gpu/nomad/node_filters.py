@@ -29,7 +29,7 @@ def with_verdicts(
     verdicts = {
         rule: _verdicts_on(http, hosts, rule, stale)
         for rule in dict.fromkeys(rules)
-        if hosts and _facts_in(rule) and not rule.operator.startswith("distinct_")
+        if hosts and needs_verdict(rule)
     }
     return [
         replace(
@@ -37,6 +37,11 @@ def with_verdicts(
         )
         for host in hosts
     ]
+
+
+def needs_verdict(rule: Constraint) -> bool:
+    """Whether a rule turns on a node's attributes or meta."""
+    return bool(_facts_in(rule)) and not rule.operator.startswith("distinct_")
 
 
 def unjudged(hosts: Sequence[Host], rules: Iterable[Constraint]) -> list[Constraint]:

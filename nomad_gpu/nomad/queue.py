@@ -53,7 +53,10 @@ def read_blocked(http: NomadHttp, stale: bool) -> Iterator[Evaluation]:
 
 def read_job(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> jobs.Spec | None:
     """None if it has been purged."""
-    return _unless_gone(http, "", jobs.Spec, namespace, job_id, stale)
+    spec = _unless_gone(http, "", jobs.Spec, namespace, job_id, stale)
+    if spec is None and stale:  # a follower may lag
+        return read_job(http, namespace, job_id, stale=False)
+    return spec
 
 
 def read_summary(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> JobSummary:

@@ -1,6 +1,7 @@
 """What the planner is compared with: first fit, the best fixed layout, and an ideal pool."""
 
 import heapq
+import itertools
 import math
 import random
 from collections import deque
@@ -92,6 +93,13 @@ def _sum(layouts):
     return tuple(map(sum, zip(*layouts, strict=True)))
 
 
+def _peak(tasks):
+    """The most that would run at once, if none had to wait."""
+    starts = [(task.arrives, 1) for task in tasks]
+    ends = [(task.arrives + STARTING + task.runs, -1) for task in tasks]
+    return max(itertools.accumulate(step for _, step in sorted(starts + ends)), default=0)
+
+
 def _wait_of_one_size(tasks, devices):
     if not devices:
         return math.inf if tasks else 0.0
@@ -137,14 +145,17 @@ def best_fixed(tasks, requests, gpus, is_at_least):
     one card at a time is changed for as long as that helps, from two starting points.
     """
     layouts = _layouts(requests)
+    by_size = [[task for task in tasks if task.size == size] for size in SIZES]
+    most = list(map(_peak, by_size))  # more devices than this make no difference
     sums = {(0,) * len(SIZES): ()}
     for _ in range(gpus):
-        sums = {_sum([s, new]): (*cards, new) for s, cards in sums.items() for new in layouts}
-    waits = []
-    for at, size in enumerate(SIZES):
-        own = [task for task in tasks if task.size == size]
-        waits.append({n: _wait_of_one_size(own, n) for n in {counts[at] for counts in sums}})
-    total, counts = min((sum(map(dict.get, waits, each)), each) for each in sums)
+        sums = {
+            tuple(map(min, _sum([counts, new]), most)): (*cards, new)
+            for counts, cards in sums.items()
+            for new in layouts
+        }
+    waits = [[_wait_of_one_size(own, n) for n in range(_peak(own) + 1)] for own in by_size]
+    total, counts = min((sum(map(list.__getitem__, waits, each)), each) for each in sums)
     if is_at_least:
         starts = sums[counts], ((0, 0, 0, 1),) * gpus
         total, counts = min(_climb(tasks, list(cards), layouts) for cards in starts)

@@ -63,10 +63,10 @@ def experience_of(gpus):
     return Experience({each.uuid: profiles_of(kinds[each.name]) for each in gpus})
 
 
-def report(gpus, intent=None, **config):
+def report(gpus, intent=None, stored=None, **config):
     """What a node with those cards would send."""
     config, intent = parse_config(ON_DEMAND | config), intent or Intent()
-    observed = advance(Observed(), intent, News(Scan(tuple(gpus))), config, 0.0).observed
+    observed = advance(stored or Observed(), intent, News(Scan(tuple(gpus))), config, 0.0).observed
     inventory = build_inventory(observed, config, intent)
     return report_of(observed, intent, inventory, config, experience_of(gpus), "life")
 

@@ -63,7 +63,7 @@ class Controller(OnDemandController):
         super().__init__(tools)
         self._world = world
         self._orders = SimpleNamespace(follow=lambda node_id: None, in_force=world.orders_for)
-        self._trials.experience = lambda snapshot: experience_of(snapshot.observed.gpus)
+        self._trials.experience = lambda snapshot, _: experience_of(snapshot.observed.gpus)
 
     def _send_report(self, node, report):
         self._world.reports = [*self._world.reports[-5:], report]
@@ -87,6 +87,7 @@ class World(RuleBasedStateMachine):
         self.held, self.waiting, self.jobs = [], [], 0
         self.reports, self.orders, self.memory = [], Orders(), Memory()
         self.dies_in_change, self.has_planner, self.update_at = False, True, None
+        self.is_ambushed = False
         self.start_plugin()
         self.at_servers = self.a_second_ago = self.snapshot.inventory
 
@@ -173,8 +174,19 @@ class World(RuleBasedStateMachine):
         self.orders = planned.orders.get("node", Orders())
         return planned.memory
 
+    def ambush(self):
+        """A job lands on a device that the servers have only just heard is withdrawn."""
+        taken = {grant for each in self.held for grant in each.grants}
+        late = self.a_second_ago.schedulable - self.at_servers.schedulable - taken
+        for grant in sorted(late, key=str)[:1]:
+            claim([grant.id], self.snapshot.inventory)
+            self.held.append(Allocation(f"late-{self.now}", "ns", "j", "g", "n", "batch", (grant,)))
+            self.is_ambushed = False
+
     def tick(self):
         self.now += 1
+        if self.is_ambushed:
+            self.ambush()
         self.a_second_ago = self.at_servers
         if self.update_at is None and self.snapshot.inventory != self.at_servers:
             self.update_at = self.now + 5
@@ -200,6 +212,11 @@ class World(RuleBasedStateMachine):
         self.waiting.append((demand(f"job-{self.jobs}", request, since=self.now), kind))
         self.schedule(self.a_second_ago)
         self.wait(seconds)
+
+    @rule(request=REQUESTS)
+    def submit_and_race(self, request):
+        self.is_ambushed = True
+        self.submit(request, "batch", 12)
 
     @rule(pick=st.integers(0, 20))
     def finish(self, pick):
@@ -242,7 +259,7 @@ class World(RuleBasedStateMachine):
         """Once the jobs have ended, every card is whole and in service."""
         with self.folder:
             self.held, self.waiting, self.intent.cordons = [], [], {}
-            self.dies_in_change = False
+            self.dies_in_change = self.is_ambushed = False
             self.a_new_planner_takes_over()
             self.post()
             self.wait(45)

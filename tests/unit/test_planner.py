@@ -14,7 +14,7 @@ from nomad_gpu.core.on_demand.memory import Memory
 from nomad_gpu.core.on_demand.messages import CardOrder, Piece, Report, State
 from nomad_gpu.core.on_demand.planner import plan
 from nomad_gpu.core.on_demand.sites import Site
-from nomad_gpu.core.records import Intent
+from nomad_gpu.core.records import Intent, LastReservation, Observed
 from nomad_gpu.core.scheduling.booking import Needs
 from nomad_gpu.core.scheduling.cluster import Pool, Slot
 from nomad_gpu.core.scheduling.job import Constraint
@@ -211,15 +211,64 @@ def test_a_job_that_does_not_take_its_device_is_left_alone_for_longer_each_time(
     assert planned.notes[0].state is State.MAKING
 
 
-def test_a_node_that_does_not_follow_its_orders_is_passed_over():
-    sites, waiting, memory = (
-        [site(None, name="a"), site(None, name="b")],
-        demand("j", SMALL),
-        Memory(),
-    )
-    for now in (0, 90):
-        memory = plan(sites, [waiting], memory, now).memory
-    assert list(orders(plan(sites, [waiting], memory, 91), sites)) == ["b0"]
+def test_nodes_that_do_not_follow_their_orders_are_passed_over_and_the_job_is_not_blamed():
+    sites, memory, tried = [site(None, None, name=name) for name in "abcde"], Memory(), []
+    for now in range(0, 300, 5):
+        planned = plan(sites, [demand("j", SMALL)], memory, now)
+        memory = planned.memory
+        tried += orders(planned, sites)
+    assert list(dict.fromkeys(tried)) == ["a0", "b0", "c0", "d0", "e0"]
+    sites[0] = site(None, name="a")  # a new report shows that it is alive
+    assert list(orders(plan(sites, [demand("j", SMALL)], memory, 300), sites)) == ["a0"]
+
+
+def test_a_pattern_that_python_s_own_matcher_never_finishes_holds_up_no_pass():
+    slow = ask(Constraint("${device.model}", "regexp", r"^(\w| |\w\w|.)+x$"), name="nvidia/gpu-mig")
+    assert made([site(None)], demand("j", slow), demand("k", SMALL)) == {"n0": ["1g.10gb@6"]}
+
+
+def test_room_is_kept_on_a_quarter_of_each_make_and_not_where_it_cannot_help():
+    busy = site(*[{0: "1g.10gb"}] * 4, held=[(card, 0) for card in range(4)])
+    others = site(*[None] * 16, name="l", kind="l4", share=UNITS)
+    big = demand("big", instance("7g.80gb"), queued=4)
+    assert len(made([busy, others], big, now=300, what="withhold")) == 1
+    media = site({0: "1g.10gb+me"}, lasting=[(0, 0)], mig_on_demand=[{"profiles": ["1g.10gb+me"]}])
+    planned = plan([media], [demand("j", instance("1g.10gb+me"))], Memory(), 300)
+    assert planned.notes[0].state is State.NO_ROOM
+
+
+def test_a_card_that_is_not_on_demand_counts_for_any_request_and_for_part_of_one():
+    fixed = pools.whole("NVIDIA H100 80GB HBM3", 81559)
+    assert made([site(None, others=[fixed])], demand("j", WHOLE_GPU, SMALL)) == {
+        "n0": ["1g.10gb@6"]
+    }
+    sliced = site({0: "1g.10gb"}, others=[fixed])
+    assert made([sliced], demand("j", ask(count=2))) == {"n0": ["a whole GPU@0"]}
+
+
+def test_a_set_is_not_begun_with_a_larger_instance_that_has_no_second():
+    cards = site({0: "4g.40gb", 4: "2g.20gb"}, held=[(0, 0)])
+    two = replace(at_least(10), count=2)
+    assert made([cards], demand("j", two)) == {"n0": ["1g.20gb@4", "1g.20gb@6"]}
+
+
+def test_a_job_that_only_avoids_a_device_is_served():
+    rules = (*SMALL.constraints, Constraint("${device.ids}", "!=", "MIG-bad"))
+    assert made([site(None)], demand("j", replace(SMALL, constraints=rules))) == {
+        "n0": ["1g.10gb@6"]
+    }
+
+
+def test_a_job_that_cannot_run_here_has_nothing_withheld():
+    far = demand("j", at_least(5), constraints=(Constraint("${node.datacenter}", "=", "far"),))
+    assert made([site({0: "3g.40gb"}, held=[(0, 0)])], far, what="withhold") == {}
+
+
+def test_an_instance_that_was_handed_out_by_index_is_not_renumbered_after_a_change_of_config():
+    card = gpu("GPU-0", layout={4: "3g.40gb"})
+    before = Observed(handovers={"MIG-GPU-0-4": LastReservation(0, "3g.40gb", "0:0")})
+    assert report([card], stored=before).models[0].renumbers
+    assert not report([card]).models[0].renumbers
 
 
 def test_with_indexes_handed_out_only_idle_cards_change():

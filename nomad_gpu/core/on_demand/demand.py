@@ -14,7 +14,7 @@ from nomad_gpu.core.offers.inventory import Attribute
 from nomad_gpu.core.on_demand.messages import CardReport, Form, Model
 from nomad_gpu.core.scheduling.booking import Needs
 from nomad_gpu.core.scheduling.cluster import Pool, Slot
-from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, IDS
+from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, DIFFERS, IDS
 from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest, Job, TaskGroup
 from nomad_gpu.core.scheduling.placement import allowed_slots, matching
 from nomad_gpu.core.sharing.modes import MEMORY
@@ -90,7 +90,8 @@ def would_be_pools(form: Form, uuid: str = "", index: int = -1) -> list[Pool]:
 
 
 @lru_cache(maxsize=64)
-def _pools_by_form(model: Model) -> list[list[Pool]]:
+def pools_by_form(model: Model) -> list[list[Pool]]:
+    """The would-be groups of each form, for a device that has no UUID or index."""
     return [would_be_pools(form) for form in model.forms]
 
 
@@ -98,10 +99,16 @@ def _pools_by_form(model: Model) -> list[list[Pool]]:
 def fit_of(request: DeviceRequest, model: Model) -> Fit | None:
     """None if no form suits the request. If it `is_pinned`, also ask `suits_card`."""
     general = _without_pins(request)
+    # An instance that is still to be made has no UUID to be named by, but also none to avoid.
+    avoided = tuple(rule for rule in request.constraints if rule.operator in DIFFERS)
+    names_none = general.name == request.name and set(request.constraints) <= {
+        *general.constraints,
+        *avoided,
+    }
     ids = request.count if devices_in(request) == 1 else 1
     lanes = []
-    for form, pools in zip(model.forms, _pools_by_form(model), strict=True):
-        suiting = matching(pools, general) if form.is_whole or general == request else []
+    for form, pools in zip(model.forms, pools_by_form(model), strict=True):
+        suiting = matching(pools, general) if form.is_whole or names_none else []
         lanes.append(
             tuple(at for at, p in enumerate(pools) if p in suiting and len(p.slots) >= ids)
         )
@@ -172,18 +179,20 @@ def _without_pins(request: DeviceRequest) -> DeviceRequest:
 
 @lru_cache(maxsize=8192)
 def is_pinned(request: DeviceRequest) -> bool:
-    """Whether it names devices. No instance is made for it, since a new one has a new name."""
+    """Whether it names devices, to have them or to avoid them."""
     return _without_pins(request) != request
 
 
 def suits_card(request: DeviceRequest, card: CardReport, model: Model) -> bool:
-    """Whether a request that names devices would take this very card, whole or shared."""
+    """Whether a request that names devices would take anything of this very card."""
     fit = fit_of(request, model)
     return fit is not None and any(
         len(allowed_slots(pool, request)) >= fit.ids
         for form, lanes in zip(model.forms, fit.lanes, strict=True)
         if lanes
-        for pool in matching(_pools_of_card(form, card.uuid, card.index), request)
+        for pool in matching(
+            _pools_of_card(form, card.uuid if form.is_whole else "MIG", card.index), request
+        )
     )
 
 

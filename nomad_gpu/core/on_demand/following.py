@@ -8,6 +8,7 @@ from nomad_gpu.core.mig.layout import can_coexist
 from nomad_gpu.core.offers.groups import is_offered
 from nomad_gpu.core.on_demand.change import Change, tidied
 from nomad_gpu.core.on_demand.messages import CardOrder, CardReport, Form, Model, Piece
+from nomad_gpu.core.on_demand.reporting import gone_from
 from nomad_gpu.core.on_demand.shapes import places
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import is_shared_on_demand, share_mode_for
@@ -54,9 +55,8 @@ def in_the_way(
     if needs_no_look(change, observed):
         return None
     (gpu,) = (gpu for gpu in observed.gpus if gpu.uuid == change.gpu)
-    staying = {device.uuid for device in gpu.devices} - change.leaving
-    others = observed.uuids_of([gpu]) - staying
-    return next((each for each in allocations if each.alive and each.uses(others)), None)
+    uuids = change.leaving | gone_from(gpu, observed)
+    return next((each for each in allocations if each.alive and each.uses(uuids)), None)
 
 
 def held_as_shares(
@@ -88,7 +88,7 @@ def change_for(gpu: Gpu, card: CardReport, model: Model, order: CardOrder) -> Ch
     target, leaving = gpu.layout, order.remove
     share = [piece for piece, form in flipped.items() if form.is_shared_on_demand]
     if new or len(flipped) < len(order.remove):
-        if not _is_allowed(model, [*staying, *flipped], new):
+        if not (gpu.mig_enabled or new) or not _is_allowed(model, [*staying, *flipped], new):
             return None
         target = _layout(model, [*staying, *flipped, *new])
         if model.renumbers:  # a task would find another instance at its index
@@ -110,7 +110,7 @@ def change_for(gpu: Gpu, card: CardReport, model: Model, order: CardOrder) -> Ch
 def _is_allowed(model: Model, staying: Sequence[Piece], new: Sequence[Piece]) -> bool:
     """Whether the card may have its hardware changed, and could hold all these."""
     forms, taken = model.forms, 0
-    if not any(form.can_be_made and not form.is_whole for form in forms):
+    if not any(form.can_be_made for form in forms):
         return False
     for piece in new:
         form = forms[piece.form]

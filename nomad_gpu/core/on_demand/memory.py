@@ -1,16 +1,17 @@
 """What the planner remembers between passes. A new one starts without it, and loses only time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nomad_gpu.core.on_demand.demand import Demand, Key
-from nomad_gpu.core.on_demand.messages import CardOrder, Piece
+from nomad_gpu.core.on_demand.messages import Orders, Piece, Report
+from nomad_gpu.core.on_demand.sites import Site
 
 _TAKES_WITHIN = 30.0  # from when the servers offer all that an allocation needs
 _SERVED_WITHIN = 180.0  # from when the first thing was ordered for it
 _FIRST_BACK_OFF, _LONGEST_BACK_OFF = 120.0, 3600.0
-_FOLLOWS_WITHIN = 90.0  # for a node to carry out a change
-_LEFT_ALONE = 300.0  # a card whose node has not
+_FOLLOWS_WITHIN = 60.0  # for a node to carry out a change
+_LEFT_ALONE = 1800.0  # a node that has not, unless it sends a new report
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class Memory:
     tempting: Mapping[str, float] = field(default_factory=dict)
     # The change that each card was last ordered to make, and from when.
     changes: Mapping[str, tuple[object, float]] = field(default_factory=dict)
-    unresponsive_until: Mapping[str, float] = field(default_factory=dict)
+    # By node: the report at which it stopped following its orders, and until when that counts.
+    unresponsive: Mapping[str, tuple[Report, float]] = field(default_factory=dict)
 
     def standing_of(self, demand: Demand) -> Standing:
         """A group that is placed in part, or whose job is changed, starts again but for its age."""
@@ -66,15 +68,28 @@ class Memory:
             return Standing(known.since, demand.version, demand.queued)
         return replace(known, queued=demand.queued)
 
-    def after_orders(self, orders: Mapping[str, CardOrder], now: float) -> "Memory":
-        """Notes the cards on which a change has been ordered for too long, as on a dead plugin."""
-        changes = {}
-        unresponsive = {uuid: at for uuid, at in self.unresponsive_until.items() if now < at}
-        for uuid, order in orders.items():
-            if order.remove or order.make:
-                change = order.remove, order.make
-                earlier, since = self.changes.get(uuid, (None, now))
-                changes[uuid] = (change, since if earlier == change else now)
-                if now >= changes[uuid][1] + _FOLLOWS_WITHIN:
-                    unresponsive[uuid] = now + _LEFT_ALONE
-        return replace(self, changes=changes, unresponsive_until=unresponsive)
+    def is_unresponsive(self, site: Site, now: float) -> bool:
+        report, until = self.unresponsive.get(site.host.id, (None, now))
+        return now < until and report == site.report
+
+    def after_orders(
+        self, sites: Sequence[Site], orders: Mapping[str, Orders], now: float
+    ) -> "Memory":
+        """Notes the nodes on which a change has been ordered for too long, as with a dead token.
+
+        The jobs that were waiting for those are not to blame, so every job's time starts again.
+        """
+        changes, standings = {}, self.standings
+        known = (site.host.id for site in sites if self.is_unresponsive(site, now))
+        unresponsive = {node: self.unresponsive[node] for node in known}
+        for site in (each for each in sites if each.host.id in orders):
+            for uuid, order in orders[site.host.id].cards.items():
+                if order.remove or order.make:
+                    change = order.remove, order.make
+                    earlier, since = self.changes.get(uuid, (None, now))
+                    changes[uuid] = (change, since if earlier == change else now)
+                    if now >= changes[uuid][1] + _FOLLOWS_WITHIN:
+                        unresponsive[site.host.id] = site.report, now + _LEFT_ALONE
+        if unresponsive.keys() - self.unresponsive.keys():
+            standings = {key: replace(each, served_at=None) for key, each in standings.items()}
+        return replace(self, standings=standings, changes=changes, unresponsive=unresponsive)

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import msgspec
 
+from nomad_gpu.core.offers.groups import model_in
 from nomad_gpu.core.offers.inventory import Attribute
 from nomad_gpu.core.sharing.modes import ShareMode
 from nomad_gpu.model import Profile
@@ -22,7 +23,8 @@ REPORTS, ORDERS = "on-demand/reports/", "on-demand/orders/"  # each is followed 
 PLACES = 64
 WHOLE = Profile("", id=-1, slices=PLACES, most=1, starts=(0,), size=PLACES, memory_mib=0)
 
-ORDERS_LAST = 60.0  # seconds for which a node follows orders that are not written again
+ORDERS_LAST = 300.0  # seconds for which a node follows orders that are not written again
+REPORT_PERIOD = 600.0  # the longest that a working node leaves its report unwritten
 BOARD_PERIOD = 20.0  # the longest that a working planner leaves its board unwritten
 
 _Place = Annotated[int, msgspec.Meta(ge=0, lt=PLACES)]
@@ -57,6 +59,11 @@ class Model(msgspec.Struct, frozen=True, cache_hash=True):
     forms: tuple[Form, ...]
     renumbers: bool = False  # tasks know its instances by index, so it changes only when all idle
 
+    @property
+    def name(self) -> str:
+        """The card's make, such as NVIDIA L4."""
+        return model_in(self.forms[0].name) if self.forms else ""
+
 
 class Piece(msgspec.Struct, frozen=True, array_like=True):
     """A device on a card."""
@@ -86,6 +93,12 @@ class Report(msgspec.Struct, frozen=True):
     make_room_after: float
     models: tuple[Model, ...]
     cards: tuple[CardReport, ...]
+
+    @property
+    def uuids(self) -> set[str]:
+        """Those of its cards, and of the devices on them that are on demand."""
+        pieces = {piece.uuid for card in self.cards for piece in card.pieces}
+        return pieces | {card.uuid for card in self.cards}
 
     def __post_init__(self) -> None:
         """Refuses what would send the planner astray, since any node's token can write a report."""

@@ -3,7 +3,7 @@
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nomad_gpu.core.on_demand.demand import (
     Demand,
@@ -11,6 +11,7 @@ from nomad_gpu.core.on_demand.demand import (
     devices_in,
     fit_of,
     is_pinned,
+    pools_by_form,
     size_of,
     suits_card,
     whichever_nomad_picks,
@@ -40,6 +41,7 @@ class Search:
         self.demand, self.aim, self.waited = demand, aim, waited
         self.refused: set[NodeDraft] = set()  # room only shrinks, so none is tried twice
         self.refusal = ""  # of the first node that had a GPU for it
+        self.barred: Collection[str] = ()  # the makes of card on which no more room is kept
         self._excluded = excluded
 
     def why_excluded(self, node: NodeDraft) -> str:
@@ -75,18 +77,22 @@ class Packer:
         return Search(demand, aim, waited, self._excluded[alike])
 
     def book(self, search: Search) -> list[Step]:
-        """Pencils one allocation in, and returns the moves for that. None if there is no room."""
+        """Pencils one allocation in, and returns its moves. With no room, there are none."""
         requests = whichever_nomad_picks(search.demand.group.requests, self.models)
         requests.sort(key=self._size, reverse=True)
-        short = self._short[tuple(requests), search.aim]
-        for card in self._candidates(requests[0], search, short):
-            trial = _Trial(card.node, search.aim)
-            if not (trial.meet(requests[0], card) and all(map(trial.meet, requests[1:]))):
-                short.add(card.node)
-            elif self._commit(trial, card.node, search):
-                return trial.steps
-        if short and not search.refusal:
-            search.refusal = "no node has room for all that one allocation needs"
+        # Any one request may be the only one that needs an on-demand card.
+        for lead in dict.fromkeys(requests):
+            others = list(requests)
+            others.remove(lead)
+            short = self._short[lead, tuple(others), search.aim]
+            for card in self._candidates(lead, search, short):
+                trial = _first_that_works(card, lead, others, search.aim)
+                if trial is None:
+                    short.add(card.node)
+                elif self._commit(trial, card.node, search):
+                    return trial.steps
+            if short and not search.refusal:
+                search.refusal = "no node has room for all that one allocation needs"
         return []
 
     def _size(self, request: DeviceRequest) -> tuple[int, ...]:
@@ -102,7 +108,7 @@ class Packer:
         self, request: DeviceRequest, search: Search, short: Collection[NodeDraft]
     ) -> Iterator[CardDraft]:
         """The cards that could give the request a device, the best first, until one is booked."""
-        fits = {model: fit_of(request, model) for model in self.models}
+        fits = {m: None if m.name in search.barred else fit_of(request, m) for m in self.models}
         pinned, refused = is_pinned(request), search.refused
         for _, _, cards in self._ranked(fits, search.aim):
             for card in cards:
@@ -155,53 +161,82 @@ class Packer:
         self._by_shape[card.shape][card] = None
 
 
+def _first_that_works(
+    card: CardDraft, lead: DeviceRequest, others: Sequence[DeviceRequest], aim: Aim
+) -> "_Trial | None":
+    """Meets all of an allocation's requests on a card's node, starting with that card.
+
+    A larger device that is there may have no others in its group, so it is also tried without.
+    """
+    has_sets = any(devices_in(request) > 1 for request in (lead, *others))
+    for only_smallest in (False, True) if has_sets and aim is Aim.SERVE else (False,):
+        trial = _Trial(card.node, aim, only_smallest)
+        if trial.meet(lead, card) and all(map(trial.meet, others)):
+            return trial
+        if not trial.took_larger:
+            break
+    return None
+
+
 class _Trial:
     """An attempt to meet all of one allocation's requests on one node."""
 
-    def __init__(self, node: NodeDraft, aim: Aim) -> None:
+    def __init__(self, node: NodeDraft, aim: Aim, only_smallest: bool) -> None:
         self.steps: list[Step] = []
         self.shapes: dict[CardDraft, Shape] = {}  # of the cards that it has changed
         self.taken = set(node.taken)
-        self._node, self._aim = node, aim
+        self.took_larger = False  # a set was begun with another device than would be made for it
+        self._node, self._aim, self._only_smallest = node, aim, only_smallest
 
     def meet(self, request: DeviceRequest, first: CardDraft | None = None) -> bool:
         """Finds the request its devices, all in one group. The first is on that card, if given."""
-        if first is None and self._meet_without_change(request):
+        if first is None and self._take_fixed(request, request.count, request.count):
             return True
         cards = [card for card in self._node.cards if not card.obstacle]
         if is_pinned(request):
             cards = [card for card in cards if suits_card(request, card.report, card.model)]
-        fits = {model: fit_of(request, model) for model in {card.model for card in cards}}
-        for number in range(devices_in(request)):
-            options = [
-                (card, move)
-                for card in ([first] if first and number == 0 else cards)
-                if (fit := fits[card.model])
-                if (move := best_move(self.shapes.get(card, card.shape), fit, self._aim))
-            ]
-            if not options:
-                return False
+        fits = {model: self._fit(request, model) for model in {card.model for card in cards}}
+        if not self._step([first] if first else cards, fits):
+            return False
+        if (more := devices_in(request) - 1) == 0:
+            return True
+        card, move = self.steps[-1]
+        chosen, fit = card.model.forms[move.form], fits[card.model]
+        self.took_larger |= fit is not None and fit.make != move.form
+        group = pools_by_form(card.model)[move.form][move.lane]
+        more -= self._take_fixed(replace(request, name=group.full_name), 1, more)
+        fits = {m: each and _in_one_group(each, m, chosen, move.lane) for m, each in fits.items()}
+        return all(self._step(cards, fits) for _ in range(more))
+
+    def _fit(self, request: DeviceRequest, model: Model) -> Fit | None:
+        fit = fit_of(request, model)
+        if fit and fit.make is not None and self._only_smallest:
+            lanes = tuple(own if at == fit.make else () for at, own in enumerate(fit.lanes))
+            return fit._replace(lanes=lanes)
+        return fit
+
+    def _step(self, cards: Sequence[CardDraft], fits: Mapping[Model, Fit | None]) -> bool:
+        """Takes one more device, from the best of those cards."""
+        options = [
+            (card, move)
+            for card in cards
+            if (fit := fits[card.model])
+            if (move := best_move(self.shapes.get(card, card.shape), fit, self._aim))
+        ]
+        if options:
             card, move = min(options, key=lambda option: option[1].cost)
             self.shapes[card] = move.shape
             self.steps.append((card, move))
-            if number == 0 and devices_in(request) > 1:
-                chosen = card.model.forms[move.form]
-                fits = {
-                    m: fit and _in_one_group(fit, m, chosen, move.lane) for m, fit in fits.items()
-                }
-        return True
+        return bool(options)
 
-    def _meet_without_change(self, request: DeviceRequest) -> bool:
-        """Whether the node's other devices, which are not on demand, can meet the request."""
-        cards = self._node.report.cards
-        on_demand = {piece.uuid for card in cards for piece in card.pieces}
-        on_demand |= {card.uuid for card in cards}
-        for pool in matching(self._node.host.pools, request):
-            free = [s for s in free_slots(pool, request, self.taken) if s.uuid not in on_demand]
-            if len(free) >= request.count > 0:
-                self.taken |= {(pool, slot.id) for slot in free[: request.count]}
-                return True
-        return False
+    def _take_fixed(self, request: DeviceRequest, least: int, most: int) -> int:
+        """Takes free ids of one group from the node's devices that are not on demand. How many."""
+        for pool in matching(self._node.fixed_pools, request):
+            free = free_slots(pool, request, self.taken)[:most]
+            if len(free) >= least > 0:
+                self.taken |= {(pool, slot.id) for slot in free}
+                return len(free)
+        return 0
 
 
 def _in_one_group(fit: Fit, model: Model, chosen: Form, lane: int) -> Fit:

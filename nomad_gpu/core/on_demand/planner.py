@@ -9,6 +9,7 @@ It can only rearrange what is idle, and a node checks that again before it acts.
 4. What has been idle for a while is given back.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -22,7 +23,7 @@ from nomad_gpu.core.on_demand.sites import NodeDraft, Site
 from nomad_gpu.core.on_demand.tidying import idle_pieces, order_for
 
 _TEMPTING_FOR = 6 * 3600.0
-_CARDS_FOR_EACH_KEPT = 4  # room is kept on at most a quarter of them, so that small jobs go on
+_CARDS_FOR_EACH_KEPT = 4  # of one make; small jobs go on in the other three
 _NO_ORDER = CardOrder()
 
 
@@ -39,9 +40,9 @@ def plan(sites: Sequence[Site], demands: Sequence[Demand], memory: Memory, now: 
     """`now` is by the wall clock."""
     models: dict[Model, Model] = {}
     nodes = [NodeDraft(site, models, memory.kept) for site in sites]
-    for card in (card for node in nodes for card in node.cards):
-        if card.report.uuid in memory.unresponsive_until:
-            card.obstacle = card.obstacle or "has not carried out its last change"
+    for site, node in zip(sites, nodes, strict=True):
+        for card in node.cards if memory.is_unresponsive(site, now) else ():
+            card.obstacle = "is on a node that does not follow orders; run `nomad-gpu doctor` there"
     queue = _Queue(nodes, now)
     standings = {demand.key: memory.standing_of(demand) for demand in demands}
     notes = []
@@ -51,20 +52,20 @@ def plan(sites: Sequence[Site], demands: Sequence[Demand], memory: Memory, now: 
 
     cards = queue.packer.cards
     tempting = {name: at for name, at in memory.tempting.items() if now < at + _TEMPTING_FOR}
-    tempting |= dict.fromkeys(_tempting(demands, queue.packer.models), now)
+    hopeless = {note.key for note in notes if note.state in (State.UNSUITED, State.BACKED_OFF)}
+    hopeful = [demand for demand in demands if demand.key not in hopeless]
+    tempting |= dict.fromkeys(_tempting(hopeful, queue.packer.models), now)
     idle_since = {p: memory.idle_since.get(p, now) for card in cards for p in idle_pieces(card)}
     by_node: dict[str, Orders] = {}
-    by_card = {}
     for card in cards:
         if (order := order_for(card, idle_since, tempting, now)) != _NO_ORDER:
             blank = Orders(FORMAT, card.node.report.edition, {})
             by_node.setdefault(card.node.host.id, blank).cards[card.report.uuid] = order
-            by_card[card.report.uuid] = order
     kept = {card.report.uuid: card.shape.kept for card in cards if card.shape.kept}
     memory = replace(
         memory, standings=standings, idle_since=idle_since, kept=kept, tempting=tempting
     )
-    return Plan(by_node, notes, memory.after_orders(by_card, now))
+    return Plan(by_node, notes, memory.after_orders(sites, by_node, now))
 
 
 def _tempting(demands: Sequence[Demand], models: Sequence[Model]) -> set[str]:
@@ -87,7 +88,8 @@ class _Queue:
         self.packer = Packer(nodes)
         self._reasons = wording.Reasons(nodes)
         self._now = now
-        self._cards_to_keep = max(1, len(self.packer.cards) // _CARDS_FOR_EACH_KEPT)
+        cards = Counter(card.model.name for card in self.packer.cards)
+        self._to_keep = {name: max(1, n // _CARDS_FOR_EACH_KEPT) for name, n in cards.items()}
         self._soonest_room = min((node.report.make_room_after for node in nodes), default=0.0)
 
     def serve(self, demand: Demand, standing: Standing) -> tuple[Note, Standing]:
@@ -118,13 +120,14 @@ class _Queue:
         is_single = len(requests) == 1 and requests[0].count == 1
         search = self.packer.search(demand, Aim.KEEP_ONE if is_single else Aim.KEEP_MANY, waited)
         for _ in range(allocations if waited >= self._soonest_room else 0):
-            if self._cards_to_keep <= 0 or not (steps := self.packer.book(search)):
+            search.barred = {name for name, left in self._to_keep.items() if left <= 0}
+            if len(search.barred) == len(self._to_keep) or not (steps := self.packer.book(search)):
                 break
             kept += steps
             for card, _ in steps:
                 if not card.room_for:
                     card.room_for = demand.name
-                    self._cards_to_keep -= 1
+                    self._to_keep[card.model.name] -= 1
         return kept
 
 

@@ -11,6 +11,7 @@ import msgspec
 
 from nomad_gpu.config import Config
 from nomad_gpu.config.mig_on_demand import MigOnDemand
+from nomad_gpu.core.allocations import SHARE_SEPARATOR
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.profiles import without_suffix
 from nomad_gpu.core.offers.inventory import Inventory, Offer, attributes_of, misfit_devices
@@ -41,6 +42,8 @@ class Experience:
     no_mps: dict[str, str] = field(default_factory=dict)  # why MPS could not start on it
     # Just changed, so that a device may be out of service only until MPS has started or stopped.
     settling: Collection[str] = ()
+    held: Collection[str] = ()  # the UUIDs of the devices that live allocations have
+    is_busy: bool = False  # an operator's run has the node's GPUs
 
 
 def report_of(
@@ -65,8 +68,7 @@ def report_of(
         else:
             limit = _why_mode_is_stuck(gpu, experience)
             pieces = forms.of_changing_card(gpu, can_switch=not limit)
-        renumbers = config.hands_out_indexes and gpu.uuid in observed.on_demand.gpus
-        model = Model(tuple(forms.listed), renumbers)
+        model = Model(tuple(forms.listed), _renumbers(gpu, observed, config))
         cards.append(
             CardReport(
                 gpu.uuid,
@@ -86,6 +88,22 @@ def is_on_demand(gpu: Gpu, config: Config) -> bool:
     """Whether the config has the card's layout, or the sharing of a device, follow the queue."""
     devices = [device for device in gpu.devices if not is_ignored(device, config)]
     return bool(mig_rule_for(gpu, config)) or any(is_shared_on_demand(d, config) for d in devices)
+
+
+def gone_from(gpu: Gpu, observed: Observed) -> set[str]:
+    """The UUIDs of the devices that a card once had, and has no longer."""
+    return observed.uuids_of([gpu]) - {device.uuid for device in gpu.devices}
+
+
+def _renumbers(gpu: Gpu, observed: Observed, config: Config) -> bool:
+    """Whether a task may know an instance by its index, also from before a change of config."""
+    by_index = {
+        device_id.partition(SHARE_SEPARATOR)[0]
+        for device_id, reserved in observed.handovers.items()
+        if reserved.selector
+    }
+    is_known_so = config.hands_out_indexes or any(mig.uuid in by_index for mig in gpu.mig_devices)
+    return is_known_so and gpu.uuid in observed.on_demand.gpus
 
 
 def allowed_profiles(profiles: Sequence[Profile], rule: MigOnDemand) -> list[Profile]:
@@ -141,10 +159,14 @@ def _obstacle(
         return "waits for a reset"
     if failure := experience.failures.get(uuid):
         return f"failed to change ({failure}), and is left alone for some minutes"
+    if experience.is_busy:
+        return "waits for a re-partition or a reset on its node to end"
+    if uuid in experience.settling:
+        return ""
+    if not gone_from(card.gpu, observed).isdisjoint(experience.held):
+        return "has a job that holds a device which is gone"
     troubled = [offer for offer in inventory.offers_of(card.gpu) if offer.is_in_trouble]
-    if troubled and uuid not in experience.settling:
-        return f"is out of service ({troubled[0].unavailable})"
-    return ""
+    return f"is out of service ({troubled[0].unavailable})" if troubled else ""
 
 
 class _Forms:

@@ -170,6 +170,13 @@ def _in_the_way(shape: Shape, part: Part) -> list[Part]:
     return shape.overlapping(shape.places_of(part))
 
 
+def _fits_without(shape: Shape, part: Part, going: Sequence[Part]) -> bool:
+    """Whether the driver allows the device beside the rest, as it does not a second `+me`."""
+    forms = shape.model.forms
+    staying = [forms[other.form].profile for other in shape.parts if other not in going]
+    return not forms[part.form].can_be_made or can_coexist([*staying, forms[part.form].profile])
+
+
 def _making(shape: Shape, fit: Fit) -> Iterator[Move]:
     """The best place for a new device, if there is one. Idle devices count as free room."""
     model, busy, offered, opens = shape.model, shape.kept, 0, 0
@@ -189,9 +196,8 @@ def _making(shape: Shape, fit: Fit) -> Iterator[Move]:
             options.append((Cost(0, intrudes, 2, opens, lost, withdraws, size), part))
     for cost, part in sorted(options):
         going = _in_the_way(shape, part)
-        staying = [other for other in shape.parts if other not in going]
-        profiles = [model.forms[each.form].profile for each in (*staying, part)]
-        if not any(each.use for each in going) and (fit.make is None or can_coexist(profiles)):
+        if not any(each.use for each in going) and _fits_without(shape, part, going):
+            staying = (other for other in shape.parts if other not in going)
             yield _claimed(shape, staying, part, fit, cost)
             return
 
@@ -216,6 +222,8 @@ def _keeping(shape: Shape, fit: Fit, aim: Aim) -> Iterator[Move]:
         for each in going:
             region |= shape.places_of(each)
         if region & shape.kept or any(each.use > Use.BATCH for each in going):
+            continue
+        if not _fits_without(shape, part, going):
             continue
         # Nomad itself hands on a device that suits the job, so that one need not be kept.
         if aim is Aim.KEEP_ONE and any(each.use and fit.lanes[each.form] for each in going):

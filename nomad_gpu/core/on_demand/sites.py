@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nomad_gpu.core.allocations import Allocation, Amounts, Grant
@@ -10,7 +10,7 @@ from nomad_gpu.core.on_demand.demand import Demand, lanes_of
 from nomad_gpu.core.on_demand.messages import CardReport, Form, Model, Piece, Report
 from nomad_gpu.core.on_demand.shapes import Part, Shape, Stage, Use
 from nomad_gpu.core.scheduling.booking import amounts_left, lack, lack_of_amounts
-from nomad_gpu.core.scheduling.cluster import Host
+from nomad_gpu.core.scheduling.cluster import Host, Pool
 from nomad_gpu.core.scheduling.placement import Taken
 from nomad_gpu.core.sharing.modes import number_in, share_mode_in
 
@@ -53,6 +53,16 @@ class NodeDraft:
         return {
             slot.uuid for pool in self.host.pools for slot in pool.slots if not slot.unavailable
         }
+
+    @cached_property
+    def fixed_pools(self) -> list[Pool]:
+        """Its groups, with only the free ids of devices that are not on demand."""
+        on_demand = self.report.uuids
+        pools = []
+        for pool in self.host.pools:
+            if slots := tuple(s for s in pool.slots if s.is_free and s.uuid not in on_demand):
+                pools.append(replace(pool, slots=slots))
+        return pools
 
     def amounts_for(self, demand: Demand) -> Amounts:
         if not demand.cores:

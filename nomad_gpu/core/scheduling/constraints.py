@@ -3,7 +3,6 @@
 import operator
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
@@ -39,6 +38,7 @@ COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     **dict.fromkeys(DIFFERS, operator.ne),
     **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
 }
+_LONGEST_MATCH = 0.05  # seconds
 _VERSION = r"v?([0-9]+(?:\.[0-9]+)*)(?:[-+][\w.+-]+)?"
 
 
@@ -91,12 +91,22 @@ def _is_met_by_text(name: str, left: str, right: str) -> bool:
     if name in ("version", "semver"):
         return all(_is_met_by_version(left, each, name) for each in right.split(","))
     if name == "regexp":
-        with suppress(re.error):
-            return bool(re.search(right, left))
+        return _has_match(right, left)
     have, wanted = ({item.strip() for item in side.split(",")} for side in (left, right))
     if name in ("set_contains", "set_contains_all"):
         return wanted <= have
     return name == "set_contains_any" and bool(wanted & have)
+
+
+@lru_cache(maxsize=4096)
+def _has_match(pattern: str, text: str) -> bool:
+    """A pattern that Nomad matches at once can take hours here, so one that is slow fails."""
+    import regex  # late, since few plugins ever need it
+
+    try:
+        return bool(regex.search(pattern, text, timeout=_LONGEST_MATCH))
+    except (regex.error, TimeoutError, RecursionError, OverflowError):
+        return False
 
 
 def _is_met_by_version(version: str, rule: str, dialect: str) -> bool:

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.on_demand import following
 from nomad_gpu.core.on_demand.change import Change
-from nomad_gpu.core.on_demand.messages import REPORTS, CardOrder, Orders, Report
+from nomad_gpu.core.on_demand.messages import REPORT_PERIOD, REPORTS, CardOrder, Orders, Report
 from nomad_gpu.core.on_demand.reporting import report_of
 from nomad_gpu.core.requests import Operation, Request, Source
 from nomad_gpu.daemon.card_trials import CardTrials
-from nomad_gpu.daemon.controller import Tools
+from nomad_gpu.daemon.controller import Tools, retry_pause
 from nomad_gpu.daemon.order_watch import OrderWatch
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.daemon.withdrawals import Withdrawals
@@ -25,10 +25,8 @@ from nomad_gpu.workflows import runner
 from nomad_gpu.workflows.execution import Hooks
 from nomad_gpu.workflows.local_node import LocalNode
 
-_WHILE_CHANGING, _WHILE_WITHHOLDING, _AT_REST = 0.25, 2.0, 15.0  # between looks
+_WHILE_CHANGING, _WHILE_WAITING, _AT_REST = 0.25, 2.0, 15.0  # between looks
 _DROPPED_FOR = 10.0  # by then the planner has seen the allocation too
-_REPORT_AGAIN = 600.0  # in case its variable has been removed
-_RETRY, _RETRY_REFUSAL = 2.0, 30.0
 
 
 class OnDemandController:
@@ -53,7 +51,7 @@ class OnDemandController:
         if snapshot.intent.revision < self._local.store.read_intent().revision:
             return _WHILE_CHANGING  # what was withdrawn stays so until the monitor has caught up
         self._adopt_shares(snapshot, nomad.allocations or ())
-        experience = self._trials.experience(snapshot)
+        experience = self._trials.experience(snapshot, nomad.allocations or ())
         report = report_of(
             snapshot.observed,
             snapshot.intent,
@@ -62,17 +60,19 @@ class OnDemandController:
             experience,
             self._life,
         )
-        orders = self._orders.in_force(report.edition)
+        orders = Orders() if nomad.problem else self._orders.in_force(report.edition)
         changes, withheld = self._wanted(snapshot, nomad, report, orders)
         self._withdrawals.set(withheld.union(*(change.leaving for change in changes)))
-        if nomad.node and nomad.all_visible:
+        if nomad.node and nomad.all_visible and self._config.has_on_demand:
             self._orders.follow(nomad.node.id)
             self._send_report(nomad.node, report)
+        if experience.is_busy:
+            return _WHILE_WAITING
         if ready := self._ready(changes, snapshot, nomad):
             self._make(ready, snapshot)
         if changes:
             return _WHILE_CHANGING
-        return _WHILE_WITHHOLDING if withheld or self._reported is None else _AT_REST
+        return _WHILE_WAITING if withheld or self._reported is None else _AT_REST
 
     def _adopt_shares(self, snapshot: Snapshot, allocations: Sequence[Allocation]) -> None:
         """Keeps sharing a device whose shares are held, as when `on_demand` has been turned on."""
@@ -116,12 +116,12 @@ class OnDemandController:
             self._reported = None
             Variables(self._local.http).write(REPORTS + node.id, report)
         except NomadError as error:
-            self._report_not_before = now + (_RETRY if error.is_transient else _RETRY_REFUSAL)
-            if not error.is_transient:  # the allocation watch reports an outage
-                self._tools.warning_log.update("refusal", f"{self.failure}: {error}")
+            self._report_not_before = now + retry_pause(
+                error, self.failure, self._tools.warning_log
+            )
             return
-        self._reported, self._report_again_at = (node.id, report), now + _REPORT_AGAIN
-        self._tools.warning_log.update("refusal")
+        self._reported, self._report_again_at = (node.id, report), now + REPORT_PERIOD
+        self._tools.warning_log.update(self.failure)
 
     def _ready(
         self, changes: Sequence[Change], snapshot: Snapshot, nomad: NomadView

@@ -6,12 +6,13 @@ Orders only ask. Each node checks them again, so two planners at once can only w
 import gc
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from nomad_gpu.core.on_demand.messages import BOARD_PERIOD, LOCK, ORDERS, ORDERS_LAST, Note, Orders
 from nomad_gpu.core.on_demand.planner import Plan, plan
-from nomad_gpu.daemon.controller import SOON, Tools
+from nomad_gpu.core.on_demand.sites import Site
+from nomad_gpu.daemon.controller import SOON, Tools, retry_pause
 from nomad_gpu.daemon.facts import QueuePlanned
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import NomadError
@@ -26,7 +27,6 @@ log = logging.getLogger(__name__)
 _LONGEST_STEP = 3.0  # so that the lock is renewed in time
 _RESTS_FOR = 3  # times as long as a pass took, which bounds what a large cluster costs its servers
 _BOARD_PAUSE = 1.0  # at the least, between two writes
-_RETRY, _RETRY_REFUSAL = 2.0, 30.0
 _MOST_WRITES = 300  # of orders in one pass
 
 
@@ -70,14 +70,13 @@ class PlannerController:
             if self._term is None:
                 self._term = _Term(self._tools, node.view(stale=True).Name)
                 log.info("this node is now the planner of the GPUs that follow the queue")
-            self._tools.warning_log.update("refusal")
-            return self._term.step()
+            pause = self._term.step()
+            self._tools.warning_log.update(self.failure)
+            return pause
         except NomadError as error:
-            if error.is_transient:  # the allocation watch reports an outage
-                return _RETRY
-            self._tools.warning_log.update("refusal", f"{self.failure}: {error}")
-            self._step_down()
-            return _RETRY_REFUSAL
+            if not error.is_transient:
+                self._step_down()
+            return retry_pause(error, self.failure, self._tools.warning_log)
 
     def _step_down(self) -> None:
         self._election.resign()
@@ -104,27 +103,33 @@ class _Term:
                 self._survey.await_new_evaluation(_LONGEST_STEP)
             began = monotonic()
             with collection_paused():
-                self._plan = plan(*self._survey.look(), self._plan.memory, time.time())
+                sites, demands = self._survey.look()
+                self._plan = plan(sites, demands, self._plan.memory, time.time())
             self._tools.post(QueuePlanned(self._plan.notes))
-            self._send_orders()
+            self._send_orders(sites)
             self._pass_due = monotonic() + max(SOON, (monotonic() - began) * _RESTS_FOR)
         self._show()
         return min(self._pass_due - monotonic(), _LONGEST_STEP)
 
-    def _send_orders(self) -> None:
-        """Writes those that have changed, those that would soon lapse, and the end of any."""
-        now, wanted = self._tools.monotonic(), self._plan.orders
-        due = {node: Orders() for node in self._sent if node not in wanted}
-        for node, orders in wanted.items():
-            sent, sent_at = self._sent.get(node, (None, now))
-            if orders != sent or now >= sent_at + ORDERS_LAST / 3:
+    def _send_orders(self, sites: Sequence[Site]) -> None:
+        """Writes the orders that have changed, and those that would soon lapse.
+
+        A node that has withdrawn something may be following an earlier planner, so it is told too.
+        """
+        now, due = self._tools.monotonic(), {}
+        withdrawing = (s.host.id for s in sites if any(card.withdrawn for card in s.report.cards))
+        for node in dict.fromkeys([*self._plan.orders, *self._sent, *withdrawing]):
+            orders = self._plan.orders.get(node, Orders())
+            sent, sent_at = self._sent.get(node, (None, 0.0))
+            is_old = now >= sent_at + ORDERS_LAST / 3
+            if orders != sent or (is_old and orders.cards):
                 due[node] = orders
+            elif is_old:
+                del self._sent[node]
         longest_unwritten = sorted(due, key=lambda node: self._sent.get(node, (None, 0.0))[1])
         for node in longest_unwritten[:_MOST_WRITES]:
             self._variables.write(ORDERS + node, due[node])
             self._sent[node] = due[node], now
-            if not due[node].cards:
-                del self._sent[node]
 
     def _show(self) -> None:
         (shown, shown_at), now = self._shown, self._tools.monotonic()

@@ -20,7 +20,7 @@ namespace "*" {
 
     # For GPUs that follow the queue. Any node that has some may be elected as the planner.
     path "nomad-gpu/on-demand/*" {
-      capabilities = ["read", "list", "write"]
+      capabilities = ["read", "list", "write", "destroy"]
     }
 
     # The rest is for remote_control. A node can read its requests, but cannot write one.

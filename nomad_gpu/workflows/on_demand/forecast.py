@@ -54,8 +54,7 @@ def forecast(
     sites = [Site(h, r) for h in usable[:_MOST_NODES] if (r := read_report(variables, h.id))]
     if not sites:
         return {}
-    cards = [card for site in sites for card in site.report.cards]
-    on_demand = {card.uuid for card in cards} | {p.uuid for card in cards for p in card.pieces}
+    on_demand = {uuid for site in sites for uuid in site.report.uuids}
     others = [without(host, on_demand) for host in hosts if host.pools]
     left = {group.name: group.needed - group.room for group in explain(job, others, needed)}
     now = time.time()

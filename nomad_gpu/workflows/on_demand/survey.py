@@ -6,19 +6,21 @@ from dataclasses import replace
 
 from nomad_gpu.core.fleet.summary import summary_in
 from nomad_gpu.core.on_demand.demand import Demand
-from nomad_gpu.core.on_demand.messages import FORMAT, REPORTS, Report
+from nomad_gpu.core.on_demand.messages import FORMAT, ORDERS, REPORT_PERIOD, REPORTS, Report
 from nomad_gpu.core.on_demand.sites import Site
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.job import Constraint
 from nomad_gpu.nomad.cluster import read_hosts
 from nomad_gpu.nomad.demands import DemandReader
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.node_filters import unjudged, with_verdicts
+from nomad_gpu.nomad.node_filters import needs_verdict, with_verdicts
 from nomad_gpu.nomad.variables import Variables, decoded
 
 # Of new jobs, and of changed reports, in one look. Each is a request, and the lock needs renewing.
 _MOST_READS = 300
-_VERDICTS_LAST = 30.0  # on the nodes' attributes and meta, which seldom change
+_MOST_RULES = 10  # likewise, of constraints on the nodes' attributes and meta
+_VERDICTS_LAST = 30.0  # on those
+_REMOVED_AFTER = 86400.0  # the variables of a node that has stopped reporting
 
 
 def read_report(variables: Variables, node_id: str) -> Report | None:
@@ -45,8 +47,8 @@ class Survey:
         self._hosts_at: object = None
         self._demands_at: tuple[int, int] | None = None
         self._evaluations_index = 0
-        self._verdicts: dict[Constraint, Mapping[str, bool]] = {}  # by node id
-        self._verdicts_until = 0.0
+        # For each rule, when it was judged, and the verdicts by node id.
+        self._verdicts: dict[Constraint, tuple[float, Mapping[str, bool]]] = {}
 
     def await_new_evaluation(self, seconds: float) -> None:
         """Returns when a job may have begun to wait, or after that long."""
@@ -62,10 +64,16 @@ class Survey:
             # An allocation that is newly placed must not also be counted as queued.
             self._read_demands()
         hosts = self._with_verdicts([host for host in self._hosts if host.id in reports])
-        return [Site(host, reports[host.id]) for host in hosts], self._demands
+        judged = [d for d in self._demands if self._verdicts.keys() >= set(_node_rules(d))]
+        return [Site(host, reports[host.id]) for host in hosts], judged
 
     def _read_reports(self) -> None:
         listed = self._variables.under(REPORTS, stale=True)
+        ages = {node: time.time() - each.ModifyTime / 1e9 for node, each in listed.items()}
+        listed = {node: each for node, each in listed.items() if ages[node] < 3 * REPORT_PERIOD}
+        if gone := next((node for node, age in ages.items() if age > _REMOVED_AFTER), None):
+            self._variables.delete(ORDERS + gone)
+            self._variables.delete(REPORTS + gone)
         self._reports = {node: known for node, known in self._reports.items() if node in listed}
         indexes = {node: index for node, (index, _) in self._reports.items()}
         changed = [node for node, each in listed.items() if indexes.get(node) != each.ModifyIndex]
@@ -89,20 +97,25 @@ class Survey:
         return True
 
     def _with_verdicts(self, hosts: Sequence[Host]) -> list[Host]:
-        rules = {rule for demand in self._demands for rule in demand.group.constraints}
-        if time.monotonic() >= self._verdicts_until:
-            self._verdicts, self._verdicts_until = {}, time.monotonic() + _VERDICTS_LAST
-        if new := rules - self._verdicts.keys():
-            judged = with_verdicts(self._http, hosts, new)
-            assumed = unjudged(judged, new)  # a job that then fails the rule is backed off from
-            for rule in new:
-                known = (host for host in judged if rule in host.verdicts or rule in assumed)
-                self._verdicts[rule] = {host.id: host.verdicts.get(rule, True) for host in known}
-        by_rule = {rule: self._verdicts[rule] for rule in rules if self._verdicts[rule]}
+        """Judges the rules that are new, and then the oldest, and gives each host its verdicts."""
+        rules = dict.fromkeys(rule for demand in self._demands for rule in _node_rules(demand))
+        self._verdicts = {rule: known for rule, known in self._verdicts.items() if rule in rules}
+        now = time.monotonic()
+        judged_at = {rule: self._verdicts.get(rule, (-_VERDICTS_LAST, {}))[0] for rule in rules}
+        due = [rule for rule, at in judged_at.items() if now >= at + _VERDICTS_LAST]
+        for rule in sorted(due, key=lambda rule: judged_at[rule])[:_MOST_RULES]:
+            # With no verdict, a node is taken to meet the rule. If it does not, we back off.
+            judged = with_verdicts(self._http, hosts, [rule])
+            self._verdicts[rule] = now, {host.id: host.verdicts.get(rule, True) for host in judged}
+        by_rule = {rule: by_id for rule, (_, by_id) in self._verdicts.items()}
         return [
             replace(host, verdicts={r: by_id.get(host.id, False) for r, by_id in by_rule.items()})
             for host in hosts
         ]
+
+
+def _node_rules(demand: Demand) -> list[Constraint]:
+    return list(filter(needs_verdict, demand.group.constraints))
 
 
 def _is_at_rest(report: Report) -> bool:
