@@ -16,7 +16,7 @@ from nomad_gpu.cli.views.history import with_sender
 from nomad_gpu.cli.views.output import print_json, say, say_wrapped, warn
 from nomad_gpu.core.explain.finding import Finding
 from nomad_gpu.core.explain.verdicts import GroupVerdict, RequestVerdict
-from nomad_gpu.core.on_demand.messages import Note
+from nomad_gpu.core.on_demand.messages import Note, State
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.job_spec import as_nomad_reads
@@ -131,7 +131,8 @@ def _show(result: Explanation) -> None:
             _show_group(group, result.failures.get(group.name, []), result.saw_nodes)
             if plan := result.on_demand.get(group.name):
                 style = "green" if plan.served else "yellow"
-                say_wrapped(f"On demand: {plan.text}.", 2, 2, style)
+                label = "On demand, if it were to wait" if result.is_forecast else "On demand"
+                say_wrapped(f"{label}: {plan}.", 2, 2, style)
             say()
     for note in result.notes:
         warn(note)
@@ -140,7 +141,9 @@ def _show(result: Explanation) -> None:
     if not result.has_verdict:
         say(f'Whether job "{result.job.id}" can be placed is not known.', "bold yellow")
     elif not result.placeable:
-        say(f'Job "{result.job.id}" cannot be placed.', "bold red")
+        is_coming = any(plan.state is State.KEEPING_ROOM for plan in result.on_demand.values())
+        when = " yet" if is_coming else ""
+        say(f'Job "{result.job.id}" cannot be placed{when}.', "bold red")
     elif not any(group.needed for group in result.groups):
         say(f'Job "{result.job.id}" has nothing left to place.', "bold green")
     else:
@@ -194,7 +197,7 @@ def _finding_as_json(finding: Finding) -> dict[str, object]:
 
 
 def _plan_as_json(plan: Note | None) -> dict[str, object] | None:
-    return None if plan is None else {"state": plan.state.value, "status": plan.text}
+    return None if plan is None else {"state": plan.state.value, "status": str(plan)}
 
 
 def _as_json(result: Explanation) -> object:

@@ -1,5 +1,6 @@
 """The `queue` command, which lists the jobs that wait for GPUs, and what is done about each."""
 
+import shlex
 import time
 
 import click
@@ -42,7 +43,9 @@ def queue(context: Context, as_json: bool) -> None:
         print_json({"planner": planner, "waiting": waiting, "warnings": warnings})
         return
     if found.entries:
-        say_all(table([_as_row(*entry) for entry in found.entries], to_spill=["NEEDS"]))
+        say_all(
+            table([_as_row(*entry) for entry in found.entries], to_spill=["NEEDS", "GROUP", "JOB"])
+        )
     else:
         say("No job is waiting for a GPU.")
     for warning in warnings:
@@ -57,9 +60,17 @@ def _as_row(demand: Demand, note: Note) -> Row:
         "QUEUED": str(demand.queued),
         "WAITED": age(time.time() - note.since),
         "NEEDS": " + ".join(map(_need, demand.group.requests)),
-        "STATUS": note.text,
+        "STATUS": _status(note),
     }
     return Row(cells, _STYLES.get(note.state, "yellow"))
+
+
+def _status(note: Note) -> str:
+    """The planner's word. Where that cannot say what to do, it points to `explain`."""
+    if note.fix or note.state not in (State.UNSUITED, State.BACKED_OFF, State.UNPLANNED):
+        return str(note)
+    namespace = [] if note.namespace == "default" else ["--namespace", note.namespace]
+    return f"{note}; see `{shlex.join(['nomad-gpu', 'explain', note.job, *namespace])}`"
 
 
 def _need(request: DeviceRequest) -> str:
@@ -95,5 +106,5 @@ def _as_json(demand: Demand, note: Note) -> dict[str, object]:
             for request in task.requests
         ],
         "state": note.state.value,
-        "status": note.text,
+        "status": _status(note),
     }

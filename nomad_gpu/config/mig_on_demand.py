@@ -3,29 +3,25 @@
 import re
 from dataclasses import dataclass
 
-from nomad_gpu.config.schema import TEXTS, Value, list_of, setting, text_that
-from nomad_gpu.config.share import MATCH
+from nomad_gpu.config.schema import patterns_such_as, setting
 
 # A GPU instance's profile. One with a compute prefix, such as 1c.3g.20gb, is never made on demand.
-_NAME = re.compile(r"\s*\d{1,2}g\.\d{1,4}gb([+-][a-z.,]{1,30})?\s*", re.ASCII | re.IGNORECASE)
-_PROFILE = text_that("a profile", _NAME.fullmatch)
+_NAME = re.compile(r"\d{1,2}g\.\d{1,4}gb([+-][a-z.,]{1,30})?", re.ASCII)
 
 
-def _profiles(raw: object) -> tuple[str, ...]:
-    # An empty list, as a template can leave, must not come to mean every profile.
-    if not raw:
+def _profile(raw: object) -> str:
+    if not _NAME.fullmatch(name := str(raw).strip().lower()):
         raise ValueError
-    return tuple(str(name).strip().lower() for name in list_of(_PROFILE.convert)(raw))
+    return name
 
 
-_PROFILES = Value(
-    TEXTS.hcl_type, 'a list such as ["1g.10gb", "3g.40gb"], or left out for all', _profiles
-)
+_MATCH = patterns_such_as('["NVIDIA H100*", "3"]')
+_PROFILES = patterns_such_as('["1g.10gb", "3g.40gb"]', _profile)
 
 
 @dataclass(frozen=True)
 class MigOnDemand:
     """One `mig_on_demand` block: which GPUs follow the queue, and what may be made on them."""
 
-    match: tuple[str, ...] = setting(MATCH, ("*",))
+    match: tuple[str, ...] = setting(_MATCH, ("*",))
     profiles: tuple[str, ...] = setting(_PROFILES, ())  # none: every one that has no suffix

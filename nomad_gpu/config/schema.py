@@ -130,6 +130,17 @@ def whole_number(least: int, most: int) -> Value:
     return Value("number", f"a whole number from {least} to {most}", convert)
 
 
+def patterns_such_as(example: str, item: Callable[[object], str] = _text) -> Value:
+    """A list that means everything if left out. An empty one, as from a template, is wrong."""
+
+    def convert(raw: object) -> tuple[str, ...]:
+        if not raw:
+            raise ValueError
+        return list_of(item)(raw)
+
+    return Value("list(string)", f"a list such as {example}, or left out for all", convert)
+
+
 def one_of(*choices: str) -> Value:
     return text_that(" or ".join(f'"{choice}"' for choice in choices), lambda text: text in choices)
 

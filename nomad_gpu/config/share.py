@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nomad_gpu.config.schema import FLAG, TEXTS, Value, one_of, setting, whole_number
+from nomad_gpu.config.schema import FLAG, Value, one_of, patterns_such_as, setting, whole_number
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.text import parse_mebibytes
 
@@ -16,24 +16,15 @@ def _unit(raw: object) -> int:
     return mib
 
 
-def _patterns(raw: object) -> object:
-    # An empty list, as a template can leave, must not come to mean every GPU.
-    if not raw:
-        raise ValueError
-    return TEXTS.convert(raw)
-
-
 _UNIT = Value("string", f'a size of {_SMALLEST_UNIT_MIB}MiB or more, such as "1GiB"', _unit)
-MATCH = Value(
-    TEXTS.hcl_type, 'a list such as ["NVIDIA L4", "1g.20gb"], or left out for all', _patterns
-)
+_MATCH = patterns_such_as('["NVIDIA L4", "1g.20gb"]')
 
 
 @dataclass(frozen=True)
 class Share:
     """One `share` block: which devices are shared, as replicas or as units of memory."""
 
-    match: tuple[str, ...] = setting(MATCH, ("*",))
+    match: tuple[str, ...] = setting(_MATCH, ("*",))
     replicas: int = setting(whole_number(1, 256), 0)
     memory_unit: int = setting(_UNIT, 0)  # MiB
     mps: bool = setting(FLAG, False)

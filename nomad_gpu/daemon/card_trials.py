@@ -34,6 +34,9 @@ class CardTrials:
     def experience(self, snapshot: Snapshot, allocations: Sequence[Allocation]) -> Experience:
         self._read_profiles(snapshot)
         now = self._tools.monotonic()
+        for uuid in snapshot.intent.cordons:  # an operator is seeing to it, so it is tried again
+            self._stuck_modes.pop(uuid, None)
+            self._failures.pop(uuid, None)
         self._stuck_modes = {u: each for u, each in self._stuck_modes.items() if now < each[1]}
         self._failures = {u: each for u, each in self._failures.items() if now < each[1]}
         self._changed_at = {u: at for u, at in self._changed_at.items() if now < at + _SETTLES_IN}

@@ -58,7 +58,7 @@ class _Job(msgspec.Struct):
     """A job, as far as its place in the queue and its amounts go."""
 
     Priority: int | None = None
-    JobModifyIndex: int | None = None
+    Version: int | None = None
     TaskGroups: list[_Group] | None = None
 
 
@@ -77,7 +77,7 @@ def demands_in(spec: jobs.Spec) -> list[Demand]:
     for group, given in zip(job.groups, more.TaskGroups or (), strict=True):
         if group.requests and not job.runs_everywhere:
             amounts, cores = _amounts(given)
-            ranks = more.Priority or 50, more.JobModifyIndex or 0
+            ranks = more.Priority or 50, more.Version or 0
             found.append(Demand(job, group, 0, 0.0, *ranks, amounts, cores, needs_of(spec, group)))
     return found
 

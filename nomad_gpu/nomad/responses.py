@@ -218,7 +218,8 @@ class AllocationAnswer(msgspec.Struct):
     CreateTime: int
     ModifyTime: int = 0
     NodeID: str = ""
-    JobType: str = ""  # only where there is no `Job`
+    JobType: str = ""  # only where there is no `Job`, like the next
+    JobVersion: int = 0
     DesiredTransition: _Transition = msgspec.field(default_factory=_Transition)
     FollowupEvalID: str = ""
     NextAllocation: str = ""
@@ -266,6 +267,7 @@ class AllocationAnswer(msgspec.Struct):
             exit_seconds=self.Job.group(self.TaskGroup).exit_seconds() if self.Job else 0.0,
             amounts=allocated.amounts(),
             ports=frozenset(port.Value for port in allocated.Shared.Ports or ()),
+            job_version=self.JobVersion,
         )
 
     def _received(self, task: str) -> float | None:

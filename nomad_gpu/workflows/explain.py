@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.explain.finding import Finding
 from nomad_gpu.core.explain.verdicts import GroupVerdict, explain, explain_without_nodes
-from nomad_gpu.core.fleet.summary import summary_in
 from nomad_gpu.core.on_demand.messages import Note, State
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.job import Job
@@ -36,6 +35,7 @@ class Explanation:
     stops: list[Stop]
     saw_nodes: bool = True  # if not, the verdict is the scheduler's alone
     on_demand: Mapping[str, Note] = field(default_factory=dict)  # the planner's word, by group
+    is_forecast: bool = True  # whether that is only what it would say
 
     @property
     def devices_fit(self) -> bool:
@@ -125,17 +125,20 @@ def _with_on_demand(
     is_waiting: bool,
 ) -> Explanation:
     """Adds what would be made for the job. For one that waits, the planner's own word counts."""
-    if not reporting and any((s := summary_in(host.summary)) and s.on_demand for host in hosts):
+    if not reporting and any(host.has_on_demand for host in hosts):
         note = "some GPUs are made on demand, but the token may not read what could be made"
+        return replace(result, notes=[*result.notes, note])
+    if reporting and result.job.runs_everywhere:
+        note = "nothing is made on demand for a system job, and `mig apply` takes a GPU off demand"
         return replace(result, notes=[*result.notes, note])
     needed, demands = {group.name: group.needed for group in result.groups}, demands_in(spec)
     plans = forecast(http, demands, hosts, reporting, needed) if reporting and demands else {}
     if not plans:
         return result
     planner, job = read_board(http), result.job
-    if planner.board and is_waiting:
-        own = (n for n in planner.board.notes if (n.namespace, n.job) == (job.namespace, job.id))
-        plans |= {note.group: note for note in own}
+    notes = planner.board.notes if planner.board and is_waiting else ()
+    said = {n.group: n for n in notes if (n.namespace, n.job) == (job.namespace, job.id)}
+    plans |= said
     short = [group.name for group in result.groups if group.room < group.needed]
     plans = {
         name: note
@@ -149,6 +152,7 @@ def _with_on_demand(
         failures={name: why for name, why in result.failures.items() if name not in made},
         notes=[*result.notes, *([str(planner.problem)] if planner.problem else [])],
         on_demand=plans,
+        is_forecast=not said,
     )
     if planner.board and made and made == set(short):
         return replace(result, despite="once its devices have been made on demand")
@@ -160,7 +164,7 @@ def _in_view_of(group: GroupVerdict, note: Note | None) -> GroupVerdict:
 
     What lists the holders stays, for a group that has to wait for them.
     """
-    if note is None or note.state is State.UNSUITED:
+    if note is None or (note.state is State.UNSUITED and not note.fix):
         return group
 
     def remaining(findings: list[Finding]) -> list[Finding]:

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.mig.layout import describe
+from nomad_gpu.core.on_demand.ownership import mig_rule_for
 from nomad_gpu.core.records import AppliedLayout, Repartition
 from nomad_gpu.core.requests import Source
 from nomad_gpu.errors import DriverError, ModePendingError, NomadGpuError, RefusedError
@@ -195,6 +196,8 @@ def _finish(execution: Execution, plan: GpuPlan) -> None:
             )
         if plan.target is not None:
             intent.layouts[gpu.uuid] = AppliedLayout(plan.target, driver_files.epoch())
+    if plan.target is not None and mig_rule_for(gpu, local.config):
+        local.report(f"GPU {gpu.index} no longer follows the queue; the layout off hands it back")
     if change:
         reason = f"from {describe(change.previous)} to {layout}"
         kept = ",".join(sorted(change.kept))

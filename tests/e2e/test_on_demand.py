@@ -42,9 +42,12 @@ def test_instances_are_made_packed_and_given_back(cluster):
     planner(cluster)
     small = job("small", instance("1g.10gb"), 3, Namespace="team")
     explained = cluster.command(nodes[0], "explain", "-", stdin=json.dumps({"Job": small})).stdout
-    assert "On demand: making 3 of 1g.10gb on GPU 0 of gpu-node-1" in explained
+    assert "were to wait: making 3 of 1g.10gb on GPU 0 of gpu-node-1" in " ".join(explained.split())
     assert "can be placed, once its devices have been made on demand" in explained
     assert "mig apply" not in explained
+    untyped = json.dumps({"Job": job("untyped", device(rule("mig", "=", "true")))})
+    explained = cluster.command(nodes[0], "explain", "-", stdin=untyped, status=1).stdout
+    assert 'offered as "nvidia/gpu-mig", so ask for that' in " ".join(explained.split())
 
     cluster.submit(small)
     cluster.submit(job("named", device(name=f"nvidia/gpu-mig/{H100} MIG 4g.40gb")))

@@ -24,7 +24,7 @@ from nomad_gpu.workflows.migrate import LATE_PLACEMENTS
 # In seconds, as seen under real Nomad on simulated GPUs.
 STARTING, PLANNING, CHANGING = 0.3, 0.5, 2.0
 
-_ONE = gpu("GPU-0")
+_ONE = gpu("GPU-0", layout={})
 TEMPLATE = report([_ONE])
 (MODEL,) = TEMPLATE.models
 _NO_ORDER = CardOrder()

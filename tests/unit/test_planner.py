@@ -252,6 +252,29 @@ def test_a_set_is_not_begun_with_a_larger_instance_that_has_no_second():
     assert made([cards], demand("j", two)) == {"n0": ["1g.20gb@4", "1g.20gb@6"]}
 
 
+def test_a_device_is_offered_again_when_an_update_of_its_batch_job_waits():
+    sites = [site({0: "3g.40gb"}, held=[(0, 0)])]
+    big, own = demand("big", WHOLE_GPU), demand("MIG-GPU-n0-0", instance("7g.80gb"))
+    assert made(sites, big, own, now=300, what="withhold") == {"n0": ["3g.40gb@0"]}
+    assert made(sites, big, replace(own, version=1), now=300, what="withhold") == {}
+
+
+@pytest.mark.parametrize(
+    ("request_", "config", "said"),
+    [
+        (ask(rule("mig", "=", "true")), {}, 'as "nvidia/gpu-mig"'),
+        (SMALL, {"mig_device_type": "gpu"}, 'as "nvidia/gpu"'),
+        (SMALL, {"share": [{"replicas": 2}]}, 'as "nvidia/gpu-shared"'),
+        (SMALL, {"mig_on_demand": [{"profiles": ["3g.40gb"]}]}, "see mig_on_demand.profiles"),
+        (SMALL, {"mig_on_demand": [{"profiles": ["3g.40gb", "1g.1gb"]}]}, "no profile 1g.1gb"),
+    ],
+)
+def test_a_job_that_the_config_rules_out_is_told_so(request_, config, said):
+    (note,) = plan([site(None, **config)], [demand("j", request_)], Memory(), 0).notes
+    assert note.state is State.UNSUITED
+    assert said in str(note)
+
+
 def test_a_job_that_only_avoids_a_device_is_served():
     rules = (*SMALL.constraints, Constraint("${device.ids}", "!=", "MIG-bad"))
     assert made([site(None)], demand("j", replace(SMALL, constraints=rules))) == {

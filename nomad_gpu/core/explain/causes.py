@@ -174,7 +174,7 @@ def _absent_profile(profile: str, kind: str, pools: Sequence[Pool]) -> Finding:
     problem = f'No node offers a {profile} instance as "{kind}" now.'
     fix = "`nomad-gpu mig profiles` lists what a node can make."
     if kind == MIG_TYPE:
-        fix += f' The node also needs mig_device_type = "{MIG_TYPE}".'
+        fix += f' That type is for unshared instances, where mig_device_type = "{MIG_TYPE}".'
     elif kind != EXCLUSIVE:
         fix += " A share block must then match the new instances."
     if present := some(sorted(pool.profile for pool in pools if pool.profile)):

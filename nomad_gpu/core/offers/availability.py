@@ -50,7 +50,7 @@ def why_out_of_service(
 
 def withdrawal(mark: str) -> str:
     """The reason of a device that is withdrawn. By its mark, the node sees the servers have it."""
-    return f"set aside on demand (mark {mark}); see `nomad-gpu queue`"
+    return f"set aside on demand, to be reshaped or kept for a job of its size (mark {mark})"
 
 
 def _is_a_fault(card: KnownGpu) -> bool:

@@ -35,7 +35,7 @@ class Demand:
     queued: int
     since: float  # by the wall clock
     priority: int = 50
-    version: int = 0  # changes with the job
+    version: int = 0  # of the job
     amounts: Amounts = field(default_factory=Amounts)  # that each allocation takes
     cores: int = 0  # that it reserves, beside the CPU in `amounts`
     needs: Needs = field(default_factory=Needs)

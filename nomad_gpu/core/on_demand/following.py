@@ -1,5 +1,6 @@
 """What a node makes of its orders. They are data, and are checked like typed input."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from nomad_gpu.config import Config
@@ -94,12 +95,11 @@ def change_for(gpu: Gpu, card: CardReport, model: Model, order: CardOrder) -> Ch
         if model.renumbers:  # a task would find another instance at its index
             leaving = card.pieces
             share += [piece for piece in staying if forms[piece.form].is_shared_on_demand]
-    removed, made = (_listed([forms[p.form] for p in each]) for each in (order.remove, order.make))
-    summary = f"made {made}" + (f" in place of {removed}" if removed else "")
+    summary = _summary([forms[p.form] for p in order.remove], [forms[p.form] for p in order.make])
     return Change(
         gpu.uuid,
         target,
-        summary if made else f"removed {removed}",
+        summary,
         leaving=frozenset(piece.uuid for piece in leaving),
         share=frozenset(piece.uuid for piece in share),
         share_at=frozenset(piece.start for piece in new if forms[piece.form].is_shared_on_demand),
@@ -131,7 +131,18 @@ def _layout(model: Model, pieces: Sequence[Piece]) -> Layout:
     return tuple(sorted(Partition(at, p.size, p.id, (p.slices,), p.name) for at, p in placed))
 
 
+def _summary(removed: Sequence[Form], made: Sequence[Form]) -> str:
+    if not made:
+        return f"removed {_listed(removed)}"
+    if not removed:
+        return f"made {_listed(made)}"
+    if len(made) == len(removed) == 1 and made[0].profile == removed[0].profile:
+        if made[0].is_shared_on_demand:
+            return f"shared {removed[0]} as {made[0].share_mode}"
+        return f"ended the sharing of {made[0]}"
+    return f"made {_listed(made)} in place of {_listed(removed)}"
+
+
 def _listed(forms: Sequence[Form]) -> str:
-    names = [str(form) for form in forms]
-    counts = {name: names.count(name) for name in names}
+    counts = Counter(map(str, forms))
     return " and ".join(name if n == 1 else f"{n} of {name}" for name, n in counts.items())

@@ -159,10 +159,14 @@ class Note(msgspec.Struct, frozen=True, array_like=True):
     state: State
     text: str
     served: int = 0  # how many of its allocations are getting devices
+    fix: str = ""
 
     @property
     def key(self) -> tuple[str, str, str]:
         return self.namespace, self.job, self.group
+
+    def __str__(self) -> str:
+        return f"{self.text}; {self.fix}" if self.fix else self.text
 
 
 class Board(msgspec.Struct, frozen=True):

@@ -130,11 +130,10 @@ class Packer:
         return ranking.entries
 
     def _admits(self, node: NodeDraft, search: Search) -> bool:
-        if search.aim is not Aim.SERVE and search.waited < node.report.make_room_after:
+        is_too_soon = search.aim is not Aim.SERVE and search.waited < node.report.make_room_after
+        if is_too_soon or search.why_excluded(node):
             search.refuse(node)
-        elif (why := search.why_excluded(node)) or (
-            search.aim is Aim.SERVE and (why := node.why_too_full(search.demand))
-        ):
+        elif search.aim is Aim.SERVE and (why := node.why_too_full(search.demand)):
             search.refuse(node, why)
         return node not in search.refused
 

@@ -39,7 +39,8 @@ class Plan:
 def plan(sites: Sequence[Site], demands: Sequence[Demand], memory: Memory, now: float) -> Plan:
     """`now` is by the wall clock."""
     models: dict[Model, Model] = {}
-    nodes = [NodeDraft(site, models, memory.kept) for site in sites]
+    versions = {(each.job.namespace, each.job.id): each.version for each in demands}
+    nodes = [NodeDraft(site, models, memory.kept, versions) for site in sites]
     for site, node in zip(sites, nodes, strict=True):
         for card in node.cards if memory.is_unresponsive(site, now) else ():
             card.obstacle = "is on a node that does not follow orders; run `nomad-gpu doctor` there"
@@ -93,11 +94,11 @@ class _Queue:
         self._soonest_room = min((node.report.make_room_after for node in nodes), default=0.0)
 
     def serve(self, demand: Demand, standing: Standing) -> tuple[Note, Standing]:
-        def note(state: State, text: str, served: int = 0) -> Note:
-            return Note(*demand.key, demand.queued, standing.since, state, text, served)
+        def note(state: State, text: str, served: int = 0, fix: str = "") -> Note:
+            return Note(*demand.key, demand.queued, standing.since, state, text, served, fix)
 
         if self._now < standing.ignored_until:
-            return note(State.BACKED_OFF, wording.backed_off(demand, standing)), standing
+            return note(State.BACKED_OFF, wording.backed_off(standing)), standing
         waited = self._now - standing.since
         search = self.packer.search(demand, Aim.SERVE, waited)
         served: list[list[Step]] = []
@@ -113,7 +114,8 @@ class _Queue:
             return note(State.MAKING, wording.served(demand, served), len(served)), standing
         if kept:
             return note(State.KEEPING_ROOM, wording.keeping_room(kept)), standing
-        return note(*self._reasons.why_not(search)), standing
+        state, problem = self._reasons.why_not(search)
+        return note(state, problem.cause, fix=problem.fix), standing
 
     def _keep_room(self, demand: Demand, allocations: int, waited: float) -> list[Step]:
         requests, kept = demand.group.requests, []

@@ -139,7 +139,7 @@ def _why_mode_is_stuck(gpu: Gpu, experience: Experience) -> str:
     if not why:
         return ""
     if gpu.mig_enabled:
-        return f"cannot turn MIG off ({why}), so it is never whole"
+        return f"cannot turn MIG off ({why}), so it cannot be whole"
     return f"cannot turn MIG on ({why}), so it stays whole"
 
 
@@ -191,6 +191,8 @@ class _Forms:
     def of_changing_card(self, gpu: Gpu, can_switch: bool) -> list[Piece]:
         rule, profiles = mig_rule_for(gpu, self._config), self._experience.profiles[gpu.uuid]
         allowed = allowed_profiles(profiles, rule) if rule else []
+        if unknown := sorted(set(rule.profiles if rule else ()) - {each.name for each in profiles}):
+            self.limit = f"has no profile {unknown[0]}, which mig_on_demand.profiles names"
         whole = self._add(Device(gpu), WHOLE, can_switch or not gpu.mig_enabled)
         forms = {}
         for profile in profiles:

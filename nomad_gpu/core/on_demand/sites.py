@@ -14,7 +14,7 @@ from nomad_gpu.core.scheduling.cluster import Host, Pool
 from nomad_gpu.core.scheduling.placement import Taken
 from nomad_gpu.core.sharing.modes import number_in, share_mode_in
 
-_Holdings = Sequence[tuple[Allocation, Grant]]
+_Holdings = Sequence[tuple[Use, Grant]]
 
 
 @dataclass(frozen=True)
@@ -28,15 +28,26 @@ class Site:
 class NodeDraft:
     """A node during a pass."""
 
-    def __init__(self, site: Site, models: dict[Model, Model], was_kept: Mapping[str, int]) -> None:
-        """`models` lets equal models be one object. `was_kept` is by a card's UUID."""
+    def __init__(
+        self,
+        site: Site,
+        models: dict[Model, Model],
+        was_kept: Mapping[str, int],
+        versions: Mapping[tuple[str, str], int],
+    ) -> None:
+        """`models` lets equal models be one object. `was_kept` is by a card's UUID, and `versions`
+        has that of each job which waits.
+        """
         self.host, self.report = site.host, site.report
         self.arrivals: list[Allocation] = []
         self.taken: Taken = set()  # of its devices that are not on demand
         holdings = defaultdict(list)
         for tenant in self.host.tenants:
+            # An update in place becomes a restart on a withdrawn device, so it counts as a service.
+            is_updating = tenant.job_version < versions.get((tenant.namespace, tenant.job), 0)
+            use = Use.BATCH if tenant.is_batch and not is_updating else Use.LASTING
             for grant in tenant.grants:
-                holdings[grant.uuid].append((tenant, grant))
+                holdings[grant.uuid].append((use, grant))
         own = [models.setdefault(model, model) for model in self.report.models]
         self.cards = [
             CardDraft(self, card, own[card.model], holdings, was_kept.get(card.uuid, 0))
@@ -126,8 +137,8 @@ class CardDraft:
 def _part(piece: Piece, form: Form, holdings: _Holdings, card: CardReport) -> Part:
     stage = Stage.WITHDRAWN if piece.uuid in card.withdrawn else Stage.OFFERED
     free, use = list(lanes_of(form)), Use.IDLE
-    for holder, grant in holdings:
-        use = max(use, Use.BATCH if holder.is_batch else Use.LASTING)
+    for own_use, grant in holdings:
+        use = max(use, own_use)
         if grant.type != form.type or (
             len(free) > 1 and share_mode_in(grant.id) != form.share_mode
         ):

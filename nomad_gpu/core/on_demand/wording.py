@@ -2,13 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice, product
 
 from nomad_gpu.core.explain.finding import some
+from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.on_demand.demand import Demand, fit_of
 from nomad_gpu.core.on_demand.memory import Standing
 from nomad_gpu.core.on_demand.messages import Model, State
 from nomad_gpu.core.on_demand.packing import Search, Step
 from nomad_gpu.core.on_demand.sites import CardDraft, NodeDraft
+from nomad_gpu.core.scheduling.job import DeviceRequest
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, MIG_TYPE, SHARED, UNSHARED_TYPES
+from nomad_gpu.errors import Problem
 from nomad_gpu.text import timestamp
 
 _MOST_NAMED = 3
@@ -37,16 +43,9 @@ def keeping_room(steps: Sequence[Step]) -> str:
     return f"keeping room on {cards}, where batch work is left to finish"
 
 
-def backed_off(demand: Demand, standing: Standing) -> str:
-    return (
-        f"it did not take what was made for it, so nothing more is until "
-        f"{timestamp(standing.ignored_until)}; {explain_hint(demand)}"
-    )
-
-
-def explain_hint(demand: Demand) -> str:
-    namespace = "" if demand.job.namespace == "default" else f" --namespace {demand.job.namespace}"
-    return f"see `nomad-gpu explain {demand.job.id}{namespace}`"
+def backed_off(standing: Standing) -> str:
+    until = timestamp(standing.ignored_until)
+    return f"it did not take what was made for it, so it is left alone until {until}"
 
 
 class Reasons:
@@ -60,21 +59,42 @@ class Reasons:
             if card.obstacle or card.report.limit:
                 self._hindered[card.model].append(card)
 
-    def why_not(self, search: Search) -> tuple[State, str]:
-        demand, requests = search.demand, search.demand.group.requests
-        models = [model for model in self._cards if any(fit_of(r, model) for r in requests)]
-        if not models:
-            return (
-                State.UNSUITED,
-                f"no on-demand GPU can be made to suit it; {explain_hint(demand)}",
-            )
-        cards = (card for model in models for card in self._cards[model])
-        if all(search.why_excluded(card.node) for card in cards):
-            node = self._cards[models[0]][0].node
+    def why_not(self, search: Search) -> tuple[State, Problem]:
+        requests = search.demand.group.requests
+        suiting = [model for model in self._cards if any(fit_of(r, model) for r in requests)]
+        if not suiting:
+            cause = "no on-demand GPU can be made to suit it"
+            return State.UNSUITED, Problem(cause, self._other_type(requests))
+        usable = [
+            model
+            for model in suiting
+            if not all(search.why_excluded(card.node) for card in self._cards[model])
+        ]
+        if not usable:
+            node = self._cards[suiting[0]][0].node
             why = f"{node.host.name} {search.why_excluded(node)}"
-            return State.UNSUITED, f"it cannot run where a GPU would suit it: {why}"
-        text = search.refusal or "no GPU that would suit it has room"
-        hindered = (card for model in models for card in self._hindered[model])
-        if card := next((each for each in hindered if not search.why_excluded(each.node)), None):
-            text += f"; {card.name} {card.obstacle or card.report.limit}"
-        return State.NO_ROOM, text
+            return State.UNSUITED, Problem(f"it cannot run where a GPU would suit it: {why}")
+        hindered = (card for model in usable for card in self._hindered[model])
+        named = islice((c for c in hindered if not search.why_excluded(c.node)), _MOST_NAMED)
+        reasons = [f"{card.name} {card.obstacle or card.report.limit}" for card in named]
+        if any(_can_give(request, model) for request in requests for model in usable):
+            first = search.refusal or "no GPU that would suit it has room"
+            return State.NO_ROOM, Problem("; ".join([first, *reasons]))
+        cause = "; ".join(["what would suit it may not be made", *reasons])
+        return State.UNSUITED, Problem(cause, "" if reasons else "see mig_on_demand.profiles")
+
+    def _other_type(self, requests: Sequence[DeviceRequest]) -> str:
+        """The fix for a request that an instance would meet, but for the type that it has here."""
+        for request, kind, model in product(requests, (MIG_TYPE, EXCLUSIVE, SHARED), self._cards):
+            name = f"{VENDOR}/{kind}/{request.parts[2]}".removesuffix("/")
+            fit = fit_of(replace(request, name=name), model)
+            is_an_instance = fit and fit.make is not None and not model.forms[fit.make].is_whole
+            if is_an_instance and request.parts[1] in UNSHARED_TYPES:
+                return f'such an instance is offered as "{VENDOR}/{kind}", so ask for that'
+        return ""
+
+
+def _can_give(request: DeviceRequest, model: Model) -> bool:
+    """Whether a suiting device may be made on such a card, or is part of its fixed layout."""
+    fit, is_fixed = fit_of(request, model), not any(form.can_be_made for form in model.forms)
+    return fit is not None and (fit.make is not None or is_fixed)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from nomad_gpu.core.allocations import SHARE_SEPARATOR, Allocation, Amounts
+from nomad_gpu.core.fleet.summary import summary_in
 from nomad_gpu.core.offers.groups import hardware_name, model_in, profile_in
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
 from nomad_gpu.core.scheduling.job import Constraint
@@ -103,6 +104,12 @@ class Host:
     @property
     def id(self) -> str:
         return self.facts["node.unique.id"]
+
+    @property
+    def has_on_demand(self) -> bool:
+        """Whether its plugin says that it has GPUs which follow the queue."""
+        summary = summary_in(self.summary)
+        return summary is not None and summary.on_demand
 
 
 def with_tenants(hosts: Sequence[Host], allocations: Iterable[Allocation]) -> list[Host]:

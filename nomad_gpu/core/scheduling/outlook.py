@@ -123,6 +123,8 @@ def _on_present_devices(
         return found | _all(waiting, Destination.UNKNOWN, unsure)
     if first.job.runs_everywhere and why.startswith("no node"):
         why = "it is a system job, and this node has no other free device that suits it"
+    elif waiting and any(host.has_on_demand for host in hosts):
+        why += ", though one may be made on demand once it waits"
     return found | _all(waiting, Destination.NOWHERE, why)
 
 

@@ -9,14 +9,15 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.on_demand.change import Change, tidied
 from nomad_gpu.core.on_demand.ownership import follows_the_queue
 from nomad_gpu.core.records import Intent
-from nomad_gpu.errors import DriverError, NomadGpuError, RefusedError
-from nomad_gpu.model import Gpu
+from nomad_gpu.errors import DriverError, ModePendingError, NomadGpuError, RefusedError
+from nomad_gpu.model import IN_USE, Gpu
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.reshape import reshape
 from nomad_gpu.nvidia.scan import open_only
+from nomad_gpu.processes import describe_process
 from nomad_gpu.workflows import mig_apply
 from nomad_gpu.workflows.execution import Execution
-from nomad_gpu.workflows.mig_plan import GpuPlan
+from nomad_gpu.workflows.mig_plan import GpuPlan, in_use
 
 
 def change_on_demand(execution: Execution) -> dict[str, str]:
@@ -98,7 +99,10 @@ def _give_up(execution: Execution, gpu: Gpu, error: NomadGpuError) -> None:
 
     If that fails too, the record stays, as after a kill, and the plugin tidies up later.
     """
-    local, reason = execution.local, str(error)
+    if isinstance(error, ModePendingError) and error.code == IN_USE:
+        others = [describe_process(pid) for pid in driver_files.pids_with_open(gpu)]
+        error = ModePendingError(in_use("it", others or ["another process"]).cause, IN_USE)
+    local, reason = execution.local, error.cause
     try:
         if isinstance(error, DriverError):
             # Nobody has been offered the instances of a card that was whole.

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from nomad_gpu.core.on_demand.demand import Demand
 from nomad_gpu.core.on_demand.messages import BOARD, BOARD_PERIOD, FORMAT, Board, Note, State
-from nomad_gpu.core.on_demand.wording import explain_hint
 from nomad_gpu.errors import NomadError, Problem
 from nomad_gpu.nomad.demands import DemandReader
 from nomad_gpu.nomad.http import NomadHttp
@@ -65,7 +64,7 @@ def read_queue_and_plans(http: NomadHttp) -> Queue:
     notes = {note.key: note for note in planner.board.notes} if planner.board else {}
     entries = []
     for demand in DemandReader(http).read():
-        text = "the planner has not said yet" if planner.board else explain_hint(demand)
+        text = "the planner has not said yet" if planner.board else "no planner is at work"
         unplanned = Note(*demand.key, demand.queued, demand.since, State.UNPLANNED, text)
         entries.append((demand, notes.get(demand.key, unplanned)))
     entries.sort(key=lambda entry: (-entry[0].priority, entry[1].since, entry[0].key))

@@ -4,7 +4,6 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from nomad_gpu.core.fleet.summary import summary_in
 from nomad_gpu.core.on_demand.demand import Demand
 from nomad_gpu.core.on_demand.messages import FORMAT, ORDERS, REPORT_PERIOD, REPORTS, Report
 from nomad_gpu.core.on_demand.sites import Site
@@ -31,8 +30,7 @@ def read_report(variables: Variables, node_id: str) -> Report | None:
 
 def takes_orders(host: Host) -> bool:
     """Whether a node's report still counts. One that offers no device can send no summary."""
-    summary = summary_in(host.summary)
-    return host.status == "ready" and (summary.on_demand if summary else not host.pools)
+    return host.status == "ready" and (host.has_on_demand or not host.pools)
 
 
 class Survey:
