@@ -59,7 +59,8 @@ def test_instances_are_made_packed_and_given_back(cluster):
     assert group_of(pair) == [f"{H100} MIG 1g.20gb", f"{H100} MIG 3g.40gb"]
     assert layouts(nodes[0]) == [["1g.10gb"] * 3 + ["4g.40gb"], ["1g.20gb", "3g.40gb"]]
     assert layouts(nodes[1]) == [None, None]
-    assert re.search(r"on-demand +GPU 0 .*team/small", cluster.command(nodes[0], "history").stdout)
+    history = " ".join(cluster.command(nodes[0], "history").stdout.split())
+    assert re.search(r"on-demand GPU 0 made .*3 of 1g.10gb .*, for team/small", history)
     assert cluster.command(nodes[0], "doctor").returncode == 0
 
     # A plain job never takes a slice, and has a card made whole as soon as that is idle.

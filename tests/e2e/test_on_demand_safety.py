@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from support.cluster import HALVES, device, granted, job, only, rule
-from support.gpus import set_machine
+from support.gpus import kept_open, set_machine
 from support.on_demand import (
     ON_DEMAND,
     assert_no_harm,
@@ -121,6 +121,22 @@ def test_operators_and_stuck_modes_outrank_the_planner_and_a_reboot_leaves_cards
         "the operator's layout", lambda: layouts(metal) == [None, ["3g.20gb"] * 2, None, None]
     )
     cluster.wait_for_healthy(metal, [*whole, *metal.gpus.mig_uuids(1)])
+    assert_no_harm(cluster)
+
+
+def test_a_card_that_cannot_be_changed_goes_on_serving_whole(cluster, sleeper):
+    node = cluster.node("a100", "h100", "h100", **ON_DEMAND)
+    node.gpus.start_process(1, sleeper.pid, 100)
+    with kept_open(node.gpus, 0):
+        cluster.submit(job("ampere", instance("7g.40gb")))
+        cluster.submit(job("hopper", instance("7g.80gb"), 2))
+        cluster.running("hopper")
+        assert layouts(node) == [None, None, ["7g.80gb"]]
+        said = wait_for_state(cluster, node, "ampere", "unsuited")["status"]
+    assert "cannot turn MIG on (it is in use by" in said
+    said = wait_for_state(cluster, node, "hopper", "no_room")["status"]
+    assert "GPU 1 of gpu-node-1 failed to change (GPU 1 is in use by" in said
+    cluster.wait_for_healthy(node, [node.gpus.uuid(0), node.gpus.uuid(1), *node.gpus.mig_uuids(2)])
     assert_no_harm(cluster)
 
 
