@@ -49,15 +49,19 @@ def from_trace(path):
     """The tasks that ran on one GPU or a part of one. Each gets the smallest size that holds it."""
     tasks = []
     with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.DictReader(file, restval="", skipinitialspace=True)
-        if missing := [name for name in _COLUMNS if name not in (reader.fieldnames or ())]:
+        heading = file.readline().lower()
+        separator = max(",;\t", key=heading.count)
+        names = [name.strip() for name in next(csv.reader([heading], delimiter=separator), [])]
+        reader = csv.DictReader(file, names, restval="", delimiter=separator)
+        if missing := [name for name in _COLUMNS if name not in names]:
             raise ValueError(f"it has no column {missing[0]}; it needs {', '.join(_COLUMNS)}")
         for row in reader:
             cells = [row[name].strip() for name in _COLUMNS]
             if not all(cells):
                 continue
             if not all(cell.isdecimal() for cell in cells):
-                raise ValueError(f"line {reader.line_num} needs whole numbers in those columns")
+                line, columns = reader.line_num + 1, ", ".join(_COLUMNS)
+                raise ValueError(f"line {line} needs whole numbers, in digits, for {columns}")
             gpus, milli, created, started, ended = map(int, cells)
             if gpus == 1 and ended > started:
                 size = next((each for each in SIZES if each * 1000 >= milli * 80), SIZES[-1])

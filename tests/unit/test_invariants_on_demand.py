@@ -237,6 +237,12 @@ class World(RuleBasedStateMachine):
     def a_new_planner_takes_over(self):
         self.memory, self.has_planner = Memory(), True
 
+    @rule()
+    def lose_the_api(self):
+        self.dies_in_change = False
+        self.controller.step(self.snapshot, NomadView(problem="it does not answer"))
+        assert self.observed.on_demand.withdrawn == {}
+
     @rule(in_change=st.booleans())
     def kill_plugin(self, in_change):
         self.dies_in_change = in_change

@@ -85,7 +85,7 @@ class Memory:
         for site in (each for each in sites if each.host.id in orders):
             for uuid, order in orders[site.host.id].cards.items():
                 if order.remove or order.make:
-                    change = order.remove, order.make
+                    change = site.report.edition, order.remove, order.make
                     earlier, since = self.changes.get(uuid, (None, now))
                     changes[uuid] = (change, since if earlier == change else now)
                     if now >= changes[uuid][1] + _FOLLOWS_WITHIN:

@@ -89,7 +89,7 @@ class Report(msgspec.Struct, frozen=True):
     """One node's on-demand cards."""
 
     format: int
-    edition: str  # changes with the models, and when the plugin starts
+    edition: str  # changes with the models, and when the plugin starts or has lost the API
     make_room_after: float
     models: tuple[Model, ...]
     cards: tuple[CardReport, ...]

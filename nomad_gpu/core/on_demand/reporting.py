@@ -54,7 +54,7 @@ def report_of(
     experience: Experience,
     life: str,
 ) -> Report:
-    """`life` is a word that differs between starts of the plugin."""
+    """`life` is a word that differs between starts of the plugin, and outages of the API."""
     models: dict[Model, int] = {}
     cards = []
     for card in observed.cards:

@@ -50,6 +50,8 @@ class OnDemandController:
     def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
         if snapshot.intent.revision < self._local.store.read_intent().revision:
             return _WHILE_CHANGING  # what was withdrawn stays so until the monitor has caught up
+        if nomad.problem:  # its orders lapse, and its next report tells the planner that it is back
+            self._life = secrets.token_hex(4)
         self._adopt_shares(snapshot, nomad.allocations or ())
         experience = self._trials.experience(snapshot, nomad.allocations or ())
         report = report_of(
@@ -60,7 +62,7 @@ class OnDemandController:
             experience,
             self._life,
         )
-        orders = Orders() if nomad.problem else self._orders.in_force(report.edition)
+        orders = self._orders.in_force(report.edition)
         changes, withheld = self._wanted(snapshot, nomad, report, orders)
         self._withdrawals.set(withheld.union(*(change.leaving for change in changes)))
         if nomad.node and nomad.all_visible and self._config.has_on_demand:
