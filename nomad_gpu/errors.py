@@ -81,6 +81,10 @@ class HungError(NoAnswerError):
     """The driver did not answer before the deadline."""
 
 
+class ChildDiedError(NoAnswerError):
+    """The child process ended: the driver crashed it, or someone killed it."""
+
+
 class NoDriverError(DriverError):
     """The driver does not answer, and no GPU has ever been seen here, as on a laptop."""
 

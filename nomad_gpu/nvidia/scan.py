@@ -13,6 +13,7 @@ from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.numbering import Address, host_indexes, name_failures, pci_address
 from nomad_gpu.errors import (
     CannotHideError,
+    ChildDiedError,
     DriverError,
     HungError,
     NoAnswerError,
@@ -181,6 +182,14 @@ class _Scanner:
     def _read(
         self, hidden: Sequence[Gpu], skipped: Sequence[Failure]
     ) -> tuple[Session | None, Scan]:
+        """One death of the child says nothing of the GPUs, since it may only have been killed."""
+        with suppress(ChildDiedError):
+            return self._read_once(hidden, skipped, is_last_try=False)
+        return self._read_once(hidden, skipped, is_last_try=True)
+
+    def _read_once(
+        self, hidden: Sequence[Gpu], skipped: Sequence[Failure], is_last_try: bool
+    ) -> tuple[Session | None, Scan]:
         minors, options = {gpu.minor for gpu in hidden if gpu.minor is not None}, self._options
         if minors and minors >= driver_files.minors_with_nodes():
             return None, self._numbered([], hidden)
@@ -191,12 +200,15 @@ class _Scanner:
             except CannotHideError:
                 raise
             except NomadGpuError as error:
+                if isinstance(error, ChildDiedError) and not is_last_try:
+                    raise
                 closed = {g.uuid: g.index for g in hidden if g.uuid in self._closing.all}
                 return None, Scan(outage=error.problem, closed=closed)
             found: list[Gpu | Failure] = []
             processes: list[Process] = []
             for position in range(session.gpu_count):
-                found.append(by_position.get(position) or _read_one(session, position, processes))
+                earlier = by_position.get(position)
+                found.append(earlier or _read_one(session, position, processes, is_last_try))
                 if session.is_closed and isinstance(failure := found[-1], Failure):
                     by_position[position] = failure
                     break  # the session went with it: start again without this GPU
@@ -242,7 +254,9 @@ def _position(index: int, hidden: Sequence[Gpu]) -> int:
     return index - len([gpu for gpu in hidden if gpu.index < index])
 
 
-def _read_one(session: Session, position: int, processes: list[Process]) -> Gpu | Failure:
+def _read_one(
+    session: Session, position: int, processes: list[Process], is_last_try: bool
+) -> Gpu | Failure:
     """Reads a GPU, and adds its large processes to the list."""
     uuid = minor = None
     try:
@@ -252,5 +266,7 @@ def _read_one(session: Session, position: int, processes: list[Process]) -> Gpu 
     except DriverError as error:
         if isinstance(error, NoAnswerError):
             session.close()
+        if isinstance(error, ChildDiedError) and not is_last_try:
+            raise
         return failure_of(error, position, uuid, minor)
     return gpu

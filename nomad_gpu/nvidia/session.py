@@ -23,6 +23,7 @@ from nomad_gpu import installation
 from nomad_gpu.core.mig.steps import Step
 from nomad_gpu.errors import (
     CannotHideError,
+    ChildDiedError,
     DriverError,
     HungError,
     NoAnswerError,
@@ -189,7 +190,7 @@ class Session:
                 seconds = 0
         except (OSError, EOFError):
             if not events:
-                raise NoAnswerError(_DIED) from None
+                raise ChildDiedError(_DIED) from None
         return events
 
     def ask(
@@ -202,7 +203,7 @@ class Session:
     ) -> _Answer:
         """Has the child run a method of `Requests`, and returns its answer or raises its error."""
         if self.is_closed:
-            raise NoAnswerError(_DIED)
+            raise ChildDiedError(_DIED)
         if self._hung:
             raise NoAnswerError("an earlier call hangs")
         try:
@@ -215,7 +216,7 @@ class Session:
             answer: _Answer | NomadGpuError = self._child.receive()
         except (OSError, EOFError):
             self.kill()
-            raise NoAnswerError(_DIED) from None
+            raise ChildDiedError(_DIED) from None
         if isinstance(answer, NomadGpuError):
             raise answer
         return answer
