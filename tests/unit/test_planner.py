@@ -1,5 +1,6 @@
 """The planner's rules, on reports that the product's own code has made."""
 
+import sys
 from dataclasses import replace
 
 import msgspec
@@ -361,3 +362,12 @@ def test_tasks_that_run_at_different_times_share_their_amounts():
     spec = {"ID": "j", "Namespace": "n", "TaskGroups": [{"Name": "g", "Tasks": tasks}]}
     assert [each.amounts for each in demands_in(spec)] == [Amounts(507, 20, 0)]
     assert demands_in(spec | {"Type": "system"}) == []
+
+
+def test_a_pass_keeps_no_copy_of_a_model_that_it_has_seen_before():
+    made([site({})], demand("first", SMALL))
+    fresh = site({5: "1g.10gb"}, held=[(0, 5)])
+    (model,) = fresh.report.models
+    references = sys.getrefcount(model)
+    assert made([fresh], demand("second", at_least(17.5)))
+    assert sys.getrefcount(model) == references

@@ -38,9 +38,8 @@ class Plan:
 
 def plan(sites: Sequence[Site], demands: Sequence[Demand], memory: Memory, now: float) -> Plan:
     """`now` is by the wall clock."""
-    models: dict[Model, Model] = {}
     versions = {(each.job.namespace, each.job.id): each.version for each in demands}
-    nodes = [NodeDraft(site, models, memory.kept, versions) for site in sites]
+    nodes = [NodeDraft(site, memory.kept, versions) for site in sites]
     for site, node in zip(sites, nodes, strict=True):
         for card in node.cards if memory.is_unresponsive(site, now) else ():
             card.obstacle = "is on a node that does not follow orders; run `nomad-gpu doctor` there"

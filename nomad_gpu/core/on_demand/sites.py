@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from nomad_gpu.core.allocations import Allocation, Amounts, Grant
 from nomad_gpu.core.on_demand.demand import Demand, lanes_of
@@ -25,19 +25,22 @@ class Site:
     report: Report
 
 
+@lru_cache(maxsize=1024)
+def _first_copy(model: Model) -> Model:
+    """One object for all equal models. Each report has its own, which caches would keep alive."""
+    return model
+
+
 class NodeDraft:
     """A node during a pass."""
 
     def __init__(
         self,
         site: Site,
-        models: dict[Model, Model],
         was_kept: Mapping[str, int],
         versions: Mapping[tuple[str, str], int],
     ) -> None:
-        """`models` lets equal models be one object. `was_kept` is by a card's UUID, and `versions`
-        has that of each job which waits.
-        """
+        """`was_kept` is by a card's UUID, and `versions` has that of each job which waits."""
         self.host, self.report = site.host, site.report
         self.arrivals: list[Allocation] = []
         self.taken: Taken = set()  # of its devices that are not on demand
@@ -48,7 +51,7 @@ class NodeDraft:
             use = Use.BATCH if tenant.is_batch and not is_updating else Use.LASTING
             for grant in tenant.grants:
                 holdings[grant.uuid].append((use, grant))
-        own = [models.setdefault(model, model) for model in self.report.models]
+        own = [_first_copy(model) for model in self.report.models]
         self.cards = [
             CardDraft(self, card, own[card.model], holdings, was_kept.get(card.uuid, 0))
             for card in self.report.cards
