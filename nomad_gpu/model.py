@@ -19,6 +19,7 @@ from nomad_gpu.errors import Problem
 
 MIB = 1 << 20
 UNNAMED = "N/A"  # the group name that HashiCorp's plugin uses for a GPU without one
+SWITCH, UNTOLD = "switch", ""  # the far end of an NVLink, where that is not a PCI address
 GPU_IS_LOST, RESET_REQUIRED, IN_USE, UNKNOWN_ERROR = 15, 16, 19, 999  # NVML's error codes
 
 
@@ -128,6 +129,9 @@ class Gpu:
     described: bool = True  # False if it has only ever told its UUID
     sends_xids: bool | None = None  # whether the driver agreed to report its Xids as events
     process_problem: str = ""  # why its processes cannot be listed
+    links: tuple[str, ...] | None = None  # the far end of each NVLink that is up or asleep
+    numa_node: int | None = None
+    clique: str | None = None  # its part of a multi-node NVLink fabric; empty if it is in none
 
     @property
     def driver_branch(self) -> int | None:

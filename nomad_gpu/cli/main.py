@@ -30,6 +30,7 @@ from nomad_gpu.cli import (
     reset,
     resume,
     top,
+    topology,
     uninstall,
 )
 from nomad_gpu.cli.context import Context
@@ -139,6 +140,7 @@ for _command in (
     reset.reset,
     resume.resume,
     top.top,
+    topology.topology,
     uninstall.uninstall,
 ):
     main.add_command(_command)

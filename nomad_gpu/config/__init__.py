@@ -55,10 +55,12 @@ class Config:
     device_id_strategy: str = setting(one_of("uuid", "index"), "uuid")
     device_delivery: str = setting(one_of("runtime", "nodes", "both"), "runtime")
     set_cuda_visible_devices: bool = setting(FLAG, False)
+    cdi: bool = setting(FLAG, False)
     on_mig_change: str = setting(one_of("evict", "drain_node", "ignore"), "evict")
     mig_restore: bool = setting(FLAG, True)
     mig_from_meta: bool = setting(FLAG, False)
     mig_device_type: str = setting(one_of("gpu", "gpu-mig"), "gpu")
+    group_by: str = setting(one_of("model", "nvlink", "numa"), "model")
     make_room_after: float = setting(DURATION, 300.0)
     remote_control: bool = setting(FLAG, False)
     drain_deadline: float = setting(DURATION, 600.0)
@@ -71,6 +73,16 @@ class Config:
     @property
     def has_on_demand(self) -> bool:
         return bool(self.mig_on_demand) or any(rule.on_demand for rule in self.share)
+
+    @property
+    def has_own_names(self) -> bool:
+        """Whether a device may have another type, group or id than under HashiCorp's plugin."""
+        return bool(self.share) or self.mig_device_type != "gpu" or self.group_by != "model"
+
+    @property
+    def needs_nodes(self) -> bool:
+        """Whether tasks are given /dev nodes, by Nomad or through CDI."""
+        return self.device_delivery != "runtime" or self.cdi
 
     @property
     def hands_out_indexes(self) -> bool:

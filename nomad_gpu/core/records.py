@@ -8,11 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from nomad_gpu.core.health.faults import Health
 from nomad_gpu.core.known_gpus import KnownGpu, merge_scan
 from nomad_gpu.core.requests import Run, Source
 from nomad_gpu.core.sharing.modes import ShareMode
+from nomad_gpu.core.topology.sets import Topology
+from nomad_gpu.core.topology.wiring import Wire, wires_after
 from nomad_gpu.errors import Problem
 from nomad_gpu.model import Device, Epoch, Gpu, Layout, Scan
 
@@ -188,6 +191,7 @@ class ActiveMode:
     renamed: bool = False  # the mode is the wanted one, but their group or device is another
     mig_switched: bool = False  # because they have the GPU from before its MIG mode changed
     has_mig_type: bool = False  # they have it as "gpu-mig"
+    set_name: str = ""  # what `group_by` added to the name of their group
 
 
 @dataclass(frozen=True)
@@ -261,6 +265,7 @@ class Observed:
     names: dict[str, str] = field(default_factory=dict)
     nomad_has_answered: bool = False  # at any time, so this node is meant to have API access
     on_demand: OnDemand = field(default_factory=OnDemand)
+    wires: tuple[Wire, ...] = ()
 
     def with_scan(self, scan: Scan, intent: Intent, now: float) -> Observed:
         drained = [uuid for uuid in intent.cordons if intent.is_drained(uuid)]
@@ -270,7 +275,11 @@ class Observed:
         here = {card.gpu.uuid for card in cards}
         parents = {mig: parent for mig, parent in self.parents.items() if parent in here}
         parents |= {mig.uuid: card.gpu.uuid for card in cards for mig in card.gpu.mig_devices}
-        return replace(self, cards=cards, parents=parents)
+        return replace(self, cards=cards, parents=parents, wires=wires_after(self.wires, cards))
+
+    @cached_property
+    def topology(self) -> Topology:
+        return Topology(self.gpus, self.wires)
 
     def time_at(self, monotonic: float) -> float:
         """A reading of the monotonic clock, as the times in these records are counted."""

@@ -77,8 +77,19 @@ class Background:
         self.changed = Signal()  # by either publisher, for anything but readings and processes
         self.sampled = Signal()  # for whatever belongs in the stats
         self._watch = AllocationWatch(self._local_node(), self.changed)
+        self.cdi_spec = None
+        if config.cdi and config.enabled:
+            # Imported late, so that other nodes do not pay for a YAML parser.
+            from nomad_gpu.daemon.cdi_spec import CdiSpec
+
+            self.cdi_spec = CdiSpec(self._local_node().store)
         self._monitor = Monitor(
-            self._local_node(), self._inbox, self.nomad_view, self.changed, self.sampled
+            self._local_node(),
+            self._inbox,
+            self.nomad_view,
+            self.changed,
+            self.sampled,
+            prepare=self.cdi_spec.follow if self.cdi_spec else lambda observed: None,
         )
         self.ready = self._monitor.ready
 

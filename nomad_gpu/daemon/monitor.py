@@ -61,11 +61,14 @@ class Monitor:
         nomad_view: Callable[[], NomadView],
         changed: Signal,
         sampled: Signal,
+        prepare: Callable[[Observed], None] = lambda observed: None,
     ) -> None:
+        """`prepare` is called before devices are offered, and again every few seconds."""
         self.snapshot = Snapshot()
         self.ready = threading.Event()  # there has been a first snapshot
         self._config, self._inbox, self._nomad_view = local.config, inbox, nomad_view
         self._changed, self._sampled = changed, sampled
+        self._prepare = prepare
         self._warning_log = WarningLog()
         self._cache = StateCache(local.store, self._warning_log)
         self._pass_log = PassLog(local.store.history, local.config.health)
@@ -214,7 +217,7 @@ class Monitor:
 
     def _new_devices_in_use(self, scan: Scan) -> set[str]:
         """The devices with no record on which an allocation has a process, where that matters."""
-        if not self._config.share and self._config.mig_device_type == EXCLUSIVE:
+        if not self._config.has_own_names:
             return set()
         devices = {device.uuid for gpu in scan.gpus for device in gpu.devices}
         new = devices - self._observed.schemes.keys()
@@ -251,6 +254,7 @@ class Monitor:
 
     def _make_round(self) -> None:
         """The checks that no event announces. What they find goes into the next tick's pass."""
+        self._prepare(self._observed)
         problem = self._host.xids.log.problem
         events_fail = bool(problem) and self._watcher.events_are_failing()
         self._warning_log.update("xids", *xid_gaps(self._observed.cards, problem, events_fail))
@@ -269,6 +273,7 @@ class Monitor:
         is_same = (observed, intent, complete) == (old.observed, old.intent, old.complete)
         if is_same and self.ready.is_set():
             return
+        self._prepare(observed)
         inventory = build_inventory(observed, self._config, intent)
         step = clock.on_the_wall(observed, 0.0)
         inventory = replace(

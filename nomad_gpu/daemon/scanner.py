@@ -58,7 +58,7 @@ class Scanner:
         self._warning_log.update("hardware", *_troubles(scan))
         self._warning_log.update("hiding", scan.hiding_problem)
         if scan.gpus:
-            by_nodes = scan.gpus if self._config.device_delivery != "runtime" else ()
+            by_nodes = scan.gpus if self._config.needs_nodes else ()
             mend_nodes(device for gpu in by_nodes for device in gpu.devices)
         return scan
 

@@ -182,7 +182,15 @@ def _driver_config(config: Mapping[str, Any]) -> ours.DriverConfig:
         config.get("privileged") in (True, "true"),
         tuple(_host_devices(config.get("devices"))),
         " ".join(word for word in words if isinstance(word, str)),
+        tuple(_writable_paths(config.get("unveil"))),
     )
+
+
+def _writable_paths(unveil: object) -> Iterator[str]:
+    for entry in _as_list(unveil):
+        mode, _, path = str(entry).partition(":")
+        if "r" in mode and "w" in mode:
+            yield path
 
 
 def _host_devices(devices: object) -> Iterator[str]:

@@ -14,6 +14,7 @@ from nomad_gpu.paths import on_host
 
 _MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
 _MODPROBE = "nvidia-modprobe"
+_WSL_NODE = "/dev/dxg"  # WSL2 has this one node for all its GPUs
 _OPTIONAL_NODES = ("/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
 
 
@@ -30,13 +31,26 @@ _UVM = _Node("/dev/nvidia-uvm", ("-u", "-c", "0"))
 
 def device_nodes(devices: Sequence[Device]) -> list[str]:
     """The /dev paths that a task needs for these devices, and for no other."""
+    if _is_wsl():
+        return [_WSL_NODE]
     nodes = _required_nodes(devices)
     for node in nodes:
         if flaw := _flaw(node):
             command = " ".join([_MODPROBE, *node.modprobe_arguments])
             raise RefusedError(f"{node.path} {flaw}", fix=f"create it with `{command}`")
     optional = [path for path in _OPTIONAL_NODES if on_host(path).exists()]
-    return [node.path for node in nodes] + optional
+    rendering = [device.gpu for device in devices if _can_render(device)]
+    drm = dict.fromkeys(path for gpu in rendering for path in driver_files.drm_nodes(gpu))
+    return [*(node.path for node in nodes), *optional, *drm]
+
+
+def _is_wsl() -> bool:
+    return not driver_files.has_nodes() and on_host(_WSL_NODE).exists()
+
+
+def _can_render(device: Device) -> bool:
+    """Whether it has graphics, which of all MIG instances only the +gfx ones do."""
+    return device.mig is None or "gfx" in (device.profile or "")
 
 
 def node_problems(devices: Iterable[Device], before_mending: bool = False) -> dict[str, Problem]:
@@ -96,6 +110,8 @@ def _is_uvm_stale() -> bool:
 
 
 def _required_nodes(devices: Sequence[Device]) -> list[_Node]:
+    if _is_wsl():
+        return []
     nodes = [_Node("/dev/nvidiactl", ("-c", "255")), _UVM]
     minors = _capability_minors() if any(device.mig for device in devices) else {}
     for device in devices:

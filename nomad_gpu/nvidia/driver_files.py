@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from nomad_gpu.core.numbering import pci_address
 from nomad_gpu.model import Epoch, Gpu
 from nomad_gpu.paths import name_on_host, on_host
 from nomad_gpu.processes import all_pids, read_proc
@@ -84,6 +85,36 @@ def gpu_node(minor: int | None) -> Path:
 def minors_with_nodes() -> set[int]:
     numbers = (name.removeprefix("nvidia") for name in _names(on_host("/dev")))
     return {int(number) for number in numbers if number.isdecimal()}
+
+
+def pci_folder(bus_id: str | None) -> Path | None:
+    """Where /sys describes the device with that PCI address."""
+    if (address := pci_address(bus_id)) is None:
+        return None
+    return on_host("/sys/bus/pci/devices/{:04x}:{:02x}:{:02x}.0".format(*address))
+
+
+def numa_node(bus_id: str | None) -> int | None:
+    with suppress(OSError, ValueError):
+        if (folder := pci_folder(bus_id)) and (
+            node := int((folder / "numa_node").read_text())
+        ) >= 0:
+            return node
+    return None
+
+
+def cpus_of(node: int | None) -> str | None:
+    """A NUMA node's CPUs, as the kernel lists them: `0-19,40-59`."""
+    with suppress(OSError):
+        return on_host(f"/sys/devices/system/node/node{node}/cpulist").read_text().strip() or None
+    return None
+
+
+def drm_nodes(gpu: Gpu) -> list[str]:
+    """A GPU's nodes in /dev/dri. It has them only while nvidia_drm is loaded."""
+    folder = pci_folder(gpu.pci_bus_id)
+    paths = (f"/dev/dri/{name}" for name in (_names(folder / "drm") if folder else []))
+    return [path for path in paths if on_host(path).exists()]
 
 
 def drm_has_gpus_open() -> bool:

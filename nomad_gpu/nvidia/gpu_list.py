@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.numbering import pci_address
 from nomad_gpu.model import Epoch, Gpu
-from nomad_gpu.nvidia.driver_files import GPU_LIST
+from nomad_gpu.nvidia.driver_files import GPU_LIST, pci_folder
 from nomad_gpu.paths import on_host
 
 _DEADLINE = 2.0
@@ -90,8 +90,7 @@ def is_dead(card: KnownGpu) -> bool:
 
 def is_off_the_bus(bus_id: str | None) -> bool:
     """Whether a GPU no longer answers on PCI, where its header then reads as all ones."""
-    if address := pci_address(bus_id):
-        path = on_host("/sys/bus/pci/devices/{:04x}:{:02x}:{:02x}.0/config".format(*address))
-        with suppress(OSError), path.open("rb", buffering=0) as header:
+    if folder := pci_folder(bus_id):
+        with suppress(OSError), (folder / "config").open("rb", buffering=0) as header:
             return header.read(len(_NO_ANSWER)) == _NO_ANSWER
     return False

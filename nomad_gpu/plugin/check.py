@@ -3,6 +3,9 @@
 A module that is imported late, inside a function, belongs in this list.
 """
 
+import nomad_gpu.daemon.cdi_spec
+import nomad_gpu.daemon.controllers.on_demand
+import nomad_gpu.daemon.controllers.planner
 import nomad_gpu.daemon.metrics
 import nomad_gpu.nvidia.child.serving
 import nomad_gpu.plugin.device_service

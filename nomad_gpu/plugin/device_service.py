@@ -76,6 +76,8 @@ class DeviceService:
         except RefusedError as error:
             log.warning("refused a task: %s", error)
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        if cdi_spec := self._started().cdi_spec:
+            cdi_spec.add(offers)
         self._started().post(Reserved(offers, time.time(), config.hands_out_indexes))
         return messages.reservation(env, nodes, mounts)
 

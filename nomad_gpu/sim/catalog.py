@@ -157,6 +157,7 @@ MODELS = {
     "rtxpro6000": Model("NVIDIA RTX PRO 6000 Blackwell Server Edition", 97887, 640, (12, 0), 0x2BB5, 5, 600, (2430, 12481), 131072, _RTX_PRO),
     "l4": Model("NVIDIA L4", 23034, 470, (8, 9), 0x27B8, 4, 72, (2040, 6251), 32768),
     "l40s": Model("NVIDIA L40S", 46068, 609, (8, 9), 0x26B9, 4, 350, (2520, 9001), 65536),
+    "v100": Model("Tesla V100-SXM2-32GB", 32768, 267, (7, 0), 0x1DB5, 3, 300, (1530, 877), 32768),
     "t4": Model("Tesla T4", 15360, 388, (7, 5), 0x1EB8, 3, 70, (1590, 5001), 256),
     "3090ti": Model("NVIDIA GeForce RTX 3090 Ti", 24564, 450, (8, 6), 0x2203, 4, 450, (2100, 10501), 256, errors=_GEFORCE),
     "gb10": Model("NVIDIA GB10", 0, 0, (12, 1), 0x2E12, 5, 0, (3003, 0), 0, errors=_UNIFIED),

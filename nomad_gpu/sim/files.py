@@ -81,15 +81,26 @@ def load_module(root: Path) -> None:
 def write_changing_files(root: Path, machine: Machine) -> None:
     majors = f"Character devices:\n{_MAJOR} nvidiactl\n{machine.uvm_major} nvidia-uvm\n"
     _write(root / "proc/devices", majors)
+    for node, cpus in machine.cpus.items():
+        _write(root / f"sys/devices/system/node/node{node}/cpulist", f"{cpus}\n")
     for card in machine.cards:
+        _write(root / f"sys/bus/pci/devices/{card.address}.0/numa_node", f"{card.numa_node}\n")
         header = root / f"sys/bus/pci/devices/{card.address}.0/config"
         if card.off_the_bus:
-            header.parent.mkdir(parents=True, exist_ok=True)
             header.write_bytes(b"\xff" * 64)
         else:
             header.unlink(missing_ok=True)
     _write_gpu_list(root, machine)
     _write_mig_files(root, machine)
+
+
+def write_drm_files(root: Path, machine: Machine) -> None:
+    """The machine's own display takes card0, so these numbers are not those of the GPUs."""
+    for index, card in enumerate(machine.cards):
+        for name in (f"card{index + 1}", f"renderD{128 + index}", f"controlD{65 + index}"):
+            (root / f"sys/bus/pci/devices/{card.address}.0/drm/{name}").mkdir(parents=True)
+            if not name.startswith("control"):  # /sys still lists it, but it has no node
+                _make_node(root / "dev/dri" / name)
 
 
 def _write_gpu_list(root: Path, machine: Machine) -> None:

@@ -65,6 +65,11 @@ class Card:
     passthrough: bool = False  # in a VM, where the driver cannot reset it
     name: str = ""  # overrides the model's
     bus: int = 7  # on PCI. The driver numbers GPUs in this order
+    links: list[str] = field(default_factory=list)  # the far end of each NVLink: a UUID, or SWITCH
+    link_state: int = 1  # 0 down, 1 up, 2 asleep
+    numa_node: int = -1
+    cluster_uuid: str = ""  # of a multi-node fabric, with the next
+    clique: int = 0
 
     @property
     def model(self) -> Model:
@@ -152,6 +157,8 @@ class Machine:
     failing_writes: list[int] = field(default_factory=list)  # by that count
     hanging_write: int | None = None
     hanging_start: bool = False
+    cpus: dict[int, str] = field(default_factory=dict)  # by NUMA node
+    hides_far_ends: bool = False  # as a VM can, which gives a link no PCI address
     latency: float = 0.0  # seconds, of each call about a GPU
 
     @property

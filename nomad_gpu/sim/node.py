@@ -19,6 +19,7 @@ from nomad_gpu.core.mig.profiles import split_profile
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.paths import SIMULATOR_VARIABLE
 from nomad_gpu.sim import files
+from nomad_gpu.sim.boards import BOARDS
 from nomad_gpu.sim.hardware import MIG_EVENT, UNAVAILABLE_EVENT, XID_EVENT, Card, Machine, Process
 from nomad_gpu.sim.nvml.codes import Code, require
 
@@ -42,16 +43,22 @@ class SimulatedNode:
 
     @classmethod
     def create(cls, folder: Path, models: Sequence[str]) -> SimulatedNode:
+        """`models` has one for each GPU, or else the name of one of the `BOARDS`."""
+        board = BOARDS.get(models[0]) if len(models) == 1 else None
+        if board:
+            models = [board.model] * len(board.numa_nodes)
         # Minor numbers run against the indexes, since nothing may assume that they agree.
         cards = [
             Card(kind, f"GPU-{uuid.uuid4()}", minor=len(models) - 1 - index, bus=7 + index)
             for index, kind in enumerate(models)
         ]
-        node = cls(folder)
-        files.write_fixed_files(node.root, Machine(cards))
+        node, machine = cls(folder), Machine(cards)
+        if board:
+            board.fit(machine)
+        files.write_fixed_files(node.root, machine)
         files.boot(node.root)
         files.load_module(node.root)
-        node._save(Machine(cards))
+        node._save(machine)
         return node
 
     @property
@@ -167,7 +174,12 @@ class SimulatedNode:
     def reboot(self) -> None:
         self.reload_driver()
         files.boot(self.root)
-        shutil.rmtree(self.root / "run", ignore_errors=True)
+        for folder in ("run", "var/run"):
+            shutil.rmtree(self.root / folder, ignore_errors=True)
+
+    def load_drm(self) -> None:
+        """Gives each GPU its nodes in /dev/dri, as nvidia_drm does with modeset=0."""
+        files.write_drm_files(self.root, self.read())
 
     def start_process(
         self, index: int, pid: int, memory_mib: int, slot: int | None = None, mps: bool = False

@@ -39,6 +39,7 @@ class Store:
         self._intent = self.folder / "state.json"
         self._observed = self.folder / "memory.json"
         self._status = self.folder / "status.json"
+        self._cdi_sets = self.folder / "cdi.json"
         # For a full or read-only disk. It is in RAM until a reboot, which ends the faults too.
         self._fallback_dir = (
             on_host("/run/nomad-gpu") / f"{zlib.crc32(os.fsencode(self.folder)):08x}"
@@ -105,6 +106,13 @@ class Store:
             yield intent
             intent.revision += 1
             self._write_twice(self._intent, intent)
+
+    def read_cdi_sets(self) -> dict[str, list[str]]:
+        """The UUIDs of each reservation of several devices, by its first id."""
+        return files.read(self._cdi_sets, dict[str, list[str]]) or {}
+
+    def write_cdi_sets(self, sets: dict[str, list[str]]) -> None:
+        files.write(self._cdi_sets, sets)
 
     def sole_change(self) -> AbstractContextManager[None]:
         """The lock that lets one run at a time change the GPUs. Raises BusyError if it is taken."""

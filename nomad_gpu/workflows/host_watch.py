@@ -73,7 +73,7 @@ class HostWatch:
         self.xids.log.close()
 
     def _node_problems(self, observed: Observed) -> dict[str, Problem]:
-        if self._config.device_delivery == "runtime":
+        if not self._config.needs_nodes:
             return {}
         devices = [
             device

@@ -1,6 +1,8 @@
 """The way back to HashiCorp's plugin."""
 
 from nomad_gpu.agent.config import PluginBlock
+from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.offers.groups import set_in
 from nomad_gpu.core.records import Observed
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MIG_TYPE, is_ignored
 from nomad_gpu.errors import DriverError, NomadError, RefusedError
@@ -11,6 +13,7 @@ from nomad_gpu.workflows.local_node import LocalNode
 
 _MPS_WAIT = 60.0
 _SHARING = "holds a share, and its GPU would also be given whole to another job"
+_REGROUPED = "has a GPU in a group made by group_by, so that GPU would be given out again"
 _RETYPED = f'holds a "{MIG_TYPE}" instance, which would also be given to another job as "gpu"'
 _HASHICORP_KEYS = ("enabled", "ignored_gpu_ids", "fingerprint_period")
 
@@ -51,8 +54,8 @@ def hazards(local: LocalNode) -> list[str]:
 
 
 def _share_hazards(local: LocalNode, observed: Observed) -> list[str]:
-    has_mig_type = any(known.has_mig_type for known in observed.schemes.values())
-    if not (observed.shared or local.config.share or has_mig_type):
+    is_renamed = any(known.has_mig_type or known.set_name for known in observed.schemes.values())
+    if not (observed.shared or local.config.share or is_renamed):
         return []
     nomad, holders = local.check_nomad_access(observed), []
     problem = nomad.problem
@@ -61,13 +64,21 @@ def _share_hazards(local: LocalNode, observed: Observed) -> list[str]:
     except NomadError as error:
         problem = str(error)
     found = [
-        f"{each} {_RETYPED if MIG_TYPE in types else _SHARING}; stop the job, or drain the GPU"
+        f"{each} {why}; stop the job, or drain the GPU"
         for each in holders
-        if (types := {grant.type for grant in each.grants} - {EXCLUSIVE})
+        if (why := _why_not_counted(each))
     ]
     if problem:
         found.append(f"jobs may hold shares, but Nomad cannot say which: {problem}")
     return found
+
+
+def _why_not_counted(allocation: Allocation) -> str:
+    """Why Nomad would not count an allocation against the devices of HashiCorp's plugin."""
+    types = {grant.type for grant in allocation.grants} - {EXCLUSIVE}
+    if types:
+        return _RETYPED if MIG_TYPE in types else _SHARING
+    return _REGROUPED if any(set_in(grant.group) for grant in allocation.grants) else ""
 
 
 def require_idle_mps(local: LocalNode) -> None:

@@ -1,8 +1,16 @@
 """Nomad accepts the HCL in the manual and in example-jobs."""
 
+import json
+from dataclasses import replace
+
+from support.explaining import explain
 from support.manual import PAGES, snippets
+from support.on_demand import planner
 from support.processes import REPOSITORY, nomad_gpu
 
+from nomad_gpu.core.explain import verdicts
+from nomad_gpu.nomad.cluster import read_hosts
+from nomad_gpu.nomad.job_spec import translated
 from nomad_gpu.sim.nomad.agent import wait_until
 
 JOB = """job "j" {{
@@ -43,3 +51,29 @@ def test_nomad_accepts_the_examples_and_runs_the_one_by_memory(cluster):
     cluster.cli("job", "run", "-detach", str(folder / "raw-exec-by-memory.nomad.hcl"))
     (allocation,) = wait_until("the example", lambda: cluster.allocations("raw-exec-by-memory"))
     assert cluster.output(allocation, "MIG-").strip() == node.gpus.mig_uuids(2)[0]
+
+
+def test_explain_finds_nothing_wrong_with_any_example(cluster):
+    delivery = {"device_delivery": "both", "set_cuda_visible_devices": True, "cdi": True}
+    roomy = {"client": {"memory_total_mb": 200_000}}
+    share = [{"match": ["NVIDIA L4"], "replicas": 4}, {"match": ["*L40S"], "memory_unit": "1GiB"}]
+    cluster.node("pairs", group_by="nvlink", settings=roomy, **delivery)
+    cluster.node("l4", "l4", "l40s", "a100", mig={3: {0: "3g.20gb"}}, share=share, **delivery)
+    halves = [{"match": ["1g.20gb"], "replicas": 2, "on_demand": True}]
+    on_demand = {"mig_on_demand": [{}], "mig_device_type": "gpu-mig", "share": halves}
+    cluster.node("h100", settings=roomy, **on_demand, **delivery)
+    planner(cluster)
+    drivers = frozenset(["docker", "podman", "exec", "raw_exec"])
+    hosts = [replace(host, drivers=drivers) for host in read_hosts(cluster.api)]
+
+    for path in sorted(REPOSITORY.glob("example-jobs/*.nomad.hcl")):
+        spec = json.loads(cluster.cli("job", "run", "-output", str(path)))["Job"]
+        job = translated(spec)
+        (group,) = verdicts.explain(job, hosts, {job.groups[0].name: 1})
+        warnings = [finding.problem for _, finding in group.warnings]
+        assert [each for each in warnings if "NVLink set" not in each] == [], path.name
+
+        # These nodes have one driver, and little disk.
+        spec["TaskGroups"][0]["EphemeralDisk"] = None
+        spec["TaskGroups"][0]["Tasks"][0] |= {"Driver": "raw_exec", "Config": {"command": "true"}}
+        assert "can be placed" in explain(cluster, spec=spec, status=0), path.name

@@ -50,7 +50,7 @@ def test_each_common_mistake_gets_its_cause_and_fix(cluster, fleet):
         (device(rule("model", "regexp", "3090")), 'regexp ".*3090"'),
         (device(rule("model", "set_contains", "RTX")), '= "NVIDIA GeForce RTX 3090 Ti"'),
         (device(rule("vram", ">=", "16 GiB")), "no such attribute. Fix: Use ${device.attr.memory}"),
-        (device(rule("nvlink", "=", "true")), "No group has that attribute"),
+        (device(rule("tensor_cores", "=", "true")), "No group has that attribute"),
         (device(rule("driver_version", ">=", "550")), 'version ">= 550"'),
         (device(only(geforce[4:])), f'prefix. Fix: Use ${{device.ids}} set_contains "{geforce}"'),
         (device(name="nvidia/gpu/NVIDIA L4"), 'Use device "nvidia/gpu-shared" with the constraint'),

@@ -24,7 +24,7 @@ def uuids(cluster, allocation):
 
 def test_two_services_get_half_a_gpu_each_beside_an_exclusive_card(cluster):
     node = cluster.node("l40s", "l4", share=[{"match": ["NVIDIA L40S"], "replicas": 2}])
-    halves = cluster.run_example("share-halves", 2)
+    halves = cluster.run(job("halves", REPLICA, count=2))
     for half in halves:
         env = cluster.environment(half)
         assert env["NVIDIA_VISIBLE_DEVICES"] == node.gpus.uuid(0)
@@ -47,7 +47,7 @@ def test_half_an_instance_bursts_onto_half_an_l4_and_a_switch_covers_every_share
     share = [{"match": ["1g.20gb", "NVIDIA L4"], "replicas": 2}]
     node = cluster.node("h100", "l4", mig={0: {0: "1g.20gb", 4: "3g.40gb"}}, share=share)
     instance, l4 = node.gpus.mig_uuids(0)[1], node.gpus.uuid(1)
-    old = cluster.run_example("share-burst", 3)
+    old = cluster.run_example("share-replicas", 3)
     got = [cluster.environment(each) for each in old]
     assert Counter((e["NVIDIA_VISIBLE_DEVICES"], e["NOMAD_GPU_DOCKER_DEVICE"]) for e in got) == {
         (instance, "device=0:1"): 2,
@@ -80,7 +80,7 @@ def test_two_replicas_are_always_two_gpus(cluster):
 
 def test_the_worker_that_takes_a_whole_card_is_stopped_once_and_then_named(cluster, sleeper):
     node = cluster.node(*["3090ti"] * 4, share=[{"replicas": 4, "over_budget": "stop"}])
-    workers = cluster.run_example("share-tensorflow", 10)
+    workers = cluster.run(job("workers", REPLICA, count=10))
     assert {cluster.environment(each)["TF_FORCE_GPU_ALLOW_GROWTH"] for each in workers} == {"true"}
     hog, *modest = workers
     pids = [cluster.on_gpu(each, 1000) for each in modest]
@@ -88,7 +88,7 @@ def test_the_worker_that_takes_a_whole_card_is_stopped_once_and_then_named(clust
     node.gpus.start_process(index, sleeper.pid, 12000)  # nobody's
     cluster.on_gpu(hog, 8000)
 
-    (replacement,) = cluster.running("share-tensorflow", 1, besides=workers)
+    (replacement,) = cluster.running("workers", 1, besides=workers)
     cluster.on_gpu(replacement, 8000)
     (named,) = wait_until("its name", lambda: cluster.history(node, "over-budget"))
     assert named.evidence["allocation"] == replacement["ID"]

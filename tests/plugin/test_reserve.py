@@ -18,6 +18,7 @@ def test_delivery_modes(simulate, launch, delivery):
     reservation = launch(gpus, device_delivery=delivery).reserve(*reversed(ids))
 
     expected = {"NOMAD_GPU_UUIDS": ",".join(ids), "NOMAD_GPU_DOCKER_DEVICE": "device=0:1,0:2"}
+    expected |= {f"NOMAD_GPU_UUID_{each.replace('-', '_')}": each for each in ids}
     if delivery != "nodes":
         expected["NVIDIA_VISIBLE_DEVICES"] = ",".join(ids)
     assert dict(reservation.envs) == expected
@@ -80,3 +81,25 @@ def test_a_stale_uvm_node_is_out_of_service_until_it_is_mended(simulate, launch,
     modprobe.chmod(0o755)
     path = {"PATH": f"{modprobe.parent}:{os.environ['PATH']}"}
     assert launch(gpus, env=path, device_delivery="nodes").healthy() == {gpus.uuid(0)}
+
+
+def test_only_a_device_that_can_render_gets_its_card_s_dri_nodes(simulate, launch):
+    gpus = simulate("l4", "l4", "rtxpro6000", mig={2: {0: "1g.24gb", 3: "1g.24gb+gfx"}})
+    gpus.load_drm()
+    plugin = launch(gpus, device_delivery="nodes")
+
+    def dri(uuid):
+        return [each.task_path for each in plugin.reserve(uuid).devices if "dri" in each.task_path]
+
+    assert dri(gpus.uuid(1)) == ["/dev/dri/card2", "/dev/dri/renderD129"]
+    assert list(map(dri, gpus.mig_uuids(2))) == [[], ["/dev/dri/card3", "/dev/dri/renderD130"]]
+
+
+def test_on_wsl2_a_task_gets_the_one_node_that_there_is(simulate, launch):
+    gpus = simulate("3090ti")
+    gpus.change(0, errors={"nvmlDeviceGetMinorNumber": Code.NOT_SUPPORTED})
+    for node in (gpus.root / "dev").glob("nvidia*"):
+        node.unlink()
+    (gpus.root / "dev/dxg").touch()
+    reservation = launch(gpus, device_delivery="nodes").reserve(gpus.uuid(0))
+    assert [each.task_path for each in reservation.devices] == ["/dev/dxg"]

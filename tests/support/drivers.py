@@ -13,20 +13,24 @@ import pytest
 from support.processes import shell_files
 
 
+def shell_archive():
+    """A shell made from this host's files, so that no registry is needed."""
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        for source, inside in shell_files().items():
+            tar.add(source, inside)
+    return archive.getvalue()
+
+
 @contextmanager
 def shell_image():
-    """A shell made from this host's files, so that no registry is needed."""
     if (
         not shutil.which("docker")
         or subprocess.run(["docker", "info"], capture_output=True).returncode
     ):
         pytest.skip("no Docker engine is reachable")
-    archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w") as tar:
-        for source, inside in shell_files().items():
-            tar.add(source, inside)
     name = f"nomad-gpu-test:{uuid.uuid4().hex[:8]}"
-    subprocess.run(["docker", "import", "-", name], input=archive.getvalue(), check=True)
+    subprocess.run(["docker", "import", "-", name], input=shell_archive(), check=True)
     yield name
     subprocess.run(["docker", "rmi", "--force", name], capture_output=True)
 

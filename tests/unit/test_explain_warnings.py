@@ -13,6 +13,7 @@ from nomad_gpu.core.scheduling.job import Affinity, Constraint, DriverConfig, Ta
 L4, GPU = "NVIDIA L4", (ask(),)
 NVIDIA, CUDA = "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 NODES, CONFINED = {"device_nodes": True}, {"cuda_visible_devices": True}
+CDI_DEVICE = "${NOMAD_GPU_CDI_DEVICE}"
 OTHERS = "other jobs' GPUs"
 
 
@@ -42,6 +43,14 @@ def assert_says(findings, text):
         (task("docker", devices=("/dev/nvidia0",)), {}, OTHERS),
         (task("docker", devices=("/dev/fuse", "/dev/nvidiactl")), {}, ""),
         (task("podman", devices=("nvidia.com/gpu=all",)), {}, OTHERS),
+        (task("podman", GPU, devices=(CDI_DEVICE,)), {"cdi": True}, ""),
+        (task("podman", GPU), {"cdi": True}, f'Add devices = ["{CDI_DEVICE}"]'),
+        (task("podman", GPU, devices=(CDI_DEVICE,)), NODES, "Set cdi = true"),
+        (task("podman", devices=(CDI_DEVICE,)), {}, "fails to start"),
+        (task("exec2", GPU, unveiled=("/dev/",)), CONFINED, ""),
+        (task("exec2", GPU, unveiled=("/dev/shm",)), CONFINED | NODES, "cannot open its GPU"),
+        (task("exec2", GPU, unveiled=("/dev",)), {}, "sees every card"),
+        (task("exec2"), {}, ""),
         (task("raw_exec", env={CUDA: "1"}), {}, OTHERS),
         (task("raw_exec", env={CUDA: ""}), {}, ""),
         (task("raw_exec", command="docker run --gpus all cuda"), {}, OTHERS),
@@ -107,7 +116,7 @@ FLEET = [whole(A100, 40960, cards=2), whole("Tesla T4", 15360), *replicas(L4, 22
         (rule("model", "!=", "T4"), 'Use ${device.attr.model} != "Tesla T4"'),
         (Constraint("${device.model}", "!=", "A100"), f'Use ${{device.attr.model}} != "{A100}"'),
         (rule("modle", "!=", "Tesla T4"), 'Use ${device.attr.model} != "Tesla T4"'),
-        (rule("nvlink", "is_not_set", ""), "No group has that attribute"),
+        (rule("tensor_cores", "is_not_set", ""), "No group has that attribute"),
         (Constraint("${meta.rack}", "!=", "7"), "Move it out of the device block"),
         (Constraint("model", "!=", "Tesla T4"), "two plain texts"),
         (Constraint("${device.ids}", "!=", "T4-00000"), '${device.ids} != "GPU-T4-00000"'),

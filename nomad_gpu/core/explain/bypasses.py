@@ -10,6 +10,7 @@ from nomad_gpu.core.scheduling.job import Task
 NVIDIA_VARIABLE, CUDA_VARIABLE = "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 _CONTAINERS = ("docker", "podman")
 _CHROOTS = ("exec", "java")
+_UNCONFINED = ("raw_exec", "exec2")
 _NO_GPU = ("", "void", "none", "-1")
 _PLUGIN_VARIABLES = re.compile(r"NOMAD_GPU_|[{$\"](?:NVIDIA|CUDA)_VISIBLE_DEVICES")
 _GPU_NODE = re.compile(r"/dev/?|/dev/nvidia\d+|nvidia\.com/gpu=.*")
@@ -110,7 +111,7 @@ def _without_a_block(task: Task) -> Iterator[Finding]:
     for variable in (CUDA_VARIABLE, NVIDIA_VARIABLE):
         values = (_own_value(task, variable), assigned_in(scripts_of(task), variable))
         if any(map(_is_own_choice, values)):
-            effect = _RISK if task.driver == "raw_exec" else "so Nomad gives it no GPU"
+            effect = _RISK if task.driver in _UNCONFINED else "so Nomad gives it no GPU"
             problem = f"It sets {variable} and has no device block, {effect}."
             yield _remove(task, "the variable", problem)
             return

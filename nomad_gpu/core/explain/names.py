@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from nomad_gpu.core.explain.finding import Finding, some, use
+from nomad_gpu.core.explain.sets import group_by_of
 from nomad_gpu.core.mig.profiles import PROFILE
 from nomad_gpu.core.offers.groups import hardware_name
 from nomad_gpu.core.offers.inventory import VENDOR
@@ -96,12 +97,16 @@ def respelled(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
         if (hardware := hardware_in(name, pools)) is None:
             return Finding(problem, f"There are: {some(sorted(p.kind for p in pools), 8)}")
         models, profile = hardware
-        if kind in UNSHARED_TYPES and len(models) == 1:
-            better = replace(request, name=f"{VENDOR}/{kind}/{hardware_name(models[0], profile)}")
+        whole_names = [hardware_name(model, profile) for model in models]
+        in_sets = [pool for pool in pools if pool.set_name and pool.kind in whole_names]
+        if kind in UNSHARED_TYPES and len(models) == 1 and not in_sets:
+            better = replace(request, name=f"{VENDOR}/{kind}/{whole_names[0]}")
         else:
             rules = (*request.constraints, *pins(models, profile, pools))
             better = replace(request, name=f"{VENDOR}/{kind}", constraints=rules)
-        if better.parts[2] != name:
+        if in_sets:
+            problem += f' With {group_by_of(in_sets[0])}, names are like "{in_sets[0].name}".'
+        elif better.parts[2] != name:
             problem += " A name must match whole, and in its case."
     return Finding(problem, use(better, request), request=better)
 

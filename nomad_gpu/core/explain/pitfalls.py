@@ -2,14 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from nomad_gpu.core.explain.bypasses import (
-    CUDA_VARIABLE,
-    assigned_in,
-    bypasses,
-    docker_gpus,
-    scripts_of,
-)
+from nomad_gpu.core.explain.bypasses import bypasses
 from nomad_gpu.core.explain.finding import Finding, some
+from nomad_gpu.core.explain.sets import of_sets
+from nomad_gpu.core.explain.task_drivers import of_the_driver
 from nomad_gpu.core.offers.inventory import SMALLEST_MPS_BUDGET_MIB
 from nomad_gpu.core.scheduling.cluster import Pool
 from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, MIG
@@ -26,44 +22,24 @@ def pitfalls(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
         yield _several_blocks(task.requests)
     fitting = [pool for request in task.requests for pool in matching(pools, request)]
     yield from bypasses(task, fitting)
-    yield from _of_the_driver(task, fitting)
+    yield from of_the_driver(task, fitting)
     for request in task.requests:
         landing = large_enough(pools, request)
+        yield from of_sets(request, pools)
         yield from _of_slices(request, landing)
         yield from _of_mps(task, request, landing)
 
 
 def _several_blocks(requests: Sequence[DeviceRequest]) -> Finding:
-    problem = f"It has {len(requests)} device blocks, and is told of only the last one's GPUs."
+    problem = (
+        f"It has {len(requests)} device blocks, and is told of only the last one's GPUs, except "
+        "in the NOMAD_GPU_UUID_* variables."
+    )
     if len({(each.name, each.constraints) for each in requests}) == 1:
         fix = f"Use one block with count = {sum(each.count for each in requests)}."
         return Finding(problem, fix, changes="They must then all come from one group.")
     changes = "No one process then has them all."
     return Finding(problem, "Use a task for each block.", changes=changes)
-
-
-def _of_the_driver(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
-    if task.driver in ("exec", "java") and (nodes := _without("device_nodes", pools)):
-        yield Finding(
-            f"With the {task.driver} driver, it cannot open its GPU on {nodes}.",
-            'Set device_delivery = "both" in the plugin\'s config there.',
-        )
-    runtime, nodes = task.config.runtime, _without("device_nodes", pools)
-    if task.driver == "docker" and runtime not in ("", "nvidia") and nodes:
-        yield Finding(
-            f'With runtime = "{runtime}" it fails to start on {nodes}, unless that is the Docker '
-            "driver's nvidia_runtime there.",
-            'Remove runtime, or set device_delivery = "nodes" in the plugin\'s config there.',
-            changes="Without runtime it runs in the nvidia runtime.",
-        )
-    scripts = f"{task.env_templates}\n{scripts_of(task)}"
-    chooses = CUDA_VARIABLE in task.env or assigned_in(scripts, CUDA_VARIABLE) is not None
-    nodes = _without("cuda_visible_devices", pools)
-    if task.driver == "raw_exec" and nodes and not chooses and not docker_gpus(task):
-        yield Finding(
-            f"With the raw_exec driver, it sees every card on {nodes}.",
-            "Set set_cuda_visible_devices = true in the plugin's config there.",
-        )
 
 
 def _of_slices(request: DeviceRequest, pools: Sequence[Pool]) -> Iterator[Finding]:
@@ -103,8 +79,3 @@ def _of_mps(task: Task, request: DeviceRequest, pools: Sequence[Pool]) -> Iterat
             f"Under MPS on {nodes}, the plugin's mounts displace its volume_mount blocks.",
             f"Use the Docker driver's own mount block, or add the constraint {_NO_MPS}",
         )
-
-
-def _without(attribute: str, pools: Sequence[Pool]) -> str:
-    """The names of the nodes that have a group without this attribute."""
-    return some(pool.node for pool in pools if attribute not in pool.attributes)

@@ -9,6 +9,7 @@ from nomad_gpu.core.allocations import SHARE_SEPARATOR
 from nomad_gpu.core.explain import partitioning
 from nomad_gpu.core.explain.finding import Finding, some
 from nomad_gpu.core.explain.names import hardware_in, meant_by, one_of
+from nomad_gpu.core.explain.sets import NVLINK
 from nomad_gpu.core.mig.profiles import PROFILE
 from nomad_gpu.core.offers.groups import hardware_name
 from nomad_gpu.core.offers.inventory import Attribute
@@ -27,14 +28,22 @@ from nomad_gpu.core.scheduling.constraints import (
 )
 from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest
 from nomad_gpu.core.scheduling.placement import large_enough
+from nomad_gpu.core.topology.sets import PLACE_ATTRIBUTES
 
 _ALIASES = {"vram": "memory", "mem": "memory", "name": "model", "product": "model"}
 _FILLERS = ("gpu", "device", "nvidia", "total", "size")  # words that add nothing to a name
 _OWN_TARGETS = {"id": IDS, "ids": IDS, "uuid": IDS, "vendor": "${device.vendor}"}
 # Only some groups have these, so their absence is no sign of a misspelling.
-_OPTIONAL = ("mig_profile", "mps", "replica", "replicas", "index")
-_OPTIONAL_SWITCHES = ("device_nodes", "cuda_visible_devices")
+_OPTIONAL = ("mig_profile", "mps", "replica", "replicas", "index", *PLACE_ATTRIBUTES)
+_OPTIONAL_SWITCHES = ("device_nodes", "cuda_visible_devices", "cdi")
 _MOST_IDS = 16
+_BY_NVLINK = 'Where `nomad-gpu topology` shows several islands, set group_by = "nvlink".'
+# What makes an attribute true of a group, where the hardware allows.
+_SETTINGS = {
+    NVLINK: f"It is true only where every pair in a group is linked. {_BY_NVLINK}",
+    f"{ATTRIBUTE}island}}": _BY_NVLINK,
+    f"{ATTRIBUTE}numa_node}}": 'Where a model is on several NUMA nodes, set group_by = "numa".',
+}
 
 
 @dataclass(frozen=True)
@@ -78,6 +87,8 @@ def repair(
             changes = f"{changes} {guess.changes}".strip()
             if is_met(better, pools) or _is_makeable(better, pools):
                 return Finding(problem, f"Use {better}", changes=changes), better
+    if advice := _SETTINGS.get(better.left):
+        problem = f"{problem} {advice}"
     if values := values_of(better.left, pools):
         return Finding(problem, f"There is: {some(map(_shown, values))}"), None
     if rule.left.startswith("${attr."):
@@ -244,7 +255,7 @@ def _text(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
     meant = _meant(rule.right, rule.left, pools)
     shares = [pool for pool in pools if pool.kind in meant and pool.name != pool.kind]
     if rule.left == GROUP_NAME and shares:
-        mistake = "That is the name of a group, which for shares is longer than the model's."
+        mistake = "That is the name of a group, which for shares and sets adds to the model's."
         models = {pool.model for pool in shares}
         if any(pool.profile and pool.model in models for pool in pools):
             yield _Guess(mistake, one_of(GROUP_NAME, {pool.name for pool in shares}))

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from nomad_gpu.core.explain import other_types, partitioning
 from nomad_gpu.core.explain.finding import Finding, shortened, some
+from nomad_gpu.core.explain.sets import group_by_of
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.scheduling.cluster import Pool
 from nomad_gpu.core.scheduling.constraints import MEMORY_SIZE
@@ -26,6 +27,11 @@ def too_many(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
     if best.type == MEMORY:
         problem += f" The largest device has {plural(most, 'unit')} of {best.text('memory')} MiB."
         changes = "The task then gets less memory than it asks for."
+    elif best.set_name:
+        problem += (
+            f" On {best.node}, {group_by_of(best)} divides the {best.kind} into sets of at most "
+            f'{most}; a node with group_by = "model" has them in one group.'
+        )
     elif len({pool.kind for pool in beside}) > 1:
         sizes = some(f"{len(pool.slots)} of {pool.kind}" for pool in beside)
         problem += f" Unlike devices are not combined: {best.node} has {sizes}."

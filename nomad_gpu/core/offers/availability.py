@@ -120,6 +120,11 @@ def _old_holders_problem(device: Device, observed: Observed, config: Config) -> 
             "mig_device_type changed: waiting for jobs that have it under the old type to end "
             "(without Nomad's API, uncordon it then)"
         )
+    if known and known.set_name != wanted.set_name:
+        return (
+            "group_by gave it a new group: waiting for jobs that have it in the old one to end "
+            "(without Nomad's API, uncordon it then)"
+        )
     if observed.names.get(device.uuid, device.name) != device.name:
         return "the driver renamed it: asking Nomad whether jobs have it under the old name"
     return ""

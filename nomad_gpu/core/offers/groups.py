@@ -7,19 +7,32 @@ type, name and id together, so hardware that is offered under a new name looks f
     NVIDIA A100-SXM4-40GB MIG 3g.20gb             a MIG instance
     NVIDIA L4 replica 2 of 4                      one replica of each device of that name
     NVIDIA L4 MPS GPU-5c0f6e3a-...                one device's memory units, here under MPS
+    NVIDIA H100 NVL island 2                      one fully linked set, with group_by = "nvlink"
+    NVIDIA L4 numa 1 replica 2 of 4               replicas on one NUMA node, with group_by = "numa"
 """
+
+import re
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Grant
 from nomad_gpu.core.sharing.modes import ShareMode, device_type, number_in
+from nomad_gpu.core.topology.sets import ISLAND, NUMA, Topology
 from nomad_gpu.model import UNNAMED, Device
 
 _MIG = " MIG "
+_SET = re.compile(rf" ((?:{ISLAND}|{NUMA}) \d+)")
 
 
-def group_name(device: Device, share_mode: ShareMode, number: int) -> str:
+def set_of(device: Device, share_mode: ShareMode, topology: Topology, config: Config) -> str:
+    """The name of the device's set. Memory units need none, as their group is one device."""
+    return "" if share_mode.unit_mib else topology.set_name(device, config.group_by)
+
+
+def group_name(device: Device, share_mode: ShareMode, number: int, set_name: str) -> str:
     """The group of a device's replica or memory unit of that number, or of the device itself."""
-    name = f"{device.name} MPS" if share_mode.mps else device.name
+    name = f"{device.name} {set_name}" if set_name else device.name
+    if share_mode.mps:
+        name += " MPS"
     if share_mode.replicas:
         return f"{name} replica {number} of {share_mode.replicas}"
     if share_mode.unit_mib:
@@ -27,12 +40,14 @@ def group_name(device: Device, share_mode: ShareMode, number: int) -> str:
     return name
 
 
-def is_offered(grant: Grant, device: Device, share_mode: ShareMode, config: Config) -> bool:
+def is_offered(
+    grant: Grant, device: Device, share_mode: ShareMode, topology: Topology, config: Config
+) -> bool:
     """Whether the device, shared in that way, has this very grant: its type, group and id."""
     number = number_in(grant.id)
     if not 1 <= number <= share_mode.count(device):
         return False
-    name = group_name(device, share_mode, number)
+    name = group_name(device, share_mode, number, set_of(device, share_mode, topology, config))
     return grant == Grant(
         device_type(device, share_mode, config), name, share_mode.id(device, number)
     )
@@ -45,7 +60,18 @@ def hardware_name(model: str, profile: str) -> str:
 
 def model_in(name: str) -> str:
     """The card's model in the name of a group that is not shared."""
-    return name.partition(_MIG)[0]
+    return without_set(name).partition(_MIG)[0]
+
+
+def set_in(name: str) -> str:
+    """The set in a group's name, such as `island 2`, or nothing."""
+    found = _SET.search(name)
+    return found[1] if found else ""
+
+
+def without_set(name: str) -> str:
+    """The name that a group would have without `group_by`."""
+    return _SET.sub("", name)
 
 
 def profile_in(name: str) -> str:

@@ -12,7 +12,7 @@ from functools import cached_property
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Grant
 from nomad_gpu.core.offers.availability import OutOfService, why_out_of_service
-from nomad_gpu.core.offers.groups import group_name
+from nomad_gpu.core.offers.groups import group_name, set_of
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import (
     EXCLUSIVE,
@@ -24,6 +24,7 @@ from nomad_gpu.core.sharing.modes import (
     share_mode_for,
     usable_mib,
 )
+from nomad_gpu.core.topology.sets import Topology
 from nomad_gpu.errors import Problem
 from nomad_gpu.model import Device, Gpu
 from nomad_gpu.text import size
@@ -142,17 +143,18 @@ def build_inventory(observed: Observed, config: Config, intent: Intent) -> Inven
             kind = device_type(device, share_mode, config)
             out_of_service = why_out_of_service(card, device, observed, intent, config)
             count = share_mode.count(device)
+            set_name = set_of(device, share_mode, observed.topology, config)
             if device.uuid in misfits and share_mode.type != EXCLUSIVE:
                 # One id remains, to carry the reason.
                 out_of_service, count = OutOfService(str(misfits[device.uuid])), 1
             for number in range(1, count + 1):
                 device_id = share_mode.id(device, number)
                 offer = Offer(device_id, device, out_of_service, share_mode, number)
-                members[kind, group_name(device, share_mode, number)].append(offer)
+                members[kind, group_name(device, share_mode, number, set_name)].append(offer)
     gone = {card.gpu.uuid for card in observed.cards if card.unlisted}
     return Inventory(
         tuple(
-            Group(kind, name, tuple(offers), attributes_of(offers, config, gone))
+            Group(kind, name, tuple(offers), attributes_of(offers, observed.topology, config, gone))
             for (kind, name), offers in sorted(members.items())
         )
     )
@@ -195,7 +197,7 @@ def _larger_unit(modes: Mapping[Device, ShareMode]) -> str:
 
 
 def attributes_of(
-    offers: Sequence[Offer], config: Config, gone: Collection[str] = ()
+    offers: Sequence[Offer], topology: Topology, config: Config, gone: Collection[str] = ()
 ) -> dict[str, Attribute]:
     """A group's attributes.
 
@@ -213,6 +215,9 @@ def attributes_of(
     # Nomad wakes blocked jobs when an attribute changes, but not when health does.
     in_service = [offer for offer in offers if not offer.out_of_service]
     more: dict[str, Scalar] = {"healthy_devices": len(in_service)}
+    more |= topology.attributes([device.gpu for device in devices], are_whole=not first.mig)
+    if config.cdi:
+        more["cdi"] = True
     if config.device_delivery != "runtime":
         more["device_nodes"] = True
     if config.set_cuda_visible_devices:

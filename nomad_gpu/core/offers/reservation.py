@@ -1,5 +1,7 @@
 """What a task is handed for the ids that Nomad picked."""
 
+import hashlib
+import re
 from collections.abc import Iterable, Sequence
 
 from nomad_gpu.config import Config
@@ -7,6 +9,8 @@ from nomad_gpu.core.offers.inventory import SMALLEST_MPS_BUDGET_MIB, Inventory, 
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, rule_for
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Device
+
+CDI_KIND, CDI_VARIABLE = "nomad-gpu.local/gpu", "NOMAD_GPU_CDI_DEVICE"
 
 # No caps here: PyTorch before 2.10 fails on its own, and JAX fails if a job sets the other name.
 _FRAMEWORK_HINTS = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -66,12 +70,24 @@ def docker_string(devices: Iterable[Device]) -> str:
     return "device=" + ",".join(device.selector for device in devices)
 
 
+def cdi_name(uuids: Sequence[str]) -> str:
+    """The name of the one CDI device that stands for all of these, since Podman takes no list."""
+    if len(uuids) == 1:
+        return uuids[0]
+    return "set-" + hashlib.sha256(",".join(sorted(uuids)).encode()).hexdigest()[:16]
+
+
 def variables(offers: Sequence[Offer], config: Config) -> dict[str, str]:
     devices = devices_of(offers)
     if not devices:
         return {}
     uuids = ",".join(device.uuid for device in devices)
     env = {"NOMAD_GPU_UUIDS": uuids, "NOMAD_GPU_DOCKER_DEVICE": docker_string(devices)}
+    # Of a task's several device blocks, the last one's value of each name wins. These never clash.
+    for device in devices:
+        env["NOMAD_GPU_UUID_" + re.sub(r"\W", "_", device.uuid)] = device.uuid
+    if config.cdi:
+        env[CDI_VARIABLE] = f"{CDI_KIND}={cdi_name([device.uuid for device in devices])}"
     # Its mere presence makes Nomad's Docker driver demand the nvidia runtime.
     if config.device_delivery != "nodes":
         indexes = ",".join(device.selector for device in devices)

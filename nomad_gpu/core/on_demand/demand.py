@@ -9,21 +9,24 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from nomad_gpu.core.allocations import Amounts
-from nomad_gpu.core.offers.groups import group_name
+from nomad_gpu.core.offers.groups import group_name, without_set
 from nomad_gpu.core.offers.inventory import Attribute
-from nomad_gpu.core.on_demand.messages import CardReport, Form, Model
+from nomad_gpu.core.on_demand.messages import CardReport, Form, Model, Place
 from nomad_gpu.core.scheduling.booking import Needs
 from nomad_gpu.core.scheduling.cluster import Pool, Slot
-from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, DIFFERS, IDS
+from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, DIFFERS, GROUP_NAME, IDS
 from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest, Job, TaskGroup
 from nomad_gpu.core.scheduling.placement import allowed_slots, matching
 from nomad_gpu.core.sharing.modes import MEMORY
+from nomad_gpu.core.topology.sets import PLACE_ATTRIBUTES
 from nomad_gpu.model import Device, Gpu
 
 Key = tuple[str, str, str]  # a task group's namespace, job and name
 
 _OF_ONE_DEVICE = (IDS, f"{ATTRIBUTE}uuid}}", f"{ATTRIBUTE}index}}")
+_OF_A_PLACE = tuple(f"{ATTRIBUTE}{name}}}" for name in PLACE_ATTRIBUTES)
 _UUID_PREFIX = "GPU-"
+_ANYWHERE = Place()
 
 
 @dataclass(frozen=True)
@@ -73,18 +76,20 @@ def lanes_of(form: Form) -> tuple[int, ...]:
     return (1,) * form.share_mode.replicas or (form.ids,)
 
 
-def would_be_pools(form: Form, uuid: str = "", index: int = -1) -> list[Pool]:
+def would_be_pools(
+    form: Form, uuid: str = "", index: int = -1, place: Place = _ANYWHERE
+) -> list[Pool]:
     """The groups that a device of that form would be in, one for each lane."""
     device, mode = Device(Gpu(uuid, index, form.name)), form.share_mode
     pools = []
     for number, ids in enumerate(lanes_of(form), 1):
-        own = {"healthy_devices": Attribute(ids)}
+        own = {"healthy_devices": Attribute(ids), **dict(place.attributes)}
         if mode.replicas:
             own["replica"] = Attribute(number)
         if mode.unit_mib:
             own |= {"uuid": Attribute(uuid), "index": Attribute(index)}
         slots = tuple(Slot(mode.id(device, number + more)) for more in range(ids))
-        name = group_name(device, mode, number)
+        name = group_name(device, mode, number, "" if mode.unit_mib else place.set_name)
         pools.append(Pool("", form.type, name, dict(form.attributes) | own, slots))
     return pools
 
@@ -97,7 +102,8 @@ def pools_by_form(model: Model) -> list[list[Pool]]:
 
 @lru_cache(maxsize=8192)
 def fit_of(request: DeviceRequest, model: Model) -> Fit | None:
-    """None if no form suits the request. If it `is_pinned`, also ask `suits_card`."""
+    """None if no form suits the request. For one card of the model, also ask `suits_card`."""
+    request = _without_place(request)
     general = _without_pins(request)
     # An instance that is still to be made has no UUID to be named by, but also none to avoid.
     avoided = tuple(rule for rule in request.constraints if rule.operator in DIFFERS)
@@ -177,23 +183,37 @@ def _without_pins(request: DeviceRequest) -> DeviceRequest:
     return replace(request, name=general, constraints=rules)
 
 
+def _without_place(request: DeviceRequest) -> DeviceRequest:
+    rules = tuple(rule for rule in request.constraints if rule.left not in _OF_A_PLACE)
+    return replace(request, name=without_set(request.name), constraints=rules)
+
+
 @lru_cache(maxsize=8192)
 def is_pinned(request: DeviceRequest) -> bool:
-    """Whether it names devices, to have them or to avoid them."""
-    return _without_pins(request) != request
+    """Whether it names devices or places in a node, to have them or to avoid them."""
+    return _without_pins(_without_place(request)) != request
 
 
 def suits_card(request: DeviceRequest, card: CardReport, model: Model) -> bool:
-    """Whether a request that names devices would take anything of this very card."""
+    """Whether a request that suits the model would take anything of this very card."""
+    if not (is_pinned(request) or (card.whole.set_name and _names_a_group(request))):
+        return True
     fit = fit_of(request, model)
     return fit is not None and any(
         len(allowed_slots(pool, request)) >= fit.ids
         for form, lanes in zip(model.forms, fit.lanes, strict=True)
         if lanes
         for pool in matching(
-            _pools_of_card(form, card.uuid if form.is_whole else "MIG", card.index), request
+            _pools_of_card(
+                form, card.uuid if form.is_whole else "MIG", card.index, card.place_of(form)
+            ),
+            request,
         )
     )
+
+
+def _names_a_group(request: DeviceRequest) -> bool:
+    return bool(request.parts[2]) or any(rule.left == GROUP_NAME for rule in request.constraints)
 
 
 _pools_of_card = lru_cache(maxsize=1024)(would_be_pools)

@@ -71,7 +71,10 @@ def held_as_shares(
         for device in card.gpu.devices
         if is_shared_on_demand(device, config) and device.uuid not in observed.on_demand.shared
         if (own := [grant for grant in grants if grant.uuid == device.uuid])
-        if all(is_offered(grant, device, share_mode_for(device, config), config) for grant in own)
+        if all(
+            is_offered(grant, device, share_mode_for(device, config), observed.topology, config)
+            for grant in own
+        )
     }
 
 

@@ -73,6 +73,13 @@ class Piece(msgspec.Struct, frozen=True, array_like=True):
     uuid: str = ""  # nothing if it is still to be made
 
 
+class Place(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where in its node a device is, as its group shows that whichever others are in it."""
+
+    set_name: str = ""
+    attributes: tuple[tuple[str, Attribute], ...] = ()
+
+
 class CardReport(msgspec.Struct, frozen=True, omit_defaults=True):
     """One card as it is now."""
 
@@ -83,6 +90,11 @@ class CardReport(msgspec.Struct, frozen=True, omit_defaults=True):
     withdrawn: tuple[str, ...] = ()  # the UUIDs of the pieces that take no new work
     obstacle: str = ""  # why it must be left alone, such as "is cordoned"
     limit: str = ""  # why it cannot take every form that the config allows
+    whole: Place = Place()
+    sliced: Place = Place()  # that of its instances
+
+    def place_of(self, form: Form) -> Place:
+        return self.whole if form.is_whole else self.sliced
 
 
 class Report(msgspec.Struct, frozen=True):

@@ -10,15 +10,14 @@ from nomad_gpu.core.on_demand.demand import (
     Fit,
     devices_in,
     fit_of,
-    is_pinned,
-    pools_by_form,
     size_of,
     suits_card,
     whichever_nomad_picks,
+    would_be_pools,
 )
 from nomad_gpu.core.on_demand.messages import Form, Model
 from nomad_gpu.core.on_demand.shapes import Aim, Cost, Move, Shape, best_move
-from nomad_gpu.core.on_demand.sites import CardDraft, NodeDraft
+from nomad_gpu.core.on_demand.sites import CardDraft, NodeDraft, SetKey
 from nomad_gpu.core.scheduling.job import DeviceRequest
 from nomad_gpu.core.scheduling.placement import free_slots, matching, why_excluded
 
@@ -64,8 +63,8 @@ class Packer:
         self._by_shape: dict[Shape, dict[CardDraft, None]] = {}
         self._shapes: list[Shape] = []  # in the order of their first appearance
         self._rankings: dict[tuple[_Fits, Aim], _Ranking] = defaultdict(_Ranking)
-        # Room only shrinks in a pass, so a node that lacks GPUs for some requests is tried once.
-        self._short: dict[object, set[NodeDraft]] = defaultdict(set)
+        # Room only shrinks in a pass, so a set that lacks GPUs for some requests is tried once.
+        self._short: dict[object, set[SetKey]] = defaultdict(set)
         self._excluded: dict[object, dict[NodeDraft, str]] = defaultdict(dict)
         for card in self.cards:
             self._file(card)
@@ -88,7 +87,7 @@ class Packer:
             for card in self._candidates(lead, search, short):
                 trial = _first_that_works(card, lead, others, search.aim)
                 if trial is None:
-                    short.add(card.node)
+                    short.add(card.set_key)
                 elif self._commit(trial, card.node, search):
                     return trial.steps
             if short and not search.refusal:
@@ -105,17 +104,16 @@ class Packer:
         return max(sizes, default=())
 
     def _candidates(
-        self, request: DeviceRequest, search: Search, short: Collection[NodeDraft]
+        self, request: DeviceRequest, search: Search, short: Collection[SetKey]
     ) -> Iterator[CardDraft]:
         """The cards that could give the request a device, the best first, until one is booked."""
         fits = {m: None if m.name in search.barred else fit_of(request, m) for m in self.models}
-        pinned, refused = is_pinned(request), search.refused
+        refused = search.refused
         for _, _, cards in self._ranked(fits, search.aim):
             for card in cards:
-                if card.node in short or card.node in refused:
+                if card.node in refused or card.set_key in short:
                     continue
-                is_named = not pinned or suits_card(request, card.report, card.model)
-                if is_named and self._admits(card.node, search):
+                if self._admits(card.node, search) and suits_card(request, card.report, card.model):
                     yield card
 
     def _ranked(
@@ -191,21 +189,35 @@ class _Trial:
         """Finds the request its devices, all in one group. The first is on that card, if given."""
         if first is None and self._take_fixed(request, request.count, request.count):
             return True
-        cards = [card for card in self._node.cards if not card.obstacle]
-        if is_pinned(request):
-            cards = [card for card in cards if suits_card(request, card.report, card.model)]
+        usable = (card for card in self._node.cards if not card.obstacle)
+        cards = [card for card in usable if suits_card(request, card.report, card.model)]
+        if first or devices_in(request) == 1:
+            return self._meet_from([first] if first else cards, request, cards)
+        for set_key in dict.fromkeys(card.set_key for card in cards):
+            before = list(self.steps), dict(self.shapes), set(self.taken)
+            if self._meet_from([card for card in cards if card.set_key == set_key], request, cards):
+                return True
+            self.steps, self.shapes, self.taken = before
+        return False
+
+    def _meet_from(
+        self, firsts: Sequence[CardDraft], request: DeviceRequest, cards: Sequence[CardDraft]
+    ) -> bool:
+        """Takes a device from the best of `firsts`, and the rest from `cards`, in its group."""
         fits = {model: self._fit(request, model) for model in {card.model for card in cards}}
-        if not self._step([first] if first else cards, fits):
+        if not self._step(firsts, fits):
             return False
         if (more := devices_in(request) - 1) == 0:
             return True
         card, move = self.steps[-1]
         chosen, fit = card.model.forms[move.form], fits[card.model]
         self.took_larger |= fit is not None and fit.make != move.form
-        group = pools_by_form(card.model)[move.form][move.lane]
+        place = card.report.place_of(chosen)
+        group = would_be_pools(chosen, place=place)[move.lane]
         more -= self._take_fixed(replace(request, name=group.full_name), 1, more)
         fits = {m: each and _in_one_group(each, m, chosen, move.lane) for m, each in fits.items()}
-        return all(self._step(cards, fits) for _ in range(more))
+        beside = [each for each in cards if each.report.place_of(chosen).set_name == place.set_name]
+        return all(self._step(beside, fits) for _ in range(more))
 
     def _fit(self, request: DeviceRequest, model: Model) -> Fit | None:
         fit = fit_of(request, model)

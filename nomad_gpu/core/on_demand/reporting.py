@@ -14,8 +14,23 @@ from nomad_gpu.config.mig_on_demand import MigOnDemand
 from nomad_gpu.core.allocations import SHARE_SEPARATOR
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.profiles import without_suffix
-from nomad_gpu.core.offers.inventory import Inventory, Offer, attributes_of, misfit_devices
-from nomad_gpu.core.on_demand.messages import FORMAT, WHOLE, CardReport, Form, Model, Piece, Report
+from nomad_gpu.core.offers.inventory import (
+    Attribute,
+    Inventory,
+    Offer,
+    attributes_of,
+    misfit_devices,
+)
+from nomad_gpu.core.on_demand.messages import (
+    FORMAT,
+    WHOLE,
+    CardReport,
+    Form,
+    Model,
+    Piece,
+    Place,
+    Report,
+)
 from nomad_gpu.core.on_demand.ownership import mig_rule_for, why_fixed
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import (
@@ -25,10 +40,12 @@ from nomad_gpu.core.sharing.modes import (
     is_shared_on_demand,
     share_mode_for,
 )
+from nomad_gpu.core.topology.sets import PLACE_ATTRIBUTES
 from nomad_gpu.model import Device, Gpu, MigDevice, Profile
 
 # Each is true of one device or one moment. The planner fills in those that a job can rely on.
-_OWN_ATTRIBUTES = ("healthy_devices", "replica", "uuid", "index")
+_OWN_ATTRIBUTES = ("healthy_devices", "replica", "uuid", "index", *PLACE_ATTRIBUTES)
+_PLANNED = "MIG-planned"  # in place of the UUID of an instance that is not there
 _ONE_PROCESS_ONLY = (1, 2, 3)  # NVML's compute modes, but for the default
 
 
@@ -78,6 +95,8 @@ def report_of(
                 tuple(each.uuid for each in pieces if each.uuid in observed.on_demand.withdrawn),
                 _obstacle(card, observed, intent, inventory, experience),
                 limit or forms.limit,
+                _place(Device(gpu), observed, config),
+                _place(Device(gpu, MigDevice(_PLANNED, -1)), observed, config),
             )
         )
     edition = f"{life}-{zlib.crc32(msgspec.json.encode(list(models))):08x}"
@@ -93,6 +112,27 @@ def is_on_demand(gpu: Gpu, config: Config) -> bool:
 def gone_from(gpu: Gpu, observed: Observed) -> set[str]:
     """The UUIDs of the devices that a card once had, and has no longer."""
     return observed.uuids_of([gpu]) - {device.uuid for device in gpu.devices}
+
+
+def _place(device: Device, observed: Observed, config: Config) -> Place:
+    shown = _of_its_set(device, observed, config)
+    return Place(
+        observed.topology.set_name(device, config.group_by),
+        tuple((name, shown[name]) for name in PLACE_ATTRIBUTES if name in shown),
+    )
+
+
+def _of_its_set(device: Device, observed: Observed, config: Config) -> dict[str, Attribute]:
+    """The topology's attributes, for a group with such a device of every card that can be in it."""
+    topology = observed.topology
+    own = topology.set_name(device, config.group_by)
+    gpus = [
+        gpu
+        for gpu in topology.same_model(device.gpu)
+        if topology.set_name(Device(gpu, device.mig), config.group_by) == own
+    ]
+    shown = topology.attributes(gpus, are_whole=not device.mig)
+    return {name: Attribute(value) for name, value in shown.items()}
 
 
 def _renumbers(gpu: Gpu, observed: Observed, config: Config) -> bool:
@@ -197,7 +237,7 @@ class _Forms:
         forms = {}
         for profile in profiles:
             can_be_made = profile in allowed and (can_switch or gpu.mig_enabled)
-            mig = MigDevice("MIG-planned", -1, profile=profile.name, memory_mib=profile.memory_mib)
+            mig = MigDevice(_PLANNED, -1, profile=profile.name, memory_mib=profile.memory_mib)
             forms[profile.id] = self._add(Device(gpu, mig), profile, can_be_made)
         if not gpu.mig_enabled:
             return [self._piece(whole, 0, Device(gpu))]
@@ -244,7 +284,9 @@ class _Forms:
         return device.uuid not in misfit_devices([*others, device], self._config)
 
     def _form(self, device: Device, profile: Profile, mode: ShareMode, can_be_made: bool) -> Form:
-        attributes = attributes_of([Offer(device.uuid, device, None, mode)], self._config)
+        observed, offer = self._observed, Offer(device.uuid, device, None, mode)
+        attributes = attributes_of([offer], observed.topology, self._config)
+        attributes |= _of_its_set(device, observed, self._config)
         return Form(
             profile,
             device.name,

@@ -14,6 +14,7 @@ from nomad_gpu.core.scheduling.cluster import Host, Pool
 from nomad_gpu.core.scheduling.placement import Taken
 from nomad_gpu.core.sharing.modes import number_in, share_mode_in
 
+SetKey = tuple["NodeDraft", str]  # a node, and the name of one of its sets
 _Holdings = Sequence[tuple[Use, Grant]]
 
 
@@ -116,6 +117,7 @@ class CardDraft:
         was_kept: int,
     ) -> None:
         self.node, self.report, self.model = node, report, model
+        self.set_key: SetKey = node, report.whole.set_name
         self.obstacle = report.obstacle
         if report.uuid in holdings and all(piece.uuid != report.uuid for piece in report.pieces):
             self.obstacle = self.obstacle or "is still held whole"

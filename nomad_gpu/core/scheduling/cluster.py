@@ -7,7 +7,7 @@ from functools import cached_property
 
 from nomad_gpu.core.allocations import SHARE_SEPARATOR, Allocation, Amounts
 from nomad_gpu.core.fleet.summary import summary_in
-from nomad_gpu.core.offers.groups import hardware_name, model_in, profile_in
+from nomad_gpu.core.offers.groups import hardware_name, model_in, profile_in, set_in, without_set
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
 from nomad_gpu.core.scheduling.job import Constraint
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, MIG_TYPE, UNSHARED_TYPES, share_mode_in
@@ -74,10 +74,15 @@ class Pool:
 
     @property
     def kind(self) -> str:
-        """The hardware, without what makes each group of shares unique."""
+        """The hardware, without what makes each set, or each group of shares, unique."""
         if not self.is_shared:
-            return self.name
+            return without_set(self.name)
         return hardware_name(self.model, self.profile)
+
+    @property
+    def set_name(self) -> str:
+        """What `group_by` has added to its name, such as `island 2`."""
+        return set_in(self.name)
 
     def text(self, attribute: str) -> str:
         return str(self.attributes[attribute].value) if attribute in self.attributes else ""

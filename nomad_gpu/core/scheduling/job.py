@@ -54,6 +54,7 @@ class DriverConfig:
     privileged: bool = False
     devices: tuple[str, ...] = ()  # paths on the host, or CDI names
     command: str = ""  # with its arguments
+    unveiled: tuple[str, ...] = ()  # the paths that an exec2 task may write to
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Keeps a device out of service while its hardware is held under a grant that is not offered now.
 
-Nomad counts use by type, group name and id. So after a change of `share` or of
+Nomad counts use by type, group name and id. So after a change of `share`, `group_by` or
 `mig_device_type`, a rename by the driver or a switch of MIG mode, it would give the same hardware
 to a second job.
 """
@@ -11,7 +11,7 @@ from dataclasses import replace
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.core.mig.restore import awaits_restore
-from nomad_gpu.core.offers.groups import is_offered
+from nomad_gpu.core.offers.groups import is_offered, set_in, set_of
 from nomad_gpu.core.records import ActiveMode, Intent, Observed
 from nomad_gpu.core.sharing.modes import (
     MIG_TYPE,
@@ -25,11 +25,19 @@ from nomad_gpu.model import Device
 
 Holding = tuple[Allocation, Grant]
 
+# A device in a new set keeps its id, so Reserve cannot refuse what the servers place under the old
+# name in the 10 s until they hear. It stays out of service until all of that can be seen.
+REGROUPING = 15.0
+
 
 def wanted_mode(device: Device, observed: Observed, config: Config) -> ActiveMode:
     """The record of a device whose holders all have what is on offer."""
     mode = offered_mode(device, config, observed.on_demand.shared)
-    return ActiveMode(mode, has_mig_type=device_type(device, mode, config) == MIG_TYPE)
+    return ActiveMode(
+        mode,
+        has_mig_type=device_type(device, mode, config) == MIG_TYPE,
+        set_name=set_of(device, mode, observed.topology, config),
+    )
 
 
 def with_config(
@@ -72,7 +80,9 @@ def old_holders(
         for grant in allocation.grants:
             if grant.uuid not in devices:
                 overlapping = _across_mig_switch(grant, observed)
-            elif is_offered(grant, devices[grant.uuid], modes[grant.uuid], config):
+            elif is_offered(
+                grant, devices[grant.uuid], modes[grant.uuid], observed.topology, config
+            ):
                 overlapping = []
             else:
                 overlapping = [devices[grant.uuid]]
@@ -103,7 +113,7 @@ def with_holders(
 ) -> Observed:
     """Takes Nomad's word on which devices have old holders. Only a full view shows that none has.
 
-    No wait for the servers is needed: Reserve refuses an old id that they still hand out.
+    Other ids need no wait for the servers: Reserve refuses an old id that they still hand out.
     """
     modes, holders = dict(observed.schemes), old_holders(observed, config, allocations)
     for device in observed.devices:
@@ -113,16 +123,27 @@ def with_holders(
         if device.uuid in holders:
             _, grant = holders[device.uuid][0]
             switched = grant.uuid != device.uuid
-            theirs = ActiveMode(share_mode_in(grant.id), has_mig_type=grant.type == MIG_TYPE)
+            theirs = ActiveMode(
+                share_mode_in(grant.id),
+                has_mig_type=grant.type == MIG_TYPE,
+                set_name=set_in(grant.group),
+            )
             if switched:
                 theirs = wanted
             since = modes[device.uuid].outdated_since or now
             modes[device.uuid] = replace(
                 theirs, outdated_since=since, renamed=theirs == wanted, mig_switched=switched
             )
+        elif _is_regrouping(modes[device.uuid], wanted, now):
+            continue
         elif all_visible or modes[device.uuid].mig_switched:  # that wait began with one in view
             modes[device.uuid] = wanted
     return replace(observed, schemes=modes)
+
+
+def _is_regrouping(known: ActiveMode, wanted: ActiveMode, now: float) -> bool:
+    is_recent = known.outdated_since is not None and now < known.outdated_since + REGROUPING
+    return is_recent and known.scheme == wanted.scheme and known.set_name != wanted.set_name
 
 
 def with_names_settled(

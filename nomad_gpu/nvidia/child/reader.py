@@ -13,7 +13,7 @@ import pynvml
 from nomad_gpu.core.mig.profiles import device_profile
 from nomad_gpu.model import MIB, Gpu, MigDevice, Partition
 from nomad_gpu.nvidia import driver_files
-from nomad_gpu.nvidia.child import mig_tables
+from nomad_gpu.nvidia.child import links, mig_tables
 from nomad_gpu.nvidia.child.calls import ABSENT, Handle, Queries, optional, optional_text
 from nomad_gpu.nvidia.child.process_lists import list_problem
 from nomad_gpu.nvidia.child.vitals import read_vitals
@@ -39,13 +39,14 @@ def read_gpu(index: int, handle: Handle) -> tuple[Gpu, dict[str, Handle]]:
     capability = optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
     clock = pynvml.nvmlDeviceGetMaxClockInfo
     driver_version = optional_text(pynvml.nvmlSystemGetDriverVersion)
+    bus_id = pci and printable(pci.busId)
     gpu = Gpu(
         uuid=uuid,
         index=index,
         name=optional_text(pynvml.nvmlDeviceGetName, handle),
         driver_version=driver_version,
         minor=optional(pynvml.nvmlDeviceGetMinorNumber, handle),
-        pci_bus_id=pci and printable(pci.busId),
+        pci_bus_id=bus_id,
         pci_device_id=pci and pci.pciDeviceId,
         pci_subsystem_id=pci and pci.pciSubSystemId,
         memory_mib=_memory_mib(handle),
@@ -67,6 +68,9 @@ def read_gpu(index: int, handle: Handle) -> tuple[Gpu, dict[str, Handle]]:
         vitals=read_vitals(Queries(handle), mig_enabled),
         mode_guessed=mode_guessed,
         process_problem=list_problem(next(iter(slots.values()), handle), driver_version),
+        links=None if mig_enabled else links.read_links(handle),  # MIG mode shuts them
+        numa_node=links.read_numa_node(handle, bus_id),
+        clique=links.read_clique(handle),
     )
     return gpu, {mig.uuid: slots[mig.slot] for mig in migs}
 

@@ -3,6 +3,7 @@
 import ctypes
 import time
 from dataclasses import replace
+from typing import Any
 
 import pynvml
 
@@ -14,7 +15,7 @@ _RECOVERY_ACTION, _REMAP_PENDING, _REMAP_FAILED = 230, 144, 145
 _RETIRED = (29, 30)  # pages, after single-bit and double-bit errors
 _VGPU = pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU
 _PASSTHROUGH = pynvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH
-_FABRIC_PENDING, _FABRIC_COMPLETED = (1, 2), 3
+_FABRIC_PENDING, FABRIC_COMPLETED = (1, 2), 3
 _POWER_BRAKE = 0x80
 _WIDE_TYPES = (pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG, pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG)
 # Queries that reach the GPU, with their arguments, the most telling first. The library answers
@@ -27,14 +28,14 @@ _WITNESSES: dict[str, tuple[int, ...]] = {
 
 
 def read_vitals(card: Queries, mig_enabled: bool) -> Vitals:
-    fields = _fields(card, _RECOVERY_ACTION, _REMAP_FAILED, *_RETIRED)
+    fields = read_fields(card, _RECOVERY_ACTION, _REMAP_FAILED, *_RETIRED)
     rows = card.get("RemappedRows")  # not supported while there are MIG instances
-    pending = rows[2] if rows else _fields(card, _REMAP_PENDING).get(_REMAP_PENDING)
+    pending = rows[2] if rows else read_fields(card, _REMAP_PENDING).get(_REMAP_PENDING)
     failed = rows[3] if rows else fields.get(_REMAP_FAILED)
     retired = [fields[each] for each in _RETIRED if each in fields]
     uncorrectable = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
     slowdowns = card.get("CurrentClocksThrottleReasons")
-    fabric_state, fabric_status = _fabric(card.handle)
+    fabric = fabric_info(card.handle)
     virtualization = card.get("VirtualizationMode")
     vitals = Vitals(
         recovery_action=fields.get(_RECOVERY_ACTION),
@@ -42,8 +43,8 @@ def read_vitals(card: Queries, mig_enabled: bool) -> Vitals:
         remap_failed=None if failed is None else bool(failed),
         remap_pending=None if pending is None else bool(pending),
         retired_pages=sum(retired) if retired else None,
-        fabric_error=fabric_status if fabric_state == _FABRIC_COMPLETED else None,
-        fabric_pending=None if fabric_state is None else fabric_state in _FABRIC_PENDING,
+        fabric_error=fabric.status if fabric and fabric.state == FABRIC_COMPLETED else None,
+        fabric_pending=None if fabric is None else fabric.state in _FABRIC_PENDING,
         compute_mode=None if mig_enabled else card.get("ComputeMode"),
         power_brake=None if slowdowns is None else bool(slowdowns & _POWER_BRAKE),
         unlicensed=_is_unlicensed(card) if virtualization == _VGPU else None,
@@ -67,22 +68,27 @@ def _with_witnesses(vitals: Vitals, card: Queries) -> Vitals:
     )
 
 
-def _fields(card: Queries, *ids: int) -> dict[int, int]:
+def read_fields(card: Queries, *ids: int) -> dict[int, int]:
+    """The value of each field that the GPU has, by its id."""
     return {
-        each.fieldId: each.value.ullVal if each.valueType in _WIDE_TYPES else each.value.uiVal
+        each.fieldId: number_in(each)
         for each in card.get("FieldValues", ids) or ()
         if each.nvmlReturn == pynvml.NVML_SUCCESS
     }
 
 
-def _fabric(handle: Handle) -> tuple[int | None, int | None]:
-    """The state, and a status that means something only once the state is completed."""
+def number_in(field: Any) -> int:
+    return int(field.value.ullVal if field.valueType in _WIDE_TYPES else field.value.uiVal)
+
+
+def fabric_info(handle: Handle) -> Any:
+    """The driver's structure, or None. Its status means something only once it is completed."""
     newer, older = pynvml.c_nvmlGpuFabricInfoV_t(), pynvml.c_nvmlGpuFabricInfo_t()
     queries = (pynvml.nvmlDeviceGetGpuFabricInfoV, pynvml.nvmlDeviceGetGpuFabricInfo)
     for query, info in zip(queries, (newer, older), strict=True):
         if optional(query, handle, ctypes.byref(info)) is not None:
-            return int(info.state), int(info.status)
-    return None, None
+            return info
+    return None
 
 
 def _is_unlicensed(card: Queries) -> bool | None:
@@ -123,7 +129,7 @@ class ChangeDetector:
             fresh = vars(read_vitals(card, self._gpu.mig_enabled))
             return any(fresh[name] not in (None, value) for name, value in vars(known).items())
         if known.recovery_action is not None:
-            action = _fields(card, _RECOVERY_ACTION).get(_RECOVERY_ACTION)
+            action = read_fields(card, _RECOVERY_ACTION).get(_RECOVERY_ACTION)
             if action is not None:
                 return action != known.recovery_action
         witness = next(iter(known.answering or _WITNESSES))

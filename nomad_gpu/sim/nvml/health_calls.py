@@ -1,7 +1,11 @@
 """Simulated NVML: signs of faults."""
 
+import ctypes
+import uuid
+
 from nomad_gpu.sim.nvml.abi import Kind, Pointer, Target, fill, pointee, put, symbol
 from nomad_gpu.sim.nvml.codes import Code, require
+from nomad_gpu.sim.nvml.link_calls import link_field
 
 _UNSIGNED_INT = 1
 _POWER_BRAKE = 0x80
@@ -26,8 +30,9 @@ def _fields(target: Target, count: int, out: Pointer) -> None:
     if card.model.has_ecc and not _remaps_rows(target):
         values |= {_RETIRED_SINGLE_BIT: card.retired_pages, _RETIRED_DOUBLE_BIT: 0}
     for field in pointee(out):
-        field.nvmlReturn = 0 if field.fieldId in values else Code.NOT_SUPPORTED
-        field.valueType, field.value.uiVal = _UNSIGNED_INT, values.get(field.fieldId, 0xBAD)
+        value = values.get(field.fieldId, link_field(target, field.fieldId, field.scopeId))
+        field.nvmlReturn = Code.NOT_SUPPORTED if value is None else 0
+        field.valueType, field.value.uiVal = _UNSIGNED_INT, 0xBAD if value is None else value
 
 
 @symbol("nvmlDeviceGetRemappedRows", Kind.GPU)
@@ -47,7 +52,11 @@ def _total_errors(target: Target, uncorrected: int, counter: int, out: Pointer) 
 @symbol("nvmlDeviceGetGpuFabricInfoV", Kind.GPU)
 def _fabric(target: Target, out: Pointer) -> None:
     require((9, 0) <= target.card.model.capability < (11, 0), Code.NOT_SUPPORTED)
-    fill(out, state=target.card.fabric_state, status=target.card.fabric_error)
+    card, info = target.card, pointee(out)
+    fill(out, state=card.fabric_state, status=card.fabric_error, cliqueId=card.clique)
+    if card.cluster_uuid:
+        place = ctypes.addressof(info) + type(info).clusterUuid.offset
+        ctypes.memmove(place, uuid.UUID(card.cluster_uuid).bytes, 16)
 
 
 @symbol("nvmlDeviceGetCurrentClocksThrottleReasons", Kind.GPU)

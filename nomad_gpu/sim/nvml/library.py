@@ -9,6 +9,7 @@ from nomad_gpu.sim.nvml import (
     device_calls,  # noqa: F401 (symbols)
     event_calls,  # noqa: F401 (symbols)
     health_calls,  # noqa: F401 (symbols)
+    link_calls,  # noqa: F401 (symbols)
     mig_calls,  # noqa: F401 (symbols)
     mig_writes,  # noqa: F401 (symbols)
     session_calls,  # noqa: F401 (symbols)

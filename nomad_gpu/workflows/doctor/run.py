@@ -8,7 +8,7 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.errors import ConfigError, StateError
 from nomad_gpu.nvidia.scan import scan_once
-from nomad_gpu.workflows.doctor import fitness, machine, setup
+from nomad_gpu.workflows.doctor import delivery, fitness, machine, setup
 from nomad_gpu.workflows.doctor.check import Check, Result, failed
 from nomad_gpu.workflows.doctor.on_demand import check_on_demand
 from nomad_gpu.workflows.doctor.running import check_running
@@ -32,8 +32,10 @@ def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
         yield from machine.check_gpus(observed, intent, local.config)
         hiding_problem = status.hiding_problem if status else scan.hiding_problem
         yield from fitness.check_fitness(observed, hiding_problem, local.config)
+        yield from delivery.check_links(observed, local.config)
     if agent.files:
         yield machine.check_docker(agent, local.config)
+        yield from delivery.check_podman(agent, local.config)
     if config is None:
         yield Check("agent", Result.SKIP, "the state folder and the agent wait for a valid config")
         return

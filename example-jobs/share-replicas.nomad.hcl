@@ -1,11 +1,14 @@
-# Half of a 1g.20gb MIG instance, or half of an L4 when those are full.
+# Three workers, each on half of a 1g.20gb MIG instance, or half of an L4 when those are full.
+# TF_FORCE_GPU_ALLOW_GROWTH keeps TensorFlow from taking all the memory, and with over_budget, a
+# worker that stays over NOMAD_GPU_MEMORY_MIB anyway is stopped.
 #
 # In the plugin's config:
 #   share {
-#     match    = ["1g.20gb", "NVIDIA L4"]
-#     replicas = 2
+#     match       = ["1g.20gb", "NVIDIA L4"]
+#     replicas    = 2
+#     over_budget = "stop"
 #   }
-job "share-burst" {
+job "share-replicas" {
   group "gpu" {
     count = 3
 

@@ -1,0 +1,55 @@
+"""What `group_by` costs a job: other group names, a lower count, and sets that get broken up."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from nomad_gpu.core.explain.finding import Finding, some
+from nomad_gpu.core.scheduling.cluster import Pool
+from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, IDS, MODEL
+from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest
+from nomad_gpu.core.scheduling.placement import large_enough
+from nomad_gpu.core.topology.sets import ISLAND, NUMA
+
+NVLINK = f"{ATTRIBUTE}nvlink}}"
+_CHOOSERS = (f"{ATTRIBUTE}island}}", IDS)
+
+
+def group_by_of(pool: Pool) -> str:
+    """The setting that made a group one set of several, as it is written in the config."""
+    return f'group_by = "{"numa" if pool.set_name.startswith(NUMA) else "nvlink"}"'
+
+
+def of_sets(request: DeviceRequest, pools: Sequence[Pool]) -> Iterator[Finding]:
+    """The warnings for a `device` block that some group can meet."""
+    if landing := large_enough(pools, request):
+        yield from _misses_by_name(request, pools)
+        yield from _breaks_sets(request, landing)
+
+
+def _misses_by_name(request: DeviceRequest, pools: Sequence[Pool]) -> Iterator[Finding]:
+    _, kind, name = request.parts
+    if missed := [p for p in pools if p.set_name and (p.type, p.kind) == (kind, name)]:
+        yield Finding(
+            f"It cannot get the {name} on {some(pool.node for pool in missed)}, where "
+            f'{group_by_of(missed[0])} gives groups names such as "{missed[0].name}".',
+            f"Leave the name out, and add the constraint {Constraint(MODEL, '=', missed[0].model)}",
+            changes="That covers both the model's whole GPUs and its MIG instances.",
+        )
+
+
+def _breaks_sets(request: DeviceRequest, landing: Sequence[Pool]) -> Iterator[Finding]:
+    rules = [*request.constraints, *(each.rule for each in request.affinities)]
+    if request.count > 1 or any(rule.left in _CHOOSERS for rule in rules):
+        return
+    islands = {
+        (pool.node, int(pool.text(ISLAND)))
+        for pool in landing
+        if pool.set_name.startswith(ISLAND) and pool.text(ISLAND) and len(pool.slots) > 1
+    }
+    counts = Counter(node for node, _ in islands)
+    if nodes := some(sorted(node for node, count in counts.items() if count > 1)):
+        first = Constraint(_CHOOSERS[0], "=", str(min(number for _, number in islands)))
+        yield Finding(
+            f"Jobs for one GPU land in any NVLink set on {nodes}, so a few can leave no set whole.",
+            f"Add the affinity {first} to its device block, so that they fill one set first.",
+        )

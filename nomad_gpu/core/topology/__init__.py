@@ -1,0 +1,1 @@
+"""How a node's GPUs are joined to each other and to its CPUs, and the sets that this makes."""

@@ -1,0 +1,70 @@
+"""Which GPUs are wired together by NVLink. That is remembered, since links are often not up.
+
+MIG mode shuts a card's links, and so its neighbours' too, and so does a reset. But a bridge can
+be taken off only with the power off. So a wire is forgotten only after a reboot, once both of its
+cards are whole and neither shows it. One to a switch is part of the board, and stays.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.numbering import pci_address
+from nomad_gpu.model import SWITCH
+
+
+@dataclass(frozen=True, order=True)
+class Wire:
+    """The NVLinks between two GPUs, or from one to the switches. It is stored in state_dir."""
+
+    ends: tuple[str, str]  # two UUIDs in order, or a UUID and SWITCH
+    links: int
+    boot: str  # the latest in which it was seen
+    is_down: bool = False  # its cards are whole, and do not show it
+
+
+def wires_after(earlier: Sequence[Wire], cards: Sequence[KnownGpu]) -> tuple[Wire, ...]:
+    """The wires that are known once the cards have been read."""
+    by_uuid = {card.gpu.uuid: card for card in cards}
+    far_ends = {uuid: _far_ends(card, cards) for uuid, card in by_uuid.items() if _tells(card)}
+    wires = {wire.ends: wire for wire in _shown(far_ends, by_uuid)}
+    for wire in earlier:
+        gpus = [end for end in wire.ends if end != SWITCH]
+        if wire.ends in wires or not all(uuid in by_uuid for uuid in gpus):
+            continue
+        is_down = all(uuid in far_ends and None not in far_ends[uuid] for uuid in gpus)
+        has_rebooted = all(by_uuid[uuid].epoch.boot != wire.boot for uuid in gpus)
+        if not (is_down and has_rebooted) or SWITCH in wire.ends:
+            wires[wire.ends] = Wire(wire.ends, wire.links, wire.boot, is_down)
+    return tuple(sorted(wires.values()))
+
+
+def _tells(card: KnownGpu) -> bool:
+    """Whether the card's record says how its links are now."""
+    is_unread = card.problem or card.closed or card.outdated
+    return not (is_unread or card.gpu.mig_enabled) and card.gpu.links is not None
+
+
+def _far_ends(card: KnownGpu, cards: Sequence[KnownGpu]) -> Counter[str | None]:
+    """How many links lead to each GPU, to the switches, and (None) to nothing that is known."""
+    others = (each.gpu for each in cards if each is not card and not each.unlisted)
+    at = {address: gpu.uuid for gpu in others if (address := pci_address(gpu.pci_bus_id))}
+    ends: Counter[str | None] = Counter()
+    for link in card.gpu.links or ():
+        address = pci_address(link)
+        if link == SWITCH:
+            ends[SWITCH] += 1
+        else:
+            ends[at.get(address) if address else None] += 1
+    return ends
+
+
+def _shown(
+    far_ends: Mapping[str, Counter[str | None]], cards: Mapping[str, KnownGpu]
+) -> Iterator[Wire]:
+    for uuid, ends in far_ends.items():
+        for end, links in ends.items():
+            if end is not None:
+                pair = (uuid, end) if end == SWITCH or uuid < end else (end, uuid)
+                yield Wire(pair, links, cards[uuid].epoch.boot)

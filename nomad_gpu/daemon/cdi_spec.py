@@ -1,0 +1,81 @@
+"""Keeps the plugin's CDI spec in step with the devices, and with the sets that tasks were given.
+
+Nomad asks for a task's variables once, and uses them again after every restart and reboot. So the
+CDI device that a variable names must be there again before the first fingerprint.
+"""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from nomad_gpu.core.offers.inventory import Offer
+from nomad_gpu.core.offers.reservation import cdi_name, devices_of
+from nomad_gpu.core.records import Observed
+from nomad_gpu.daemon.warnings import WarningLog
+from nomad_gpu.errors import RefusedError
+from nomad_gpu.model import Device
+from nomad_gpu.nvidia import cdi, driver_files
+from nomad_gpu.nvidia.device_nodes import device_nodes
+from nomad_gpu.paths import on_host
+from nomad_gpu.state.store import Store
+
+_FAILURE = "Podman tasks cannot be given their GPUs"
+
+
+class CdiSpec:
+    """The only writer of the spec, and of the stored sets. Any thread may call it.
+
+    A failure is only logged: Reserve is not told the task's driver, and others need no spec.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lock = threading.Lock()
+        self._warning_log = WarningLog()
+        self._devices: dict[str, Device] = {}
+        # By the first id of each reservation. Once that id is reserved again, its task has ended.
+        self._sets: dict[str, list[str]] = {}
+        self._toolkit: tuple[object, cdi.Toolkit] | None = None  # with its files' stamp
+        self._written: object = None
+        with self._warning_log.attempt("cannot read which GPUs Podman tasks were given"):
+            self._sets = store.read_cdi_sets()
+
+    def follow(self, observed: Observed) -> None:
+        """Lists the devices whose /dev nodes are known to be theirs."""
+        epoch = driver_files.epoch()
+        cards = [card for card in observed.cards if card.epoch == epoch and not card.unlisted]
+        with self._lock:
+            self._devices = {each.uuid: each for card in cards for each in card.gpu.devices}
+            self._write()
+
+    def add(self, offers: Sequence[Offer]) -> None:
+        """Makes sure that the spec has the device which stands for a reservation."""
+        uuids = [device.uuid for device in devices_of(offers)]
+        with self._lock:
+            if len(uuids) > 1 and self._sets.get(offers[0].id) != uuids:
+                self._sets[offers[0].id] = uuids
+                with self._warning_log.attempt("cannot store which GPUs a task was given"):
+                    self._store.write_cdi_sets(self._sets)
+            self._write()
+
+    def _write(self) -> None:
+        with self._warning_log.attempt(_FAILURE):
+            stamp = cdi.files_stamp()
+            if self._toolkit is None or self._toolkit[0] != stamp:
+                self._toolkit = stamp, cdi.read_toolkit()
+            wanted = self._toolkit[1], self._nodes()
+            if wanted != self._written or not on_host(cdi.OWN_SPEC).exists():
+                cdi.write_own(*wanted)
+                self._written = wanted
+
+    def _nodes(self) -> dict[str, list[str]]:
+        """The /dev nodes of each CDI device. One that lacks a GPU is left out, and so fails."""
+        nodes = {}
+        for uuid, device in self._devices.items():
+            with suppress(RefusedError):  # which keeps it out of service, with that reason
+                nodes[uuid] = device_nodes([device])
+        for uuids in self._sets.values():
+            if all(uuid in nodes for uuid in uuids):
+                paths = (path for uuid in uuids for path in nodes[uuid])
+                nodes[cdi_name(uuids)] = list(dict.fromkeys(paths))
+        return nodes

@@ -1,0 +1,75 @@
+"""Where a GPU is: its NVLinks, its NUMA node and its clique. Every query is optional.
+
+Only the GPU itself is asked. A query about a pair would need the neighbour open, and could hang
+with it.
+"""
+
+import uuid
+
+import pynvml
+
+from nomad_gpu.model import SWITCH, UNTOLD
+from nomad_gpu.nvidia import driver_files
+from nomad_gpu.nvidia.child.calls import ABSENT, Handle, Queries, optional
+from nomad_gpu.nvidia.child.vitals import FABRIC_COMPLETED, fabric_info, number_in, read_fields
+from nomad_gpu.text import printable
+
+_LINK_COUNT, _SWITCH_LINKS, _LINK_STATE = 91, 147, 165  # the ids of fields
+_USUAL_LINKS, _MOST_LINKS = 18, 36
+_TYPE_SWITCH = 2
+_NO_SUCH_LINK = (*ABSENT, pynvml.NVML_ERROR_INVALID_ARGUMENT)
+_MASK_WORDS, _WORD_BITS = 16, 64  # Linux has at most 1,024 NUMA nodes
+
+
+def read_links(handle: Handle) -> tuple[str, ...] | None:
+    """The far end of each link that is up or asleep. None if the driver fails to say."""
+    card = Queries(handle)
+    counts = read_fields(card, _LINK_COUNT, _SWITCH_LINKS)
+    live = _live_links(card, min(counts.get(_LINK_COUNT, _USUAL_LINKS), _MOST_LINKS))
+    if live is None:
+        return None
+    if counts.get(_SWITCH_LINKS, 0) >= len(live):
+        return (SWITCH,) * len(live)
+    return tuple(_far_end(card, link) for link in live)
+
+
+def _live_links(card: Queries, count: int) -> list[int] | None:
+    """Only the field tells a sleeping link from a dead one, but older drivers lack it."""
+    asked = tuple((_LINK_STATE, link) for link in range(count))
+    fields = card.get("FieldValues", asked) if asked else None
+    states = {at: number_in(each) for at, each in enumerate(fields or ()) if not each.nvmlReturn}
+    if not states:
+        for link in range(count):
+            states[link] = card.get("NvLinkState", link)
+            if card.error is not None and card.error not in _NO_SUCH_LINK:
+                return None
+    return [link for link, state in states.items() if state]
+
+
+def _far_end(card: Queries, link: int) -> str:
+    if card.get("NvLinkRemoteDeviceType", link) == _TYPE_SWITCH:
+        return SWITCH
+    far = optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, card.handle, link)
+    return printable(far.busId) if far else UNTOLD
+
+
+def read_numa_node(handle: Handle, bus_id: str | None) -> int | None:
+    """The nearest NUMA node. The kernel's word comes before the driver's."""
+    scope = pynvml.NVML_AFFINITY_SCOPE_NODE
+    words = optional(pynvml.nvmlDeviceGetMemoryAffinity, handle, _MASK_WORDS, scope) or ()
+    mask = sum(word << (_WORD_BITS * at) for at, word in enumerate(words))
+    if (node := driver_files.numa_node(bus_id)) is not None:
+        return node
+    return mask.bit_length() - 1 if mask.bit_count() == 1 else None
+
+
+def read_clique(handle: Handle) -> str | None:
+    """As NVIDIA's own label has it: the cluster's UUID, a dot, and the clique's number."""
+    if (info := fabric_info(handle)) is None:
+        return None
+    # Read from memory, since older releases of the binding cut it at its first zero byte.
+    start = type(info).clusterUuid.offset
+    cluster = uuid.UUID(bytes=bytes(info)[start : start + 16])
+    if info.state != FABRIC_COMPLETED or info.status or not cluster.int:
+        return ""
+    return f"{cluster}.{info.cliqueId}"
