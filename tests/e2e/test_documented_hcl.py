@@ -68,7 +68,7 @@ def test_explain_finds_nothing_wrong_with_any_example(cluster):
 
     for path in sorted(REPOSITORY.glob("example-jobs/*.nomad.hcl")):
         spec = json.loads(cluster.cli("job", "run", "-output", str(path)))["Job"]
-        job = translated(spec)
+        job = translated(spec | {"Namespace": "default"})
         (group,) = verdicts.explain(job, hosts, {job.groups[0].name: 1})
         warnings = [finding.problem for _, finding in group.warnings]
         assert [each for each in warnings if "NVLink set" not in each] == [], path.name

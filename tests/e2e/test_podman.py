@@ -47,10 +47,11 @@ def own_nodes(node, allocation):
 
 def test_a_task_gets_exactly_its_own_devices_at_every_start(cluster, open_folder):
     config = {"cdi": True, "mig_device_type": "gpu-mig", "mig_on_demand": [{"match": ["*H100*"]}]}
-    node = cluster.node("l4", "l4", "l4", "l4", "h100", start=False, **config)
+    node = cluster.node("l4", "l4", "l4", "h200", "h100", start=False, **config)
     install_toolkit(node.gpus)
     l4 = "nvidia/gpu/NVIDIA L4"
-    wants = {"one": device(name=l4), "two": device(name=l4, count=2), "new": instance("1g.10gb")}
+    wants = {"one": device(name=l4), "two": device(name=l4, count=2)}
+    wants |= {"fixed": instance("3g.71gb"), "new": instance("1g.10gb")}
 
     def check(allocations, library):
         for each in allocations:
@@ -58,6 +59,7 @@ def test_a_task_gets_exactly_its_own_devices_at_every_start(cluster, open_folder
 
     with podman_on(node, open_folder) as podman:
         cluster.start_client(node)
+        cluster.command(node, "mig", "apply", "--gpu", "3", "--layout", "3g.71gb,3g.71gb", "--yes")
         allocations = [cluster.run(podman_job(*each))[0] for each in wants.items()]
         check(allocations, "libcuda.so.580.95.05")
 
@@ -75,5 +77,6 @@ def test_a_task_gets_exactly_its_own_devices_at_every_start(cluster, open_folder
             node.gpus.change(index, minor=(index + 1) % 5)
         install_toolkit(node.gpus, "590.48.01")
         cluster.start_client(node)
-        check(allocations[:2], "libcuda.so.590.48.01")
-        assert all(map(cluster.untouched, allocations[:2]))
+        lasting = allocations[:-1]  # an on-demand card starts whole
+        check(lasting, "libcuda.so.590.48.01")
+        wait_until("the same allocations to run", lambda: all(map(cluster.untouched, lasting)))

@@ -55,7 +55,7 @@ def test_turning_it_on_and_off_under_jobs_books_nothing_twice(cluster):
     cluster.wait_for_healthy(node, uuids[1:])
     assert "in the old one" in cluster.instances(node)[uuids[0]]["HealthDescription"]
     (pair,) = cluster.run(job("pair", LINKED_PAIR))
-    assert "would be given out again" in cluster.command(node, "uninstall", status=1).stderr
+    assert "made by group_by" in cluster.command(node, "uninstall", status=1).stdout
 
     cluster.restart(node)
     wait_until("the old group", lambda: len(cluster.groups(node)) == 1)

@@ -25,7 +25,10 @@ def read_links(handle: Handle) -> tuple[str, ...] | None:
     """The far end of each link that is up or asleep. None if the driver fails to say."""
     card = Queries(handle)
     counts = read_fields(card, _LINK_COUNT, _SWITCH_LINKS)
-    live = _live_links(card, min(counts.get(_LINK_COUNT, _USUAL_LINKS), _MOST_LINKS))
+    if counts.get(_LINK_COUNT) == 0:
+        return ()
+    # A card with only some of its chip's links may number them with gaps.
+    live = _live_links(card, min(max(counts.get(_LINK_COUNT, 0), _USUAL_LINKS), _MOST_LINKS))
     if live is None:
         return None
     if counts.get(_SWITCH_LINKS, 0) >= len(live):
@@ -36,9 +39,9 @@ def read_links(handle: Handle) -> tuple[str, ...] | None:
 def _live_links(card: Queries, count: int) -> list[int] | None:
     """Only the field tells a sleeping link from a dead one, but older drivers lack it."""
     asked = tuple((_LINK_STATE, link) for link in range(count))
-    fields = card.get("FieldValues", asked) if asked else None
+    fields = card.get("FieldValues", asked)
     states = {at: number_in(each) for at, each in enumerate(fields or ()) if not each.nvmlReturn}
-    if not states:
+    if not any(states.values()):
         for link in range(count):
             states[link] = card.get("NvLinkState", link)
             if card.error is not None and card.error not in _NO_SUCH_LINK:
