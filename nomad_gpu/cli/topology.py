@@ -8,10 +8,9 @@ from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.views.output import print_json, say, say_all, warn
 from nomad_gpu.cli.views.table import Row, table
 from nomad_gpu.core.topology.sets import Topology
+from nomad_gpu.core.topology.warnings import link_problems
 from nomad_gpu.model import SWITCH, Device, Gpu
 from nomad_gpu.nvidia.driver_files import cpus_of
-from nomad_gpu.workflows.doctor.check import Result
-from nomad_gpu.workflows.doctor.delivery import check_links
 
 _LEGEND = (
     "NV12 is 12 direct NVLinks, and SW18 is 18 through switches. Brackets mark links that are "
@@ -41,9 +40,8 @@ def topology(context: Context, as_json: bool) -> None:
     say_all(table([_row(gpu, gpus, known) for gpu in gpus], to_spill=["CLIQUE", "CPUS"]))
     say("")
     say(_LEGEND)
-    for check in check_links(observed, config):
-        if check.result is not Result.OK:
-            warn(f"{check.finding}; {check.fix}")
+    for problem in link_problems(observed, config):
+        warn(str(problem))
 
 
 def _link(gpu: Gpu, other: Gpu, known: Topology) -> dict[str, Any] | None:

@@ -269,17 +269,18 @@ class Observed:
 
     def with_scan(self, scan: Scan, intent: Intent, now: float) -> Observed:
         drained = [uuid for uuid in intent.cordons if intent.is_drained(uuid)]
-        return self.with_cards(merge_scan(self.cards, scan, now, intent.changing, drained))
+        cards = merge_scan(self.cards, scan, now, intent.changing, drained)
+        return replace(self.with_cards(cards), wires=wires_after(self.wires, cards, now))
 
     def with_cards(self, cards: tuple[KnownGpu, ...]) -> Observed:
         here = {card.gpu.uuid for card in cards}
         parents = {mig: parent for mig, parent in self.parents.items() if parent in here}
         parents |= {mig.uuid: card.gpu.uuid for card in cards for mig in card.gpu.mig_devices}
-        return replace(self, cards=cards, parents=parents, wires=wires_after(self.wires, cards))
+        return replace(self, cards=cards, parents=parents)
 
     @cached_property
     def topology(self) -> Topology:
-        return Topology(self.gpus, self.wires)
+        return Topology(self.cards, self.wires)
 
     def time_at(self, monotonic: float) -> float:
         """A reading of the monotonic clock, as the times in these records are counted."""

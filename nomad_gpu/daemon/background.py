@@ -31,6 +31,7 @@ from nomad_gpu.daemon.monitor import Monitor
 from nomad_gpu.daemon.signal import Signal
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.daemon.warnings import WarningLog
+from nomad_gpu.nvidia.device_nodes import remove_cdi_spec
 from nomad_gpu.workflows.local_node import LocalNode
 
 log = logging.getLogger(__name__)
@@ -100,6 +101,8 @@ class Background:
         return self._watch.view
 
     def start(self) -> None:
+        if self.cdi_spec is None:
+            remove_cdi_spec()
         if not self._config.enabled:
             log.info("offering no devices, because enabled = false")
             self.ready.set()

@@ -15,11 +15,9 @@ from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Device
 from nomad_gpu.nvidia import cdi, driver_files
-from nomad_gpu.nvidia.device_nodes import device_nodes
+from nomad_gpu.nvidia.device_nodes import CDI_SPEC, device_nodes, remove_cdi_spec
 from nomad_gpu.paths import on_host
 from nomad_gpu.state.store import Store
-
-_FAILURE = "Podman tasks cannot be given their GPUs"
 
 
 class CdiSpec:
@@ -35,7 +33,8 @@ class CdiSpec:
         self._devices: dict[str, Device] = {}
         # By the first id of each reservation. Once that id is reserved again, its task has ended.
         self._sets: dict[str, list[str]] = {}
-        self._toolkit: tuple[object, cdi.Toolkit] | None = None  # with its files' stamp
+        self._toolkit: cdi.Toolkit | None = None
+        self._stamp: object = None  # of the files that it was read from
         self._written: object = None
         with self._warning_log.attempt("cannot read which GPUs Podman tasks were given"):
             self._sets = store.read_cdi_sets()
@@ -59,14 +58,18 @@ class CdiSpec:
             self._write()
 
     def _write(self) -> None:
-        with self._warning_log.attempt(_FAILURE):
+        """Without the toolkit's spec it goes on with the last one, as old devices must not stay."""
+        with self._warning_log.attempt("Podman tasks may not get the driver's libraries"):
             stamp = cdi.files_stamp()
-            if self._toolkit is None or self._toolkit[0] != stamp:
-                self._toolkit = stamp, cdi.read_toolkit()
-            wanted = self._toolkit[1], self._nodes()
-            if wanted != self._written or not on_host(cdi.OWN_SPEC).exists():
-                cdi.write_own(*wanted)
-                self._written = wanted
+            if stamp != self._stamp:
+                self._toolkit, self._stamp = cdi.read_toolkit(), stamp
+        with self._warning_log.attempt("Podman tasks cannot be given their GPUs"):
+            nodes = self._nodes()
+            if self._toolkit is None or not nodes:  # a spec must have a device
+                remove_cdi_spec()
+            elif (self._toolkit, nodes) != self._written or not on_host(CDI_SPEC).exists():
+                cdi.write_own(self._toolkit, nodes)
+                self._written = self._toolkit, nodes
 
     def _nodes(self) -> dict[str, list[str]]:
         """The /dev nodes of each CDI device. One that lacks a GPU is left out, and so fails."""

@@ -15,11 +15,11 @@ import yaml
 
 from nomad_gpu.core.offers.reservation import CDI_KIND
 from nomad_gpu.errors import ConfigError, NomadGpuError
+from nomad_gpu.nvidia.device_nodes import CDI_SPEC
 from nomad_gpu.paths import on_host
 from nomad_gpu.reading import as_text, read_regular
 from nomad_gpu.state.files import stamp
 
-OWN_SPEC = "/var/run/cdi/nomad-gpu.json"  # a reboot removes it, when its numbers go stale too
 GENERATE = "run `nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml`"
 _FOLDERS = ("/var/run/cdi", "/etc/cdi")  # the first outranks the second
 _TOOLKIT_KIND = "nvidia.com/gpu"
@@ -67,7 +67,7 @@ def _other_specs() -> list[Path]:
     for folder in _FOLDERS:
         with suppress(OSError):
             found += sorted(p for p in on_host(folder).iterdir() if p.suffix in (".yaml", ".json"))
-    return [path for path in found if path != on_host(OWN_SPEC)]
+    return [path for path in found if path != on_host(CDI_SPEC)]
 
 
 def read_toolkit() -> Toolkit:
@@ -109,7 +109,7 @@ def write_own(toolkit: Toolkit, nodes: Mapping[str, Sequence[str]]) -> None:
 
     No node has its numbers in it: the runtime reads those when it makes a container.
     """
-    path = on_host(OWN_SPEC)
+    path = on_host(CDI_SPEC)
     devices = [
         {
             "name": name,
@@ -123,9 +123,6 @@ def write_own(toolkit: Toolkit, nodes: Mapping[str, Sequence[str]]) -> None:
     spec = {"cdiVersion": version, "kind": CDI_KIND, "containerEdits": toolkit.edits}
     draft = path.with_suffix(".new")  # which no runtime reads
     try:
-        if not devices:  # a spec must have some
-            path.unlink(missing_ok=True)
-            return
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(msgspec.json.format(msgspec.json.encode(spec | {"devices": devices})))
         draft.chmod(0o644)  # for rootless Podman

@@ -12,6 +12,8 @@ from nomad_gpu.model import Device
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.paths import on_host
 
+CDI_SPEC = "/var/run/cdi/nomad-gpu.json"  # a reboot removes it, as it can renumber the nodes
+_DO_WITHOUT = 'set device_delivery = "runtime", and leave cdi off'
 _MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
 _MODPROBE = "nvidia-modprobe"
 _WSL_NODE = "/dev/dxg"  # WSL2 has this one node for all its GPUs
@@ -88,6 +90,12 @@ def mend_nodes(devices: Iterable[Device]) -> None:
                 subprocess.run(command, input=b"", capture_output=True, timeout=5, check=False)
 
 
+def remove_cdi_spec() -> None:
+    """For when nothing keeps it up to date, so that its nodes could become another job's."""
+    with suppress(OSError):
+        on_host(CDI_SPEC).unlink()
+
+
 def _flaw(node: _Node) -> str:
     if not on_host(node.path).exists():
         return "does not exist"
@@ -119,7 +127,7 @@ def _required_nodes(devices: Sequence[Device]) -> list[_Node]:
         if minor is None:
             raise RefusedError(
                 f"the driver gives no /dev node for GPU {device.gpu.index}",
-                fix='set device_delivery = "runtime"',
+                fix=_DO_WITHOUT,
             )
         nodes.append(_Node(f"/dev/nvidia{minor}", ("-c", str(minor))))
         if mig := device.mig:
@@ -140,6 +148,6 @@ def _capability_minors() -> dict[str, str]:
         raise RefusedError(
             f"cannot read {_MIG_MINORS} ({error.strerror}), which names a MIG instance's /dev "
             "nodes",
-            fix='set device_delivery = "runtime"',
+            fix=_DO_WITHOUT,
         ) from None
     return dict(zip(words[::2], words[1::2], strict=False))

@@ -63,11 +63,14 @@ def test_names_that_tasks_were_given_mean_the_same_gpus_after_a_reboot(simulate,
     assert [nodes_of(gpus, each) for each in given] == [*expected, None]
 
 
-def test_an_instance_is_in_the_spec_as_soon_as_it_is_offered(simulate, launch):
+@pytest.mark.parametrize("toolkit_stays", [True, False])
+def test_an_instance_is_in_the_spec_as_soon_as_it_is_offered(simulate, launch, toolkit_stays):
     gpus = simulate("a100")
-    install_toolkit(gpus)
+    toolkit = install_toolkit(gpus)
     plugin = launch(gpus, cdi=True)
     whole = plugin.reserve(gpus.uuid(0))
+    if not toolkit_stays:
+        toolkit.unlink()
     gpus.partition(0, HALVES)
     plugin.wait_for_healthy(gpus.mig_uuids(0))
     assert [each["name"] for each in spec_on(gpus)["devices"]] == gpus.mig_uuids(0)
@@ -108,8 +111,15 @@ def test_a_damaged_spec_gets_one_message(simulate, config_file, text):
     assert "nvidia-ctk cdi generate" in said
 
 
-def test_nothing_is_written_unless_it_is_turned_on(simulate, launch):
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_spec_that_cannot_be_kept_up_to_date_is_removed(simulate, launch, is_on):
     gpus = simulate("l4")
-    install_toolkit(gpus)
-    assert "NOMAD_GPU_CDI_DEVICE" not in launch(gpus).reserve(gpus.uuid(0)).envs
+    toolkit = install_toolkit(gpus)
+    plugin = launch(gpus, cdi=True)
+    plugin.devices()
+    plugin.close()
+    assert spec_on(gpus)
+    if is_on:
+        toolkit.unlink()
+    assert ("NOMAD_GPU_CDI_DEVICE" in launch(gpus, cdi=is_on).reserve(gpus.uuid(0)).envs) == is_on
     assert spec_on(gpus) is None

@@ -50,7 +50,9 @@ def assert_says(findings, text):
         (task("exec2", GPU, unveiled=("/dev/",)), CONFINED, ""),
         (task("exec2", GPU, unveiled=("/dev/shm",)), CONFINED | NODES, "cannot open its GPU"),
         (task("exec2", GPU, unveiled=("/dev",)), {}, "sees every card"),
+        (task("exec2", GPU, unveiled=("/dev/nvidiactl",)), CONFINED, "cannot open its GPU"),
         (task("exec2"), {}, ""),
+        (task("podman", devices=("nomad-gpu.local/gpu=GPU-1",)), {}, OTHERS),
         (task("raw_exec", env={CUDA: "1"}), {}, OTHERS),
         (task("raw_exec", env={CUDA: ""}), {}, ""),
         (task("raw_exec", command="docker run --gpus all cuda"), {}, OTHERS),
@@ -171,3 +173,10 @@ def test_a_model_whose_cards_are_all_partitioned_is_not_suggested_back(written):
     assert_says(no_effect.in_request(prefers, pools), f'Use ${{device.attr.model}} = "{A100}"')
     avoids = ask(Constraint("${device.model}", "!=", written))
     assert_says(no_effect.in_request(avoids, pools), f'Use ${{device.attr.model}} != "{A100}"')
+
+
+def test_a_name_that_misses_a_regrouped_node_is_replaced_by_what_means_the_same():
+    plain = mig("3g.20gb", 19968, 2)
+    regrouped = replace(plain, node="other", name=f"{plain.name} numa 1")
+    named = task("docker", (ask(name=plain.full_name),))
+    assert_says(pitfalls(named, [plain, regrouped]), 'mig_profile} = "3g.20gb"')

@@ -19,7 +19,9 @@ from nomad_gpu.core.on_demand.planner import plan
 from nomad_gpu.core.on_demand.sites import Site
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.transition import REGROUPING
-from nomad_gpu.model import SWITCH, UNTOLD, Epoch, Scan
+from nomad_gpu.core.topology.warnings import link_problems
+from nomad_gpu.core.topology.wiring import GONE_AFTER
+from nomad_gpu.model import SWITCH, UNTOLD, Epoch, Failure, Scan
 
 H100 = "NVIDIA H100 80GB HBM3"
 PAIRS = [(0, 1), (2, 3)]
@@ -125,7 +127,48 @@ def test_a_dead_link_keeps_its_group_until_a_reboot_shows_that_the_bridge_is_gon
     asleep = [replace(gpu, links=(UNTOLD,)) for gpu in cards(4)]
     assert node.see(asleep, "second") == BY_PAIRS
     assert node.attribute("nvlink") == [True, True]
+    assert node.see(cards(4, PAIRS[:1]), "second") == BY_PAIRS
+    assert node.see(cards(4, PAIRS[:1]), "second", GONE_AFTER - 1) == BY_PAIRS
     assert sorted(node.see(cards(4, PAIRS[:1]), "second").values()) == [[0, 1], [2], [3]]
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_a_card_that_is_replaced_renames_no_group(count):
+    node = Node(cards(count, PAIRS[: count // 2]))
+    before, gpus = set(node.inventory.schedulable), cards(count, PAIRS[: count // 2])
+    gpus[1] = replace(gpus[1], uuid="GPU-new")
+    node.see(gpus, "second")
+    after = {replace(each, id=each.id.replace("new", "1")) for each in node.inventory.schedulable}
+    assert after == before
+
+
+def test_a_card_that_was_never_read_renames_no_group():
+    gpus, node = cards(4, PAIRS, numa=[0] * 4), Node([])
+    scan = Scan(tuple(gpus[:3]), (Failure(3, "it fails", uuid="GPU-3"),))
+    observed = advance(Observed(), Intent(), News(scan), node.config, 0).observed
+    assert {g.name for g in build_inventory(observed, node.config, Intent()).groups} == set(
+        BY_PAIRS
+    )
+    assert list(Node([*gpus[:3], replace(gpus[3], numa_node=None)], group_by="numa").groups) == [
+        H100
+    ]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "config", "said"),
+    [
+        (cards(4, PAIRS, in_mig=[1, 3]), {}, "MIG mode has so far hidden any links of GPU 1, 3"),
+        (cards(4, PAIRS, in_mig=[1]), {}, ""),
+        (cards(4, PAIRS), {"group_by": "numa"}, "only partly linked"),
+        (cards(4, PAIRS), {"group_by": "model", "ignored_gpu_ids": ["GPU-2", "GPU-3"]}, ""),
+        (cards(3, in_mig=[2], switched=True), {"group_by": "model"}, ""),
+    ],
+)
+def test_it_warns_only_where_a_job_could_get_an_unlinked_pair(gpus, config, said):
+    node = Node(gpus, **config)
+    found = "".join(map(str, link_problems(node.observed, node.config)))
+    assert said in found
+    assert bool(found) == bool(said)
 
 
 def test_a_card_that_falls_off_the_bus_renames_no_group():
@@ -213,3 +256,7 @@ LINKED = rule("nvlink", "=", "true")
 )
 def test_the_planner_makes_only_what_one_group_could_give(wanted, held, group_by, changed):
     assert served(wanted, held, group_by=group_by) == changed
+
+
+def test_ignored_cards_have_no_say_in_what_the_planner_expects():
+    assert served([ask(LINKED, count=2)], ignored_gpu_ids=["GPU-0", "GPU-1"]) == [2, 3]

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from nomad_gpu.core.explain.finding import Finding, some, use
-from nomad_gpu.core.explain.sets import group_by_of
 from nomad_gpu.core.mig.profiles import PROFILE
 from nomad_gpu.core.offers.groups import hardware_name
 from nomad_gpu.core.offers.inventory import VENDOR
@@ -105,7 +104,7 @@ def respelled(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
             rules = (*request.constraints, *pins(models, profile, pools))
             better = replace(request, name=f"{VENDOR}/{kind}", constraints=rules)
         if in_sets:
-            problem += f' With {group_by_of(in_sets[0])}, names are like "{in_sets[0].name}".'
+            problem += f' With {in_sets[0].group_by}, names are like "{in_sets[0].name}".'
         elif better.parts[2] != name:
             problem += " A name must match whole, and in its case."
     return Finding(problem, use(better, request), request=better)

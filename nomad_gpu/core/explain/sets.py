@@ -2,21 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from nomad_gpu.core.explain.finding import Finding, some
+from nomad_gpu.core.explain.finding import Finding, some, use
+from nomad_gpu.core.explain.names import pins
+from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.scheduling.cluster import Pool
-from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, IDS, MODEL
+from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, IDS
 from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest
 from nomad_gpu.core.scheduling.placement import large_enough
-from nomad_gpu.core.topology.sets import ISLAND, NUMA
+from nomad_gpu.core.topology.sets import ISLAND
 
 NVLINK = f"{ATTRIBUTE}nvlink}}"
 _CHOOSERS = (f"{ATTRIBUTE}island}}", IDS)
-
-
-def group_by_of(pool: Pool) -> str:
-    """The setting that made a group one set of several, as it is written in the config."""
-    return f'group_by = "{"numa" if pool.set_name.startswith(NUMA) else "nvlink"}"'
 
 
 def of_sets(request: DeviceRequest, pools: Sequence[Pool]) -> Iterator[Finding]:
@@ -29,11 +27,13 @@ def of_sets(request: DeviceRequest, pools: Sequence[Pool]) -> Iterator[Finding]:
 def _misses_by_name(request: DeviceRequest, pools: Sequence[Pool]) -> Iterator[Finding]:
     _, kind, name = request.parts
     if missed := [p for p in pools if p.set_name and (p.type, p.kind) == (kind, name)]:
+        first = missed[0]
+        rules = pins([first.model], first.profile, pools)
+        better = replace(request, name=f"{VENDOR}/{kind}", constraints=request.constraints + rules)
         yield Finding(
             f"It cannot get the {name} on {some(pool.node for pool in missed)}, where "
-            f'{group_by_of(missed[0])} gives groups names such as "{missed[0].name}".',
-            f"Leave the name out, and add the constraint {Constraint(MODEL, '=', missed[0].model)}",
-            changes="That covers both the model's whole GPUs and its MIG instances.",
+            f'{first.group_by} gives groups names such as "{first.name}".',
+            use(better, request),
         )
 
 

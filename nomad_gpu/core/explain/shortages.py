@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from nomad_gpu.core.explain import other_types, partitioning
 from nomad_gpu.core.explain.finding import Finding, shortened, some
-from nomad_gpu.core.explain.sets import group_by_of
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.scheduling.cluster import Pool
 from nomad_gpu.core.scheduling.constraints import MEMORY_SIZE
@@ -27,9 +26,9 @@ def too_many(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
     if best.type == MEMORY:
         problem += f" The largest device has {plural(most, 'unit')} of {best.text('memory')} MiB."
         changes = "The task then gets less memory than it asks for."
-    elif best.set_name:
+    elif best.set_name and _devices_like(best, beside) >= request.count:
         problem += (
-            f" On {best.node}, {group_by_of(best)} divides the {best.kind} into sets of at most "
+            f" On {best.node}, {best.group_by} divides the {best.kind} into sets of at most "
             f'{most}; a node with group_by = "model" has them in one group.'
         )
     elif len({pool.kind for pool in beside}) > 1:
@@ -40,6 +39,10 @@ def too_many(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
         problem += f" The most {what} in one is {most}: {best.kind} on {best.node}."
     fewer = replace(request, count=most)
     return Finding(problem, f"Use count = {most}.", changes=changes, request=fewer)
+
+
+def _devices_like(pool: Pool, pools: Sequence[Pool]) -> int:
+    return len({slot.uuid for each in pools if each.kind == pool.kind for slot in each.slots})
 
 
 def occupied(request: DeviceRequest, pools: Sequence[Pool], problem: str) -> Finding:

@@ -1,5 +1,6 @@
 """What each task driver needs, of the job and of the node, for a task to reach its GPUs."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from nomad_gpu.core.explain.bypasses import CUDA_VARIABLE, assigned_in, docker_gpus, scripts_of
@@ -8,6 +9,7 @@ from nomad_gpu.core.offers.reservation import CDI_VARIABLE
 from nomad_gpu.core.scheduling.cluster import Pool
 from nomad_gpu.core.scheduling.job import Task
 
+_CONTROL_NODES = {"/dev/nvidiactl", "/dev/nvidia-uvm"}
 _CDI_DEVICE = f"${{{CDI_VARIABLE}}}"
 
 
@@ -63,7 +65,8 @@ def _of_podman(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
 
 def _of_exec2(task: Task) -> Iterator[Finding]:
     paths = {path.rstrip("/") for path in task.config.unveiled}
-    if paths.isdisjoint(["", "/dev", "/dev/nvidiactl"]):
+    has_a_card = any(re.fullmatch(r"/dev/nvidia\d+", path) for path in paths)
+    if paths.isdisjoint(["", "/dev"]) and not (has_a_card and paths >= _CONTROL_NODES):
         yield Finding(
             "With the exec2 driver, it cannot open its GPU, unless that driver's unveil_paths "
             "has the GPU's nodes.",

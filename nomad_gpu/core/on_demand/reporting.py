@@ -130,6 +130,7 @@ def _of_its_set(device: Device, observed: Observed, config: Config) -> dict[str,
         gpu
         for gpu in topology.same_model(device.gpu)
         if topology.set_name(Device(gpu, device.mig), config.group_by) == own
+        if gpu.uuid not in config.ignored_gpu_ids
     ]
     shown = topology.attributes(gpus, are_whole=not device.mig)
     return {name: Attribute(value) for name, value in shown.items()}

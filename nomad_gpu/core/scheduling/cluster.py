@@ -11,6 +11,7 @@ from nomad_gpu.core.offers.groups import hardware_name, model_in, profile_in, se
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
 from nomad_gpu.core.scheduling.job import Constraint
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, MIG_TYPE, UNSHARED_TYPES, share_mode_in
+from nomad_gpu.core.topology.sets import NUMA
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +84,11 @@ class Pool:
     def set_name(self) -> str:
         """What `group_by` has added to its name, such as `island 2`."""
         return set_in(self.name)
+
+    @property
+    def group_by(self) -> str:
+        """For a group that has a set's name, the setting that made it, as a config has it."""
+        return 'group_by = "numa"' if self.set_name.startswith(NUMA) else 'group_by = "nvlink"'
 
     def text(self, attribute: str) -> str:
         return str(self.attributes[attribute].value) if attribute in self.attributes else ""

@@ -25,8 +25,8 @@ from nomad_gpu.model import Device
 
 Holding = tuple[Allocation, Grant]
 
-# A device in a new set keeps its id, so Reserve cannot refuse what the servers place under the old
-# name in the 10 s until they hear. It stays out of service until all of that can be seen.
+# A device in a new set keeps its id, by which Reserve cannot tell the old group from the new. The
+# servers hand out the old one for up to 10 s, so until then the device is refused to every task.
 REGROUPING = 15.0
 
 

@@ -1,12 +1,13 @@
 """The sets into which `group_by` divides a node's GPUs, and the attributes that describe them.
 
 An island is a set of GPUs in which every pair is linked. It has the number of its first GPU, by
-PCI address, so that what happens to one island never renumbers another.
+PCI address, so that a fault, a new card or a change of MIG mode in one renumbers no other.
 """
 
 from collections.abc import Collection, Sequence
 from itertools import combinations
 
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.numbering import pci_address
 from nomad_gpu.core.topology.wiring import Wire
 from nomad_gpu.model import SWITCH, Device, Gpu
@@ -15,11 +16,20 @@ ISLAND, NUMA = "island", "numa"  # the words in a set's name, which a number fol
 PLACE_ATTRIBUTES = ("numa_node", "island", "clique")
 
 
+def _in_order(cards: Sequence[KnownGpu]) -> list[Gpu]:
+    """One GPU for each slot. One that is gone keeps its slot until another card is put there."""
+    taken = {card.gpu.pci_bus_id for card in cards if not card.unlisted}
+    gpus = [card.gpu for card in cards if not (card.unlisted and card.gpu.pci_bus_id in taken)]
+    if all(pci_address(gpu.pci_bus_id) for gpu in gpus):
+        return sorted(gpus, key=lambda gpu: pci_address(gpu.pci_bus_id) or ())
+    return sorted(gpus, key=lambda gpu: gpu.index)
+
+
 class Topology:
     """One node's GPUs with their wires."""
 
-    def __init__(self, gpus: Sequence[Gpu], wires: Sequence[Wire]) -> None:
-        self._gpus = sorted(gpus, key=lambda gpu: (pci_address(gpu.pci_bus_id) or (), gpu.index))
+    def __init__(self, cards: Sequence[KnownGpu], wires: Sequence[Wire]) -> None:
+        self._gpus = _in_order(cards)
         self._wires = {frozenset(wire.ends): wire for wire in wires}
         self._wired = {end for wire in wires for end in wire.ends}
         self.islands = self._find_islands()  # by UUID. A GPU of a model with no links has none
@@ -42,15 +52,17 @@ class Topology:
         """What is added to the name of a device's group. Nothing if its model is not divided."""
         gpu = device.gpu
         if group_by == "numa" and gpu.numa_node is not None:
-            is_divided = any(each.numa_node != gpu.numa_node for each in self.same_model(gpu))
-            return f"{NUMA} {gpu.numa_node}" if is_divided else ""
-        if group_by == "nvlink" and not device.mig and self.is_partly_linked(gpu):
-            return "" if self.wire(gpu.uuid, SWITCH) else f"{ISLAND} {self.islands[gpu.uuid]}"
+            others = {each.numa_node for each in self.same_model(gpu)} - {gpu.numa_node, None}
+            return f"{NUMA} {gpu.numa_node}" if others else ""
+        if group_by == "nvlink" and not device.mig and gpu.uuid in self.islands:
+            is_divided = self.are_partly_linked(self.same_model(gpu))
+            if is_divided and not self.wire(gpu.uuid, SWITCH):
+                return f"{ISLAND} {self.islands[gpu.uuid]}"
         return ""
 
-    def is_partly_linked(self, gpu: Gpu) -> bool:
-        """Whether the GPUs of its model make more than one island."""
-        return len({self.islands.get(each.uuid) for each in self.same_model(gpu)}) > 1
+    def are_partly_linked(self, gpus: Collection[Gpu]) -> bool:
+        """Whether those GPUs make more than one island."""
+        return len({self.islands.get(gpu.uuid) for gpu in gpus}) > 1
 
     def attributes(self, gpus: Collection[Gpu], are_whole: bool) -> dict[str, bool | int | str]:
         """The attributes of a group that has those GPUs, or instances of them."""

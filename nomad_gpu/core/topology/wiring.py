@@ -2,7 +2,8 @@
 
 MIG mode shuts a card's links, and so its neighbours' too, and so does a reset. But a bridge can
 be taken off only with the power off. So a wire is forgotten only after a reboot, once both of its
-cards are whole and neither shows it. One to a switch is part of the board, and stays.
+cards have been whole for some minutes without showing it. One to a switch is part of the
+board, and stays.
 """
 
 from collections import Counter
@@ -13,18 +14,24 @@ from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.numbering import pci_address
 from nomad_gpu.model import SWITCH
 
+GONE_AFTER = 300.0  # links take a while to come up after a boot, or after MIG is turned off
 
-@dataclass(frozen=True, order=True)
+
+@dataclass(frozen=True)
 class Wire:
     """The NVLinks between two GPUs, or from one to the switches. It is stored in state_dir."""
 
     ends: tuple[str, str]  # two UUIDs in order, or a UUID and SWITCH
     links: int
     boot: str  # the latest in which it was seen
-    is_down: bool = False  # its cards are whole, and do not show it
+    down_since: float | None = None  # from when its cards have been whole, and not shown it
+
+    @property
+    def is_down(self) -> bool:
+        return self.down_since is not None
 
 
-def wires_after(earlier: Sequence[Wire], cards: Sequence[KnownGpu]) -> tuple[Wire, ...]:
+def wires_after(earlier: Sequence[Wire], cards: Sequence[KnownGpu], now: float) -> tuple[Wire, ...]:
     """The wires that are known once the cards have been read."""
     by_uuid = {card.gpu.uuid: card for card in cards}
     far_ends = {uuid: _far_ends(card, cards) for uuid, card in by_uuid.items() if _tells(card)}
@@ -33,11 +40,14 @@ def wires_after(earlier: Sequence[Wire], cards: Sequence[KnownGpu]) -> tuple[Wir
         gpus = [end for end in wire.ends if end != SWITCH]
         if wire.ends in wires or not all(uuid in by_uuid for uuid in gpus):
             continue
-        is_down = all(uuid in far_ends and None not in far_ends[uuid] for uuid in gpus)
+        since = None
+        if all(uuid in far_ends and None not in far_ends[uuid] for uuid in gpus):
+            since = now if wire.down_since is None else wire.down_since
         has_rebooted = all(by_uuid[uuid].epoch.boot != wire.boot for uuid in gpus)
-        if not (is_down and has_rebooted) or SWITCH in wire.ends:
-            wires[wire.ends] = Wire(wire.ends, wire.links, wire.boot, is_down)
-    return tuple(sorted(wires.values()))
+        is_gone = has_rebooted and since is not None and now >= since + GONE_AFTER
+        if not is_gone or SWITCH in wire.ends:
+            wires[wire.ends] = Wire(wire.ends, wire.links, wire.boot, since)
+    return tuple(wires[ends] for ends in sorted(wires))
 
 
 def _tells(card: KnownGpu) -> bool:

@@ -6,30 +6,16 @@ from pathlib import Path
 from nomad_gpu.agent.config import AgentConfig
 from nomad_gpu.config import Config
 from nomad_gpu.core.records import Observed
+from nomad_gpu.core.topology.warnings import link_problems
 from nomad_gpu.errors import NomadGpuError
-from nomad_gpu.model import SWITCH
 from nomad_gpu.nvidia import cdi
-from nomad_gpu.workflows.doctor.check import Check, Result, failed
+from nomad_gpu.workflows.doctor.check import Check, Result, failed, warned
 
 
 def check_links(observed: Observed, config: Config) -> Iterator[Check]:
-    topology = observed.topology
-    names = {card.gpu.uuid: card.name for card in observed.cards} | {SWITCH: "the switches"}
-    for wire in observed.wires:
-        if wire.is_down:
-            finding = f"NVLink is down between {' and '.join(names[end] for end in wire.ends)}"
-            fix = "see `nvidia-smi nvlink -s`; after a change of MIG mode, wait a minute"
-            yield Check("links", Result.WARN, finding, fix)
-    direct = {end for wire in observed.wires if SWITCH not in wire.ends for end in wire.ends}
-    partly = [gpu for gpu in observed.gpus if gpu.uuid in direct and topology.is_partly_linked(gpu)]
-    if partly and config.group_by != "nvlink":
-        finding = (
-            f"the {partly[0].name} cards are only partly linked, so a job with count = 2 can get "
-            "two that have no NVLink between them"
-        )
-        fix = 'if jobs use several GPUs, set group_by = "nvlink" in the plugin\'s config'
-        yield Check("links", Result.WARN, finding, fix)
-    elif observed.wires and not any(wire.is_down for wire in observed.wires):
+    if problems := link_problems(observed, config):
+        yield from (warned("links", problem) for problem in problems)
+    elif observed.wires:
         yield Check("links", Result.OK, "no group mixes linked GPUs with others")
 
 
