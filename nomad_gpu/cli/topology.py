@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from nomad_gpu.cli.context import Context, json_option, pass_context
-from nomad_gpu.cli.views.output import print_json, say, say_all, warn
+from nomad_gpu.cli.views.output import print_json, say, say_all, say_wrapped, warn
 from nomad_gpu.cli.views.table import Row, table
 from nomad_gpu.core.topology.sets import Topology
 from nomad_gpu.core.topology.warnings import link_problems
@@ -14,7 +14,8 @@ from nomad_gpu.nvidia.driver_files import cpus_of
 
 _LEGEND = (
     "NV12 is 12 direct NVLinks, and SW18 is 18 through switches. Brackets mark links that are "
-    "down, as in MIG mode. Other pairs use PCIe: NODE within a NUMA node, and SYS between two."
+    "down, as in MIG mode. Other pairs use PCIe: NODE within a NUMA node, and SYS between two. "
+    "An island is a set in which every pair is linked."
 )
 
 
@@ -37,9 +38,10 @@ def topology(context: Context, as_json: bool) -> None:
     if not gpus:
         warn("the driver lists no usable GPU")
         return
-    say_all(table([_row(gpu, gpus, known) for gpu in gpus], to_spill=["CLIQUE", "CPUS"]))
+    rows = [_row(gpu, gpus, known) for gpu in gpus]
+    say_all(table(rows, to_spill=[name for name in ("CLIQUE", "CPUS") if name in rows[0].cells]))
     say("")
-    say(_LEGEND)
+    say_wrapped(f'{_LEGEND} This node has group_by = "{config.group_by}".', 0, 0)
     for problem in link_problems(observed, config):
         warn(str(problem))
 

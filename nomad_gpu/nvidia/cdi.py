@@ -4,6 +4,7 @@ The toolkit's lists the driver's libraries, and the hooks that make them loadabl
 as they were when it was made, so the plugin's spec takes the rest from it, and has its own devices.
 """
 
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,7 +21,6 @@ from nomad_gpu.paths import on_host
 from nomad_gpu.reading import as_text, read_regular
 from nomad_gpu.state.files import stamp
 
-GENERATE = "run `nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml`"
 _FOLDERS = ("/var/run/cdi", "/etc/cdi")  # the first outranks the second
 _TOOLKIT_KIND = "nvidia.com/gpu"
 _LARGEST = 1 << 20
@@ -57,6 +57,10 @@ class Toolkit:
     mounted: Sequence[str]  # the paths on the host
 
 
+def how_to_make(path: Path) -> str:
+    return f"run `nvidia-ctk cdi generate --output={shlex.quote(str(path))}`"
+
+
 def files_stamp() -> object:
     """A value that changes when a spec other than the plugin's own does."""
     return [(path, stamp(path)) for path in _other_specs()]
@@ -79,10 +83,10 @@ def read_toolkit() -> Toolkit:
                 return toolkit
         except NomadGpuError as error:
             if "nvidia" in path.name:
-                damage = damage or ConfigError(error.cause, fix=GENERATE)
+                damage = damage or ConfigError(error.cause, fix=how_to_make(path))
     raise damage or ConfigError(
         f"neither {' nor '.join(_FOLDERS)} has the NVIDIA Container Toolkit's CDI spec",
-        fix=f"install the toolkit, and {GENERATE}",
+        fix=f"install the toolkit, and {how_to_make(Path('/etc/cdi/nvidia.yaml'))}",
     )
 
 

@@ -27,6 +27,8 @@ def test_jobs_get_bridged_pairs_and_small_ones_can_pack(cluster):
     for wants, text in [
         (device(count=4), 'group_by = "nvlink" divides the NVIDIA A100-SXM4-80GB into sets of'),
         (device(name=f"nvidia/gpu/{A100}"), f'names are like "{A100} island 0"'),
+        (device(rule("model", "=", A100)), f'Use ${{device.attr.model}} = "{A100}"'),
+        (device(rule("island", "=", "1")), "There is: 0, 2"),
     ]:
         assert not cluster.can_place(job("probe", wants))
         assert text in explain(cluster, spec=job("probe", wants))
@@ -39,6 +41,13 @@ def test_jobs_get_bridged_pairs_and_small_ones_can_pack(cluster):
     small = cluster.run(job("small", packing, count=2))
     assert sorted(indexes(node, each) for each in small) == [[0], [1]]
     assert indexes(node, cluster.run(job("big", LINKED_PAIR))[0]) == [2, 3]
+
+    cluster.stop("small")
+    cluster.stop("big")
+    for island in ("0", "2"):
+        cluster.run(job(f"in-{island}", device(rule("island", "=", island))))
+    broken = 'has 2 free, but group_by = "nvlink" has them in different sets'
+    wait_until("the advice", lambda: broken in explain(cluster, spec=job("probe", LINKED_PAIR)))
 
 
 @pytest.mark.long

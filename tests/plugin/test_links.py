@@ -111,3 +111,10 @@ def test_doctor_suggests_it_only_for_partly_linked_cards(
     config_file(group_by=group_by)
     checks = json.loads(nomad_gpu("doctor", "--json", status=None).stdout)["checks"]
     assert [check["result"] for check in checks if check["name"] == "links"] == results
+
+
+@pytest.mark.parametrize("columns", ["40", "80"])
+def test_topology_loses_nothing_on_a_narrow_terminal(simulate, columns):
+    simulate("hgx")
+    said = nomad_gpu("topology", env={"COLUMNS": columns}).stdout
+    assert (said.count("SW18"), said.count("0-55,112-167")) == (8 * 7 + 1, 4)

@@ -6,6 +6,7 @@ import pytest
 from support.pools import A100, ask, mig, replicas, rule, units, whole
 
 from nomad_gpu.core.explain import no_effect
+from nomad_gpu.core.explain.names import respelled
 from nomad_gpu.core.explain.pitfalls import pitfalls
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.job import Affinity, Constraint, DriverConfig, Task, TaskGroup
@@ -180,3 +181,11 @@ def test_a_name_that_misses_a_regrouped_node_is_replaced_by_what_means_the_same(
     regrouped = replace(plain, node="other", name=f"{plain.name} numa 1")
     named = task("docker", (ask(name=plain.full_name),))
     assert_says(pitfalls(named, [plain, regrouped]), 'mig_profile} = "3g.20gb"')
+
+
+def test_the_old_name_of_a_regrouped_replica_is_recognised():
+    first, _ = replicas(L4, 22000)
+    regrouped = replace(first, name=f"{L4} numa 0 replica 1 of 2")
+    finding = respelled(ask(name=first.full_name), [regrouped])
+    assert 'group_by = "numa"' in finding.problem
+    assert finding.request == ask(rule("model", "=", L4), name="nvidia/gpu-shared")

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from nomad_gpu.core.explain import names, other_types, partitioning, repairs, shortages
+from nomad_gpu.core.explain import names, other_types, partitioning, repairs, sets, shortages
 from nomad_gpu.core.explain.finding import Finding, shortened, some, use
 from nomad_gpu.core.mig.profiles import PROFILE, is_profile
 from nomad_gpu.core.scheduling.cluster import Host, Pool
@@ -52,7 +52,8 @@ def _in_use(request: DeviceRequest, pools: Sequence[Pool], times: int) -> list[F
     """For a request that some group is large enough for: nothing, unless too little is free."""
     if other_types.is_free(request, pools):
         return []
-    held = shortages.occupied(request, pools, "No group has enough free.")
+    problem = " ".join(["No group has enough free.", *sets.scattered(request, pools)])
+    held = shortages.occupied(request, pools, problem)
     return [held, *shortages.ways_out(request, pools, times)]
 
 
@@ -113,7 +114,8 @@ def _corrections(
         if large_enough(pools, replace(request, count=1)):
             break
         alone = replace(request, count=1, constraints=(rule,))
-        if repairs.is_met(rule, named) or partitioning.advice(alone, pools, times):
+        is_met = repairs.is_met(rule, named) or partitioning.advice(alone, pools, times)
+        if is_met and not sets.has_old_name(rule, own):
             continue
         if rule.left == MIG_PROFILE and rule.operator in EQUALS and is_profile(rule.right):
             continue  # it is well written, and only absent

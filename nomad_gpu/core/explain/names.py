@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from nomad_gpu.core.explain.finding import Finding, some, use
 from nomad_gpu.core.mig.profiles import PROFILE
-from nomad_gpu.core.offers.groups import hardware_name
+from nomad_gpu.core.offers.groups import hardware_name, without_set
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.scheduling.cluster import Pool
 from nomad_gpu.core.scheduling.constraints import MIG, MIG_PROFILE, MODEL
@@ -93,7 +93,8 @@ def respelled(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
     if request.parts[0] not in ("", VENDOR) or request.parts[1:] != (kind, name):
         better = replace(request, name=f"{VENDOR}/{kind}")
     if name:
-        if (hardware := hardware_in(name, pools)) is None:
+        regrouped = (pool.kind for pool in pools if without_set(pool.name) == name)
+        if (hardware := hardware_in(next(regrouped, name), pools)) is None:
             return Finding(problem, f"There are: {some(sorted(p.kind for p in pools), 8)}")
         models, profile = hardware
         whole_names = [hardware_name(model, profile) for model in models]

@@ -32,8 +32,8 @@ def pitfalls(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
 
 def _several_blocks(requests: Sequence[DeviceRequest]) -> Finding:
     problem = (
-        f"It has {len(requests)} device blocks, and is told of only the last one's GPUs, except "
-        "in the NOMAD_GPU_UUID_* variables."
+        f"It has {len(requests)} device blocks, and is told of only the last one's GPUs. The "
+        "NOMAD_GPU_UUID_* variables name them all, but a container may lack the others."
     )
     if len({(each.name, each.constraints) for each in requests}) == 1:
         fix = f"Use one block with count = {sum(each.count for each in requests)}."

@@ -9,7 +9,7 @@ from nomad_gpu.core.allocations import SHARE_SEPARATOR
 from nomad_gpu.core.explain import partitioning
 from nomad_gpu.core.explain.finding import Finding, some
 from nomad_gpu.core.explain.names import hardware_in, meant_by, one_of
-from nomad_gpu.core.explain.sets import NVLINK
+from nomad_gpu.core.explain.sets import NVLINK, why_unlinked
 from nomad_gpu.core.mig.profiles import PROFILE
 from nomad_gpu.core.offers.groups import hardware_name
 from nomad_gpu.core.offers.inventory import Attribute
@@ -37,13 +37,7 @@ _OWN_TARGETS = {"id": IDS, "ids": IDS, "uuid": IDS, "vendor": "${device.vendor}"
 _OPTIONAL = ("mig_profile", "mps", "replica", "replicas", "index", *PLACE_ATTRIBUTES)
 _OPTIONAL_SWITCHES = ("device_nodes", "cuda_visible_devices", "cdi")
 _MOST_IDS = 16
-_BY_NVLINK = 'Where `nomad-gpu topology` shows several islands, set group_by = "nvlink".'
-# What makes an attribute true of a group, where the hardware allows.
-_SETTINGS = {
-    NVLINK: f"It is true only where every pair in a group is linked. {_BY_NVLINK}",
-    f"{ATTRIBUTE}island}}": _BY_NVLINK,
-    f"{ATTRIBUTE}numa_node}}": 'Where a model is on several NUMA nodes, set group_by = "numa".',
-}
+_PLACES = [f"{ATTRIBUTE}{name}}}" for name in PLACE_ATTRIBUTES]  # their numbers are only names
 
 
 @dataclass(frozen=True)
@@ -87,8 +81,12 @@ def repair(
             changes = f"{changes} {guess.changes}".strip()
             if is_met(better, pools) or _is_makeable(better, pools):
                 return Finding(problem, f"Use {better}", changes=changes), better
-    if advice := _SETTINGS.get(better.left):
-        problem = f"{problem} {advice}"
+    if (better.left, better.right) == (NVLINK, "true"):
+        finding = why_unlinked(pools)
+        return replace(finding, problem=f"{problem} {finding.problem}"), None
+    if better.left in _PLACES and not values_of(better.left, pools):
+        problem += " A group has it only if all its GPUs agree."
+        return Finding(problem, "See `nomad-gpu topology` on a node, and its group_by."), None
     if values := values_of(better.left, pools):
         return Finding(problem, f"There is: {some(map(_shown, values))}"), None
     if rule.left.startswith("${attr."):
@@ -281,7 +279,7 @@ def _number(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
     alike = [value for value in values_of(rule.left, pools) if magnitude(value)[0] == kind]
     if not alike or kind in ("bool", "str") or rule.operator in constraints.DIFFERS:
         return
-    if rule.operator not in constraints.COMPARISONS:
+    if rule.operator not in constraints.COMPARISONS or rule.left in _PLACES:
         return
     nearest = min(alike, key=lambda value: abs(magnitude(value)[1] - wanted))
     operator = rule.operator

@@ -1,6 +1,6 @@
 """What `group_by` costs a job: other group names, a lower count, and sets that get broken up."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -8,13 +8,44 @@ from nomad_gpu.core.explain.finding import Finding, some, use
 from nomad_gpu.core.explain.names import pins
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.scheduling.cluster import Pool
-from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, IDS
+from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, EQUALS, GROUP_NAME, IDS
 from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest
-from nomad_gpu.core.scheduling.placement import large_enough
+from nomad_gpu.core.scheduling.placement import free_slots, large_enough, matching
 from nomad_gpu.core.topology.sets import ISLAND
 
 NVLINK = f"{ATTRIBUTE}nvlink}}"
 _CHOOSERS = (f"{ATTRIBUTE}island}}", IDS)
+
+
+def has_old_name(rule: Constraint, pools: Sequence[Pool]) -> bool:
+    """Whether a constraint asks for a group by a name that `group_by` has since made longer."""
+    if rule.left != GROUP_NAME or rule.operator not in EQUALS:
+        return False
+    return {pool.name == rule.right for pool in pools if pool.kind == rule.right} == {False}
+
+
+def why_unlinked(pools: Sequence[Pool]) -> Finding:
+    """For a request for linked GPUs that no group meets."""
+    problem = "It is true only where every pair of GPUs in a group is linked."
+    mixed = (p.node for p in pools if len(p.slots) > 1 and not (p.set_name or p.profile))
+    if nodes := some(mixed):
+        fix = f'If `nomad-gpu topology` shows islands on {nodes}, set group_by = "nvlink" there.'
+        return Finding(problem, fix, changes="No count can then be larger than an island.")
+    return Finding(problem, "`nomad-gpu topology` shows a node's links.")
+
+
+def scattered(request: DeviceRequest, pools: Sequence[Pool]) -> list[str]:
+    """A sentence on a node that has enough free for the request, but not in one set."""
+    free: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for pool in matching(pools, request):
+        if pool.set_name:
+            free[pool.node, pool.group_by] |= {slot.uuid for slot in free_slots(pool, request)}
+    return [
+        f"{node} has {len(uuids)} free, but {group_by} has them in different sets. Smaller jobs "
+        "leave sets whole if they have an affinity for one island or NUMA node."
+        for (node, group_by), uuids in free.items()
+        if len(uuids) >= request.count
+    ][:1]
 
 
 def of_sets(request: DeviceRequest, pools: Sequence[Pool]) -> Iterator[Finding]:

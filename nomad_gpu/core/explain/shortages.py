@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from nomad_gpu.core.explain import other_types, partitioning
 from nomad_gpu.core.explain.finding import Finding, shortened, some
+from nomad_gpu.core.explain.sets import NVLINK
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.scheduling.cluster import Pool
 from nomad_gpu.core.scheduling.constraints import MEMORY_SIZE
@@ -29,7 +30,7 @@ def too_many(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
     elif best.set_name and _devices_like(best, beside) >= request.count:
         problem += (
             f" On {best.node}, {best.group_by} divides the {best.kind} into sets of at most "
-            f'{most}; a node with group_by = "model" has them in one group.'
+            f'{len(best.slots)}; a node with group_by = "model" has them in one group.'
         )
     elif len({pool.kind for pool in beside}) > 1:
         sizes = some(f"{len(pool.slots)} of {pool.kind}" for pool in beside)
@@ -99,11 +100,11 @@ def ways_out(
 
 
 def _free_alternatives(request: DeviceRequest, pools: Sequence[Pool]) -> list[Pool]:
-    """Groups of the same type that the request rules out, with enough free and enough memory."""
+    """Groups of the same type that the request rules out, with enough free, memory and links."""
     found = []
-    sizes = tuple(rule for rule in request.constraints if rule.left == MEMORY_SIZE)
+    needs = tuple(rule for rule in request.constraints if rule.left in (MEMORY_SIZE, NVLINK))
     for kind in {pool.type for pool in matching(pools, request)}:
-        wider = DeviceRequest(f"{VENDOR}/{kind}", request.count, sizes)
+        wider = DeviceRequest(f"{VENDOR}/{kind}", request.count, needs)
         for pool in matching(pools, wider):
             if len(free_slots(pool, wider)) >= request.count and not matching([pool], request):
                 found.append(pool)

@@ -52,8 +52,8 @@ def _of_podman(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
         return
     if not names_its_device:
         yield Finding(
-            "The podman driver ignores the devices that Nomad gives a task, so it holds GPUs "
-            "that it is not given.",
+            "The podman driver ignores the devices that Nomad gives a task, so it cannot open "
+            "its GPU.",
             f'Add devices = ["{_CDI_DEVICE}"] to its config.',
         )
     if nodes := _without("cdi", pools):

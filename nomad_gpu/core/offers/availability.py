@@ -8,7 +8,7 @@ from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.mig.restore import awaits_restore
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import offered_mode
-from nomad_gpu.core.sharing.transition import wanted_mode
+from nomad_gpu.core.sharing.transition import REGROUPING, wanted_mode
 from nomad_gpu.model import Device
 
 
@@ -122,8 +122,8 @@ def _old_holders_problem(device: Device, observed: Observed, config: Config) -> 
         )
     if known and known.set_name != wanted.set_name:
         return (
-            "group_by gave it a new group: waiting for jobs that have it in the old one to end "
-            "(without Nomad's API, uncordon it then)"
+            f"group_by gave it a new group: waiting {REGROUPING:g} s, and for any jobs that have "
+            "it in the old one to end (without Nomad's API, uncordon it then)"
         )
     if observed.names.get(device.uuid, device.name) != device.name:
         return "the driver renamed it: asking Nomad whether jobs have it under the old name"

@@ -32,6 +32,6 @@ def check_podman(agent: AgentConfig, config: Config) -> Iterator[Check]:
         return
     if missing := [path for path in toolkit.mounted if not Path(path).exists()]:
         finding = f"{toolkit.path} is out of date: {missing[0]} does not exist"
-        yield Check("podman", Result.FAIL, finding, cdi.GENERATE)
+        yield Check("podman", Result.FAIL, finding, cdi.how_to_make(toolkit.path))
     else:
         yield Check("podman", Result.OK, f"its tasks get the driver's files from {toolkit.path}")
