@@ -94,10 +94,10 @@ def would_be_pools(
     return pools
 
 
-@lru_cache(maxsize=64)
-def pools_by_form(model: Model) -> list[list[Pool]]:
+@lru_cache(maxsize=256)
+def pools_by_form(model: Model, place: Place = _ANYWHERE) -> list[list[Pool]]:
     """The would-be groups of each form, for a device that has no UUID or index."""
-    return [would_be_pools(form) for form in model.forms]
+    return [would_be_pools(form, place=place) for form in model.forms]
 
 
 @lru_cache(maxsize=8192)

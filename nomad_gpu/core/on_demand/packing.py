@@ -10,10 +10,11 @@ from nomad_gpu.core.on_demand.demand import (
     Fit,
     devices_in,
     fit_of,
+    is_pinned,
+    pools_by_form,
     size_of,
     suits_card,
     whichever_nomad_picks,
-    would_be_pools,
 )
 from nomad_gpu.core.on_demand.messages import Form, Model
 from nomad_gpu.core.on_demand.shapes import Aim, Cost, Move, Shape, best_move
@@ -189,8 +190,9 @@ class _Trial:
         """Finds the request its devices, all in one group. The first is on that card, if given."""
         if first is None and self._take_fixed(request, request.count, request.count):
             return True
-        usable = (card for card in self._node.cards if not card.obstacle)
-        cards = [card for card in usable if suits_card(request, card.report, card.model)]
+        cards = [card for card in self._node.cards if not card.obstacle]
+        if is_pinned(request) or self._node.has_sets:
+            cards = [card for card in cards if suits_card(request, card.report, card.model)]
         if first or devices_in(request) == 1:
             return self._meet_from([first] if first else cards, request, cards)
         for set_key in dict.fromkeys(card.set_key for card in cards):
@@ -213,11 +215,12 @@ class _Trial:
         chosen, fit = card.model.forms[move.form], fits[card.model]
         self.took_larger |= fit is not None and fit.make != move.form
         place = card.report.place_of(chosen)
-        group = would_be_pools(chosen, place=place)[move.lane]
+        group = pools_by_form(card.model, place)[move.form][move.lane]
         more -= self._take_fixed(replace(request, name=group.full_name), 1, more)
         fits = {m: each and _in_one_group(each, m, chosen, move.lane) for m, each in fits.items()}
-        beside = [each for each in cards if each.report.place_of(chosen).set_name == place.set_name]
-        return all(self._step(beside, fits) for _ in range(more))
+        if self._node.has_sets:
+            cards = [c for c in cards if c.report.place_of(chosen).set_name == place.set_name]
+        return all(self._step(cards, fits) for _ in range(more))
 
     def _fit(self, request: DeviceRequest, model: Model) -> Fit | None:
         fit = fit_of(request, model)

@@ -43,6 +43,7 @@ class NodeDraft:
     ) -> None:
         """`was_kept` is by a card's UUID, and `versions` has that of each job which waits."""
         self.host, self.report = site.host, site.report
+        self.has_sets = any(card.whole.set_name for card in self.report.cards)
         self.arrivals: list[Allocation] = []
         self.taken: Taken = set()  # of its devices that are not on demand
         holdings = defaultdict(list)
