@@ -32,6 +32,7 @@ def test_attributes_of_an_instance(simulate, launch):
         "compute_capability": (8.0, ""),
         "mig": (True, ""),
         "mig_profile": ("3g.20gb", ""),
+        "nvlink": (False, ""),
         "healthy_devices": (2, ""),
     }
     assert {each.hw_locality.pci_bus_id for each in group.devices} == {"00000000:07:00.0"}

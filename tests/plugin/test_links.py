@@ -88,7 +88,7 @@ def test_a_gpu_serves_although_every_query_about_its_place_fails(simulate, launc
 
 def test_topology_draws_the_published_matrix_of_a_dgx_1(simulate):
     simulate("dgx1")
-    result = nomad_gpu("topology")
+    result = nomad_gpu("topology", env={"COLUMNS": "120"})
     rows = [" ".join(line.split()) for line in result.stdout.splitlines()]
     assert rows[1] == "0 . NV1 NV1 NV2 NV2 SYS SYS SYS 0 0 0-19,40-59 Tesla V100-SXM2-32GB"
     assert rows[7] == "6 SYS SYS NV1 SYS NV1 NV2 . NV2 4 1 20-39,60-79 Tesla V100-SXM2-32GB"

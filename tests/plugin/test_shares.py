@@ -58,6 +58,7 @@ def test_hints_can_be_turned_off_and_plain_shares_mount_nothing(simulate, launch
     )
     quiet, hinted = (plugin.reserve(halves(gpus.uuid(index))[0]) for index in (0, 1))
     assert set(hinted.envs) - set(quiet.envs) == {
+        f"NOMAD_GPU_UUID_{gpus.uuid(1).replace('-', '_')}",
         "TF_FORCE_GPU_ALLOW_GROWTH",
         "XLA_PYTHON_CLIENT_PREALLOCATE",
     }
