@@ -95,12 +95,15 @@ def pci_folder(bus_id: str | None) -> Path | None:
 
 
 def numa_node(bus_id: str | None) -> int | None:
-    with suppress(OSError, ValueError):
-        if (folder := pci_folder(bus_id)) and (
-            node := int((folder / "numa_node").read_text())
-        ) >= 0:
-            return node
-    return None
+    """The NUMA node of the device with that PCI address, if the kernel knows it."""
+    folder = pci_folder(bus_id)
+    if folder is None:
+        return None
+    try:
+        node = int((folder / "numa_node").read_text())
+    except (OSError, ValueError):
+        return None
+    return node if node >= 0 else None
 
 
 def cpus_of(node: int | None) -> str | None:

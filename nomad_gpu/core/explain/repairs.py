@@ -37,7 +37,6 @@ _OWN_TARGETS = {"id": IDS, "ids": IDS, "uuid": IDS, "vendor": "${device.vendor}"
 _OPTIONAL = ("mig_profile", "mps", "replica", "replicas", "index", *PLACE_ATTRIBUTES)
 _OPTIONAL_SWITCHES = ("device_nodes", "cuda_visible_devices", "cdi")
 _MOST_IDS = 16
-_PLACES = [f"{ATTRIBUTE}{name}}}" for name in PLACE_ATTRIBUTES]  # their numbers are only names
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ def repair(
     if (better.left, better.right) == (NVLINK, "true"):
         finding = why_unlinked(pools)
         return replace(finding, problem=f"{problem} {finding.problem}"), None
-    if better.left in _PLACES and not values_of(better.left, pools):
+    if better.left in constraints.PLACES and not values_of(better.left, pools):
         problem += " A group has it only if all its GPUs agree."
         return Finding(problem, "See `nomad-gpu topology` on a node, and its group_by."), None
     if values := values_of(better.left, pools):
@@ -279,7 +278,7 @@ def _number(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
     alike = [value for value in values_of(rule.left, pools) if magnitude(value)[0] == kind]
     if not alike or kind in ("bool", "str") or rule.operator in constraints.DIFFERS:
         return
-    if rule.operator not in constraints.COMPARISONS or rule.left in _PLACES:
+    if rule.operator not in constraints.COMPARISONS or rule.left in constraints.PLACES:
         return
     nearest = min(alike, key=lambda value: abs(magnitude(value)[1] - wanted))
     operator = rule.operator

@@ -14,17 +14,15 @@ from nomad_gpu.core.offers.inventory import Attribute
 from nomad_gpu.core.on_demand.messages import CardReport, Form, Model, Place
 from nomad_gpu.core.scheduling.booking import Needs
 from nomad_gpu.core.scheduling.cluster import Pool, Slot
-from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, DIFFERS, GROUP_NAME, IDS
+from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, DIFFERS, GROUP_NAME, IDS, PLACES
 from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest, Job, TaskGroup
 from nomad_gpu.core.scheduling.placement import allowed_slots, matching
 from nomad_gpu.core.sharing.modes import MEMORY
-from nomad_gpu.core.topology.sets import PLACE_ATTRIBUTES
 from nomad_gpu.model import Device, Gpu
 
 Key = tuple[str, str, str]  # a task group's namespace, job and name
 
 _OF_ONE_DEVICE = (IDS, f"{ATTRIBUTE}uuid}}", f"{ATTRIBUTE}index}}")
-_OF_A_PLACE = tuple(f"{ATTRIBUTE}{name}}}" for name in PLACE_ATTRIBUTES)
 _UUID_PREFIX = "GPU-"
 _ANYWHERE = Place()
 
@@ -184,7 +182,7 @@ def _without_pins(request: DeviceRequest) -> DeviceRequest:
 
 
 def _without_place(request: DeviceRequest) -> DeviceRequest:
-    rules = tuple(rule for rule in request.constraints if rule.left not in _OF_A_PLACE)
+    rules = tuple(rule for rule in request.constraints if rule.left not in PLACES)
     return replace(request, name=without_set(request.name), constraints=rules)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
 from nomad_gpu.core.scheduling.cluster import Host, Pool
 from nomad_gpu.core.scheduling.job import Constraint
+from nomad_gpu.core.topology.sets import PLACE_ATTRIBUTES
 
 IDS = "${device.ids}"
 GROUP_NAME = "${device.model}"
@@ -19,6 +20,8 @@ MODEL = "${device.attr.model}"
 MEMORY_SIZE = "${device.attr.memory}"
 MIG = "${device.attr.mig}"
 MIG_PROFILE = "${device.attr.mig_profile}"
+# Where in its node a group is. Their numbers are only names.
+PLACES = tuple(f"{ATTRIBUTE}{name}}}" for name in PLACE_ATTRIBUTES)
 
 _BYTES = {f"{prefix}iB": 1024**power for power, prefix in enumerate("KMGTPE", 1)}
 _BYTES |= {f"{prefix}B": 1000**power for power, prefix in enumerate("KMGTPE", 1)} | {"kB": 1000}

@@ -57,7 +57,10 @@ def _far_end(card: Queries, link: int) -> str:
 
 
 def read_numa_node(handle: Handle, bus_id: str | None) -> int | None:
-    """The nearest NUMA node. The kernel's word comes before the driver's."""
+    """The nearest NUMA node. The kernel's word comes before the driver's.
+
+    The driver is asked either way, since a report keeps its answers and nothing of /sys.
+    """
     scope = pynvml.NVML_AFFINITY_SCOPE_NODE
     words = optional(pynvml.nvmlDeviceGetMemoryAffinity, handle, _MASK_WORDS, scope) or ()
     mask = sum(word << (_WORD_BITS * at) for at, word in enumerate(words))
