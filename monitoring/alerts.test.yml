@@ -13,10 +13,29 @@ tests:
       - {series: 'nomad_gpu_allocation_memory_used_bytes{alloc_id="x"}', values: 11x1500}
       - {series: 'nomad_gpu_allocation_memory_budget_bytes{alloc_id="x"}', values: 10x1500}
       - {series: 'nomad_gpu_cordoned{instance="a"}', values: 1x1500}
+      - {series: 'nomad_gpu_allocation_idle_seconds{instance="a", alloc_id="x"}', values: 0+60x1500}
+      - {series: 'nomad_gpu_idle_after_seconds{instance="a"}', values: 1800x1500}
+      - {series: 'nomad_gpu_layout_failed{instance="a"}', values: 1x1500}
+      - {series: 'nomad_gpu_waiting_seconds{job_id="train"}', values: 0+60x1500}
+      - {series: 'nomad_gpu_throttled_seconds_total{cause="heat"}', values: 0+10x1500}
+      - {series: 'nomad_gpu_throttled_seconds_total{cause="power"}', values: 0+40x1500}
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 1450m
-        exp_samples: [{labels: "{}", value: 7}]
+        exp_samples: [{labels: "{}", value: 12}]
+
+  - name: a layout that failed and was undone alerts for a quarter of an hour
+    interval: 1m
+    input_series:
+      - {series: 'nomad_gpu_layout_failed{instance="a"}', values: 0x60}
+      - {series: 'nomad_gpu_layout_failure_timestamp_seconds{instance="a"}', values: 0x60}
+    promql_expr_test:
+      - expr: count(ALERTS{alertname="NomadGpuLayoutFailed", alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: "{}", value: 1}]
+      - expr: ALERTS
+        eval_time: 20m
+        exp_samples: []
 
   - name: a healthy node under maintenance raises none
     interval: 1m
@@ -30,6 +49,12 @@ tests:
       - {series: 'nomad_gpu_allocation_memory_used_bytes{alloc_id="x"}', values: 10x60}
       - {series: 'nomad_gpu_allocation_memory_budget_bytes{alloc_id="x"}', values: 10x60}
       - {series: 'nomad_gpu_cordoned{instance="a"}', values: 1x60}
+      - {series: 'nomad_gpu_allocation_idle_seconds{instance="a", alloc_id="x"}', values: 1700x60}
+      - {series: 'nomad_gpu_idle_after_seconds{instance="a"}', values: 1800x60}
+      - {series: 'nomad_gpu_layout_failed{instance="a"}', values: 0x60}
+      - {series: 'nomad_gpu_waiting_seconds{job_id="train"}', values: 600x60}
+      - {series: 'nomad_gpu_throttled_seconds_total{cause="heat"}', values: 500x60}
+      - {series: 'nomad_gpu_throttled_seconds_total{cause="power"}', values: 0+10x60}
     promql_expr_test:
       - expr: ALERTS{alertstate="firing"}
         eval_time: 60m

@@ -62,3 +62,60 @@ groups:
         annotations:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} has been cordoned for a day"
           description: Run `nomad-gpu devices` there for the reason.
+
+      - alert: NomadGpuIdleAllocation
+        expr: >-
+          nomad_gpu_allocation_idle_seconds > 0
+          and nomad_gpu_allocation_idle_seconds >= on (job, instance) group_left nomad_gpu_idle_after_seconds
+        labels:
+          severity: info
+        annotations:
+          summary: >-
+            {{ $labels.namespace }}/{{ $labels.job_id }} has done nothing with GPU {{ $labels.device }}
+            on {{ $labels.instance }} for {{ $value | humanizeDuration }}
+          description: Ask its owner whether it still needs the device, or whether a smaller one would do.
+
+      - alert: NomadGpuLayoutFailed
+        expr: >-
+          max by (job, instance) (
+            nomad_gpu_layout_failed == 1 or time() - nomad_gpu_layout_failure_timestamp_seconds < 900
+          )
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A change of MIG layout on {{ $labels.instance }} has failed, or is unfinished"
+          description: Run `nomad-gpu history` there for the cause.
+
+      - alert: NomadGpuLongWait
+        expr: max by (namespace, job_id, task_group) (nomad_gpu_waiting_seconds) > 1800
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.namespace }}/{{ $labels.job_id }} has waited
+            {{ $value | humanizeDuration }} for GPUs
+          description: Run `nomad-gpu queue` to see what it needs.
+
+      - alert: NomadGpuThrottled
+        expr: rate(nomad_gpu_throttled_seconds_total{cause!="power"}[5m]) > 0.1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            GPU {{ $labels.gpu }} on {{ $labels.instance }} is slowed by {{ $labels.cause }}
+            for {{ $value | humanizePercentage }} of the time
+          description: Check its cooling or, for the power brake, its power supply.
+
+      # A busy GPU often touches its power limit, so this needs more, and for longer.
+      - alert: NomadGpuPowerCapped
+        expr: rate(nomad_gpu_throttled_seconds_total{cause="power"}[5m]) > 0.5
+        for: 30m
+        labels:
+          severity: info
+        annotations:
+          summary: >-
+            GPU {{ $labels.gpu }} on {{ $labels.instance }} is held back by its power limit
+            for {{ $value | humanizePercentage }} of the time
+          description: Run `nvidia-smi -q -d POWER` there to see whether the limit can be raised.

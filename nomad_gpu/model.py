@@ -18,6 +18,7 @@ from typing import NamedTuple
 from nomad_gpu.errors import Problem
 
 MIB = 1 << 20
+GPM_INTERVAL = 0.15  # the seconds between a session's first sample and its first GPM readings
 UNNAMED = "N/A"  # the group name that HashiCorp's plugin uses for a GPU without one
 SWITCH, UNTOLD = "switch", ""  # the far end of an NVLink, where that is not a PCI address
 GPU_IS_LOST, RESET_REQUIRED, IN_USE, UNKNOWN_ERROR = 15, 16, 19, 999  # NVML's error codes
@@ -73,6 +74,13 @@ class Process:
     pid: int
     memory_mib: int | None
     device: str  # its UUID
+
+
+class ProcessWork(NamedTuple):
+    """A process that has lately done work on a GPU."""
+
+    pid: int
+    percent: int  # of the time, on the busiest of the compute, encoding and decoding engines
 
 
 @dataclass(frozen=True)
@@ -132,6 +140,7 @@ class Gpu:
     links: tuple[str, ...] | None = None  # the far end of each NVLink that is up or asleep
     numa_node: int | None = None
     clique: str | None = None  # its part of a multi-node NVLink fabric; empty if it is in none
+    slices: int | None = None  # how many compute slices MIG can cut it into
 
     @property
     def driver_branch(self) -> int | None:
@@ -143,6 +152,11 @@ class Gpu:
     def is_ampere(self) -> bool:
         """Whether it is an A100 or A30, where a new MIG mode needs a reset and outlasts reboots."""
         return self.compute_capability == 8.0
+
+    @property
+    def may_have_gpm(self) -> bool:
+        """Whether it is Hopper or later, which can say how busy each MIG instance is."""
+        return (self.compute_capability or 9.0) >= 9.0
 
     @property
     def layout(self) -> Layout:
@@ -254,11 +268,15 @@ class Scan:
 
 
 class Readings(NamedTuple):
-    """One device's momentary figures. A tuple, since hundreds are made each second."""
+    """One device's momentary figures. A tuple, since hundreds are made each second.
 
+    core/readings.py says what each means. The field names are JSON output.
+    """
+
+    # The sampler puts these three in front of the rest, which it keeps.
     memory_used_mib: int | None = None
-    power_w: int | None = None
     temperature_c: int | None = None
+    power_w: int | None = None
     gpu_percent: int | None = None
     memory_percent: int | None = None
     bar1_used_mib: int | None = None
@@ -268,3 +286,24 @@ class Readings(NamedTuple):
     ecc_l1: int | None = None
     ecc_l2: int | None = None
     ecc_memory: int | None = None
+    sm_percent: int | None = None
+    tensor_percent: int | None = None
+    bandwidth_percent: int | None = None
+    sm_clock_mhz: int | None = None
+    memory_clock_mhz: int | None = None
+    memory_temperature_c: int | None = None
+    energy_j: int | None = None
+    throttled_by_power_ms: int | None = None
+    throttled_by_heat_ms: int | None = None
+    throttled_by_brake_ms: int | None = None
+    nvlink_errors: int | None = None
+    pcie_replays: int | None = None
+    # Whether it computed, encoded or decoded, however little. None if that is not certain.
+    working: bool | None = None
+
+    @property
+    def busy_percent(self) -> int | None:
+        """That of the busiest of the compute, encoding and decoding engines."""
+        if self.gpu_percent is None:
+            return None
+        return max(self.gpu_percent, self.encoder_percent or 0, self.decoder_percent or 0)

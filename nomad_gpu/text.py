@@ -80,5 +80,15 @@ def age(seconds: float) -> str:
     return f"{max(int(seconds), 0)}s"
 
 
+def span(seconds: float) -> str:
+    """A span of time in its two largest units, such as `3h20m`."""
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    parts = list(zip((*divmod(hours, 24), minute, second), "dhms", strict=True))
+    while len(parts) > 1 and not parts[0][0]:
+        parts.pop(0)
+    return "".join(f"{count}{unit}" for count, unit in parts[:2] if count) or "0s"
+
+
 def timestamp(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(max(seconds, 0), _END_OF_9999)))

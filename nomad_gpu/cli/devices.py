@@ -10,6 +10,7 @@ from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import target_options
 from nomad_gpu.cli.views.capacity import show_capacity
 from nomad_gpu.cli.views.gpus import GpuView
+from nomad_gpu.cli.views.idle import idle_as_json, idle_in_fleet, idlers_as_json
 from nomad_gpu.cli.views.output import print_json, say_all, warn
 from nomad_gpu.cli.views.plan import allocation_as_json
 from nomad_gpu.cli.views.remote_gpus import gpus_as_json, node_lines
@@ -83,6 +84,7 @@ def _describe(card: KnownGpu, view: GpuView) -> dict[str, Any]:
         "mig": gpu.mig_enabled,
         "listed": not card.unlisted,
         "cordon": _describe_cordon(cordon) if cordon else None,
+        "xids": view.now.observed.xid_counts.get(gpu.uuid, {}),
         "devices": [_describe_device(device, view) for device in gpu.devices],
     }
 
@@ -95,6 +97,8 @@ def _describe_device(device: Device, view: GpuView) -> dict[str, Any]:
             "device_ids": usage.ids,
             "used_mib": usage.budget_mib and usage.used_mib,
             "budget_mib": usage.budget_mib,
+            "busy_percent": view.busy_percent(usage),
+            **idle_as_json(view.idle_since(usage)),
         }
         for usage in view.usages[device.uuid]
     ]
@@ -117,9 +121,11 @@ def _show_cluster(context: Context, targets: Targets, as_json: bool) -> None:
     found = survey(context.viewer, targets)
     rows = capacities([node.host for node in found.nodes])
     if as_json:
-        print_json({"capacity": list(map(asdict, rows)), "warnings": found.warnings})
+        idle = [{"node": n.host.name} | each for n in found.nodes for each in idlers_as_json(n)]
+        print_json({"capacity": list(map(asdict, rows)), "idle": idle, "warnings": found.warnings})
         return
     show_capacity(rows)
+    say_all(idle_in_fleet(found.nodes))
     for warning in found.warnings:
         warn(warning)
 

@@ -32,6 +32,7 @@ from nomad_gpu.cli import (
     top,
     topology,
     uninstall,
+    usage,
 )
 from nomad_gpu.cli.context import Context
 from nomad_gpu.errors import NoDriverError, NomadGpuError, RefusedError
@@ -110,6 +111,7 @@ def main(ctx: click.Context, paths: tuple[Path, ...]) -> None:
       nomad-gpu explain JOB       # why is my job pending?
       nomad-gpu queue             # who waits, and what is being made for them?
       nomad-gpu top               # who is using what?
+      nomad-gpu usage             # who holds GPUs, and uses how much of them?
       nomad-gpu nodes             # how is the whole fleet?
 
     Exit status: 0 done, 1 failed or found a problem, 2 wrong usage.
@@ -142,5 +144,6 @@ for _command in (
     top.top,
     topology.topology,
     uninstall.uninstall,
+    usage.usage,
 ):
     main.add_command(_command)

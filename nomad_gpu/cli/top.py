@@ -38,7 +38,7 @@ _REST = 10  # times as long as a read of the fleet took, before the next
 @json_option
 @pass_context
 def top(context: Context, interval: float, cluster: bool, targets: Targets, as_json: bool) -> None:
-    """Watch each GPU's memory, health and jobs, until q. In a pipe it prints once.
+    """Watch each GPU's memory, load, health and jobs, until q. In a pipe it prints once.
 
     In a window that is too short for everything, it shows less of the jobs, and keeps the faults.
 
@@ -90,11 +90,14 @@ class _NodeScreen:
         if now.usages is None:
             return f"{gpus}, {plural(count, 'device')}"
         in_use = len({usage.device.uuid for usage in now.usages})
-        return f"{gpus}, {plural(count, 'device')}, {in_use} in use"
+        idle = f", {len(now.observed.idle)} idle" if now.observed.idle else ""
+        return f"{gpus}, {plural(count, 'device')}, {in_use} in use{idle}"
 
     def lines(self, height: int) -> list[Text]:
         view, notes = GpuView(self._now), as_notes(self._now.problems + self._now.warnings)
         body = list(view.full(with_ids=False))
+        if len(body + notes) > height:
+            body = list(view.full(with_ids=False, with_details=False))
         if len(body + notes) > height:
             body = list(view.compact(with_bars=True))
         if len(body + notes) > height:

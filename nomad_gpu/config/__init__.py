@@ -62,6 +62,7 @@ class Config:
     mig_device_type: str = setting(one_of("gpu", "gpu-mig"), "gpu")
     group_by: str = setting(one_of("model", "nvlink", "numa"), "model")
     make_room_after: float = setting(DURATION, 300.0)
+    idle_after: float = setting(DURATION, 1800.0)
     remote_control: bool = setting(FLAG, False)
     drain_deadline: float = setting(DURATION, 600.0)
     metrics_address: str = setting(_LISTEN, "")

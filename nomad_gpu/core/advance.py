@@ -3,6 +3,7 @@
 The monitor, the CLI and the property test all use it, so they cannot come to different views.
 """
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,7 +16,7 @@ from nomad_gpu.core.on_demand.ownership import with_on_demand
 from nomad_gpu.core.records import Intent, LogPosition, Observed
 from nomad_gpu.core.sharing.transition import with_config, with_holders, with_names_settled
 from nomad_gpu.errors import Problem
-from nomad_gpu.model import Event, Failure, Gpu, Scan
+from nomad_gpu.model import Event, EventType, Failure, Gpu, Scan
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ def advance(observed: Observed, intent: Intent, news: News, config: Config, now:
     # 3. Their faults.
     health = assess(seen, news.events, intent, config, now)
     seen = replace(health.applied_to(seen), kernel_log=news.kernel_log or seen.kernel_log)
+    seen = replace(seen, xid_counts=_xid_counts(seen, news.events))
 
     # 4. Who still has them under a grant that is no longer offered.
     seen = with_config(seen, intent, config, now, news.in_use)
@@ -92,6 +94,15 @@ def has_timers(observed: Observed, intent: Intent) -> bool:
         or any(card.awaits_mode_change for card in observed.cards)
         or any(history.unregistered_since for history in observed.health.charts.values())
     )
+
+
+def _xid_counts(observed: Observed, events: Sequence[Event]) -> dict[str, dict[int, int]]:
+    """The stored counts with these events' Xids, for the GPUs that are still known."""
+    counts = {gpu.uuid: Counter(observed.xid_counts.get(gpu.uuid)) for gpu in observed.gpus}
+    for event in events:
+        if event.type == EventType.XID and event.gpu in counts:
+            counts[event.gpu][event.data] += 1
+    return {uuid: dict(of_gpu) for uuid, of_gpu in counts.items() if of_gpu}
 
 
 def _relaid(before: Observed, after: Observed) -> list[tuple[Gpu, Gpu]]:

@@ -266,6 +266,10 @@ class Observed:
     nomad_has_answered: bool = False  # at any time, so this node is meant to have API access
     on_demand: OnDemand = field(default_factory=OnDemand)
     wires: tuple[Wire, ...] = ()
+    xid_counts: dict[str, dict[int, int]] = field(default_factory=dict)  # by GPU, and then by Xid
+    # By `holder_key`: since when each holder has been idle, by the wall clock, once that is
+    # `idle_after` ago. It holds only while the plugin that stored it runs.
+    idle: dict[str, int] = field(default_factory=dict)
 
     def with_scan(self, scan: Scan, intent: Intent, now: float) -> Observed:
         drained = [uuid for uuid in intent.cordons if intent.is_drained(uuid)]

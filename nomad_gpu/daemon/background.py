@@ -17,6 +17,7 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.records import Intent
 from nomad_gpu.daemon.allocation_watch import AllocationWatch
 from nomad_gpu.daemon.controller import Controller, Tools
+from nomad_gpu.daemon.controllers.activity import ActivityController
 from nomad_gpu.daemon.controllers.budgets import BudgetController
 from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
 from nomad_gpu.daemon.controllers.history_report import HistoryReportController
@@ -46,6 +47,7 @@ def controllers_for(config: Config, intent: Intent) -> list[Callable[[Tools], Co
         OpenStopsController,
         MigChangeController,
         BudgetController,
+        ActivityController,
         MpsController,
     ]
     if config.health.evicts:
@@ -139,7 +141,7 @@ class Background:
                 from nomad_gpu.daemon.metrics import Exporter
 
                 history = self._local_node().store.history
-                exporter = Exporter(self.snapshot, self.nomad_view, history)
+                exporter = Exporter(self.snapshot, self.nomad_view, history, self._config)
                 exporter.listen(self._config.metrics_address)
                 return
             time.sleep(_METRICS_RETRY)

@@ -8,6 +8,8 @@ from nomad_gpu.core.offers.inventory import Offer
 from nomad_gpu.core.on_demand.messages import Note
 from nomad_gpu.core.records import LastReservation, MpsStatus, Observed, Offence
 from nomad_gpu.core.sharing.budgets import Usage
+from nomad_gpu.core.usage.activity import Holding
+from nomad_gpu.daemon.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -83,17 +85,58 @@ class WithdrawalsChanged:
 
 
 @dataclass(frozen=True)
+class IdleHoldersChanged:
+    """These holders have now been idle for `idle_after`, each since that time."""
+
+    since: Mapping[str, int]
+
+    def applied_to(self, observed: Observed) -> Observed:
+        return replace(observed, idle=dict(self.since))
+
+
+@dataclass(frozen=True)
 class QueuePlanned:
-    """This node, as the planner, has made a pass. It goes into the snapshot, and is not stored."""
+    """This node, as the planner, has made a pass."""
 
     notes: Sequence[Note] | None  # None once it is no longer the planner
+
+    def shown_in(self, snapshot: Snapshot) -> Snapshot:
+        return replace(snapshot, queue=self.notes)
+
+
+@dataclass(frozen=True)
+class MetaJudged:
+    """The layouts in the node's meta have failed, or have not."""
+
+    has_failed: bool
+
+    def shown_in(self, snapshot: Snapshot) -> Snapshot:
+        return replace(snapshot, has_failed_meta=self.has_failed)
 
 
 @dataclass(frozen=True)
 class UsageMeasured:
-    """The holders of shares use this much. It goes into the snapshot, and is not stored."""
+    """The holders of shares use this much memory."""
 
     usages: Sequence[Usage] | None  # None without Nomad's API
+
+    def shown_in(self, snapshot: Snapshot) -> Snapshot:
+        return replace(snapshot, usages=self.usages)
+
+
+@dataclass(frozen=True)
+class HoldingsMeasured:
+    """These allocations hold devices, and have done this with them."""
+
+    holdings: Sequence[Holding] | None  # None without Nomad's API
+    are_all: bool
+
+    def shown_in(self, snapshot: Snapshot) -> Snapshot:
+        held = {id_ for each in self.holdings or () for id_ in each.usage.ids}
+        reserved = {id_: at for id_, at in snapshot.reserved.items() if id_ not in held}
+        return replace(
+            snapshot, holdings=self.holdings, has_all_holdings=self.are_all, reserved=reserved
+        )
 
 
 @dataclass(frozen=True)
@@ -103,6 +146,8 @@ class ReadingsWanted:
     seconds: float
 
 
+# These go into the snapshot, and are not stored.
+PassingFact = QueuePlanned | MetaJudged | UsageMeasured | HoldingsMeasured
 Fact = (
     Reserved
     | MpsChanged
@@ -110,8 +155,8 @@ Fact = (
     | NodeDrainChanged
     | SystemJobEnded
     | WithdrawalsChanged
-    | QueuePlanned
-    | UsageMeasured
+    | IdleHoldersChanged
+    | PassingFact
     | ReadingsWanted
 )
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from prometheus_client import CollectorRegistry, start_http_server
@@ -11,13 +11,17 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from nomad_gpu import __version__
-from nomad_gpu.config import host_and_port
-from nomad_gpu.core.allocations import Allocation, Cause
-from nomad_gpu.core.sharing import budgets
+from nomad_gpu.config import Config, host_and_port
+from nomad_gpu.core.allocations import Cause
+from nomad_gpu.core.readings import READINGS
+from nomad_gpu.core.sharing.budgets import Usage
+from nomad_gpu.core.usage.parts import as_float, part_of_card
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import RefusedError, StateError
 from nomad_gpu.model import MIB, Device, Gpu, Readings
 from nomad_gpu.state.history import History
+
+_LAYOUT_FAILURES = ("layout-failed", "on-demand-failed")  # actions in the history
 
 Sample = tuple[str, dict[str, str], float | None]
 
@@ -27,19 +31,33 @@ HELP = {
     "readings_timestamp_seconds": "When the readings were taken.",
     "api_usable": "Whether the plugin can see every allocation through Nomad's API.",
     "evictions_total": "Allocations stopped on this node since the plugin started.",
+    "idle_after_seconds": "For how long an allocation may rest before it is marked as idle.",
+    "layout_failed": "Whether a MIG layout that was asked for stands failed or unfinished.",
+    "layout_failure_timestamp_seconds": "When a change of MIG layout last failed.",
     "healthy": "Whether the GPU can be read and has no fault.",
     "fault": "A fault that has not cleared.",
     "cordoned": "Whether the GPU is cordoned or drained.",
     "temperature_celsius": "The GPU's temperature.",
     "power_watts": "The GPU's power draw.",
     "power_limit_watts": "The GPU's power limit.",
+    "memory_temperature_celsius": "The temperature of the GPU's memory.",
+    "clock_hertz": "The GPU's present clocks.",
+    "energy_joules_total": "The energy that the GPU has drawn since the driver loaded.",
+    "throttled_seconds_total": "The time for which the GPU's clocks were held back.",
+    "link_errors_total": "Errors on the GPU's NVLinks, and packets sent again over PCIe.",
+    "xids_total": "How often the GPU has reported each Xid.",
+    "device_gpus": "The device's part of its card. A whole one is 1.",
     "device_in_service": "Whether the GPU or MIG instance takes new work.",
     "device_memory_used_bytes": "Memory in use.",
     "device_memory_bytes": "Memory in all.",
     "device_bar1_used_bytes": "BAR1 memory in use.",
-    "device_utilization_ratio": "The part of the time for which an engine was busy.",
+    "device_utilization_ratio": "How busy one part of the device was.",
     "device_corrected_errors_total": "ECC errors corrected since the driver loaded.",
     "allocation_ids": "How many of the device's ids the allocation holds.",
+    "allocation_gpus": "The allocation's part of the card. A whole one is 1.",
+    "allocation_used_gpus": "How much of that part it kept busy.",
+    "allocation_utilization_ratio": "The part of the time for which it kept the device busy.",
+    "allocation_idle_seconds": "For how long it has not computed, encoded or decoded.",
     "allocation_memory_used_bytes": "What an allocation with shares uses on the device.",
     "allocation_memory_budget_bytes": "What its shares of the device are worth.",
     "planner": "Whether this node is the planner of the GPUs that follow the queue.",
@@ -56,13 +74,16 @@ class Exporter(Collector):
         snapshot: Callable[[], Snapshot],
         nomad_view: Callable[[], NomadView],
         history: History,
+        config: Config,
     ) -> None:
+        self._config = config
+        self._layout_failed_at: float | None = None
         self._snapshot, self._nomad_view, self._history = snapshot, nomad_view, history
         self._stops: Counter[str] = Counter()
         self._history_stamp: object = None
         self._counted: set[tuple[float, str]] | None = None  # None until the earlier stops are read
         self._counting = threading.Lock()
-        self._count_stops()
+        self._read_history()
 
     def listen(self, text: str) -> None:
         """Serves on the address from the config, in threads of its own."""
@@ -91,21 +112,28 @@ class Exporter(Collector):
         yield "build_info", {"version": __version__}, 1
         yield "driver_up", {}, snapshot.complete
         yield "readings_timestamp_seconds", {}, snapshot.sampled_at or None
-        yield "api_usable", {}, nomad.all_visible
-        self._count_stops()
+        yield "api_usable", {}, nomad.all_visible and snapshot.has_all_holdings
+        self._read_history()
         for cause in Cause:
             yield "evictions_total", {"cause": cause.value}, self._stops[cause.value]
+        yield "idle_after_seconds", {}, self._config.idle_after
+        yield "layout_failure_timestamp_seconds", {}, self._layout_failed_at
+        is_stalled = any(change.stalled for change in snapshot.intent.changes.values())
+        yield "layout_failed", {}, is_stalled or snapshot.has_failed_meta
         yield from _queue_samples(snapshot)
         yield from _gpu_samples(snapshot)
         yield from _device_samples(snapshot)
-        yield from _allocation_samples(snapshot, nomad.allocations or ())
+        yield from _allocation_samples(snapshot)
 
-    def _count_stops(self) -> None:
-        """Counts them from the history, because the CLI stops allocations too."""
+    def _read_history(self) -> None:
+        """Finds the stops and the failed layouts there, because the CLI has those too."""
         history = self._history
         with self._counting, suppress(StateError):
             if (stamp := history.stamp()) != self._history_stamp or self._counted is None:
-                stops = {(e.time, e.subject): e for e in history.entries() if e.action == "stop"}
+                entries = history.entries()
+                failures = (e.time for e in entries if e.action in _LAYOUT_FAILURES)
+                self._layout_failed_at = max(failures, default=None)
+                stops = {(e.time, e.subject): e for e in entries if e.action == "stop"}
                 new = () if self._counted is None else stops.keys() - self._counted
                 self._stops.update(stops[key].evidence.get("cause", "") for key in new)
                 self._counted, self._history_stamp = set(stops), stamp
@@ -128,8 +156,14 @@ def _device_labels(device: Device) -> dict[str, str]:
     return _gpu_labels(device.gpu) | own
 
 
-def _scaled(value: int | None, factor: float) -> float | None:
-    return None if value is None else round(value * factor, 2)
+def _scaled(value: float | None, factor: float) -> float | None:
+    return None if value is None else round(value * factor, 3)
+
+
+def _reading_samples(now: Readings, labels: dict[str, str], of_card: bool) -> Iterator[Sample]:
+    for row in READINGS:
+        if row.is_of_card == of_card:
+            yield row.metric, {**labels, **row.labels}, _scaled(row.of(now), row.scale)
 
 
 def _gpu_samples(snapshot: Snapshot) -> Iterator[Sample]:
@@ -140,36 +174,38 @@ def _gpu_samples(snapshot: Snapshot) -> Iterator[Sample]:
         for signal, remedy in {fault.signal: fault.remedy.value for fault in faults}.items():
             yield "fault", labels | {"signal": signal, "remedy": remedy}, 1
         yield "cordoned", labels, gpu.uuid in snapshot.intent.cordons
-        now = snapshot.readings.get(gpu.devices[0].uuid) if gpu.devices else None
-        yield "temperature_celsius", labels, now.temperature_c if now else None
-        yield "power_watts", labels, now.power_w if now else None
         yield "power_limit_watts", labels, gpu.power_limit_w
+        for xid, count in snapshot.observed.xid_counts.get(gpu.uuid, {}).items():
+            yield "xids_total", labels | {"xid": str(xid)}, count
+        if gpu.devices and (now := snapshot.readings.get(gpu.devices[0].uuid)):
+            yield from _reading_samples(now, labels, of_card=True)
 
 
 def _device_samples(snapshot: Snapshot) -> Iterator[Sample]:
     for uuid, offer in {o.device.uuid: o for o in snapshot.inventory.offers.values()}.items():
         labels, now = _device_labels(offer.device), snapshot.readings.get(uuid, Readings())
         yield "device_in_service", labels, not offer.out_of_service
-        yield "device_memory_used_bytes", labels, _scaled(now.memory_used_mib, MIB)
+        yield "device_gpus", labels, as_float(part_of_card(offer.device))
         yield "device_memory_bytes", labels, _scaled(offer.device.memory_mib, MIB)
-        yield "device_bar1_used_bytes", labels, _scaled(now.bar1_used_mib, MIB)
-        for engine in ("gpu", "memory", "encoder", "decoder"):
-            part = _scaled(getattr(now, f"{engine}_percent"), 0.01)
-            yield "device_utilization_ratio", labels | {"engine": engine}, part
-        for place in ("l1", "l2", "memory"):
-            errors = getattr(now, f"ecc_{place}")
-            yield "device_corrected_errors_total", labels | {"location": place}, errors
+        yield from _reading_samples(now, labels, of_card=False)
 
 
-def _allocation_samples(snapshot: Snapshot, allocations: Sequence[Allocation]) -> Iterator[Sample]:
-    def labels(holder: Allocation, device: Device) -> dict[str, str]:
-        # Not "job", which Prometheus keeps for the scrape's own.
-        own = {"namespace": holder.namespace, "job_id": holder.job, "alloc_id": holder.id}
-        return _device_labels(device) | own
+def _allocation_labels(usage: Usage) -> dict[str, str]:
+    holder = usage.allocation
+    # Not "job", which Prometheus keeps for the scrape's own.
+    own = {"namespace": holder.namespace, "job_id": holder.job, "alloc_id": holder.id}
+    return _device_labels(usage.device) | own
 
-    for held in budgets.usages(allocations, snapshot.observed.devices, (), {}):
-        yield "allocation_ids", labels(held.allocation, held.device), len(held.ids)
+
+def _allocation_samples(snapshot: Snapshot) -> Iterator[Sample]:
+    for holding in snapshot.holdings or ():
+        labels, tally = _allocation_labels(holding.usage), holding.tally
+        yield "allocation_ids", labels, len(holding.usage.ids)
+        yield "allocation_gpus", labels, holding.gpus
+        yield "allocation_used_gpus", labels, tally.used_gpus
+        yield "allocation_utilization_ratio", labels, _scaled(tally.percent, 0.01)
+        yield "allocation_idle_seconds", labels, _scaled(tally.idle_seconds, 1)
     for usage in snapshot.usages or ():
-        both = labels(usage.allocation, usage.device)
-        yield "allocation_memory_used_bytes", both, usage.used_mib * MIB
-        yield "allocation_memory_budget_bytes", both, _scaled(usage.budget_mib, MIB)
+        labels = _allocation_labels(usage)
+        yield "allocation_memory_used_bytes", labels, usage.used_mib * MIB
+        yield "allocation_memory_budget_bytes", labels, _scaled(usage.budget_mib, MIB)

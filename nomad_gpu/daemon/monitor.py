@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import NoReturn
 
@@ -20,12 +20,12 @@ from nomad_gpu.core.known_gpus import with_silences
 from nomad_gpu.core.offers.inventory import Inventory, build_inventory
 from nomad_gpu.core.offers.warnings import warnings_about
 from nomad_gpu.core.records import Intent, Observed
-from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.sharing.modes import EXCLUSIVE
 from nomad_gpu.daemon.applied_layouts import AppliedLayouts
-from nomad_gpu.daemon.facts import Inbox, QueuePlanned, ReadingsWanted, UsageMeasured
+from nomad_gpu.daemon.facts import Inbox, PassingFact, ReadingsWanted, Reserved
 from nomad_gpu.daemon.pass_log import PassLog
 from nomad_gpu.daemon.persistence import StateCache
+from nomad_gpu.daemon.sampling import Sampling
 from nomad_gpu.daemon.scanner import Scanner
 from nomad_gpu.daemon.schedule import SHORTEST_PERIOD
 from nomad_gpu.daemon.signal import Signal
@@ -46,6 +46,7 @@ log = logging.getLogger(__name__)
 _TICK = 0.5
 _PROCESS_PERIOD = 1.0
 _ROUND_PERIOD = 5.0
+_LONGEST_RESERVED = 150.0  # by when the allocation watch has seen any task that reserved a share
 _LONGEST_QUIET = 30.0  # between passes when there is no news, so that no timer is late by more
 
 
@@ -74,13 +75,12 @@ class Monitor:
         self._pass_log = PassLog(local.store.history, local.config.health)
         self._watcher = Watcher(self._while_the_driver_is_slow)
         self._scanner = Scanner(local.config, self._watcher, self._warning_log)
+        self._sampling = Sampling(self._watcher)
         self._layouts = AppliedLayouts(local, self._close_for_restore, self._read_back)
         # What the latest pass was given, and gave. Facts may have changed `_observed` since.
         self._intent, self._scan, self._nomad = Intent(), Scan(), NomadView()
         self._observed = self._last_result = Observed()
-        self._usages: Sequence[Usage] | None = None
-        self._stats_interval: float | None = None
-        self._sample_due = self._round_due = self._review_due = 0.0
+        self._round_due = self._review_due = 0.0
         self._is_unsettled = True
 
     def run(self) -> NoReturn:
@@ -104,7 +104,7 @@ class Monitor:
 
     @property
     def _tick(self) -> float:
-        return min(self._stats_interval or _TICK, _TICK)
+        return min(self._sampling.interval or _TICK, _TICK)
 
     def _step(self) -> None:
         """One tick. On most ticks of most nodes there is no news, and it only takes readings."""
@@ -118,23 +118,32 @@ class Monitor:
             self._list_processes()
             if needs_review:
                 self._scanner.park_what_others_need(self._observed, self._intent)
-        if self._stats_interval and now >= self._sample_due - lead:
-            self._sample_due = max(self._sample_due, now - lead) + self._stats_interval
-            self._sample()
+        if (readings := self._sampling.take_if_due(now, lead)) is not None:
+            self.snapshot = replace(self.snapshot, readings=readings, sampled_at=time.time())
+            self._sampled.fire()
         if now >= self._round_due:
             self._round_due = now + _ROUND_PERIOD
+            self._close_window()
             self._make_round()
 
     def _take_facts(self) -> None:
         for fact in self._inbox.take():
             if isinstance(fact, ReadingsWanted):
-                self._stats_interval = fact.seconds
-            elif isinstance(fact, UsageMeasured):
-                self._usages = fact.usages
-            elif isinstance(fact, QueuePlanned):
-                self.snapshot = replace(self.snapshot, queue=fact.notes)
+                self._sampling.interval = fact.seconds
+            elif isinstance(fact, PassingFact):
+                self.snapshot = fact.shown_in(self.snapshot)
             else:
                 self._observed = fact.applied_to(self._observed)
+            if isinstance(fact, Reserved):
+                self._show_reserved(fact)
+
+    def _show_reserved(self, fact: Reserved) -> None:
+        """Nomad wants stats for a task's shares at once, before we may know its allocation."""
+        held = {id_ for each in self.snapshot.holdings or () for id_ in each.usage.ids}
+        shares = {each.id for each in fact.offers if each.share_mode.type != EXCLUSIVE}
+        if new := dict.fromkeys(shares - held, fact.at):
+            self.snapshot = replace(self.snapshot, reserved={**self.snapshot.reserved, **new})
+            self._sampled.fire()
 
     def _has_news(self) -> bool:
         """Whether any input of the pass has changed, or a scan is due."""
@@ -296,12 +305,14 @@ class Monitor:
         found = self._watcher.processes_on(self._observed.shared)
         self.snapshot = replace(self.snapshot, processes=found, listed_at=time.monotonic())
 
-    def _sample(self) -> None:
-        readings = self._watcher.sample()
-        self.snapshot = replace(
-            self.snapshot, readings=readings, usages=self._usages, sampled_at=time.time()
+    def _close_window(self) -> None:
+        old = self.snapshot
+        window = self._sampling.close_window(
+            {each.usage.device.uuid for each in old.holdings or ()}
         )
-        self._sampled.fire()
+        recent = time.time() - _LONGEST_RESERVED
+        reserved = {id_: at for id_, at in old.reserved.items() if at > recent}
+        self.snapshot = replace(self.snapshot, window=window, reserved=reserved)
 
 
 def _described(inventory: Inventory) -> str:

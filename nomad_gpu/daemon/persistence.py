@@ -44,7 +44,7 @@ class StateCache:
             self._warning_log.update("observed", f"the stored faults are unknown: {error}")
         cards = tuple(replace(card, outdated=True) for card in stored.cards)
         on_demand = replace(stored.on_demand, withdrawn={})  # those end with their plugin
-        return with_clock(replace(stored, cards=cards, on_demand=on_demand))
+        return with_clock(replace(stored, cards=cards, on_demand=on_demand, idle={}))
 
     def has_news(self) -> bool:
         """Whether there is a new intent to read, or a file to write again."""

@@ -8,6 +8,7 @@ from nomad_gpu.core.offers.inventory import Inventory
 from nomad_gpu.core.on_demand.messages import Note
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.budgets import Usage
+from nomad_gpu.core.usage.activity import Holding, Window
 from nomad_gpu.model import Process, Readings
 from nomad_gpu.nomad.node import NomadNode
 
@@ -22,10 +23,16 @@ class Snapshot:
     complete: bool = False  # the driver answered for every GPU that it lists
     readings: Mapping[str, Readings] = field(default_factory=dict)
     usages: Sequence[Usage] | None = None  # of shares; None without Nomad's API
+    holdings: Sequence[Holding] | None = None  # of every device; None without Nomad's API
+    has_all_holdings: bool = False  # no allocation is hidden from the plugin
+    # When each share was given to a task, by the wall clock, until it is among the holdings.
+    reserved: Mapping[str, float] = field(default_factory=dict)
+    window: Window | None = None  # the latest, while any device is held
     sampled_at: float = 0.0  # by the wall clock
     processes: Sequence[Process] = ()  # those on shared GPUs
     listed_at: float = 0.0  # when `processes` was read, by the monotonic clock
     queue: Sequence[Note] | None = None  # the waiting jobs, while this node is the planner
+    has_failed_meta: bool = False  # the layouts in the node's meta could not be applied
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import msgspec
 from nomad_gpu.core.allocations import Allocation, Amounts
 from nomad_gpu.core.offers.inventory import SUMMARY_ATTRIBUTE, Attribute
 from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot, with_tenants
+from nomad_gpu.core.usage.from_allocations import Tenure
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.responses import (
@@ -20,6 +21,7 @@ from nomad_gpu.nomad.responses import (
 )
 
 _NODES_A_PAGE, _IDS_A_PAGE, _ALLOCATIONS_A_PAGE = 200, 2000, 5000  # each page is a few MB
+_WITH_TASKS_A_PAGE = 1000  # allocations, each with its tasks' events
 _MOST_IN_A_FILTER = 20  # nodes; the servers try each name on every allocation
 _ALIVE_FILTER = " or ".join(f'ClientStatus == "{status}"' for status in ALIVE_STATUSES)
 
@@ -88,6 +90,16 @@ def read_moved(http: NomadHttp, hosts: Sequence[Host]) -> list[Allocation]:
     """The allocations with devices that were moved off those nodes, and that Nomad still has."""
     stopped = _allocations(http, hosts, 'DesiredStatus == "stop"', stale=True)
     return [each for answer in stopped if (each := answer.translated()).moved and each.grants]
+
+
+def read_tenures(http: NomadHttp) -> list[Tenure]:
+    """Every allocation with devices that Nomad still has, alive or not, from any server."""
+    query = {"namespace": "*", "resources": "true", **any_server(True)}
+    found = {}
+    for answer in http.each("/v1/allocations", AllocationAnswer, _WITH_TASKS_A_PAGE, **query):
+        if (holder := answer.as_holder()).grants:
+            found[answer.ID] = Tenure(holder, answer.CreateTime / 1e9, answer.ended_at())
+    return list(found.values())
 
 
 def read_some_hosts(http: NomadHttp, node_ids: Collection[str]) -> list[Host]:

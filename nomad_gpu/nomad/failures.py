@@ -70,7 +70,7 @@ def _answer_of(response: urllib3.BaseHTTPResponse) -> str:
 
 def unreachable(address: str, route: Route, error: Exception) -> NomadError:
     """The error for a request that got no whole answer."""
-    root = _root_cause(error)
+    root = root_cause(error)
     reason = getattr(root, "strerror", None) or str(root)
     problem, is_transient = Problem(reason), True
     if isinstance(root, ssl.SSLError) and (lasting := _tls_problem(root)):
@@ -126,7 +126,7 @@ def _tls_problem(error: ssl.SSLError) -> Problem | None:
     return None
 
 
-def _root_cause(error: BaseException) -> BaseException:
+def root_cause(error: BaseException) -> BaseException:
     """The error at the bottom of urllib3's wrappers, which is usually the operating system's."""
     while isinstance(error, urllib3.exceptions.HTTPError):
         wrapped = (getattr(error, "reason", None), *error.args, error.__cause__)

@@ -1,9 +1,17 @@
 """The latest readings of one node's devices, which Nomad gets from whichever plugin runs there."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
 import msgspec
 
 from nomad_gpu.core.allocations import SHARE_SEPARATOR
+from nomad_gpu.core.offers import stats
 from nomad_gpu.core.offers.inventory import VENDOR
+from nomad_gpu.core.readings import BAR1, READINGS
+from nomad_gpu.core.usage.activity import holder_key
+from nomad_gpu.core.usage.from_allocations import TimeUsed
 from nomad_gpu.model import Readings
 from nomad_gpu.nomad.http import NomadHttp
 
@@ -12,6 +20,8 @@ class _Value(msgspec.Struct):
     """One statistic. This class and those below have the field names of Nomad's JSON."""
 
     IntNumeratorVal: int | None = None
+    IntDenominatorVal: int | None = None
+    StringVal: str | None = None
 
 
 class _Values(msgspec.Struct):
@@ -41,14 +51,30 @@ class _Client(msgspec.Struct):
 
 def read_readings(http: NomadHttp, node_id: str) -> dict[str, Readings]:
     """By the device's UUID. The servers pass this request on to the node."""
+    found: dict[str, dict[str, Any]] = defaultdict(dict)
+    for uuid, values in _entries(http, node_id):
+        for row in READINGS:
+            if row.stat in values:
+                found[uuid][row.name] = values[row.stat].IntNumeratorVal
+        if BAR1.stat in values:
+            found[uuid]["bar1_mib"] = values[BAR1.stat].IntDenominatorVal
+    return {uuid: Readings(**fields) for uuid, fields in found.items()}
+
+
+def read_time_used(http: NomadHttp, node_id: str) -> dict[str, TimeUsed]:
+    """That of each of the node's present holders, by its `holder_key`."""
     found = {}
+    for uuid, values in _entries(http, node_id):
+        holder, used = values.get(stats.ALLOCATION), values.get(stats.TIME_USED)
+        if holder and used and used.IntDenominatorVal:
+            key = holder_key(holder.StringVal or "", uuid)
+            found[key] = TimeUsed(used.IntNumeratorVal or 0, used.IntDenominatorVal)
+    return found
+
+
+def _entries(http: NomadHttp, node_id: str) -> Iterator[tuple[str, dict[str, _Value]]]:
+    """The statistics of each id that has any, with its device's UUID."""
     for group in http.get("/v1/client/stats", _Client, node_id=node_id).DeviceStats or ():
         for device_id, instance in (group.InstanceStats or {}).items():
-            if group.Vendor == VENDOR and instance.Stats:
-                stats = {k: v.IntNumeratorVal for k, v in (instance.Stats.Attributes or {}).items()}
-                found[device_id.partition(SHARE_SEPARATOR)[0]] = Readings(
-                    memory_used_mib=stats.get("Memory state"),
-                    temperature_c=stats.get("Temperature"),
-                    gpu_percent=stats.get("GPU utilization"),
-                )
-    return found
+            if group.Vendor == VENDOR and instance.Stats and instance.Stats.Attributes:
+                yield device_id.partition(SHARE_SEPARATOR)[0], instance.Stats.Attributes

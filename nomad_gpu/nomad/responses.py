@@ -161,6 +161,7 @@ class _TaskState(msgspec.Struct):
     """What has happened to a task so far."""
 
     StartedAt: datetime | None = None
+    FinishedAt: datetime | None = None
     Events: list[_Event] | None = None
 
 
@@ -269,6 +270,16 @@ class AllocationAnswer(msgspec.Struct):
             ports=frozenset(port.Value for port in allocated.Shared.Ports or ()),
             job_version=self.JobVersion,
         )
+
+    def ended_at(self) -> float | None:
+        """When its last task ended, or else when Nomad gave it up. None while it is alive."""
+        if self.ClientStatus in ALIVE_STATUSES:
+            return None
+        ends = [state.FinishedAt for state in (self.TaskStates or {}).values()]
+        known = [each.timestamp() for each in ends if each and each.year > 1]
+        if known and (len(known) == len(ends) or self.ClientStatus != "lost"):
+            return max(known)
+        return self.ModifyTime / 1e9
 
     def _received(self, task: str) -> float | None:
         """When this node got a task that has since started, by its own clock if possible."""

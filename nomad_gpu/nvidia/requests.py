@@ -10,7 +10,7 @@ from abc import abstractmethod
 from typing import Any, Protocol
 
 from nomad_gpu.core.mig.steps import Step
-from nomad_gpu.model import Gpu, Process, Profile
+from nomad_gpu.model import Gpu, Process, ProcessWork, Profile
 
 # The fields of Readings. A plain tuple crosses the pipe several times faster than a named one.
 PlainReadings = tuple[int | None, ...]
@@ -57,6 +57,10 @@ class Requests(Protocol):
     @abstractmethod
     def sample(self, uuid: str) -> dict[str, PlainReadings]:
         """The readings of the GPU's devices, by UUID."""
+
+    @abstractmethod
+    def process_work(self, uuid: str) -> tuple[str, list[ProcessWork] | None]:
+        """A whole GPU's UUID, and the processes that have worked on it since it was last asked."""
 
     @abstractmethod
     def processes(self, uuid: str) -> list[Process]:

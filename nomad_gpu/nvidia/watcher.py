@@ -12,7 +12,17 @@ from typing import TypeVar
 from nomad_gpu.core.closing import Closing
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.errors import DriverError
-from nomad_gpu.model import Epoch, Event, EventType, Failure, Gpu, Process, Readings, Scan
+from nomad_gpu.model import (
+    Epoch,
+    Event,
+    EventType,
+    Failure,
+    Gpu,
+    Process,
+    ProcessWork,
+    Readings,
+    Scan,
+)
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.gpu_list import is_off_the_bus
 from nomad_gpu.nvidia.probes import Probes
@@ -176,6 +186,12 @@ class Watcher:
     def sample(self) -> dict[str, Readings]:
         samples = self._ask_each(Requests.sample, self.read_gpus)
         return {uuid: Readings._make(fields) for each in samples for uuid, fields in each.items()}
+
+    def process_work(self, uuids: Collection[str]) -> dict[str, list[ProcessWork]]:
+        """Who has worked since the last call, on each of these whole GPUs whose driver says."""
+        wanted = [gpu for gpu in self.read_gpus if gpu.uuid in uuids and not gpu.mig_enabled]
+        answers = self._ask_each(Requests.process_work, wanted)
+        return {uuid: work for uuid, work in answers if work is not None}
 
     def is_idle(self, uuid: str) -> bool:
         """Whether no process runs on a GPU. One that cannot be read counts as idle."""

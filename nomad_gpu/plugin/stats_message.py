@@ -11,7 +11,18 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from google.protobuf.wrappers_pb2 import Int64Value
 
 from nomad_gpu.core.offers.inventory import VENDOR, Inventory
-from nomad_gpu.core.offers.stats import SUMMARY, Figure, Figures, Stat, figures_of, stats_of
+from nomad_gpu.core.offers.stats import (
+    SUMMARY,
+    Figure,
+    Figures,
+    Holder,
+    HolderUse,
+    Key,
+    Outline,
+    Stat,
+    stats_by_id,
+    uses_of,
+)
 from nomad_gpu.daemon.snapshot import Snapshot
 from nomad_gpu.plugin.wire import device_pb2, values_pb2
 
@@ -21,44 +32,53 @@ class StatsMessage:
 
     def __init__(self) -> None:
         self._form: _Form | None = None
+        self._uses: dict[Holder, HolderUse] = {}
+        self._uses_from: tuple[object, object] = None, None
 
     def of(self, snapshot: Snapshot) -> device_pb2.StatsResponse:
         """The message for a snapshot. It is valid until the next call."""
-        figures = figures_of(snapshot.readings, snapshot.usages or ())
-        budgets_known = snapshot.usages is not None
-        if not (self._form and self._form.fits(snapshot.inventory, figures, budgets_known)):
-            self._form = _Form(snapshot.inventory, figures, budgets_known)
+        if self._uses_from != (snapshot.holdings, snapshot.usages):
+            self._uses_from = snapshot.holdings, snapshot.usages
+            self._uses = uses_of(snapshot.holdings or (), snapshot.usages or ())
+        figures: Figures = dict([*self._uses.items(), *snapshot.readings.items()])
+        outline = Outline(
+            tuple(self._uses),
+            snapshot.has_all_holdings,
+            frozenset(snapshot.reserved),
+            snapshot.observed.xid_counts,
+        )
+        if not (self._form and self._form.fits(snapshot.inventory, outline, figures)):
+            self._form = _Form(snapshot.inventory, outline, figures)
         return self._form.filled(figures, snapshot.sampled_at)
 
 
 class _Form:
     """A message with all its text, and a list of the blanks in it that each sample fills."""
 
-    def __init__(self, inventory: Inventory, figures: Figures, budgets_known: bool) -> None:
-        self._inventory = inventory
+    def __init__(self, inventory: Inventory, outline: Outline, figures: Figures) -> None:
+        self._inventory, self._outline = inventory, outline
         self._figures = figures  # those that are in the message
-        self._budgets_known = budgets_known
         self._response = device_pb2.StatsResponse()
         # By the key of some figures: each place that shows one, and its field.
-        self._blanks: defaultdict[str, list[tuple[Int64Value, str]]] = defaultdict(list)
+        self._blanks: defaultdict[Key, list[tuple[Int64Value, str]]] = defaultdict(list)
         self._timestamps: list[Timestamp] = []
+        by_id = stats_by_id(inventory, outline, figures)
         for group in inventory.groups:
             entries = self._response.groups.add(vendor=VENDOR, type=group.type, name=group.name)
-            for offer in group.offers:  # Nomad's CLI panics on an id that has no stats
-                stats = stats_of(offer, figures, budgets_known)
-                self._add_entry(entries.instance_stats[offer.id], stats)
+            for offer in (each for each in group.offers if each.id in by_id):
+                self._add_entry(entries.instance_stats[offer.id], by_id[offer.id])
         if not inventory.groups:
             self._response.groups.add(vendor=VENDOR)  # with no group, Nomad keeps the old stats
 
-    def fits(self, inventory: Inventory, figures: Figures, budgets_known: bool) -> bool:
+    def fits(self, inventory: Inventory, outline: Outline, figures: Figures) -> bool:
         """Whether a sample needs just these blanks: no figure has appeared or gone."""
-        if inventory is not self._inventory or budgets_known != self._budgets_known:
+        if inventory is not self._inventory or outline != self._outline:
             return False
         return figures.keys() == self._figures.keys() and all(
             _gaps(figures[key]) == _gaps(self._figures[key]) for key in self._changed(figures)
         )
 
-    def _changed(self, figures: Figures) -> list[str]:
+    def _changed(self, figures: Figures) -> list[Key]:
         return [key for key, before in self._figures.items() if figures[key] != before]
 
     def filled(self, figures: Figures, sampled_at: float) -> device_pb2.StatsResponse:
@@ -75,6 +95,7 @@ class _Form:
 
     def _add_entry(self, entry: device_pb2.DeviceStats, stats: Mapping[str, Stat]) -> None:
         self._timestamps.append(entry.timestamp)
+        entry.stats.SetInParent()  # Nomad's CLI panics on an entry without this
         for name, stat in stats.items():
             place = entry.summary if name == SUMMARY else entry.stats.attributes[name]
             self._add_stat(place, stat)

@@ -29,6 +29,9 @@ class Process:
     gpu_instance: int | None = None
     compute_instance: int = 0
     mps_client: bool = False
+    gpu_percent: float = 90  # of the time, in which it runs kernels
+    encoder_percent: int = 0
+    decoder_percent: int = 0
 
 
 @dataclass
@@ -61,6 +64,10 @@ class Card:
     fabric_state: int = 3  # 0 no fabric, 1 not started, 2 in progress, 3 completed
     fabric_error: int = 0
     power_brake: bool = False
+    energy_j: int = 7_200_000
+    throttled_seconds: dict[str, float] = field(default_factory=dict)  # power, heat or brake
+    errors_per_link: int = 0
+    pcie_replays: int = 0
     vgpu_licensed: bool | None = None  # None unless it is a vGPU
     passthrough: bool = False  # in a VM, where the driver cannot reset it
     name: str = ""  # overrides the model's

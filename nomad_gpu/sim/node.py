@@ -191,6 +191,14 @@ class SimulatedNode:
             card.processes = [other for other in card.running() if other.pid != pid]
             card.processes.append(Process(pid, memory_mib, instance, compute, mps))
 
+    def set_load(self, pid: int, gpu: float = 0, encoder: int = 0, decoder: int = 0) -> None:
+        """Set how busy a started process keeps each engine, in percent. By default it rests."""
+        with self.edit() as machine:
+            for process in (each for card in machine.cards for each in card.processes):
+                if process.pid == pid:
+                    process.gpu_percent = gpu
+                    process.encoder_percent, process.decoder_percent = encoder, decoder
+
     def uuid(self, index: int) -> str:
         return self.read().cards[index].uuid
 

@@ -43,7 +43,9 @@ def _restore_one(store: Store, session: Session | None, card: KnownGpu, layout: 
         if session is None or session.is_closed or not rebuild(session, gpu, layout, _quietly):
             reshape(gpu, layout, (), _quietly)
     except DriverError as error:
-        cordon(store, [gpu], f"could not restore {describe(layout)}: {error}")
+        reason = f"could not restore {describe(layout)}: {error}"
+        cordon(store, [gpu], reason)
+        store.history.record("layout-failed", f"GPU {gpu.index}", reason, gpu=gpu.uuid)
         with store.edit_intent() as intent:
             intent.layouts.pop(gpu.uuid, None)
     else:

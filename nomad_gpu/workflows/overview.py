@@ -13,9 +13,10 @@ from nomad_gpu.core.records import Intent, Observed, PluginStatus
 from nomad_gpu.core.sharing import budgets
 from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, share_mode_in
+from nomad_gpu.core.usage.activity import Window, conducts_in
 from nomad_gpu.core.watch_pace import pause_after
 from nomad_gpu.errors import NoDriverError, NomadError, StateError
-from nomad_gpu.model import Readings, Scan
+from nomad_gpu.model import GPM_INTERVAL, Readings, Scan
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nvidia.watcher import Watcher
 from nomad_gpu.processes import allocation_of
@@ -31,6 +32,8 @@ class Overview:
     inventory: Inventory
     readings: Mapping[str, Readings]
     usages: list[Usage] | None  # None if Nomad cannot say
+    # By allocation id and device, where it is known: the percentage for which it kept that busy.
+    busy: Mapping[tuple[str, str], int]
     problems: list[str]  # with the hardware
     warnings: list[str]
 
@@ -58,6 +61,8 @@ class Observer:
         observed = self._local.with_scan(stored, scan, intent, plugin_runs=status is not None)
         if scan.outage and not observed.cards:
             raise NoDriverError(scan.outage.cause, fix=scan.outage.fix)
+        if status is None:
+            observed = replace(observed, idle={})
         readings = watcher.sample()
         known = {card.gpu.uuid for card in observed.cards}
         problems = [
@@ -85,7 +90,8 @@ class Observer:
         inventory = build_inventory(observed, config, intent)
         if scan.outage:
             problems = [str(scan.outage)]
-        return Overview(observed, intent, inventory, readings, usages, problems, warnings)
+        busy = self._busy(usages or [], readings, are_all=not (status and status.api_problem))
+        return Overview(observed, intent, inventory, readings, usages, busy, problems, warnings)
 
     def wait(self, seconds: float) -> None:
         self._watcher.wait(seconds)
@@ -119,6 +125,21 @@ class Observer:
         changed = watcher.stale or watcher.failure or closing != self._closing
         if changed or not (watcher.read_gpus or self._scan.hiding_problem):
             self._closing, self._scan = closing, watcher.rescan(stored.cards, closing)
+            if any(gpu.may_have_gpm for gpu in watcher.read_gpus):
+                watcher.sample()  # since GPM's readings are the difference between two
+                time.sleep(GPM_INTERVAL)
+
+    def _busy(
+        self, usages: list[Usage], readings: Mapping[str, Readings], are_all: bool
+    ) -> dict[tuple[str, str], int]:
+        work = self._watcher.process_work({each.device.uuid for each in usages if each.is_share})
+        owners = {each.pid: allocation_of(each.pid) for found in work.values() for each in found}
+        conducts = conducts_in(Window(0, 0, [readings], work), usages, are_all, owners)
+        return {
+            (usage.allocation.id, usage.device.uuid): round(conduct.percent)
+            for usage, conduct in zip(usages, conducts, strict=True)
+            if conduct.percent is not None
+        }
 
     def _usages(self, observed: Observed) -> list[Usage]:
         self._node = self._node or self._local.node(observed)

@@ -7,13 +7,17 @@ from collections.abc import Callable, Iterator
 from rich.text import Text
 
 from nomad_gpu.cli.views import slices
+from nomad_gpu.cli.views.idle import idle_jobs, idle_mark
 from nomad_gpu.cli.views.output import wrapped
+from nomad_gpu.cli.views.table import side_by_side
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.offers.inventory import Offer
 from nomad_gpu.core.offers.reservation import docker_string
 from nomad_gpu.core.offers.status import Status, status_of
+from nomad_gpu.core.readings import in_brief, xids_in_brief
 from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, share_mode_in
+from nomad_gpu.core.usage.activity import holder_key
 from nomad_gpu.model import Device, Gpu, Readings
 from nomad_gpu.text import plural, printable, size
 from nomad_gpu.workflows.overview import Overview
@@ -51,7 +55,7 @@ class GpuView:
     def readings(self, device: Device) -> Readings:
         return self.now.readings.get(device.uuid, Readings())
 
-    def full(self, with_ids: bool) -> Iterator[Text]:
+    def full(self, with_ids: bool, with_details: bool = True) -> Iterator[Text]:
         """Every GPU, with its slices, its memory, and a line for each allocation."""
         for card in self.now.observed.cards:
             gpu = card.gpu
@@ -66,6 +70,10 @@ class GpuView:
                 yield Text.assemble("  ", self._row(gpu, self._profile))
             if gpu.devices:
                 yield Text.assemble("  ", self._row(gpu, self._bar), self._load(gpu))
+            if gpu.mig_enabled and any(map(self._busy, gpu.devices)):
+                yield Text.assemble("  ", self._row(gpu, self._busy_cell), " busy")
+            if with_details:
+                yield from self._details(gpu)
             yield from self._reasons(gpu)
             if with_ids and gpu.mig_enabled:
                 yield Text(f"  {'MIG on':<34}{gpu.uuid}")
@@ -87,8 +95,9 @@ class GpuView:
             yield head + self._row(gpu, self._job_names)
             if with_bars:
                 figures = " ".join(self._figures(gpu)).ljust(_MARGIN)
-                yield Text(figures) + self._row(gpu, self._bar)
+                yield Text(figures) + self._row(gpu, self._bar_with_load)
             yield from self._reasons(gpu)
+            yield from self._idlers(gpu)
 
     def _figures(self, gpu: Gpu) -> Iterator[str]:
         """The GPU's temperature and power, as far as they were read."""
@@ -101,9 +110,42 @@ class GpuView:
             else:
                 yield f"{now.power_w} W"
 
+    def _busy(self, device: Device) -> str:
+        """Such as `90%`, or nothing if it is not known."""
+        percent = self.readings(device).gpu_percent
+        return "" if percent is None else f"{percent}%"
+
     def _load(self, gpu: Gpu) -> str:
-        busy = self.readings(gpu.devices[0]).gpu_percent
-        return "" if busy is None else f" {busy:3}% busy"
+        busy = "" if gpu.mig_enabled else self._busy(gpu.devices[0])
+        return busy and f" {busy:>4} busy"
+
+    def _details(self, gpu: Gpu) -> Iterator[Text]:
+        """The readings that have no place of their own: the card's, and each busy instance's."""
+        if not gpu.devices:
+            return
+        first = self.readings(gpu.devices[0])
+        of_card = [] if gpu.mig_enabled else in_brief(first, of_card=False)
+        of_card += in_brief(first, of_card=True)
+        if xids := self.now.observed.xid_counts.get(gpu.uuid):
+            of_card.append(f"Xid {xids_in_brief(xids)}")
+        lines = side_by_side(of_card, self._columns - 2, gap=2)
+        for device in gpu.devices if gpu.mig_enabled else ():
+            if own := in_brief(self.readings(device), of_card=False):
+                lines += side_by_side([f"{device.selector:<3}", *own], self._columns - 2, gap=2)
+        yield from (Text(f"  {line}", "dim") for line in lines)
+
+    def idle_since(self, usage: Usage) -> int | None:
+        return self.now.observed.idle.get(holder_key(usage.allocation.id, usage.device.uuid))
+
+    def busy_percent(self, usage: Usage) -> int | None:
+        return self.now.busy.get((usage.allocation.id, usage.device.uuid))
+
+    def _idlers(self, gpu: Gpu) -> Iterator[Text]:
+        """One line that names the idle jobs, where they have no lines of their own."""
+        usages = [usage for device in gpu.devices for usage in self.usages[device.uuid]]
+        idle = [(each.allocation, since) for each in usages if (since := self.idle_since(each))]
+        if idle:
+            yield Text(printable(f"  Idle: {idle_jobs(idle)}"), "yellow")
 
     def _reasons(self, gpu: Gpu) -> Iterator[Text]:
         selectors_by_reason = defaultdict(list)
@@ -133,11 +175,17 @@ class GpuView:
             yield self._shares(offers, usages)
         for usage in usages:
             name = Text(printable(str(usage.allocation)), "cyan")
-            use = self._memory_use(device, usage)
+            use = self._memory_use(device, usage) + self._activity(usage)
             room = self._columns - 7 - len(use)
             if len(name) > room:  # keep the allocation's id, which is at the end
                 name = Text.assemble(name[: room - 14], "...", name[-11:])
             yield name + use
+
+    def _activity(self, usage: Usage) -> Text:
+        percent = self.busy_percent(usage)
+        if (since := self.idle_since(usage)) and not percent:
+            return Text(f"  {idle_mark(since)}", "bold yellow")
+        return Text("" if percent is None else f"  {percent}% busy")
 
     def _shares(self, offers: list[Offer], usages: list[Usage]) -> Text:
         """How a device is shared and, if the allocations are known, how much of it is free."""
@@ -185,6 +233,15 @@ class GpuView:
             return Text(names, "bold red" if any(usage.over for usage in usages) else "cyan")
         label = self._profile(device, room) if device.mig else Text(device.name)
         return Text(label.plain, "dim")
+
+    def _busy_cell(self, device: Device, room: int) -> Text:
+        return Text(self._busy(device) or "?")
+
+    def _bar_with_load(self, device: Device, room: int) -> Text:
+        busy = self._busy(device)
+        if not busy or len(busy) >= room:
+            return self._bar(device, room)
+        return self._bar(device, room - len(busy)) + Text(busy)
 
     def _bar(self, device: Device, room: int) -> Text:
         used = self.readings(device).memory_used_mib

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
+from nomad_gpu.cli.views.idle import idle_jobs, idlers_as_json
 from nomad_gpu.cli.views.table import Row, table
 from nomad_gpu.core.fleet import room
 from nomad_gpu.core.fleet.cards import FleetNode, RemoteCard, RemoteDevice
@@ -13,12 +14,12 @@ from nomad_gpu.core.fleet.room import LargestFit
 from nomad_gpu.core.offers.status import Status
 from nomad_gpu.text import plural
 
-LEGEND = "[ ] is a GPU:  # used  + part used  . free  x out of service  X out, and used"
+LEGEND = "[ ] is a GPU:  # used  + part used  . free  z idle  x out  X out, and used"
 _MOST_JOBS = 4
 
 
 def nodes_table(nodes: Sequence[FleetNode]) -> Iterator[Text]:
-    rows = []
+    rows, has_idle = [], any(node.idlers for node in nodes)
     for node in nodes:
         used, free = room.used_and_free(node.host)
         models = Counter(_short(card.gpu.name) for card in _usable(node))
@@ -33,10 +34,12 @@ def nodes_table(nodes: Sequence[FleetNode]) -> Iterator[Text]:
             "USED": _amounts(used),
             "FREE": _amounts(free),
             "LARGEST FIT": _fit(room.largest_fit(node.host)),
+            **({"IDLE": _idle(node)} if has_idle else {}),
             "TROUBLE": "; ".join(troubles(node)),
         }
         rows.append(Row(cells, _style(node)))
-    return table(rows, to_spill=["LAYOUTS", "REMOTE", "DRIVER", "PLUGIN", "LARGEST FIT", "GPUS"])
+    to_spill = ["LAYOUTS", "REMOTE", "DRIVER", "PLUGIN", "LARGEST FIT", "GPUS"]
+    return table(rows, ["IDLE", *to_spill] if has_idle else to_spill)
 
 
 def top_table(nodes: Sequence[FleetNode], with_jobs: bool) -> Iterator[Text]:
@@ -59,6 +62,8 @@ def totals(nodes: Sequence[FleetNode]) -> str:
     cards = [card for node in nodes for card in _usable(node)]
     in_use = sum(any(device.holders for device in card.devices) for card in cards)
     text = f"{plural(len(nodes), 'node')}, {plural(len(cards), 'GPU')}, {in_use} in use"
+    if idle := len({each.allocation.id for node in nodes for each in node.idlers}):
+        text += f", {plural(idle, 'allocation')} idle"
     if down := sum(node.host.status != "ready" for node in nodes):
         text += f", {plural(down, 'node')} down"
     counts = Counter(card.gpu.status for card in cards if card.gpu.trouble)
@@ -101,6 +106,7 @@ def row_as_json(node: FleetNode) -> dict[str, object]:
         "free": {unit: free[unit] for unit in room.UNITS},
         "largest_fit": fit
         and {"device": fit.pool.full_name, "count": fit.count, "memory_mib": fit.memory_mib},
+        "idle": idlers_as_json(node),
         "faulty": is_faulty(node),
         "trouble": troubles(node),
     }
@@ -153,21 +159,35 @@ def _fit(fit: LargestFit | None) -> str:
 
 
 def _marks(card: RemoteCard, node: FleetNode) -> str:
-    return f"[{''.join(_mark(device, bool(node.host.closed)) for device in card.devices)}]"
+    return f"[{''.join(_mark(device, node) for device in card.devices)}]"
 
 
-def _mark(device: RemoteDevice, is_closed: bool) -> str:
+def _mark(device: RemoteDevice, node: FleetNode) -> str:
     held = sum(slot.holder is not None for slot in device.slots)
-    if device.unavailable or is_closed:
+    if device.unavailable or node.host.closed:
         return "X" if held else "x"
     if not held:
         return "."
+    if node.idlers and all(node.idle_since(each, device.uuid) for each in device.holders):
+        return "z"
     return "#" if held == len(device.slots) else "+"
 
 
 def _jobs(node: FleetNode) -> str:
-    counts = Counter(each.job for each in node.host.tenants)
-    names = [job if n == 1 else f"{job} ({n})" for job, n in counts.most_common(_MOST_JOBS)]
+    """The jobs with the most allocations here. Idle ones come first, and say so."""
+    idle = {each.allocation.id for each in node.idlers}
+    counts = Counter((each.id not in idle, each.job) for each in node.host.tenants)
+    names = []
+    for is_active, job in sorted(counts, key=lambda key: (key[0], -counts[key]))[:_MOST_JOBS]:
+        count = counts[is_active, job]
+        notes = [] if count == 1 else [str(count)]
+        if not is_active:
+            notes.append("idle")
+        names.append(f"{job} ({' '.join(notes)})" if notes else job)
     if len(counts) > _MOST_JOBS:
         names.append(f"{len(counts) - _MOST_JOBS} more")
     return ", ".join(names) or "-"
+
+
+def _idle(node: FleetNode) -> str:
+    return idle_jobs([(each.allocation, each.since) for each in node.idlers]) or "-"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from rich.text import Text
 
 from nomad_gpu.cli.views.gpus import status_text
+from nomad_gpu.cli.views.idle import idle_as_json, idle_mark
 from nomad_gpu.cli.views.nodes import node_as_json
 from nomad_gpu.cli.views.output import wrapped
 from nomad_gpu.cli.views.plan import allocation_as_json
@@ -27,14 +28,14 @@ def node_lines(node: FleetNode, readings: ByDevice) -> Iterator[Text]:
     if not node.cards:
         yield Text("It offers no device.")
     for card in node.cards:
-        yield from _card_lines(card, readings)
+        yield from _card_lines(node, card, readings)
 
 
-def _card_lines(card: RemoteCard, readings: ByDevice) -> Iterator[Text]:
+def _card_lines(node: FleetNode, card: RemoteCard, readings: ByDevice) -> Iterator[Text]:
     gpu = card.gpu
     now = readings.get(card.devices[0].uuid, Readings()) if card.devices else Readings()
     figures = "" if now.temperature_c is None else f"  {now.temperature_c} C"
-    if now.gpu_percent is not None:
+    if now.gpu_percent is not None and gpu.layout == "off":
         figures += f"  {now.gpu_percent}% busy"
     title = printable(f"GPU {card.name}  {gpu.name}  ")
     yield Text.assemble((title, "bold"), status_text(gpu.status), figures)
@@ -43,18 +44,24 @@ def _card_lines(card: RemoteCard, readings: ByDevice) -> Iterator[Text]:
     if gpu.layout != "off" and gpu.uuid:
         yield Text(printable(f"  {'MIG on':<30}{gpu.uuid}"))
     for device in card.devices:
-        used = readings.get(device.uuid, Readings()).memory_used_mib
+        own = readings.get(device.uuid, Readings())
+        used = own.memory_used_mib
         memory = f"{total} MiB" if (total := _memory_mib(device)) else ""
         if used is not None:
             memory = f"{used}/{memory}" if total else f"{used} MiB used"
         kind = device.pool.profile or "whole"
         yield Text(printable(f"  {kind} {memory:>{max(27 - len(kind), 0)}}  {device.uuid}"))
+        if device.pool.profile and own.gpu_percent is not None:
+            yield Text(f"    {own.gpu_percent}% busy")
         if device.pool.is_shared:
             free = sum(slot.is_free for slot in device.slots)
             mode = share_mode_in(device.slots[0].id)
             yield Text(f"    shared as {mode}: {free} of {len(device.slots)} free")
         for holder in device.holders:
-            yield Text(printable(f"    {holder}"), "cyan")
+            line = Text.assemble((printable(f"    {holder}"), "cyan"))
+            if since := node.idle_since(holder, device.uuid):
+                line.append(f"  {idle_mark(since)}", "bold yellow")
+            yield line
 
 
 def _memory_mib(device: RemoteDevice) -> int | None:
@@ -74,14 +81,14 @@ def gpus_as_json(node: FleetNode, readings: ByDevice) -> dict[str, object]:
             "pci_bus_id": card.gpu.pci_bus_id or None,
             "mig": card.gpu.layout != "off",
             "layout": card.gpu.layout,
-            "devices": [_device_as_json(device, readings) for device in card.devices],
+            "devices": [_device_as_json(node, device, readings) for device in card.devices],
         }
         for card in node.cards
     ]
     return node_as_json(node) | {"status": node.host.status, "gpus": gpus}
 
 
-def _device_as_json(device: RemoteDevice, readings: ByDevice) -> dict[str, object]:
+def _device_as_json(node: FleetNode, device: RemoteDevice, readings: ByDevice) -> dict[str, object]:
     return {
         "uuid": device.uuid,
         "name": device.pool.kind,
@@ -91,5 +98,8 @@ def _device_as_json(device: RemoteDevice, readings: ByDevice) -> dict[str, objec
         "type": device.pool.type,
         "ids": len(device.slots),
         "readings": readings.get(device.uuid, Readings())._asdict(),
-        "allocations": list(map(allocation_as_json, device.holders)),
+        "allocations": [
+            allocation_as_json(each) | idle_as_json(node.idle_since(each, device.uuid))
+            for each in device.holders
+        ],
     }

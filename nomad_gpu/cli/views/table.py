@@ -57,16 +57,16 @@ def table(rows: Sequence[Row], to_spill: Sequence[str] = ()) -> Iterator[Text]:
         if own[last]:
             yield from (Text(line, row.style) for line in wrapped(own[last], 2, 2, limit))
         notes = [f"{name.lower()}: {own[name]}" for name in spilled if own[name] != "-"]
-        for line in _side_by_side(notes, limit - 2):
+        for line in side_by_side(notes, limit - 2):
             yield from map(Text, wrapped(line, 2, 2, limit))
 
 
-def _side_by_side(notes: Sequence[str], width: int) -> list[str]:
+def side_by_side(notes: Sequence[str], width: int, gap: int = 3) -> list[str]:
     """The notes in as few lines as keep each one whole."""
     lines: list[str] = []
     for note in notes:
-        if lines and len(lines[-1]) + 3 + len(note) <= width:
-            lines[-1] += f"   {note}"
+        if lines and len(lines[-1]) + gap + len(note) <= width:
+            lines[-1] += " " * gap + note
         else:
             lines.append(note)
     return lines

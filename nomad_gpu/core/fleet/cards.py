@@ -9,12 +9,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.fleet.summary import GpuSummary, NodeSummary, Trouble, summary_in
 from nomad_gpu.core.mig.layout import describe_devices
 from nomad_gpu.core.offers.status import Status
 from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot
+from nomad_gpu.core.usage.activity import holder_key
 
 HASHICORP = "HashiCorp"
 _FIRST_RELEASE = "0.1.0"
@@ -57,6 +59,14 @@ class RemoteCard:
         if self.gpu.index is not None:
             return str(self.gpu.index)
         return self.gpu.uuid or self.gpu.pci_bus_id
+
+
+class Idler(NamedTuple):
+    """An allocation that is idle on one device."""
+
+    allocation: Allocation
+    device: str  # its UUID
+    since: int  # by its node's wall clock
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +116,23 @@ class FleetNode:
     @property
     def troubles(self) -> list[tuple[RemoteCard, Trouble]]:
         return [(card, card.gpu.trouble) for card in self.cards if card.gpu.trouble]
+
+    def idle_since(self, allocation: Allocation, device_uuid: str) -> int | None:
+        """Since when a holder has been idle, if it is marked so by a node that is up."""
+        if not self.summary or self.host.status != "ready":
+            return None
+        return self.summary.idle.get(holder_key(allocation.id, device_uuid))
+
+    @cached_property
+    def idlers(self) -> list[Idler]:
+        if not (self.summary and self.summary.idle):
+            return []
+        return [
+            Idler(allocation, uuid, since)
+            for allocation in self.host.tenants
+            for uuid in dict.fromkeys(grant.uuid for grant in allocation.grants)
+            if (since := self.idle_since(allocation, uuid))
+        ]
 
     def jobs_in_trouble(self, card: RemoteCard) -> list[Allocation]:
         """The live allocations on the part of a card that is in trouble, whatever their grant."""

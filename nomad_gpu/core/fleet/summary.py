@@ -23,13 +23,15 @@ from nomad_gpu.model import Device, Failure, Gpu
 
 FORMAT = 1
 
+WallTime = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]  # by the node's own clock
+
 
 class Trouble(msgspec.Struct, frozen=True, omit_defaults=True):
     """Why a GPU is faulty or out of service, and what puts it right."""
 
     reason: str
     remedy: str = ""
-    since: Annotated[int, msgspec.Meta(ge=0, le=1 << 40)] | None = None  # by the node's wall clock
+    since: WallTime | None = None
     devices: tuple[str, ...] = ()  # the UUIDs of those that it concerns
 
 
@@ -46,6 +48,7 @@ class GpuSummary(msgspec.Struct, frozen=True, omit_defaults=True):
     # Nomad's agent waits 5 to 10 s before it passes a fingerprint on, and then sends the latest.
     # This starts that wait when a change begins, so that the two overlap.
     is_changing: bool = False
+    slices: int | None = None  # how many compute slices MIG can cut it into
 
 
 class NodeSummary(msgspec.Struct, frozen=True):
@@ -56,6 +59,7 @@ class NodeSummary(msgspec.Struct, frozen=True):
     remote_control: bool
     gpus: tuple[GpuSummary, ...]
     on_demand: bool = False
+    idle: dict[str, WallTime] = {}  # since when each idle holder has been so, by its `holder_key`
 
 
 def summary_in(text: str) -> NodeSummary | None:
@@ -89,13 +93,15 @@ def summarize(
         if gpu.mig_enabled:  # by its devices, since only root may list the instances
             layout = describe_devices(Counter(mig.profile or "?" for mig in gpu.mig_devices))
         name, is_changing = Device(gpu).name, intent.is_changing(gpu.uuid)
-        gpus.append(GpuSummary(gpu.uuid, index, name, layout, bus, status, trouble, is_changing))
+        gpus.append(
+            GpuSummary(gpu.uuid, index, name, layout, bus, status, trouble, is_changing, gpu.slices)
+        )
     known = {gpu.index for gpu in observed.listed}
     for failure in (each for each in failures if each.index not in known):
         trouble = Trouble(f"it cannot be read: {failure.why}", "see dmesg")
         gpus.append(GpuSummary("", failure.index, "GPU", "off", "", Status.UNKNOWN, trouble))
     summary = NodeSummary(
-        FORMAT, __version__, config.remote_control, tuple(gpus), config.has_on_demand
+        FORMAT, __version__, config.remote_control, tuple(gpus), config.has_on_demand, observed.idle
     )
     return msgspec.json.encode(summary).decode()
 

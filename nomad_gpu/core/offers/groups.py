@@ -21,6 +21,7 @@ from nomad_gpu.model import UNNAMED, Device
 
 _MIG = " MIG "
 _SET = re.compile(rf" ((?:{ISLAND}|{NUMA}) \d+)")
+_SHARING = re.compile(r"( MPS)? (replica \d+ of \d+|(GPU|MIG)-\S+)$")
 
 
 def set_of(device: Device, share_mode: ShareMode, topology: Topology, config: Config) -> str:
@@ -56,6 +57,11 @@ def is_offered(
 def hardware_name(model: str, profile: str) -> str:
     """The group that such hardware is in when it is not shared."""
     return f"{model}{_MIG}{profile}" if profile else model
+
+
+def hardware_in(name: str) -> str:
+    """The name that a group would have without sharing or `group_by`."""
+    return without_set(_SHARING.sub("", name))
 
 
 def model_in(name: str) -> str:

@@ -1,32 +1,64 @@
-"""The statistics that Nomad shows for a device, under the names of HashiCorp's plugin.
+"""The statistics that Nomad shows: for a device once for each holder, and once for its free part.
 
 A statistic names the figures that it shows, and does not contain them. It therefore stays the same
 from one sample to the next.
+
+Nomad logs a warning at every sample for each id of a running task that has no entry. So the other
+ids of a holder have an empty one, and every id has one while the holders are not all known.
 """
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nomad_gpu.core.offers.inventory import Offer
+from nomad_gpu.core import readings
+from nomad_gpu.core.allocations import SHARE_SEPARATOR
+from nomad_gpu.core.offers.inventory import Inventory, Offer
 from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.sharing.modes import EXCLUSIVE
+from nomad_gpu.core.usage.activity import Holding
 from nomad_gpu.model import Readings
 
-
-class ShareUse(NamedTuple):
-    """What the holder of a share uses on its device, and what it may use."""
-
-    used_mib: int
-    budget_mib: int | None
-
-
-# One sample's numbers: Readings by a device's UUID, and ShareUse by a share's id.
-Figures = Mapping[str, Readings | ShareUse]
-# The name of one of those numbers: its key there, and its field.
-Figure = tuple[str, str]
-
 SUMMARY = ""  # the name of a device's line in `nomad node status`
-_CORRECTED = "Corrected in {} since the driver loaded"
+_BUDGET, _FREE = "Memory budget", "Free"
+# These are read back from Nomad, by this and other releases.
+ALLOCATION, BUSY, IDLE, TIME_USED = "Allocation", "Allocation utilization", "Idle", "GPU time used"
+
+
+class HolderUse(NamedTuple):
+    """What one allocation does with one device. None is not known."""
+
+    used_mib: int | None = None  # only for shares, as is the next
+    budget_mib: int | None = None
+    percent: int | None = None
+    idle_seconds: int | None = None
+    used_seconds: int | None = None
+    measured_seconds: int | None = None
+
+
+class Holder(NamedTuple):
+    """An allocation's id, and its ids of one device."""
+
+    allocation: str
+    ids: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Outline:
+    """All but the inventory and the figures that decides which statistics there are."""
+
+    holders: Sequence[Holder] = ()
+    are_all: bool = False  # the plugin can see every allocation
+    reserved: frozenset[str] = frozenset()  # given to tasks that may not be among the holders yet
+    xids: Mapping[str, Mapping[int, int]] = field(default_factory=dict)  # by GPU
+
+
+# One sample's numbers: Readings by a device's UUID, and HolderUse by a Holder.
+Key = str | Holder
+Figures = Mapping[Key, Readings | HolderUse]
+# The name of one of those numbers: its key there, and its field.
+Figure = tuple[Key, str]
 
 
 class Stat(NamedTuple):
@@ -38,64 +70,138 @@ class Stat(NamedTuple):
     total: Figure | int | None = None
 
 
-def figures_of(readings: Mapping[str, Readings], usages: Iterable[Usage]) -> Figures:
-    uses = {id_: ShareUse(each.used_mib, each.budget_mib) for each in usages for id_ in each.ids}
-    return {**uses, **readings}
+Stats = dict[str, Stat]  # by name
 
 
-def stats_of(offer: Offer, known: Figures, budgets_known: bool) -> dict[str, Stat]:
-    """The statistics of one id, by name. They refer only to figures that are `known`."""
-    device = offer.device
+def uses_of(holdings: Iterable[Holding], shares: Iterable[Usage]) -> dict[Holder, HolderUse]:
+    """The figures of each holder. `shares` has the memory use of those that have budgets."""
+    memory = {Holder(each.allocation.id, each.ids): each.used_mib for each in shares}
+    uses = {}
+    for holding in holdings:
+        usage, tally = holding.usage, holding.tally
+        holder, is_measured = Holder(usage.allocation.id, usage.ids), tally.measured_seconds >= 1
+        uses[holder] = HolderUse(
+            memory.get(holder),
+            usage.budget_mib,
+            None if tally.percent is None else round(tally.percent),
+            None if tally.idle_seconds is None else round(tally.idle_seconds),
+            round(tally.used_seconds) if is_measured else None,
+            round(tally.measured_seconds) if is_measured else None,
+        )
+    return uses
 
-    def reading(field: str) -> Figure | None:
-        return _if_known((device.uuid, field), known)
 
-    card = "the whole card" if device.mig else "the card"
-    memory = Stat(reading("memory_used_mib"), "MiB", "Memory used / total", device.memory_mib)
-    stats = {
-        SUMMARY: memory,
-        "Memory state": memory,
-        "GPU utilization": Stat(reading("gpu_percent"), "%", "Time spent running kernels"),
+def stats_by_id(inventory: Inventory, outline: Outline, known: Figures) -> dict[str, Stats]:
+    """The statistics of each id that has any. They refer only to figures that are `known`."""
+    by_device = defaultdict(list)
+    for offer in inventory.offers.values():
+        by_device[offer.device.uuid].append(offer)
+    holders = {id_: holder for holder in outline.holders for id_ in holder.ids}
+    return {
+        id_: stats
+        for offers in by_device.values()
+        for id_, stats in _of_device(offers, holders, outline, known)
     }
-    if not offer.share_mode.unit_mib:  # a card has hundreds of memory units
-        stats |= {
-            "BAR1 buffer state": Stat(
-                reading("bar1_used_mib"), "MiB", "BAR1 used / total", reading("bar1_mib")
-            ),
-            "Power usage": Stat(
-                reading("power_w"), "W", f"Draw / limit of {card}", device.gpu.power_limit_w
-            ),
-            "Temperature": Stat(reading("temperature_c"), "C", f"Temperature of {card}"),
-            "Memory utilization": Stat(
-                reading("memory_percent"), "%", "Time spent on memory access"
-            ),
-            "Encoder utilization": Stat(
-                reading("encoder_percent"), "%", "Time spent encoding video"
-            ),
-            "Decoder utilization": Stat(
-                reading("decoder_percent"), "%", "Time spent decoding video"
-            ),
-            "ECC L1 errors": Stat(reading("ecc_l1"), "#", _CORRECTED.format("L1")),
-            "ECC L2 errors": Stat(reading("ecc_l2"), "#", _CORRECTED.format("L2")),
-            "ECC memory errors": Stat(reading("ecc_memory"), "#", _CORRECTED.format("DRAM")),
-        }
-    if offer.share_mode.type != EXCLUSIVE and budgets_known:
-        stats[SUMMARY] = stats["Memory budget"] = _budget(offer, known)
+
+
+def _of_device(
+    offers: Sequence[Offer], holders: Mapping[str, Holder], outline: Outline, known: Figures
+) -> Iterator[tuple[str, Stats]]:
+    """The entries of one device's ids."""
+    offer = offers[0]
+    free: list[str] = []
+    held: dict[Holder, list[str]] = defaultdict(list)
+    for id_ in sorted((each.id for each in offers), key=_as_nomad_sorts):
+        (held[holders[id_]] if id_ in holders else free).append(id_)
+
+    own: dict[str, Stats] = {}  # by each id that shows the device: what it adds to the readings
+    if offer.share_mode.type != EXCLUSIVE and outline.are_all:
+        yield from ((id_, _note("reserved")) for id_ in free if id_ in outline.reserved)
+        if free := [id_ for id_ in free if id_ not in outline.reserved]:
+            own[free[0]] = _free_part(offer, len(free), len(offers))
+    else:
+        own = {id_: {} for id_ in free}
+    for holder, (first, *others) in held.items():
+        own[first] = _of_holder(holder, known)
+        pointer = _note(f"counted in {first.partition(SHARE_SEPARATOR)[2]}")
+        yield from ((id_, pointer) for id_ in others)
+
+    of_device = _readings(offer, readings.READINGS, known) | _xids(offer, outline)
+    for id_, stats in own.items():
+        yield id_, _with_summary(of_device | stats, offer)
+        if offer.share_mode.unit_mib:  # it can have dozens of holders, so only one has them all
+            of_device = _readings(offer, (readings.MEMORY, readings.BUSY), known)
+
+
+def _with_summary(stats: Stats, offer: Offer) -> Stats:
+    summary = stats.get(_BUDGET) or stats.get(_FREE) or stats[readings.MEMORY.stat]
     if offer.unavailable:
         # Nomad shows health nowhere else. Its CLI splits its columns at "|".
-        stats[SUMMARY] = Stat(offer.unavailable.replace("|", "/"), "", "Why it takes no new work")
+        summary = Stat(offer.unavailable.replace("|", "/"), "", "Why it takes no new work")
+    return stats | {SUMMARY: summary}
+
+
+def _as_nomad_sorts(device_id: str) -> str:
+    """Its lines have each id in brackets. With this, a holder's figures are on its first one."""
+    return f"{device_id}]"
+
+
+def _note(text: str) -> Stats:
+    return {SUMMARY: Stat(text, "", "Where this id is reported")}
+
+
+def _readings(offer: Offer, rows: Iterable[readings.Reading], known: Figures) -> Stats:
+    device = offer.device
+    totals = {
+        readings.MEMORY.name: device.memory_mib,
+        readings.POWER.name: device.gpu.power_limit_w,
+        readings.BAR1.name: _if_known((device.uuid, "bar1_mib"), known),
+    }
+    stats = {}
+    for row in rows:
+        figure = _if_known((device.uuid, row.name), known)
+        if figure or row.is_hashicorps:
+            stats[row.stat] = Stat(figure, row.unit, row.description, totals.get(row.name))
     return stats
 
 
-def _budget(offer: Offer, known: Figures) -> Stat:
-    """For a share: its holder's use of the device, against all that it holds there."""
-    used = _if_known((offer.id, "used_mib"), known)
-    if used is None:
-        return Stat(0, "MiB", "Not held / worth", offer.share_mode.worth_mib(offer.device))
-    budget = _if_known((offer.id, "budget_mib"), known)
-    return Stat(used, "MiB", "Used by the allocation / its budget", budget)
+def _xids(offer: Offer, outline: Outline) -> Stats:
+    if counts := outline.xids.get(offer.device.gpu.uuid):
+        return {
+            "Xids": Stat(readings.xids_in_brief(counts), "", "The errors that the card reported")
+        }
+    return {}
+
+
+def _free_part(offer: Offer, free: int, in_all: int) -> Stats:
+    noun = "units" if offer.share_mode.unit_mib else "replicas"
+    text = f"{free} of {in_all} {noun} free"
+    if worth := offer.share_mode.worth_mib(offer.device):
+        text += f" ({free * worth} MiB)"
+    return {_FREE: Stat(text, "", "The part of the device that no allocation holds")}
+
+
+def _of_holder(holder: Holder, known: Figures) -> Stats:
+    def figure(name: str) -> Figure | None:
+        return _if_known((holder, name), known)
+
+    stats = {
+        ALLOCATION: Stat(holder.allocation[:8], "", "The allocation that holds it"),
+        _BUDGET: Stat(
+            figure("used_mib"), "MiB", "Used by the allocation / its budget", figure("budget_mib")
+        ),
+        BUSY: Stat(figure("percent"), "%", "Time for which the allocation kept the device busy"),
+        IDLE: Stat(figure("idle_seconds"), "s", "Since the allocation was last seen to work"),
+        TIME_USED: Stat(
+            figure("used_seconds"),
+            "GPU-s",
+            "Used / held while measured",
+            figure("measured_seconds"),
+        ),
+    }
+    return {name: stat for name, stat in stats.items() if stat.value is not None}
 
 
 def _if_known(figure: Figure, known: Figures) -> Figure | None:
-    key, field = figure
-    return figure if key in known and getattr(known[key], field) is not None else None
+    key, name = figure
+    return figure if key in known and getattr(known[key], name) is not None else None

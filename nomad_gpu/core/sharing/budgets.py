@@ -29,6 +29,10 @@ class Usage:
     budget_mib: int | None  # None unless it holds shares
 
     @property
+    def is_share(self) -> bool:
+        return share_mode_in(self.ids[0]).type != EXCLUSIVE
+
+    @property
     def over(self) -> bool:
         return self.budget_mib is not None and self.used_mib > self.budget_mib
 

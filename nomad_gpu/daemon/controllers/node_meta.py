@@ -11,6 +11,7 @@ from nomad_gpu.core.mig import meta
 from nomad_gpu.core.mig.meta import Standing, Wanted
 from nomad_gpu.core.records import Intent, MetaResult, Observed
 from nomad_gpu.daemon.controller import Tools
+from nomad_gpu.daemon.facts import MetaJudged
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import BusyError, CalledOffError, NomadError, RefusedError
 from nomad_gpu.model import Epoch
@@ -160,6 +161,7 @@ class NodeMetaController:
 
     def _report(self, node: NomadNode, wanted: Wanted, standing: Standing) -> None:
         """Writes the plugin's keys, if they differ. Each write reaches the servers."""
+        self._tools.post(MetaJudged(bool(standing.failure)))
         values = meta.report(wanted, standing)
         if all(self._meta.get(key) == value for key, value in values.items()):
             return

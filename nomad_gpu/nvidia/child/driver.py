@@ -11,12 +11,13 @@ import pynvml
 from nomad_gpu import installation
 from nomad_gpu.core.mig.steps import Step
 from nomad_gpu.errors import CannotHideError, DriverError, NomadGpuError, Problem
-from nomad_gpu.model import Event, EventType, Gpu, Process, Profile
+from nomad_gpu.model import Event, EventType, Gpu, Process, ProcessWork, Profile
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.channel import Channel, Progress
 from nomad_gpu.nvidia.child import mig_tables, mig_writer, process_lists, reader
 from nomad_gpu.nvidia.child.calls import Handle, optional
 from nomad_gpu.nvidia.child.events import Events
+from nomad_gpu.nvidia.child.process_work import ProcessMeter
 from nomad_gpu.nvidia.child.sampler import Sampler
 from nomad_gpu.nvidia.child.vitals import ChangeDetector
 from nomad_gpu.nvidia.requests import PlainReadings, Requests
@@ -53,6 +54,7 @@ class _Opened:
     handle: Handle
     devices: dict[str, Handle]  # by UUID
     sampler: Sampler
+    process_meter: ProcessMeter
     changes: ChangeDetector
     confirmable: bool  # whether this session would learn of a MIG change made outside it
 
@@ -132,6 +134,7 @@ class Driver(Requests):
             handle,
             mig_handles if gpu.mig_enabled else {gpu.uuid: handle},
             Sampler(gpu, handle, mig_handles),
+            ProcessMeter(handle),
             ChangeDetector(gpu, handle),
             confirmable=sees_mig_changes or not gpu.mig_enabled,
         )
@@ -147,8 +150,10 @@ class Driver(Requests):
         return self._opened[uuid].changes.has_changed()
 
     def sample(self, uuid: str) -> dict[str, PlainReadings]:
-        readings = self._opened[uuid].sampler.sample()
-        return {device: tuple(of_device) for device, of_device in readings.items()}
+        return self._opened[uuid].sampler.sample()
+
+    def process_work(self, uuid: str) -> tuple[str, list[ProcessWork] | None]:
+        return uuid, self._opened[uuid].process_meter.read()
 
     def processes(self, uuid: str) -> list[Process]:
         opened = self._opened[uuid]

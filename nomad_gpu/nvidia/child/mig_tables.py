@@ -29,6 +29,12 @@ def read_profiles(handle: Handle) -> list[Profile]:
     return sorted(profiles, key=lambda profile: (profile.slices, profile.size, profile.name))
 
 
+def count_slices(handle: Handle) -> int | None:
+    """The GPU's compute slices, which is how many instances of one slice it can have."""
+    smallest = _info(handle, pynvml.NVML_GPU_INSTANCE_PROFILE_1_SLICE, version=1)
+    return int(smallest.instanceCount) if smallest else None
+
+
 def read_instances(handle: Handle) -> list[Partition]:
     """The GPU instances, even those with no compute instance, which take room but fill no slot."""
     found = []

@@ -71,6 +71,7 @@ def read_gpu(index: int, handle: Handle) -> tuple[Gpu, dict[str, Handle]]:
         links=None if mig_enabled else links.read_links(handle),  # MIG mode shuts them
         numa_node=links.read_numa_node(handle, bus_id),
         clique=links.read_clique(handle),
+        slices=optional(mig_tables.count_slices, handle) if mode else None,
     )
     return gpu, {mig.uuid: slots[mig.slot] for mig in migs}
 

@@ -1,56 +1,61 @@
 """One GPU's readings, taken with as few driver calls as possible."""
 
 import time
+from collections import Counter
 
 import pynvml
 
-from nomad_gpu.model import MIB, Gpu, Readings
+from nomad_gpu.model import GPM_INTERVAL, MIB, Gpu, Readings
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.child.calls import Handle, Queries
+from nomad_gpu.nvidia.child.counters import Counters
+from nomad_gpu.nvidia.child.gpm import Activity, Gpm
+from nomad_gpu.nvidia.requests import PlainReadings
 
-_ECC_PERIOD = 9.5  # these counters are slow to read and rarely move
-_SLOW_PERIOD = 4.5
+_ACTIVITY_PERIOD = 4.5  # of a whole card's video engines, and an instance's GPM
+_SLOW_PERIOD = 9.5  # of what is costly to read or rarely moves, and a whole card's GPM
 _CORRECTED = (pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_VOLATILE_ECC)
-_ECC_LOCATIONS = (
-    pynvml.NVML_MEMORY_LOCATION_L1_CACHE,
-    pynvml.NVML_MEMORY_LOCATION_L2_CACHE,
-    pynvml.NVML_MEMORY_LOCATION_DEVICE_MEMORY,
-)
+_ECC_LOCATIONS = {
+    "ecc_l1": pynvml.NVML_MEMORY_LOCATION_L1_CACHE,
+    "ecc_l2": pynvml.NVML_MEMORY_LOCATION_L2_CACHE,
+    "ecc_memory": pynvml.NVML_MEMORY_LOCATION_DEVICE_MEMORY,
+}
+_VIDEO_QUERIES = ("EncoderUtilization", "DecoderUtilization")
+_EVERY_SAMPLE = Readings._fields.index("power_w") + 1  # the fields that every device reads anew
 
 
 class Sampler:
-    """The source of one GPU's readings. Some are read only every few seconds, and kept."""
+    """The source of one GPU's readings. Most are read only every few seconds, and kept."""
 
     def __init__(self, gpu: Gpu, handle: Handle, mig_handles: dict[str, Handle]) -> None:
-        self._whole = not gpu.mig_enabled
+        self._gpu, self._whole = gpu, not gpu.mig_enabled
         self._card = Queries(handle)
         migs = {uuid: Queries(mig) for uuid, mig in mig_handles.items()}
         self._devices = {gpu.uuid: self._card} if self._whole else migs
-        self._slow: dict[str, Readings] = {}
-        self._slow_due = self._ecc_due = 0.0
-        self._ecc: list[int | None] = [None] * len(_ECC_LOCATIONS)
+        self._counters, self._gpm = Counters(gpu, self._card), Gpm(gpu, handle)
+        self._kept = dict.fromkeys(self._devices, Readings())
+        self._slow_due = self._video_due = self._gpm_due = 0.0
+        self._is_video_known = False
 
-    def sample(self) -> dict[str, Readings]:
-        """Readings by device UUID. MIG instances share their card's power and temperature."""
-        card = self._card
+    def sample(self) -> dict[str, PlainReadings]:
+        """Readings by device UUID. MIG instances share the figures that only their card has."""
+        card, now = self._card, time.monotonic()
+        if now >= self._slow_due:
+            self._slow_due = now + _SLOW_PERIOD
+            self._read_slow()
+        if now >= self._gpm_due:
+            self._read_gpm()
+        if self._whole and now >= self._video_due:
+            self._video_due = now + _ACTIVITY_PERIOD
+            self._read_video()
         power_mw = card.get("PowerUsage")
         temperature = card.get("TemperatureV", pynvml.NVML_TEMPERATURE_GPU)
         if temperature is None:
             temperature = card.get("Temperature", pynvml.NVML_TEMPERATURE_GPU)
-        busy = card.get("UtilizationRates") if self._whole else None
-        if (now := time.monotonic()) >= self._slow_due:
-            self._slow_due = now + _SLOW_PERIOD
-            self._slow = {
-                uuid: self._read_slow(device, now) for uuid, device in self._devices.items()
-            }
+        of_card = temperature, power_mw and power_mw // 1000
+        kept = {self._gpu.uuid: self._with_load()} if self._whole else self._kept
         return {
-            uuid: self._slow[uuid]._replace(
-                memory_used_mib=self._used_mib(device),
-                power_w=power_mw and power_mw // 1000,
-                temperature_c=temperature,
-                gpu_percent=busy and busy.gpu,
-                memory_percent=busy and busy.memory,
-            )
+            uuid: (self._used_mib(device), *of_card, *kept[uuid][_EVERY_SAMPLE:])
             for uuid, device in self._devices.items()
         }
 
@@ -61,22 +66,66 @@ class Sampler:
             return driver_files.system_memory_mib()[1]
         return None
 
-    def _read_slow(self, device: Queries, now: float) -> Readings:
-        bar1 = device.get("BAR1MemoryInfo")
-        encoder = decoder = None
-        if self._whole:
-            encoder, decoder = device.get("EncoderUtilization"), device.get("DecoderUtilization")
-            if now >= self._ecc_due:
-                self._ecc_due = now + _ECC_PERIOD
-                self._ecc = [
-                    device.get("MemoryErrorCounter", *_CORRECTED, place) for place in _ECC_LOCATIONS
-                ]
-        return Readings(
-            bar1_used_mib=bar1 and bar1.bar1Used // MIB,
-            bar1_mib=bar1 and bar1.bar1Total // MIB,
-            encoder_percent=encoder and encoder[0],
-            decoder_percent=decoder and decoder[0],
-            ecc_l1=self._ecc[0],
-            ecc_l2=self._ecc[1],
-            ecc_memory=self._ecc[2],
+    def _with_load(self) -> Readings:
+        """A whole card's kept readings, with how busy it is at this moment."""
+        kept, busy = self._kept[self._gpu.uuid], self._card.get("UtilizationRates")
+        working = None
+        if kept.working or kept.encoder_percent or kept.decoder_percent or (busy and busy.gpu):
+            working = True
+        elif busy and self._is_video_known:
+            working = False
+        return kept._replace(
+            gpu_percent=busy and busy.gpu, memory_percent=busy and busy.memory, working=working
         )
+
+    def _keep(self, uuid: str, **readings: int | None) -> None:
+        self._kept[uuid] = self._kept[uuid]._replace(**readings)  # type: ignore[arg-type]
+
+    def _read_slow(self) -> None:
+        of_card = self._counters.read()
+        if self._whole:
+            for field, place in _ECC_LOCATIONS.items():
+                of_card[field] = self._card.get("MemoryErrorCounter", *_CORRECTED, place)
+        for uuid, device in self._devices.items():
+            bar1 = device.get("BAR1MemoryInfo")
+            used, total = bar1 and bar1.bar1Used // MIB, bar1 and bar1.bar1Total // MIB
+            self._keep(uuid, bar1_used_mib=used, bar1_mib=total, **of_card)
+
+    def _read_video(self) -> None:
+        answers = {name: self._card.get(name) for name in _VIDEO_QUERIES}
+        self._is_video_known = all(answers[name] or self._card.lacks(name) for name in answers)
+        encoder, decoder = (answer and answer[0] for answer in answers.values())
+        self._keep(self._gpu.uuid, encoder_percent=encoder, decoder_percent=decoder)
+
+    def _read_gpm(self) -> None:
+        is_first = not self._gpm_due
+        by_instance = self._gpm.read()
+        period = _SLOW_PERIOD if self._whole else _ACTIVITY_PERIOD
+        self._gpm_due = time.monotonic() + (GPM_INTERVAL if is_first else period)
+        if not by_instance:
+            return
+        if self._whole:
+            self._keep(self._gpu.uuid, **_of_any_device(by_instance[None]))
+            return
+        members = Counter(mig.gpu_instance_id for mig in self._gpu.mig_devices)
+        for mig in self._gpu.mig_devices:
+            activity = by_instance.get(mig.gpu_instance_id, Activity())
+            if activity.working and members[mig.gpu_instance_id] > 1:
+                activity = activity._replace(working=None)  # it may be another compute instance
+            self._keep(
+                mig.uuid,
+                gpu_percent=activity.gpu,
+                encoder_percent=activity.encoder,
+                decoder_percent=activity.decoder,
+                **_of_any_device(activity),
+            )
+
+
+def _of_any_device(activity: Activity) -> dict[str, int | None]:
+    """The readings that come from GPM on a whole card too, by their fields."""
+    return {
+        "sm_percent": activity.sm,
+        "tensor_percent": activity.tensor,
+        "bandwidth_percent": activity.bandwidth,
+        "working": activity.working,
+    }

@@ -48,6 +48,7 @@ _SINCE = {
     "nvmlDeviceGetComputeRunningProcesses_v3": 510,
     "nvmlDeviceGetGraphicsRunningProcesses_v3": 510,
     "nvmlDeviceGetMPSComputeRunningProcesses_v3": 510,
+    "nvmlGpmQueryDeviceSupport": 520,
     "nvmlDeviceGetGpuFabricInfo": 525,
     "nvmlDeviceGetGpuFabricInfoV": 550,
     "nvmlDeviceGetTemperatureV": 565,
@@ -142,6 +143,8 @@ class Library:
         self.views: dict[str, Card] = {}
         self.wanted_events: dict[str, int] = {}  # by UUID; a process has one event set
         self.last_event = 0
+        # By address: when each GPM sample was taken, and its metrics. None until it is.
+        self.gpm_samples: dict[int, tuple[float, dict[int, float]] | None] = {}
         self._handles: list[Handle] = []
         self._tally = node.tally.open("ab", 0) if node.tally.exists() else None
 

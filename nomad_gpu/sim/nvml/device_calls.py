@@ -10,6 +10,7 @@ from nomad_gpu.sim.nvml.abi import Kind, Pointer, Target, fill, pointee, put, pu
 from nomad_gpu.sim.nvml.codes import Code, require
 
 _MEMORY_CLOCK = 2
+_RESTING_MHZ = 345
 _DEVICE_MEMORY = 2  # the place of an ECC error
 
 
@@ -91,6 +92,13 @@ def _max_clock(target: Target, clock: int, out: Pointer) -> None:
     put(out, mhz)
 
 
+@symbol("nvmlDeviceGetClockInfo", Kind.GPU)
+def _clock(target: Target, clock: int, out: Pointer) -> None:
+    _max_clock(target, clock, out)
+    if clock != _MEMORY_CLOCK and not target.card.running():
+        put(out, _RESTING_MHZ)
+
+
 def _temperature_of(card: Card) -> int:
     return 61 if card.running() else 34
 
@@ -103,23 +111,6 @@ def _temperature(target: Target, sensor: int, out: Pointer) -> None:
 @symbol("nvmlDeviceGetTemperatureV", Kind.GPU)
 def _temperature_v(target: Target, out: Pointer) -> None:
     fill(out, temperature=_temperature_of(target.card))
-
-
-@symbol("nvmlDeviceGetUtilizationRates", Kind.GPU, Kind.MIG)
-def _utilization(target: Target, out: Pointer) -> None:
-    require(not target.card.mig, Code.NOT_SUPPORTED)
-    if target.card.running():
-        fill(out, gpu=90, memory=40)
-    else:
-        fill(out, gpu=0, memory=0)
-
-
-@symbol("nvmlDeviceGetEncoderUtilization", Kind.GPU, Kind.MIG)
-@symbol("nvmlDeviceGetDecoderUtilization", Kind.GPU, Kind.MIG)
-def _video_utilization(target: Target, out: Pointer, period: Pointer) -> None:
-    require(not target.card.mig, Code.NOT_SUPPORTED)
-    put(out, 0)
-    put(period, 167_000)
 
 
 @symbol("nvmlDeviceGetMemoryErrorCounter", Kind.GPU, Kind.MIG)
@@ -174,6 +165,7 @@ define_number("PowerManagementLimit", lambda card: card.model.power_w * 1000)
 define_number(
     "PowerUsage", lambda card: (card.model.power_w or 80) * (800 if card.running() else 150)
 )
+define_number("TotalEnergyConsumption", lambda card: card.energy_j * 1000)
 define_number("MaxPcieLinkWidth", lambda card: 16)
 define_number("MaxPcieLinkGeneration", lambda card: card.model.pcie_generation)
 define_number("ComputeMode", lambda card: card.compute_mode)

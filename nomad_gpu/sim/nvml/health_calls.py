@@ -3,15 +3,19 @@
 import ctypes
 import uuid
 
+from nomad_gpu.sim.hardware import Card
 from nomad_gpu.sim.nvml.abi import Kind, Pointer, Target, fill, pointee, put, symbol
 from nomad_gpu.sim.nvml.codes import Code, require
 from nomad_gpu.sim.nvml.link_calls import link_field
 
-_UNSIGNED_INT = 1
+_UNSIGNED_INT, _UNSIGNED_LONG_LONG = 1, 3
 _POWER_BRAKE = 0x80
 _PASSTHROUGH, _VGPU_GUEST = 1, 2
 # The ids of fields, which nvmlDeviceGetFieldValues takes.
 _RETIRED_SINGLE_BIT, _RETIRED_DOUBLE_BIT, _REMAP_PENDING, _RECOVERY_ACTION = 29, 30, 144, 230
+_POWER_CAP_NS, _THERMAL_POLICY_NS, _MEMORY_TEMPERATURE, _PCIE_REPLAYS = 74, 75, 82, 94
+_SOFTWARE_THERMAL_NS, _HARDWARE_THERMAL_NS, _POWER_BRAKE_NS = 269, 270, 271
+_LAST_OLD_FIELD = 200  # up to R550, the library calls a later id invalid
 
 
 def _remaps_rows(target: Target) -> bool:
@@ -22,8 +26,9 @@ def _remaps_rows(target: Target) -> bool:
 @symbol("nvmlDeviceGetFieldValues", Kind.GPU)
 def _fields(target: Target, count: int, out: Pointer) -> None:
     card = target.card
-    values = {}
-    if target.library.node.read().branch >= 570:
+    branch = target.library.node.read().branch
+    values = _counters(card, branch)
+    if branch >= 570:
         values[_RECOVERY_ACTION] = card.recovery_action
     if _remaps_rows(target):
         values[_REMAP_PENDING] = card.remap_pending
@@ -32,7 +37,33 @@ def _fields(target: Target, count: int, out: Pointer) -> None:
     for field in pointee(out):
         value = values.get(field.fieldId, link_field(target, field.fieldId, field.scopeId))
         field.nvmlReturn = Code.NOT_SUPPORTED if value is None else 0
-        field.valueType, field.value.uiVal = _UNSIGNED_INT, 0xBAD if value is None else value
+        if branch <= 550 and field.fieldId > _LAST_OLD_FIELD:
+            field.nvmlReturn = Code.INVALID_ARGUMENT
+        if value is not None and value >> 32:
+            field.valueType, field.value.ullVal = _UNSIGNED_LONG_LONG, value
+        else:
+            field.valueType, field.value.uiVal = _UNSIGNED_INT, 0xBAD if value is None else value
+
+
+def _counters(card: Card, branch: int) -> dict[int, int]:
+    """The fields that are readings, by their ids."""
+
+    def nanoseconds(cause: str) -> int:
+        return round(card.throttled_seconds.get(cause, 0) * 10**9)
+
+    values = {
+        _POWER_CAP_NS: nanoseconds("power"),
+        _THERMAL_POLICY_NS: nanoseconds("heat"),
+        _MEMORY_TEMPERATURE: 41 if card.model.profiles else 0,
+        _PCIE_REPLAYS: card.pcie_replays,
+    }
+    if branch >= 575:
+        values |= {
+            _SOFTWARE_THERMAL_NS: nanoseconds("heat"),
+            _HARDWARE_THERMAL_NS: 0,
+            _POWER_BRAKE_NS: nanoseconds("brake"),
+        }
+    return values
 
 
 @symbol("nvmlDeviceGetRemappedRows", Kind.GPU)

@@ -6,6 +6,7 @@ import msgspec
 
 from nomad_gpu.sim.node import SimulatedNode
 from nomad_gpu.sim.nvml import (
+    activity_calls,  # noqa: F401 (symbols)
     device_calls,  # noqa: F401 (symbols)
     event_calls,  # noqa: F401 (symbols)
     health_calls,  # noqa: F401 (symbols)

@@ -12,6 +12,7 @@ _DOWN, _UP = 0, 1
 _TYPE_GPU, _TYPE_SWITCH, _TYPE_UNKNOWN = 0, 2, 255
 _SWITCH_BUS = 0xC4
 _LINK_COUNT, _SWITCH_LINKS, _LINK_STATE = 91, 147, 165  # the ids of fields
+_ERRORS, _BLACKWELL_ERRORS = (161, 162, 163), (208, 211, 213, 214)  # likewise, of one link
 
 
 def _state_of(target: Target, link: int) -> int:
@@ -36,6 +37,9 @@ def link_field(target: Target, field_id: int, scope: int) -> int | None:
         return sum(end == SWITCH and _state_of(target, at) == _UP for at, end in enumerate(links))
     if field_id == _LINK_STATE and scope < len(links) and target.library.node.read().branch >= 525:
         return _state_of(target, scope)
+    errors = _BLACKWELL_ERRORS if target.card.model.capability >= (10, 0) else _ERRORS
+    if field_id in errors and scope < len(links):
+        return target.card.errors_per_link if field_id == errors[0] else 0
     return None
 
 

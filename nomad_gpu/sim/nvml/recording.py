@@ -48,7 +48,9 @@ def _members(value: Any) -> dict[str, Any]:
     if isinstance(value, ctypes.Union):
         fields = [each for each in fields if each[1] is ctypes.c_ulonglong][:1]
     return {
-        name: kind.from_buffer(value, getattr(type(value), name).offset) for name, kind in fields
+        name: kind.from_buffer(value, getattr(type(value), name).offset)
+        for name, kind in fields
+        if kind is not ctypes.c_char_p  # it points into the library
     }
 
 

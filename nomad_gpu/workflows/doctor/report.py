@@ -1,13 +1,14 @@
 """Takes down everything that the plugin asks of the driver, by asking it. This only reads."""
 
 import platform
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from importlib.metadata import version
 
 from nomad_gpu import __version__
 from nomad_gpu.errors import CannotHideError, DriverError
-from nomad_gpu.model import Gpu
+from nomad_gpu.model import GPM_INTERVAL, Gpu
 from nomad_gpu.nvidia import driver_files, gpu_list
 from nomad_gpu.nvidia.session import Session
 from nomad_gpu.sim.nvml.codes import Code
@@ -48,6 +49,9 @@ def _ask_everything(session: Session, position: int, seen: list[Gpu]) -> None:
         session.identify(position)
         seen.append(gpu := session.read_gpu(position))
         session.sample(gpu.uuid)
+        time.sleep(GPM_INTERVAL)
+        session.sample(gpu.uuid)
+        session.process_work(gpu.uuid)
         session.processes(gpu.uuid)
         if gpu.mig_capable:
             session.profiles(gpu.uuid)

@@ -1,0 +1,54 @@
+# The sums that the dashboard shows. They are few, so they are also the series to keep for years or
+# to federate. Each is in GPUs, where a MIG instance or a share counts as its part of a card. The
+# inner `max` keeps a node that is scraped twice from counting twice.
+groups:
+  - name: nomad-gpu-sums
+    rules:
+      - record: namespace_job_model:nomad_gpu_held_gpus:sum
+        expr: >-
+          sum by (namespace, job_id, model) (
+            max by (namespace, job_id, model, alloc_id, uuid) (nomad_gpu_allocation_gpus)
+          )
+
+      # The part of what is held for which the use is known. Compare the next rule with this one.
+      - record: namespace_job_model:nomad_gpu_measured_gpus:sum
+        expr: >-
+          sum by (namespace, job_id, model) (
+            max by (namespace, job_id, model, alloc_id, uuid) (
+              nomad_gpu_allocation_gpus and nomad_gpu_allocation_used_gpus
+            )
+          )
+
+      - record: namespace_job_model:nomad_gpu_used_gpus:sum
+        expr: >-
+          sum by (namespace, job_id, model) (
+            max by (namespace, job_id, model, alloc_id, uuid) (nomad_gpu_allocation_used_gpus)
+          )
+
+      - record: namespace_job_model:nomad_gpu_idle_gpus:sum
+        expr: >-
+          sum by (namespace, job_id, model) (
+            max by (namespace, job_id, model, alloc_id, uuid) (
+              nomad_gpu_allocation_gpus
+              and nomad_gpu_allocation_idle_seconds > 0
+              and nomad_gpu_allocation_idle_seconds >= on (job, instance) group_left nomad_gpu_idle_after_seconds
+            )
+          )
+
+      - record: model:nomad_gpu_cards:count
+        expr: count by (model) (max by (model, gpu_uuid) (nomad_gpu_healthy))
+
+      # What is in service and not held. Nothing is known to be free on a node that cannot see
+      # its allocations.
+      - record: model:nomad_gpu_free_gpus:sum
+        expr: >-
+          sum by (model) (
+            max by (model, uuid) (
+              nomad_gpu_device_gpus * nomad_gpu_device_in_service
+              and on (job, instance) nomad_gpu_api_usable == 1
+            )
+            - max by (model, uuid) (nomad_gpu_device_in_service) * (
+              sum by (model, uuid) (max by (model, uuid, alloc_id) (nomad_gpu_allocation_gpus))
+              or 0 * max by (model, uuid) (nomad_gpu_device_gpus)
+            )
+          )

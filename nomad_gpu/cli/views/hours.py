@@ -1,0 +1,111 @@
+"""Shows GPU-hours as a table, JSON or CSV. What is not known is never shown as 0."""
+
+import csv
+import sys
+
+from nomad_gpu.cli.views.output import print_json, print_table, say, say_wrapped, warn
+from nomad_gpu.core.usage.hours import Account, Gap, Hours, summed
+from nomad_gpu.text import plural, printable, span, timestamp
+
+_MOST_GAPS = 8  # of each kind, in sentences; JSON has them all
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def show_table(account: Account, by_job: bool) -> None:
+    period, rows = account.period, summed(account.hours, by_job)
+    say(f"GPU-hours from {timestamp(period.start)} to {timestamp(period.end)}", "bold")
+    if rows:
+        names = ["NAMESPACE", "JOB", "MODEL"] if by_job else ["NAMESPACE", "MODEL"]
+        print_table([*names, "HELD", "USED", "USE", "UNMEASURED"], map(_cells, rows))
+    else:
+        say("No allocation is known to have held a GPU.")
+    if any(row.unmeasured >= 0.005 or not row.measured for row in rows):
+        say_wrapped("UNMEASURED is the part of HELD for which the use is not known.", 0)
+    say_wrapped(account.coverage, 0)
+    for sentence in _gap_sentences(account):
+        say_wrapped(sentence, 0, 2, "yellow")
+    for warning in account.warnings:
+        warn(warning)
+
+
+def _cells(row: Hours) -> list[str]:
+    names = [row.namespace, row.model] if row.job is None else [row.namespace, row.job, row.model]
+    if row.used_ratio is None:
+        return [*names, _hours(row.held), "?", "?", _hours(row.unmeasured)]
+    use = f"{row.used_ratio:.0%}"
+    return [*names, _hours(row.held), _hours(row.used), use, _hours(row.unmeasured)]
+
+
+def _hours(hours: float) -> str:
+    return f"{hours:.4f}" if 0.00005 <= hours < 0.1 else f"{hours:.2f}"
+
+
+def show_json(account: Account, by_job: bool) -> None:
+    print_json(
+        {
+            "source": account.source,
+            "since": timestamp(account.period.start),
+            "until": timestamp(account.period.end),
+            "by": "job" if by_job else "namespace",
+            "usage": [_fields(row) for row in summed(account.hours, by_job)],
+            "coverage": account.coverage,
+            "gaps": list(map(_gap_as_json, account.gaps)),
+            "warnings": list(account.warnings),
+        }
+    )
+
+
+def _fields(row: Hours) -> dict[str, str | float | None]:
+    fields: dict[str, str | float | None] = {"namespace": row.namespace}
+    if row.job is not None:
+        fields["job"] = row.job
+    return fields | {
+        "model": row.model,
+        "hours_held": round(row.held, 6),
+        "hours_used": round(row.used, 6) if row.measured else None,
+        "hours_unmeasured": round(row.unmeasured, 6),
+    }
+
+
+def _gap_as_json(gap: Gap) -> dict[str, object]:
+    return {
+        "node": gap.node,
+        "since": gap.period and timestamp(gap.period.start),
+        "until": gap.period and timestamp(gap.period.end),
+        "seconds": round(gap.seconds),
+    }
+
+
+def show_csv(account: Account, by_job: bool) -> None:
+    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(_fields(Hours("", "" if by_job else None, "")))
+    for row in summed(account.hours, by_job):
+        writer.writerow(_as_text(v) if isinstance(v, str) else v for v in _fields(row).values())
+    if account.source == "nomad":
+        warn(account.coverage)
+    for warning in (*_gap_sentences(account), *account.warnings):
+        warn(warning)
+
+
+def _as_text(name: str) -> str:
+    """A name that a spreadsheet will not run as a formula."""
+    name = printable(name)
+    return f"'{name}" if name.lstrip().startswith(_FORMULA_STARTS) else name
+
+
+def _gap_sentences(account: Account) -> list[str]:
+    of_all = [
+        f"Gap: no node reported for {span(gap.seconds)}, from {timestamp(gap.period.start)} to "
+        f"{timestamp(gap.period.end)}."
+        for gap in sorted(account.gaps, key=lambda gap: -gap.seconds)
+        if gap.period
+    ]
+    of_nodes = [
+        f"Gap: {gap.node} did not report its allocations for {span(gap.seconds)}."
+        for gap in account.gaps
+        if not gap.period
+    ]
+    sentences = of_all[:_MOST_GAPS] + of_nodes[:_MOST_GAPS]
+    if more := len(account.gaps) - len(sentences):
+        sentences.append(f"--json lists {plural(more, 'shorter gap')} too.")
+    return sentences

@@ -1,0 +1,41 @@
+"""Which processes have done work on a whole GPU. The driver cannot say with MIG on."""
+
+import time
+
+import pynvml
+
+from nomad_gpu.model import ProcessWork
+from nomad_gpu.nvidia.child.calls import Handle
+
+_FIRST_LOOK_SECONDS = 5.0
+# The driver's "not found", and the binding's error when the call succeeds with nothing to report.
+_NO_SAMPLES = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS)
+
+
+class ProcessMeter:
+    """The reader of one GPU's buffer of samples, which goes on from where it stopped."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        self._read_at: float | None = None  # by the monotonic clock
+
+    def read(self) -> list[ProcessWork] | None:
+        """The processes that worked since the last call. None if the driver does not say.
+
+        An empty list proves nothing alone: the library gives one too when it gets no samples.
+        """
+        now = time.monotonic()
+        seconds = _FIRST_LOOK_SECONDS
+        if self._read_at is not None:
+            seconds = min(now - self._read_at, 2 * _FIRST_LOOK_SECONDS)
+        self._read_at = now
+        try:
+            since_us = int((time.time() - seconds) * 10**6)
+            samples = pynvml.nvmlDeviceGetProcessUtilization(self._handle, since_us)
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+                raise
+            return [] if error.value in _NO_SAMPLES else None
+        # Some drivers pad the list with empty entries, or fill it with impossible figures.
+        work = [ProcessWork(s.pid, max(s.smUtil, s.encUtil, s.decUtil)) for s in samples if s.pid]
+        return None if any(each.percent > 100 for each in work) else work

@@ -1,0 +1,1 @@
+"""GPU-hours for `usage`, from Prometheus or from Nomad itself."""

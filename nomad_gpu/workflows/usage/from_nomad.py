@@ -1,0 +1,62 @@
+"""GPU-hours for the allocations that Nomad has not yet collected as garbage."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from nomad_gpu.core.fleet.cards import FleetNode
+from nomad_gpu.core.usage.from_allocations import Sizes, Tenure, TimeUsed, hours_of
+from nomad_gpu.core.usage.hours import Account, Period
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.acl import hidden_allocations
+from nomad_gpu.nomad.cluster import read_nodes, read_tenures
+from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.readings import read_time_used
+from nomad_gpu.text import plural, timestamp
+
+_AT_ONCE = 4  # requests to nodes; as many connections are kept open
+
+
+def read_account(http: NomadHttp, period: Period) -> Account:
+    nodes, tenures = [FleetNode(host) for host in read_nodes(http)], read_tenures(http)
+    busy = {each.allocation.node for each in tenures if each.ended is None}
+    asked = [node for node in nodes if node.host.id in busy and node.host.status == "ready"]
+    time_used, warnings = _time_used(http, asked)
+    hours, guesses = hours_of(tenures, period, Sizes.of(nodes), time_used)
+    if hidden_allocations(http):
+        warnings.append("the token cannot read every namespace, so some may be left out")
+    return Account("nomad", period, hours, _coverage(tenures), warnings=warnings + guesses)
+
+
+def _time_used(
+    http: NomadHttp, nodes: Sequence[FleetNode]
+) -> tuple[dict[str, TimeUsed], list[str]]:
+    """That of every holder on those nodes, and a warning if some did not answer."""
+    found: dict[str, TimeUsed] = {}
+    failures = []
+    threads = ThreadPoolExecutor(_AT_ONCE)
+    try:
+        answers = [(node, threads.submit(read_time_used, http, node.host.id)) for node in nodes]
+        for node, answer in answers:
+            try:
+                found |= answer.result()
+            except NomadError as error:
+                failures.append(f"{node.host.name}: {error}")
+    finally:
+        threads.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for every node
+    if failures:
+        return found, [
+            f"use is not known on {plural(len(failures), 'node')}, such as {failures[0]}"
+        ]
+    return found, []
+
+
+def _coverage(tenures: Sequence[Tenure]) -> str:
+    ends = [each.ended for each in tenures if each.ended is not None]
+    ended = f"{len(ends)} ended"
+    if ends:
+        ended += f", the first at {timestamp(min(ends))}"
+    return (
+        f"This covers only the allocations that Nomad still knows: {len(tenures) - len(ends)} "
+        f"running and {ended}. It forgets an ended one within hours. Use is known only for running "
+        "ones, as their mean since their plugin started. For a full account, give --prometheus."
+    )
