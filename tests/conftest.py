@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from support.cluster import TestCluster
 from support.drivers import shell_image
 from support.host import PluginHost
+from support.prometheus import find_prometheus
 from support.secured import secured_cluster
 from support.shared_server import SharedServers
 
@@ -47,6 +48,12 @@ def _away_from_real_clusters():
 def nomad():
     """Fails, and never skips, when Nomad cannot be had."""
     return find_nomad(print)
+
+
+@pytest.fixture(scope="session")
+def prometheus_bin():
+    """The folder with `prometheus` and `promtool`. Like Nomad's, it fails and never skips."""
+    return find_prometheus()
 
 
 @pytest.fixture(scope="session")

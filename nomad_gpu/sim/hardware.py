@@ -57,6 +57,7 @@ class Card:
     reset_cures: bool = True  # whether a reset ends its kernel error and recovery action
     compute_mode: int = 0
     recovery_action: int = 0
+    corrected_errors: int = 0
     uncorrectable_errors: int = 0
     remap_failed: bool = False
     remap_pending: bool = False

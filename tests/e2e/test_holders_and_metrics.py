@@ -2,31 +2,16 @@
 
 import json
 import re
-import shutil
 import socket
 import subprocess
-from urllib.request import ProxyHandler, build_opener
 
-import pytest
-from prometheus_client.parser import text_string_to_metric_families
 from support.cluster import HALVES, device, job, only
-from support.processes import REPOSITORY
+from support.prometheus import MONITORING, RULE_FILES, scrape, values
 
 from nomad_gpu.daemon.metrics import HELP
 from nomad_gpu.sim.nomad.agent import free_port, wait_until
 
 SHARE = [{"match": ["NVIDIA L4"], "replicas": 2}]
-
-
-def scrape(port):
-    with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as answer:
-        return answer.read().decode()
-
-
-def values(port, name, **labels):
-    samples = (s for f in text_string_to_metric_families(scrape(port)) for s in f.samples)
-    wanted = (s for s in samples if s.name == f"nomad_gpu_{name}")
-    return [sample.value for sample in wanted if labels.items() <= sample.labels.items()]
 
 
 def test_who_holds_what_in_devices_and_in_metrics(private_cluster):
@@ -77,15 +62,14 @@ def test_who_holds_what_in_devices_and_in_metrics(private_cluster):
     wait_for([0], "api_usable")
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
-def test_promtool_accepts_the_metrics_and_the_alerts(simulate, launch):
-    port = free_port()
+def test_promtool_accepts_the_metrics_and_the_rules(simulate, launch, prometheus_bin):
+    port, promtool = free_port(), prometheus_bin / "promtool"
     plugin = launch(simulate("l4", "a100", mig={1: HALVES}), metrics_address=f"127.0.0.1:{port}")
     plugin.devices(), plugin.stats()
     wait_until("the port", lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
     assert values(port, "power_watts") == [10, 60]
-    subprocess.run(["promtool", "check", "metrics"], input=scrape(port), text=True, check=True)
-    for command in (["check", "rules", "alerts.yml"], ["test", "rules", "alerts.test.yml"]):
-        subprocess.run(["promtool", *command], cwd=REPOSITORY / "monitoring", check=True)
-    alerts = (REPOSITORY / "monitoring/alerts.yml").read_text()
-    assert set(re.findall(r"nomad_gpu_(\w+)", alerts)) <= set(HELP)
+    subprocess.run([promtool, "check", "metrics"], input=scrape(port), text=True, check=True)
+    for command in (["check", "rules", *RULE_FILES], ["test", "rules", "alerts.test.yml"]):
+        subprocess.run([promtool, *command], cwd=MONITORING, check=True)
+    for file in MONITORING.iterdir():
+        assert set(re.findall(r"(?<!:)nomad_gpu_(\w+)", file.read_text())) <= set(HELP), file

@@ -50,7 +50,7 @@ def test_offline_install_and_upgrade_under_a_running_job(cluster, tmp_path):
     node.gpus.partition(1, HALVES)
     cluster.wait_for_log(node, "upgraded or removed under this process")
     assert is_running(plugin)
-    assert children(plugin, "nvidia.child") == []
+    wait_until("its last child to end", lambda: not children(plugin, "nvidia.child"))
 
     (tmp_path / "aside.py").rename(package / "plugin/messages.py")
     cluster.wait_for_healthy(node, node.gpus.mig_uuids(1))

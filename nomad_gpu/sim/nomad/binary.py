@@ -10,7 +10,8 @@ import shutil
 import subprocess
 import urllib.request
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from nomad_gpu.errors import RefusedError
@@ -23,15 +24,15 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 def find_nomad(report: Callable[[str], None], releases: str = RELEASES) -> Path:
     if found := shutil.which("nomad"):
         return Path(found).absolute()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nomad-gpu")
-    binary = cache / f"nomad-{VERSION}"
+    binary = cache_folder() / f"nomad-{VERSION}"
     try:
-        cache.mkdir(parents=True, exist_ok=True)
-        with (cache / "lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with cache_lock():
             if not binary.exists():
                 binary.unlink(missing_ok=True)  # a link whose target was removed
-                if not _install_from_conda(binary, report):
+                prefix = binary.with_name(f"conda-{VERSION}")
+                if install_from_conda("nomad", VERSION, prefix, report):
+                    binary.symlink_to(prefix / "bin/nomad")
+                else:
                     report(f"Downloading Nomad {VERSION} from {releases}")
                     _download(releases, binary)
     except (OSError, http.client.HTTPException) as error:
@@ -42,16 +43,29 @@ def find_nomad(report: Callable[[str], None], releases: str = RELEASES) -> Path:
     return binary
 
 
-def _install_from_conda(binary: Path, report: Callable[[str], None]) -> bool:
-    prefix = binary.with_name(f"conda-{VERSION}")
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nomad-gpu")
+
+
+@contextmanager
+def cache_lock() -> Iterator[None]:
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with (cache_folder() / "lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def install_from_conda(
+    name: str, version: str, prefix: Path, report: Callable[[str], None]
+) -> bool:
+    """Installs a package that has a program of its own name, and returns whether that worked."""
     for tool in filter(shutil.which, ("micromamba", "mamba", "conda")):
-        report(f"Installing Nomad {VERSION} from conda-forge with {tool}, into {prefix}")
+        report(f"Installing {name.title()} {version} from conda-forge with {tool}, into {prefix}")
         shutil.rmtree(prefix, ignore_errors=True)
         channel = ["--override-channels", "--channel", "conda-forge"]
-        command = [tool, "create", "--yes", "--prefix", str(prefix), *channel, f"nomad={VERSION}"]
+        command = [tool, "create", "--yes", "--prefix", str(prefix), *channel, f"{name}={version}"]
         result = subprocess.run(command, input=b"", capture_output=True, check=False)
-        if result.returncode == 0 and (prefix / "bin/nomad").exists():
-            binary.symlink_to(prefix / "bin/nomad")
+        if result.returncode == 0 and (prefix / "bin" / name).exists():
             return True
         report(f"{tool} failed: {result.stderr.decode(errors='replace').strip()[-300:]}")
     return False

@@ -117,7 +117,7 @@ def _temperature_v(target: Target, out: Pointer) -> None:
 def _corrected_errors(target: Target, kind: int, counter: int, place: int, out: Pointer) -> None:
     """Only a whole GPU's DRAM has a count, even in MIG mode. From Turing on, caches have none."""
     require(place == _DEVICE_MEMORY and not target.is_mig, Code.NOT_SUPPORTED)
-    put(out, 0)
+    put(out, target.card.corrected_errors)
 
 
 def _list_processes(target: Target, count: Pointer, out: Any, mps_clients: bool) -> None:
