@@ -31,9 +31,25 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    """Long tests go first, so that the other workers do not wait for them at the end."""
-    items.sort(key=lambda item: item.get_closest_marker("long") is None)
+@pytest.hookimpl(trylast=True)  # after those that are not selected have gone
+def pytest_collection_modifyitems(config, items):
+    """Each worker starts with its part of the slow tests, so that none is left with one at the end.
+
+    xdist gives each worker an equal run of the list, and idle ones take from the others' ends.
+    """
+    workers = getattr(config, "workerinput", {}).get("workercount", 1)
+    long, end_to_end, others = [], [], []
+    for item in items:
+        if item.get_closest_marker("long"):
+            long.append(item)
+        else:
+            (end_to_end if item.path.parent.name == "e2e" else others).append(item)
+    items.clear()
+    for left in range(workers, 0, -1):
+        run = long[::left] + end_to_end[: len(end_to_end) // left]
+        length = (len(long) + len(end_to_end) + len(others)) // left
+        items += run + others[: max(length - len(run), 0)]
+        del long[::left], end_to_end[: len(end_to_end) // left], others[: max(length - len(run), 0)]
 
 
 @pytest.fixture(autouse=True, scope="session")

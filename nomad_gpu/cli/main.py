@@ -4,6 +4,7 @@ import gc
 import io
 import os
 import sys
+from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -11,33 +12,35 @@ from typing import Any
 import click
 
 from nomad_gpu import __version__
-from nomad_gpu.cli import (
-    completion,
-    config,
-    cordon,
-    demo,
-    devices,
-    doctor,
-    drain,
-    explain,
-    health,
-    history,
-    install,
-    mig,
-    nodes,
-    policy,
-    queue,
-    reset,
-    resume,
-    top,
-    topology,
-    uninstall,
-    usage,
-)
-from nomad_gpu.cli.context import Context
 from nomad_gpu.errors import NoDriverError, NomadGpuError, RefusedError
 from nomad_gpu.text import is_unicode, printable
 
+# Each is the function of that name in the module of that name, but for those in _MODULES.
+COMMANDS = (
+    "completion",
+    "config",
+    "cordon",
+    "demo",
+    "devices",
+    "doctor",
+    "drain",
+    "explain",
+    "health",
+    "history",
+    "install",
+    "mig",
+    "nodes",
+    "policy",
+    "queue",
+    "reset",
+    "resume",
+    "top",
+    "topology",
+    "uncordon",
+    "uninstall",
+    "usage",
+)
+_MODULES = {"uncordon": "cordon"}
 # At Python's default, a third of the time to read a large fleet goes to the garbage collector.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _FLEET_FORMS = {
@@ -48,7 +51,18 @@ _FLEET_FORMS = {
 
 
 class _Commands(click.Group):
-    """A group whose commands end with one message, and no traceback, when they fail."""
+    """A group that loads only the command that is run, and ends a failure with one message."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        for name in [cmd_name] if cmd_name in COMMANDS else COMMANDS:  # all, for click to suggest
+            module = import_module(f"nomad_gpu.cli.{_MODULES.get(name, name)}")
+            self.add_command(getattr(module, name))
+        gc.freeze()  # or the collector would go through every module again, as at the exit
+        return super().get_command(ctx, cmd_name)
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -118,32 +132,7 @@ def main(ctx: click.Context, paths: tuple[Path, ...]) -> None:
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # a job's name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # Imported late, like the commands, so that --version answers at once.
+    from nomad_gpu.cli.context import Context
+
     ctx.obj = Context(paths)
-
-
-for _command in (
-    completion.completion,
-    config.config,
-    cordon.cordon,
-    cordon.uncordon,
-    demo.demo,
-    devices.devices,
-    doctor.doctor,
-    drain.drain,
-    explain.explain,
-    health.health,
-    history.history,
-    install.install,
-    mig.mig,
-    nodes.nodes,
-    policy.policy,
-    queue.queue,
-    reset.reset,
-    resume.resume,
-    top.top,
-    topology.topology,
-    uninstall.uninstall,
-    usage.usage,
-):
-    main.add_command(_command)

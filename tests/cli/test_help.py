@@ -12,7 +12,8 @@ from nomad_gpu.sim.nomad.agent import wait_until
 
 
 def leaves(command):
-    members = command.commands.values() if isinstance(command, click.Group) else ()
+    names = command.list_commands(None) if isinstance(command, click.Group) else ()
+    members = [command.get_command(None, name) for name in names]
     return [leaf for each in members for leaf in leaves(each)] or [command]
 
 

@@ -7,7 +7,7 @@ from support.manual import PAGES, snippets
 from support.processes import REPOSITORY
 
 from nomad_gpu.agent import hcl1
-from nomad_gpu.cli.main import main
+from nomad_gpu.cli.main import COMMANDS
 from nomad_gpu.config import Config, NomadAccess, parse_config, schema
 from nomad_gpu.config.health import HealthPolicy
 from nomad_gpu.config.mig_on_demand import MigOnDemand
@@ -52,5 +52,5 @@ def test_every_link_leads_somewhere():
 def test_the_manual_has_every_command_and_metric():
     manual = "".join(text for page, text in PAGES.items() if page.name != "architecture.md")
     mentioned = re.findall(r"(?:`nomad-gpu |`|nomad-gpu )(\w+)", manual)
-    assert [name for name in main.commands if name not in mentioned] == []
+    assert [name for name in COMMANDS if name not in mentioned] == []
     assert [name for name in HELP if f"`{name}`" not in manual] == []

@@ -6,6 +6,7 @@ import random
 import signal
 import socket
 import subprocess
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -33,10 +34,13 @@ def wait_until(what: str, probe: Callable[[], T | None], seconds: float = 90) ->
 
     def has_result() -> bool:
         nonlocal result, cause
+        began = time.monotonic()
         try:
             result = probe()
         except NomadError as error:
             cause = f" ({error})"
+        if not result:  # a probe that runs a command must leave the agents some of the CPU
+            time.sleep(min(time.monotonic() - began, 1.0))
         return bool(result)
 
     if wait_for(has_result, seconds, pause=0.1):
