@@ -31,11 +31,17 @@ def test_a_reading_reaches_the_stats_the_metrics_and_top(simulate, launch, sleep
 
     plugin.devices()
     gpus.xid(0, 13), gpus.xid(0, 13), gpus.xid(0, 31)
-    wait_until("the Xids", lambda: stats(busy).get("Xids") == "13 (2 times), 31")
+    wait_until("the Xids", lambda: stats(quiet).get("Xids") == "13 (2 times), 31")
     wait_until("GPM's second sample", lambda: stats(busy)["GPU utilization"] == 90)
-    expected = {"SM activity": 80, "Tensor activity": 50, "Memory activity": 30, "SM clock": 1980}
-    expected |= {"Energy": 7_200_000, "Throttled by heat": 12_500, "PCIe replays": 3}
+    expected = {"SM activity": 80, "Tensor activity": 50, "Memory activity": 30}
     assert stats(busy).items() >= expected.items()
+    of_card = {
+        "SM clock": 1980,
+        "Energy": 7_200_000,
+        "Throttled by heat": 12_500,
+        "PCIe replays": 3,
+    }
+    assert stats(quiet).items() >= of_card.items() and "Energy" not in stats(busy)
     assert stats(quiet)["GPU utilization"] == 0
     assert stats(ampere)["GPU utilization"] == "N/A" and "SM activity" not in stats(ampere)
 
@@ -54,7 +60,7 @@ def test_a_reading_reaches_the_stats_the_metrics_and_top(simulate, launch, sleep
     plugin.close()
     wait_until("the driver to be free", lambda: not gpus.is_open("driver"))
     plugin = launch(gpus)
-    assert stats(busy)["Xids"] == "13 (2 times), 31"
+    assert stats(quiet)["Xids"] == "13 (2 times), 31"
 
 
 def test_work_that_is_too_little_to_show_or_is_video_counts(simulate, sleeper):

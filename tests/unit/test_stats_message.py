@@ -38,7 +38,7 @@ def test_a_kept_message_equals_a_new_one(steps):
         now = now._replace(**edit)
         usage = Usage(HOLDER, Device(GPUS[1]), ("GPU-1::1-of-2",), used, 2048)
         usages = [usage] if used else []
-        holdings = [Holding(each, 0.5, Tally(now.gpu_percent, 0, second)) for each in usages]
+        holdings = [Holding(each, 0.5, 1, Tally(now.gpu_percent, 0, second)) for each in usages]
         snapshot = replace(
             snapshot,
             observed=Observed(xid_counts={"GPU-0": {13: second // 3 + 1}}),
@@ -69,7 +69,7 @@ def test_units_are_reported_once_for_each_holder_and_once_for_the_free_part():
     assert [each is not None for each in entries_in(snapshot)] == [True, True, True, False]
 
     usage = Usage(HOLDER, Device(GPUS[2]), tuple(UNITS[:2]), 700, 2048)
-    snapshot = HoldingsMeasured([Holding(usage, 0.5)], are_all=True).shown_in(snapshot)
+    snapshot = HoldingsMeasured([Holding(usage, 0.5, 1)], are_all=True).shown_in(snapshot)
     first, second, free, last = entries_in(replace(snapshot, usages=[usage]))
     summary = first.summary
     assert (summary.int_numerator_val.value, summary.int_denominator_val.value) == (700, 2048)

@@ -6,12 +6,12 @@ holder's starts its count again.
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, share_mode_in
-from nomad_gpu.core.usage.parts import part_of_card
 from nomad_gpu.model import ProcessWork, Readings
 
 # A longer time without a sample could hide any work. A new NVML session makes a shorter one.
@@ -42,8 +42,7 @@ class Verdict(Enum):
 _FOR_EVERY_HOLDER = (Verdict.RESTED, Verdict.UNSEEN)  # when it is the verdict on their device
 
 
-@dataclass(frozen=True)
-class Conduct:
+class Conduct(NamedTuple):
     """The verdict on one window, and the part of it for which the holder kept the device busy."""
 
     verdict: Verdict
@@ -51,8 +50,7 @@ class Conduct:
     seen: float = 1.0  # the part of the window that had samples
 
 
-@dataclass(frozen=True)
-class Tally:
+class Tally(NamedTuple):
     """What one holder has done on one device, over the windows so far. None is not known."""
 
     percent: float | None = None  # in the latest window, as is the next
@@ -63,12 +61,12 @@ class Tally:
     unseen_seconds: float = 0.0  # since the last sample
 
 
-@dataclass(frozen=True)
-class Holding:
+class Holding(NamedTuple):
     """One allocation on one device: what it holds, and what it does with that."""
 
     usage: Usage
     gpus: float  # its part of the card
+    device_gpus: float  # the whole device's
     tally: Tally = Tally()
 
 
@@ -139,7 +137,7 @@ def tally_after(holding: Holding, conduct: Conduct, seconds: float) -> Tally:
         idle_seconds = (tally.idle_seconds or 0.0) + seconds * conduct.seen
     if conduct.percent is None:
         return Tally(None, None, idle_seconds, tally.used_seconds, tally.measured_seconds)
-    used = min(float(part_of_card(holding.usage.device)) * conduct.percent / 100, holding.gpus)
+    used = min(holding.device_gpus * conduct.percent / 100, holding.gpus)
     return Tally(
         conduct.percent,
         used,
@@ -153,6 +151,6 @@ def tally_unseen(tally: Tally, seconds: float) -> Tally:
     """Adds a time for which there is no sample."""
     unseen = tally.unseen_seconds + seconds
     idle_seconds = None if unseen > LONGEST_GAP else tally.idle_seconds
-    return replace(
-        tally, percent=None, used_gpus=None, idle_seconds=idle_seconds, unseen_seconds=unseen
+    return tally._replace(
+        percent=None, used_gpus=None, idle_seconds=idle_seconds, unseen_seconds=unseen
     )

@@ -4,12 +4,11 @@ It stops nothing. Its counts begin again with the plugin, since what went before
 """
 
 import time
-from dataclasses import replace
 
 from nomad_gpu.core.sharing import budgets
 from nomad_gpu.core.usage import activity
-from nomad_gpu.core.usage.activity import Holding, Window
-from nomad_gpu.core.usage.parts import parts_held
+from nomad_gpu.core.usage.activity import Holding, Tally, Window
+from nomad_gpu.core.usage.parts import part_of_card, parts_held
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.facts import HoldingsMeasured, IdleHoldersChanged
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
@@ -59,8 +58,9 @@ class ActivityController:
         usages = budgets.usages(nomad.allocations or (), snapshot.observed.devices, (), {})
         before, self._holdings = self._holdings, {}
         for usage, gpus in zip(usages, parts_held(usages), strict=True):
-            key, holding = (usage.allocation.id, usage.device.uuid), Holding(usage, gpus)
-            self._holdings[key] = replace(holding, tally=before.get(key, holding).tally)
+            key = usage.allocation.id, usage.device.uuid
+            tally = before[key].tally if key in before else Tally()
+            self._holdings[key] = Holding(usage, gpus, float(part_of_card(usage.device)), tally)
         self._held_since = {key: self._held_since.get(key, now) for key in self._holdings}
 
     def _remember_owners(self, snapshot: Snapshot, now: float) -> None:
@@ -77,7 +77,7 @@ class ActivityController:
         if (seconds := until - self._counted_until) > 0:
             for key, holding in self._holdings.items():
                 tally = activity.tally_unseen(holding.tally, seconds)
-                self._holdings[key] = replace(holding, tally=tally)
+                self._holdings[key] = holding._replace(tally=tally)
             self._counted_until = until
 
     def _add(self, window: Window, are_all: bool) -> None:
@@ -89,7 +89,7 @@ class ActivityController:
         for (key, holding), conduct in zip(self._holdings.items(), conducts, strict=True):
             if (seconds := window.ended - max(window.began, self._held_since[key])) > 0:
                 tally = activity.tally_after(holding, conduct, seconds)
-                self._holdings[key] = Holding(holding.usage, holding.gpus, tally)
+                self._holdings[key] = holding._replace(tally=tally)
         self._counted_until = window.ended
 
     def _post(self, nomad: NomadView) -> None:

@@ -86,6 +86,7 @@ class _Meter:
         self._older, self._newer = pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()
         self._has_sample = False
         self._ids = list(request.metrics)  # less those that it turns out to lack
+        self._latest: tuple[object, Activity] = None, Activity()  # with the answers that gave it
 
     def read(self) -> Activity:
         had_sample = self._has_sample
@@ -107,24 +108,12 @@ class _Meter:
         return taken is not None
 
     def _activity(self) -> Activity:
-        values, has_failure = self._values()
-        working = None
-        if any(value >= _NOISE_PERCENT for key, value in values.items() if key != _BANDWIDTH):
-            working = True
-        elif _ANY_WORK in values and not has_failure:
-            working = False
-        percent = {key: min(round(value), 100) for key, value in values.items()}
-        return Activity(
-            percent.get(_ANY_WORK),
-            percent.get(_SMS),
-            percent.get(_TENSOR_CORES),
-            percent.get(_BANDWIDTH),
-            max((value for key, value in percent.items() if key in _ENCODERS), default=None),
-            max((value for key, value in percent.items() if key in _DECODERS), default=None),
-            working,
-        )
+        answers = self._answers()
+        if answers != self._latest[0]:  # an idle device's stay the same
+            self._latest = answers, _activity_of(*answers)
+        return self._latest[1]
 
-    def _values(self) -> tuple[dict[int, float], bool]:
+    def _answers(self) -> tuple[dict[int, float], bool]:
         """The metrics that were answered, and whether one failed that the GPU may have."""
         values, has_failure = {}, False
         for metric_id in list(self._ids):
@@ -136,3 +125,21 @@ class _Meter:
             elif 0 <= metric.value < float("inf"):  # so not NaN, as for an engine that is not there
                 values[metric_id] = metric.value
         return values, has_failure
+
+
+def _activity_of(values: dict[int, float], has_failure: bool) -> Activity:
+    working = None
+    if any(value >= _NOISE_PERCENT for key, value in values.items() if key != _BANDWIDTH):
+        working = True
+    elif _ANY_WORK in values and not has_failure:
+        working = False
+    percent = {key: min(round(value), 100) for key, value in values.items()}
+    return Activity(
+        percent.get(_ANY_WORK),
+        percent.get(_SMS),
+        percent.get(_TENSOR_CORES),
+        percent.get(_BANDWIDTH),
+        max((value for key, value in percent.items() if key in _ENCODERS), default=None),
+        max((value for key, value in percent.items() if key in _DECODERS), default=None),
+        working,
+    )

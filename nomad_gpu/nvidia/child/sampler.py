@@ -12,7 +12,7 @@ from nomad_gpu.nvidia.child.counters import Counters
 from nomad_gpu.nvidia.child.gpm import Activity, Gpm
 from nomad_gpu.nvidia.requests import PlainReadings
 
-_ACTIVITY_PERIOD = 4.5  # of a whole card's video engines, and an instance's GPM
+_ACTIVITY_PERIOD = 4.5  # of the temperature, a whole card's video engines, and an instance's GPM
 _SLOW_PERIOD = 9.5  # of what is costly to read or rarely moves, and a whole card's GPM
 _CORRECTED = (pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_VOLATILE_ECC)
 _ECC_LOCATIONS = {
@@ -21,7 +21,9 @@ _ECC_LOCATIONS = {
     "ecc_memory": pynvml.NVML_MEMORY_LOCATION_DEVICE_MEMORY,
 }
 _VIDEO_QUERIES = ("EncoderUtilization", "DecoderUtilization")
-_EVERY_SAMPLE = Readings._fields.index("power_w") + 1  # the fields that every device reads anew
+_EVERY_SAMPLE = (
+    Readings._fields.index("power_w") + 1
+)  # the fields that are not in the kept readings
 
 
 class Sampler:
@@ -34,8 +36,10 @@ class Sampler:
         self._devices = {gpu.uuid: self._card} if self._whole else migs
         self._counters, self._gpm = Counters(gpu, self._card), Gpm(gpu, handle)
         self._kept = dict.fromkeys(self._devices, Readings())
-        self._slow_due = self._video_due = self._gpm_due = 0.0
+        self._temperature: int | None = None
+        self._slow_due = self._activity_due = self._gpm_due = 0.0
         self._is_video_known = False
+        self._activities: dict[int | None, Activity] = {}  # the latest from GPM
 
     def sample(self) -> dict[str, PlainReadings]:
         """Readings by device UUID. MIG instances share the figures that only their card has."""
@@ -45,14 +49,13 @@ class Sampler:
             self._read_slow()
         if now >= self._gpm_due:
             self._read_gpm()
-        if self._whole and now >= self._video_due:
-            self._video_due = now + _ACTIVITY_PERIOD
-            self._read_video()
+        if now >= self._activity_due:
+            self._activity_due = now + _ACTIVITY_PERIOD
+            self._read_temperature()
+            if self._whole:
+                self._read_video()
         power_mw = card.get("PowerUsage")
-        temperature = card.get("TemperatureV", pynvml.NVML_TEMPERATURE_GPU)
-        if temperature is None:
-            temperature = card.get("Temperature", pynvml.NVML_TEMPERATURE_GPU)
-        of_card = temperature, power_mw and power_mw // 1000
+        of_card = self._temperature, power_mw and power_mw // 1000
         kept = {self._gpu.uuid: self._with_load()} if self._whole else self._kept
         return {
             uuid: (self._used_mib(device), *of_card, *kept[uuid][_EVERY_SAMPLE:])
@@ -91,6 +94,11 @@ class Sampler:
             used, total = bar1 and bar1.bar1Used // MIB, bar1 and bar1.bar1Total // MIB
             self._keep(uuid, bar1_used_mib=used, bar1_mib=total, **of_card)
 
+    def _read_temperature(self) -> None:
+        self._temperature = self._card.get("TemperatureV", pynvml.NVML_TEMPERATURE_GPU)
+        if self._temperature is None:
+            self._temperature = self._card.get("Temperature", pynvml.NVML_TEMPERATURE_GPU)
+
     def _read_video(self) -> None:
         answers = {name: self._card.get(name) for name in _VIDEO_QUERIES}
         self._is_video_known = all(answers[name] or self._card.lacks(name) for name in answers)
@@ -102,8 +110,9 @@ class Sampler:
         by_instance = self._gpm.read()
         period = _SLOW_PERIOD if self._whole else _ACTIVITY_PERIOD
         self._gpm_due = time.monotonic() + (GPM_INTERVAL if is_first else period)
-        if not by_instance:
+        if by_instance == self._activities:  # as on an idle card, or one without GPM
             return
+        self._activities = by_instance
         if self._whole:
             self._keep(self._gpu.uuid, **_of_any_device(by_instance[None]))
             return
