@@ -14,7 +14,8 @@ from nomad_gpu.daemon.facts import HoldingsMeasured, IdleHoldersChanged
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.processes import allocation_of
 
-_PERIOD = 2.0  # well within the time between two windows
+_SOON = 1.0  # for a window that is due, or for processes that may end before the next
+_BETWEEN_WINDOWS = 5.6  # the monitor's round, and its tick
 _LATE = 10.0  # after which the next window is overdue, as when the driver hangs
 _OWNER_MEMORY = 15.0  # for which a process's owner is known after it has ended
 
@@ -49,7 +50,11 @@ class ActivityController:
         elif now > self._counted_until + _LATE:
             self._add_unseen(until=now)
         self._post(nomad)
-        return _PERIOD if self._holdings else None
+        if not self._holdings:
+            return None
+        if snapshot.processes:
+            return _SOON
+        return max(self._counted_until + _BETWEEN_WINDOWS - now, _SOON)
 
     def _follow_holders(self, snapshot: Snapshot, nomad: NomadView, now: float) -> None:
         if self._made_from == (nomad.allocations, snapshot.observed.cards):
