@@ -42,7 +42,7 @@ groups:
       # its allocations.
       - record: model:nomad_gpu_free_gpus:sum
         expr: >-
-          sum by (model) (
+          round(sum by (model) (
             max by (model, uuid) (
               nomad_gpu_device_gpus * nomad_gpu_device_in_service
               and on (job, instance) nomad_gpu_api_usable == 1
@@ -51,4 +51,4 @@ groups:
               sum by (model, uuid) (max by (model, uuid, alloc_id) (nomad_gpu_allocation_gpus))
               or 0 * max by (model, uuid) (nomad_gpu_device_gpus)
             )
-          )
+          ), 0.000000001)

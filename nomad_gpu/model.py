@@ -198,6 +198,12 @@ class Device:
         return (self.mig or self.gpu).memory_mib
 
     @property
+    def has_siblings(self) -> bool:
+        """Whether it is one of several compute instances in a GPU instance."""
+        instances = [mig.gpu_instance_id for mig in self.gpu.mig_devices]
+        return self.mig is not None and instances.count(self.mig.gpu_instance_id) > 1
+
+    @property
     def selector(self) -> str:
         """The index as Docker and the container toolkit write it: `3`, or `3:0` for MIG."""
         return f"{self.gpu.index}:{self.mig.slot}" if self.mig else str(self.gpu.index)

@@ -33,9 +33,10 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(trylast=True)  # after those that are not selected have gone
 def pytest_collection_modifyitems(config, items):
-    """Each worker starts with its part of the slow tests, so that none is left with one at the end.
+    """Orders the tests so that the cores stay busy, and no slow one is left until the end.
 
-    xdist gives each worker an equal run of the list, and idle ones take from the others' ends.
+    xdist gives each worker an equal run of the list, and idle ones take from the others' ends. All
+    workers but one start with the end-to-end tests, which mostly wait, and the longest of those.
     """
     workers = getattr(config, "workerinput", {}).get("workercount", 1)
     long, end_to_end, others = [], [], []
@@ -44,12 +45,16 @@ def pytest_collection_modifyitems(config, items):
             long.append(item)
         else:
             (end_to_end if item.path.parent.name == "e2e" else others).append(item)
+    unplaced = len(items)
     items.clear()
     for left in range(workers, 0, -1):
-        run = long[::left] + end_to_end[: len(end_to_end) // left]
-        length = (len(long) + len(end_to_end) + len(others)) // left
-        items += run + others[: max(length - len(run), 0)]
-        del long[::left], end_to_end[: len(end_to_end) // left], others[: max(length - len(run), 0)]
+        sharers = max(left - 1, 1)
+        waiting = len(end_to_end) // sharers
+        run = long[::sharers] + end_to_end[:waiting]
+        filling = max(unplaced // left - len(run), 0)
+        items += run + others[:filling]
+        unplaced -= len(run + others[:filling])
+        del long[::sharers], end_to_end[:waiting], others[:filling]
 
 
 @pytest.fixture(autouse=True, scope="session")

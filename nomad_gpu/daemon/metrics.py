@@ -15,6 +15,7 @@ from nomad_gpu.config import Config, host_and_port
 from nomad_gpu.core.allocations import Cause
 from nomad_gpu.core.readings import READINGS
 from nomad_gpu.core.sharing.budgets import Usage
+from nomad_gpu.core.usage.activity import LONGEST_WINDOW, Tally
 from nomad_gpu.core.usage.parts import as_float, part_of_card
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import RefusedError, StateError
@@ -198,8 +199,10 @@ def _allocation_labels(usage: Usage) -> dict[str, str]:
 
 
 def _allocation_samples(snapshot: Snapshot) -> Iterator[Sample]:
+    # The monitor publishes the tallies, and it can be stuck in the driver.
+    is_fresh = snapshot.window and time.monotonic() < snapshot.window.ended + LONGEST_WINDOW
     for holding in snapshot.holdings or ():
-        labels, tally = _allocation_labels(holding.usage), holding.tally
+        labels, tally = _allocation_labels(holding.usage), holding.tally if is_fresh else Tally()
         yield "allocation_ids", labels, len(holding.usage.ids)
         yield "allocation_gpus", labels, holding.gpus
         yield "allocation_used_gpus", labels, tally.used_gpus

@@ -1,5 +1,6 @@
 """The latest readings of one node's devices, which Nomad gets from whichever plugin runs there."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -68,7 +69,7 @@ def read_time_used(http: NomadHttp, node_id: str) -> dict[str, TimeUsed]:
         holder, used = values.get(stats.ALLOCATION), values.get(stats.TIME_USED)
         if holder and used and used.IntDenominatorVal:
             key = holder_key(holder.StringVal or "", uuid)
-            found[key] = TimeUsed(used.IntNumeratorVal or 0, used.IntDenominatorVal)
+            found[key] = TimeUsed(used.IntNumeratorVal or 0, used.IntDenominatorVal, time.time())
     return found
 
 

@@ -99,9 +99,8 @@ class Probe:
             return True  # it has gone
         try:
             gpu = session.read_gpu(position, _DEADLINE, listen=False)
-            if self.known is None:  # a GPU can be read and still hang on these queries
+            if self.known is None:  # a GPU can be read and still hang on these two queries
                 session.sample(gpu.uuid)
-                session.process_work(gpu.uuid)
                 session.processes(gpu.uuid)
         except DriverError as error:
             if self.known is None:

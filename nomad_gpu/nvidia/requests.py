@@ -59,6 +59,10 @@ class Requests(Protocol):
         """The readings of the GPU's devices, by UUID."""
 
     @abstractmethod
+    def sample_with_extras(self, uuid: str) -> dict[str, PlainReadings]:
+        """The same, once GPM and the card's counters have been read again."""
+
+    @abstractmethod
     def process_work(self, uuid: str) -> tuple[str, list[ProcessWork] | None]:
         """A whole GPU's UUID, and the processes that have worked on it since it was last asked."""
 

@@ -30,7 +30,7 @@ from nomad_gpu.errors import (
     NomadGpuError,
     NotListedError,
 )
-from nomad_gpu.model import Event, Gpu, Process, ProcessWork, Profile
+from nomad_gpu.model import Event, Gpu, Process, Profile
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.channel import Channel, Progress
 from nomad_gpu.nvidia.requests import PlainReadings, Requests
@@ -157,9 +157,6 @@ class Session:
 
     def sample(self, uuid: str) -> dict[str, PlainReadings]:
         return self.ask(QUERY_DEADLINE, Requests.sample, uuid)
-
-    def process_work(self, uuid: str) -> list[ProcessWork] | None:
-        return self.ask(QUERY_DEADLINE, Requests.process_work, uuid)[1]
 
     def processes(self, uuid: str) -> list[Process]:
         return self.ask(QUERY_DEADLINE, Requests.processes, uuid)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from nomad_gpu.core.closing import Closing
 from nomad_gpu.core.known_gpus import KnownGpu
-from nomad_gpu.errors import DriverError
+from nomad_gpu.errors import DriverError, HungError
 from nomad_gpu.model import (
     Epoch,
     Event,
@@ -23,7 +23,7 @@ from nomad_gpu.model import (
     Readings,
     Scan,
 )
-from nomad_gpu.nvidia import driver_files
+from nomad_gpu.nvidia import driver_files, extras
 from nomad_gpu.nvidia.gpu_list import is_off_the_bus
 from nomad_gpu.nvidia.probes import Probes
 from nomad_gpu.nvidia.requests import Requests
@@ -51,6 +51,7 @@ class Watcher:
         self.failure: str | None = None  # of a call since the last scan
         self.probes = Probes()
         self._meanwhile = meanwhile
+        self._extras = extras.Schedule()
         self._events: list[Event] = []
         self._session: Session | None = None
         self._tree: dict[int, dict[str, list[str]]] = {}  # the MIG instances that /proc lists
@@ -83,6 +84,7 @@ class Watcher:
         for probe in done:
             probe.cancel()
         self.probes.follow(scan, cards)
+        self._extras.begin_session(scan)
         counted = [card.gpu for card in cards if scan.closed.get(card.gpu.uuid) is not None]
         addresses = (gpu.pci_bus_id for gpu in counted)
         self._closed_addresses = [each for each in addresses if not is_off_the_bus(each)]
@@ -184,13 +186,18 @@ class Watcher:
         return bool(self._ask(Session.events_are_failing))
 
     def sample(self) -> dict[str, Readings]:
-        samples = self._ask_each(Requests.sample, self.read_gpus)
+        with_extras = self._extras.due(self.read_gpus)
+        samples = self._ask_each(Requests.sample_with_extras, with_extras, is_extra=True)
+        if with_extras:
+            self._extras.were_read()
+        others = [gpu for gpu in self.read_gpus if gpu not in with_extras]
+        samples += self._ask_each(Requests.sample, others)
         return {uuid: Readings._make(fields) for each in samples for uuid, fields in each.items()}
 
     def process_work(self, uuids: Collection[str]) -> dict[str, list[ProcessWork]]:
         """Who has worked since the last call, on each of these whole GPUs whose driver says."""
         wanted = [gpu for gpu in self.read_gpus if gpu.uuid in uuids and not gpu.mig_enabled]
-        answers = self._ask_each(Requests.process_work, wanted)
+        answers = self._ask_each(Requests.process_work, self._extras.allowed(wanted), is_extra=True)
         return {uuid: work for uuid, work in answers if work is not None}
 
     def is_idle(self, uuid: str) -> bool:
@@ -213,7 +220,9 @@ class Watcher:
             return None
         return [process for found in answers for process in found]
 
-    def _ask_each(self, request: Callable[[Requests, str], T], gpus: Sequence[Gpu]) -> list[T]:
+    def _ask_each(
+        self, request: Callable[[Requests, str], T], gpus: Sequence[Gpu], is_extra: bool = False
+    ) -> list[T]:
         """The answers of the GPUs that gave one. The failures of the others are noted."""
         if not gpus:
             return []
@@ -221,7 +230,10 @@ class Watcher:
         results = self._ask(lambda session: session.ask_each(request, list(by_uuid))) or {}
         answers = []
         for uuid, result in results.items():
-            if isinstance(result, DriverError):
+            if is_extra and isinstance(result, HungError):
+                self._extras.give_up(uuid)
+                self.failure, self.stale = f"GPU {by_uuid[uuid].index}: {extras.HUNG}", True
+            elif isinstance(result, DriverError):
                 self._note(failure_of(result, by_uuid[uuid].index, uuid, by_uuid[uuid].minor))
             else:
                 answers.append(result)

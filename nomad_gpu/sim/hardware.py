@@ -49,6 +49,7 @@ class Card:
     # The code of every call that reaches the kernel. The library answers the rest from memory.
     kernel_error: int = 0
     hung: bool = False
+    hanging_calls: list[str] = field(default_factory=list)  # by C symbol, while the rest answer
     off_the_bus: bool = False  # the kernel still lists it, but it cannot be opened
     persistence: bool = True
     wake_seconds: float = 0.0  # without persistence mode, for the first process that opens it

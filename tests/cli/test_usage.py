@@ -104,7 +104,7 @@ def test_hours_and_gaps_in_each_format(server):
     assert "Gap: no node reported for 1h59m" in result.stderr
 
     table = between(0, 48, "--by", "job").stdout
-    assert "\x1b" not in table and "Gap: b did not report its allocations for" in table
+    assert "\x1b" not in table and "Gap: b did not report all its allocations for" in table
     assert [line.split()[-3:-1] for line in table.splitlines()[3:5]] == [["0.00", "0%"], ["?", "?"]]
 
     recent = json.loads(usage("--prometheus", f"{server.address}/", "--json").stdout)

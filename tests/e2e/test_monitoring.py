@@ -115,7 +115,11 @@ def expected_panels(fleet):
             ("model", free),
         ],
         "Queue": [("job_id", {"huge": 1}), ("job_id", {"huge"})],
-        "GPU-hours by job": [("job_id", {*HOLDS, "brief"}), *[("job_id", used_jobs)] * 2],
+        "GPU-hours by job": [
+            ("job_id", {*HOLDS, "brief"}),
+            *[("job_id", used_jobs)] * 2,
+            ("job_id", {*HOLDS, "brief"}),
+        ],
         "Idle allocations": [("job_id", IDLE), ("job_id", {job: HOLDS[job] for job in IDLE})],
         "Held by job": [("job_id", HOLDS)],
         "Held and unused by job": [("job_id", {job: HOLDS[job] - USES[job] for job in USES})],

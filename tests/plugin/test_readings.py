@@ -100,3 +100,31 @@ def test_an_older_driver_has_other_counters(simulate):
     first = readings()[0]
     assert (first["throttled_by_heat_ms"], first["throttled_by_brake_ms"]) == (9000, None)
     assert first["nvlink_errors"] == 2 * len(gpus.read().cards[0].links) > 0
+
+
+def test_an_extra_reading_that_hangs_costs_only_itself(simulate, launch):
+    gpus = simulate("h100", "h100")
+    gpus.change(0, hanging_calls=["nvmlGpmSampleGet"])
+    plugin = launch(gpus)
+    plugin.devices()
+
+    def has_readings():
+        first, second = (plugin.stats()[gpus.uuid(index)] for index in (0, 1))
+        return (
+            first.summary.HasField("int_numerator_val") and "SM activity" in second.stats.attributes
+        )
+
+    wait_until("the other readings", has_readings)
+    assert "SM activity" not in plugin.stats()[gpus.uuid(0)].stats.attributes
+    assert plugin.logged("left out for an hour") and not plugin.was_ever_unhealthy(gpus.uuid(0))
+
+
+def test_56_slices_take_under_250_calls_for_each_sample(simulate, launch):
+    gpus = simulate(*["h100"] * 8, mig=dict.fromkeys(range(8), dict.fromkeys(range(7), "1g.10gb")))
+    gpus.tally.touch()
+    plugin = launch(gpus)
+    plugin.devices(), plugin.await_samples(2)
+    calls, samples = gpus.tally.stat().st_size, len(plugin.received("Stats"))
+    plugin.await_samples(10)
+    samples = len(plugin.received("Stats")) - samples
+    assert 56 < (gpus.tally.stat().st_size - calls) / samples < 250

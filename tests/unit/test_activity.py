@@ -77,7 +77,8 @@ WORKED, RESTED, PERHAPS, UNSEEN = Verdict
         (REPLICAS, QUIET, [], [RESTED, RESTED]),
         (REPLICAS, BUSY, [(1, 60)], [WORKED, RESTED]),
         (REPLICAS, QUIET, [(1, 2)], [WORKED, RESTED]),  # between two samples of the card
-        (REPLICAS, BUSY, [(1, 60), (2, 0)], [WORKED, PERHAPS]),  # under one percent
+        (REPLICAS, BUSY, [(1, 60), (2, 0)], [WORKED, WORKED]),  # under one percent
+        (REPLICAS, QUIET, [(1, 0)], [WORKED, RESTED]),
         (REPLICAS, BUSY, [(1, 30), (9, 30)], [WORKED, PERHAPS]),  # a process that has ended
         (REPLICAS, BUSY, [], [PERHAPS, PERHAPS]),  # NVIDIA's library says so when it has no samples
         (REPLICAS, UNREAD, [], [UNSEEN, UNSEEN]),
@@ -152,3 +153,26 @@ def test_time_without_a_sample_is_never_idleness(tmp_path, missing):
 
 def test_a_video_engine_that_cannot_be_read_keeps_a_holder_from_being_idle(tmp_path):
     assert Watching(tmp_path).passes(120, Readings(gpu_percent=0)).idle_seconds is None
+
+
+def test_work_in_a_window_that_was_held_up_ends_idleness(tmp_path):
+    watching = Watching(tmp_path)
+    watching.passes(120, QUIET)
+    bench = watching.bench
+    bench.now += 16
+    bench.snapshot = replace(
+        bench.snapshot, window=Window(bench.now - 16, bench.now, [{"GPU-0": BUSY}])
+    )
+    bench.step()
+    assert watching.passes(5, QUIET).idle_seconds == 5 and not watching.is_marked
+
+
+def test_holders_that_cannot_be_told_apart_can_be_idle_but_are_never_measured():
+    halves = [MigDevice(f"MIG-{n}", n, gpu_instance_id=1) for n in range(2)]
+    siblings = replace(L4, mig_enabled=True, mig_devices=tuple(halves)).devices
+    usages = [holder(f"mps-{n}", Device(L4), MPS, [n]) for n in (1, 2)]
+    usages += [holder(each.uuid, each) for each in siblings]
+    window = Window(0, 5, [dict.fromkeys(["GPU-0", "MIG-0", "MIG-1"], QUIET)], {"GPU-0": []})
+    assert {(c.verdict, c.percent) for c in conducts_in(window, usages, True, {})} == {
+        (RESTED, None)
+    }

@@ -52,10 +52,12 @@ def test_both_sources_give_the_same_part(gpu, share):
 def test_only_the_time_in_the_period_counts_and_only_a_running_holder_s_use():
     holder = allocation("job", Grant("gpu", "L4", "GPU-0"))
     tenures = [Tenure(holder, -900, -1), Tenure(holder, -7200, 3600), Tenure(holder, 79200, None)]
-    used = {holder_key("job", "GPU-0"): TimeUsed(900, 3600)}
+    used = {holder_key("job", "GPU-0"): TimeUsed(900, 3600, DAY.end)}
     ended, running = hours_of(tenures, DAY, Sizes.of([]), used)[0]
     assert (ended.held, ended.used_ratio) == (1, None)
     assert (running.held, running.measured, running.used) == (2, 1, 0.25)
+    (earlier,) = hours_of(tenures, Period(7200, DAY.end - 3600), Sizes.of([]), used)[0]
+    assert (earlier.held, earlier.used_ratio) == (1, None)
 
 
 def test_hardware_that_no_node_has_any_more_is_warned_of():

@@ -101,7 +101,7 @@ def _gap_sentences(account: Account) -> list[str]:
         if gap.period
     ]
     of_nodes = [
-        f"Gap: {gap.node} did not report its allocations for {span(gap.seconds)}."
+        f"Gap: {gap.node} did not report all its allocations for {span(gap.seconds)}."
         for gap in account.gaps
         if not gap.period
     ]

@@ -11,12 +11,12 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from nomad_gpu.core.sharing.budgets import Usage
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, share_mode_in
+from nomad_gpu.core.sharing.modes import share_mode_in
 from nomad_gpu.model import ProcessWork, Readings
 
 # A longer time without a sample could hide any work. A new NVML session makes a shorter one.
-LONGEST_GAP = 30.0
-_LONGEST_WINDOW = 15.0
+_LONGEST_GAP = 30.0
+LONGEST_WINDOW = 15.0  # a longer one means that the monitor was held up
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,6 @@ class Verdict(Enum):
     RESTED = auto()
     PERHAPS_WORKED = auto()  # the device did, and the driver does not say for whom
     UNSEEN = auto()
-
-
-_FOR_EVERY_HOLDER = (Verdict.RESTED, Verdict.UNSEEN)  # when it is the verdict on their device
 
 
 class Conduct(NamedTuple):
@@ -84,25 +81,50 @@ def conducts_in(
     """
     holders = Counter(usage.device.uuid for usage in usages)
     of_devices = {uuid: _of_device(window, uuid) for uuid in holders}
-    conducts = []
-    for usage in usages:
-        uuid, mode = usage.device.uuid, share_mode_in(usage.ids[0])
-        work = window.work.get(uuid, ())
-        is_alone = holders[uuid] == 1 and (are_all or mode.type == EXCLUSIVE)
-        is_told_apart = bool(work) and mode.type != EXCLUSIVE and not mode.mps
-        if of_devices[uuid].verdict in _FOR_EVERY_HOLDER or (is_alone and not is_told_apart):
-            conducts.append(of_devices[uuid])
-        else:
-            conducts.append(_among_others(usage, work, owners))
-    return conducts
+    return [
+        _of_holder(
+            usage,
+            of_devices[usage.device.uuid],
+            window.work.get(usage.device.uuid),
+            is_alone=holders[usage.device.uuid] == 1 and (are_all or not usage.is_share),
+            owners=owners,
+        )
+        for usage in usages
+    ]
+
+
+def _of_holder(
+    usage: Usage,
+    of_device: Conduct,
+    work: Sequence[ProcessWork] | None,
+    is_alone: bool,
+    owners: Mapping[int, str | None],
+) -> Conduct:
+    # Under MPS, the driver may credit every client's work to the server, or to one of them.
+    is_by_process = usage.is_share and work is not None and not share_mode_in(usage.ids[0]).mps
+    if of_device.verdict is Verdict.UNSEEN:
+        return of_device
+    if of_device.verdict is Verdict.RESTED:
+        if (is_alone or is_by_process) and not usage.device.has_siblings:
+            return of_device
+        return of_device._replace(percent=None)  # or it would be measured only when it rests
+    if is_alone and not (is_by_process and work):
+        return of_device
+    pids = {each.pid: each.percent for each in work or ()}
+    if own := [percent for pid, percent in pids.items() if owners.get(pid) == usage.allocation.id]:
+        return Conduct(Verdict.WORKED, min(sum(own), 100))
+    # A process with no owner may have been this holder's, and have ended.
+    if is_by_process and pids and all(owners.get(pid) for pid in pids):
+        return Conduct(Verdict.RESTED, 0)
+    return Conduct(Verdict.PERHAPS_WORKED)
 
 
 def _of_device(window: Window, uuid: str) -> Conduct:
     samples = [each[uuid] for each in window.samples if uuid in each]
     known = [each for each in samples if each.working is not None]
     percents = [percent for each in known if (percent := each.busy_percent) is not None]
-    has_busy_process = any(process.percent for process in window.work.get(uuid, ()))
-    if has_busy_process or any(each.working for each in known):
+    # The driver lists only processes that have worked, though it may have been for under 1%.
+    if window.work.get(uuid) or any(each.working for each in known):
         return Conduct(Verdict.WORKED, sum(percents) / len(percents) if percents else None)
     if any(each.working is None and each.gpu_percent is not None for each in samples):
         return Conduct(Verdict.PERHAPS_WORKED)  # an engine could not be read, or is not its alone
@@ -111,25 +133,14 @@ def _of_device(window: Window, uuid: str) -> Conduct:
     return Conduct(Verdict.UNSEEN)
 
 
-def _among_others(
-    usage: Usage, work: Sequence[ProcessWork], owners: Mapping[int, str | None]
-) -> Conduct:
-    """The conduct of one holder of a device that has worked, perhaps for another."""
-    own = {each.pid: each.percent for each in work if owners.get(each.pid) == usage.allocation.id}
-    if any(own.values()):
-        return Conduct(Verdict.WORKED, min(sum(own.values()), 100))
-    # A process with no owner may have ended, or be an MPS server, which works for all its clients.
-    is_explained = any(each.percent for each in work) and all(owners.get(p.pid) for p in work)
-    if is_explained and not own and not share_mode_in(usage.ids[0]).mps:
-        return Conduct(Verdict.RESTED, 0)
-    return Conduct(Verdict.PERHAPS_WORKED)
-
-
 def tally_after(holding: Holding, conduct: Conduct, seconds: float) -> Tally:
     """Adds a window of that length. A holder uses at most what it holds, whatever it borrows."""
     tally = holding.tally
-    if conduct.verdict is Verdict.UNSEEN or seconds > _LONGEST_WINDOW:
+    if conduct.verdict is Verdict.UNSEEN:
         return tally_unseen(tally, seconds)
+    if seconds > LONGEST_WINDOW:  # its samples stand for too little of it, but work is work
+        has_rested = conduct.verdict is Verdict.RESTED
+        return tally_unseen(tally if has_rested else tally._replace(idle_seconds=None), seconds)
     idle_seconds = None
     if conduct.verdict is Verdict.WORKED:
         idle_seconds = 0.0
@@ -150,7 +161,7 @@ def tally_after(holding: Holding, conduct: Conduct, seconds: float) -> Tally:
 def tally_unseen(tally: Tally, seconds: float) -> Tally:
     """Adds a time for which there is no sample."""
     unseen = tally.unseen_seconds + seconds
-    idle_seconds = None if unseen > LONGEST_GAP else tally.idle_seconds
+    idle_seconds = None if unseen > _LONGEST_GAP else tally.idle_seconds
     return tally._replace(
         percent=None, used_gpus=None, idle_seconds=idle_seconds, unseen_seconds=unseen
     )

@@ -31,6 +31,7 @@ class TimeUsed(NamedTuple):
 
     used: int
     measured: int  # those that it held meanwhile
+    until: float  # by the wall clock
 
 
 @dataclass
@@ -68,8 +69,10 @@ class Sizes:
         if not in_all:
             return None
         part = min(len(grants) / in_all, 1.0)
-        if profile := profile_in(hardware):
-            part *= compute_slices(profile) / self.slices.get(model_in(hardware), USUAL_SLICES)
+        if hardware != model_in(hardware):
+            part *= compute_slices(profile_in(hardware)) / self.slices.get(
+                model_in(hardware), USUAL_SLICES
+            )
         return min(part, 1.0)
 
 
@@ -84,11 +87,12 @@ def hours_of(
         if part is None:
             warnings.add(f"memory units of {hardware} are left out, as no node has one now")
             continue
-        if profile_in(hardware) and model not in sizes.slices:
+        if hardware != model and model not in sizes.slices:
             warnings.add(f"{model} is taken to have {USUAL_SLICES} slices, as no node says")
         held, measured, used = part * seconds, 0.0, 0.0
         if is_alive and (counted := time_used.get(holder_key(allocation.id, grants[0].uuid))):
-            measured = min(counted.measured, held)
+            too_late = part * max(counted.until - period.end, 0)
+            measured = max(min(counted.measured - too_late, held), 0)
             used = measured * min(counted.used / counted.measured, 1.0)
         hours = (each / 3600 for each in (held, measured, used))
         found.append(Hours(allocation.namespace, allocation.job, model, *hours))

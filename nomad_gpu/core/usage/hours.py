@@ -39,7 +39,7 @@ class Hours:
 
 @dataclass(frozen=True)
 class Gap:
-    """Time for which it is not known what was held, and which is therefore in no row."""
+    """Time for which not all that was held is known, so that the rows may be too low."""
 
     seconds: float
     node: str | None = None  # the one that did not report, or None for all of them

@@ -40,7 +40,7 @@ class ActivityController:
 
     def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
         now = self._tools.monotonic()
-        if nomad.allocations is not None:  # through an outage, the tallies go on
+        if nomad.allocations is not None:  # a short outage costs no holder its tally
             self._follow_holders(snapshot, nomad, now)
         self._remember_owners(snapshot, now)
         window = snapshot.window

@@ -31,13 +31,16 @@ class _Fields:
     def __init__(self, card: Queries, fields: Sequence[Field]) -> None:
         self._card, self._fields = card, tuple(fields)
         self._values: dict[Field, int] = {}
+        self._answered: set[Field] = set()  # at any time, so a later refusal is a failure
 
     def read(self) -> None:
         answers = self._card.get("FieldValues", self._fields) if self._fields else None
         by_field = dict(zip(self._fields, answers or (), strict=False))
         lacking = {key for key, each in by_field.items() if each.nvmlReturn in _NO_SUCH_FIELD}
+        lacking -= self._answered
         self._fields = tuple(each for each in self._fields if each not in lacking)
         self._values = {key: number_in(one) for key, one in by_field.items() if not one.nvmlReturn}
+        self._answered.update(self._values)
 
     def has(self, *ids: int) -> bool:
         return any(field_id in ids for field_id, _ in self._fields)

@@ -152,6 +152,10 @@ class Driver(Requests):
     def sample(self, uuid: str) -> dict[str, PlainReadings]:
         return self._opened[uuid].sampler.sample()
 
+    def sample_with_extras(self, uuid: str) -> dict[str, PlainReadings]:
+        self._opened[uuid].sampler.read_extras()
+        return self.sample(uuid)
+
     def process_work(self, uuid: str) -> tuple[str, list[ProcessWork] | None]:
         return uuid, self._opened[uuid].process_meter.read()
 

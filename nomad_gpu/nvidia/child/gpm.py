@@ -39,7 +39,7 @@ class Gpm:
     def __init__(self, gpu: Gpu, handle: Handle) -> None:
         self._gpu, self._handle = gpu, handle
         self._ids = [_ANY_WORK, _SMS, _TENSOR_CORES, _BANDWIDTH]
-        if gpu.mig_enabled:  # a whole card has queries of its own for these
+        if gpu.mig_enabled:  # a whole card has queries of its own for video
             self._ids += _DECODERS
             if (gpu.compute_capability or 0) >= _FIRST_WITH_ENCODERS:
                 self._ids += _ENCODERS
@@ -86,6 +86,7 @@ class _Meter:
         self._older, self._newer = pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()
         self._has_sample = False
         self._ids = list(request.metrics)  # less those that it turns out to lack
+        self._answered = {_ANY_WORK}  # those that it is known to have
         self._latest: tuple[object, Activity] = None, Activity()  # with the answers that gave it
 
     def read(self) -> Activity:
@@ -118,12 +119,13 @@ class _Meter:
         values, has_failure = {}, False
         for metric_id in list(self._ids):
             metric = self._request.metrics[metric_id]
-            if metric.nvmlReturn in _NO_SUCH_ENGINE and metric_id != _ANY_WORK:
+            if metric.nvmlReturn in _NO_SUCH_ENGINE and metric_id not in self._answered:
                 self._ids.remove(metric_id)
             elif metric.nvmlReturn != pynvml.NVML_SUCCESS:
                 has_failure = True
             elif 0 <= metric.value < float("inf"):  # so not NaN, as for an engine that is not there
                 values[metric_id] = metric.value
+        self._answered.update(values)
         return values, has_failure
 
 

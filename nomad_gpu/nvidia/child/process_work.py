@@ -1,6 +1,7 @@
 """Which processes have done work on a whole GPU. The driver cannot say with MIG on."""
 
 import time
+from collections import defaultdict
 
 import pynvml
 
@@ -36,6 +37,11 @@ class ProcessMeter:
             if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
                 raise
             return [] if error.value in _NO_SAMPLES else None
+        percents = defaultdict(list)
+        for sample in samples:
+            percents[sample.pid].append(max(sample.smUtil, sample.encUtil, sample.decUtil))
         # Some drivers pad the list with empty entries, or fill it with impossible figures.
-        work = [ProcessWork(s.pid, max(s.smUtil, s.encUtil, s.decUtil)) for s in samples if s.pid]
-        return None if any(each.percent > 100 for each in work) else work
+        percents.pop(0, None)
+        if any(max(each) > 100 for each in percents.values()):
+            return None
+        return [ProcessWork(pid, round(sum(each) / len(each))) for pid, each in percents.items()]

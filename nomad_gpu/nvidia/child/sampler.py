@@ -1,18 +1,17 @@
 """One GPU's readings, taken with as few driver calls as possible."""
 
 import time
-from collections import Counter
 
 import pynvml
 
-from nomad_gpu.model import GPM_INTERVAL, MIB, Gpu, Readings
+from nomad_gpu.model import MIB, Device, Gpu, Readings
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.child.calls import Handle, Queries
 from nomad_gpu.nvidia.child.counters import Counters
 from nomad_gpu.nvidia.child.gpm import Activity, Gpm
 from nomad_gpu.nvidia.requests import PlainReadings
 
-_ACTIVITY_PERIOD = 4.5  # of the temperature, a whole card's video engines, and an instance's GPM
+_ACTIVITY_PERIOD = 4.5  # of the temperature, and a whole card's video engines
 _SLOW_PERIOD = 9.5  # of what is costly to read or rarely moves, and a whole card's GPM
 _CORRECTED = (pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_VOLATILE_ECC)
 _ECC_LOCATIONS = {
@@ -37,7 +36,8 @@ class Sampler:
         self._counters, self._gpm = Counters(gpu, self._card), Gpm(gpu, handle)
         self._kept = dict.fromkeys(self._devices, Readings())
         self._temperature: int | None = None
-        self._slow_due = self._activity_due = self._gpm_due = 0.0
+        self._slow_due = self._activity_due = self._extras_due = 0.0
+        self._gpm_samples = 0
         self._is_video_known = False
         self._activities: dict[int | None, Activity] = {}  # the latest from GPM
 
@@ -47,8 +47,6 @@ class Sampler:
         if now >= self._slow_due:
             self._slow_due = now + _SLOW_PERIOD
             self._read_slow()
-        if now >= self._gpm_due:
-            self._read_gpm()
         if now >= self._activity_due:
             self._activity_due = now + _ACTIVITY_PERIOD
             self._read_temperature()
@@ -61,6 +59,15 @@ class Sampler:
             uuid: (self._used_mib(device), *of_card, *kept[uuid][_EVERY_SAMPLE:])
             for uuid, device in self._devices.items()
         }
+
+    def read_extras(self) -> None:
+        """Renews the readings from GPM and the counters. Calls must be over 100 ms apart."""
+        if is_slow_due := (now := time.monotonic()) >= self._extras_due:
+            self._extras_due = now + _SLOW_PERIOD
+            self._read_counters()
+        if is_slow_due or not self._whole or self._gpm_samples < 2:
+            self._gpm_samples += 1
+            self._read_gpm()
 
     def _used_mib(self, device: Queries) -> int | None:
         if memory := device.get("MemoryInfo"):
@@ -84,15 +91,20 @@ class Sampler:
     def _keep(self, uuid: str, **readings: int | None) -> None:
         self._kept[uuid] = self._kept[uuid]._replace(**readings)  # type: ignore[arg-type]
 
-    def _read_slow(self) -> None:
+    def _read_counters(self) -> None:
         of_card = self._counters.read()
+        for uuid in self._devices:
+            self._keep(uuid, **of_card)
+
+    def _read_slow(self) -> None:
+        errors = {}
         if self._whole:
             for field, place in _ECC_LOCATIONS.items():
-                of_card[field] = self._card.get("MemoryErrorCounter", *_CORRECTED, place)
+                errors[field] = self._card.get("MemoryErrorCounter", *_CORRECTED, place)
         for uuid, device in self._devices.items():
             bar1 = device.get("BAR1MemoryInfo")
             used, total = bar1 and bar1.bar1Used // MIB, bar1 and bar1.bar1Total // MIB
-            self._keep(uuid, bar1_used_mib=used, bar1_mib=total, **of_card)
+            self._keep(uuid, bar1_used_mib=used, bar1_mib=total, **errors)
 
     def _read_temperature(self) -> None:
         self._temperature = self._card.get("TemperatureV", pynvml.NVML_TEMPERATURE_GPU)
@@ -106,20 +118,16 @@ class Sampler:
         self._keep(self._gpu.uuid, encoder_percent=encoder, decoder_percent=decoder)
 
     def _read_gpm(self) -> None:
-        is_first = not self._gpm_due
         by_instance = self._gpm.read()
-        period = _SLOW_PERIOD if self._whole else _ACTIVITY_PERIOD
-        self._gpm_due = time.monotonic() + (GPM_INTERVAL if is_first else period)
         if by_instance == self._activities:  # as on an idle card, or one without GPM
             return
         self._activities = by_instance
         if self._whole:
             self._keep(self._gpu.uuid, **_of_any_device(by_instance[None]))
             return
-        members = Counter(mig.gpu_instance_id for mig in self._gpu.mig_devices)
         for mig in self._gpu.mig_devices:
             activity = by_instance.get(mig.gpu_instance_id, Activity())
-            if activity.working and members[mig.gpu_instance_id] > 1:
+            if activity.working and Device(self._gpu, mig).has_siblings:
                 activity = activity._replace(working=None)  # it may be another compute instance
             self._keep(
                 mig.uuid,

@@ -183,7 +183,7 @@ class Library:
         """The GPU, if it answers this call."""
         if latency := self.node.read().latency:
             time.sleep(latency)
-        while (card := self.node.read().card(uuid)).hung:
+        while (card := self.node.read().card(uuid)).hung or name in card.hanging_calls:
             time.sleep(0.05)
         require(not card.off_the_bus, Code.GPU_IS_LOST)
         if code := card.errors.get("*") or card.errors.get(name) or card.model.errors.get(name):

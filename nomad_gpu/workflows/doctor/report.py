@@ -10,7 +10,8 @@ from nomad_gpu import __version__
 from nomad_gpu.errors import CannotHideError, DriverError
 from nomad_gpu.model import GPM_INTERVAL, Gpu
 from nomad_gpu.nvidia import driver_files, gpu_list
-from nomad_gpu.nvidia.session import Session
+from nomad_gpu.nvidia.requests import Requests
+from nomad_gpu.nvidia.session import QUERY_DEADLINE, Session
 from nomad_gpu.sim.nvml.codes import Code
 from nomad_gpu.sim.nvml.recording import Recording
 from nomad_gpu.sim.report import FORMAT, Report, anonymous
@@ -48,10 +49,10 @@ def _ask_everything(session: Session, position: int, seen: list[Gpu]) -> None:
     with suppress(DriverError):
         session.identify(position)
         seen.append(gpu := session.read_gpu(position))
-        session.sample(gpu.uuid)
-        time.sleep(GPM_INTERVAL)
-        session.sample(gpu.uuid)
-        session.process_work(gpu.uuid)
+        for _ in range(2):
+            session.ask(QUERY_DEADLINE, Requests.sample_with_extras, gpu.uuid)
+            time.sleep(GPM_INTERVAL)
+        session.ask(QUERY_DEADLINE, Requests.process_work, gpu.uuid)
         session.processes(gpu.uuid)
         if gpu.mig_capable:
             session.profiles(gpu.uuid)

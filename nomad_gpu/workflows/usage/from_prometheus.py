@@ -27,9 +27,7 @@ _LONGEST_STEP, _STEPS_WANTED = 60, 3600
 _SURVEY_STEP = 600
 _MISSED_SCRAPES = 2.5  # after which a sample is too old
 _LOOKBACK = 300.0  # Prometheus's own limit
-_DAY = 86400
-
-Node = tuple[str, str]  # the scrape's job and instance
+_MONTH = 31 * 86400
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def read_account(server: Prometheus, period: Period) -> Account:
         ledger.add(batch)
     coverage = (
         f"This is from {server.address}, in steps of {span(steps.length)}. "
-        f"Time in a gap is not known, and is in no row."
+        "What went unreported in a gap is in no row."
     )
     gaps = [*_gaps_of_all(ledger.heard, period, steps.length), *ledger.gaps_of_nodes()]
     return Account("prometheus", period, ledger.hours, coverage, gaps, list(server.warnings))
@@ -102,17 +100,18 @@ class _Ledger:
         self.heard: list[int] = []  # the steps at which any node reported
         self._server, self._length = server, length
         self._oldest = _LOOKBACK  # the age up to which a sample is fresh
-        # A node that has been down since the day before is still one of ours.
-        known = server.labels_of(_NODES, period.start - _DAY, period.end)
-        self._nodes = {_node(labels) for labels in known}
-        self._reports: Counter[Node] = Counter()  # at how many steps each reported
-        self._scraped: dict[Node, Period] = {}  # from its first step as a target to its last
+        # A node that has been down for weeks is still one of ours.
+        known = server.labels_of(_NODES, period.start - _MONTH, period.end)
+        self._nodes = set(map(_node, known))
+        self._scrape_jobs = sorted({labels.get("job", "") for labels in known})
+        self._reports: Counter[str] = Counter()  # at how many steps each reported
+        self._scraped: dict[str, Period] = {}  # from its first step as a target to its last
 
     def add(self, steps: _Steps) -> None:
         self._learn_scrape_interval(steps)
         reporting = f"({self._fresh(_NODES)}) == 1 and on (job, instance) {_COUNTS_GPUS}"
         self.heard += steps.with_value(self._server, f"count({reporting})")
-        by_node = f"max by (job, instance) ({reporting})"
+        by_node = f"max by (instance) ({reporting})"
         for labels, count in steps.fold(self._server, "count_over_time", by_node):
             self._reports[_node(labels)] += round(count)
         self._add_targets(steps)
@@ -131,9 +130,8 @@ class _Ledger:
 
     def _add_targets(self, steps: _Steps) -> None:
         """Prometheus has `up` for a target whether it answers or not."""
-        jobs = sorted({job for job, _ in self._nodes})
-        targets = " or ".join([_NODES, *(f"up{{job={_quoted(job)}}}" for job in jobs)])
-        times = f"0 * max by (job, instance) ({targets}) + time()"
+        targets = " or ".join([_NODES, *(f"up{{job={_quoted(job)}}}" for job in self._scrape_jobs)])
+        times = f"0 * max by (instance) ({targets}) + time()"
         ends = [steps.fold(self._server, f"{which}_over_time", times) for which in ("min", "max")]
         for labels, time in ends[0] + ends[1]:
             if (node := _node(labels)) in self._nodes:
@@ -160,7 +158,7 @@ class _Ledger:
         for node, scraped in self._scraped.items():
             due = bisect_right(self.heard, scraped.end) - bisect_left(self.heard, scraped.start)
             if (missed := due - self._reports[node]) > 0:
-                gaps.append(Gap(missed * self._length, node=node[1]))
+                gaps.append(Gap(missed * self._length, node=node))
         return sorted(gaps, key=lambda gap: (-gap.seconds, gap.node))
 
 
@@ -173,8 +171,8 @@ def _gaps_of_all(heard: Sequence[int], period: Period, length: int) -> Iterator[
         known_until = step
 
 
-def _node(labels: Labels) -> Node:
-    return labels.get("job", ""), labels.get("instance", "")
+def _node(labels: Labels) -> str:
+    return labels.get("instance", "")
 
 
 def _quoted(text: str) -> str:

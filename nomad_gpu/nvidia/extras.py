@@ -1,0 +1,43 @@
+"""When to take the readings that a GPU can do without: GPM, its counters and its processes' work.
+
+One of these that hangs is no verdict on the GPU, which could cost its jobs their place. The scan
+that follows judges the GPU by the usual queries, and if it is well, it goes without them a while.
+"""
+
+import time
+from collections.abc import Sequence
+
+from nomad_gpu.model import GPM_INTERVAL, Gpu, Scan
+
+HUNG = "a query of its activity or counters hung, so those are left out for an hour"
+_PERIOD = 4.5
+_RESPITE = 3600.0
+
+
+class Schedule:
+    """The timer of the extra readings, and the GPUs that go without them."""
+
+    def __init__(self) -> None:
+        self._due = 0.0
+        self._is_first = True  # GPM's first sample in a session gives no readings
+        self._given_up_until: dict[str, float] = {}
+
+    def begin_session(self, scan: Scan) -> None:
+        self._due, self._is_first = 0.0, True
+        for failure in scan.failures:  # it was the GPU that hung, whatever it was asked
+            self._given_up_until.pop(failure.uuid or "", None)
+
+    def allowed(self, gpus: Sequence[Gpu]) -> list[Gpu]:
+        now = time.monotonic()
+        return [gpu for gpu in gpus if now >= self._given_up_until.get(gpu.uuid, 0.0)]
+
+    def due(self, gpus: Sequence[Gpu]) -> list[Gpu]:
+        """Those whose next sample is to have the extras."""
+        return self.allowed(gpus) if time.monotonic() >= self._due else []
+
+    def were_read(self) -> None:
+        self._due = time.monotonic() + (GPM_INTERVAL if self._is_first else _PERIOD)
+        self._is_first = False
+
+    def give_up(self, uuid: str) -> None:
+        self._given_up_until[uuid] = time.monotonic() + _RESPITE
