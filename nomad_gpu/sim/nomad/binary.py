@@ -29,10 +29,7 @@ def find_nomad(report: Callable[[str], None], releases: str = RELEASES) -> Path:
         with cache_lock():
             if not binary.exists():
                 binary.unlink(missing_ok=True)  # a link whose target was removed
-                prefix = binary.with_name(f"conda-{VERSION}")
-                if install_from_conda("nomad", VERSION, prefix, report):
-                    binary.symlink_to(prefix / "bin/nomad")
-                else:
+                if not _install_from_conda(binary, report):
                     report(f"Downloading Nomad {VERSION} from {releases}")
                     _download(releases, binary)
     except (OSError, http.client.HTTPException) as error:
@@ -55,17 +52,16 @@ def cache_lock() -> Iterator[None]:
         yield
 
 
-def install_from_conda(
-    name: str, version: str, prefix: Path, report: Callable[[str], None]
-) -> bool:
-    """Installs a package that has a program of its own name, and returns whether that worked."""
+def _install_from_conda(binary: Path, report: Callable[[str], None]) -> bool:
+    prefix = binary.with_name(f"conda-{VERSION}")
     for tool in filter(shutil.which, ("micromamba", "mamba", "conda")):
-        report(f"Installing {name.title()} {version} from conda-forge with {tool}, into {prefix}")
+        report(f"Installing Nomad {VERSION} from conda-forge with {tool}, into {prefix}")
         shutil.rmtree(prefix, ignore_errors=True)
         channel = ["--override-channels", "--channel", "conda-forge"]
-        command = [tool, "create", "--yes", "--prefix", str(prefix), *channel, f"{name}={version}"]
+        command = [tool, "create", "--yes", "--prefix", str(prefix), *channel, f"nomad={VERSION}"]
         result = subprocess.run(command, input=b"", capture_output=True, check=False)
-        if result.returncode == 0 and (prefix / "bin" / name).exists():
+        if result.returncode == 0 and (prefix / "bin/nomad").exists():
+            binary.symlink_to(prefix / "bin/nomad")
             return True
         report(f"{tool} failed: {result.stderr.decode(errors='replace').strip()[-300:]}")
     return False
