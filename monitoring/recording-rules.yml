@@ -1,39 +1,44 @@
 # The sums that the dashboard shows. They are few, so they are also the series to keep for years or
 # to federate. Each is in GPUs, where a MIG instance or a share counts as its part of a card. The
-# inner `max` keeps a node that is scraped twice from counting twice.
+# inner `max` keeps a node that is scraped twice from counting twice, and `label_replace` counts the
+# runs of a periodic or dispatched job under their parent.
 groups:
   - name: nomad-gpu-sums
     rules:
       - record: namespace_job_model:nomad_gpu_held_gpus:sum
         expr: >-
-          sum by (namespace, job_id, model) (
-            max by (namespace, job_id, model, alloc_id, uuid) (nomad_gpu_allocation_gpus)
-          )
+          sum by (namespace, job_id, model) (label_replace(
+            max by (namespace, job_id, model, alloc_id, uuid) (nomad_gpu_allocation_gpus),
+            "job_id", "$1", "job_id", "(.+?)/(?:periodic|dispatch)-.+"
+          ))
 
       # The part of what is held for which the use is known. Compare the next rule with this one.
       - record: namespace_job_model:nomad_gpu_measured_gpus:sum
         expr: >-
-          sum by (namespace, job_id, model) (
+          sum by (namespace, job_id, model) (label_replace(
             max by (namespace, job_id, model, alloc_id, uuid) (
               nomad_gpu_allocation_gpus and nomad_gpu_allocation_used_gpus
-            )
-          )
+            ),
+            "job_id", "$1", "job_id", "(.+?)/(?:periodic|dispatch)-.+"
+          ))
 
       - record: namespace_job_model:nomad_gpu_used_gpus:sum
         expr: >-
-          sum by (namespace, job_id, model) (
-            max by (namespace, job_id, model, alloc_id, uuid) (nomad_gpu_allocation_used_gpus)
-          )
+          sum by (namespace, job_id, model) (label_replace(
+            max by (namespace, job_id, model, alloc_id, uuid) (nomad_gpu_allocation_used_gpus),
+            "job_id", "$1", "job_id", "(.+?)/(?:periodic|dispatch)-.+"
+          ))
 
       - record: namespace_job_model:nomad_gpu_idle_gpus:sum
         expr: >-
-          sum by (namespace, job_id, model) (
+          sum by (namespace, job_id, model) (label_replace(
             max by (namespace, job_id, model, alloc_id, uuid) (
               nomad_gpu_allocation_gpus
               and nomad_gpu_allocation_idle_seconds > 0
               and nomad_gpu_allocation_idle_seconds >= on (job, instance) group_left nomad_gpu_idle_after_seconds
-            )
-          )
+            ),
+            "job_id", "$1", "job_id", "(.+?)/(?:periodic|dispatch)-.+"
+          ))
 
       - record: model:nomad_gpu_cards:count
         expr: count by (model) (max by (model, gpu_uuid) (nomad_gpu_healthy))

@@ -90,7 +90,7 @@ class _NodeScreen:
         if now.usages is None:
             return f"{gpus}, {plural(count, 'device')}"
         in_use = len({usage.device.uuid for usage in now.usages})
-        idle = f", {len(now.observed.idle)} idle" if now.observed.idle else ""
+        idle = f", {len(now.observed.idle)} idle (z)" if now.observed.idle else ""
         return f"{gpus}, {plural(count, 'device')}, {in_use} in use{idle}"
 
     def lines(self, height: int) -> list[Text]:

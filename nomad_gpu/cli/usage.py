@@ -21,7 +21,7 @@ _DAYS_OR_WEEKS = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)([dw])")
 
 @click.command()
 @click.option("--prometheus", metavar="URL", help="The server that scrapes the plugin's metrics.")
-@click.option("--since", default="30d", metavar="AGE_OR_DATE", show_default=True, help="The start.")
+@click.option("--since", metavar="AGE_OR_DATE", help="The start.  [default: 30 days earlier]")
 @click.option("--until", metavar="AGE_OR_DATE", help="The end.  [default: now]")
 @click.option(
     "--by",
@@ -36,7 +36,7 @@ _DAYS_OR_WEEKS = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)([dw])")
 def usage(
     context: Context,
     prometheus: str | None,
-    since: str,
+    since: str | None,
     until: str | None,
     by: str,
     as_json: bool,
@@ -68,10 +68,10 @@ def usage(
         hours.show_table(account, by_job=by == "job")
 
 
-def _period(since: str, until: str | None) -> Period:
+def _period(since: str | None, until: str | None) -> Period:
     now = time.time()
-    start = _moment(since, "--since", now)
     end = now if until is None else min(_moment(until, "--until", now), now)
+    start = end - 30 * _DAY if since is None else _moment(since, "--since", now)
     if start + 1 > end:
         raise click.UsageError("--since must be at least a second before now, and before --until")
     if end - start > _MOST_DAYS * _DAY or start < _DAY:
@@ -82,6 +82,8 @@ def _period(since: str, until: str | None) -> Period:
 def _moment(text: str, option: str, now: float) -> float:
     """The time that an age such as `1w2d` or a date such as `2026-11-01` stands for."""
     text = text.strip()
+    if text.endswith("M"):  # a month to Grafana, and a minute to Nomad
+        raise click.BadParameter('give a month as "30d", or a minute as "1m"', param_hint=option)
     with suppress(ValueError):
         in_hours = _DAYS_OR_WEEKS.sub(_as_hours, text.lower().replace(" ", ""))
         return now - parse_duration(in_hours)

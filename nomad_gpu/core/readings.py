@@ -71,7 +71,7 @@ def _clock(name: str, in_words: str) -> Reading:
         "clock_hertz",
         {"clock": name},
         scale=10**6,
-        brief=f"{in_words} {{}} MHz",
+        brief=f"{in_words} clock {{}} MHz",
     )
 
 
@@ -132,7 +132,7 @@ READINGS = (
     _engine("sm", "SM activity", "The SMs that were busy", "SM {}%", is_new=True),
     _engine("tensor", "Tensor activity", "Time spent in tensor cores", "tensor {}%", is_new=True),
     _engine("bandwidth", "Memory activity", "Memory bandwidth used", "bandwidth {}%", is_new=True),
-    _engine("memory", "Memory utilization", "Time spent on memory access", "memory {}%"),
+    _engine("memory", "Memory utilization", "Time spent on memory access", "memory access {}%"),
     _engine("encoder", "Encoder utilization", "Time spent encoding video", "encoder {}%"),
     _engine("decoder", "Decoder utilization", "Time spent decoding video", "decoder {}%"),
     _clock("sm", "SM"),
@@ -143,7 +143,7 @@ READINGS = (
         "C",
         "Temperature of the card's memory",
         "memory_temperature_celsius",
-        brief="memory {} C",
+        brief="memory at {} C",
     ),
     Reading(
         "energy_j",

@@ -41,6 +41,7 @@ class _Daemon:
         self._handles = [node.open_handle("driver"), node.open_handle(index)]
         self._percent, self._limit_mib = 100, 0
         node.start_process(index, os.getpid(), 30, self._slot)
+        node.set_load(os.getpid(), gpu=0)
 
     def answer(self, command: list[str]) -> str:
         """The reply to one command. A value that it refuses is left unset, with no error."""

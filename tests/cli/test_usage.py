@@ -54,7 +54,7 @@ def two_days():
         if hour < 4:
             holds("a", "ml", FORMULA, 0.25, None)
         if hour not in (20, 30):
-            holds("b", "web", "serve", 0.5, 0)
+            holds("b", "web", f"serve/periodic-{hour // 24}", 0.5, 0)
     return series
 
 
@@ -91,7 +91,9 @@ def test_hours_and_gaps_in_each_format(server):
         FORMULA: (about(1), None, about(1)),
     }
     gaps = sorted((gap["node"] or "", gap["seconds"] / HOUR) for gap in report["gaps"])
-    assert gaps == [("", about(2)), ("b", about(2)), ("c", about(2))]
+    assert gaps == [("", about(2)), ("b", about(1)), ("b", about(1)), ("c", about(2))]
+    starts = [gap["since"][:13] for gap in report["gaps"] if gap["node"] == "b"]
+    assert starts[0] == timestamp(START + 20 * HOUR)[:13]
 
     halves = [json.loads(between(*hours, "--json").stdout) for hours in [(0, 5), (5, 48)]]
     assert sum(half["usage"][0]["hours_held"] for half in halves) == about(47)
@@ -104,7 +106,7 @@ def test_hours_and_gaps_in_each_format(server):
     assert "Gap: no node reported for 1h59m" in result.stderr
 
     table = between(0, 48, "--by", "job").stdout
-    assert "\x1b" not in table and "Gap: b did not report all its allocations for" in table
+    assert "\x1b" not in table and "Gap: b was silent or missed allocations for" in table
     assert [line.split()[-3:-1] for line in table.splitlines()[3:5]] == [["0.00", "0%"], ["?", "?"]]
 
     recent = json.loads(usage("--prometheus", f"{server.address}/", "--json").stdout)
@@ -122,6 +124,7 @@ def test_hours_and_gaps_in_each_format(server):
     [
         (["--since", "30"], 2, 'give an age such as "30d"'),
         (["--since", "last week"], 2, 'give an age such as "30d"'),
+        (["--since", "1M"], 2, 'give a month as "30d"'),
         (["--since", "9999d"], 2, "at most 400 days"),
         (["--since", "1h", "--until", "2h"], 2, "before --until"),
         (["--since", "2999-01-01"], 2, "before now"),

@@ -49,7 +49,7 @@ class Fleet:
             job("web", units),
             job("=nap", units),
             job("old", device(only(gpus.mig_uuids(2)[0]))),
-            job("brief", device(only(self.second.gpus.uuid(0))), Type="batch", script="sleep 12"),
+            job("brief", device(only(self.second.gpus.uuid(0))), Type="batch", script="sleep 15"),
         ]
         for spec in specs:
             cluster.submit(spec)
@@ -230,9 +230,9 @@ def check_the_views(fleet):
     assert re.search(r"old.main\[0\].* MiB\n", top)
     assert "0:0  SM 80%  tensor 50%  bandwidth 30%" in top and "Xid 13" in top
     cluster_top = fleet.command("top", "--cluster")
-    assert "2 allocations idle" in cluster_top and "notebook (idle)" in cluster_top
+    assert "2 idle (z)" in cluster_top and "notebook (idle)" in cluster_top
     assert sorted(re.search(r"\[(...)\]", cluster_top)[1]) == ["#", ".", "z"]
-    assert "USED includes 2 idle allocations" in fleet.command("devices", "--cluster")
+    assert "USED includes what these jobs hold idle" in fleet.command("devices", "--cluster")
     assert all(map(fleet.cluster.untouched, fleet.allocations.values()))
 
 
@@ -262,7 +262,7 @@ def check_usage(server, fleet):
         rows = {row["job"]: row for row in report["usage"]}
         assert set(rows) == {*HOLDS, "brief"}
         assert (rows["train"]["namespace"], rows["train"]["model"]) == ("team", H100)
-        assert rows["brief"]["hours_held"] * 3600 == approx(12, abs=6)
+        assert rows["brief"]["hours_held"] * 3600 == approx(15, abs=6)
         for name, part in HOLDS.items():
             seconds = before - fleet.allocations[name]["CreateTime"] / 1e9
             assert rows[name]["hours_held"] * 3600 / part == approx(seconds, abs=slack), name

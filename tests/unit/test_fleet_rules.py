@@ -1,16 +1,21 @@
 """The fleet's pure rules: what a node says of itself, which are meant, and a rollout's turns."""
 
+import time
 from dataclasses import replace
 
+import msgspec
 import pytest
 from support.controllers import PARTITIONED, WHOLE, allocation
 
+from nomad_gpu.cli.views.idle import idle_jobs
+from nomad_gpu.cli.views.nodes import top_table
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.advance import News, advance
+from nomad_gpu.core.allocations import Grant
 from nomad_gpu.core.fleet import room
 from nomad_gpu.core.fleet.cards import HASHICORP, FleetNode
 from nomad_gpu.core.fleet.messages import Reply, Stage
-from nomad_gpu.core.fleet.summary import summarize
+from nomad_gpu.core.fleet.summary import NodeSummary, summarize
 from nomad_gpu.core.fleet.targets import Targets, choose, why_unavailable
 from nomad_gpu.core.offers.inventory import Attribute, build_inventory
 from nomad_gpu.core.offers.status import Status
@@ -18,6 +23,7 @@ from nomad_gpu.core.previews import GpuName, Move, Outcome, Preview
 from nomad_gpu.core.records import Cordon, Intent, Observed
 from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot, with_tenants
 from nomad_gpu.core.scheduling.outlook import Destination
+from nomad_gpu.core.usage.activity import holder_key
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Event, EventType, Failure, Scan
 from nomad_gpu.workflows.fleet.rollout import Part, Result, Rollout, Watcher, may_compete
@@ -245,3 +251,15 @@ def test_max_parallel_holds_and_a_late_ticket_is_renewed_a_few_times():
     parts = roll_out(exchange, max_parallel=2)
     assert (sorted(exchange.ran), exchange.most_at_once) == (list("abcd"), 2)
     assert "never ran" in parts[-1].error
+
+
+def test_a_job_that_is_idle_on_only_some_of_its_devices_says_so():
+    grants = tuple(Grant("gpu", "L4", f"GPU-{n}") for n in range(3))
+    tenants = replace(allocation("pair"), grants=grants[:2]), allocation("nap", grants[2])
+    since = round(time.time()) - 9000
+    idle = {holder_key("pair", "GPU-1"): since + 1, holder_key("nap", "GPU-2"): since}
+    summary = msgspec.json.encode(NodeSummary(1, "0.2.0", False, (), idle=idle)).decode()
+    node = FleetNode(Host("node", (), tenants=tenants, summary=summary))
+    assert idle_jobs([node]) == "nap (2h), pair (1 of 2, 2h)"
+    assert "pair (partly idle), nap (idle)" in list(top_table([node], with_jobs=True))[1].plain
+    assert FleetNode(replace(node.host, status="down")).idlers == []

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from rich.text import Text
 
 from nomad_gpu.cli.views import slices
-from nomad_gpu.cli.views.idle import idle_jobs, idle_mark
+from nomad_gpu.cli.views.idle import idle_mark
 from nomad_gpu.cli.views.output import wrapped
 from nomad_gpu.cli.views.table import side_by_side
 from nomad_gpu.core.known_gpus import KnownGpu
@@ -97,7 +97,6 @@ class GpuView:
                 figures = " ".join(self._figures(gpu)).ljust(_MARGIN)
                 yield Text(figures) + self._row(gpu, self._bar_with_load)
             yield from self._reasons(gpu)
-            yield from self._idlers(gpu)
 
     def _figures(self, gpu: Gpu) -> Iterator[str]:
         """The GPU's temperature and power, as far as they were read."""
@@ -112,7 +111,7 @@ class GpuView:
 
     def _busy(self, device: Device) -> str:
         """Such as `90%`, or nothing if it is not known."""
-        percent = self.readings(device).gpu_percent
+        percent = self.readings(device).busy_percent
         return "" if percent is None else f"{percent}%"
 
     def _load(self, gpu: Gpu) -> str:
@@ -139,13 +138,6 @@ class GpuView:
 
     def busy_percent(self, usage: Usage) -> int | None:
         return self.now.busy.get((usage.allocation.id, usage.device.uuid))
-
-    def _idlers(self, gpu: Gpu) -> Iterator[Text]:
-        """One line that names the idle jobs, where they have no lines of their own."""
-        usages = [usage for device in gpu.devices for usage in self.usages[device.uuid]]
-        idle = [(each.allocation, since) for each in usages if (since := self.idle_since(each))]
-        if idle:
-            yield Text(printable(f"  Idle: {idle_jobs(idle)}"), "yellow")
 
     def _reasons(self, gpu: Gpu) -> Iterator[Text]:
         selectors_by_reason = defaultdict(list)
@@ -229,8 +221,12 @@ class GpuView:
     def _job_names(self, device: Device, room: int) -> Text:
         usages = self.usages[device.uuid]
         if usages:
-            names = printable(" ".join(usage.allocation.job for usage in usages))
-            return Text(names, "bold red" if any(usage.over for usage in usages) else "cyan")
+            idle = [f"z:{each.allocation.job}" for each in usages if self.idle_since(each)]
+            others = [each.allocation.job for each in usages if not self.idle_since(each)]
+            style = "yellow" if idle else "cyan"
+            if any(usage.over for usage in usages):
+                style = "bold red"
+            return Text(printable(" ".join(idle + others)), style)
         label = self._profile(device, room) if device.mig else Text(device.name)
         return Text(label.plain, "dim")
 

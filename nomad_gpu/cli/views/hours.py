@@ -7,7 +7,8 @@ from nomad_gpu.cli.views.output import print_json, print_table, say, say_wrapped
 from nomad_gpu.core.usage.hours import Account, Gap, Hours, summed
 from nomad_gpu.text import plural, printable, span, timestamp
 
-_MOST_GAPS = 8  # of each kind, in sentences; JSON has them all
+_MOST_GAPS = 10  # in sentences; JSON has them all
+_LEAST_MEASURED = 0.25  # of what was held, for a percentage to say anything of it
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -16,11 +17,13 @@ def show_table(account: Account, by_job: bool) -> None:
     say(f"GPU-hours from {timestamp(period.start)} to {timestamp(period.end)}", "bold")
     if rows:
         names = ["NAMESPACE", "JOB", "MODEL"] if by_job else ["NAMESPACE", "MODEL"]
-        print_table([*names, "HELD", "USED", "USE", "UNMEASURED"], map(_cells, rows))
+        places = 2 if rows[0].held >= 1 else 4
+        cells = [_cells(row, places) for row in rows]
+        print_table([*names, "HELD", "USED", "USE", "UNMEASURED"], cells)
+        if any(row.unmeasured >= row.held / 100 for row in rows):
+            say_wrapped("USED and USE leave out the UNMEASURED hours, whose use is not known.", 0)
     else:
         say("No allocation is known to have held a GPU.")
-    if any(row.unmeasured >= 0.005 or not row.measured for row in rows):
-        say_wrapped("UNMEASURED is the part of HELD for which the use is not known.", 0)
     say_wrapped(account.coverage, 0)
     for sentence in _gap_sentences(account):
         say_wrapped(sentence, 0, 2, "yellow")
@@ -28,16 +31,12 @@ def show_table(account: Account, by_job: bool) -> None:
         warn(warning)
 
 
-def _cells(row: Hours) -> list[str]:
+def _cells(row: Hours, places: int) -> list[str]:
     names = [row.namespace, row.model] if row.job is None else [row.namespace, row.job, row.model]
-    if row.used_ratio is None:
-        return [*names, _hours(row.held), "?", "?", _hours(row.unmeasured)]
-    use = f"{row.used_ratio:.0%}"
-    return [*names, _hours(row.held), _hours(row.used), use, _hours(row.unmeasured)]
-
-
-def _hours(hours: float) -> str:
-    return f"{hours:.4f}" if 0.00005 <= hours < 0.1 else f"{hours:.2f}"
+    held, used, unmeasured = (f"{each:.{places}f}" for each in (row.held, row.used, row.unmeasured))
+    is_telling = row.measured >= row.held * _LEAST_MEASURED
+    use = f"{row.used_ratio:.0%}" if row.used_ratio is not None and is_telling else "?"
+    return [*names, held, used if row.measured else "?", use, unmeasured]
 
 
 def show_json(account: Account, by_job: bool) -> None:
@@ -70,9 +69,9 @@ def _fields(row: Hours) -> dict[str, str | float | None]:
 def _gap_as_json(gap: Gap) -> dict[str, object]:
     return {
         "node": gap.node,
-        "since": gap.period and timestamp(gap.period.start),
-        "until": gap.period and timestamp(gap.period.end),
-        "seconds": round(gap.seconds),
+        "since": timestamp(gap.period.start),
+        "until": timestamp(gap.period.end),
+        "seconds": round(gap.period.seconds),
     }
 
 
@@ -94,18 +93,11 @@ def _as_text(name: str) -> str:
 
 
 def _gap_sentences(account: Account) -> list[str]:
-    of_all = [
-        f"Gap: no node reported for {span(gap.seconds)}, from {timestamp(gap.period.start)} to "
-        f"{timestamp(gap.period.end)}."
-        for gap in sorted(account.gaps, key=lambda gap: -gap.seconds)
-        if gap.period
-    ]
-    of_nodes = [
-        f"Gap: {gap.node} did not report all its allocations for {span(gap.seconds)}."
-        for gap in account.gaps
-        if not gap.period
-    ]
-    sentences = of_all[:_MOST_GAPS] + of_nodes[:_MOST_GAPS]
+    sentences = []
+    for node, period in sorted(account.gaps, key=lambda gap: -gap.period.seconds)[:_MOST_GAPS]:
+        what = "no node reported" if node is None else f"{node} was silent or missed allocations"
+        when = f"from {timestamp(period.start)} to {timestamp(period.end)}"
+        sentences.append(f"Gap: {what} for {span(period.seconds)}, {when}.")
     if more := len(account.gaps) - len(sentences):
         sentences.append(f"--json lists {plural(more, 'shorter gap')} too.")
     return sentences

@@ -1,6 +1,7 @@
 """How the views mark an allocation that holds a device and does nothing with it."""
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from rich.text import Text
@@ -9,7 +10,7 @@ from nomad_gpu.cli.views.output import wrapped
 from nomad_gpu.cli.views.plan import allocation_as_json
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.fleet.cards import FleetNode
-from nomad_gpu.text import age, plural, timestamp
+from nomad_gpu.text import age, timestamp
 
 _MOST_JOBS = 6
 
@@ -22,24 +23,35 @@ def idle_as_json(since: float | None) -> dict[str, object]:
     return {"idle": since is not None, "idle_since": None if since is None else timestamp(since)}
 
 
-def idle_jobs(idlers: Sequence[tuple[Allocation, int]]) -> str:
-    """The jobs of those allocations, the longest idle first, such as `notebook (3h), web (40m)`."""
-    oldest: dict[str, int] = {}
-    for allocation, since in sorted(idlers, key=lambda each: each[1]):
-        namespace = "" if allocation.namespace == "default" else f"{allocation.namespace}/"
-        oldest.setdefault(f"{namespace}{allocation.job}", since)
-    names = [f"{job} ({age(time.time() - since)})" for job, since in oldest.items()]
+def idle_jobs(nodes: Sequence[FleetNode]) -> str:
+    """The jobs that are idle on those nodes, the longest first: `nap (3h), web (1 of 4, 40m)`.
+
+    A job that also has devices or shares on which it is not idle says on how many of them it is.
+    """
+    since = defaultdict(list)
+    for idler in sorted((each for node in nodes for each in node.idlers), key=lambda i: i.since):
+        since[_job_of(idler.allocation)].append(idler.since)
+    held: Counter[str] = Counter()
+    for allocation in (each for node in nodes if since for each in node.host.tenants):
+        held[_job_of(allocation)] += len({grant.uuid for grant in allocation.grants})
+    names = []
+    for job, times in since.items():
+        part = f"{len(times)} of {held[job]}, " if len(times) < held[job] else ""
+        names.append(f"{job} ({part}{age(time.time() - times[0])})")
     if len(names) > _MOST_JOBS:
         names[_MOST_JOBS:] = [f"{len(names) - _MOST_JOBS} more"]
     return ", ".join(names)
 
 
+def _job_of(allocation: Allocation) -> str:
+    namespace = "" if allocation.namespace == "default" else f"{allocation.namespace}/"
+    return f"{namespace}{allocation.job}"
+
+
 def idle_in_fleet(nodes: Sequence[FleetNode]) -> Iterator[Text]:
-    """A sentence about the idle allocations of those nodes, if there are any."""
-    idlers = [(each.allocation, each.since) for node in nodes for each in node.idlers]
-    if idlers:
-        count = plural(len({allocation.id for allocation, _ in idlers}), "idle allocation")
-        text = f"USED includes {count}: {idle_jobs(idlers)}. `nomad-gpu nodes` says where."
+    """A sentence about the idle holders on those nodes, if there are any."""
+    if jobs := idle_jobs(nodes):
+        text = f"USED includes what these jobs hold idle: {jobs}. `nomad-gpu nodes` says where."
         yield from (Text(line, "yellow") for line in wrapped(text, 0))
 
 

@@ -34,7 +34,7 @@ def nodes_table(nodes: Sequence[FleetNode]) -> Iterator[Text]:
             "USED": _amounts(used),
             "FREE": _amounts(free),
             "LARGEST FIT": _fit(room.largest_fit(node.host)),
-            **({"IDLE": _idle(node)} if has_idle else {}),
+            **({"IDLE": idle_jobs([node]) or "-"} if has_idle else {}),
             "TROUBLE": "; ".join(troubles(node)),
         }
         rows.append(Row(cells, _style(node)))
@@ -55,15 +55,16 @@ def top_table(nodes: Sequence[FleetNode], with_jobs: bool) -> Iterator[Text]:
         if with_jobs:
             cells["JOBS"] = _jobs(node)
         rows.append(Row(cells | {"TROUBLE": "; ".join(troubles(node))}, _style(node)))
-    return table(rows, to_spill=["JOBS", "USED", "FREE"] if with_jobs else ["USED", "FREE"])
+    to_spill = ["USED", "FREE", "GPUS"]
+    return table(rows, ["JOBS", *to_spill] if with_jobs else to_spill)
 
 
 def totals(nodes: Sequence[FleetNode]) -> str:
     cards = [card for node in nodes for card in _usable(node)]
     in_use = sum(any(device.holders for device in card.devices) for card in cards)
     text = f"{plural(len(nodes), 'node')}, {plural(len(cards), 'GPU')}, {in_use} in use"
-    if idle := len({each.allocation.id for node in nodes for each in node.idlers}):
-        text += f", {plural(idle, 'allocation')} idle"
+    if idle := sum(len(node.idlers) for node in nodes):
+        text += f", {idle} idle (z)"
     if down := sum(node.host.status != "ready" for node in nodes):
         text += f", {plural(down, 'node')} down"
     counts = Counter(card.gpu.status for card in cards if card.gpu.trouble)
@@ -174,20 +175,19 @@ def _mark(device: RemoteDevice, node: FleetNode) -> str:
 
 
 def _jobs(node: FleetNode) -> str:
-    """The jobs with the most allocations here. Idle ones come first, and say so."""
-    idle = {each.allocation.id for each in node.idlers}
-    counts = Counter((each.id not in idle, each.job) for each in node.host.tenants)
+    """The jobs with the most allocations here. Those with an idle one come first, and say so."""
+    idle_devices = Counter(each.allocation.id for each in node.idlers)
+    counts: Counter[tuple[str, str]] = Counter()
+    for each in node.host.tenants:
+        state = ""
+        if idle_devices[each.id]:
+            has_more = idle_devices[each.id] < len({grant.uuid for grant in each.grants})
+            state = "partly idle" if has_more else "idle"
+        counts[each.job, state] += 1
     names = []
-    for is_active, job in sorted(counts, key=lambda key: (key[0], -counts[key]))[:_MOST_JOBS]:
-        count = counts[is_active, job]
-        notes = [] if count == 1 else [str(count)]
-        if not is_active:
-            notes.append("idle")
-        names.append(f"{job} ({' '.join(notes)})" if notes else job)
+    for job, state in sorted(counts, key=lambda key: (not key[1], -counts[key]))[:_MOST_JOBS]:
+        note = state if counts[job, state] == 1 else f"{counts[job, state]} {state}".strip()
+        names.append(f"{job} ({note})" if note else job)
     if len(counts) > _MOST_JOBS:
         names.append(f"{len(counts) - _MOST_JOBS} more")
     return ", ".join(names) or "-"
-
-
-def _idle(node: FleetNode) -> str:
-    return idle_jobs([(each.allocation, each.since) for each in node.idlers]) or "-"

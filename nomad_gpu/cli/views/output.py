@@ -11,6 +11,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 import click
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
@@ -68,7 +69,7 @@ def print_json(value: object) -> None:
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Aligned columns that are never cut or wrapped, so that UUIDs can be copied."""
     lines = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
+    widths = [max(cell_len(line[column]) for line in lines) for column in range(len(header))]
     for number, line in enumerate(lines):
-        cells = (cell.ljust(width) for cell, width in zip(line, widths, strict=True))
+        cells = (set_cell_size(cell, width) for cell, width in zip(line, widths, strict=True))
         say("  ".join(cells).rstrip(), "" if number else "bold")

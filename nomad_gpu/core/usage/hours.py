@@ -1,8 +1,12 @@
 """GPU-hours, held and used, as `usage` reports them from either of its sources."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+_RUN = re.compile(r"/(periodic|dispatch)-.+")  # what Nomad adds to a job's id for each of its runs
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,11 @@ class Hours:
         return min(self.used / self.measured, 1.0) if self.measured else None
 
 
-@dataclass(frozen=True)
-class Gap:
+class Gap(NamedTuple):
     """Time for which not all that was held is known, so that the rows may be too low."""
 
-    seconds: float
-    node: str | None = None  # the one that did not report, or None for all of them
-    period: Period | None = None  # for all of them: when that was
+    node: str | None  # the one that did not report, or None for all of them
+    period: Period
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ def summed(hours: Iterable[Hours], by_job: bool) -> list[Hours]:
     """One row for each model of each job or namespace. Those that held the most come first."""
     parts = defaultdict(list)
     for each in hours:
-        parts[each.namespace, each.job if by_job else None, each.model].append(each)
+        job = _RUN.sub("", each.job or "") if by_job else None
+        parts[each.namespace, job, each.model].append(each)
     rows = [
         replace(
             Hours(*key),

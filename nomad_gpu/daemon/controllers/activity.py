@@ -92,6 +92,8 @@ class ActivityController:
         owners = {each.pid: self._owner_of(each.pid) for each in work}
         conducts = activity.conducts_in(window, usages, are_all, owners)
         for (key, holding), conduct in zip(self._holdings.items(), conducts, strict=True):
+            if self._held_since[key] > window.began:  # some of the samples are from before its time
+                conduct = conduct._replace(percent=None)
             if (seconds := window.ended - max(window.began, self._held_since[key])) > 0:
                 tally = activity.tally_after(holding, conduct, seconds)
                 self._holdings[key] = holding._replace(tally=tally)
