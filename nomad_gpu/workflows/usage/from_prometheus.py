@@ -46,12 +46,17 @@ class _Steps:
         for first in range(self.first, self.last + 1, reach):
             yield _Steps(first, min(first + reach - self.length, self.last), self.length)
 
-    def fold(self, server: Prometheus, function: str, query: str) -> list[tuple[Labels, float]]:
-        """A function such as `sum_over_time` of a query's values at these steps."""
-        # It is asked between two steps, since releases differ on whether a range has its start.
-        reach = self.last - self.first + self.length
-        found = server.at(self.last + 0.5, f"{function}(({query})[{reach}s:{self.length}s])")
+    def folded(self, function: str, query: str) -> str:
+        """The query for a function such as `sum_over_time` of another's values at these steps."""
+        return f"{function}(({query})[{self.last - self.first + self.length}s:{self.length}s])"
+
+    def ask(self, server: Prometheus, folded: str) -> list[tuple[Labels, float]]:
+        """It is asked between two steps, since releases differ on whether a range has its start."""
+        found = server.at(self.last + 0.5, folded)
         return [(each.metric, each.number) for each in found if math.isfinite(each.number)]
+
+    def fold(self, server: Prometheus, function: str, query: str) -> list[tuple[Labels, float]]:
+        return self.ask(server, self.folded(function, query))
 
     def each(self, server: Prometheus, query: str) -> list[Series]:
         return server.over(self.first, self.last, self.length, query)
@@ -176,11 +181,13 @@ class _Ledger:
             held, used = self._fresh(_HELD), self._fresh(_USED)
         queries = {"held": held, "measured": f"({held}) and {_USED}", "used": used}
         for name, query in queries.items():
-            # A node can be scraped twice, as by a pair of servers.
-            once = f"max by (namespace, job_id, model, alloc_id, uuid) ({query})"
-            by_job = f"sum by (namespace, job_id, model) ({once})"
-            for labels, total in steps.fold(self._server, "sum_over_time", by_job):
-                names = (labels.get(each, "") for each in ("namespace", "job_id", "model"))
+            # A device's index can change, and a node can be scraped twice, as by a pair of servers.
+            each = f"sum without (gpu, device) ({steps.folded('sum_over_time', query)})"
+            once = f"max by (namespace, job_id, model, alloc_id, uuid) ({each})"
+            for labels, total in steps.ask(
+                self._server, f"sum by (namespace, job_id, model) ({once})"
+            ):
+                names = (labels.get(key, "") for key in ("namespace", "job_id", "model"))
                 namespace, job, model = names
                 self.hours.append(
                     Hours(namespace, job, model, **{name: total * steps.length / 3600})
