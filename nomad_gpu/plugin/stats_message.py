@@ -33,20 +33,18 @@ class StatsMessage:
     def __init__(self) -> None:
         self._form: _Form | None = None
         self._uses: dict[Holder, HolderUse] = {}
-        self._uses_from: tuple[object, object] = None, None
+        self._outline = Outline()
+        self._made_from: object = None  # what those two were
 
     def of(self, snapshot: Snapshot) -> device_pb2.StatsResponse:
         """The message for a snapshot. It is valid until the next call."""
-        if self._uses_from != (snapshot.holdings, snapshot.usages):
-            self._uses_from = snapshot.holdings, snapshot.usages
-            self._uses = uses_of(snapshot.holdings or (), snapshot.usages or ())
-        figures: Figures = dict([*self._uses.items(), *snapshot.readings.items()])
-        outline = Outline(
-            tuple(self._uses),
-            snapshot.has_all_holdings,
-            frozenset(snapshot.reserved),
-            snapshot.observed.xid_counts,
-        )
+        holdings, shares, are_all = snapshot.holdings, snapshot.usages, snapshot.has_all_holdings
+        xids = snapshot.observed.xid_counts
+        if (made_from := (holdings, shares, are_all, snapshot.reserved, xids)) != self._made_from:
+            self._made_from, self._uses = made_from, uses_of(holdings or (), shares or ())
+            self._outline = Outline(tuple(self._uses), are_all, frozenset(snapshot.reserved), xids)
+        outline = self._outline
+        figures: Figures = {**self._uses, **snapshot.readings}  # type: ignore[dict-item]
         if not (self._form and self._form.fits(snapshot.inventory, outline, figures)):
             self._form = _Form(snapshot.inventory, outline, figures)
         return self._form.filled(figures, snapshot.sampled_at)
@@ -79,6 +77,8 @@ class _Form:
         )
 
     def _changed(self, figures: Figures) -> list[Key]:
+        if figures == self._figures:  # which is far quicker to find out
+            return []
         return [key for key, before in self._figures.items() if figures[key] != before]
 
     def filled(self, figures: Figures, sampled_at: float) -> device_pb2.StatsResponse:

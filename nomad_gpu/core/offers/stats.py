@@ -24,8 +24,8 @@ SUMMARY = ""  # the name of a device's line in `nomad node status`
 _BUDGET, _FREE = "Memory budget", "Free"
 # These are read back from Nomad, by this and other releases.
 ALLOCATION, BUSY, IDLE, TIME_USED = "Allocation", "Allocation utilization", "Idle", "GPU time used"
-# A card's clocks and counters are shown with its first instance, and with those that are held.
-_OF_A_FREE_INSTANCE = [row for row in readings.READINGS if row.is_hashicorps or not row.is_of_card]
+# A card's clocks and counters are shown once, with its first MIG instance.
+_OF_A_LATER_INSTANCE = [row for row in readings.READINGS if row.is_hashicorps or not row.is_of_card]
 
 
 class HolderUse(NamedTuple):
@@ -128,10 +128,10 @@ def _of_device(
         pointer = _note(f"counted in {first.partition(SHARE_SEPARATOR)[2]}")
         yield from ((id_, pointer) for id_ in others)
 
-    if held or offer.device.uuid == offer.device.gpu.devices[0].uuid:
+    if offer.device.uuid == offer.device.gpu.devices[0].uuid:
         of_device = _readings(offer, readings.READINGS, known) | _xids(offer, outline)
     else:
-        of_device = _readings(offer, _OF_A_FREE_INSTANCE, known)
+        of_device = _readings(offer, _OF_A_LATER_INSTANCE, known)
     for id_, stats in own.items():
         yield id_, _with_summary(of_device | stats, offer)
         if offer.share_mode.unit_mib:  # it can have dozens of holders, so only one has them all

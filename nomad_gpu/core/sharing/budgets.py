@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.allocations import SHARE_SEPARATOR, Allocation
 from nomad_gpu.core.records import Offence
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, share_mode_in
 from nomad_gpu.model import Device, Process
@@ -30,7 +30,7 @@ class Usage:
 
     @property
     def is_share(self) -> bool:
-        return share_mode_in(self.ids[0]).type != EXCLUSIVE
+        return SHARE_SEPARATOR in self.ids[0]
 
     @property
     def over(self) -> bool:

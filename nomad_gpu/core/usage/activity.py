@@ -122,11 +122,11 @@ def _of_holder(
 def _of_device(window: Window, uuid: str) -> Conduct:
     samples = [each[uuid] for each in window.samples if uuid in each]
     known = [each for each in samples if each.working is not None]
-    percents = [percent for each in known if (percent := each.busy_percent) is not None]
     # The driver lists only processes that have worked, though it may have been for under 1%.
     if window.work.get(uuid) or any(each.working for each in known):
+        percents = [percent for each in known if (percent := each.busy_percent) is not None]
         return Conduct(Verdict.WORKED, sum(percents) / len(percents) if percents else None)
-    if any(each.working is None and each.gpu_percent is not None for each in samples):
+    if len(known) < sum(each.gpu_percent is not None for each in samples):
         return Conduct(Verdict.PERHAPS_WORKED)  # an engine could not be read, or is not its alone
     if known:
         return Conduct(Verdict.RESTED, 0, seen=len(known) / len(window.samples))
