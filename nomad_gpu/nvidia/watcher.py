@@ -190,7 +190,8 @@ class Watcher:
         samples = self._ask_each(Requests.sample_with_extras, with_extras, is_extra=True)
         if with_extras:
             self._extras.were_read()
-        others = [gpu for gpu in self.read_gpus if gpu not in with_extras]
+        done = {gpu.uuid for gpu in with_extras}
+        others = [gpu for gpu in self.read_gpus if gpu.uuid not in done]
         samples += self._ask_each(Requests.sample, others)
         return {uuid: Readings._make(fields) for each in samples for uuid, fields in each.items()}
 
