@@ -270,7 +270,8 @@ def check_usage(server, fleet):
         assert rows["old"]["hours_unmeasured"] == rows["old"]["hours_held"]
         assert rows["notebook"]["hours_used"] < rows["notebook"]["hours_held"] * 0.2
         measured = rows["train"]["hours_held"] - rows["train"]["hours_unmeasured"]
-        assert 0.4 < rows["train"]["hours_used"] / measured <= 0.92  # it rested until it was loaded
+        # It rested until it was loaded, and Nomad's stats are in whole seconds.
+        assert measured * 0.4 < rows["train"]["hours_used"] <= measured * 0.9 + 1 / 3600
         if source:
             assert report["gaps"][0]["seconds"] == approx(30 * 86400, abs=600)
         else:

@@ -76,7 +76,8 @@ class ActivityController:
         self._owners = owners
 
     def _owner_of(self, pid: int) -> str | None:
-        return self._owners[pid][0] if pid in self._owners else allocation_of(pid)
+        known = self._owners[pid][0] if pid in self._owners else None
+        return known or allocation_of(pid)
 
     def _add_unseen(self, until: float) -> None:
         if (seconds := until - self._counted_until) > 0:

@@ -20,9 +20,8 @@ _ECC_LOCATIONS = {
     "ecc_memory": pynvml.NVML_MEMORY_LOCATION_DEVICE_MEMORY,
 }
 _VIDEO_QUERIES = ("EncoderUtilization", "DecoderUtilization")
-_EVERY_SAMPLE = (
-    Readings._fields.index("power_w") + 1
-)  # the fields that are not in the kept readings
+# The fields of Readings up to here are put in front of the kept ones, which is quicker than a copy.
+_EVERY_SAMPLE = Readings._fields.index("power_w") + 1
 
 
 class Sampler:
