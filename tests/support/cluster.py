@@ -82,6 +82,9 @@ class TestCluster(Cluster):
         client.configure("more", settings or {})
         if start:
             self.start_client(client)
+            # On a busy machine, Nomad can register a node a moment before it has its devices.
+            if re.search(r"offering \d", client.log.read_text()):
+                wait_until("the node's devices", lambda: self.groups(client))
         return client
 
     def command(self, client, *arguments, **options):
