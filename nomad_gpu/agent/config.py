@@ -9,8 +9,9 @@ from typing import Any
 from nomad_gpu.agent.config_file import MAPS, SETTINGS, ConfigFile, PluginBlock, read_file
 from nomad_gpu.errors import ConfigError, Problem
 
-__all__ = ["AgentConfig", "PluginBlock", "read_agent_config"]
+__all__ = ["DEFAULT_CONFIG", "AgentConfig", "PluginBlock", "read_agent_config"]
 
+DEFAULT_CONFIG = Path("/etc/nomad.d")
 _FOLDERS = (("data_dir",), ("plugin_dir",), ("client", "state_dir"))
 _MOST_SLIPS = 5  # for each file
 

@@ -16,6 +16,7 @@ from nomad_gpu.installation import try_plugin
 DEFAULT_NAME = "nomad-gpu"
 HASHICORP_NAME = "nomad-device-nvidia"
 _HEADER = "#!/bin/sh\n# Written by `nomad-gpu install`. Nomad runs it as a device plugin.\n"
+_LIST = Path(sys.prefix, "launchers")  # only the deb and the rpm make this file
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,19 @@ def interpreter_of(launcher: Path) -> str | None:
     return None
 
 
+def listed() -> list[Path]:
+    """The launchers that were ever installed from this deb or rpm."""
+    with suppress(OSError):
+        return [Path(os.fsdecode(line)) for line in _LIST.read_bytes().splitlines()]
+    return []
+
+
+def _add_to_list(path: Path) -> None:
+    if os.access(_LIST, os.W_OK) and path not in listed():
+        with _LIST.open("ab") as file:
+            file.write(os.fsencode(path) + b"\n")
+
+
 def install(plugin_dir: Path, name: str = DEFAULT_NAME, force: bool = False) -> Installed:
     path = plugin_dir.absolute() / name
     # -I: the agent's working folder and PYTHON* variables must not choose what root runs.
@@ -75,6 +89,7 @@ def install(plugin_dir: Path, name: str = DEFAULT_NAME, force: bool = False) -> 
                 f"{path} is another program's file",
                 fix=f"add --force to replace it and keep a copy in {saved_folder(plugin_dir)}",
             )
+        _add_to_list(path)
         if not foreign and os.access(path, os.X_OK) and path.read_bytes() == script:
             return Installed(path, changed=False)
         plugin_dir.mkdir(parents=True, exist_ok=True)
@@ -111,7 +126,7 @@ def _check_interpreter() -> None:
     if not works:
         raise RefusedError(
             f"{sys.executable} cannot start the plugin without this shell's environment ({cause})",
-            fix="install nomad-gpu in a virtual environment, and run install from there",
+            fix="use a package of nomad-gpu or a virtual environment, and run install from there",
         )
 
 

@@ -4,8 +4,9 @@ from dataclasses import asdict
 
 import click
 
+from nomad_gpu.agent.config import DEFAULT_CONFIG
 from nomad_gpu.agent.plugin_block import missing_block, missing_launcher, rival_blocks
-from nomad_gpu.cli.context import DEFAULT_CONFIG, Context, json_option, pass_context
+from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.views.output import print_json, say, warn
 from nomad_gpu.core.offers.warnings import impossible_ignored_ids
 from nomad_gpu.errors import ConfigError

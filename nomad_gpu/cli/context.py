@@ -9,15 +9,13 @@ from pathlib import Path
 import click
 
 from nomad_gpu.agent import plugin_block
-from nomad_gpu.agent.config import AgentConfig, PluginBlock, read_agent_config
+from nomad_gpu.agent.config import DEFAULT_CONFIG, AgentConfig, PluginBlock, read_agent_config
 from nomad_gpu.cli.views.output import say, warn
 from nomad_gpu.config import Config, NomadAccess
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.settings import DEFAULT_ADDRESS, shown_address, variable
 from nomad_gpu.workflows.local_node import LocalNode
-
-DEFAULT_CONFIG = Path("/etc/nomad.d")
 
 
 class Context:

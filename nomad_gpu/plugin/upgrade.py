@@ -36,8 +36,10 @@ def await_new_version() -> None:
 
 
 def _files() -> dict[Path, int]:
+    """When each module last changed. An upgrade can replace the libraries and Python itself."""
     found = {}
-    with suppress(OSError):
-        for path in Path(installation.__file__).parent.rglob("*.py"):
-            found[path] = path.stat().st_mtime_ns
+    for folder in {Path(installation.__file__).parent, *map(Path, sys.path)}:
+        with suppress(OSError):
+            for path in folder.rglob("*.py"):
+                found[path] = path.stat().st_ctime_ns  # dpkg and rpm set the other times
     return found

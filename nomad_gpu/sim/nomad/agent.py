@@ -76,7 +76,7 @@ class Agent:
         self.env = dict(env)
         self.ports = {name: free_port() for name in ("http", "rpc", "serf")}
         self.process: subprocess.Popen[bytes] | None = None
-        self._nomad = nomad
+        self.nomad = nomad
         self.config_dir.mkdir(parents=True)
         self.plugin_dir.mkdir()
         places = {"data_dir": str(folder / "data"), "plugin_dir": str(self.plugin_dir)}
@@ -89,7 +89,7 @@ class Agent:
     def start(self) -> None:
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                [self._nomad, "agent", f"-config={self.config_dir}"],
+                [self.nomad, "agent", f"-config={self.config_dir}"],
                 env=self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

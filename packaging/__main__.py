@@ -1,0 +1,66 @@
+"""The program behind `scripts/package`, which builds the packages or renews their locks."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import archives
+import bundle
+import locks
+from tools import ARCHITECTURES, REPOSITORY, BuildError
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="scripts/package",
+        description="Build packages of nomad-gpu that bring their own Python. "
+        "It needs micromamba, and for a deb or an rpm also nfpm or Go.",
+    )
+    parser.add_argument(
+        "--arch", action="append", choices=ARCHITECTURES, help="repeatable; default: both"
+    )
+    parser.add_argument(
+        "--format", action="append", choices=archives.FORMATS, help="repeatable; default: all"
+    )
+    parser.add_argument(
+        "--output", type=Path, default=REPOSITORY / "dist", metavar="DIR", help="default: dist"
+    )
+    parser.add_argument(
+        "--lock", action="store_true", help="lock the newest dependencies, and build nothing"
+    )
+    return parser.parse_args()
+
+
+def build(architectures: list[str], formats: list[str], output: Path) -> None:
+    output.mkdir(parents=True, exist_ok=True)
+    if set(formats) != {"tar"}:
+        archives.find_nfpm()  # so that its absence is reported before the slow steps
+    with tempfile.TemporaryDirectory() as work:
+        completions = bundle.make_completions(Path(work))
+        for arch in architectures:
+            print(f"Bundling for {arch}", file=sys.stderr)
+            folder = bundle.make_bundle(Path(work), arch, completions)
+            for kind in formats:
+                print(archives.write(kind, folder, arch, output), flush=True)
+    archives.write_checksums(output)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    os.umask(0o022)
+    architectures = list(dict.fromkeys(arguments.arch or ARCHITECTURES))
+    try:
+        if arguments.lock:
+            for arch in architectures:
+                locks.renew(arch)
+        else:
+            build(architectures, arguments.format or list(archives.FORMATS), arguments.output)
+    except (BuildError, OSError) as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+main()

@@ -1,0 +1,60 @@
+"""The three files that are made of a bundle: a tarball, a deb and an rpm."""
+
+import hashlib
+import os
+import shutil
+import sys
+import tarfile
+from functools import cache
+from pathlib import Path
+
+from tools import NFPM_ARCHITECTURES, PACKAGING, VERSION, BuildError, run
+
+FORMATS = {"tar": "tar.gz", "deb": "deb", "rpm": "rpm"}  # with the ends of their files' names
+_NFPM_VERSION = "v2.48.0"  # Go checks the module against its public database of hashes
+
+
+def write(kind: str, bundle: Path, arch: str, output: Path) -> Path:
+    target = output / f"{bundle.name}.{FORMATS[kind]}"
+    draft = bundle.with_name(target.name)  # a build that fails leaves no half of a file in dist
+    if kind == "tar":
+        with tarfile.open(draft, "w:gz", compresslevel=6) as archive:
+            archive.add(bundle, bundle.name, filter=_owned_by_root)
+    else:
+        env = {"BUNDLE": str(bundle), "VERSION": VERSION, "ARCH": NFPM_ARCHITECTURES[arch]}
+        run(find_nfpm(), "package", "--packager", kind, "--target", draft, cwd=PACKAGING, env=env)
+    shutil.move(draft, target)
+    return target
+
+
+def _owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = 0
+    member.uname = member.gname = "root"
+    member.mtime = int(member.mtime)  # a fraction would need a header of its own for each file
+    return member
+
+
+def write_checksums(output: Path) -> None:
+    """Writes SHA256SUMS for this version's files, in the form that `sha256sum --check` reads."""
+    files = sorted(output.glob(f"nomad-gpu-{VERSION}-linux-*.*"))
+    lines = [f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {file.name}\n" for file in files]
+    (output / "SHA256SUMS").write_text("".join(lines))
+
+
+@cache
+def find_nfpm() -> Path:
+    """The nfpm on PATH, or else one that Go builds into the cache."""
+    if found := shutil.which("nfpm"):
+        return Path(found).absolute()
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = caches / f"nomad-gpu/nfpm-{_NFPM_VERSION}"
+    if not (folder / "nfpm").exists():
+        if not shutil.which("go"):
+            raise BuildError(
+                "a deb or an rpm is packed by nfpm, which is not on PATH. "
+                "Install nfpm or Go, or give --format tar"
+            )
+        print(f"Building nfpm {_NFPM_VERSION} with Go, into {folder}", file=sys.stderr)
+        module = f"github.com/goreleaser/nfpm/v2/cmd/nfpm@{_NFPM_VERSION}"
+        run("go", "install", module, env={"GOBIN": str(folder)})
+    return folder / "nfpm"
