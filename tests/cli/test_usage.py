@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 from click.testing import CliRunner
 from pytest import approx
+from support.manual import PAGE_WIDTH, assert_shown
 from support.prometheus import Prometheus
 
 from nomad_gpu.cli.main import main
@@ -17,6 +18,7 @@ from nomad_gpu.text import timestamp
 
 HOUR = 3600
 START = int(time.time()) // HOUR * HOUR - 60 * HOUR
+H100 = "NVIDIA H100 80GB HBM3"
 FORMULA = '=cmd|"x",\x1b[31m'
 
 
@@ -31,12 +33,12 @@ def two_days():
 
         def add(name, node, value, second=second, **labels):
             for job in ("gpu", 'again"') if node == "b" else ("gpu",):
-                pairs = {"job": job, "instance": node, **labels}.items()
+                pairs = {"job": job, "instance": f"gpu-{node}", **labels}.items()
                 text = ",".join(f'{k}="{v.replace(chr(34), chr(92) + chr(34))}"' for k, v in pairs)
                 series[f"{name}{{{text}}}"].append((START + second + 7, value))
 
         def holds(node, namespace, job, gpus, used):
-            labels = {"namespace": namespace, "job_id": job, "model": "H100", "uuid": job}
+            labels = {"namespace": namespace, "job_id": job, "model": H100, "uuid": job}
             add("nomad_gpu_allocation_gpus", node, gpus, **labels)
             if used is not None:
                 add("nomad_gpu_allocation_used_gpus", node, used, **labels)
@@ -67,7 +69,7 @@ def server(prometheus_bin, tmp_path):
 
 
 def usage(*arguments, status=0):
-    result = CliRunner().invoke(main, ["usage", *arguments], catch_exceptions=False)
+    result = CliRunner(env=PAGE_WIDTH).invoke(main, ["usage", *arguments], catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result
 
@@ -91,8 +93,8 @@ def test_hours_and_gaps_in_each_format(server):
         FORMULA: (about(1), None, about(1)),
     }
     gaps = sorted((gap["node"] or "", gap["seconds"] / HOUR) for gap in report["gaps"])
-    assert gaps == [("", about(2)), ("b", about(1)), ("b", about(1)), ("c", about(2))]
-    starts = [gap["since"][:13] for gap in report["gaps"] if gap["node"] == "b"]
+    assert gaps == [("", about(2)), ("gpu-b", about(1)), ("gpu-b", about(1)), ("gpu-c", about(2))]
+    starts = [gap["since"][:13] for gap in report["gaps"] if gap["node"] == "gpu-b"]
     assert starts[0] == timestamp(START + 20 * HOUR)[:13]
 
     halves = [json.loads(between(*hours, "--json").stdout) for hours in [(0, 5), (5, 48)]]
@@ -106,8 +108,16 @@ def test_hours_and_gaps_in_each_format(server):
     assert "Gap: no node reported for 1h59m" in result.stderr
 
     table = between(0, 48, "--by", "job").stdout
-    assert "\x1b" not in table and "Gap: b was silent or missed allocations for" in table
+    assert "\x1b" not in table and "Gap: gpu-b was silent or missed allocations for" in table
     assert [line.split()[-3:-1] for line in table.splitlines()[3:5]] == [["0.00", "0%"], ["?", "?"]]
+
+    # The manual's example stands for hours 5 to 29, and for this server's port.
+    assert_shown(
+        "docs/usage.md",
+        "nomad-gpu usage --prometheus http://127.0.0.1:9090 --since 2026-11-02 --until 2026-11-03"
+        " --by job",
+        between(5, 29, "--by", "job").stdout,
+    )
 
     recent = json.loads(usage("--prometheus", f"{server.address}/", "--json").stdout)
     assert recent["usage"][0]["hours_held"] == about(47)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from support.manual import PAGE_WIDTH, assert_shown, commands_in
 from support.processes import nomad_gpu
 
 from nomad_gpu.sim.nomad.agent import wait_until
@@ -34,13 +35,20 @@ def start_demo(*flags):
 
 
 def test_demo_shows_a_card_reshaped_for_a_job_a_new_layout_and_the_fleet(scratch):
-    output = nomad_gpu("demo").stdout
+    output = nomad_gpu("demo", env=PAGE_WIDTH).stdout
     assert len(re.findall(r"nvidia/gpu/NVIDIA A100-SXM4-40GB\[GPU-", output)) >= 3
     assert re.search(r"NOMAD_GPU_DOCKER_DEVICE=device=3:0", output)
-    assert "made 3g.40gb in place of a whole GPU, for demo" in " ".join(output.split())
     assert output.count("MIG 1g.5gb[MIG-") == 7
-    assert re.search(r"gpu-node-2 +1 +FAULTY", output)
-    assert "GPU 1 was reset, and is back in service" in output
+
+    # An empty line separates a command's output from the demo's next words.
+    printed = {command: text.split("\n\n")[0] for command, text in commands_in(output)}
+    assert_shown("README.md", "nomad-gpu queue", printed["nomad-gpu queue"])
+    assert_shown("README.md", "nomad-gpu history", printed["nomad-gpu history"])
+    faults = printed["nomad-gpu health --cluster"]
+    assert_shown("docs/fleet.md", "nomad-gpu health --cluster", faults)
+    # A machine that cannot close one GPU alone adds a note that says so.
+    reset = re.sub(r"Note: .*\n", "", printed["nomad-gpu reset 1 --node gpu-node-2"])
+    assert_shown("docs/fleet.md", "nomad-gpu reset 1 --node gpu-node-2", reset)
 
 
 def test_ctrl_c_during_start_up_leaves_nothing(scratch):

@@ -9,7 +9,8 @@ import random
 import pytest
 from support.cluster import A100, device, job, only, rule
 from support.explaining import explain, start_fleet
-from support.processes import REPOSITORY
+from support.manual import PAGE_WIDTH, assert_shown
+from support.processes import REPOSITORY, nomad_gpu
 
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.workflows.explain import explain_job
@@ -44,7 +45,6 @@ def test_each_common_mistake_gets_its_cause_and_fix(cluster, fleet):
         (device(rule("memory", ">=", "16384")), 'Use ${device.attr.memory} >= "16384 MiB"'),
         (device(rule("memory", ">=", "16gb")), '>= "16 GB"'),
         (device(rule("memory", ">", "80 GiB")), '>= "40960 MiB" But: That is less than the job'),
-        (device(name="nvidia/gpu/3090ti"), 'Use device "nvidia/gpu/NVIDIA GeForce RTX 3090 Ti"'),
         (device(name="nvidia/gpus"), 'Use device "nvidia/gpu"'),
         (device(rule("model", "=", "3090")), '= "NVIDIA GeForce RTX 3090 Ti"'),
         (device(rule("model", "regexp", "3090")), 'regexp ".*3090"'),
@@ -94,6 +94,13 @@ def test_each_common_mistake_gets_its_cause_and_fix(cluster, fleet):
         "3g.20gb:2 -> 1g.5gb:7"
         in cluster.command(first, "mig", "plan", "--gpu", bus, "--layout", "1g.5gb:max").stdout
     )
+
+
+def test_one_run_finds_two_mistakes_as_the_manual_shows(cluster, tmp_path):
+    wants = device(rule("memory", ">=", "16384"), name="nvidia/gpu/3090ti")
+    (file := tmp_path / "llm.json").write_text(json.dumps({"Job": job("llm", wants)}))
+    printed = nomad_gpu("explain", file, env=cluster.env | PAGE_WIDTH, status=1).stdout
+    assert_shown("docs/troubleshooting.md", "nomad-gpu explain llm.json", printed)
 
 
 def test_job_files_are_read_with_their_variables_and_warned_of(cluster, tmp_path):

@@ -7,6 +7,7 @@ import urllib.request
 
 import pytest
 from support.cluster import device, granted, job, rule
+from support.manual import PAGE_WIDTH, assert_shown
 from support.on_demand import (
     H100,
     ON_DEMAND,
@@ -165,7 +166,9 @@ def test_room_is_kept_for_a_big_job_while_small_ones_go_on(cluster):
     cluster.submit(batch("urgent", device(), Priority=80))
     kept = wait_for_state(cluster, nodes[0], "urgent", "keeping_room")
     assert "GPU 0 of gpu-node-2" in kept["status"]
-    assert [each["job"] for each in queue(cluster, nodes[0])["waiting"]] == ["urgent", "older"]
+    wait_for_state(cluster, nodes[0], "older", "no_room")
+    printed = cluster.command(nodes[0], "queue", env=PAGE_WIDTH).stdout
+    assert_shown("docs/on-demand.md", "nomad-gpu queue", printed)
     (small,) = cluster.run(batch("small", instance("1g.10gb")))
     assert small["NodeID"] == nodes[0].node_id
     cluster.wait_for_healthy(nodes[1], [])

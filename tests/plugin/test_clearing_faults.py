@@ -1,6 +1,7 @@
 """What clears a stored fault, and what cannot. No Nomad API is in reach."""
 
 import pytest
+from support.manual import PAGE_WIDTH, assert_shown
 from support.processes import nomad_gpu
 
 from nomad_gpu.sim.nomad.agent import wait_until
@@ -10,7 +11,8 @@ pytestmark = pytest.mark.usefixtures("config_file")
 
 
 def test_a_reboot_clears_a_fault(faulted, launch):
-    assert "Xid 119" in nomad_gpu("health", status=1).stdout
+    printed = nomad_gpu("health", env=PAGE_WIDTH, status=1).stdout
+    assert_shown("docs/health.md", "nomad-gpu health", printed)
     faulted.reboot()
     assert len(launch(faulted).healthy()) == 2
 

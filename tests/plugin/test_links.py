@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support.gpus import set_machine
+from support.manual import PAGE_WIDTH, assert_shown
 from support.processes import nomad_gpu
 
 from nomad_gpu.sim.nomad.agent import wait_until
@@ -84,6 +85,13 @@ def test_a_gpu_serves_although_every_query_about_its_place_fails(simulate, launc
     plugin = launch(gpus, group_by="nvlink")
     assert members(plugin, gpus) == [[0, 1, 2, 3]]
     assert len(plugin.healthy()) == 4
+
+
+def test_topology_draws_bridged_pairs_as_the_manual_shows(simulate, config_file):
+    simulate("pairs")
+    config_file(group_by="nvlink")
+    result = nomad_gpu("topology", env=PAGE_WIDTH)
+    assert_shown("docs/topology.md", "nomad-gpu topology", result.stdout + result.stderr)
 
 
 def test_topology_draws_the_published_matrix_of_a_dgx_1(simulate):

@@ -1,9 +1,10 @@
-"""The manual's config reference, links, commands and metrics match the product."""
+"""The manual's config reference, links, commands, examples and metrics match the product."""
 
+import ast
 import re
 
 import pytest
-from support.manual import PAGES, snippets
+from support.manual import PAGES, assert_shown, examples, snippets
 from support.processes import REPOSITORY
 
 from nomad_gpu.agent import hcl1
@@ -54,3 +55,40 @@ def test_the_manual_has_every_command_and_metric():
     mentioned = re.findall(r"(?:`nomad-gpu |`|nomad-gpu )(\w+)", manual)
     assert [name for name in COMMANDS if name not in mentioned] == []
     assert [name for name in HELP if f"`{name}`" not in manual] == []
+
+
+def checked_examples():
+    """The page and the command that each call of `assert_shown` in the other tests names."""
+    for file in REPOSITORY.glob("tests/*/test_*.py"):
+        source = file.read_text()
+        if "assert_shown" in source and file.name != "test_manual.py":
+            for node in ast.walk(ast.parse(source)):
+                if isinstance(node, ast.Call) and ast.unparse(node.func) == "assert_shown":
+                    page, command = map(ast.literal_eval, node.args[:2])
+                    yield page, command
+
+
+def test_some_test_checks_each_output_that_the_manual_shows():
+    shown = {
+        (str(page.relative_to(REPOSITORY)), command)
+        for page, text in PAGES.items()
+        for command, output in examples(text)
+        if output
+    }
+    assert shown == set(checked_examples()), "each example needs a test that calls assert_shown"
+
+
+def test_every_console_block_is_one_that_the_checks_can_read():
+    for page, text in PAGES.items():
+        blocks = snippets(text, "console")
+        assert len(blocks) == text.count("```console"), f"{page.name} has an indented block"
+        assert all(block.startswith("$ ") for block in blocks), f"{page.name} omits a command"
+
+
+def test_an_example_may_differ_from_the_real_output_only_in_what_varies(monkeypatch):
+    page = "```console\n$ list\nweb (2ab4e9ba)  8s   2 GPUs\n\n$ other\nmore\n```\n"
+    monkeypatch.setitem(PAGES, REPOSITORY / "page.md", page)
+    assert_shown("page.md", "list", "web (c77108b1)  12s  2 GPUs\n")
+    for printed in ("web (2ab4e9ba)  8s   3 GPUs", "web (2ab4e9ba)  8s   2 GPUs\nmore", ""):
+        with pytest.raises(AssertionError, match=re.escape(f"$ list\n{printed}".strip())):
+            assert_shown("page.md", "list", printed)
