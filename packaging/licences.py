@@ -45,7 +45,8 @@ def _licences_of(package: dict[str, Any]) -> Path:
 def _licence_texts(wheel: Distribution, site_packages: Path) -> dict[str, bytes]:
     if wheel.name == "nvidia-ml-py":  # its licence is the comment that opens its one module
         lines = (site_packages / "pynvml.py").read_bytes().splitlines(keepends=True)
-        return {"LICENSE": b"".join(takewhile(lambda line: line.startswith(b"#"), lines))}
+        comment = list(takewhile(lambda line: line.startswith(b"#"), lines))
+        return {"LICENSE": b"".join(comment)}
     texts = {
         file.name: file.read_binary()
         for file in wheel.files or []
