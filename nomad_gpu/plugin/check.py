@@ -3,6 +3,8 @@
 A module that is imported late, inside a function, belongs in this list.
 """
 
+import regex  # noqa: F401
+
 import nomad_gpu.daemon.cdi_spec
 import nomad_gpu.daemon.controllers.on_demand
 import nomad_gpu.daemon.controllers.planner
