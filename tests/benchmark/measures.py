@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from statistics import mean, median, quantiles
 
 from benchmark.bench import SEVENTHS, cpu_seconds, family, memory_mib, rates
-from support.cluster import TestCluster
+from support.cluster import TestCluster, device, job
 from support.processes import children
 
 from nomad_gpu.sim.nomad.binary import find_nomad
@@ -92,6 +92,9 @@ def agent(bench):
         yield "CPU of the Nomad client, % of a core", agents * 100
         yield "PSS under Nomad, MiB", memory_mib(plugin, "Pss")
         yield "RSS under Nomad, MiB", memory_mib(plugin, "Rss")
+        cluster.run(job("held", device(), count=len(SEVENTHS) * 8))
+        (own,) = rates(bench.seconds, lambda: cpu_seconds(family(plugin)))
+        yield "CPU with a job on each slice, % of a core", own * 100
 
 
 def mig(bench):
