@@ -8,6 +8,16 @@ from typing import NamedTuple
 SHARE_SEPARATOR = "::"
 
 
+def uuid_in(device_id: str) -> str:
+    """The UUID of the device that an id stands for, or is a share of."""
+    return device_id.partition(SHARE_SEPARATOR)[0]
+
+
+def with_namespace(namespace: str, name: str) -> str:
+    """A job's or an allocation's name in a message, after its namespace unless that is default."""
+    return name if namespace == "default" else f"{namespace}/{name}"
+
+
 class Cause(Enum):
     """Why an allocation is stopped."""
 
@@ -28,7 +38,7 @@ class Grant:
 
     @property
     def uuid(self) -> str:
-        return self.id.partition(SHARE_SEPARATOR)[0]
+        return uuid_in(self.id)
 
 
 class Amounts(NamedTuple):
@@ -88,5 +98,4 @@ class Allocation:
         return any(grant.uuid in uuids for grant in self.grants)
 
     def __str__(self) -> str:
-        namespace = "" if self.namespace == "default" else f"{self.namespace}/"
-        return f"{namespace}{self.name} ({self.id[:8]})"
+        return f"{with_namespace(self.namespace, self.name)} ({self.id[:8]})"

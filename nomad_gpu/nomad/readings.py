@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from nomad_gpu.core.allocations import SHARE_SEPARATOR
+from nomad_gpu.core.allocations import uuid_in
 from nomad_gpu.core.offers import stats
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.readings import BAR1, READINGS
@@ -78,4 +78,4 @@ def _entries(http: NomadHttp, node_id: str) -> Iterator[tuple[str, dict[str, _Va
     for group in http.get("/v1/client/stats", _Client, node_id=node_id).DeviceStats or ():
         for device_id, instance in (group.InstanceStats or {}).items():
             if group.Vendor == VENDOR and instance.Stats and instance.Stats.Attributes:
-                yield device_id.partition(SHARE_SEPARATOR)[0], instance.Stats.Attributes
+                yield uuid_in(device_id), instance.Stats.Attributes

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from nomad_gpu.core.allocations import Allocation, Amounts, Grant
+from nomad_gpu.core.allocations import Allocation, Amounts, Grant, uuid_in
 from nomad_gpu.core.drain_pace import Service
 from nomad_gpu.core.offers.inventory import VENDOR
 
@@ -101,8 +101,7 @@ class NodeAnswer(msgspec.Struct):
         found = defaultdict(list)
         for group in self.NodeResources.ours():
             for each in group.Instances or ():
-                uuid = Grant(group.Type, group.Name, each.ID).uuid
-                found[uuid].append("" if each.Healthy else each.HealthDescription)
+                found[uuid_in(each.ID)].append("" if each.Healthy else each.HealthDescription)
         return dict(found)
 
     def schedulable(self) -> frozenset[Grant]:

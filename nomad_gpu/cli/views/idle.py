@@ -8,7 +8,7 @@ from rich.text import Text
 
 from nomad_gpu.cli.views.output import wrapped
 from nomad_gpu.cli.views.plan import allocation_as_json
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.allocations import Allocation, with_namespace
 from nomad_gpu.core.fleet.cards import FleetNode
 from nomad_gpu.text import age, timestamp
 
@@ -44,8 +44,7 @@ def idle_jobs(nodes: Sequence[FleetNode]) -> str:
 
 
 def _job_of(allocation: Allocation) -> str:
-    namespace = "" if allocation.namespace == "default" else f"{allocation.namespace}/"
-    return f"{namespace}{allocation.job}"
+    return with_namespace(allocation.namespace, allocation.job)
 
 
 def idle_in_fleet(nodes: Sequence[FleetNode]) -> Iterator[Text]:

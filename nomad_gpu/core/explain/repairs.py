@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from nomad_gpu.core.allocations import SHARE_SEPARATOR
+from nomad_gpu.core.allocations import SHARE_SEPARATOR, uuid_in
 from nomad_gpu.core.explain import partitioning
 from nomad_gpu.core.explain.finding import Finding, some
 from nomad_gpu.core.explain.names import hardware_in, meant_by, one_of
@@ -185,7 +185,7 @@ def _ids(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
     if not is_met(replace(rule, right=",".join(whole)), pools):
         mistakes.append("The ids are a list, and a request is filled from one group.")
         operator = "set_contains" if len(whole) == 1 else "set_contains_any"
-    uuids = {each.partition(SHARE_SEPARATOR)[0] for each in whole}
+    uuids = {uuid_in(each) for each in whole}
     if len(whole) <= _MOST_IDS:
         yield _Guess(" ".join(mistakes), Constraint(IDS, operator, ",".join(whole)))
     elif values_of(target := f"{ATTRIBUTE}uuid}}", pools):

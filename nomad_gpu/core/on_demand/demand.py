@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from nomad_gpu.core.allocations import Amounts
+from nomad_gpu.core.allocations import Amounts, with_namespace
 from nomad_gpu.core.offers.groups import group_name, without_set
 from nomad_gpu.core.offers.inventory import Attribute
 from nomad_gpu.core.on_demand.messages import CardReport, Form, Model, Place
@@ -48,9 +48,7 @@ class Demand:
     @property
     def name(self) -> str:
         """The job's, with its namespace unless that is the default."""
-        if self.job.namespace == "default":
-            return self.job.id
-        return f"{self.job.namespace}/{self.job.id}"
+        return with_namespace(self.job.namespace, self.job.id)
 
 
 class Fit(NamedTuple):

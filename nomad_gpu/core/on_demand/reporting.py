@@ -11,7 +11,7 @@ import msgspec
 
 from nomad_gpu.config import Config
 from nomad_gpu.config.mig_on_demand import MigOnDemand
-from nomad_gpu.core.allocations import SHARE_SEPARATOR
+from nomad_gpu.core.allocations import uuid_in
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.profiles import without_suffix
 from nomad_gpu.core.offers.inventory import (
@@ -139,7 +139,7 @@ def _of_its_set(device: Device, observed: Observed, config: Config) -> dict[str,
 def _renumbers(gpu: Gpu, observed: Observed, config: Config) -> bool:
     """Whether a task may know an instance by its index, also from before a change of config."""
     by_index = {
-        device_id.partition(SHARE_SEPARATOR)[0]
+        uuid_in(device_id)
         for device_id, reserved in observed.handovers.items()
         if reserved.selector
     }

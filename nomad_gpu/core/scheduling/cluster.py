@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from nomad_gpu.core.allocations import SHARE_SEPARATOR, Allocation, Amounts
+from nomad_gpu.core.allocations import Allocation, Amounts, uuid_in
 from nomad_gpu.core.fleet.summary import summary_in
 from nomad_gpu.core.offers.groups import hardware_name, model_in, profile_in, set_in, without_set
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
@@ -25,7 +25,7 @@ class Slot:
 
     @property
     def uuid(self) -> str:
-        return self.id.partition(SHARE_SEPARATOR)[0]
+        return uuid_in(self.id)
 
     @property
     def is_free(self) -> bool:
