@@ -94,6 +94,14 @@ class Allocation:
         """Whether it ends by itself, so that to stop it is to lose its work."""
         return self.kind in ("batch", "sysbatch")
 
+    @property
+    def grants_by_device(self) -> dict[str, list[Grant]]:
+        """Its grants by device UUID. It has several on a device of which it holds many shares."""
+        found: dict[str, list[Grant]] = {}
+        for grant in self.grants:
+            found.setdefault(grant.uuid, []).append(grant)
+        return found
+
     def uses(self, uuids: Collection[str]) -> bool:
         return any(grant.uuid in uuids for grant in self.grants)
 

@@ -33,7 +33,7 @@ def idle_jobs(nodes: Sequence[FleetNode]) -> str:
         since[_job_of(idler.allocation)].append(idler.since)
     held: Counter[str] = Counter()
     for allocation in (each for node in nodes if since for each in node.host.tenants):
-        held[_job_of(allocation)] += len({grant.uuid for grant in allocation.grants})
+        held[_job_of(allocation)] += len(allocation.grants_by_device)
     names = []
     for job, times in since.items():
         part = f"{len(times)} of {held[job]}, " if len(times) < held[job] else ""

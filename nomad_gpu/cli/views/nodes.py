@@ -181,7 +181,7 @@ def _jobs(node: FleetNode) -> str:
     for each in node.host.tenants:
         state = ""
         if idle_devices[each.id]:
-            has_more = idle_devices[each.id] < len({grant.uuid for grant in each.grants})
+            has_more = idle_devices[each.id] < len(each.grants_by_device)
             state = "partly idle" if has_more else "idle"
         counts[each.job, state] += 1
     names = []

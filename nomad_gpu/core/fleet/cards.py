@@ -130,7 +130,7 @@ class FleetNode:
         return [
             Idler(allocation, uuid, since)
             for allocation in self.host.tenants
-            for uuid in dict.fromkeys(grant.uuid for grant in allocation.grants)
+            for uuid in allocation.grants_by_device
             if (since := self.idle_since(allocation, uuid))
         ]
 

@@ -3,7 +3,7 @@
 Only a process that is known to be an allocation's counts, and only on a device that it holds.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -50,17 +50,13 @@ def usages(
     by_uuid = {device.uuid: device for device in devices}
     found = []
     for allocation in (each for each in allocations if each.alive):
-        held = defaultdict(list)
-        for grant in allocation.grants:
-            held[grant.uuid].append(grant.id)
-        for uuid, ids in held.items():
+        for uuid, grants in allocation.grants_by_device.items():
             if device := by_uuid.get(uuid):
+                ids = tuple(grant.id for grant in grants)
                 share_mode = share_mode_in(ids[0])
                 worth = None if share_mode.type == EXCLUSIVE else share_mode.worth_mib(device)
                 budget = worth * len(ids) if worth else None
-                found.append(
-                    Usage(allocation, device, tuple(ids), used[allocation.id, uuid], budget)
-                )
+                found.append(Usage(allocation, device, ids, used[allocation.id, uuid], budget))
     return found
 
 

@@ -4,7 +4,6 @@ An allocation names its ids and their group, and the nodes say what a card of th
 it used is known only while it runs, from its node's plugin.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -105,7 +104,6 @@ def _holdings(
     """For each device: its holder, its seconds in the period, whether it is alive, and its ids."""
     for allocation, began, ended in tenures:
         seconds = min(ended or period.end, period.end) - max(began, period.start)
-        by_device = defaultdict(list)
-        for grant in allocation.grants if seconds > 0 else ():
-            by_device[grant.uuid].append(grant)
-        yield from ((allocation, seconds, ended is None, each) for each in by_device.values())
+        if seconds > 0:
+            for grants in allocation.grants_by_device.values():
+                yield allocation, seconds, ended is None, grants
