@@ -279,7 +279,6 @@ class Readings(NamedTuple):
     core/readings.py says what each means. The field names are JSON output.
     """
 
-    # The sampler puts these three in front of the rest, which it keeps.
     memory_used_mib: int | None = None
     temperature_c: int | None = None
     power_w: int | None = None

@@ -20,8 +20,6 @@ _ECC_LOCATIONS = {
     "ecc_memory": pynvml.NVML_MEMORY_LOCATION_DEVICE_MEMORY,
 }
 _VIDEO_QUERIES = ("EncoderUtilization", "DecoderUtilization")
-# The fields of Readings up to here are put in front of the kept ones, which is quicker than a copy.
-_EVERY_SAMPLE = Readings._fields.index("power_w") + 1
 
 
 class Sampler:
@@ -52,12 +50,17 @@ class Sampler:
             if self._whole:
                 self._read_video()
         power_mw = card.get("PowerUsage")
-        of_card = self._temperature, power_mw and power_mw // 1000
+        power_w = power_mw and power_mw // 1000
         kept = {self._gpu.uuid: self._with_load()} if self._whole else self._kept
-        return {
-            uuid: (self._used_mib(device), *of_card, *kept[uuid][_EVERY_SAMPLE:])
-            for uuid, device in self._devices.items()
-        }
+        samples: dict[str, PlainReadings] = {}
+        for uuid, device in self._devices.items():
+            readings = kept[uuid]._replace(
+                memory_used_mib=self._used_mib(device),
+                temperature_c=self._temperature,
+                power_w=power_w,
+            )
+            samples[uuid] = tuple(readings)
+        return samples
 
     def read_extras(self) -> None:
         """Renews the readings from GPM and the counters. Calls must be over 100 ms apart."""
