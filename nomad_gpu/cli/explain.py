@@ -19,7 +19,7 @@ from nomad_gpu.core.explain.verdicts import GroupVerdict, RequestVerdict
 from nomad_gpu.core.on_demand.messages import Note, State
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.nomad import jobs
-from nomad_gpu.nomad.job_spec import as_nomad_reads
+from nomad_gpu.nomad.job_spec import Spec, as_nomad_reads
 from nomad_gpu.text import plural, timestamp
 from nomad_gpu.workflows.explain import Explanation, explain_job
 
@@ -110,7 +110,7 @@ def _require_utf8(text: str, what: str) -> None:
         raise RefusedError(f"{what} is not UTF-8 text", fix="give it in UTF-8") from None
 
 
-def _from_json(text: str) -> jobs.Spec:
+def _from_json(text: str) -> Spec:
     try:
         document = json.loads(text)
         _require_utf8(json.dumps(document, ensure_ascii=False), "a string in the job")

@@ -12,13 +12,13 @@ from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.acl import require_every_namespace
+from nomad_gpu.nomad.http import LONGEST_WAIT
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.token import expiry_warning
 from nomad_gpu.workflows.local_node import LocalNode
 
 log = logging.getLogger(__name__)
 
-_WAIT = 300.0  # Nomad's longest. It ends with the whole list too
 _RECHECK = 600.0  # of which node this is, and what the token may see
 _RECHECK_PROBLEM = 30.0
 _GRACE = 15.0  # the agent's API comes up after the plugin, and servers restart and hold elections
@@ -76,7 +76,9 @@ class AllocationWatch:
             earlier, (node, problem) = self.view, self._connect(snapshot)
             if earlier.node is None or (earlier.node.id, earlier.problem) != (node.id, problem):
                 self._index, stale = 0, False
-        answer = node.next_allocations(self._index, _RECHECK_PROBLEM if problem else _WAIT, stale)
+        # A long wait, since a query that times out ends with the whole list too.
+        wait = _RECHECK_PROBLEM if problem else LONGEST_WAIT
+        answer = node.next_allocations(self._index, wait, stale)
         self._index, self._size = answer.index, answer.size
         self._publish(NomadView(node, answer.value, problem))
 

@@ -8,10 +8,9 @@ from nomad_gpu.core.on_demand.messages import FORMAT, ORDERS, ORDERS_LAST, Order
 from nomad_gpu.daemon.controller import Tools, retry_pause
 from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.errors import NomadError
-from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.http import LONGEST_WAIT, NomadHttp
 from nomad_gpu.nomad.variables import Variables, decoded
 
-_WAIT = 300.0  # Nomad's longest
 _SHORTEST_PAUSE = 0.1
 _FAILURE = "cannot read the planner's orders"
 
@@ -53,7 +52,7 @@ class OrderWatch:
 
     def _listen(self) -> None:
         path = ORDERS + self._node_id
-        document = self._variables.watch(path, self._index, _WAIT)
+        document = self._variables.watch(path, self._index, LONGEST_WAIT)
         if document is None:  # a read of a missing variable wakes for every other one
             self._variables.create(path, Orders())
             self._index = 0

@@ -10,8 +10,8 @@ import msgspec
 from nomad_gpu.core.allocations import Amounts
 from nomad_gpu.core.on_demand.demand import Demand
 from nomad_gpu.errors import NomadError, RefusedError
-from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.job_spec import Spec, translated
 from nomad_gpu.nomad.movers import needs_of
 from nomad_gpu.nomad.queue import Evaluation, JobSummary, read_blocked, read_job, read_summary
 
@@ -70,9 +70,9 @@ class _Listed(msgspec.Struct):
     JobSummary: JobSummary
 
 
-def demands_in(spec: jobs.Spec) -> list[Demand]:
+def demands_in(spec: Spec) -> list[Demand]:
     """One for each of a job's groups that asks for GPUs, with nothing queued yet."""
-    job, more = jobs.translated(spec), msgspec.convert(spec, _Job)
+    job, more = translated(spec), msgspec.convert(spec, _Job)
     found = []
     for group, given in zip(job.groups, more.TaskGroups or (), strict=True):
         if group.requests and not job.runs_everywhere:

@@ -10,10 +10,10 @@ import time
 from contextlib import suppress
 
 from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.http import LONGEST_WAIT
 from nomad_gpu.nomad.variables import Document, Variables
 
 _RENEWAL = 4.0  # Nomad takes the lock away after twice its TTL, which is 10 s at the least
-_WAIT = 300.0  # Nomad's longest
 _SPREAD = 1.0  # of the candidates' tries, once the lock is free
 
 
@@ -53,7 +53,7 @@ class Election:
         """
         seen, self._lost_to = self._lost_to, None  # after an error, it may have come free unseen
         while seen:
-            self._variables.watch(self._path, seen.index, _WAIT)
+            self._variables.watch(self._path, seen.index, LONGEST_WAIT)
             time.sleep(random.uniform(0, _SPREAD))
             latest = self._variables.read(self._path)
             if latest is None or latest.json == seen.json:

@@ -22,6 +22,7 @@ T = TypeVar("T")
 _TOKEN_FIX = "set nomad.token_file to a token with the policy from `nomad-gpu policy`"
 _OWN_TOKEN = "/v1/acl/token/self"
 _TIMEOUT = 10.0
+LONGEST_WAIT = 300.0  # Nomad's limit on a blocking query
 # Only reads are repeated: a write that timed out may still have happened.
 _RETRY = urllib3.Retry(
     total=2,

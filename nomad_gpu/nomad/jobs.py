@@ -10,8 +10,7 @@ from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.core.scheduling import job as ours
 from nomad_gpu.errors import NomadError, NomadGpuError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.job_spec import Spec as Spec
-from nomad_gpu.nomad.job_spec import translated as translated
+from nomad_gpu.nomad.job_spec import Spec
 from nomad_gpu.nomad.responses import ALIVE_STATUSES, AllocationAnswer
 from nomad_gpu.text import did_you_mean
 
@@ -19,7 +18,7 @@ _MOST_NAMESPACES_TRIED = 20
 _PAGE_SIZE = 2000
 
 
-def _path(job_id: str) -> str:
+def job_path(job_id: str) -> str:
     return f"/v1/job/{quote(job_id, safe='')}"
 
 
@@ -87,7 +86,7 @@ def _parse_in(http: NomadHttp, text: str, variables: str, namespace: str) -> Spe
 
 def fetch(http: NomadHttp, job_id: str, namespace: str) -> Spec:
     try:
-        return http.get(_path(job_id), Spec, namespace=namespace)
+        return http.get(job_path(job_id), Spec, namespace=namespace)
     except NomadError as error:
         if error.status == 403:
             raise refusal_in(http, namespace, error) from None
@@ -110,7 +109,7 @@ class Allocations:
 
 
 def allocations(http: NomadHttp, job: ours.Job) -> Allocations:
-    path = f"{_path(job.id)}/allocations"
+    path = f"{job_path(job.id)}/allocations"
     answers = http.get(path, list[AllocationAnswer], namespace=job.namespace)
     found = [each.translated() for each in answers]
     return Allocations(_placed(job, answers), [each for each in found if each.moved])
@@ -148,7 +147,7 @@ class Plan:
 def plan(http: NomadHttp, spec: Spec) -> Plan:
     """What the scheduler would do now. It is a dry run."""
     body = {"Job": spec | {"Stop": False}, "Diff": True}
-    answer = http.write(f"{_path(spec['ID'])}/plan", body, namespace=spec["Namespace"])
+    answer = http.write(f"{job_path(spec['ID'])}/plan", body, namespace=spec["Namespace"])
     notes, failed = answer.get("Annotations") or {}, answer.get("FailedTGAllocs") or {}
     updates = (notes.get("DesiredTGUpdates") or {}).items()
     wanted = Counter({group: each.get("Place", 0) for group, each in updates})
@@ -159,7 +158,7 @@ def plan(http: NomadHttp, spec: Spec) -> Plan:
 
 def recorded_failures(http: NomadHttp, job: ours.Job) -> dict[str, list[str]]:
     """Why the scheduler last left each group short, if the job is still waiting."""
-    found = http.get(f"{_path(job.id)}/evaluations", list[Spec], namespace=job.namespace)
+    found = http.get(f"{job_path(job.id)}/evaluations", list[Spec], namespace=job.namespace)
     waiting = {each["ID"] for each in found if each["Status"] == "blocked"}
     causes = [each for each in found if waiting & {each["ID"], each.get("BlockedEval")}]
     failed = [each for each in causes if each.get("FailedTGAllocs")]

@@ -7,8 +7,8 @@ import msgspec
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.scheduling.booking import Mover, Needs
 from nomad_gpu.core.scheduling.job import TaskGroup
-from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.job_spec import Spec, translated
 from nomad_gpu.nomad.queue import read_job
 from nomad_gpu.nomad.responses import PortAnswer
 
@@ -68,20 +68,20 @@ class _Job(msgspec.Struct):
 
 def read_movers(http: NomadHttp, allocations: Sequence[Allocation], stale: bool) -> list[Mover]:
     """Leaves out an allocation whose job or group is gone, since Nomad is ending it anyway."""
-    specs: dict[tuple[str, str], jobs.Spec | None] = {}
+    specs: dict[tuple[str, str], Spec | None] = {}
     movers = []
     for allocation in allocations:
         key = allocation.namespace, allocation.job
         if key not in specs:
             specs[key] = read_job(http, *key, stale)
         if spec := specs[key]:
-            job = jobs.translated(spec)
+            job = translated(spec)
             groups = [group for group in job.groups if group.name == allocation.group]
             movers += [Mover(allocation, job, group, needs_of(spec, group)) for group in groups]
     return movers
 
 
-def needs_of(spec: jobs.Spec, ours: TaskGroup) -> Needs:
+def needs_of(spec: Spec, ours: TaskGroup) -> Needs:
     job = msgspec.convert(spec, _Job)
     (group,) = (each for each in job.TaskGroups if each.Name == ours.name)
     apart_from = set()

@@ -12,6 +12,7 @@ from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.drain_pace import Service
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp, Watched
+from nomad_gpu.nomad.jobs import job_path
 from nomad_gpu.nomad.responses import (
     AllocationAnswer,
     GroupAnswer,
@@ -106,7 +107,7 @@ class NomadNode:
 
     def group_of(self, allocation: Allocation, stale: bool = False) -> list[Allocation]:
         """Every allocation of the same task group, on any node."""
-        path = f"{_job_path(allocation)}/allocations"
+        path = f"{job_path(allocation.job)}/allocations"
         answers = self.http.get(
             path, list[AllocationAnswer], namespace=allocation.namespace, **any_server(stale)
         )
@@ -114,7 +115,7 @@ class NomadNode:
 
     def settings_of(self, allocation: Allocation, stale: bool = False) -> GroupAnswer:
         """The allocation's task group as its job has it now, which may be newer than its own."""
-        path, namespace = _job_path(allocation), allocation.namespace
+        path, namespace = job_path(allocation.job), allocation.namespace
         try:
             job = self.http.get(path, JobAnswer, namespace=namespace, **any_server(stale))
         except NomadError as error:
@@ -178,10 +179,6 @@ class NomadNode:
 
     def set_meta(self, values: Mapping[str, str | None]) -> None:
         self.http.write("/v1/client/metadata", {"Meta": values}, node_id=self.id)
-
-
-def _job_path(allocation: Allocation) -> str:
-    return f"/v1/job/{quote(allocation.job, safe='')}"
 
 
 def _with_devices(answers: list[AllocationAnswer]) -> list[Allocation]:

@@ -4,14 +4,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import TypeVar
-from urllib.parse import quote
 
 import msgspec
 
 from nomad_gpu.core.scheduling.booking import Waiting
 from nomad_gpu.errors import NomadError
-from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.job_spec import Spec, translated
+from nomad_gpu.nomad.jobs import job_path
 from nomad_gpu.nomad.responses import any_server
 
 T = TypeVar("T")
@@ -51,9 +51,9 @@ def read_blocked(http: NomadHttp, stale: bool) -> Iterator[Evaluation]:
     return http.each("/v1/evaluations", Evaluation, _PAGE_SIZE, **query)
 
 
-def read_job(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> jobs.Spec | None:
+def read_job(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> Spec | None:
     """None if it has been purged."""
-    spec = _unless_gone(http, "", jobs.Spec, namespace, job_id, stale)
+    spec = _unless_gone(http, "", Spec, namespace, job_id, stale)
     if spec is None and stale:  # a follower may lag
         return read_job(http, namespace, job_id, stale=False)
     return spec
@@ -66,7 +66,7 @@ def read_summary(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> J
 def _unless_gone(
     http: NomadHttp, part: str, kind: type[T], namespace: str, job_id: str, stale: bool
 ) -> T | None:
-    path = f"/v1/job/{quote(job_id, safe='')}{part}"
+    path = job_path(job_id) + part
     try:
         return http.get(path, kind, namespace=namespace, **any_server(stale))
     except NomadError as error:
@@ -96,7 +96,7 @@ def _waiting_in(
 ) -> list[Waiting]:
     if (spec := read_job(http, namespace, job_id, stale)) is None:
         return []
-    job = jobs.translated(spec)
+    job = translated(spec)
     groups = [group for group in job.groups if group.requests]
     if not groups:
         return []

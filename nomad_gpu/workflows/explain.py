@@ -15,6 +15,7 @@ from nomad_gpu.nomad.acl import hidden_allocations
 from nomad_gpu.nomad.cluster import read_hosts
 from nomad_gpu.nomad.demands import demands_in
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.job_spec import Spec, translated
 from nomad_gpu.nomad.node_filters import MOST_VALUES, unjudged, with_verdicts
 from nomad_gpu.workflows.fleet.stop_reasons import Stop, recent_stops
 from nomad_gpu.workflows.on_demand.board import read_board
@@ -50,8 +51,8 @@ class Explanation:
         return self.has_verdict and not self.failures and bool(self.devices_fit or self.despite)
 
 
-def explain_job(http: NomadHttp, spec: jobs.Spec, registered: bool) -> Explanation:
-    job = jobs.translated(spec)
+def explain_job(http: NomadHttp, spec: Spec, registered: bool) -> Explanation:
+    job = translated(spec)
     may_plan = True
     if job.region == _DEFAULT_REGION:
         # Nomad plans and runs such a job in the region of whichever agent is asked.
@@ -119,7 +120,7 @@ def explain_job(http: NomadHttp, spec: jobs.Spec, registered: bool) -> Explanati
 def _with_on_demand(
     result: Explanation,
     http: NomadHttp,
-    spec: jobs.Spec,
+    spec: Spec,
     hosts: Sequence[Host],
     reporting: Collection[str],
     is_waiting: bool,
@@ -216,7 +217,7 @@ def _with_node_rules(http: NomadHttp, job: Job, hosts: list[Host]) -> tuple[list
     return [replace(host, verdicts={**assumed, **host.verdicts}) for host in hosts], notes
 
 
-def _plan(http: NomadHttp, spec: jobs.Spec) -> jobs.Plan | None:
+def _plan(http: NomadHttp, spec: Spec) -> jobs.Plan | None:
     """The scheduler's plan, or None if the token may not plan."""
     try:
         return jobs.plan(http, spec)

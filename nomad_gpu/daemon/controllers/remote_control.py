@@ -6,10 +6,10 @@ from nomad_gpu.core.fleet import paths
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.http import LONGEST_WAIT
 from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.workflows.fleet.responder import Responder
 
-_WAIT = 300.0  # Nomad's longest
 _SHORTEST_PAUSE = 0.2  # however often the bell is rung
 _RETRY, _RETRY_REFUSAL = 3.0, 60.0
 _MOST_AT_ONCE = 16
@@ -43,7 +43,7 @@ class RemoteControlController:
         """Returns the seconds until the next time."""
         bell = paths.doorbell(responder.node_id)
         try:
-            rung = self._variables.watch(bell, self._bell_index or 0, _WAIT)
+            rung = self._variables.watch(bell, self._bell_index or 0, LONGEST_WAIT)
             index = rung.index if rung else None
             if index is None:
                 self._variables.write(bell, {})
