@@ -37,19 +37,15 @@ def in_group(group: TaskGroup, hosts: Sequence[Host]) -> Iterator[Finding]:
     """What has no effect among the constraints and affinities on nodes. `hosts` can run it."""
     rules = [("constraint", rule) for rule in group.constraints if rule.operator in _NEGATIONS]
     for block, rule in rules + [("affinity", each.rule) for each in group.affinities]:
-        if _is_about_devices(rule):
+        if rule.is_about_devices:
             problem = f"The {block} {rule} has no effect outside a device block."
             yield Finding(problem, "Move it into the device block.")
     if not (group.requests and hosts):
         return
     for each in group.affinities:
         is_met = any(host_meets(host, each.rule) for host in hosts)
-        if each.weight > 0 and not is_met and not _is_about_devices(each.rule):
+        if each.weight > 0 and not is_met and not each.rule.is_about_devices:
             yield Finding(f"The affinity {each.rule} has no effect: no usable GPU node meets it.")
-
-
-def _is_about_devices(rule: Constraint) -> bool:
-    return "${device." in rule.left or "${device." in rule.right
 
 
 def _rules_out_nothing(

@@ -95,13 +95,9 @@ def _wanted_mib(request: DeviceRequest, pools: Sequence[Pool]) -> int:
     return max(least_mib(request), request.count * unit)
 
 
-def _device_count(request: DeviceRequest) -> int:
-    return 1 if request.parts[1] == MEMORY else request.count
-
-
 def _translated(request: DeviceRequest, pool: Pool, pools: Sequence[Pool]) -> DeviceRequest | None:
     """A request in the group's type, for as many devices and as much memory, that it can meet."""
-    count, wanted = _device_count(request), _wanted_mib(request, pools)
+    count, wanted = request.device_count, _wanted_mib(request, pools)
     targets = {rule.left for rule in request.constraints}
     rules = [rule for rule in request.constraints if rule.left not in (GROUP_NAME, IDS, TYPE)]
     if MEMORY in (pool.type, request.parts[1]):
@@ -139,7 +135,7 @@ def _same_devices(request: DeviceRequest, pool: Pool, pools: Sequence[Pool]) -> 
 
 def _untranslatable(request: DeviceRequest, pool: Pool, pools: Sequence[Pool]) -> Finding:
     """Why no request in the group's own type gives what this one asks for."""
-    count, wanted = _device_count(request), _wanted_mib(request, pools)
+    count, wanted = request.device_count, _wanted_mib(request, pools)
     beside = [p for p in pools if (p.node, p.type, p.kind) == (pool.node, pool.type, pool.kind)]
     views = matching([as_if(request.parts[1], each) for each in beside], request)
     devices = {slot.id for view in views for slot in allowed_slots(view, request)}

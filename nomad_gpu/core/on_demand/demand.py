@@ -17,7 +17,6 @@ from nomad_gpu.core.scheduling.cluster import Pool, Slot
 from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, DIFFERS, GROUP_NAME, IDS, PLACES
 from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest, Job, TaskGroup
 from nomad_gpu.core.scheduling.placement import allowed_slots, matching
-from nomad_gpu.core.sharing.modes import MEMORY
 from nomad_gpu.model import Device, Gpu
 
 Key = tuple[str, str, str]  # a task group's namespace, job and name
@@ -62,11 +61,6 @@ class Fit(NamedTuple):
     make: int | None  # the form to make for it
 
 
-def devices_in(request: DeviceRequest) -> int:
-    """How many devices a request is for. Memory units all come from one."""
-    return 1 if request.parts[1] == MEMORY else request.count
-
-
 def lanes_of(form: Form) -> tuple[int, ...]:
     """How many ids are in each lane of a device."""
     return (1,) * form.share_mode.replicas or (form.ids,)
@@ -107,7 +101,7 @@ def fit_of(request: DeviceRequest, model: Model) -> Fit | None:
         *general.constraints,
         *avoided,
     }
-    ids = request.count if devices_in(request) == 1 else 1
+    ids = request.count if request.device_count == 1 else 1
     lanes = []
     for form, pools in zip(model.forms, pools_by_form(model), strict=True):
         suiting = matching(pools, general) if form.is_whole or names_none else []
@@ -129,7 +123,7 @@ def _form_to_make(request: DeviceRequest, model: Model, lanes: list[tuple[int, .
     largest = max((size_of(form) for form in model.forms if form.can_be_made), default=None)
     for at in possible:
         form = model.forms[at]
-        if form.is_whole or (size_of(form) == largest and devices_in(request) == 1):
+        if form.is_whole or (size_of(form) == largest and request.device_count == 1):
             return at
     return None
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from nomad_gpu.core.on_demand.demand import (
     Demand,
     Fit,
-    devices_in,
     fit_of,
     is_pinned,
     pools_by_form,
@@ -166,7 +165,7 @@ def _first_that_works(
 
     A larger device that is there may have no others in its group, so it is also tried without.
     """
-    has_sets = any(devices_in(request) > 1 for request in (lead, *others))
+    has_sets = any(request.device_count > 1 for request in (lead, *others))
     for only_smallest in (False, True) if has_sets and aim is Aim.SERVE else (False,):
         trial = _Trial(card.node, aim, only_smallest)
         if trial.meet(lead, card) and all(map(trial.meet, others)):
@@ -193,7 +192,7 @@ class _Trial:
         cards = [card for card in self._node.cards if not card.obstacle]
         if is_pinned(request) or self._node.has_sets:
             cards = [card for card in cards if suits_card(request, card.report, card.model)]
-        if first or devices_in(request) == 1:
+        if first or request.device_count == 1:
             return self._meet_from([first] if first else cards, request, cards)
         for set_key in dict.fromkeys(card.set_key for card in cards):
             before = list(self.steps), dict(self.shapes), set(self.taken)
@@ -209,7 +208,7 @@ class _Trial:
         fits = {model: self._fit(request, model) for model in {card.model for card in cards}}
         if not self._step(firsts, fits):
             return False
-        if (more := devices_in(request) - 1) == 0:
+        if (more := request.device_count - 1) == 0:
             return True
         card, move = self.steps[-1]
         chosen, fit = card.model.forms[move.form], fits[card.model]

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from nomad_gpu.core.sharing.modes import MEMORY
+
 
 @dataclass(frozen=True)
 class Constraint:
@@ -11,6 +13,11 @@ class Constraint:
     left: str
     operator: str
     right: str
+
+    @property
+    def is_about_devices(self) -> bool:
+        """Whether it tests a device, which works only inside a `device` block."""
+        return "${device." in self.left or "${device." in self.right
 
     def __str__(self) -> str:
         if "_set" in self.operator:  # is_set and is_not_set take no value
@@ -44,6 +51,11 @@ class DeviceRequest:
         if len(words) == 2:
             return words[0], words[1], ""
         return words[0], words[1], words[2]
+
+    @property
+    def device_count(self) -> int:
+        """How many devices it is for. Memory units all come from one."""
+        return 1 if self.parts[1] == MEMORY else self.count
 
 
 @dataclass(frozen=True)

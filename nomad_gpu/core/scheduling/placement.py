@@ -26,7 +26,7 @@ def why_excluded(host: Host, job: Job, group: TaskGroup) -> str:
     if not unmet:
         return ""
     rule = unmet[0]
-    if "${device." in rule.left or "${device." in rule.right:
+    if rule.is_about_devices:
         return f"fails the constraint {rule}, which only works inside the device block"
     return f"fails the constraint {rule}"
 
