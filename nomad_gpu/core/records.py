@@ -140,6 +140,10 @@ class Intent:
     def is_cleared(self, key: str, since: float | None) -> bool:
         return since is not None and self.cleared.get(key) == since
 
+    def applied_layout(self, uuid: str) -> Layout:
+        """The layout that was last made on a GPU. None if there is none, as after MIG off."""
+        return self.layouts[uuid].layout if uuid in self.layouts else None
+
     def is_released(self, uuid: str) -> bool:
         """Whether a drain or a change of MIG mode needs the GPU closed."""
         if self.is_changing(uuid) and self.changes[uuid].released:
@@ -289,6 +293,11 @@ class Observed:
     def time_at(self, monotonic: float) -> float:
         """A reading of the monotonic clock, as the times in these records are counted."""
         return monotonic + (self.clock.offset if self.clock else 0.0)
+
+    def gpu(self, uuid: str) -> Gpu:
+        """The GPU with that UUID, which must be a known one."""
+        (found,) = (gpu for gpu in self.gpus if gpu.uuid == uuid)
+        return found
 
     def uuids_of(self, gpus: Iterable[Gpu]) -> set[str]:
         """The UUIDs of these cards, and of every MIG device that they have or had."""

@@ -1,10 +1,10 @@
 """What other threads tell the monitor. It alone writes Observed, so they post these to it."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from nomad_gpu.core.offers.inventory import Offer
+from nomad_gpu.core.offers.inventory import Offer, one_for_each_device
 from nomad_gpu.core.on_demand.messages import Note
 from nomad_gpu.core.records import LastReservation, MpsStatus, Observed, Offence
 from nomad_gpu.core.sharing.budgets import Usage
@@ -22,16 +22,12 @@ class Reserved:
 
     def applied_to(self, observed: Observed) -> Observed:
         reservations, names = dict(observed.handovers), dict(observed.names)
-        for offer in _one_for_each_device(self.offers):
+        for offer in one_for_each_device(self.offers):
             device = offer.device
             selector = device.selector if self.by_index else None
             reservations[offer.id] = LastReservation(self.at, device.profile, selector)
             names[device.uuid] = device.name
         return replace(observed, handovers=reservations, names=names)
-
-
-def _one_for_each_device(offers: Sequence[Offer]) -> Iterable[Offer]:
-    return {offer.device.uuid: offer for offer in offers}.values()
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 from nomad_gpu import __version__
 from nomad_gpu.config import Config, host_and_port
 from nomad_gpu.core.allocations import Cause
+from nomad_gpu.core.offers.inventory import one_for_each_device
 from nomad_gpu.core.readings import READINGS
 from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.usage.activity import LONGEST_WINDOW, Tally
@@ -183,8 +184,9 @@ def _gpu_samples(snapshot: Snapshot) -> Iterator[Sample]:
 
 
 def _device_samples(snapshot: Snapshot) -> Iterator[Sample]:
-    for uuid, offer in {o.device.uuid: o for o in snapshot.inventory.offers.values()}.items():
-        labels, now = _device_labels(offer.device), snapshot.readings.get(uuid, Readings())
+    for offer in one_for_each_device(snapshot.inventory.offers.values()):
+        labels = _device_labels(offer.device)
+        now = snapshot.readings.get(offer.device.uuid, Readings())
         yield "device_in_service", labels, not offer.out_of_service
         yield "device_gpus", labels, as_float(part_of_card(offer.device))
         yield "device_memory_bytes", labels, _scaled(offer.device.memory_mib, MIB)

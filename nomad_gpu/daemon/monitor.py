@@ -17,7 +17,7 @@ from nomad_gpu.core.fleet.summary import summarize
 from nomad_gpu.core.health.cautions import xid_gaps
 from nomad_gpu.core.health.faults import FOREIGN_PROCESS
 from nomad_gpu.core.known_gpus import with_silences
-from nomad_gpu.core.offers.inventory import Inventory, build_inventory
+from nomad_gpu.core.offers.inventory import Inventory, build_inventory, one_for_each_device
 from nomad_gpu.core.offers.warnings import warnings_about
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import EXCLUSIVE
@@ -319,7 +319,7 @@ def _described(inventory: Inventory) -> str:
     """Such as `2 devices of NVIDIA L4; 1 out of service`."""
     counts: Counter[str] = Counter()
     out_of_service = 0
-    for offer in {offer.device.uuid: offer for offer in inventory.offers.values()}.values():
+    for offer in one_for_each_device(inventory.offers.values()):
         name, mode = offer.device.name, offer.share_mode
         counts[name if mode.type == EXCLUSIVE else f"{name} as {mode}"] += 1
         if offer.is_in_trouble:

@@ -40,12 +40,10 @@ def apply(
         if isinstance(error, NomadError) and error.is_transient:
             raise BusyError(str(error)) from None
         failures, failed_with = {card.name: f"{error}; {RETRY}" for card in cards}, tuple(texts)
-    applied, results = local.store.read_intent().layouts, {}
+    intent, results = local.store.read_intent(), {}
     for card in cards:
         uuid, failure = card.gpu.uuid, one_line(failures.get(card.name, ""))
-        layout = applied[uuid].layout if uuid in applied else None
-        if failure:
-            layout = card.gpu.layout
+        layout = card.gpu.layout if failure else intent.applied_layout(uuid)
         results[uuid] = MetaResult(texts[uuid], layout, card.epoch, failure, failed_with)
     return results
 

@@ -109,7 +109,7 @@ def standing_of(
         return Standing(failure=f'{name} had another index, and was given "{result.text}"; {RETRY}')
     layout = gpu.layout
     if card.closed or intent.is_drained(gpu.uuid) or gpu.uuid in config.ignored_gpu_ids:
-        layout = intent.layouts[gpu.uuid].layout if gpu.uuid in intent.layouts else None
+        layout = intent.applied_layout(gpu.uuid)
     elif card.outdated or restore.judge(card, intent, config):
         return Standing(waiting_for=f"the layout of {name} to be read or restored")
     if not _has_same_devices(layout, result.layout):

@@ -42,7 +42,7 @@ def layout_after_reset(stored: Gpu, fresh: Gpu | None, noted: Layout, intent: In
 
     `fresh` is None for a GPU that cannot be read, and `noted` is from a run that did not finish.
     """
-    applied = intent.layouts[stored.uuid].layout if stored.uuid in intent.layouts else None
+    applied = intent.applied_layout(stored.uuid)
     if stored.uuid in intent.changes or (fresh or stored).mig_pending:
         return None  # the reset is for a change, which has a layout of its own
     if fresh is None:

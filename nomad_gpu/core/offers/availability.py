@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from nomad_gpu.config import Config
+from nomad_gpu.core.health.faults import Fault
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.mig.restore import awaits_restore
@@ -26,7 +27,7 @@ class OutOfService:
 def why_out_of_service(
     card: KnownGpu, device: Device, observed: Observed, intent: Intent, config: Config
 ) -> OutOfService | None:
-    faults = observed.health.faults if config.health.on_fault != "report" else ()
+    faults = faults_in_force(observed, config)
     causes = [OutOfService(f"fault: {fault}") for fault in faults if fault.covers(device)]
     if card.problem and not (causes and _is_a_fault(card)) and not _only_reported(card, config):
         causes.append(OutOfService(card.problem))
@@ -46,6 +47,11 @@ def why_out_of_service(
     reason = "; ".join(cause.reason for cause in causes)
     honours = all(cause.honours_placements for cause in causes)
     return OutOfService(reason, honours, all(cause.is_routine for cause in causes))
+
+
+def faults_in_force(observed: Observed, config: Config) -> tuple[Fault, ...]:
+    """The faults that keep devices out of service. With on_fault = "report", none does."""
+    return () if config.health.on_fault == "report" else observed.health.faults
 
 
 def withdrawal(mark: str) -> str:

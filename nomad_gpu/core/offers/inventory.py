@@ -110,6 +110,11 @@ class Inventory:
         return frozenset(grant for grant, healthy in self.health.items() if healthy)
 
 
+def one_for_each_device(offers: Iterable[Offer]) -> list[Offer]:
+    """The last offer of each device. A device that is shared has many."""
+    return list({offer.device.uuid: offer for offer in offers}.values())
+
+
 def _switch(is_on: bool | None) -> str | None:
     if is_on is None:
         return None
@@ -205,7 +210,7 @@ def attributes_of(
     """
     share_mode, first = offers[0].share_mode, offers[0].device
     present = [offer for offer in offers if offer.device.gpu.uuid not in gone] or offers
-    devices = {offer.device.uuid: offer.device for offer in present}.values()
+    devices = [offer.device for offer in one_for_each_device(present)]
     readers = _ATTRIBUTES | {"memory": ("MiB", share_mode.worth_mib)}
     attributes = {
         name: Attribute(value, unit)

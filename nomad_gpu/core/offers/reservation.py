@@ -5,7 +5,12 @@ import re
 from collections.abc import Iterable, Sequence
 
 from nomad_gpu.config import Config
-from nomad_gpu.core.offers.inventory import SMALLEST_MPS_BUDGET_MIB, Inventory, Offer
+from nomad_gpu.core.offers.inventory import (
+    SMALLEST_MPS_BUDGET_MIB,
+    Inventory,
+    Offer,
+    one_for_each_device,
+)
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, rule_for
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Device
@@ -46,7 +51,7 @@ def _check_mps(offers: Sequence[Offer]) -> None:
 
 
 def devices_of(offers: Sequence[Offer]) -> list[Device]:
-    return list({offer.device.uuid: offer.device for offer in offers}.values())
+    return [offer.device for offer in one_for_each_device(offers)]
 
 
 def budget_of(offers: Sequence[Offer]) -> tuple[int, float] | None:

@@ -42,7 +42,7 @@ def left_unfinished(observed: Observed, intent: Intent) -> list[Change]:
 
 def needs_no_look(change: Change, observed: Observed) -> bool:
     """Whether a change neither removes a device nor makes an instance, and so needs no Nomad."""
-    (gpu,) = (gpu for gpu in observed.gpus if gpu.uuid == change.gpu)
+    gpu = observed.gpu(change.gpu)
     return not change.leaving and set(change.target or ()) <= set(gpu.partitions)
 
 
@@ -55,7 +55,7 @@ def in_the_way(
     """
     if needs_no_look(change, observed):
         return None
-    (gpu,) = (gpu for gpu in observed.gpus if gpu.uuid == change.gpu)
+    gpu = observed.gpu(change.gpu)
     uuids = change.leaving | gone_from(gpu, observed)
     return next((each for each in allocations if each.alive and each.uses(uuids)), None)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from nomad_gpu.config import Config
 from nomad_gpu.core.mig.layout import device_counts
 from nomad_gpu.core.mig.profiles import split_profile
+from nomad_gpu.core.offers.availability import faults_in_force
 from nomad_gpu.core.offers.inventory import Offer, build_inventory, misfit_devices
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot
@@ -55,7 +56,7 @@ def with_layouts(
     observed = replace(observed, cards=cards)
     present = {slot.id: slot for pool in host.pools for slot in pool.slots}
     misfits = misfit_devices(observed.devices, config)
-    faults = observed.health.faults if config.health.on_fault != "report" else ()
+    faults = faults_in_force(observed, config)
 
     def slot_for(offer: Offer) -> Slot:
         device = offer.device

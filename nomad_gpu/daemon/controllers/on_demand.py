@@ -148,7 +148,7 @@ class OnDemandController:
 
     def _drop(self, change: Change, holder: Allocation, snapshot: Snapshot) -> None:
         self._dropped[change] = self._tools.monotonic() + _DROPPED_FOR
-        (gpu,) = (gpu for gpu in snapshot.observed.gpus if gpu.uuid == change.gpu)
+        gpu = snapshot.observed.gpu(change.gpu)
         evidence = {"gpu": gpu.uuid, "jobs": ",".join(change.jobs), "allocation": holder.id}
         reason = f"{holder} has the device, and keeps it"
         self._local.store.history.record(

@@ -107,8 +107,7 @@ def _apply(local: LocalNode, command: Command, seconds: float) -> Preview:
 
 def _is_applied(plan: GpuPlan, intent: Intent) -> bool:
     """Whether the GPU has its layout, and would be given it again after a reboot."""
-    applied = intent.layouts.get(plan.gpu.uuid)
-    is_stored = (applied.layout if applied else None) == plan.target
+    is_stored = intent.applied_layout(plan.gpu.uuid) == plan.target
     return is_stored and not plan.changes and plan.gpu.uuid not in intent.changes
 
 
