@@ -22,6 +22,7 @@ GPM_INTERVAL = 0.15  # the seconds between a session's first sample and its firs
 UNNAMED = "N/A"  # the group name that HashiCorp's plugin uses for a GPU without one
 SWITCH, UNTOLD = "switch", ""  # the far end of an NVLink, where that is not a PCI address
 GPU_IS_LOST, RESET_REQUIRED, IN_USE, UNKNOWN_ERROR = 15, 16, 19, 999  # NVML's error codes
+DEFAULT_MODE, PROHIBITED, EXCLUSIVE_PROCESS = 0, 2, 3  # NVML's compute modes
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from nomad_gpu.core.numbering import pci_address
 from nomad_gpu.model import Epoch, Gpu
 from nomad_gpu.paths import name_on_host, on_host
-from nomad_gpu.processes import all_pids, read_proc
+from nomad_gpu.processes import all_pids, describe_process, read_proc
 from nomad_gpu.waiting import wait_for
 
 CAPABILITIES = "/proc/driver/nvidia/capabilities"
@@ -152,6 +152,11 @@ def pids_with_open(gpu: Gpu) -> list[int]:
                     if str(descriptor.readlink()) == node:
                         pids.add(pid)
     return sorted(pids)
+
+
+def open_by(gpu: Gpu) -> list[str]:
+    """The processes that have the GPU open, as a message names them."""
+    return [describe_process(pid) for pid in pids_with_open(gpu)]
 
 
 def await_our_sessions(gpu: Gpu) -> None:

@@ -101,6 +101,12 @@ def open_only(gpus: Sequence[Gpu]) -> Session:
     return Session()
 
 
+def read_again(gpu: Gpu) -> Gpu:
+    """One GPU as it is now, from a session of its own."""
+    with open_only([gpu]) as session:
+        return session.find(gpu)
+
+
 class _Scanner:
     """One scan, which may take several sessions."""
 

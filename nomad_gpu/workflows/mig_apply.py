@@ -142,7 +142,7 @@ def _reshape_or_undo(execution: Execution, plan: GpuPlan) -> None:
     try:
         reshape_closed_if_need_be(local, plan)
     except DriverError as error:
-        open_by = [describe_process(pid) for pid in driver_files.pids_with_open(gpu)]
+        open_by = driver_files.open_by(gpu)
         blocked = error.code == IN_USE and open_by
         if isinstance(error, ModePendingError) and not blocked:
             raise _left_pending(local, gpu, error) from None

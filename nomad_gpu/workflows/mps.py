@@ -13,14 +13,21 @@ from nomad_gpu.core.health.cautions import OLDEST_FOR_MPS, too_old
 from nomad_gpu.core.records import MpsStatus
 from nomad_gpu.core.sharing.modes import ShareMode
 from nomad_gpu.errors import DriverError, NotListedError, RefusedError, StateError
-from nomad_gpu.model import GPU_IS_LOST, RESET_REQUIRED, UNKNOWN_ERROR, Device, Gpu
+from nomad_gpu.model import (
+    DEFAULT_MODE,
+    EXCLUSIVE_PROCESS,
+    GPU_IS_LOST,
+    RESET_REQUIRED,
+    UNKNOWN_ERROR,
+    Device,
+    Gpu,
+)
 from nomad_gpu.nvidia import driver_files, mps_control
 from nomad_gpu.nvidia.mps_control import Daemon
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.state import files
 from nomad_gpu.waiting import wait_for
 
-_DEFAULT_MODE, _EXCLUSIVE_PROCESS = 0, 3
 _VOLTA = 7.0
 _BEYOND_REACH = (GPU_IS_LOST, RESET_REQUIRED, UNKNOWN_ERROR)
 _WAIT = 3.0
@@ -73,7 +80,7 @@ def start(state_dir: str, device: Device, share_mode: ShareMode) -> None:
     known, was_running = records(state_dir).get(device.uuid), daemon.is_running()
     mode = known.earlier_mode if known and known.boot == boot else None
     if was_running and known is None and not device.mig:
-        mode = _DEFAULT_MODE  # with a daemon and no record, the present mode is our own
+        mode = DEFAULT_MODE  # with a daemon and no record, the present mode is our own
     record = _saved(daemon, Record(device.uuid, device.gpu, share_mode, mode, boot))
     daemon.trim_logs()
     try:
@@ -90,7 +97,7 @@ def start(state_dir: str, device: Device, share_mode: ShareMode) -> None:
             uuid = session.find(device.gpu).uuid
             if mode is None:
                 _saved(daemon, replace(record, earlier_mode=session.compute_mode(uuid)))
-            session.set_compute_mode(uuid, _EXCLUSIVE_PROCESS)
+            session.set_compute_mode(uuid, EXCLUSIVE_PROCESS)
 
 
 def _saved(daemon: Daemon, record: Record) -> Record:

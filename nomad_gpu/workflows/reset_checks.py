@@ -15,9 +15,8 @@ from nomad_gpu.errors import DriverError, Problem, RefusedError
 from nomad_gpu.model import RESET_REQUIRED, Gpu
 from nomad_gpu.nvidia import driver_files, smi
 from nomad_gpu.nvidia.kernel_log import LoggedXid
-from nomad_gpu.nvidia.scan import open_only
+from nomad_gpu.nvidia.scan import open_only, read_again
 from nomad_gpu.paths import simulator_folder
-from nomad_gpu.processes import describe_process
 from nomad_gpu.waiting import wait_for
 from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.mig_plan import in_the_way
@@ -63,7 +62,7 @@ def require_unblocked(
 
 def blockers(gpu: Gpu) -> str:
     """What may have blocked a reset, as sentences to append to its error."""
-    open_by = [describe_process(pid) for pid in driver_files.pids_with_open(gpu)]
+    open_by = driver_files.open_by(gpu)
     text = f". It is held open by {', '.join(open_by)}, which must end first" if open_by else ""
     return f"{text}. Also, {DRM_BLOCKS}" if driver_files.drm_has_gpus_open() else text
 
@@ -73,8 +72,7 @@ def read_if_sound(card: KnownGpu) -> Gpu | None:
     if card.silent:
         return None
     try:
-        with open_only([card.gpu]) as session:
-            gpu = session.find(card.gpu)
+        gpu = read_again(card.gpu)
     except DriverError:
         return None
     in_trouble = gpu.vitals.reset_required or (card.answered and not gpu.vitals.answering)
@@ -99,8 +97,7 @@ def _await_answer(card: KnownGpu) -> Gpu:
     def has_final_answer() -> bool:
         nonlocal answer
         try:
-            with open_only([card.gpu]) as session:
-                answer = session.find(card.gpu)
+            answer = read_again(card.gpu)
         except DriverError as error:
             answer = error
             return error.code == RESET_REQUIRED

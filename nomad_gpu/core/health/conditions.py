@@ -9,14 +9,12 @@ from nomad_gpu.core.health.faults import Remedy
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.records import Observed
 from nomad_gpu.core.sharing.modes import is_ignored, offered_mode
-from nomad_gpu.model import Device, Vitals
+from nomad_gpu.model import DEFAULT_MODE, PROHIBITED, Device, Vitals
 
 RECOVERY = "recovery"
-PROHIBITED = 2  # the compute mode
 FABRIC_WAIT = 30.0  # Fabric Manager takes a while after a boot or a reset
 
 _MOST_RETIRED_PAGES = 60  # NVIDIA's threshold for replacement; the table holds 64
-_DEFAULT_MODE = 0
 _RECOVERY_ACTIONS = {
     1: (Remedy.RESET, "a reset"),
     2: (Remedy.REBOOT, "a reboot"),
@@ -96,9 +94,8 @@ def of_use(card: KnownGpu, observed: Observed, config: Config) -> Iterator[Condi
 def _mode_problem(device: Device, observed: Observed, config: Config) -> str:
     mode = device.gpu.vitals.compute_mode
     share_mode = offered_mode(device, config, observed.on_demand.shared)
-    if (
-        mode == _DEFAULT_MODE or share_mode.mps or device.uuid in observed.mps
-    ):  # MPS sets its own mode
+    has_mps = share_mode.mps or device.uuid in observed.mps  # which sets its own mode
+    if mode == DEFAULT_MODE or has_mps:
         return ""
     if mode == PROHIBITED:
         return "its compute mode is PROHIBITED, so no CUDA process can start"

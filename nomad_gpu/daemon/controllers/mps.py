@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from nomad_gpu.core.health.conditions import PROHIBITED
 from nomad_gpu.core.health.faults import COMPUTE_MODE
 from nomad_gpu.core.records import MpsStatus
 from nomad_gpu.core.sharing.modes import ShareMode
@@ -16,7 +15,7 @@ from nomad_gpu.daemon.controller import SOON, Tools
 from nomad_gpu.daemon.facts import MpsChanged
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import NomadGpuError, RefusedError
-from nomad_gpu.model import Device
+from nomad_gpu.model import PROHIBITED, Device
 from nomad_gpu.nvidia.mps_control import Daemon
 from nomad_gpu.workflows import mps
 

@@ -7,6 +7,7 @@ import pynvml
 
 from nomad_gpu.model import Gpu
 from nomad_gpu.nvidia.child.calls import ABSENT, Queries
+from nomad_gpu.nvidia.child.links import USUAL_LINKS
 from nomad_gpu.nvidia.child.vitals import number_in
 
 Field = tuple[int, int]  # its id, and its scope
@@ -19,7 +20,6 @@ _HEAT_ON_OLDER_DRIVERS = 75
 _ERRORS_BY_LINK = (161, 162, 163)  # replays, recoveries and CRC errors, up to Hopper
 _BLACKWELL_ERRORS_BY_LINK = (208, 211, 213, 214)  # bad packets, lost integrity and recoveries
 _ERRORS_OF_ALL_LINKS = (38, 45, 52, 59)  # on older drivers
-_USUAL_LINKS = 18
 _LINK_PERIOD = 59.0  # each link's counter may be a request of its own to the GPU
 # The library answers "invalid" for a field that is newer than it is.
 _NO_SUCH_FIELD = (*ABSENT, pynvml.NVML_ERROR_INVALID_ARGUMENT)
@@ -94,7 +94,7 @@ class Counters:
 def _link_fields(gpu: Gpu) -> list[Field]:
     if not gpu.links:
         return []
-    links = range(max(len(gpu.links), _USUAL_LINKS))  # they may be numbered with gaps
+    links = range(max(len(gpu.links), USUAL_LINKS))  # they may be numbered with gaps
     by_link = (*_ERRORS_BY_LINK, *_BLACKWELL_ERRORS_BY_LINK)
     fields = [(each, link) for each in by_link for link in links]
     return fields + [(each, 0) for each in _ERRORS_OF_ALL_LINKS]

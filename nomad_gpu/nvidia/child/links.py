@@ -15,7 +15,7 @@ from nomad_gpu.nvidia.child.vitals import FABRIC_COMPLETED, fabric_info, number_
 from nomad_gpu.text import printable
 
 _LINK_COUNT, _SWITCH_LINKS, _LINK_STATE = 91, 147, 165  # the ids of fields
-_USUAL_LINKS, _MOST_LINKS = 18, 36
+USUAL_LINKS, _MOST_LINKS = 18, 36
 _TYPE_SWITCH = 2
 _NO_SUCH_LINK = (*ABSENT, pynvml.NVML_ERROR_INVALID_ARGUMENT)
 _MASK_WORDS, _WORD_BITS = 16, 64  # Linux has at most 1,024 NUMA nodes
@@ -28,7 +28,7 @@ def read_links(handle: Handle) -> tuple[str, ...] | None:
     if counts.get(_LINK_COUNT) == 0:
         return ()
     # A card with only some of its chip's links may number them with gaps.
-    live = _live_links(card, min(max(counts.get(_LINK_COUNT, 0), _USUAL_LINKS), _MOST_LINKS))
+    live = _live_links(card, min(max(counts.get(_LINK_COUNT, 0), USUAL_LINKS), _MOST_LINKS))
     if live is None:
         return None
     if counts.get(_SWITCH_LINKS, 0) >= len(live):

@@ -13,8 +13,7 @@ from nomad_gpu.errors import DriverError, ModePendingError, NomadGpuError, Refus
 from nomad_gpu.model import IN_USE, Gpu
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.reshape import reshape
-from nomad_gpu.nvidia.scan import open_only
-from nomad_gpu.processes import describe_process
+from nomad_gpu.nvidia.scan import read_again
 from nomad_gpu.workflows import mig_apply
 from nomad_gpu.workflows.execution import Execution
 from nomad_gpu.workflows.mig_plan import GpuPlan, in_use
@@ -58,11 +57,6 @@ def _is_still_ours(plan: GpuPlan, intent: Intent, config: Config) -> bool:
     return bool(other) or not _changes_hardware(plan) or follows_the_queue(plan.gpu, intent, config)
 
 
-def _read(gpu: Gpu) -> Gpu:
-    with open_only([gpu]) as session:
-        return session.find(gpu)
-
-
 def _reshaped(execution: Execution, plan: GpuPlan) -> Gpu:
     """Gives the card its new layout, and returns it as it then is."""
     if not _changes_hardware(plan):
@@ -100,13 +94,13 @@ def _give_up(execution: Execution, gpu: Gpu, error: NomadGpuError) -> None:
     If that fails too, the record stays, as after a kill, and the plugin tidies up later.
     """
     if isinstance(error, ModePendingError) and error.code == IN_USE:
-        others = [describe_process(pid) for pid in driver_files.pids_with_open(gpu)]
+        others = driver_files.open_by(gpu)
         error = ModePendingError(in_use("it", others or ["another process"]).cause, IN_USE)
     local, reason = execution.local, error.cause
     try:
         if isinstance(error, DriverError):
             # Nobody has been offered the instances of a card that was whole.
-            layout = tidied(_read(gpu)) if gpu.mig_enabled else None
+            layout = tidied(read_again(gpu)) if gpu.mig_enabled else None
             reshape(gpu, layout, (), local.report)
     except DriverError as second:
         reason += f". Going back failed too ({second})"
