@@ -10,8 +10,6 @@ An HCL 2 library will not do: HCL 1 allows quoted, dotted and repeated keys, com
 and several items on a line. Where Nomad reads on after a mistake, so does this, and notes a slip.
 """
 
-from typing import Any
-
 from nomad_gpu.agent.hcl1_tokens import needs_quotes, tokens
 from nomad_gpu.agent.hcl1_tree import (
     LITERALS,
@@ -27,20 +25,12 @@ from nomad_gpu.agent.hcl1_tree import (
     described,
     mistake,
 )
-from nomad_gpu.agent.hcl1_values import as_mapping
-
-__all__ = ["HclSyntaxError", "loads", "parse"]
 
 
 def parse(text: str, slips: Slips) -> Block:
     """The file's items. Raises HclSyntaxError."""
     with slips.blamed():
         return _Parser(text.replace("\r\n", "\n"), slips).file()
-
-
-def loads(text: str) -> dict[str, Any]:
-    """The file as plain values, read as Nomad reads a plugin's config."""
-    return as_mapping(parse(text, Slips()).items)
 
 
 class _Parser:

@@ -23,10 +23,12 @@ def set_machine(gpus, **fields):
         vars(machine).update(fields)
 
 
-def reset_by_hand(gpus, index=0):
+def reset_by_hand(gpus):
+    """Resets GPU 0 from outside, once the plugin has closed it."""
+
     def attempt():
         with suppress(Refusal):  # it can meet the moment in which a probe looks
-            gpus.reset(index)
+            gpus.reset(0)
             return True
 
     wait_until("the plugin to allow a reset", attempt)

@@ -54,12 +54,12 @@ def wait_for_state(cluster, client, name, state, **options):
     return wait_until(f"{name} to be {state}", entry)
 
 
-def planner(cluster, besides=None):
+def planner(cluster):
     """The client that the planner runs on."""
 
     def elected():
         name = queue(cluster, cluster.clients[0])["planner"]
-        return next((c for c in cluster.clients if c.name == name and c is not besides), None)
+        return next((c for c in cluster.clients if c.name == name), None)
 
     return wait_until("a planner", elected)
 

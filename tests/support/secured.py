@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import trustme
 
-from nomad_gpu.agent import hcl1
+from support import hcl
 from support.cluster import TestCluster
 
 
@@ -50,6 +50,6 @@ def token(cluster, **policies):
 def printed_block(cluster, node, token_file):
     printed = cluster.command(node, "install", "--name", "another").stdout
     (node.plugin_dir / "another").unlink()
-    block = hcl1.loads(printed[printed.index("plugin ") :])["plugin"]["another"]["config"]["nomad"]
+    block = hcl.loads(printed[printed.index("plugin ") :])["plugin"]["another"]["config"]["nomad"]
     assert block["token_file"]
     return {**block, "token_file": str(token_file)}

@@ -4,10 +4,11 @@ from contextlib import suppress
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import hcl
 from support.config_fuzz import nomads_errors
 
-from nomad_gpu.agent import hcl1
 from nomad_gpu.agent.hcl1_strings import literal
+from nomad_gpu.agent.hcl1_tree import HclSyntaxError
 
 
 @pytest.mark.parametrize(
@@ -30,7 +31,7 @@ from nomad_gpu.agent.hcl1_strings import literal
     ],
 )
 def test_reads(text, expected):
-    assert hcl1.loads(text) == expected
+    assert hcl.loads(text) == expected
 
 
 @pytest.mark.parametrize(
@@ -47,8 +48,8 @@ def test_reads(text, expected):
     ],
 )
 def test_names_the_line_of_a_mistake(text, message):
-    with pytest.raises(hcl1.HclSyntaxError, match=message):
-        hcl1.loads(text)
+    with pytest.raises(HclSyntaxError, match=message):
+        hcl.loads(text)
 
 
 NOMAD_READS = [
@@ -100,14 +101,14 @@ def nomad_parses(nomad, file, text):
 @pytest.mark.parametrize(("text", "value"), NOMAD_READS, ids=lambda each: ascii(each)[:30])
 def test_reads_the_odd_things_that_nomad_reads(nomad, tmp_path, text, value):
     assert nomad_parses(nomad, tmp_path / "agent.hcl", text + "\n")
-    assert hcl1.loads(text + "\n") == {"a": value}
+    assert hcl.loads(text + "\n") == {"a": value}
 
 
 @pytest.mark.parametrize(("text", "message"), NOMAD_REFUSES, ids=lambda each: ascii(each)[:30])
 def test_refuses_what_nomad_refuses(nomad, tmp_path, text, message):
     assert not nomad_parses(nomad, tmp_path / "agent.hcl", text + "\n")
-    with pytest.raises(hcl1.HclSyntaxError) as caught:
-        hcl1.loads(text + "\n")
+    with pytest.raises(HclSyntaxError) as caught:
+        hcl.loads(text + "\n")
     assert message in str(caught.value)
 
 
@@ -121,20 +122,20 @@ def test_refuses_what_nomad_refuses(nomad, tmp_path, text, message):
     ids=["blocks", "lists", "labels"],
 )
 def test_nesting_ends_at_32(nested):
-    assert hcl1.loads(nested(32))
+    assert hcl.loads(nested(32))
     for depth in (33, 5000):
-        with pytest.raises(hcl1.HclSyntaxError, match="nested more than 32 deep"):
-            hcl1.loads(nested(depth))
+        with pytest.raises(HclSyntaxError, match="nested more than 32 deep"):
+            hcl.loads(nested(depth))
 
 
 def test_lines_are_counted_through_comments_strings_and_heredocs():
-    with pytest.raises(hcl1.HclSyntaxError, match="line 7: "):
-        hcl1.loads('/*\n*/ a = "${\n}"\nb = <<E\nx\nE\n;')
+    with pytest.raises(HclSyntaxError, match="line 7: "):
+        hcl.loads('/*\n*/ a = "${\n}"\nb = <<E\nx\nE\n;')
 
 
 @given(st.text(st.sampled_from('${}"\\\n') | st.characters(codec="utf-8")))
 def test_any_text_can_be_written_as_a_string(text):
-    assert hcl1.loads(f"a = {literal(text)}") == {"a": text}
+    assert hcl.loads(f"a = {literal(text)}") == {"a": text}
 
 
 words = st.text("ab.-_ #/{}=,", min_size=1, max_size=5)
@@ -157,12 +158,12 @@ def test_any_way_of_writing_a_body_reads_the_same(body, separator, assign_blocks
             for key, value in body.items()
         )
 
-    assert hcl1.loads(write(body)) == body
+    assert hcl.loads(write(body)) == body
 
 
 @given(
     st.lists(st.sampled_from(["a", '"b"', "1", "=", "{", "}", "[", "]", ",", "\n"]), max_size=12)
 )
 def test_any_text_gives_a_body_or_a_syntax_error(tokens):
-    with suppress(hcl1.HclSyntaxError):
-        assert isinstance(hcl1.loads(" ".join(tokens)), dict)
+    with suppress(HclSyntaxError):
+        assert isinstance(hcl.loads(" ".join(tokens)), dict)

@@ -4,10 +4,10 @@ import ast
 import re
 
 import pytest
+from support import hcl
 from support.manual import PAGES, assert_shown, examples, snippets
 from support.processes import REPOSITORY
 
-from nomad_gpu.agent import hcl1
 from nomad_gpu.cli.main import COMMANDS
 from nomad_gpu.config import Config, NomadAccess, parse_config, schema
 from nomad_gpu.config.health import HealthPolicy
@@ -35,7 +35,7 @@ def test_the_reference_has_exactly_the_keys(heading, settings):
 
 
 def test_the_reference_s_defaults_are_the_defaults():
-    given = hcl1.loads(snippets(REFERENCE, "hcl")[0])["plugin"]["nomad-gpu"]["config"]
+    given = hcl.loads(snippets(REFERENCE, "hcl")[0])["plugin"]["nomad-gpu"]["config"]
     assert parse_config(given) == Config()
     assert set(given) == set(schema.kinds(Config)) - {"share", "mig_on_demand"}
 
