@@ -5,7 +5,7 @@ what a GPU is. Its index is only what nvidia-smi and Docker call it at the momen
 
 `Gpu`, `MigDevice`, `Partition`, `Vitals` and `Epoch` are part of the disk format: they are stored
 in state_dir under their field names. Never rename a field of theirs or change its type, and give
-each new field a default.
+each new field a default. The same holds for `Profile`, which nodes send to other releases.
 """
 
 from __future__ import annotations

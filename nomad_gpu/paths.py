@@ -1,4 +1,4 @@
-"""Where this machine's files are. A simulated machine has its own root."""
+"""The paths of this machine's files. A simulated machine has its own root."""
 
 import os
 from pathlib import Path

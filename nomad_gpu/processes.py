@@ -1,4 +1,4 @@
-"""What /proc says of a process: who it is, and which allocation it belongs to."""
+"""Reads /proc to tell who a process is, and which allocation it belongs to."""
 
 import re
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""What every command that changes something has in common: its question, and its JSON."""
+"""The confirmation and the `--json` output that all commands which change something share."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""What every command knows of the node: the agent's configuration, read when first needed."""
+"""The context that each command is given: the agent's config, this node, and Nomad's API."""
 
 import os
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""The one pass from what was observed, and what is new, to what is observed now.
+"""The pass: a pure function that turns the last Observed, and what is new, into the next one.
 
 The monitor, the CLI and the property test all use it, so they cannot come to different views.
 """

@@ -1,4 +1,4 @@
-"""Which GPUs our processes must not have open. An open GPU cannot be reset."""
+"""The rules for which GPUs our processes must keep closed, since an open one cannot be reset."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

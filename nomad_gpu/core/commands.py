@@ -1,4 +1,4 @@
-"""What an operator asks to be done to one node's GPUs, before it is matched to them.
+"""A command as a value: what an operator asks of one node, before it is matched to its GPUs.
 
 A command is the same value whether it was typed on the node or came from another machine. So this
 is a format that other releases read, and its limits hold wherever it is decoded.

@@ -1,4 +1,4 @@
-"""How a GPU's cordon changes when it is cordoned again, drained, reset or lifted by its reason."""
+"""The rules by which a GPU's cordon changes when it is cordoned again, drained, reset or lifted."""
 
 from dataclasses import replace
 

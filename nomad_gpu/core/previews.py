@@ -1,4 +1,4 @@
-"""What a command would do on one node, and what it did, as plain values.
+"""The plain values for what a command would do on one node, and for what it did.
 
 The views draw these, wherever the node is. So they are a format that other releases read: give each
 new field a default, and rename none.

@@ -1,4 +1,4 @@
-"""What is kept in state_dir: what was asked for, what was seen, and the plugin's acknowledgement.
+"""The records in state_dir: what was asked for, what was seen, and the plugin's acknowledgement.
 
 These are a file format. A class can be renamed, but a field cannot. A new field needs a default,
 and anything else a migration. GPUs and devices are keyed by UUID.

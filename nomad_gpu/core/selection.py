@@ -1,4 +1,4 @@
-"""Which GPUs an operator means."""
+"""Finds the GPUs that a command's arguments name."""
 
 from collections.abc import Sequence
 

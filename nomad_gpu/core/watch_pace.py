@@ -1,4 +1,4 @@
-"""How soon the node's allocations may be read again.
+"""The pace of the allocation watch: how soon it may read the node's allocations again.
 
 Nomad sends all of them, each with its whole job, whenever any one changes. So the pause grows with
 the answer, which bounds what one node can cost the servers however busy it is.

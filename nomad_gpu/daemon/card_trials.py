@@ -1,4 +1,4 @@
-"""What this node has found out about its on-demand cards, by asking the driver and by trying."""
+"""This node's experience of its on-demand cards, from asking the driver and from trying changes."""
 
 from collections.abc import Sequence
 

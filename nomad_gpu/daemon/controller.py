@@ -1,4 +1,4 @@
-"""What a controller is: code that looks at the two published values, and acts on the node.
+"""The protocol of a controller, which looks at the two published values and acts on the node.
 
 It keeps its own timers, and never learns of the monitor or of another controller.
 """

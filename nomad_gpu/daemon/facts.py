@@ -1,4 +1,4 @@
-"""What other threads tell the monitor. It alone writes Observed, so they post these to it."""
+"""The facts that other threads post to the monitor, since it alone writes Observed."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence

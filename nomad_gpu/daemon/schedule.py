@@ -1,4 +1,4 @@
-"""When the next full scan is due, and whether the standing session may do it."""
+"""The timer of the full scans, which also says whether the standing session may do the next."""
 
 import time
 from collections.abc import Sequence

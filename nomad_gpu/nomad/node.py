@@ -1,4 +1,4 @@
-"""What we ask of Nomad about this node and its allocations."""
+"""The requests to Nomad about this node and its allocations."""
 
 from __future__ import annotations
 

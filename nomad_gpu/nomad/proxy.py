@@ -1,4 +1,4 @@
-"""Which proxy a request goes through, by the rules of Go, and so of Nomad's CLI.
+"""Chooses the proxy for a request, by the rules of Go, and so of Nomad's CLI.
 
 Python's own rules differ: they send loopback to the proxy, and know no address ranges.
 """

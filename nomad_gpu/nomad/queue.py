@@ -1,4 +1,4 @@
-"""Reads the jobs that wait for GPUs."""
+"""Reads the blocked evaluations and their jobs, which a forecast counts as rivals for room."""
 
 import re
 from collections import defaultdict

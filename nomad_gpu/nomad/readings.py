@@ -1,4 +1,4 @@
-"""The latest readings of one node's devices, which Nomad gets from whichever plugin runs there."""
+"""Reads a node's device statistics from Nomad: its readings, and its holders' GPU time."""
 
 import time
 from collections import defaultdict

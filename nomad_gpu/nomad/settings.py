@@ -1,4 +1,4 @@
-"""Where an agent is and how to be let in: the `nomad` block, and then the Nomad CLI's variables.
+"""An agent's address and credentials, from the `nomad` block and then the Nomad CLI's variables.
 
 Nothing here puts a password or a token in a message, or in a URL that a message could quote.
 """

@@ -1,4 +1,4 @@
-"""When the Nomad token expires, and the warning that comes before that."""
+"""The Nomad token's lifetime, and the warning that comes before it expires."""
 
 from dataclasses import dataclass
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""What /proc, /sys and /dev say of the driver, and where its programs are. This opens no GPU."""
+"""Reads what /proc, /sys and /dev say of the driver, and finds its programs. It opens no GPU."""
 
 import os
 import shutil

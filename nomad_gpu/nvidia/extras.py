@@ -1,4 +1,4 @@
-"""When to take the readings that a GPU can do without: GPM, its counters and its processes' work.
+"""The timer of the readings that a GPU can do without: GPM, its counters, its processes' work.
 
 One of these that hangs is no verdict on the GPU, which could cost its jobs their place. The scan
 that follows judges the GPU by the usual queries, and if it is well, it goes without them a while.

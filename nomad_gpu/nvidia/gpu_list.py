@@ -1,4 +1,4 @@
-"""Where each GPU is now, found without opening any: from the kernel's list, or from our records."""
+"""Finds where each GPU is now without opening any: from the kernel's list, or our records."""
 
 import re
 import threading

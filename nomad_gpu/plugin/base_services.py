@@ -1,4 +1,4 @@
-"""What every Nomad plugin answers: health, shutdown, identity and configuration."""
+"""The gRPC methods that every Nomad plugin has: health, shutdown, identity and configuration."""
 
 from collections.abc import Callable
 

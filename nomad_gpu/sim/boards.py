@@ -1,4 +1,4 @@
-"""How the GPUs of some real machines are linked, from their published `nvidia-smi topo -m`."""
+"""The NVLinks of some real machines' GPUs, from their published `nvidia-smi topo -m`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The /dev and /proc files of a simulated machine, kept in step with its GPUs."""
+"""The /dev, /proc and /sys files of a simulated machine, kept in step with its GPUs."""
 
 import os
 import shlex

@@ -1,4 +1,4 @@
-"""Taking GPUs out of service, and back."""
+"""Cordons GPUs and lifts cordons, by editing the stored intent."""
 
 import time
 from collections.abc import Callable, Sequence

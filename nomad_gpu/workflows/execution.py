@@ -1,4 +1,4 @@
-"""What the runner hands to the code of each long operation."""
+"""A run in progress, with its hooks, as the runner hands it to each long operation."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Looking at faults, and clearing them, from outside the plugin."""
+"""Reads and clears this node's faults, for `health` and `health clear`."""
 
 from collections.abc import Sequence
 from dataclasses import replace

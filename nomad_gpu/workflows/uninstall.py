@@ -1,4 +1,4 @@
-"""The way back to HashiCorp's plugin."""
+"""The checks and the clean-up of `uninstall`, before a return to HashiCorp's plugin."""
 
 from nomad_gpu.agent.config import PluginBlock
 from nomad_gpu.core.allocations import Allocation

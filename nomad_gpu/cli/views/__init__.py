@@ -1,1 +1,1 @@
-"""How the commands' results look in a terminal and as JSON."""
+"""The views, which show the commands' results in a terminal and as JSON."""

@@ -1,4 +1,4 @@
-"""How the views mark an allocation that holds a device and does nothing with it."""
+"""The marks and lists by which the views show allocations that hold a device and are idle."""
 
 import time
 from collections import Counter, defaultdict

@@ -1,1 +1,1 @@
-"""Why a job does not get its GPUs, and what would change that."""
+"""The rules of `explain`: why a job does not get its GPUs, and what would change that."""

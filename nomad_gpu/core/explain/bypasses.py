@@ -1,4 +1,4 @@
-"""Ways in which a task picks GPUs past Nomad, and so can use those of other jobs."""
+"""Warnings for a task that picks GPUs past Nomad, and so can use those of other jobs."""
 
 import re
 from collections.abc import Iterator, Sequence

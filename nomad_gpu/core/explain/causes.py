@@ -1,4 +1,4 @@
-"""Why a `device` block cannot be met. Each mistake is put right in turn, to reveal the next.
+"""Finds why a `device` block cannot be met. Each mistake is put right in turn, to show the next.
 
 What keeps the job's meaning is tried first: its spelling, then another MIG layout. After those come
 another device type, and last a smaller request.

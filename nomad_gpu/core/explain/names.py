@@ -1,4 +1,4 @@
-"""What was probably meant by a device name or a model that matches nothing."""
+"""Guesses what was meant by a device name or a model that matches nothing."""
 
 import difflib
 import re

@@ -1,4 +1,4 @@
-"""The parts of a request that Nomad accepts, and that change nothing about what the job gets."""
+"""Warnings for the parts of a request that Nomad accepts, but that have no effect."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Ways in which a task that is placed still does not get the GPUs that its author expects."""
+"""Warnings for a task that is placed, but does not get the GPUs that its author expects."""
 
 from collections.abc import Iterator, Sequence
 

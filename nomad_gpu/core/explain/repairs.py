@@ -1,4 +1,4 @@
-"""Why one constraint matches no group, and the nearest one that does."""
+"""Finds why one constraint matches no group, and the nearest constraint that does."""
 
 import difflib
 import re

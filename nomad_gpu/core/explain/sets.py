@@ -1,4 +1,4 @@
-"""What `group_by` costs a job: other group names, a lower count, and sets that get broken up."""
+"""Advice on what `group_by` costs a job: other group names, a lower count, and broken sets."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Why a `device` block that matches some group still does not get enough of it."""
+"""Finds why a `device` block that matches some group still does not get enough of it."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What each task driver needs, of the job and of the node, for a task to reach its GPUs."""
+"""Warnings for a job or a node that lacks what the task's driver needs to reach its GPUs."""
 
 import re
 from collections.abc import Iterator, Sequence

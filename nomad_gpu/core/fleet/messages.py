@@ -1,4 +1,4 @@
-"""What an operator's machine and a node say to each other, through Nomad Variables.
+"""The messages that an operator's machine and a node exchange through Nomad Variables.
 
 A command takes two requests. The first asks for a plan, which changes nothing, and its reply has a
 ticket. The second hands the ticket back, to have that plan carried out. The node keeps a ticket

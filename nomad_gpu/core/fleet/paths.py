@@ -1,4 +1,4 @@
-"""Where each thing is among the variables under `nomad-gpu/`. The ACL policies follow these.
+"""The paths of the fleet's variables under `nomad-gpu/`. The ACL policies follow these.
 
 An `exchange` is the random id of one run of one command.
 """

@@ -1,4 +1,4 @@
-"""How much of one node's GPUs is used and free, and the largest request that it can still meet."""
+"""One node's room: how much of its GPUs is used and free, and the largest request that fits."""
 
 from collections import Counter
 from dataclasses import dataclass

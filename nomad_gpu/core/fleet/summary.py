@@ -1,4 +1,4 @@
-"""What a plugin says of its node in the fingerprint, beyond its devices.
+"""The summary: what a plugin says of its node in the fingerprint, beyond its devices.
 
 It is one attribute, so one list of the nodes has every node's, and a node needs no token to send
 it. It is a format that other releases read: give each new field a default, and rename none. A new

@@ -1,4 +1,4 @@
-"""Which nodes an operator means, and whether each can take a command."""
+"""Finds the nodes that --node and --node-pool name, and whether each can take a command."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""When `on_fault = "repair"` resets a GPU: once for each fault, and not for ever."""
+"""The rule for when `on_fault = "repair"` resets a GPU: once for each fault, and not for ever."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""What each Xid means for the GPU, following the actions in NVIDIA's Xid catalog."""
+"""The table of what each Xid means for the GPU, after the actions in NVIDIA's Xid catalog."""
 
 from nomad_gpu.config.health import HealthPolicy
 from nomad_gpu.core.health.faults import Remedy

@@ -1,4 +1,4 @@
-"""Which MIG layout to make again on a GPU that has lost its instances."""
+"""Decides which MIG layout to make again on a GPU that has lost its instances."""
 
 from enum import Enum, auto
 

@@ -1,4 +1,4 @@
-"""Which allocations have lost their device.
+"""Finds the allocations that have lost their device.
 
 Only positive evidence counts: a settled card, read without error, that lacks the device. Not
 knowing is never a reason to stop a job.

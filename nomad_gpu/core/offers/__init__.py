@@ -1,1 +1,1 @@
-"""What Nomad is told: which ids there are, their groups, and whether each takes work."""
+"""The rules for what Nomad is told: the ids, their groups, and whether each takes work."""

@@ -1,4 +1,4 @@
-"""Why a device takes no new work. A reason applies to every id that is made from the device."""
+"""Decides whether a device takes new work, and if not, why. That holds for all of its ids."""
 
 from dataclasses import dataclass
 

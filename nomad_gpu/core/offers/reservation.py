@@ -1,4 +1,4 @@
-"""What a task is handed for the ids that Nomad picked."""
+"""The reservation: the checks of the ids that Nomad picked, and the variables for their task."""
 
 import hashlib
 import re

@@ -1,4 +1,4 @@
-"""The one word that says how a GPU is."""
+"""A GPU's status: the one word that says how it is."""
 
 from enum import Enum
 

@@ -1,4 +1,4 @@
-"""Why the inventory may not be what the operator expects."""
+"""Warnings that say why the inventory may not be what the operator expects."""
 
 import re
 from collections.abc import Sequence

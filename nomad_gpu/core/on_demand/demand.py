@@ -1,4 +1,4 @@
-"""What waits for GPUs, and which of a card's forms would suit it.
+"""The demands, which are task groups that wait for GPUs, and the forms that would suit each.
 
 A form is turned into the groups that Nomad would have, and judged by the code that `explain` uses.
 """

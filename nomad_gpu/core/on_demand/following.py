@@ -1,4 +1,4 @@
-"""What a node makes of its orders. They are data, and are checked like typed input."""
+"""Turns a node's orders into changes. Orders are data, and are checked like typed input."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What the planner remembers between passes. A new one starts without it, and loses only time."""
+"""The planner's timers between passes. A new planner starts without them, and loses only time."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace

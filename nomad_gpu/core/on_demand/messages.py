@@ -1,4 +1,4 @@
-"""What nodes and the planner tell each other through Nomad's variables.
+"""The messages that nodes and the planner exchange through Nomad's variables.
 
 A node writes a Report of its on-demand cards. The planner writes Orders for each node, and a Board
 for people. Other releases read these: give each new field a default, and rename none.

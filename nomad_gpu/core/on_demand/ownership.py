@@ -1,4 +1,4 @@
-"""Which GPUs follow the queue. An operator's layout, typed or in node meta, outranks that."""
+"""Decides which GPUs follow the queue. An operator's layout, typed or in meta, outranks that."""
 
 from dataclasses import replace
 

@@ -1,1 +1,1 @@
-"""How Nomad's scheduler matches a job's `device` blocks to the cluster's devices."""
+"""A model of how Nomad's scheduler matches a job's `device` blocks to the cluster's devices."""

@@ -1,4 +1,4 @@
-"""Where the replacements of some allocations would go, if those were stopped now.
+"""The outlook: where the replacements of some allocations would go, if those were stopped now.
 
 It is a forecast: another job can take a place before the replacement does.
 """

@@ -1,4 +1,4 @@
-"""Where a task group's `device` blocks can be met, by Nomad's rules."""
+"""Finds where a task group's `device` blocks can be met, by Nomad's rules."""
 
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase

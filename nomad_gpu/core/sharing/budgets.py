@@ -1,4 +1,4 @@
-"""Memory use against budget, and when a repeat offender may be stopped again.
+"""Memory budgets: each holder's use against its own, and when a repeat offender is stopped again.
 
 Only a process that is known to be an allocation's counts, and only on a device that it holds.
 """

@@ -1,4 +1,4 @@
-"""How a device is divided between jobs: not at all, into replicas, or into memory units.
+"""The share modes: a device goes to one job, or is divided into replicas or memory units.
 
 Every id spells out its share mode, so an allocation from before a config change can be told apart.
 """

@@ -1,4 +1,4 @@
-"""Where an MPS daemon should run."""
+"""Decides which devices should have an MPS daemon."""
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.offers.availability import awaits_reset

@@ -1,1 +1,1 @@
-"""How a node's GPUs are joined to each other and to its CPUs, and the sets that this makes."""
+"""The links of a node's GPUs to each other and to its CPUs, and the sets that these make."""

@@ -1,4 +1,4 @@
-"""Why a job for several GPUs could get some that have no NVLink between them."""
+"""Warnings that a job for several GPUs could get some that have no NVLink between them."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,4 @@
-"""Which GPUs are wired together by NVLink. That is remembered, since links are often not up.
+"""The record of which GPUs are wired together by NVLink, kept since links are often not up.
 
 MIG mode shuts a card's links, and so its neighbours' too, and so does a reset. But a bridge can
 be taken off only with the power off. So a wire is forgotten only after a reboot, once both of its

@@ -1,4 +1,4 @@
-"""What each holder of a device does with it: how busy it is, and for how long it has been idle.
+"""The tally of what each holder does with its device: how busy it is, and how long it has idled.
 
 Idleness needs positive evidence. Time without a sample does not count, and work that might be a
 holder's starts its count again.

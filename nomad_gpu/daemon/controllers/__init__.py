@@ -1,1 +1,1 @@
-"""The controllers, one for each config key that makes the plugin act by itself."""
+"""The controllers, each a thread in which the plugin acts by itself. Most follow a config key."""

@@ -1,4 +1,4 @@
-"""How NVML calls are made in the child: which failures matter, and lists of results."""
+"""Helpers for NVML calls in the child: optional queries, and those that fill a list."""
 
 import ctypes
 from collections.abc import Callable

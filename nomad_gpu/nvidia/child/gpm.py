@@ -1,4 +1,4 @@
-"""What the engines of a GPU or its instances did, from GPU Performance Monitoring (GPM).
+"""Reads what the engines of a GPU or its instances did, from GPU Performance Monitoring (GPM).
 
 Hopper and later have it. A figure is the mean between two samples, so nothing falls between two
 readings, and the first sample gives none. A driver can claim support and then fail every sample.

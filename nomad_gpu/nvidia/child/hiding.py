@@ -1,4 +1,4 @@
-"""The way to keep this process from opening some GPUs, used before the driver is loaded.
+"""Keeps this process from opening some GPUs. It is used before the driver is loaded.
 
 NVML opens every GPU as it starts, and skips only one whose /dev node it cannot open. So the child
 takes a mount namespace of its own, and there mounts each such node onto itself as `nodev`. No

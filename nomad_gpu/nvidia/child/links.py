@@ -1,4 +1,4 @@
-"""Where a GPU is: its NVLinks, its NUMA node and its clique. Every query is optional.
+"""Reads a GPU's NVLinks, its NUMA node and its clique. Every query is optional.
 
 Only the GPU itself is asked. A query about a pair would need the neighbour open, and could hang
 with it.

@@ -1,4 +1,4 @@
-"""Which processes have done work on a whole GPU. The driver cannot say with MIG on."""
+"""Reads which processes have done work on a whole GPU. The driver cannot say with MIG on."""
 
 import time
 from collections import defaultdict

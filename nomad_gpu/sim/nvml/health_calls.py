@@ -1,4 +1,4 @@
-"""Simulated NVML: signs of faults."""
+"""Simulated NVML: signs of faults, and the fields, which include a card's counters."""
 
 import ctypes
 import uuid

@@ -1,4 +1,4 @@
-"""One line of the doctor's report."""
+"""The result of one of `doctor`'s checks."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

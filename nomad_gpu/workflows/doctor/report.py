@@ -1,4 +1,4 @@
-"""Takes down everything that the plugin asks of the driver, by asking it. This only reads."""
+"""Makes the file of `doctor --report`, by recording the driver's answers. It only reads."""
 
 import platform
 import time

@@ -1,4 +1,4 @@
-"""Follows a GPU's way to the scheduler, and says where it ends. One failure hides no other."""
+"""Runs all of `doctor`'s checks, from the driver to the scheduler. One failure hides no other."""
 
 from collections.abc import Callable, Iterator
 

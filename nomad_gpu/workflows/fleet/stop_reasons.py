@@ -1,4 +1,4 @@
-"""Why a job's allocations were stopped. Nomad itself says only that they were migrated."""
+"""Finds out why a job's allocations were stopped. Nomad says only that they were migrated."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What would be made on demand for a job, as `explain` tells it."""
+"""Forecasts what would be made on demand for a job, for `explain`."""
 
 import time
 from collections.abc import Collection, Mapping, Sequence
