@@ -38,9 +38,9 @@ from nomad_gpu.sim.nomad.binary import find_nomad
 TIMES = 10
 
 
-def timed(cluster, spec, count=None):
+def timed(cluster, spec):
     began = time.monotonic()
-    cluster.run(spec, count)
+    cluster.run(spec)
     return time.monotonic() - began
 
 
