@@ -28,12 +28,22 @@ def parse_arguments() -> argparse.Namespace:
         "--output", type=Path, default=REPOSITORY / "dist", metavar="DIR", help="default: dist"
     )
     parser.add_argument(
+        "--release",
+        type=int,
+        default=1,
+        metavar="N",
+        help="2 or more for a rebuild of one version, so that apt and dnf see it as newer",
+    )
+    parser.add_argument(
         "--lock", action="store_true", help="lock the newest dependencies, and build nothing"
     )
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.release < 1:
+        parser.error("--release must be 1 or more")
+    return arguments
 
 
-def build(architectures: list[str], formats: list[str], output: Path) -> None:
+def build(architectures: list[str], formats: list[str], release: int, output: Path) -> None:
     output.mkdir(parents=True, exist_ok=True)
     if set(formats) != {"tar"}:
         archives.find_nfpm()  # so that its absence is reported before the slow steps
@@ -43,7 +53,7 @@ def build(architectures: list[str], formats: list[str], output: Path) -> None:
             print(f"Bundling for {arch}", file=sys.stderr)
             folder = bundle.make_bundle(Path(work), arch, completions)
             for kind in formats:
-                print(archives.write(kind, folder, arch, output), flush=True)
+                print(archives.write(kind, folder, arch, release, output), flush=True)
     archives.write_checksums(output)
 
 
@@ -56,7 +66,8 @@ def main() -> None:
             for arch in architectures:
                 locks.renew(arch)
         else:
-            build(architectures, arguments.format or list(archives.FORMATS), arguments.output)
+            formats = arguments.format or list(archives.FORMATS)
+            build(architectures, formats, arguments.release, arguments.output)
     except (BuildError, OSError) as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import tarfile
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -14,16 +15,23 @@ FORMATS = {"tar": "tar.gz", "deb": "deb", "rpm": "rpm"}  # with the ends of thei
 _NFPM_VERSION = "v2.48.0"  # Go checks the module against its public database of hashes
 
 
-def write(kind: str, bundle: Path, arch: str, output: Path) -> Path:
-    target = output / f"{bundle.name}.{FORMATS[kind]}"
-    draft = bundle.with_name(target.name)  # a build that fails leaves no half of a file in dist
-    if kind == "tar":
-        with tarfile.open(draft, "w:gz", compresslevel=6) as archive:
-            archive.add(bundle, bundle.name, filter=_owned_by_root)
-    else:
-        env = {"BUNDLE": str(bundle), "VERSION": VERSION, "ARCH": NFPM_ARCHITECTURES[arch]}
-        run(find_nfpm(), "package", "--packager", kind, "--target", draft, cwd=PACKAGING, env=env)
-    shutil.move(draft, target)
+def write(kind: str, bundle: Path, arch: str, release: int, output: Path) -> Path:
+    """Packs the bundle. `release` counts the builds of one version, and the first has no number."""
+    name = f"nomad-gpu-{VERSION}-linux-{arch}"
+    if release > 1:
+        name = f"nomad-gpu-{VERSION}-{release}-linux-{arch}"
+    target = output / f"{name}.{FORMATS[kind]}"
+    with tempfile.TemporaryDirectory(dir=output) as folder:  # so a failure leaves no half of a file
+        draft = Path(folder, target.name).absolute()
+        if kind == "tar":
+            with tarfile.open(draft, "w:gz", compresslevel=6) as archive:
+                archive.add(bundle, name, filter=_owned_by_root)
+        else:
+            env = {"BUNDLE": str(bundle), "ARCH": NFPM_ARCHITECTURES[arch]}
+            env |= {"VERSION": VERSION, "RELEASE": str(release)}
+            options = ["--packager", kind, "--target", str(draft)]
+            run(find_nfpm(), "package", *options, cwd=PACKAGING, env=env)
+        draft.replace(target)
     return target
 
 
@@ -36,7 +44,7 @@ def _owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
 
 def write_checksums(output: Path) -> None:
     """Writes SHA256SUMS for this version's files, in the form that `sha256sum --check` reads."""
-    files = sorted(output.glob(f"nomad-gpu-{VERSION}-linux-*.*"))
+    files = sorted(output.glob(f"nomad-gpu-{VERSION}-*"))
     lines = [f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {file.name}\n" for file in files]
     (output / "SHA256SUMS").write_text("".join(lines))
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import licences
 from locks import LIBRARIES, PYTHON, conda_lock, wheel_lock
-from tools import PACKAGING, REPOSITORY, VERSION, micromamba_create, pip_install, run
+from tools import PACKAGING, REPOSITORY, micromamba_create, pip_install, run
 
 HOME = "/opt/nomad-gpu"
 _STANDARD_LIBRARY = f"lib/python{PYTHON}"
@@ -32,7 +32,7 @@ _UNUSED = [
 
 
 def make_bundle(work: Path, arch: str, completions: Path) -> Path:
-    folder = work / f"nomad-gpu-{VERSION}-linux-{arch}"
+    folder = work / f"bundle-{arch}"
     conda, runtime = work / f"conda-{arch}", folder / "runtime"
     site_packages = runtime / _STANDARD_LIBRARY / "site-packages"
     # OpenSSL reads its settings from the folder that it is told of here, so that must be root's.

@@ -1,10 +1,12 @@
 # What the deb and the rpm hold. archives.py sets the variables.
 name: nomad-gpu
 version: ${VERSION}
+release: ${RELEASE}
 arch: ${ARCH}
 section: admin
 priority: optional
 maintainer: The nomad-gpu maintainers
+license: See /opt/nomad-gpu/share/licenses for the bundled software
 description: |
   Nomad device plugin for NVIDIA GPUs and MIG instances
   It brings its own Python, and changes nothing in Nomad's config.

@@ -67,7 +67,8 @@ def listed() -> list[Path]:
     return []
 
 
-def _add_to_list(path: Path) -> None:
+def add_to_list(path: Path) -> None:
+    """Lets the deb or the rpm find this launcher before it is removed."""
     if os.access(_LIST, os.W_OK) and path not in listed():
         with _LIST.open("ab") as file:
             file.write(os.fsencode(path) + b"\n")
@@ -89,7 +90,6 @@ def install(plugin_dir: Path, name: str = DEFAULT_NAME, force: bool = False) -> 
                 f"{path} is another program's file",
                 fix=f"add --force to replace it and keep a copy in {saved_folder(plugin_dir)}",
             )
-        _add_to_list(path)
         if not foreign and os.access(path, os.X_OK) and path.read_bytes() == script:
             return Installed(path, changed=False)
         plugin_dir.mkdir(parents=True, exist_ok=True)

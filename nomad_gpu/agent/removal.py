@@ -41,21 +41,22 @@ def _launchers_into(home: Path) -> list[Path]:
     with suppress(ConfigError):
         if folder := read_agent_config([DEFAULT_CONFIG]).plugin_dir:
             paths.update(launcher.launchers_in(folder))
-    return [
-        path
-        for path in sorted(paths)
-        if launcher.is_launcher(path)
-        and Path(launcher.interpreter_of(path) or "").is_relative_to(home)
-    ]
+    present = [path for path in sorted(paths) if path.is_file() and launcher.is_launcher(path)]
+    return [path for path in present if _is_in(home, launcher.interpreter_of(path) or "")]
 
 
 def _plugins_running_from(home: Path) -> list[int]:
     pids = []
     for pid in all_pids():
         program, *arguments = read_proc(pid, "cmdline").split("\0")
-        if "nomad_gpu.plugin" in arguments and Path(program).is_relative_to(home):
+        if "nomad_gpu.plugin" in arguments and _is_in(home, program):
             pids.append(pid)
     return pids
+
+
+def _is_in(home: Path, python: str) -> bool:
+    """Where /opt is a link, a launcher can have either form of the path."""
+    return Path(python).is_relative_to(home) or Path(python).is_relative_to(home.resolve())
 
 
 if __name__ == "__main__" and (reasons := objection(Path(sys.argv[1]))):

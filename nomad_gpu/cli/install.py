@@ -87,6 +87,7 @@ def _install(context: Context, plugin_dir: Path | None, name: str, force: bool) 
         warn(str(mistake))
     plugin_dir = plugin_dir_of(agent, plugin_dir)
     result = launcher.install(plugin_dir, name, force)
+    launcher.add_to_list(result.path)
     if result.saved_copy:
         say(f"Kept the file that was there as {result.saved_copy}")
     say(f"Wrote {result.path}" if result.changed else f"Unchanged: {result.path} is up to date.")

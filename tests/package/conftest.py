@@ -37,14 +37,14 @@ def built(dist):
 
 @pytest.fixture(scope="session")
 def newer(tmp_path_factory):
-    """Gives the path of a deb or an rpm of version 99.0.0."""
+    """Gives the path of a deb or an rpm of version 99.0.0, in its second release."""
     source = tmp_path_factory.mktemp("newer") / "source"
     shutil.copytree(REPOSITORY, source, ignore=shutil.ignore_patterns(".*", "dist", "tests"))
     mark = source / "nomad_gpu/__init__.py"
     mark.write_text(mark.read_text().replace(__version__, "99.0.0"))
-    options = ["--arch", "x86_64", "--format", "deb", "--format", "rpm"]
+    options = ["--arch", "x86_64", "--format", "deb", "--format", "rpm", "--release", "2"]
     subprocess.run([source / "scripts/package", *options], check=True)
-    return lambda ending: source / f"dist/nomad-gpu-99.0.0-linux-x86_64.{ending}"
+    return lambda ending: source / f"dist/nomad-gpu-99.0.0-2-linux-x86_64.{ending}"
 
 
 @pytest.fixture(scope="session")

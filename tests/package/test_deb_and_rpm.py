@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -21,6 +22,7 @@ pytestmark = [pytest.mark.package, pytest.mark.timeout(1500)]
 # Debian's rpm database does not know that glibc and sh are installed.
 INSTALL = {"deb": ["dpkg", "--install"], "rpm": ["rpm", "--upgrade", "--nodeps"]}
 REMOVE = {"deb": ["dpkg", "--remove"], "rpm": ["rpm", "--erase"]}
+QUERY = {"deb": ["dpkg-query", "--show"], "rpm": ["rpm", "--query"]}
 FIRST_RELEASE = "94a0af2"
 ON_DEMAND_EXAMPLE = "example-jobs/raw-exec-on-demand.nomad.hcl"
 
@@ -67,6 +69,7 @@ def test_install_upgrade_under_a_job_and_remove(cluster, built, newer, kind, sys
     cluster.wait_for_healthy(node, [node.gpus.uuid(0), node.gpus.uuid(1)])
     cluster.run(job("later", device(name="nvidia/gpu/NVIDIA A100-SXM4-40GB")))
     assert job_is_undisturbed()
+    assert "99.0.0-2" in root.run(*QUERY[kind], "nomad-gpu")
     assert "Unchanged" in root.run("nomad-gpu", "install")
 
     said = root.run(*REMOVE[kind], "nomad-gpu", status=1)
@@ -141,6 +144,25 @@ def test_a_package_takes_over_from_the_first_release_s_virtual_environment(
     assert job_is_undisturbed()
     assert "nomad-gpu uninstall" in root.run(*REMOVE[kind], "nomad-gpu", status=1)
 
+    # The way back, as the upgrade notes give it.
+    root.run(python, "-m", "venv", "/opt/old")
+    root.run("/opt/old/bin/pip", "install", "--no-index", "-f", first_wheels, "nomad-gpu")
+    root.run("/opt/old/bin/nomad-gpu", "install")
+    node.stop()
+    cluster.start_client(node)
+    root.run(*REMOVE[kind], "nomad-gpu")
+    wait_for_version(node, "0.1.0")
+    cluster.wait_for_healthy(node, [node.gpus.uuid(0), node.gpus.uuid(1)])
+    assert not (root / "opt/nomad-gpu").exists()
+    assert job_is_undisturbed()
+
+
+def test_the_demo_runs_from_the_deb(nomad, built, bare):
+    bare.run(*INSTALL["deb"], built("deb"))
+    shutil.copy(nomad, bare / "usr/local/bin/nomad")
+    assert "GPU 1 was reset, and is back in service" in bare.run("nomad-gpu", "demo")
+    assert (bare / "opt/nomad-gpu/runtime/launchers").read_text() == ""
+
 
 INIT_SCRIPT = """#!/bin/sh
 case $1 in
@@ -188,6 +210,6 @@ def test_the_walk_through_s_play_changes_nothing_the_second_time(
     wait_until("the example", lambda: "made 1g.10gb" in root.run("nomad-gpu", "history"))
     assert json.loads(root.run("nomad-gpu", "nodes", "--json"))["nodes"][0]["name"] == node.name
     assert changes() == []
-    assert changes("--extra-vars", "version=99.0.0") == ["Copy the package", "Install the deb"]
+    assert changes("--extra-vars", "version=99.0.0-2") == ["Copy the package", "Install the deb"]
     wait_for_version(node, "99.0.0")
     root.run("/etc/init.d/nomad", "stop")

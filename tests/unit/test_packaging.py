@@ -80,14 +80,17 @@ def test_a_virtual_environment_stays_if_the_package_s_plugin_does_not_load(home)
 
 def test_removal_is_refused_only_for_launchers_that_point_into_the_package(home, tmp_path):
     running_from = Path(sys.executable).parent
-    configured = launcher.install(tmp_path / "configured").path  # before there was a list
+    configured = launcher.install(tmp_path / "configured").path
     (tmp_path / "agent.hcl").write_text(f'plugin_dir = "{configured.parent}"')
     (home / "runtime/launchers").touch()
     listed = launcher.install(tmp_path / "else where", "nomad-device-nvidia").path
+    launcher.add_to_list(listed)
     assert removal.objection(home) == []
 
     said = "\n".join(removal.objection(running_from))
     assert f"nomad-gpu uninstall --plugin-dir {configured.parent} --name nomad-gpu\n" in said
     assert f"--plugin-dir '{listed.parent}' --name nomad-device-nvidia\n" in said
+    (tmp_path / "link").symlink_to(running_from)
+    assert str(listed) in "\n".join(removal.objection(tmp_path / "link"))
     launcher.uninstall(listed)
     assert str(listed) not in "\n".join(removal.objection(running_from))
