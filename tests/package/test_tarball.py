@@ -129,7 +129,7 @@ def test_it_trusts_the_system_s_certificate_authorities(built, bare, tmp_path):
 
 def test_everything_that_is_locked_has_its_licence(built, tmp_path):
     licences = unpack(built("tar.gz"), tmp_path / "unpacked") / "share/licenses"
-    locks = "".join(path.read_text() for path in REPOSITORY.glob("packaging/locks/*-x86_64.txt"))
+    locks = "".join(path.read_text() for path in REPOSITORY.glob("packager/locks/*-x86_64.txt"))
     locked = {line.partition("==")[0] for line in locks.splitlines() if "==" in line}
     for name in locked - {"pip", "readline"}:
         assert sum(path.stat().st_size for path in (licences / name).iterdir()) > 400, name
@@ -139,7 +139,7 @@ def test_everything_that_is_locked_has_its_licence(built, tmp_path):
 def test_a_wrong_hash_stops_the_build(tmp_path, lock):
     source = tmp_path / "source"
     shutil.copytree(REPOSITORY, source, ignore=shutil.ignore_patterns(".*", "dist", "tests"))
-    path = source / f"packaging/locks/{lock}-x86_64.txt"
+    path = source / f"packager/locks/{lock}-x86_64.txt"
     path.write_text(re.sub(r"(sha256[=:])\w{8}", r"\g<1>00000000", path.read_text(), count=1))
     command = [source / "scripts/package", "--arch", "x86_64", "--format", "tar"]
     result = subprocess.run(command, capture_output=True, text=True)

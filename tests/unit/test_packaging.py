@@ -15,12 +15,12 @@ from support.processes import REPOSITORY
 from nomad_gpu import __version__
 from nomad_gpu.agent import launcher, removal
 
-FILES = REPOSITORY / "packaging/files"
+FILES = REPOSITORY / "packager/files"
 
 
 @pytest.mark.parametrize("arch", ["x86_64", "aarch64"])
 def test_the_locks_have_every_dependency_in_a_version_that_is_allowed(arch):
-    lock = (REPOSITORY / f"packaging/locks/wheels-{arch}.txt").read_text()
+    lock = (REPOSITORY / f"packager/locks/wheels-{arch}.txt").read_text()
     pins = re.findall(r"^(\S+)==(\S+) --hash=sha256:\w{64}$", lock, re.MULTILINE)
     locked = {canonicalize_name(name): version for name, version in pins}
     needed = [each for each in map(Requirement, requires("nomad-gpu")) if not each.marker]

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import licences
 from locks import LIBRARIES, PYTHON, conda_lock, wheel_lock
-from tools import PACKAGING, REPOSITORY, micromamba_create, pip_install, run
+from tools import PACKAGER, REPOSITORY, micromamba_create, pip_install, run
 
 HOME = "/opt/nomad-gpu"
 _STANDARD_LIBRARY = f"lib/python{PYTHON}"
@@ -40,8 +40,8 @@ def make_bundle(work: Path, arch: str, completions: Path) -> Path:
     micromamba_create(conda, arch, *options, "--file", conda_lock(arch))
     _copy_python(conda, runtime)
     _install_plugin(site_packages, arch)
-    _copy(PACKAGING / "files/sitecustomize.py", site_packages / "sitecustomize.py")
-    _copy(PACKAGING / "files/nomad-gpu", folder / "bin/nomad-gpu")
+    _copy(PACKAGER / "files/sitecustomize.py", site_packages / "sitecustomize.py")
+    _copy(PACKAGER / "files/nomad-gpu", folder / "bin/nomad-gpu")
     for name in _SHARED:
         _copy(REPOSITORY / name, folder / "share" / name)
     _copy(completions, folder / "share/completions")

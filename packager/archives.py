@@ -9,7 +9,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from tools import NFPM_ARCHITECTURES, PACKAGING, VERSION, BuildError, run
+from tools import NFPM_ARCHITECTURES, PACKAGER, VERSION, BuildError, run
 
 FORMATS = {"tar": "tar.gz", "deb": "deb", "rpm": "rpm"}  # with the ends of their files' names
 _NFPM_VERSION = "v2.48.0"  # Go checks the module against its public database of hashes
@@ -30,7 +30,7 @@ def write(kind: str, bundle: Path, arch: str, release: int, output: Path) -> Pat
             env = {"BUNDLE": str(bundle), "ARCH": NFPM_ARCHITECTURES[arch]}
             env |= {"VERSION": VERSION, "RELEASE": str(release)}
             options = ["--packager", kind, "--target", str(draft)]
-            run(find_nfpm(), "package", *options, cwd=PACKAGING, env=env)
+            run(find_nfpm(), "package", *options, cwd=PACKAGER, env=env)
         draft.replace(target)
     return target
 

@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-PACKAGING = Path(__file__).resolve().parent
-REPOSITORY = PACKAGING.parent
+PACKAGER = Path(__file__).resolve().parent
+REPOSITORY = PACKAGER.parent
 VERSION: str = runpy.run_path(str(REPOSITORY / "nomad_gpu/__init__.py"))["__version__"]
 
 # By the name that `uname -m` gives: conda-forge's name, and nfpm's.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tomllib
 
-from tools import PACKAGING, REPOSITORY, micromamba_create, pip_install
+from tools import PACKAGER, REPOSITORY, micromamba_create, pip_install
 
 # Wheels are chosen for the Python that runs the build. So after changing this, lock twice.
 PYTHON = "3.13"
@@ -32,11 +32,11 @@ _HEADER = "# Written by `scripts/package --lock`.\n"
 
 
 def conda_lock(arch: str) -> Path:
-    return PACKAGING / f"locks/conda-{arch}.txt"
+    return PACKAGER / f"locks/conda-{arch}.txt"
 
 
 def wheel_lock(arch: str) -> Path:
-    return PACKAGING / f"locks/wheels-{arch}.txt"
+    return PACKAGER / f"locks/wheels-{arch}.txt"
 
 
 def renew(arch: str) -> None:
