@@ -13,6 +13,7 @@ from nomad_gpu.core.drain_pace import Service
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp, Watched
 from nomad_gpu.nomad.jobs import job_path
+from nomad_gpu.nomad.releases import lost_batch_problem
 from nomad_gpu.nomad.responses import (
     AllocationAnswer,
     GroupAnswer,
@@ -46,6 +47,7 @@ class NomadNode:
             )
         self.id: str = node_id
         config = agent.get("config", {})
+        self.lost_batch_problem = lost_batch_problem(config.get("Version", {}).get("Version", ""))
         usual_folder = Path(config.get("DataDir") or "/", "client")
         self._id_file = Path(config.get("Client", {}).get("StateDir") or usual_folder, "client-id")
         self._path = f"/v1/node/{quote(self.id, safe='')}"

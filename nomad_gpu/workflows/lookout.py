@@ -82,8 +82,17 @@ class Lookout:
                 # The waiting jobs have constraints of their own.
                 reshaped = replace(reshaped, facts=read_facts(self._node.http, here, stale))
                 found = prospects(movers, present, reshaped, queue)
-        by_id = {each.allocation.id: each for each in found}
+        by_id = {each.allocation.id: self._warned_of_loss(each) for each in found}
         return _unknown(allocations, "Nomad no longer has its job") | by_id
+
+    def _warned_of_loss(self, prospect: Prospect) -> Prospect:
+        """Adds a warning if this node's Nomad would never run a stopped batch job again."""
+        problem, allocation = self._node.lost_batch_problem, prospect.allocation
+        has_room_now = prospect.destination is Destination.ELSEWHERE
+        if problem is None or allocation.kind != "batch" or has_room_now:
+            return prospect
+        warning = f"{allocation} will be lost if the deadline stops it: {problem}"
+        return replace(prospect, warning=warning)
 
 
 def first_look(

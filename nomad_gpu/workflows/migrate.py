@@ -210,7 +210,11 @@ class Migration:
             ]
 
     def _announce(self, allocation: Allocation) -> None:
-        outcome = "does not rerun sysbatch" if allocation.kind == "sysbatch" else "will replace it"
+        outcome = "will replace it"
+        if allocation.kind == "sysbatch":
+            outcome = "does not rerun sysbatch"
+        elif allocation.kind == "batch" and self._node.lost_batch_problem:
+            outcome = "will replace it only if there is room now"
         self._say(f"Stopped {allocation}; Nomad {outcome}")
 
     def _say(self, progress: str) -> None:

@@ -87,6 +87,8 @@ def _record(node: NomadNode, allocation: Allocation, order: Order) -> OpenStop:
     reason = order.reason
     if allocation.kind == "sysbatch":
         reason += "; Nomad does not rerun a sysbatch job, so change and submit the job again"
+    elif allocation.kind == "batch" and node.lost_batch_problem:
+        reason += f"; {node.lost_batch_problem.cause}"
     evidence = {
         "cause": order.cause.value,
         "allocation": allocation.id,

@@ -14,6 +14,9 @@ from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.token import expiry_warning
 from nomad_gpu.sim.nomad.agent import wait_until
 
+# An older Nomad still describes a token that has expired, and its servers say "Permission denied".
+REFUSES_EXPIRED = (1, 10, 1)
+
 
 def test_the_default_policy_evicts_and_drains_after_token_and_certificate_rotate(secured, tmp_path):
     cluster, token_file = secured, tmp_path / "token"
@@ -143,7 +146,7 @@ def test_a_token_is_warned_of_then_expires_and_then_is_renewed(secured, tmp_path
     cluster.run(job("wakes-the-watch", device()))
     cluster.wait_for_log(node, "the token has expired; set nomad.token_file")
     assert "the token has expired" in cluster.command(node, "doctor", "--json", status=1).stdout
-    assert expiry_warning(http, time.time()) is None
+    assert (expiry_warning(http, time.time()) is None) == (cluster.version() >= REFUSES_EXPIRED)
 
     token_file.write_text(lasting(cluster, "24h"))
     cluster.wait_for_log(node, "Nomad's API can be used again")
@@ -160,9 +163,16 @@ def test_every_agent_s_answer_to_a_bad_token_is_a_lasting_refusal(secured):
             return error
 
     wait_until("the token to expire", lambda: refusal(expired, node.address, "/v1/nodes"))
-    for secret in (expired, "00000000-0000-0000-0000-000000000001", "cut-short", "a.b.c"):
+    secrets = ["00000000-0000-0000-0000-000000000001", "cut-short", "a.b.c"]
+    paths = ["/v1/agent/self", "/v1/nodes"]
+    if cluster.version() >= REFUSES_EXPIRED:
+        secrets.append(expired)
+        paths.append("/v1/acl/token/self")  # an older Nomad answers 404 here
+    else:
+        assert refusal(expired, node.address, "/v1/nodes").fix.startswith("set nomad.token_file")
+    for secret in secrets:
         for address in (node.address, cluster.env["NOMAD_ADDR"]):
-            for path in ("/v1/agent/self", "/v1/nodes", "/v1/acl/token/self"):
+            for path in paths:
                 error = refusal(secret, address, path)
                 assert (error.status, error.is_transient) == (403, False), error
                 assert ("the token has expired" in error.cause) == (secret == expired), error

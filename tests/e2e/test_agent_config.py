@@ -3,8 +3,10 @@
 import random
 import re
 
+import trustme
 from support import config_fuzz
 from support.processes import nomad_gpu
+from support.secured import issue
 
 from nomad_gpu.agent.config import read_agent_config
 from nomad_gpu.config import NomadAccess
@@ -57,10 +59,11 @@ def test_damaged_plugin_blocks_have_the_values_that_nomad_gives_them(nomad, clus
     cluster.start_client(client)
     theirs = {each["Name"]: each["Config"] or {} for each in nomads_reading(client)["Plugins"]}
     plugins = read_agent_config([client.config_dir]).plugins
-    assert len(plugins) > 50
-    assert comparable({label: block.config for label, block in plugins.items()}) == comparable(
-        theirs
-    )
+    ours = {label: block.config for label, block in plugins.items()}
+    for loaded in ("raw_exec", client.label):  # Nomad 2.0 shows their unset keys too
+        del ours[loaded], theirs[loaded]
+    assert len(ours) > 50
+    assert comparable(ours) == comparable(theirs)
 
 
 def test_files_merge_as_in_nomad(cluster):
@@ -68,6 +71,8 @@ def test_files_merge_as_in_nomad(cluster):
     state_dir = client.folder / "elsewhere"
     plugin_dir = client.folder / 'odd "${plugins}" 🚀\u00a0'
     printed = nomad_gpu("install", "--plugin-dir", plugin_dir).stdout
+    files = issue(trustme.CA(), client.folder, "client")  # Nomad 2.0 reads them with TLS off too
+    client.configure("certificates", {"tls": files | {"ca_file": files["cert_file"]}})
     (client.config_dir / "x.hcl").write_text(
         f"""
         {re.search("plugin_dir = .*", printed)[0]}

@@ -134,6 +134,7 @@ def test_a_fleet_is_seen_with_a_viewer_s_token_and_mended_with_an_operator_s(sec
     assert plain.node_id not in "".join(variables(cluster, ""))
     result = viewer.run("history --node gpu-node-3")
     assert web["ID"][:8] in result.stdout and "remote_control = true" in result.stderr
+    wait_until("the drain's end", lambda: "drained: fan" in str(cluster.instances(plain)))
     (stop,) = viewer.json("explain web", status=1)["stops"]
     assert stop["reason"].endswith("now out of service: drained: fan")
 

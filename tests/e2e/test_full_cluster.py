@@ -8,6 +8,7 @@ from nomad_gpu.sim.nomad.agent import wait_until
 
 FOUR = dict.fromkeys(range(4), "1g.5gb")
 WHOLE = device(rule("mig", "=", "false"))
+KEEPS_BATCH_JOBS = (1, 10, 3)  # an older Nomad loses one that is stopped with no room
 
 
 def outlook(cluster, node, *gpus):
@@ -76,9 +77,8 @@ def test_the_outlook_agrees_with_what_nomad_then_does(cluster, tmp_path):
     specs[4]["TaskGroups"][0]["Tasks"][0]["Resources"]["MemoryMB"] = 2000
     old = [each for spec in specs for each in cluster.run(spec)]
     other = cluster.node(*["l4"] * 7, settings={"client": {"memory_total_mb": 1000}})
-    networks = cluster.api.get(f"/v1/node/{other.node_id}", dict)["NodeResources"]["NodeNetworks"]
-    addresses = sum(len(each["Addresses"] or ()) for each in networks)  # each has the port once
-    cluster.run(job("neighbour", WHOLE, addresses, group=port))
+    cluster.submit(job("neighbour", WHOLE, 3, group=port))  # Nomad may give it on each address
+    cluster.wait_until_blocked("neighbour")
 
     found = outlook(cluster, node, "0")
     places = {name.partition(".")[0]: each["node"] for name, each in found.items()}
@@ -130,16 +130,38 @@ def test_with_index_ids_adding_an_instance_needs_nomads_answer(cluster):
     assert len(node.gpus.mig_uuids(0)) == 1
 
 
+def test_a_batch_job_that_is_stopped_with_no_room_comes_back_or_its_loss_is_foretold(cluster):
+    node, is_lost = cluster.node("l4"), cluster.version() < KEEPS_BATCH_JOBS
+    (stopped,) = cluster.run(job("train", device(), Type="batch"))
+    drain = cluster.command(node, "drain", "0", "--dry-run")
+    assert ("will be lost if the deadline stops it" in drain.stderr) == is_lost
+    assert ("Nomad 1.10.3 or newer" in cluster.command(node, "doctor").stdout) == is_lost
+    drain = cluster.command(node, "drain", "0", "--yes", "--deadline", "0s")
+    assert ("only if there is room now" in drain.stdout) == is_lost
+    (entry,) = cluster.history(node, "stop")
+    assert ("as finished" in entry.reason) == is_lost
+
+    cluster.command(node, "uncordon", "0")
+    if is_lost:
+        wait_until("its end", lambda: cluster.api.get("/v1/job/train", dict)["Status"] == "dead")
+        assert len(cluster.allocations("train")) == 1
+    else:
+        cluster.running("train", besides=[stopped])
+
+
 def test_drain_node_loses_no_batch_job(cluster):
     node = cluster.node("a100", "l4", on_mig_change="drain_node", drain_deadline="5s")
     (bystander,) = cluster.run(job("bystander", device(only(node.gpus.uuid(1))), Type="batch"))
     (stranded,) = cluster.run(job("stranded", device(), Type="batch"))
     node.gpus.partition(0, HALVES)
 
-    (replacement,) = cluster.running("stranded", besides=[stranded])
-    assert granted(replacement)[0] in node.gpus.mig_uuids(0)
+    (entry,) = wait_until("the drain's end", lambda: cluster.history(node, "drain-node-failed"))
+    if cluster.version() >= KEEPS_BATCH_JOBS:
+        (replacement,) = cluster.running("stranded", besides=[stranded])
+        assert granted(replacement)[0] in node.gpus.mig_uuids(0)
+    else:
+        assert "as finished" in cluster.history(node, "stop")[0].reason
     assert cluster.untouched(bystander)
-    (entry,) = cluster.history(node, "drain-node-failed")
     assert "bystander" in entry.reason
 
 

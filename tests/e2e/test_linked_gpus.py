@@ -56,8 +56,9 @@ def test_turning_it_on_and_off_under_jobs_books_nothing_twice(cluster):
     uuids = [node.gpus.uuid(index) for index in range(4)]
     assert 'set group_by = "nvlink"' in explain(cluster, spec=job("probe", LINKED_PAIR))
     (first,) = cluster.run(job("first", device(only(uuids[0]))))
-    cluster.submit(job("second", device(only(uuids[0]))))
-    cluster.wait_until_blocked("second")
+    if cluster.version() >= (1, 11, 1):  # an older Nomad would place it, with no device
+        cluster.submit(job("second", device(only(uuids[0]))))
+        cluster.wait_until_blocked("second")
 
     cluster.restart(node, group_by="nvlink")
     wait_until("the new groups", lambda: len(cluster.groups(node)) == 2)

@@ -34,6 +34,7 @@ def allocation(name, grant=ON_WHOLE, **more):
 
 class ScriptedNode:
     id = "node"
+    lost_batch_problem = None
 
     def __init__(self):
         self.running, self.offered = [], frozenset()

@@ -39,6 +39,8 @@ def check_running(
         return
     yield _plugin(local, status, agent_is_up=True)
     yield Check("api", Result.OK, f"{local.http.address} is this node's agent, {node.id[:8]}")
+    if node.lost_batch_problem:
+        yield warned("nomad", node.lost_batch_problem)
     try:
         yield _token(local, node, status)
         yield from _servers(local, node, observed, wait=status is not None)
