@@ -1,7 +1,7 @@
 """The Nomad drain of the whole node that `on_mig_change = "drain_node"` asks for.
 
-Nomad is given no deadline, since at one it would stop batch jobs, which from 2.0.4 it never
-replaces. The deadline is kept here instead, and what has not moved by then is left running.
+Nomad is given no deadline, since at one it would stop batch jobs, which it may never
+replace. The deadline is kept here instead, and what has not moved by then is left running.
 """
 
 import logging

@@ -153,7 +153,7 @@ class NomadHttp:
             raise NomadError(printable(error.cause), fix=error.fix) from None
         except OSError as error:
             cause = printable(f"cannot read {error.filename}: {error.strerror}")
-            raise NomadError(cause, fix=_fix_for_file(error)) from None
+            raise NomadError(cause, fix=_fix_for_file(error, self._access)) from None
         headers = {"X-Nomad-Token": token, "Authorization": route.endpoint.authorization}
         try:
             response = pool.request(
@@ -195,7 +195,9 @@ class NomadHttp:
             ) from None
 
 
-def _fix_for_file(error: OSError) -> str:
+def _fix_for_file(error: OSError, access: NomadAccess) -> str:
     if isinstance(error, PermissionError):
         return "run as a user who may read it"
+    if isinstance(error, FileNotFoundError) and str(error.filename) == access.token_file:
+        return "put a token with the policy from `nomad-gpu policy` there, or correct the path"
     return "correct its path in the nomad block or the NOMAD_* variable"

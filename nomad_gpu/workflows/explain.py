@@ -66,6 +66,8 @@ def explain_job(http: NomadHttp, spec: Spec, registered: bool) -> Explanation:
     placed, notes = allocations.placed, []
     if registered and not as_it_runs:
         notes.append("the job is stopped, so this says whether it could be placed if run again")
+    elif registered and spec.get("Status") == "dead":
+        notes.append("Nomad counts the job as ended, and will not place it unless it is run again")
     if (plan := _plan(http, spec) if may_plan else None) is None:
         plan = jobs.Plan(jobs.recorded_failures(http, job) if as_it_runs else {})
         if not as_it_runs:

@@ -8,7 +8,7 @@ from nomad_gpu.core.scheduling import future
 from nomad_gpu.core.scheduling.booking import Mover
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.outlook import Destination, Prospect, prospects
-from nomad_gpu.errors import NomadError, RefusedError
+from nomad_gpu.errors import NomadError, Problem, RefusedError
 from nomad_gpu.nomad.cluster import read_facts, read_hosts, read_some_hosts
 from nomad_gpu.nomad.movers import read_movers
 from nomad_gpu.nomad.node import NomadNode
@@ -82,17 +82,8 @@ class Lookout:
                 # The waiting jobs have constraints of their own.
                 reshaped = replace(reshaped, facts=read_facts(self._node.http, here, stale))
                 found = prospects(movers, present, reshaped, queue)
-        by_id = {each.allocation.id: self._warned_of_loss(each) for each in found}
+        by_id = {each.allocation.id: each for each in found}
         return _unknown(allocations, "Nomad no longer has its job") | by_id
-
-    def _warned_of_loss(self, prospect: Prospect) -> Prospect:
-        """Adds a warning if this node's Nomad would never run a stopped batch job again."""
-        problem, allocation = self._node.lost_batch_problem, prospect.allocation
-        has_room_now = prospect.destination is Destination.ELSEWHERE
-        if problem is None or allocation.kind != "batch" or has_room_now:
-            return prospect
-        warning = f"{allocation} will be lost if the deadline stops it: {problem}"
-        return replace(prospect, warning=warning)
 
 
 def first_look(
@@ -103,11 +94,24 @@ def first_look(
     A caller with no patience is one that comes back later, so it gets an error that may pass.
     """
     try:
-        return nomad.patience.ask(lambda: lookout.look(allocations))
+        outlook = nomad.patience.ask(lambda: lookout.look(allocations))
     except (NomadError, RefusedError) as error:
         if isinstance(error, NomadError) and error.is_transient and not nomad.patience.seconds:
             raise
-        return _unknown(allocations, str(error))
+        outlook = _unknown(allocations, str(error))
+    if nomad.node and (problem := nomad.node.lost_batch_problem):
+        return {id_: _warned_of_loss(each, problem) for id_, each in outlook.items()}
+    return outlook
+
+
+def _warned_of_loss(prospect: Prospect, problem: Problem) -> Prospect:
+    """Warns of every batch job, since a place that is free now may be taken by the deadline."""
+    if prospect.allocation.kind != "batch":
+        return prospect
+    warning = f"{prospect.allocation} can be lost if the deadline stops it: {problem}"
+    if prospect.warning:
+        warning += f". Also, {prospect.warning}"
+    return replace(prospect, warning=warning)
 
 
 def of_a_drain(

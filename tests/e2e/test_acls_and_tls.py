@@ -110,6 +110,8 @@ def test_doctor_and_explain_say_what_a_token_may_do(secured, tmp_path):
     assert "cannot stop allocations" in cluster.command(node, "doctor", status=1).stdout
     token_file.write_text("")
     assert "set nomad.token_file" in cluster.command(node, "doctor", status=1).stdout
+    token_file.unlink()
+    assert "put a token with the policy" in cluster.command(node, "doctor", status=1).stdout
 
 
 def lasting(cluster, ttl):

@@ -134,19 +134,26 @@ def test_a_batch_job_that_is_stopped_with_no_room_comes_back_or_its_loss_is_fore
     node, is_lost = cluster.node("l4"), cluster.version() < KEEPS_BATCH_JOBS
     (stopped,) = cluster.run(job("train", device(), Type="batch"))
     drain = cluster.command(node, "drain", "0", "--dry-run")
-    assert ("will be lost if the deadline stops it" in drain.stderr) == is_lost
+    assert ("can be lost if the deadline stops it" in drain.stderr) == is_lost
     assert ("Nomad 1.10.3 or newer" in cluster.command(node, "doctor").stdout) == is_lost
     drain = cluster.command(node, "drain", "0", "--yes", "--deadline", "0s")
     assert ("only if there is room now" in drain.stdout) == is_lost
     (entry,) = cluster.history(node, "stop")
     assert ("as finished" in entry.reason) == is_lost
 
-    cluster.command(node, "uncordon", "0")
+    assert "Uncordoned GPU 0.\n" in cluster.command(node, "uncordon", "0").stdout
     if is_lost:
         wait_until("its end", lambda: cluster.api.get("/v1/job/train", dict)["Status"] == "dead")
         assert len(cluster.allocations("train")) == 1
     else:
         cluster.running("train", besides=[stopped])
+
+
+def test_explain_says_that_a_job_has_ended(cluster):
+    node = cluster.node("l4")
+    cluster.submit(job("brief", device(), script="true", Type="batch"))
+    wait_until("its end", lambda: cluster.api.get("/v1/job/brief", dict)["Status"] == "dead")
+    assert "counts the job as ended" in cluster.command(node, "explain", "brief").stderr
 
 
 def test_drain_node_loses_no_batch_job(cluster):

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from nomad_gpu.core.commands import Action
+from nomad_gpu.core.cordons import NO_REASON
 from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.previews import Outcome
 from nomad_gpu.core.records import Cordon, Observed
@@ -99,6 +100,8 @@ def _after_uncordon(gpu: Gpu, lifted: str | None, left: Cordon | None) -> str:
         return f"GPU {gpu.index} stays cordoned ({left.why}). Lifted: {lifted}"
     if left:
         return f"GPU {gpu.index} stays cordoned ({left.why})."
+    if lifted == NO_REASON:
+        return f"Uncordoned GPU {gpu.index}."
     if lifted:
         return f"Uncordoned GPU {gpu.index}. Lifted: {lifted}"
     return f"GPU {gpu.index} was not cordoned."
