@@ -133,8 +133,11 @@ def _restore_mode(record: Record) -> None:
                 session.set_compute_mode(record.gpu.uuid, record.earlier_mode)
 
 
-def stop(state_dir: str, record: Record) -> None:
-    """Stops a daemon, unless it has a client, which would be killed with it."""
+def stop(state_dir: str, record: Record) -> Record | None:
+    """Stops a daemon, unless it has a client, which would be killed with it.
+
+    Returns the record if that has to stay, because the GPU could not take its earlier mode.
+    """
     daemon = Daemon(state_dir, record.device)
     if daemon.is_running():
         if daemon.has_clients():
@@ -149,9 +152,10 @@ def stop(state_dir: str, record: Record) -> None:
     except DriverError as error:
         # A GPU that needs a reset takes no mode, and trying again would block that reset.
         if error.code in _BEYOND_REACH:
-            return  # the record keeps the earlier mode for the next start or stop
+            return record  # it keeps the earlier mode for the next start or stop
         raise
     shutil.rmtree(daemon.folder, ignore_errors=True)
+    return None
 
 
 def stop_all(state_dir: str, test: Callable[[Record], bool]) -> list[Record]:

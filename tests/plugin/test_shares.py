@@ -12,6 +12,7 @@ from support.processes import is_running, nomad_gpu
 
 from nomad_gpu.nvidia.mps_control import LARGEST_LOG, Daemon
 from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.sim.nvml.codes import Code
 
 HALF = [{"replicas": 2}]
 MPS = [{"replicas": 2, "mps": True}]
@@ -189,3 +190,20 @@ def test_mps_follows_the_compute_mode_through_a_reset(simulate, with_mps):
     plugin.wait_for_healthy(shares)
     nomad_gpu("drain", "0", "--force", status=1)
     assert gpus.read().cards[0].compute_mode == 0
+
+
+def test_a_gpu_that_was_lost_as_mps_ended_gets_its_mode_back_later(simulate, with_mps):
+    gpus = simulate("l4")
+    plugin = with_mps(gpus)
+    plugin.wait_for_healthy(halves(gpus.uuid(0), "mps-"))
+    gpus.change(0, errors={"*": Code.GPU_IS_LOST})
+    wait_until("the fault", lambda: not plugin.healthy())
+    plugin.close()
+
+    plugin = with_mps(gpus, share=HALF)
+    plugin.devices()
+    nomad_gpu("uncordon", "0")
+    wait_until("the daemon's end", lambda: plugin.logged("mps-stop"))
+    gpus.change(0, errors={})
+    wait_until("the earlier mode", lambda: gpus.read().cards[0].compute_mode == 0, 40)
+    plugin.wait_for_healthy(halves(gpus.uuid(0)))

@@ -1,6 +1,7 @@
 """Decides which devices should have an MPS daemon."""
 
 from nomad_gpu.config import Config
+from nomad_gpu.core.health.faults import COMPUTE_MODE
 from nomad_gpu.core.offers.availability import awaits_reset
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import ShareMode, is_ignored
@@ -29,6 +30,17 @@ def wanted_daemons(
         if not (is_freed(card.gpu.uuid, device.uuid, intent) or is_ignored(device, config))
         if not (card.gpu.mig_pending or card.withheld_until or awaits_reset(card, observed, config))
     }
+
+
+def may_restore_mode(gpu: str, device: str, observed: Observed, intent: Intent) -> bool:
+    """Whether a GPU is well and in use again, so that opening it is in the way of no reset."""
+    if is_freed(gpu, device, intent) or gpu in intent.changes:
+        return False
+    for card in observed.cards:
+        if card.gpu.uuid == gpu:
+            has_fault = any(each.signal != COMPUTE_MODE for each in observed.health.of(card.gpu))
+            return not (has_fault or card.problem or card.closed)
+    return False
 
 
 def gpus_blocked_by_daemons(observed: Observed, intent: Intent) -> set[str]:

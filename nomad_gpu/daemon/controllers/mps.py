@@ -3,14 +3,14 @@
 A client that finds no daemon runs without limits, so a share is in service only while one answers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import partial
 
 from nomad_gpu.core.health.faults import COMPUTE_MODE
 from nomad_gpu.core.records import MpsStatus
 from nomad_gpu.core.sharing.modes import ShareMode
-from nomad_gpu.core.sharing.mps import wanted_daemons
+from nomad_gpu.core.sharing.mps import may_restore_mode, wanted_daemons
 from nomad_gpu.daemon.controller import SOON, Tools
 from nomad_gpu.daemon.facts import MpsChanged
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
@@ -38,6 +38,7 @@ class MpsController:
         self._due: dict[str, float] = {}
         self._start_failed: set[str] = set()
         self._stop_failed: set[str] = set()
+        self._unrestored: dict[str, mps.Record] = {}  # stopped while the GPU could take no mode
 
     def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
         if self._statuses and not self._records:  # those of daemons that an earlier plugin left
@@ -53,7 +54,26 @@ class MpsController:
         readable = {card.gpu.uuid for card in snapshot.observed.cards if not card.problem}
         for device, share_mode in wanted.values():
             self._tend(device, share_mode, may_start=device.gpu.uuid in readable)
-        return SOON if self._statuses else None
+        self._restore_modes(snapshot, wanted)
+        if self._statuses:
+            return SOON
+        return _RETRY if self._unrestored else None
+
+    def _restore_modes(self, snapshot: Snapshot, wanted: Container[str]) -> None:
+        """Finishes the stops that could not put the compute mode back, once their GPUs are well."""
+        for uuid, record in list(self._unrestored.items()):
+            is_well = may_restore_mode(record.gpu.uuid, uuid, snapshot.observed, snapshot.intent)
+            if uuid in wanted:
+                del self._unrestored[uuid]  # the new daemon takes over the record
+            elif is_well and self._is_due(uuid):
+                self._due[uuid] = self._tools.monotonic() + _RETRY
+                self._stop_and_restore(record)
+
+    def _stop_and_restore(self, record: mps.Record) -> None:
+        if left := mps.stop(self._config.state_dir, record):
+            self._unrestored[record.device] = left
+        else:
+            self._unrestored.pop(record.device, None)
 
     def _daemon(self, uuid: str) -> Daemon:
         return Daemon(self._config.state_dir, uuid)
@@ -105,7 +125,7 @@ class MpsController:
     def _stop(self, uuid: str) -> None:
         self._stop_failed.add(uuid)
         if record := self._records.get(uuid):
-            mps.stop(self._config.state_dir, record)
+            self._stop_and_restore(record)
             del self._records[uuid]
             self._history.record("mps-stop", f"GPU {record.gpu.index}", uuid)
         self._stop_failed.remove(uuid)
