@@ -107,7 +107,7 @@ def _describe_device(device: Device, view: GpuView) -> dict[str, Any]:
         "name": device.name,
         "mig_profile": device.profile,
         "memory_mib": device.memory_mib,
-        "docker_device": docker_string([device]),
+        "docker_device": docker_string([device], view.now.observed, view.now.intent),
         "ignored": not offers,
         "unavailable": offers[0].unavailable if offers else None,
         "type": view.now.inventory.types[device.uuid] if offers else None,

@@ -59,7 +59,7 @@ class Config:
     on_mig_change: str = setting(one_of("evict", "drain_node", "ignore"), "evict")
     mig_restore: bool = setting(FLAG, True)
     mig_from_meta: bool = setting(FLAG, False)
-    mig_device_type: str = setting(one_of("gpu", "gpu-mig"), "gpu")
+    mig_device_type: str = setting(one_of("gpu", "gpu-mig"), "")  # see __post_init__
     group_by: str = setting(one_of("model", "nvlink", "numa"), "model")
     make_room_after: float = setting(DURATION, 300.0)
     idle_after: float = setting(DURATION, 1800.0)
@@ -70,6 +70,11 @@ class Config:
     share: tuple[Share, ...] = setting(Block(Share, repeatable=True), ())
     mig_on_demand: tuple[MigOnDemand, ...] = setting(Block(MigOnDemand, repeatable=True), ())
     health: HealthPolicy = setting(Block(HealthPolicy), HealthPolicy())
+
+    def __post_init__(self) -> None:
+        if not self.mig_device_type:
+            # Or else a job for a whole GPU could take an instance that was made for another job.
+            object.__setattr__(self, "mig_device_type", "gpu-mig" if self.mig_on_demand else "gpu")
 
     @property
     def has_on_demand(self) -> bool:
@@ -82,7 +87,7 @@ class Config:
 
     @property
     def needs_nodes(self) -> bool:
-        """Whether tasks are given /dev nodes, by Nomad or through CDI."""
+        """Whether containers too are given /dev nodes, by Nomad or through CDI."""
         return self.device_delivery != "runtime" or self.cdi
 
     @property

@@ -62,6 +62,7 @@ class Allocation:
     grants: tuple[Grant, ...] = ()
     # For the ids of tasks that have started, and so have reserved: a time before they did.
     reserved_after: Mapping[str, float] = field(default_factory=dict)
+    confined_ids: frozenset[str] = frozenset()  # those whose task can reach no other GPU
     alive: bool = True  # it may still have processes
     wanted: bool = True  # the servers want it to run
     moved: bool = False  # someone asked for it to be stopped and replaced

@@ -60,7 +60,7 @@ class LayoutChange:
     changes: bool
     kept: list[str]
     moves: list[Move]
-    may_move: list[Move]  # if the index of their instance shifts
+    may_move: list[Move]  # those of `moves` whose instance stays, but may get another index
     in_the_way: list[str]
 
 

@@ -90,6 +90,7 @@ class Repartition:
     stalled: bool = False  # its run is over. Worked out on reading, and never trusted from disk
     keeps_open: bool = False  # only instances change, so the plugin goes on watching the GPU
     run: Run | None = None
+    renumbered: frozenset[str] = frozenset()  # the instances that stay, but may get another index
 
     @property
     def is_on_demand(self) -> bool:
@@ -183,7 +184,9 @@ class LastReservation:
 
     at: float
     profile: str | None
-    selector: str | None  # only if the task finds its device by index
+    selector: str | None  # only if NVIDIA_VISIBLE_DEVICES has the device's index
+    # Its Docker string has UUIDs, or the task is known to be one that cannot use the string.
+    ignores_docker_index: bool = False
 
 
 @dataclass(frozen=True)
@@ -240,6 +243,10 @@ class OnDemand:
     shared: frozenset[str] = frozenset()  # the devices that are shared on demand at present
     # The devices that take no new work, each with a mark that no other withdrawal has had.
     withdrawn: dict[str, str] = field(default_factory=dict)
+    left_alone: frozenset[str] = frozenset()  # the GPUs that match, but have someone else's layout
+    # For each of `gpus` that has MIG on, the instances that were made on demand. None is from a
+    # release that took every instance on those GPUs for its own.
+    made: dict[str, AppliedLayout] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The facts that other threads post to the monitor, since it alone writes Observed."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nomad_gpu.core.offers.inventory import Offer, one_for_each_device
@@ -18,14 +18,19 @@ class Reserved:
 
     offers: Sequence[Offer]
     at: float  # by the wall clock
-    by_index: bool  # whether it finds its devices by index
+    by_index: bool  # whether NVIDIA_VISIBLE_DEVICES has indexes
+    by_docker_index: Collection[str] = ()  # the devices that it may pass to Docker by their index
 
     def applied_to(self, observed: Observed) -> Observed:
         reservations, names = dict(observed.handovers), dict(observed.names)
         for offer in one_for_each_device(self.offers):
             device = offer.device
-            selector = device.selector if self.by_index else None
-            reservations[offer.id] = LastReservation(self.at, device.profile, selector)
+            reservations[offer.id] = LastReservation(
+                self.at,
+                device.profile,
+                selector=device.selector if self.by_index else None,
+                ignores_docker_index=device.uuid not in self.by_docker_index,
+            )
             names[device.uuid] = device.name
         return replace(observed, handovers=reservations, names=names)
 

@@ -58,8 +58,7 @@ class Scanner:
         self._warning_log.update("hardware", *_troubles(scan))
         self._warning_log.update("hiding", scan.hiding_problem)
         if scan.gpus:
-            by_nodes = scan.gpus if self._config.needs_nodes else ()
-            mend_nodes(device for gpu in by_nodes for device in gpu.devices)
+            mend_nodes(device for gpu in scan.gpus for device in gpu.devices)
         return scan
 
     def scanned(self, scan: Scan, observed: Observed) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -10,16 +10,19 @@ from urllib.parse import quote
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.drain_pace import Service
+from nomad_gpu.core.offers.tasks import DeviceTask
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp, Watched
 from nomad_gpu.nomad.jobs import job_path
 from nomad_gpu.nomad.releases import lost_batch_problem
 from nomad_gpu.nomad.responses import (
+    ALIVE_STATUSES,
     AllocationAnswer,
     GroupAnswer,
     JobAnswer,
     NodeAnswer,
     any_server,
+    newest_task_with,
 )
 
 _LOCK = "/v1/var/nomad-gpu/drain"
@@ -94,6 +97,11 @@ class NomadNode:
         """The node's live allocations, with devices or without."""
         answers = self.http.get(f"{self._path}/allocations", list[AllocationAnswer])
         return [each for answer in answers if (each := answer.translated()).alive]
+
+    def task_with(self, ids: Sequence[str]) -> DeviceTask | None:
+        """The live task that has a device block with these ids."""
+        answers = self.http.get(f"{self._path}/allocations", list[AllocationAnswer])
+        return newest_task_with(ids, [a for a in answers if a.ClientStatus in ALIVE_STATUSES])
 
     def status_of(
         self, allocation_id: str, namespace: str, stale: bool = False

@@ -4,6 +4,7 @@ Nomad leaves empty fields out of some answers.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
@@ -12,6 +13,7 @@ import msgspec
 from nomad_gpu.core.allocations import Allocation, Amounts, Grant, uuid_in
 from nomad_gpu.core.drain_pace import Service
 from nomad_gpu.core.offers.inventory import VENDOR
+from nomad_gpu.core.offers.tasks import DeviceTask, is_confined
 
 # The client statuses of an allocation that may still have processes.
 ALIVE_STATUSES = ("pending", "running", "unknown")
@@ -115,9 +117,12 @@ class _Migrate(msgspec.Struct):
 
 
 class _Task(msgspec.Struct):
-    """How long a task may take to end, in nanoseconds."""
+    """A task, as far as giving it devices and stopping it depend on it."""
 
-    ShutdownDelay: int = 0
+    Name: str = ""
+    Driver: str = ""
+    VolumeMounts: list[msgspec.Raw] | None = None
+    ShutdownDelay: int = 0  # in nanoseconds, like the next
     KillTimeout: int = 0
 
 
@@ -216,6 +221,7 @@ class AllocationAnswer(msgspec.Struct):
     DesiredStatus: str
     ClientStatus: str
     CreateTime: int
+    CreateIndex: int = 0
     ModifyTime: int = 0
     NodeID: str = ""
     JobType: str = ""  # only where there is no `Job`, like the next
@@ -244,9 +250,21 @@ class AllocationAnswer(msgspec.Struct):
             for device_id in devices.DeviceIDs or ()
         ]
 
+    def device_tasks(self) -> list[DeviceTask]:
+        """Its tasks that have NVIDIA devices. Without its job there are none."""
+        resources = (self.AllocatedResources or _Allocated()).Tasks or {}
+        tasks = self.Job.group(self.TaskGroup).Tasks if self.Job else None
+        found = []
+        for task in tasks or ():
+            if task.Name in resources and (groups := resources[task.Name].ours()):
+                blocks = [group.DeviceIDs or [] for group in groups]
+                found.append(DeviceTask(blocks, task.Driver, bool(task.VolumeMounts)))
+        return found
+
     def translated(self) -> Allocation:
         allocated, grants = self.AllocatedResources or _Allocated(), self._grants()
         wanted = self.DesiredStatus == "run"
+        confined = (task for task in self.device_tasks() if is_confined(task.driver))
         return Allocation(
             id=self.ID,
             namespace=self.Namespace,
@@ -256,6 +274,7 @@ class AllocationAnswer(msgspec.Struct):
             kind=self.Job.Type if self.Job else self.JobType or "service",
             grants=tuple(grant for _, grant in grants),
             reserved_after={grant.id: at for task, grant in grants if (at := self._received(task))},
+            confined_ids=frozenset(device_id for task in confined for device_id in task.ids),
             alive=self.ClientStatus in ALIVE_STATUSES,
             wanted=wanted,
             moved=bool(self.DesiredTransition.Migrate),
@@ -287,6 +306,17 @@ class AllocationAnswer(msgspec.Struct):
             return None
         times = [event.Time for event in state.Events or () if event.Type == "Received"]
         return min(times, default=self.CreateTime) / 1e9
+
+
+def newest_task_with(
+    ids: Sequence[str], allocations: Sequence[AllocationAnswer]
+) -> DeviceTask | None:
+    """The task that has a device block with these ids. Earlier ones with them have ended."""
+    for allocation in sorted(allocations, key=lambda each: each.CreateIndex, reverse=True):
+        for task in allocation.device_tasks():
+            if set(ids) in map(set, task.blocks):
+                return task
+    return None
 
 
 def any_server(is_allowed: bool) -> dict[str, str]:

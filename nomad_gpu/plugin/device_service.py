@@ -1,4 +1,4 @@
-"""Nomad's device methods. They read the monitor's snapshot, and wait only for the first one."""
+"""Nomad's device methods. They read the monitor's snapshot, and never wait for NVML after that."""
 
 import logging
 import threading
@@ -8,16 +8,14 @@ from collections.abc import Callable, Iterator
 import grpc
 
 from nomad_gpu.config import Config
-from nomad_gpu.core.offers import reservation
 from nomad_gpu.daemon.background import Background
-from nomad_gpu.daemon.facts import ReadingsWanted, Reserved
+from nomad_gpu.daemon.facts import ReadingsWanted
 from nomad_gpu.daemon.signal import Signal
 from nomad_gpu.daemon.snapshot import Snapshot
 from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.errors import RefusedError
-from nomad_gpu.nvidia.device_nodes import device_nodes
-from nomad_gpu.nvidia.mps_control import PIPE_VARIABLE, Daemon
 from nomad_gpu.plugin import messages
+from nomad_gpu.plugin.reserve import reserve
 from nomad_gpu.plugin.stats_message import StatsMessage
 from nomad_gpu.plugin.wire import device_pb2
 
@@ -60,26 +58,15 @@ class DeviceService:
         return _endless("Stats", stats, context)
 
     def Reserve(self, request: device_pb2.ReserveRequest, context: Context) -> object:
-        config = self._config()
         try:
-            if not config.enabled:
+            if not self._config().enabled:
                 raise RefusedError("nomad-gpu is turned off here (enabled = false)")
             if not self._started().ready.wait(_RESERVE_WAIT):
                 raise RefusedError("the NVIDIA driver has not answered yet", fix="see Nomad's log")
-            offers = reservation.claim(request.device_ids, self._started().snapshot().inventory)
-            wants_nodes = offers and config.device_delivery != "runtime"
-            nodes = device_nodes(reservation.devices_of(offers)) if wants_nodes else []
-            env, mounts = reservation.variables(offers, config), {}
-            if offers and offers[0].share_mode.mps:
-                daemon = Daemon(config.state_dir, offers[0].device.uuid)
-                env[PIPE_VARIABLE], mounts = str(daemon.pipes), daemon.mounts()
+            return reserve(list(request.device_ids), self._started(), self._config())
         except RefusedError as error:
             log.warning("refused a task: %s", error)
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        if cdi_spec := self._started().cdi_spec:
-            cdi_spec.add(offers)
-        self._started().post(Reserved(offers, time.time(), config.hands_out_indexes))
-        return messages.reservation(env, nodes, mounts)
 
     def _started(self) -> Background:
         """The plugin's threads, which start at the first call that needs them."""

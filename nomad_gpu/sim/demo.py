@@ -15,7 +15,7 @@ from nomad_gpu.sim.nomad.agent import clean_environment, wait_until
 from nomad_gpu.sim.nomad.cluster import Cluster
 
 _CONFIG = {"remote_control": True}
-_ON_DEMAND = {"mig_on_demand": [{"match": ["NVIDIA H100*"]}], "mig_device_type": "gpu-mig"}
+_ON_DEMAND = {"mig_on_demand": [{"match": ["NVIDIA H100*"]}]}
 _JOB = """\
 job "demo" {
   group "demo" {

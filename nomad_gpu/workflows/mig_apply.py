@@ -8,12 +8,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nomad_gpu.core.allocations import Allocation, Cause
+from nomad_gpu.core.allocations import Cause
 from nomad_gpu.core.mig.layout import describe
+from nomad_gpu.core.mig.renumbering import given_by_index, held_by_index
 from nomad_gpu.core.on_demand.ownership import mig_rule_for
 from nomad_gpu.core.records import AppliedLayout, Repartition
 from nomad_gpu.core.requests import Source
-from nomad_gpu.errors import DriverError, ModePendingError, NomadGpuError, RefusedError
+from nomad_gpu.errors import BusyError, DriverError, ModePendingError, NomadGpuError, RefusedError
 from nomad_gpu.model import IN_USE, Gpu
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.reshape import reshape
@@ -37,7 +38,7 @@ def repartition(execution: Execution) -> dict[str, str]:
     plan.require_possible(execution.request.force)
     if execution.request.unattended and execution.request.may_stop:
         plan = _checked_for_losses(plan)
-    execution.get_leave_to_stop(plan.with_those_at_risk())
+    execution.get_leave_to_stop(plan.outlook)
     for each in plan.gpus:
         if not each.changes and each.gpu.mig_capable:
             _finish(execution, each)
@@ -56,18 +57,10 @@ def repartition(execution: Execution) -> dict[str, str]:
 
 
 def _checked_for_losses(plan: Plan) -> Plan:
-    """Refuses a change that would cost a job its place or its work, since nobody is watching."""
-    _require_no_batch([user for each in plan.gpus for user in each.at_risk])
+    """Refuses a change that would cost a job its place, since nobody is watching."""
     if plan.lookout is None:
         return plan
     return replace(plan, outlook=require_places(plan.lookout, plan.outlook))
-
-
-def _require_no_batch(at_risk: Sequence[Allocation]) -> None:
-    for user in at_risk:
-        if user.stoppable and user.is_batch:
-            cause = f"{user} is a batch job, and would be stopped if its instance's index shifted"
-            raise RefusedError(cause, fix="try again when it has finished")
 
 
 def _clear(execution: Execution, plan: Plan, changing: Sequence[GpuPlan]) -> None:
@@ -82,18 +75,17 @@ def _clear(execution: Execution, plan: Plan, changing: Sequence[GpuPlan]) -> Non
             intent.changes[each.gpu.uuid] = record_of(execution, each, earlier.get(each.gpu.uuid))
     try:
         leaving = {uuid for each in changing for uuid in each.leaving}
+        leaving |= _withdraw_newly_held(execution, plan, changing)
         reason = f"re-partitioning {names_of([each.gpu for each in changing])}"
         policy = Policy(plan.lookout, plan.outlook, execution.request.unattended)
-        execution.migrate(plan.nomad, leaving, Cause.REPARTITION, reason, policy=policy)
+        if leaving:
+            execution.migrate(plan.nomad, leaving, Cause.REPARTITION, reason, policy=policy)
         with local.store.edit_intent() as intent:
             for uuid in uuids:
                 intent.changes[uuid] = replace(intent.changes[uuid], released=True)
         local.await_plugin(released=uuids)
         for each in changing:
             await_idle(each)
-        kept = {uuid for each in changing for uuid in each.kept}
-        if kept and execution.request.unattended and local.config.hands_out_indexes:
-            _require_no_batch(plan.nomad.users_of(kept))  # they have been on offer all along
     except BaseException:
         with local.store.edit_intent() as intent:  # no GPU was touched: back to how it was
             for uuid in uuids:
@@ -103,18 +95,42 @@ def _clear(execution: Execution, plan: Plan, changing: Sequence[GpuPlan]) -> Non
         raise
 
 
+def _withdraw_newly_held(execution: Execution, plan: Plan, changing: Sequence[GpuPlan]) -> set[str]:
+    """Withdraws the instances that may shift, and were given out by index since the plan was made.
+
+    Once the plugin has the records, it gives out such an instance by its UUID. Returns the UUIDs.
+    """
+    local = execution.local
+    shifting = {uuid for each in changing for uuid in each.renumbered - each.leaving}
+    if not shifting:
+        return set()
+    local.await_plugin()
+    handovers = local.store.read_observed().handovers
+    if not given_by_index(shifting, handovers):
+        return set()
+    if plan.nomad.node is None and not execution.request.force:
+        raise BusyError("a task has just been given an instance that may get another index")
+    held = held_by_index(shifting, plan.nomad.users_of(shifting), handovers, local.config)
+    with local.store.edit_intent() as intent:
+        for each in changing:
+            record = intent.changes[each.gpu.uuid]
+            intent.changes[each.gpu.uuid] = replace(record, kept=record.kept - held)
+    return held
+
+
 def record_of(execution: Execution, plan: GpuPlan, unfinished: Repartition | None) -> Repartition:
     """The record of this run's work on one GPU. It takes over from one that was not finished."""
     return Repartition(
         plan.target,
         previous=unfinished.previous if unfinished else plan.gpu.layout,
-        kept=plan.kept,
+        kept=plan.kept - plan.leaving,
         pid=os.getpid(),
         started=process_identity(os.getpid()),
         released=unfinished is not None and unfinished.released,
         unattended=execution.request.source is Source.NODE_META,
         keeps_open=not plan.changes_mode,
         run=execution.run,
+        renumbered=plan.renumbered,
     )
 
 

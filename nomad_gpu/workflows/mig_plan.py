@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.health.cautions import OLDEST_FOR_LAYOUTS, too_old
 from nomad_gpu.core.mig.layout import LayoutRequest, kept_devices, solve
+from nomad_gpu.core.mig.renumbering import given_by_index, held_by_index, renumbered
 from nomad_gpu.core.mig.steps import SetMode, steps_towards
 from nomad_gpu.core.records import Observed
 from nomad_gpu.core.scheduling import future
 from nomad_gpu.core.scheduling.cluster import Host
-from nomad_gpu.core.scheduling.outlook import Destination, Prospect
 from nomad_gpu.core.selection import ALL, select, words_of
 from nomad_gpu.errors import DriverError, NoDriverError, NoMatchError, RefusedError
 from nomad_gpu.model import Gpu, Layout, Process, Profile
@@ -44,12 +44,13 @@ class GpuPlan:
     gpu: Gpu
     profiles: Sequence[Profile]
     target: Layout
-    kept: frozenset[str]
-    leaving: frozenset[str]  # the UUIDs of the devices that go
-    moving: Sequence[Allocation]
-    obstacles: Sequence[str]  # processes on those devices that no move will end
-    open_by: Sequence[str]  # others that have it open, which blocks a mode change on Ampere
-    at_risk: Sequence[Allocation]  # on kept instances, which they know by an index that may shift
+    kept: frozenset[str]  # the UUIDs of the devices that stay
+    # Those that are emptied: all that go, and any that a task knows by an index which may shift.
+    leaving: frozenset[str]
+    renumbered: frozenset[str] = frozenset()  # those that stay, but may get another index
+    moving: Sequence[Allocation] = ()
+    obstacles: Sequence[str] = ()  # processes on the devices that go, which no move will end
+    open_by: Sequence[str] = ()  # others that have it open, which blocks a mode change on Ampere
 
     @property
     def changes(self) -> bool:
@@ -77,16 +78,6 @@ class Plan:
                 raise in_use(f"GPU {each.gpu.index}", each.obstacles)
             if each.open_by and each.moving and not force:
                 raise in_use(f"GPU {each.gpu.index}", each.open_by)
-
-    def with_those_at_risk(self) -> Outlook:
-        """The outlook of all that may be stopped. One whose index shifts keeps its own place."""
-        at_risk = {
-            user.id: Prospect(user, Destination.NEW_LAYOUT)
-            for each in self.gpus
-            for user in each.at_risk
-            if user.stoppable
-        }
-        return {**at_risk, **self.outlook}
 
 
 def in_use(subject: str, processes: Sequence[str]) -> RefusedError:
@@ -177,21 +168,22 @@ def make_plan(local: LocalNode, choose: Chooser, patience: float) -> Plan:
         busy |= {process.device for process in table.processes}
         target = solve(gpu, table.profiles, request, busy)
         kept = kept_devices(gpu, target, busy)
-        leaving = frozenset(device.uuid for device in gpu.devices) - kept
+        shifting = renumbered(gpu, table.profiles, target, kept)
+        going = frozenset(device.uuid for device in gpu.devices) - kept
+        leaving = going | held_by_index(shifting, users, observed.handovers, local.config)
         moving = [user for user in users if user.uses(leaving)]
-        pids = [process.pid for process in table.processes if process.device in leaving]
+        pids = [process.pid for process in table.processes if process.device in going]
         needs_reset = gpu.is_ampere and gpu.mig_enabled != (target is not None)
         open_by = in_the_way(local, driver_files.pids_with_open(gpu), moving) if needs_reset else []
-        shifts = local.config.hands_out_indexes and steps_towards(gpu, target)
-        at_risk = [user for user in users if shifts and user.uses(kept) and user not in moving]
         obstacles = in_the_way(local, pids, moving)
         plans.append(
-            GpuPlan(gpu, table.profiles, target, kept, leaving, moving, obstacles, open_by, at_risk)
+            GpuPlan(
+                gpu, table.profiles, target, kept, leaving, shifting, moving, obstacles, open_by
+            )
         )
-    # If no device is removed or can be renumbered, no job is touched, whatever Nomad says.
-    may_shift = local.config.hands_out_indexes and any(p.changes and p.kept for p in plans)
-    if not (may_shift or any(plan.leaving for plan in plans)):
-        return Plan(plans, _UNASKED)
+    # If no device is removed, or renumbered under a task, no job is touched, whatever Nomad says.
+    if not any(p.leaving or given_by_index(p.renumbered, observed.handovers) for p in plans):
+        return Plan(plans, _UNASKED if nomad.problem else nomad)
     if nomad.node is None:
         return Plan(plans, nomad)
     lookout = _lookout(local, nomad.node, observed, plans)

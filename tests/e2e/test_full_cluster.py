@@ -5,6 +5,7 @@ import json
 from support.cluster import HALVES, device, granted, job, only, quick, rule
 
 from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.state.store import Store
 
 FOUR = dict.fromkeys(range(4), "1g.5gb")
 WHOLE = device(rule("mig", "=", "false"))
@@ -124,6 +125,8 @@ def test_a_shutdown_delay_is_waited_out_and_force_skips_it(cluster):
 
 def test_with_index_ids_adding_an_instance_needs_nomads_answer(cluster):
     node = cluster.node("a100", mig={0: {4: "3g.20gb"}}, device_id_strategy="index")
+    cluster.run(job("web", device()))
+    wait_until("its record", lambda: Store(node.folder / "state").read_observed().handovers)
     node.configure_plugin({"device_id_strategy": "index", "nomad": {"address": "unix:///no/agent"}})
     add = ["mig", "apply", "--gpu", "0", "--layout", "3g.20gb:2", "--yes"]
     assert "cannot tell which allocations" in cluster.command(node, *add, status=1).stderr

@@ -54,7 +54,7 @@ def test_what_could_cost_a_job_is_named_before_anything_stops(cluster):
     node = cluster.node("a100", mig={0: HALVES}, device_id_strategy="index")
     (web,) = cluster.run(job("web", device(only(node.gpus.mig_uuids(0)[1]))))
     shrink = cluster.command(node, "mig", "apply", "--gpu", "0", "--layout", "3g.20gb", status=1)
-    assert "if its instance's index shifts" in shrink.stdout
+    assert "its instance may get another index" in shrink.stdout
     assert "Add --yes" in shrink.stderr
 
     held = os.open(node.gpus.root / "dev/nvidia0", os.O_PATH)

@@ -112,7 +112,7 @@ def test_a_meta_run_counts_on_no_layout_that_may_need_a_reboot(cluster):
     assert cluster.untouched(web)
 
 
-def test_a_meta_run_spares_a_batch_job_that_arrives_on_an_index_that_may_shift(cluster, tmp_path):
+def test_a_batch_job_that_arrives_on_an_index_that_is_to_shift_is_given_uuids(cluster, tmp_path):
     layout = {0: {0: "2g.10gb", 4: "3g.20gb"}}
     node = cluster.node("a100", mig=layout, mig_from_meta=True, device_id_strategy="index")
     script = f"until [ -e {tmp_path}/done ]; do sleep 0.2; done"
@@ -123,11 +123,11 @@ def test_a_meta_run_spares_a_batch_job_that_arrives_on_an_index_that_may_shift(c
     wait_until("the wait", lambda: "first" in cluster.meta(node).get("gpu.mig.waiting_for", ""))
     (late,) = cluster.run(job("late", device(), Type="batch"))
     (tmp_path / "done").touch()
-    assert "late.main[0]" in outcome_of(cluster, node, "2g.10gb")
+    assert outcome_of(cluster, node, "2g.10gb") == "applied"
+    env, (uuid,) = cluster.environment(late), node.gpus.mig_uuids(0)
+    assert env["NVIDIA_VISIBLE_DEVICES"] == uuid
+    assert env["NOMAD_GPU_DOCKER_DEVICE"] == f"device={uuid}"
     assert cluster.untouched(late)
-
-    cluster.command(node, "mig", "apply", "--gpu", "0", "--layout", "2g.10gb", "--yes")
-    wait_until("the state to follow", lambda: state_of(cluster, node) == "applied")
 
 
 def test_a_whole_fleet_can_be_given_a_layout_at_once(cluster):

@@ -24,7 +24,7 @@ def test_a_node_offers_three_gpus_and_two_instances_and_hands_out_the_right_ones
     env = cluster.environment(second)
     assert env["NVIDIA_VISIBLE_DEVICES"] == env["NOMAD_GPU_UUIDS"] == halves[1]
     assert env["NOMAD_GPU_DOCKER_DEVICE"] == "device=3:1"
-    assert "CUDA_VISIBLE_DEVICES" not in env
+    assert env["CUDA_VISIBLE_DEVICES"] == halves[1]
 
     (three,) = cluster.run(job("three", device(name=f"nvidia/gpu/{A100}", count=3)))
     assert cluster.environment(three)["NOMAD_GPU_DOCKER_DEVICE"] == "device=0,1,2"
@@ -74,7 +74,7 @@ def test_constraints_and_affinities_work_on_every_attribute(cluster):
 
 
 def test_the_index_strategy_gives_indexes_and_the_cuda_variable_gives_uuids(cluster):
-    config = {"device_id_strategy": "index", "set_cuda_visible_devices": True}
+    config = {"device_id_strategy": "index"}
     node = cluster.node("l4", "a100", mig={1: HALVES}, **config)
     (both,) = cluster.run(job("both", device(name=f"nvidia/gpu/{MIG_GROUP}", count=2)))
     env = cluster.environment(both)
@@ -84,9 +84,7 @@ def test_the_index_strategy_gives_indexes_and_the_cuda_variable_gives_uuids(clus
 
 @needs_root
 def test_exec_task_can_open_the_nodes_of_its_instance_and_has_no_others(cluster):
-    node = cluster.node(
-        *["a100"] * 4, mig={3: HALVES}, settings=with_exec(), device_delivery="nodes"
-    )
+    node = cluster.node(*["a100"] * 4, mig={3: HALVES}, settings=with_exec())
     script = "ls /dev/nvidia* ; (: </dev/nvidia0) 2>&1; env; echo DONE=1; sleep 3600"
     second = device(only(node.gpus.mig_uuids(3)[1]))
     (allocation,) = cluster.run(job("exec", second, driver="exec", script=script))
@@ -99,7 +97,7 @@ def test_exec_task_can_open_the_nodes_of_its_instance_and_has_no_others(cluster)
     # The open got past the cgroup, to find no driver behind a simulated node.
     # Before 1.8.1, Nomad's own cgroup bars a plugin's nodes.
     assert ("No such device" if cluster.version() >= (1, 8, 1) else "not permitted") in output
-    assert "NVIDIA_VISIBLE_DEVICES" not in output
+    assert "CUDA_VISIBLE_DEVICES" not in output
 
     cluster.cli(
         "job", "run", "-detach", str(REPOSITORY / "example-jobs/exec-mig-profile.nomad.hcl")

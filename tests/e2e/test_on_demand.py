@@ -48,7 +48,7 @@ def test_instances_are_made_packed_and_given_back(cluster):
     assert "mig apply" not in explained
     untyped = json.dumps({"Job": job("untyped", device(rule("mig", "=", "true")))})
     explained = cluster.command(nodes[0], "explain", "-", stdin=untyped, status=1).stdout
-    assert 'offered as "nvidia/gpu-mig", so ask for that' in " ".join(explained.split())
+    assert 'change device "nvidia/gpu" to device "nvidia/gpu-mig"' in " ".join(explained.split())
 
     cluster.submit(small)
     cluster.submit(job("named", device(name=f"nvidia/gpu-mig/{H100} MIG 4g.40gb")))

@@ -181,24 +181,26 @@ def test_an_exec_task_reaches_mps_unprivileged_and_other_shares_keep_their_volum
     settings = with_exec()
     settings["client"]["host_volume"] = [{"data": [{"path": str(open_folder)}]}]
     share = [{"match": ["0:0"], "replicas": 2, "mps": True}, {"replicas": 2}]
-    node = cluster.node(
-        "a100", mig={0: HALVES}, settings=settings, share=share, device_delivery="nodes"
-    )
+    node = cluster.node("a100", mig={0: HALVES}, settings=settings, share=share)
     script = f"{REACH_MPS}[ -e /data/marker ] && echo VOLUME=1; {REPORT}"
-    for name, mps in (("limited", "true"), ("sliced", "false")):
+    for name, mps in (("limited", "true"), ("sliced", "false"), ("displaced", "true")):
         wants = device(rule("mps", "=", mps), name="nvidia/gpu-shared")
         volumes = {"Volumes": {"data": {"Name": "data", "Type": "host", "Source": "data"}}}
         spec = job(name, wants, driver="exec", script=script, group=volumes)
         mount = {"Volume": "data", "Destination": "/data"}
         spec["TaskGroups"][0]["Tasks"][0] |= {
             "User": "nobody",
-            "VolumeMounts": [mount],
+            "VolumeMounts": [] if name == "limited" else [mount],
             "KillTimeout": 1,
         }
         cluster.submit(spec)
     (limited,), (sliced,) = cluster.running("limited"), cluster.running("sliced")
     assert "REACHED" in cluster.environment(limited)
     assert "VOLUME" in cluster.environment(sliced)
+    wait_until("the refusal", lambda: "displaced.main[0]" in cluster.failures())
+    refused = cluster.cli("alloc", "status", cluster.allocations("displaced")[0]["ID"])
+    assert "a task under MPS cannot have a volume_mount" in refused
+    cluster.stop("displaced")
 
     node.gpus.start_process(0, host_pid(cluster, limited), 777, slot=0, mps=True)
     cluster.wait_for_status(node, "777 / 9984 MiB")

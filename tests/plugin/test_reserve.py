@@ -12,20 +12,21 @@ SHARED_NODES = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"]
 
 
 @pytest.mark.parametrize("delivery", ["runtime", "nodes", "both"])
-def test_delivery_modes(simulate, launch, delivery):
+def test_a_task_that_cannot_be_looked_up_gets_what_any_driver_may_need(simulate, launch, delivery):
     gpus = simulate("a100", "l4", mig={0: {0: "1c.3g.20gb"}})
     ids = gpus.mig_uuids(0)[1:]
     reservation = launch(gpus, device_delivery=delivery).reserve(*reversed(ids))
 
     expected = {"NOMAD_GPU_UUIDS": ",".join(ids), "NOMAD_GPU_DOCKER_DEVICE": "device=0:1,0:2"}
     expected |= {f"NOMAD_GPU_UUID_{each.replace('-', '_')}": each for each in ids}
+    expected["CUDA_VISIBLE_DEVICES"] = ",".join(ids)
     if delivery != "nodes":
         expected["NVIDIA_VISIBLE_DEVICES"] = ",".join(ids)
     assert dict(reservation.envs) == expected
     # Minor 1, GPU instance 1, and its second and third compute instances.
     own = ["/dev/nvidia1", *(f"/dev/nvidia-caps/nvidia-cap{n}" for n in (147, 149, 150))]
     nodes = sorted(node.task_path for node in reservation.devices)
-    assert nodes == ([] if delivery == "runtime" else sorted(SHARED_NODES + own))
+    assert nodes == sorted(SHARED_NODES + own)
     assert all(node.permissions == "rw" for node in reservation.devices)
 
 
@@ -54,6 +55,28 @@ def test_a_missing_node_is_refused_with_the_fix(simulate, launch):
     (gpus.root / "dev/nvidia-uvm").unlink()
     with pytest.raises(grpc.RpcError, match="nvidia-modprobe -u -c 0"):
         launch(gpus, device_delivery="nodes").reserve(gpus.uuid(0))
+
+
+def test_a_missing_node_does_not_fail_a_task_that_may_not_need_it(simulate, launch):
+    gpus = simulate("l4")
+    (gpus.root / "dev/nvidia-uvm").unlink()
+    reservation = launch(gpus).reserve(gpus.uuid(0))
+    assert (reservation.envs["NVIDIA_VISIBLE_DEVICES"], reservation.devices) == (gpus.uuid(0), [])
+
+
+def test_an_instance_s_caps_nodes_are_made_under_an_empty_config(simulate, launch):
+    gpus = simulate("a100", mig={0: {0: "3g.20gb"}})
+    caps = gpus.root / "dev/nvidia-caps"
+    set_machine(gpus, proc_tree=False)  # so that nothing else makes them again
+    for node in caps.iterdir():
+        node.unlink()
+    modprobe = gpus.root / "usr/bin/nvidia-modprobe"
+    modprobe.write_text(
+        f'#!/bin/sh\n[ "$1" = -f ] && : >{caps}/nvidia-cap$(sed "s/.* //" {gpus.root}$2)\n'
+    )
+    modprobe.chmod(0o755)
+    launch(gpus).devices()
+    assert sorted(node.name for node in caps.iterdir()) == ["nvidia-cap12", "nvidia-cap13"]
 
 
 def test_a_missing_node_is_made_with_nvidia_modprobe(simulate, launch):

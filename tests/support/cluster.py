@@ -67,6 +67,16 @@ def granted(allocation):
     return [id_ for task in tasks for each in task["Devices"] or () for id_ in each["DeviceIDs"]]
 
 
+def place_of(gpus, uuid):
+    """The index of a simulated device's GPU, and its own on that GPU if it is a MIG instance."""
+    for index, card in enumerate(gpus.read().cards):
+        if uuid == card.uuid:
+            return index, None
+        if uuid in gpus.mig_uuids(index):
+            return index, gpus.mig_uuids(index).index(uuid)
+    raise LookupError(uuid)
+
+
 class TestCluster(Cluster):
     """A throwaway cluster, with the steps and the questions that tests need."""
 
@@ -201,10 +211,8 @@ class TestCluster(Cluster):
         """Have the task's process count as running on its device. Returns its pid."""
         (client,) = (each for each in self.clients if each.node_id == allocation["NodeID"])
         env = self.environment(allocation)
-        index, _, slot = env["NOMAD_GPU_DOCKER_DEVICE"].removeprefix("device=").partition(":")
-        client.gpus.start_process(
-            int(index), int(env["PID"]), memory_mib, int(slot) if slot else None, mps
-        )
+        index, slot = place_of(client.gpus, env["NOMAD_GPU_UUIDS"])
+        client.gpus.start_process(index, int(env["PID"]), memory_mib, slot, mps)
         return int(env["PID"])
 
     def untouched(self, allocation):

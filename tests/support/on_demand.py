@@ -6,7 +6,7 @@ from nomad_gpu.sim.nomad.agent import wait_until
 from support.cluster import device, job, rule
 
 H100 = "NVIDIA H100 80GB HBM3"
-ON_DEMAND = {"mig_on_demand": [{"match": ["*"]}], "mig_device_type": "gpu-mig"}
+ON_DEMAND = {"mig_on_demand": [{}]}
 
 
 def instance(profile, count=1):

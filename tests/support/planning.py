@@ -8,14 +8,14 @@ from nomad_gpu.core.allocations import Allocation, Amounts, Grant
 from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.on_demand.demand import Demand
 from nomad_gpu.core.on_demand.reporting import Experience, report_of
-from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.core.records import AppliedLayout, Intent, Observed, OnDemand
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.job import Job, Task, TaskGroup
-from nomad_gpu.model import Gpu, MigDevice, Partition, Profile, Scan
+from nomad_gpu.model import Epoch, Gpu, MigDevice, Partition, Profile, Scan
 from nomad_gpu.sim.catalog import MODELS
 from support.pools import ask, rule
 
-ON_DEMAND = {"mig_on_demand": [{}], "mig_device_type": "gpu-mig"}
+ON_DEMAND = {"mig_on_demand": [{}]}
 ROOMY = Amounts(10**6, 10**6, 10**6)
 WHOLE_GPU = ask()
 
@@ -64,9 +64,11 @@ def experience_of(gpus):
 
 
 def report(gpus, intent=None, stored=None, **config):
-    """What a node with those cards would send."""
+    """What a node with those cards would send, whose instances were all made on demand."""
+    made = {each.uuid: AppliedLayout(each.partitions, Epoch()) for each in gpus}
+    stored = replace(stored or Observed(), on_demand=OnDemand(frozenset(made), made=made))
     config, intent = parse_config(ON_DEMAND | config), intent or Intent()
-    observed = advance(stored or Observed(), intent, News(Scan(tuple(gpus))), config, 0.0).observed
+    observed = advance(stored, intent, News(Scan(tuple(gpus))), config, 0.0).observed
     inventory = build_inventory(observed, config, intent)
     return report_of(observed, intent, inventory, config, experience_of(gpus), "life")
 

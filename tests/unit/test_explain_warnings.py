@@ -14,6 +14,7 @@ from nomad_gpu.core.scheduling.job import Affinity, Constraint, DriverConfig, Ta
 L4, GPU = "NVIDIA L4", (ask(),)
 NVIDIA, CUDA = "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 NODES, CONFINED = {"device_nodes": True}, {"cuda_visible_devices": True}
+BY_NODES = {"device_delivery": "nodes"}
 CDI_DEVICE = "${NOMAD_GPU_CDI_DEVICE}"
 OTHERS = "other jobs' GPUs"
 
@@ -62,21 +63,24 @@ def assert_says(findings, text):
         (task("exec", env={NVIDIA: "all"}), {}, "gives it no GPU"),
         (task("docker", GPU), {}, ""),
         (task("docker", GPU, runtime="nvidia"), {}, ""),
-        (task("docker", GPU, runtime="nvidia"), NODES, OTHERS),
+        (task("docker", GPU, runtime="nvidia"), BY_NODES, OTHERS),
+        (task("docker", GPU, runtime="nvidia"), NODES, ""),
+        (task("docker", GPU, runtime="runc"), NODES, "fails to start"),
+        (task("docker", GPU, runtime="runc"), BY_NODES, ""),
         (task("docker", GPU, runtime="runc"), {}, "fails to start"),
         (task("docker", GPU, {NVIDIA: "none"}), {}, "the plugin overrides that"),
-        (task("docker", GPU, {NVIDIA: "all"}), NODES, "own value stands"),
+        (task("docker", GPU, {NVIDIA: "all"}), BY_NODES, "own value stands"),
         (task("docker", GPU, template=f"{NVIDIA}=all"), {}, OTHERS),
         (task("docker", GPU, template=f"# {NVIDIA}=all"), {}, ""),
         (task("docker", GPU, template=NVIDIA + '={{ env "NOMAD_GPU_UUIDS" }}'), {}, ""),
         (task("docker", GPU, {CUDA: "0"}), {}, ""),
         (task("docker", GPU, {CUDA: "1"}), {}, "numbered from 0"),
         (task("docker", GPU, {CUDA: "-1"}), {}, "hides the GPUs"),
-        (task("docker", GPU * 2), {}, "one block with count = 2"),
-        (task("docker", (ask(), ask(rule("mig", "=", "false")))), {}, "a task for each block"),
-        (task("exec", GPU), {}, 'device_delivery = "both"'),
+        (task("docker", GPU, {CUDA: "0"}), CONFINED, ""),
+        (task("docker", GPU * 2), {}, ""),
+        (task("exec", GPU), {}, "cannot open its GPU on node. Install this release"),
         (task("exec", GPU), NODES, ""),
-        (task("raw_exec", GPU), {}, "set_cuda_visible_devices = true"),
+        (task("raw_exec", GPU), {}, "sees every card on node. Install this release"),
         (task("raw_exec", GPU), CONFINED, ""),
         (task("raw_exec", GPU, {CUDA: "0"}), {}, OTHERS),
         (task("raw_exec", GPU, {CUDA: "0"}), CONFINED, "the plugin overrides that"),
@@ -101,7 +105,9 @@ def test_what_the_devices_that_it_may_get_would_do_to_it():
     under_mps = replicas(L4, 22528, cards=2, mps=True)
     assert_says(warnings(shared, under_mps), "")
     assert_says(warnings(replace(shared, count=2), under_mps), "only one device")
-    assert_says(warnings(shared, under_mps, mounts_volumes=True), "displace its volume_mount")
+    assert_says(warnings(shared, under_mps, mounts_volumes=True), "cannot have a volume_mount")
+    two_blocks = list(warnings(shared, under_mps, requests=(shared, shared)))
+    assert_says(dict.fromkeys(two_blocks), "all its blocks must be of one device")
     small = units(L4, 80, unit_mib=256, mps=True)
     assert_says(warnings(ask(name="nvidia/gpu-memory"), small), "256 MiB is too little")
 

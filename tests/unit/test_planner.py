@@ -263,9 +263,13 @@ def test_a_device_is_offered_again_when_an_update_of_its_batch_job_waits():
 @pytest.mark.parametrize(
     ("request_", "config", "said"),
     [
-        (ask(rule("mig", "=", "true")), {}, 'as "nvidia/gpu-mig"'),
-        (SMALL, {"mig_device_type": "gpu"}, 'as "nvidia/gpu"'),
-        (SMALL, {"share": [{"replicas": 2}]}, 'as "nvidia/gpu-shared"'),
+        (
+            ask(rule("mig", "=", "true")),
+            {},
+            'change device "nvidia/gpu" to device "nvidia/gpu-mig"',
+        ),
+        (SMALL, {"mig_device_type": "gpu"}, 'to device "nvidia/gpu"'),
+        (SMALL, {"share": [{"replicas": 2}]}, 'to device "nvidia/gpu-shared"'),
         (SMALL, {"mig_on_demand": [{"profiles": ["3g.40gb"]}]}, "see mig_on_demand.profiles"),
         (SMALL, {"mig_on_demand": [{"profiles": ["3g.40gb", "1g.1gb"]}]}, "no profile 1g.1gb"),
     ],

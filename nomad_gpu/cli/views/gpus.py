@@ -12,7 +12,7 @@ from nomad_gpu.cli.views.output import wrapped
 from nomad_gpu.cli.views.table import side_by_side
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.offers.inventory import Offer
-from nomad_gpu.core.offers.reservation import docker_string
+from nomad_gpu.core.offers.reservation import docker_string, keeps_its_index
 from nomad_gpu.core.offers.status import Status, status_of
 from nomad_gpu.core.readings import in_brief, xids_in_brief
 from nomad_gpu.core.sharing.budgets import Usage
@@ -155,7 +155,11 @@ class GpuView:
                 yield from (Text(line, "red") for line in wrapped(f"Fault: {fault}", 2, 2))
 
     def _identity(self, device: Device) -> Text:
-        kind = f"{docker_string([device]):<10} {device.profile or 'whole'}"
+        observed, intent = self.now.observed, self.now.intent
+        name = device.selector  # its Docker string would only repeat the UUID that ends the line
+        if keeps_its_index(device, observed, intent):
+            name = docker_string([device], observed, intent)
+        kind = f"{name:<10} {device.profile or 'whole'}"
         memory = f"{device.memory_mib or '?'} MiB"
         return Text(f"  {kind} {memory:>{max(31 - len(kind), 0)}}  {device.uuid}")
 

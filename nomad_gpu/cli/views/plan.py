@@ -44,14 +44,15 @@ def _show_change(change: LayoutChange, allocations_known: bool) -> None:
     say(f"  before  {slices.draw(change.before, change.units)}")
     say(f"  after   {slices.draw(change.after, change.units)}")
     if change.kept:
-        say(f"  Keeps {plural(len(change.kept), 'instance')} untouched.")
+        untouched = "" if change.may_move else " untouched"
+        say(f"  Keeps {plural(len(change.kept), 'instance')}{untouched}.")
     for move in change.moves:
         if move.destination:
             say(f"  Moves {move.shown}, which {move.verdict}", "" if move.has_place else "yellow")
         else:
             say(f"  Waits for {move.shown}, which is already being stopped")
     for move in change.may_move:
-        say(f"  Replaces {move.shown} afterwards, if its instance's index shifts")
+        say(f"  {move.shown} must leave because its instance may get another index")
     if allocations_known and not change.moves and not change.may_move:
         say("  Moves no allocation.")
     for process in change.in_the_way:

@@ -4,13 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 
 from nomad_gpu.core.explain.finding import Finding, some
+from nomad_gpu.core.offers.tasks import CONTAINER_DRIVERS, UNCONFINED_DRIVERS, is_confined
 from nomad_gpu.core.scheduling.cluster import Pool
 from nomad_gpu.core.scheduling.job import Task
 
 NVIDIA_VARIABLE, CUDA_VARIABLE = "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
-_CONTAINERS = ("docker", "podman")
-_CHROOTS = ("exec", "java")
-_UNCONFINED = ("raw_exec", "exec2")
 _NO_GPU = ("", "void", "none", "-1")
 _PLUGIN_VARIABLES = re.compile(r"NOMAD_GPU_|[{$\"](?:NVIDIA|CUDA)_VISIBLE_DEVICES")
 _GPU_NODE = re.compile(r"/dev/?|/dev/nvidia\d+|(nvidia\.com|nomad-gpu\.local)/gpu=.*")
@@ -67,7 +65,7 @@ def _remove(task: Task, what: str, problem: str) -> Finding:
 
 
 def _by_config(task: Task) -> Iterator[Finding]:
-    if task.driver in _CONTAINERS:
+    if task.driver in CONTAINER_DRIVERS:
         if task.config.privileged:
             yield Finding(
                 f"It is privileged and can open every device of its node, {_RISK}.",
@@ -94,7 +92,7 @@ def _by_config(task: Task) -> Iterator[Finding]:
 
 def _without_a_block(task: Task) -> Iterator[Finding]:
     visible = _own_value(task, NVIDIA_VARIABLE)
-    if task.driver in _CONTAINERS:
+    if task.driver in CONTAINER_DRIVERS:
         if _is_own_choice(visible):
             problem = f"It sets {NVIDIA_VARIABLE} and has no device block, {_RISK}"
             if not task.config.runtime.startswith("nvidia"):
@@ -111,30 +109,29 @@ def _without_a_block(task: Task) -> Iterator[Finding]:
     for variable in (CUDA_VARIABLE, NVIDIA_VARIABLE):
         values = (_own_value(task, variable), assigned_in(scripts_of(task), variable))
         if any(map(_is_own_choice, values)):
-            effect = _RISK if task.driver in _UNCONFINED else "so Nomad gives it no GPU"
+            effect = _RISK if task.driver in UNCONFINED_DRIVERS else "so Nomad gives it no GPU"
             problem = f"It sets {variable} and has no device block, {effect}."
             yield _remove(task, "the variable", problem)
             return
 
 
 def _over_the_plugin(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
-    # A node that passes /dev nodes has device_delivery "both" or "nodes", and does not say which.
-    nodes = some(pool.node for pool in pools if "device_nodes" in pool.attributes)
-    if_by_nodes = f'If {nodes} has device_delivery = "nodes"'
+    nodes = some(pool.node for pool in pools if pool.text("device_delivery") == "nodes")
+    by_nodes = f'Under device_delivery = "nodes" on {nodes}'
     templated = assigned_in(task.env_templates, NVIDIA_VARIABLE)
     if templated is not None and not _PLUGIN_VARIABLES.search(templated):
         problem = f"It sets {NVIDIA_VARIABLE} in a template, which overrides the plugin"
-        if task.driver in _CONTAINERS:
+        if task.driver in CONTAINER_DRIVERS:
             problem += ", so it may get no GPU" if templated in _NO_GPU else f", {_RISK}"
         yield _remove(task, "it", f"{problem}.")
     elif NVIDIA_VARIABLE in task.env and templated is None:
         problem = f"It sets {NVIDIA_VARIABLE} itself, and the plugin overrides that."
         if nodes:
-            problem += f" {if_by_nodes}, the task's own value stands instead."
+            problem += f" {by_nodes}, the task's own value stands instead."
         if not nodes or task.env[NVIDIA_VARIABLE] not in _NO_GPU:
             yield _remove(task, "it", problem)
-    elif nodes and task.driver in _CONTAINERS and task.config.runtime.startswith("nvidia"):
-        problem = f"It chooses the nvidia runtime itself. {if_by_nodes}, the image picks the GPUs"
+    elif nodes and task.driver in CONTAINER_DRIVERS and task.config.runtime.startswith("nvidia"):
+        problem = f"It chooses the nvidia runtime itself. {by_nodes}, the image picks the GPUs"
         yield Finding(
             f"{problem}, {_RISK}.",
             "Remove runtime: Nomad sets it where the plugin uses it.",
@@ -148,7 +145,8 @@ def _own_cuda_devices(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
     value = assigned_in(f"{task.env_templates}\n{scripts_of(task)}", CUDA_VARIABLE)
     if value is None and CUDA_VARIABLE in task.env:
         value = task.env[CUDA_VARIABLE]
-        if pools and all("cuda_visible_devices" in pool.attributes for pool in pools):
+        is_set = pools and all("cuda_visible_devices" in pool.attributes for pool in pools)
+        if is_set and not is_confined(task.driver):
             problem = f"It sets {CUDA_VARIABLE} itself, and the plugin overrides that."
             yield _remove(task, "it", problem)
             return
@@ -156,7 +154,7 @@ def _own_cuda_devices(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
             yield Finding(
                 f"Nomad fills in an env block before the plugin's variables exist, so "
                 f"{CUDA_VARIABLE} stays as it is written, and CUDA finds no GPU.",
-                "Remove it, and set set_cuda_visible_devices = true in the plugin's config.",
+                "Remove it; the plugin sets the variable for the tasks that need it.",
             )
             return
     if value is None or _PLUGIN_VARIABLES.search(value):
@@ -166,7 +164,7 @@ def _own_cuda_devices(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
     problem = f'It sets {CUDA_VARIABLE} to "{value[:60]}"'
     if value in _NO_GPU:
         yield _remove(task, "it", f"{problem}, which hides the GPUs that it holds.")
-    elif task.driver not in _CONTAINERS + _CHROOTS:
+    elif not is_confined(task.driver):
         yield _remove(task, "it", f"{problem}, whichever GPUs it is given, {_RISK}.")
     elif re.fullmatch(r"[\d, ]+", value) and max(indexes, default=0) >= count:
         yield _remove(task, "it", f"{problem}, but its own GPUs are numbered from 0 inside it.")

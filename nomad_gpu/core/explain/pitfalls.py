@@ -18,8 +18,6 @@ _NO_MIG = Constraint(MIG, "=", "false")
 
 
 def pitfalls(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
-    if len(task.requests) > 1:
-        yield _several_blocks(task.requests)
     fitting = [pool for request in task.requests for pool in matching(pools, request)]
     yield from bypasses(task, fitting)
     yield from of_the_driver(task, fitting)
@@ -28,18 +26,6 @@ def pitfalls(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
         yield from of_sets(request, pools)
         yield from _of_slices(request, landing)
         yield from _of_mps(task, request, landing)
-
-
-def _several_blocks(requests: Sequence[DeviceRequest]) -> Finding:
-    problem = (
-        f"It has {len(requests)} device blocks, and is told of only the last one's GPUs. The "
-        "NOMAD_GPU_UUID_* variables name them all, but a container may lack the others."
-    )
-    if len({(each.name, each.constraints) for each in requests}) == 1:
-        fix = f"Use one block with count = {sum(each.count for each in requests)}."
-        return Finding(problem, fix, changes="They must then all come from one group.")
-    changes = "No one process then has them all."
-    return Finding(problem, "Use a task for each block.", changes=changes)
 
 
 def _of_slices(request: DeviceRequest, pools: Sequence[Pool]) -> Iterator[Finding]:
@@ -74,8 +60,13 @@ def _of_mps(task: Task, request: DeviceRequest, pools: Sequence[Pool]) -> Iterat
             f"Add the constraint {_NO_MPS}",
             changes="" if len(under_mps) < len(pools) else "No node has such shares now.",
         )
+    if len(task.requests) > 1:
+        yield Finding(
+            f"It can fail to start on {nodes}: under MPS, all its blocks must be of one device.",
+            f"Use one device block, or add the constraint {_NO_MPS}",
+        )
     if task.mounts_volumes:
         yield Finding(
-            f"Under MPS on {nodes}, the plugin's mounts displace its volume_mount blocks.",
+            f"It fails to start on {nodes}: under MPS a task cannot have a volume_mount.",
             f"Use the Docker driver's own mount block, or add the constraint {_NO_MPS}",
         )

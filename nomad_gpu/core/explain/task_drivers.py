@@ -6,19 +6,20 @@ from collections.abc import Iterator, Sequence
 from nomad_gpu.core.explain.bypasses import CUDA_VARIABLE, assigned_in, docker_gpus, scripts_of
 from nomad_gpu.core.explain.finding import Finding, some
 from nomad_gpu.core.offers.reservation import CDI_VARIABLE
+from nomad_gpu.core.offers.tasks import CHROOT_DRIVERS, UNCONFINED_DRIVERS
 from nomad_gpu.core.scheduling.cluster import Pool
 from nomad_gpu.core.scheduling.job import Task
 
 _CONTROL_NODES = {"/dev/nvidiactl", "/dev/nvidia-uvm"}
+_UPGRADE = "Install this release of nomad-gpu there."
 _CDI_DEVICE = f"${{{CDI_VARIABLE}}}"
 
 
 def of_the_driver(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
     """`pools` are the groups that the task's requests match."""
-    if task.driver in ("exec", "java") and (nodes := _without("device_nodes", pools)):
+    if task.driver in CHROOT_DRIVERS and (nodes := _without("device_nodes", pools)):
         yield Finding(
-            f"With the {task.driver} driver, it cannot open its GPU on {nodes}.",
-            'Set device_delivery = "both" in the plugin\'s config there.',
+            f"With the {task.driver} driver, it cannot open its GPU on {nodes}.", _UPGRADE
         )
     if task.driver == "docker":
         yield from _of_docker(task, pools)
@@ -26,12 +27,13 @@ def of_the_driver(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
         yield from _of_podman(task, pools)
     if task.driver == "exec2" and task.requests:
         yield from _of_exec2(task)
-    if task.driver in ("raw_exec", "exec2"):
+    if task.driver in UNCONFINED_DRIVERS:
         yield from _of_unconfined(task, pools)
 
 
 def _of_docker(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
-    runtime, nodes = task.config.runtime, _without("device_nodes", pools)
+    runtime = task.config.runtime
+    nodes = some(pool.node for pool in pools if pool.text("device_delivery") != "nodes")
     if runtime not in ("", "nvidia") and nodes:
         yield Finding(
             f'With runtime = "{runtime}" it fails to start on {nodes}, unless that is the Docker '
@@ -81,10 +83,7 @@ def _of_unconfined(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
     chooses = CUDA_VARIABLE in task.env or assigned_in(scripts, CUDA_VARIABLE) is not None
     nodes = _without("cuda_visible_devices", pools)
     if nodes and not chooses and not docker_gpus(task):
-        yield Finding(
-            f"With the {task.driver} driver, it sees every card on {nodes}.",
-            "Set set_cuda_visible_devices = true in the plugin's config there.",
-        )
+        yield Finding(f"With the {task.driver} driver, it sees every card on {nodes}.", _UPGRADE)
 
 
 def _without(attribute: str, pools: Sequence[Pool]) -> str:

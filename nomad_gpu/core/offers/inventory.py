@@ -223,10 +223,10 @@ def attributes_of(
     more |= topology.attributes([device.gpu for device in devices], are_whole=not first.mig)
     if config.cdi:
         more["cdi"] = True
+    # These say that exec and raw_exec tasks get their own GPUs, as they do not under every plugin.
+    more |= {"device_nodes": True, "cuda_visible_devices": True}
     if config.device_delivery != "runtime":
-        more["device_nodes"] = True
-    if config.set_cuda_visible_devices:
-        more["cuda_visible_devices"] = True
+        more["device_delivery"] = config.device_delivery
     if config.mig_device_type == MIG_TYPE:
         more["mig_device_type"] = MIG_TYPE
     if share_mode.replicas:

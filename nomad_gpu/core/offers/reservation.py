@@ -11,6 +11,14 @@ from nomad_gpu.core.offers.inventory import (
     Offer,
     one_for_each_device,
 )
+from nomad_gpu.core.offers.tasks import (
+    CHROOT_DRIVERS,
+    CONTAINER_DRIVERS,
+    UNCONFINED_DRIVERS,
+    DeviceTask,
+    is_confined,
+)
+from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, rule_for
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Device
@@ -21,8 +29,9 @@ CDI_KIND, CDI_VARIABLE = "nomad-gpu.local/gpu", "NOMAD_GPU_CDI_DEVICE"
 _FRAMEWORK_HINTS = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
-def claim(ids: Sequence[str], inventory: Inventory) -> list[Offer]:
-    """The offers behind the ids, in index order, or the reason why a task cannot have them."""
+def claim(task: DeviceTask, inventory: Inventory) -> list[Offer]:
+    """The offers behind a task's ids, in index order. Raises if the task cannot have them."""
+    ids = task.ids
     if unknown := [wanted for wanted in ids if wanted not in inventory.offers]:
         raise RefusedError(
             f"unknown device IDs: {', '.join(unknown)}. This node does not offer them now: "
@@ -33,11 +42,18 @@ def claim(ids: Sequence[str], inventory: Inventory) -> list[Offer]:
         if offer.out_of_service and not offer.out_of_service.honours_placements:
             raise RefusedError(f"device {offer.id} cannot be used: {offer.unavailable}")
     if any(offer.share_mode.mps for offer in offers):
-        _check_mps(offers)
+        _check_mps(offers, task)
     return sorted(offers, key=_position)
 
 
-def _check_mps(offers: Sequence[Offer]) -> None:
+def _check_mps(offers: Sequence[Offer], task: DeviceTask) -> None:
+    if task.mounts_volumes:
+        raise RefusedError(
+            "a task under MPS cannot have a volume_mount, because Nomad would drop that in favour "
+            "of the mounts that MPS needs",
+            fix="use the task driver's own mount setting, or add the constraint "
+            "${device.attr.mps} = false",
+        )
     if len(devices_of(offers)) > 1:
         raise RefusedError(
             "a task can use only one device under MPS",
@@ -55,14 +71,17 @@ def devices_of(offers: Sequence[Offer]) -> list[Device]:
 
 
 def budget_of(offers: Sequence[Offer]) -> tuple[int, float] | None:
-    """The MiB, and the part of a device's memory, that are safe on each of the devices."""
+    """The MiB, and the part of a device's memory, that are safe on each shared device."""
     budgets = []
+    offers = [offer for offer in offers if offer.share_mode.type != EXCLUSIVE]
     for device in devices_of(offers):
         shares = [offer for offer in offers if offer.device.uuid == device.uuid]
         worth = shares[0].share_mode.worth_mib(device)
-        if shares[0].share_mode.type == EXCLUSIVE or not worth or not device.memory_mib:
+        if not worth or not device.memory_mib:
             return None
         budgets.append((worth * len(shares), worth * len(shares) / device.memory_mib))
+    if not budgets:
+        return None
     return min(mib for mib, _ in budgets), min(part for _, part in budgets)
 
 
@@ -70,9 +89,37 @@ def _position(offer: Offer) -> tuple[int, int]:
     return offer.device.gpu.index, offer.device.mig.slot if offer.device.mig else 0
 
 
-def docker_string(devices: Iterable[Device]) -> str:
-    """The value of Docker's --gpus option."""
-    return "device=" + ",".join(device.selector for device in devices)
+def keeps_its_index(device: Device, observed: Observed, intent: Intent) -> bool:
+    """Whether nothing of ours can renumber a device, short of moving its tasks first."""
+    if device.gpu.uuid in observed.on_demand.gpus:
+        return False
+    return not is_being_renumbered(device, intent)
+
+
+def is_being_renumbered(device: Device, intent: Intent) -> bool:
+    change = intent.changes.get(device.gpu.uuid)
+    return change is not None and device.uuid in change.renumbered
+
+
+def is_visible_by_index(devices: Sequence[Device], intent: Intent, config: Config) -> bool:
+    """Whether NVIDIA_VISIBLE_DEVICES is to name these devices by index."""
+    return config.hands_out_indexes and not any(is_being_renumbered(d, intent) for d in devices)
+
+
+def docker_string(devices: Iterable[Device], observed: Observed, intent: Intent) -> str:
+    """The value of Docker's --gpus option: each device's index, or its UUID if that may shift."""
+    names = (d.selector if keeps_its_index(d, observed, intent) else d.uuid for d in devices)
+    return "device=" + ",".join(names)
+
+
+def needs_nodes(task: DeviceTask, config: Config) -> bool:
+    """Whether a task is known to reach its GPUs only through the /dev nodes that it is given."""
+    return task.driver in CHROOT_DRIVERS or config.device_delivery != "runtime"
+
+
+def may_need_nodes(task: DeviceTask) -> bool:
+    """Whether a task's driver is none of those that are known to do without /dev nodes."""
+    return task.driver not in CONTAINER_DRIVERS and task.driver not in UNCONFINED_DRIVERS
 
 
 def cdi_name(uuids: Sequence[str]) -> str:
@@ -82,13 +129,16 @@ def cdi_name(uuids: Sequence[str]) -> str:
     return "set-" + hashlib.sha256(",".join(sorted(uuids)).encode()).hexdigest()[:16]
 
 
-def variables(offers: Sequence[Offer], config: Config) -> dict[str, str]:
+def variables(
+    offers: Sequence[Offer], task: DeviceTask, observed: Observed, intent: Intent, config: Config
+) -> dict[str, str]:
+    """The variables that tell a task of the devices in all its blocks."""
     devices = devices_of(offers)
-    if not devices:
-        return {}
     uuids = ",".join(device.uuid for device in devices)
-    env = {"NOMAD_GPU_UUIDS": uuids, "NOMAD_GPU_DOCKER_DEVICE": docker_string(devices)}
-    # Of a task's several device blocks, the last one's value of each name wins. These never clash.
+    env = {
+        "NOMAD_GPU_UUIDS": uuids,
+        "NOMAD_GPU_DOCKER_DEVICE": docker_string(devices, observed, intent),
+    }
     for device in devices:
         env["NOMAD_GPU_UUID_" + re.sub(r"\W", "_", device.uuid)] = device.uuid
     if config.cdi:
@@ -96,9 +146,11 @@ def variables(offers: Sequence[Offer], config: Config) -> dict[str, str]:
     # Its mere presence makes Nomad's Docker driver demand the nvidia runtime.
     if config.device_delivery != "nodes":
         indexes = ",".join(device.selector for device in devices)
-        env["NVIDIA_VISIBLE_DEVICES"] = indexes if config.device_id_strategy == "index" else uuids
+        by_index = is_visible_by_index(devices, intent, config)
+        env["NVIDIA_VISIBLE_DEVICES"] = indexes if by_index else uuids
     # Always UUIDs: CUDA renumbers devices in a container, and does not read `0:1`.
-    if config.set_cuda_visible_devices:
+    # A confined task is spared it, since some vLLM releases fail on a UUID there.
+    if config.set_cuda_visible_devices or not is_confined(task.driver):
         env["CUDA_VISIBLE_DEVICES"] = uuids
     rules = [rule_for(each.device, config) for each in offers if each.share_mode.type != EXCLUSIVE]
     if any(rule and rule.framework_hints for rule in rules):

@@ -1,13 +1,18 @@
-"""Decides which GPUs follow the queue. An operator's layout, typed or in meta, outranks that."""
+"""Decides which GPUs follow the queue. A layout that anyone else has made outranks that.
+
+Such a GPU is left alone until its MIG mode is off, and not only until it is empty: every tool
+empties a GPU on the way to its next layout.
+"""
 
 from dataclasses import replace
 
 from nomad_gpu.config import Config
 from nomad_gpu.config.mig_on_demand import MigOnDemand
+from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig import meta
-from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.core.records import AppliedLayout, Intent, Observed, OnDemand
 from nomad_gpu.core.sharing.modes import matches
-from nomad_gpu.model import Device, Gpu
+from nomad_gpu.model import Device, Gpu, Partition
 
 
 def mig_rule_for(gpu: Gpu, config: Config) -> MigOnDemand | None:
@@ -19,24 +24,76 @@ def mig_rule_for(gpu: Gpu, config: Config) -> MigOnDemand | None:
     return None
 
 
-def why_fixed(gpu: Gpu, intent: Intent, config: Config) -> str:
-    """Why the layout of a GPU that `mig_on_demand` matches is an operator's instead."""
+def why_fixed(gpu: Gpu, on_demand: OnDemand, intent: Intent, config: Config) -> str:
+    """Why the layout of a GPU that `mig_on_demand` matches is not the planner's, or nothing."""
+    if why := _why_an_operators(gpu, intent, config):
+        return why
+    if gpu.uuid not in on_demand.left_alone:
+        return ""
+    if not gpu.mig_enabled:
+        return "had a layout before the reboot, and is left to the tool that made it for 2 min"
+    how = "removing its instances" if _cannot_switch_mode(gpu) else f"`{_turn_off(gpu)}`"
+    return f"has a MIG layout that was not made on demand; {how} hands it over"
+
+
+def _why_an_operators(gpu: Gpu, intent: Intent, config: Config) -> str:
     if config.mig_from_meta and meta.text_for(gpu, intent.meta_layouts, config):
-        return "has its layout from node meta; remove that key to hand it back"
+        return "has its layout from node meta; set that key to off, then remove it, to hand it back"
     if gpu.uuid in intent.layouts:
-        command = f"nomad-gpu mig apply --gpu {gpu.index} --layout off"
-        return f"has an operator's layout; `{command}` hands it back"
+        return f"has an operator's layout; `{_turn_off(gpu)}` hands it back"
     return ""
 
 
-def follows_the_queue(gpu: Gpu, intent: Intent, config: Config) -> bool:
-    """Whether the planner decides the GPU's MIG layout."""
-    return bool(mig_rule_for(gpu, config)) and not why_fixed(gpu, intent, config)
+def _turn_off(gpu: Gpu) -> str:
+    return f"nomad-gpu mig apply --gpu {gpu.index} --layout off"
+
+
+def _cannot_switch_mode(gpu: Gpu) -> bool:
+    return gpu.is_ampere and gpu.vitals.passed_through
+
+
+def _made_on(card: KnownGpu, before: OnDemand, intent: Intent) -> tuple[Partition, ...] | None:
+    """The instances that are the planner's on a card. None if its MIG mode is not the planner's."""
+    gpu, made = card.gpu, None
+    if before.made is None and gpu.uuid in before.gpus:
+        made = gpu.partitions
+    elif record := (before.made or {}).get(gpu.uuid):
+        made = (record.layout or ()) if record.epoch == card.epoch else ()
+    elif gpu.uuid not in before.gpus | before.left_alone or _cannot_switch_mode(gpu):
+        made = ()  # there is no sign that anyone else wants MIG on
+    change = intent.changes.get(gpu.uuid)
+    if change and change.is_on_demand:
+        return tuple(sorted({*(made or ()), *(change.previous or ()), *(change.target or ())}))
+    if made is None or card.problem or card.outdated:
+        return made
+    return (
+        tuple(part for part in gpu.partitions if _is_among(part, made)) if gpu.mig_enabled else None
+    )
+
+
+def _is_among(partition: Partition, made: tuple[Partition, ...]) -> bool:
+    """Whether it is one of them, even if a change that was cut short has left it empty."""
+    return any(partition in (each, replace(each, compute=())) for each in made)
+
+
+def _is_someone_elses(card: KnownGpu, made: tuple[Partition, ...] | None, before: OnDemand) -> bool:
+    if not card.gpu.mig_enabled:
+        return bool(card.withheld_until) and card.gpu.uuid not in before.gpus
+    return made is None or not all(_is_among(part, made) for part in card.gpu.partitions)
 
 
 def with_on_demand(observed: Observed, intent: Intent, config: Config) -> Observed:
     """Notes which GPUs are the planner's, and which devices are shared on demand in this boot."""
-    gpus = frozenset(gpu.uuid for gpu in observed.gpus if follows_the_queue(gpu, intent, config))
+    before = observed.on_demand
+    gpus, left_alone, made = set(), set(), {}
+    for card in (card for card in observed.cards if mig_rule_for(card.gpu, config)):
+        ours = _made_on(card, before, intent)
+        if _why_an_operators(card.gpu, intent, config) or _is_someone_elses(card, ours, before):
+            left_alone.add(card.gpu.uuid)
+            continue
+        gpus.add(card.gpu.uuid)
+        if ours is not None:
+            made[card.gpu.uuid] = AppliedLayout(ours, card.epoch)
     shared = frozenset(
         device.uuid
         for card in observed.cards
@@ -48,5 +105,5 @@ def with_on_demand(observed: Observed, intent: Intent, config: Config) -> Observ
         replace(card, withheld_until=None) if card.gpu.uuid in gpus else card
         for card in observed.cards
     )
-    on_demand = replace(observed.on_demand, gpus=gpus, shared=shared)
+    on_demand = OnDemand(frozenset(gpus), shared, before.withdrawn, frozenset(left_alone), made)
     return replace(observed, cards=cards, on_demand=on_demand)

@@ -79,7 +79,7 @@ def report_of(
         if not is_on_demand(gpu, config) or card.unlisted:
             continue
         forms = _Forms(observed, config, experience)
-        limit = _why_not_reshaped(gpu, intent, config, experience)
+        limit = _why_not_reshaped(gpu, observed, intent, config, experience)
         if limit or gpu.uuid not in observed.on_demand.gpus:
             pieces = forms.of_fixed_card(gpu)
         else:
@@ -153,11 +153,13 @@ def allowed_profiles(profiles: Sequence[Profile], rule: MigOnDemand) -> list[Pro
     return [profile for profile in profiles if profile.name == without_suffix(profile.name)]
 
 
-def _why_not_reshaped(gpu: Gpu, intent: Intent, config: Config, experience: Experience) -> str:
+def _why_not_reshaped(
+    gpu: Gpu, observed: Observed, intent: Intent, config: Config, experience: Experience
+) -> str:
     """Why a card that `mig_on_demand` matches keeps the layout that it has."""
     if not (rule := mig_rule_for(gpu, config)):
         return ""
-    if why := why_fixed(gpu, intent, config):
+    if why := why_fixed(gpu, observed.on_demand, intent, config):
         return why
     profiles = experience.profiles.get(gpu.uuid)
     if not profiles or not gpu.partitions_known:

@@ -1,18 +1,22 @@
 """The sentences in which the planner says what it does for a waiting job, or why it cannot."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice, product
 
 from nomad_gpu.core.explain.finding import some
+from nomad_gpu.core.explain.other_types import least_mib
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.on_demand.demand import Demand, fit_of
 from nomad_gpu.core.on_demand.memory import Standing
 from nomad_gpu.core.on_demand.messages import Model, State
 from nomad_gpu.core.on_demand.packing import Search, Step
 from nomad_gpu.core.on_demand.sites import CardDraft, NodeDraft
+from nomad_gpu.core.scheduling.cluster import Pool
 from nomad_gpu.core.scheduling.job import DeviceRequest
+from nomad_gpu.core.scheduling.placement import large_enough
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MIG_TYPE, SHARED, UNSHARED_TYPES
 from nomad_gpu.errors import Problem
 from nomad_gpu.text import timestamp
@@ -52,6 +56,7 @@ class Reasons:
     """Says why a search found nothing."""
 
     def __init__(self, nodes: Sequence[NodeDraft]) -> None:
+        self._nodes = nodes
         self._cards: dict[Model, list[CardDraft]] = defaultdict(list)
         self._hindered: dict[Model, list[CardDraft]] = defaultdict(list)
         for card in (card for node in nodes for card in node.cards):
@@ -64,7 +69,12 @@ class Reasons:
         suiting = [model for model in self._cards if any(fit_of(r, model) for r in requests)]
         if not suiting:
             cause = "no on-demand GPU can be made to suit it"
-            return State.UNSUITED, Problem(cause, self._other_type(requests))
+            if fix := self._other_type(requests):
+                return State.UNSUITED, Problem(cause, fix)
+            # A card whose layout is not the planner's reports no forms.
+            fixed = (c for model, cards in self._hindered.items() if not model.forms for c in cards)
+            reasons = _hindrances(fixed, search)
+            return State.UNSUITED, Problem("; ".join([cause, *reasons]))
         usable = [
             model
             for model in suiting
@@ -75,23 +85,49 @@ class Reasons:
             why = f"{node.host.name} {search.why_excluded(node)}"
             return State.UNSUITED, Problem(f"it cannot run where a GPU would suit it: {why}")
         hindered = (card for model in usable for card in self._hindered[model])
-        named = islice((c for c in hindered if not search.why_excluded(c.node)), _MOST_NAMED)
-        reasons = [f"{card.name} {card.obstacle or card.report.limit}" for card in named]
+        reasons = _hindrances(hindered, search)
         if any(_can_give(request, model) for request in requests for model in usable):
             first = search.refusal or "no GPU that would suit it has room"
-            return State.NO_ROOM, Problem("; ".join([first, *reasons]))
+            # One that asks for a GPU by its memory alone may be glad of an instance.
+            by_size = [each for each in requests if each.parts[1] == EXCLUSIVE and least_mib(each)]
+            return State.NO_ROOM, Problem("; ".join([first, *reasons]), self._other_type(by_size))
         cause = "; ".join(["what would suit it may not be made", *reasons])
         return State.UNSUITED, Problem(cause, "" if reasons else "see mig_on_demand.profiles")
 
     def _other_type(self, requests: Sequence[DeviceRequest]) -> str:
-        """The fix for a request that an instance would meet, but for the type that it has here."""
-        for request, kind, model in product(requests, (MIG_TYPE, EXCLUSIVE, SHARED), self._cards):
+        """The edit for a request that an instance would meet, but for the type that it has here."""
+        for request, kind in product(requests, (MIG_TYPE, EXCLUSIVE, SHARED)):
+            if request.parts[1] not in UNSHARED_TYPES or request.parts[1] == kind:
+                continue
             name = f"{VENDOR}/{kind}/{request.parts[2]}".removesuffix("/")
-            fit = fit_of(replace(request, name=name), model)
-            is_an_instance = fit and fit.make is not None and not model.forms[fit.make].is_whole
-            if is_an_instance and request.parts[1] in UNSHARED_TYPES:
-                return f'such an instance is offered as "{VENDOR}/{kind}", so ask for that'
+            if self._an_instance_suits(replace(request, name=name)):
+                return f'for a MIG instance, change device "{request.name}" to device "{name}"'
         return ""
+
+    def _an_instance_suits(self, request: DeviceRequest) -> bool:
+        """Whether one that may be made would, or one of a layout that is not the planner's."""
+        for model in self._cards:
+            fit = fit_of(request, model)
+            if fit and fit.make is not None and not model.forms[fit.make].is_whole:
+                return True
+        return bool(large_enough(self._fixed_instances, request))
+
+    @cached_property
+    def _fixed_instances(self) -> list[Pool]:
+        """One group of each name, among those of MIG instances that are not on demand."""
+        pools = {
+            (pool.type, pool.name): pool
+            for node in self._nodes
+            for pool in node.host.pools
+            if pool.profile and pool.slots and pool.slots[0].uuid not in node.report.uuids
+        }
+        return list(pools.values())
+
+
+def _hindrances(cards: Iterable[CardDraft], search: Search) -> list[str]:
+    """What keeps the first few of these cards from changing, on nodes where the job may run."""
+    named = islice((card for card in cards if not search.why_excluded(card.node)), _MOST_NAMED)
+    return [f"{card.name} {card.obstacle or card.report.limit}" for card in named]
 
 
 def _can_give(request: DeviceRequest, model: Model) -> bool:

@@ -13,12 +13,14 @@ from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot
 from nomad_gpu.model import Gpu, Layout, MigDevice, Profile
 
+_LEAVING = "leaving"
+
 
 def without(host: Host, leaving: Collection[str]) -> Host:
     """The node with the devices of those UUIDs out of service."""
     pools = []
     for pool in host.pools:
-        slots = [replace(s, unavailable="leaving") if s.uuid in leaving else s for s in pool.slots]
+        slots = [replace(s, unavailable=_LEAVING) if s.uuid in leaving else s for s in pool.slots]
         pools.append(replace(pool, slots=tuple(slots)))
     return replace(host, pools=tuple(pools))
 
@@ -49,7 +51,7 @@ def planned_gpu(
 def with_layouts(
     host: Host, planned: Sequence[Gpu], observed: Observed, intent: Intent, config: Config
 ) -> Host:
-    """The node once it offers the `planned` GPUs. Devices that stay keep their holders."""
+    """The node once it offers the `planned` GPUs. Only the devices that are emptied are free."""
     by_uuid = {gpu.uuid: gpu for gpu in planned}
     staying = {device.uuid for device in observed.devices}
     cards = tuple(replace(c, gpu=by_uuid.get(c.gpu.uuid, c.gpu)) for c in observed.cards)
@@ -60,8 +62,9 @@ def with_layouts(
 
     def slot_for(offer: Offer) -> Slot:
         device = offer.device
-        if device.uuid in staying:
-            return present.get(offer.id) or Slot(offer.id, "not offered")
+        slot = present.get(offer.id) or Slot(offer.id, "not offered")
+        if device.uuid in staying and slot.unavailable != _LEAVING:
+            return slot
         is_cordoned = device.gpu.uuid in intent.cordons or intent.lost
         is_usable = device.uuid not in misfits and not any(f.covers(device) for f in faults)
         unavailable = None if is_usable and not is_cordoned else "out of service"

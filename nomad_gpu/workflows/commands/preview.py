@@ -122,7 +122,7 @@ def preview_of_plan(plan: Plan) -> Preview:
     layouts = [_layout_change(each, plan.outlook) for each in plan.gpus]
     return Preview(
         [each.gpu for each in layouts],
-        moves=[move_of(each.allocation, each) for each in plan.with_those_at_risk().values()],
+        moves=[move_of(each.allocation, each) for each in plan.outlook.values()],
         nomad_problem=plan.nomad.problem,
         layouts=layouts,
     )
@@ -141,7 +141,9 @@ def _layout_change(plan: GpuPlan, outlook: Outlook) -> LayoutChange:
         changes=plan.changes,
         kept=sorted(plan.kept),
         moves=[move_of(each, outlook.get(each.id)) for each in plan.moving],
-        may_move=[move_of(each, None) for each in plan.at_risk],
+        may_move=[
+            move_of(each, None) for each in plan.moving if not each.uses(plan.leaving - plan.kept)
+        ],
         in_the_way=list(dict.fromkeys([*plan.obstacles, *plan.open_by])),
     )
 

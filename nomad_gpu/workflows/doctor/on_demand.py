@@ -26,7 +26,7 @@ def check_on_demand(local: LocalNode, status: PluginStatus | None) -> Iterator[C
         return
     if config.mig_on_demand and config.mig_device_type != MIG_TYPE:
         finding = 'a plain "nvidia/gpu" job can take an instance that was made for another job'
-        yield Check(_NAME, Result.WARN, finding, f'set mig_device_type = "{MIG_TYPE}"')
+        yield Check(_NAME, Result.WARN, finding, "remove mig_device_type from the config")
     if status is None:
         yield Check(_NAME, Result.SKIP, "nothing changes while the plugin is not running")
         return

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.on_demand.change import Change, tidied
-from nomad_gpu.core.on_demand.ownership import follows_the_queue
-from nomad_gpu.core.records import Intent
+from nomad_gpu.core.on_demand.ownership import why_fixed
+from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.errors import DriverError, ModePendingError, NomadGpuError, RefusedError
 from nomad_gpu.model import IN_USE, Gpu
 from nomad_gpu.nvidia import driver_files
@@ -26,7 +26,7 @@ def change_on_demand(execution: Execution) -> dict[str, str]:
     with local.store.edit_intent() as intent:
         for change in execution.request.changes:
             plan = _plan(gpus[change.gpu], change)
-            if _is_still_ours(plan, intent, local.config):
+            if _is_still_ours(plan, execution.observed, intent, local.config):
                 intent.changes[change.gpu] = replace(
                     mig_apply.record_of(execution, plan, None), released=True
                 )
@@ -42,19 +42,22 @@ def change_on_demand(execution: Execution) -> dict[str, str]:
 
 def _plan(gpu: Gpu, change: Change) -> GpuPlan:
     kept = frozenset(device.uuid for device in gpu.devices) - change.leaving
-    return GpuPlan(gpu, (), change.target, kept, change.leaving, (), (), (), ())
+    return GpuPlan(gpu, (), change.target, kept, change.leaving)
 
 
 def _changes_hardware(plan: GpuPlan) -> bool:
     return plan.gpu.partitions_known and plan.changes
 
 
-def _is_still_ours(plan: GpuPlan, intent: Intent, config: Config) -> bool:
+def _is_still_ours(plan: GpuPlan, observed: Observed, intent: Intent, config: Config) -> bool:
     """Whether no operator has taken the card since the change was decided on."""
     uuid, other = plan.gpu.uuid, intent.changes.get(plan.gpu.uuid)
     if uuid in intent.cordons or intent.lost or (other and not other.is_on_demand):
         return False
-    return bool(other) or not _changes_hardware(plan) or follows_the_queue(plan.gpu, intent, config)
+    if other or not _changes_hardware(plan):
+        return True
+    on_demand = observed.on_demand
+    return uuid in on_demand.gpus and not why_fixed(plan.gpu, on_demand, intent, config)
 
 
 def _reshaped(execution: Execution, plan: GpuPlan) -> Gpu:

@@ -1,0 +1,47 @@
+"""The tasks that a running Nomad client has in its own database, `state.db`.
+
+A client stores each allocation there before it starts any of its tasks. So this needs neither a
+token nor the servers. It is Nomad's private file, and an agent in -dev mode has none.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from nomad_gpu.agent.bolt import BoltError, BoltFile
+from nomad_gpu.core.offers.tasks import DeviceTask
+from nomad_gpu.errors import StateError
+from nomad_gpu.nomad.responses import AllocationAnswer, newest_task_with
+
+_ALLOCATIONS = b"allocations"
+
+
+class _Entry(msgspec.Struct):
+    """What the client stores for an allocation."""
+
+    Alloc: AllocationAnswer
+
+
+def stored_task_with(ids: Sequence[str], agent_pid: int) -> DeviceTask | None:
+    """The task that was last given these ids, if any. Raises StateError if it cannot tell."""
+    try:
+        with _database_of(agent_pid).open("rb") as file:
+            database, found = BoltFile(file.fileno()), []
+            for allocation_id in database.keys(_ALLOCATIONS):
+                stored = database.value(_ALLOCATIONS, allocation_id, b"alloc")
+                if stored and ids[0].encode() in stored:
+                    found.append(msgspec.msgpack.decode(stored, type=_Entry).Alloc)
+    except (OSError, BoltError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise StateError(f"cannot read the agent's state.db: {error}") from None
+    return newest_task_with(ids, found)
+
+
+def _database_of(agent_pid: int) -> Path:
+    """The agent's own link to the file, which spares us from working out its data_dir."""
+    for link in Path(f"/proc/{agent_pid}/fd").iterdir():
+        with suppress(OSError):
+            if link.readlink().name == "state.db":
+                return link
+    raise StateError("the agent has no state.db open")

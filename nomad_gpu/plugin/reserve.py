@@ -1,0 +1,70 @@
+"""The answer to Reserve: the variables, /dev nodes and mounts with which a task reaches its GPUs.
+
+Nomad calls Reserve once for each of a task's device blocks. It keeps the last value of each
+variable, and all the nodes and mounts, of which a duplicate fails Docker. So every call answers
+with the variables of the whole task, and only the first block's with its nodes and mounts.
+"""
+
+import logging
+import time
+from collections.abc import Sequence
+
+from nomad_gpu.config import Config
+from nomad_gpu.core.offers import reservation
+from nomad_gpu.core.offers.tasks import DeviceTask, is_confined
+from nomad_gpu.daemon.background import Background
+from nomad_gpu.daemon.facts import Reserved
+from nomad_gpu.errors import NomadGpuError, RefusedError
+from nomad_gpu.model import Device
+from nomad_gpu.nvidia.device_nodes import device_nodes
+from nomad_gpu.nvidia.mps_control import PIPE_VARIABLE, Daemon
+from nomad_gpu.plugin import messages
+from nomad_gpu.plugin.wire import device_pb2
+from nomad_gpu.workflows.task_lookup import find_task
+
+log = logging.getLogger(__name__)
+
+
+def reserve(ids: list[str], background: Background, config: Config) -> device_pb2.ReserveResponse:
+    """The answer for one device block. Raises RefusedError if the task cannot have its devices."""
+    if not ids:
+        return messages.reservation({}, [], {})
+    task = _task_with(ids, background)
+    snapshot = background.snapshot()
+    observed, intent = snapshot.observed, snapshot.intent
+    offers = reservation.claim(task, snapshot.inventory)
+    devices = reservation.devices_of(offers)
+    env = reservation.variables(offers, task, observed, intent, config)
+    nodes, mounts = _nodes_for(task, devices, config), {}
+    if offers[0].share_mode.mps:
+        daemon = Daemon(config.state_dir, devices[0].uuid)
+        env[PIPE_VARIABLE], mounts = str(daemon.pipes), daemon.mounts()
+
+    usable = () if is_confined(task.driver) else devices
+    indexed = {d.uuid for d in usable if reservation.keeps_its_index(d, observed, intent)}
+    by_index = reservation.is_visible_by_index(devices, intent, config)
+    background.post(Reserved(offers, time.time(), by_index, indexed))
+    if background.cdi_spec:
+        background.cdi_spec.add(offers)
+    if set(ids) != set(task.blocks[0]):
+        return messages.reservation(env, [], {})
+    return messages.reservation(env, nodes, mounts)
+
+
+def _task_with(ids: list[str], background: Background) -> DeviceTask:
+    """The task that has these ids or, if it cannot be found, one of no known driver."""
+    try:
+        return find_task(ids, background.nomad_view().node)
+    except NomadGpuError as error:
+        log.warning("giving the task with %s what any task driver may need: %s", ids[0], error)
+        return DeviceTask([ids])
+
+
+def _nodes_for(task: DeviceTask, devices: Sequence[Device], config: Config) -> list[str]:
+    if reservation.needs_nodes(task, config):
+        return device_nodes(devices)
+    try:
+        return device_nodes(devices) if reservation.may_need_nodes(task) else []
+    except RefusedError as error:  # which must not fail a task that can do without them
+        log.warning("a task gets no /dev nodes: %s", error)
+        return []

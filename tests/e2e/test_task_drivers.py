@@ -1,0 +1,92 @@
+"""Under an empty config, each task gets its own GPUs in the way that its task driver needs."""
+
+import os
+import re
+
+import pytest
+from support.cluster import HALVES, REPORT, device, granted, job, only
+from support.drivers import needs_root, with_exec
+
+from nomad_gpu.config import NomadAccess
+from nomad_gpu.errors import NomadGpuError
+from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.workflows.task_lookup import find_task
+
+LIST_NODES = f"ls /dev /dev/nvidia-caps; {REPORT}"
+
+
+def with_blocks(spec, *more):
+    (task,) = spec["TaskGroups"][0]["Tasks"]
+    task["Resources"]["Devices"] += more
+    task["KillTimeout"] = 1  # as process 1, sleep ignores SIGTERM
+    return spec
+
+
+def cards_and_caps(cluster, allocation):
+    listed = cluster.output(allocation, "DONE=1")
+    return set(re.findall(r"^nvidia(?:-cap)?\d+$", listed, re.MULTILINE))
+
+
+@needs_root
+def test_with_no_token_each_driver_s_task_gets_the_gpus_of_both_its_blocks(secured, docker):
+    cluster, settings = secured, with_exec() | {"plugin": docker.settings["plugin"]}
+    settings["client"]["options"]["driver.allowlist"] += ",docker"
+    node = cluster.node(*["a100"] * 4, mig={3: HALVES}, settings=settings)
+    cards, halves = [node.gpus.uuid(index) for index in range(3)], node.gpus.mig_uuids(3)
+
+    def run(driver, first, second, config=None):
+        spec = job(driver, device(only(first)), 1, driver, LIST_NODES, config)
+        (allocation,) = cluster.run(with_blocks(spec, device(only(second))))
+        return allocation, cluster.environment(allocation)
+
+    def end(allocation):
+        cluster.stop(allocation["JobID"])
+
+    raw, env = run("raw_exec", cards[2], cards[1])
+    assert env["CUDA_VISIBLE_DEVICES"] == env["NOMAD_GPU_UUIDS"] == ",".join(cards[1:])
+    assert env["NOMAD_GPU_DOCKER_DEVICE"] == "device=1,2"
+
+    chrooted, env = run("exec", cards[0], halves[1])
+    assert cards_and_caps(cluster, chrooted) == {
+        "nvidia3",
+        "nvidia0",
+        "nvidia-cap21",
+        "nvidia-cap22",
+    }
+    assert "CUDA_VISIBLE_DEVICES" not in env
+
+    end(raw)  # so that the container has a GPU whose earlier task had another driver
+    container, env = run(
+        "docker", halves[0], cards[2], {"image": docker.image, "network_mode": "none"}
+    )
+    assert env["NVIDIA_VISIBLE_DEVICES"] == f"{cards[2]},{halves[0]}"
+    assert env["NOMAD_GPU_DOCKER_DEVICE"] == "device=2,3:0"
+    assert "CUDA_VISIBLE_DEVICES" not in env
+    assert cards_and_caps(cluster, container) == set()
+
+    cluster.wait_for_log(node, "no allocation can be moved off a GPU")  # it never had the API
+    assert "what any task driver may need" not in node.log.read_text()
+
+
+def test_tasks_are_found_while_the_agent_is_busy_storing_many_others(cluster):
+    node = cluster.node("l4", "l4", share=[{"replicas": 20}], nomad={"address": "unix:///no/api"})
+    shares = device(name="nvidia/gpu-shared")
+    running = cluster.run(with_blocks(job("many", shares, 20), shares))
+    for allocation in running:
+        uuids = {each.partition("::")[0] for each in granted(allocation)}
+        env = cluster.environment(allocation)
+        assert set(env["CUDA_VISIBLE_DEVICES"].split(",")) == uuids
+        assert int(env["NOMAD_GPU_MEMORY_MIB"]) == 1128 * 2 // len(uuids)
+    assert "what any task driver may need" not in node.log.read_text()
+
+
+def test_without_the_agent_s_database_the_api_says_whose_the_ids_are(cluster):
+    node = cluster.node("l4", "l4")
+    (allocation,) = cluster.run(with_blocks(job("two", device()), device()))
+    first, second = granted(allocation)
+    api = NomadNode(NomadHttp(NomadAccess(address=node.address), os.environ))
+    task = find_task([second], api)  # no agent launched this process
+    assert (task.driver, task.ids) == ("raw_exec", [first, second])
+    with pytest.raises(NomadGpuError, match="the API does not list it"):
+        find_task(["GPU-other"], api)
