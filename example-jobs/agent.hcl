@@ -14,11 +14,9 @@ telemetry {
 # The label is the launcher's file name in plugin_dir.
 plugin "nomad-gpu" {
   config {
-    # Variables for Docker's nvidia runtime, and /dev nodes for exec tasks.
+    # Every key is optional. This one gives containers their /dev nodes as well as the variable
+    # for Docker's nvidia runtime.
     device_delivery = "both"
-
-    # raw_exec tasks can open every GPU; this tells CUDA which one is theirs.
-    set_cuda_visible_devices = true
   }
 }
 

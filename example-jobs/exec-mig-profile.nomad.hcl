@@ -1,5 +1,4 @@
 # One MIG instance of a given profile, for a program on the host.
-# exec tasks need device_delivery = "nodes" or "both" to open their device.
 job "exec-mig-profile" {
   type = "batch"
 

@@ -1,7 +1,6 @@
 # Ollama, on the smallest MIG instance that has 16 GiB. The instance is made when the job arrives.
 #
 # In the plugin's config:
-#   mig_device_type = "gpu-mig"
 #   mig_on_demand {}
 job "ollama-on-demand" {
   group "server" {

@@ -1,5 +1,5 @@
 # Any device with enough memory, and a MIG instance if one fits, to keep whole GPUs free.
-# raw_exec tasks are not confined: set_cuda_visible_devices = true points CUDA at the right one.
+# raw_exec tasks are not confined: CUDA_VISIBLE_DEVICES points CUDA at the right one.
 job "raw-exec-by-memory" {
   type = "batch"
 

@@ -1,5 +1,5 @@
 # The smallest MIG instance with 4 GiB, which is made for this job if none is free.
-# The node needs `mig_on_demand {}` and `mig_device_type = "gpu-mig"`.
+# The node needs `mig_on_demand {}`.
 job "raw-exec-on-demand" {
   type = "batch"
 

@@ -13,7 +13,7 @@ from nomad_gpu.nvidia import driver_files
 from nomad_gpu.paths import on_host
 
 CDI_SPEC = "/var/run/cdi/nomad-gpu.json"  # a reboot removes it, as it can renumber the nodes
-_DO_WITHOUT = 'set device_delivery = "runtime", and leave cdi off'
+_DO_WITHOUT = 'use Docker or raw_exec, set device_delivery = "runtime", and leave cdi off'
 _MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
 _MODPROBE = "nvidia-modprobe"
 _WSL_NODE = "/dev/dxg"  # WSL2 has this one node for all its GPUs

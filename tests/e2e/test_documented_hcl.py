@@ -54,13 +54,13 @@ def test_nomad_accepts_the_examples_and_runs_the_one_by_memory(cluster):
 
 
 def test_explain_finds_nothing_wrong_with_any_example(cluster):
-    delivery = {"device_delivery": "both", "set_cuda_visible_devices": True, "cdi": True}
+    delivery = {"cdi": True}
     roomy = {"client": {"memory_total_mb": 200_000}}
     share = [{"match": ["NVIDIA L4"], "replicas": 4}, {"match": ["*L40S"], "memory_unit": "1GiB"}]
     cluster.node("pairs", group_by="nvlink", settings=roomy, **delivery)
     cluster.node("l4", "l4", "l40s", "a100", mig={3: {0: "3g.20gb"}}, share=share, **delivery)
     halves = [{"match": ["1g.20gb"], "replicas": 2, "on_demand": True}]
-    on_demand = {"mig_on_demand": [{}], "mig_device_type": "gpu-mig", "share": halves}
+    on_demand = {"mig_on_demand": [{}], "share": halves}
     cluster.node("h100", settings=roomy, **on_demand, **delivery)
     planner(cluster)
     drivers = frozenset(["docker", "podman", "exec", "raw_exec"])

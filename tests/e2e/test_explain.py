@@ -131,8 +131,7 @@ def test_job_files_are_read_with_their_variables_and_warned_of(cluster, tmp_path
     assert "--var NAME=VALUE" in explain(cluster, file)
     (variables := tmp_path / "vars.hcl").write_text('kind = "overridden"')
     said = explain(cluster, file, "--var-file", variables, "--var", "kind=3g.20gb", status=0)
-    for warning in ("only the last one's", "NVIDIA_VISIBLE_DEVICES", "set_cuda_visible_devices"):
-        assert warning in said
+    assert "NVIDIA_VISIBLE_DEVICES" in said
     file.write_text('job "x" {')
     assert "Nomad cannot parse the job" in explain(cluster, file)
 

@@ -37,7 +37,8 @@ def test_the_reference_has_exactly_the_keys(heading, settings):
 def test_the_reference_s_defaults_are_the_defaults():
     given = hcl.loads(snippets(REFERENCE, "hcl")[0])["plugin"]["nomad-gpu"]["config"]
     assert parse_config(given) == Config()
-    assert set(given) == set(schema.kinds(Config)) - {"share", "mig_on_demand"}
+    # A copy of the example must not fix the type, whose default depends on mig_on_demand.
+    assert set(given) == set(schema.kinds(Config)) - {"share", "mig_on_demand", "mig_device_type"}
 
 
 def test_every_link_leads_somewhere():

@@ -51,9 +51,9 @@ def _show_change(change: LayoutChange, allocations_known: bool) -> None:
             say(f"  Moves {move.shown}, which {move.verdict}", "" if move.has_place else "yellow")
         else:
             say(f"  Waits for {move.shown}, which is already being stopped")
-    for move in change.may_move:
-        say(f"  {move.shown} must leave because its instance may get another index")
-    if allocations_known and not change.moves and not change.may_move:
+        if move.id in [each.id for each in change.may_move]:
+            say("    It must leave because its instance may get another index.")
+    if allocations_known and not change.moves:
         say("  Moves no allocation.")
     for process in change.in_the_way:
         say(f"  In the way: {process}", "red")
