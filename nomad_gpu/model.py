@@ -41,7 +41,7 @@ class MigDevice:
 
 @dataclass(frozen=True)
 class Profile:
-    """A kind of GPU instance, from the driver's own table."""
+    """A kind of GPU instance that a card can have."""
 
     name: str
     id: int
@@ -50,6 +50,8 @@ class Profile:
     starts: tuple[int, ...]
     size: int  # in placement units, like `starts`
     memory_mib: int
+    # The driver would not say while MIG was off, so `memory_mib` is the least that it can be.
+    memory_is_estimate: bool = False
 
 
 @dataclass(frozen=True, order=True)

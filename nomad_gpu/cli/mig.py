@@ -160,6 +160,7 @@ def _profiles(found: Preview) -> dict[str, Any]:
                 {
                     "name": profile.name,
                     "memory_mib": profile.memory_mib,
+                    "memory_is_estimate": profile.memory_is_estimate,
                     "present": device_counts(table.gpu.partitions)[profile.name],
                     "free": room_beside(table.gpu.partitions, table.profiles, profile),
                     "max": most_that_fit(table.profiles, Counter(), profile.name),
@@ -175,8 +176,16 @@ def _profiles(found: Preview) -> dict[str, Any]:
 def _show_profiles(found: Preview) -> None:
     for gpu in _profiles(found)["gpus"]:
         say(f"GPU {gpu['index']}  {gpu['name']}", "bold")
-        rows = [[f"  {row['name']}", *map(str, list(row.values())[1:])] for row in gpu["profiles"]]
+        rows = [
+            [
+                f"  {row['name']}",
+                *(str(row[key]) for key in ("memory_mib", "present", "free", "max")),
+            ]
+            for row in gpu["profiles"]
+        ]
         print_table(("  PROFILE", "MIB", "PRESENT", "FREE", "MAX"), rows)
+        if any(row["memory_is_estimate"] for row in gpu["profiles"]):
+            say("  Each has at least that memory. This driver tells how much only with MIG on.")
 
 
 @mig.command()

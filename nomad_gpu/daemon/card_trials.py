@@ -1,6 +1,7 @@
 """This node's experience of its on-demand cards, from asking the driver and from trying changes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.known_gpus import KnownGpu
@@ -18,6 +19,8 @@ _LEFT_ALONE = 300.0  # after a change has failed, or the profiles could not be r
 _MODE_LEFT_ALONE = 1800.0
 _SETTLES_IN = 15.0
 
+_Make = tuple[str | None, int | None, str | None]
+
 
 class CardTrials:
     """The source of a report's Experience. Everything is by a card's UUID."""
@@ -25,7 +28,8 @@ class CardTrials:
     def __init__(self, tools: Tools) -> None:
         self._tools, self._config = tools, tools.local.config
         self._profiles: dict[str, Sequence[Profile]] = {}
-        self._read_in: dict[str, tuple[Epoch, float]] = {}  # with when to try again, if it failed
+        self._exact: dict[_Make, Sequence[Profile]] = {}  # those that are no estimates
+        self._next_read: dict[tuple[str, Epoch, bool], float] = {}  # never, once it has worked
         # Each of these has a reason, and until when that holds.
         self._stuck_modes: dict[str, tuple[str, float]] = {}
         self._failures: dict[str, tuple[str, float]] = {}
@@ -41,7 +45,7 @@ class CardTrials:
         self._failures = {u: each for u, each in self._failures.items() if now < each[1]}
         self._changed_at = {u: at for u, at in self._changed_at.items() if now < at + _SETTLES_IN}
         return Experience(
-            self._profiles,
+            self._best_profiles(snapshot.observed.gpus),
             stuck_modes={uuid: why for uuid, (why, _) in self._stuck_modes.items()},
             failures={uuid: why for uuid, (why, _) in self._failures.items()},
             no_mps={g.uuid: why for g in snapshot.observed.gpus if (why := self._why_no_mps(g))},
@@ -71,33 +75,44 @@ class CardTrials:
             return True
 
     def _read_profiles(self, snapshot: Snapshot) -> None:
-        """Asks the driver, once for each card in each of its lives."""
+        """Asks the driver once for each card, in each of its lives and in each MIG mode."""
         now = self._tools.monotonic()
         cards = [card for card in snapshot.observed.cards if self._is_to_read(card, snapshot, now)]
         if not cards:
             return
-        self._read_in |= {card.gpu.uuid: (card.epoch, now + _LEFT_ALONE) for card in cards}
+        self._next_read |= {_state_of(card): now + _LEFT_ALONE for card in cards}
         with self._tools.warning_log.attempt("cannot read the MIG profiles"):
             refusal = None
             with open_only([card.gpu for card in cards]) as session:
                 for card in cards:
                     try:
-                        self._profiles[card.gpu.uuid] = read_profiles(
-                            session, session.find(card.gpu)
-                        )
-                        self._read_in[card.gpu.uuid] = card.epoch, float("inf")
+                        found = session.find(card.gpu)
+                        self._keep(replace(card, gpu=found), read_profiles(session, found))
                     except NomadGpuError as error:
                         refusal = error  # one card's must not cost the others theirs
             if refusal:
                 raise refusal
+
+    def _keep(self, card: KnownGpu, profiles: Sequence[Profile]) -> None:
+        self._profiles[card.gpu.uuid] = profiles
+        if not _are_estimates(profiles):
+            self._exact[_make_of(card.gpu)] = profiles
+        self._next_read[_state_of(card)] = float("inf")
+
+    def _best_profiles(self, gpus: Sequence[Gpu]) -> dict[str, Sequence[Profile]]:
+        """Each card's profiles. Estimates give way to exact figures from any card of its make."""
+        best = dict(self._profiles)
+        for gpu in gpus:
+            if _are_estimates(best.get(gpu.uuid, ())) and _make_of(gpu) in self._exact:
+                best[gpu.uuid] = self._exact[_make_of(gpu)]
+        return best
 
     def _is_to_read(self, card: KnownGpu, snapshot: Snapshot, now: float) -> bool:
         gpu = card.gpu
         is_out_of_reach = card.problem or card.closed or snapshot.intent.is_released(gpu.uuid)
         if is_out_of_reach or not mig_rule_for(gpu, self._config):
             return False
-        epoch, due = self._read_in.get(gpu.uuid, (None, now))
-        return epoch != card.epoch or now >= due
+        return now >= self._next_read.get(_state_of(card), now)
 
     def _why_no_mps(self, gpu: Gpu) -> str:
         if not any(rule.on_demand and rule.mps for rule in self._config.share):
@@ -107,3 +122,17 @@ class CardTrials:
         except NomadGpuError as error:
             return str(error)
         return ""
+
+
+def _are_estimates(profiles: Sequence[Profile]) -> bool:
+    return any(profile.memory_is_estimate for profile in profiles)
+
+
+def _make_of(gpu: Gpu) -> _Make:
+    """What cards with the same profiles have in common."""
+    return gpu.name, gpu.memory_mib, gpu.driver_version
+
+
+def _state_of(card: KnownGpu) -> tuple[str, Epoch, bool]:
+    """What the driver's answer depends on. R535 gives exact profiles only while MIG is on."""
+    return card.gpu.uuid, card.epoch, card.gpu.mig_enabled

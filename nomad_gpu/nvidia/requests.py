@@ -92,7 +92,7 @@ class Requests(Protocol):
 
     @abstractmethod
     def profiles(self, uuid: str) -> list[Profile]:
-        """The MIG profiles that the GPU offers."""
+        """The MIG profiles that the GPU offers. It raises rather than return none."""
 
     @abstractmethod
     def perform(self, uuid: str, step: Step) -> None:

@@ -6,12 +6,14 @@ import sys
 
 import pytest
 from support.cluster import HALVES
-from support.gpus import set_machine
+from support.gpus import R535, set_machine
 from support.processes import nomad_gpu
 
+from nomad_gpu.nvidia.scan import scan_once
 from nomad_gpu.nvidia.session import Session
 from nomad_gpu.sim.catalog import MODELS
 from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.sim.nvml.codes import Code
 
 pytestmark = pytest.mark.usefixtures("config_file")
 
@@ -32,14 +34,49 @@ def unavailable():
     return [each["unavailable"] for gpu in gpus for each in gpu["devices"] if each["unavailable"]]
 
 
-def test_profile_names_are_right_even_with_mig_off(simulate):
+@pytest.mark.parametrize("driver", [R535, "580.95.05"])
+def test_profiles_are_right_even_with_mig_off(simulate, driver):
     kinds = [kind for kind, model in MODELS.items() if model.profiles]
-    simulate(*kinds, "l4")
+    if driver == R535:
+        kinds.remove("rtxpro6000")  # which needs R575
+    set_machine(simulate(*kinds, "l4"), driver_version=driver)
     listed = json.loads(nomad_gpu("mig", "profiles", "--json").stdout)["gpus"]
     for kind, gpu in zip(kinds, listed, strict=True):
+        model = MODELS[kind]
         assert {p["name"]: p["max"] for p in gpu["profiles"]} == {
-            p.name: p.most for p in MODELS[kind].profiles
+            p.name: p.most for p in model.profiles
         }
+        for row in gpu["profiles"]:
+            true_mib = model.profile(row["name"]).memory_mib
+            assert row["memory_is_estimate"] == (driver == R535)
+            assert true_mib * (0.9 if driver == R535 else 1) <= row["memory_mib"] <= true_mib
+    assert ("at least" in nomad_gpu("mig", "profiles").stdout) == (driver == R535)
+    assert [gpu.slices for gpu in scan_once().gpus] == [*(MODELS[k].slots for k in kinds), None]
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "too_much"),
+    [("h100", "3g.40gb,1g.20gb,1g.10gb+me", "4g.40gb:2"), ("a30", "2g.12gb,1g.6gb:2", "1g.6gb:5")],
+)
+def test_r535_partitions_a_whole_gpu(simulate, model, layout, too_much):
+    gpus = simulate(model)
+    set_machine(gpus, driver_version=R535)
+    assert "What would fit" in apply(too_much, status=1).stderr
+    assert "It has 1g." in apply("3g.20gb", status=1).stderr
+    assert gpus.read().writes == 0
+    apply(layout)
+    assert layout_of(gpus) == expanded(layout)
+
+
+def test_a_driver_that_tells_nothing_of_its_profiles_is_named(simulate):
+    gpus = simulate("h100", "h100", mig={0: {0: "7g.80gb"}})
+    for index in (0, 1):
+        errors = {"nvmlDeviceGetGpuInstancePossiblePlacements_v2": Code.NOT_SUPPORTED}
+        gpus.change(index, errors=errors)
+    set_machine(gpus, driver_version=R535)
+    assert "nvidia-smi -i 1 -mig 1" in apply("7g.80gb", gpu="1", status=1).stderr
+    assert "cannot list the MIG profiles of GPU 0" in apply("3g.40gb", status=1).stderr
+    assert gpus.read().writes == 0
 
 
 def test_profiles_says_what_fits_beside_the_present_instances(simulate):

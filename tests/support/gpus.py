@@ -11,6 +11,7 @@ import pytest
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nvml.codes import Refusal
 
+R535 = "535.261.03"
 _TRY_HIDING = "from nomad_gpu.nvidia.child.hiding import hide; hide([])"
 needs_hiding = pytest.mark.skipif(
     subprocess.run([sys.executable, "-c", _TRY_HIDING], capture_output=True).returncode != 0,

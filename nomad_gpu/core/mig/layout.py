@@ -134,6 +134,8 @@ def _counts(gpu: Gpu, profiles: Sequence[Profile], request: Sequence[ProfileCoun
 def _canonical(gpu: Gpu, profiles: Sequence[Profile], name: str) -> str:
     slices, instance = split_profile(name)
     known = [profile.name for profile in profiles]
+    if not known:
+        raise RefusedError(f"GPU {gpu.index} ({gpu.name}) has no MIG profiles")
     if instance not in known:
         raise RefusedError(
             f"GPU {gpu.index} ({gpu.name}) has no profile {instance}"

@@ -190,7 +190,9 @@ class Driver(Requests):
         pynvml.nvmlDeviceSetComputeMode(self._opened[uuid].handle, mode)
 
     def profiles(self, uuid: str) -> list[Profile]:
-        return mig_tables.read_profiles(self._opened[uuid].handle)
+        if profiles := mig_tables.read_profiles(self._opened[uuid].handle):
+            return profiles
+        raise DriverError("the driver lists none")
 
     def perform(self, uuid: str, step: Step) -> None:
         mig_writer.perform(self._opened[uuid].handle, step)

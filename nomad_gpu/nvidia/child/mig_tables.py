@@ -8,6 +8,12 @@ import pynvml
 
 from nomad_gpu.model import MIB, Partition, Profile
 from nomad_gpu.nvidia.child.calls import ABSENT, Handle, listed
+from nomad_gpu.nvidia.child.unlisted_profiles import (
+    IDS,
+    Places,
+    estimated_profiles,
+    gigabytes_in_name,
+)
 from nomad_gpu.text import printable
 
 _MOST_KINDS = 64
@@ -16,23 +22,41 @@ _SUFFIXES |= dict.fromkeys((10, 11, 12, 17), "+gfx")
 
 
 def read_profiles(handle: Handle) -> list[Profile]:
-    """The GPU's MIG profiles, smallest first. The driver lists them with MIG off too."""
-    profiles = []
-    for name, info in _profile_infos(handle):
-        query = pynvml.nvmlDeviceGetGpuInstancePossiblePlacements
-        if places := listed(query, pynvml.c_nvmlGpuInstancePlacement_t, handle, info.id):
-            starts = tuple(sorted(place.start for place in places))
-            size, most = places[0].size, info.instanceCount
-            profiles.append(
-                Profile(name, info.id, info.sliceCount, most, starts, size, info.memorySizeMB)
-            )
+    """The GPU's MIG profiles, smallest first. They are estimated if the driver lists none."""
+    profiles = _listed_profiles(handle) or _unlisted_profiles(handle)
     return sorted(profiles, key=lambda profile: (profile.slices, profile.size, profile.name))
 
 
 def count_slices(handle: Handle) -> int | None:
     """The GPU's compute slices, which is how many instances of one slice it can have."""
-    smallest = _info(handle, pynvml.NVML_GPU_INSTANCE_PROFILE_1_SLICE, version=1)
-    return int(smallest.instanceCount) if smallest else None
+    if smallest := _info(handle, pynvml.NVML_GPU_INSTANCE_PROFILE_1_SLICE, version=1):
+        return int(smallest.instanceCount)
+    return max((profile.slices for profile in _unlisted_profiles(handle)), default=None)
+
+
+def _listed_profiles(handle: Handle) -> list[Profile]:
+    return [
+        Profile(name, info.id, info.sliceCount, info.instanceCount, *places, info.memorySizeMB)
+        for name, info in _profile_infos(handle)
+        if (places := _places(handle, info.id))
+    ]
+
+
+def _unlisted_profiles(handle: Handle) -> list[Profile]:
+    places = {each: found for each in IDS if (found := _places(handle, each))}
+    return estimated_profiles(places, _card_mib(handle))
+
+
+def _places(handle: Handle, profile_id: int) -> Places | None:
+    """Where a profile's instances can be. None if the GPU has no such profile."""
+    query = pynvml.nvmlDeviceGetGpuInstancePossiblePlacements
+    try:
+        found = listed(query, pynvml.c_nvmlGpuInstancePlacement_t, handle, profile_id)
+    except pynvml.NVMLError as error:
+        if error.value in (*ABSENT, pynvml.NVML_ERROR_INVALID_ARGUMENT):
+            return None
+        raise
+    return Places(tuple(sorted(place.start for place in found)), found[0].size) if found else None
 
 
 def read_instances(handle: Handle) -> list[Partition]:
@@ -70,8 +94,11 @@ def _info(handle: Handle, kind: int, version: int) -> Any:
 
 
 def _derived_name(handle: Handle, kind: int, info: Any) -> str:
-    """A profile's name, which the driver gives only with MIG on. It rounds memory this way."""
-    total_mib = pynvml.nvmlDeviceGetMemoryInfo(handle).total / MIB
-    eighths = math.ceil(info.memorySizeMB / total_mib * 8)
-    gigabytes = math.floor(eighths * math.ceil(total_mib / 1024) / 8 + 0.5)
+    """A profile's name, where the driver has only the older query, which gives none."""
+    card_mib = _card_mib(handle)
+    gigabytes = gigabytes_in_name(card_mib, math.ceil(info.memorySizeMB / card_mib * 8))
     return f"{info.sliceCount}g.{gigabytes}gb{_SUFFIXES.get(kind, '')}"
+
+
+def _card_mib(handle: Handle) -> int:
+    return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total) // MIB

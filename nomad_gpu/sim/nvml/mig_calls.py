@@ -50,8 +50,10 @@ def _attributes(target: Target, out: Pointer) -> None:
 
 
 @symbol("nvmlDeviceGetGpuInstanceProfileInfo", Kind.GPU)
+@symbol("nvmlDeviceGetGpuInstanceProfileInfoV", Kind.GPU)
 def _profile(target: Target, kind: int, out: Pointer) -> None:
     require(kind < _PROFILE_KINDS, Code.INVALID_ARGUMENT)
+    require(target.card.mig or target.library.node.read().branch > 535, Code.NOT_SUPPORTED)
     matches = [profile for profile in target.card.model.profiles if profile.kind == kind]
     require(matches, Code.NOT_SUPPORTED)
     profile = matches[0]
@@ -59,12 +61,6 @@ def _profile(target: Target, kind: int, out: Pointer) -> None:
     fill(out, multiprocessorCount=profile.sms, memorySizeMB=profile.memory_mib)
     if hasattr(pointee(out), "name"):
         fill(out, name=f"MIG {profile.name}")
-
-
-@symbol("nvmlDeviceGetGpuInstanceProfileInfoV", Kind.GPU)
-def _named_profile(target: Target, kind: int, out: Pointer) -> None:
-    require(target.card.mig, Code.NOT_SUPPORTED)
-    _profile(target, kind, out)
 
 
 @symbol("nvmlDeviceGetGpuInstanceById", Kind.GPU)
@@ -83,7 +79,7 @@ def _instance_info(target: Target, out: Pointer) -> None:
 
 def profile_by_id(target: Target, profile_id: int) -> Profile:
     matches = [profile for profile in target.card.model.profiles if profile.id == profile_id]
-    require(matches, Code.NOT_SUPPORTED)
+    require(matches, Code.INVALID_ARGUMENT)
     return matches[0]
 
 
