@@ -31,6 +31,21 @@ class Profile:
 
 
 @dataclass(frozen=True)
+class ComputeProfile:
+    """A compute instance profile. Its places are the slots of its GPU instance."""
+
+    id: int  # also its NVML_COMPUTE_INSTANCE_PROFILE_*
+    slices: int
+    sms: int
+    starts: tuple[int, ...]
+    size: int
+
+
+# By the kind of the GPU instance profile that has the same SMs: the id, and the slots it takes.
+_COMPUTE_SHAPES = {0: (0, 1), 1: (1, 2), 2: (2, 4), 3: (3, 4), 4: (4, 8), 9: (7, 2)}
+
+
+@dataclass(frozen=True)
 class Model:
     """A model of GPU, with the figures that its driver reports."""
 
@@ -65,6 +80,20 @@ class Model:
 
     def profile(self, name: str) -> Profile:
         return next(profile for profile in self.profiles if profile.name == name)
+
+    def compute_profiles(self, instance_profile: str) -> dict[int, ComputeProfile]:
+        """What a GPU instance can hold, by id. Id 7 is one slice with more SMs than id 0 has."""
+        outer, offered = self.profile(instance_profile), dict[int, ComputeProfile]()
+        for like in self.profiles:
+            if like.kind not in _COMPUTE_SHAPES or like.sms > outer.sms:
+                continue
+            compute_id, size = _COMPUTE_SHAPES[like.kind]
+            is_repeat = any(each.sms == like.sms for each in offered.values())
+            if is_repeat or (like.slices, outer.slices) == (3, 4):
+                continue
+            starts = tuple(range(0, outer.slices - like.slices + 1, size))
+            offered[compute_id] = ComputeProfile(compute_id, like.slices, like.sms, starts, size)
+        return offered
 
 
 _Shape = tuple[int, int, int, tuple[int, ...], int]  # kind, id, most, starts, size

@@ -10,7 +10,7 @@ import uuid
 import zlib
 from pathlib import Path
 
-from nomad_gpu.sim.hardware import Machine
+from nomad_gpu.sim.hardware import Card, Machine
 
 # Reserved for local use, so these nodes can never reach a real GPU.
 _MAJOR = 60
@@ -128,9 +128,16 @@ def _write_mig_files(root: Path, machine: Machine) -> None:
                 minor = _capability_minor(card.minor, instance.id, ci)
                 wanted.add(tree / part)
                 _write(tree / part / "access", f"DeviceFileMinor: {minor}\n")
-                _make_node(root / f"dev/nvidia-caps/nvidia-cap{minor}")
         for folder in {*tree.glob("gi*/ci*"), *tree.glob("gi*")} - wanted:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def make_capability_nodes(root: Path, card: Card) -> None:
+    """The /dev nodes of a GPU's instances, which the library makes as it lists them."""
+    for instance in card.instances:
+        for _, ci in _parts(instance.id, list(instance.compute)):
+            minor = _capability_minor(card.minor, instance.id, ci)
+            _make_node(root / f"dev/nvidia-caps/nvidia-cap{minor}")
 
 
 def _write(path: Path, text: str) -> None:
@@ -149,6 +156,6 @@ def _make_node(path: Path, major: int = _MAJOR) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.mknod(path, stat.S_IFCHR, os.makedev(major, zlib.crc32(path.name.encode()) % 2**20))
-    except PermissionError:
+    except (PermissionError, FileExistsError):  # another session may have just made it
         path.touch()
     path.chmod(0o666)

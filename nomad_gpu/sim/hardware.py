@@ -4,10 +4,23 @@ import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nomad_gpu.sim.catalog import MODELS, Model, Profile
-from nomad_gpu.sim.nvml.codes import Code, require
+from nomad_gpu.core.mig.profiles import device_profile, without_suffix
+from nomad_gpu.sim.catalog import MODELS, ComputeProfile, Model, Profile
+from nomad_gpu.sim.nvml.codes import Code, Refusal, require
 
 ECC_EVENT, XID_EVENT, MIG_EVENT, UNAVAILABLE_EVENT = 0x2, 0x8, 0x100, 0x4000
+
+
+@dataclass
+class Compute:
+    """A compute instance."""
+
+    profile: ComputeProfile
+    start: int
+
+    @property
+    def slots(self) -> set[int]:
+        return set(range(self.start, self.start + self.profile.size))
 
 
 @dataclass
@@ -17,7 +30,7 @@ class Instance:
     id: int
     profile: str
     start: int
-    compute: dict[int, int] = field(default_factory=dict)  # slices, by compute instance id
+    compute: dict[int, Compute] = field(default_factory=dict)  # by id
 
 
 @dataclass
@@ -94,12 +107,22 @@ class Card:
         require(found, Code.NOT_FOUND)
         return found[0]
 
+    def name_of_hold(self, instance_id: int) -> str:
+        """What a query opens while it holds a GPU instance."""
+        return f"{self.uuid}-gi{instance_id}"
+
     def running(self) -> list[Process]:
         return [process for process in self.processes if Path(f"/proc/{process.pid}/exe").exists()]
 
     def slots(self) -> list[tuple[int, int]]:
-        """GPU and compute instance ids, in the order of the MIG indexes."""
+        """GPU and compute instance ids, in the order of the MIG indexes of a new session."""
         return sorted((gi.id, ci) for gi in self.instances for ci in gi.compute)
+
+    def device_profile(self, gpu_instance: int, compute_instance: int) -> str:
+        """The profile in a MIG device's name, which never has a suffix such as +me."""
+        instance = self.instance(gpu_instance)
+        slices = instance.compute[compute_instance].profile.slices
+        return device_profile(without_suffix(instance.profile), slices)
 
     def mig_uuid(self, gpu_instance: int, compute_instance: int) -> str:
         """A MIG device's UUID.
@@ -125,13 +148,17 @@ class Card:
         self.instances.append(Instance(instance_id, profile.name, start))
         return self.instances[-1]
 
-    def add_compute(self, instance: Instance, slices: int) -> int:
-        whole = self.model.profile(instance.profile).slices
-        require((slices, whole) != (3, 4), Code.NOT_SUPPORTED)
-        room = whole - sum(instance.compute.values())
-        require(slices <= room, Code.INSUFFICIENT_RESOURCES)
+    def add_compute(self, instance: Instance, profile_id: int, start: int | None = None) -> int:
+        """Makes a compute instance there, or else in the lowest free place. Returns its id."""
+        profile = self.model.compute_profiles(instance.profile).get(profile_id)
+        if profile is None:
+            raise Refusal(Code.NOT_SUPPORTED)
+        taken = {slot for other in instance.compute.values() for slot in other.slots}
+        choices = [Compute(profile, at) for at in profile.starts if start in (None, at)]
+        free = [each for each in choices if taken.isdisjoint(each.slots)]
+        require(free, Code.INSUFFICIENT_RESOURCES)
         compute_id = min(set(range(8)) - set(instance.compute))
-        instance.compute[compute_id] = slices
+        instance.compute[compute_id] = free[0]
         return compute_id
 
 
@@ -154,7 +181,6 @@ class Machine:
     driver_version: str = "580.95.05"
     start_error: int = 0  # what nvmlInit answers
     missing_symbols: list[str] = field(default_factory=list)  # as with an older driver
-    suffix_in_names: bool = True  # whether a MIG device's name ends in +me and the like
     mig_events: bool = True  # whether the driver reports MIG changes as events
     proc_tree: bool = True  # whether it lists MIG instances under /proc
     proc_gpus: bool = True  # whether it lists its GPUs there
@@ -168,7 +194,7 @@ class Machine:
     hanging_start: bool = False
     cpus: dict[int, str] = field(default_factory=dict)  # by NUMA node
     hides_far_ends: bool = False  # as a VM can, which gives a link no PCI address
-    latency: float = 0.0  # seconds, of each call about a GPU
+    latency: float = 0.0  # seconds, of each call about a GPU, during which it holds its instance
 
     @property
     def branch(self) -> int:

@@ -109,13 +109,26 @@ class SimulatedNode:
             card = machine.cards[index]
             require(card.model.profiles, Code.NOT_SUPPORTED)
             card.mig = card.mig_pending = layout is not None
+            if card.instances or layout:  # a change of mode alone sends no event
+                machine.emit(index, MIG_EVENT)
             card.instances = []
             for start, name in (layout or {}).items():
                 slices, profile_name = split_profile(name)
                 profile = card.model.profile(profile_name)
                 instance = card.add_instance(profile, start)
-                for _ in range(profile.slices // slices):
-                    card.add_compute(instance, slices)
+                offered = card.model.compute_profiles(profile_name).values()
+                sized = [each for each in offered if each.slices == slices]
+                compute = sized[-1] if slices == profile.slices else sized[0]
+                for _ in compute.starts:
+                    card.add_compute(instance, compute.id)
+
+    def remove_instance(self, index: int, start: int) -> None:
+        """Remove one GPU instance from outside. That fails while a query holds it."""
+        with self.edit() as machine:
+            card = machine.cards[index]
+            instance = next(each for each in card.instances if each.start == start)
+            require(not self.is_open(card.name_of_hold(instance.id)), Code.IN_USE)
+            card.instances.remove(instance)
             machine.emit(index, MIG_EVENT)
 
     def xid(self, index: int, xid: int, slot: int | None = None) -> None:
@@ -207,7 +220,7 @@ class SimulatedNode:
         return [card.mig_uuid(*slot) for slot in card.slots()]
 
     def open_handle(self, what: int | str) -> BinaryIO:
-        """Keep open a GPU (by index or UUID) or "driver", until the result is closed."""
+        """Keep open a GPU (by index or UUID), an instance or "driver", until the result is closed."""
         file = self._handle_file(what).open("ab")
         fcntl.flock(file, fcntl.LOCK_SH)
         return file

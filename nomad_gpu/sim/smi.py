@@ -16,7 +16,7 @@ def _list(node: SimulatedNode, index: int) -> bool:
     card = node.read().cards[index]
     print(f"GPU {index}: {card.model.name} (UUID: {card.uuid})")
     for slot, (instance, compute) in enumerate(card.slots()):
-        profile, uuid = card.instance(instance).profile, card.mig_uuid(instance, compute)
+        profile, uuid = card.device_profile(instance, compute), card.mig_uuid(instance, compute)
         print(f"  MIG {profile:<11} Device {slot:2}: (UUID: {uuid})")
     return True
 

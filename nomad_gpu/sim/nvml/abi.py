@@ -8,12 +8,12 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, BinaryIO
 
 from nomad_gpu.sim.catalog import Profile
-from nomad_gpu.sim.hardware import Card, Instance
+from nomad_gpu.sim.hardware import Card, Compute, Instance
 from nomad_gpu.sim.node import SimulatedNode
 from nomad_gpu.sim.nvml.codes import Code, Refusal, require
 
@@ -41,6 +41,10 @@ _SEEMINGLY_UNSUPPORTED = {
     "nvmlDeviceGetComputeRunningProcesses_v3",
     "nvmlDeviceRegisterEvents",
 }
+# And these for a MIG device that has been removed, until the next look-up of a slot.
+_AFTER_REMOVAL = {
+    f"nvmlDeviceGet{query}" for query in ("UUID", "GpuInstanceId", "ComputeInstanceId")
+}
 # The driver branches that first had these.
 _SINCE = {
     "nvmlDeviceCreateGpuInstanceWithPlacement": 470,
@@ -50,6 +54,7 @@ _SINCE = {
     "nvmlDeviceGetMPSComputeRunningProcesses_v3": 510,
     "nvmlGpmQueryDeviceSupport": 520,
     "nvmlDeviceGetGpuFabricInfo": 525,
+    "nvmlGpuInstanceCreateComputeInstanceWithPlacement": 525,
     "nvmlDeviceGetGpuFabricInfoV": 550,
     "nvmlDeviceGetTemperatureV": 565,
 }
@@ -73,6 +78,7 @@ class Handle:
     gpu: str  # its UUID
     gpu_instance: int = 0
     compute_instance: int = 0
+    slot: int = 0  # a MIG handle stands for this, and so for whichever device is in it
 
 
 @dataclass(frozen=True)
@@ -89,16 +95,23 @@ class Target:
 
     @property
     def instance(self) -> Instance:
-        """The handle's GPU instance.
+        return self.card.instance(self.handle.gpu_instance)
 
-        A MIG handle keeps answering after its instance is destroyed from outside.
-        """
-        card = self.library.views[self.handle.gpu] if self.is_mig else self.card
-        return card.instance(self.handle.gpu_instance)
+    @property
+    def compute(self) -> Compute:
+        require(self.handle.compute_instance in self.instance.compute, Code.NOT_FOUND)
+        return self.instance.compute[self.handle.compute_instance]
 
     @property
     def profile(self) -> Profile:
         return self.card.model.profile(self.instance.profile)
+
+    def hold(self, instance_id: int, kernel_calls: int = 1) -> None:
+        """Takes the time of that many calls, in which nobody can remove the GPU instance."""
+        node = self.library.node
+        if latency := node.read().latency:
+            with node.open_handle(self.card.name_of_hold(instance_id)):
+                time.sleep(latency * kernel_calls)
 
 
 _SYMBOLS: dict[str, tuple[Call, tuple[Kind, ...]]] = {}
@@ -138,9 +151,12 @@ class Library:
     def __init__(self, node: SimulatedNode) -> None:
         self.node = node
         self.handles_open: dict[str, BinaryIO] = {}  # by UUID, and "driver"
-        # The GPUs that this process opened, by UUID and in its own order. Each is as it was then:
-        # a real session can miss MIG changes from outside.
-        self.views: dict[str, Card] = {}
+        self.gpus: list[str] = []  # the UUIDs of those that this process opened, in its own order
+        # By UUID and slot, as of the latest look-up: the ids of a GPU and a compute instance.
+        self.slots: dict[str, dict[int, tuple[int, int]]] = {}
+        self.profile_ids: dict[Handle, int] = {}  # of the GPU instances, as first seen
+        self.compute_profiles_asked: set[tuple[str, int]] = set()  # by UUID and id
+        self.gpm_prepared: set[object] = set()  # what has had its slow first sample
         self.wanted_events: dict[str, int] = {}  # by UUID; a process has one event set
         self.last_event = 0
         # By address: when each GPM sample was taken, and its metrics. None until it is.
@@ -175,13 +191,25 @@ class Library:
         number = ctypes.c_void_p.from_buffer(arguments[0]).value or 0
         require(0 < number <= len(self._handles), Code.INVALID_ARGUMENT)
         handle = self._handles[number - 1]
-        card = self.reach(handle.gpu, name)
+        is_mig = handle.kind is Kind.MIG
+        card = self.reach(handle.gpu, name, waits=not is_mig)
         require(handle.kind in kinds, Code.INVALID_ARGUMENT)
-        call(Target(self, handle, card), *arguments[1:])
+        target = Target(self, self._in_slot(handle, card, name) if is_mig else handle, card)
+        if is_mig:
+            target.hold(target.handle.gpu_instance)
+        call(target, *arguments[1:])
 
-    def reach(self, uuid: str, name: str) -> Card:
-        """The GPU, if it answers this call."""
-        if latency := self.node.read().latency:
+    def _in_slot(self, handle: Handle, card: Card, name: str) -> Handle:
+        """A MIG handle with the ids of the device in its slot, if that answers this call."""
+        slots = self.slots[handle.gpu]
+        require(handle.slot in slots, Code.INVALID_ARGUMENT)
+        ids = slots[handle.slot]
+        require(ids in card.slots() or name in _AFTER_REMOVAL, Code.NO_PERMISSION)
+        return replace(handle, gpu_instance=ids[0], compute_instance=ids[1])
+
+    def reach(self, uuid: str, name: str, waits: bool = True) -> Card:
+        """The GPU, if it answers this call. `waits` has that take the machine's latency."""
+        if waits and (latency := self.node.read().latency):
             time.sleep(latency)
         while (card := self.node.read().card(uuid)).hung or name in card.hanging_calls:
             time.sleep(0.05)

@@ -14,6 +14,9 @@ from nomad_gpu.sim.nvml.codes import Code, Refusal, require
 
 _MPS_SERVER_PID = 1  # a process of no allocation
 _GPM_REFRESH = 0.1
+# The kernel calls behind an instance's sample. A session prepares each GPU once, and each of its
+# samples once for each instance.
+_CALLS_FOR_A_SAMPLE, _CALLS_TO_PREPARE_A_GPU, _CALLS_TO_PREPARE_A_SAMPLE = 10, 2034, 600
 # The ids of GPM's metrics.
 _ANY_WORK, _SMS, _TENSOR_CORES, _BANDWIDTH, _FIRST_DECODER, _FIRST_ENCODER = 1, 2, 5, 10, 30, 166
 
@@ -105,6 +108,14 @@ def _sample_of_card(target: Target, sample: Any) -> None:
 def _sample_of_instance(target: Target, instance_id: int, sample: Any) -> None:
     has_work = any(gi.id == instance_id and gi.compute for gi in target.card.instances)
     require(has_work, Code.INVALID_ARGUMENT)
+    prepared = target.library.gpm_prepared
+    costs = {
+        target.card.uuid: _CALLS_TO_PREPARE_A_GPU,
+        (target.card.uuid, instance_id, _address(sample)): _CALLS_TO_PREPARE_A_SAMPLE,
+    }
+    first_calls = sum(calls for each, calls in costs.items() if each not in prepared)
+    target.hold(instance_id, first_calls + _CALLS_FOR_A_SAMPLE)
+    prepared.update(costs)
     on_it = [each for each in target.card.running() if each.gpu_instance == instance_id]
     _take_sample(target, on_it, sample)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from nomad_gpu.core.mig.profiles import device_profile, without_suffix
 from nomad_gpu.model import MIB
 from nomad_gpu.sim.hardware import Card, Process
 from nomad_gpu.sim.nvml.abi import Kind, Pointer, Target, fill, pointee, put, put_text, symbol
@@ -25,11 +24,8 @@ def _uuid(target: Target, buffer: Any, size: int) -> None:
 def _name(target: Target, buffer: Any, size: int) -> None:
     name = target.card.name or target.card.model.name
     if target.is_mig:
-        slices = target.instance.compute[target.handle.compute_instance]
-        profile = target.profile.name
-        if not target.library.node.read().suffix_in_names:
-            profile = without_suffix(profile)
-        name += f" MIG {device_profile(profile, slices)}"
+        ids = target.handle.gpu_instance, target.handle.compute_instance
+        name += f" MIG {target.card.device_profile(*ids)}"
     put_text(buffer, name)
 
 

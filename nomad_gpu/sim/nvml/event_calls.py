@@ -30,7 +30,8 @@ def _supported(target: Target) -> int:
     machine, types = target.library.node.read(), XID_EVENT
     if target.card.model.has_ecc:
         types |= ECC_EVENT
-    if target.card.mig and machine.mig_events:
+    even_with_mig_off = target.card.model.profiles and machine.branch >= 535
+    if machine.mig_events and (target.card.mig or even_with_mig_off):
         types |= MIG_EVENT
     if machine.branch >= 570:
         types |= UNAVAILABLE_EVENT
@@ -62,9 +63,11 @@ def _wait(library: Library, event_set: Any, out: Pointer, milliseconds: int) -> 
                 instance = _NO_INSTANCE if event.gpu_instance is None else event.gpu_instance
                 fill(out, device=device, eventType=event.type, eventData=event.data)
                 fill(out, gpuInstanceId=instance, computeInstanceId=_NO_INSTANCE)
+                if event.type == MIG_EVENT:
+                    fill(out, gpuInstanceId=0, computeInstanceId=0)
                 return
         # As documented, any lost GPU that is open fails the wait.
-        opened = [card for card in library.node.read().cards if card.uuid in library.views]
+        opened = [card for card in library.node.read().cards if card.uuid in library.gpus]
         require(all("*" not in card.errors for card in opened), Code.GPU_IS_LOST)
         left = deadline - time.monotonic()
         require(left > 0, Code.TIMEOUT)

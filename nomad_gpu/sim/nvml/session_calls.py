@@ -32,7 +32,7 @@ def _init(library: Library, flags: int) -> None:
             continue
         asleep = not (card.persistence or node.is_open(card.uuid))
         library.handles_open[card.uuid] = node.open_handle(card.uuid)
-        library.views[card.uuid] = card
+        library.gpus.append(card.uuid)
         if path.exists():
             os.open(path, os.O_PATH)  # shows in /proc/PID/fd
         if asleep:
@@ -57,11 +57,11 @@ def _driver_version(library: Library, buffer: Any, size: int) -> None:
 
 @symbol("nvmlDeviceGetCount_v2")
 def _count(library: Library, out: Pointer) -> None:
-    put(out, len(library.views))
+    put(out, len(library.gpus))
 
 
 @symbol("nvmlDeviceGetHandleByIndex_v2")
 def _handle(library: Library, index: int, out: Pointer) -> None:
-    require(index < len(library.views), Code.INVALID_ARGUMENT)
-    card = library.reach(list(library.views)[index], "nvmlDeviceGetHandleByIndex_v2")
+    require(index < len(library.gpus), Code.INVALID_ARGUMENT)
+    card = library.reach(library.gpus[index], "nvmlDeviceGetHandleByIndex_v2")
     library.put_handle(out, Handle(Kind.GPU, card.uuid))
