@@ -37,6 +37,8 @@ class MigDevice:
     compute_instance_id: int | None = None
     compute_slices: int | None = None
     memory_mib: int | None = None
+    # The slots that it takes in its GPU instance. They are read only if it does not fill that.
+    compute_slots: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,11 @@ def layout_of(gpus, index=0):
     return sorted(instance.profile for instance in card.instances) if card.mig else None
 
 
+def compute_sms(gpus):
+    (instance,) = gpus.read().cards[0].instances
+    return sorted(compute.profile.sms for compute in instance.compute.values())
+
+
 def unavailable():
     gpus = json.loads(nomad_gpu("devices", "--json").stdout)["gpus"]
     return [each["unavailable"] for gpu in gpus for each in gpu["devices"] if each["unavailable"]]
@@ -114,7 +119,41 @@ def test_compute_instances_change_around_a_busy_one(simulate, sleeper):
     gpus.start_process(0, sleeper.pid, 100, slot=2)
     apply("1c.3g.20gb,2c.3g.20gb")
     assert busy in gpus.mig_uuids(0)
-    assert sorted(gpus.read().cards[0].instances[0].compute.values()) == [1, 2]
+    assert compute_sms(gpus) == [14, 28]
+
+
+@pytest.mark.parametrize(
+    ("layout", "sms"),
+    [
+        ("1c.3g.40gb:3", [16, 16, 16]),
+        ("1g.20gb", [26]),
+        ("3c.7g.80gb,2c.7g.80gb:2", [32, 32, 60]),  # only with the 3c in the last slots
+    ],
+)
+def test_compute_instances_of_an_h100(simulate, layout, sms):
+    gpus = simulate("h100")
+    apply(layout)
+    assert compute_sms(gpus) == sms
+
+
+def test_a_kept_compute_instance_that_takes_two_slots_is_allowed_for(simulate, sleeper):
+    gpus = simulate("h100", mig={0: {}})
+    with gpus.edit() as machine:
+        card = machine.cards[0]
+        card.add_compute(card.add_instance(card.model.profile("4g.40gb"), 0), profile_id=7)
+    gpus.start_process(0, sleeper.pid, 100, slot=0)
+    writes = gpus.read().writes
+    assert "in use by sleep" in apply("1c.4g.40gb:4", status=1).stderr
+    assert gpus.read().writes == writes
+    apply("1c.4g.40gb:3")
+    assert compute_sms(gpus) == [16, 16, 26]
+
+
+def test_a_driver_that_cannot_place_compute_instances_still_makes_them(simulate):
+    gpus = simulate("a100")
+    set_machine(gpus, driver_version="470.256.02")
+    apply("3c.7g.40gb,2c.7g.40gb:2")
+    assert compute_sms(gpus) == [28, 28, 42]
 
 
 @pytest.mark.parametrize(
@@ -123,6 +162,7 @@ def test_compute_instances_change_around_a_busy_one(simulate, sleeper):
         ("--gpu all --layout 3g.20gb --force", 1, "GPU 1 (NVIDIA H100 80GB HBM3) has no profile"),
         ("--gpu 0 --layout 4g.20gb:2 --force", 1, "What would fit: 4g.20gb:1"),
         ("--gpu 0 --layout 3c.4g.20gb --force", 1, "can hold 1c.4g.20gb, 2c.4g.20gb, 4g.20gb"),
+        ("--gpu 1 --layout 3c.7g.80gb:2,1c.7g.80gb --force", 1, "Nothing more would fit"),
         ("--gpu 2 --layout 1g.5gb --force", 1, "does not support MIG"),
         ("--gpu 9 --layout off", 1, 'there is no GPU "9"'),
         ("--gpu 0 --layout 1g.5gb --yes", 1, "cannot tell which allocations use the GPU"),

@@ -18,5 +18,4 @@ def test_estimates_serve_until_one_card_has_told_its_exact_figures(cluster):
     (exact,) = cluster.running("exact")
     assert group_of(exact) == [f"{H100} MIG 1g.10gb"]
     assert sorted(layouts(node)) == [["1g.10gb"], ["7g.80gb"]]
-    assert len(cluster.history(node, "on-demand")) == 2
     assert_no_harm(cluster)

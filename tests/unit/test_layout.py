@@ -1,7 +1,9 @@
 """The solver, against brute force on the simulated hardware's own rules."""
 
 import functools
+import random
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
@@ -14,6 +16,8 @@ from nomad_gpu.core.mig.layout import (
     parse_request,
     solve,
 )
+from nomad_gpu.core.mig.profiles import device_profile
+from nomad_gpu.core.mig.steps import AddCompute, AddInstance, RemoveCompute, steps_towards
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Gpu, MigDevice, Partition, Profile
 from nomad_gpu.sim.catalog import MODELS
@@ -103,6 +107,69 @@ def test_compute_instances_share_gpu_instances():
     request = parse_request("1c.3g.20gb:4, 2c.3g.20gb")
     solved = solve(gpu_with("a100", ()), profiles("a100"), request, ())
     assert sorted(part.compute for part in solved) == [(1, 1, 1), (2, 1)]
+
+
+def as_read(card):
+    """The Gpu that a scan of the card would give."""
+    migs, parts = [], []
+    for instance in card.instances:
+        profile = card.model.profile(instance.profile)
+        for number, compute in instance.compute.items():
+            uuid, slices = card.mig_uuid(instance.id, number), compute.profile.slices
+            slots = tuple(compute.slots) if slices < profile.slices else None
+            migs.append(MigDevice(uuid, 0, None, None, instance.id, number, slices, 0, slots))
+        inside = tuple(sorted((c.profile.slices for c in instance.compute.values()), reverse=True))
+        place = instance.start, profile.size, profile.id
+        parts.append(Partition(*place, inside, profile.name, instance.id))
+    return Gpu("GPU-0", 0, mig_enabled=True, mig_devices=tuple(migs), partitions=tuple(parts))
+
+
+def take(card, step):
+    if isinstance(step, AddInstance):
+        card.add_instance(card.model.profile(step.partition.profile), step.partition.start)
+        return
+    (instance,) = [each for each in card.instances if each.start == step.partition.start]
+    if isinstance(step, AddCompute):
+        offered = card.model.compute_profiles(instance.profile).values()
+        card.add_compute(
+            instance, min(p.id for p in offered if p.slices == step.slices), step.start
+        )
+    elif isinstance(step, RemoveCompute):
+        del instance.compute[step.compute_id]
+    else:
+        card.instances.remove(instance)
+
+
+@pytest.mark.parametrize("kind", ["h100", "a100", "a30"])
+def test_whatever_the_solver_accepts_can_be_made_beside_what_it_keeps(kind):
+    chance, made, kept_some = random.Random(kind), 0, 0
+    for _ in range(400):
+        card = Card(kind, "GPU-0", 0, mig=True)
+        outer = chance.choice([each for each in card.model.profiles if each.slices > 1])
+        instance = card.add_instance(outer, chance.choice(outer.starts))
+        offered = list(card.model.compute_profiles(outer.name).values())
+        for compute in chance.choices(offered, k=chance.randrange(6)):  # by another tool, anywhere
+            with suppress(Refusal):
+                card.add_compute(instance, compute.id, chance.choice(compute.starts))
+        gpu = as_read(card)
+        busy = {mig.uuid for mig in gpu.mig_devices if chance.random() < 0.5}
+        sizes = [each.slices for each in chance.choices(offered, k=chance.randint(1, 4))]
+        wanted = Counter(device_profile(outer.name, slices) for slices in sizes)
+        request = tuple(ProfileCount(*each) for each in wanted.items())
+        try:
+            layout = solve(gpu, profiles(kind), request, busy)
+        except RefusedError:
+            continue
+        kept = kept_devices(gpu, layout, busy)
+        staying = [
+            instance.compute[m.compute_instance_id] for m in gpu.mig_devices if m.uuid in kept
+        ]
+        for step in steps_towards(gpu, layout, kept):
+            take(card, step)
+        assert device_counts(as_read(card).partitions) == wanted
+        assert all(any(each is c for c in instance.compute.values()) for each in staying)
+        made, kept_some = made + 1, kept_some + bool(kept)
+    assert made > 100 and kept_some > 40
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """MIG layouts as people ask for them, and the solver that places them.
 
-Solving needs only the driver's profile table, so an impossible layout is refused before anything
+Solving needs only the card's profiles, so an impossible layout is refused before anything
 is touched.
 """
 
@@ -8,10 +8,12 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
+from nomad_gpu.core.mig.compute_slots import find_starts
 from nomad_gpu.core.mig.profiles import device_profile, is_profile, slices_of, split_profile
 from nomad_gpu.errors import RefusedError
-from nomad_gpu.model import Gpu, Layout, Partition, Profile
+from nomad_gpu.model import Gpu, Layout, MigDevice, Partition, Profile
 from nomad_gpu.text import did_you_mean
 
 # The compute instances that a GPU instance offers, both in slices.
@@ -69,15 +71,46 @@ def kept_devices(gpu: Gpu, layout: Layout, prefer: Collection[str] = ()) -> froz
         return frozenset([gpu.uuid])
     if layout is None or not gpu.mig_enabled:
         return frozenset()
-    wanted = {(part.start, part.profile_id): Counter(part.compute) for part in layout}
-    room = {part.id: wanted.get((part.start, part.profile_id)) for part in gpu.partitions}
-    kept = set()
-    for mig in sorted(gpu.mig_devices, key=lambda mig: mig.uuid not in prefer):
-        left, slices = room.get(mig.gpu_instance_id), mig.compute_slices or 0
-        if left and left[slices] > 0:
-            left[slices] -= 1
-            kept.add(mig.uuid)
-    return frozenset(kept)
+    wanted = {(part.start, part.profile_id): part for part in layout}
+    kept: list[MigDevice] = []
+    for part in gpu.partitions:
+        if target := wanted.get((part.start, part.profile_id)):
+            inside = [mig for mig in gpu.mig_devices if mig.gpu_instance_id == part.id]
+            kept += _best_to_keep(inside, target, prefer)
+    return frozenset(mig.uuid for mig in kept)
+
+
+def _best_to_keep(
+    present: Sequence[MigDevice], target: Partition, prefer: Collection[str]
+) -> Sequence[MigDevice]:
+    """The most preferred compute instances, then the most others, that leave room for the rest.
+
+    If no choice does, the target is one that only another tool could make, and all that it has
+    in common with the present instances is kept.
+    """
+    if tuple(mig.compute_slices for mig in present) == target.compute:
+        return present
+    choices = [
+        choice
+        for count in range(len(present), -1, -1)
+        for choice in combinations(present, count)
+        if Counter(mig.compute_slices for mig in choice) <= Counter[int | None](target.compute)
+    ]
+    choices.sort(key=lambda choice: -sum(mig.uuid in prefer for mig in choice))
+    return next((each for each in choices if starts_beside(each, target) is not None), choices[0])
+
+
+def missing_compute(kept: Sequence[MigDevice], target: Partition) -> list[int]:
+    """The slices of each compute instance that has to be added to the kept ones, largest first."""
+    missing = Counter(target.compute) - Counter(mig.compute_slices or 0 for mig in kept)
+    return sorted(missing.elements(), reverse=True)
+
+
+def starts_beside(kept: Sequence[MigDevice], target: Partition) -> list[int] | None:
+    """The first slot of each of those. One that is kept in an unknown place leaves no room."""
+    slices = slices_of(target.profile)
+    taken = {slot for mig in kept for slot in mig.compute_slots or range(slices)}
+    return find_starts(slices, missing_compute(kept, target), taken)
 
 
 def solve(
@@ -171,7 +204,7 @@ def _shapes(profiles: Sequence[Profile], counts: Counter[str]) -> list[_Shape]:
     for slices, instance in sorted(map(split_profile, counts.elements()), reverse=True):
         profile = by_name[instance]
         for other, inside in bins:
-            if other == profile and sum(inside) + slices <= profile.slices:
+            if other == profile and find_starts(profile.slices, [*inside, slices]) is not None:
                 inside.append(slices)
                 break
         else:

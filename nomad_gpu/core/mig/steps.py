@@ -1,12 +1,11 @@
 """The driver calls that lead from a GPU's present layout to another."""
 
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from nomad_gpu.core.mig.layout import kept_devices
-from nomad_gpu.core.mig.profiles import device_profile
-from nomad_gpu.model import Gpu, Layout, Partition
+from nomad_gpu.core.mig.layout import kept_devices, missing_compute, starts_beside
+from nomad_gpu.core.mig.profiles import device_profile, slices_of
+from nomad_gpu.model import Gpu, Layout, MigDevice, Partition
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ class AddCompute:
 
     partition: Partition
     slices: int
+    start: int | None = None  # its first slot in the GPU instance. None leaves that to the driver
 
     def __str__(self) -> str:
         name = device_profile(self.partition.profile, self.slices)
@@ -69,13 +69,13 @@ Step = SetMode | AddInstance | RemoveInstance | AddCompute | RemoveCompute
 def steps_towards(gpu: Gpu, layout: Layout, prefer: Collection[str] = ()) -> list[Step]:
     kept = kept_devices(gpu, layout, prefer)
     wanted = {(part.start, part.profile_id) for part in layout or ()}
-    staying: dict[int, Counter[int | None]] = {}
+    staying: dict[int, list[MigDevice]] = {}
     steps: list[Step] = []
     for part in gpu.partitions:
         inside = [mig for mig in gpu.mig_devices if mig.gpu_instance_id == part.id]
         steps += [RemoveCompute(part, m.compute_instance_id) for m in inside if m.uuid not in kept]
         if (part.start, part.profile_id) in wanted:
-            staying[part.start] = Counter(m.compute_slices for m in inside if m.uuid in kept)
+            staying[part.start] = [m for m in inside if m.uuid in kept]
         else:
             steps.append(RemoveInstance(part))
     if gpu.mig_pending or gpu.mig_enabled != (layout is not None):
@@ -83,7 +83,18 @@ def steps_towards(gpu: Gpu, layout: Layout, prefer: Collection[str] = ()) -> lis
     for part in layout or ():
         if part.start not in staying:
             steps.append(AddInstance(part))
-        present = staying.get(part.start, Counter())
-        for slices, count in Counter(part.compute).items():
-            steps += [AddCompute(part, slices)] * (count - present[slices])
+        steps += _additions(part, staying.get(part.start, []))
     return steps
+
+
+def _additions(part: Partition, kept: Sequence[MigDevice]) -> list[AddCompute]:
+    """The steps that complete a GPU instance.
+
+    They go in the order of the slots, which also suits a driver that chooses the places itself.
+    """
+    missing, starts = missing_compute(kept, part), starts_beside(kept, part)
+    if starts is None or missing == [slices_of(part.profile)]:
+        return [AddCompute(part, slices) for slices in missing]
+    return [
+        AddCompute(part, slices, at) for at, slices in sorted(zip(starts, missing, strict=True))
+    ]

@@ -71,6 +71,14 @@ def read_instances(handle: Handle) -> list[Partition]:
     return found
 
 
+def read_compute_slots(handle: Handle, instance_id: int, compute_id: int) -> tuple[int, ...]:
+    """The slots that a compute instance takes in its GPU instance."""
+    instance = pynvml.nvmlDeviceGetGpuInstanceById(handle, instance_id)
+    compute = pynvml.nvmlGpuInstanceGetComputeInstanceById(instance, compute_id)
+    place = pynvml.nvmlComputeInstanceGetInfo(compute).placement
+    return tuple(range(place.start, place.start + place.size))
+
+
 def _profile_infos(handle: Handle) -> Iterator[tuple[str, Any]]:
     for kind in range(_MOST_KINDS):
         try:

@@ -31,7 +31,7 @@ def read_gpu(index: int, handle: Handle) -> tuple[Gpu, dict[str, Handle]]:
     mig_enabled = bool(mode and mode[0])
     slots = _mig_slots(handle) if mig_enabled else {}
     instances = optional(mig_tables.read_instances, handle) if mig_enabled else []
-    migs = [_read_mig_device(slot, mig, instances or ()) for slot, mig in slots.items()]
+    migs = [_read_mig_device(handle, slot, mig, instances or ()) for slot, mig in slots.items()]
     pci = optional(pynvml.nvmlDeviceGetPciInfo, handle)
     bar1 = optional(pynvml.nvmlDeviceGetBAR1MemoryInfo, handle)
     memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
@@ -121,13 +121,19 @@ def _mig_slots(handle: Handle) -> dict[int, Handle]:
     return slots
 
 
-def _read_mig_device(slot: int, handle: Handle, instances: Sequence[Partition]) -> MigDevice:
+def _read_mig_device(
+    gpu: Handle, slot: int, handle: Handle, instances: Sequence[Partition]
+) -> MigDevice:
     name = optional_text(pynvml.nvmlDeviceGetName, handle)
     gpu_instance_id = optional(pynvml.nvmlDeviceGetGpuInstanceId, handle)
     memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
     sizes = optional(pynvml.nvmlDeviceGetAttributes, handle)
+    compute_instance_id = optional(pynvml.nvmlDeviceGetComputeInstanceId, handle)
+    ids, compute_slots = (gpu_instance_id, compute_instance_id), None
+    if sizes and sizes.computeInstanceSliceCount < sizes.gpuInstanceSliceCount and None not in ids:
+        compute_slots = optional(mig_tables.read_compute_slots, gpu, *ids)
     profile = name.partition(" MIG ")[2] if name else None
-    # The name may lack a suffix such as +me, which the GPU instance's profile has.
+    # The name never has a suffix such as +me. Only the GPU instance's profile does.
     for instance in instances:
         if sizes and instance.id == gpu_instance_id:
             profile = device_profile(instance.profile, sizes.computeInstanceSliceCount)
@@ -137,9 +143,10 @@ def _read_mig_device(slot: int, handle: Handle, instances: Sequence[Partition]) 
         name=name,
         profile=profile or None,
         gpu_instance_id=gpu_instance_id,
-        compute_instance_id=optional(pynvml.nvmlDeviceGetComputeInstanceId, handle),
+        compute_instance_id=compute_instance_id,
         compute_slices=sizes and sizes.computeInstanceSliceCount,
         memory_mib=memory and memory.total // MIB,
+        compute_slots=compute_slots,
     )
 
 
