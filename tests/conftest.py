@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import tempfile
 from contextlib import closing
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support import processes
 from support.cluster import TestCluster
 from support.drivers import shell_image
 from support.host import PluginHost
@@ -31,14 +33,41 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--fast",
+        action="store_true",
+        help="Run only the unit and cli tests that need neither Nomad nor Prometheus, with the CLI "
+        "in process and few examples of the state machines.",
+    )
+
+
+def pytest_configure(config):
+    # A shell starts a background job with SIGINT ignored, and each child would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if config.getoption("fast"):
+        os.environ.setdefault("EXAMPLES", "5")
+
+
 @pytest.hookimpl(trylast=True)  # after those that are not selected have gone
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("fast"):
+        config.hook.pytest_deselected(items=[item for item in items if not _is_fast(item)])
+        items[:] = filter(_is_fast, items)
+    _keep_workers_busy(items, getattr(config, "workerinput", {}).get("workercount", 1))
+
+
+def _is_fast(item):
+    needs_a_server = "nomad" in item.fixturenames or "prometheus_bin" in item.fixturenames
+    return item.path.parent.name in ("unit", "cli") and not needs_a_server
+
+
+def _keep_workers_busy(items, workers):
     """Orders the tests so that the cores stay busy, and no slow one is left until the end.
 
     xdist gives each worker an equal run of the list, and idle ones take from the others' ends. All
     workers but one start with the end-to-end tests, which mostly wait, and the longest of those.
     """
-    workers = getattr(config, "workerinput", {}).get("workercount", 1)
     long, end_to_end, others = [], [], []
     for item in items:
         if item.get_closest_marker("long"):
@@ -63,6 +92,32 @@ def _away_from_real_clusters():
         del os.environ[name]
     os.environ["NOMAD_ADDR"] = "unset-for-tests"  # not a URL, so nothing is ever sent
     os.environ["NOMAD_GPU_CONFIG"] = os.devnull
+
+
+@pytest.fixture(autouse=True)
+def _cli_in_process_if_fast(request, monkeypatch):
+    """Beside a running plugin the CLI stays a process, since the two take turns at state_dir."""
+    stays = request.node.get_closest_marker("own_process") or "launch" in request.fixturenames
+    if request.config.getoption("fast") and not stays:
+        monkeypatch.setattr(processes, "run_cli", processes.run_cli_in_process)
+
+
+class OutOfCpuTime(BaseException):
+    """It is no Exception, or Hypothesis would catch it and run the example again."""
+
+
+@pytest.fixture
+def cpu_time_limit():
+    """Fails a test after 300 s of CPU time. A busy machine does not bring that limit nearer."""
+
+    def give_up(*_):
+        raise OutOfCpuTime
+
+    before = signal.signal(signal.SIGPROF, give_up)
+    signal.setitimer(signal.ITIMER_PROF, 300)
+    yield
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    signal.signal(signal.SIGPROF, before)
 
 
 @pytest.fixture(scope="session")

@@ -73,6 +73,7 @@ def test_an_empty_or_partial_reason_lifts_nothing(run, reason, status):
     assert cordons(run)[0] == (["driver upgrade"], False)
 
 
+@pytest.mark.own_process
 def test_a_reason_that_the_terminal_cannot_show_is_escaped(run):
     run("cordon", "0", "--reason", "Lüfter")
     assert "L\\xfcfter" in run("uncordon", "0", env={"PYTHONIOENCODING": "ascii"}).stdout

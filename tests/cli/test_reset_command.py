@@ -13,6 +13,7 @@ from support.processes import nomad_gpu
 
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nvml.codes import Code
+from nomad_gpu.state.store import Store
 
 pytestmark = pytest.mark.usefixtures("config_file")
 
@@ -27,7 +28,9 @@ def cordons():
 
 
 @needs_hiding
-def test_it_clears_the_faults_and_restores_another_tool_s_layout(simulate, launch, history):
+def test_it_clears_the_faults_and_restores_another_tool_s_layout(
+    simulate, launch, history, tmp_path
+):
     gpus = simulate("l4", "a100", mig={1: HALVES})
     everything = [gpus.uuid(0), *gpus.mig_uuids(1)]
     plugin = launch(gpus)
@@ -35,6 +38,8 @@ def test_it_clears_the_faults_and_restores_another_tool_s_layout(simulate, launc
     gpus.xid(1, 95, slot=0)
     gpus.crash_firmware(1)
     plugin.wait_for_healthy([gpus.uuid(0)])
+    store = Store(tmp_path / "state")  # the plugin stores a fault just after it reports it
+    wait_until("the fault to be stored", lambda: store.read_observed().health.faults)
     assert "Remedy: nomad-gpu reset 1\n" in nomad_gpu("health", status=1).stdout
     assert "GPU 1 was reset, and is back in service" in reset("1").stdout
     plugin.wait_for_healthy(everything)
@@ -69,6 +74,7 @@ def test_it_turns_a_pending_mode_on(simulate):
     assert gpus.read().cards[0].mig
 
 
+@pytest.mark.own_process
 def test_what_blocks_it_is_named_and_a_second_run_finishes(simulate):
     gpus = simulate("a100", mig={0: HALVES})
     instances = gpus.mig_uuids(0)

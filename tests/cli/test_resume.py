@@ -91,6 +91,7 @@ def test_what_node_meta_asked_for_is_left_to_the_plugin(simulate, tmp_path):
     assert gpus.mig_uuids(0) == []
 
 
+@pytest.mark.own_process
 def test_a_run_that_fails_in_a_thread_of_a_live_process_is_over(simulate, tmp_path, monkeypatch):
     gpus = simulate("a100")
     local = LocalNode(Config(state_dir=str(tmp_path / "state")), report=lambda progress: None)

@@ -5,6 +5,8 @@ import msgspec
 import pytest
 from support.processes import nomad_gpu
 
+pytestmark = pytest.mark.own_process  # so that the arguments arrive as bytes
+
 
 @pytest.mark.parametrize(
     ("arguments", "before"),

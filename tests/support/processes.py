@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import shutil
@@ -5,6 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from click.testing import CliRunner
+
+from nomad_gpu.cli.main import main
 from nomad_gpu.processes import all_pids, read_proc, stat_fields
 
 REPOSITORY = Path(__file__).parents[2]
@@ -12,13 +16,30 @@ REPOSITORY = Path(__file__).parents[2]
 
 def nomad_gpu(*arguments, env=None, status=0, stdin=""):
     """Run the CLI, and check its exit status."""
-    command = [sys.executable, "-m", "nomad_gpu.cli", *map(str, arguments)]
-    result = subprocess.run(
-        command, env={**os.environ, **(env or {})}, input=stdin, capture_output=True, text=True
-    )
+    result = run_cli(list(map(str, arguments)), env or {}, stdin)
     assert "Traceback" not in result.stderr, result.stderr
     assert status in (None, result.returncode), result.stdout + result.stderr
     return result
+
+
+def run_cli(arguments, env, stdin):
+    """The result of the CLI in a process of its own."""
+    command = [sys.executable, "-m", "nomad_gpu.cli", *arguments]
+    return subprocess.run(
+        command, env={**os.environ, **env}, input=stdin, capture_output=True, text=True
+    )
+
+
+def run_cli_in_process(arguments, env, stdin):
+    """The same result from this process, which saves starting Python. `--fast` uses this."""
+    env = {name: str(value) for name, value in env.items()}
+    thresholds = gc.get_threshold()
+    try:
+        result = CliRunner().invoke(main, arguments, stdin, env, catch_exceptions=False)
+    finally:  # the CLI tunes the garbage collector for a short life
+        gc.unfreeze()
+        gc.set_threshold(*thresholds)
+    return subprocess.CompletedProcess(arguments, result.exit_code, result.stdout, result.stderr)
 
 
 def _live_parent(pid):

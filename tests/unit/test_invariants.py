@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 
 import msgspec
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
@@ -30,6 +31,9 @@ from nomad_gpu.model import (
     Scan,
     Vitals,
 )
+
+# It only computes, so it is limited by CPU time and not by the clock.
+pytestmark = [pytest.mark.timeout(0), pytest.mark.usefixtures("cpu_time_limit")]
 
 INDEXES = st.integers(0, 2)
 LAYOUTS = st.sampled_from([None, (), ("3g.20gb", "3g.20gb"), ("4g.20gb", "3g.20gb"), ("1g.5gb",)])

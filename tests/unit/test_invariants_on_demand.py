@@ -9,6 +9,7 @@ import tempfile
 from dataclasses import replace
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
@@ -43,6 +44,9 @@ from nomad_gpu.daemon.controllers.on_demand import OnDemandController
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.model import Scan
 from nomad_gpu.workflows.local_node import LocalNode
+
+# It only computes, so it is limited by CPU time and not by the clock.
+pytestmark = [pytest.mark.timeout(0), pytest.mark.usefixtures("cpu_time_limit")]
 
 HALF = pools.ask(pools.rule("mig_profile", "=", "3g.40gb"), name="nvidia/gpu-shared")
 REQUESTS = st.sampled_from(
