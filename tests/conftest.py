@@ -12,7 +12,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import processes
 from support.cluster import TestCluster
-from support.drivers import shell_image
 from support.host import PluginHost
 from support.prometheus import find_prometheus
 from support.secured import secured_cluster
@@ -232,12 +231,6 @@ def sleeper():
     with subprocess.Popen(["sleep", "600"]) as process:
         yield process
         process.kill()
-
-
-@pytest.fixture
-def image():
-    with shell_image() as name:
-        yield name
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import signal
 from collections import Counter
 
 from support.cluster import HALVES, REPORT, device, granted, job, rule
-from support.drivers import needs_root, with_docker, with_exec
+from support.drivers import needs_root, with_exec
 from support.processes import is_running, processes_with
 
 from nomad_gpu.nvidia.mps_control import Daemon
@@ -208,9 +208,10 @@ def test_an_exec_task_reaches_mps_unprivileged_and_other_shares_keep_their_volum
     assert not list((node.folder / "state/mps").iterdir())
 
 
-def test_a_container_reaches_mps_and_its_memory_is_attributed(image, cluster):
-    node = cluster.node("l4", settings=with_docker(), share=[{"memory_unit": "2GiB", "mps": True}])
-    container = {"image": image, "network_mode": "none"}
+def test_a_container_reaches_mps_and_its_memory_is_attributed(docker, cluster):
+    share = [{"memory_unit": "2GiB", "mps": True}]
+    node = cluster.node("l4", settings=docker.settings, share=share)
+    container = {"image": docker.image, "network_mode": "none"}
     spec = job("docker", units(2), 1, "docker", REACH_MPS + REPORT, container)
     spec["TaskGroups"][0]["Tasks"][0] |= {"User": "1000", "KillTimeout": 1}
     (allocation,) = cluster.run(spec)

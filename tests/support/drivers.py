@@ -1,12 +1,9 @@
-"""What the exec and Docker drivers need, without a registry or a full chroot."""
+"""What the exec and container drivers need, without a registry or a full chroot."""
 
 import io
 import os
-import shutil
-import subprocess
 import tarfile
-import uuid
-from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -15,36 +12,16 @@ from support.processes import shell_files
 
 def shell_archive():
     """A shell made from this host's files, so that no registry is needed."""
-    archive = io.BytesIO()
+    archive, files = io.BytesIO(), shell_files()
     with tarfile.open(fileobj=archive, mode="w") as tar:
-        for source, inside in shell_files().items():
+        # Docker 20.10 closes a folder that the archive only implies to every user but root.
+        for folder in sorted({each for inside in files.values() for each in Path(inside).parents}):
+            entry = tarfile.TarInfo(f".{folder}")
+            entry.type, entry.mode = tarfile.DIRTYPE, 0o755
+            tar.addfile(entry)
+        for source, inside in files.items():
             tar.add(source, inside)
     return archive.getvalue()
-
-
-@contextmanager
-def shell_image():
-    if (
-        not shutil.which("docker")
-        or subprocess.run(["docker", "info"], capture_output=True).returncode
-    ):
-        pytest.skip("no Docker engine is reachable")
-    name = f"nomad-gpu-test:{uuid.uuid4().hex[:8]}"
-    subprocess.run(["docker", "import", "-", name], input=shell_archive(), check=True)
-    yield name
-    subprocess.run(["docker", "rmi", "--force", name], capture_output=True)
-
-
-def with_docker():
-    # The real nvidia runtime would reject simulated UUIDs, and other containers are not ours.
-    config = {
-        "nvidia_runtime": "runc",
-        "gc": {"image": False, "dangling_containers": {"enabled": False}},
-    }
-    return {
-        "client": {"options": {"driver.allowlist": "docker"}},
-        "plugin": {"docker": {"config": config}},
-    }
 
 
 def with_exec():

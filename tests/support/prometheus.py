@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlencode
@@ -13,7 +12,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from nomad_gpu.sim.nomad.agent import free_port, wait_until
-from nomad_gpu.sim.nomad.binary import cache_folder, cache_lock
+from support.debian_packages import unpacked
 from support.processes import REPOSITORY
 
 MONITORING = REPOSITORY / "monitoring"
@@ -24,24 +23,7 @@ def find_prometheus():
     """The folder of the programs on PATH, or else of those from the distribution's package."""
     if found := shutil.which("prometheus"):
         return Path(found).resolve().parent
-    root = cache_folder() / "prometheus"
-    with cache_lock():
-        if not root.exists():
-            assert shutil.which("apt-get"), "the tests need `prometheus` and `promtool` on PATH"
-            _unpack_package(root)
-    return root / "usr/bin"
-
-
-def _unpack_package(root):
-    """Installing it would need root, and would start a server."""
-    with tempfile.TemporaryDirectory(dir=root.parent) as folder:
-        Path(folder, "lists/partial").mkdir(parents=True)
-        apt = ["apt-get", "-qq", f"-oDir::State::lists={folder}/lists", f"-oDir::Cache={folder}"]
-        subprocess.run([*apt, "update"], check=False)  # another source may fail
-        subprocess.run([*apt, "download", "prometheus"], cwd=folder, check=True)
-        (package,) = Path(folder).glob("*.deb")
-        subprocess.run(["dpkg", "--extract", package, "root"], cwd=folder, check=True)
-        Path(folder, "root").rename(root)
+    return unpacked("prometheus", "prometheus") / "usr/bin"
 
 
 def _get(url):
