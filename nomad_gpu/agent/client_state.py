@@ -13,7 +13,7 @@ import msgspec
 from nomad_gpu.agent.bolt import BoltError, BoltFile
 from nomad_gpu.core.offers.tasks import DeviceTask
 from nomad_gpu.errors import StateError
-from nomad_gpu.nomad.responses import AllocationAnswer, newest_task_with
+from nomad_gpu.nomad.responses import AllocationTasks, newest_task_with
 
 _ALLOCATIONS = b"allocations"
 
@@ -21,7 +21,7 @@ _ALLOCATIONS = b"allocations"
 class _Entry(msgspec.Struct):
     """What the client stores for an allocation."""
 
-    Alloc: AllocationAnswer
+    Alloc: AllocationTasks
 
 
 def stored_task_with(ids: Sequence[str], agent_pid: int) -> DeviceTask | None:

@@ -207,38 +207,16 @@ class _Health(msgspec.Struct):
     Healthy: bool | None = None
 
 
-class AllocationAnswer(msgspec.Struct):
-    """An allocation, as Nomad lists it.
+class AllocationTasks(msgspec.Struct, kw_only=True):
+    """An allocation's tasks and their devices, which a client's database has as the API does."""
 
-    A node lists these with their job and resources; a job lists them without.
-    """
-
-    ID: str
-    Namespace: str
-    JobID: str
     TaskGroup: str
-    Name: str
-    DesiredStatus: str
-    ClientStatus: str
-    CreateTime: int
     CreateIndex: int = 0
-    ModifyTime: int = 0
-    NodeID: str = ""
-    JobType: str = ""  # only where there is no `Job`, like the next
-    JobVersion: int = 0
-    DesiredTransition: _Transition = msgspec.field(default_factory=_Transition)
-    FollowupEvalID: str = ""
-    NextAllocation: str = ""
     Job: JobAnswer | None = None
     AllocatedResources: _Allocated | None = None
-    TaskStates: dict[str, _TaskState] | None = None
-    DeploymentStatus: _Health | None = None
 
-    def as_holder(self) -> Allocation:
-        """Only its names, node and devices, which is far quicker over a whole cluster."""
-        grants = tuple(grant for _, grant in self._grants())
-        names = self.ID, self.Namespace, self.JobID, self.TaskGroup, self.Name
-        return Allocation(*names, grants=grants, node=self.NodeID)
+    def has(self, device_id: str) -> bool:
+        return any(grant.id == device_id for _, grant in self._grants())
 
     def _grants(self) -> list[tuple[str, Grant]]:
         """Each with its task."""
@@ -260,6 +238,36 @@ class AllocationAnswer(msgspec.Struct):
                 blocks = [group.DeviceIDs or [] for group in groups]
                 found.append(DeviceTask(blocks, task.Driver, bool(task.VolumeMounts)))
         return found
+
+
+class AllocationAnswer(AllocationTasks):
+    """An allocation, as Nomad lists it.
+
+    A node lists these with their job and resources; a job lists them without.
+    """
+
+    ID: str
+    Namespace: str
+    JobID: str
+    Name: str
+    DesiredStatus: str
+    ClientStatus: str
+    CreateTime: int
+    ModifyTime: int = 0
+    NodeID: str = ""
+    JobType: str = ""  # only where there is no `Job`, like the next
+    JobVersion: int = 0
+    DesiredTransition: _Transition = msgspec.field(default_factory=_Transition)
+    FollowupEvalID: str = ""
+    NextAllocation: str = ""
+    TaskStates: dict[str, _TaskState] | None = None
+    DeploymentStatus: _Health | None = None
+
+    def as_holder(self) -> Allocation:
+        """Only its names, node and devices, which is far quicker over a whole cluster."""
+        grants = tuple(grant for _, grant in self._grants())
+        names = self.ID, self.Namespace, self.JobID, self.TaskGroup, self.Name
+        return Allocation(*names, grants=grants, node=self.NodeID)
 
     def translated(self) -> Allocation:
         allocated, grants = self.AllocatedResources or _Allocated(), self._grants()
@@ -309,14 +317,13 @@ class AllocationAnswer(msgspec.Struct):
 
 
 def newest_task_with(
-    ids: Sequence[str], allocations: Sequence[AllocationAnswer]
+    ids: Sequence[str], allocations: Sequence[AllocationTasks]
 ) -> DeviceTask | None:
     """The task that has a device block with these ids. Earlier ones with them have ended."""
-    for allocation in sorted(allocations, key=lambda each: each.CreateIndex, reverse=True):
-        for task in allocation.device_tasks():
-            if set(ids) in map(set, task.blocks):
-                return task
-    return None
+    holders = [each for each in allocations if each.has(ids[0])]
+    newest = max(holders, key=lambda each: each.CreateIndex, default=None)
+    tasks = newest.device_tasks() if newest else []
+    return next((task for task in tasks if set(ids) in map(set, task.blocks)), None)
 
 
 def any_server(is_allowed: bool) -> dict[str, str]:

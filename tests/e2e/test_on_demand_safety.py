@@ -181,7 +181,7 @@ def test_a_new_device_type_or_sharing_on_demand_books_nothing_twice(cluster):
     assert not cluster.can_place(job("plain", device()))
     wrong = json.dumps({"Job": job("slice", device(rule("mig_profile", "=", "3g.20gb")))})
     advice = cluster.command(node, "explain", "-", stdin=wrong, status=1).stdout
-    assert 'Use device "nvidia/gpu-mig"' in advice
+    assert 'to device "nvidia/gpu-mig"' in " ".join(advice.split())
     assert cluster.untouched(old) and cluster.untouched(sharer)
 
     cluster.stop("old")

@@ -212,7 +212,9 @@ def test_a_container_reaches_mps_and_its_memory_is_attributed(docker, cluster):
     share = [{"memory_unit": "2GiB", "mps": True}]
     node = cluster.node("l4", settings=docker.settings, share=share)
     container = {"image": docker.image, "network_mode": "none"}
-    spec = job("docker", units(2), 1, "docker", REACH_MPS + REPORT, container)
+    spec = job("docker", units(1), 1, "docker", REACH_MPS + REPORT, container)
+    # Docker would refuse the mounts if they came with both blocks.
+    spec["TaskGroups"][0]["Tasks"][0]["Resources"]["Devices"] *= 2
     spec["TaskGroups"][0]["Tasks"][0] |= {"User": "1000", "KillTimeout": 1}
     (allocation,) = cluster.run(spec)
     env = cluster.environment(allocation)

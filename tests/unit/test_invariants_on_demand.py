@@ -31,6 +31,7 @@ from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.core.mig.stranded import stranded
 from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.offers.reservation import claim
+from nomad_gpu.core.offers.tasks import DeviceTask
 from nomad_gpu.core.on_demand.memory import Memory
 from nomad_gpu.core.on_demand.messages import Orders
 from nomad_gpu.core.on_demand.planner import plan
@@ -41,6 +42,7 @@ from nomad_gpu.core.scheduling.cluster import Pool, Slot
 from nomad_gpu.core.scheduling.placement import matching
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.controllers.on_demand import OnDemandController
+from nomad_gpu.daemon.facts import WithdrawalsChanged
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.model import Scan
 from nomad_gpu.workflows.local_node import LocalNode
@@ -96,7 +98,7 @@ class World(RuleBasedStateMachine):
         self.at_servers = self.a_second_ago = self.snapshot.inventory
 
     def start_plugin(self):
-        self.post(SimpleNamespace(applied_to=lambda o: replace(o, on_demand=type(o.on_demand)())))
+        self.post(WithdrawalsChanged({}))
         local = LocalNode(self.config, report=lambda progress: None)
         self.controller = Controller(Tools(local, self.post, None, None, lambda: self.now), self)
 
@@ -126,16 +128,16 @@ class World(RuleBasedStateMachine):
         (before,) = (each for each in self.observed.gpus if each.uuid == change.gpu)
         target = change.target and {part.start: part.profile for part in change.target}
         target = None if change.target is None else dict(target)
+        kept = frozenset(device.uuid for device in before.devices) - change.leaving
+        run = Run("run", Request(Operation.ON_DEMAND, (), Source.ON_DEMAND, False))
+        record = Repartition(change.target, before.layout, kept, 0, "", True, run=run)
+        self.intent.changes[change.gpu] = record
+        self.post()  # a run waits until the monitor has its record
         if self.dies_in_change:
-            kept = frozenset(device.uuid for device in before.devices) - change.leaving
             old = self.layouts[change.gpu] or {}
             if target != self.layouts[change.gpu]:  # it has removed, and not yet made
                 self.layouts[change.gpu] = dict(old.items() & (target or {}).items())
-            run = Run("dead", Request(Operation.ON_DEMAND, (), Source.ON_DEMAND, False))
-            record = Repartition(
-                change.target, before.layout, kept, 0, "", True, stalled=True, run=run
-            )
-            self.intent.changes[change.gpu] = record
+            self.intent.changes[change.gpu] = replace(record, stalled=True)
             self.dies_in_change = False
             raise ProcessLookupError
         self.layouts[change.gpu] = target
@@ -168,7 +170,9 @@ class World(RuleBasedStateMachine):
             ]
             if free:
                 grant = free[self.jobs % len(free)]
-                claim([grant.id], self.snapshot.inventory)  # raises if Reserve would refuse
+                claim(
+                    DeviceTask([[grant.id]]), self.snapshot.inventory
+                )  # raises if Reserve would refuse
                 self.held.append(Allocation(waiting.job.id, "ns", "j", "g", "n", kind, (grant,)))
                 self.waiting.remove((waiting, kind))
 
@@ -183,7 +187,7 @@ class World(RuleBasedStateMachine):
         taken = {grant for each in self.held for grant in each.grants}
         late = self.a_second_ago.schedulable - self.at_servers.schedulable - taken
         for grant in sorted(late, key=str)[:1]:
-            claim([grant.id], self.snapshot.inventory)
+            claim(DeviceTask([[grant.id]]), self.snapshot.inventory)
             self.held.append(Allocation(f"late-{self.now}", "ns", "j", "g", "n", "batch", (grant,)))
             self.is_ambushed = False
 

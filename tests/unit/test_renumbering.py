@@ -1,5 +1,7 @@
 """Which instances a new layout may renumber, against what the simulated hardware then does."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -86,6 +88,7 @@ def test_an_index_that_cannot_shift_is_not_in_doubt(present, layout, slots):
 def test_a_new_compute_instance_can_come_before_an_old_one(compute_id, shifts):
     card = Card("a100", "GPU-0", 0, True, instances=[Instance(1, "3g.20gb", 0, {compute_id: 1})])
     gpu, profiles = as_read(card), profiles_of("a100")
+    gpu = replace(gpu, mig_devices=(replace(gpu.mig_devices[0], compute_slots=(compute_id,)),))
     target = solve(gpu, profiles, parse_request("1c.3g.20gb:2"), ())
     assert bool(renumbered(gpu, profiles, target, kept_devices(gpu, target))) == shifts
 
