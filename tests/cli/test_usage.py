@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from pytest import approx
 from support.manual import PAGE_WIDTH, assert_shown
 from support.prometheus import Prometheus
+from support.released import lost_shapes, shape_of
 
 from nomad_gpu.cli.main import main
 from nomad_gpu.sim.nomad.agent import free_port
@@ -83,6 +84,8 @@ def test_hours_and_gaps_in_each_format(server):
         return approx(hours, abs=0.08)  # a sample stands for two and a half scrapes
 
     report = json.loads(between(0, 48, "--by", "job", "--json").stdout)
+    shapes = {"usage --prometheus URL --by job": shape_of(report)}
+    assert lost_shapes(shapes, "0.2.0/prometheus-json-shapes.json") == {}
     figures = {
         row["job"]: (row["hours_held"], row["hours_used"], row["hours_unmeasured"])
         for row in report["usage"]

@@ -1,4 +1,4 @@
-"""What the first release stored in state_dir opens whole, and still means the same."""
+"""What earlier releases stored in state_dir opens whole, and still means the same."""
 
 import json
 import shutil
@@ -37,20 +37,25 @@ def test_the_whole_history_is_read():
     assert missing_from(read, stored) == []
 
 
-def test_a_plugin_carries_on_from_it(open_folder, simulate, launch, config_file):
-    models = ("a100", "h100", "l4", "l40s", "t4", "t4", "l4", "a100")
-    gpus = simulate(*models, mig={0: HALVES, 1: {4: "3g.40gb"}, 7: HALVES})
-    cards = Store(STORED).read_observed().cards
+def copy_for(gpus, stored, folder):
+    """Copies a released state_dir, and makes `gpus` the machine on which it was written."""
+    cards = Store(stored).read_observed().cards
     for index, card in enumerate(cards):
         gpus.change(index, uuid=card.gpu.uuid, recovery_action=card.gpu.vitals.recovery_action)
     # The same boot, and the same load of the driver, as when the files were written.
     epoch = cards[0].epoch
     (gpus.root / "proc/sys/kernel/random/boot_id").write_text(epoch.boot)
     this_load = (gpus.root / "sys/module/nvidia").stat().st_ino
-    shutil.copytree(STORED, open_folder, dirs_exist_ok=True)
-    open_folder.chmod(0o755)
-    for path in open_folder.glob("*.json"):
+    shutil.copytree(stored, folder, dirs_exist_ok=True)
+    folder.chmod(0o755)
+    for path in folder.glob("*.json"):
         path.write_text(path.read_text().replace(f": {epoch.driver_load}\n", f": {this_load}\n"))
+
+
+def test_a_plugin_carries_on_from_it(open_folder, simulate, launch, config_file):
+    models = ("a100", "h100", "l4", "l40s", "t4", "t4", "l4", "a100")
+    gpus = simulate(*models, mig={0: HALVES, 1: {4: "3g.40gb"}, 7: HALVES})
+    copy_for(gpus, STORED, open_folder)
 
     config = {"state_dir": str(open_folder), "share": SHARE}
     config_file(**config)
@@ -71,3 +76,18 @@ def test_a_plugin_carries_on_from_it(open_folder, simulate, launch, config_file)
     nomad_gpu("mig", "apply", "--gpu", "1", "--layout", "3g.40gb,1g.10gb:3", "--force")
     wait_until("the new instances", lambda: set(gpus.mig_uuids(1)) <= plugin.healthy())
     assert len(gpus.mig_uuids(1)) == 4
+
+
+def test_a_plugin_carries_on_with_what_was_made_on_demand(open_folder, simulate, launch):
+    gpus = simulate("h100", "h100", "l40s", mig={0: {0: "3g.40gb", 4: "1g.10gb", 6: "1g.10gb"}})
+    copy_for(gpus, RELEASED / "0.2.0/on-demand", open_folder)
+    share = [
+        {"match": ["2"], "memory_unit": "8GiB", "on_demand": True},
+        {"match": ["3g.40gb"], "replicas": 2, "on_demand": True},
+    ]
+    on_demand = [{"match": ["*"]}]
+    plugin = launch(gpus, state_dir=str(open_folder), share=share, mig_on_demand=on_demand)
+    shared, *small = gpus.mig_uuids(0)
+    ids = {*small, gpus.uuid(1), f"{shared}::1-of-2", f"{shared}::2-of-2"}
+    ids |= {f"{gpus.uuid(2)}::8192mib-{number}" for number in range(1, 6)}
+    assert set(plugin.devices()) == ids
