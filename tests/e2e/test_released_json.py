@@ -11,6 +11,9 @@ from support.released import lost_shapes, shape_of
 
 from nomad_gpu.sim.nomad.agent import wait_until
 
+# Outside a device block it has no effect, so `explain` has a warning to show.
+MISPLACED = {"Affinities": [rule("memory", ">", "1 GiB", Weight=5)]}
+
 
 def shapes_on(cluster, node, *commands, stdin=""):
     """The shape of each command's JSON, by command. They run in this order."""
@@ -26,7 +29,7 @@ def shapes_of_one_node(cluster):
     """The shapes on a node that has some of everything that the first release had."""
     share = [{"match": ["1"], "replicas": 2}, {"match": ["9"], "memory_unit": "1GiB"}]
     node = cluster.node("a100", "l4", "l4", "t4", mig={0: HALVES}, share=share)
-    cluster.run(job("sliced", device(only(node.gpus.mig_uuids(0)[0]))))
+    cluster.run(job("sliced", device(only(node.gpus.mig_uuids(0)[0])), group=MISPLACED))
     (shared,) = cluster.run(job("shared", device(name="nvidia/gpu-shared")))
     cluster.on_gpu(shared)
     cluster.submit(job("stuck", device(rule("memory", ">=", "16384"))))
@@ -85,7 +88,7 @@ def add_second_node(cluster):
     cluster.submit(job("second", device(only(gpus.mig_uuids(0)[1]), name="nvidia/gpu-mig")))
     cluster.submit(job("budgeted", device(name="nvidia/gpu-memory")))
     cluster.submit(job("faulted", device(only(gpus.uuid(4)))))
-    cluster.submit(job("moved", device(name=f"nvidia/gpu/{A100}")))
+    cluster.submit(job("moved", device(name=f"nvidia/gpu/{A100}"), group=MISPLACED))
     cluster.submit(job("unsuited", instance("2g.5gb")))
     for name in ("first", "second", "faulted", "moved"):
         cluster.running(name)
