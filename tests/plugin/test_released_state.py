@@ -91,3 +91,7 @@ def test_a_plugin_carries_on_with_what_was_made_on_demand(open_folder, simulate,
     ids = {*small, gpus.uuid(1), f"{shared}::1-of-2", f"{shared}::2-of-2"}
     ids |= {f"{gpus.uuid(2)}::8192mib-{number}" for number in range(1, 6)}
     assert set(plugin.devices()) == ids
+    store = Store(open_folder)
+    made = wait_until("the first pass", lambda: store.read_observed().on_demand.made)
+    assert [each.start for each in made[gpus.uuid(0)].layout] == [0, 4, 6]
+    assert store.read_observed().on_demand.gpus == {gpus.uuid(0), gpus.uuid(1)}

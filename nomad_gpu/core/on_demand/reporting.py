@@ -208,8 +208,18 @@ def _obstacle(
         return ""
     if not gone_from(card.gpu, observed).isdisjoint(experience.held):
         return "has a job that holds a device which is gone"
-    troubled = [offer for offer in inventory.offers_of(card.gpu) if offer.is_in_trouble]
-    return f"is out of service ({troubled[0].unavailable})" if troubled else ""
+    for offer in inventory.offers_of(card.gpu):
+        if offer.is_in_trouble and not _is_held_under_old_name(offer, observed, experience):
+            return f"is out of service ({offer.unavailable})"
+    return ""
+
+
+def _is_held_under_old_name(offer: Offer, observed: Observed, experience: Experience) -> bool:
+    """Whether a job has all of an instance under its old type or name, which hinders no other."""
+    known = observed.schemes.get(offer.device.uuid)
+    if known is None or known.outdated_since is None or offer.device.uuid not in experience.held:
+        return False
+    return known.scheme == offer.share_mode == ShareMode()
 
 
 class _Forms:

@@ -1,4 +1,4 @@
-"""A task's Docker string never comes to name another job's GPU through anything that we do."""
+"""With no settings, no Docker string names another job's GPU, and on demand takes nothing."""
 
 import json
 
@@ -77,4 +77,14 @@ def test_an_empty_on_demand_block_is_safe_for_strings_plain_jobs_and_other_layou
     cluster.command(node, "mig", "apply", "--gpu", "1", "--layout", "off")
     cluster.submit(job("next", instance("1g.10gb")))
     wait_until("the card to follow the queue", lambda: layouts(node)[1] == ["1g.10gb"])
+    assert_no_harm(cluster)
+
+
+def test_a_card_goes_on_being_reshaped_beside_a_job_that_has_the_old_type(cluster):
+    node = cluster.node("h100", mig_device_type="gpu", **ON_DEMAND)
+    (old,) = cluster.run(job("old", device(rule("mig_profile", "=", "1g.10gb"))))
+    cluster.restart(node, **ON_DEMAND)
+    (new,) = cluster.run(job("new", instance("1g.10gb")))
+    assert granted(new) != granted(old)
+    assert cluster.untouched(old)
     assert_no_harm(cluster)
