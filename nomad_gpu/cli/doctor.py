@@ -38,7 +38,7 @@ _INDENT = 15
 def doctor(context: Context, report: Path | None, as_json: bool) -> None:
     """Find out why Nomad does not show a GPU. Exits 1 if a check fails.
 
-    It changes nothing, and works with or without a running agent.
+    It changes nothing. With no agent running it fails, but still checks all the rest.
 
     \b
     Examples:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
+from nomad_gpu.core.driver_edits import DriverEdits
 from nomad_gpu.core.offers.inventory import Offer
 from nomad_gpu.core.offers.reservation import cdi_name, devices_of
 from nomad_gpu.core.records import Observed
@@ -21,7 +22,7 @@ from nomad_gpu.state.store import Store
 
 
 class CdiSpec:
-    """The only writer of the spec, and of the stored sets. Any thread may call it.
+    """The only writer of the spec, and of what is stored for it. Any thread may call it.
 
     A failure is only logged: Reserve is not told the task's driver, and others need no spec.
     """
@@ -33,11 +34,14 @@ class CdiSpec:
         self._devices: dict[str, Device] = {}
         # By the first id of each reservation. Once that id is reserved again, its task has ended.
         self._sets: dict[str, list[str]] = {}
-        self._toolkit: cdi.Toolkit | None = None
+        self._kept: DriverEdits | None = None  # what is in state_dir
+        self._driver: DriverEdits | None = None
         self._stamp: object = None  # of the files that it was read from
         self._written: object = None
         with self._warning_log.attempt("cannot read which GPUs Podman tasks were given"):
             self._sets = store.read_cdi_sets()
+        with self._warning_log.attempt("cannot read the copy of the toolkit's CDI spec"):
+            self._kept = store.read_driver_edits()
 
     def follow(self, observed: Observed) -> None:
         """Lists the devices whose /dev nodes are known to be theirs."""
@@ -62,14 +66,18 @@ class CdiSpec:
         with self._warning_log.attempt("Podman tasks may not get the driver's libraries"):
             stamp = cdi.files_stamp()
             if stamp != self._stamp:
-                self._toolkit, self._stamp = cdi.read_toolkit(), stamp
+                self._driver, self._stamp = cdi.driver_edits(self._kept), stamp
+        with self._warning_log.attempt("cannot keep a copy of the toolkit's CDI spec"):
+            if self._driver and self._driver != self._kept:
+                self._store.write_driver_edits(self._driver)
+                self._kept = self._driver
         with self._warning_log.attempt("Podman tasks cannot be given their GPUs"):
             nodes = self._nodes()
-            if self._toolkit is None or not nodes:  # a spec must have a device
+            if self._driver is None or not nodes:  # a spec must have a device
                 remove_cdi_spec()
-            elif (self._toolkit, nodes) != self._written or not on_host(CDI_SPEC).exists():
-                cdi.write_own(self._toolkit, nodes)
-                self._written = self._toolkit, nodes
+            elif (self._driver, nodes) != self._written or not on_host(CDI_SPEC).exists():
+                cdi.write_own(self._driver.edits, nodes)
+                self._written = self._driver, nodes
 
     def _nodes(self) -> dict[str, list[str]]:
         """The /dev nodes of each CDI device. One that lacks a GPU is left out, and so fails."""

@@ -5,15 +5,15 @@ as they were when it was made, so the plugin's spec takes the rest from it, and 
 """
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import yaml
 
+from nomad_gpu.core.driver_edits import DriverEdits, Edits
 from nomad_gpu.core.offers.reservation import CDI_KIND
 from nomad_gpu.errors import ConfigError, NomadGpuError
 from nomad_gpu.nvidia.device_nodes import CDI_SPEC
@@ -21,22 +21,28 @@ from nomad_gpu.paths import on_host
 from nomad_gpu.reading import as_text, read_regular
 from nomad_gpu.state.files import stamp
 
-_FOLDERS = ("/var/run/cdi", "/etc/cdi")  # the first outranks the second
-_TOOLKIT_KIND = "nvidia.com/gpu"
+FOLDERS = ("/etc/cdi", "/var/run/cdi")  # a later one outranks an earlier one
+TOOLKIT_KIND = "nvidia.com/gpu"
 _LARGEST = 1 << 20
-_OLD_VERSIONS, _FIRST_WITH_HOST_PATHS = ("0.3.0", "0.4.0"), "0.5.0"
 
 
-class _Mount(msgspec.Struct):
-    """One of the driver's files or folders that a container gets."""
+class _Node(msgspec.Struct):
+    """A /dev node."""
 
-    hostPath: str
+    path: str
 
 
-class _Edits(msgspec.Struct):
-    """What is checked of the edits that every container gets."""
+class _DeviceEdits(msgspec.Struct):
+    """What is read of the edits for one device."""
 
-    mounts: list[_Mount] = []
+    deviceNodes: list[_Node] = []
+
+
+class _Device(msgspec.Struct):
+    """What is read of a device."""
+
+    name: str | int  # YAML reads a bare 0 as a number
+    containerEdits: _DeviceEdits = msgspec.field(default_factory=_DeviceEdits)
 
 
 class _Spec(msgspec.Struct):
@@ -44,91 +50,132 @@ class _Spec(msgspec.Struct):
 
     cdiVersion: str
     kind: str
-    containerEdits: dict[str, Any] = {}
+    devices: list[_Device] = []
+    containerEdits: Edits = msgspec.field(default_factory=Edits)
 
 
 @dataclass(frozen=True)
-class Toolkit:
-    """What the toolkit's spec gives to every container, apart from /dev nodes."""
+class ToolkitSpec:
+    """One spec of the toolkit's."""
 
-    path: Path
-    version: str
-    edits: Mapping[str, Any]
-    mounted: Sequence[str]  # the paths on the host
+    driver: DriverEdits
+    nodes: Mapping[str, Sequence[str]]  # the /dev paths of each device, by name
+
+    @property
+    def path(self) -> Path:
+        return Path(self.driver.source)
 
 
-def how_to_make(path: Path) -> str:
+def how_to_make(path: Path | str) -> str:
     return f"run `nvidia-ctk cdi generate --output={shlex.quote(str(path))}`"
 
 
 def files_stamp() -> object:
     """A value that changes when a spec other than the plugin's own does."""
-    return [(path, stamp(path)) for path in _other_specs()]
+    return [(path, stamp(path)) for path in _other_specs(FOLDERS)]
 
 
-def _other_specs() -> list[Path]:
+def _other_specs(folders: Sequence[str]) -> list[Path]:
     found = []
-    for folder in _FOLDERS:
+    for folder in reversed(folders):
         with suppress(OSError):
             found += sorted(p for p in on_host(folder).iterdir() if p.suffix in (".yaml", ".json"))
     return [path for path in found if path != on_host(CDI_SPEC)]
 
 
-def read_toolkit() -> Toolkit:
-    """The toolkit's spec. Another vendor's file that cannot be read does not matter."""
-    damage = None
-    for path in _other_specs():
+def read_toolkit_specs(
+    folders: Sequence[str] = FOLDERS, kind: str = TOOLKIT_KIND
+) -> list[ToolkitSpec]:
+    """The toolkit's specs, the highest in rank first. Raises unless there is one.
+
+    Another vendor's file that cannot be read does not matter.
+    """
+    specs, damage = [], None
+    for path in _other_specs(folders):
         try:
-            if toolkit := _read(path):
-                return toolkit
+            if spec := _read(path, kind):
+                specs.append(spec)
         except NomadGpuError as error:
             if "nvidia" in path.name:
                 damage = damage or ConfigError(error.cause, fix=how_to_make(path))
+    if specs:
+        return specs
     raise damage or ConfigError(
-        f"neither {' nor '.join(_FOLDERS)} has the NVIDIA Container Toolkit's CDI spec",
-        fix=f"install the toolkit, and {how_to_make(Path('/etc/cdi/nvidia.yaml'))}",
+        f"the NVIDIA Container Toolkit's CDI spec is not in {' or '.join(folders)}",
+        fix=f"install the toolkit, and {how_to_make('/etc/cdi/nvidia.yaml')}",
     )
 
 
-def _read(path: Path) -> Toolkit | None:
+def _read(path: Path, kind: str) -> ToolkitSpec | None:
     try:
         text = as_text(read_regular(path, _LARGEST), path)
         document = msgspec.json.decode(text) if path.suffix == ".json" else yaml.safe_load(text)
         spec = msgspec.convert(document, _Spec)
-        mounts = msgspec.convert(spec.containerEdits, _Edits).mounts
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError, msgspec.MsgspecError, yaml.YAMLError) as error:
         raise ConfigError(f"{path} is not a CDI spec ({' '.join(str(error).split())})") from None
-    if spec.kind != _TOOLKIT_KIND:
+    if spec.kind != kind:
         return None
-    if not mounts:
+    if not spec.containerEdits.mounts:
         raise ConfigError(f"{path} lists none of the driver's libraries")
-    edits = {name: value for name, value in spec.containerEdits.items() if name != "deviceNodes"}
-    return Toolkit(path, spec.cdiVersion, edits, [mount.hostPath for mount in mounts])
+    nodes = {
+        str(device.name): [node.path for node in device.containerEdits.deviceNodes]
+        for device in spec.devices
+    }
+    return ToolkitSpec(DriverEdits(str(path), spec.containerEdits), nodes)
 
 
-def write_own(toolkit: Toolkit, nodes: Mapping[str, Sequence[str]]) -> None:
-    """Brings the plugin's spec up to date. `nodes` has the /dev paths of each device, by name.
+def driver_edits(kept: DriverEdits | None) -> DriverEdits:
+    """The edits of the toolkit's spec, or else the kept ones, if all their files still exist.
 
-    No node has its numbers in it: the runtime reads those when it makes a container.
+    The toolkit makes no spec at a boot where every GPU has MIG on, and so has no instance yet.
     """
-    path = on_host(CDI_SPEC)
+    try:
+        return read_toolkit_specs()[0].driver
+    except ConfigError:
+        if kept and not missing_files(kept):
+            return kept
+        raise
+
+
+def missing_files(driver: DriverEdits) -> list[str]:
+    """The files that these edits mount, and that have gone, as they do in a driver upgrade."""
+    return [each.hostPath for each in driver.edits.mounts if not Path(each.hostPath).exists()]
+
+
+def own_spec(edits: Edits, nodes: Mapping[str, Iterable[str]]) -> bytes:
+    """The text of the plugin's spec. `nodes` has the /dev paths of each device, by name.
+
+    It declares the lowest version that has its fields, as a runtime refuses one that is too new.
+    No node has its numbers or owner in it: the runtime reads the numbers when it makes a container,
+    and gives the node to the container's user.
+    """
+    entries = {name: [_node_entry(path) for path in paths] for name, paths in nodes.items()}
+    version = "0.3.0"
+    if any(mount.type for mount in edits.mounts):
+        version = "0.4.0"
+    if any("hostPath" in entry for each in entries.values() for entry in each):
+        version = "0.5.0"
     devices = [
-        {
-            "name": name,
-            "containerEdits": {
-                "deviceNodes": [{"path": each, "hostPath": str(on_host(each))} for each in paths]
-            },
-        }
-        for name, paths in nodes.items()
+        {"name": name, "containerEdits": {"deviceNodes": each}} for name, each in entries.items()
     ]
-    version = _FIRST_WITH_HOST_PATHS if toolkit.version in _OLD_VERSIONS else toolkit.version
-    spec = {"cdiVersion": version, "kind": CDI_KIND, "containerEdits": toolkit.edits}
+    spec = {"cdiVersion": version, "kind": CDI_KIND, "containerEdits": edits, "devices": devices}
+    return msgspec.json.format(msgspec.json.encode(spec))
+
+
+def _node_entry(path: str) -> dict[str, str]:
+    host_path = str(on_host(path))  # which differs only on a simulated machine
+    return {"path": path} if host_path == path else {"path": path, "hostPath": host_path}
+
+
+def write_own(edits: Edits, nodes: Mapping[str, Iterable[str]]) -> None:
+    """Brings the plugin's spec up to date."""
+    path = on_host(CDI_SPEC)
     draft = path.with_suffix(".new")  # which no runtime reads
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(spec | {"devices": devices})))
+        draft.write_bytes(own_spec(edits, nodes))
         draft.chmod(0o644)  # for rootless Podman
         draft.replace(path)
     except OSError as error:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from nomad_gpu.core.driver_edits import DriverEdits
 from nomad_gpu.core.health.faults import Health
 from nomad_gpu.core.records import Intent, Observed, PluginStatus, Repartition
 from nomad_gpu.errors import BusyError, Problem, StateError
@@ -40,6 +41,7 @@ class Store:
         self._observed = self.folder / "memory.json"
         self._status = self.folder / "status.json"
         self._cdi_sets = self.folder / "cdi.json"
+        self._driver_edits = self.folder / "cdi-driver.json"
         # For a full or read-only disk. It is in RAM until a reboot, which ends the faults too.
         self._fallback_dir = (
             on_host("/run/nomad-gpu") / f"{zlib.crc32(os.fsencode(self.folder)):08x}"
@@ -113,6 +115,13 @@ class Store:
 
     def write_cdi_sets(self, sets: dict[str, list[str]]) -> None:
         files.write(self._cdi_sets, sets)
+
+    def read_driver_edits(self) -> DriverEdits | None:
+        """What the NVIDIA Container Toolkit's CDI spec last gave to every container."""
+        return files.read(self._driver_edits, DriverEdits)
+
+    def write_driver_edits(self, edits: DriverEdits) -> None:
+        files.write(self._driver_edits, edits)
 
     def sole_change(self) -> AbstractContextManager[None]:
         """The lock that lets one run at a time change the GPUs. Raises BusyError if it is taken."""

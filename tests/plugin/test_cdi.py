@@ -3,10 +3,12 @@
 import json
 
 import pytest
+import yaml
 from support.cluster import HALVES
 from support.podman import install_toolkit
 from support.processes import nomad_gpu
 
+from nomad_gpu.nvidia import cdi
 from nomad_gpu.sim.nomad.agent import wait_until
 
 CONTROL = {"/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"}
@@ -63,6 +65,44 @@ def test_names_that_tasks_were_given_mean_the_same_gpus_after_a_reboot(simulate,
     assert [nodes_of(gpus, each) for each in given] == [*expected, None]
 
 
+def test_it_is_back_after_a_boot_at_which_the_toolkit_made_no_spec(simulate, launch, config_file):
+    gpus = simulate("a100", mig={0: HALVES})
+    config_file(cdi=True)
+    toolkit = install_toolkit(gpus)
+    plugin = launch(gpus, cdi=True)
+    plugin.devices()
+    edits = spec_on(gpus)["containerEdits"]
+    plugin.process.kill()
+    wait_until("the driver to be free", lambda: not gpus.is_open("driver"))
+    gpus.reboot()
+    toolkit.unlink(missing_ok=True)
+    assert not gpus.mig_uuids(0)
+
+    plugin = launch(gpus, cdi=True)
+    plugin.devices()
+    gpus.partition(0, HALVES)
+    plugin.wait_for_healthy(gpus.mig_uuids(0))
+    assert "/dev/nvidia0" in nodes_of(gpus, plugin.reserve(gpus.mig_uuids(0)[0]))
+    assert spec_on(gpus)["containerEdits"] == edits
+    assert podman_check().startswith("ok: its tasks get the driver's files from the plugin's copy")
+    (gpus.root / "usr/lib/libcuda.so.580.95.05").unlink()
+    assert "nvidia-ctk cdi generate" in podman_check()
+
+
+@pytest.mark.parametrize(("more", "version"), [({}, "0.3.0"), ({"type": "bind"}, "0.4.0")])
+def test_on_a_real_machine_it_has_only_what_podman_4_1_reads(simulate, monkeypatch, more, version):
+    toolkit = install_toolkit(simulate("l4"))
+    theirs = yaml.safe_load(toolkit.read_text())
+    theirs["containerEdits"]["mounts"][0] |= more
+    toolkit.write_text(yaml.safe_dump(theirs))
+    edits = cdi.driver_edits(None).edits
+    monkeypatch.delenv("NOMAD_GPU_SIMULATOR")
+    spec = json.loads(cdi.own_spec(edits, {"GPU-1": ["/dev/nvidia0"]}))
+    assert spec["cdiVersion"] == version
+    assert set(spec["containerEdits"]) == {"env", "hooks", "mounts"}
+    assert spec["devices"][0]["containerEdits"] == {"deviceNodes": [{"path": "/dev/nvidia0"}]}
+
+
 @pytest.mark.parametrize("toolkit_stays", [True, False])
 def test_an_instance_is_in_the_spec_as_soon_as_it_is_offered(simulate, launch, toolkit_stays):
     gpus = simulate("a100")
@@ -86,7 +126,7 @@ def test_it_follows_the_toolkit_and_fails_no_reservation_without_it(simulate, la
     assert plugin.reserve(gpus.uuid(0)).envs["NVIDIA_VISIBLE_DEVICES"] == gpus.uuid(0)
     assert spec_on(gpus) is None
     assert len(plugin.logged("nvidia-ctk cdi generate")) == 1
-    assert podman_check().startswith("fail: neither")
+    assert podman_check().startswith("fail: the NVIDIA Container Toolkit's CDI spec is not")
 
     for version in ("580.95.05", "590.48.01"):
         install_toolkit(gpus, version)
@@ -119,7 +159,8 @@ def test_a_spec_that_cannot_be_kept_up_to_date_is_removed(simulate, launch, is_o
     plugin.devices()
     plugin.close()
     assert spec_on(gpus)
-    if is_on:
+    if is_on:  # as after a driver upgrade
         toolkit.unlink()
+        (gpus.root / "usr/lib/libcuda.so.580.95.05").unlink()
     assert ("NOMAD_GPU_CDI_DEVICE" in launch(gpus, cdi=is_on).reserve(gpus.uuid(0)).envs) == is_on
     assert spec_on(gpus) is None

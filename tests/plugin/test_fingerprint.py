@@ -142,4 +142,3 @@ def test_a_driver_that_leaves_the_suffix_out_of_names(simulate, launch):
     plugin = launch(gpus)
     assert attributes(plugin.groups()[f"{A100} MIG 1g.5gb"])["mig_profile"] == ("1g.5gb+me", "")
     assert len(plugin.groups()["NVIDIA A30 MIG 1g.6gb"].devices) == 2
-    assert plugin.logged("different MIG profiles of GPU 1 the same name")

@@ -20,19 +20,23 @@ needs_podman = pytest.mark.skipif(
 )
 
 
-def install_toolkit(gpus, version="580.95.05", folder="var/run/cdi"):
-    """Its devices, and the numbers of its nodes, are out of date. Returns the spec's path."""
+def install_toolkit(gpus, version="580.95.05", folder="var/run/cdi", devices=None):
+    """Returns the spec's path. `devices` has /dev paths by name, and is out of date by default."""
     library = gpus.root / f"usr/lib/libcuda.so.{version}"
     library.parent.mkdir(parents=True, exist_ok=True)
     library.touch()
     mount = {"hostPath": str(library), "containerPath": f"/driver/{library.name}"}
     spec = {
-        "cdiVersion": "0.5.0",
+        "cdiVersion": "0.7.0",
         "kind": "nvidia.com/gpu",
-        "devices": [{"name": "0", "containerEdits": {"deviceNodes": [{"path": "/dev/nvidia9"}]}}],
+        "devices": [
+            {"name": name, "containerEdits": {"deviceNodes": [{"path": each} for each in paths]}}
+            for name, paths in (devices or {"0": ["/dev/nvidia9"]}).items()
+        ],
         "containerEdits": {
             "env": ["NVIDIA_VISIBLE_DEVICES=void"],
             "deviceNodes": [{"path": "/dev/nvidia-uvm", "major": 511, "minor": 0}],
+            "additionalGids": [44],
             "hooks": [{"hookName": "createContainer", "path": "/bin/true", "args": ["true"]}],
             "mounts": [mount | {"options": ["ro", "nosuid", "nodev", "rbind"]}],
         },

@@ -1,7 +1,9 @@
 """Warnings that say why the inventory may not be what the operator expects."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.health.cautions import cautions
@@ -18,8 +20,17 @@ _UUID = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _DEVICE_ID = re.compile(f"(?:GPU|MIG)-{_UUID}|MIG-GPU-{_UUID}/[0-9]+/[0-9]+")
 
 
+@dataclass(frozen=True)
+class _Mismatch:
+    """Something in the config that does not select what it seems to on this node."""
+
+    problem: Problem
+    may_suit_others: bool  # as in a fleet that has one config for several models
+
+
 def warnings_about(cards: Sequence[KnownGpu], config: Config) -> list[Problem]:
-    return mig_warnings(cards, config) + matching_warnings(cards, config) + cautions(cards, config)
+    mismatches = [each.problem for each in _mismatches(cards, config)]
+    return mig_warnings(cards, config) + mismatches + cautions(cards, config)
 
 
 def unfinished_changes(gpus: Sequence[Gpu], intent: Intent) -> list[Problem]:
@@ -56,25 +67,27 @@ def mig_warnings(cards: Sequence[KnownGpu], config: Config) -> list[Problem]:
     return empty + pending
 
 
-def matching_warnings(cards: Sequence[KnownGpu], config: Config) -> list[Problem]:
-    """Names, in the config or in jobs, that will not select what they seem to."""
-    problems = []
-    for card in cards:
-        profiles = {(device.name, device.profile) for device in card.gpu.devices}
-        if len(profiles) > len({name for name, _ in profiles}):
-            cause = (
-                f"the driver gives different MIG profiles of GPU {card.gpu.index} the same name, "
-                "so their group has no mig_profile"
-            )
-            problems.append(Problem(cause, "jobs can choose by ${device.ids}"))
+def matching_mistakes(cards: Sequence[KnownGpu], config: Config) -> list[Problem]:
+    """Entries that are right for no node, and blocks that cannot divide a device of this one."""
+    return [each.problem for each in _mismatches(cards, config) if not each.may_suit_others]
+
+
+def unused_entries(cards: Sequence[KnownGpu], config: Config) -> list[Problem]:
+    """Entries and blocks that do nothing on this node, but may be meant for others."""
+    return [each.problem for each in _mismatches(cards, config) if each.may_suit_others]
+
+
+def _mismatches(cards: Sequence[KnownGpu], config: Config) -> Iterator[_Mismatch]:
     devices = [device for card in cards for device in card.gpu.devices]
     present = {card.gpu.uuid for card in cards} | {device.uuid for device in devices}
     for entry in config.ignored_gpu_ids:
         if cards and entry not in present:
             cause = f'ignored_gpu_ids entry "{entry[:200]}" matches nothing here'
-            problems.append(Problem(cause, _fix_for_id(entry)))
-    gpus = [card.gpu for card in cards if card.gpu.described]
-    return problems + _sharing_warnings(devices, config) + _on_demand_warnings(gpus, config)
+            yield _Mismatch(Problem(cause, _fix_for_id(entry)), bool(_DEVICE_ID.fullmatch(entry)))
+    if devices:
+        yield from _sharing_mismatches(devices, config)
+    if gpus := [card.gpu for card in cards if card.gpu.described]:
+        yield from _on_demand_mismatches(gpus, config)
 
 
 def impossible_ignored_ids(config: Config) -> list[Problem]:
@@ -97,47 +110,47 @@ def _fix_for_id(entry: str) -> str:
     return "entries are whole UUIDs, with their GPU- or MIG- prefix, as `nvidia-smi -L` lists them"
 
 
-def _on_demand_warnings(gpus: Sequence[Gpu], config: Config) -> list[Problem]:
-    if not gpus:
-        return []
+def _unmatched(entry: str, devices: Sequence[Device], problem: Problem) -> _Mismatch:
+    """An entry such as "H100*" is a later part of a model's name here, and so names no model."""
+    part = entry.strip().lower()
+    names = {(device.gpu.name or "").lower() for device in devices}
+    patterns = (f"* {part}", f"* {part}[ -]*")
+    is_a_part = any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+    return _Mismatch(problem, may_suit_others=not is_a_part)
+
+
+def _on_demand_mismatches(gpus: Sequence[Gpu], config: Config) -> Iterator[_Mismatch]:
     cards = [Device(gpu) for gpu in gpus if gpu.mig_capable]
     models = ", ".join(sorted({card.name for card in cards})) or "none here"
-    return [
-        Problem(
-            f'mig_on_demand.match entry "{entry}" matches no GPU here that has MIG',
-            f"give a whole model name ({models}), an index, a UUID or a glob",
-        )
-        for rule in config.mig_on_demand
-        for entry in rule.match
-        if not any(matches(entry, card) for card in cards)
-    ]
+    fix = f"give a whole model name ({models}), an index, a UUID or a glob"
+    for entry in (entry for rule in config.mig_on_demand for entry in rule.match):
+        if not any(matches(entry, card) for card in cards):
+            cause = f'mig_on_demand.match entry "{entry}" matches no GPU here that has MIG'
+            yield _unmatched(entry, cards, Problem(cause, fix))
 
 
-def _sharing_warnings(devices: Sequence[Device], config: Config) -> list[Problem]:
-    if not devices:
-        return []
+def _sharing_mismatches(devices: Sequence[Device], config: Config) -> Iterator[_Mismatch]:
     models = ", ".join(sorted({device.gpu.name or UNNAMED for device in devices}))
-    problems = []
     may_change = any(mig_rule_for(device.gpu, config) for device in devices)
     # A block can be for a card or an instance that there is only at times.
     for number, rule in enumerate(() if may_change else config.share, 1):
         unmatched = [each for each in rule.match if not any(matches(each, d) for d in devices)]
         for entry in unmatched:
             fix = f"give a whole model name ({models}), a MIG profile, an index, a UUID or a glob"
-            problems.append(Problem(f'share.match entry "{entry}" matches nothing here', fix))
+            cause = f'share.match entry "{entry}" matches nothing here'
+            yield _unmatched(entry, devices, Problem(cause, fix))
         is_used = any(rule_for(device, config) is rule for device in devices)
         if len(unmatched) < len(rule.match) and not is_used:
             cause = (
                 f"share block {number} is never used, because an earlier one takes every device "
                 "that it matches"
             )
-            problems.append(Problem(cause, "move it up"))
+            yield _Mismatch(Problem(cause, "move it up"), may_suit_others=True)
     misfits = misfit_devices(devices, config)
-    return problems + [
-        misfits[device.uuid].within(f"GPU {device.selector} {_loss(device, config)}")
-        for device in devices
-        if device.uuid in misfits
-    ]
+    for device in devices:
+        if device.uuid in misfits:
+            problem = misfits[device.uuid].within(f"GPU {device.selector} {_loss(device, config)}")
+            yield _Mismatch(problem, may_suit_others=False)
 
 
 def _loss(misfit: Device, config: Config) -> str:

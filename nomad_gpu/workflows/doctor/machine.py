@@ -1,17 +1,18 @@
-"""Checks the driver, the GPUs, Docker and the state folder."""
+"""Checks the driver, the GPUs and the state folder."""
 
-import json
 import os
-import shutil
 import stat
-import subprocess
 import tempfile
 from collections.abc import Iterator
 
-from nomad_gpu.agent.config import AgentConfig
 from nomad_gpu.config import Config
 from nomad_gpu.core.health.faults import Advice
-from nomad_gpu.core.offers.warnings import matching_warnings, mig_warnings, unfinished_changes
+from nomad_gpu.core.offers.warnings import (
+    matching_mistakes,
+    mig_warnings,
+    unfinished_changes,
+    unused_entries,
+)
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import is_ignored
 from nomad_gpu.errors import Problem, StateError
@@ -45,10 +46,7 @@ def check_gpus(observed: Observed, intent: Intent, config: Config) -> Iterator[C
     instances = plural(sum(len(gpu.mig_devices) for gpu in observed.gpus), "instance")
     mig_problems = mig_warnings(observed.cards, config) + unfinished_changes(observed.gpus, intent)
     yield from each_or_ok("mig", mig_problems, f"{instances}, and no change pending")
-    unmatched = matching_warnings(observed.cards, config)
-    if observed.devices and all(is_ignored(device, config) for device in observed.devices):
-        unmatched.append(Problem("every device is ignored", "remove entries from ignored_gpu_ids"))
-    yield from each_or_ok("matches", unmatched, "every share and ignore entry matches something")
+    yield from _check_matches(observed, config)
     faults = [
         Check("health", Result.FAIL, f"{card.name}: {fault.reason}", _fix(fault.advice(card.gpu)))
         for card in observed.cards
@@ -72,44 +70,19 @@ def check_gpus(observed: Observed, intent: Intent, config: Config) -> Iterator[C
     yield from faults or [Check("health", Result.OK, "no fault and no cordon")]
 
 
+def _check_matches(observed: Observed, config: Config) -> list[Check]:
+    mistakes = matching_mistakes(observed.cards, config)
+    if observed.devices and all(is_ignored(device, config) for device in observed.devices):
+        mistakes.append(Problem("every device is ignored", "remove entries from ignored_gpu_ids"))
+    checks = [failed("matches", problem) for problem in mistakes]
+    for problem in unused_entries(observed.cards, config):
+        fix = f"none, if it is meant for other nodes; otherwise, {problem.fix}"
+        checks.append(Check("matches", Result.WARN, problem.cause, fix))
+    return checks or [Check("matches", Result.OK, "every share and ignore entry matches something")]
+
+
 def _fix(advice: Advice) -> str:
     return f"run `{advice.action}`" if advice.is_command else advice.action
-
-
-def check_docker(agent: AgentConfig, config: Config) -> Check:
-    block = agent.plugins.get("docker")
-    settings = block.config if block and isinstance(block.config, dict) else {}
-    runtime = str(settings.get("nvidia_runtime") or "nvidia")
-    if config.device_delivery == "nodes":
-        return Check("docker", Result.SKIP, 'device_delivery = "nodes" needs no runtime')
-    if not _uses_docker(agent) or not (docker := shutil.which("docker")):
-        return Check("docker", Result.SKIP, "this agent does not use Docker")
-    host = ["--host", str(settings["endpoint"])] if settings.get("endpoint") else []
-    command = [docker, *host, "info", "--format", "{{json .Runtimes}}"]
-    try:
-        said = subprocess.run(command, input=b"", capture_output=True, timeout=15, check=False)
-        runtimes = json.loads(said.stdout)
-    except (OSError, ValueError, subprocess.TimeoutExpired):
-        runtimes = None
-    if not isinstance(runtimes, dict):
-        return Check("docker", Result.WARN, "it does not answer", "start Docker, or run as root")
-    if runtime not in runtimes:
-        fix = (
-            "install the NVIDIA Container Toolkit, and run "
-            "`nvidia-ctk runtime configure --runtime=docker && systemctl restart docker`"
-        )
-        return Check("docker", Result.FAIL, f'it has no "{runtime}" runtime', fix)
-    allowed = settings.get("allow_runtimes", ["runc", "nvidia"])
-    if isinstance(allowed, list) and runtime not in allowed:
-        fix = 'add it to allow_runtimes in plugin "docker", and restart Nomad'
-        return Check("docker", Result.FAIL, f'Nomad may not use the "{runtime}" runtime', fix)
-    return Check("docker", Result.OK, f'it has the "{runtime}" runtime')
-
-
-def _uses_docker(agent: AgentConfig) -> bool:
-    allowed = agent.get("client", "options", "driver.allowlist")
-    denied = agent.get("client", "options", "driver.denylist")
-    return "docker" in str(allowed or "docker") and "docker" not in str(denied)
 
 
 def check_state(store: Store) -> Check:

@@ -10,7 +10,9 @@ from nomad_gpu.errors import ConfigError, StateError
 from nomad_gpu.nvidia.scan import scan_once
 from nomad_gpu.workflows.doctor import delivery, fitness, machine, setup
 from nomad_gpu.workflows.doctor.check import Check, Result, failed
+from nomad_gpu.workflows.doctor.docker import check_docker
 from nomad_gpu.workflows.doctor.on_demand import check_on_demand
+from nomad_gpu.workflows.doctor.podman import check_podman
 from nomad_gpu.workflows.doctor.running import check_running
 from nomad_gpu.workflows.local_node import LocalNode
 
@@ -33,9 +35,10 @@ def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
         hiding_problem = status.hiding_problem if status else scan.hiding_problem
         yield from fitness.check_fitness(observed, hiding_problem, local.config)
         yield from delivery.check_links(observed, local.config)
+        yield from delivery.check_toolkit_specs(observed)
     if agent.files:
-        yield machine.check_docker(agent, local.config)
-        yield from delivery.check_podman(agent, local.config)
+        yield from check_docker(agent, observed, local.config)
+        yield from check_podman(agent, local.config, local.store)
     if config is None:
         yield Check("agent", Result.SKIP, "the state folder and the agent wait for a valid config")
         return

@@ -32,7 +32,8 @@ def check_running(
     except NomadError as error:
         if status is None and error.connection_refused:
             finding = f"no agent answers at {local.http.address}, and the plugin is not running"
-            yield Check("agent", Result.WARN, finding, f"start Nomad; if it is running, {_ADDRESS}")
+            fix = f"start Nomad, or wait if it is still starting; if it is up, {_ADDRESS}"
+            yield Check("agent", Result.FAIL, finding, fix)
         else:
             yield _plugin(local, status, agent_is_up=error.status is not None)
             yield failed("api", error.problem, _ADDRESS)
