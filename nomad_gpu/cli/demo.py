@@ -13,6 +13,7 @@ from nomad_gpu.cli.views.output import say, say_lines
 from nomad_gpu.sim.demo import Demo
 from nomad_gpu.sim.nomad.binary import find_nomad
 from nomad_gpu.sim.nomad.cluster import Cluster
+from nomad_gpu.sim.nomad.live_agents import refuse_beside_a_live_agent
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -23,12 +24,13 @@ def demo(keep: bool) -> None:
     """Run real Nomad on simulated GPUs: a card reshapes itself for a job, and a fault is mended.
 
     Needs no GPU and no root. Nothing listens beyond 127.0.0.1, and nothing is left behind.
-    Do not run it as root on a working Nomad client: agents on one host share their cgroups.
+    As root it refuses to run beside a Nomad agent, whose cgroups it would share.
 
     \b
     Example:
       nomad-gpu demo --keep
     """
+    refuse_beside_a_live_agent()
     with _cleaned_up(find_nomad(say)) as cluster:
         story = Demo(cluster)
         for heading, output in story.tell():

@@ -10,9 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from support.manual import PAGE_WIDTH, assert_shown, commands_in
 from support.processes import nomad_gpu
 
+from nomad_gpu.cli.demo import demo as demo_command
+from nomad_gpu.errors import RefusedError
+from nomad_gpu.sim.nomad import live_agents
 from nomad_gpu.sim.nomad.agent import wait_until
 
 
@@ -49,6 +53,21 @@ def test_demo_shows_a_card_reshaped_for_a_job_a_new_layout_and_the_fleet(scratch
     # A machine that cannot close one GPU alone adds a note that says so.
     reset = re.sub(r"Note: .*\n", "", printed["nomad-gpu reset 1 --node gpu-node-2"])
     assert_shown("docs/fleet.md", "nomad-gpu reset 1 --node gpu-node-2", reset)
+
+
+def test_as_root_it_refuses_to_run_beside_a_live_agent(cluster, monkeypatch):
+    agent = cluster.server.process.pid
+    assert agent not in live_agents.live_agents()
+    # An agent that really lacked the mark would stop the demos of other tests.
+    monkeypatch.setattr(live_agents, "THROWAWAY_MARK", "ANOTHER_MARK=")
+    assert agent in live_agents.live_agents()
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    refusal = CliRunner().invoke(demo_command).exception
+    assert isinstance(refusal, RefusedError)
+    assert "a Nomad agent is running" in refusal.cause
+    assert "other than root" in refusal.fix
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    live_agents.refuse_beside_a_live_agent()
 
 
 def test_ctrl_c_during_start_up_leaves_nothing(scratch):
