@@ -173,6 +173,8 @@ def write_own(edits: Edits, nodes: Mapping[str, Iterable[str]]) -> None:
     """Brings the plugin's spec up to date."""
     path = on_host(CDI_SPEC)
     draft = path.with_suffix(".new")  # which no runtime reads
+    with suppress(OSError):  # Podman 4.1 and 4.2 look no further if the first folder is missing
+        on_host(FOLDERS[0]).mkdir(parents=True, exist_ok=True)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(own_spec(edits, nodes))

@@ -132,6 +132,7 @@ def test_it_follows_the_toolkit_and_fails_no_reservation_without_it(simulate, la
         install_toolkit(gpus, version)
         wait_until("the spec", lambda version=version: version in str(spec_on(gpus)))
     assert spec_on(gpus)["containerEdits"]["hooks"][0]["path"] == "/bin/true"
+    assert (gpus.root / "etc/cdi").is_dir()  # without which Podman 4.1 reads no spec
     assert podman_check().startswith("ok")
     (gpus.root / "usr/lib/libcuda.so.590.48.01").unlink()
     assert "is out of date" in podman_check()
