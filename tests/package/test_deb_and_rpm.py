@@ -188,7 +188,7 @@ def test_the_walk_through_s_play_changes_nothing_the_second_time(
     own = f'state_dir = "{node.folder}/state"\n nomad {{ address = "{node.address}" }}'
     config = snippets(page, "hcl")[-1].replace("config {", f"config {{\n {own}")
     (tmp_path / "gpu.hcl").write_text(config)
-    (tmp_path / "nomad-gpu.token").write_text("unused without ACLs")
+    (tmp_path / "nomad-gpu.token").write_text(token := "a secret, unused without ACLs")
     (tmp_path / "play.yml").write_text(snippets(page, "yaml")[0])
     (tmp_path / "dist").mkdir()
     for package in [*dist.glob("*.deb"), newer("deb")]:
@@ -197,13 +197,15 @@ def test_the_walk_through_s_play_changes_nothing_the_second_time(
     (tmp_path / "hosts").write_text(f"[gpu_nodes]\n{host} ansible_remote_tmp={tmp_path}/remote\n")
 
     def changes(*options):
-        command = ["ansible-playbook", "--inventory", "hosts", "play.yml", *options]
+        command = ["ansible-playbook", "--inventory", "hosts", "play.yml", "--diff", *options]
         env = root.env | {"PATH": os.environ["PATH"], "LC_ALL": "C.UTF-8", "HOME": str(tmp_path)}
         result = subprocess.run(
             command, cwd=tmp_path, env=env, input="", capture_output=True, text=True
         )
         assert result.returncode == 0, result.stdout + result.stderr
-        return re.findall(r"\[(.*)\] \*+\nchanged:", result.stdout)
+        assert token not in result.stdout + result.stderr
+        tasks = re.findall(r"\[(.*)\] \*+\n((?:.+\n|\n(?=changed:))*)", result.stdout)
+        return [name for name, said in tasks if re.search("^changed:", said, re.MULTILINE)]
 
     assert changes()[-1] == "Restart Nomad"
     root.run("nomad", "job", "run", "-detach", "/opt/nomad-gpu/share/" + ON_DEMAND_EXAMPLE)
