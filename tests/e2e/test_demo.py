@@ -41,7 +41,7 @@ def start_demo(*flags):
 def test_demo_shows_a_card_reshaped_for_a_job_a_new_layout_and_the_fleet(scratch):
     output = nomad_gpu("demo", env=PAGE_WIDTH).stdout
     assert len(re.findall(r"nvidia/gpu/NVIDIA A100-SXM4-40GB\[GPU-", output)) >= 3
-    assert re.search(r"NOMAD_GPU_DOCKER_DEVICE=device=3:0", output)
+    assert re.search(r"NOMAD_GPU_DOCKER_DEVICE=device=MIG-", output)
     assert output.count("MIG 1g.5gb[MIG-") == 7
 
     # An empty line separates a command's output from the demo's next words.
