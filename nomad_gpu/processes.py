@@ -46,6 +46,12 @@ def process_identity(pid: int) -> str:
     return ""
 
 
+def parent_of(pid: int) -> int:
+    """The pid of a process's parent, or 0 if the process has ended."""
+    fields = stat_fields(pid)
+    return int(fields[_PARENT]) if fields else 0
+
+
 def allocation_of(pid: int) -> str | None:
     """The id of the allocation that a process belongs to, if any."""
     for name, mark in _MARKS:
@@ -55,8 +61,7 @@ def allocation_of(pid: int) -> str | None:
     for _ in range(_DEEPEST_TREE):  # the topmost ancestor got its variables from Nomad itself
         if match := _VARIABLE.search(read_proc(pid, "environ")):
             found = match[1]
-        fields = stat_fields(pid)
-        if not fields or (pid := int(fields[_PARENT])) <= 1:
+        if (pid := parent_of(pid)) <= 1:
             break
     return found
 

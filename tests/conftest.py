@@ -91,6 +91,7 @@ def _away_from_real_clusters():
         del os.environ[name]
     os.environ["NOMAD_ADDR"] = "unset-for-tests"  # not a URL, so nothing is ever sent
     os.environ["NOMAD_GPU_CONFIG"] = os.devnull
+    os.environ["DOCKER_HOST"] = "unix:///nonexistent"  # or doctor would ask this machine's engine
 
 
 @pytest.fixture(autouse=True)

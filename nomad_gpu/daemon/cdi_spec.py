@@ -24,7 +24,7 @@ from nomad_gpu.state.store import Store
 class CdiSpec:
     """The only writer of the spec, and of what is stored for it. Any thread may call it.
 
-    A failure is only logged: Reserve is not told the task's driver, and others need no spec.
+    A failure is only logged: tasks of other drivers need no spec.
     """
 
     def __init__(self, store: Store) -> None:

@@ -50,7 +50,8 @@ class NomadNode:
             )
         self.id: str = node_id
         config = agent.get("config", {})
-        self.lost_batch_problem = lost_batch_problem(config.get("Version", {}).get("Version", ""))
+        self.version: str = config.get("Version", {}).get("Version", "")
+        self.lost_batch_problem = lost_batch_problem(self.version)
         usual_folder = Path(config.get("DataDir") or "/", "client")
         self._id_file = Path(config.get("Client", {}).get("StateDir") or usual_folder, "client-id")
         self._path = f"/v1/node/{quote(self.id, safe='')}"

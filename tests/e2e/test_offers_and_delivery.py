@@ -98,9 +98,18 @@ def test_exec_task_can_open_the_nodes_of_its_instance_and_has_no_others(cluster)
     # Before 1.8.1, Nomad's own cgroup bars a plugin's nodes.
     assert ("No such device" if cluster.version() >= (1, 8, 1) else "not permitted") in output
     assert "CUDA_VISIBLE_DEVICES" not in output
+    assert ("let an exec task" in cluster.command(node, "doctor").stdout) == (
+        cluster.version() < (1, 8, 1)
+    )
 
     cluster.cli(
         "job", "run", "-detach", str(REPOSITORY / "example-jobs/exec-mig-profile.nomad.hcl")
     )
     (example,) = wait_until("the example", lambda: cluster.allocations("exec-mig-profile"))
     assert "device=3:0" in cluster.output(example, "nvidiactl")
+
+    (node.gpus.root / "dev/nvidia-uvm").unlink()
+    said = " ".join(cluster.command(node, "doctor").stdout.split())
+    assert "exec its tasks are refused: /dev/nvidia-uvm does not exist" in said
+    cluster.submit(job("refused", device(), driver="exec"))
+    wait_until("the refusal", lambda: "refused.main[0]" in cluster.failures())

@@ -5,7 +5,9 @@ import pytest
 from support.cluster import HALVES
 from support.drivers import needs_root
 from support.gpus import set_machine
+from support.processes import nomad_gpu
 
+from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nvml.codes import Code
 
 SHARED_NODES = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"]
@@ -28,6 +30,13 @@ def test_a_task_that_cannot_be_looked_up_gets_what_any_driver_may_need(simulate,
     nodes = sorted(node.task_path for node in reservation.devices)
     assert nodes == sorted(SHARED_NODES + own)
     assert all(node.permissions == "rw" for node in reservation.devices)
+
+
+def test_doctor_says_when_no_task_can_be_looked_up(simulate, launch, config_file):
+    launch(simulate("l4")).devices()
+    wait_until(
+        "the warning", lambda: "Docker tasks get CUDA_" in nomad_gpu("doctor", status=1).stdout
+    )
 
 
 def test_unknown_ignored_and_parent_ids_are_refused(simulate, launch):

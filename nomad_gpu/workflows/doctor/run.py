@@ -8,7 +8,7 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.errors import ConfigError, StateError
 from nomad_gpu.nvidia.scan import scan_once
-from nomad_gpu.workflows.doctor import delivery, fitness, machine, setup
+from nomad_gpu.workflows.doctor import delivery, fitness, machine, setup, task_drivers
 from nomad_gpu.workflows.doctor.check import Check, Result, failed
 from nomad_gpu.workflows.doctor.docker import check_docker
 from nomad_gpu.workflows.doctor.on_demand import check_on_demand
@@ -34,6 +34,8 @@ def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
         yield from machine.check_gpus(observed, intent, local.config)
         hiding_problem = status.hiding_problem if status else scan.hiding_problem
         yield from fitness.check_fitness(observed, hiding_problem, local.config)
+        yield from task_drivers.check_exec_nodes(observed, local.config, status is not None)
+        yield from task_drivers.check_task_lookup(status)
         yield from delivery.check_links(observed, local.config)
         yield from delivery.check_toolkit_specs(observed)
     if agent.files:

@@ -9,7 +9,7 @@ from nomad_gpu.core.fleet import paths
 from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.records import Observed, PluginStatus
 from nomad_gpu.errors import NomadError
-from nomad_gpu.nomad import acl, token
+from nomad_gpu.nomad import acl, releases, token
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.text import plural, timestamp
@@ -40,8 +40,8 @@ def check_running(
         return
     yield _plugin(local, status, agent_is_up=True)
     yield Check("api", Result.OK, f"{local.http.address} is this node's agent, {node.id[:8]}")
-    if node.lost_batch_problem:
-        yield warned("nomad", node.lost_batch_problem)
+    for problem in filter(None, [node.lost_batch_problem, releases.exec_problem(node.version)]):
+        yield warned("nomad", problem)
     try:
         yield _token(local, node, status)
         yield from _servers(local, node, observed, wait=status is not None)

@@ -1,0 +1,34 @@
+"""Checks that tasks outside containers can be given their own GPUs."""
+
+from collections.abc import Iterator
+
+from nomad_gpu.agent.client_state import stored_task_with
+from nomad_gpu.config import Config
+from nomad_gpu.core.records import Observed, PluginStatus
+from nomad_gpu.core.sharing.modes import is_ignored
+from nomad_gpu.errors import StateError
+from nomad_gpu.nvidia.device_nodes import node_problems
+from nomad_gpu.processes import parent_of
+from nomad_gpu.workflows.doctor.check import Check, Result, warned
+
+
+def check_exec_nodes(observed: Observed, config: Config, plugin_runs: bool) -> Iterator[Check]:
+    """Where containers need the nodes too, their lack is a failure that `tasks` reports."""
+    if config.needs_nodes:
+        return
+    cards = (card for card in observed.cards if not card.problem)
+    devices = [d for card in cards for d in card.gpu.devices if not is_ignored(d, config)]
+    problems = node_problems(devices, before_mending=not plugin_runs)
+    for problem in dict.fromkeys(problems.values()):
+        yield warned("exec", problem.within("its tasks are refused"))
+
+
+def check_task_lookup(status: PluginStatus | None) -> Iterator[Check]:
+    """Warns if the plugin has neither of its ways to learn a task's driver."""
+    if status is None or not status.api_problem:
+        return
+    try:
+        stored_task_with(["no device"], parent_of(status.pid))
+    except StateError as error:
+        finding = f"Docker tasks get CUDA_VISIBLE_DEVICES too, as the plugin cannot look tasks up: {error}"
+        yield Check("tasks", Result.WARN, finding, "give the plugin access to Nomad's API")
