@@ -190,9 +190,15 @@ class Device:
 
     @property
     def name(self) -> str:
+        """The driver's name for it, with any suffix of its profile, which the driver leaves out."""
         if self.mig is None:
             return self.gpu.name or UNNAMED
-        return self.mig.name or f"{self.gpu.name or UNNAMED} MIG {self.mig.profile or UNNAMED}"
+        if not self.mig.name:
+            return f"{self.gpu.name or UNNAMED} MIG {self.mig.profile or UNNAMED}"
+        model, _, named_profile = self.mig.name.partition(" MIG ")
+        if named_profile and (self.mig.profile or "").startswith(named_profile):
+            return f"{model} MIG {self.mig.profile}"
+        return self.mig.name
 
     @property
     def profile(self) -> str | None:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TypeVar
 
+from nomad_gpu.core.mig.profiles import without_suffix
 from nomad_gpu.model import RESET_REQUIRED, UNKNOWN_ERROR, Epoch, Failure, Gpu, MigDevice, Scan
 
 WAIT_AFTER_REBOOT = 120.0
@@ -210,13 +211,22 @@ def _unseen(card: KnownGpu, scan: Scan) -> KnownGpu:
 def _completed(gpu: Gpu, earlier: Gpu) -> Gpu:
     """Keep earlier answers to the queries that failed this time."""
     before = {mig.uuid: mig for mig in earlier.mig_devices}
-    migs = tuple(
-        _fill(mig, before[mig.uuid])
-        if mig.uuid in before and mig.profile in (None, before[mig.uuid].profile)
-        else mig
-        for mig in gpu.mig_devices
-    )
+    migs = tuple(_completed_mig(mig, before.get(mig.uuid), gpu) for mig in gpu.mig_devices)
     return replace(_fill(gpu, earlier), mig_devices=migs)
+
+
+def _completed_mig(mig: MigDevice, earlier: MigDevice | None, gpu: Gpu) -> MigDevice:
+    """Fills in from the earlier record, unless the UUID has come back as another profile.
+
+    A profile that was read from the device's name alone lacks its suffix, and is no such sign.
+    """
+    if earlier is None:
+        return mig
+    is_listed = any(part.id == mig.gpu_instance_id for part in gpu.partitions)
+    is_from_name = not (is_listed and mig.compute_slices)
+    if is_from_name and mig.profile == without_suffix(earlier.profile or ""):
+        mig = replace(mig, profile=None)
+    return _fill(mig, earlier) if mig.profile in (None, earlier.profile) else mig
 
 
 def _fill(record: _Record, earlier: _Record) -> _Record:

@@ -17,6 +17,7 @@ from nomad_gpu.core.fleet.summary import summarize
 from nomad_gpu.core.health.cautions import xid_gaps
 from nomad_gpu.core.health.faults import FOREIGN_PROCESS
 from nomad_gpu.core.known_gpus import with_silences
+from nomad_gpu.core.mig.old_names import given_under_driver_names, has_added_suffix, with_old_names
 from nomad_gpu.core.offers.inventory import Inventory, build_inventory, one_for_each_device
 from nomad_gpu.core.offers.warnings import warnings_about
 from nomad_gpu.core.records import Intent, Observed
@@ -31,7 +32,7 @@ from nomad_gpu.daemon.schedule import SHORTEST_PERIOD
 from nomad_gpu.daemon.signal import Signal
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.daemon.warnings import WarningLog
-from nomad_gpu.model import Scan
+from nomad_gpu.model import Device, Scan
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.scan import silence_of
 from nomad_gpu.nvidia.watcher import Watcher
@@ -94,7 +95,8 @@ class Monitor:
             time.sleep(SHORTEST_PERIOD)
 
     def _load(self) -> None:
-        self._observed = self._cache.load_observed()
+        stored = self._cache.load_observed()
+        self._observed = with_old_names(stored, given_under_driver_names(stored), clock.now(stored))
         self._host = HostWatch(self._observed, self._config, mends_nodes=True)
         for card in self._observed.cards:  # opening one that hangs could hang the first scan
             if card.hung and card.epoch == driver_files.epoch():
@@ -200,14 +202,14 @@ class Monitor:
 
     def _advance(self, intent: Intent, scan: Scan | None = None) -> None:
         """Gathers the news, and makes the pass. Without a scan it asks nothing of the driver."""
-        in_use = self._new_devices_in_use(scan) if scan else set()
-        before, nomad = self._observed, self._nomad_view()
-        now = clock.now(before)
+        in_use = self._new_devices_in_use(scan) if scan else []
+        nomad, now = self._nomad_view(), clock.now(self._observed)
+        before = with_old_names(self._observed, in_use, now)
         news = News(
             scan,
             silences=() if scan else self._watcher.probes.silences,
             events=self._watcher.take_events(),
-            in_use=in_use,
+            in_use={device.uuid for device in in_use},
             allocations=nomad.allocations,
             all_visible=nomad.all_visible,
             awaits_nomad=nomad.is_awaited,
@@ -224,14 +226,17 @@ class Monitor:
             "nodes", *(p.within("devices are out of service") for p in problems)
         )
 
-    def _new_devices_in_use(self, scan: Scan) -> set[str]:
+    def _new_devices_in_use(self, scan: Scan) -> list[Device]:
         """The devices with no record on which an allocation has a process, where that matters."""
-        if not self._config.has_own_names:
-            return set()
-        devices = {device.uuid for gpu in scan.gpus for device in gpu.devices}
-        new = devices - self._observed.schemes.keys()
-        processes = self._watcher.processes_on(new)
-        return {each.device for each in processes if allocation_of(each.pid)} & new
+        new = {
+            device.uuid: device
+            for gpu in scan.gpus
+            for device in gpu.devices
+            if device.uuid not in self._observed.schemes
+            if self._config.has_own_names or has_added_suffix(device)
+        }
+        used = {each.device for each in self._watcher.processes_on(new) if allocation_of(each.pid)}
+        return [device for uuid, device in new.items() if uuid in used]
 
     def _while_the_driver_is_slow(self) -> None:
         """Keeps one GPU's stall, or a slow start, from delaying the faults of the others."""

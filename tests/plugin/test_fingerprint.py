@@ -1,9 +1,15 @@
+import subprocess
+
 import pytest
 from support.cluster import A100, HALVES
+from support.processes import nomad_gpu
 
+from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.nvidia.scan import scan_once
 from nomad_gpu.sim.catalog import MODELS
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nvml.codes import Code
+from nomad_gpu.state.store import Store
 
 
 def attributes(group):
@@ -135,10 +141,38 @@ def test_a_passing_query_failure_sends_no_new_fingerprint(simulate, launch):
     assert len(plugin.received("Fingerprint")) == 1
 
 
-def test_a_driver_that_leaves_the_suffix_out_of_names(simulate, launch):
-    gpus = simulate("a100", "a30", mig={0: {0: "1g.5gb+me"}, 1: {0: "1g.6gb", 1: "1g.6gb+me"}})
-    with gpus.edit() as machine:
-        machine.suffix_in_names = False
-    plugin = launch(gpus)
-    assert attributes(plugin.groups()[f"{A100} MIG 1g.5gb"])["mig_profile"] == ("1g.5gb+me", "")
-    assert len(plugin.groups()["NVIDIA A30 MIG 1g.6gb"].devices) == 2
+def test_an_instance_with_a_suffix_has_a_group_of_its_own(simulate, launch):
+    gpus = simulate("a30", mig={0: {0: "1g.6gb", 1: "1g.6gb+me", 2: "1c.2g.12gb"}})
+    plugin = launch(gpus, fingerprint_period="1s")
+    assert {name: attributes(group)["mig_profile"] for name, group in plugin.groups().items()} == {
+        f"NVIDIA A30 MIG {profile}": (profile, "")
+        for profile in ("1g.6gb", "1g.6gb+me", "1c.2g.12gb")
+    }
+
+    starts = gpus.read().starts  # only the list of instances tells the suffix
+    gpus.change(0, errors={"nvmlDeviceGetGpuInstances": Code.UNKNOWN})
+    wait_until("a rescan", lambda: gpus.read().starts > starts)
+    plugin.await_samples(2)
+    assert "NVIDIA A30 MIG 1g.6gb+me" in plugin.groups()
+
+
+@pytest.mark.parametrize("evidence", ["a process", "a stored name"])
+def test_without_nomad_an_instance_that_is_held_under_its_old_name_waits(
+    simulate, launch, config_file, tmp_path, evidence
+):
+    gpus = simulate("h100", mig={0: {0: "1g.10gb+me", 1: "1g.10gb"}})
+    media, plain = gpus.mig_uuids(0)
+    env = {"NOMAD_ALLOC_ID": "5456bd7a-9fc0-c0dd-6131-cbee77f57577"}
+    with subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, env=env) as task:
+        if evidence == "a process":
+            gpus.start_process(0, task.pid, 100, slot=0)
+        else:
+            names = dict.fromkeys([media, plain], "NVIDIA H100 80GB HBM3 MIG 1g.10gb")
+            observed = Observed(names=names).with_scan(scan_once(), Intent(), 0)
+            Store(tmp_path / "state").write_observed(observed)
+        plugin = launch(gpus)
+        assert "under the old name" in plugin.devices()[media].health_description
+        plugin.await_samples(2)
+    assert plugin.healthy() == {plain}
+    nomad_gpu("uncordon", "0")
+    plugin.wait_for_healthy([media, plain])
