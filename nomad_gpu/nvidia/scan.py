@@ -188,9 +188,17 @@ class _Scanner:
     def _read(
         self, hidden: Sequence[Gpu], skipped: Sequence[Failure]
     ) -> tuple[Session | None, Scan]:
-        """One death of the child says nothing of the GPUs, since it may only have been killed."""
+        """Reads the GPUs, and again in a new session if the first cannot be believed.
+
+        One death of the child says nothing of the GPUs, since it may only have been killed. A
+        session that met a MIG change half way has indexes that no other process would see.
+        """
         with suppress(ChildDiedError):
-            return self._read_once(hidden, skipped, is_last_try=False)
+            session, scan = self._read_once(hidden, skipped, is_last_try=False)
+            if session is None or all(map(_is_numbered_afresh, scan.gpus)):
+                return session, scan
+            with session:  # which keeps the GPUs awake
+                return self._read_once(hidden, skipped, is_last_try=True)
         return self._read_once(hidden, skipped, is_last_try=True)
 
     def _read_once(
@@ -253,6 +261,13 @@ class _Scanner:
             if gpu.pci_bus_id is None and entry.uuid == gpu.uuid:
                 return replace(gpu, pci_bus_id=entry.bus_id.upper().zfill(len("00000000:00:00.0")))
         return gpu
+
+
+def _is_numbered_afresh(gpu: Gpu) -> bool:
+    """Whether its instances are numbered as in a new process: by their ids, with no holes."""
+    slots = [mig.slot for mig in gpu.mig_devices]
+    ids = [mig.gpu_instance_id for mig in gpu.mig_devices if mig.gpu_instance_id is not None]
+    return slots == list(range(len(slots))) and ids == sorted(ids)
 
 
 def _position(index: int, hidden: Sequence[Gpu]) -> int:

@@ -1,14 +1,15 @@
-"""The child process: one request about many GPUs, and its death in a scan."""
+"""The child process: one request about many GPUs, its death in a scan, and its MIG indexes."""
 
 import os
 import signal
+from unittest.mock import patch
 
 import pytest
 from support.processes import children
 
 from nomad_gpu.errors import HungError
 from nomad_gpu.nvidia.requests import Requests
-from nomad_gpu.nvidia.scan import Options, open_and_scan
+from nomad_gpu.nvidia.scan import Options, open_and_scan, scan_once
 from nomad_gpu.nvidia.session import Session
 
 
@@ -47,3 +48,19 @@ def test_only_a_second_death_of_the_child_fails_a_scan(simulate, is_starting, de
     assert len(killed) == deaths
     assert bool(scan.gpus) == (deaths == 1)
     assert bool(scan.outage or scan.failures) == (deaths == 2)
+
+
+@pytest.mark.parametrize("change", ["removed", "added"])
+def test_a_scan_that_meets_a_mig_change_has_the_indexes_of_a_new_process(simulate, change):
+    gpus = simulate("h100", mig={0: {0: "1g.10gb", 1: "1g.10gb"}})
+    with Session() as old:
+        old.read_gpu(0)
+        gpus.partition(0, {1: "1g.10gb"} if change == "removed" else {1: "1g.10gb", 4: "3g.40gb"})
+        slots = {mig.uuid: mig.slot for mig in old.read_gpu(0).mig_devices}
+        fresh = {uuid: slot for slot, uuid in enumerate(gpus.mig_uuids(0))}
+        assert slots.keys() == fresh.keys() and slots != fresh
+
+        sessions = iter([old])
+        with patch("nomad_gpu.nvidia.scan.Session", lambda *a: next(sessions, None) or Session(*a)):
+            (gpu,) = scan_once().gpus
+    assert {mig.uuid: mig.slot for mig in gpu.mig_devices} == fresh
