@@ -34,6 +34,7 @@ from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.model import Device, Scan
 from nomad_gpu.nvidia import driver_files
+from nomad_gpu.nvidia.extras import PREPARING_STEP
 from nomad_gpu.nvidia.scan import silence_of
 from nomad_gpu.nvidia.watcher import Watcher
 from nomad_gpu.processes import allocation_of
@@ -74,7 +75,7 @@ class Monitor:
         self._warning_log = WarningLog()
         self._cache = StateCache(local.store, self._warning_log)
         self._pass_log = PassLog(local.store.history, local.config.health)
-        self._watcher = Watcher(self._while_the_driver_is_slow)
+        self._watcher = Watcher(self._while_the_driver_is_slow, gpm_wait=PREPARING_STEP)
         self._scanner = Scanner(local.config, self._watcher, self._warning_log)
         self._sampling = Sampling(self._watcher)
         self._layouts = AppliedLayouts(local, self._close_for_restore, self._read_back)

@@ -63,6 +63,10 @@ class Requests(Protocol):
         """The same, once GPM and the card's counters have been read again."""
 
     @abstractmethod
+    def prepare_gpm(self, uuid: str) -> bool:
+        """Takes one of the slow samples that an instance's GPM starts with. True if more remain."""
+
+    @abstractmethod
     def process_work(self, uuid: str) -> tuple[str, list[ProcessWork] | None]:
         """A whole GPU's UUID, and the processes that have worked on it since it was last asked."""
 

@@ -35,23 +35,29 @@ T = TypeVar("T")
 _CHECK_PERIOD = 0.45  # between two looks for a change
 _WARM_START_DEADLINE = 10.0  # beyond twice what the last start took
 _MOST_FAILED_HIDINGS = 3  # scans in a row that opened a GPU which was to stay closed
+# A query holds an instance, and so can make another tool fail to remove it. A MIG change counts as
+# over after this long with no sign of it, and is not waited for beyond the second figure.
+_QUIET_AFTER_CHANGE, _LONGEST_CHANGE = 0.5, 3.0
 _FAULT_EVENTS = (EventType.XID, EventType.UNCORRECTABLE_ERROR)
 
 
 class Watcher:
     """The owner of the standing session, which scans the GPUs and then watches them for changes.
 
-    `meanwhile` is called while the driver is slow to answer. It may only collect events.
+    `meanwhile` is called while the driver is slow to answer, or is left to another tool. It may
+    only collect events. `gpm_wait` is how long a session's first sample may wait for GPM.
     """
 
-    def __init__(self, meanwhile: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, meanwhile: Callable[[], None] = lambda: None, gpm_wait: float = 10.0
+    ) -> None:
         self.read_gpus: tuple[Gpu, ...] = ()  # the GPUs that the session has read
         self.opened: frozenset[str] = frozenset()  # the UUIDs that it has open, read or not
         self.stale = False  # the hardware is no longer as the last scan saw it
         self.failure: str | None = None  # of a call since the last scan
         self.probes = Probes()
         self._meanwhile = meanwhile
-        self._extras = extras.Schedule()
+        self._extras = extras.Schedule(gpm_wait)
         self._events: list[Event] = []
         self._session: Session | None = None
         self._tree: dict[int, dict[str, list[str]]] = {}  # the MIG instances that /proc lists
@@ -62,6 +68,7 @@ class Watcher:
         self._tree_changed = False
         self._failed_hidings = 0
         self._check_due = 0.0
+        self._quiet_at = 0.0  # when the latest MIG change counts as over
 
     @property
     def has_events(self) -> bool:
@@ -156,10 +163,12 @@ class Watcher:
         self._events += events
         if any(event.type not in _FAULT_EVENTS for event in events):
             self.stale = True
+        if any(event.type == EventType.MIG_CHANGE for event in events):
+            self._note_mig_change()
         return events
 
     def wait(self, seconds: float) -> None:
-        """Wait for the driver's events, then look at the other signals."""
+        """Wait for the driver's events, look at the other signals, and let a MIG change finish."""
         events = self.collect_events(seconds)
         due = self._check_due
         if events:  # they go first, since a check can hang, but a flood delays it only so long
@@ -167,16 +176,33 @@ class Watcher:
         if time.monotonic() >= due:
             self._check_due = time.monotonic() + _CHECK_PERIOD
             self._check_for_changes()
+        self._let_mig_change_finish()
+
+    def _note_mig_change(self) -> None:
+        self._quiet_at = time.monotonic() + _QUIET_AFTER_CHANGE
+        self._extras.note_mig_change()
+
+    def _let_mig_change_finish(self) -> None:
+        """Asks the driver nothing while instances come and go. Faults are still passed on."""
+        latest = time.monotonic() + _LONGEST_CHANGE
+        while (left := min(self._quiet_at, latest) - time.monotonic()) > 0:
+            self.collect_events(min(left, 0.1))
+            self._check_tree()
+            self._meanwhile()
 
     def _check_for_changes(self) -> None:
+        self._check_tree()
         changed = not self.stale and any(self._ask_each(Requests.has_changed, self.read_gpus))
         if changed or self.probes.have_news or driver_files.driver_stamp() != self._driver:
             self.stale = True
         if any(map(is_off_the_bus, self._closed_addresses)):  # the others may have new indexes
             self.stale = True
+
+    def _check_tree(self) -> None:
         if (tree := driver_files.mig_tree(self._tree)) != self._tree:
             self.unpark(lambda gpu: gpu.minor in tree and tree[gpu.minor] != self._tree[gpu.minor])
-            self.stale = self._tree_changed = True
+            self._tree, self.stale, self._tree_changed = tree, True, True
+            self._note_mig_change()
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
@@ -186,6 +212,7 @@ class Watcher:
         return bool(self._ask(Session.events_are_failing))
 
     def sample(self) -> dict[str, Readings]:
+        self._extras.prepare_gpm(self._prepare_gpm)
         with_extras = self._extras.due(self.read_gpus)
         samples = self._ask_each(Requests.sample_with_extras, with_extras, is_extra=True)
         if with_extras:
@@ -194,6 +221,9 @@ class Watcher:
         others = [gpu for gpu in self.read_gpus if gpu.uuid not in done]
         samples += self._ask_each(Requests.sample, others)
         return {uuid: Readings._make(fields) for each in samples for uuid, fields in each.items()}
+
+    def _prepare_gpm(self, gpu: Gpu) -> bool:
+        return any(self._ask_each(Requests.prepare_gpm, [gpu], is_extra=True))
 
     def process_work(self, uuids: Collection[str]) -> dict[str, list[ProcessWork]]:
         """Who has worked since the last call, on each of these whole GPUs whose driver says."""

@@ -2,14 +2,18 @@
 
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from dataclasses import replace
 
 import grpc
 import pytest
 from support.cluster import HALVES
+from support.gpus import R535, set_machine
 from support.processes import children, nomad_gpu
 
 from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.sim.nvml.codes import Refusal
 from nomad_gpu.state.store import Store
 
 pytestmark = pytest.mark.usefixtures("config_file")
@@ -85,6 +89,7 @@ def apply(layout, gpu="0"):
 @pytest.mark.parametrize(("model", "layout"), [("a100", "3g.20gb,1g.5gb:2"), ("h100", "1g.10gb:3")])
 def test_the_applied_layout_is_back_before_the_first_fingerprint(simulate, launch, model, layout):
     gpus = simulate(model)
+    set_machine(gpus, driver_version=R535)
     apply(layout)
     instances = gpus.mig_uuids(0)
     for _ in range(2):
@@ -184,3 +189,37 @@ def test_it_watches_again_after_an_apply_is_killed(simulate, launch):
     gpus.partition(0, None)
     wait_until("the change", lambda: list(plugin.devices()) == [gpus.uuid(0)])
     assert plugin.healthy() == set()
+
+
+def test_no_query_holds_an_instance_while_another_tool_removes_them(simulate, launch):
+    gpus = simulate("h100", mig={0: dict.fromkeys(range(7), "1g.10gb")})
+    set_machine(gpus, latency=0.005)
+    plugin = launch(gpus, **NEVER)
+    plugin.devices()
+    starts = gpus.read().starts
+
+    def remove_first():
+        with suppress(Refusal):  # nothing could have told the plugin of this one
+            gpus.remove_instance(0, 0)
+            return True
+
+    wait_until("the first removal", remove_first)
+    for start in range(1, 6):
+        time.sleep(0.1)  # the other tool's own pace
+        gpus.remove_instance(0, start)
+    plugin.wait_for_healthy(gpus.mig_uuids(0))
+    assert gpus.read().starts == starts + 1
+    assert plugin.docker_string(*gpus.mig_uuids(0)) == "device=0:0"
+
+
+def test_a_stream_of_mig_events_holds_up_neither_a_scan_nor_a_fault(simulate, launch):
+    gpus = simulate("h100", "l4", mig={0: {0: "7g.80gb"}})
+    plugin = launch(gpus, **NEVER)
+    plugin.devices()
+    gpus.xid(1, 79)
+
+    def is_seen():
+        gpus.partition(0, {0: "3g.40gb"})
+        return plugin.healthy() == set(gpus.mig_uuids(0))
+
+    wait_until("the new layout and the fault", is_seen)

@@ -4,6 +4,7 @@ import json
 import socket
 
 import pytest
+from support.gpus import set_machine
 from support.processes import nomad_gpu
 from support.prometheus import values
 
@@ -102,21 +103,37 @@ def test_an_older_driver_has_other_counters(simulate):
     assert first["nvlink_errors"] == 2 * len(gpus.read().cards[0].links) > 0
 
 
-def test_an_extra_reading_that_hangs_costs_only_itself(simulate, launch):
-    gpus = simulate("h100", "h100")
-    gpus.change(0, hanging_calls=["nvmlGpmSampleGet"])
+def test_the_slow_first_gpm_samples_of_a_full_card_are_no_hang(simulate, launch):
+    gpus = simulate("h100", mig={0: dict.fromkeys(range(7), "1g.10gb")})
+    set_machine(gpus, latency=0.0013)
+    plugin = launch(gpus)
+    plugin.devices()
+
+    def measured():
+        assert not plugin.logged("left out for an hour")
+        return sum("SM activity" in each.stats.attributes for each in plugin.stats().values())
+
+    assert wait_until("the first GPM readings", measured) < 7  # the stats go on meanwhile
+    wait_until("them all", lambda: measured() == 7)
+
+
+@pytest.mark.parametrize("layout", [None, {0: "7g.80gb"}])
+def test_an_extra_reading_that_hangs_costs_only_itself(simulate, launch, layout):
+    gpus = simulate("h100", "h100", mig={0: layout})
+    gpus.change(0, hanging_calls=["nvmlGpmSampleGet", "nvmlGpmMigSampleGet"])
+    (hanging,) = gpus.mig_uuids(0) or [gpus.uuid(0)]
     plugin = launch(gpus)
     plugin.devices()
 
     def has_readings():
-        first, second = (plugin.stats()[gpus.uuid(index)] for index in (0, 1))
+        first, second = (plugin.stats()[uuid] for uuid in (hanging, gpus.uuid(1)))
         return (
             first.summary.HasField("int_numerator_val") and "SM activity" in second.stats.attributes
         )
 
     wait_until("the other readings", has_readings)
-    assert "SM activity" not in plugin.stats()[gpus.uuid(0)].stats.attributes
-    assert plugin.logged("left out for an hour") and not plugin.was_ever_unhealthy(gpus.uuid(0))
+    assert "SM activity" not in plugin.stats()[hanging].stats.attributes
+    assert plugin.logged("left out for an hour") and not plugin.was_ever_unhealthy(hanging)
 
 
 def test_56_slices_take_under_250_calls_for_each_sample(simulate, launch):

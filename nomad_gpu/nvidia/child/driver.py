@@ -152,6 +152,9 @@ class Driver(Requests):
     def sample(self, uuid: str) -> dict[str, PlainReadings]:
         return self._opened[uuid].sampler.sample()
 
+    def prepare_gpm(self, uuid: str) -> bool:
+        return self._opened[uuid].sampler.prepare_gpm()
+
     def sample_with_extras(self, uuid: str) -> dict[str, PlainReadings]:
         self._opened[uuid].sampler.read_extras()
         return self.sample(uuid)

@@ -2,9 +2,13 @@
 
 Hopper and later have it. A figure is the mean between two samples, so nothing falls between two
 readings, and the first sample gives none. A driver can claim support and then fail every sample.
+
+An instance's first two samples in a session take hundreds of kernel calls each, and later ones take
+ten. Those two are therefore taken one at a time, by `prepare`.
 """
 
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import pynvml
@@ -43,15 +47,20 @@ class Gpm:
             self._ids += _DECODERS
             if (gpu.compute_capability or 0) >= _FIRST_WITH_ENCODERS:
                 self._ids += _ENCODERS
-        self._meters: dict[int | None, _Meter] | None = None
+
+    def prepare(self) -> bool:
+        """Takes one of the slow first samples. Returns whether more of them are left."""
+        waiting = [meter for meter in self._meters.values() if not meter.is_prepared]
+        if waiting:
+            waiting[0].prepare()
+        return not all(meter.is_prepared for meter in waiting)
 
     def read(self) -> dict[int | None, Activity]:
-        """What each did since the last call, which must be over 100 ms ago."""
-        if self._meters is None:
-            self._meters = self._make_meters()
-        return {instance: meter.read() for instance, meter in self._meters.items()}
+        """What each prepared one did since the last call, which must be over 100 ms ago."""
+        return {key: meter.read() for key, meter in self._meters.items() if meter.is_prepared}
 
-    def _make_meters(self) -> dict[int | None, "_Meter"]:
+    @cached_property
+    def _meters(self) -> dict[int | None, "_Meter"]:
         if not self._gpu.may_have_gpm:
             return {}
         support = optional(pynvml.nvmlGpmQueryDeviceSupport, self._handle)
@@ -84,10 +93,19 @@ class _Meter:
     def __init__(self, handle: Handle, instance: int | None, request: _Request) -> None:
         self._handle, self._instance, self._request = handle, instance, request
         self._older, self._newer = pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()
+        self._slow_samples = 0 if instance is None else 2  # that are still to be taken
         self._has_sample = False
         self._ids = list(request.metrics)  # less those that it turns out to lack
         self._answered = {_ANY_WORK}  # those that it is known to have
         self._latest: tuple[object, Activity] = None, Activity()  # with the answers that gave it
+
+    @property
+    def is_prepared(self) -> bool:
+        return not self._slow_samples
+
+    def prepare(self) -> None:
+        self._slow_samples -= 1
+        self._take_sample()
 
     def read(self) -> Activity:
         had_sample = self._has_sample

@@ -62,6 +62,9 @@ class Sampler:
             samples[uuid] = tuple(readings)
         return samples
 
+    def prepare_gpm(self) -> bool:
+        return self._gpm.prepare()
+
     def read_extras(self) -> None:
         """Renews the readings from GPM and the counters. Calls must be over 100 ms apart."""
         if is_slow_due := (now := time.monotonic()) >= self._extras_due:
