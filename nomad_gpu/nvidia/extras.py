@@ -39,7 +39,7 @@ class Schedule:
         return [gpu for gpu in gpus if now >= self._given_up_until.get(gpu.uuid, 0.0)]
 
     def prepare_gpm(self, take_sample: Callable[[Gpu], bool]) -> None:
-        """Goes on with GPM's slow first samples for a while. The function says if a GPU has more."""
+        """Takes slow first samples for a while. `take_sample` returns whether its GPU has more."""
         now = time.monotonic()
         if now < self._prepare_from:
             return

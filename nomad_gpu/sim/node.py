@@ -220,7 +220,7 @@ class SimulatedNode:
         return [card.mig_uuid(*slot) for slot in card.slots()]
 
     def open_handle(self, what: int | str) -> BinaryIO:
-        """Keep open a GPU (by index or UUID), an instance or "driver", until the result is closed."""
+        """Hold a GPU (by index or UUID), an instance or "driver", until the result is closed."""
         file = self._handle_file(what).open("ab")
         fcntl.flock(file, fcntl.LOCK_SH)
         return file
