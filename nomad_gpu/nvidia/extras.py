@@ -40,12 +40,9 @@ class Schedule:
 
     def prepare_gpm(self, take_sample: Callable[[Gpu], bool]) -> None:
         """Takes slow first samples for a while. `take_sample` returns whether its GPU has more."""
-        now = time.monotonic()
-        if now < self._prepare_from:
-            return
-        until = now + (self._first_wait if self._is_first else PREPARING_STEP)
+        until = time.monotonic() + (self._first_wait if self._is_first else PREPARING_STEP)
         self._unprepared = self.allowed(self._unprepared)
-        while self._unprepared and time.monotonic() < until:
+        while self._unprepared and self._prepare_from <= time.monotonic() < until:
             if not take_sample(self._unprepared[0]):
                 del self._unprepared[0]
 

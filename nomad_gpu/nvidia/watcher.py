@@ -223,7 +223,9 @@ class Watcher:
         return {uuid: Readings._make(fields) for each in samples for uuid, fields in each.items()}
 
     def _prepare_gpm(self, gpu: Gpu) -> bool:
-        return any(self._ask_each(Requests.prepare_gpm, [gpu], is_extra=True))
+        has_more = any(self._ask_each(Requests.prepare_gpm, [gpu], is_extra=True))
+        self.collect_events(0)  # a MIG change puts off the rest
+        return has_more
 
     def process_work(self, uuids: Collection[str]) -> dict[str, list[ProcessWork]]:
         """Who has worked since the last call, on each of these whole GPUs whose driver says."""
