@@ -40,6 +40,8 @@ def test_attributes_of_an_instance(simulate, launch):
         "mig_profile": ("3g.20gb", ""),
         "nvlink": (False, ""),
         "healthy_devices": (2, ""),
+        "cuda_visible_devices": (True, ""),
+        "device_nodes": (True, ""),
     }
     assert {each.hw_locality.pci_bus_id for each in group.devices} == {"00000000:07:00.0"}
 
