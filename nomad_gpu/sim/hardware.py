@@ -183,6 +183,7 @@ class Machine:
     missing_symbols: list[str] = field(default_factory=list)  # as with an older driver
     mig_events: bool = True  # whether the driver reports MIG changes as events
     proc_tree: bool = True  # whether it lists MIG instances under /proc
+    makes_caps_nodes: bool = True  # whether its library makes their nodes as it lists them
     proc_gpus: bool = True  # whether it lists its GPUs there
     uvm_major: int = 61  # of the nvidia-uvm module, which can get another at each load
     mps_refuses_limits: bool = False

@@ -76,9 +76,8 @@ def test_a_missing_node_does_not_fail_a_task_that_may_not_need_it(simulate, laun
 def test_an_instance_s_caps_nodes_are_made_under_an_empty_config(simulate, launch):
     gpus = simulate("a100", mig={0: {0: "3g.20gb"}})
     caps = gpus.root / "dev/nvidia-caps"
-    set_machine(gpus, proc_tree=False)  # so that nothing else makes them again
-    for node in caps.iterdir():
-        node.unlink()
+    set_machine(gpus, makes_caps_nodes=False)
+    caps.mkdir()
     modprobe = gpus.root / "usr/bin/nvidia-modprobe"
     modprobe.write_text(
         f'#!/bin/sh\n[ "$1" = -f ] && : >{caps}/nvidia-cap$(sed "s/.* //" {gpus.root}$2)\n'

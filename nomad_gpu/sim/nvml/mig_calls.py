@@ -30,7 +30,7 @@ def _device_in_slot(target: Target, slot: int, out: Pointer) -> None:
         if ids not in slots.values():  # it takes a slot that was free before, if there is one
             free = set(range(card.model.slots)) - slots.keys()
             slots[min(free - known.keys() or free)] = ids
-    if slot == 0:
+    if slot == 0 and library.node.read().makes_caps_nodes:
         files.make_capability_nodes(library.node.root, card)
     require(slot in slots, Code.NOT_FOUND)
     library.put_handle(out, Handle(Kind.MIG, card.uuid, slot=slot))
