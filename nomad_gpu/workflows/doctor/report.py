@@ -49,6 +49,8 @@ def _ask_everything(session: Session, position: int, seen: list[Gpu]) -> None:
     with suppress(DriverError):
         session.identify(position)
         seen.append(gpu := session.read_gpu(position))
+        while session.ask(QUERY_DEADLINE, Requests.prepare_gpm, gpu.uuid):
+            pass
         for _ in range(2):
             session.ask(QUERY_DEADLINE, Requests.sample_with_extras, gpu.uuid)
             time.sleep(GPM_INTERVAL)

@@ -30,5 +30,5 @@ def check_task_lookup(status: PluginStatus | None) -> Iterator[Check]:
     try:
         stored_task_with(["no device"], parent_of(status.pid))
     except StateError as error:
-        finding = f"Docker tasks get CUDA_VISIBLE_DEVICES too, as the plugin cannot look tasks up: {error}"
+        finding = f"Docker tasks get CUDA_VISIBLE_DEVICES too, as no task can be looked up: {error}"
         yield Check("tasks", Result.WARN, finding, "give the plugin access to Nomad's API")
