@@ -86,7 +86,7 @@ class Config:
         return bool(self.share) or self.mig_device_type != "gpu" or self.group_by != "model"
 
     @property
-    def needs_nodes(self) -> bool:
+    def containers_need_nodes(self) -> bool:
         """Whether containers too are given /dev nodes, by Nomad or through CDI."""
         return self.device_delivery != "runtime" or self.cdi
 

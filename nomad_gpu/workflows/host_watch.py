@@ -73,7 +73,7 @@ class HostWatch:
         self.xids.log.close()
 
     def _node_problems(self, observed: Observed) -> dict[str, Problem]:
-        if not self._config.needs_nodes:
+        if not self._config.containers_need_nodes:
             return {}
         devices = [
             device

@@ -24,15 +24,20 @@ class Card:
         self.observed, self.intent, self._model = stored or Observed(), Intent(), model
         self.boot, self.now = "first", 0.0
 
-    def seen_with(self, layout):
-        scan = Scan((gpu("GPU-0", layout=layout, **self._model),), epoch=Epoch(self.boot))
+    def seen_with(self, layout, **misread):
+        read = replace(gpu("GPU-0", layout=layout, **self._model), **misread)
+        scan = Scan((read,), epoch=Epoch(self.boot))
         self.observed = advance(self.observed, self.intent, News(scan), CONFIG, self.now).observed
         return "GPU-0" in self.observed.on_demand.gpus
 
-    def changed_on_demand(self, before, after):
+    def begin(self, before, after, stalled=False):
         run = Run("run", Request(Operation.ON_DEMAND, ("GPU-0",), Source.ON_DEMAND, False))
         previous, target = (gpu("GPU-0", layout=each).layout for each in (before, after))
-        self.intent.changes["GPU-0"] = Repartition(target, previous, frozenset(), 1, "", run=run)
+        record = Repartition(target, previous, frozenset(), 1, "", stalled=stalled, run=run)
+        self.intent.changes["GPU-0"] = record
+
+    def changed_on_demand(self, before, after):
+        self.begin(before, after)
         assert self.seen_with(before) and self.seen_with({})
         del self.intent.changes["GPU-0"]
         return self.seen_with(after)
@@ -80,13 +85,37 @@ def test_instances_that_are_there_after_a_reboot_are_not_ours(layout, follows):
     assert not (follows and card.observed.cards[0].withheld_until)
 
 
-def test_after_a_reboot_the_tool_that_made_a_layout_has_time_to_make_it_again():
-    card = Card()
+@pytest.mark.parametrize(("model", "at_boot"), [({}, None), (IN_A_VM, {})])
+def test_after_a_reboot_the_tool_that_made_a_layout_has_time_to_make_it_again(model, at_boot):
+    card = Card(**model)
     card.seen_with(HALF)
     card.boot = "second"
-    assert not card.seen_with(None) and card.observed.cards[0].withheld_until
+    assert not card.seen_with(at_boot) and card.observed.cards[0].withheld_until
     card.now = 121
-    assert card.seen_with(None)
+    assert card.seen_with(at_boot)
+
+
+def test_a_failed_listing_of_the_instances_changes_no_card_s_owner():
+    card, other = ours(HALF), Card(**IN_A_VM)
+    other.seen_with(HALF)
+    for each, follows in ((card, True), (other, False)):
+        assert each.seen_with(HALF, partitions=(), partitions_known=False) == follows
+        assert each.seen_with(HALF) == follows
+
+
+def test_tidying_up_after_a_kill_does_not_adopt_what_another_tool_has_made_since():
+    card = Card()
+    card.seen_with(None)
+    card.begin(None, HALF)
+    card.seen_with(None)
+    card.begin(None, HALF, stalled=True)
+    assert card.seen_with(HALF)  # the plugin is back, and this is what it was making
+    card.boot = "second"
+    assert not card.seen_with(HALF)
+    card.begin(HALF, HALF)
+    assert not card.seen_with(HALF)
+    card.intent.changes.clear()
+    assert not card.seen_with(HALF)
 
 
 def test_an_applied_layout_that_another_tool_has_cut_down_is_still_not_ours():
@@ -108,3 +137,5 @@ def test_a_card_that_the_last_release_was_reshaping_goes_on():
     card = Card(stored)
     assert card.seen_with(HALF) and card.seen_with(HALF)
     assert not card.seen_with(HALF | SMALL)
+    subdivided = replace(gpu("GPU-0", layout=HALF).partitions[0], compute=(1, 1))
+    assert not Card(stored).seen_with(HALF, partitions=(subdivided,))

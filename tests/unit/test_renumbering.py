@@ -58,8 +58,10 @@ def changes(draw):
 def test_every_instance_whose_index_shifts_is_foreseen(change):
     before, after = map(as_read, change)
     kept = kept_devices(before, after.partitions)
+    half_way = [mig for mig in before.mig_devices if mig.uuid in kept]  # after the removals
+    shifted = {mig.uuid for slot, mig in enumerate(half_way) if slot != mig.slot}
     slots = {mig.uuid: mig.slot for mig in after.mig_devices}
-    shifted = {m.uuid for m in before.mig_devices if m.uuid in kept and slots[m.uuid] != m.slot}
+    shifted |= {mig.uuid for mig in half_way if slots[mig.uuid] != mig.slot}
     assert (
         shifted <= renumbered(before, profiles_of(change[0].kind), after.partitions, kept) <= kept
     )
@@ -73,7 +75,8 @@ def test_every_instance_whose_index_shifts_is_foreseen(change):
         ({4: "3g.20gb"}, "3g.20gb:2", [0]),
         ({0: "1g.5gb"}, "3g.20gb,1g.5gb", [0]),
         ({0: "1g.5gb", 1: "1g.5gb"}, "1g.5gb:7", []),
-        ({0: "3g.20gb", 4: "2g.10gb", 6: "1g.5gb"}, "4g.20gb,2g.10gb,1g.5gb", []),
+        ({0: "3g.20gb", 4: "2g.10gb", 6: "1g.5gb"}, "4g.20gb,2g.10gb,1g.5gb", [1, 2]),
+        ({0: "3g.20gb", 4: "2g.10gb", 6: "1g.5gb"}, "3g.20gb,2g.10gb", []),
         ({0: "3g.20gb", 4: "2g.10gb", 6: "1g.5gb"}, "3g.20gb,1g.5gb", [2]),
     ],
 )

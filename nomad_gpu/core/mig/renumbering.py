@@ -17,7 +17,7 @@ from nomad_gpu.model import Gpu, Layout, MigDevice, Partition, Profile
 def renumbered(
     gpu: Gpu, profiles: Sequence[Profile], target: Layout, kept: Collection[str]
 ) -> frozenset[str]:
-    """The UUIDs of those kept instances whose index may be another under the target layout."""
+    """The UUIDs of those kept instances whose index may be another on the way to the target."""
     staying = [mig for mig in gpu.mig_devices if mig.uuid in kept]
     units = max((profile.size for profile in profiles), default=1)
     present = {(part.start, part.profile_id): part.id for part in gpu.partitions}
@@ -31,6 +31,8 @@ def renumbered(
         return set(range(count - 1, 2 * count - 1)) - taken
 
     def keeps_index(mig: MigDevice) -> bool:
+        if any(each.slot < mig.slot and each.uuid not in kept for each in gpu.mig_devices):
+            return False  # removals come first, and the change may fail or be killed after them
         own = mig.gpu_instance_id or 0
         siblings = [each for each in staying if each.gpu_instance_id == own]
         index = among_siblings = len([each for each in siblings if each.slot < mig.slot])

@@ -32,8 +32,13 @@ def back_to_whole(gpu: Gpu, card: CardReport, model: Model) -> Change | None:
 
 def left_unfinished(observed: Observed, intent: Intent) -> list[Change]:
     """For each card on which a change was cut short, the one that puts it back in service."""
+
+    def target_of(gpu: Gpu) -> Layout:
+        """Another tool may have given the card a layout since, and all of that stays."""
+        return gpu.layout if gpu.uuid in observed.on_demand.left_alone else tidied(gpu)
+
     return [
-        Change(card.gpu.uuid, tidied(card.gpu), "tidied up after a change that was cut short")
+        Change(card.gpu.uuid, target_of(card.gpu), "tidied up after a change that was cut short")
         for card in observed.cards
         if (begun := intent.changes.get(card.gpu.uuid)) and begun.is_on_demand and begun.stalled
         if not (card.problem or card.outdated or card.gpu.uuid in intent.cordons or intent.lost)

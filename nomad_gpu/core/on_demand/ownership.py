@@ -10,6 +10,7 @@ from nomad_gpu.config import Config
 from nomad_gpu.config.mig_on_demand import MigOnDemand
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig import meta
+from nomad_gpu.core.mig.profiles import slices_of
 from nomad_gpu.core.records import AppliedLayout, Intent, Observed, OnDemand
 from nomad_gpu.core.sharing.modes import matches
 from nomad_gpu.model import Device, Gpu, Partition
@@ -30,6 +31,8 @@ def why_fixed(gpu: Gpu, on_demand: OnDemand, intent: Intent, config: Config) -> 
         return why
     if gpu.uuid not in on_demand.left_alone:
         return ""
+    if not _is_layout_known(gpu):
+        return "does not list its MIG instances; see `nomad-gpu mig profiles`"
     if not gpu.mig_enabled:
         return "had a layout before the reboot, and is left to the tool that made it for 2 min"
     how = "removing its instances" if _cannot_switch_mode(gpu) else f"`{_turn_off(gpu)}`"
@@ -54,32 +57,48 @@ def _cannot_switch_mode(gpu: Gpu) -> bool:
 
 def _made_on(card: KnownGpu, before: OnDemand, intent: Intent) -> tuple[Partition, ...] | None:
     """The instances that are the planner's on a card. None if its MIG mode is not the planner's."""
-    gpu, made = card.gpu, None
-    if before.made is None and gpu.uuid in before.gpus:
-        made = gpu.partitions
-    elif record := (before.made or {}).get(gpu.uuid):
-        made = (record.layout or ()) if record.epoch == card.epoch else ()
-    elif gpu.uuid not in before.gpus | before.left_alone or _cannot_switch_mode(gpu):
-        made = ()  # there is no sign that anyone else wants MIG on
+    gpu, made = card.gpu, _made_before(card, before)
     change = intent.changes.get(gpu.uuid)
-    if change and change.is_on_demand:
-        return tuple(sorted({*(made or ()), *(change.previous or ()), *(change.target or ())}))
-    if made is None or card.problem or card.outdated:
+    if change and change.is_on_demand and gpu.uuid in before.gpus:
+        new = set() if change.stalled else set(change.target or ()) - set(change.previous or ())
+        return tuple(sorted(new.union(made or ())))
+    if made is None or card.problem or card.outdated or not _is_layout_known(gpu):
         return made
-    return (
-        tuple(part for part in gpu.partitions if _is_among(part, made)) if gpu.mig_enabled else None
-    )
+    if not gpu.mig_enabled:
+        return None
+    return tuple(part for part in gpu.partitions if _is_among(part, made))
+
+
+def _made_before(card: KnownGpu, before: OnDemand) -> tuple[Partition, ...] | None:
+    gpu = card.gpu
+    if before.made is None and gpu.uuid in before.gpus:
+        # Release 0.2.0 kept no record, and took for its own whatever was not subdivided.
+        return tuple(p for p in gpu.partitions if p.compute in ((), (slices_of(p.profile),)))
+    if record := (before.made or {}).get(gpu.uuid):
+        return (record.layout or ()) if record.epoch == card.epoch else ()
+    if gpu.uuid not in before.gpus | before.left_alone or _cannot_switch_mode(gpu):
+        return ()  # there is no sign that anyone else wants MIG on
+    return None
+
+
+def _is_layout_known(gpu: Gpu) -> bool:
+    return gpu.partitions_known and not gpu.mode_guessed
 
 
 def _is_among(partition: Partition, made: tuple[Partition, ...]) -> bool:
-    """Whether it is one of them, even if a change that was cut short has left it empty."""
+    """Whether it is one of them, with or without the compute instance that is made after it."""
     return any(partition in (each, replace(each, compute=())) for each in made)
 
 
 def _is_someone_elses(card: KnownGpu, made: tuple[Partition, ...] | None, before: OnDemand) -> bool:
-    if not card.gpu.mig_enabled:
-        return bool(card.withheld_until) and card.gpu.uuid not in before.gpus
-    return made is None or not all(_is_among(part, made) for part in card.gpu.partitions)
+    gpu, was_ours = card.gpu, card.gpu.uuid in before.gpus
+    if card.withheld_until and not was_ours:
+        return True
+    if not _is_layout_known(gpu):
+        return not was_ours
+    if not gpu.mig_enabled:
+        return False
+    return made is None or not all(_is_among(part, made) for part in gpu.partitions)
 
 
 def with_on_demand(observed: Observed, intent: Intent, config: Config) -> Observed:

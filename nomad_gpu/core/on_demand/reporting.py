@@ -168,10 +168,6 @@ def _why_not_reshaped(
         return f"has none of mig_on_demand.profiles; it has {', '.join(p.name for p in profiles)}"
     if any(is_ignored(device, config) for device in gpu.devices):
         return "has an instance that is in ignored_gpu_ids"
-    slices = {profile.id: profile.slices for profile in profiles}
-    if any(part.compute not in ((), (slices.get(part.profile_id),)) for part in gpu.partitions):
-        command = f"nomad-gpu mig apply --gpu {gpu.index} --layout off"
-        return f"has instances that another tool has subdivided; `{command}` hands it over"
     return ""
 
 

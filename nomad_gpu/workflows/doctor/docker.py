@@ -32,9 +32,11 @@ class _Engine(msgspec.Struct):
 
 
 def check_docker(agent: AgentConfig, observed: Observed, config: Config) -> list[Check]:
-    if not _uses_docker(agent) or not (program := shutil.which("docker")):
+    block, program = agent.plugins.get("docker"), shutil.which("docker")
+    if not _uses_docker(agent) or not (program or block):
         return [Check(_NAME, Result.SKIP, "this agent does not use Docker")]
-    block = agent.plugins.get("docker")
+    if not program:
+        return [Check(_NAME, Result.WARN, "it was not checked", "put `docker` on PATH")]
     settings = block.config if block and isinstance(block.config, dict) else {}
     engine = _ask(program, settings)
     if engine is None:

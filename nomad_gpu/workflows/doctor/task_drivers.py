@@ -14,7 +14,7 @@ from nomad_gpu.workflows.doctor.check import Check, Result, warned
 
 def check_exec_nodes(observed: Observed, config: Config, plugin_runs: bool) -> Iterator[Check]:
     """Where containers need the nodes too, their lack is a failure that `tasks` reports."""
-    if config.needs_nodes:
+    if config.containers_need_nodes:
         return
     cards = (card for card in observed.cards if not card.problem)
     devices = [d for card in cards for d in card.gpu.devices if not is_ignored(d, config)]
