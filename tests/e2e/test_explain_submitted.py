@@ -4,6 +4,7 @@ import json
 import re
 
 from support.cluster import A100, HALVES, device, job, only, rule
+from support.drivers import needs_root, with_exec
 from support.explaining import explain, start_fleet
 from support.processes import nomad_gpu
 
@@ -59,9 +60,12 @@ def test_the_advised_layout_starts_a_job_that_had_too_few_instances(cluster):
     assert all(map(cluster.untouched, first_two))
 
 
+@needs_root
 def test_an_env_block_cannot_pass_on_the_plugin_s_variables_and_a_template_can(cluster):
-    node = cluster.node("l4", "l4")
-    by_env, by_template = job("by-env", device()), job("by-template", device())
+    node = cluster.node("l4", "l4", settings=with_exec())
+    by_env, by_template = (job(name, device(), driver="exec") for name in ("by-env", "by-template"))
+    for spec in (by_env, by_template):
+        spec["TaskGroups"][0]["Tasks"][0]["KillTimeout"] = 1
     by_env["TaskGroups"][0]["Tasks"][0]["Env"] = {"CUDA_VISIBLE_DEVICES": "${NOMAD_GPU_UUIDS}"}
     text = 'CUDA_VISIBLE_DEVICES={{ env "NOMAD_GPU_UUIDS" }}'
     template = {"EmbeddedTmpl": text, "DestPath": "local/env", "Envvars": True}

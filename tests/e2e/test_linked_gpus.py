@@ -98,4 +98,4 @@ def test_a_task_with_two_blocks_learns_of_all_its_gpus(cluster):
     env = cluster.environment(cluster.run(spec)[0])
     own = {value for name, value in env.items() if name.startswith("NOMAD_GPU_UUID_")}
     assert own == {node.gpus.uuid(index) for index in range(3)}
-    assert env["NOMAD_GPU_DOCKER_DEVICE"] == "device=1,2"
+    assert env["NOMAD_GPU_DOCKER_DEVICE"] == "device=0,1,2"
