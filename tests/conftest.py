@@ -157,6 +157,16 @@ def private_cluster(nomad):
 
 
 @pytest.fixture
+def three_servers(nomad):
+    """A private cluster that outlives its leader, and in which several schedulers run at once."""
+    with TestCluster(nomad, servers=3) as cluster:
+        cluster.start()
+        wait_until("every server to schedule", lambda: all(cluster.schedulers()))
+        yield cluster
+        cluster.print_logs()
+
+
+@pytest.fixture
 def secured(nomad, tmp_path):
     with secured_cluster(nomad, tmp_path) as cluster:
         yield cluster

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -100,6 +101,40 @@ class TestCluster(Cluster):
     def command(self, client, *arguments, **options):
         env = {**client.gpus.env, "NOMAD_ADDR": client.address, **options.pop("env", {})}
         return nomad_gpu("--config", client.config_dir, *arguments, env=env, **options)
+
+    def leader(self):
+        """The server that leads, once all that are up agree on one of themselves."""
+
+        def find():
+            up = {f"127.0.0.1:{each.ports['rpc']}": each for each in self.servers if each.is_up}
+            named = {self.api_of(each).get("/v1/status/leader", str) for each in up.values()}
+            return up.get(named.pop()) if len(named) == 1 else None
+
+        return wait_until("a leader", find)
+
+    def kill_leader(self):
+        """Kills the leader, waits for another, and starts it again. Returns the one killed."""
+        killed = self.leader()
+        killed.stop(signal.SIGKILL)
+        self.leader()
+        self.start()
+        return killed
+
+    def freeze_leader(self):
+        """Suspends the leader until another leads. Returns the one suspended."""
+        suspended = self.leader()
+        with suspended.frozen():
+            self.leader()
+        return suspended
+
+    def schedulers(self):
+        """How many scheduler workers run on each server."""
+
+        def running(server):
+            workers = self.api_of(server).get("/v1/agent/schedulers", dict)["schedulers"]
+            return sum(each["status"] == "Started" for each in workers)
+
+        return [running(each) for each in self.servers]
 
     def version(self):
         return tuple(map(int, re.search(r"v(\d+)\.(\d+)\.(\d+)", self.cli("version")).groups()))

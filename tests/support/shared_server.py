@@ -19,12 +19,12 @@ class BorrowingCluster(TestCluster):
 
     def __init__(self, lender):
         super().__init__(lender.nomad)
-        self._unused_server = self.server
-        self.server, self.env = lender.server, dict(lender.env)
+        self._unused_servers = self.servers
+        self.servers, self.env = lender.servers, dict(lender.env)
 
     def close(self):
         """Ends everything but the lender's server."""
-        self.server = self._unused_server
+        self.servers = self._unused_servers
         super().close()
 
 

@@ -7,8 +7,8 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -76,6 +76,7 @@ class Agent:
         self.env = dict(env)
         self.ports = {name: free_port() for name in ("http", "rpc", "serf")}
         self.process: subprocess.Popen[bytes] | None = None
+        self._is_frozen = False
         self.nomad = nomad
         self.config_dir.mkdir(parents=True)
         self.plugin_dir.mkdir()
@@ -96,6 +97,23 @@ class Agent:
                 stderr=log,
                 start_new_session=True,  # Ctrl-C is ours to handle, in order
             )
+
+    @property
+    def is_up(self) -> bool:
+        return self.process is not None and self.process.poll() is None and not self._is_frozen
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Suspends the agent, which keeps its connections open and answers nothing."""
+        if (process := self.process) is None:
+            raise RefusedError("the Nomad agent is not running")
+        self._is_frozen = True
+        process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            process.send_signal(signal.SIGCONT)
+            self._is_frozen = False
 
     def wait_until(self, what: str, probe: Callable[[], T | None]) -> T:
         def checked() -> T | None:

@@ -1,6 +1,6 @@
 """A throwaway Nomad cluster with this plugin on simulated GPUs, for the demo and the tests.
 
-Server and clients are separate agents, as in production, and none is in -dev mode.
+Servers and clients are separate agents, as in production, and none is in -dev mode.
 """
 
 from __future__ import annotations
@@ -46,12 +46,15 @@ class Client(Agent):
 
 
 class Cluster:
-    """One Nomad server and its clients, in a temporary folder that `close` removes.
+    """Nomad servers and their clients, in a temporary folder that `close` removes.
 
-    `settings` go to every agent.
+    `settings` go to every agent. `api` and `cli` use a server that is up at that moment, while
+    `env` always names the first.
     """
 
-    def __init__(self, nomad: Path, settings: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, nomad: Path, settings: Mapping[str, Any] | None = None, servers: int = 1
+    ) -> None:
         self.nomad = nomad
         self.folder = Path(tempfile.mkdtemp(prefix="nomad-gpu-"))
         self.folder.chmod(0o711)  # tasks that are not root must reach their own folders
@@ -63,22 +66,54 @@ class Cluster:
             _MARKER: str(self.folder),
             "TMPDIR": str(self.folder),
         }
-        server = {"name": "server", "server": {"enabled": True, "bootstrap_expect": 1}}
-        self.server = Agent(nomad, self.folder / "server", server | self._settings, self._agent_env)
+        self.servers = [self._new_server(f"server-{n + 1}", servers) for n in range(servers)]
+        if servers > 1:
+            self._introduce_servers()
         self.env = {"NOMAD_ADDR": self._address_of(self.server)}  # what a user would export
+
+    def _new_server(self, name: str, of: int) -> Agent:
+        settings = {"name": name, "server": {"enabled": True, "bootstrap_expect": of}}
+        return Agent(self.nomad, self.folder / name, settings | self._settings, self._agent_env)
+
+    def _introduce_servers(self) -> None:
+        for server in self.servers:
+            others = [each for each in self.servers if each is not server]
+            addresses = [f"127.0.0.1:{each.ports['serf']}" for each in others]
+            peers = {
+                "server": {"server_join": {"retry_join": addresses, "retry_interval": "1s"}},
+                # A server that was killed keeps its vote, and so counts as soon as it is back.
+                "autopilot": {"cleanup_dead_servers": False},
+            }
+            server.configure("peers", peers)
+
+    @property
+    def server(self) -> Agent:
+        """The first server that is up, or else the first."""
+        return next((each for each in self.servers if each.is_up), self.servers[0])
 
     def _address_of(self, agent: Agent) -> str:
         return f"{self._scheme}://127.0.0.1:{agent.ports['http']}"
 
     @property
     def api(self) -> NomadHttp:
-        return NomadHttp(NomadAccess(), self.env)
+        return self.api_of(self.server)
+
+    def api_of(self, agent: Agent) -> NomadHttp:
+        return NomadHttp(NomadAccess(), self.env | {"NOMAD_ADDR": self._address_of(agent)})
 
     def start(self) -> None:
-        self.server.start()
-        # A client that registers before the keyring exists waits up to 30 s to try again.
-        self.server.wait_until(
-            "the Nomad server", lambda: self.api.get("/.well-known/jwks.json", dict)["keys"]
+        """Starts each server that is not running, and waits until it serves."""
+        stopped = [each for each in self.servers if each.process is None]
+        for server in stopped:
+            server.start()
+        for server in stopped:
+            self._await_keyring(server)
+
+    def _await_keyring(self, server: Agent) -> None:
+        """A client that registers before the keyring exists waits up to 30 s to try again."""
+        api = self.api_of(server)
+        server.wait_until(
+            "the Nomad server", lambda: api.get("/.well-known/jwks.json", dict)["keys"]
         )
 
     def add_client(
@@ -90,7 +125,7 @@ class Cluster:
             "name": name,
             "client": {
                 "enabled": True,
-                "servers": [f"127.0.0.1:{self.server.ports['rpc']}"],
+                "servers": [f"127.0.0.1:{each.ports['rpc']}" for each in self.servers],
                 "network_interface": "lo",
                 "cpu_total_compute": 100_000,
                 "options": _CLIENT_OPTIONS,
@@ -127,6 +162,7 @@ class Cluster:
         env = {
             **self._agent_env,
             **self.env,
+            "NOMAD_ADDR": self._address_of(self.server),
             "NOMAD_CLI_NO_COLOR": "1",
             "NOMAD_CLI_SHOW_HINTS": "0",
         }
@@ -148,7 +184,7 @@ class Cluster:
         if any(client.process for client in self.clients):
             with suppress(NomadGpuError):
                 self._stop_jobs()
-        for agent in (*self.clients, self.server):
+        for agent in (*self.clients, *self.servers):
             agent.stop(signal.SIGKILL)
         wait_until("the cluster's processes to end", lambda: not self._kill_leftovers())
         if self._unmount():
