@@ -50,6 +50,16 @@ class Amounts(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Newcomer:
+    """A batch allocation whose one main task has yet to start, so that it can be queued again."""
+
+    priority: int
+    job_index: int  # Nomad's JobModifyIndex, which is lower for a job that was submitted sooner
+    is_replacement: bool = False
+    prestart_since: float | None = None  # when another of its tasks started, by the node's clock
+
+
+@dataclass(frozen=True)
 class Allocation:
     """One allocation, with the devices that Nomad has given it."""
 
@@ -68,6 +78,9 @@ class Allocation:
     moved: bool = False  # someone asked for it to be stopped and replaced
     judged: bool = True  # Nomad has a verdict on its health, whether good or bad
     retrying: bool = False  # it failed, and Nomad will try again
+    lost_retry: bool = False  # it failed, and Nomad has dropped the reschedule that it is owed
+    failed_at: float = 0.0  # by its node's clock, and known only with `lost_retry`
+    newcomer: Newcomer | None = None
     node: str = ""  # the id
     created_at: float = field(default=0.0, compare=False)  # by the servers' clock, like the next
     changed_at: float = field(default=0.0, compare=False)

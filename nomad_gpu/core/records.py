@@ -241,7 +241,8 @@ class OnDemand:
 
     gpus: frozenset[str] = frozenset()  # those whose MIG layout is the planner's to decide
     shared: frozenset[str] = frozenset()  # the devices that are shared on demand at present
-    # The devices that take no new work, each with a mark that no other withdrawal has had.
+    # What takes no new work, each with a mark that no other withdrawal has had. A key is a
+    # device's UUID, one share's id, or the place key of an instance that is still to be made.
     withdrawn: dict[str, str] = field(default_factory=dict)
     left_alone: frozenset[str] = frozenset()  # the GPUs that match, but have someone else's layout
     # For each of `gpus` that has MIG on, the instances that were made on demand. None is from a

@@ -19,6 +19,7 @@ from nomad_gpu.daemon.allocation_watch import AllocationWatch
 from nomad_gpu.daemon.controller import Controller, Tools
 from nomad_gpu.daemon.controllers.activity import ActivityController
 from nomad_gpu.daemon.controllers.budgets import BudgetController
+from nomad_gpu.daemon.controllers.dropped_retries import DroppedRetriesController
 from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
 from nomad_gpu.daemon.controllers.history_report import HistoryReportController
 from nomad_gpu.daemon.controllers.mig_change import MigChangeController
@@ -45,6 +46,7 @@ def controllers_for(config: Config, intent: Intent) -> list[Callable[[Tools], Co
     """The controllers that a config needs. Those for shares always run, for old holders."""
     chosen: list[Callable[[Tools], Controller]] = [
         OpenStopsController,
+        DroppedRetriesController,
         MigChangeController,
         BudgetController,
         ActivityController,

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nomad_gpu.core.offers.inventory import Offer, one_for_each_device
-from nomad_gpu.core.on_demand.messages import Note
+from nomad_gpu.core.on_demand.messages import Kept, Note
 from nomad_gpu.core.records import LastReservation, MpsStatus, Observed, Offence
 from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.usage.activity import Holding
@@ -106,6 +106,16 @@ class QueuePlanned:
 
 
 @dataclass(frozen=True)
+class RoomsKept:
+    """These devices are now being emptied for big jobs."""
+
+    rooms: Sequence[Kept]
+
+    def shown_in(self, snapshot: Snapshot) -> Snapshot:
+        return replace(snapshot, rooms=self.rooms)
+
+
+@dataclass(frozen=True)
 class MetaJudged:
     """The layouts in the node's meta have failed, or have not."""
 
@@ -148,7 +158,7 @@ class ReadingsWanted:
 
 
 # These go into the snapshot, and are not stored.
-PassingFact = QueuePlanned | MetaJudged | UsageMeasured | HoldingsMeasured
+PassingFact = QueuePlanned | RoomsKept | MetaJudged | UsageMeasured | HoldingsMeasured
 Fact = (
     Reserved
     | MpsChanged

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.offers.inventory import Inventory
-from nomad_gpu.core.on_demand.messages import Note
+from nomad_gpu.core.on_demand.messages import Kept, Note
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.usage.activity import Holding, Window
@@ -32,6 +32,7 @@ class Snapshot:
     processes: Sequence[Process] = ()  # those on shared GPUs
     listed_at: float = 0.0  # when `processes` was read, by the monotonic clock
     queue: Sequence[Note] | None = None  # the waiting jobs, while this node is the planner
+    rooms: Sequence[Kept] = ()  # where new batch allocations are turned away
     has_failed_meta: bool = False  # the layouts in the node's meta could not be applied
 
 

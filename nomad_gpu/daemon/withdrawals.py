@@ -16,24 +16,23 @@ from nomad_gpu.workflows.migrate import LATE_PLACEMENTS
 
 
 class Withdrawals:
-    """The one owner of the marks. Everything is by a device's UUID."""
+    """The one owner of the marks. They are keyed as in `OnDemand.withdrawn`."""
 
     def __init__(self, tools: Tools) -> None:
         self._tools = tools
         self._marks: dict[str, str] = {}
         self._heard_at: dict[str, float] = {}  # when the servers were first seen to have the mark
 
-    def set(self, uuids: Collection[str]) -> None:
-        """Withdraws exactly these devices."""
-        if set(uuids) != self._marks.keys():
+    def set(self, keys: Collection[str]) -> None:
+        """Withdraws exactly these."""
+        if set(keys) != self._marks.keys():
             mark = secrets.token_hex(3)
-            self._marks = {uuid: self._marks.get(uuid, mark) for uuid in uuids}
-            self._heard_at = {uuid: at for uuid, at in self._heard_at.items() if uuid in uuids}
+            self._marks = {key: self._marks.get(key, mark) for key in keys}
+            self._heard_at = {key: at for key, at in self._heard_at.items() if key in keys}
             self._tools.post(WithdrawalsChanged(dict(self._marks)))
 
-    @property
-    def are_all_heard(self) -> bool:
-        return self._heard_at.keys() == self._marks.keys()
+    def are_heard(self, uuids: Collection[str]) -> bool:
+        return all(uuid in self._heard_at for uuid in uuids)
 
     def ask_servers(self, node: NomadNode) -> None:
         reasons, now = node.view().reasons(), self._tools.monotonic()

@@ -14,6 +14,7 @@ from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.job_spec import Spec, translated
 from nomad_gpu.nomad.movers import needs_of
 from nomad_gpu.nomad.queue import Evaluation, JobSummary, read_blocked, read_job, read_summary
+from nomad_gpu.nomad.retries import RetryReader
 
 _PAGE_SIZE = 2000
 _MOST_ASKED_SINGLY = 10  # with more jobs than this, one list has their summaries
@@ -59,6 +60,7 @@ class _Job(msgspec.Struct):
 
     Priority: int | None = None
     Version: int | None = None
+    JobModifyIndex: int | None = None
     TaskGroups: list[_Group] | None = None
 
 
@@ -78,7 +80,8 @@ def demands_in(spec: Spec) -> list[Demand]:
         if group.requests and not job.runs_everywhere:
             amounts, cores = _amounts(given)
             ranks = more.Priority or 50, more.Version or 0
-            found.append(Demand(job, group, 0, 0.0, *ranks, amounts, cores, needs_of(spec, group)))
+            demand = Demand(job, group, 0, 0.0, *ranks, amounts, cores, needs_of(spec, group))
+            found.append(replace(demand, job_index=more.JobModifyIndex or 0))
     return found
 
 
@@ -103,12 +106,20 @@ class DemandReader:
     """Reads the queue, again and again. A job is read once for each evaluation that it waits by."""
 
     def __init__(self, http: NomadHttp, most_new_jobs: int | None = None) -> None:
-        self.is_complete = True  # false if the latest reading left new jobs for the next
+        self._has_read_all = True  # false if the latest reading left new jobs for the next
+        self._retries = RetryReader(http)
         self._http, self._most_new_jobs = http, most_new_jobs
         self._by_evaluation: dict[str, Sequence[Demand]] = {}
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether the latest reading holds for as long as nothing changes in Nomad."""
+        return self._has_read_all and not self._retries.has_news
+
     def read(self) -> list[Demand]:
-        blocked = sorted(read_blocked(self._http, stale=True), key=_rank)
+        # In this order, a retry that comes due in between is counted twice rather than missed.
+        follow_ups, retries = self._retries.read()
+        blocked = sorted([*follow_ups, *read_blocked(self._http, stale=True)], key=_rank)
         blocked = list({(each.Namespace, each.JobID): each for each in blocked}.values())
         known = {e.ID: self._by_evaluation[e.ID] for e in blocked if e.ID in self._by_evaluation}
         unknown = [each for each in blocked if each.ID not in known]
@@ -119,7 +130,7 @@ class DemandReader:
             # A job that cannot be read must not end the planning for all the others.
             with suppress(RefusedError, msgspec.ValidationError):
                 known[each.ID] = demands_in(spec) if spec and not spec.get("Stop") else []
-        self.is_complete = len(known) == len(blocked)
+        self._has_read_all = len(known) == len(blocked)
         waiting = [each for each in blocked if known.get(each.ID)]
         listed = self._list_summaries() if len(waiting) > _MOST_ASKED_SINGLY else {}
         demands = []
@@ -127,9 +138,11 @@ class DemandReader:
             key = each.Namespace, each.JobID
             summary = listed.get(key) or read_summary(self._http, *key, stale=True)
             demands += [
-                replace(demand, queued=queued, since=each.CreateTime / 1e9)
+                replace(
+                    demand, queued=queued, since=each.CreateTime / 1e9, retries=retries[demand.key]
+                )
                 for demand in known[each.ID]
-                if (queued := summary.queued(demand.group.name)) > 0
+                if (queued := summary.queued(demand.group.name) + retries[demand.key]) > 0
             ]
         return demands
 

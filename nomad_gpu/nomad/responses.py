@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from nomad_gpu.core.allocations import Allocation, Amounts, Grant, uuid_in
+from nomad_gpu.core.allocations import Allocation, Amounts, Grant, Newcomer, uuid_in
 from nomad_gpu.core.drain_pace import Service
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.offers.tasks import DeviceTask, is_confined
@@ -116,6 +116,25 @@ class _Migrate(msgspec.Struct):
     MaxParallel: int = 1
 
 
+class _Lifecycle(msgspec.Struct):
+    """A task's `lifecycle` block."""
+
+    Hook: str = ""
+
+
+class _Disk(msgspec.Struct):
+    """A task group's `ephemeral_disk` block."""
+
+    Sticky: bool = False
+    Migrate: bool = False
+
+
+class _Reschedule(msgspec.Struct):
+    """A task group's `reschedule` block."""
+
+    Unlimited: bool = False
+
+
 class _Task(msgspec.Struct):
     """A task, as far as giving it devices and stopping it depend on it."""
 
@@ -124,6 +143,12 @@ class _Task(msgspec.Struct):
     VolumeMounts: list[msgspec.Raw] | None = None
     ShutdownDelay: int = 0  # in nanoseconds, like the next
     KillTimeout: int = 0
+    Lifecycle: _Lifecycle | None = None
+
+    @property
+    def hook(self) -> str:
+        """When it runs, or nothing for a main task."""
+        return self.Lifecycle.Hook if self.Lifecycle else ""
 
 
 class GroupAnswer(msgspec.Struct):
@@ -134,6 +159,8 @@ class GroupAnswer(msgspec.Struct):
     Migrate: _Migrate | None = None
     ShutdownDelay: int | None = None
     Tasks: list[_Task] | None = None
+    EphemeralDisk: _Disk | None = None
+    ReschedulePolicy: _Reschedule | None = None
 
     def service(self, allocations: list[Allocation]) -> Service:
         return Service(allocations, self.Count, self.Migrate.MaxParallel if self.Migrate else 1)
@@ -148,6 +175,8 @@ class JobAnswer(msgspec.Struct):
 
     Type: str
     TaskGroups: list[GroupAnswer]
+    Priority: int = 0
+    JobModifyIndex: int = 0
 
     def group(self, name: str) -> GroupAnswer:
         """That task group, or one with a count of 0 if the job no longer has it."""
@@ -167,6 +196,9 @@ class _TaskState(msgspec.Struct):
     StartedAt: datetime | None = None
     FinishedAt: datetime | None = None
     Events: list[_Event] | None = None
+
+    def started_at(self) -> float | None:
+        return self.StartedAt.timestamp() if self.StartedAt and self.StartedAt.year > 1 else None
 
 
 class PortAnswer(msgspec.Struct):
@@ -199,6 +231,13 @@ class _Transition(msgspec.Struct):
     """What the servers have been asked to do with an allocation."""
 
     Migrate: bool | None = None
+
+
+class _Reschedules(msgspec.Struct):
+    """The failures that led to an allocation, and how its own reschedule went."""
+
+    Events: list[msgspec.Raw] | None = None
+    LastReschedule: str = ""
 
 
 class _Health(msgspec.Struct):
@@ -260,6 +299,8 @@ class AllocationAnswer(AllocationTasks):
     DesiredTransition: _Transition = msgspec.field(default_factory=_Transition)
     FollowupEvalID: str = ""
     NextAllocation: str = ""
+    PreviousAllocation: str = ""
+    RescheduleTracker: _Reschedules | None = None
     TaskStates: dict[str, _TaskState] | None = None
     DeploymentStatus: _Health | None = None
 
@@ -272,6 +313,7 @@ class AllocationAnswer(AllocationTasks):
     def translated(self) -> Allocation:
         allocated, grants = self.AllocatedResources or _Allocated(), self._grants()
         wanted = self.DesiredStatus == "run"
+        lost_retry = self._has_lost_retry()
         confined = (task for task in self.device_tasks() if is_confined(task.driver))
         return Allocation(
             id=self.ID,
@@ -288,6 +330,9 @@ class AllocationAnswer(AllocationTasks):
             moved=bool(self.DesiredTransition.Migrate),
             judged=(self.DeploymentStatus or _Health()).Healthy is not None,
             retrying=wanted and bool(self.FollowupEvalID) and not self.NextAllocation,
+            lost_retry=lost_retry,
+            failed_at=(self.ended_at() or 0.0) if lost_retry else 0.0,
+            newcomer=self._as_newcomer(),
             node=self.NodeID,
             created_at=self.CreateTime / 1e9,
             changed_at=self.ModifyTime / 1e9,
@@ -296,6 +341,33 @@ class AllocationAnswer(AllocationTasks):
             ports=frozenset(port.Value for port in allocated.Shared.Ports or ()),
             job_version=self.JobVersion,
         )
+
+    def _has_lost_retry(self) -> bool:
+        """Whether its first reschedule found no place, and it has a limited number of attempts."""
+        tracker = self.RescheduleTracker
+        if tracker is None or tracker.LastReschedule != "no placement" or tracker.Events:
+            return False
+        policy = self.Job.group(self.TaskGroup).ReschedulePolicy if self.Job else None
+        is_owed = self.DesiredStatus == "run" and not self.NextAllocation
+        return is_owed and policy is not None and not policy.Unlimited
+
+    def _as_newcomer(self) -> Newcomer | None:
+        """None if a stop could lose anything: another task's work, a disk or a count of retries."""
+        if self.Job is None or self.Job.Type != "batch" or self.RescheduleTracker:
+            return None
+        group = self.Job.group(self.TaskGroup)
+        tasks, disk = group.Tasks or [], group.EphemeralDisk or _Disk()
+        main = [task.Name for task in tasks if not task.hook]
+        if len(main) != 1 or {task for task, _ in self._grants()} != set(main):
+            return None
+        if disk.Sticky or disk.Migrate or any(task.hook == "poststop" for task in tasks):
+            return None
+        states = (self.TaskStates or {}).items()
+        started = {name: at for name, state in states if (at := state.started_at())}
+        if main[0] in started:
+            return None
+        job, since = self.Job, min(started.values(), default=None)
+        return Newcomer(job.Priority, job.JobModifyIndex, bool(self.PreviousAllocation), since)
 
     def ended_at(self) -> float | None:
         """When its last task ended, or else when Nomad gave it up. None while it is alive."""
@@ -310,7 +382,7 @@ class AllocationAnswer(AllocationTasks):
     def _received(self, task: str) -> float | None:
         """When this node got a task that has since started, by its own clock if possible."""
         state = (self.TaskStates or {}).get(task)
-        if state is None or state.StartedAt is None or state.StartedAt.year == 1:
+        if state is None or state.started_at() is None:
             return None
         times = [event.Time for event in state.Events or () if event.Type == "Received"]
         return min(times, default=self.CreateTime) / 1e9

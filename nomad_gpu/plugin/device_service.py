@@ -15,7 +15,7 @@ from nomad_gpu.daemon.snapshot import Snapshot
 from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.plugin import messages
-from nomad_gpu.plugin.reserve import reserve
+from nomad_gpu.plugin.reserve import TurnedAwayError, reserve
 from nomad_gpu.plugin.stats_message import StatsMessage
 from nomad_gpu.plugin.wire import device_pb2
 
@@ -65,7 +65,8 @@ class DeviceService:
                 raise RefusedError("the NVIDIA driver has not answered yet", fix="see Nomad's log")
             return reserve(list(request.device_ids), self._started(), self._config())
         except RefusedError as error:
-            log.warning("refused a task: %s", error)
+            if not isinstance(error, TurnedAwayError):
+                log.warning("refused a task: %s", error)
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
     def _started(self) -> Background:

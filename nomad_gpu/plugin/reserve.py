@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 
 from nomad_gpu.config import Config
+from nomad_gpu.core.allocations import uuid_in
 from nomad_gpu.core.offers import reservation
 from nomad_gpu.core.offers.tasks import DeviceTask, is_confined
 from nomad_gpu.daemon.background import Background
@@ -20,15 +21,23 @@ from nomad_gpu.nvidia.device_nodes import device_nodes
 from nomad_gpu.nvidia.mps_control import PIPE_VARIABLE, Daemon
 from nomad_gpu.plugin import messages
 from nomad_gpu.plugin.wire import device_pb2
+from nomad_gpu.state.store import Store
+from nomad_gpu.workflows.on_demand.turn_away import WHY_TURNED_AWAY, turn_away
 from nomad_gpu.workflows.task_lookup import find_task
 
 log = logging.getLogger(__name__)
+
+
+class TurnedAwayError(RefusedError):
+    """The task's allocation has been queued again. That is routine, and in the history."""
 
 
 def reserve(ids: list[str], background: Background, config: Config) -> device_pb2.ReserveResponse:
     """The answer for one device block. Raises RefusedError if the task cannot have its devices."""
     if not ids:
         return messages.reservation({}, [], {})
+    if _is_turned_away(ids, background, config):
+        raise TurnedAwayError(WHY_TURNED_AWAY)
     task = _task_with(ids, background)
     snapshot = background.snapshot()
     observed, intent = snapshot.observed, snapshot.intent
@@ -49,6 +58,15 @@ def reserve(ids: list[str], background: Background, config: Config) -> device_pb
     if set(ids) != set(task.blocks[0]):
         return messages.reservation(env, [], {})
     return messages.reservation(env, nodes, mounts)
+
+
+def _is_turned_away(ids: list[str], background: Background, config: Config) -> bool:
+    snapshot, node = background.snapshot(), background.nomad_view().node
+    kept = {uuid for room in snapshot.rooms for uuid in room.devices}
+    if node is None or kept.isdisjoint(map(uuid_in, ids)):
+        return False
+    withdrawn = {offer.id for offer in snapshot.inventory.offers.values() if offer.out_of_service}
+    return turn_away(ids, snapshot.rooms, withdrawn, node, Store(config.state_dir).history)
 
 
 def _task_with(ids: list[str], background: Background) -> DeviceTask:

@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 
 _FOLDER_PREFIX = "nomad-gpu-socket-"
 _LONGEST_PARENT = 60  # a socket's whole path must fit in about 107 bytes
-_WORKERS = 5  # two for the streams; the other calls wait for the first scan at most
+# Two are for the streams, and each Reserve that turns an allocation away has one for some seconds.
+_WORKERS = 256  # each is started only when the others are busy
 _AGENT_CHECK_PERIOD = 2.0
 
 

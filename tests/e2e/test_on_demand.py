@@ -171,7 +171,7 @@ def test_room_is_kept_for_a_big_job_while_small_ones_go_on(cluster):
     assert_shown("docs/on-demand.md", "nomad-gpu queue", printed)
     (small,) = cluster.run(batch("small", instance("1g.10gb")))
     assert small["NodeID"] == nodes[0].node_id
-    cluster.wait_for_healthy(nodes[1], [])
+    assert cluster.healthy(nodes[1]) == set(granted(ending))
     assert set(granted(service)) <= cluster.healthy(nodes[0])
     assert cluster.command(nodes[0], "health", "--cluster").returncode == 0
     assert cluster.untouched(ending)

@@ -2,17 +2,20 @@
 
 It has what decides how long a job waits: a node's changes reach the servers 5 to 10 s after the
 first of them, and a free device goes at once to the oldest job that it suits, in a random group.
+A job that is turned away is held up until the servers hear, and then goes to the back of the queue.
 """
 
 import heapq
 import itertools
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from support.planning import demand, gpu, holder, host, report
 
+from nomad_gpu.core.allocations import Newcomer
 from nomad_gpu.core.on_demand.demand import fit_of
-from nomad_gpu.core.on_demand.following import change_for
+from nomad_gpu.core.on_demand.following import change_for, withheld
+from nomad_gpu.core.on_demand.kept_room import turned_away_for
 from nomad_gpu.core.on_demand.memory import Memory
 from nomad_gpu.core.on_demand.messages import CardOrder, CardReport, Piece, Report
 from nomad_gpu.core.on_demand.planner import plan
@@ -58,6 +61,7 @@ class Node:
     withdrawn: dict = field(default_factory=dict)  # by device: from when that is final, or None
     offered: list = field(default_factory=list)  # the pieces that the servers place work on
     holders: dict = field(default_factory=dict)  # by device
+    turned_away: dict = field(default_factory=dict)  # the jobs among those, by device
     is_update_due: bool = False
     site: Site | None = None  # as the planner sees it, until anything changes
 
@@ -66,7 +70,7 @@ class Replay:
     """One run. It fails if a device that is in use is removed, or one that is gone is given out."""
 
     def __init__(self, policy, requests, seed, nodes, cards_each):
-        self.changes = 0
+        self.changes = self.turned_away = 0
         self._policy, self._requests, self._chance = policy, requests, random.Random(seed)
         self._suits = {
             size: {at for at, lanes in enumerate(fit_of(request, MODEL).lanes) if lanes}
@@ -99,8 +103,12 @@ class Replay:
         self._at(self._now + seconds, action, *arguments)
 
     def _arrive(self, task):
-        name = f"job-{next(self._numbers)}"
-        self._waiting[name] = task, demand(name, self._requests[task.size], since=self._now)
+        number = next(self._numbers)
+        self._queue(task, demand(f"job-{number}", self._requests[task.size], job_index=number))
+
+    def _queue(self, task, waiting):
+        name = waiting.job.id
+        self._waiting[name] = task, replace(waiting, since=self._now)
         self._schedule()
         if name in self._waiting:
             self._after(TEMPLATE.make_room_after, self._remind, name)
@@ -112,7 +120,7 @@ class Replay:
 
     def _schedule(self):
         free = [(n, p) for n in self._nodes for p in n.offered if p.uuid not in n.holders]
-        for name, (task, _) in list(self._waiting.items()):
+        for name, (task, waiting) in list(self._waiting.items()):
             groups = {(n.name, p.form): (n, p) for n, p in free if p.form in self._suits[task.size]}
             if groups:
                 node, piece = self._chance.choice(list(groups.values()))
@@ -121,14 +129,23 @@ class Replay:
                 node.holders[piece.uuid] = holder(piece.uuid, "batch", MODEL.forms[piece.form].type)
                 node.site = None
                 del self._waiting[name]
-                self._waits.append(self._now + STARTING - task.arrives)
-                self._after(STARTING + task.runs, self._end, node, piece.uuid)
+                rooms = [room for card in node.cards for room in card.order.keep]
+                new = Newcomer(waiting.priority, waiting.job_index)
+                if turned_away_for(replace(node.holders[piece.uuid], newcomer=new), rooms, 0):
+                    self.turned_away += 1
+                    node.turned_away[piece.uuid] = task, waiting
+                    self._announce(node)
+                else:
+                    self._waits.append(self._now + STARTING - task.arrives)
+                    self._after(STARTING + task.runs, self._end, node, piece.uuid)
+                self._follow(node)
         self._plan_soon()
 
     def _end(self, node, uuid):
         del node.holders[uuid]
         node.site = None
         self._schedule()
+        self._follow(node)
         self._after(IDLE_FOR + 2 * PLANNING, self._plan_soon)
 
     def _plan_soon(self):
@@ -168,8 +185,10 @@ class Replay:
             if card.is_changing:
                 wanted |= {piece.uuid for piece in card.pieces} & node.withdrawn.keys()
                 continue
-            wanted |= {piece.uuid for piece in order.withhold if piece in card.pieces}
-            if order is _NO_ORDER or not change_for(_ONE, self._report(node, card), MODEL, order):
+            if order is _NO_ORDER:
+                continue
+            wanted |= withheld(self._report(node, card), order)
+            if not change_for(_ONE, self._report(node, card), MODEL, order):
                 continue
             leaving = [piece.uuid for piece in order.remove]
             wanted.update(leaving)
@@ -179,6 +198,7 @@ class Replay:
                 card.is_changing = True
                 self._after(CHANGING, self._change, node, card, order)
                 self._announce(node)
+        wanted -= node.holders.keys() - node.turned_away.keys()
         if wanted != node.withdrawn.keys():
             node.withdrawn = {uuid: node.withdrawn.get(uuid) for uuid in wanted}
             self._announce(node)
@@ -209,4 +229,9 @@ class Replay:
         final = self._now + LATE_PLACEMENTS
         node.withdrawn = {uuid: at or final for uuid, at in node.withdrawn.items()}
         self._at(final, self._follow, node)
+        sent_back, node.turned_away = node.turned_away, {}
+        for uuid in sent_back:
+            del node.holders[uuid]
+        for task, waiting in sent_back.values():
+            self._queue(task, waiting)
         self._schedule()

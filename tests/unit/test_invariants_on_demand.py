@@ -27,11 +27,12 @@ from support.planning import (
 
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.advance import News, advance
-from nomad_gpu.core.allocations import Allocation, Grant
+from nomad_gpu.core.allocations import Allocation, Grant, Newcomer
 from nomad_gpu.core.mig.stranded import stranded
 from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.offers.reservation import claim
 from nomad_gpu.core.offers.tasks import DeviceTask
+from nomad_gpu.core.on_demand.kept_room import turned_away_for
 from nomad_gpu.core.on_demand.memory import Memory
 from nomad_gpu.core.on_demand.messages import Orders
 from nomad_gpu.core.on_demand.planner import plan
@@ -42,7 +43,7 @@ from nomad_gpu.core.scheduling.cluster import Pool, Slot
 from nomad_gpu.core.scheduling.placement import matching
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.controllers.on_demand import OnDemandController
-from nomad_gpu.daemon.facts import WithdrawalsChanged
+from nomad_gpu.daemon.facts import RoomsKept, WithdrawalsChanged
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.model import Scan
 from nomad_gpu.workflows.local_node import LocalNode
@@ -80,7 +81,7 @@ class Controller(OnDemandController):
 
 
 class World(RuleBasedStateMachine):
-    id = "node"
+    id, lost_batch_problem = "node", None
 
     def __init__(self):
         super().__init__()
@@ -98,12 +99,16 @@ class World(RuleBasedStateMachine):
         self.at_servers = self.a_second_ago = self.snapshot.inventory
 
     def start_plugin(self):
+        self.rooms = []
         self.post(WithdrawalsChanged({}))
         local = LocalNode(self.config, report=lambda progress: None)
         self.controller = Controller(Tools(local, self.post, None, None, lambda: self.now), self)
 
     def post(self, fact=None):
         """The monitor's pass."""
+        if isinstance(fact, RoomsKept):
+            self.rooms = fact.rooms
+            return
         gpus = tuple(gpu(uuid, n, layout=own) for n, (uuid, own) in enumerate(self.layouts.items()))
         observed = fact.applied_to(self.observed) if fact else self.observed
         news = News(Scan(gpus), allocations=self.held, all_visible=True)
@@ -170,10 +175,12 @@ class World(RuleBasedStateMachine):
             ]
             if free:
                 grant = free[self.jobs % len(free)]
-                claim(
-                    DeviceTask([[grant.id]]), self.snapshot.inventory
-                )  # raises if Reserve would refuse
-                self.held.append(Allocation(waiting.job.id, "ns", "j", "g", "n", kind, (grant,)))
+                placed = Allocation(waiting.job.id, "ns", "j", "g", "n", kind, (grant,))
+                new = replace(placed, newcomer=Newcomer(50, waiting.job_index))
+                if kind == "batch" and turned_away_for(new, self.rooms, self.now):
+                    continue
+                claim(DeviceTask([[grant.id]]), self.snapshot.inventory)  # raises if it is refused
+                self.held.append(placed)
                 self.waiting.remove((waiting, kind))
 
     def make_plan(self, report, memory, tenants):
@@ -208,6 +215,8 @@ class World(RuleBasedStateMachine):
         except ProcessLookupError:
             self.start_plugin()
         self.no_job_is_harmed()
+        offers = self.snapshot.inventory.offers
+        assert not any("set aside" in (offers[a.grants[0].id].unavailable or "") for a in self.held)
 
     @rule(seconds=st.sampled_from([1, 1, 3, 6, 8, 25]))
     def wait(self, seconds):
@@ -217,7 +226,8 @@ class World(RuleBasedStateMachine):
     @rule(request=REQUESTS, kind=st.sampled_from(["batch", "service"]), seconds=st.integers(0, 8))
     def submit(self, request, kind, seconds):
         self.jobs += 1
-        self.waiting.append((demand(f"job-{self.jobs}", request, since=self.now), kind))
+        waiting = demand(f"job-{self.jobs}", request, since=self.now, job_index=self.jobs)
+        self.waiting.append((waiting, kind))
         self.schedule(self.a_second_ago)
         self.wait(seconds)
 

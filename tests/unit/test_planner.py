@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from itertools import permutations
 
 import msgspec
 import pytest
@@ -48,7 +49,9 @@ def orders(planned, sites, what="make"):
         own = planned.orders.get(each.host.id)
         for card in each.report.cards:
             forms = each.report.models[card.model].forms
-            if own and (pieces := getattr(own.cards.get(card.uuid, CardOrder()), what)):
+            order = own.cards.get(card.uuid, CardOrder()) if own else CardOrder()
+            kept = [p for p in card.pieces if any(p.uuid in room.devices for room in order.keep)]
+            if pieces := kept if what == "keep" else getattr(order, what):
                 found[card.uuid[4:]] = [f"{forms[p.form]}@{p.start}" for p in pieces]
     return found
 
@@ -176,22 +179,64 @@ def test_room_is_kept_where_least_batch_work_is_and_never_under_a_service():
         site(one, two, one, two, held=[(1, 0), (1, 1), (2, 0), (3, 0), (3, 1)], lasting=[(0, 0)])
     ]
     big, small = demand("big", WHOLE_GPU, queued=3), demand("small", SMALL, since=1, queued=30)
-    assert made(sites, big, now=299, what="withhold") == {}
-    assert made(sites, big, now=300, what="withhold") == {"n2": ["1g.10gb@0"]}
+    assert made(sites, big, now=299, what="keep") == {}
+    assert made(sites, big, now=300, what="keep") == {"n2": ["1g.10gb@0"]}
     assert list(made(sites, big, small, now=300)) == ["n0", "n1", "n3"]
 
 
 def test_whole_cards_are_kept_for_a_job_that_needs_several_but_not_for_one():
     sites = [site(None, None, held=[(0, 0)])]
-    assert list(made(sites, demand("j", ask(count=2)), now=300, what="withhold")) == ["n0", "n1"]
-    assert made(sites, demand("j", WHOLE_GPU, queued=2), now=300, what="withhold") == {}
+    assert list(made(sites, demand("j", ask(count=2)), now=300, what="keep")) == ["n0", "n1"]
+    assert made(sites, demand("j", WHOLE_GPU, queued=2), now=300, what="keep") == {}
 
 
-def test_big_instances_are_withheld_from_jobs_that_would_take_them_but_only_under_batch_work():
-    halves = {0: "3g.40gb", 4: "3g.40gb"}
-    sites = [site(halves, held=[(0, 0)], lasting=[(0, 4)])]
-    assert made(sites, demand("j", SMALL), what="withhold") == {}
-    assert made(sites, demand("j", at_least(5)), what="withhold") == {"n0": ["3g.40gb@0"]}
+def test_what_is_removed_for_a_job_that_has_waited_long_takes_no_newcomer_either():
+    sites, big = [site({0: "1g.10gb"})], demand("big", WHOLE_GPU)
+    assert made(sites, big, now=299, what="keep") == {}
+    assert made(sites, big, now=300, what="keep") == {"n0": ["1g.10gb@0"]}
+
+
+def test_a_job_that_any_instance_suits_has_no_held_one_withheld():
+    sites = [site({0: "3g.40gb", 4: "3g.40gb"}, held=[(0, 0), (0, 4)])]
+    assert plan(sites, [demand("j", at_least(5))], Memory(), 0).orders == {}
+
+
+@pytest.mark.parametrize("sizes", list(permutations([9, 19, 39])))
+def test_larger_instances_are_withheld_until_the_smaller_jobs_have_their_own(sizes):
+    jobs = {gib: demand(f"j{gib}", at_least(gib), since=at) for at, gib in enumerate(sizes)}
+
+    def withheld(*waiting):
+        found = made([site(None)], *(jobs[gib] for gib in waiting), now=5, what="withhold")
+        return sorted(each.partition("@")[0] for each in found.get("n0", ()))
+
+    assert withheld(9, 19, 39) == ["1g.20gb", "3g.40gb"]
+    assert withheld(19, 39) == ["3g.40gb"]
+    assert withheld(39) == []
+
+
+def test_an_instance_is_withheld_only_from_a_real_rival_and_not_for_long():
+    sites, big = [site(None, name="a"), site(None, name="b")], demand("big", at_least(39))
+    on_b = (Constraint("${node.unique.id}", "=", "b"),)
+    for harmless in (
+        demand("exact", SMALL, since=1),
+        demand("same", at_least(30), since=1),
+        demand("elsewhere", at_least(9), since=1, constraints=on_b),
+        demand("failed", at_least(9), since=1, retries=1),
+    ):
+        assert made(sites, big, harmless, now=1, what="withhold") == {}
+    jobs = [big, demand("small", at_least(9), since=1)]
+    first = plan(sites, jobs, Memory(), 1)
+    assert orders(first, sites, "withhold") == {"a0": ["3g.40gb@4"]}
+    later = plan(sites, jobs, Memory(first.memory.standings), 61)
+    assert orders(later, sites, "withhold") == {}
+
+
+def test_a_retry_keeps_its_instance_however_long_it_is_in_coming():
+    sites, memory = [site({0: "1g.10gb"})], Memory()
+    for now in range(0, 300, 10):
+        planned = plan(sites, [demand("j", SMALL, retries=1)], memory, now)
+        memory = planned.memory
+        assert (planned.orders, planned.notes[0].state) == ({}, State.MAKING)
 
 
 def test_a_job_that_does_not_take_its_device_is_left_alone_for_longer_each_time():
@@ -232,7 +277,7 @@ def test_room_is_kept_on_a_quarter_of_each_make_and_not_where_it_cannot_help():
     busy = site(*[{0: "1g.10gb"}] * 4, held=[(card, 0) for card in range(4)])
     others = site(*[None] * 16, name="l", kind="l4", share=UNITS)
     big = demand("big", instance("7g.80gb"), queued=4)
-    assert len(made([busy, others], big, now=300, what="withhold")) == 1
+    assert len(made([busy, others], big, now=300, what="keep")) == 1
     media = site({0: "1g.10gb+me"}, lasting=[(0, 0)], mig_on_demand=[{"profiles": ["1g.10gb+me"]}])
     planned = plan([media], [demand("j", instance("1g.10gb+me"))], Memory(), 300)
     assert planned.notes[0].state is State.NO_ROOM
@@ -251,13 +296,6 @@ def test_a_set_is_not_begun_with_a_larger_instance_that_has_no_second():
     cards = site({0: "4g.40gb", 4: "2g.20gb"}, held=[(0, 0)])
     two = replace(at_least(10), count=2)
     assert made([cards], demand("j", two)) == {"n0": ["1g.20gb@4", "1g.20gb@6"]}
-
-
-def test_a_device_is_offered_again_when_an_update_of_its_batch_job_waits():
-    sites = [site({0: "3g.40gb"}, held=[(0, 0)])]
-    big, own = demand("big", WHOLE_GPU), demand("MIG-GPU-n0-0", instance("7g.80gb"))
-    assert made(sites, big, own, now=300, what="withhold") == {"n0": ["3g.40gb@0"]}
-    assert made(sites, big, replace(own, version=1), now=300, what="withhold") == {}
 
 
 @pytest.mark.parametrize(
@@ -285,11 +323,6 @@ def test_a_job_that_only_avoids_a_device_is_served():
     assert made([site(None)], demand("j", replace(SMALL, constraints=rules))) == {
         "n0": ["1g.10gb@6"]
     }
-
-
-def test_a_job_that_cannot_run_here_has_nothing_withheld():
-    far = demand("j", at_least(5), constraints=(Constraint("${node.datacenter}", "=", "far"),))
-    assert made([site({0: "3g.40gb"}, held=[(0, 0)])], far, what="withhold") == {}
 
 
 def test_an_instance_that_was_handed_out_by_index_is_not_renumbered_after_a_change_of_config():

@@ -1,8 +1,12 @@
-"""Decides whether a device takes new work, and if not, why. That holds for all of its ids."""
+"""Decides whether a device takes new work, and if not, why.
+
+That holds for all of its ids, except that its free shares can be withdrawn singly.
+"""
 
 from dataclasses import dataclass
 
 from nomad_gpu.config import Config
+from nomad_gpu.core.allocations import uuid_in
 from nomad_gpu.core.health.faults import Fault
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe
@@ -10,7 +14,7 @@ from nomad_gpu.core.mig.restore import awaits_restore
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import offered_mode
 from nomad_gpu.core.sharing.transition import REGROUPING, wanted_mode
-from nomad_gpu.model import Device
+from nomad_gpu.model import Device, Gpu
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,8 @@ def why_out_of_service(
         # Nothing would limit a task that started now, so no placement is honoured. Any other
         # cause is why MPS is not running, and is the better one to show.
         causes = [OutOfService(cause.reason) for cause in causes] or [OutOfService(reason)]
-    if mark := observed.on_demand.withdrawn.get(device.uuid):
-        causes.append(OutOfService(withdrawal(mark), honours_placements=True, is_routine=True))
+    if withdrawn := _why_device_is_withdrawn(device, observed):
+        causes.append(withdrawn)
     if not causes:
         return None
     reason = "; ".join(cause.reason for cause in causes)
@@ -57,6 +61,33 @@ def faults_in_force(observed: Observed, config: Config) -> tuple[Fault, ...]:
 def withdrawal(mark: str) -> str:
     """The reason of a device that is withdrawn. By its mark, the node sees the servers have it."""
     return f"set aside on demand, to be reshaped or kept for a job of its size (mark {mark})"
+
+
+def why_withdrawn(key: str, observed: Observed) -> OutOfService | None:
+    """`key` is a device's UUID, one share's id, or a place key."""
+    if mark := observed.on_demand.withdrawn.get(key):
+        return OutOfService(withdrawal(mark), honours_placements=True, is_routine=True)
+    return None
+
+
+def place_key(gpu_uuid: str, start: int, profile: str) -> str:
+    """The name under which an instance is withdrawn before it is made, and so has no UUID."""
+    return f"{gpu_uuid}@{start}:{profile}"
+
+
+def withdrawn_devices(gpu: Gpu, observed: Observed) -> set[str]:
+    """The UUIDs of a card's devices that are withdrawn, wholly or in some of their shares."""
+    named = {uuid_in(key) for key in observed.on_demand.withdrawn}
+    return {d.uuid for d in gpu.devices if d.uuid in named or _why_device_is_withdrawn(d, observed)}
+
+
+def _why_device_is_withdrawn(device: Device, observed: Observed) -> OutOfService | None:
+    if why := why_withdrawn(device.uuid, observed):
+        return why
+    for part in device.gpu.partitions:
+        if device.mig and device.mig.gpu_instance_id == part.id:
+            return why_withdrawn(place_key(device.gpu.uuid, part.start, part.profile), observed)
+    return None
 
 
 def _is_a_fault(card: KnownGpu) -> bool:

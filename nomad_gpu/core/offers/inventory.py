@@ -11,7 +11,7 @@ from functools import cached_property
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Grant
-from nomad_gpu.core.offers.availability import OutOfService, why_out_of_service
+from nomad_gpu.core.offers.availability import OutOfService, why_out_of_service, why_withdrawn
 from nomad_gpu.core.offers.groups import group_name, set_of
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import (
@@ -154,7 +154,8 @@ def build_inventory(observed: Observed, config: Config, intent: Intent) -> Inven
                 out_of_service, count = OutOfService(str(misfits[device.uuid])), 1
             for number in range(1, count + 1):
                 device_id = share_mode.id(device, number)
-                offer = Offer(device_id, device, out_of_service, share_mode, number)
+                why = out_of_service or why_withdrawn(device_id, observed)
+                offer = Offer(device_id, device, why, share_mode, number)
                 members[kind, group_name(device, share_mode, number, set_name)].append(offer)
     gone = {card.gpu.uuid for card in observed.cards if card.unlisted}
     return Inventory(

@@ -39,6 +39,8 @@ class Demand:
     amounts: Amounts = field(default_factory=Amounts)  # that each allocation takes
     cores: int = 0  # that it reserves, beside the CPU in `amounts`
     needs: Needs = field(default_factory=Needs)
+    job_index: int = 0  # Nomad's JobModifyIndex
+    retries: int = 0  # how many of `queued` have failed, and wait out their reschedule's delay
 
     @property
     def key(self) -> Key:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.mig.layout import can_coexist
+from nomad_gpu.core.offers.availability import place_key
 from nomad_gpu.core.offers.groups import is_offered
 from nomad_gpu.core.on_demand.change import Change, tidied
 from nomad_gpu.core.on_demand.messages import CardOrder, CardReport, Form, Model, Piece
@@ -16,11 +17,20 @@ from nomad_gpu.core.sharing.modes import is_shared_on_demand, share_mode_for
 from nomad_gpu.model import Gpu, Layout, Partition
 
 
-def withheld(card: CardReport, order: CardOrder, allocations: Sequence[Allocation]) -> set[str]:
-    """The devices that are to stay, but take no new work. One that a service has is never so."""
-    lasting = [each for each in allocations if each.alive and not each.is_batch]
-    uuids = {piece.uuid for piece in order.withhold if piece in card.pieces}
-    return uuids - {grant.uuid for each in lasting for grant in each.grants}
+def withheld(card: CardReport, order: CardOrder) -> set[str]:
+    """The UUIDs of the devices that are to take no new work, though they are not removed yet."""
+    later = {(piece.form, piece.start) for piece in order.withhold}
+    kept = {uuid for room in order.keep for uuid in room.devices}
+    return {p.uuid for p in card.pieces if p.uuid in kept or (p.form, p.start) in later}
+
+
+def withheld_once_made(card: CardReport, model: Model, order: CardOrder) -> set[str]:
+    """The place keys of the instances that a change is to make, and that are offered later."""
+    return {
+        place_key(card.uuid, piece.start, model.forms[piece.form].profile.name)
+        for piece in order.make
+        if piece in order.withhold
+    }
 
 
 def back_to_whole(gpu: Gpu, card: CardReport, model: Model) -> Change | None:

@@ -51,8 +51,6 @@ class Memory:
     standings: Mapping[Key, Standing] = field(default_factory=dict)
     idle_since: Mapping[Piece, float] = field(default_factory=dict)
     kept: Mapping[str, int] = field(default_factory=dict)  # the places in which room is kept
-    # By name, the instances that a job would take though less would do, with when one last waited.
-    tempting: Mapping[str, float] = field(default_factory=dict)
     # The change that each card was last ordered to make, and from when.
     changes: Mapping[str, tuple[object, float]] = field(default_factory=dict)
     # By node: the report at which it stopped following its orders, and until when that counts.

@@ -131,14 +131,24 @@ class Report(msgspec.Struct, frozen=True):
                     raise ValueError("no such form")
 
 
+class Kept(msgspec.Struct, frozen=True):
+    """The devices that are in the way of a big job, which are to be taken as they come free."""
+
+    job: str
+    priority: int
+    job_index: int  # Nomad's JobModifyIndex
+    devices: tuple[str, ...]  # their UUIDs
+
+
 class CardOrder(msgspec.Struct, frozen=True, omit_defaults=True):
     """What is to become of one card. The change in it does nothing once it has been made."""
 
     remove: tuple[Piece, ...] = ()
     make: tuple[Piece, ...] = ()
-    withhold: tuple[Piece, ...] = ()  # these stay, but are to take no new work
+    withhold: tuple[Piece, ...] = ()  # these, whether there or still to be made, are offered later
     made_for: tuple[str, ...] = ()  # the jobs that the change is for; none if it only tidies up
     room_for: str = ""  # the job that room is being kept for
+    keep: tuple[Kept, ...] = ()
 
 
 class Orders(msgspec.Struct, frozen=True):

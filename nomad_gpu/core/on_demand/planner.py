@@ -6,7 +6,8 @@ It can only rearrange what is idle, and a node checks that again before it acts.
 1. Task groups are taken by priority, and then by age.
 2. Each allocation claims a device that is there, or has one made where that costs least room.
 3. For one that finds no room and has waited long, batch work is left to run out in one place.
-4. What has been idle for a while is given back.
+4. A new instance that a smaller job might take is offered once that job has its own.
+5. What has been idle for a while is given back.
 """
 
 from collections import Counter
@@ -14,15 +15,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from nomad_gpu.core.on_demand import wording
-from nomad_gpu.core.on_demand.demand import Demand, fit_of, size_of
+from nomad_gpu.core.on_demand.demand import Demand
 from nomad_gpu.core.on_demand.memory import Memory, Standing
-from nomad_gpu.core.on_demand.messages import FORMAT, CardOrder, Model, Note, Orders, State
+from nomad_gpu.core.on_demand.messages import FORMAT, CardOrder, Note, Orders, State
 from nomad_gpu.core.on_demand.packing import Packer, Step
 from nomad_gpu.core.on_demand.shapes import Aim
 from nomad_gpu.core.on_demand.sites import NodeDraft, Site
+from nomad_gpu.core.on_demand.staging import Served, withhold_larger
 from nomad_gpu.core.on_demand.tidying import idle_pieces, order_for
 
-_TEMPTING_FOR = 6 * 3600.0
 _CARDS_FOR_EACH_KEPT = 4  # of one make; small jobs go on in the other three
 _NO_ORDER = CardOrder()
 
@@ -38,8 +39,7 @@ class Plan:
 
 def plan(sites: Sequence[Site], demands: Sequence[Demand], memory: Memory, now: float) -> Plan:
     """`now` is by the wall clock."""
-    versions = {(each.job.namespace, each.job.id): each.version for each in demands}
-    nodes = [NodeDraft(site, memory.kept, versions) for site in sites]
+    nodes = [NodeDraft(site, memory.kept) for site in sites]
     for site, node in zip(sites, nodes, strict=True):
         for card in node.cards if memory.is_unresponsive(site, now) else ():
             card.obstacle = "is on a node that does not follow orders; run `nomad-gpu doctor` there"
@@ -49,36 +49,18 @@ def plan(sites: Sequence[Site], demands: Sequence[Demand], memory: Memory, now: 
     for demand in sorted(demands, key=lambda d: (-d.priority, standings[d.key].since, d.key)):
         note, standings[demand.key] = queue.serve(demand, standings[demand.key])
         notes.append(note)
+    withhold_larger(queue.served)
 
     cards = queue.packer.cards
-    tempting = {name: at for name, at in memory.tempting.items() if now < at + _TEMPTING_FOR}
-    hopeless = {note.key for note in notes if note.state in (State.UNSUITED, State.BACKED_OFF)}
-    hopeful = [demand for demand in demands if demand.key not in hopeless]
-    tempting |= dict.fromkeys(_tempting(hopeful, queue.packer.models), now)
     idle_since = {p: memory.idle_since.get(p, now) for card in cards for p in idle_pieces(card)}
     by_node: dict[str, Orders] = {}
     for card in cards:
-        if (order := order_for(card, idle_since, tempting, now)) != _NO_ORDER:
+        if (order := order_for(card, idle_since, now)) != _NO_ORDER:
             blank = Orders(FORMAT, card.node.report.edition, {})
             by_node.setdefault(card.node.host.id, blank).cards[card.report.uuid] = order
     kept = {card.report.uuid: card.shape.kept for card in cards if card.shape.kept}
-    memory = replace(
-        memory, standings=standings, idle_since=idle_since, kept=kept, tempting=tempting
-    )
+    memory = replace(memory, standings=standings, idle_since=idle_since, kept=kept)
     return Plan(by_node, notes, memory.after_orders(sites, by_node, now))
-
-
-def _tempting(demands: Sequence[Demand], models: Sequence[Model]) -> set[str]:
-    """The names of the instances that a waiting job would take, though a smaller one would do."""
-    requests = {request for demand in demands for request in demand.group.requests}
-    fits = {(model, fit_of(request, model)) for request in requests for model in models}
-    return {
-        form.name
-        for model, fit in fits
-        if fit and fit.make is not None
-        for form, lanes in zip(model.forms, fit.lanes, strict=True)
-        if lanes and size_of(form)[0] > size_of(model.forms[fit.make])[0]
-    }
 
 
 class _Queue:
@@ -86,6 +68,7 @@ class _Queue:
 
     def __init__(self, nodes: Sequence[NodeDraft], now: float) -> None:
         self.packer = Packer(nodes)
+        self.served: list[Served] = []
         self._reasons = wording.Reasons(nodes)
         self._now = now
         cards = Counter(card.model.name for card in self.packer.cards)
@@ -106,10 +89,15 @@ class _Queue:
             for card, move in steps:
                 if move.cost.step:
                     card.made_for[demand.name] = None
+                    if waited >= card.node.report.make_room_after:  # or it could start all over
+                        card.rooms.append((demand, move.region))
         is_offered = any(all(map(_is_on_offer, steps)) for steps in served)
-        standing = standing.after_pass(bool(served), is_offered, self._now)
+        could_start = bool(served) and demand.queued > demand.retries
+        standing = standing.after_pass(could_start, could_start and is_offered, self._now)
         kept = self._keep_room(demand, demand.queued - len(served), waited)
         if served:
+            seconds = 0.0 if standing.served_at is None else self._now - standing.served_at
+            self.served.append(Served(search, [s for steps in served for s in steps], seconds))
             return note(State.MAKING, wording.served(demand, served), len(served)), standing
         if kept:
             return note(State.KEEPING_ROOM, wording.keeping_room(kept)), standing
@@ -125,7 +113,8 @@ class _Queue:
             if len(search.barred) == len(self._to_keep) or not (steps := self.packer.book(search)):
                 break
             kept += steps
-            for card, _ in steps:
+            for card, move in steps:
+                card.rooms.append((demand, move.region))
                 if not card.room_for:
                     card.room_for = demand.name
                     self._to_keep[card.model.name] -= 1

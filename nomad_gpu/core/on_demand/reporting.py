@@ -14,6 +14,7 @@ from nomad_gpu.config.mig_on_demand import MigOnDemand
 from nomad_gpu.core.allocations import uuid_in
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.profiles import without_suffix
+from nomad_gpu.core.offers.availability import withdrawn_devices
 from nomad_gpu.core.offers.inventory import (
     Attribute,
     Inventory,
@@ -86,13 +87,14 @@ def report_of(
             limit = _why_mode_is_stuck(gpu, experience)
             pieces = forms.of_changing_card(gpu, can_switch=not limit)
         model = Model(tuple(forms.listed), _renumbers(gpu, observed, config))
+        withdrawn = withdrawn_devices(gpu, observed)
         cards.append(
             CardReport(
                 gpu.uuid,
                 gpu.index,
                 models.setdefault(model, len(models)),
                 tuple(sorted(pieces, key=lambda piece: piece.start)),
-                tuple(each.uuid for each in pieces if each.uuid in observed.on_demand.withdrawn),
+                tuple(each.uuid for each in pieces if each.uuid in withdrawn),
                 _obstacle(card, observed, intent, inventory, experience),
                 limit or forms.limit,
                 _place(Device(gpu), observed, config),

@@ -35,22 +35,15 @@ def _first_copy(model: Model) -> Model:
 class NodeDraft:
     """A node during a pass."""
 
-    def __init__(
-        self,
-        site: Site,
-        was_kept: Mapping[str, int],
-        versions: Mapping[tuple[str, str], int],
-    ) -> None:
-        """`was_kept` is by a card's UUID, and `versions` has that of each job which waits."""
+    def __init__(self, site: Site, was_kept: Mapping[str, int]) -> None:
+        """`was_kept` is by a card's UUID."""
         self.host, self.report = site.host, site.report
         self.has_sets = any(card.whole.set_name for card in self.report.cards)
         self.arrivals: list[Allocation] = []
         self.taken: Taken = set()  # of its devices that are not on demand
         holdings = defaultdict(list)
         for tenant in self.host.tenants:
-            # An update in place becomes a restart on a withdrawn device, so it counts as a service.
-            is_updating = tenant.job_version < versions.get((tenant.namespace, tenant.job), 0)
-            use = Use.BATCH if tenant.is_batch and not is_updating else Use.LASTING
+            use = Use.BATCH if tenant.is_batch else Use.LASTING
             for grant in tenant.grants:
                 holdings[grant.uuid].append((use, grant))
         own = [_first_copy(model) for model in self.report.models]
@@ -129,6 +122,8 @@ class CardDraft:
         self.shape = self.found = Shape(model, tuple(parts), was_kept)
         self.made_for: dict[str, None] = {}  # the jobs' names, in order
         self.room_for = ""
+        self.rooms: list[tuple[Demand, int]] = []  # the places that are emptied for big jobs
+        self.withheld = 0  # the places of the instances that are offered later
 
     @property
     def name(self) -> str:

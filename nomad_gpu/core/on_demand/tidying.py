@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Mapping
 
-from nomad_gpu.core.on_demand.messages import CardOrder, Piece
-from nomad_gpu.core.on_demand.shapes import Part, Stage, Use, new_part
+from nomad_gpu.core.on_demand.messages import CardOrder, Kept, Piece
+from nomad_gpu.core.on_demand.shapes import Part, Use, new_part
 from nomad_gpu.core.on_demand.sites import CardDraft
 
 IDLE_FOR = 20.0  # before a device is given back; the next job of a series usually comes sooner
@@ -16,9 +16,7 @@ def idle_pieces(card: CardDraft) -> list[Piece]:
     return [piece for piece in card.report.pieces if (piece.start, piece.form) not in busy]
 
 
-def order_for(
-    card: CardDraft, idle_since: Mapping[Piece, float], tempting: Collection[str], now: float
-) -> CardOrder:
+def order_for(card: CardDraft, idle_since: Mapping[Piece, float], now: float) -> CardOrder:
     pieces = {(piece.start, piece.form): piece for piece in card.report.pieces}
     expired = [
         part
@@ -29,17 +27,31 @@ def order_for(
     # A device that is planned where the very same one is, is that one.
     wanted = {(part.start, part.form): part for part in _without(card, expired)}
     is_change = wanted.keys() != pieces.keys()
+    remove = tuple(piece for place, piece in pieces.items() if place not in wanted)
     return CardOrder(
-        remove=tuple(piece for place, piece in pieces.items() if place not in wanted),
+        remove=remove,
         make=tuple(Piece(form, start) for start, form in wanted if (start, form) not in pieces),
         withhold=tuple(
-            pieces[place]
-            for place, part in wanted.items()
-            if place in pieces and _is_withheld(card, part, tempting)
+            pieces.get((start, form), Piece(form, start))
+            for (start, form), part in wanted.items()
+            if card.shape.places_of(part) & card.withheld
         ),
         made_for=tuple(card.made_for)[:_MOST_JOBS_NAMED] if is_change else (),
         room_for=card.room_for,
+        keep=_kept(card, remove),
     )
+
+
+def _kept(card: CardDraft, remove: Collection[Piece]) -> tuple[Kept, ...]:
+    """For each big job, the devices that have to come free or are being removed for it."""
+    if not card.rooms:
+        return ()
+    going = {*remove, *card.pieces_in(card.shape.kept)}
+    found = []
+    for demand, region in card.rooms:
+        if uuids := tuple(piece.uuid for piece in card.pieces_in(region) if piece in going):
+            found.append(Kept(demand.name, demand.priority, demand.job_index, uuids))
+    return tuple(dict.fromkeys(found))
 
 
 def _without(card: CardDraft, expired: list[Part]) -> list[Part]:
@@ -52,26 +64,8 @@ def _without(card: CardDraft, expired: list[Part]) -> list[Part]:
     parts = []
     for part in shape.parts:
         form = forms[part.form]
-        # An instance is kept for the next job of its size, unless a smaller job could take it.
-        if part not in expired:
-            parts.append(part)
-        elif form.is_shared_on_demand and form.twin is not None:
+        if part in expired and form.is_shared_on_demand and form.twin is not None:
             parts.append(new_part(card.model, form.twin, part.start))
-        elif part.stage is not Stage.WITHDRAWN or not form.can_be_made or card.model.renumbers:
+        else:  # an instance stays for the next job of its size
             parts.append(part)
     return parts
-
-
-def _is_withheld(card: CardDraft, part: Part, tempting: Collection[str]) -> bool:
-    """Whether a device that stays is to take no new work.
-
-    Nomad hands a device that comes free to any job that it suits, at once. So one that would tempt
-    a smaller job is withheld while it is in use, and offered again to a job of its own size. That
-    is never done under a service, whose next in-place update would become a restart.
-    """
-    if part.use > Use.BATCH:
-        return False
-    if card.shape.places_of(part) & card.shape.kept:
-        return True
-    form = card.model.forms[part.form]
-    return form.name in tempting and form.can_be_made and form.ids == 1

@@ -32,6 +32,8 @@ def served(demand: Demand, allocations: Sequence[Sequence[Step]]) -> str:
     )
     if len(allocations) < demand.queued:
         text += f"; there is no room yet for the other {demand.queued - len(allocations)}"
+    if demand.retries == demand.queued:
+        text += "; it has failed, and its retry is not due yet"
     return text
 
 

@@ -1,20 +1,30 @@
 """`mig_on_demand`, `share.on_demand`: reports this node's cards, and follows the planner's orders.
 
 A change goes: withdraw what is to leave, wait for the servers, look again, and only then change. If
-an allocation has landed meanwhile, it stays, and the change is dropped. Nothing here stops a job.
+an allocation lands meanwhile and is not turned away, it stays, and the change is dropped at once.
+Nothing here stops a job.
 """
 
 import secrets
+import time
 from collections.abc import Sequence
 
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.core.on_demand import following
+from nomad_gpu.core.on_demand import following, kept_room
 from nomad_gpu.core.on_demand.change import Change
-from nomad_gpu.core.on_demand.messages import REPORT_PERIOD, REPORTS, CardOrder, Orders, Report
+from nomad_gpu.core.on_demand.messages import (
+    REPORT_PERIOD,
+    REPORTS,
+    CardOrder,
+    Kept,
+    Orders,
+    Report,
+)
 from nomad_gpu.core.on_demand.reporting import report_of
 from nomad_gpu.core.requests import Operation, Request, Source
 from nomad_gpu.daemon.card_trials import CardTrials
 from nomad_gpu.daemon.controller import Tools, retry_pause
+from nomad_gpu.daemon.facts import RoomsKept
 from nomad_gpu.daemon.order_watch import OrderWatch
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.daemon.withdrawals import Withdrawals
@@ -46,6 +56,8 @@ class OnDemandController:
         self._report_again_at = self._report_not_before = 0.0
         self._dropped: dict[Change, float] = {}  # until when each is not tried again
         self._room_for: dict[str, str] = {}  # by card
+        self._rooms: list[Kept] = []  # those from which allocations are turned away
+        self._allocations: Sequence[Allocation] = ()  # the latest known, through a short outage
 
     def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
         if snapshot.intent.revision < self._local.store.read_intent().revision:
@@ -63,14 +75,19 @@ class OnDemandController:
             self._life,
         )
         orders = self._orders.in_force(report.edition)
-        changes, withheld = self._wanted(snapshot, nomad, report, orders)
-        self._withdrawals.set(withheld.union(*(change.leaving for change in changes)))
+        if nomad.allocations is not None:
+            self._allocations = nomad.allocations
+        self._keep_rooms(report, orders, nomad)
+        changes, withheld = self._wanted(snapshot, report, orders)
+        holders = kept_room.going_on(self._allocations, self._rooms, time.time())
+        uuids = withheld.union(*(change.leaving for change in changes))
+        self._withdrawals.set(kept_room.free_parts(uuids, snapshot.inventory.offers, holders))
         if nomad.node and nomad.all_visible and self._config.has_on_demand:
             self._orders.follow(nomad.node.id)
             self._send_report(nomad.node, report)
         if experience.is_busy:
             return _WHILE_WAITING
-        if ready := self._ready(changes, snapshot, nomad):
+        if ready := self._ready(changes, holders, snapshot, nomad):
             self._make(ready, snapshot)
         if changes:
             return _WHILE_CHANGING
@@ -82,8 +99,21 @@ class OnDemandController:
             with self._local.store.edit_intent() as intent:
                 intent.shared_on_demand |= held
 
+    def _keep_rooms(self, report: Report, orders: Orders, nomad: NomadView) -> None:
+        """Tells Reserve where to turn allocations away. A Nomad that might lose one lets all in."""
+        rooms = [
+            room
+            for card in report.cards
+            if not card.obstacle and nomad.node and not nomad.node.lost_batch_problem
+            for room in orders.cards.get(card.uuid, CardOrder()).keep
+            if set(room.devices) <= {piece.uuid for piece in card.pieces}
+        ]
+        if rooms != self._rooms:
+            self._rooms = rooms
+            self._tools.post(RoomsKept(rooms))
+
     def _wanted(
-        self, snapshot: Snapshot, nomad: NomadView, report: Report, orders: Orders
+        self, snapshot: Snapshot, report: Report, orders: Orders
     ) -> tuple[list[Change], set[str]]:
         """The changes to make, and the other devices that are to take no new work."""
         now, gpus = self._tools.monotonic(), {gpu.uuid: gpu for gpu in snapshot.observed.gpus}
@@ -97,9 +127,11 @@ class OnDemandController:
             gpu, model = gpus[card.uuid], report.models[card.model]
             order = orders.cards.get(card.uuid, CardOrder())
             change = following.change_for(gpu, card, model, order)
+            if change and change not in self._dropped:
+                withheld |= following.withheld_once_made(card, model, order)
             if change := change or following.back_to_whole(gpu, card, model):
                 changes += [] if change in self._dropped else [change]
-            withheld |= following.withheld(card, order, nomad.allocations or ())
+            withheld |= following.withheld(card, order)
             if order.room_for and order.room_for != self._room_for.get(card.uuid):
                 reason = f"batch work is left to finish, to make room for {order.room_for}"
                 evidence = {"gpu": card.uuid, "jobs": order.room_for}
@@ -126,24 +158,28 @@ class OnDemandController:
         self._tools.warning_log.update(self.failure)
 
     def _ready(
-        self, changes: Sequence[Change], snapshot: Snapshot, nomad: NomadView
+        self,
+        changes: Sequence[Change],
+        holders: Sequence[Allocation],
+        snapshot: Snapshot,
+        nomad: NomadView,
     ) -> list[Change]:
-        """The changes that can be made now. It drops one that an allocation is in the way of."""
-        node = nomad.node
+        """The changes that can be made now. It drops one whose device has work that goes on."""
+        node, observed = nomad.node, snapshot.observed
         if node is None or not nomad.all_visible:
-            return [each for each in changes if following.needs_no_look(each, snapshot.observed)]
-        if not self._withdrawals.are_all_heard:
+            return [each for each in changes if following.needs_no_look(each, observed)]
+        if not all(self._withdrawals.are_heard(each.leaving) for each in changes):
             self._withdrawals.ask_servers(node)
         final = [each for each in changes if self._withdrawals.are_final(each.leaving)]
-        if not final:
+        if not final and not any(following.in_the_way(each, observed, holders) for each in changes):
             return []
         allocations, ready = node.allocations(), []
-        for change in final:
-            holder = following.in_the_way(change, snapshot.observed, allocations)
-            if holder is None:
-                ready.append(change)
-            else:
+        holders = kept_room.going_on(allocations, self._rooms, time.time())
+        for change in changes:
+            if holder := following.in_the_way(change, observed, holders):
                 self._drop(change, holder, snapshot)
+            elif change in final and not following.in_the_way(change, observed, allocations):
+                ready.append(change)
         return ready
 
     def _drop(self, change: Change, holder: Allocation, snapshot: Snapshot) -> None:

@@ -1,0 +1,108 @@
+"""Sends a new batch allocation back to the queue, when Nomad has placed it in kept room.
+
+It is stopped while its task waits for Reserve, and Reserve fails only once the servers have
+stopped it. Nomad then counts it as moved and not as failed, so it uses no reschedule attempt.
+"""
+
+import logging
+import time
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+from nomad_gpu.core.allocations import Allocation, uuid_in
+from nomad_gpu.core.on_demand.kept_room import turned_away_for
+from nomad_gpu.core.on_demand.messages import Kept
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.state.history import History
+
+log = logging.getLogger(__name__)
+
+# For the task's events. It does not name the other job, which may be of another namespace.
+WHY_TURNED_AWAY = (
+    "nomad-gpu is keeping this GPU for a job that is ahead in the queue, so this allocation was "
+    "stopped before its task started. That uses no reschedule attempt, and Nomad will place the "
+    "job again when a device is free"
+)
+
+_POLL = 0.25
+_LONGEST_STOP = 300.0  # as through an outage of the servers
+_LONGEST_WITHDRAWAL = 20.0  # the servers usually hear of one within 10 s
+
+
+def turn_away(
+    ids: Sequence[str],
+    rooms: Sequence[Kept],
+    withdrawn: Collection[str],
+    node: NomadNode,
+    history: History,
+) -> bool:
+    """Whether the allocation with these ids has been stopped. If not, its task is to start.
+
+    `withdrawn` has the ids that this node has out of service.
+    """
+    try:
+        allocation = _holder_of(ids, node)
+    except NomadError as error:
+        log.warning("letting the task with %s into room that is kept: %s", ids[0], error)
+        return False
+    room = allocation and turned_away_for(allocation, rooms, time.time())
+    if not (allocation and allocation.newcomer and room):
+        return False
+    kept_ids = {each for each in ids if uuid_in(each) in room.devices}
+    # If the ids are not withdrawn by now, each further replacement would come here too.
+    if allocation.newcomer.is_replacement and not kept_ids <= set(withdrawn):
+        return False
+    if not _stop(allocation, node):
+        return False
+    history.record(
+        "turned-away",
+        str(allocation),
+        f"its task had not started, and it is queued again, to make room for {room.job}",
+        allocation=allocation.id,
+        namespace=allocation.namespace,
+        job=allocation.job,
+        devices=",".join(ids),
+    )
+    _await_withdrawal(kept_ids, node)
+    return True
+
+
+def _holder_of(ids: Sequence[str], node: NomadNode) -> Allocation | None:
+    wanted = (each for each in node.allocations() if each.stoppable)
+    return next((each for each in wanted if ids[0] in {g.id for g in each.grants}), None)
+
+
+def _stop(allocation: Allocation, node: NomadNode) -> bool:
+    """Whether the servers have stopped it. They first only note the request, and then schedule."""
+    deadline = time.monotonic() + _LONGEST_STOP
+    status: Allocation | None = allocation
+    while status and status.wanted:
+        if time.monotonic() > deadline:
+            log.warning("letting %s into room that is kept: Nomad did not stop it", allocation)
+            return False
+        try:
+            if not status.moved:
+                node.stop(allocation, skip_delay=True)
+            time.sleep(_POLL)
+            status = node.status_of(allocation.id, allocation.namespace)
+        except NomadError as error:
+            if not error.is_transient:
+                log.warning("letting %s into room that is kept: %s", allocation, error)
+                return False
+            time.sleep(_POLL)
+    return True
+
+
+def _await_withdrawal(ids: Collection[str], node: NomadNode) -> None:
+    """Waits until the servers no longer offer the ids.
+
+    Nomad usually puts the replacement on the same device. That one does not start while this
+    allocation is alive, so to wait here is to turn away two allocations rather than dozens.
+    """
+    deadline = time.monotonic() + _LONGEST_WITHDRAWAL
+    while time.monotonic() < deadline:
+        with suppress(NomadError):
+            if not any(grant.id in ids for grant in node.view().schedulable()):
+                return
+        time.sleep(2 * _POLL)

@@ -1,0 +1,151 @@
+"""Who is turned away from kept room, and what happens when Nomad does not play its part."""
+
+import time
+from dataclasses import replace
+from datetime import datetime, timezone
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from nomad_gpu.core.on_demand.kept_room import free_parts, turned_away_for
+from nomad_gpu.core.on_demand.messages import Kept
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.responses import AllocationAnswer
+from nomad_gpu.nomad.retries import RetryReader
+from nomad_gpu.state.history import History
+from nomad_gpu.workflows.on_demand.turn_away import turn_away
+
+ROOM = Kept("big", priority=50, job_index=100, devices=("MIG-a",))
+MAIN = {"Name": "main"}
+
+
+def hooked(hook):
+    return {"Name": "other", "Lifecycle": {"Hook": hook}}
+
+
+def started(task, seconds_ago):
+    at = datetime.fromtimestamp(time.time() - seconds_ago, timezone.utc)
+    return {task: {"StartedAt": at.isoformat()}}
+
+
+def allocation(tasks=(MAIN,), ids=("MIG-a",), job=None, group=None, with_gpu=("main",), **more):
+    """A new batch allocation, as Nomad lists it for its node."""
+    devices = [{"Vendor": "nvidia", "Type": "gpu-mig", "Name": "H100", "DeviceIDs": ids}]
+    groups = [{"Name": "g", "Tasks": tasks, **(group or {})}]
+    answer = {
+        **dict.fromkeys(("ID", "Namespace", "JobID", "Name"), "x"),
+        "TaskGroup": "g",
+        "DesiredStatus": "run",
+        "ClientStatus": "pending",
+        "CreateTime": 0,
+        "Job": {"Type": "batch", "Priority": 50, "JobModifyIndex": 101, "TaskGroups": groups}
+        | (job or {}),
+        "AllocatedResources": {"Tasks": {name: {"Devices": devices} for name in with_gpu}},
+    }
+    return msgspec.json.decode(
+        msgspec.json.encode(answer | more), type=AllocationAnswer
+    ).translated()
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {},
+        {"job": {"Priority": 49, "JobModifyIndex": 1}},
+        {"tasks": [MAIN, hooked("poststart")]},
+        {"tasks": [MAIN, hooked("prestart")], "TaskStates": started("other", 5)},
+    ],
+)
+def test_a_newcomer_that_is_behind_in_the_queue_is_turned_away(how):
+    assert turned_away_for(allocation(**how), [ROOM], time.time()) == ROOM
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"ids": ["MIG-b"]},
+        {"job": {"Priority": 51}},
+        {"job": {"JobModifyIndex": 100}},
+        {"job": {"Type": "service"}},
+        {"job": {"Type": "sysbatch"}},
+        {"TaskStates": started("main", 0)},
+        {"tasks": [MAIN, {"Name": "other"}]},
+        {"tasks": [MAIN, hooked("poststop")]},
+        {"tasks": [MAIN, hooked("prestart")], "with_gpu": ["main", "other"]},
+        {"tasks": [MAIN, hooked("prestart")], "TaskStates": started("other", 61)},
+        {"group": {"EphemeralDisk": {"Sticky": True}}},
+        {"RescheduleTracker": {"Events": [{}]}},
+    ],
+)
+def test_one_that_is_ahead_or_has_anything_to_lose_is_let_in(how):
+    assert turned_away_for(allocation(**how), [ROOM], time.time()) is None
+
+
+def test_only_what_nobody_holds_is_withdrawn():
+    ids = ["held", "idle", "other", "shared::1", "shared::2", "unused::1", "unused::2"]
+    holders = [allocation(ids=["held", "shared::1"])]
+    withdrawn = free_parts({"held", "idle", "shared", "unused"}, ids, holders)
+    assert withdrawn == {"idle", "shared::2", "unused"}
+
+
+class Node:
+    """Answers each stop with the next of `errors`, and then carries one out."""
+
+    def __init__(self, holder, *errors):
+        self.holder, self.errors, self.stops = holder, list(errors), 0
+
+    def allocations(self):
+        return [self.holder]
+
+    def stop(self, allocation, skip_delay):
+        self.stops += 1
+        if self.errors:
+            raise self.errors.pop(0)
+        self.holder = replace(self.holder, moved=True)
+
+    def status_of(self, allocation_id, namespace):
+        """The scheduler takes one look's time."""
+        before, self.holder = self.holder, replace(self.holder, wanted=not self.holder.moved)
+        return before
+
+    def view(self):
+        return SimpleNamespace(schedulable=frozenset)
+
+
+@pytest.mark.parametrize(
+    ("node", "withdrawn", "expected"),
+    [
+        (Node(allocation()), [], True),
+        (Node(allocation(), NomadError("no leader", 500, is_transient=True)), [], True),
+        (Node(allocation(), NomadError("Permission denied", 403)), [], False),
+        (Node(allocation(PreviousAllocation="y")), ["MIG-a"], True),
+        (Node(allocation(PreviousAllocation="y")), [], False),
+    ],
+)
+def test_reserve_fails_only_once_the_servers_have_stopped_it(tmp_path, node, withdrawn, expected):
+    history = History(tmp_path / "history.jsonl")
+    assert turn_away(["MIG-a"], [ROOM], withdrawn, node, history) is expected
+    assert node.holder.wanted is not expected
+    assert [entry.action for entry in history.entries()] == ["turned-away"] * expected
+
+
+def test_a_long_delay_counts_as_a_demand_only_in_its_last_minute_by_our_own_clock():
+    names = {"Namespace": "default", "JobID": "j"}
+    due = datetime.fromtimestamp(1600, timezone.utc).isoformat()
+    lists = {
+        "/v1/evaluations": [{"ID": "e", "CreateTime": 1000 * 10**9, "WaitUntil": due, **names}],
+        "/v1/allocations": [{"TaskGroup": "g", "FollowupEvalID": id_, **names} for id_ in "eex"],
+    }
+    http = SimpleNamespace(
+        each=lambda path, kind, *_, **__: msgspec.convert(lists[path], list[kind])
+    )
+    now = 7.0
+    reader = RetryReader(http, lambda: now)
+    assert not reader.read().counts
+    now += 539
+    assert not reader.has_news
+    now += 1
+    assert reader.has_news
+    assert reader.read().counts == {("default", "j", "g"): 2}
+    assert not reader.has_news
