@@ -1,6 +1,6 @@
 """Stops allocations, and finds out what became of stops whose answer was lost.
 
-Nothing else stops one.
+Nothing else stops one whose task is running.
 """
 
 import logging

@@ -1,7 +1,7 @@
 """Gets back the retry that Nomad drops when it finds no free device for it. It is always on.
 
-Nomad 1.10 and later forget a job's first reschedule if that cannot be placed at once, and the job
-then ends as dead. To stop the failed allocation makes it eligible again, under its own policy.
+Nomad 1.11 forgets a job's first reschedule if that cannot be placed at once, and the job then ends
+as dead. To stop the failed allocation makes it eligible again, under its own policy.
 """
 
 import time
