@@ -61,12 +61,13 @@ def reserve(ids: list[str], background: Background, config: Config) -> device_pb
 
 
 def _is_turned_away(ids: list[str], background: Background, config: Config) -> bool:
-    snapshot, node = background.snapshot(), background.nomad_view().node
+    snapshot = background.snapshot()
     kept = {uuid for room in snapshot.rooms for uuid in room.devices}
-    if node is None or kept.isdisjoint(map(uuid_in, ids)):
+    if kept.isdisjoint(map(uuid_in, ids)):
         return False
     withdrawn = {offer.id for offer in snapshot.inventory.offers.values() if offer.out_of_service}
-    return turn_away(ids, snapshot.rooms, withdrawn, node, Store(config.state_dir).history)
+    history = Store(config.state_dir).history
+    return turn_away(ids, snapshot.rooms, withdrawn, lambda: background.nomad_view().node, history)
 
 
 def _task_with(ids: list[str], background: Background) -> DeviceTask:

@@ -21,6 +21,7 @@ from support.on_demand import (
 from nomad_gpu.sim.nomad.agent import wait_until
 
 NO_RETRY = {"ReschedulePolicy": {"Attempts": 0, "Unlimited": False}}
+UNITS = [{"memory_unit": "4GiB", "on_demand": True}]
 
 
 def turned_away(cluster, node):
@@ -79,8 +80,7 @@ def test_holders_are_left_alone_and_newcomers_are_turned_away_and_run_later(
 
 @pytest.mark.long
 def test_only_free_shares_are_withdrawn_and_a_crash_loses_no_newcomer(cluster, tmp_path):
-    share = [{"memory_unit": "4GiB", "on_demand": True}]
-    node, tally = cluster.node("l40s", make_room_after="1s", share=share), tmp_path / "tally"
+    node, tally = cluster.node("l40s", make_room_after="1s", share=UNITS), tmp_path / "tally"
     five = device(name="nvidia/gpu-memory", count=5)
     holders = cluster.run(batch("holders", five, 2))
     cluster.submit(batch("big", device()))
@@ -112,3 +112,20 @@ def test_instances_that_are_made_together_each_reach_their_own_job(three_servers
             (running,) = cluster.running(f"{node.name}-{gib}")
             assert group_of(running) == [f"{H100} MIG {profile}"]
     assert_no_harm(cluster)
+
+
+@pytest.mark.long
+def test_a_newcomer_that_is_given_the_big_job_s_room_first_does_not_keep_it(cluster, tmp_path):
+    node, tally = cluster.node("l4", "l4", make_room_after="1s", share=UNITS), tmp_path / "t"
+    cluster.run(batch("holder", device()))
+    # The planner does not judge this constraint, so the big job loses every race until it is met.
+    late = [{"LTarget": "${meta.late}", "Operand": "distinct_property"}]
+    cluster.submit(batch("big", device(count=2), Constraints=late))
+    cluster.wait_for_healthy(node, granted(cluster.running("holder")[0]))
+    cluster.stop("holder")
+    cluster.wait_for_healthy(node, [node.gpus.uuid(0), node.gpus.uuid(1)])
+    cluster.submit(counted("small", device(), tally))
+    wait_until("the newcomer to be turned away", lambda: turned_away(cluster, node))
+    cluster.set_meta(node, "late=yes")
+    cluster.running("big")
+    assert not tally.exists()

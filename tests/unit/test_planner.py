@@ -190,10 +190,24 @@ def test_whole_cards_are_kept_for_a_job_that_needs_several_but_not_for_one():
     assert made(sites, demand("j", WHOLE_GPU, queued=2), now=300, what="keep") == {}
 
 
-def test_what_is_removed_for_a_job_that_has_waited_long_takes_no_newcomer_either():
-    sites, big = [site({0: "1g.10gb"})], demand("big", WHOLE_GPU)
-    assert made(sites, big, now=299, what="keep") == {}
-    assert made(sites, big, now=300, what="keep") == {"n0": ["1g.10gb@0"]}
+def test_room_that_is_ready_is_kept_again_if_a_newcomer_gets_it_first_but_not_for_ever():
+    big, largest = demand("big", at_least(41)), {0: "7g.80gb"}
+    memory = Memory()
+
+    def rooms(*layouts, **held):
+        nonlocal memory
+        planned = plan([site(*layouts, **held)], [big], memory, 300)
+        memory = planned.memory
+        cards = planned.orders["n"].cards.values() if planned.orders else ()
+        return ["ready" if room.is_ready else "kept" for card in cards for room in card.keep]
+
+    assert rooms(largest, held=[(0, 0)]) == rooms(largest) == []
+    assert rooms({0: "1g.10gb"}, held=[(0, 0)]) == ["kept"]
+    assert rooms({0: "1g.10gb"}) == ["ready"]
+    for _ in range(10):
+        assert rooms(largest) == ["ready"]
+        assert rooms(largest, held=[(0, 0)]) == ["kept"]
+    assert rooms(largest) == rooms(largest, held=[(0, 0)]) == []
 
 
 def test_a_job_that_any_instance_suits_has_no_held_one_withheld():

@@ -125,7 +125,8 @@ class Node:
 )
 def test_reserve_fails_only_once_the_servers_have_stopped_it(tmp_path, node, withdrawn, expected):
     history = History(tmp_path / "history.jsonl")
-    assert turn_away(["MIG-a"], [ROOM], withdrawn, node, history) is expected
+    after_an_election = iter([None, node]).__next__
+    assert turn_away(["MIG-a"], [ROOM], withdrawn, after_an_election, history) is expected
     assert node.holder.wanted is not expected
     assert [entry.action for entry in history.entries()] == ["turned-away"] * expected
 

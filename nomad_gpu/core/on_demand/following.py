@@ -20,7 +20,7 @@ from nomad_gpu.model import Gpu, Layout, Partition
 def withheld(card: CardReport, order: CardOrder) -> set[str]:
     """The UUIDs of the devices that are to take no new work, though they are not removed yet."""
     later = {(piece.form, piece.start) for piece in order.withhold}
-    kept = {uuid for room in order.keep for uuid in room.devices}
+    kept = {uuid for room in order.keep if not room.is_ready for uuid in room.devices}
     return {p.uuid for p in card.pieces if p.uuid in kept or (p.form, p.start) in later}
 
 

@@ -132,12 +132,13 @@ class Report(msgspec.Struct, frozen=True):
 
 
 class Kept(msgspec.Struct, frozen=True):
-    """The devices that are in the way of a big job, which are to be taken as they come free."""
+    """The devices in a big job's room, from which new batch allocations are turned away."""
 
     job: str
     priority: int
     job_index: int  # Nomad's JobModifyIndex
     devices: tuple[str, ...]  # their UUIDs
+    is_ready: bool = False  # the room is empty, so they are offered to the job and not withheld
 
 
 class CardOrder(msgspec.Struct, frozen=True, omit_defaults=True):

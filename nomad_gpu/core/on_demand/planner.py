@@ -39,7 +39,7 @@ class Plan:
 
 def plan(sites: Sequence[Site], demands: Sequence[Demand], memory: Memory, now: float) -> Plan:
     """`now` is by the wall clock."""
-    nodes = [NodeDraft(site, memory.kept) for site in sites]
+    nodes = [NodeDraft(site, memory.kept, memory.ready) for site in sites]
     for site, node in zip(sites, nodes, strict=True):
         for card in node.cards if memory.is_unresponsive(site, now) else ():
             card.obstacle = "is on a node that does not follow orders; run `nomad-gpu doctor` there"
@@ -59,7 +59,8 @@ def plan(sites: Sequence[Site], demands: Sequence[Demand], memory: Memory, now: 
             blank = Orders(FORMAT, card.node.report.edition, {})
             by_node.setdefault(card.node.host.id, blank).cards[card.report.uuid] = order
     kept = {card.report.uuid: card.shape.kept for card in cards if card.shape.kept}
-    memory = replace(memory, standings=standings, idle_since=idle_since, kept=kept)
+    ready = {card.report.uuid: card.ready for card in cards if card.ready}
+    memory = replace(memory, standings=standings, idle_since=idle_since, kept=kept, ready=ready)
     return Plan(by_node, notes, memory.after_orders(sites, by_node, now))
 
 
@@ -89,12 +90,15 @@ class _Queue:
             for card, move in steps:
                 if move.cost.step:
                     card.made_for[demand.name] = None
-                    if waited >= card.node.report.make_room_after:  # or it could start all over
-                        card.rooms.append((demand, move.region))
+                if standing.has_first_claim:
+                    card.rooms.append((demand, move.region))
+                    card.ready |= move.region
         is_offered = any(all(map(_is_on_offer, steps)) for steps in served)
         could_start = bool(served) and demand.queued > demand.retries
         standing = standing.after_pass(could_start, could_start and is_offered, self._now)
         kept = self._keep_room(demand, demand.queued - len(served), waited)
+        if kept:
+            standing = replace(standing, had_room_kept=True)
         if served:
             seconds = 0.0 if standing.served_at is None else self._now - standing.served_at
             self.served.append(Served(search, [s for steps in served for s in steps], seconds))

@@ -1,6 +1,6 @@
 """Turns a card's planned shape into its order, and gives back what has long been idle."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from nomad_gpu.core.on_demand.messages import CardOrder, Kept, Piece
 from nomad_gpu.core.on_demand.shapes import Part, Use, new_part
@@ -27,9 +27,8 @@ def order_for(card: CardDraft, idle_since: Mapping[Piece, float], now: float) ->
     # A device that is planned where the very same one is, is that one.
     wanted = {(part.start, part.form): part for part in _without(card, expired)}
     is_change = wanted.keys() != pieces.keys()
-    remove = tuple(piece for place, piece in pieces.items() if place not in wanted)
     return CardOrder(
-        remove=remove,
+        remove=tuple(piece for place, piece in pieces.items() if place not in wanted),
         make=tuple(Piece(form, start) for start, form in wanted if (start, form) not in pieces),
         withhold=tuple(
             pieces.get((start, form), Piece(form, start))
@@ -38,19 +37,16 @@ def order_for(card: CardDraft, idle_since: Mapping[Piece, float], now: float) ->
         ),
         made_for=tuple(card.made_for)[:_MOST_JOBS_NAMED] if is_change else (),
         room_for=card.room_for,
-        keep=_kept(card, remove),
+        keep=_kept(card),
     )
 
 
-def _kept(card: CardDraft, remove: Collection[Piece]) -> tuple[Kept, ...]:
-    """For each big job, the devices that have to come free or are being removed for it."""
-    if not card.rooms:
-        return ()
-    going = {*remove, *card.pieces_in(card.shape.kept)}
+def _kept(card: CardDraft) -> tuple[Kept, ...]:
     found = []
     for demand, region in card.rooms:
-        if uuids := tuple(piece.uuid for piece in card.pieces_in(region) if piece in going):
-            found.append(Kept(demand.name, demand.priority, demand.job_index, uuids))
+        if uuids := tuple(piece.uuid for piece in card.pieces_in(region)):
+            is_ready = not region & card.shape.kept
+            found.append(Kept(demand.name, demand.priority, demand.job_index, uuids, is_ready))
     return tuple(dict.fromkeys(found))
 
 

@@ -57,7 +57,7 @@ class OnDemandController:
         self._dropped: dict[Change, float] = {}  # until when each is not tried again
         self._room_for: dict[str, str] = {}  # by card
         self._rooms: list[Kept] = []  # those from which allocations are turned away
-        self._allocations: Sequence[Allocation] = ()  # the latest known, through a short outage
+        self._allocations: Sequence[Allocation] = ()
 
     def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
         if snapshot.intent.revision < self._local.store.read_intent().revision:
@@ -75,9 +75,9 @@ class OnDemandController:
             self._life,
         )
         orders = self._orders.in_force(report.edition)
-        if nomad.allocations is not None:
-            self._allocations = nomad.allocations
-        self._keep_rooms(report, orders, nomad)
+        if not nomad.is_awaited:  # a short outage, such as an election, changes nothing
+            self._allocations = nomad.allocations or ()
+            self._keep_rooms(report, orders, nomad)
         changes, withheld = self._wanted(snapshot, report, orders)
         holders = kept_room.going_on(self._allocations, self._rooms, time.time())
         uuids = withheld.union(*(change.leaving for change in changes))

@@ -6,7 +6,7 @@ stopped it. Nomad then counts it as moved and not as failed, so it uses no resch
 
 import logging
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from nomad_gpu.core.allocations import Allocation, uuid_in
@@ -26,6 +26,7 @@ WHY_TURNED_AWAY = (
 )
 
 _POLL = 0.25
+_LONGEST_ELECTION = 15.0  # for which a task is held up when the servers do not answer
 _LONGEST_STOP = 300.0  # as through an outage of the servers
 _LONGEST_WITHDRAWAL = 20.0  # the servers usually hear of one within 10 s
 
@@ -34,18 +35,20 @@ def turn_away(
     ids: Sequence[str],
     rooms: Sequence[Kept],
     withdrawn: Collection[str],
-    node: NomadNode,
+    find_node: Callable[[], NomadNode | None],
     history: History,
 ) -> bool:
     """Whether the allocation with these ids has been stopped. If not, its task is to start.
 
-    `withdrawn` has the ids that this node has out of service.
+    `withdrawn` has the ids that this node has out of service. `find_node` gives None in an outage.
     """
     try:
-        allocation = _holder_of(ids, node)
+        node, allocations = _look(find_node)
     except NomadError as error:
         log.warning("letting the task with %s into room that is kept: %s", ids[0], error)
         return False
+    holders = (a for a in allocations if a.stoppable and ids[0] in {g.id for g in a.grants})
+    allocation = next(holders, None)
     room = allocation and turned_away_for(allocation, rooms, time.time())
     if not (allocation and allocation.newcomer and room):
         return False
@@ -68,9 +71,18 @@ def turn_away(
     return True
 
 
-def _holder_of(ids: Sequence[str], node: NomadNode) -> Allocation | None:
-    wanted = (each for each in node.allocations() if each.stoppable)
-    return next((each for each in wanted if ids[0] in {g.id for g in each.grants}), None)
+def _look(find_node: Callable[[], NomadNode | None]) -> tuple[NomadNode, list[Allocation]]:
+    """The node and its allocations, once any election is over."""
+    deadline = time.monotonic() + _LONGEST_ELECTION
+    while time.monotonic() < deadline:
+        try:
+            if node := find_node():
+                return node, node.allocations()
+        except NomadError as error:
+            if not error.is_transient:
+                raise
+        time.sleep(_POLL)
+    raise NomadError("Nomad's servers do not answer")
 
 
 def _stop(allocation: Allocation, node: NomadNode) -> bool:
