@@ -1,25 +1,52 @@
 """Jobs, as Nomad parses, stores and plans them."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
+
 from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.core.scheduling import job as ours
 from nomad_gpu.errors import NomadError, NomadGpuError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.job_spec import Spec
-from nomad_gpu.nomad.responses import ALIVE_STATUSES, AllocationAnswer
+from nomad_gpu.nomad.responses import ALIVE_STATUSES, AllocationAnswer, any_server
 from nomad_gpu.text import did_you_mean
 
 _MOST_NAMESPACES_TRIED = 20
 _PAGE_SIZE = 2000
+# Each of Nomad's routes under a job ends in a plain word, and new releases add more.
+_ENDS_LIKE_A_ROUTE = re.compile(r"/[a-z]+\Z")
+
+
+class _Versions(msgspec.Struct):
+    """The versions of a job that Nomad keeps."""
+
+    Versions: list[Spec]
 
 
 def job_path(job_id: str) -> str:
+    """The path under which a job's routes are. To read the job itself, use `read_spec`."""
+    if job_id in (".", ".."):  # an HTTP client would resolve these
+        return "/v1/job/" + "%2E" * len(job_id)
     return f"/v1/job/{quote(job_id, safe='')}"
+
+
+def read_spec(http: NomadHttp, namespace: str, job_id: str, stale: bool = False) -> Spec:
+    """A job as it is now. Raises NomadError, with the status 404 if there is none.
+
+    Nomad takes the path of the job `llm/deployment` for that of the deployment of `llm`, however it
+    is escaped. Such a job is found among its versions, since only a path's last word is the route.
+    """
+    path, query = job_path(job_id), {"namespace": namespace, **any_server(stale)}
+    if not _ENDS_LIKE_A_ROUTE.search(job_id):
+        return http.get(path, Spec, **query)
+    versions = http.get(f"{path}/versions", _Versions, **query).Versions
+    return max(versions, key=lambda each: each["Version"])
 
 
 def parse(http: NomadHttp, text: str, variables: str, namespace: str) -> Spec:
@@ -86,7 +113,7 @@ def _parse_in(http: NomadHttp, text: str, variables: str, namespace: str) -> Spe
 
 def fetch(http: NomadHttp, job_id: str, namespace: str) -> Spec:
     try:
-        return http.get(job_path(job_id), Spec, namespace=namespace)
+        return read_spec(http, namespace, job_id)
     except NomadError as error:
         if error.status == 403:
             raise refusal_in(http, namespace, error) from None

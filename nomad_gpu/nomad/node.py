@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
+
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.drain_pace import Service
 from nomad_gpu.core.offers.tasks import DeviceTask
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp, Watched
-from nomad_gpu.nomad.jobs import job_path
+from nomad_gpu.nomad.jobs import job_path, read_spec
 from nomad_gpu.nomad.releases import lost_batch_problem
 from nomad_gpu.nomad.responses import (
     ALIVE_STATUSES,
@@ -126,14 +128,13 @@ class NomadNode:
 
     def settings_of(self, allocation: Allocation, stale: bool = False) -> GroupAnswer:
         """The allocation's task group as its job has it now, which may be newer than its own."""
-        path, namespace = job_path(allocation.job), allocation.namespace
         try:
-            job = self.http.get(path, JobAnswer, namespace=namespace, **any_server(stale))
+            spec = read_spec(self.http, allocation.namespace, allocation.job, stale)
         except NomadError as error:
             if error.status != 404:
                 raise
             return GroupAnswer(allocation.group)
-        return job.group(allocation.group)
+        return msgspec.convert(spec, JobAnswer).group(allocation.group)
 
     def service_of(self, member: Allocation) -> Service:
         """The allocation's task group, as the leader has it."""

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TypeVar
 
 import msgspec
 
@@ -11,10 +10,8 @@ from nomad_gpu.core.scheduling.booking import Waiting
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.job_spec import Spec, translated
-from nomad_gpu.nomad.jobs import job_path
+from nomad_gpu.nomad.jobs import job_path, read_spec
 from nomad_gpu.nomad.responses import any_server
-
-T = TypeVar("T")
 
 MOST_JOBS = 200  # each takes a request or two
 _PAGE_SIZE = 2000
@@ -53,26 +50,22 @@ def read_blocked(http: NomadHttp, stale: bool) -> Iterator[Evaluation]:
 
 def read_job(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> Spec | None:
     """None if it has been purged."""
-    spec = _unless_gone(http, "", Spec, namespace, job_id, stale)
-    if spec is None and stale:  # a follower may lag
-        return read_job(http, namespace, job_id, stale=False)
-    return spec
-
-
-def read_summary(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> JobSummary:
-    return _unless_gone(http, "/summary", JobSummary, namespace, job_id, stale) or JobSummary()
-
-
-def _unless_gone(
-    http: NomadHttp, part: str, kind: type[T], namespace: str, job_id: str, stale: bool
-) -> T | None:
-    path = job_path(job_id) + part
     try:
-        return http.get(path, kind, namespace=namespace, **any_server(stale))
+        return read_spec(http, namespace, job_id, stale)
     except NomadError as error:
         if error.status != 404:
             raise
-        return None
+    return read_job(http, namespace, job_id, stale=False) if stale else None  # a follower may lag
+
+
+def read_summary(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> JobSummary:
+    path = f"{job_path(job_id)}/summary"
+    try:
+        return http.get(path, JobSummary, namespace=namespace, **any_server(stale))
+    except NomadError as error:
+        if error.status != 404:
+            raise
+        return JobSummary()
 
 
 def read_queue(http: NomadHttp, stale: bool) -> list[Waiting] | None:
