@@ -19,6 +19,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def cut_short(text: str, most: int = 200) -> str:
+    """The text, or its start and `...` if it has more characters than that."""
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
 def is_unicode(text: str) -> bool:
     """Whether it can be written as UTF-8. Arguments, variables and JSON can hold what cannot."""
     return not _SURROGATE.search(text)

@@ -13,7 +13,7 @@ from nomad_gpu.core.on_demand.messages import Note, State
 from nomad_gpu.core.scheduling.constraints import ATTRIBUTE, EQUALS, MIG_PROFILE
 from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest
 from nomad_gpu.nomad.acl import hidden_allocations
-from nomad_gpu.text import age, timestamp
+from nomad_gpu.text import age, cut_short, timestamp
 from nomad_gpu.workflows.on_demand.board import read_queue_and_plans
 
 _STYLES = {State.MAKING: "green", State.UNSUITED: "red", State.BACKED_OFF: "red"}
@@ -35,18 +35,25 @@ def queue(context: Context, as_json: bool) -> None:
     """
     found = read_queue_and_plans(context.viewer)
     warnings = [str(found.planner.problem)] if found.planner.problem else []
+    warnings += map(str, found.unjudged)
     if hidden_allocations(context.viewer):
         warnings.append("the token cannot read every namespace, so more jobs may be waiting")
     if as_json:
         planner = found.planner.board.node if found.planner.board else None
         waiting = [_as_json(*entry) for entry in found.entries]
-        print_json({"planner": planner, "waiting": waiting, "warnings": warnings})
+        unjudged = [
+            {"namespace": each.namespace, "job": each.job, "status": str(each.problem)}
+            for each in found.unjudged
+        ]
+        print_json(
+            {"planner": planner, "waiting": waiting, "unjudged": unjudged, "warnings": warnings}
+        )
         return
     if found.entries:
         say_all(
             table([_as_row(*entry) for entry in found.entries], to_spill=["NEEDS", "GROUP", "JOB"])
         )
-    else:
+    elif not found.unjudged:
         say("No job is waiting for a GPU.")
     for warning in warnings:
         warn(warning)
@@ -59,7 +66,7 @@ def _as_row(demand: Demand, note: Note) -> Row:
         "PRIORITY": str(demand.priority),
         "QUEUED": str(demand.queued),
         "WAITED": age(time.time() - note.since),
-        "NEEDS": " + ".join(map(_need, demand.group.requests)),
+        "NEEDS": cut_short(" + ".join(map(_need, demand.group.requests))),
         "STATUS": _status(note),
     }
     return Row(cells, _STYLES.get(note.state, "yellow"))

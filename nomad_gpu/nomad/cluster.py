@@ -1,6 +1,9 @@
 """Reads every node's GPUs, and who holds them."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -9,9 +12,11 @@ import msgspec
 from nomad_gpu.core.allocations import Allocation, Amounts
 from nomad_gpu.core.offers.inventory import SUMMARY_ATTRIBUTE, Attribute
 from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot, with_tenants
+from nomad_gpu.core.scheduling.limits import UnjudgedError
 from nomad_gpu.core.usage.from_allocations import Tenure
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.isolation import by_itself
 from nomad_gpu.nomad.responses import (
     ALIVE_STATUSES,
     AllocationAnswer,
@@ -32,14 +37,19 @@ class _Driver(msgspec.Struct):
     Healthy: bool = False
 
 
-class _Node(msgspec.Struct):
-    """A node, with what the scheduler looks at."""
+class _BareNode(msgspec.Struct):
+    """What the servers require of every node. The rest is as its own agent and plugins say."""
 
     ID: str
     Name: str
     Datacenter: str
     Status: str
     SchedulingEligibility: str
+
+
+class _Node(_BareNode):
+    """A node, with what the scheduler looks at."""
+
     NodeClass: str = ""
     NodePool: str = "default"
     Drain: bool = False
@@ -66,18 +76,33 @@ def read_hosts(
     """The nodes that have GPUs, from any server if `stale`, or else from the leader.
 
     What an allocation has that `counts` rejects is taken to be free. The nodes whose ids are in
-    `also` are included even if they offer no device at present.
+    `also` are included even if they offer no device at present, and so are those that cannot be
+    read.
     """
-    hosts = [host for host in read_nodes(http, stale) if host.pools or host.id in also]
+    hosts = [h for h in read_nodes(http, stale) if h.pools or h.id in also or h.is_unreadable]
     alive = (each.translated() for each in _allocations(http, hosts, _ALIVE_FILTER, stale))
     return with_tenants(hosts, filter(counts, alive))
 
 
 def read_nodes(http: NomadHttp, stale: bool = True) -> list[Host]:
     """Every node by name, with GPUs or without, as if nothing ran on it."""
-    listed = http.each("/v1/nodes", _Node, _NODES_A_PAGE, resources="true", **any_server(stale))
-    hosts = {node.ID: _host(node) for node in listed}
+    query = {"resources": "true", **any_server(stale)}
+    listed = http.each("/v1/nodes", msgspec.Raw, _NODES_A_PAGE, **query)
+    hosts = {host.id: host for host in map(_listed_host, listed)}
     return sorted(hosts.values(), key=lambda host: host.name)
+
+
+def _listed_host(answer: msgspec.Raw) -> Host:
+    """A node in the list. One that cannot be read takes no work, and says why."""
+    try:
+        return _host(msgspec.json.decode(answer, type=_Node))
+    except (ValueError, TypeError, msgspec.DecodeError) as error:
+        closed = f"cannot be read: {error}"
+    try:
+        bare = msgspec.structs.asdict(msgspec.json.decode(answer, type=_BareNode))
+    except (ValueError, msgspec.DecodeError) as error:
+        raise NomadError(f"the list of nodes is not as Nomad gives it: {error}") from None
+    return replace(_host(_Node(**bare)), closed=closed, is_unreadable=True)
 
 
 def with_holders(http: NomadHttp, hosts: Sequence[Host]) -> list[Host]:
@@ -103,8 +128,11 @@ def read_tenures(http: NomadHttp) -> list[Tenure]:
 
 
 def read_some_hosts(http: NomadHttp, node_ids: Collection[str]) -> list[Host]:
-    """Those nodes with their attributes and meta, from the leader."""
-    hosts = [_host(_whole(http, node_id, stale=False)) for node_id in node_ids]
+    """Those nodes with their attributes and meta, from the leader, less any that it cannot give."""
+    hosts = []
+    for node_id in node_ids:
+        with suppress(UnjudgedError):
+            hosts.append(_host(by_itself(http, partial(_whole, http, node_id, stale=False))))
     hosts.sort(key=lambda host: host.name)
     alive = _allocations(http, hosts, _ALIVE_FILTER, stale=False, most_named=len(hosts))
     return with_tenants(hosts, (each.translated() for each in alive))

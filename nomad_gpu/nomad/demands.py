@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 import msgspec
 
 from nomad_gpu.core.allocations import Amounts
 from nomad_gpu.core.on_demand.demand import Demand
-from nomad_gpu.errors import NomadError, RefusedError
+from nomad_gpu.core.scheduling.booking import Unjudged
+from nomad_gpu.core.scheduling.limits import UnjudgedError, require_within_limits
+from nomad_gpu.errors import NomadError, Problem, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.job_spec import Spec, translated
 from nomad_gpu.nomad.movers import needs_of
@@ -73,8 +74,13 @@ class _Listed(msgspec.Struct):
 
 
 def demands_in(spec: Spec) -> list[Demand]:
-    """One for each of a job's groups that asks for GPUs, with nothing queued yet."""
+    """One for each of a job's groups that asks for GPUs, with nothing queued yet.
+
+    Raises UnjudgedError if the job is past a limit.
+    """
     job, more = translated(spec), msgspec.convert(spec, _Job)
+    if not job.runs_everywhere:
+        require_within_limits(job.groups)
     found = []
     for group, given in zip(job.groups, more.TaskGroups or (), strict=True):
         if group.requests and not job.runs_everywhere:
@@ -108,8 +114,10 @@ class DemandReader:
     def __init__(self, http: NomadHttp, most_new_jobs: int | None = None) -> None:
         self._has_read_all = True  # false if the latest reading left new jobs for the next
         self._retries = RetryReader(http)
+        self.unjudged: list[Unjudged] = []  # the jobs that it had to leave out
         self._http, self._most_new_jobs = http, most_new_jobs
         self._by_evaluation: dict[str, Sequence[Demand]] = {}
+        self._problems: dict[str, Problem] = {}  # likewise
 
     @property
     def is_complete(self) -> bool:
@@ -124,19 +132,21 @@ class DemandReader:
         known = {e.ID: self._by_evaluation[e.ID] for e in blocked if e.ID in self._by_evaluation}
         unknown = [each for each in blocked if each.ID not in known]
         self._by_evaluation = known
+        self._problems = {id_: problem for id_, problem in self._problems.items() if id_ in known}
         for each in unknown[: self._most_new_jobs]:
-            spec = read_job(self._http, each.Namespace, each.JobID, stale=True)
-            known[each.ID] = []
-            # A job that cannot be read must not end the planning for all the others.
-            with suppress(RefusedError, msgspec.ValidationError):
-                known[each.ID] = demands_in(spec) if spec and not spec.get("Stop") else []
+            self._read_job(each)
         self._has_read_all = len(known) == len(blocked)
         waiting = [each for each in blocked if known.get(each.ID)]
         listed = self._list_summaries() if len(waiting) > _MOST_ASKED_SINGLY else {}
-        demands = []
+        demands, problems = [], dict(self._problems)
         for each in waiting:
             key = each.Namespace, each.JobID
-            summary = listed.get(key) or read_summary(self._http, *key, stale=True)
+            try:
+                summary = listed.get(key) or read_summary(self._http, *key, stale=True)
+            except UnjudgedError as error:
+                problems[each.ID] = error.problem
+                self._has_read_all &= not error.may_pass
+                continue
             demands += [
                 replace(
                     demand, queued=queued, since=each.CreateTime / 1e9, retries=retries[demand.key]
@@ -144,7 +154,27 @@ class DemandReader:
                 for demand in known[each.ID]
                 if (queued := summary.queued(demand.group.name) + retries[demand.key]) > 0
             ]
+        self.unjudged = [
+            Unjudged(each.Namespace, each.JobID, problems[each.ID])
+            for each in blocked
+            if each.ID in problems
+        ]
         return demands
+
+    def _read_job(self, evaluation: Evaluation) -> None:
+        """Notes the job's demands, or else its problem. One that may pass leaves it unknown."""
+        demands = []
+        try:
+            spec = read_job(self._http, evaluation.Namespace, evaluation.JobID, stale=True)
+            if spec and not spec.get("Stop"):
+                demands = demands_in(spec)
+        except UnjudgedError as error:
+            self._problems[evaluation.ID] = error.problem
+            if error.may_pass:
+                return
+        except (RefusedError, msgspec.ValidationError) as error:
+            self._problems[evaluation.ID] = Problem(f"it cannot be read: {error}")
+        self._by_evaluation[evaluation.ID] = demands
 
     def _list_summaries(self) -> dict[tuple[str, str], JobSummary]:
         """Those of the jobs that the token may list. The others are then read singly."""
@@ -153,9 +183,9 @@ class DemandReader:
             listed = self._http.each("/v1/jobs", _Listed, _PAGE_SIZE, **query)
             return {(each.Namespace, each.ID): each.JobSummary for each in listed}
         except NomadError as error:
-            if error.status != 403:
+            if error.status is None and error.is_transient:
                 raise
-            return {}
+            return {}  # one job without a summary fails the whole list
 
 
 def _rank(evaluation: Evaluation) -> tuple[int, int]:

@@ -6,15 +6,21 @@ The list of nodes has neither attributes nor meta, but the servers can filter it
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.constraints import DIFFERS, EQUALS, node_meets
 from nomad_gpu.core.scheduling.job import Constraint
+from nomad_gpu.core.scheduling.limits import UnjudgedError
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.cluster import read_facts, read_node_ids
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.isolation import by_itself
 
 MOST_VALUES = 40  # of the facts in one constraint, where the servers cannot judge it themselves
+_LONGEST_FILTER = 3000  # characters; it goes in a URL, and the servers are slow to parse it
+_ITEMS_A_FILTER = 50  # of a long list, of which a node needs any one
+_MOST_FILTERS = 60  # for one constraint
 _MAPS = {"attr": "Attributes", "meta": "Meta"}
 _FACT = re.compile(r"\$\{((?:attr|meta)\..*)\}", re.DOTALL)
 
@@ -24,7 +30,8 @@ def with_verdicts(
 ) -> list[Host]:
     """The hosts with a verdict on each rule that turns on their attributes or meta.
 
-    Past MOST_VALUES different values, the remaining hosts get no verdict on that rule.
+    Past MOST_VALUES different values, the remaining hosts get no verdict on that rule. Nor does one
+    that cannot be read.
     """
     verdicts = {
         rule: _verdicts_on(http, hosts, rule, stale)
@@ -62,15 +69,22 @@ def _verdicts_on(
     http: NomadHttp, hosts: Sequence[Host], rule: Constraint, stale: bool
 ) -> dict[str, bool]:
     """By node id."""
-    if expression := _as_filter(rule):
-        try:
-            meeting = read_node_ids(http, expression, stale)
-        except NomadError as error:
-            if error.status != 400 or rule.operator != "regexp":
-                raise
-            meeting = set()  # to the scheduler too, a bad pattern matches nothing
-        return {host.id: host.id in meeting for host in hosts}
-    return _by_values(http, hosts, rule, stale)
+    meeting = _let_through(http, _as_filters(rule), stale)
+    if meeting is None:
+        return _by_values(http, hosts, rule, stale)
+    return {host.id: host.id in meeting for host in hosts}
+
+
+def _let_through(http: NomadHttp, filters: Sequence[str], stale: bool) -> set[str] | None:
+    """The ids of the nodes that any of the filters lets through. None if the servers cannot say."""
+    if not 0 < len(filters) <= _MOST_FILTERS or max(map(len, filters)) > _LONGEST_FILTER:
+        return None
+    try:
+        return {id_ for each in filters for id_ in read_node_ids(http, each, stale)}
+    except NomadError as error:
+        if error.status not in (400, 414, 431):
+            raise
+        return None
 
 
 def _by_values(
@@ -78,24 +92,37 @@ def _by_values(
 ) -> dict[str, bool]:
     """Reads one node, has the servers name all that have the same values, and so on."""
     verdicts: dict[str, bool] = {}
+    unreadable: set[str] = set()
     for _ in range(MOST_VALUES):
-        if not (left := [host for host in hosts if host.id not in verdicts]):
+        if not (left := [h for h in hosts if h.id not in verdicts and h.id not in unreadable]):
             break
-        whole = read_facts(http, left[0].id, stale)
+        try:
+            whole = by_itself(http, partial(read_facts, http, left[0].id, stale))
+        except UnjudgedError:
+            unreadable.add(left[0].id)
+            continue
         values = {name: whole.get(name) for name in _facts_in(rule)}
         alike = {left[0].id}
         if len(left) > 1:
             same = " and ".join(_has_value(name, value) for name, value in values.items())
-            alike |= read_node_ids(http, same, stale)
+            alike |= _let_through(http, [same], stale) or set()
         known = {name: value for name, value in values.items() if value is not None}
         verdicts |= {h.id: node_meets({**h.facts, **known}, rule) for h in left if h.id in alike}
     return verdicts
 
 
-def _as_filter(rule: Constraint) -> str:
-    """The filter that lets through exactly the nodes that meet the rule, if there is one."""
+def _as_filters(rule: Constraint) -> list[str]:
+    """Filters that together let through exactly the nodes that meet the rule, if there are any."""
     if rule.right.startswith("${"):
-        return ""
+        return []
+    if rule.operator == "set_contains_any":
+        (name,), items = _facts_in(rule), rule.right.split(",")
+        starts = range(0, len(items), _ITEMS_A_FILTER)
+        return [_has_item(name, *items[at : at + _ITEMS_A_FILTER]) for at in starts]
+    return [expression] if (expression := _as_filter(rule)) else []
+
+
+def _as_filter(rule: Constraint) -> str:
     (name,), operator = _facts_in(rule), rule.operator
     if operator in EQUALS:
         return _has_value(name, rule.right)
@@ -109,8 +136,6 @@ def _as_filter(rule: Constraint) -> str:
         return _matches(name, rule.right)
     if operator in ("set_contains", "set_contains_all"):
         return " and ".join(_has_item(name, item) for item in rule.right.split(","))
-    if operator == "set_contains_any":
-        return " or ".join(_has_item(name, item) for item in rule.right.split(","))
     return ""
 
 
@@ -133,9 +158,10 @@ def _matches(name: str, pattern: str) -> str:
     return _test(name, "matches", pattern)
 
 
-def _has_item(name: str, item: str) -> str:
-    plain = re.sub(r"([\\.+*?()|\[\]{}^$])", r"\\\1", item.strip())
-    return _matches(name, rf"(^|,)\s*{plain}\s*(,|$)")
+def _has_item(name: str, *items: str) -> str:
+    """The filter for a fact that is a list, and has any one of those items."""
+    plain = "|".join(re.sub(r"([\\.+*?()|\[\]{}^$])", r"\\\1", each.strip()) for each in items)
+    return _matches(name, rf"(^|,)\s*({plain})\s*(,|$)")
 
 
 def _quoted(text: str) -> str:

@@ -3,18 +3,22 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 import msgspec
 
-from nomad_gpu.core.scheduling.booking import Waiting
-from nomad_gpu.errors import NomadError
+from nomad_gpu.core.scheduling.booking import Unjudged, Waiting
+from nomad_gpu.core.scheduling.limits import UnjudgedError
+from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.isolation import by_itself
 from nomad_gpu.nomad.job_spec import Spec, translated
 from nomad_gpu.nomad.jobs import job_path, read_spec
 from nomad_gpu.nomad.responses import any_server
 
 MOST_JOBS = 200  # each takes a request or two
 _PAGE_SIZE = 2000
+_LONGEST_ID = 1000  # of a job, since it goes in each request's path
 _CHILD_SUFFIX = re.compile(r"/(dispatch|periodic)-[^/]*$")
 
 
@@ -25,7 +29,8 @@ class Evaluation(msgspec.Struct):
     Namespace: str
     JobID: str
     Priority: int = 0
-    CreateTime: int = 0  # in nanoseconds
+    CreateTime: int = 0  # in nanoseconds, by the clock of the server that made it
+    CreateIndex: int = 0
 
 
 class _GroupSummary(msgspec.Struct):
@@ -49,16 +54,29 @@ def read_blocked(http: NomadHttp, stale: bool) -> Iterator[Evaluation]:
 
 
 def read_job(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> Spec | None:
-    """None if it has been purged."""
+    """None if it has been purged. Raises UnjudgedError if this one job cannot be read."""
+    if len(job_id) > _LONGEST_ID:
+        cause = f"its id has {len(job_id):,} characters, and the limit is {_LONGEST_ID:,}"
+        raise UnjudgedError(cause, fix="give it a shorter one")
+    return by_itself(http, partial(_job_unless_gone, http, namespace, job_id, stale))
+
+
+def _job_unless_gone(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> Spec | None:
     try:
         return read_spec(http, namespace, job_id, stale)
     except NomadError as error:
         if error.status != 404:
             raise
-    return read_job(http, namespace, job_id, stale=False) if stale else None  # a follower may lag
+    # A follower may lag.
+    return _job_unless_gone(http, namespace, job_id, stale=False) if stale else None
 
 
 def read_summary(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> JobSummary:
+    """An empty one if the job has been purged. Raises UnjudgedError as `read_job` does."""
+    return by_itself(http, partial(_summary_unless_gone, http, namespace, job_id, stale))
+
+
+def _summary_unless_gone(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> JobSummary:
     path = f"{job_path(job_id)}/summary"
     try:
         return http.get(path, JobSummary, namespace=namespace, **any_server(stale))
@@ -68,8 +86,8 @@ def read_summary(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> J
         return JobSummary()
 
 
-def read_queue(http: NomadHttp, stale: bool) -> list[Waiting] | None:
-    """The groups that ask for GPUs and have allocations queued. None if too many jobs wait.
+def read_queue(http: NomadHttp, stale: bool) -> list[Waiting] | str:
+    """The groups that ask for GPUs and have allocations queued, or why they are not all known.
 
     One child of a parameterized or periodic job is read, and stands for all that wait.
     """
@@ -77,10 +95,13 @@ def read_queue(http: NomadHttp, stale: bool) -> list[Waiting] | None:
     for each in read_blocked(http, stale):
         families[each.Namespace, _CHILD_SUFFIX.sub("", each.JobID)].add(each.JobID)
     if len(families) > MOST_JOBS:
-        return None
+        return f"over {MOST_JOBS} jobs wait, and one could take its place"
     queue = []
     for (namespace, _), ids in sorted(families.items()):
-        queue += _waiting_in(http, namespace, max(ids), len(ids), stale)
+        try:
+            queue += _waiting_in(http, namespace, max(ids), len(ids), stale)
+        except RefusedError as error:
+            return f"another could take its place: {Unjudged(namespace, max(ids), error.problem)}"
     return queue
 
 

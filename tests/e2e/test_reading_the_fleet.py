@@ -53,6 +53,7 @@ def test_pages_and_filters_give_what_reading_each_node_does(cluster, monkeypatch
     assert [rule.operator for rule in node_filters.unjudged(judged, rules)] == [
         ">",
         "<=",
+        "regexp",  # the bad pattern, which the servers refuse
         ">",
         "!=",
     ]

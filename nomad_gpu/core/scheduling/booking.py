@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from nomad_gpu.core.allocations import Allocation, Amounts
+from nomad_gpu.core.allocations import Allocation, Amounts, with_namespace
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.job import Job, TaskGroup
 from nomad_gpu.core.scheduling.placement import place, why_excluded
+from nomad_gpu.errors import Problem
+from nomad_gpu.text import cut_short
 
 NO_DEVICE = "has no free device that suits it"
 _AMOUNT_NAMES = ("CPU", "memory", "disk")
@@ -46,6 +48,19 @@ class Waiting:
         job = self.job
         allocation = Allocation("", job.namespace, job.id, self.group.name, job.id, node=node)
         return Mover(allocation, job, self.group)
+
+
+@dataclass(frozen=True)
+class Unjudged:
+    """A job that waits, and that is past a limit or cannot be read."""
+
+    namespace: str
+    job: str
+    problem: Problem
+
+    def __str__(self) -> str:
+        name = cut_short(with_namespace(self.namespace, self.job))
+        return f'the waiting job "{name}" was not judged, as {self.problem}'
 
 
 class Bookings:

@@ -111,6 +111,7 @@ class Host:
     status: str = "ready"
     core_mhz: int = 0  # what a task takes of the CPU for each core that it reserves
     summary: str = ""  # what its plugin says of it, as core/fleet/summary.py writes it
+    is_unreadable: bool = False  # only its names are known, and `closed` says why
 
     @property
     def id(self) -> str:
@@ -121,6 +122,11 @@ class Host:
         """Whether its plugin says that it has GPUs which follow the queue."""
         summary = summary_in(self.summary)
         return summary is not None and summary.on_demand
+
+
+def unreadable_nodes(hosts: Sequence[Host]) -> list[str]:
+    """A warning for each of those nodes that cannot be read."""
+    return [f"node {h.name} was not judged, as it {h.closed}" for h in hosts if h.is_unreadable]
 
 
 def with_tenants(hosts: Sequence[Host], allocations: Iterable[Allocation]) -> list[Host]:

@@ -42,7 +42,7 @@ COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
 }
 _LONGEST_MATCH = 0.05  # seconds
-_VERSION = r"v?([0-9]+(?:\.[0-9]+)*)(?:[-+][\w.+-]+)?"
+_VERSION = r"v?([0-9]{1,30}(?:\.[0-9]{1,30})*)(?:[-+][\w.+-]+)?"
 
 
 @lru_cache(maxsize=256)
@@ -95,10 +95,15 @@ def _is_met_by_text(name: str, left: str, right: str) -> bool:
         return all(_is_met_by_version(left, each, name) for each in right.split(","))
     if name == "regexp":
         return _has_match(right, left)
-    have, wanted = ({item.strip() for item in side.split(",")} for side in (left, right))
+    have, wanted = _items(left), _items(right)
     if name in ("set_contains", "set_contains_all"):
         return wanted <= have
     return name == "set_contains_any" and bool(wanted & have)
+
+
+@lru_cache(maxsize=64)
+def _items(text: str) -> frozenset[str]:
+    return frozenset(item.strip() for item in text.split(","))
 
 
 @lru_cache(maxsize=4096)

@@ -7,6 +7,7 @@ from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot
 from nomad_gpu.core.scheduling.constraints import host_meets, id_meets, pool_meets
 from nomad_gpu.core.scheduling.job import DeviceRequest, Job, TaskGroup
+from nomad_gpu.text import cut_short
 
 Taken = set[tuple[Pool, str]]  # the ids booked so far, each with its group
 
@@ -25,8 +26,8 @@ def why_excluded(host: Host, job: Job, group: TaskGroup) -> str:
     unmet = [rule for rule in group.constraints if not host_meets(host, rule)]
     if not unmet:
         return ""
-    rule = unmet[0]
-    if rule.is_about_devices:
+    rule = cut_short(str(unmet[0]))
+    if unmet[0].is_about_devices:
         return f"fails the constraint {rule}, which only works inside the device block"
     return f"fails the constraint {rule}"
 

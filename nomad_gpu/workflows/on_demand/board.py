@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from nomad_gpu.core.on_demand.demand import Demand
 from nomad_gpu.core.on_demand.messages import BOARD, BOARD_PERIOD, FORMAT, Board, Note, State
+from nomad_gpu.core.scheduling.booking import Unjudged
 from nomad_gpu.errors import NomadError, Problem
 from nomad_gpu.nomad.demands import DemandReader
 from nomad_gpu.nomad.http import NomadHttp
@@ -29,6 +30,7 @@ class Queue:
 
     entries: list[tuple[Demand, Note]]
     planner: PlannerNews
+    unjudged: list[Unjudged]
 
 
 def write_board(variables: Variables, node_name: str, notes: Sequence[Note]) -> None:
@@ -62,10 +64,10 @@ def read_board(http: NomadHttp) -> PlannerNews:
 def read_queue_and_plans(http: NomadHttp) -> Queue:
     planner = read_board(http)
     notes = {note.key: note for note in planner.board.notes} if planner.board else {}
-    entries = []
-    for demand in DemandReader(http).read():
+    entries, reader = [], DemandReader(http)
+    for demand in reader.read():
         text = "the planner has not said yet" if planner.board else "no planner is at work"
         unplanned = Note(*demand.key, demand.queued, demand.since, State.UNPLANNED, text)
         entries.append((demand, notes.get(demand.key, unplanned)))
     entries.sort(key=lambda entry: (-entry[0].priority, entry[1].since, entry[0].key))
-    return Queue(entries, planner)
+    return Queue(entries, planner, reader.unjudged)

@@ -12,11 +12,16 @@ from nomad_gpu.core.on_demand.planner import plan
 from nomad_gpu.core.on_demand.sites import Site
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.future import without
+from nomad_gpu.core.scheduling.limits import UnjudgedError
 from nomad_gpu.core.scheduling.placement import why_excluded
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.variables import Variables
-from nomad_gpu.workflows.on_demand.survey import read_report, takes_orders
+from nomad_gpu.workflows.on_demand.survey import (
+    read_report_by_itself,
+    takes_orders,
+    unreadable_report,
+)
 
 _MOST_NODES = 50  # each is a request
 
@@ -37,8 +42,8 @@ def forecast(
     hosts: Sequence[Host],
     reporting: Collection[str],
     needed: Mapping[str, int],
-) -> dict[str, Note]:
-    """By group, the planner's note if this job were the only one to wait.
+) -> tuple[dict[str, Note], list[str]]:
+    """By group, the planner's note if this job were the only one to wait; and any warnings.
 
     It is asked for the allocations that the devices which are not on demand leave over.
     """
@@ -50,14 +55,19 @@ def forecast(
         if any(not why_excluded(host, job, demand.group) for demand in demands)
     ]
     usable.sort(key=lambda host: sum(len(tenant.grants) for tenant in host.tenants))
-    variables = Variables(http)
-    sites = [Site(h, r) for h in usable[:_MOST_NODES] if (r := read_report(variables, h.id))]
+    sites, warnings = [], []
+    for host in usable[:_MOST_NODES]:
+        try:
+            if report := read_report_by_itself(http, host.id):
+                sites.append(Site(host, report))
+        except UnjudgedError as error:
+            warnings.append(unreadable_report(host.id, error))
     if not sites:
-        return {}
+        return {}, warnings
     on_demand = {uuid for site in sites for uuid in site.report.uuids}
     others = [without(host, on_demand) for host in hosts if host.pools]
     left = {group.name: group.needed - group.room for group in explain(job, others, needed)}
     now = time.time()
     waiting = [replace(d, queued=left[d.group.name], since=now) for d in demands]
     notes = plan(sites, [each for each in waiting if each.queued], Memory(), now).notes
-    return {note.group: note for note in notes}
+    return {note.group: note for note in notes}, warnings
