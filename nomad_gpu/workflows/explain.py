@@ -7,8 +7,9 @@ from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.explain.finding import Finding
 from nomad_gpu.core.explain.verdicts import GroupVerdict, explain, explain_without_nodes
 from nomad_gpu.core.on_demand.messages import Note, State
-from nomad_gpu.core.scheduling.cluster import Host
+from nomad_gpu.core.scheduling.cluster import Host, unreadable_nodes
 from nomad_gpu.core.scheduling.job import Job
+from nomad_gpu.core.scheduling.limits import UnjudgedError, require_within_limits
 from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.acl import hidden_allocations
@@ -99,24 +100,37 @@ def explain_job(http: NomadHttp, spec: Spec, registered: bool) -> Explanation:
         despite = "by preempting other jobs" if plan.preempts else "as Nomad's own plan shows"
     counts = {name: needed(name) for name in wanted}
     reporting = reporting_nodes(http)
-    hosts = _hosts(http, stays, reporting)
+    too_large = _why_too_large(job)
+    hosts = None if too_large else _hosts(http, stays, reporting)
     stops = recent_stops(http, job, allocations.moved, hosts or []) if registered else []
     if hosts is not None:
         hosts, unchecked = _with_node_rules(http, job, hosts)
-        notes = [*hidden_allocations(http), *unchecked, *notes]
+        notes = [*hidden_allocations(http), *unreadable_nodes(hosts), *unchecked, *notes]
         groups = explain(job, [host for host in hosts if host.pools], counts)
         result = Explanation(job, groups, failures, despite, notes, stops)
         if result.placeable:
             return result
         return _with_on_demand(result, http, spec, hosts, reporting, as_it_runs)
     if not (failures or despite or stops):
-        raise RefusedError(
+        raise too_large or RefusedError(
             "the token may not read nodes, and Nomad's scheduler gave it no verdict on the job",
             fix="set NOMAD_TOKEN to one that has node:read",
         )
-    notes.append("the token lacks node:read, so this is the scheduler's verdict, with no GPU seen")
+    notes.append(
+        f"this is only the scheduler's verdict, and nothing is made on demand: {too_large}"
+        if too_large
+        else "the token lacks node:read, so this is the scheduler's verdict, with no GPU seen"
+    )
     groups = explain_without_nodes(job, counts)
     return Explanation(job, groups, failures, despite, notes, stops, saw_nodes=False)
+
+
+def _why_too_large(job: Job) -> UnjudgedError | None:
+    try:
+        require_within_limits(job.groups)
+    except UnjudgedError as error:
+        return UnjudgedError(f"the job was not judged, as {error.cause}", fix=error.fix)
+    return None
 
 
 def _with_on_demand(
@@ -135,7 +149,10 @@ def _with_on_demand(
         note = "nothing is made on demand for a system job, and `mig apply` takes a GPU off demand"
         return replace(result, notes=[*result.notes, note])
     needed, demands = {group.name: group.needed for group in result.groups}, demands_in(spec)
-    plans = forecast(http, demands, hosts, reporting, needed) if reporting and demands else {}
+    if not (reporting and demands):
+        return result
+    plans, unread = forecast(http, demands, hosts, reporting, needed)
+    result = replace(result, notes=[*result.notes, *unread])
     if not plans:
         return result
     planner, job = read_board(http), result.job
