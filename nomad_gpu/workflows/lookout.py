@@ -1,19 +1,21 @@
 """Asks Nomad where the allocations on some of this node's devices would go."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.scheduling import future
 from nomad_gpu.core.scheduling.booking import Mover
-from nomad_gpu.core.scheduling.cluster import Host
+from nomad_gpu.core.scheduling.cluster import Host, unreadable_nodes
+from nomad_gpu.core.scheduling.limits import UnjudgedError, require_within_limits
 from nomad_gpu.core.scheduling.outlook import Destination, Prospect, prospects
 from nomad_gpu.errors import NomadError, Problem, RefusedError
 from nomad_gpu.nomad.cluster import read_facts, read_hosts, read_some_hosts
 from nomad_gpu.nomad.movers import read_movers
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.node_filters import with_verdicts
-from nomad_gpu.nomad.queue import MOST_JOBS, read_queue
+from nomad_gpu.nomad.queue import read_queue
 from nomad_gpu.workflows.local_node import NomadAccessResult
 
 Outlook = Mapping[str, Prospect]  # by allocation id
@@ -44,18 +46,36 @@ class Lookout:
         if not allocations:
             return {}
         http = self._node.http
-        movers = read_movers(http, allocations, stale)
+        movers, unjudged = self._movers(allocations, stale)
         rules = [rule for mover in movers for rule in mover.group.constraints]
         hosts = with_verdicts(http, read_hosts(http, stale=stale), rules, stale)
-        return self._judge(allocations, movers, hosts, stale)
+        return self._judge(allocations, movers, hosts, stale) | unjudged
 
     def look_again(self, earlier: Outlook, allocations: Sequence[Allocation]) -> Outlook:
         """The leader's word on only the nodes where these had room."""
         places = (earlier[each.id].host for each in allocations if each.id in earlier)
         node_ids = {self._node.id, *(host.id for host in places if host)}
         hosts = read_some_hosts(self._node.http, sorted(node_ids))
-        movers = read_movers(self._node.http, allocations, stale=False)
-        return self._judge(allocations, movers, hosts, stale=False)
+        movers, unjudged = self._movers(allocations, stale=False)
+        return self._judge(allocations, movers, hosts, stale=False) | unjudged
+
+    def _movers(
+        self, allocations: Sequence[Allocation], stale: bool
+    ) -> tuple[list[Mover], dict[str, Prospect]]:
+        """Those that can be judged, and the prospects of those whose own job cannot."""
+        by_group = defaultdict(list)
+        for allocation in allocations:
+            by_group[allocation.group_key].append(allocation)
+        movers: list[Mover] = []
+        unjudged: dict[str, Prospect] = {}
+        for members in by_group.values():
+            try:
+                own = read_movers(self._node.http, members, stale)
+                require_within_limits([mover.group for mover in own[:1]])
+                movers += own
+            except UnjudgedError as error:
+                unjudged |= _unknown(members, f"its job was not judged, as {error}")
+        return movers, unjudged
 
     def _judge(
         self,
@@ -63,7 +83,7 @@ class Lookout:
         movers: Sequence[Mover],
         hosts: Sequence[Host],
         stale: bool,
-    ) -> Outlook:
+    ) -> dict[str, Prospect]:
         present, reshaped, here = [], None, self._node.id
         for host in hosts:
             if host.id != here:
@@ -76,12 +96,14 @@ class Lookout:
         if reshaped and any(each.destination is Destination.NEW_LAYOUT for each in found):
             if self._doubt:
                 found = _doubted(found, self._doubt)
-            elif (queue := read_queue(self._node.http, stale)) is None:
-                found = _doubted(found, f"over {MOST_JOBS} jobs wait, and one could take its place")
+            elif isinstance(queue := read_queue(self._node.http, stale), str):
+                found = _doubted(found, queue)
             elif queue:
                 # The waiting jobs have constraints of their own.
                 reshaped = replace(reshaped, facts=read_facts(self._node.http, here, stale))
                 found = prospects(movers, present, reshaped, queue)
+        if unread := unreadable_nodes(hosts):
+            found = [p if p.has_place else replace(p, why=f"{p.why}; {unread[0]}") for p in found]
         by_id = {each.allocation.id: each for each in found}
         return _unknown(allocations, "Nomad no longer has its job") | by_id
 
