@@ -105,6 +105,7 @@ class _Term:
             with collection_paused():
                 sites, demands = self._survey.look()
                 self._plan = plan(sites, demands, self._plan.memory, time.time())
+            self._tools.warning_log.update("left out of the plan", *self._survey.warnings)
             self._tools.post(QueuePlanned(self._plan.notes))
             self._send_orders(sites)
             self._pass_due = monotonic() + max(SOON, (monotonic() - began) * _RESTS_FOR)
