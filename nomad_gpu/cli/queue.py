@@ -1,7 +1,6 @@
 """The `queue` command, which lists the jobs that wait for GPUs, and what is done about each."""
 
 import shlex
-import time
 
 import click
 
@@ -50,22 +49,21 @@ def queue(context: Context, as_json: bool) -> None:
         )
         return
     if found.entries:
-        say_all(
-            table([_as_row(*entry) for entry in found.entries], to_spill=["NEEDS", "GROUP", "JOB"])
-        )
+        rows = [_as_row(*entry, found.now) for entry in found.entries]
+        say_all(table(rows, to_spill=["NEEDS", "GROUP", "JOB"]))
     elif not found.unjudged:
         say("No job is waiting for a GPU.")
     for warning in warnings:
         warn(warning)
 
 
-def _as_row(demand: Demand, note: Note) -> Row:
+def _as_row(demand: Demand, note: Note, now: float) -> Row:
     cells = {
         "JOB": demand.name,
         "GROUP": demand.group.name,
         "PRIORITY": str(demand.priority),
         "QUEUED": str(demand.queued),
-        "WAITED": age(time.time() - note.since),
+        "WAITED": age(now - note.since),
         "NEEDS": cut_short(" + ".join(map(_need, demand.group.requests))),
         "STATUS": _status(note),
     }

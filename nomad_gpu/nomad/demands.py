@@ -1,7 +1,7 @@
 """Reads every task group that waits for GPUs, with all that it asks of a node."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -19,6 +19,7 @@ from nomad_gpu.nomad.retries import RetryReader
 
 _PAGE_SIZE = 2000
 _MOST_ASKED_SINGLY = 10  # with more jobs than this, one list has their summaries
+_TICK = 1e-5  # seconds between the dates of two evaluations that would have the same
 
 
 class _Resources(msgspec.Struct):
@@ -109,15 +110,25 @@ def _amounts(group: _Group) -> tuple[Amounts, int]:
 
 
 class DemandReader:
-    """Reads the queue, again and again. A job is read once for each evaluation that it waits by."""
+    """Reads the queue, again and again. A job is read once for each evaluation that it waits by.
 
-    def __init__(self, http: NomadHttp, most_new_jobs: int | None = None) -> None:
+    Demands are dated by `clock`, if one is given, and otherwise as the servers have dated them.
+    """
+
+    def __init__(
+        self,
+        http: NomadHttp,
+        most_new_jobs: int | None = None,
+        clock: Callable[[], float] | None = None,
+    ) -> None:
         self._has_read_all = True  # false if the latest reading left new jobs for the next
         self._retries = RetryReader(http)
         self.unjudged: list[Unjudged] = []  # the jobs that it had to leave out
         self._http, self._most_new_jobs = http, most_new_jobs
         self._by_evaluation: dict[str, Sequence[Demand]] = {}
         self._problems: dict[str, Problem] = {}  # likewise
+        self._clock = clock
+        self._dates: dict[str, float] | None = None  # likewise, from the first reading on
 
     @property
     def is_complete(self) -> bool:
@@ -129,6 +140,7 @@ class DemandReader:
         follow_ups, retries = self._retries.read()
         blocked = sorted([*follow_ups, *read_blocked(self._http, stale=True)], key=_rank)
         blocked = list({(each.Namespace, each.JobID): each for each in blocked}.values())
+        dates = self._dates = self._dates_of(blocked)
         known = {e.ID: self._by_evaluation[e.ID] for e in blocked if e.ID in self._by_evaluation}
         unknown = [each for each in blocked if each.ID not in known]
         self._by_evaluation = known
@@ -148,9 +160,7 @@ class DemandReader:
                 self._has_read_all &= not error.may_pass
                 continue
             demands += [
-                replace(
-                    demand, queued=queued, since=each.CreateTime / 1e9, retries=retries[demand.key]
-                )
+                replace(demand, queued=queued, since=dates[each.ID], retries=retries[demand.key])
                 for demand in known[each.ID]
                 if (queued := summary.queued(demand.group.name) + retries[demand.key]) > 0
             ]
@@ -160,6 +170,22 @@ class DemandReader:
             if each.ID in problems
         ]
         return demands
+
+    def _dates_of(self, blocked: Sequence[Evaluation]) -> dict[str, float]:
+        """When each evaluation was made, in the order of Nomad's log.
+
+        Any server can make one, and dates it by its own clock. So that date is used only for those
+        that are there at the first reading.
+        """
+        dates, latest = {}, 0.0
+        for each in sorted(blocked, key=lambda each: each.CreateIndex):
+            date = each.CreateTime / 1e9
+            if self._clock and self._dates is None:
+                date = min(date, self._clock())
+            elif self._clock and self._dates is not None:
+                date = self._dates.get(each.ID) or self._clock()
+            dates[each.ID] = latest = max(date, latest + _TICK)
+        return dates
 
     def _read_job(self, evaluation: Evaluation) -> None:
         """Notes the job's demands, or else its problem. One that may pass leaves it unknown."""
@@ -189,4 +215,4 @@ class DemandReader:
 
 
 def _rank(evaluation: Evaluation) -> tuple[int, int]:
-    return -evaluation.Priority, evaluation.CreateTime
+    return -evaluation.Priority, evaluation.CreateIndex

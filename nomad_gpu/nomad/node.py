@@ -14,6 +14,7 @@ from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.drain_pace import Service
 from nomad_gpu.core.offers.tasks import DeviceTask
 from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.clock import ServersClock
 from nomad_gpu.nomad.http import NomadHttp, Watched
 from nomad_gpu.nomad.jobs import job_path, read_spec
 from nomad_gpu.nomad.releases import lost_batch_problem
@@ -57,6 +58,7 @@ class NomadNode:
         usual_folder = Path(config.get("DataDir") or "/", "client")
         self._id_file = Path(config.get("Client", {}).get("StateDir") or usual_folder, "client-id")
         self._path = f"/v1/node/{quote(self.id, safe='')}"
+        self.clock = ServersClock()  # it is close after the node's devices have changed
 
     def prove(self, uuids_here: Collection[str]) -> None:
         """Raises NotProvenError unless Nomad knows one of this machine's GPUs on the node."""
@@ -77,7 +79,9 @@ class NomadNode:
 
     def view(self, stale: bool = False) -> NodeAnswer:
         """The node as the servers have it."""
-        return self.http.get(self._path, NodeAnswer, **any_server(stale))
+        node = self.http.get(self._path, NodeAnswer, **any_server(stale))
+        self.clock.note(node.StatusUpdatedAt)
+        return node
 
     def allocations(self, stale: bool = False) -> list[Allocation]:
         """The node's allocations that have NVIDIA devices.
@@ -124,6 +128,7 @@ class NomadNode:
         answers = self.http.get(
             path, list[AllocationAnswer], namespace=allocation.namespace, **any_server(stale)
         )
+        self.clock.note(max((each.ModifyTime for each in answers), default=0) / 1e9)
         return [each.translated() for each in answers if each.TaskGroup == allocation.group]
 
     def settings_of(self, allocation: Allocation, stale: bool = False) -> GroupAnswer:

@@ -90,6 +90,7 @@ class NodeAnswer(msgspec.Struct):
     NodeResources: ResourcesAnswer
     DrainStrategy: _Drain | None = None
     LastDrain: _LastDrain | None = None
+    StatusUpdatedAt: int = 0  # in seconds, by the leader's clock; a change of devices moves it too
 
     def health(self) -> dict[Grant, bool]:
         return {
@@ -370,22 +371,37 @@ class AllocationAnswer(AllocationTasks):
         return Newcomer(job.Priority, job.JobModifyIndex, bool(self.PreviousAllocation), since)
 
     def ended_at(self) -> float | None:
-        """When its last task ended, or else when Nomad gave it up. None while it is alive."""
+        """When its last task ended, or else when Nomad gave it up. None while it is alive.
+
+        It is by the servers' clock. The node's, by which tasks end, gives only how long they took.
+        """
         if self.ClientStatus in ALIVE_STATUSES:
             return None
         ends = [state.FinishedAt for state in (self.TaskStates or {}).values()]
         known = [each.timestamp() for each in ends if each and each.year > 1]
         if known and (len(known) == len(ends) or self.ClientStatus != "lost"):
-            return max(known)
+            created = min(map(self._created_on_node, (self.TaskStates or {}).values()))
+            return min(self.CreateTime / 1e9 + max(known) - created, self.ModifyTime / 1e9)
         return self.ModifyTime / 1e9
 
     def _received(self, task: str) -> float | None:
-        """When this node got a task that has since started, by its own clock if possible."""
+        """When this node got a task that has since started, by its own clock."""
         state = (self.TaskStates or {}).get(task)
         if state is None or state.started_at() is None:
             return None
-        times = [event.Time for event in state.Events or () if event.Type == "Received"]
-        return min(times, default=self.CreateTime) / 1e9
+        return self._created_on_node(state)
+
+    def _created_on_node(self, state: _TaskState) -> float:
+        """When the node got a task, or a little before, by the node's clock.
+
+        Nomad keeps only a task's last ten events. Without the first, this goes back from the last
+        by as long as the servers had known the allocation when they heard of that.
+        """
+        events = state.Events or ()
+        if received := [event.Time for event in events if event.Type == "Received"]:
+            return min(received) / 1e9
+        last = max((event.Time for event in events), default=self.ModifyTime)
+        return (last - (self.ModifyTime - self.CreateTime)) / 1e9
 
 
 def newest_task_with(

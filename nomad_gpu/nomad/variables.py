@@ -92,6 +92,13 @@ class Variables:
         """Stores it as plain JSON, which `nomad var get` shows, or packed if it must be."""
         self._http.write(_url(path), {"Items": _packed(value)}, "PUT", namespace=_NAMESPACE)
 
+    def leaders_time(self, spare_path: str) -> float:
+        """The time by the leader's clock, which it tells only by dating a variable."""
+        body = {"Items": _packed(None)}
+        answer = self._http.write(_url(spare_path), body, "PUT", namespace=_NAMESPACE)
+        self.delete(spare_path)
+        return float(answer["ModifyTime"]) / 1e9
+
     def create(self, path: str, value: object) -> None:
         """Stores it, unless someone else has just made the variable."""
         self._unless_in_conflict(path, {"Items": _packed(value)}, cas="0")

@@ -88,9 +88,12 @@ class Http:
         stamps = {"Path": path, "ModifyIndex": 1, "ModifyTime": time.time_ns()}
         return msgspec.convert(self.variables[path] | stamps, answer)
 
+    def each(self, path, item, page_size, **query):
+        return []
+
     def write(self, path, body=None, method="POST", **query):
         self.written.append({"path": path.removeprefix("/v1/var/"), "body": body})
-        return {"Lock": {"ID": "lock"}}
+        return {"Lock": {"ID": "lock"}, "ModifyTime": time.time_ns()}
 
 
 @pytest.mark.parametrize(

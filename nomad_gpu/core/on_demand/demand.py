@@ -33,7 +33,7 @@ class Demand:
     job: Job
     group: TaskGroup
     queued: int
-    since: float  # by the wall clock
+    since: float  # by the servers' clock
     priority: int = 50
     version: int = 0  # of the job
     amounts: Amounts = field(default_factory=Amounts)  # that each allocation takes

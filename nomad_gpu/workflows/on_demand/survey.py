@@ -1,22 +1,23 @@
 """Reads what the planner plans from: the on-demand nodes, and the jobs that wait."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from nomad_gpu.core.on_demand.demand import Demand
-from nomad_gpu.core.on_demand.messages import FORMAT, ORDERS, REPORT_PERIOD, REPORTS, Report
+from nomad_gpu.core.on_demand.messages import FORMAT, LOCK, ORDERS, REPORT_PERIOD, REPORTS, Report
 from nomad_gpu.core.on_demand.sites import Site
 from nomad_gpu.core.scheduling.cluster import Host, unreadable_nodes
 from nomad_gpu.core.scheduling.job import Constraint
 from nomad_gpu.core.scheduling.limits import UnjudgedError
+from nomad_gpu.nomad.clock import ServersClock
 from nomad_gpu.nomad.cluster import read_hosts
 from nomad_gpu.nomad.demands import DemandReader
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.isolation import by_itself
 from nomad_gpu.nomad.node_filters import needs_verdict, with_verdicts
-from nomad_gpu.nomad.variables import Document, Variables, decoded
+from nomad_gpu.nomad.variables import Document, Listed, Variables, decoded
 
 # Of new jobs, and of changed reports, in one look. Each is a request, and the lock needs renewing.
 _MOST_READS = 300
@@ -59,11 +60,19 @@ def takes_orders(host: Host) -> bool:
 
 
 class Survey:
-    """The planner's view of the cluster. A list is read again only when its index has moved."""
+    """The planner's view of the cluster. A list is read again only when its index has moved.
 
-    def __init__(self, http: NomadHttp) -> None:
-        self._http, self._variables = http, Variables(http)
-        self._reader = DemandReader(http, _MOST_READS)
+    It is made when the planner has just taken its lock, whose date sets `clock`. That is the clock
+    by which the demands are dated, and so the one to plan by.
+    """
+
+    def __init__(self, http: NomadHttp, monotonic: Callable[[], float] = time.monotonic) -> None:
+        self._http, self._variables, self._monotonic = http, Variables(http), monotonic
+        self.clock = ServersClock(monotonic)
+        if lock := self._variables.read(LOCK):
+            self.clock.note(lock.written_at)
+        self._reader = DemandReader(http, _MOST_READS, self.clock.now)
+        self._heard: dict[str, tuple[int, float]] = {}  # each report's index, and when that was new
         self._reports: dict[str, tuple[int, Report | None]] = {}  # with the variable's index
         self._report_problems: dict[str, UnjudgedError] = {}  # by node
         self._node_warnings: list[str] = []
@@ -100,7 +109,7 @@ class Survey:
 
     def _read_reports(self) -> None:
         listed = self._variables.under(REPORTS, stale=True)
-        ages = {node: time.time() - each.ModifyTime / 1e9 for node, each in listed.items()}
+        ages = self._ages_of(listed)
         listed = {node: each for node, each in listed.items() if ages[node] < 3 * REPORT_PERIOD}
         if gone := next((node for node, age in ages.items() if age > _REMOVED_AFTER), None):
             self._variables.delete(ORDERS + gone)
@@ -111,6 +120,14 @@ class Survey:
         changed = [node for node, each in listed.items() if indexes.get(node) != each.ModifyIndex]
         for node in sorted(changed, key=lambda node: listed[node].ModifyIndex)[:_MOST_READS]:
             self._read_report(node, listed[node].ModifyIndex)
+
+    def _ages_of(self, listed: Mapping[str, Listed]) -> dict[str, float]:
+        """For how long this planner has seen each report unchanged."""
+        now, before, self._heard = self._monotonic(), self._heard, {}
+        for node, each in listed.items():
+            index, at = before.get(node, (None, now))
+            self._heard[node] = each.ModifyIndex, at if index == each.ModifyIndex else now
+        return {node: now - at for node, (_, at) in self._heard.items()}
 
     def _read_report(self, node: str, index: int) -> None:
         try:
@@ -145,14 +162,14 @@ class Survey:
         by_demand = sorted(map(_node_rules, self._demands), key=len)
         rules = dict.fromkeys(rule for own in by_demand for rule in own)
         self._verdicts = {rule: known for rule, known in self._verdicts.items() if rule in rules}
-        now = time.monotonic()
+        now = self._monotonic()
         judged_at = {rule: self._verdicts.get(rule, (-_VERDICTS_LAST, {}))[0] for rule in rules}
         due = [rule for rule, at in judged_at.items() if now >= at + _VERDICTS_LAST]
         for rule in sorted(due, key=lambda rule: judged_at[rule])[:_MOST_RULES]:
             # With no verdict, a node is taken to meet the rule. If it does not, we back off.
             judged = with_verdicts(self._http, hosts, [rule])
             self._verdicts[rule] = now, {host.id: host.verdicts.get(rule, True) for host in judged}
-            if time.monotonic() > now + _LONGEST_JUDGING:
+            if self._monotonic() > now + _LONGEST_JUDGING:
                 break
         by_rule = {rule: by_id for rule, (_, by_id) in self._verdicts.items()}
         return [
