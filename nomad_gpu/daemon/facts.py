@@ -100,9 +100,10 @@ class QueuePlanned:
     """This node, as the planner, has made a pass."""
 
     notes: Sequence[Note] | None  # None once it is no longer the planner
+    at: float = 0.0  # by the servers' clock, as the notes' own times are
 
     def shown_in(self, snapshot: Snapshot) -> Snapshot:
-        return replace(snapshot, queue=self.notes)
+        return replace(snapshot, queue=self.notes, planned_at=self.at)
 
 
 @dataclass(frozen=True)

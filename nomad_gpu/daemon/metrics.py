@@ -146,7 +146,7 @@ def _queue_samples(snapshot: Snapshot) -> Iterator[Sample]:
     for note in snapshot.queue or ():
         labels = {"namespace": note.namespace, "job_id": note.job, "task_group": note.group}
         yield "waiting_allocations", labels | {"state": note.state.value}, note.queued
-        yield "waiting_seconds", labels, max(round(time.time() - note.since), 0)
+        yield "waiting_seconds", labels, max(round(snapshot.planned_at - note.since), 0)
 
 
 def _gpu_labels(gpu: Gpu) -> dict[str, str]:

@@ -32,6 +32,7 @@ class Snapshot:
     processes: Sequence[Process] = ()  # those on shared GPUs
     listed_at: float = 0.0  # when `processes` was read, by the monotonic clock
     queue: Sequence[Note] | None = None  # the waiting jobs, while this node is the planner
+    planned_at: float = 0.0  # when it last looked at them, by the servers' clock
     rooms: Sequence[Kept] = ()  # where new batch allocations are turned away
     has_failed_meta: bool = False  # the layouts in the node's meta could not be applied
 

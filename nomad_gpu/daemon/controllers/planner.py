@@ -5,7 +5,6 @@ Orders only ask. Each node checks them again, so two planners at once can only w
 
 import gc
 import logging
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -104,9 +103,9 @@ class _Term:
             began = monotonic()
             with collection_paused():
                 sites, demands = self._survey.look()
-                self._plan = plan(sites, demands, self._plan.memory, time.time())
+                self._plan = plan(sites, demands, self._plan.memory, self._survey.clock.now())
             self._tools.warning_log.update("left out of the plan", *self._survey.warnings)
-            self._tools.post(QueuePlanned(self._plan.notes))
+            self._tools.post(QueuePlanned(self._plan.notes, self._survey.clock.now()))
             self._send_orders(sites)
             self._pass_due = monotonic() + max(SOON, (monotonic() - began) * _RESTS_FOR)
         self._show()
