@@ -43,7 +43,7 @@ def room_off_a_fault(service: Service, leaving: Collection[str]) -> int:
 def on_their_way(service: Service, leaving: Collection[str], here: str, now: float) -> list[str]:
     """The names of the allocations that are not serving, but should be soon with no help from here.
 
-    `here` is this node's id, and `now` is by the wall clock.
+    `here` is this node's id, and `now` is by the servers' clock.
     """
     lately = _moved_elsewhere(service, here, since=now - _LONGEST_REPARTITION)
     names = {each.name for each in unreplaced(service, lately)}

@@ -4,7 +4,6 @@ Most go `max_parallel` at a time, and wait for their replacements. Those that fi
 being made cannot wait for that, so they go together, once nothing else is in its way.
 """
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
@@ -181,7 +180,7 @@ class ServiceMoves:
         return waits
 
     def _on_their_way(self, service: Service, leaving: Collection[str]) -> list[str]:
-        return drain_pace.on_their_way(service, leaving, self._node.id, time.time())
+        return drain_pace.on_their_way(service, leaving, self._node.id, self._node.clock.now())
 
     def _move(self, going: Sequence[Allocation]) -> None:
         for allocation in going:

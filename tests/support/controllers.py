@@ -4,6 +4,7 @@ The node here only notes what it is asked, and fails when told to. It says nothi
 behaves: tests/e2e shows that, on real agents.
 """
 
+import time
 from collections import Counter, defaultdict
 from contextlib import contextmanager
 from dataclasses import replace
@@ -35,6 +36,7 @@ def allocation(name, grant=ON_WHOLE, **more):
 class ScriptedNode:
     id = "node"
     lost_batch_problem = None
+    clock = SimpleNamespace(now=time.time)
 
     def __init__(self):
         self.running, self.offered = [], frozenset()
