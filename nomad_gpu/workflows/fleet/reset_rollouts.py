@@ -5,7 +5,6 @@ Every other command can tell from a node itself that it is done.
 
 import hashlib
 import secrets
-import time
 from contextlib import suppress
 
 import msgspec
@@ -40,8 +39,10 @@ class RolloutRecord:
         self.id = secrets.token_hex(8)
         document = variables.read(self._path) if self._is_kept else None
         earlier = decoded(document, _Unfinished)
-        if document and earlier and time.time() < document.written_at + _KEPT:
-            self.id = earlier.id
+        if document and earlier:
+            age = variables.leaders_time(f"{self._path}-{self.id}") - document.written_at
+            if age < _KEPT:
+                self.id = earlier.id
 
     def begin(self) -> None:
         if self._is_kept:
