@@ -28,7 +28,13 @@ from nomad_gpu.nomad.responses import (
 _NODES_A_PAGE, _IDS_A_PAGE, _ALLOCATIONS_A_PAGE = 200, 2000, 5000  # each page is a few MB
 _WITH_TASKS_A_PAGE = 1000  # allocations, each with its tasks' events
 _MOST_IN_A_FILTER = 20  # nodes; the servers try each name on every allocation
-_ALIVE_FILTER = " or ".join(f'ClientStatus == "{status}"' for status in ALIVE_STATUSES)
+# The same as `AllocationAnswer.is_alive`, for lists that leave out the tasks.
+_ALIVE_FILTER = " or ".join(
+    [
+        *(f'ClientStatus == "{status}"' for status in ALIVE_STATUSES),
+        '(ClientStatus == "failed" and (any TaskStates as _, task { task.State != "dead" }))',
+    ]
+)
 
 
 class _Driver(msgspec.Struct):

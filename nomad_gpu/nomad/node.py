@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -19,7 +20,6 @@ from nomad_gpu.nomad.http import NomadHttp, Watched
 from nomad_gpu.nomad.jobs import job_path, read_spec
 from nomad_gpu.nomad.releases import lost_batch_problem
 from nomad_gpu.nomad.responses import (
-    ALIVE_STATUSES,
     AllocationAnswer,
     GroupAnswer,
     JobAnswer,
@@ -108,16 +108,17 @@ class NomadNode:
     def task_with(self, ids: Sequence[str]) -> DeviceTask | None:
         """The live task that has a device block with these ids."""
         answers = self.http.get(f"{self._path}/allocations", list[AllocationAnswer])
-        return newest_task_with(ids, [a for a in answers if a.ClientStatus in ALIVE_STATUSES])
+        return newest_task_with(ids, [a for a in answers if a.is_alive])
 
     def status_of(
         self, allocation_id: str, namespace: str, stale: bool = False
     ) -> Allocation | None:
         """One allocation, without its job or its devices. None once Nomad has forgotten it."""
-        query = {"prefix": allocation_id, "namespace": namespace, "task_states": "false"}
-        found = self.http.get(
-            "/v1/allocations", list[AllocationAnswer], **query, **any_server(stale)
-        )
+        query = {"prefix": allocation_id, "namespace": namespace, **any_server(stale)}
+        read = partial(self.http.get, "/v1/allocations", list[AllocationAnswer], **query)
+        found = read(task_states="false")
+        if found and found[0].ClientStatus == "failed":  # only its tasks say whether it has ended
+            found = read()
         if found:
             return found[0].translated()
         return self.status_of(allocation_id, namespace) if stale else None  # a follower may lag

@@ -15,7 +15,7 @@ from nomad_gpu.core.drain_pace import Service
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.offers.tasks import DeviceTask, is_confined
 
-# The client statuses of an allocation that may still have processes.
+# The client statuses of an allocation that has not ended. A failed one can have processes too.
 ALIVE_STATUSES = ("pending", "running", "unknown")
 
 
@@ -194,6 +194,7 @@ class _Event(msgspec.Struct):
 class _TaskState(msgspec.Struct):
     """What has happened to a task so far."""
 
+    State: str = ""
     StartedAt: datetime | None = None
     FinishedAt: datetime | None = None
     Events: list[_Event] | None = None
@@ -305,6 +306,17 @@ class AllocationAnswer(AllocationTasks):
     TaskStates: dict[str, _TaskState] | None = None
     DeploymentStatus: _Health | None = None
 
+    @property
+    def is_alive(self) -> bool:
+        """Whether it may still have processes.
+
+        Nomad calls it failed as soon as one task has failed. Its other tasks may then still be
+        ending, and its poststop tasks have yet to start.
+        """
+        if self.ClientStatus == "failed":
+            return any(task.State != "dead" for task in (self.TaskStates or {}).values())
+        return self.ClientStatus in ALIVE_STATUSES
+
     def as_holder(self) -> Allocation:
         """Only its names, node and devices, which is far quicker over a whole cluster."""
         grants = tuple(grant for _, grant in self._grants())
@@ -326,8 +338,9 @@ class AllocationAnswer(AllocationTasks):
             grants=tuple(grant for _, grant in grants),
             reserved_after={grant.id: at for task, grant in grants if (at := self._received(task))},
             confined_ids=frozenset(device_id for task in confined for device_id in task.ids),
-            alive=self.ClientStatus in ALIVE_STATUSES,
-            wanted=wanted,
+            alive=self.is_alive,
+            # One that has failed serves nobody, and ends by itself.
+            wanted=wanted and not (self.is_alive and self.ClientStatus == "failed"),
             moved=bool(self.DesiredTransition.Migrate),
             judged=(self.DeploymentStatus or _Health()).Healthy is not None,
             retrying=wanted and bool(self.FollowupEvalID) and not self.NextAllocation,
@@ -375,7 +388,7 @@ class AllocationAnswer(AllocationTasks):
 
         It is by the servers' clock. The node's, by which tasks end, gives only how long they took.
         """
-        if self.ClientStatus in ALIVE_STATUSES:
+        if self.is_alive:
             return None
         ends = [state.FinishedAt for state in (self.TaskStates or {}).values()]
         known = [each.timestamp() for each in ends if each and each.year > 1]
