@@ -1,11 +1,15 @@
 """Follows this node's allocations by blocking query, and is the only writer of the NomadView."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import NoReturn
+from functools import partial
+from typing import NoReturn, TypeVar
 
+from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.watch_pace import SHORTEST, pause_after
 from nomad_gpu.daemon.signal import Signal
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
@@ -19,10 +23,13 @@ from nomad_gpu.workflows.local_node import LocalNode
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _RECHECK = 600.0  # of which node this is, and what the token may see
 _RECHECK_PROBLEM = 30.0
 _GRACE = 15.0  # the agent's API comes up after the plugin, and servers restart and hold elections
 _LONGEST_BACKOFF = 15.0
+_COUNT_PERIOD = 5.0  # of the agent's allocations, while one of them has a device
 
 
 class AllocationWatch:
@@ -30,6 +37,9 @@ class AllocationWatch:
 
     A follower answers, at the pace of core/watch_pace.py. The leader answers, and sooner, after
     something has happened to the GPUs. It also answers while a device waits for its old holders.
+
+    A purge deletes a job's allocations without waking the query. So the query is given up, and the
+    list read afresh, when the agent has fewer allocations than it had.
     """
 
     def __init__(
@@ -39,6 +49,7 @@ class AllocationWatch:
         self._local, self._changed, self._monotonic = local, changed, monotonic
         self._warning_log = WarningLog()
         self._index = self._size = 0  # of the latest answer
+        self._count = 0  # of the agent's allocations, when it was last asked
         self._answered_at = self._connected_at = self._backoff = 0.0
         self._failing_since: float | None = None
         self._gpu_news: object = None  # as it was at the latest query
@@ -77,10 +88,29 @@ class AllocationWatch:
             if earlier.node is None or (earlier.node.id, earlier.problem) != (node.id, problem):
                 self._index, stale = 0, False
         # A long wait, since a query that times out ends with the whole list too.
-        wait = _RECHECK_PROBLEM if problem else LONGEST_WAIT
-        answer = node.next_allocations(self._index, wait, stale)
-        self._index, self._size = answer.index, answer.size
+        # An allocation that has not started could come and go between two counts.
+        is_starting = any(not each.reserved_after for each in self._holders())
+        seconds = _RECHECK_PROBLEM if problem or is_starting else LONGEST_WAIT
+        query = _in_a_thread(partial(node.next_allocations, self._index, seconds, stale))
+        while not wait([query], _COUNT_PERIOD).done:
+            if self._has_fewer(node):
+                self._index = 0
+                return
+        answer = query.result()
+        self._size = answer.size
         self._publish(NomadView(node, answer.value, problem))
+        self._index = 0 if self._has_fewer(node) else answer.index
+
+    def _holders(self) -> list[Allocation]:
+        return [each for each in self.view.allocations or () if each.alive]
+
+    def _has_fewer(self, node: NomadNode) -> bool:
+        """Whether the agent has dropped an allocation, which may be one that has a device."""
+        if not self._holders():
+            self._count = 0
+            return False
+        earlier, self._count = self._count, node.allocation_count()
+        return self._count < earlier
 
     def _connect(self, snapshot: Snapshot) -> tuple[NomadNode, str]:
         """The proven node, and why the token may not see all of its allocations."""
@@ -111,3 +141,17 @@ class AllocationWatch:
         if view != self.view:
             self.view = view
             self._changed.fire()
+
+
+def _in_a_thread(call: Callable[[], T]) -> Future[T]:
+    """Starts a call that nobody has to wait for, not even at exit, as an executor would."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="allocation-query", daemon=True).start()
+    return future

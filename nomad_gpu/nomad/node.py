@@ -100,6 +100,11 @@ class NomadNode:
         answer = self.http.watch(path, list[AllocationAnswer], index, seconds, **any_server(stale))
         return Watched(_with_devices(answer.value), answer.index, answer.size)
 
+    def allocation_count(self) -> int:
+        """How many allocations the agent itself has, ended or not. It does not ask the servers."""
+        agent = self.http.get("/v1/agent/self", dict[str, Any])
+        return int(agent.get("stats", {}).get("client", {}).get("num_allocations", 0))
+
     def every_allocation(self) -> list[Allocation]:
         """The node's live allocations, with devices or without."""
         answers = self.http.get(f"{self._path}/allocations", list[AllocationAnswer])
