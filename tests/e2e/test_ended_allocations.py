@@ -43,7 +43,7 @@ def test_a_poststop_task_keeps_its_instance_after_the_main_task_has_failed(clust
 
 def test_a_card_is_used_again_soon_after_its_job_was_purged(cluster):
     port = free_port()
-    node = cluster.node("h100", "l4", metrics_address=f"127.0.0.1:{port}", **ON_DEMAND)
+    cluster.node("h100", "l4", metrics_address=f"127.0.0.1:{port}", **ON_DEMAND)
     # While another allocation remains, a purge wakes no blocking query on the node's list.
     cluster.run(batch("stays", device(name="nvidia/gpu/NVIDIA L4")))
     (purged,) = cluster.run(batch("purged", instance("1g.10gb")))
