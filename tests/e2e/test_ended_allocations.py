@@ -43,12 +43,15 @@ def test_a_poststop_task_keeps_its_instance_after_the_main_task_has_failed(clust
 
 def test_a_card_is_used_again_soon_after_its_job_was_purged(cluster):
     port = free_port()
-    cluster.node("h100", "l4", metrics_address=f"127.0.0.1:{port}", **ON_DEMAND)
+    cluster.node("h100", "l4", "t4", metrics_address=f"127.0.0.1:{port}", **ON_DEMAND)
     # While another allocation remains, a purge wakes no blocking query on the node's list.
-    cluster.run(batch("stays", device(name="nvidia/gpu/NVIDIA L4")))
-    (purged,) = cluster.run(batch("purged", instance("1g.10gb")))
+    cluster.run(batch("stays", device(name="nvidia/gpu/Tesla T4")))
+    # The planner soon removes its instance, but only the plugin's own view lets go of its L4.
+    spec = batch("purged", instance("1g.10gb"))
+    (task,) = spec["TaskGroups"][0]["Tasks"]
+    task["Resources"]["Devices"].append(device(name="nvidia/gpu/NVIDIA L4"))
+    cluster.run(spec)
     # By the time that its use has been measured, the plugin has had the last news of it.
-    cluster.on_gpu(purged)
     wait_until("its use", lambda: values(port, "allocation_utilization_ratio", job_id="purged"))
     cluster.cli("job", "stop", "-purge", "-detach", "purged")
     wait_until("it to be forgotten", lambda: not values(port, "allocation_ids", job_id="purged"))
