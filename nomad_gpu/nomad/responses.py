@@ -345,7 +345,7 @@ class AllocationAnswer(AllocationTasks):
             judged=(self.DeploymentStatus or _Health()).Healthy is not None,
             retrying=wanted and bool(self.FollowupEvalID) and not self.NextAllocation,
             lost_retry=lost_retry,
-            failed_at=(self.ended_at() or 0.0) if lost_retry else 0.0,
+            failed_at=max(self._task_ends(), default=0.0) if lost_retry else 0.0,
             newcomer=self._as_newcomer(),
             node=self.NodeID,
             created_at=self.CreateTime / 1e9,
@@ -390,12 +390,16 @@ class AllocationAnswer(AllocationTasks):
         """
         if self.is_alive:
             return None
-        ends = [state.FinishedAt for state in (self.TaskStates or {}).values()]
-        known = [each.timestamp() for each in ends if each and each.year > 1]
-        if known and (len(known) == len(ends) or self.ClientStatus != "lost"):
+        known = self._task_ends()
+        if known and (len(known) == len(self.TaskStates or ()) or self.ClientStatus != "lost"):
             created = min(map(self._created_on_node, (self.TaskStates or {}).values()))
             return min(self.CreateTime / 1e9 + max(known) - created, self.ModifyTime / 1e9)
         return self.ModifyTime / 1e9
+
+    def _task_ends(self) -> list[float]:
+        """When each task that has ended did so, by the node's clock."""
+        ends = (state.FinishedAt for state in (self.TaskStates or {}).values())
+        return [each.timestamp() for each in ends if each and each.year > 1]
 
     def _received(self, task: str) -> float | None:
         """When this node got a task that has since started, by its own clock."""
