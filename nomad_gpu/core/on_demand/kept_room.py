@@ -25,6 +25,8 @@ def turned_away_for(allocation: Allocation, rooms: Sequence[Kept], now: float) -
         return None
     for room in rooms:
         is_behind = (-newcomer.priority, newcomer.job_index) > (-room.priority, room.job_index)
+        if room.too_large_for:
+            is_behind = newcomer.job_index in room.too_large_for
         if is_behind and allocation.uses(room.devices):
             return room
     return None

@@ -139,6 +139,8 @@ class Kept(msgspec.Struct, frozen=True):
     job_index: int  # Nomad's JobModifyIndex
     devices: tuple[str, ...]  # their UUIDs
     is_ready: bool = False  # the room is empty, so they are offered to the job and not withheld
+    # If there are any, only the jobs with these indexes are turned away, as they need less.
+    too_large_for: tuple[int, ...] = ()
 
 
 class CardOrder(msgspec.Struct, frozen=True, omit_defaults=True):

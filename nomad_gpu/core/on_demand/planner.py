@@ -18,7 +18,8 @@ from nomad_gpu.core.on_demand import wording
 from nomad_gpu.core.on_demand.demand import Demand
 from nomad_gpu.core.on_demand.memory import Memory, Standing
 from nomad_gpu.core.on_demand.messages import FORMAT, CardOrder, Note, Orders, State
-from nomad_gpu.core.on_demand.packing import Packer, Step
+from nomad_gpu.core.on_demand.oversize import keep_from_smaller
+from nomad_gpu.core.on_demand.packing import Packer, Search, Step
 from nomad_gpu.core.on_demand.shapes import Aim
 from nomad_gpu.core.on_demand.sites import NodeDraft, Site
 from nomad_gpu.core.on_demand.staging import Served, withhold_larger
@@ -49,9 +50,10 @@ def plan(sites: Sequence[Site], demands: Sequence[Demand], memory: Memory, now: 
     for demand in sorted(demands, key=lambda d: (-d.priority, standings[d.key].since, d.key)):
         note, standings[demand.key] = queue.serve(demand, standings[demand.key])
         notes.append(note)
-    withhold_larger(queue.served)
-
     cards = queue.packer.cards
+    withhold_larger(queue.served)
+    keep_from_smaller(queue.overdue, cards)
+
     idle_since = {p: memory.idle_since.get(p, now) for card in cards for p in idle_pieces(card)}
     by_node: dict[str, Orders] = {}
     for card in cards:
@@ -70,6 +72,7 @@ class _Queue:
     def __init__(self, nodes: Sequence[NodeDraft], now: float) -> None:
         self.packer = Packer(nodes)
         self.served: list[Served] = []
+        self.overdue: list[Search] = []  # of the groups that have long found no room
         self._reasons = wording.Reasons(nodes)
         self._now = now
         cards = Counter(card.model.name for card in self.packer.cards)
@@ -97,6 +100,8 @@ class _Queue:
         could_start = bool(served) and demand.queued > demand.retries
         standing = standing.after_pass(could_start, could_start and is_offered, self._now)
         kept = self._keep_room(demand, demand.queued - len(served), waited)
+        if len(served) < demand.queued and waited >= self._soonest_room:
+            self.overdue.append(search)
         if kept:
             standing = replace(standing, had_room_kept=True)
         if served:

@@ -126,6 +126,7 @@ class CardDraft:
         self.room_for = ""
         self.rooms: list[tuple[Demand, int]] = []  # the big jobs' places, kept or ready
         self.ready = 0  # those that are ready
+        self.too_large: dict[int, list[Demand]] = {}  # by places, the jobs that need fewer
         self.withheld = 0  # the places of the instances that are offered later
 
     @property

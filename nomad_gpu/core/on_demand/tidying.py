@@ -47,6 +47,10 @@ def _kept(card: CardDraft) -> tuple[Kept, ...]:
         if uuids := tuple(piece.uuid for piece in card.pieces_in(region)):
             is_ready = not region & card.shape.kept
             found.append(Kept(demand.name, demand.priority, demand.job_index, uuids, is_ready))
+    for region, (first, *others) in card.too_large.items():
+        uuids = tuple(piece.uuid for piece in card.pieces_in(region))
+        indexes = tuple(demand.job_index for demand in (first, *others))
+        found.append(Kept(first.name, first.priority, first.job_index, uuids, False, indexes))
     return tuple(dict.fromkeys(found))
 
 
