@@ -8,7 +8,8 @@ agent {
 $node_rule
 
 namespace "*" {
-  # To see every allocation, to stop one, and for `nomad-gpu explain` to have a file parsed.
+  # To see every allocation and deployment, to stop an allocation, and for `nomad-gpu explain` to
+  # have a file parsed.
   # A planner of on-demand GPUs also lists the jobs, to count what waits in one request.
   capabilities = ["read-job", "alloc-lifecycle", "parse-job", "list-jobs"]
 
