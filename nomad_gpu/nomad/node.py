@@ -14,8 +14,9 @@ import msgspec
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.drain_pace import Service
 from nomad_gpu.core.offers.tasks import DeviceTask
-from nomad_gpu.errors import NomadError
+from nomad_gpu.errors import NomadError, Problem
 from nomad_gpu.nomad.clock import ServersClock
+from nomad_gpu.nomad.deployments import Deployments
 from nomad_gpu.nomad.http import NomadHttp, Watched
 from nomad_gpu.nomad.jobs import job_path, read_spec
 from nomad_gpu.nomad.releases import lost_batch_problem
@@ -150,6 +151,13 @@ class NomadNode:
     def service_of(self, member: Allocation) -> Service:
         """The allocation's task group, as the leader has it."""
         return self.settings_of(member).service(self.group_of(member))
+
+    def deployment_problem(self, allocation: Allocation, stale: bool = False) -> Problem | None:
+        """Why the allocation's replacement would get only one try at a place, if so."""
+        if allocation.kind != "service":
+            return None
+        deployments = Deployments(self.http, allocation.namespace, allocation.job, stale)
+        return deployments.problem(allocation.group)
 
     def stop(self, allocation: Allocation, skip_delay: bool = False) -> None:
         """Stop an allocation so that Nomad replaces it, with or without its `shutdown_delay`."""

@@ -77,6 +77,9 @@ class ScriptedNode:
     def settings_of(self, member, stale=False):
         return GroupAnswer(member.group, Count=len(self.group_of(member)))
 
+    def deployment_problem(self, member, stale=False):
+        return None
+
     @contextmanager
     def turn_to_move(self, namespace):
         yield True

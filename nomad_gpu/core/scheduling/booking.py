@@ -33,6 +33,7 @@ class Mover:
     job: Job
     group: TaskGroup
     needs: Needs = Needs()
+    deployment_problem: Problem | None = None  # why its replacement gets only one try at a place
 
 
 @dataclass(frozen=True)
