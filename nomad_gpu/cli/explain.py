@@ -127,7 +127,7 @@ def _show(result: Explanation) -> None:
             say_wrapped(with_sender(stop.reason, stop.evidence or {}), 4, style="yellow")
         say()
     for group in result.groups:
-        if group.asks or group.warnings or group.name in result.failures:
+        if group.asks or group.findings or group.warnings or group.name in result.failures:
             _show_group(group, result.failures.get(group.name, []), result.saw_nodes)
             if plan := result.on_demand.get(group.name):
                 style = "green" if plan.served else "yellow"

@@ -1,12 +1,14 @@
 """Reads what the replacements of some allocations will ask for, from their jobs as they are now."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import msgspec
 
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.allocations import Allocation, Amounts
 from nomad_gpu.core.scheduling.booking import Mover, Needs
 from nomad_gpu.core.scheduling.job import TaskGroup
+from nomad_gpu.nomad.deployments import Deployments
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.job_spec import Spec, translated
 from nomad_gpu.nomad.queue import read_job
@@ -41,6 +43,14 @@ class _Resources(msgspec.Struct):
     """A task's `resources` block."""
 
     Devices: list[object] | None = None
+    CPU: int | None = None
+    MemoryMB: int | None = None
+
+
+class _Disk(msgspec.Struct):
+    """An `ephemeral_disk` block."""
+
+    SizeMB: int | None = None
 
 
 class _Task(msgspec.Struct):
@@ -57,6 +67,7 @@ class _Group(msgspec.Struct):
     Networks: list[_Network] | None = None
     Volumes: dict[str, _Volume] | None = None
     Tasks: list[_Task] | None = None
+    EphemeralDisk: _Disk | None = None
 
 
 class _Job(msgspec.Struct):
@@ -69,16 +80,36 @@ class _Job(msgspec.Struct):
 def read_movers(http: NomadHttp, allocations: Sequence[Allocation], stale: bool) -> list[Mover]:
     """Leaves out an allocation whose job or group is gone, since Nomad is ending it anyway."""
     specs: dict[tuple[str, str], Spec | None] = {}
+    deployments: dict[tuple[str, str], Deployments] = {}
     movers = []
     for allocation in allocations:
         key = allocation.namespace, allocation.job
         if key not in specs:
             specs[key] = read_job(http, *key, stale)
-        if spec := specs[key]:
+            deployments[key] = Deployments(http, *key, stale)
+        one_try = deployments[key].one_try(allocation)
+        if spec := (one_try and one_try.spec) or specs[key]:
             job = translated(spec)
-            groups = [group for group in job.groups if group.name == allocation.group]
-            movers += [Mover(allocation, job, group, needs_of(spec, group)) for group in groups]
+            for group in (each for each in job.groups if each.name == allocation.group):
+                mover = Mover(allocation, job, group, needs_of(spec, group))
+                if one_try:
+                    grown = _as_large_as(allocation, spec)
+                    mover = replace(mover, allocation=grown, deployment_problem=one_try.problem)
+                movers.append(mover)
     return movers
+
+
+def _as_large_as(allocation: Allocation, spec: Spec) -> Allocation:
+    """The allocation, with more CPU, memory or disk where that version of its job asks for more."""
+    groups = msgspec.convert(spec, _Job).TaskGroups
+    (group,) = (each for each in groups if each.Name == allocation.group)
+    tasks = [task.Resources for task in group.Tasks or () if task.Resources]
+    asked = Amounts(
+        sum(each.CPU or 0 for each in tasks),
+        sum(each.MemoryMB or 0 for each in tasks),
+        (group.EphemeralDisk or _Disk()).SizeMB or 0,
+    )
+    return replace(allocation, amounts=Amounts(*map(max, allocation.amounts, asked)))
 
 
 def needs_of(spec: Spec, ours: TaskGroup) -> Needs:

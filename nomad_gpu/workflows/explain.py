@@ -10,11 +10,12 @@ from nomad_gpu.core.on_demand.messages import Note, State
 from nomad_gpu.core.scheduling.cluster import Host, unreadable_nodes
 from nomad_gpu.core.scheduling.job import Job
 from nomad_gpu.core.scheduling.limits import UnjudgedError, require_within_limits
-from nomad_gpu.errors import NomadError, RefusedError
+from nomad_gpu.errors import NomadError, Problem, RefusedError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.acl import hidden_allocations
 from nomad_gpu.nomad.cluster import read_hosts
 from nomad_gpu.nomad.demands import demands_in
+from nomad_gpu.nomad.deployments import Deployments
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.job_spec import Spec, translated
 from nomad_gpu.nomad.node_filters import MOST_VALUES, unjudged, with_verdicts
@@ -38,6 +39,7 @@ class Explanation:
     saw_nodes: bool = True  # if not, the verdict is the scheduler's alone
     on_demand: Mapping[str, Note] = field(default_factory=dict)  # the planner's word, by group
     is_forecast: bool = True  # whether that is only what it would say
+    is_held_back: bool = False  # by its deployment, however much room there is
 
     @property
     def devices_fit(self) -> bool:
@@ -45,11 +47,13 @@ class Explanation:
 
     @property
     def has_verdict(self) -> bool:
-        return bool(self.saw_nodes or self.failures or self.despite)
+        return bool(self.saw_nodes or self.failures or self.despite or self.is_held_back)
 
     @property
     def placeable(self) -> bool:
-        return self.has_verdict and not self.failures and bool(self.devices_fit or self.despite)
+        if self.failures or self.is_held_back:
+            return False
+        return self.has_verdict and bool(self.devices_fit or self.despite)
 
 
 def explain_job(http: NomadHttp, spec: Spec, registered: bool) -> Explanation:
@@ -65,9 +69,10 @@ def explain_job(http: NomadHttp, spec: Spec, registered: bool) -> Explanation:
     as_it_runs = registered and not spec.get("Stop")
     allocations = _allocations(http, job)
     placed, notes = allocations.placed, []
+    problems = _deployment_problems(http, job) if as_it_runs else {}
     if registered and not as_it_runs:
         notes.append("the job is stopped, so this says whether it could be placed if run again")
-    elif registered and spec.get("Status") == "dead":
+    elif registered and spec.get("Status") == "dead" and not problems:
         notes.append("Nomad counts the job as ended, and will not place it unless it is run again")
     if (plan := _plan(http, spec) if may_plan else None) is None:
         plan = jobs.Plan(jobs.recorded_failures(http, job) if as_it_runs else {})
@@ -99,6 +104,17 @@ def explain_job(http: NomadHttp, spec: Spec, registered: bool) -> Explanation:
     if met == wanted.keys():
         despite = "by preempting other jobs" if plan.preempts else "as Nomad's own plan shows"
     counts = {name: needed(name) for name in wanted}
+    # Nomad does place the canaries of a running deployment, and says so in its plan.
+    held_back = {
+        name: problem
+        for name, problem in problems.items()
+        if name not in met and name not in failures and not plan.canaries[name]
+    }
+    notes += dict.fromkeys(
+        f"an allocation that is stopped is replaced only if there is room at once, since {problem}"
+        for name, problem in problems.items()
+        if name not in held_back
+    )
     reporting = reporting_nodes(http)
     too_large = _why_too_large(job)
     hosts = None if too_large else _hosts(http, stays, reporting)
@@ -107,11 +123,11 @@ def explain_job(http: NomadHttp, spec: Spec, registered: bool) -> Explanation:
         hosts, unchecked = _with_node_rules(http, job, hosts)
         notes = [*hidden_allocations(http), *unreadable_nodes(hosts), *unchecked, *notes]
         groups = explain(job, [host for host in hosts if host.pools], counts)
-        result = Explanation(job, groups, failures, despite, notes, stops)
-        if result.placeable:
+        result = _held_back(Explanation(job, groups, failures, despite, notes, stops), held_back)
+        if result.placeable or held_back:
             return result
         return _with_on_demand(result, http, spec, hosts, reporting, as_it_runs)
-    if not (failures or despite or stops):
+    if not (failures or despite or stops or held_back):
         raise too_large or RefusedError(
             "the token may not read nodes, and Nomad's scheduler gave it no verdict on the job",
             fix="set NOMAD_TOKEN to one that has node:read",
@@ -122,7 +138,28 @@ def explain_job(http: NomadHttp, spec: Spec, registered: bool) -> Explanation:
         else "the token lacks node:read, so this is the scheduler's verdict, with no GPU seen"
     )
     groups = explain_without_nodes(job, counts)
-    return Explanation(job, groups, failures, despite, notes, stops, saw_nodes=False)
+    result = Explanation(job, groups, failures, despite, notes, stops, saw_nodes=False)
+    return _held_back(result, held_back)
+
+
+def _deployment_problems(http: NomadHttp, job: Job) -> dict[str, Problem]:
+    """By group, why the job's deployment keeps Nomad from filling a gap."""
+    if job.kind != "service":
+        return {}
+    deployments = Deployments(http, job.namespace, job.id)
+    return {g.name: problem for g in job.groups if (problem := deployments.problem(g.name))}
+
+
+def _held_back(result: Explanation, problems: Mapping[str, Problem]) -> Explanation:
+    """Adds the deployment as the first reason why each of those groups is short."""
+    groups = []
+    for group in result.groups:
+        findings = group.findings
+        if problem := problems.get(group.name):
+            text = f"Nomad will not place what this group lacks, since {problem.cause}."
+            findings = [Finding(text, problem.fix[:1].upper() + problem.fix[1:]), *findings]
+        groups.append(replace(group, findings=findings))
+    return replace(result, groups=groups, is_held_back=bool(problems))
 
 
 def _why_too_large(job: Job) -> UnjudgedError | None:

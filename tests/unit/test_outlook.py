@@ -12,6 +12,7 @@ from nomad_gpu.core.scheduling.booking import Mover, Needs, Waiting
 from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot
 from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest, Job, Task, TaskGroup
 from nomad_gpu.core.scheduling.outlook import Destination, prospects
+from nomad_gpu.errors import Problem
 
 ELSEWHERE, NEW_LAYOUT, NOWHERE, UNKNOWN = Destination
 
@@ -171,3 +172,16 @@ def test_no_node_is_ever_promised_more_devices_than_it_has_free():
             if found.has_place:
                 promised[found.host.name] += each.group.requests[0].count
         assert all(promised[n.name] <= sum(len(pool.slots) for pool in n.pools) for n in nodes)
+
+
+def test_a_service_with_one_try_gets_the_free_device_first_and_never_the_new_layout():
+    failed = Problem("its deployment has failed", "revert it")
+    able, *web = mover("able"), *(mover("web", number=n) for n in range(2))
+    movers = [able, *(replace(each, deployment_problem=failed) for each in web)]
+    found = look(movers, host("b", "L4"), future=host("here", "1g.5gb", "1g.5gb"))
+    assert [each.destination for each in found] == [NEW_LAYOUT, ELSEWHERE, NOWHERE]
+    assert found[2].why.endswith(str(failed))
+
+    # A replacement that already waits will take the device before anything else is stopped.
+    movers[0] = replace(able, allocation=replace(able.allocation, moved=True))
+    assert destinations(movers, host("b", "L4")) == [ELSEWHERE, NOWHERE, NOWHERE]

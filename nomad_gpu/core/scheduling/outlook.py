@@ -12,6 +12,7 @@ from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.scheduling.booking import NO_DEVICE, Bookings, Mover, Waiting
 from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.scheduling.placement import free_slots, matching
+from nomad_gpu.errors import Problem
 
 _FIRST_CLAIMS = ("service", "system", "batch")
 
@@ -38,6 +39,8 @@ class Prospect:
     host: Host | None = None  # where there is room for it
     why: str = ""  # there is none, or that is not known
     warning: str = ""
+    deployment_problem: Problem | None = None  # why only a device that is free now is a place
+    timing: str = ""  # when it would be stopped, for the operator
 
     @property
     def has_place(self) -> bool:
@@ -76,24 +79,39 @@ def prospects(
     if future:
         bookings = bookings.after_all(movers)
         homeless = [mover for mover in movers if not found[mover.allocation.id].has_place]
-        lasting = [mover for mover in homeless if not mover.allocation.is_batch]
+        can_wait = [mover for mover in homeless if not mover.deployment_problem]
+        lasting = [mover for mover in can_wait if not mover.allocation.is_batch]
         found |= _on_new_layout(lasting, future, bookings, queue)
         # A batch job usually finishes before it is stopped, so it gets only what is left.
         batch = [mover for mover in homeless if mover.allocation.kind == "batch"]
         found |= _on_new_layout(batch, future, bookings, queue)
     candidates = [future, *hosts] if future else hosts
     return [
-        replace(found[mover.allocation.id], warning=_one_card_warning(mover, candidates))
+        replace(
+            found[mover.allocation.id],
+            warning=_one_card_warning(mover, candidates),
+            deployment_problem=mover.deployment_problem,
+        )
         for mover in movers
     ]
 
 
 def _by_group(movers: Sequence[Mover]) -> list[list[Mover]]:
+    """The movers by task group, in the order in which they get their places.
+
+    A replacement that already waits takes the first, and those that get only one try go next.
+    """
     groups = defaultdict(list)
     for mover in movers:
         groups[mover.allocation.group_key].append(mover)
     ranks = {kind: rank for rank, kind in enumerate(_FIRST_CLAIMS)}
-    return sorted(groups.values(), key=lambda each: ranks.get(each[0].allocation.kind, len(ranks)))
+
+    def rank(members: Sequence[Mover]) -> tuple[bool, bool, int]:
+        first = members[0]
+        kind = ranks.get(first.allocation.kind, len(ranks))
+        return not first.allocation.moved, not first.deployment_problem, kind
+
+    return sorted(groups.values(), key=rank)
 
 
 def _on_present_devices(
@@ -119,6 +137,10 @@ def _on_present_devices(
             break
         if refusal != NO_DEVICE:
             why = f"{host.name} has a free device, but {refusal}"
+    if problem := first.deployment_problem:
+        destination = Destination.UNKNOWN if unsure else Destination.NOWHERE
+        why = f"{unsure or why}, and Nomad will not place it later, since {problem}"
+        return found | _all(waiting, destination, why)
     if unsure:
         return found | _all(waiting, Destination.UNKNOWN, unsure)
     if first.job.runs_everywhere and why.startswith("no node"):
