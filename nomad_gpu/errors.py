@@ -56,6 +56,10 @@ class RefusedError(NomadGpuError):
     """The request cannot be met on this node as it is now."""
 
 
+class OverdueError(RefusedError):
+    """A drain's time is up, and the work that it may not stop was left running."""
+
+
 class NoMatchError(RefusedError):
     """A layout is for none of this node's GPUs."""
 

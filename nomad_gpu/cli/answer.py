@@ -52,7 +52,4 @@ def agrees_to_stop(moves: Sequence[Move]) -> bool:
             names += ", ..."
         fix = "there is no terminal to ask on. Add --yes to go ahead"
         raise RefusedError(f"this would stop {count}: {names}", fix=fix)
-    question = f"Stop {count}, for Nomad to replace?"
-    if stranded := sum(not each.has_place for each in moves):
-        question = f"Stop {count}, of which {stranded} may have nowhere to go?"
-    return click.confirm(question)
+    return click.confirm(f"Stop {count}, as shown above?")

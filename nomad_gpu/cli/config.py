@@ -40,7 +40,7 @@ def check(context: Context, as_json: bool) -> None:
         if context.block is None:
             missing = missing_block(context.agent)
             raise ConfigError(missing.cause, fix=missing.fix)
-        settings = asdict(context.config)
+        settings = asdict(context.config) | {"drain_deadline": context.config.drain_seconds}
     except ConfigError as error:
         if as_json:
             print_json({"valid": False, "error": str(error)})

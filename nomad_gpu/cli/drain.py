@@ -39,8 +39,8 @@ def drain(
 ) -> None:
     """Cordon a GPU (index, UUID or all), move its allocations, and let go of it.
 
-    A service moves max_parallel at a time, and its replacements are waited for until the deadline.
-    If this is interrupted the cordon stays: run it again, or uncordon.
+    A service moves max_parallel at a time, once there is room for it, and batch jobs are left to
+    finish. If this fails or is interrupted the cordon stays: run it again, or uncordon.
 
     \b
     Examples:

@@ -120,7 +120,9 @@ drain_options = _as_one(
         "--deadline",
         callback=_duration,
         metavar="DURATION",
-        help="When to stop whatever is left.  [default: drain_deadline]",
+        help="When to stop whatever is left, and leave to stop services that have nowhere to go. "
+        "Without this or a drain_deadline, those and batch jobs are left running, and the command "
+        "fails within 10m.",
     ),
     click.option(
         "--force",
@@ -128,7 +130,7 @@ drain_options = _as_one(
         help="Stop everything now, with no shutdown_delay, and go on even if Nomad cannot say "
         "what is running.",
     ),
-    click.option("--yes", "-y", is_flag=True, help="Do not ask before stopping allocations."),
+    click.option("--yes", "-y", is_flag=True, help="Do not ask before moving allocations."),
 )
 _TARGET_OPTIONS = (
     click.option(

@@ -77,8 +77,9 @@ def _resume(local: LocalNode, request: Request, flags: DrainFlags, outcome: Outc
         warn(f"{work} is left to the plugin, which does what node meta asks for now")
         return
     say(f"Resuming {work} (asked by: {request.source.value})")
-    seconds = request.seconds if flags.deadline is None else flags.deadline
-    request = replace(request, seconds=0.0 if flags.force else seconds, force=flags.force)
+    request = replace(request, force=flags.force)
+    if flags.force or flags.deadline is not None:
+        request = replace(request, seconds=flags.deadline or 0.0, stops_at_deadline=True)
     hooks = hooks_for(flags.yes, shows_plan=request.operation is Operation.REPARTITION)
     outcome.gpus += [GpuName(gpu.index, gpu.uuid) for gpu in gpus]
     with noting_changes(local, gpus, outcome):

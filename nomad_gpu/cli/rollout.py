@@ -20,7 +20,7 @@ from nomad_gpu.core.fleet.messages import Line
 from nomad_gpu.core.previews import Move
 from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad.variables import Variables
-from nomad_gpu.text import plural
+from nomad_gpu.text import plural, span
 from nomad_gpu.workflows.execution import names_of
 from nomad_gpu.workflows.fleet.exchange import Exchange
 from nomad_gpu.workflows.fleet.reset_rollouts import RolloutRecord
@@ -46,6 +46,7 @@ def roll_out(context: Context, command: Command, aim: Aim, yes: bool, parts: lis
         rollout = Rollout(exchange, parts, _Progress(parts, yes).watcher)
         rollout.plan()
         _show_plans(command, parts)
+        check_older_nodes(command, parts)
         _require_sound_plans(parts)
         _show_pace(parts, aim.max_parallel)
         moves = [move for part in parts if part.preview for move in part.preview.moves]
@@ -136,6 +137,30 @@ def _show_pace(parts: Sequence[Part], max_parallel: int) -> None:
             "nodes that change together can count on the same room, so a job that is said to have "
             "some may be left waiting; with --max-parallel 1, each node checks again at its turn"
         )
+
+
+def check_older_nodes(command: Command, parts: Sequence[Part]) -> None:
+    """Fails the parts whose plugin would stop work that nobody chose to stop.
+
+    That includes one with nothing to move, since work can arrive until the servers know.
+    """
+    if command.action not in (Action.DRAIN, Action.RESET, Action.APPLY):
+        return
+    for part in parts:
+        if part.result is not Result.NOT_STARTED or not part.preview or part.preview.spares_work:
+            continue
+        if not command.force and command.deadline is None:
+            part.result = Result.FAILED
+            part.error = (
+                "its plugin is an older one, which would stop batch jobs and services that have "
+                "nowhere to go; upgrade it, or give --deadline to allow that"
+            )
+        elif part.preview.moves:
+            when = f"within {span(command.deadline)}" if command.deadline else "at once"
+            warn(
+                f"{part.name} stops all of those {when}. Its plugin is an older one, and does not "
+                "know that a service with a failed, paused or unpromoted deployment needs room now"
+            )
 
 
 def _require_sound_plans(parts: Sequence[Part]) -> None:

@@ -64,7 +64,7 @@ class Config:
     make_room_after: float = setting(DURATION, 300.0)
     idle_after: float = setting(DURATION, 1800.0)
     remote_control: bool = setting(FLAG, False)
-    drain_deadline: float = setting(DURATION, 600.0)
+    drain_deadline: float | None = setting(DURATION, None)  # see drain_seconds
     metrics_address: str = setting(_LISTEN, "")
     nomad: NomadAccess = setting(Block(NomadAccess), NomadAccess())
     share: tuple[Share, ...] = setting(Block(Share, repeatable=True), ())
@@ -75,6 +75,11 @@ class Config:
         if not self.mig_device_type:
             # Or else a job for a whole GPU could take an instance that was made for another job.
             object.__setattr__(self, "mig_device_type", "gpu-mig" if self.mig_on_demand else "gpu")
+
+    @property
+    def drain_seconds(self) -> float:
+        """How long a drain may take. Only a `drain_deadline` that is set stops what is left."""
+        return 600.0 if self.drain_deadline is None else self.drain_deadline
 
     @property
     def has_on_demand(self) -> bool:

@@ -33,6 +33,7 @@ class Move:
     why: str | None = None
     verdict: str = ""
     warning: str = ""
+    timing: str = ""  # when it would be stopped
 
     @property
     def has_place(self) -> bool:
@@ -44,8 +45,8 @@ def move_of(allocation: Allocation, prospect: Prospect | None) -> Move:
     if prospect is None:
         return Move(*names)
     node = prospect.host.name if prospect.host else None
-    why = prospect.why or None
-    return Move(*names, prospect.destination, node, why, prospect.verdict, prospect.warning)
+    words = prospect.verdict, prospect.warning, prospect.timing
+    return Move(*names, prospect.destination, node, prospect.why or None, *words)
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ class Preview:
     obstacle: str = ""  # why it would be refused
     layouts: list[LayoutChange] = field(default_factory=list)
     tables: list[MigTable] = field(default_factory=list)
+    # False from 0.2.0, which stops what is left at any deadline, and reads no deployment.
+    spares_work: bool = False
 
 
 @dataclass

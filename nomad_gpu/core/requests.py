@@ -39,11 +39,12 @@ class Request:
     gpus: tuple[str, ...]  # UUIDs
     source: Source
     may_stop: bool  # if not, an allocation in the way calls the work off
-    seconds: float = 0.0  # from the first move until whatever is left is stopped
+    seconds: float = 0.0  # from the first move until the deadline
     force: bool = False  # go on even if Nomad cannot say what is running
     reason: str | None = None  # for a drain's cordon
     layouts: dict[str, LayoutRequest] = field(default_factory=dict)  # for a re-partition, by UUID
     changes: tuple[Change, ...] = ()  # for a change on demand
+    stops_at_deadline: bool = False  # someone chose the deadline. If not, the run fails there
 
     @property
     def unattended(self) -> bool:

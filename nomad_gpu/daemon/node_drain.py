@@ -31,7 +31,7 @@ class NodeDrain:
 
     @property
     def is_overdue(self) -> bool:
-        deadline = self._began_at + self._tools.local.config.drain_deadline
+        deadline = self._began_at + self._tools.local.config.drain_seconds
         return self.is_under_way and self._tools.monotonic() >= deadline
 
     def start(self, node: NomadNode, view: NodeAnswer, reason: str) -> None:

@@ -13,10 +13,14 @@ def why_not_drain(node: NomadNode, victims: Collection[str]) -> str:
     """Empty if the drain is safe. `victims` has the ids of the allocations whose device is gone.
 
     A service with no room elsewhere comes back to this node when the drain ends. That will do only
-    if nothing holds the drain open meanwhile.
+    if nothing holds the drain open meanwhile, and if its deployment lets it wait. Nomad makes the
+    stops of a node drain itself, so a place cannot be checked just before each.
     """
     running = [each for each in node.every_allocation() if each.stoppable]
     services = [each for each in running if each.kind == "service"]
+    for each in {each.group_key: each for each in services}.values():
+        if problem := node.deployment_problem(each):
+            return f"{each} would get only one try at a place, as {problem.cause}"
     if all(each.id in victims for each in services):
         return ""
     outlook = Lookout(node, (), lambda host: host, whole_node=True).look(services, stale=False)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nomad_gpu.core.allocations import Cause
 from nomad_gpu.core.records import Intent
-from nomad_gpu.errors import CalledOffError, RefusedError
+from nomad_gpu.errors import CalledOffError, OverdueError, RefusedError
 from nomad_gpu.workflows.cordon import cordon_for_drain
 from nomad_gpu.workflows.execution import Execution, names_of
 from nomad_gpu.workflows.local_node import NomadAccessResult
@@ -19,7 +19,11 @@ def drain(execution: Execution) -> dict[str, str]:
     why = f"draining {names_of(gpus)}"
     if request.reason:
         why += f" ({request.reason})"
-    empty(execution, nomad, why)
+    try:
+        empty(execution, nomad, why)
+    except OverdueError:
+        execution.report_left_out_of_service()
+        raise
     if nomad.problem:
         raise RefusedError(
             f"{names_of(gpus)} is cordoned and the plugin has let go of it, but allocations may "

@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from nomad_gpu.config.health import HealthPolicy
 from nomad_gpu.core.allocations import Allocation, Cause
+from nomad_gpu.core.deadline import Deadline
+from nomad_gpu.core.health.assess import to_evacuate
 from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.offers.availability import is_settled
 from nomad_gpu.core.previews import GpuName
 from nomad_gpu.core.records import Observed
-from nomad_gpu.core.requests import Request, Run
+from nomad_gpu.core.requests import Operation, Request, Run
 from nomad_gpu.core.scheduling.outlook import Prospect
 from nomad_gpu.errors import BusyError, NomadGpuError
 from nomad_gpu.model import Gpu
-from nomad_gpu.workflows import patience
+from nomad_gpu.workflows import clock, patience
 from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
-from nomad_gpu.workflows.lookout import Outlook, of_a_drain
+from nomad_gpu.workflows.lookout import Lookout, Outlook, of_a_drain, require_leave_to_stop
 from nomad_gpu.workflows.mig_plan import Plan
 from nomad_gpu.workflows.migrate import DrainOptions, Migration
 from nomad_gpu.workflows.service_moves import Policy
@@ -64,6 +69,15 @@ class Execution:
         """How long to wait for Nomad before anything is changed. The plugin just comes back."""
         return 0.0 if self.request.unattended else max(self.request.seconds, patience.SHORT)
 
+    @cached_property
+    def deadline(self) -> Deadline:
+        """The same from the prompt to the end. With nobody watching, it never forces a stop."""
+        request = self.request
+        if request.unattended:
+            return Deadline(request.seconds)
+        broken = broken_devices(self.local, self.observed)
+        return Deadline(request.seconds, request.stops_at_deadline, broken)
+
     def nomad_access(self) -> NomadAccessResult:
         """Raises unless every allocation can be seen, or the request is forced."""
         nomad = self.local.check_nomad_access(self.observed, self.patience)
@@ -74,11 +88,14 @@ class Execution:
         """Raises unless the users of the request's GPUs may be stopped, with no layout to come."""
         self._require_may_stop([each for each in users if each.stoppable])
         if not self.request.unattended:  # the outlook is only for the question
-            self.get_leave_to_stop(of_a_drain(nomad, self.observed.uuids_of(self.gpus), users))
+            devices = self.observed.uuids_of(self.gpus)
+            self.get_leave_to_stop(of_a_drain(nomad, devices, users, self.deadline))
 
     def get_leave_to_stop(self, outlook: Outlook) -> None:
         """Raises unless these may be stopped. Call it before anything is taken out of service."""
         self._require_may_stop([each.allocation for each in outlook.values()])
+        if self.request.operation is not Operation.DRAIN:  # a drain waits for room
+            require_leave_to_stop(outlook, self.deadline)
         if outlook:
             self.hooks.confirm(list(outlook.values()))
 
@@ -93,7 +110,7 @@ class Execution:
         cause: Cause,
         reason: str,
         still_wanted: Callable[[], bool] = lambda: True,
-        policy: Policy | None = None,
+        plan: Plan | None = None,
     ) -> None:
         """Moves the allocations off devices that are out of service, as the request allows."""
         if nomad.node is None:
@@ -106,9 +123,27 @@ class Execution:
             request.source,
             skip_delay=request.force,
         )
-        policy = policy or Policy()
-        options = DrainOptions(order, request.seconds, policy, request.may_stop, hooks.on_waiting)
+        lookout = (plan and plan.lookout) or Lookout(nomad.node, devices)
+        policy = Policy(lookout, self.deadline, plan.outlook if plan else {}, request.unattended)
+        options = DrainOptions(order, policy, request.may_stop, hooks.on_waiting)
         Migration(self.local, nomad.node, devices, options).run()
+
+    def report_left_out_of_service(self) -> None:
+        """Says what an operator can do about a run that has failed at its deadline."""
+        indexes = " ".join(str(gpu.index) for gpu in self.gpus)
+        self.local.report(
+            f"What was taken out of service on {names_of(self.gpus)} stays so. To go on, run the "
+            f"command again. To give up: nomad-gpu uncordon {indexes}"
+        )
+
+
+def broken_devices(local: LocalNode, observed: Observed) -> frozenset[str]:
+    """The UUIDs of the devices that are known to be faulty, or to be gone."""
+    faulty = to_evacuate(observed, HealthPolicy(on_fault="evict"), clock.now(observed))
+    intent = local.store.read_intent()
+    settled = [card.gpu for card in observed.cards if is_settled(card, intent, local.config)]
+    present = {device.uuid for gpu in settled for device in gpu.devices}
+    return frozenset(faulty.keys() | (observed.uuids_of(settled) - present))
 
 
 def names_of(gpus: Sequence[Gpu | GpuName]) -> str:

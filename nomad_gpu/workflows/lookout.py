@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.deadline import TO_STOP_IT, Deadline
 from nomad_gpu.core.scheduling import future
 from nomad_gpu.core.scheduling.booking import Mover
 from nomad_gpu.core.scheduling.cluster import Host, unreadable_nodes
@@ -41,6 +42,10 @@ class Lookout:
         self._node, self._leaving, self._reshaped = node, leaving, reshaped
         self._doubt, self._whole_node = doubt, whole_node
 
+    @property
+    def has_new_layout(self) -> bool:
+        return self._reshaped is not None
+
     def look(self, allocations: Sequence[Allocation], stale: bool = True) -> Outlook:
         """The outlook over the whole cluster, which is the largest read that the plugin makes."""
         if not allocations:
@@ -50,6 +55,15 @@ class Lookout:
         rules = [rule for mover in movers for rule in mover.group.constraints]
         hosts = with_verdicts(http, read_hosts(http, stale=stale), rules, stale)
         return self._judge(allocations, movers, hosts, stale) | unjudged
+
+    def look_if_allowed(self, allocations: Sequence[Allocation], stale: bool) -> Outlook:
+        """The same, but unknown after an error that will not pass, such as a missing right."""
+        try:
+            return self.look(allocations, stale)
+        except (NomadError, RefusedError) as error:
+            if isinstance(error, NomadError) and error.is_transient:
+                raise
+            return _unknown(allocations, str(error))
 
     def look_again(self, earlier: Outlook, allocations: Sequence[Allocation]) -> Outlook:
         """The leader's word on only the nodes where these had room."""
@@ -109,9 +123,12 @@ class Lookout:
 
 
 def first_look(
-    nomad: NomadAccessResult, lookout: Lookout, allocations: Sequence[Allocation]
+    nomad: NomadAccessResult,
+    lookout: Lookout,
+    allocations: Sequence[Allocation],
+    deadline: Deadline,
 ) -> Outlook:
-    """The outlook to show an operator, who may go on without one.
+    """The outlook to show an operator, with when each allocation would be stopped.
 
     A caller with no patience is one that comes back later, so it gets an error that may pass.
     """
@@ -121,8 +138,10 @@ def first_look(
         if isinstance(error, NomadError) and error.is_transient and not nomad.patience.seconds:
             raise
         outlook = _unknown(allocations, str(error))
+    outlook = {id_: replace(each, timing=deadline.timing(each)) for id_, each in outlook.items()}
     if nomad.node and (problem := nomad.node.lost_batch_problem):
-        return {id_: _warned_of_loss(each, problem) for id_, each in outlook.items()}
+        at_risk = (each for each in outlook.values() if deadline.forces(each.allocation))
+        return outlook | {each.allocation.id: _warned_of_loss(each, problem) for each in at_risk}
     return outlook
 
 
@@ -137,13 +156,22 @@ def _warned_of_loss(prospect: Prospect, problem: Problem) -> Prospect:
 
 
 def of_a_drain(
-    nomad: NomadAccessResult, devices: Collection[str], users: Sequence[Allocation]
+    nomad: NomadAccessResult,
+    devices: Collection[str],
+    users: Sequence[Allocation],
+    deadline: Deadline,
 ) -> Outlook:
     """Where the users of those devices would go, as far as they can be seen."""
     if nomad.node is None:
         return {}
     stoppable = [each for each in users if each.stoppable]
-    return first_look(nomad, Lookout(nomad.node, devices), stoppable)
+    return first_look(nomad, Lookout(nomad.node, devices), stoppable, deadline)
+
+
+def require_leave_to_stop(outlook: Outlook, deadline: Deadline) -> None:
+    """Refuses a reset or a re-partition that could not end, before it has moved anything."""
+    if held_up := deadline.held_up_by(outlook.values()):
+        raise RefusedError(f"{held_up[0]}. Nothing was changed", fix=f"make room, {TO_STOP_IT}")
 
 
 def require_places(lookout: Lookout, outlook: Outlook) -> Outlook:
@@ -154,7 +182,8 @@ def require_places(lookout: Lookout, outlook: Outlook) -> Outlook:
     if _stranded(outlook):
         outlook = lookout.look([each.allocation for each in outlook.values()], stale=False)
     if stranded := _stranded(outlook):
-        raise RefusedError(str(stranded[0]), fix="make room for it, or run `nomad-gpu mig apply`")
+        fix = "make room for it, or run `nomad-gpu mig apply` with --deadline"
+        raise RefusedError(str(stranded[0]), fix=fix)
     return outlook
 
 

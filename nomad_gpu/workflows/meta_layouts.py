@@ -23,7 +23,7 @@ def apply(
     Raises BusyError for what may pass, and CalledOffError. Any other failure is in the results.
     """
     layouts = {uuid: parse_request(text) for uuid, text in texts.items()}
-    seconds = local.config.drain_deadline
+    seconds = local.config.drain_seconds
     request = Request(
         Operation.REPARTITION, tuple(texts), Source.NODE_META, True, seconds, layouts=layouts
     )

@@ -14,7 +14,14 @@ from nomad_gpu.core.mig.renumbering import given_by_index, held_by_index
 from nomad_gpu.core.on_demand.ownership import mig_rule_for
 from nomad_gpu.core.records import AppliedLayout, Repartition
 from nomad_gpu.core.requests import Source
-from nomad_gpu.errors import BusyError, DriverError, ModePendingError, NomadGpuError, RefusedError
+from nomad_gpu.errors import (
+    BusyError,
+    DriverError,
+    ModePendingError,
+    NomadGpuError,
+    OverdueError,
+    RefusedError,
+)
 from nomad_gpu.model import IN_USE, Gpu
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.reshape import reshape
@@ -26,14 +33,13 @@ from nomad_gpu.workflows.execution import Execution, names_of
 from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.lookout import require_places
 from nomad_gpu.workflows.mig_plan import GpuPlan, Plan, in_use, make_plan
-from nomad_gpu.workflows.service_moves import Policy
 
 _PROCESS_EXIT_WAIT = 5.0
 
 
 def repartition(execution: Execution) -> dict[str, str]:
-    local = execution.local
-    plan = make_plan(local, lambda gpus: execution.request.layouts, execution.patience)
+    local, layouts = execution.local, execution.request.layouts
+    plan = make_plan(local, lambda gpus: layouts, execution.patience, execution.deadline)
     execution.hooks.show_plan(plan)
     plan.require_possible(execution.request.force)
     if execution.request.unattended and execution.request.may_stop:
@@ -77,16 +83,18 @@ def _clear(execution: Execution, plan: Plan, changing: Sequence[GpuPlan]) -> Non
         leaving = {uuid for each in changing for uuid in each.leaving}
         leaving |= _withdraw_newly_held(execution, plan, changing)
         reason = f"re-partitioning {names_of([each.gpu for each in changing])}"
-        policy = Policy(plan.lookout, plan.outlook, execution.request.unattended)
         if leaving:
-            execution.migrate(plan.nomad, leaving, Cause.REPARTITION, reason, policy=policy)
+            execution.migrate(plan.nomad, leaving, Cause.REPARTITION, reason, plan=plan)
         with local.store.edit_intent() as intent:
             for uuid in uuids:
                 intent.changes[uuid] = replace(intent.changes[uuid], released=True)
         local.await_plugin(released=uuids)
         for each in changing:
             await_idle(each)
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, OverdueError) and not execution.request.unattended:
+            execution.report_left_out_of_service()
+            raise
         with local.store.edit_intent() as intent:  # no GPU was touched: back to how it was
             for uuid in uuids:
                 intent.changes.pop(uuid, None)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.deadline import Deadline
 from nomad_gpu.core.health.cautions import OLDEST_FOR_LAYOUTS, too_old
 from nomad_gpu.core.mig.layout import LayoutRequest, kept_devices, solve
 from nomad_gpu.core.mig.renumbering import given_by_index, held_by_index, renumbered
@@ -154,7 +155,7 @@ def read_profiles(session: Session, gpu: Gpu) -> list[Profile]:
         ) from None
 
 
-def make_plan(local: LocalNode, choose: Chooser, patience: float) -> Plan:
+def make_plan(local: LocalNode, choose: Chooser, patience: float, deadline: Deadline) -> Plan:
     """`patience` is the seconds for which to bear transient errors from Nomad."""
     observed, tables = read_tables(local, choose)
     # Solved once before Nomad is asked, so that a refusal or a change of nothing does not wait.
@@ -188,7 +189,8 @@ def make_plan(local: LocalNode, choose: Chooser, patience: float) -> Plan:
         return Plan(plans, nomad)
     lookout = _lookout(local, nomad.node, observed, plans)
     movers = {user.id: user for plan in plans for user in plan.moving if user.stoppable}
-    return Plan(plans, nomad, lookout, first_look(nomad, lookout, list(movers.values())))
+    outlook = first_look(nomad, lookout, list(movers.values()), deadline)
+    return Plan(plans, nomad, lookout, outlook)
 
 
 def _lookout(

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from nomad_gpu.core.allocations import Allocation, Cause
-from nomad_gpu.errors import BusyError, CalledOffError, NomadError, RefusedError
+from nomad_gpu.core.deadline import TO_STOP_IT
+from nomad_gpu.errors import BusyError, CalledOffError, NomadError, OverdueError, RefusedError
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.workflows import stops
 from nomad_gpu.workflows.local_node import LocalNode
@@ -24,8 +26,7 @@ class DrainOptions:
     """Why allocations are moved, and how hard to press."""
 
     order: stops.Order
-    seconds: float  # until whatever is left is stopped, or an unattended run fails
-    policy: Policy = field(default_factory=Policy)
+    policy: Policy
     may_stop: bool = True  # if not, only make sure that no work is there, or can still be placed
     on_waiting: Callable[[str], None] = lambda what: None
 
@@ -47,7 +48,7 @@ class Migration:
         self.pause = _SHORTEST_PAUSE  # until the next step
         self._local, self._node, self._uuids, self._options = local, node, uuids, options
         self._monotonic = monotonic
-        self._deadline = monotonic() + options.seconds
+        self._deadline = monotonic() + options.policy.deadline.seconds
         self._answering_since = monotonic()  # of Nomad, with no error
         self._failing_since: float | None = None
         self._withdrawn_at: float | None = None  # when the servers stopped offering the devices
@@ -55,6 +56,7 @@ class Migration:
         self._ending_since: dict[str, float] = {}  # by allocation id
         self._sent: set[str] = set()  # the ids of those that we have tried to stop
         self._hurried: set[str] = set()
+        self._announced: set[str] = set()
         self._said: set[str] = set()
         fault = options.order.cause is Cause.FAULT
         self._services = ServiceMoves(node, options.policy, fault, self._stop, monotonic)
@@ -102,8 +104,9 @@ class Migration:
             return True
         if not self._options.may_stop:
             raise BusyError(f"{self._remaining[0]} was placed there meanwhile")
-        self._watch_exits()
-        if waits := self._stop_what_is_due():
+        waits = self._stop_what_is_due()
+        self._watch_exits()  # second, so that one which hangs shields no other from the deadline
+        if waits:
             self._options.on_waiting(waits[0])
         for what in waits:
             self._say(f"Waiting for {what}")
@@ -178,15 +181,17 @@ class Migration:
         stoppable = [each for each in remaining if each.stoppable]
         batch = [each for each in stoppable if each.is_batch]
         waits = [f"{each} to end" for each in remaining if not each.stoppable]
-        if overdue and not self._options.policy.unattended:
-            if stoppable and self._options.seconds:
+        policy = self._options.policy
+        if overdue and (forced := [each for each in stoppable if policy.deadline.forces(each)]):
+            if policy.deadline.seconds:
                 self._say("The deadline has passed: stopping what is left, with room for it or not")
-            self._stop_all(sorted(stoppable, key=lambda each: each.is_system))
+            self._stop_all(sorted(forced, key=lambda each: (each.is_system, each.is_batch)))
             return waits
         if overdue and batch:
-            raise RefusedError(
+            other_way = "or raise drain_deadline" if policy.unattended else TO_STOP_IT
+            raise OverdueError(
                 f"{batch[0]} had not finished by the deadline, and was left running",
-                fix="try again when it has, or raise drain_deadline",
+                fix=f"try again when it has, {other_way}",
             )
         waits = self._services.step(remaining, overdue, self._sent) + waits
         if all(each.is_system for each in remaining):
@@ -199,23 +204,29 @@ class Migration:
 
     def _stop(self, allocation: Allocation) -> None:
         order = self._options.order
-        if self._is_overdue and not self._options.policy.unattended:
+        if self._is_overdue and self._options.policy.deadline.forces(allocation):
             order = replace(order, reason=f"{order.reason}, at the deadline")
         self._sent.add(allocation.id)
         if stops.stop(self._local.store, self._node, allocation, order):
-            self._announce(allocation)
             self._remaining = [
                 replace(each, moved=True) if each.id == allocation.id else each
                 for each in self._remaining
             ]
+            with suppress(NomadError):  # the stop stands, and the next step announces it
+                self._announce(allocation)
 
     def _announce(self, allocation: Allocation) -> None:
-        outcome = "will replace it"
+        if allocation.id in self._announced:
+            return
+        outcome = "Nomad will replace it"
         if allocation.kind == "sysbatch":
-            outcome = "does not rerun sysbatch"
+            outcome = "Nomad does not rerun sysbatch"
         elif allocation.kind == "batch" and self._node.lost_batch_problem:
-            outcome = "will replace it only if there is room now"
-        self._say(f"Stopped {allocation}; Nomad {outcome}")
+            outcome = "Nomad will replace it only if there is room now"
+        elif problem := self._node.deployment_problem(allocation):
+            outcome = stops.only_one_try(problem)
+        self._announced.add(allocation.id)
+        self._say(f"Stopped {allocation}; {outcome}")
 
     def _say(self, progress: str) -> None:
         if progress not in self._said:

@@ -14,7 +14,7 @@ from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.mig.restore import layout_after_reset
 from nomad_gpu.core.records import Cordon, Intent, LogPosition, PendingReset, Reset
-from nomad_gpu.errors import DriverError, NomadGpuError, RefusedError
+from nomad_gpu.errors import DriverError, NomadGpuError, OverdueError, RefusedError
 from nomad_gpu.model import Gpu
 from nomad_gpu.nvidia import driver_files, smi
 from nomad_gpu.nvidia.kernel_log import KernelLog
@@ -37,6 +37,9 @@ def reset(execution: Execution) -> dict[str, str]:
     _begin(execution)
     try:
         empty(execution, nomad, f"resetting {names_of(gpus)}")
+    except OverdueError:
+        execution.report_left_out_of_service()
+        raise
     except BaseException:
         _call_off(local, gpus)
         raise

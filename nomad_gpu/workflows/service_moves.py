@@ -2,26 +2,31 @@
 
 Most go `max_parallel` at a time, and wait for their replacements. Those that fit only on the layout
 being made cannot wait for that, so they go together, once nothing else is in its way.
+
+A service is stopped only once the leader has just shown a place for it, unless the deadline may
+force it. One whose deployment gives its replacement a single try needs that place even then, and
+goes before the others, which could take it.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 
 from nomad_gpu.core import drain_pace
 from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.deadline import TO_STOP_IT, Deadline
 from nomad_gpu.core.drain_pace import Service
 from nomad_gpu.core.scheduling.outlook import Destination
-from nomad_gpu.errors import RefusedError
+from nomad_gpu.errors import NomadError, OverdueError, RefusedError
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.responses import GroupAnswer
-from nomad_gpu.waiting import wait_for
+from nomad_gpu.workflows import stops
 from nomad_gpu.workflows.lookout import Lookout, Outlook, require_places
 
 _OUTLOOK_LIFE = 120.0
 _SETTINGS_LIFE = 30.0
-_SCHEDULER_WAIT = 3.0
+_FIRST_LOOK_FOR_ROOM, _LONGEST_LOOK_FOR_ROOM = 3.0, 60.0  # the pause between two grows
 
 _Key = tuple[str, str, str]
 
@@ -30,9 +35,10 @@ _Key = tuple[str, str, str]
 class Policy:
     """What a migration may assume about where its work will go."""
 
-    lookout: Lookout | None = None  # only a re-partition has one
+    lookout: Lookout
+    deadline: Deadline
     outlook: Outlook = field(default_factory=dict)  # from just before the migration
-    unattended: bool = False  # fail, rather than stop what has no place or has not finished
+    unattended: bool = False  # fail at once, rather than wait for a place
 
 
 class ServiceMoves:
@@ -51,6 +57,8 @@ class ServiceMoves:
         self._outlook, self._looked_at = policy.outlook, monotonic()
         self._services: dict[_Key, Service] = {}  # as the latest step read them
         self._settings: dict[_Key, tuple[float, GroupAnswer]] = {}  # with when they were read
+        self._one_try: set[_Key] = set()  # the groups whose deployment has a problem
+        self._room_pause = _FIRST_LOOK_FOR_ROOM
         self._moved: dict[str, Allocation] = {}  # by us, by id
 
     @property
@@ -72,12 +80,21 @@ class ServiceMoves:
             key: self._read(members[0], stale=not overdue)
             for key, members in _by_group(services).items()
         }
-        if services or (self._policy.unattended and any(each.is_system for each in stoppable)):
-            self._keep_outlook(stoppable)
+        policy = self._policy
+        if any(policy.lookout.has_new_layout or self._needs_place(each) for each in services) or (
+            policy.unattended and any(each.is_system for each in stoppable)
+        ):
+            self._keep_outlook(stoppable, overdue)
+        homeless = [each for each in services if self._lacks_place(each)]
+        if homeless and overdue:
+            cause = f"{self._outlook[homeless[0].id]}. It was left running"
+            raise OverdueError(cause, fix=f"make room, {TO_STOP_IT}")
+        waits = [f"a place for {a}, which {self._outlook[a.id].verdict}" for a in homeless]
         last = [each for each in services if self._awaits_layout(each)]
-        waits = []
-        for members in _by_group([each for each in services if each not in last]).values():
-            waits += self._move_some(members, stoppable, overdue)
+        groups = _by_group([each for each in services if each not in (*last, *homeless)])
+        first = [key for key in groups if key in self._one_try and self._can_go(key, stoppable)]
+        for key in first or groups:
+            waits += self._move_some(groups[key], stoppable, overdue)
         if last and all(each.is_system or self._awaits_layout(each) for each in remaining):
             waits += self._move_together(last, stoppable, overdue)
         return waits
@@ -85,27 +102,50 @@ class ServiceMoves:
     def _read(self, member: Allocation, stale: bool) -> Service:
         key, now = member.group_key, self._monotonic()
         if not stale or key not in self._settings or now > self._settings[key][0] + _SETTINGS_LIFE:
+            problem = self._node.deployment_problem(member, stale)
+            self._one_try = self._one_try | {key} if problem else self._one_try - {key}
             self._settings[key] = now, self._node.settings_of(member, stale)
         _, settings = self._settings[key]
         return settings.service(self._node.group_of(member, stale))
+
+    def _needs_place(self, service: Allocation) -> bool:
+        return service.group_key in self._one_try or not self._policy.deadline.forces(service)
+
+    def _lacks_place(self, allocation: Allocation) -> bool:
+        """Whether it is a service that must wait for a place."""
+        if allocation.kind != "service" or not self._needs_place(allocation):
+            return False
+        return not self._outlook[allocation.id].has_place
+
+    def _can_go(self, key: _Key, stoppable: Sequence[Allocation]) -> bool:
+        """Whether a group's pace allows a stop now, or soon will."""
+        service, ids = self._services[key], {each.id for each in stoppable}
+        return self._room(service, ids) > 0 or bool(self._on_their_way(service, ids))
 
     def _awaits_layout(self, allocation: Allocation) -> bool:
         if allocation.kind != "service" or allocation.id not in self._outlook:
             return False
         return self._outlook[allocation.id].destination is Destination.NEW_LAYOUT
 
-    def _keep_outlook(self, stoppable: Sequence[Allocation], is_wrong: bool = False) -> None:
-        """Looks over the whole cluster again only if the outlook is incomplete or wrong."""
-        if (lookout := self._policy.lookout) is None:
-            return
-        if is_wrong or any(each.id not in self._outlook for each in stoppable):
-            outlook = lookout.look(self._in_need(stoppable), stale=not is_wrong)
-            if self._policy.unattended:
-                outlook = require_places(lookout, outlook)
-            self._outlook, self._looked_at = {**self._outlook, **outlook}, self._monotonic()
-        elif self._monotonic() > self._looked_at + _OUTLOOK_LIFE:
+    def _keep_outlook(self, stoppable: Sequence[Allocation], overdue: bool) -> None:
+        """Looks over the whole cluster again only if the outlook is incomplete, or lacks room."""
+        age = self._monotonic() - self._looked_at
+        if any(each.id not in self._outlook for each in stoppable):
+            self._look(stoppable, stale=not overdue)
+        elif any(self._lacks_place(each) for each in stoppable):
+            if overdue or age > self._room_pause:
+                self._look(stoppable, stale=not overdue)
+                self._room_pause = min(self._room_pause * 1.5, _LONGEST_LOOK_FOR_ROOM)
+        elif age > _OUTLOOK_LIFE:
             self._outlook_holds([each for each in stoppable if not each.is_batch], stoppable)
             self._looked_at = self._monotonic()
+
+    def _look(self, stoppable: Sequence[Allocation], stale: bool) -> None:
+        lookout = self._policy.lookout
+        outlook = lookout.look_if_allowed(self._in_need(stoppable), stale)
+        if self._policy.unattended:
+            outlook = require_places(lookout, outlook)
+        self._outlook, self._looked_at = {**self._outlook, **outlook}, self._monotonic()
 
     def _in_need(self, stoppable: Sequence[Allocation]) -> list[Allocation]:
         """All that need a place: those still here, and those that we moved and that have none."""
@@ -117,13 +157,19 @@ class ServiceMoves:
 
     def _outlook_holds(self, going: Sequence[Allocation], stoppable: Sequence[Allocation]) -> bool:
         """Whether the leader agrees on where these will go. If not, the outlook is made afresh."""
-        if (lookout := self._policy.lookout) is None:
-            return True
-        again = lookout.look_again(self._outlook, self._in_need(stoppable))
-        if all(again[a.id].destination is self._outlook[a.id].destination for a in going):
-            return True
-        self._keep_outlook(stoppable, is_wrong=True)
-        return False
+        earlier = self._outlook
+
+        def agrees(now: Outlook) -> bool:
+            return all(
+                a.id in earlier and now[a.id].destination is earlier[a.id].destination
+                for a in going
+            )
+
+        with suppress(NomadError, RefusedError):  # the whole look meets it too, and deals with it
+            if agrees(self._policy.lookout.look_again(earlier, self._in_need(stoppable))):
+                return True
+        self._look(stoppable, stale=False)
+        return agrees(self._outlook)
 
     def _move_some(
         self, leaving: Sequence[Allocation], stoppable: Sequence[Allocation], overdue: bool
@@ -134,13 +180,16 @@ class ServiceMoves:
         service = self._services[first.group_key]
         if self._room(service, ids) <= 0:
             if overdue and not self._on_their_way(service, ids):
-                raise RefusedError(_why_stuck(first, service))
+                fix = "" if self._policy.unattended else f"bring the others up, {TO_STOP_IT}"
+                raise OverdueError(_why_stuck(first, service), fix=fix)
             return [f"the other allocations of its group to be up, before moving {first}"]
         with self._node.turn_to_move(first.namespace) as is_our_turn:
             if is_our_turn:  # counted again, since another node may just have had its turn
                 service = self._services[first.group_key] = self._read(first, stale=False)
                 going = leaving[: max(self._room(service, ids), 0)]
-                if not (going and self._policy.unattended) or self._outlook_holds(going, stoppable):
+                if not any(map(self._needs_place, going)) or (
+                    self._outlook_holds(going, stoppable) and not any(map(self._lacks_place, going))
+                ):
                     self._move(going)
         return []
 
@@ -186,13 +235,23 @@ class ServiceMoves:
         for allocation in going:
             self._stop(allocation)
             self._moved[allocation.id] = replace(allocation, moved=True)
-        if going and self._policy.unattended:
+        if any(map(self._needs_place, going)):
             # The turn is kept until the replacement has its place, or another node could count it.
-            wait_for(lambda: self._is_scheduled(going[-1]), _SCHEDULER_WAIT, pause=0.2)
+            stops.await_scheduler(self._node, going[-1])
+        if going and going[0].group_key in self._one_try:
+            self._require_replaced(going)
 
-    def _is_scheduled(self, allocation: Allocation) -> bool:
-        status = self._node.status_of(allocation.id, allocation.namespace)
-        return status is None or not status.wanted
+    def _require_replaced(self, going: Sequence[Allocation]) -> None:
+        """Raises if another job took the place in the moment before a replacement's only try."""
+        service = self._read(going[0], stale=False)
+        decided = {each.id for each in service.allocations if not each.wanted}
+        lost = drain_pace.unreplaced(service, [each for each in going if each.id in decided])
+        if lost and (problem := self._node.deployment_problem(lost[0])):
+            raise RefusedError(
+                f"{lost[0]} was stopped, but its place was taken at that moment, and Nomad will "
+                f"not place it later, since {problem.cause}",
+                fix=problem.fix,
+            )
 
 
 def _by_group(allocations: Sequence[Allocation]) -> dict[_Key, list[Allocation]]:

@@ -10,13 +10,15 @@ from dataclasses import dataclass, replace
 
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.requests import Source
-from nomad_gpu.errors import CalledOffError, NomadError
+from nomad_gpu.errors import CalledOffError, NomadError, Problem
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.state.history import Entry
 from nomad_gpu.state.stops import OpenStop
 from nomad_gpu.state.store import Store
+from nomad_gpu.waiting import wait_for
 
 _LONGEST_IN_FLIGHT = 60.0  # a request that Nomad has not acted on by then was lost
+_SCHEDULER_WAIT = 3.0
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,21 @@ def stop(store: Store, node: NomadNode, allocation: Allocation, order: Order) ->
     return True
 
 
+def await_scheduler(node: NomadNode, stopped: Allocation) -> None:
+    """Gives the scheduler a moment to place a replacement, so that its place counts as taken."""
+
+    def is_scheduled() -> bool:
+        status = node.status_of(stopped.id, stopped.namespace)
+        return status is None or not status.wanted
+
+    wait_for(is_scheduled, _SCHEDULER_WAIT, pause=0.2)
+
+
+def only_one_try(problem: Problem) -> str:
+    """What to say of a stopped service whose deployment has that problem."""
+    return f"Nomad will replace it only if there is room now, since {problem}"
+
+
 def settle(store: Store, node: NomadNode) -> None:
     """Asks the leader about each stop that had no answer, and writes the outcome in the history."""
     for record in store.stops.unconfirmed():
@@ -89,6 +106,8 @@ def _record(node: NomadNode, allocation: Allocation, order: Order) -> OpenStop:
         reason += "; Nomad does not rerun a sysbatch job, so change and submit the job again"
     elif allocation.kind == "batch" and node.lost_batch_problem:
         reason += f"; {node.lost_batch_problem.cause}"
+    elif problem := node.deployment_problem(allocation):
+        reason += f"; {only_one_try(problem)}"
     evidence = {
         "cause": order.cause.value,
         "allocation": allocation.id,

@@ -40,7 +40,8 @@ def test_the_default_policy_evicts_and_drains_after_token_and_certificate_rotate
     assert cluster.command(node, "devices").stderr == ""
 
     with_lock = cluster.api.get("/v1/vars", list, namespace="*")
-    cluster.command(node, "drain", "all", "--yes")
+    assert "deployment" not in cluster.command(node, "drain", "all", "--dry-run").stdout
+    cluster.command(node, "drain", "all", "--yes", "--deadline", "1h")
     assert cluster.refreshed(web)["ClientStatus"] == "complete"
     assert cluster.api.get("/v1/vars", list, namespace="*") == with_lock == []
     assert not cluster.failures()

@@ -71,7 +71,8 @@ def test_drain_waits_for_batch_and_stops_system_jobs_last(cluster, tmp_path):
     web = cluster.run(job("web", device(), count=2, group=quick(max_parallel=2)))
     assert "Add --yes" in cluster.command(node, "drain", "0", status=1).stderr
 
-    drain = cluster.spawn(node, "drain", "all", "--yes", "--reason", "driver upgrade")
+    flags = ["--yes", "--deadline", "1h", "--reason", "driver upgrade"]
+    drain = cluster.spawn(node, "drain", "all", *flags)
     wait_until("the cordon", lambda: cluster.history(node, "cordon"))
     cluster.submit(job("late", device()))  # the servers have not heard of it yet
     wait_until(

@@ -88,7 +88,7 @@ def test_a_fleet_is_seen_with_a_viewer_s_token_and_mended_with_an_operator_s(sec
 
     first.gpus.xid(1, 119)
     plain.gpus.xid(0, 48)
-    local_drain = cluster.spawn(plain, "drain", "1", "--yes", "--reason", "fan")
+    local_drain = cluster.spawn(plain, "drain", "1", "-y", "--deadline", "1h", "--reason", "fan")
     assert operator.results("cordon 1 --node gpu-node-2 --reason", "loud\x1b[2J") == [DONE]
     assert operator.results("cordon 1 --node", second.node_id[:8]) == [SKIPPED]
     assert local_drain.wait() == 0, local_drain.stdout.read()

@@ -85,7 +85,7 @@ def test_the_outlook_agrees_with_what_nomad_then_does(cluster, tmp_path):
     places = {name.partition(".")[0]: each["node"] for name, each in found.items()}
     assert places == dict.fromkeys(places) | {"free": other.name}
     assert "too little memory" in found["large.main[0]"]["why"]
-    cluster.command(node, "drain", "0", "--yes")
+    cluster.command(node, "drain", "0", "--yes", "--deadline", "1h")
     cluster.running("free", besides=old)
     for name in places.keys() - {"free"}:
         cluster.wait_until_blocked(name)
@@ -136,7 +136,8 @@ def test_with_index_ids_adding_an_instance_needs_nomads_answer(cluster):
 def test_a_batch_job_that_is_stopped_with_no_room_comes_back_or_its_loss_is_foretold(cluster):
     node, is_lost = cluster.node("l4"), cluster.version() < KEEPS_BATCH_JOBS
     (stopped,) = cluster.run(job("train", device(), Type="batch"))
-    drain = cluster.command(node, "drain", "0", "--dry-run")
+    assert "can be lost" not in cluster.command(node, "drain", "0", "--dry-run").stderr
+    drain = cluster.command(node, "drain", "0", "--dry-run", "--deadline", "1h")
     assert ("can be lost if the deadline stops it" in drain.stderr) == is_lost
     assert ("Nomad 1.10.3 or newer" in cluster.command(node, "doctor").stdout) == is_lost
     drain = cluster.command(node, "drain", "0", "--yes", "--deadline", "0s")

@@ -57,7 +57,7 @@ def test_who_holds_what_in_devices_and_in_metrics(private_cluster):
     wait_for([5000 << 20], "device_memory_used_bytes", device="1:1")
     wait_for([1], "allocation_ids", job_id='odd"\\x')
     wait_for([1], "api_usable")
-    cluster.command(node, "drain", "1", "--yes")
+    cluster.command(node, "drain", "1", "--yes", "--deadline", "1h")
     wait_for([0, 1, 0], "cordoned")
     wait_for([1], "evictions_total", cause="drain")
 

@@ -124,7 +124,7 @@ def test_the_plugin_evicts_and_follows_meta_through_trouble(cluster, trouble):
 def drain_through(cluster, node, proxy):
     """A drain whose requests go through the proxy, while the plugin's do not."""
     node.configure_plugin({"nomad": {"address": proxy.address}})
-    return cluster.spawn(node, "drain", "0", "--yes")
+    return cluster.spawn(node, "drain", "0", "--yes", "--deadline", "1h")
 
 
 def test_the_plugin_settles_the_stop_of_a_command_that_died_waiting_for_the_answer(cluster):

@@ -1,10 +1,12 @@
 """Services that fit only on a new layout, after another node has lost one of their allocations."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from support.controllers import Bench, allocation
 
+from nomad_gpu.core.deadline import Deadline
 from nomad_gpu.core.scheduling.outlook import Destination, Prospect
 from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
 from nomad_gpu.errors import RefusedError
@@ -20,7 +22,9 @@ def test_only_an_operator_may_stop_the_rest(tmp_path, unattended):
     node.running, stopped = [web, lost], []
     node.settings_of = lambda member, stale: GroupAnswer("g", Count=2)
     outlook = {web.id: Prospect(web, Destination.NEW_LAYOUT)}
-    moves = ServiceMoves(node, Policy(None, outlook, unattended), False, stopped.append, lambda: 0)
+    lookout = SimpleNamespace(has_new_layout=True, look_again=lambda earlier, movers: earlier)
+    policy = Policy(lookout, Deadline(600, is_chosen=not unattended), outlook, unattended)
+    moves = ServiceMoves(node, policy, False, stopped.append, lambda: 0)
 
     waits = moves.step([web], overdue=False, sent=())
     if not unattended:

@@ -27,8 +27,14 @@ def show_plan(plan: Preview) -> None:
 def show_moves(moves: Sequence[Move]) -> None:
     for move in moves:
         say(f"  {move.shown} {move.verdict}", "" if move.has_place else "yellow")
+        _show_timing(move)
     for warning in _warnings(moves):
         warn(warning)
+
+
+def _show_timing(move: Move) -> None:
+    if move.timing:
+        say(f"    {move.timing}")
 
 
 def warn_of_unknown(plan: Preview) -> None:
@@ -51,6 +57,7 @@ def _show_change(change: LayoutChange, allocations_known: bool) -> None:
             say(f"  Moves {move.shown}, which {move.verdict}", "" if move.has_place else "yellow")
         else:
             say(f"  Waits for {move.shown}, which is already being stopped")
+        _show_timing(move)
         if move.id in [each.id for each in change.may_move]:
             say("    It must leave because its instance may get another index.")
     if allocations_known and not change.moves:

@@ -110,7 +110,8 @@ class BudgetController:
             return ""
         if allocation.id not in self._homeless:
             is_offered = not snapshot.inventory.offers[usage.ids[0]].out_of_service
-            if is_offered and node.view().SchedulingEligibility == "eligible":
+            keeps_share = is_offered and node.view().SchedulingEligibility == "eligible"
+            if keeps_share and not node.deployment_problem(allocation):
                 return ""
             lookout = Lookout(node, () if is_offered else {usage.device.uuid})
             prospect = lookout.look([allocation], stale=False)[allocation.id]

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from nomad_gpu.core.allocations import Allocation, Cause
+from nomad_gpu.core.deadline import Deadline
 from nomad_gpu.core.health.assess import to_evacuate
 from nomad_gpu.core.health.faults import Fault
 from nomad_gpu.daemon.controller import SOON, Tools
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import CalledOffError
 from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.workflows.lookout import Lookout
 from nomad_gpu.workflows.migrate import DrainOptions, Migration
+from nomad_gpu.workflows.service_moves import Policy
 from nomad_gpu.workflows.stops import Order
 
 _RETRY = 5.0
@@ -79,7 +82,8 @@ class FaultDrainController:
             if users := {a.id for a in allocations if a.stoppable and a.uses(uuids)} - self._gone:
                 reason = f"fault: {fault.reason}"
                 order = Order(Cause.FAULT, reason, partial(self._are_still_faulty, uuids))
-                options = DrainOptions(order, local.config.drain_deadline)
+                deadline = Deadline(local.config.drain_seconds, broken=frozenset(uuids))
+                options = DrainOptions(order, Policy(Lookout(node, uuids), deadline))
                 migration = Migration(local, node, uuids, options, self._tools.monotonic)
                 self._drains.append(_Drain(fault.gpu, uuids, users, migration))
 

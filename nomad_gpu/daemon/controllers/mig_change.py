@@ -1,5 +1,6 @@
 """`on_mig_change`: acts on the allocations whose device is gone."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,13 +13,16 @@ from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import CalledOffError, NomadError
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.responses import NodeAnswer
+from nomad_gpu.text import span
 from nomad_gpu.workflows import stops
 from nomad_gpu.workflows.bystanders import why_not_drain
+from nomad_gpu.workflows.lookout import Lookout
 
 _SETTLE = 2.0  # another tool makes a layout in several steps
 _AFTER_REFUSAL = 4.0
 _DRAIN_PERIOD = 2.0
 _OVERDUE_PERIOD = 30.0
+_LOOK_FOR_ROOM = 10.0
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class MigChangeController:
         self._suspects: set[str] = set()  # the ids of the allocations that there is evidence on
         self._handled: set[str] = set()  # stopped, reported, or left to a node drain
         self._left_to_drain: set[str] = set()  # looked at again if the drain does not move them
+        self._waiting_since: dict[str, float] = {}  # for a place, by allocation id
         self._not_before = self._drain_due = self._give_up_at = 0.0
         self._answer: _Answer | None = None
 
@@ -75,6 +80,7 @@ class MigChangeController:
         self._suspects = suspects
         self._handled &= {allocation.id for allocation in allocations}
         self._left_to_drain &= self._handled
+        self._waiting_since = {k: at for k, at in self._waiting_since.items() if k in suspects}
 
     def _act(self, node: NomadNode, answer: _Answer, snapshot: Snapshot) -> None:
         if answer.node.schedulable() != snapshot.inventory.schedulable:
@@ -99,12 +105,18 @@ class MigChangeController:
         self, node: NomadNode, victims: Sequence[Allocation], evidence: Mapping[str, str]
     ) -> None:
         refusal = None
-        for allocation in victims:
+        # Those that get only one try at a place go first, or the others could take it.
+        one_try = [each for each in victims if node.deployment_problem(each)]
+        for allocation in one_try + [each for each in victims if each not in one_try]:
             is_wanted = partial(self._is_still_stranded, allocation)
             order = stops.Order(Cause.MIG_CHANGE, evidence[allocation.id], is_wanted)
             try:
+                if allocation in one_try and self._waits_for_place(node, allocation, order.reason):
+                    continue
                 stops.stop(self._store, node, allocation, order)
                 self._handled.add(allocation.id)
+                if allocation in one_try:
+                    stops.await_scheduler(node, allocation)
             except CalledOffError:
                 continue
             except NomadError as error:
@@ -112,6 +124,23 @@ class MigChangeController:
         if refusal:
             self._not_before = self._tools.monotonic() + _AFTER_REFUSAL
         self._tools.warning_log.update("stop", f"{self.failure}: {refusal}" if refusal else "")
+
+    def _waits_for_place(self, node: NomadNode, service: Allocation, evidence: str) -> bool:
+        """Whether to put off a stop that Nomad would never make up for, until the deadline."""
+        now, limit = self._tools.monotonic(), self._config.drain_seconds
+        if now >= self._waiting_since.get(service.id, now) + limit:
+            return False
+        prospect = Lookout(node, ()).look_if_allowed([service], stale=False)[service.id]
+        if prospect.has_place:
+            return False
+        if service.id not in self._waiting_since:
+            self._waiting_since[service.id] = now
+            reason = f"{evidence}; left running for up to {span(limit)}, as it {prospect.verdict}"
+            self._store.history.record(
+                "stranded", str(service), reason, logging.WARNING, allocation=service.id
+            )
+        self._not_before = now + _LOOK_FOR_ROOM
+        return True
 
     def _is_still_stranded(self, allocation: Allocation) -> bool:
         snapshot = replace(self._tools.latest(), intent=self._store.read_intent())

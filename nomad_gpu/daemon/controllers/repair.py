@@ -70,7 +70,7 @@ class RepairController:
             self._note(card, times, tried=[])
             touched = True
 
-        seconds = self._local.config.drain_deadline
+        seconds = self._local.config.drain_seconds
         request = Request(Operation.RESET, (uuid,), Source.REPAIR, may_stop=False, seconds=seconds)
         try:
             runner.run(self._local, request, observed, Hooks(before_touching=count))

@@ -15,7 +15,7 @@ from nomad_gpu.errors import RefusedError, StateError
 from nomad_gpu.model import Device, Gpu
 from nomad_gpu.text import plural
 from nomad_gpu.workflows import cordon, health, runner
-from nomad_gpu.workflows.commands.selection import Selection
+from nomad_gpu.workflows.commands.selection import Selection, deadline_of
 from nomad_gpu.workflows.execution import Hooks, names_of
 from nomad_gpu.workflows.local_node import LocalNode
 
@@ -162,13 +162,14 @@ def _apply(local: LocalNode, selection: Selection, asker: Asker) -> None:
 
 def _run(local: LocalNode, operation: Operation, selection: Selection, asker: Asker) -> None:
     command = selection.command
-    seconds = local.config.drain_deadline if command.deadline is None else command.deadline
+    deadline = deadline_of(local, command, selection.observed)
     request = Request(
         operation,
         tuple(gpu.uuid for gpu in selection.gpus),
         asker.source,
         may_stop=True,
-        seconds=0.0 if command.force else seconds,
+        seconds=deadline.seconds,
+        stops_at_deadline=deadline.is_chosen,
         force=command.force,
         reason=command.reason,
         layouts=selection.layouts,

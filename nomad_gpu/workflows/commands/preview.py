@@ -10,7 +10,12 @@ from nomad_gpu.core.previews import GpuName, LayoutChange, MigTable, Preview, mo
 from nomad_gpu.core.records import Intent
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.workflows import lookout, patience, reset_checks
-from nomad_gpu.workflows.commands.selection import Selection, choose_layouts, select_gpus
+from nomad_gpu.workflows.commands.selection import (
+    Selection,
+    choose_layouts,
+    deadline_of,
+    select_gpus,
+)
 from nomad_gpu.workflows.cordon import require_at_rest
 from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.lookout import Outlook
@@ -19,6 +24,10 @@ from nomad_gpu.workflows.mig_plan import GpuPlan, Plan, make_plan, read_tables
 
 def preview(local: LocalNode, command: Command, seconds: float = patience.SHORT) -> Preview:
     """`seconds` is how long to bear transient errors from Nomad."""
+    return replace(_preview(local, command, seconds), spares_work=True)
+
+
+def _preview(local: LocalNode, command: Command, seconds: float) -> Preview:
     # These two read the GPUs anyway, and choose among what they find.
     if command.action is Action.APPLY:
         return _apply(local, command, seconds)
@@ -83,22 +92,27 @@ def _emptying(
     nomad = local.check_nomad_access(selection.observed, seconds)
     devices = selection.observed.uuids_of(selection.gpus)
     users = nomad.users_of(devices)
-    outlook = lookout.of_a_drain(nomad, devices, users)
+    deadline = deadline_of(local, selection.command, selection.observed)
+    outlook = lookout.of_a_drain(nomad, devices, users, deadline)
     moves = [move_of(each.allocation, each) for each in outlook.values()]
     result = Preview(selection.names, moves=moves, nomad_problem=nomad.problem)
     try:
         nomad.require_all(selection.command.force)
+        if selection.command.action is Action.RESET:
+            lookout.require_leave_to_stop(outlook, deadline)
     except RefusedError as error:
         result = replace(result, obstacle=str(error))
     return result, users
 
 
 def _apply(local: LocalNode, command: Command, seconds: float) -> Preview:
-    plan = make_plan(local, partial(choose_layouts, local, command), seconds)
+    deadline = deadline_of(local, command, local.store.read_observed())
+    plan = make_plan(local, partial(choose_layouts, local, command), seconds, deadline)
     intent = local.store.read_intent()
     obstacle = _other_change(local, intent)
     try:
         plan.require_possible(command.force)
+        lookout.require_leave_to_stop(plan.outlook, deadline)
     except RefusedError as error:
         obstacle = obstacle or str(error)
     is_done = all(_is_applied(each, intent) for each in plan.gpus)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nomad_gpu.core.commands import Action, Command
+from nomad_gpu.core.deadline import Deadline
 from nomad_gpu.core.mig import parted
 from nomad_gpu.core.mig.layout import LayoutRequest, parse_request
 from nomad_gpu.core.previews import GpuName
@@ -11,6 +12,7 @@ from nomad_gpu.core.records import Observed
 from nomad_gpu.core.selection import ALL, select, select_known, words_of
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.model import Gpu
+from nomad_gpu.workflows.execution import broken_devices
 from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.mig_plan import by_selection
 
@@ -43,6 +45,16 @@ def select_gpus(local: LocalNode, command: Command) -> Selection:
     if command.action is Action.RESET and ALL in words_of(command.gpus):
         gpus = _not_ignored(local, observed.listed) or gpus
     return Selection(command, observed, gpus)
+
+
+def deadline_of(local: LocalNode, command: Command, observed: Observed) -> Deadline:
+    """The command's own deadline, or else the node's."""
+    chosen = 0.0 if command.force else command.deadline
+    if chosen is None:
+        chosen = local.config.drain_deadline
+    if chosen is None:
+        return Deadline(local.config.drain_seconds, broken=broken_devices(local, observed))
+    return Deadline(chosen, is_chosen=True)
 
 
 def _not_ignored(local: LocalNode, gpus: list[Gpu]) -> list[Gpu]:
