@@ -37,8 +37,10 @@ def test_the_reference_has_exactly_the_keys(heading, settings):
 def test_the_reference_s_defaults_are_the_defaults():
     given = hcl.loads(snippets(REFERENCE, "hcl")[0])["plugin"]["nomad-gpu"]["config"]
     assert parse_config(given) == Config()
-    # A copy of the example must not fix the type, whose default depends on mig_on_demand.
-    assert set(given) == set(schema.kinds(Config)) - {"share", "mig_on_demand", "mig_device_type"}
+    # A copy of the example must not fix the type, whose default depends on mig_on_demand, nor
+    # choose a deadline, which would stop work.
+    left_out = {"share", "mig_on_demand", "mig_device_type", "drain_deadline"}
+    assert set(given) == set(schema.kinds(Config)) - left_out
 
 
 def test_every_link_leads_somewhere():
