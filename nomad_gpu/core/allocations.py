@@ -56,7 +56,7 @@ class Newcomer:
     priority: int
     job_index: int  # Nomad's JobModifyIndex, which is lower for a job that was submitted sooner
     is_replacement: bool = False
-    prestart_since: float | None = None  # when another of its tasks started, by the node's clock
+    arrived_at: float | None = None  # by its node's clock; None if that was only just now
 
 
 @dataclass(frozen=True)

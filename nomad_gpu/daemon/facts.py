@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nomad_gpu.core.offers.inventory import Offer, one_for_each_device
-from nomad_gpu.core.on_demand.messages import Kept, Note
+from nomad_gpu.core.on_demand.kept_room import Rooms
+from nomad_gpu.core.on_demand.messages import Note
 from nomad_gpu.core.records import LastReservation, MpsStatus, Observed, Offence
 from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.usage.activity import Holding
@@ -110,7 +111,7 @@ class QueuePlanned:
 class RoomsKept:
     """These devices are now being emptied for big jobs."""
 
-    rooms: Sequence[Kept]
+    rooms: Rooms
 
     def shown_in(self, snapshot: Snapshot) -> Snapshot:
         return replace(snapshot, rooms=self.rooms)

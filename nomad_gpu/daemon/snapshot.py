@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.offers.inventory import Inventory
-from nomad_gpu.core.on_demand.messages import Kept, Note
+from nomad_gpu.core.on_demand.kept_room import Rooms
+from nomad_gpu.core.on_demand.messages import Note
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.usage.activity import Holding, Window
@@ -33,7 +34,7 @@ class Snapshot:
     listed_at: float = 0.0  # when `processes` was read, by the monotonic clock
     queue: Sequence[Note] | None = None  # the waiting jobs, while this node is the planner
     planned_at: float = 0.0  # when it last looked at them, by the servers' clock
-    rooms: Sequence[Kept] = ()  # where new batch allocations are turned away
+    rooms: Rooms = field(default_factory=Rooms)  # where new batch allocations are turned away
     has_failed_meta: bool = False  # the layouts in the node's meta could not be applied
 
 

@@ -137,7 +137,9 @@ class DemandReader:
 
     def read(self) -> list[Demand]:
         # In this order, a retry that comes due in between is counted twice rather than missed.
-        follow_ups, retries = self._retries.read()
+        follow_ups, retries, are_jobs_due = self._retries.read()
+        for each in follow_ups if are_jobs_due else ():
+            self._by_evaluation.pop(each.ID, None)
         blocked = sorted([*follow_ups, *read_blocked(self._http, stale=True)], key=_rank)
         blocked = list({(each.Namespace, each.JobID): each for each in blocked}.values())
         dates = self._dates = self._dates_of(blocked)
@@ -159,11 +161,12 @@ class DemandReader:
                 problems[each.ID] = error.problem
                 self._has_read_all &= not error.may_pass
                 continue
-            demands += [
-                replace(demand, queued=queued, since=dates[each.ID], retries=retries[demand.key])
-                for demand in known[each.ID]
-                if (queued := summary.queued(demand.group.name) + retries[demand.key]) > 0
-            ]
+            for demand in known[each.ID]:
+                due = retries[demand.key, demand.version]
+                if queued := max(summary.queued(demand.group.name), 0) + due:
+                    demands.append(
+                        replace(demand, queued=queued, since=dates[each.ID], retries=due)
+                    )
         self.unjudged = [
             Unjudged(each.Namespace, each.JobID, problems[each.ID])
             for each in blocked

@@ -376,12 +376,12 @@ class AllocationAnswer(AllocationTasks):
             return None
         if disk.Sticky or disk.Migrate or any(task.hook == "poststop" for task in tasks):
             return None
-        states = (self.TaskStates or {}).items()
-        started = {name: at for name, state in states if (at := state.started_at())}
-        if main[0] in started:
+        states = self.TaskStates or {}
+        if states.get(main[0], _TaskState()).started_at():
             return None
-        job, since = self.Job, min(started.values(), default=None)
-        return Newcomer(job.Priority, job.JobModifyIndex, bool(self.PreviousAllocation), since)
+        times = [event.Time / 1e9 for state in states.values() for event in state.Events or ()]
+        job, is_replacement = self.Job, bool(self.PreviousAllocation)
+        return Newcomer(job.Priority, job.JobModifyIndex, is_replacement, min(times, default=None))
 
     def ended_at(self) -> float | None:
         """When its last task ended, or else when Nomad gave it up. None while it is alive.

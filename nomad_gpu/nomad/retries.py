@@ -14,6 +14,7 @@ from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.queue import Evaluation
 
 NOTICE = 60.0  # enough to make a device in; a longer `delay` does not tie one up throughout
+_JOBS_LAST = 5.0
 _PAGE_SIZE = 2000
 _AWAITING = (
     'ClientStatus == "failed" and DesiredStatus == "run" '
@@ -39,6 +40,7 @@ class _Failed(msgspec.Struct):
     Namespace: str
     JobID: str
     TaskGroup: str
+    JobVersion: int = 0
     FollowupEvalID: str = ""
 
 
@@ -46,7 +48,9 @@ class Retries(NamedTuple):
     """The reschedules that are due soon."""
 
     evaluations: list[Evaluation]
-    counts: Counter[Key]
+    # By task group and job version. A batch job's new version has no use for the old one's retry.
+    counts: Counter[tuple[Key, int]]
+    are_jobs_due: bool = False  # to be read again, since an edit does not end those evaluations
 
 
 class RetryReader:
@@ -55,11 +59,14 @@ class RetryReader:
     def __init__(self, http: NomadHttp, monotonic: Callable[[], float] = time.monotonic) -> None:
         self._http, self._monotonic = http, monotonic
         self._counts_from: dict[str, float] = {}  # by evaluation
-        self._next_at = math.inf
+        self._next_at, self._jobs_due_at = math.inf, -math.inf
 
     @property
     def has_news(self) -> bool:
-        """Whether a reschedule that was too far off at the latest reading is now due soon."""
+        """Whether a reschedule that was too far off at the latest reading is now due soon.
+
+        While there are any, it is also true every few seconds.
+        """
         return self._monotonic() >= self._next_at
 
     def read(self) -> Retries:
@@ -76,10 +83,14 @@ class RetryReader:
         soon = {id_ for id_, at in self._counts_from.items() if at <= now}
         if not soon:
             return Retries([], Counter())
+        if are_jobs_due := now >= self._jobs_due_at:
+            self._jobs_due_at = now + _JOBS_LAST
+        self._next_at = min(self._next_at, self._jobs_due_at)
         query |= {"filter": _AWAITING, "task_states": "false"}
         listed = self._http.each("/v1/allocations", _Failed, _PAGE_SIZE, **query)
         failed = [each for each in listed if each.FollowupEvalID in soon]
         return Retries(
             [delayed[id_] for id_ in sorted({each.FollowupEvalID for each in failed})],
-            Counter((each.Namespace, each.JobID, each.TaskGroup) for each in failed),
+            Counter(((a.Namespace, a.JobID, a.TaskGroup), a.JobVersion) for a in failed),
+            are_jobs_due,
         )

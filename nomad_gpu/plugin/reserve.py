@@ -62,8 +62,7 @@ def reserve(ids: list[str], background: Background, config: Config) -> device_pb
 
 def _is_turned_away(ids: list[str], background: Background, config: Config) -> bool:
     snapshot = background.snapshot()
-    kept = {uuid for room in snapshot.rooms for uuid in room.devices}
-    if kept.isdisjoint(map(uuid_in, ids)):
+    if not any(uuid_in(each) in snapshot.rooms.since for each in ids):
         return False
     withdrawn = {offer.id for offer in snapshot.inventory.offers.values() if offer.out_of_service}
     history = Store(config.state_dir).history

@@ -1,5 +1,6 @@
 """Room is kept for a big job, and instances reach their own jobs, at no cost to anyone's work."""
 
+import json
 import signal
 
 import pytest
@@ -61,7 +62,7 @@ def test_holders_are_left_alone_and_newcomers_are_turned_away_and_run_later(
     assert cluster.untouched(stays)
 
     def reason():
-        return "is keeping this GPU for a job" in cluster.cli("alloc", "status", first)
+        return "is keeping this GPU's space" in cluster.cli("alloc", "status", first)
 
     wait_until("the reason in its events", reason)
     cluster.stop("holders")
@@ -129,3 +130,29 @@ def test_a_newcomer_that_is_given_the_big_job_s_room_first_does_not_keep_it(clus
     cluster.set_meta(node, "late=yes")
     cluster.running("big")
     assert not tally.exists()
+
+
+@pytest.mark.long
+def test_a_freed_instance_is_divided_for_small_jobs_that_have_waited_long(cluster):
+    node = cluster.node("h100", make_room_after="1s", **ON_DEMAND)
+    # It has its device but waits on a template, so its task has not started.
+    holder = batch("holder", instance("7g.80gb"))
+    template = {"DestPath": "local/x", "EmbeddedTmpl": '{{ with nomadVar "absent" }}{{ end }}'}
+    holder["TaskGroups"][0]["Tasks"][0]["Templates"] = [template]
+    cluster.submit(holder)
+    wait_until("the holder's place", lambda: cluster.allocations("holder"))
+    for name in ("first", "second"):
+        cluster.submit(batch(name, at_least(9), group=NO_RETRY))
+    orders = f"/v1/var/nomad-gpu/on-demand/orders/{node.node_id}"
+
+    def is_kept_from_both():
+        cards = json.loads(cluster.api.get(orders, dict)["Items"]["json"])["cards"].values()
+        return [r for card in cards for r in card.get("keep", ()) if len(r["too_large_for"]) == 2]
+
+    wait_until("the order", is_kept_from_both)
+    wait_for_state(cluster, node, "second", "no_room")
+    assert withdrawn_here(node) == set()
+    cluster.stop("holder")
+    for name in ("first", "second"):
+        assert group_of(cluster.running(name)[0]) == [f"{H100} MIG 1g.10gb"]
+    assert "to divide the instance" in cluster.history(node, "turned-away")[0].reason

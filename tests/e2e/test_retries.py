@@ -2,7 +2,7 @@
 
 import pytest
 from support.cluster import REPORT, device, granted, job
-from support.on_demand import ON_DEMAND, batch, instance, layouts, wait_for_state
+from support.on_demand import ON_DEMAND, batch, instance, layouts, queue, wait_for_state
 
 from nomad_gpu.sim.nomad.agent import wait_until
 
@@ -30,6 +30,18 @@ def test_a_retry_that_finds_its_gpu_taken_runs_when_that_is_free(cluster, tmp_pa
     (retry,) = cluster.running("train")
     assert len(retry["RescheduleTracker"]["Events"]) == 1  # it counts as the one attempt
     assert len(cluster.history(node, "retry")) == 1
+
+
+def test_an_edit_of_the_job_ends_the_wait_for_the_old_version_s_retry(cluster, tmp_path):
+    node = cluster.node("l4")
+    policy = {"Attempts": 1, "Interval": 3600 * 10**9, "Delay": 59 * 10**9}
+    spec = failing_once("train", device(), tmp_path, **policy)
+    (failed,) = cluster.run(spec)
+    (tmp_path / "fail").touch()
+    wait_for_state(cluster, node, "train", "unplanned")
+    cluster.submit(spec | {"Meta": {"edited": "yes"}})
+    cluster.running("train", besides=[failed])
+    assert queue(cluster, node)["waiting"] == []
 
 
 @pytest.mark.long

@@ -15,7 +15,7 @@ from support.planning import demand, gpu, holder, host, report
 from nomad_gpu.core.allocations import Newcomer
 from nomad_gpu.core.on_demand.demand import fit_of
 from nomad_gpu.core.on_demand.following import change_for, withheld
-from nomad_gpu.core.on_demand.kept_room import turned_away_for
+from nomad_gpu.core.on_demand.kept_room import Rooms
 from nomad_gpu.core.on_demand.memory import Memory
 from nomad_gpu.core.on_demand.messages import CardOrder, CardReport, Piece, Report
 from nomad_gpu.core.on_demand.planner import plan
@@ -129,9 +129,11 @@ class Replay:
                 node.holders[piece.uuid] = holder(piece.uuid, "batch", MODEL.forms[piece.form].type)
                 node.site = None
                 del self._waiting[name]
-                rooms = [room for card in node.cards for room in card.order.keep]
+                rooms = Rooms().after(
+                    [r for card in node.cards for r in card.order.keep], [], {}, 0
+                )
                 new = Newcomer(waiting.priority, waiting.job_index)
-                if turned_away_for(replace(node.holders[piece.uuid], newcomer=new), rooms, 0):
+                if rooms.turning_away(replace(node.holders[piece.uuid], newcomer=new), 0):
                     self.turned_away += 1
                     node.turned_away[piece.uuid] = task, waiting
                     self._announce(node)
@@ -179,7 +181,7 @@ class Replay:
 
     def _follow(self, node):
         """What the node's controller does."""
-        wanted = set()
+        wanted = set(node.turned_away)
         for card in node.cards:
             order = card.order
             if card.is_changing:

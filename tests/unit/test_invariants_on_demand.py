@@ -6,6 +6,7 @@ place work by what they knew a second ago, as real ones do.
 
 import os
 import tempfile
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -32,7 +33,7 @@ from nomad_gpu.core.mig.stranded import stranded
 from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.offers.reservation import claim
 from nomad_gpu.core.offers.tasks import DeviceTask
-from nomad_gpu.core.on_demand.kept_room import turned_away_for
+from nomad_gpu.core.on_demand.kept_room import Rooms
 from nomad_gpu.core.on_demand.memory import Memory
 from nomad_gpu.core.on_demand.messages import Orders
 from nomad_gpu.core.on_demand.planner import plan
@@ -99,7 +100,7 @@ class World(RuleBasedStateMachine):
         self.at_servers = self.a_second_ago = self.snapshot.inventory
 
     def start_plugin(self):
-        self.rooms = []
+        self.rooms = Rooms()
         self.post(WithdrawalsChanged({}))
         local = LocalNode(self.config, report=lambda progress: None)
         self.controller = Controller(Tools(local, self.post, None, None, lambda: self.now), self)
@@ -177,7 +178,7 @@ class World(RuleBasedStateMachine):
                 grant = free[self.jobs % len(free)]
                 placed = Allocation(waiting.job.id, "ns", "j", "g", "n", kind, (grant,))
                 new = replace(placed, newcomer=Newcomer(50, waiting.job_index))
-                if kind == "batch" and turned_away_for(new, self.rooms, self.now):
+                if kind == "batch" and self.rooms.turning_away(new, time.time()):
                     continue
                 claim(DeviceTask([[grant.id]]), self.snapshot.inventory)  # raises if it is refused
                 self.held.append(placed)

@@ -13,8 +13,8 @@ from support.pools import ask, rule
 from nomad_gpu.core.allocations import Amounts
 from nomad_gpu.core.on_demand.following import change_for
 from nomad_gpu.core.on_demand.memory import Memory
-from nomad_gpu.core.on_demand.messages import CardOrder, Piece, Report, State
-from nomad_gpu.core.on_demand.planner import plan
+from nomad_gpu.core.on_demand.messages import CardOrder, Kept, Piece, Report, State
+from nomad_gpu.core.on_demand.planner import Plan, plan
 from nomad_gpu.core.on_demand.sites import Site
 from nomad_gpu.core.records import Intent, LastReservation, Observed
 from nomad_gpu.core.scheduling.booking import Needs
@@ -190,29 +190,33 @@ def test_whole_cards_are_kept_for_a_job_that_needs_several_but_not_for_one():
     assert made(sites, demand("j", WHOLE_GPU, queued=2), now=300, what="keep") == {}
 
 
-def test_room_that_is_ready_is_kept_again_if_a_newcomer_gets_it_first_but_not_for_ever():
+def test_room_that_is_ready_is_still_kept_until_its_job_has_lost_it_five_times():
     big, largest = demand("big", at_least(41)), {0: "7g.80gb"}
-    memory = Memory()
+    planned = Plan()
 
     def rooms(*layouts, **held):
-        nonlocal memory
-        planned = plan([site(*layouts, **held)], [big], memory, 300)
-        memory = planned.memory
+        nonlocal planned
+        planned = plan([site(*layouts, **held)], [big], planned.memory, 300)
         cards = planned.orders["n"].cards.values() if planned.orders else ()
         return ["ready" if room.is_ready else "kept" for card in cards for room in card.keep]
 
     assert rooms(largest, held=[(0, 0)]) == rooms(largest) == []
     assert rooms({0: "1g.10gb"}, held=[(0, 0)]) == ["kept"]
     assert rooms({0: "1g.10gb"}) == ["ready"]
-    for _ in range(10):
+    for _ in range(5):
         assert rooms(largest) == ["ready"]
-        assert rooms(largest, held=[(0, 0)]) == ["kept"]
-    assert rooms(largest) == rooms(largest, held=[(0, 0)]) == []
+        rooms({0: "1g.10gb"}, held=[(0, 0)])
+    assert (planned.orders, planned.notes[0].state) == ({}, State.BACKED_OFF)
 
 
-def test_a_job_that_any_instance_suits_has_no_held_one_withheld():
-    sites = [site({0: "3g.40gb", 4: "3g.40gb"}, held=[(0, 0), (0, 4)])]
-    assert plan(sites, [demand("j", at_least(5))], Memory(), 0).orders == {}
+def test_a_large_instance_is_kept_from_a_small_job_only_once_that_has_waited_long():
+    sites = [site({0: "3g.40gb", 4: "3g.40gb"}, held=[(0, 0)], lasting=[(0, 4)])]
+    small, exact = demand("j", at_least(9), job_index=7), demand("k", at_least(39))
+    assert (
+        made(sites, small, now=299, what="keep") == made(sites, exact, now=300, what="keep") == {}
+    )
+    (order,) = plan(sites, [small], Memory(), 300).orders["n"].cards.values()
+    assert order == CardOrder(keep=(Kept("j", 50, 7, ("MIG-GPU-n0-0",), too_large_for=(7,)),))
 
 
 @pytest.mark.parametrize("sizes", list(permutations([9, 19, 39])))

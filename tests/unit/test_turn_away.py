@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from nomad_gpu.core.on_demand.kept_room import free_parts, turned_away_for
+from nomad_gpu.core.on_demand.kept_room import Rooms, free_parts
 from nomad_gpu.core.on_demand.messages import Kept
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.responses import AllocationAnswer
@@ -17,6 +17,7 @@ from nomad_gpu.state.history import History
 from nomad_gpu.workflows.on_demand.turn_away import turn_away
 
 ROOM = Kept("big", priority=50, job_index=100, devices=("MIG-a",))
+ROOMS = Rooms().after([ROOM], [], {}, time.time() - 100)
 MAIN = {"Name": "main"}
 
 
@@ -25,8 +26,13 @@ def hooked(hook):
 
 
 def started(task, seconds_ago):
+    """The states of tasks, of which this one has started."""
     at = datetime.fromtimestamp(time.time() - seconds_ago, timezone.utc)
-    return {task: {"StartedAt": at.isoformat()}}
+    return {task: {"StartedAt": at.isoformat(), **received(at.timestamp())}}
+
+
+def received(at):
+    return {"Events": [{"Type": "Received", "Time": int(at * 1e9)}]}
 
 
 def allocation(tasks=(MAIN,), ids=("MIG-a",), job=None, group=None, with_gpu=("main",), **more):
@@ -58,7 +64,7 @@ def allocation(tasks=(MAIN,), ids=("MIG-a",), job=None, group=None, with_gpu=("m
     ],
 )
 def test_a_newcomer_that_is_behind_in_the_queue_is_turned_away(how):
-    assert turned_away_for(allocation(**how), [ROOM], time.time()) == ROOM
+    assert ROOMS.turning_away(allocation(**how), time.time()) == ROOM
 
 
 @pytest.mark.parametrize(
@@ -79,7 +85,31 @@ def test_a_newcomer_that_is_behind_in_the_queue_is_turned_away(how):
     ],
 )
 def test_one_that_is_ahead_or_has_anything_to_lose_is_let_in(how):
-    assert turned_away_for(allocation(**how), [ROOM], time.time()) is None
+    assert ROOMS.turning_away(allocation(**how), time.time()) is None
+
+
+def test_one_that_came_before_the_room_was_kept_or_has_been_let_in_is_left_alone():
+    early, late = (allocation(TaskStates={"main": received(at)}) for at in (99, 101))
+    rooms = Rooms().after([ROOM], [], {}, 100)
+    assert rooms.going_on([early, late], 102) == [early]
+    assert rooms.after([ROOM], [late], {"MIG-a": 102}, 103).going_on([late], 103) == [late]
+
+
+def test_a_room_outlasts_its_order_until_the_newcomer_and_its_replacement_have_left():
+    rooms = Rooms().after([ROOM], [], {}, 100)
+    assert rooms.after([], [], {}, 101) == Rooms([])
+    for now in (101, 104, 108):
+        rooms = rooms.after([], [allocation()], {}, now)
+        assert (rooms.being_cleared, rooms.going_on([allocation()], now)) == ({"MIG-a"}, [])
+    assert rooms.after([], [], {}, 113) == Rooms([])
+
+
+def test_an_instance_that_is_too_large_turns_away_only_the_jobs_that_need_less():
+    room = Kept("small", 50, 7, ("MIG-a",), too_large_for=(7, 9))
+    rooms = Rooms().after([room], [], {}, 0)
+    indexes = range(6, 11)
+    leaving = [n for n in indexes if rooms.turning_away(allocation(job={"JobModifyIndex": n}), 1)]
+    assert leaving == [7, 9]
 
 
 def test_only_what_nobody_holds_is_withdrawn():
@@ -126,7 +156,7 @@ class Node:
 def test_reserve_fails_only_once_the_servers_have_stopped_it(tmp_path, node, withdrawn, expected):
     history = History(tmp_path / "history.jsonl")
     after_an_election = iter([None, node]).__next__
-    assert turn_away(["MIG-a"], [ROOM], withdrawn, after_an_election, history) is expected
+    assert turn_away(["MIG-a"], ROOMS, withdrawn, after_an_election, history) is expected
     assert node.holder.wanted is not expected
     assert [entry.action for entry in history.entries()] == ["turned-away"] * expected
 
@@ -148,5 +178,5 @@ def test_a_long_delay_counts_as_a_demand_only_in_its_last_minute_by_our_own_cloc
     assert not reader.has_news
     now += 1
     assert reader.has_news
-    assert reader.read().counts == {("default", "j", "g"): 2}
+    assert reader.read().counts == {(("default", "j", "g"), 0): 2}
     assert not reader.has_news

@@ -5,38 +5,79 @@ next update. So each id is withdrawn as it comes free. Nomad usually gives it to
 before it hears of that, and such an allocation is turned away if it has nothing to lose.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from nomad_gpu.core.allocations import Allocation, uuid_in
+from nomad_gpu.core.allocations import Allocation, Newcomer, uuid_in
 from nomad_gpu.core.on_demand.messages import Kept
 
-LONGEST_PRESTART = 60.0  # seconds of other tasks' work that an allocation may have to do again
+_NEW_FOR = 60.0  # after that, its downloads and prestart tasks are worth too much to do again
+_CLEARED_FOR = 5.0  # after the last newcomer has left; by then the planner has seen that
 
 
-def turned_away_for(allocation: Allocation, rooms: Sequence[Kept], now: float) -> Kept | None:
-    """The room that an allocation has to leave, if any. `now` is by this node's wall clock.
+@dataclass(frozen=True)
+class Rooms:
+    """The room that one node keeps. Times are by its own wall clock."""
 
-    One whose job has a higher priority than the big job, or the same and is no newer, may stay.
-    """
-    newcomer = allocation.newcomer
-    if newcomer is None:
+    ordered: Sequence[Kept] = ()
+    # Those from which a newcomer is being turned away, with until when each outlasts its order.
+    # The planner takes that allocation for a holder, but its replacement has to leave too.
+    clearing: Mapping[Kept, float] = field(default_factory=dict)
+    # By device: an allocation that came before this is left alone.
+    since: Mapping[str, float] = field(default_factory=dict)
+
+    def after(
+        self,
+        ordered: Sequence[Kept],
+        allocations: Sequence[Allocation],
+        reserved_at: Mapping[str, float],
+        now: float,
+    ) -> "Rooms":
+        """The next state. `reserved_at` has when each id was last given to a task."""
+        since = {uuid: self.since.get(uuid, now) for room in ordered for uuid in room.devices}
+        since = {**self.since, **since}
+        for device_id, at in reserved_at.items():
+            if (uuid := uuid_in(device_id)) in since:
+                since[uuid] = max(since[uuid], at)
+        clearing = {room: until for room, until in self.clearing.items() if now < until}
+        rooms = Rooms([*ordered, *self.ordered], clearing, since)
+        for allocation in allocations:
+            if allocation.alive and (room := rooms.turning_away(allocation, now)):
+                clearing[room] = now + _CLEARED_FOR
+        devices = {uuid for room in (*ordered, *clearing) for uuid in room.devices}
+        return Rooms(ordered, clearing, {uuid: since[uuid] for uuid in devices})
+
+    def turning_away(self, allocation: Allocation, now: float) -> Kept | None:
+        """The room that an allocation has to leave, if any."""
+        newcomer = allocation.newcomer
+        if newcomer is None:
+            return None
+        arrived = newcomer.arrived_at or now
+        if now > arrived + _NEW_FOR:
+            return None
+        for room in (*self.clearing, *self.ordered):
+            kept_before = [uuid for uuid in room.devices if self.since[uuid] <= arrived]
+            if allocation.uses(kept_before) and _must_leave(newcomer, room):
+                return room
         return None
-    if newcomer.prestart_since is not None and now > newcomer.prestart_since + LONGEST_PRESTART:
-        return None
-    for room in rooms:
-        is_behind = (-newcomer.priority, newcomer.job_index) > (-room.priority, room.job_index)
-        if room.too_large_for:
-            is_behind = newcomer.job_index in room.too_large_for
-        if is_behind and allocation.uses(room.devices):
-            return room
-    return None
+
+    def going_on(self, allocations: Sequence[Allocation], now: float) -> list[Allocation]:
+        """The live allocations that are neither being stopped nor about to be turned away."""
+        return [each for each in allocations if each.stoppable and not self.turning_away(each, now)]
+
+    @property
+    def being_cleared(self) -> set[str]:
+        """The UUIDs of the devices that newcomers are leaving."""
+        return {uuid for room in self.clearing for uuid in room.devices}
 
 
-def going_on(
-    allocations: Sequence[Allocation], rooms: Sequence[Kept], now: float
-) -> list[Allocation]:
-    """The live allocations that are neither being stopped nor about to be turned away."""
-    return [a for a in allocations if a.stoppable and not turned_away_for(a, rooms, now)]
+def _must_leave(newcomer: Newcomer, room: Kept) -> bool:
+    """Whether it needs less than the device, or else is behind the big job in the queue."""
+    if room.too_large_for:
+        return newcomer.job_index in room.too_large_for
+    if newcomer.priority != room.priority:
+        return newcomer.priority < room.priority
+    return newcomer.job_index > room.job_index
 
 
 def free_parts(

@@ -10,7 +10,7 @@ from nomad_gpu.core.on_demand.sites import Site
 _TAKES_WITHIN = 30.0  # from when the servers offer all that an allocation needs
 _SERVED_WITHIN = 180.0  # from when the first thing was ordered for it
 _FIRST_BACK_OFF, _LONGEST_BACK_OFF = 120.0, 3600.0
-_CHANCES = 10  # that a job gets at its room; Nomad's schedulers race, so it may lose some
+_CHANCES = 5  # that a job gets to take its room; Nomad's schedulers race, so it may lose some
 _FOLLOWS_WITHIN = 60.0  # for a node to carry out a change
 _LEFT_ALONE = 1800.0  # a node that has not, unless it sends a new report
 
@@ -29,18 +29,15 @@ class Standing:
     had_room_kept: bool = False
     chances_lost: int = 0  # how often another job has been given its devices first
 
-    @property
-    def has_first_claim(self) -> bool:
-        """Whether newcomers are still turned away from its room once that is ready for it."""
-        return self.had_room_kept and self.chances_lost < _CHANCES
-
     def after_pass(self, is_served: bool, is_offered: bool, now: float) -> "Standing":
         served_at = _start(self.served_at, is_served, now)
         offered_at = _start(self.offered_at, is_offered, now)
         is_late = served_at is not None and now >= served_at + _SERVED_WITHIN
-        if not is_late and (offered_at is None or now < offered_at + _TAKES_WITHIN):
-            has_lost = self.had_room_kept and self.served_at is not None and not is_served
-            lost = self.chances_lost + has_lost
+        has_refused = offered_at is not None and now >= offered_at + _TAKES_WITHIN
+        lost = self.chances_lost
+        if self.had_room_kept and self.served_at is not None and not is_served:
+            lost += 1
+        if not (is_late or has_refused or lost >= _CHANCES):
             return replace(self, served_at=served_at, offered_at=offered_at, chances_lost=lost)
         pause = min(_FIRST_BACK_OFF * (1 << min(self.refusals, 10)), _LONGEST_BACK_OFF)
         return Standing(
@@ -61,7 +58,6 @@ class Memory:
     standings: Mapping[Key, Standing] = field(default_factory=dict)
     idle_since: Mapping[Piece, float] = field(default_factory=dict)
     kept: Mapping[str, int] = field(default_factory=dict)  # the places in which room is kept
-    ready: Mapping[str, int] = field(default_factory=dict)  # those in which it is ready for its job
     # The change that each card was last ordered to make, and from when.
     changes: Mapping[str, tuple[object, float]] = field(default_factory=dict)
     # By node: the report at which it stopped following its orders, and until when that counts.

@@ -18,6 +18,7 @@ _MOST_JOBS = 8  # for one instance; Nomad gives it to one of the first in the qu
 
 def keep_from_smaller(overdue: Sequence[Search], cards: Sequence[CardDraft]) -> None:
     """Notes on each card the jobs, of those that have waited long, that its instances exceed."""
+    cards = [card for card in cards if not card.model.renumbers]  # those change only when idle
     models = {card.model for card in cards}
     jobs: dict[tuple[Model, int], list[Search]] = defaultdict(list)
     for search in overdue:

@@ -7,7 +7,8 @@ It can only rearrange what is idle, and a node checks that again before it acts.
 2. Each allocation claims a device that is there, or has one made where that costs least room.
 3. For one that finds no room and has waited long, batch work is left to run out in one place.
 4. A new instance that a smaller job might take is offered once that job has its own.
-5. What has been idle for a while is given back.
+5. While the queue is long, large instances are kept from the jobs that need less.
+6. What has been idle for a while is given back.
 """
 
 from collections import Counter
@@ -40,7 +41,7 @@ class Plan:
 
 def plan(sites: Sequence[Site], demands: Sequence[Demand], memory: Memory, now: float) -> Plan:
     """`now` is by the wall clock."""
-    nodes = [NodeDraft(site, memory.kept, memory.ready) for site in sites]
+    nodes = [NodeDraft(site, memory.kept) for site in sites]
     for site, node in zip(sites, nodes, strict=True):
         for card in node.cards if memory.is_unresponsive(site, now) else ():
             card.obstacle = "is on a node that does not follow orders; run `nomad-gpu doctor` there"
@@ -61,8 +62,7 @@ def plan(sites: Sequence[Site], demands: Sequence[Demand], memory: Memory, now: 
             blank = Orders(FORMAT, card.node.report.edition, {})
             by_node.setdefault(card.node.host.id, blank).cards[card.report.uuid] = order
     kept = {card.report.uuid: card.shape.kept for card in cards if card.shape.kept}
-    ready = {card.report.uuid: card.ready for card in cards if card.ready}
-    memory = replace(memory, standings=standings, idle_since=idle_since, kept=kept, ready=ready)
+    memory = replace(memory, standings=standings, idle_since=idle_since, kept=kept)
     return Plan(by_node, notes, memory.after_orders(sites, by_node, now))
 
 
@@ -93,16 +93,17 @@ class _Queue:
             for card, move in steps:
                 if move.cost.step:
                     card.made_for[demand.name] = None
-                if standing.has_first_claim:
+                if standing.had_room_kept:
                     card.rooms.append((demand, move.region))
-                    card.ready |= move.region
         is_offered = any(all(map(_is_on_offer, steps)) for steps in served)
         could_start = bool(served) and demand.queued > demand.retries
         standing = standing.after_pass(could_start, could_start and is_offered, self._now)
+        if self._now < standing.ignored_until and not served:
+            return note(State.BACKED_OFF, wording.backed_off(standing)), standing
         kept = self._keep_room(demand, demand.queued - len(served), waited)
         if len(served) < demand.queued and waited >= self._soonest_room:
             self.overdue.append(search)
-        if kept:
+        if kept and self._now >= standing.ignored_until:
             standing = replace(standing, had_room_kept=True)
         if served:
             seconds = 0.0 if standing.served_at is None else self._now - standing.served_at

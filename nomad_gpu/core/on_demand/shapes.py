@@ -52,13 +52,12 @@ class Part(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """A card. The last three fields have a bit for each place on it."""
+    """A card. `kept` and `was_kept` have a bit for each place on it."""
 
     model: Model
     parts: tuple[Part, ...]
     was_kept: int = 0  # where the previous plan kept room for a job
-    was_ready: int = 0  # where it gave such room to its job
-    kept: int = 0  # where this plan keeps room
+    kept: int = 0  # where this one does
 
     def places_of(self, part: Part) -> int:
         return places(part.start, self.model.forms[part.form].profile.size)
@@ -226,15 +225,12 @@ def _keeping(shape: Shape, fit: Fit, aim: Aim) -> Iterator[Move]:
             continue
         if not _fits_without(shape, part, going):
             continue
-        # Nomad itself hands on a device that suits the job, so that one need not be kept. But one
-        # that was ready for the job has just gone to a newcomer, which is being turned away.
-        is_new = bool(region & ~(shape.was_kept | shape.was_ready))
-        suits = any(each.use and fit.lanes[each.form] for each in going)
-        if aim is Aim.KEEP_ONE and suits and is_new:
+        # Nomad itself hands on a device that suits the job, so that one need not be kept.
+        if aim is Aim.KEEP_ONE and any(each.use and fit.lanes[each.form] for each in going):
             continue
         cost = Cost(
             jobs_to_outlast=sum(_jobs_on(shape, each) for each in going),
-            intrudes=is_new,
+            intrudes=bool(region & ~shape.was_kept),
             size=size_of(shape.model.forms[part.form]),
         )
         after = shape._replace(kept=shape.kept | region)

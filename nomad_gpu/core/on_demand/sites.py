@@ -35,8 +35,8 @@ def _first_copy(model: Model) -> Model:
 class NodeDraft:
     """A node during a pass."""
 
-    def __init__(self, site: Site, kept: Mapping[str, int], ready: Mapping[str, int]) -> None:
-        """`kept` and `ready` have the big jobs' places in the last plan, by a card's UUID."""
+    def __init__(self, site: Site, was_kept: Mapping[str, int]) -> None:
+        """`was_kept` is by a card's UUID."""
         self.host, self.report = site.host, site.report
         self.has_sets = any(card.whole.set_name for card in self.report.cards)
         self.arrivals: list[Allocation] = []
@@ -48,7 +48,7 @@ class NodeDraft:
                 holdings[grant.uuid].append((use, grant))
         own = [_first_copy(model) for model in self.report.models]
         self.cards = [
-            CardDraft(self, card, own[card.model], holdings, kept, ready)
+            CardDraft(self, card, own[card.model], holdings, was_kept.get(card.uuid, 0))
             for card in self.report.cards
         ]
 
@@ -108,8 +108,7 @@ class CardDraft:
         report: CardReport,
         model: Model,
         holdings: Mapping[str, _Holdings],
-        kept: Mapping[str, int],
-        ready: Mapping[str, int],
+        was_kept: int,
     ) -> None:
         self.node, self.report, self.model = node, report, model
         self.set_key: SetKey = node, report.whole.set_name
@@ -120,14 +119,12 @@ class CardDraft:
             _part(piece, model.forms[piece.form], holdings.get(piece.uuid, ()), report)
             for piece in report.pieces
         ]
-        before = kept.get(report.uuid, 0), ready.get(report.uuid, 0)
-        self.shape = self.found = Shape(model, tuple(parts), *before)
+        self.shape = self.found = Shape(model, tuple(parts), was_kept)
         self.made_for: dict[str, None] = {}  # the jobs' names, in order
         self.room_for = ""
         self.rooms: list[tuple[Demand, int]] = []  # the big jobs' places, kept or ready
-        self.ready = 0  # those that are ready
         self.too_large: dict[int, list[Demand]] = {}  # by places, the jobs that need fewer
-        self.withheld = 0  # the places of the instances that are offered later
+        self.offered_later = 0  # the places of new instances that a smaller job might take
 
     @property
     def name(self) -> str:

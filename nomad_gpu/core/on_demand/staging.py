@@ -5,7 +5,7 @@ instance and leave it nothing. Such an instance is withheld until the small job 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nomad_gpu.core.on_demand.demand import fit_of
@@ -14,9 +14,16 @@ from nomad_gpu.core.on_demand.packing import Search, Step
 from nomad_gpu.core.on_demand.shapes import Move
 from nomad_gpu.core.on_demand.sites import CardDraft
 
-LONGEST_WITHHELD = 60.0  # from when an instance was planned, however many small jobs keep coming
+_LONGEST_WITHHELD = 60.0  # from when an instance was planned, however many small jobs keep coming
 
 _Kind = tuple[Model, int]  # a form of a model
+
+
+class _Need(NamedTuple):
+    """The kinds of device that suit a task group, and the one that is planned for it."""
+
+    would_take: frozenset[_Kind]
+    is_getting: _Kind
 
 
 class Served(NamedTuple):
@@ -32,23 +39,30 @@ def withhold_larger(served: Sequence[Served]) -> None:
     kinds = {(card.model, move.form) for each in served for card, move in each.steps}
     suiting = [_suiting(each.search, kinds) for each in served]
     # A queue has many groups but few different needs, so they are compared by those.
-    rivals: dict[tuple[frozenset[_Kind], _Kind], list[Search]] = defaultdict(list)
+    rivals: dict[_Need, list[Search]] = defaultdict(list)
     for each, suits in zip(served, suiting, strict=True):
         demand = each.search.demand
         if len(suits) > 1 and demand.queued > demand.retries:
             for kind in {(card.model, move.form) for card, move in each.steps}:
-                rivals[suits, kind].append(each.search)
+                rivals[_Need(suits, kind)].append(each.search)
     for each, suits in zip(served, suiting, strict=True):
-        # A swap does no harm if this group could use the other's device.
-        harmful = [(takes, found) for (takes, gets), found in rivals.items() if gets not in suits]
-        for card, move in each.steps if each.for_seconds < LONGEST_WITHHELD else ():
-            searches = (
-                s for takes, found in harmful if (card.model, move.form) in takes for s in found
-            )
-            if _is_new_instance(card, move) and any(
-                not s.why_excluded(card.node) for s in searches
-            ):
-                card.withheld |= move.region
+        if each.for_seconds >= _LONGEST_WITHHELD:
+            continue
+        for card, move in each.steps:
+            if _is_new_instance(card, move) and _might_be_taken(card, move, suits, rivals):
+                card.offered_later |= move.region
+
+
+def _might_be_taken(
+    card: CardDraft, move: Move, suits: frozenset[_Kind], rivals: Mapping[_Need, Sequence[Search]]
+) -> bool:
+    """Whether a rival could take the instance, and leave a device that is of no use to its job."""
+    return any(
+        not search.why_excluded(card.node)
+        for need, searches in rivals.items()
+        if (card.model, move.form) in need.would_take and need.is_getting not in suits
+        for search in searches
+    )
 
 
 def _suiting(search: Search, kinds: set[_Kind]) -> frozenset[_Kind]:

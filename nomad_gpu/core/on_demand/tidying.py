@@ -33,7 +33,7 @@ def order_for(card: CardDraft, idle_since: Mapping[Piece, float], now: float) ->
         withhold=tuple(
             pieces.get((start, form), Piece(form, start))
             for (start, form), part in wanted.items()
-            if card.shape.places_of(part) & card.withheld
+            if card.shape.places_of(part) & card.offered_later
         ),
         made_for=tuple(card.made_for)[:_MOST_JOBS_NAMED] if is_change else (),
         room_for=card.room_for,

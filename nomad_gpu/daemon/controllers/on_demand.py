@@ -16,7 +16,6 @@ from nomad_gpu.core.on_demand.messages import (
     REPORT_PERIOD,
     REPORTS,
     CardOrder,
-    Kept,
     Orders,
     Report,
 )
@@ -56,7 +55,7 @@ class OnDemandController:
         self._report_again_at = self._report_not_before = 0.0
         self._dropped: dict[Change, float] = {}  # until when each is not tried again
         self._room_for: dict[str, str] = {}  # by card
-        self._rooms: list[Kept] = []  # those from which allocations are turned away
+        self._rooms = kept_room.Rooms()
         self._allocations: Sequence[Allocation] = ()
 
     def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
@@ -77,9 +76,9 @@ class OnDemandController:
         orders = self._orders.in_force(report.edition)
         if not nomad.is_awaited:  # a short outage, such as an election, changes nothing
             self._allocations = nomad.allocations or ()
-            self._keep_rooms(report, orders, nomad)
+            self._keep_rooms(snapshot, report, orders, nomad)
         changes, withheld = self._wanted(snapshot, report, orders)
-        holders = kept_room.going_on(self._allocations, self._rooms, time.time())
+        holders = self._rooms.going_on(self._allocations, time.time())
         uuids = withheld.union(*(change.leaving for change in changes))
         self._withdrawals.set(kept_room.free_parts(uuids, snapshot.inventory.offers, holders))
         if nomad.node and nomad.all_visible and self._config.has_on_demand:
@@ -99,15 +98,19 @@ class OnDemandController:
             with self._local.store.edit_intent() as intent:
                 intent.shared_on_demand |= held
 
-    def _keep_rooms(self, report: Report, orders: Orders, nomad: NomadView) -> None:
+    def _keep_rooms(
+        self, snapshot: Snapshot, report: Report, orders: Orders, nomad: NomadView
+    ) -> None:
         """Tells Reserve where to turn allocations away. A Nomad that might lose one lets all in."""
-        rooms = [
+        ordered = [
             room
             for card in report.cards
             if not card.obstacle and nomad.node and not nomad.node.lost_batch_problem
             for room in orders.cards.get(card.uuid, CardOrder()).keep
             if set(room.devices) <= {piece.uuid for piece in card.pieces}
         ]
+        reserved_at = {id_: last.at for id_, last in snapshot.observed.handovers.items()}
+        rooms = self._rooms.after(ordered, self._allocations, reserved_at, time.time())
         if rooms != self._rooms:
             self._rooms = rooms
             self._tools.post(RoomsKept(rooms))
@@ -120,7 +123,7 @@ class OnDemandController:
         self._dropped = {change: until for change, until in self._dropped.items() if now < until}
         unfinished = following.left_unfinished(snapshot.observed, snapshot.intent)
         changes = [each for each in unfinished if not self._trials.has_failed(each.gpu)]
-        withheld: set[str] = set()
+        withheld = self._rooms.being_cleared
         for card in report.cards:
             if card.obstacle or card.uuid in snapshot.intent.changes:
                 continue
@@ -174,7 +177,7 @@ class OnDemandController:
         if not final and not any(following.in_the_way(each, observed, holders) for each in changes):
             return []
         allocations, ready = node.allocations(), []
-        holders = kept_room.going_on(allocations, self._rooms, time.time())
+        holders = self._rooms.going_on(allocations, time.time())
         for change in changes:
             if holder := following.in_the_way(change, observed, holders):
                 self._drop(change, holder, snapshot)

@@ -10,8 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from nomad_gpu.core.allocations import Allocation, uuid_in
-from nomad_gpu.core.on_demand.kept_room import turned_away_for
-from nomad_gpu.core.on_demand.messages import Kept
+from nomad_gpu.core.on_demand.kept_room import Rooms
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.state.history import History
@@ -20,20 +19,19 @@ log = logging.getLogger(__name__)
 
 # For the task's events. It does not name the other job, which may be of another namespace.
 WHY_TURNED_AWAY = (
-    "nomad-gpu is keeping this GPU for a job that is ahead in the queue, so this allocation was "
+    "nomad-gpu is keeping this GPU's space for jobs that have waited long, so this allocation was "
     "stopped before its task started. That uses no reschedule attempt, and Nomad will place the "
     "job again when a device is free"
 )
 
-_POLL = 0.25
+_POLL, _RETRY = 0.25, 1.0
 _LONGEST_ELECTION = 15.0  # for which a task is held up when the servers do not answer
-_LONGEST_STOP = 300.0  # as through an outage of the servers
 _LONGEST_WITHDRAWAL = 20.0  # the servers usually hear of one within 10 s
 
 
 def turn_away(
     ids: Sequence[str],
-    rooms: Sequence[Kept],
+    rooms: Rooms,
     withdrawn: Collection[str],
     find_node: Callable[[], NomadNode | None],
     history: History,
@@ -49,24 +47,26 @@ def turn_away(
         return False
     holders = (a for a in allocations if a.stoppable and ids[0] in {g.id for g in a.grants})
     allocation = next(holders, None)
-    room = allocation and turned_away_for(allocation, rooms, time.time())
+    room = allocation and rooms.turning_away(allocation, time.time())
     if not (allocation and allocation.newcomer and room):
         return False
     kept_ids = {each for each in ids if uuid_in(each) in room.devices}
     # If the ids are not withdrawn by now, each further replacement would come here too.
     if allocation.newcomer.is_replacement and not kept_ids <= set(withdrawn):
         return False
-    if not _stop(allocation, node):
+    if not _ask_to_stop(allocation, node):
         return False
+    purpose = "to divide the instance for" if room.too_large_for else "to make room for"
     history.record(
         "turned-away",
         str(allocation),
-        f"its task had not started, and it is queued again, to make room for {room.job}",
+        f"its task had not started, and it is queued again, {purpose} {room.job}",
         allocation=allocation.id,
         namespace=allocation.namespace,
         job=allocation.job,
         devices=",".join(ids),
     )
+    _await_stop(allocation, node)
     _await_withdrawal(kept_ids, node)
     return True
 
@@ -85,25 +85,37 @@ def _look(find_node: Callable[[], NomadNode | None]) -> tuple[NomadNode, list[Al
     raise NomadError("Nomad's servers do not answer")
 
 
-def _stop(allocation: Allocation, node: NomadNode) -> bool:
-    """Whether the servers have stopped it. They first only note the request, and then schedule."""
-    deadline = time.monotonic() + _LONGEST_STOP
-    status: Allocation | None = allocation
-    while status and status.wanted:
-        if time.monotonic() > deadline:
-            log.warning("letting %s into room that is kept: Nomad did not stop it", allocation)
-            return False
+def _ask_to_stop(allocation: Allocation, node: NomadNode) -> bool:
+    """False if Nomad refuses. A request with no answer may have been heard, so it is repeated."""
+    while True:
         try:
-            if not status.moved:
-                node.stop(allocation, skip_delay=True)
-            time.sleep(_POLL)
-            status = node.status_of(allocation.id, allocation.namespace)
+            node.stop(allocation, skip_delay=True)
+            return True
         except NomadError as error:
             if not error.is_transient:
                 log.warning("letting %s into room that is kept: %s", allocation, error)
                 return False
-            time.sleep(_POLL)
-    return True
+        time.sleep(_RETRY)
+
+
+def _await_stop(allocation: Allocation, node: NomadNode) -> None:
+    """Waits until a scheduler has acted on the request, however long that takes.
+
+    To fail the task sooner would use a reschedule attempt, and to start it would run it twice.
+    """
+    while True:
+        time.sleep(_POLL)
+        try:
+            status = node.status_of(allocation.id, allocation.namespace)
+        except NomadError as error:
+            if error.is_transient:
+                time.sleep(_RETRY)
+                continue
+            log.warning("cannot see whether Nomad has stopped %s: %s", allocation, error)
+            time.sleep(_LONGEST_ELECTION)
+            return
+        if status is None or not status.wanted:
+            return
 
 
 def _await_withdrawal(ids: Collection[str], node: NomadNode) -> None:
