@@ -87,7 +87,6 @@ class Allocation:
     exit_seconds: float = 0.0  # its shutdown delays and kill timeouts together
     amounts: Amounts = field(default_factory=Amounts)
     ports: frozenset[int] = frozenset()
-    job_version: int = field(default=0, compare=False)  # known only from the cluster's list
 
     @property
     def group_key(self) -> tuple[str, str, str]:

@@ -296,8 +296,7 @@ class AllocationAnswer(AllocationTasks):
     CreateTime: int
     ModifyTime: int = 0
     NodeID: str = ""
-    JobType: str = ""  # only where there is no `Job`, like the next
-    JobVersion: int = 0
+    JobType: str = ""  # only where there is no `Job`
     DesiredTransition: _Transition = msgspec.field(default_factory=_Transition)
     FollowupEvalID: str = ""
     NextAllocation: str = ""
@@ -353,7 +352,6 @@ class AllocationAnswer(AllocationTasks):
             exit_seconds=self.Job.group(self.TaskGroup).exit_seconds() if self.Job else 0.0,
             amounts=allocated.amounts(),
             ports=frozenset(port.Value for port in allocated.Shared.Ports or ()),
-            job_version=self.JobVersion,
         )
 
     def _has_lost_retry(self) -> bool:

@@ -14,7 +14,7 @@ from support.planning import demand, gpu, holder, host, report
 
 from nomad_gpu.core.allocations import Newcomer
 from nomad_gpu.core.on_demand.demand import fit_of
-from nomad_gpu.core.on_demand.following import change_for, withheld
+from nomad_gpu.core.on_demand.following import change_for, set_aside
 from nomad_gpu.core.on_demand.kept_room import Rooms
 from nomad_gpu.core.on_demand.memory import Memory
 from nomad_gpu.core.on_demand.messages import CardOrder, CardReport, Piece, Report
@@ -189,7 +189,7 @@ class Replay:
                 continue
             if order is _NO_ORDER:
                 continue
-            wanted |= withheld(self._report(node, card), order)
+            wanted |= set_aside(self._report(node, card), order)
             if not change_for(_ONE, self._report(node, card), MODEL, order):
                 continue
             leaving = [piece.uuid for piece in order.remove]

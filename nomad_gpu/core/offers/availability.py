@@ -60,7 +60,7 @@ def faults_in_force(observed: Observed, config: Config) -> tuple[Fault, ...]:
 
 def withdrawal(mark: str) -> str:
     """The reason of a device that is withdrawn. By its mark, the node sees the servers have it."""
-    return f"set aside on demand, to be reshaped or kept for a job of its size (mark {mark})"
+    return f"set aside on demand, to be reshaped or kept for a job that waits (mark {mark})"
 
 
 def why_withdrawn(key: str, observed: Observed) -> OutOfService | None:

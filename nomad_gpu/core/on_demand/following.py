@@ -17,7 +17,7 @@ from nomad_gpu.core.sharing.modes import is_shared_on_demand, share_mode_for
 from nomad_gpu.model import Gpu, Layout, Partition
 
 
-def withheld(card: CardReport, order: CardOrder) -> set[str]:
+def set_aside(card: CardReport, order: CardOrder) -> set[str]:
     """The UUIDs of the devices that are to take no new work, though they are not removed yet."""
     later = {(piece.form, piece.start) for piece in order.withhold}
     kept = {uuid for room in order.keep if not room.is_ready for uuid in room.devices}

@@ -134,7 +134,7 @@ class OnDemandController:
                 withheld |= following.withheld_once_made(card, model, order)
             if change := change or following.back_to_whole(gpu, card, model):
                 changes += [] if change in self._dropped else [change]
-            withheld |= following.withheld(card, order)
+            withheld |= following.set_aside(card, order)
             if order.room_for and order.room_for != self._room_for.get(card.uuid):
                 reason = f"batch work is left to finish, to make room for {order.room_for}"
                 evidence = {"gpu": card.uuid, "jobs": order.room_for}
