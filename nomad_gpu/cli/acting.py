@@ -1,6 +1,8 @@
 """Runs a command on this node or, with --node or --node-pool, on others."""
 
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 
 import click
 
@@ -52,7 +54,8 @@ def hooks_for(yes: bool, shows_plan: bool) -> Hooks:
 def one_preview(context: Context, command: Command, targets: Targets) -> Preview:
     """That of this node, or of the one other that is named."""
     if not targets:
-        return preview(context.local, command)
+        with redirect_stdout(sys.stderr):  # what it says while it waits is no part of the answer
+            return preview(context.local, command)
     parts = parts_for(context.operator, targets)
     if len(parts) > 1:
         raise RefusedError(f"that is {len(parts)} nodes", fix="name only one")

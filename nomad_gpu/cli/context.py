@@ -14,6 +14,7 @@ from nomad_gpu.cli.views.output import say, warn
 from nomad_gpu.config import Config, NomadAccess
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.leader_wait import LONGEST_ELECTION
 from nomad_gpu.nomad.settings import DEFAULT_ADDRESS, shown_address, variable
 from nomad_gpu.workflows.local_node import LocalNode
 
@@ -71,6 +72,7 @@ class Context:
             access = self.config.nomad
         fix = f"set NOMAD_TOKEN to one that {token_needed}"
         http = NomadHttp(_behind_variables(access), token_fix=fix)
+        http = http.waiting_for_leader(LONGEST_ELECTION, warn)
         return http.in_region(variable(os.environ, "NOMAD_REGION"))
 
 

@@ -31,7 +31,7 @@ _UNCHANGED = "Nothing was changed"
 
 def plan(context: Context, command: Command, parts: Sequence[Part]) -> None:
     """Gives each part its node's plan, or the reason why it has none."""
-    exchange = Exchange(Variables(context.operator), command, secrets.token_hex(8), warn)
+    exchange = _exchange(context, command, secrets.token_hex(8))
     with closing(exchange), redirect_stdout(sys.stderr):
         Rollout(exchange, parts, _Progress(parts, yes=False).watcher).plan()
 
@@ -40,9 +40,8 @@ def roll_out(context: Context, command: Command, aim: Aim, yes: bool, parts: lis
     """Plans, asks and runs. `parts` is filled in, and says how far it got if this raises."""
     parts += parts_for(context.operator, aim.targets)
     _name_unavailable(parts, aim.skip_unavailable)
-    variables = Variables(context.operator)
-    record = RolloutRecord(variables, command, aim.targets, len(parts))
-    with closing(Exchange(variables, command, record.id, warn)) as exchange:
+    record = RolloutRecord(Variables(context.operator), command, aim.targets, len(parts))
+    with closing(_exchange(context, command, record.id)) as exchange:
         rollout = Rollout(exchange, parts, _Progress(parts, yes).watcher)
         rollout.plan()
         _show_plans(command, parts)
@@ -62,6 +61,11 @@ def roll_out(context: Context, command: Command, aim: Aim, yes: bool, parts: lis
         say(_tally(parts), "bold")
     if command.action is not Action.CORDON and any(part.changed for part in parts):
         say("The servers, and so the fleet's views, will show this within about 10 s.")
+
+
+def _exchange(context: Context, command: Command, rollout_id: str) -> Exchange:
+    """An exchange waits for the servers by itself, and for longer than an election takes."""
+    return Exchange(Variables(context.operator.without_waiting()), command, rollout_id, warn)
 
 
 def _run(rollout: Rollout, max_parallel: int, yes: bool) -> list[str]:

@@ -112,6 +112,7 @@ class _FleetScreen:
         self._http, self._targets = http, targets
         self._due, self._problem = 0.0, ""
         self._read()
+        self._http = http.without_waiting()  # which would freeze the screen
 
     def wait(self, seconds: float) -> None:
         time.sleep(seconds)

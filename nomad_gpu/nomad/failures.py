@@ -53,7 +53,7 @@ def refusal(
         fix = "set nomad.address or NOMAD_ADDR to the agent's own address"
     elif "HTTPS server" in answer:
         said, fix = answer.removesuffix("."), _HTTPS_FIX  # the fix continues the sentence
-    elif "No path to region" in answer:
+    elif says_no_such_region(answer):
         fix = f'check that `nomad server members` lists a region "{region}"'
     elif status in (502, 503, 504) and route.proxy:
         who, fix = f"Nomad or the proxy {route.proxy.url}", _proxy_fix(route.proxy.variable)
@@ -63,6 +63,15 @@ def refusal(
 
 def says_expired(answer: str) -> bool:
     return _EXPIRED in answer
+
+
+def says_no_such_region(answer: str) -> bool:
+    return "No path to region" in answer
+
+
+def was_accepted(error: Exception) -> bool:
+    """Whether a request that got no answer did get a connection, and then timed out."""
+    return isinstance(getattr(error, "reason", error), urllib3.exceptions.ReadTimeoutError)
 
 
 def _answer_of(response: urllib3.BaseHTTPResponse) -> str:

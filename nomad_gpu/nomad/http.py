@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlencode
@@ -13,6 +13,7 @@ import urllib3
 from nomad_gpu.config import NomadAccess
 from nomad_gpu.errors import ConfigError, NomadError
 from nomad_gpu.nomad import failures
+from nomad_gpu.nomad.leader_wait import LeaderWait, is_harmless_twice
 from nomad_gpu.nomad.settings import DEFAULT_ADDRESS, read_token, shown_address
 from nomad_gpu.nomad.transport import Connections, read_route
 from nomad_gpu.text import printable
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 _TOKEN_FIX = "set nomad.token_file to a token with the policy from `nomad-gpu policy`"
 _OWN_TOKEN = "/v1/acl/token/self"
+_PEERS = "/v1/status/peers"  # which only the leader answers, and to any token
 _TIMEOUT = 10.0
 LONGEST_WAIT = 300.0  # Nomad's limit on a blocking query
 # Only reads are repeated: a write that timed out may still have happened.
@@ -61,6 +63,8 @@ class NomadHttp:
         self._environ = environ
         self._region = ""
         self._has_been_let_in = False
+        self._has_found_agent = False  # so the address is right, and worth waiting at
+        self._leader_wait: LeaderWait | None = None
         self._connections = Connections()
         address = access.address or environ.get("NOMAD_ADDR") or DEFAULT_ADDRESS
         self.address = printable(shown_address(address))
@@ -107,6 +111,18 @@ class NomadHttp:
         client._region = region
         return client
 
+    def waiting_for_leader(self, seconds: float, report: Callable[[str], None]) -> "NomadHttp":
+        """A client of the same agent that waits out an election, where asking twice is harmless."""
+        client = copy.copy(self)
+        client._leader_wait = LeaderWait(seconds, report)
+        return client
+
+    def without_waiting(self) -> "NomadHttp":
+        """A client of the same agent, for a caller that has its own way to bear an outage."""
+        client = copy.copy(self)
+        client._leader_wait = None
+        return client
+
     def _send(
         self,
         method: str,
@@ -115,10 +131,26 @@ class NomadHttp:
         query: Mapping[str, object],
         timeout: float = _TIMEOUT,
     ) -> urllib3.BaseHTTPResponse:
+        def send() -> urllib3.BaseHTTPResponse:
+            return self._send_past_restart(method, path, body, query, timeout)
+
+        try:
+            return send()
+        except NomadError as error:
+            wait = self._leader_wait
+            if not (wait and self._has_found_agent and is_harmless_twice(method, path, query)):
+                raise
+            return wait.retry(
+                error, send, lambda: self._send_once("GET", _PEERS, None, {}, _TIMEOUT)
+            )
+
+    def _send_past_restart(
+        self, method: str, path: str, body: object, query: Mapping[str, object], timeout: float
+    ) -> urllib3.BaseHTTPResponse:
         try:
             response = self._send_once(method, path, body, query, timeout)
         except NomadError as error:
-            if error.status != 403 or not self._has_been_let_in:
+            if error.status != 403 or not (self._has_been_let_in or self._leader_wait):
                 raise
             # A server that has just restarted knows no token until it has read its log, and refuses
             # what arrives before that. A request for the leader returns only once it has.
@@ -166,7 +198,9 @@ class NomadHttp:
                 redirect=False,
             )
         except (urllib3.exceptions.HTTPError, ValueError) as error:
+            self._has_found_agent |= failures.was_accepted(error)
             raise failures.unreachable(self.address, route, error) from None
+        self._has_found_agent |= response.status <= 500  # higher ones come from a proxy
         if response.status < 300:
             return response
         request = f"{method} {path}"

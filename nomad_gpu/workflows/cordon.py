@@ -11,6 +11,7 @@ from nomad_gpu.core.sharing.transition import old_holders
 from nomad_gpu.errors import BusyError
 from nomad_gpu.model import Device, Gpu
 from nomad_gpu.state.store import Store
+from nomad_gpu.workflows import patience
 from nomad_gpu.workflows.local_node import LocalNode
 
 
@@ -74,7 +75,7 @@ def require_at_rest(store: Store, intent: Intent, gpu: Gpu) -> None:
     reset = intent.cordons[gpu.uuid].reset if intent.is_resetting(gpu.uuid) else None
     if reset and reset.run and store.runs.is_alive(reset.run.id):
         raise BusyError(f"GPU {gpu.index} is being reset", fix="wait for that")
-    if intent.is_changing(gpu.uuid):
+    if intent.is_changing(gpu.uuid) and not intent.changes[gpu.uuid].is_on_demand:
         cause = f"GPU {gpu.index} is being re-partitioned by pid {intent.changes[gpu.uuid].pid}"
         raise BusyError(cause, fix="wait for that")
 
@@ -105,8 +106,9 @@ def end_waits_for_holders(
     }
     if not waiting:
         return [], {}
-    node = local.check_nomad_access(observed).node
-    found = old_holders(observed, local.config, node.allocations() if node else [])
+    nomad = local.check_nomad_access(observed, patience.SHORT)
+    allocations = nomad.patience.ask(nomad.node.allocations) if nomad.node else []
+    found = old_holders(observed, local.config, allocations)
     holders = {
         device: sorted({str(allocation) for allocation, _ in found[device.uuid]})
         for device in waiting

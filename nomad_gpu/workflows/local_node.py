@@ -111,7 +111,7 @@ class LocalNode:
         node.prove(observed.uuids_of(observed.gpus))
         return node
 
-    def check_nomad_access(self, observed: Observed, seconds: float = 0.0) -> NomadAccessResult:
+    def check_nomad_access(self, observed: Observed, seconds: float) -> NomadAccessResult:
         """Waits that long for Nomad to get over a transient error, here and in the result."""
         patience, node = Patience(seconds, self.report, self._plugin_runs), None
         try:

@@ -20,6 +20,7 @@ from nomad_gpu.model import GPM_INTERVAL, Readings, Scan
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nvidia.watcher import Watcher
 from nomad_gpu.processes import allocation_of
+from nomad_gpu.workflows import patience
 from nomad_gpu.workflows.local_node import LocalNode
 
 
@@ -82,7 +83,7 @@ class Observer:
         usages = None
         try:
             if status or config.nomad.address or os.environ.get("NOMAD_ADDR"):
-                usages = self._usages(observed)
+                usages = self._patience(status).ask(lambda: self._usages(observed))
         except NomadError as error:
             self._node = None
             if not (status and status.api_problem):  # or that has said so already
@@ -140,6 +141,11 @@ class Observer:
             for usage, conduct in zip(usages, conducts, strict=True)
             if conduct.percent is not None
         }
+
+    def _patience(self, status: PluginStatus | None) -> patience.Patience:
+        """A single look waits out an election, unless the plugin knows of a longer outage."""
+        is_worth_waiting = status and not status.api_problem and not self._lasting
+        return patience.Patience(patience.SHORT if is_worth_waiting else 0.0)
 
     def _usages(self, observed: Observed) -> list[Usage]:
         self._node = self._node or self._local.node(observed)
