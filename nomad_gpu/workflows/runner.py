@@ -18,6 +18,7 @@ from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.mig_apply import repartition
 from nomad_gpu.workflows.mig_restore import restore
 from nomad_gpu.workflows.on_demand.apply import change_on_demand
+from nomad_gpu.workflows.on_demand.waiting import await_change_on_demand
 from nomad_gpu.workflows.reset import reset
 
 # Each returns why it failed on some GPUs, by their names, or raises if it failed as a whole.
@@ -53,6 +54,8 @@ def run(local: LocalNode, request: Request, observed: Observed, hooks: Hooks) ->
         with store.sole_change():
             failures = carry_out(Execution(local, Run("", request), observed, hooks))
     else:
+        if operation is not Operation.ON_DEMAND and await_change_on_demand(local):
+            observed = local.current_gpus()  # with the devices that the change has made
         with store.runs.new_run() as run_id:
             with _lock_for(operation, store):
                 failures = carry_out(Execution(local, Run(run_id, request), observed, hooks))

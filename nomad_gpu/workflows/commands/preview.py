@@ -20,10 +20,13 @@ from nomad_gpu.workflows.cordon import require_at_rest
 from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.lookout import Outlook
 from nomad_gpu.workflows.mig_plan import GpuPlan, Plan, make_plan, read_tables
+from nomad_gpu.workflows.on_demand.waiting import await_change_on_demand
 
 
 def preview(local: LocalNode, command: Command, seconds: float = patience.SHORT) -> Preview:
     """`seconds` is how long to bear transient errors from Nomad."""
+    if command.action not in (Action.CORDON, Action.CLEAR):  # which no change is in the way of
+        await_change_on_demand(local)
     return replace(_preview(local, command, seconds), spares_work=True)
 
 
@@ -127,7 +130,8 @@ def _is_applied(plan: GpuPlan, intent: Intent) -> bool:
 
 def _other_change(local: LocalNode, intent: Intent) -> str:
     resets = [each.reset.run for each in intent.cordons.values() if each.reset and each.reset.run]
-    if intent.changing or any(local.store.runs.is_alive(run.id) for run in resets):
+    is_changing = any(not intent.changes[uuid].is_on_demand for uuid in intent.changing)
+    if is_changing or any(local.store.runs.is_alive(run.id) for run in resets):
         return "a re-partition or a reset is still running; wait for its end in `nomad-gpu history`"
     return ""
 
