@@ -344,3 +344,4 @@ class PluginStatus:
     version: str = ""
     hiding_problem: str = ""
     under_mps: tuple[str, ...] = ()  # those whose daemon is in the way of a drain or change
+    state_problem: Problem | None = None  # why it cannot write to state_dir

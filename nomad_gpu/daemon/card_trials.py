@@ -9,14 +9,18 @@ from nomad_gpu.core.on_demand.ownership import mig_rule_for
 from nomad_gpu.core.on_demand.reporting import Experience
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.snapshot import Snapshot
-from nomad_gpu.errors import BusyError, ModePendingError, NomadGpuError
-from nomad_gpu.model import Device, Epoch, Gpu, Profile
+from nomad_gpu.errors import BusyError, DriverError, ModePendingError, NomadGpuError, StateError
+from nomad_gpu.model import IN_USE, Device, Epoch, Gpu, Profile
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.workflows import mps
 from nomad_gpu.workflows.mig_plan import read_profiles
 
 _LEFT_ALONE = 300.0  # after a change has failed, or the profiles could not be read
 _MODE_LEFT_ALONE = 1800.0
+# What has a card in use is most often a task's last process, on its way out. The pause doubles for
+# as long as each try fails, since a try takes devices out of service for some seconds.
+_FIRST_PAUSE_IN_USE = 5.0
+_TRY_FOLLOWS_WITHIN = 120.0  # of a pause's end, if the change is still wanted
 _SETTLES_IN = 15.0
 
 _Make = tuple[str | None, int | None, str | None]
@@ -34,6 +38,8 @@ class CardTrials:
         self._stuck_modes: dict[str, tuple[str, float]] = {}
         self._failures: dict[str, tuple[str, float]] = {}
         self._changed_at: dict[str, float] = {}
+        self._in_use: dict[str, tuple[float, float]] = {}  # the latest such pause, and its end
+        self._state_problem = ""
 
     def experience(self, snapshot: Snapshot, allocations: Sequence[Allocation]) -> Experience:
         self._read_profiles(snapshot)
@@ -44,6 +50,7 @@ class CardTrials:
         self._stuck_modes = {u: each for u, each in self._stuck_modes.items() if now < each[1]}
         self._failures = {u: each for u, each in self._failures.items() if now < each[1]}
         self._changed_at = {u: at for u, at in self._changed_at.items() if now < at + _SETTLES_IN}
+        self._state_problem = str(self._tools.local.store.write_problem() or "")
         return Experience(
             self._best_profiles(snapshot.observed.gpus),
             stuck_modes={uuid: why for uuid, (why, _) in self._stuck_modes.items()},
@@ -52,20 +59,43 @@ class CardTrials:
             settling=set(self._changed_at),
             held={grant.uuid for each in allocations if each.alive for grant in each.grants},
             is_busy=self._is_busy(),
+            state_problem=self._state_problem,
         )
 
     def has_failed(self, uuid: str) -> bool:
-        return uuid in self._failures
+        return uuid in self._failures or bool(self._state_problem)
+
+    @property
+    def awaits_retry(self) -> bool:
+        """Whether a card may be ready for another try at any moment."""
+        is_in_use = self._in_use.keys() & (self._failures.keys() | self._stuck_modes.keys())
+        return bool(is_in_use or self._state_problem)
 
     def note_change(self, uuid: str) -> None:
+        """Notes the end of a try, after `note_failure` if it failed."""
         self._changed_at[uuid] = self._tools.monotonic()
+        if uuid not in self._failures and uuid not in self._stuck_modes:
+            self._in_use.pop(uuid, None)
 
     def note_failure(self, gpu: Gpu, error: NomadGpuError) -> None:
-        now = self._tools.monotonic()
+        if isinstance(error, StateError) and self._tools.local.store.write_problem():
+            return  # that holds every card back, and only for as long as it lasts
+        why = str(error) if isinstance(error, StateError) else error.cause
+        records, pause = self._failures, _LEFT_ALONE
         if isinstance(error, ModePendingError) and gpu.uuid not in self._stuck_modes:
-            self._stuck_modes[gpu.uuid] = error.cause, now + _MODE_LEFT_ALONE
-        else:
-            self._failures[gpu.uuid] = error.cause, now + _LEFT_ALONE
+            records, pause = self._stuck_modes, _MODE_LEFT_ALONE
+        if _says_in_use(error):
+            pause = self._next_pause_in_use(gpu.uuid, longest=pause)
+        records[gpu.uuid] = why, self._tools.monotonic() + pause
+
+    def _next_pause_in_use(self, uuid: str, longest: float) -> float:
+        now, pause = self._tools.monotonic(), _FIRST_PAUSE_IN_USE
+        if uuid in self._in_use:
+            latest, ended_at = self._in_use[uuid]
+            if now < ended_at + _TRY_FOLLOWS_WITHIN:
+                pause = min(2 * latest, longest)
+        self._in_use[uuid] = pause, now + pause
+        return pause
 
     def _is_busy(self) -> bool:
         try:
@@ -73,6 +103,8 @@ class CardTrials:
                 return False
         except BusyError:
             return True
+        except StateError:  # then no operator's run can have begun either
+            return False
 
     def _read_profiles(self, snapshot: Snapshot) -> None:
         """Asks the driver once for each card, in each of its lives and in each MIG mode."""
@@ -122,6 +154,10 @@ class CardTrials:
         except NomadGpuError as error:
             return str(error)
         return ""
+
+
+def _says_in_use(error: NomadGpuError) -> bool:
+    return isinstance(error, BusyError) or (isinstance(error, DriverError) and error.code == IN_USE)
 
 
 def _are_estimates(profiles: Sequence[Profile]) -> bool:

@@ -10,7 +10,7 @@ from nomad_gpu.core.health.faults import Health
 from nomad_gpu.core.records import Intent, Observed, PluginStatus
 from nomad_gpu.core.sharing.mps import gpus_blocked_by_daemons
 from nomad_gpu.daemon.warnings import WarningLog
-from nomad_gpu.errors import StateError
+from nomad_gpu.errors import Problem, StateError
 from nomad_gpu.model import Scan
 from nomad_gpu.processes import process_identity
 from nomad_gpu.state.store import Store
@@ -30,7 +30,8 @@ class StateCache:
         self._saved_status: PluginStatus | None = None
         self._is_saved = False
         self._tried: tuple[Observed, PluginStatus] | None = None
-        self._retry_at = 0.0
+        self._retry_at = self._probe_at = 0.0
+        self._write_problem: Problem | None = None
         self._identity = process_identity(os.getpid())
         self._may_write_observed = True  # not over a file that is whole, but cannot be read
 
@@ -88,6 +89,9 @@ class StateCache:
         api_problem: str,
     ) -> None:
         """Stores what is observed, and acknowledges the intent that it was observed under."""
+        if time.monotonic() >= self._probe_at:
+            self._write_problem = self._store.write_problem()
+            self._probe_at = time.monotonic() + _RETRY_SECONDS
         under_mps = gpus_blocked_by_daemons(observed, intent)
         status = PluginStatus(
             pid=os.getpid(),
@@ -99,6 +103,7 @@ class StateCache:
             version=__version__,
             hiding_problem=scan.hiding_problem,
             under_mps=tuple(sorted(under_mps)),
+            state_problem=self._write_problem,
         )
         may_wait = self._is_saved or time.monotonic() < self._retry_at
         if may_wait and (observed, status) == self._tried:

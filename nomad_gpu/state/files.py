@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from nomad_gpu.errors import BusyError, StateError
 T = TypeVar("T")
 
 FORMAT = 1
+_PROBE = bytes(16384)  # about what a change writes
 _FIXES = {
     errno.ENOSPC: "free some space",
     errno.EDQUOT: "free some space",
@@ -93,6 +95,19 @@ def write(path: Path, contents: object) -> None:
             os.fsync(folder)  # or a power cut could undo the rename
         finally:
             os.close(folder)
+
+
+def nearest_existing(folder: Path) -> Path:
+    """The folder, or else the one in which it would be made."""
+    return next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+
+
+def require_writable(folder: Path) -> None:
+    """Raises unless a file could be stored in the folder now. It leaves nothing there."""
+    existing = nearest_existing(folder)
+    with explained("write to", existing), tempfile.TemporaryFile(dir=existing) as probe:
+        probe.write(_PROBE)
+        probe.flush()
 
 
 def make_folder(folder: Path) -> None:

@@ -22,6 +22,7 @@ from nomad_gpu.state.stops import StopJournal
 
 T = TypeVar("T")
 
+CANNOT_STORE = "the plugin can store nothing, and so changes no GPU"
 CORDONS_LOST = Problem("the stored cordons are damaged", "run `nomad-gpu uncordon all` to go on")
 
 
@@ -56,6 +57,14 @@ class Store:
             evidence = stop.evidence | {"confirmed": "false"}
             entries.append(Entry(stop.sent_at, "stop", stop.subject, reason, evidence))
         return entries
+
+    def write_problem(self) -> Problem | None:
+        """Why this process can store nothing, as on a full or read-only disk."""
+        try:
+            files.require_writable(self.folder)
+        except StateError as error:
+            return error.problem
+        return None
 
     def stamp(self) -> object:
         """A value that changes whenever the stored intent does."""

@@ -5,13 +5,16 @@ from dataclasses import replace
 
 from nomad_gpu.core.records import Observed
 from nomad_gpu.model import Gpu
+from nomad_gpu.state.store import CANNOT_STORE
 from nomad_gpu.workflows.local_node import LocalNode
 
 
 def present(local: LocalNode) -> tuple[Observed, list[str]]:
-    """The known GPUs, and what is wrong with any that has never been read and so has no record."""
+    """The known GPUs, and what is wrong with state_dir or with a GPU that has never been read."""
     observed, failures = local.current_gpus_and_failures()
-    notes = local.store.warnings
+    notes, status = local.store.warnings, local.store.read_status()
+    if status and status.state_problem:
+        notes = [str(status.state_problem.within(CANNOT_STORE))]
     known = {gpu.index for gpu in observed.listed}
     return observed, notes + [
         f"GPU {i} cannot be read: {why}" for i, why in failures.items() if i not in known

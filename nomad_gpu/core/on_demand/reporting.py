@@ -62,6 +62,7 @@ class Experience:
     settling: Collection[str] = ()
     held: Collection[str] = ()  # the UUIDs of the devices that live allocations have
     is_busy: bool = False  # an operator's run has the node's GPUs
+    state_problem: str = ""  # why no change could be stored
 
 
 def report_of(
@@ -198,8 +199,10 @@ def _obstacle(
         return "is being re-partitioned"
     if card.gpu.mig_pending:
         return "waits for a reset"
+    if experience.state_problem:
+        return f"cannot be changed ({experience.state_problem})"
     if failure := experience.failures.get(uuid):
-        return f"failed to change ({failure}), and is left alone for some minutes"
+        return f"failed to change ({failure}), and is left alone for a while"
     if experience.is_busy:
         return "waits for a re-partition or a reset on its node to end"
     if uuid in experience.settling:

@@ -1,8 +1,6 @@
 """Checks the driver, the GPUs and the state folder."""
 
-import os
 import stat
-import tempfile
 from collections.abc import Iterator
 
 from nomad_gpu.config import Config
@@ -13,12 +11,12 @@ from nomad_gpu.core.offers.warnings import (
     unfinished_changes,
     unused_entries,
 )
-from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.core.records import Intent, Observed, PluginStatus
 from nomad_gpu.core.sharing.modes import is_ignored
 from nomad_gpu.errors import Problem, StateError
 from nomad_gpu.model import Scan
 from nomad_gpu.state import files
-from nomad_gpu.state.store import CORDONS_LOST, Store
+from nomad_gpu.state.store import CANNOT_STORE, CORDONS_LOST, Store
 from nomad_gpu.text import plural
 from nomad_gpu.workflows.doctor.check import Check, Result, each_or_ok, failed
 
@@ -85,12 +83,14 @@ def _fix(advice: Advice) -> str:
     return f"run `{advice.action}`" if advice.is_command else advice.action
 
 
-def check_state(store: Store) -> Check:
-    folder = store.folder
-    existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+def check_state(store: Store, status: PluginStatus | None) -> Check:
+    """The plugin's word counts too, since systemd can make a folder read-only for Nomad alone."""
+    if status and status.state_problem:
+        return failed("state", status.state_problem.within(CANNOT_STORE))
+    folder, existing = store.folder, files.nearest_existing(store.folder)
     try:
-        with files.explained("write to", existing), tempfile.TemporaryFile(dir=existing) as probe:
-            os.write(probe.fileno(), bytes(16384))
+        files.require_writable(folder)
+        with files.explained("read", existing):
             mode = existing.stat().st_mode
         lost, damage = store.read_intent().lost, list(store.warnings)
         store.read_observed()

@@ -8,6 +8,7 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.errors import ConfigError, StateError
 from nomad_gpu.nvidia.scan import scan_once
+from nomad_gpu.workflows import patience
 from nomad_gpu.workflows.doctor import delivery, fitness, machine, setup, task_drivers
 from nomad_gpu.workflows.doctor.check import Check, Result, failed
 from nomad_gpu.workflows.doctor.docker import check_docker
@@ -22,6 +23,7 @@ def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
     # The config is read first, since it says which GPUs to leave closed.
     agent, config = _check_setup(read_agent, setup_checks)
     local = LocalNode(config or Config(), report=lambda progress: None)
+    local.http = local.http.waiting_for_leader(patience.SHORT, local.report)
     try:
         observed, scan = local.scan()
         intent, status = local.store.read_intent(), local.store.read_status()
@@ -44,7 +46,7 @@ def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
     if config is None:
         yield Check("agent", Result.SKIP, "the state folder and the agent wait for a valid config")
         return
-    yield machine.check_state(local.store)
+    yield machine.check_state(local.store, status)
     try:
         yield from check_running(local, observed, status)
         yield from check_on_demand(local, status)

@@ -9,7 +9,7 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.on_demand.change import Change, tidied
 from nomad_gpu.core.on_demand.ownership import why_fixed
 from nomad_gpu.core.records import Intent, Observed
-from nomad_gpu.errors import DriverError, ModePendingError, NomadGpuError, RefusedError
+from nomad_gpu.errors import BusyError, DriverError, ModePendingError, NomadGpuError, RefusedError
 from nomad_gpu.model import IN_USE, Gpu
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.reshape import reshape
@@ -64,7 +64,10 @@ def _reshaped(execution: Execution, plan: GpuPlan) -> Gpu:
     """Gives the card its new layout, and returns it as it then is."""
     if not _changes_hardware(plan):
         return plan.gpu
-    found = mig_apply.await_idle(plan)
+    try:
+        found = mig_apply.await_idle(plan)
+    except RefusedError as error:  # a process is still on a device that is to go
+        raise BusyError(error.cause) from None
     if found.layout != plan.gpu.layout:  # only the devices that were known have been withdrawn
         raise RefusedError("another tool has just changed it")
     return mig_apply.reshape_closed_if_need_be(execution.local, plan)
