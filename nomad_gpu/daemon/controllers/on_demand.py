@@ -8,6 +8,7 @@ Nothing here stops a job.
 import secrets
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.on_demand import following, kept_room
@@ -27,7 +28,7 @@ from nomad_gpu.daemon.facts import RoomsKept
 from nomad_gpu.daemon.order_watch import OrderWatch
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.daemon.withdrawals import Withdrawals
-from nomad_gpu.errors import BusyError, NomadError
+from nomad_gpu.errors import BusyError, NomadError, StateError
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.workflows import runner
@@ -90,12 +91,14 @@ class OnDemandController:
             self._make(ready, snapshot)
         if changes:
             return _WHILE_CHANGING
+        if self._trials.awaits_retry:
+            return _WHILE_WAITING
         return _WHILE_WAITING if withheld or self._reported is None else _AT_REST
 
     def _adopt_shares(self, snapshot: Snapshot, allocations: Sequence[Allocation]) -> None:
         """Keeps sharing a device whose shares are held, as when `on_demand` has been turned on."""
         if held := following.held_as_shares(snapshot.observed, allocations, self._config):
-            with self._local.store.edit_intent() as intent:
+            with suppress(StateError), self._local.store.edit_intent() as intent:
                 intent.shared_on_demand |= held
 
     def _keep_rooms(
@@ -204,5 +207,8 @@ class OnDemandController:
             runner.run(self._local, request, snapshot.observed, hooks)
         except BusyError:
             return  # an operator's run comes first
+        except StateError as error:
+            for uuid in uuids:
+                self._trials.note_failure(snapshot.observed.gpu(uuid), error)
         for uuid in uuids:
             self._trials.note_change(uuid)
