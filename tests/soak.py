@@ -1,8 +1,9 @@
 """Holds the invariants of unit/test_invariants.py under real Nomad, and watches for leaks.
 
-Both nodes get faults, switches, cordons and job churn. The server is killed too, but only one
-node's plugin and agent, so that the other's plugin lives long enough to show a leak. Two cards of
-each follow the queue. Nothing harms those, so no job on them may be stopped or fail.
+Both nodes get faults, switches, cordons and job churn. The leader of the three servers is killed
+and frozen too, but only one node's plugin and agent are killed, so that the other's plugin lives
+long enough to show a leak. Two cards of each follow the queue. Nothing harms those, so work on them
+may end only by its owner's will, and every job there must get the runs that it is owed.
 """
 
 import argparse
@@ -13,17 +14,21 @@ import statistics
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from support.cluster import HALVES, TestCluster, device, granted, job, only, quick, rule
-from support.on_demand import H100, batch, group_of, layouts
+from support.cluster import HALVES, TestCluster, device, granted, job, only, quick
+from support.on_demand import H100, group_of, layouts
+from support.owners import ON_H100, Owners
 from support.processes import children, is_running
 
+from nomad_gpu.nomad.leader_wait import LONGEST_ELECTION
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nomad.binary import find_nomad
 from nomad_gpu.sim.nvml.codes import Code
 from nomad_gpu.state.store import Store
 from nomad_gpu.waiting import wait_for
+from nomad_gpu.workflows.patience import Patience
 
 MODELS = ("a100", "a100", "l4", "l40s", "t4", "h100", "h100")
 WITNESS = 4  # this GPU is never harmed
@@ -41,15 +46,25 @@ CONFIG = {
     "mig_on_demand": [{"match": ["NVIDIA H100*"]}],
     "make_room_after": "30s",
 }
-_ON_DEMAND_JOBS = 'Status == "blocked" and JobID matches "^queued-"'
-_H100 = {"LTarget": "${device.attr.model}", "Operand": "=", "RTarget": H100}
-QUEUED = [
-    *(device(_H100, rule("mig_profile", "=", each)) for each in ("1g.10gb", "2g.20gb", "3g.40gb")),
-    device(_H100, rule("mig", "=", "true"), rule("memory", ">=", "9 GiB")),
-    device(_H100, rule("mig", "=", "false")),
-    device(_H100, rule("mig", "=", "false"), name="nvidia/gpu-shared"),
-    device(_H100, rule("mig_profile", "=", "3g.40gb"), name="nvidia/gpu-shared"),
-]
+
+
+class SoakCluster(TestCluster):
+    """On a busy machine an election can come at any time, so every request waits for one."""
+
+    _patience = Patience(LONGEST_ELECTION)
+
+    @property
+    def api(self):
+        return super().api.waiting_for_leader(LONGEST_ELECTION, print)
+
+    def submit(self, spec):
+        self._patience.ask(partial(super().submit, spec))
+
+    def stop(self, name, **options):
+        self._patience.ask(partial(super().stop, name, **options))
+
+    def collect_garbage(self):
+        self._patience.ask(lambda: self.api.write("/v1/system/gc", method="PUT"))
 
 
 class Subject:
@@ -103,6 +118,13 @@ class Subject:
         self.cluster.command(self.node, "uncordon" if index in self.cordoned else "cordon", index)
         self.cordoned ^= {index}
 
+    def is_cordoned(self, device_id):
+        """Whether a device is on a cordoned card, here or as far as the servers know."""
+        uuid = device_id.partition("::")[0]
+        listed = self.cluster.instances(self.node).get(device_id, {})
+        is_still_listed_so = "cordon" in listed.get("HealthDescription", "")
+        return is_still_listed_so or any(uuid in self.devices(index) for index in self.cordoned)
+
     def application_xid(self):
         self.gpus.xid(WITNESS, self.chance.choice([13, 31, 43]))
 
@@ -123,9 +145,11 @@ class Subject:
         time.sleep(self.chance.uniform(0, 1.5))
         self.kill_plugin()
 
-    def kill_server(self):
-        self.cluster.server.stop(signal.SIGKILL)
-        self.cluster.start()
+    def kill_leader(self):
+        self.cluster.kill_leader()
+
+    def freeze_leader(self):
+        self.cluster.freeze_leader()
 
     def kill_agent_and_change_config(self):
         self.node.stop(signal.SIGKILL)
@@ -198,21 +222,28 @@ class Subject:
         everything = self.cluster.api.get("/v1/allocations", list, resources="true")
         own = [each for each in everything if each["NodeID"] == self.node.node_id]
         own = [each for each in own if H100 in group_of(each)[0]]
-        for each in own:
-            assert each["ClientStatus"] != "failed", each
-            assert not each["DesiredTransition"].get("Migrate"), each
-        return {each["ID"]: each for each in own if each["ClientStatus"] in ("pending", "running")}
+        return {each["ID"]: each for each in own if _has_its_device(each)}
 
-    def check_everything_returns(self):
+    def end_troubles(self):
         self.heal()
         self.cluster.command(self.node, "uncordon", "all")
         self.cordoned = set()
         self.check()
+
+    def check_everything_returns(self):
         instances = self.cluster.instances
         wait_until("whole cards", lambda: not any(layouts(self.node)[i] for i in ON_DEMAND), 180)
         wait_until(
             "all to return", lambda: all(i["Healthy"] for i in instances(self.node).values())
         )
+
+
+def _has_its_device(allocation):
+    """One that is being turned away is still pending, but will never start."""
+    if allocation["ClientStatus"] == "pending":
+        is_moved = allocation["DesiredTransition"].get("Migrate")
+        return allocation["DesiredStatus"] == "run" and not is_moved
+    return allocation["ClientStatus"] == "running"
 
 
 def footprint(pid):
@@ -228,14 +259,11 @@ def footprint(pid):
 def churn(cluster, chance, jobs, number):
     if len(jobs) >= 12:
         cluster.stop(jobs.pop(chance.randrange(len(jobs))))
-    kind = chance.choice(["gpu", "gpu", "gpu-shared", "gpu-memory"])
+    kind = chance.choice(["gpu", "gpu-mig", "gpu-shared", "gpu-memory"])
     jobs.append(f"churn-{number}")
     cluster.submit(
-        job(jobs[-1], device(_H100 | {"Operand": "!="}, name=f"nvidia/{kind}"), group=quick())
+        job(jobs[-1], device(ON_H100 | {"Operand": "!="}, name=f"nvidia/{kind}"), group=quick())
     )
-    if len(cluster.api.get("/v1/evaluations", list, filter=_ON_DEMAND_JOBS)) < 4:
-        script = f"sleep {chance.randint(2, 30)}"
-        cluster.submit(batch(f"queued-{number}", chance.choice(QUEUED), script=script))
 
 
 def soak(cluster, chance, seconds):
@@ -244,25 +272,38 @@ def soak(cluster, chance, seconds):
     common = ["fault", "heal", "switch", "toggle_cordon", "application_xid", "kill_child"]
     moves = [(subject, name) for subject in (steady, victim) for name in common]
     moves += [(victim, "kill_plugin"), (victim, "kill_agent_and_change_config")]
-    moves += [(victim, "kill_plugin_in_a_change"), (victim, "kill_server")]
+    moves += [(victim, "kill_plugin_in_a_change"), (victim, "kill_leader")]
+    moves += [(victim, "freeze_leader")]
+    owners = Owners(cluster, chance, lambda id_: victim.is_cordoned(id_) or steady.is_cordoned(id_))
+    made, collected_at = Counter(), 0
     plugin, jobs, samples = cluster.plugin_pid(steady.node), [], []
     start = time.monotonic()
     while (elapsed := time.monotonic() - start) < seconds:
         subject, name = chance.choice(moves)
         print(f"{elapsed:5.0f} s  {subject.node.name}  {name}", flush=True)
         churn(cluster, chance, jobs, len(samples))
+        owners.act()
         getattr(subject, name)()
+        made[name] += 1
         subject.check()
         for each in (steady, victim):
             each.check_stops()
             each.check_on_demand()
-        if len(samples) % 20 == 0:  # the plugin is sent every ended allocation that Nomad keeps
-            cluster.api.write("/v1/system/gc", method="PUT")
+        owners.check()
+        # The plugin is sent every ended allocation that Nomad keeps.
+        if len(samples) >= collected_at + 20 and not owners.has_dead_job_that_is_owed_a_run():
+            cluster.collect_garbage()
+            collected_at = len(samples)
         samples.append((elapsed / seconds, *footprint(plugin)))
     for name in jobs:
         cluster.stop(name)
-    for each in cluster.api.get("/v1/jobs", list, prefix="queued-"):
-        cluster.stop(each["ID"])
+    for subject in (steady, victim):
+        subject.end_troubles()
+    print("Steps:", ", ".join(f"{name}: {count}" for name, count in sorted(made.items())))
+    try:
+        owners.finish()
+    finally:
+        print(owners.summary())
     for subject in (steady, victim):
         subject.check_everything_returns()
     for action in ("on-demand", "on-demand-dropped", "on-demand-failed", "keep-room"):
@@ -291,7 +332,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with TestCluster(find_nomad(print)) as cluster:
+    with SoakCluster(find_nomad(print), servers=3) as cluster:
         cluster.start()
         try:
             soak(cluster, random.Random(options.seed), options.minutes * 60)

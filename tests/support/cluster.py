@@ -201,8 +201,9 @@ class TestCluster(Cluster):
         client.configure_plugin(config)
         self.start_client(client)
 
-    def stop(self, name, namespace="default"):
-        self.api.write(f"/v1/job/{name}", method="DELETE", namespace=namespace)
+    def stop(self, name, namespace="default", purge=False):
+        query = {"namespace": namespace, "purge": str(purge).lower()}
+        self.api.write(f"/v1/job/{name}", method="DELETE", **query)
 
     def allocations(self, name):
         everything = self.api.get("/v1/allocations", list, namespace="*", resources="true")
