@@ -134,9 +134,11 @@ def test_a_card_that_cannot_be_changed_goes_on_serving_whole(cluster, sleeper):
         assert layouts(node) == [None, None, ["7g.80gb"]]
         said = wait_for_state(cluster, node, "ampere", "unsuited")["status"]
     assert "cannot turn MIG on (it is in use by" in said
+    cluster.running("ampere")  # it is tried again soon, and the card has been closed
     said = wait_for_state(cluster, node, "hopper", "no_room")["status"]
     assert "GPU 1 of gpu-node-1 failed to change (GPU 1 is in use by" in said
-    cluster.wait_for_healthy(node, [node.gpus.uuid(0), node.gpus.uuid(1), *node.gpus.mig_uuids(2)])
+    made = [*node.gpus.mig_uuids(0), *node.gpus.mig_uuids(2)]
+    cluster.wait_for_healthy(node, [node.gpus.uuid(1), *made])
     assert_no_harm(cluster)
 
 
