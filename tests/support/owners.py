@@ -33,7 +33,7 @@ ANY_SIZE = [
 TURNED_AWAY, RETRY = "turned-away", "retry"  # actions in a node's history
 
 _PREFIX = "owned-"
-_MOST_WAITING, _MOST_SCALED, _LARGEST_COUNT = 4, 2, 3
+_MOST_WAITING, _MOST_SCALED, _LARGEST_COUNT = 6, 2, 3
 _EXPLAINED_WITHIN = 60.0  # Nomad can show what a plugin did before its history does
 _LONGEST_STANDSTILL = 420.0  # the planner may have backed off from a job, twice
 _SHOWN_EVERY = 45.0  # during a standstill
@@ -98,9 +98,8 @@ class Owners:
 
     def act(self):
         """One round of what users do."""
-        waiting = self._cluster.api.get("/v1/jobs", list, prefix=_PREFIX)
-        waiting = [each for each in waiting if _is_queued(each)]
-        if len(waiting) < _MOST_WAITING:
+        jobs = self._cluster.api.get("/v1/jobs", list, prefix=_PREFIX)
+        for _ in range(_MOST_WAITING - sum(map(_is_queued, jobs))):
             self._submit_batch(fails=self._chance.random() < 0.4)
         endless = [each for each in self._jobs.values() if each.endless and each.count]
         luck = self._chance.random()
