@@ -13,7 +13,7 @@ import signal
 import statistics
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -77,6 +77,7 @@ class Subject:
         self.faulty, self.cordoned = set(), set()
         self.harmed_until = {}  # by device UUID
         self.created_at = {}  # by allocation
+        self.outages = []  # from when until when the plugin or the agent was down
         self.indexes = {self.gpus.uuid(index): index for index in range(len(MODELS))}
         witness = job(f"witness-{self.node.name}", device(only(self.gpus.uuid(WITNESS))))
         (self.witness,) = cluster.run(witness)
@@ -135,8 +136,8 @@ class Subject:
         self.await_watching()
 
     def kill_plugin(self):
-        os.kill(self.cluster.plugin_pid(self.node), signal.SIGKILL)
-        self.await_watching()
+        with self.outage():
+            os.kill(self.cluster.plugin_pid(self.node), signal.SIGKILL)
 
     def kill_plugin_in_a_change(self):
         """Or else after 15 s, in which nothing was changed."""
@@ -152,9 +153,20 @@ class Subject:
         self.cluster.freeze_leader()
 
     def kill_agent_and_change_config(self):
-        self.node.stop(signal.SIGKILL)
-        self.cluster.restart(self.node, share=self.chance.choice(SHARES), **CONFIG)
+        with self.outage():
+            self.node.stop(signal.SIGKILL)
+            self.cluster.restart(self.node, share=self.chance.choice(SHARES), **CONFIG)
+
+    @contextmanager
+    def outage(self):
+        began = time.time()
+        yield
         self.await_watching()
+        self.outages.append((began, time.time()))
+
+    def was_down(self, at):
+        """A second's margin takes in what was under way."""
+        return any(began - 1 <= at <= ended + 1 for began, ended in self.outages)
 
     def await_watching(self):
         """An Xid that comes while no plugin runs stops no job."""
@@ -274,7 +286,7 @@ def soak(cluster, chance, seconds):
     moves += [(victim, "kill_plugin"), (victim, "kill_agent_and_change_config")]
     moves += [(victim, "kill_plugin_in_a_change"), (victim, "kill_leader")]
     moves += [(victim, "freeze_leader")]
-    owners = Owners(cluster, chance, lambda id_: victim.is_cordoned(id_) or steady.is_cordoned(id_))
+    owners = Owners(cluster, chance, [steady, victim])
     made, collected_at = Counter(), 0
     plugin, jobs, samples = cluster.plugin_pid(steady.node), [], []
     start = time.monotonic()

@@ -84,16 +84,18 @@ def read_run(path):
 
 
 class Owners:
-    """The jobs on the cards that follow the queue. `is_cordoned` says so of a device's id."""
+    """The jobs on the cards that follow the queue. `subjects` are the soak's nodes."""
 
-    def __init__(self, cluster, chance, is_cordoned):
-        self._cluster, self._chance, self._is_cordoned = cluster, chance, is_cordoned
+    def __init__(self, cluster, chance, subjects):
+        self._cluster, self._chance = cluster, chance
+        self._subjects = {each.node.node_id: each for each in subjects}
         self._folder = cluster.folder / "runs"
         self._folder.mkdir()
         self._jobs = {}
         self._allocations = {}  # each as it was last seen, by its id
         self._entries = {TURNED_AWAY: {}, RETRY: {}}  # by the allocation's id
         self._unexplained_since = {}
+        self._failed_in_kills = {}  # the job's name, by the allocation's id
         self._acts = Counter()
 
     def act(self):
@@ -141,7 +143,7 @@ class Owners:
         self._note_allocations()
         own = [each for each in self._allocations.values() if each["JobID"] == owned.name]
         live = [each for each in own if each["ClientStatus"] in ("pending", "running")]
-        if any(self._is_cordoned(id_) for each in live for id_ in granted(each)):
+        if any(self._subjects[each["NodeID"]].is_cordoned(granted(each)[0]) for each in live):
             return
         count = self._chance.choice([n for n in range(1, _LARGEST_COUNT + 1) if n != owned.count])
         self._acts["scaled up" if count > owned.count else "scaled down"] += 1
@@ -163,10 +165,13 @@ class Owners:
         return {id_: run for id_, run in runs.items() if run}
 
     def _owed(self):
-        """The jobs that have yet to finish."""
-        done = {run.job for run in self._runs().values() if run.ending == "done"}
-        left = [each for each in self._jobs.values() if each.name not in done]
-        return [each for each in left if each.count and not each.endless]
+        """The jobs that have yet to finish, and have not used up their one retry."""
+        runs = self._runs().values()
+        done = {run.job for run in runs if run.ending == "done"}
+        failures = Counter(run.job for run in runs if run.ending == "failed")
+        failures.update(self._failed_in_kills.values())
+        left = [each for each in self._jobs.values() if each.count and not each.endless]
+        return [each for each in left if each.name not in done and failures[each.name] <= 1]
 
     def has_dead_job_that_is_owed_a_run(self):
         """Nomad's garbage collection would take such a job, and its retry with it."""
@@ -189,14 +194,17 @@ class Owners:
         gone = {id_ for id_, run in self._runs().items() if not is_running(run.pid)}
         runs = self._runs()  # again, for the last words of those that have only just gone
         for id_, run in runs.items():
-            assert run.starts == 1, f"{id_} was restarted: {run}"
+            is_excused = self._was_node_killed(id_, run.started_at)  # before Nomad noted the start
+            assert run.starts == 1 or is_excused, f"{id_} was restarted: {run}"
             assert id_ not in self._entries[TURNED_AWAY], f"{id_} ran, and was turned away: {run}"
             if id_ in gone and not run.ending:
                 assert self._was_cut(id_, run.job, run.index), f"{id_} was killed: {run}"
         finished = Counter(run.job for run in runs.values() if run.ending == "done")
         assert set(finished.values()) <= {1}, f"a job ran twice: {finished.most_common(1)}"
         for id_, each in self._allocations.items():
-            if doubt := self._doubt_about(each, runs.get(id_)):
+            if id_ not in runs and self._has_failed_in_a_kill(each):
+                self._failed_in_kills[id_] = each["JobID"]
+            elif doubt := self._doubt_about(each, runs.get(id_)):
                 since = self._unexplained_since.setdefault(id_, time.monotonic())
                 assert time.monotonic() < since + grace, f"{id_} {doubt}: {each}"
 
@@ -204,6 +212,19 @@ class Owners:
         """Whether its owner has scaled an allocation away, or purged it, since it was placed."""
         placed_at = self._allocations.get(id_, {}).get("CreateTime", 0) / 1e9
         return self._jobs[name].was_cut(index, since=placed_at - 5)  # a scheduler may be under way
+
+    def _was_node_killed(self, id_, at):
+        """Whether the soak had the allocation's plugin or agent down at that time."""
+        allocation = self._allocations.get(id_)
+        return bool(allocation) and self._subjects[allocation["NodeID"]].was_down(at)
+
+    def _has_failed_in_a_kill(self, allocation):
+        """Nomad fails a task that is about to start while there is no plugin to reserve with."""
+        if allocation["ClientStatus"] != "failed" or allocation["ID"] in self._entries[TURNED_AWAY]:
+            return False
+        events = allocation["TaskStates"]["main"]["Events"]
+        times = [each["Time"] / 1e9 for each in events if each["Type"] == "Task hook failed"]
+        return any(self._was_node_killed(allocation["ID"], at) for at in times)
 
     def _doubt_about(self, allocation, run):
         id_, has_failed_by_itself = allocation["ID"], run and run.ending == "failed"
@@ -262,11 +283,13 @@ class Owners:
             name, index = allocation["JobID"], _index_of(allocation)
             later = [run for run in runs if run.started_at > allocation["CreateTime"] / 1e9]
             has_run = any((run.job, run.index) == (name, index) for run in later)
-            assert has_run or self._was_cut(id_, name, index), f"{name} never ran after {id_}"
+            is_excused = self._was_cut(id_, name, index) or name in self._failed_in_kills.values()
+            assert has_run or is_excused, f"{name} never ran after {id_}"
 
     def summary(self):
         endings = Counter(run.ending for run in self._runs().values())
         counts = {"finished": endings["done"], "failed once": endings["failed"], **self._acts}
+        counts["could not start during a kill"] = len(self._failed_in_kills)
         counts |= {action: len(entries) for action, entries in self._entries.items()}
         return f"{len(self._jobs)} jobs on demand; " + ", ".join(
             f"{k}: {n}" for k, n in counts.items()
