@@ -296,7 +296,8 @@ class AllocationAnswer(AllocationTasks):
     CreateTime: int
     ModifyTime: int = 0
     NodeID: str = ""
-    JobType: str = ""  # only where there is no `Job`
+    JobType: str = ""  # only where there is no `Job`, like the next
+    JobVersion: int = 0
     DesiredTransition: _Transition = msgspec.field(default_factory=_Transition)
     FollowupEvalID: str = ""
     NextAllocation: str = ""

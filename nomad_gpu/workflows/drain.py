@@ -8,6 +8,7 @@ from nomad_gpu.errors import CalledOffError, OverdueError, RefusedError
 from nomad_gpu.workflows.cordon import cordon_for_drain
 from nomad_gpu.workflows.execution import Execution, names_of
 from nomad_gpu.workflows.local_node import NomadAccessResult
+from nomad_gpu.workflows.on_demand.waiting import await_change_on_demand
 
 
 def drain(execution: Execution) -> dict[str, str]:
@@ -20,7 +21,9 @@ def drain(execution: Execution) -> dict[str, str]:
     if request.reason:
         why += f" ({request.reason})"
     try:
-        empty(execution, nomad, why)
+        # A drain holds no lock, so instances may have been made on demand during its prompt.
+        await_change_on_demand(local)
+        empty(replace(execution, observed=local.current_gpus()), nomad, why)
     except OverdueError:
         execution.report_left_out_of_service()
         raise

@@ -209,6 +209,13 @@ def test_room_that_is_ready_is_still_kept_until_its_job_has_lost_it_five_times()
     assert (planned.orders, planned.notes[0].state) == ({}, State.BACKED_OFF)
 
 
+def test_a_job_that_is_getting_the_same_device_is_let_into_a_big_job_s_room():
+    big, other = demand("big", WHOLE_GPU, job_index=1), demand("k", WHOLE_GPU, since=1, job_index=2)
+    memory = plan([site({0: "1g.10gb"}, held=[(0, 0)])], [big], Memory(), 300).memory
+    (order,) = plan([site(None, None)], [big, other], memory, 301).orders["n"].cards.values()
+    assert [(room.job, room.job_index) for room in order.keep] == [("big", 2)]
+
+
 def test_a_large_instance_is_kept_from_a_small_job_only_once_that_has_waited_long():
     sites = [site({0: "3g.40gb", 4: "3g.40gb"}, held=[(0, 0)], lasting=[(0, 4)])]
     small, exact = demand("j", at_least(9), job_index=7), demand("k", at_least(39))

@@ -135,7 +135,7 @@ class Kept(msgspec.Struct, frozen=True):
     """The devices in a big job's room, from which new batch allocations are turned away."""
 
     job: str
-    priority: int
+    priority: int  # of the last job that is let in, like the next
     job_index: int  # Nomad's JobModifyIndex
     devices: tuple[str, ...]  # their UUIDs
     is_ready: bool = False  # the room is empty, so they are offered to the job and not withheld

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field, replace
 from nomad_gpu.core.on_demand import wording
 from nomad_gpu.core.on_demand.demand import Demand
 from nomad_gpu.core.on_demand.memory import Memory, Standing
-from nomad_gpu.core.on_demand.messages import FORMAT, CardOrder, Note, Orders, State
+from nomad_gpu.core.on_demand.messages import FORMAT, CardOrder, Model, Note, Orders, State
 from nomad_gpu.core.on_demand.oversize import keep_from_smaller
 from nomad_gpu.core.on_demand.packing import Packer, Search, Step
 from nomad_gpu.core.on_demand.shapes import Aim
@@ -58,7 +58,7 @@ def plan(sites: Sequence[Site], demands: Sequence[Demand], memory: Memory, now: 
     idle_since = {p: memory.idle_since.get(p, now) for card in cards for p in idle_pieces(card)}
     by_node: dict[str, Orders] = {}
     for card in cards:
-        if (order := order_for(card, idle_since, now)) != _NO_ORDER:
+        if (order := order_for(card, idle_since, queue.last_served, now)) != _NO_ORDER:
             blank = Orders(FORMAT, card.node.report.edition, {})
             by_node.setdefault(card.node.host.id, blank).cards[card.report.uuid] = order
     kept = {card.report.uuid: card.shape.kept for card in cards if card.shape.kept}
@@ -73,6 +73,8 @@ class _Queue:
         self.packer = Packer(nodes)
         self.served: list[Served] = []
         self.overdue: list[Search] = []  # of the groups that have long found no room
+        # For each form of a model, the job that is furthest back of those that are getting one.
+        self.last_served: dict[tuple[Model, int], Demand] = {}
         self._reasons = wording.Reasons(nodes)
         self._now = now
         cards = Counter(card.model.name for card in self.packer.cards)
@@ -94,7 +96,8 @@ class _Queue:
                 if move.cost.step:
                     card.made_for[demand.name] = None
                 if standing.had_room_kept:
-                    card.rooms.append((demand, move.region))
+                    card.ready.append((demand, move))
+                self._note_served((card.model, move.form), demand)
         is_offered = any(all(map(_is_on_offer, steps)) for steps in served)
         could_start = bool(served) and demand.queued > demand.retries
         standing = standing.after_pass(could_start, could_start and is_offered, self._now)
@@ -114,6 +117,10 @@ class _Queue:
         state, problem = self._reasons.why_not(search)
         return note(state, problem.cause, fix=problem.fix), standing
 
+    def _note_served(self, kind: tuple[Model, int], demand: Demand) -> None:
+        both = self.last_served.get(kind, demand), demand
+        self.last_served[kind] = max(both, key=lambda each: (-each.priority, each.job_index))
+
     def _keep_room(self, demand: Demand, allocations: int, waited: float) -> list[Step]:
         requests, kept = demand.group.requests, []
         is_single = len(requests) == 1 and requests[0].count == 1
@@ -124,7 +131,7 @@ class _Queue:
                 break
             kept += steps
             for card, move in steps:
-                card.rooms.append((demand, move.region))
+                card.kept.append((demand, move))
                 if not card.room_for:
                     card.room_for = demand.name
                     self._to_keep[card.model.name] -= 1

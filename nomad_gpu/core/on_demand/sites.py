@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from nomad_gpu.core.allocations import Allocation, Amounts, Grant
 from nomad_gpu.core.on_demand.demand import Demand, lanes_of
 from nomad_gpu.core.on_demand.messages import CardReport, Form, Model, Piece, Report
-from nomad_gpu.core.on_demand.shapes import Part, Shape, Stage, Use
+from nomad_gpu.core.on_demand.shapes import Move, Part, Shape, Stage, Use
 from nomad_gpu.core.scheduling.booking import amounts_left, lack, lack_of_amounts
 from nomad_gpu.core.scheduling.cluster import Host, Pool
 from nomad_gpu.core.scheduling.placement import Taken
@@ -122,7 +122,8 @@ class CardDraft:
         self.shape = self.found = Shape(model, tuple(parts), was_kept)
         self.made_for: dict[str, None] = {}  # the jobs' names, in order
         self.room_for = ""
-        self.rooms: list[tuple[Demand, int]] = []  # the big jobs' places, kept or ready
+        self.kept: list[tuple[Demand, Move]] = []  # the room that is being emptied for big jobs
+        self.ready: list[tuple[Demand, Move]] = []  # the devices that such jobs are now getting
         self.too_large: dict[int, list[Demand]] = {}  # by places, the jobs that need fewer
         self.offered_later = 0  # the places of new instances that a smaller job might take
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 
-from nomad_gpu.core.on_demand.messages import CardOrder, Kept, Piece
+from nomad_gpu.core.on_demand.demand import Demand
+from nomad_gpu.core.on_demand.messages import CardOrder, Kept, Model, Piece
 from nomad_gpu.core.on_demand.shapes import Part, Use, new_part
 from nomad_gpu.core.on_demand.sites import CardDraft
 
 IDLE_FOR = 20.0  # before a device is given back; the next job of a series usually comes sooner
 _MOST_JOBS_NAMED = 16
+
+_ByForm = Mapping[tuple[Model, int], Demand]
 
 
 def idle_pieces(card: CardDraft) -> list[Piece]:
@@ -16,7 +19,9 @@ def idle_pieces(card: CardDraft) -> list[Piece]:
     return [piece for piece in card.report.pieces if (piece.start, piece.form) not in busy]
 
 
-def order_for(card: CardDraft, idle_since: Mapping[Piece, float], now: float) -> CardOrder:
+def order_for(
+    card: CardDraft, idle_since: Mapping[Piece, float], last_served: _ByForm, now: float
+) -> CardOrder:
     pieces = {(piece.start, piece.form): piece for piece in card.report.pieces}
     expired = [
         part
@@ -37,21 +42,27 @@ def order_for(card: CardDraft, idle_since: Mapping[Piece, float], now: float) ->
         ),
         made_for=tuple(card.made_for)[:_MOST_JOBS_NAMED] if is_change else (),
         room_for=card.room_for,
-        keep=_kept(card),
+        keep=_rooms(card, last_served),
     )
 
 
-def _kept(card: CardDraft) -> tuple[Kept, ...]:
-    found = []
-    for demand, region in card.rooms:
-        if uuids := tuple(piece.uuid for piece in card.pieces_in(region)):
-            is_ready = not region & card.shape.kept
-            found.append(Kept(demand.name, demand.priority, demand.job_index, uuids, is_ready))
-    for region, (first, *others) in card.too_large.items():
-        uuids = tuple(piece.uuid for piece in card.pieces_in(region))
-        indexes = tuple(demand.job_index for demand in (first, *others))
-        found.append(Kept(first.name, first.priority, first.job_index, uuids, False, indexes))
-    return tuple(dict.fromkeys(found))
+def _rooms(card: CardDraft, last_served: _ByForm) -> tuple[Kept, ...]:
+    """The devices from which newcomers are to be turned away."""
+
+    def uuids(region: int) -> tuple[str, ...]:
+        return tuple(piece.uuid for piece in card.pieces_in(region))
+
+    rooms = [Kept(d.name, d.priority, d.job_index, uuids(move.region)) for d, move in card.kept]
+    for demand, move in card.ready:
+        # Jobs that are getting the same kind of device may as well have each other's.
+        last = last_served[card.model, move.form]
+        rooms.append(Kept(demand.name, last.priority, last.job_index, uuids(move.region), True))
+    for region, smaller in card.too_large.items():
+        first, indexes = smaller[0], tuple(demand.job_index for demand in smaller)
+        rooms.append(
+            Kept(first.name, first.priority, first.job_index, uuids(region), False, indexes)
+        )
+    return tuple(dict.fromkeys(room for room in rooms if room.devices))
 
 
 def _without(card: CardDraft, expired: list[Part]) -> list[Part]:
