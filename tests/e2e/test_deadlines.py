@@ -3,6 +3,7 @@
 import pytest
 from support.cluster import HALVES, device, granted, job, only, quick
 from support.laptop import Laptop, read_until, wait_until_listening
+from support.on_demand import ON_DEMAND, batch, instance
 
 from nomad_gpu.config import Config, NomadAccess
 from nomad_gpu.core.mig.layout import parse_request
@@ -42,6 +43,18 @@ def test_a_deadline_that_nobody_chose_fails_and_leaves_the_gpu_out_of_service(cl
 
     cluster.command(node, "resume", "--yes", "--deadline", "1s")
     assert len(cluster.history(node, "stop")) == 2
+
+
+def test_a_drain_sees_the_job_on_an_instance_that_was_made_during_its_prompt(cluster, monkeypatch):
+    node = cluster.node("a100", **ON_DEMAND)
+    monkeypatch.setenv("NOMAD_GPU_SIMULATOR", str(node.gpus.folder))
+    config = Config(state_dir=str(node.folder / "state"), nomad=NomadAccess(address=node.address))
+    local = LocalNode(config, report=print)
+    before_the_prompt = local.current_gpus()
+    cluster.run(batch("late", instance("1g.5gb")))
+    request = Request(Operation.DRAIN, (node.gpus.uuid(0),), Source.OPERATOR, True, 1.0)
+    with pytest.raises(OverdueError, match=r"late\.main.* had not finished"):
+        runner.run(local, request, before_the_prompt, Hooks())
 
 
 def test_yes_alone_stops_a_service_only_once_it_has_a_place_here_or_from_afar(cluster):
