@@ -50,11 +50,15 @@ def test_a_drain_sees_the_job_on_an_instance_that_was_made_during_its_prompt(clu
     monkeypatch.setenv("NOMAD_GPU_SIMULATOR", str(node.gpus.folder))
     config = Config(state_dir=str(node.folder / "state"), nomad=NomadAccess(address=node.address))
     local = LocalNode(config, report=print)
-    before_the_prompt = local.current_gpus()
-    cluster.run(batch("late", instance("1g.5gb")))
+    cluster.run(batch("first", instance("1g.5gb")))
+
+    def while_asking(prospects):
+        cluster.run(batch("late", instance("2g.10gb")))
+        cluster.stop("first")
+
     request = Request(Operation.DRAIN, (node.gpus.uuid(0),), Source.OPERATOR, True, 1.0)
     with pytest.raises(OverdueError, match=r"late\.main.* had not finished"):
-        runner.run(local, request, before_the_prompt, Hooks())
+        runner.run(local, request, local.current_gpus(), Hooks(confirm=while_asking))
 
 
 def test_yes_alone_stops_a_service_only_once_it_has_a_place_here_or_from_afar(cluster):
