@@ -97,11 +97,13 @@ def test_one_that_came_before_the_room_was_kept_or_has_been_let_in_is_left_alone
 
 def test_a_room_outlasts_its_order_until_the_newcomer_and_its_replacement_have_left():
     rooms = Rooms().after([ROOM], [], {}, 100)
-    assert rooms.after([], [], {}, 101) == Rooms([])
-    for now in (101, 104, 108):
+    rooms = rooms.after([], [], {}, 101).after([], [], {}, 102)
+    assert rooms.being_cleared == set()
+    assert rooms.turning_away(allocation(), 106) is None
+    for now in (103, 107, 108):
         rooms = rooms.after([], [allocation()], {}, now)
         assert (rooms.being_cleared, rooms.going_on([allocation()], now)) == ({"MIG-a"}, [])
-    assert rooms.after([], [], {}, 113) == Rooms([])
+    assert rooms.after([], [], {}, 113) == Rooms()
 
 
 def test_an_instance_that_is_too_large_turns_away_only_the_jobs_that_need_less():

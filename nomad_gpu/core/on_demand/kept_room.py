@@ -5,6 +5,7 @@ next update. So each id is withdrawn as it comes free. Nomad usually gives it to
 before it hears of that, and such an allocation is turned away if it has nothing to lose.
 """
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,15 +13,16 @@ from nomad_gpu.core.allocations import Allocation, Newcomer, uuid_in
 from nomad_gpu.core.on_demand.messages import Kept
 
 _NEW_FOR = 60.0  # after that, its downloads and prestart tasks are worth too much to do again
-_CLEARED_FOR = 5.0  # after the last newcomer has left; by then the planner has seen that
+_CATCHING_UP = 5.0  # for the node and the planner, each of which sees an allocation a little late
 
 
 @dataclass(frozen=True)
 class Rooms:
     """The room that one node keeps. Times are by its own wall clock."""
 
-    ordered: Sequence[Kept] = ()
-    # Those from which a newcomer is being turned away, with until when each outlasts its order.
+    # Each with until when it counts. The order can end before the node has seen the newcomer.
+    ordered: Mapping[Kept, float] = field(default_factory=dict)
+    # Those from which a newcomer is being turned away, likewise.
     # The planner takes that allocation for a holder, but its replacement has to leave too.
     clearing: Mapping[Kept, float] = field(default_factory=dict)
     # By device: an allocation that came before this is left alone.
@@ -40,12 +42,18 @@ class Rooms:
             if (uuid := uuid_in(device_id)) in since:
                 since[uuid] = max(since[uuid], at)
         clearing = {room: until for room, until in self.clearing.items() if now < until}
-        rooms = Rooms([*ordered, *self.ordered], clearing, since)
+        in_force = {
+            room: min(until, now + _CATCHING_UP)
+            for room, until in self.ordered.items()
+            if now < until
+        }
+        in_force |= dict.fromkeys(ordered, math.inf)
+        rooms = Rooms(in_force, clearing, since)
         for allocation in allocations:
             if allocation.alive and (room := rooms.turning_away(allocation, now)):
-                clearing[room] = now + _CLEARED_FOR
-        devices = {uuid for room in (*ordered, *clearing) for uuid in room.devices}
-        return Rooms(ordered, clearing, {uuid: since[uuid] for uuid in devices})
+                clearing[room] = now + _CATCHING_UP
+        devices = {uuid for room in (*in_force, *clearing) for uuid in room.devices}
+        return Rooms(in_force, clearing, {uuid: since[uuid] for uuid in devices})
 
     def turning_away(self, allocation: Allocation, now: float) -> Kept | None:
         """The room that an allocation has to leave, if any."""
@@ -55,9 +63,9 @@ class Rooms:
         arrived = newcomer.arrived_at or now
         if now > arrived + _NEW_FOR:
             return None
-        for room in (*self.clearing, *self.ordered):
+        for room, until in (*self.clearing.items(), *self.ordered.items()):
             kept_before = [uuid for uuid in room.devices if self.since[uuid] <= arrived]
-            if allocation.uses(kept_before) and _must_leave(newcomer, room):
+            if now < until and allocation.uses(kept_before) and _must_leave(newcomer, room):
                 return room
         return None
 
