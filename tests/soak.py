@@ -224,7 +224,9 @@ class Subject:
         }
         held = [each for name, each in self.on_demand_holders().items() if name in before]
         ids = [granted(each)[0] for each in held]
-        assert len(ids) == len(set(ids)), ids
+        # Nomad itself hands a device on as soon as it has decided to stop the holder.
+        wanted = [granted(each)[0] for each in held if each["DesiredStatus"] == "run"]
+        assert len(wanted) == len(set(wanted)), held
         for each, name in zip(held, ids, strict=True):
             uuid = name.partition("::")[0]
             assert group_of(each)[0].partition(" replica")[0] == present.get(uuid), each
