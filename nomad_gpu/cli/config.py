@@ -41,6 +41,7 @@ def check(context: Context, as_json: bool) -> None:
             missing = missing_block(context.agent)
             raise ConfigError(missing.cause, fix=missing.fix)
         settings = asdict(context.config) | {"drain_deadline": context.config.drain_seconds}
+        settings["drain_deadline_is_set"] = context.config.drain_deadline is not None
     except ConfigError as error:
         if as_json:
             print_json({"valid": False, "error": str(error)})

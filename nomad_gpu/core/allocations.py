@@ -77,6 +77,7 @@ class Allocation:
     wanted: bool = True  # the servers want it to run
     moved: bool = False  # someone asked for it to be stopped and replaced
     judged: bool = True  # Nomad has a verdict on its health, whether good or bad
+    has_failed: bool = False  # one of its tasks has; its poststop tasks may still run
     retrying: bool = False  # it failed, and Nomad will try again
     lost_retry: bool = False  # it failed, and Nomad has dropped the reschedule that it is owed
     failed_at: float = 0.0  # by its node's clock, and known only with `lost_retry`

@@ -76,6 +76,7 @@ class OneTry:
 
     problem: Problem
     spec: Spec | None = None  # None if it could not be read
+    doubt: str = ""  # why that version might not run
 
 
 class Deployments:
@@ -105,7 +106,7 @@ class Deployments:
         if allocation.kind != "service" or not (problem := self.problem(allocation.group)):
             return None
         try:
-            return OneTry(problem, self._version_to_place(allocation))
+            return OneTry(problem, self._version_to_place(allocation), self._doubt(allocation))
         except NomadError as error:
             if error.is_transient:
                 raise
@@ -118,8 +119,7 @@ class Deployments:
         state = latest.group(allocation.group) if latest else _Group()
         if not state.awaits_promotion or allocation.id in (state.PlacedCanaries or ()):
             return newest
-        stubs = self._read("/allocations", list[AllocationAnswer])
-        own = next((each.JobVersion for each in stubs if allocation.id == each.ID), 0)
+        own = self._version_of(allocation)
         promoted = [
             each.JobVersion
             for each in self._read("/deployments", list[_Deployment])
@@ -131,6 +131,23 @@ class Deployments:
         if own in versions and not (versions[own].get("Update") or {}).get("MaxParallel"):
             return versions[own]  # it had no deployment
         return newest
+
+    def _doubt(self, allocation: Allocation) -> str:
+        """Set if the allocation would be replaced by a newer version that has failed to deploy."""
+        latest = self._latest()
+        if latest is None or latest.Status != "failed":
+            return ""
+        placed = self._version_to_place(allocation)["Version"]
+        if placed != latest.JobVersion or placed == self._version_of(allocation):
+            return ""
+        return (
+            f"its replacement would run version {placed}, whose deployment {latest.ID[:8]} has "
+            "failed; run a changed version of the job, or revert it"
+        )
+
+    def _version_of(self, allocation: Allocation) -> int:
+        stubs = self._read("/allocations", list[AllocationAnswer])
+        return next((each.JobVersion for each in stubs if allocation.id == each.ID), 0)
 
     def _latest(self) -> _Deployment | None:
         deployments = self._read("/deployments", list[_Deployment])

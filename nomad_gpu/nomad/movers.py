@@ -91,10 +91,9 @@ def read_movers(http: NomadHttp, allocations: Sequence[Allocation], stale: bool)
         if spec := (one_try and one_try.spec) or specs[key]:
             job = translated(spec)
             for group in (each for each in job.groups if each.name == allocation.group):
-                mover = Mover(allocation, job, group, needs_of(spec, group))
+                mover = Mover(_as_large_as(allocation, spec), job, group, needs_of(spec, group))
                 if one_try:
-                    grown = _as_large_as(allocation, spec)
-                    mover = replace(mover, allocation=grown, deployment_problem=one_try.problem)
+                    mover = replace(mover, deployment_problem=one_try.problem, doubt=one_try.doubt)
                 movers.append(mover)
     return movers
 

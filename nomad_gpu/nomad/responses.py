@@ -343,6 +343,7 @@ class AllocationAnswer(AllocationTasks):
             wanted=wanted and not (self.is_alive and self.ClientStatus == "failed"),
             moved=bool(self.DesiredTransition.Migrate),
             judged=(self.DeploymentStatus or _Health()).Healthy is not None,
+            has_failed=self.ClientStatus == "failed",
             retrying=wanted and bool(self.FollowupEvalID) and not self.NextAllocation,
             lost_retry=lost_retry,
             failed_at=max(self._task_ends(), default=0.0) if lost_retry else 0.0,

@@ -149,7 +149,12 @@ class Migration:
             return replace(allocation, alive=False)
         moved = allocation.moved or now.moved
         return replace(
-            allocation, alive=now.alive, wanted=now.wanted, moved=moved, judged=now.judged
+            allocation,
+            alive=now.alive,
+            wanted=now.wanted,
+            moved=moved,
+            judged=now.judged,
+            has_failed=now.has_failed,
         )
 
     @property
@@ -162,8 +167,14 @@ class Migration:
         for allocation in (each for each in self._remaining if not each.stoppable):
             since = self._ending_since.setdefault(allocation.id, now)
             if self._is_overdue and now > since + allocation.exit_seconds + _EXIT_MARGIN:
+                if allocation.has_failed:
+                    raise OverdueError(
+                        f"{allocation} has failed, and its poststop task is still running",
+                        fix="try again when that has ended, since Nomad does not stop one",
+                    )
                 raise RefusedError(f"{allocation} would not end")
-            if self._options.order.skip_delay and allocation.id not in self._hurried:
+            is_delayed = not (allocation.has_failed or allocation.id in self._hurried)
+            if self._options.order.skip_delay and is_delayed:
                 self._hurry(allocation)
 
     def _hurry(self, allocation: Allocation) -> None:
@@ -180,12 +191,18 @@ class Migration:
         remaining, overdue = self._remaining, self._is_overdue
         stoppable = [each for each in remaining if each.stoppable]
         batch = [each for each in stoppable if each.is_batch]
-        waits = [f"{each} to end" for each in remaining if not each.stoppable]
+        waits = [_its_end(each) for each in remaining if not each.stoppable]
         policy = self._options.policy
         if overdue and (forced := [each for each in stoppable if policy.deadline.forces(each)]):
             if policy.deadline.seconds:
                 self._say("The deadline has passed: stopping what is left, with room for it or not")
-            self._stop_all(sorted(forced, key=lambda each: (each.is_system, each.is_batch)))
+            # One that gets only one try takes its place first, since the others can wait for room.
+            one_try = [each for each in forced if self._has_one_try(each)]
+            for allocation in one_try:
+                self._stop(allocation)
+                stops.await_scheduler(self._node, allocation)
+            others = [each for each in forced if each not in one_try]
+            self._stop_all(sorted(others, key=lambda each: (each.is_system, each.is_batch)))
             return waits
         if overdue and batch:
             other_way = "or raise drain_deadline" if policy.unattended else TO_STOP_IT
@@ -197,6 +214,11 @@ class Migration:
         if all(each.is_system for each in remaining):
             self._stop_all(stoppable)
         return [f"{each} to finish" for each in batch] + waits
+
+    def _has_one_try(self, allocation: Allocation) -> bool:
+        with suppress(NomadError):  # at the deadline, not to know holds up no stop
+            return self._node.deployment_problem(allocation) is not None
+        return False
 
     def _stop_all(self, allocations: Sequence[Allocation]) -> None:
         for allocation in allocations:
@@ -232,3 +254,10 @@ class Migration:
         if progress not in self._said:
             self._said.add(progress)
             self._local.report(progress)
+
+
+def _its_end(allocation: Allocation) -> str:
+    """What is waited for, of an allocation that is not ours to stop."""
+    if allocation.has_failed:
+        return f"the last tasks of {allocation}, which has failed, to end"
+    return f"{allocation} to end"

@@ -108,3 +108,22 @@ def test_a_drain_deadline_in_the_config_or_a_fault_stops_what_has_no_place(clust
     node.configure_plugin({"drain_deadline": "10m"})
     assert "with a place or not" in cluster.command(node, "drain", "1", "--yes").stdout
     cluster.wait_until_blocked("web1")
+
+
+def test_a_drain_names_the_poststop_task_that_it_waits_for(cluster, tmp_path):
+    node, no_retry = cluster.node("l4"), {"Attempts": 0, "Mode": "fail"}
+    script = f"until [ -e {tmp_path}/saved ]; do sleep 0.2; done"
+    spec = batch("train", device(), script=script, group={"RestartPolicy": no_retry})
+    (task,) = spec["TaskGroups"][0]["Tasks"]
+    spec["TaskGroups"][0]["Tasks"] = [
+        task | {"Config": {"command": "/bin/false"}, "Resources": {"CPU": 20, "MemoryMB": 64}},
+        task | {"Name": "save", "Lifecycle": {"Hook": "poststop"}},
+    ]
+    spec["TaskGroups"][0]["ReschedulePolicy"] = {"Attempts": 0, "Unlimited": False}
+    cluster.submit(spec)
+    wait_until("the failure", cluster.failures)
+    with cluster.spawn(node, "drain", "0", "--force") as drain:
+        read_until(drain, "which has failed, to end")
+        (tmp_path / "saved").touch()
+        assert drain.wait() == 0
+    assert not cluster.allocations("train")[0]["DesiredTransition"].get("Migrate")

@@ -166,3 +166,44 @@ def test_one_over_its_budget_gets_its_share_again_and_any_id_can_be_read(private
     assert problem("llm/deployment") is problem("purged") is None
     assert pause(cluster, "llm/deployment") in problem("llm/deployment").cause
     assert granted(cluster.running("hog", besides=[hog])[0]) == granted(hog)
+
+
+def test_there_is_no_place_for_a_new_version_that_is_too_large_or_has_failed(cluster):
+    node = cluster.node("l4", "l4", "l4", "l4")
+    for name in ("large", "broken"):
+        cluster.run(deployed(name, device(), healthy_after=1))
+        wait_until("success", lambda n=name: deployment(cluster, n)["Status"] == "successful")
+        spec = deployed(name, device(), healthy_after=1)
+        spec["TaskGroups"][0]["Tasks"][0]["Resources"]["MemoryMB"] = 4_000_000
+        cluster.submit(spec)
+        cluster.wait_until_blocked(name)
+
+    def forecast(name):
+        (old,) = cluster.running(name)
+        return flat(cluster.command(node, "drain", *granted(old), "--dry-run").stdout)
+
+    assert "has nowhere to go" in forecast("large")
+    assert "too little memory" in forecast("large")
+
+    # With nowhere to place it, the small new version never replaces the old one before it fails.
+    cluster.api.write(f"/v1/node/{node.node_id}/eligibility", {"Eligibility": "ineligible"})
+    cluster.submit(deployed("broken", device(rule("mig", "=", "false"))))
+    wait_until("its deployment", lambda: deployment(cluster, "broken")["JobVersion"] == 2)
+    cause = fail(cluster, "broken")
+    cluster.api.write(f"/v1/node/{node.node_id}/eligibility", {"Eligibility": "eligible"})
+    assert f"would run version 2, whose {cause}" in forecast("broken")
+
+
+def test_with_force_the_one_free_device_goes_to_the_service_that_cannot_wait(cluster):
+    node = cluster.node("a100", "l4", mig={0: FOUR})
+    cluster.command(node, "cordon", "1")
+    cluster.wait_for_healthy(node, node.gpus.mig_uuids(0))
+    for name in "abc":
+        cluster.submit(job(name, device(), group=quick()))
+    old = cluster.run(deployed("web", device()))
+    fail(cluster, "web")
+    cluster.running("a"), cluster.running("b"), cluster.running("c")
+    cluster.command(node, "uncordon", "1")
+    wait_until("the free device", lambda: node.gpus.uuid(1) in cluster.healthy(node))
+    cluster.command(node, "drain", "0", "--yes", "--force")
+    assert granted(cluster.running("web", besides=old)[0]) == [node.gpus.uuid(1)]

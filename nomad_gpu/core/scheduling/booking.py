@@ -34,6 +34,7 @@ class Mover:
     group: TaskGroup
     needs: Needs = Needs()
     deployment_problem: Problem | None = None  # why its replacement gets only one try at a place
+    doubt: str = ""  # why its replacement might not run, even with a place
 
 
 @dataclass(frozen=True)

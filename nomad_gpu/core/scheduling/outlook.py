@@ -85,6 +85,9 @@ def prospects(
         # A batch job usually finishes before it is stopped, so it gets only what is left.
         batch = [mover for mover in homeless if mover.allocation.kind == "batch"]
         found |= _on_new_layout(batch, future, bookings, queue)
+    for mover in movers:
+        if mover.doubt and found[mover.allocation.id].has_place:
+            found |= _all([mover], Destination.UNKNOWN, mover.doubt)
     candidates = [future, *hosts] if future else hosts
     return [
         replace(
