@@ -12,6 +12,7 @@ from nomad_gpu.core.scheduling.booking import Unjudged
 from nomad_gpu.core.scheduling.limits import UnjudgedError, require_within_limits
 from nomad_gpu.errors import NomadError, Problem, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.isolation import is_silence
 from nomad_gpu.nomad.job_spec import Spec, translated
 from nomad_gpu.nomad.movers import needs_of
 from nomad_gpu.nomad.queue import Evaluation, JobSummary, read_blocked, read_job, read_summary
@@ -212,7 +213,7 @@ class DemandReader:
             listed = self._http.each("/v1/jobs", _Listed, _PAGE_SIZE, **query)
             return {(each.Namespace, each.ID): each.JobSummary for each in listed}
         except NomadError as error:
-            if error.status is None and error.is_transient:
+            if is_silence(error):
                 raise
             return {}  # one job without a summary fails the whole list
 

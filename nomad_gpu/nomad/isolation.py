@@ -18,13 +18,13 @@ def by_itself(http: NomadHttp, read: Callable[[], T]) -> T:
     try:
         return read()
     except NomadError as error:
-        if _is_silence(error):
+        if is_silence(error):
             raise
     http.get("/v1/evaluations", object, namespace="*", per_page=1)
     try:
         return read()
     except NomadError as error:
-        if _is_silence(error):
+        if is_silence(error):
             raise
         if error.status in (301, 307):  # older agents tidy a path that has `//` or `..` in it
             fix = "give it an id that is a tidy path, or upgrade Nomad"
@@ -33,5 +33,6 @@ def by_itself(http: NomadHttp, read: Callable[[], T]) -> T:
         raise UnjudgedError(f"it cannot be read: {said}", may_pass=error.is_transient) from None
 
 
-def _is_silence(error: NomadError) -> bool:
+def is_silence(error: NomadError) -> bool:
+    """Whether Nomad gave no answer at all, which says nothing of what was asked for."""
     return error.status is None and error.is_transient

@@ -18,16 +18,10 @@ from nomad_gpu.errors import NomadError, Problem
 from nomad_gpu.nomad.clock import ServersClock
 from nomad_gpu.nomad.deployments import Deployments
 from nomad_gpu.nomad.http import NomadHttp, Watched
+from nomad_gpu.nomad.job_answer import GroupAnswer, JobAnswer
 from nomad_gpu.nomad.jobs import job_path, read_spec
 from nomad_gpu.nomad.releases import lost_batch_problem
-from nomad_gpu.nomad.responses import (
-    AllocationAnswer,
-    GroupAnswer,
-    JobAnswer,
-    NodeAnswer,
-    any_server,
-    newest_task_with,
-)
+from nomad_gpu.nomad.responses import AllocationAnswer, NodeAnswer, any_server, newest_task_with
 
 _LOCK = "/v1/var/nomad-gpu/drain"
 DRAIN_MARK = "nomad-gpu"  # a key in the meta of node drains that we start

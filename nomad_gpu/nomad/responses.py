@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 
 from nomad_gpu.core.allocations import Allocation, Amounts, Grant, Newcomer, uuid_in
-from nomad_gpu.core.drain_pace import Service
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.offers.tasks import DeviceTask, is_confined
+from nomad_gpu.nomad.job_answer import JobAnswer
 
 # The client statuses of an allocation that has not ended. A failed one can have processes too.
 ALIVE_STATUSES = ("pending", "running", "unknown")
@@ -111,79 +111,6 @@ class NodeAnswer(msgspec.Struct):
         return frozenset(grant for grant, healthy in self.health().items() if healthy)
 
 
-class _Migrate(msgspec.Struct):
-    """A task group's `migrate` block."""
-
-    MaxParallel: int = 1
-
-
-class _Lifecycle(msgspec.Struct):
-    """A task's `lifecycle` block."""
-
-    Hook: str = ""
-
-
-class _Disk(msgspec.Struct):
-    """A task group's `ephemeral_disk` block."""
-
-    Sticky: bool = False
-    Migrate: bool = False
-
-
-class _Reschedule(msgspec.Struct):
-    """A task group's `reschedule` block."""
-
-    Unlimited: bool = False
-
-
-class _Task(msgspec.Struct):
-    """A task, as far as giving it devices and stopping it depend on it."""
-
-    Name: str = ""
-    Driver: str = ""
-    VolumeMounts: list[msgspec.Raw] | None = None
-    ShutdownDelay: int = 0  # in nanoseconds, like the next
-    KillTimeout: int = 0
-    Lifecycle: _Lifecycle | None = None
-
-    @property
-    def hook(self) -> str:
-        """When it runs, or nothing for a main task."""
-        return self.Lifecycle.Hook if self.Lifecycle else ""
-
-
-class GroupAnswer(msgspec.Struct):
-    """A task group, as far as stopping its allocations depends on it."""
-
-    Name: str
-    Count: int = 0
-    Migrate: _Migrate | None = None
-    ShutdownDelay: int | None = None
-    Tasks: list[_Task] | None = None
-    EphemeralDisk: _Disk | None = None
-    ReschedulePolicy: _Reschedule | None = None
-
-    def service(self, allocations: list[Allocation]) -> Service:
-        return Service(allocations, self.Count, self.Migrate.MaxParallel if self.Migrate else 1)
-
-    def exit_seconds(self) -> float:
-        tasks = sum(task.ShutdownDelay + task.KillTimeout for task in self.Tasks or ())
-        return ((self.ShutdownDelay or 0) + tasks) / 1e9
-
-
-class JobAnswer(msgspec.Struct):
-    """The job that an allocation belongs to."""
-
-    Type: str
-    TaskGroups: list[GroupAnswer]
-    Priority: int = 0
-    JobModifyIndex: int = 0
-
-    def group(self, name: str) -> GroupAnswer:
-        """That task group, or one with a count of 0 if the job no longer has it."""
-        return next((each for each in self.TaskGroups if each.Name == name), GroupAnswer(name))
-
-
 class _Event(msgspec.Struct):
     """An event in a task's life, timed in nanoseconds since 1970."""
 
@@ -199,8 +126,9 @@ class _TaskState(msgspec.Struct):
     FinishedAt: datetime | None = None
     Events: list[_Event] | None = None
 
-    def started_at(self) -> float | None:
-        return self.StartedAt.timestamp() if self.StartedAt and self.StartedAt.year > 1 else None
+    @property
+    def has_started(self) -> bool:
+        return self.StartedAt is not None and self.StartedAt.year > 1
 
 
 class PortAnswer(msgspec.Struct):
@@ -370,14 +298,14 @@ class AllocationAnswer(AllocationTasks):
         if self.Job is None or self.Job.Type != "batch" or self.RescheduleTracker:
             return None
         group = self.Job.group(self.TaskGroup)
-        tasks, disk = group.Tasks or [], group.EphemeralDisk or _Disk()
+        tasks = group.Tasks or []
         main = [task.Name for task in tasks if not task.hook]
         if len(main) != 1 or {task for task, _ in self._grants()} != set(main):
             return None
-        if disk.Sticky or disk.Migrate or any(task.hook == "poststop" for task in tasks):
+        if group.keeps_its_disk or any(task.hook == "poststop" for task in tasks):
             return None
         states = self.TaskStates or {}
-        if states.get(main[0], _TaskState()).started_at():
+        if states.get(main[0], _TaskState()).has_started:
             return None
         times = [event.Time / 1e9 for state in states.values() for event in state.Events or ()]
         job, is_replacement = self.Job, bool(self.PreviousAllocation)
@@ -404,7 +332,7 @@ class AllocationAnswer(AllocationTasks):
     def _received(self, task: str) -> float | None:
         """When this node got a task that has since started, by its own clock."""
         state = (self.TaskStates or {}).get(task)
-        if state is None or state.started_at() is None:
+        if state is None or not state.has_started:
             return None
         return self._created_on_node(state)
 

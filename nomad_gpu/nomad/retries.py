@@ -13,7 +13,7 @@ from nomad_gpu.core.on_demand.demand import Key
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.queue import Evaluation
 
-NOTICE = 60.0  # enough to make a device in; a longer `delay` does not tie one up throughout
+_NOTICE = 60.0  # enough to make a device in; a longer `delay` does not tie one up throughout
 _JOBS_LAST = 5.0
 _PAGE_SIZE = 2000
 _AWAITING = (
@@ -76,7 +76,7 @@ class RetryReader:
         )
         delayed, now = {each.ID: each for each in pending if each.delay}, self._monotonic()
         self._counts_from = {
-            id_: self._counts_from.get(id_, now + each.delay - NOTICE)
+            id_: self._counts_from.get(id_, now + each.delay - _NOTICE)
             for id_, each in delayed.items()
         }
         self._next_at = min((at for at in self._counts_from.values() if at > now), default=math.inf)

@@ -19,8 +19,8 @@ from nomad_gpu.core.deadline import TO_STOP_IT, Deadline
 from nomad_gpu.core.drain_pace import Service
 from nomad_gpu.core.scheduling.outlook import Destination
 from nomad_gpu.errors import NomadError, OverdueError, RefusedError
+from nomad_gpu.nomad.job_answer import GroupAnswer
 from nomad_gpu.nomad.node import NomadNode
-from nomad_gpu.nomad.responses import GroupAnswer
 from nomad_gpu.workflows import stops
 from nomad_gpu.workflows.lookout import Lookout, Outlook, require_places
 

@@ -18,8 +18,8 @@ from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.model import Gpu, MigDevice, Scan
+from nomad_gpu.nomad.job_answer import GroupAnswer
 from nomad_gpu.nomad.node import DRAIN_MARK
-from nomad_gpu.nomad.responses import GroupAnswer
 from nomad_gpu.workflows.local_node import LocalNode
 
 WHOLE = Gpu("GPU-0", 0, "A100", memory_mib=40000, mig_capable=True)

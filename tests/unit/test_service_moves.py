@@ -10,7 +10,7 @@ from nomad_gpu.core.deadline import Deadline
 from nomad_gpu.core.scheduling.outlook import Destination, Prospect
 from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
 from nomad_gpu.errors import RefusedError
-from nomad_gpu.nomad.responses import GroupAnswer
+from nomad_gpu.nomad.job_answer import GroupAnswer
 from nomad_gpu.workflows.service_moves import Policy, ServiceMoves
 
 

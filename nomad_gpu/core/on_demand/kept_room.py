@@ -36,8 +36,7 @@ class Rooms:
         now: float,
     ) -> "Rooms":
         """The next state. `reserved_at` has when each id was last given to a task."""
-        since = {uuid: self.since.get(uuid, now) for room in ordered for uuid in room.devices}
-        since = {**self.since, **since}
+        since = {uuid: now for room in ordered for uuid in room.devices} | dict(self.since)
         for device_id, at in reserved_at.items():
             if (uuid := uuid_in(device_id)) in since:
                 since[uuid] = max(since[uuid], at)

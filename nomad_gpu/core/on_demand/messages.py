@@ -180,7 +180,7 @@ class Note(msgspec.Struct, frozen=True, array_like=True):
     job: str
     group: str
     queued: int
-    since: float  # by the wall clock
+    since: float  # by the servers' clock
     state: State
     text: str
     served: int = 0  # how many of its allocations are getting devices

@@ -40,7 +40,7 @@ class Plan:
 
 
 def plan(sites: Sequence[Site], demands: Sequence[Demand], memory: Memory, now: float) -> Plan:
-    """`now` is by the wall clock."""
+    """`now` is by the clock that has dated the demands."""
     nodes = [NodeDraft(site, memory.kept) for site in sites]
     for site, node in zip(sites, nodes, strict=True):
         for card in node.cards if memory.is_unresponsive(site, now) else ():
