@@ -13,17 +13,17 @@ from nomad_gpu.cli.options import Aim
 from nomad_gpu.cli.views.nodes import node_as_json
 from nomad_gpu.cli.views.output import print_json, say, warn
 from nomad_gpu.cli.views.plan import show_moves, show_plan
-from nomad_gpu.core.commands import Action, Command
-from nomad_gpu.core.fleet.targets import Targets
-from nomad_gpu.core.previews import Preview, move_of
+from nomad_gpu.cluster.fleet.targets import Targets
+from nomad_gpu.cluster.remote.commands import Action, Command
+from nomad_gpu.cluster.remote.previews import Preview, move_of
+from nomad_gpu.cluster.scheduling.outlook import Prospect
 from nomad_gpu.core.requests import Source
-from nomad_gpu.core.scheduling.outlook import Prospect
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.workflows.commands.perform import Asker, perform
 from nomad_gpu.workflows.commands.preview import preview, preview_of_plan
 from nomad_gpu.workflows.commands.selection import select_gpus
 from nomad_gpu.workflows.execution import Hooks
-from nomad_gpu.workflows.fleet.rollout import Part, Result, parts_for
+from nomad_gpu.workflows.remote.rollout import Part, Result, parts_for
 
 
 def act(context: Context, command: Command, aim: Aim, as_json: bool, yes: bool = False) -> None:

@@ -8,7 +8,7 @@ from dataclasses import asdict
 import click
 
 from nomad_gpu.cli.views.output import print_json
-from nomad_gpu.core.previews import Move, Outcome
+from nomad_gpu.cluster.remote.previews import Move, Outcome
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.text import plural
 

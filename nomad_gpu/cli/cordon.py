@@ -5,7 +5,7 @@ import click
 from nomad_gpu.cli.acting import act
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import Aim, aim_options, checked_reason, gpus_argument, reason_option
-from nomad_gpu.core.commands import Action, Command
+from nomad_gpu.cluster.remote.commands import Action, Command
 
 
 @click.command()

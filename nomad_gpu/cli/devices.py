@@ -14,15 +14,15 @@ from nomad_gpu.cli.views.idle import idle_as_json, idle_in_fleet, idlers_as_json
 from nomad_gpu.cli.views.output import print_json, say_all, warn
 from nomad_gpu.cli.views.plan import allocation_as_json
 from nomad_gpu.cli.views.remote_gpus import gpus_as_json, node_lines
-from nomad_gpu.core.fleet.targets import Targets
+from nomad_gpu.cluster.fleet.targets import Targets
+from nomad_gpu.cluster.scheduling.cluster import capacities
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.offers.reservation import docker_string
 from nomad_gpu.core.records import Cordon
-from nomad_gpu.core.scheduling.cluster import capacities
 from nomad_gpu.errors import NomadError
 from nomad_gpu.model import Device
 from nomad_gpu.nomad.readings import read_readings
-from nomad_gpu.workflows.fleet.survey import survey
+from nomad_gpu.workflows.cluster.fleet import survey
 from nomad_gpu.workflows.overview import Observer
 
 

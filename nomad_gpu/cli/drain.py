@@ -14,8 +14,8 @@ from nomad_gpu.cli.options import (
 )
 from nomad_gpu.cli.views.output import say
 from nomad_gpu.cli.views.plan import moves_as_json, show_moves, warn_of_unknown
-from nomad_gpu.core.commands import Action, Command
-from nomad_gpu.core.previews import Preview
+from nomad_gpu.cluster.remote.commands import Action, Command
+from nomad_gpu.cluster.remote.previews import Preview
 from nomad_gpu.text import plural
 from nomad_gpu.workflows.execution import names_of
 

@@ -14,14 +14,14 @@ from nomad_gpu.cli.inputs import read_text
 from nomad_gpu.cli.job_variables import joined_variables
 from nomad_gpu.cli.views.history import with_sender
 from nomad_gpu.cli.views.output import print_json, say, say_wrapped, warn
-from nomad_gpu.core.explain.finding import Finding
-from nomad_gpu.core.explain.verdicts import GroupVerdict, RequestVerdict
+from nomad_gpu.cluster.explain.finding import Finding
+from nomad_gpu.cluster.explain.verdicts import GroupVerdict, RequestVerdict
 from nomad_gpu.core.on_demand.messages import Note, State
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.job_spec import Spec, as_nomad_reads
 from nomad_gpu.text import plural, timestamp
-from nomad_gpu.workflows.explain import Explanation, explain_job
+from nomad_gpu.workflows.cluster.explain import Explanation, explain_job
 
 _LARGEST_FILE = 1 << 20
 _MOST_FITS = 8

@@ -10,10 +10,10 @@ from nomad_gpu.cli.options import Aim, aim_options, gpus_argument, target_option
 from nomad_gpu.cli.views.nodes import is_faulty
 from nomad_gpu.cli.views.output import print_json, say, say_all, warn
 from nomad_gpu.cli.views.troubles import troubles_as_json, troubles_table
+from nomad_gpu.cluster.fleet.cards import HASHICORP
+from nomad_gpu.cluster.fleet.targets import Targets
+from nomad_gpu.cluster.remote.commands import Action, Command
 from nomad_gpu.config import Config
-from nomad_gpu.core.commands import Action, Command
-from nomad_gpu.core.fleet.cards import HASHICORP
-from nomad_gpu.core.fleet.targets import Targets
 from nomad_gpu.core.health.cautions import cautions_of
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.records import Observed
@@ -21,7 +21,7 @@ from nomad_gpu.model import Device
 from nomad_gpu.text import plural, timestamp
 from nomad_gpu.workflows import clock
 from nomad_gpu.workflows import health as workflow
-from nomad_gpu.workflows.fleet.survey import survey
+from nomad_gpu.workflows.cluster.fleet import survey
 
 
 @click.group(invoke_without_command=True)

@@ -7,9 +7,9 @@ from nomad_gpu.cli.options import target_options
 from nomad_gpu.cli.views.history import entry_as_json, entry_as_row
 from nomad_gpu.cli.views.output import print_json, say, say_all, warn
 from nomad_gpu.cli.views.table import Row, table
-from nomad_gpu.core.fleet.targets import Targets
-from nomad_gpu.workflows.fleet.history import read_histories
-from nomad_gpu.workflows.fleet.survey import find_nodes
+from nomad_gpu.cluster.fleet.targets import Targets
+from nomad_gpu.workflows.cluster.fleet import find_nodes
+from nomad_gpu.workflows.remote.history import read_histories
 
 
 @click.command()

@@ -23,8 +23,9 @@ from nomad_gpu.cli.options import (
 )
 from nomad_gpu.cli.views.output import print_json, print_table, say
 from nomad_gpu.cli.views.plan import plan_as_json, show_plan
-from nomad_gpu.core.commands import Action, Command
-from nomad_gpu.core.fleet.targets import Targets
+from nomad_gpu.cluster.fleet.targets import Targets
+from nomad_gpu.cluster.remote.commands import Action, Command
+from nomad_gpu.cluster.remote.previews import Preview
 from nomad_gpu.core.mig import parted, parted_file
 from nomad_gpu.core.mig.layout import (
     device_counts,
@@ -32,7 +33,6 @@ from nomad_gpu.core.mig.layout import (
     parse_request,
     room_beside,
 )
-from nomad_gpu.core.previews import Preview
 from nomad_gpu.core.selection import ALL
 from nomad_gpu.errors import ConfigError, RefusedError
 from nomad_gpu.text import printable

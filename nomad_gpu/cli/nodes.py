@@ -6,8 +6,8 @@ from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import target_options
 from nomad_gpu.cli.views.nodes import nodes_table, row_as_json
 from nomad_gpu.cli.views.output import print_json, say_all, warn
-from nomad_gpu.core.fleet.targets import Targets
-from nomad_gpu.workflows.fleet.survey import survey
+from nomad_gpu.cluster.fleet.targets import Targets
+from nomad_gpu.workflows.cluster.fleet import survey
 
 
 @click.command()

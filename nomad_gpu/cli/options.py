@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from nomad_gpu.cli.context import Context
-from nomad_gpu.core.commands import LONGEST_DEADLINE, LONGEST_REASON
-from nomad_gpu.core.fleet.targets import Targets
+from nomad_gpu.cluster.fleet.targets import Targets
+from nomad_gpu.cluster.remote.commands import LONGEST_DEADLINE, LONGEST_REASON
 from nomad_gpu.core.selection import ALL
 from nomad_gpu.errors import NomadGpuError
 from nomad_gpu.text import parse_duration, printable

@@ -10,7 +10,7 @@ from nomad_gpu.cli.answer import with_outcome
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import DrainFlags, drain_options
 from nomad_gpu.cli.views.output import say, warn
-from nomad_gpu.core.previews import GpuName, Outcome
+from nomad_gpu.cluster.remote.previews import GpuName, Outcome
 from nomad_gpu.core.requests import Operation, Request, Source
 from nomad_gpu.errors import NomadGpuError, RefusedError
 from nomad_gpu.workflows import runner

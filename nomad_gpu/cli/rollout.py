@@ -15,16 +15,23 @@ from nomad_gpu.cli.views.aiming import aimed
 from nomad_gpu.cli.views.nodes import node_as_json
 from nomad_gpu.cli.views.output import say, warn
 from nomad_gpu.cli.views.plan import show_moves, show_plan, warn_of_unknown
-from nomad_gpu.core.commands import Action, Command
-from nomad_gpu.core.fleet.messages import Line
-from nomad_gpu.core.previews import Move
+from nomad_gpu.cluster.remote.commands import Action, Command
+from nomad_gpu.cluster.remote.messages import Line
+from nomad_gpu.cluster.remote.previews import Move
 from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.text import plural, span
 from nomad_gpu.workflows.execution import names_of
-from nomad_gpu.workflows.fleet.exchange import Exchange
-from nomad_gpu.workflows.fleet.reset_rollouts import RolloutRecord
-from nomad_gpu.workflows.fleet.rollout import Part, Result, Rollout, Watcher, may_compete, parts_for
+from nomad_gpu.workflows.remote.exchange import Exchange
+from nomad_gpu.workflows.remote.reset_rollouts import RolloutRecord
+from nomad_gpu.workflows.remote.rollout import (
+    Part,
+    Result,
+    Rollout,
+    Watcher,
+    may_compete,
+    parts_for,
+)
 
 _UNCHANGED = "Nothing was changed"
 

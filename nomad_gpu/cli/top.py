@@ -15,11 +15,11 @@ from nomad_gpu.cli.views import nodes
 from nomad_gpu.cli.views.gpus import GpuView
 from nomad_gpu.cli.views.live import as_notes, keep_showing
 from nomad_gpu.cli.views.output import print_json, say, say_all, warn, wrapped
-from nomad_gpu.core.fleet.targets import Targets
+from nomad_gpu.cluster.fleet.targets import Targets
 from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.text import plural
-from nomad_gpu.workflows.fleet.survey import Survey, survey
+from nomad_gpu.workflows.cluster.fleet import Survey, survey
 from nomad_gpu.workflows.overview import Observer
 
 _REST = 10  # times as long as a read of the fleet took, before the next

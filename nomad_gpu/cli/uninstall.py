@@ -12,7 +12,7 @@ from nomad_gpu.cli.answer import with_outcome
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.install import plugin_dir_of, plugin_dir_option
 from nomad_gpu.cli.views.output import say, say_wrapped
-from nomad_gpu.core.previews import Outcome
+from nomad_gpu.cluster.remote.previews import Outcome
 from nomad_gpu.errors import ConfigError, RefusedError
 from nomad_gpu.text import plural
 from nomad_gpu.workflows import uninstall as workflow

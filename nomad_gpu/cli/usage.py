@@ -9,7 +9,7 @@ import click
 
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.views import hours
-from nomad_gpu.core.usage.hours import Period
+from nomad_gpu.cluster.usage.hours import Period
 from nomad_gpu.text import parse_duration
 from nomad_gpu.workflows.usage import from_nomad, from_prometheus
 from nomad_gpu.workflows.usage.prometheus import Prometheus

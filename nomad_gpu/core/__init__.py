@@ -1,1 +1,1 @@
-"""Pure rules: no I/O, clock or threads."""
+"""Pure rules about one node as its plugin sees it: no I/O, clock or threads."""

@@ -13,12 +13,12 @@ from dataclasses import replace
 from typing import NoReturn
 
 from nomad_gpu.core.advance import News, advance, has_timers, needs_new_scan
-from nomad_gpu.core.fleet.summary import summarize
 from nomad_gpu.core.health.cautions import xid_gaps
 from nomad_gpu.core.health.faults import FOREIGN_PROCESS
 from nomad_gpu.core.known_gpus import with_silences
 from nomad_gpu.core.mig.old_names import given_under_driver_names, has_added_suffix, with_old_names
 from nomad_gpu.core.offers.inventory import Inventory, build_inventory, one_for_each_device
+from nomad_gpu.core.offers.summary import summarize
 from nomad_gpu.core.offers.warnings import warnings_about
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import EXCLUSIVE

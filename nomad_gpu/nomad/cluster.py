@@ -9,11 +9,11 @@ from urllib.parse import quote
 
 import msgspec
 
+from nomad_gpu.cluster.scheduling.cluster import Host, Pool, Slot, with_tenants
+from nomad_gpu.cluster.scheduling.limits import UnjudgedError
+from nomad_gpu.cluster.usage.from_allocations import Tenure
 from nomad_gpu.core.allocations import Allocation, Amounts
 from nomad_gpu.core.offers.inventory import SUMMARY_ATTRIBUTE, Attribute
-from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot, with_tenants
-from nomad_gpu.core.scheduling.limits import UnjudgedError
-from nomad_gpu.core.usage.from_allocations import Tenure
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.isolation import by_itself

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import msgspec
 
+from nomad_gpu.cluster.planner.demand import Demand
+from nomad_gpu.cluster.scheduling.booking import Unjudged
+from nomad_gpu.cluster.scheduling.limits import UnjudgedError, require_within_limits
 from nomad_gpu.core.allocations import Amounts
-from nomad_gpu.core.on_demand.demand import Demand
-from nomad_gpu.core.scheduling.booking import Unjudged
-from nomad_gpu.core.scheduling.limits import UnjudgedError, require_within_limits
 from nomad_gpu.errors import NomadError, Problem, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.isolation import is_silence

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from nomad_gpu.core.scheduling.limits import UnjudgedError
+from nomad_gpu.cluster.scheduling.limits import UnjudgedError
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any, get_args
 
 import msgspec
 
+from nomad_gpu.cluster.scheduling import job as ours
 from nomad_gpu.core.offers.inventory import VENDOR
-from nomad_gpu.core.scheduling import job as ours
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.text import did_you_mean
 

@@ -9,8 +9,8 @@ from urllib.parse import quote
 
 import msgspec
 
+from nomad_gpu.cluster.scheduling import job as ours
 from nomad_gpu.core.allocations import Allocation, Grant
-from nomad_gpu.core.scheduling import job as ours
 from nomad_gpu.errors import NomadError, NomadGpuError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.job_spec import Spec

@@ -7,8 +7,8 @@ from functools import partial
 
 import msgspec
 
-from nomad_gpu.core.scheduling.booking import Unjudged, Waiting
-from nomad_gpu.core.scheduling.limits import UnjudgedError
+from nomad_gpu.cluster.scheduling.booking import Unjudged, Waiting
+from nomad_gpu.cluster.scheduling.limits import UnjudgedError
 from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.isolation import by_itself

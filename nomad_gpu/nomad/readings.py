@@ -7,12 +7,12 @@ from typing import Any
 
 import msgspec
 
+from nomad_gpu.cluster.usage.from_allocations import TimeUsed
 from nomad_gpu.core.allocations import uuid_in
 from nomad_gpu.core.offers import stats
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.readings import BAR1, READINGS
 from nomad_gpu.core.usage.activity import holder_key
-from nomad_gpu.core.usage.from_allocations import TimeUsed
 from nomad_gpu.model import Readings
 from nomad_gpu.nomad.http import NomadHttp
 

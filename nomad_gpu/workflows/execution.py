@@ -4,21 +4,21 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from nomad_gpu.cluster.deadline import Deadline
+from nomad_gpu.cluster.remote.previews import GpuName
+from nomad_gpu.cluster.scheduling.outlook import Prospect
 from nomad_gpu.config.health import HealthPolicy
 from nomad_gpu.core.allocations import Allocation, Cause
-from nomad_gpu.core.deadline import Deadline
 from nomad_gpu.core.health.assess import to_evacuate
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.offers.availability import is_settled
-from nomad_gpu.core.previews import GpuName
 from nomad_gpu.core.records import Observed
 from nomad_gpu.core.requests import Operation, Request, Run
-from nomad_gpu.core.scheduling.outlook import Prospect
 from nomad_gpu.errors import BusyError, NomadGpuError
 from nomad_gpu.model import Gpu
 from nomad_gpu.workflows import clock, patience
+from nomad_gpu.workflows.cluster.lookout import Lookout, Outlook, of_a_drain, require_leave_to_stop
 from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
-from nomad_gpu.workflows.lookout import Lookout, Outlook, of_a_drain, require_leave_to_stop
 from nomad_gpu.workflows.mig_plan import Plan
 from nomad_gpu.workflows.migrate import DrainOptions, Migration
 from nomad_gpu.workflows.service_moves import Policy

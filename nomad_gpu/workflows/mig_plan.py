@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from nomad_gpu.cluster.deadline import Deadline
+from nomad_gpu.cluster.scheduling import future
+from nomad_gpu.cluster.scheduling.cluster import Host
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.core.deadline import Deadline
 from nomad_gpu.core.health.cautions import OLDEST_FOR_LAYOUTS, too_old
 from nomad_gpu.core.mig.layout import LayoutRequest, kept_devices, solve
 from nomad_gpu.core.mig.renumbering import given_by_index, held_by_index, renumbered
 from nomad_gpu.core.mig.steps import SetMode, steps_towards
 from nomad_gpu.core.records import Observed
-from nomad_gpu.core.scheduling import future
-from nomad_gpu.core.scheduling.cluster import Host
 from nomad_gpu.core.selection import ALL, select, words_of
 from nomad_gpu.errors import DriverError, NoDriverError, NoMatchError, RefusedError
 from nomad_gpu.model import Gpu, Layout, Process, Profile
@@ -20,8 +20,8 @@ from nomad_gpu.nvidia import driver_files, mps_control
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.nvidia.session import Session
 from nomad_gpu.processes import allocation_of, describe_process
+from nomad_gpu.workflows.cluster.lookout import Lookout, Outlook, first_look
 from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
-from nomad_gpu.workflows.lookout import Lookout, Outlook, first_look
 
 # Given the GPUs, the request for each that should change, by UUID.
 Chooser = Callable[[Sequence[Gpu]], Mapping[str, LayoutRequest]]

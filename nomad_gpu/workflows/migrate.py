@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from nomad_gpu.cluster.deadline import TO_STOP_IT
 from nomad_gpu.core.allocations import Allocation, Cause
-from nomad_gpu.core.deadline import TO_STOP_IT
 from nomad_gpu.errors import BusyError, CalledOffError, NomadError, OverdueError, RefusedError
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.workflows import stops

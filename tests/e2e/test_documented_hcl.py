@@ -8,7 +8,7 @@ from support.manual import PAGES, snippets
 from support.on_demand import planner
 from support.processes import REPOSITORY, nomad_gpu
 
-from nomad_gpu.core.explain import verdicts
+from nomad_gpu.cluster.explain import verdicts
 from nomad_gpu.nomad.cluster import read_hosts
 from nomad_gpu.nomad.job_spec import translated
 from nomad_gpu.sim.nomad.agent import wait_until

@@ -13,7 +13,7 @@ from support.manual import PAGE_WIDTH, assert_shown
 from support.processes import REPOSITORY, nomad_gpu
 
 from nomad_gpu.errors import RefusedError
-from nomad_gpu.workflows.explain import explain_job
+from nomad_gpu.workflows.cluster.explain import explain_job
 
 
 @pytest.fixture(scope="module")

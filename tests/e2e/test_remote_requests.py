@@ -8,16 +8,16 @@ import pytest
 from support.faulty_proxy import faulty_proxy
 from support.laptop import Laptop, variables, wait_until_listening
 
+from nomad_gpu.cluster.remote import paths
+from nomad_gpu.cluster.remote.commands import Action, Command
+from nomad_gpu.cluster.remote.messages import TICKET_LIFE, Reply, Stage
 from nomad_gpu.config import parse_config
-from nomad_gpu.core.commands import Action, Command
-from nomad_gpu.core.fleet import paths
-from nomad_gpu.core.fleet.messages import TICKET_LIFE, Reply, Stage
 from nomad_gpu.nomad.variables import TooLargeError, Variables, decoded
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.state.history import Entry
-from nomad_gpu.workflows.fleet import exchange, history
-from nomad_gpu.workflows.fleet.responder import Responder
 from nomad_gpu.workflows.local_node import LocalNode
+from nomad_gpu.workflows.remote import exchange, history
+from nomad_gpu.workflows.remote.responder import Responder
 
 NODE, EXCHANGE = "node", "0" * 16
 CORDON = {"action": "cordon", "gpus": ["0"]}

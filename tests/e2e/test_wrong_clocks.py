@@ -13,14 +13,14 @@ from support.cluster import device, job
 from support.on_demand import ON_DEMAND, batch, instance, planner, wait_for_state
 
 from nomad_gpu.agent.launcher import DEFAULT_NAME
-from nomad_gpu.core.commands import Action, Command
-from nomad_gpu.core.fleet.targets import Targets
+from nomad_gpu.cluster.fleet.targets import Targets
+from nomad_gpu.cluster.remote.commands import Action, Command
 from nomad_gpu.core.on_demand.messages import LOCK, REPORT_PERIOD, REPORTS
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.sim.nomad.agent import wait_until
-from nomad_gpu.workflows.fleet.reset_rollouts import RolloutRecord
-from nomad_gpu.workflows.on_demand.survey import Survey
+from nomad_gpu.workflows.cluster.survey import Survey
+from nomad_gpu.workflows.remote.reset_rollouts import RolloutRecord
 
 DAY = 86400
 # gRPC compares Python's clock with the system's, so it is left with the real one.

@@ -6,9 +6,8 @@ import math
 import random
 from collections import deque
 
-from nomad_gpu.core.on_demand.demand import fit_of
-from nomad_gpu.core.on_demand.messages import CardOrder, Piece
-from nomad_gpu.core.on_demand.shapes import places
+from nomad_gpu.cluster.planner.demand import fit_of
+from nomad_gpu.core.on_demand.messages import CardOrder, Piece, places
 from replay.cluster import MODEL, STARTING
 from replay.workloads import SIZES
 

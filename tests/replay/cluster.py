@@ -12,16 +12,16 @@ from dataclasses import dataclass, field, replace
 
 from support.planning import demand, gpu, holder, host, report
 
+from nomad_gpu.cluster.planner.demand import fit_of
+from nomad_gpu.cluster.planner.memory import Memory
+from nomad_gpu.cluster.planner.planner import plan
+from nomad_gpu.cluster.planner.sites import Site
+from nomad_gpu.cluster.planner.tidying import IDLE_FOR
+from nomad_gpu.cluster.scheduling.cluster import Pool, Slot
 from nomad_gpu.core.allocations import Newcomer
-from nomad_gpu.core.on_demand.demand import fit_of
 from nomad_gpu.core.on_demand.following import change_for, set_aside
 from nomad_gpu.core.on_demand.kept_room import Rooms
-from nomad_gpu.core.on_demand.memory import Memory
 from nomad_gpu.core.on_demand.messages import CardOrder, CardReport, Piece, Report
-from nomad_gpu.core.on_demand.planner import plan
-from nomad_gpu.core.on_demand.sites import Site
-from nomad_gpu.core.on_demand.tidying import IDLE_FOR
-from nomad_gpu.core.scheduling.cluster import Pool, Slot
 from nomad_gpu.workflows.migrate import LATE_PLACEMENTS
 
 # In seconds, as seen under real Nomad on simulated GPUs.

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
+from nomad_gpu.cluster.planner.demand import Demand
+from nomad_gpu.cluster.scheduling.cluster import Host
+from nomad_gpu.cluster.scheduling.job import Job, Task, TaskGroup
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.advance import News, advance
 from nomad_gpu.core.allocations import Allocation, Amounts, Grant
 from nomad_gpu.core.offers.inventory import build_inventory
-from nomad_gpu.core.on_demand.demand import Demand
 from nomad_gpu.core.on_demand.reporting import Experience, report_of
 from nomad_gpu.core.records import AppliedLayout, Intent, Observed, OnDemand
-from nomad_gpu.core.scheduling.cluster import Host
-from nomad_gpu.core.scheduling.job import Job, Task, TaskGroup
 from nomad_gpu.model import Epoch, Gpu, MigDevice, Partition, Profile, Scan
 from nomad_gpu.sim.catalog import MODELS
 from support.pools import ask, rule

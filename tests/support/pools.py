@@ -2,10 +2,10 @@
 
 import re
 
+from nomad_gpu.cluster.scheduling.cluster import Pool, Slot
+from nomad_gpu.cluster.scheduling.job import Constraint, DeviceRequest
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.offers.inventory import Attribute
-from nomad_gpu.core.scheduling.cluster import Pool, Slot
-from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest
 
 A100 = "NVIDIA A100-SXM4-40GB"
 HOLDER = Allocation("12345678", "default", "holder", "main", "holder.main[0]")

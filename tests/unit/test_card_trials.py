@@ -3,7 +3,7 @@
 import pytest
 from support.controllers import WHOLE, Bench
 
-from nomad_gpu.daemon.card_trials import CardTrials
+from nomad_gpu.daemon.on_demand.card_trials import CardTrials
 from nomad_gpu.errors import BusyError, DriverError, ModePendingError, RefusedError, StateError
 from nomad_gpu.model import IN_USE
 

@@ -13,10 +13,10 @@ from support.controllers import PARTITIONED, WHOLE, Bench, allocation
 from support.released import RELEASED
 
 from nomad_gpu.cli.rollout import check_older_nodes
-from nomad_gpu.core.commands import Action, Command
-from nomad_gpu.core.deadline import Deadline
-from nomad_gpu.core.fleet.messages import Reply
-from nomad_gpu.core.scheduling.outlook import Destination, Prospect
+from nomad_gpu.cluster.deadline import Deadline
+from nomad_gpu.cluster.remote.commands import Action, Command
+from nomad_gpu.cluster.remote.messages import Reply
+from nomad_gpu.cluster.scheduling.outlook import Destination, Prospect
 from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
 from nomad_gpu.daemon.controllers.mig_change import MigChangeController
 from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
@@ -24,8 +24,8 @@ from nomad_gpu.errors import NomadError, OverdueError, Problem, RefusedError
 from nomad_gpu.model import Event, EventType
 from nomad_gpu.nomad.deployments import Deployments
 from nomad_gpu.workflows import stops
-from nomad_gpu.workflows.fleet.rollout import Part, Result
-from nomad_gpu.workflows.lookout import Lookout
+from nomad_gpu.workflows.cluster.lookout import Lookout
+from nomad_gpu.workflows.remote.rollout import Part, Result
 from nomad_gpu.workflows.service_moves import Policy, ServiceMoves
 
 FAILED = Problem("its deployment 1234abcd has failed", "revert it")

@@ -6,15 +6,15 @@ import re
 import pytest
 from support.pools import A100, HOLDER, ask, mig, replicas, rule, units, whole
 
-from nomad_gpu.core.explain.causes import causes
-from nomad_gpu.core.explain.names import meant_by
-from nomad_gpu.core.explain.other_types import least_mib
-from nomad_gpu.core.explain.partitioning import known_profiles
-from nomad_gpu.core.explain.shortages import ways_out
-from nomad_gpu.core.explain.verdicts import explain
-from nomad_gpu.core.scheduling.cluster import Host
-from nomad_gpu.core.scheduling.job import Constraint, Job, Task, TaskGroup
-from nomad_gpu.core.scheduling.placement import large_enough
+from nomad_gpu.cluster.explain.causes import causes
+from nomad_gpu.cluster.explain.names import meant_by
+from nomad_gpu.cluster.explain.other_types import least_mib
+from nomad_gpu.cluster.explain.partitioning import known_profiles
+from nomad_gpu.cluster.explain.shortages import ways_out
+from nomad_gpu.cluster.explain.verdicts import explain
+from nomad_gpu.cluster.scheduling.cluster import Host
+from nomad_gpu.cluster.scheduling.job import Constraint, Job, Task, TaskGroup
+from nomad_gpu.cluster.scheduling.placement import large_enough
 from nomad_gpu.sim.catalog import MODELS
 
 L4, L40S, A100_80 = "NVIDIA L4", "NVIDIA L40S", "NVIDIA A100-SXM4-80GB"

@@ -9,24 +9,24 @@ from support.controllers import PARTITIONED, WHOLE, allocation
 
 from nomad_gpu.cli.views.idle import idle_jobs
 from nomad_gpu.cli.views.nodes import top_table
+from nomad_gpu.cluster.fleet import room
+from nomad_gpu.cluster.fleet.cards import HASHICORP, FleetNode
+from nomad_gpu.cluster.fleet.targets import Targets, choose, why_unavailable
+from nomad_gpu.cluster.remote.messages import Reply, Stage
+from nomad_gpu.cluster.remote.previews import GpuName, Move, Outcome, Preview
+from nomad_gpu.cluster.scheduling.cluster import Host, Pool, Slot, with_tenants
+from nomad_gpu.cluster.scheduling.outlook import Destination
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.advance import News, advance
 from nomad_gpu.core.allocations import Grant
-from nomad_gpu.core.fleet import room
-from nomad_gpu.core.fleet.cards import HASHICORP, FleetNode
-from nomad_gpu.core.fleet.messages import Reply, Stage
-from nomad_gpu.core.fleet.summary import NodeSummary, summarize
-from nomad_gpu.core.fleet.targets import Targets, choose, why_unavailable
 from nomad_gpu.core.offers.inventory import Attribute, build_inventory
 from nomad_gpu.core.offers.status import Status
-from nomad_gpu.core.previews import GpuName, Move, Outcome, Preview
+from nomad_gpu.core.offers.summary import NodeSummary, summarize
 from nomad_gpu.core.records import Cordon, Intent, Observed
-from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot, with_tenants
-from nomad_gpu.core.scheduling.outlook import Destination
 from nomad_gpu.core.usage.activity import holder_key
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Event, EventType, Failure, Scan
-from nomad_gpu.workflows.fleet.rollout import Part, Result, Rollout, Watcher, may_compete
+from nomad_gpu.workflows.remote.rollout import Part, Result, Rollout, Watcher, may_compete
 
 XID = Event("GPU-0", EventType.XID, 119)
 POOL = Pool("node", "gpu", "L4", {}, (Slot("GPU-0"),))

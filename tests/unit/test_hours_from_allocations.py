@@ -5,18 +5,18 @@ from dataclasses import replace
 import pytest
 from support.controllers import allocation
 
+from nomad_gpu.cluster.fleet.cards import FleetNode
+from nomad_gpu.cluster.scheduling.cluster import Host, Pool, Slot
+from nomad_gpu.cluster.usage.from_allocations import Sizes, Tenure, TimeUsed, hours_of
+from nomad_gpu.cluster.usage.hours import Period
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.allocations import Grant
-from nomad_gpu.core.fleet.cards import FleetNode
-from nomad_gpu.core.fleet.summary import summarize
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.offers.inventory import build_inventory
+from nomad_gpu.core.offers.summary import summarize
 from nomad_gpu.core.records import Intent, Observed
-from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot
 from nomad_gpu.core.sharing.budgets import usages
 from nomad_gpu.core.usage.activity import holder_key
-from nomad_gpu.core.usage.from_allocations import Sizes, Tenure, TimeUsed, hours_of
-from nomad_gpu.core.usage.hours import Period
 from nomad_gpu.core.usage.parts import parts_held
 from nomad_gpu.model import Gpu, MigDevice
 

@@ -26,6 +26,11 @@ from support.planning import (
     instance,
 )
 
+from nomad_gpu.cluster.planner.memory import Memory
+from nomad_gpu.cluster.planner.planner import plan
+from nomad_gpu.cluster.planner.sites import Site
+from nomad_gpu.cluster.scheduling.cluster import Pool, Slot
+from nomad_gpu.cluster.scheduling.placement import matching
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.advance import News, advance
 from nomad_gpu.core.allocations import Allocation, Grant, Newcomer
@@ -34,14 +39,9 @@ from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.offers.reservation import claim
 from nomad_gpu.core.offers.tasks import DeviceTask
 from nomad_gpu.core.on_demand.kept_room import Rooms
-from nomad_gpu.core.on_demand.memory import Memory
 from nomad_gpu.core.on_demand.messages import Orders
-from nomad_gpu.core.on_demand.planner import plan
-from nomad_gpu.core.on_demand.sites import Site
 from nomad_gpu.core.records import Cordon, Intent, Observed, Repartition
 from nomad_gpu.core.requests import Operation, Request, Run, Source
-from nomad_gpu.core.scheduling.cluster import Pool, Slot
-from nomad_gpu.core.scheduling.placement import matching
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.controllers.on_demand import OnDemandController
 from nomad_gpu.daemon.facts import RoomsKept, WithdrawalsChanged

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
+from nomad_gpu.cluster.scheduling.booking import Mover, Needs, Waiting
+from nomad_gpu.cluster.scheduling.cluster import Host, Pool, Slot
+from nomad_gpu.cluster.scheduling.job import Constraint, DeviceRequest, Job, Task, TaskGroup
+from nomad_gpu.cluster.scheduling.outlook import Destination, prospects
 from nomad_gpu.core.allocations import Allocation, Amounts
 from nomad_gpu.core.offers.inventory import Attribute
-from nomad_gpu.core.scheduling.booking import Mover, Needs, Waiting
-from nomad_gpu.core.scheduling.cluster import Host, Pool, Slot
-from nomad_gpu.core.scheduling.job import Constraint, DeviceRequest, Job, Task, TaskGroup
-from nomad_gpu.core.scheduling.outlook import Destination, prospects
 from nomad_gpu.errors import Problem
 
 ELSEWHERE, NEW_LAYOUT, NOWHERE, UNKNOWN = Destination

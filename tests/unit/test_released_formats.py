@@ -9,13 +9,13 @@ import msgspec
 import pytest
 from support.released import RELEASED, missing_from
 
-from nomad_gpu.core.commands import Action, Command
-from nomad_gpu.core.fleet import paths
-from nomad_gpu.core.fleet.messages import Reply, Request
-from nomad_gpu.core.fleet.summary import summary_in
-from nomad_gpu.core.fleet.targets import Targets
+from nomad_gpu.cluster.fleet.targets import Targets
+from nomad_gpu.cluster.remote import paths
+from nomad_gpu.cluster.remote.commands import Action, Command
+from nomad_gpu.cluster.remote.messages import Reply, Request
 from nomad_gpu.core.mig import meta
 from nomad_gpu.core.offers.inventory import SUMMARY_ATTRIBUTE
+from nomad_gpu.core.offers.summary import summary_in
 from nomad_gpu.core.on_demand import messages
 from nomad_gpu.core.on_demand.messages import Board, Orders, Report
 from nomad_gpu.core.records import Intent, Observed, PluginStatus
@@ -28,9 +28,9 @@ from nomad_gpu.state import files
 from nomad_gpu.state.stops import OpenStop
 from nomad_gpu.state.store import Store
 from nomad_gpu.workflows import mps
-from nomad_gpu.workflows.fleet import history
-from nomad_gpu.workflows.fleet.reset_rollouts import RolloutRecord
-from nomad_gpu.workflows.on_demand.board import read_board
+from nomad_gpu.workflows.cluster.board import read_board
+from nomad_gpu.workflows.remote import history
+from nomad_gpu.workflows.remote.reset_rollouts import RolloutRecord
 
 FOLDER = RELEASED / "0.2.0"
 STORED = {

@@ -10,13 +10,13 @@ from support import planning
 from support.controllers import allocation
 from support.pools import ask, rule
 
+from nomad_gpu.cluster.planner.memory import Memory
+from nomad_gpu.cluster.planner.planner import plan
+from nomad_gpu.cluster.planner.sites import Site
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.advance import News, advance
 from nomad_gpu.core.offers import groups
 from nomad_gpu.core.offers.inventory import build_inventory
-from nomad_gpu.core.on_demand.memory import Memory
-from nomad_gpu.core.on_demand.planner import plan
-from nomad_gpu.core.on_demand.sites import Site
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.transition import REGROUPING
 from nomad_gpu.core.topology.warnings import link_problems

@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from nomad_gpu.core.fleet.cards import FleetNode
+from nomad_gpu.cluster.fleet.cards import FleetNode
 
 _COMMAND = re.compile(
     r"\bnomad-gpu (cordon|uncordon|drain|reset|health clear|health|history|mig [a-z]+)\b"

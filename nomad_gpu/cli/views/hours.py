@@ -4,7 +4,7 @@ import csv
 import sys
 
 from nomad_gpu.cli.views.output import print_json, print_table, say, say_wrapped, warn
-from nomad_gpu.core.usage.hours import Account, Gap, Hours, summed
+from nomad_gpu.cluster.usage.hours import Account, Gap, Hours, summed
 from nomad_gpu.text import plural, printable, span, timestamp
 
 _MOST_GAPS = 10  # in sentences; JSON has them all

@@ -8,8 +8,8 @@ from rich.text import Text
 
 from nomad_gpu.cli.views.output import wrapped
 from nomad_gpu.cli.views.plan import allocation_as_json
+from nomad_gpu.cluster.fleet.cards import FleetNode
 from nomad_gpu.core.allocations import Allocation, with_namespace
-from nomad_gpu.core.fleet.cards import FleetNode
 from nomad_gpu.text import age, timestamp
 
 _MOST_JOBS = 6

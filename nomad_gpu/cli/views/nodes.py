@@ -8,9 +8,9 @@ from rich.text import Text
 
 from nomad_gpu.cli.views.idle import idle_jobs, idlers_as_json
 from nomad_gpu.cli.views.table import Row, table
-from nomad_gpu.core.fleet import room
-from nomad_gpu.core.fleet.cards import FleetNode, RemoteCard, RemoteDevice
-from nomad_gpu.core.fleet.room import LargestFit
+from nomad_gpu.cluster.fleet import room
+from nomad_gpu.cluster.fleet.cards import FleetNode, RemoteCard, RemoteDevice
+from nomad_gpu.cluster.fleet.room import LargestFit
 from nomad_gpu.core.offers.status import Status
 from nomad_gpu.text import plural
 

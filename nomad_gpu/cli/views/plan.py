@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from nomad_gpu.cli.views import slices
 from nomad_gpu.cli.views.output import say, warn
+from nomad_gpu.cluster.remote.previews import LayoutChange, Move, Preview
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.mig.layout import describe
-from nomad_gpu.core.previews import LayoutChange, Move, Preview
 from nomad_gpu.model import Layout
 from nomad_gpu.text import plural
 

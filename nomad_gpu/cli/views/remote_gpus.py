@@ -9,7 +9,7 @@ from nomad_gpu.cli.views.idle import idle_as_json, idle_mark
 from nomad_gpu.cli.views.nodes import node_as_json
 from nomad_gpu.cli.views.output import wrapped
 from nomad_gpu.cli.views.plan import allocation_as_json
-from nomad_gpu.core.fleet.cards import FleetNode, RemoteCard, RemoteDevice
+from nomad_gpu.cluster.fleet.cards import FleetNode, RemoteCard, RemoteDevice
 from nomad_gpu.core.sharing.modes import share_mode_in
 from nomad_gpu.model import Readings
 from nomad_gpu.text import printable

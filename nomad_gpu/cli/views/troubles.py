@@ -8,7 +8,7 @@ from rich.text import Text
 from nomad_gpu.cli.views.aiming import aimed
 from nomad_gpu.cli.views.plan import allocation_as_json
 from nomad_gpu.cli.views.table import Row, table
-from nomad_gpu.core.fleet.cards import FleetNode
+from nomad_gpu.cluster.fleet.cards import FleetNode
 from nomad_gpu.text import age, timestamp
 
 

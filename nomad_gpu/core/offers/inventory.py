@@ -83,7 +83,7 @@ class Inventory:
     # Any change in a fingerprint makes Nomad evaluate the node's jobs. That brings stopped system
     # jobs back, where the API would need a token that can also submit jobs.
     evaluation_asked: float = 0.0
-    summary: str = ""  # of the node, as core/fleet/summary.py writes it
+    summary: str = ""  # of the node, as core/offers/summary.py writes it
 
     @cached_property
     def offers(self) -> dict[str, Offer]:

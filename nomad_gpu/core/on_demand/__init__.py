@@ -1,1 +1,1 @@
-"""GPUs that follow the queue: what a node reports, what the planner orders, and why."""
+"""A node's side of on-demand GPUs: what it reports, and how it follows the planner's orders."""

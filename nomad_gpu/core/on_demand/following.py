@@ -9,9 +9,8 @@ from nomad_gpu.core.mig.layout import can_coexist
 from nomad_gpu.core.offers.availability import place_key
 from nomad_gpu.core.offers.groups import is_offered
 from nomad_gpu.core.on_demand.change import Change, tidied
-from nomad_gpu.core.on_demand.messages import CardOrder, CardReport, Form, Model, Piece
+from nomad_gpu.core.on_demand.messages import CardOrder, CardReport, Form, Model, Piece, places
 from nomad_gpu.core.on_demand.reporting import gone_from
-from nomad_gpu.core.on_demand.shapes import places
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import is_shared_on_demand, share_mode_for
 from nomad_gpu.model import Gpu, Layout, Partition

@@ -31,6 +31,11 @@ _Place = Annotated[int, msgspec.Meta(ge=0, lt=PLACES)]
 _Position = Annotated[int, msgspec.Meta(ge=0)]
 
 
+def places(start: int, size: int) -> int:
+    """A bit for each of the slices of a card that an instance takes."""
+    return ((1 << size) - 1) << start
+
+
 class Form(msgspec.Struct, frozen=True):
     """One way in which some of a card can be offered: a profile, shared or not."""
 

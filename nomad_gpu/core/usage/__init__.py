@@ -1,1 +1,1 @@
-"""What allocations hold and use: their part of a card, their idleness, and their GPU-hours."""
+"""What allocations hold and use: their part of a card, and their idleness."""

@@ -6,15 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from nomad_gpu.cluster.deadline import Deadline
 from nomad_gpu.core.allocations import Allocation, Cause
-from nomad_gpu.core.deadline import Deadline
 from nomad_gpu.core.health.assess import to_evacuate
 from nomad_gpu.core.health.faults import Fault
 from nomad_gpu.daemon.controller import SOON, Tools
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import CalledOffError
 from nomad_gpu.nomad.node import NomadNode
-from nomad_gpu.workflows.lookout import Lookout
+from nomad_gpu.workflows.cluster.lookout import Lookout
 from nomad_gpu.workflows.migrate import DrainOptions, Migration
 from nomad_gpu.workflows.service_moves import Policy
 from nomad_gpu.workflows.stops import Order

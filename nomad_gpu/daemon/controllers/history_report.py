@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 
-from nomad_gpu.core.fleet import paths
+from nomad_gpu.cluster.remote import paths
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.state.history import Entry
-from nomad_gpu.workflows.fleet.history import publish
+from nomad_gpu.workflows.remote.history import publish
 
 _PERIOD = 2.0  # a command's entry is announced by nothing but the file
 _RETRY, _RETRY_REFUSAL = 5.0, 600.0

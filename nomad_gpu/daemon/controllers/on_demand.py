@@ -22,12 +22,12 @@ from nomad_gpu.core.on_demand.messages import (
 )
 from nomad_gpu.core.on_demand.reporting import report_of
 from nomad_gpu.core.requests import Operation, Request, Source
-from nomad_gpu.daemon.card_trials import CardTrials
 from nomad_gpu.daemon.controller import Tools, retry_pause
 from nomad_gpu.daemon.facts import RoomsKept
-from nomad_gpu.daemon.order_watch import OrderWatch
+from nomad_gpu.daemon.on_demand.card_trials import CardTrials
+from nomad_gpu.daemon.on_demand.order_watch import OrderWatch
+from nomad_gpu.daemon.on_demand.withdrawals import Withdrawals
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
-from nomad_gpu.daemon.withdrawals import Withdrawals
 from nomad_gpu.errors import BusyError, NomadError, StateError
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.variables import Variables

@@ -8,9 +8,9 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from nomad_gpu.cluster.planner.planner import Plan, plan
+from nomad_gpu.cluster.planner.sites import Site
 from nomad_gpu.core.on_demand.messages import BOARD_PERIOD, LOCK, ORDERS, ORDERS_LAST, Note, Orders
-from nomad_gpu.core.on_demand.planner import Plan, plan
-from nomad_gpu.core.on_demand.sites import Site
 from nomad_gpu.daemon.controller import SOON, Tools, retry_pause
 from nomad_gpu.daemon.facts import QueuePlanned
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
@@ -18,8 +18,8 @@ from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.election import Election
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.variables import Variables
-from nomad_gpu.workflows.on_demand.board import write_board
-from nomad_gpu.workflows.on_demand.survey import Survey
+from nomad_gpu.workflows.cluster.board import write_board
+from nomad_gpu.workflows.cluster.survey import Survey
 
 log = logging.getLogger(__name__)
 

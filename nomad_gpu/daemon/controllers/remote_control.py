@@ -2,13 +2,13 @@
 
 import threading
 
-from nomad_gpu.core.fleet import paths
+from nomad_gpu.cluster.remote import paths
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import LONGEST_WAIT
 from nomad_gpu.nomad.variables import Variables
-from nomad_gpu.workflows.fleet.responder import Responder
+from nomad_gpu.workflows.remote.responder import Responder
 
 _SHORTEST_PAUSE = 0.2  # however often the bell is rung
 _RETRY, _RETRY_REFUSAL = 3.0, 60.0

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from nomad_gpu.core.commands import Action
+from nomad_gpu.cluster.remote.commands import Action
+from nomad_gpu.cluster.remote.previews import Outcome
 from nomad_gpu.core.cordons import NO_REASON
 from nomad_gpu.core.mig.layout import describe
-from nomad_gpu.core.previews import Outcome
 from nomad_gpu.core.records import Cordon, Observed
 from nomad_gpu.core.requests import Operation, Request, Source
 from nomad_gpu.errors import RefusedError, StateError

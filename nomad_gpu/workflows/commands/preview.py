@@ -3,13 +3,15 @@
 from dataclasses import replace
 from functools import partial
 
+from nomad_gpu.cluster.remote.commands import Action, Command
+from nomad_gpu.cluster.remote.previews import GpuName, LayoutChange, MigTable, Preview, move_of
 from nomad_gpu.core import cordons
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.core.commands import Action, Command
-from nomad_gpu.core.previews import GpuName, LayoutChange, MigTable, Preview, move_of
 from nomad_gpu.core.records import Intent
 from nomad_gpu.errors import RefusedError
-from nomad_gpu.workflows import lookout, patience, reset_checks
+from nomad_gpu.workflows import patience, reset_checks
+from nomad_gpu.workflows.cluster import lookout
+from nomad_gpu.workflows.cluster.lookout import Outlook
 from nomad_gpu.workflows.commands.selection import (
     Selection,
     choose_layouts,
@@ -18,7 +20,6 @@ from nomad_gpu.workflows.commands.selection import (
 )
 from nomad_gpu.workflows.cordon import require_at_rest
 from nomad_gpu.workflows.local_node import LocalNode
-from nomad_gpu.workflows.lookout import Outlook
 from nomad_gpu.workflows.mig_plan import GpuPlan, Plan, make_plan, read_tables
 from nomad_gpu.workflows.on_demand.waiting import await_change_on_demand
 

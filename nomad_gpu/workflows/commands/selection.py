@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from nomad_gpu.core.commands import Action, Command
-from nomad_gpu.core.deadline import Deadline
+from nomad_gpu.cluster.deadline import Deadline
+from nomad_gpu.cluster.remote.commands import Action, Command
+from nomad_gpu.cluster.remote.previews import GpuName
 from nomad_gpu.core.mig import parted
 from nomad_gpu.core.mig.layout import LayoutRequest, parse_request
-from nomad_gpu.core.previews import GpuName
 from nomad_gpu.core.records import Observed
 from nomad_gpu.core.selection import ALL, select, select_known, words_of
 from nomad_gpu.errors import ConfigError

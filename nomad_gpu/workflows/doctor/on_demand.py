@@ -9,10 +9,10 @@ from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.text import plural
 from nomad_gpu.waiting import wait_for
+from nomad_gpu.workflows.cluster.board import read_board
+from nomad_gpu.workflows.cluster.survey import read_report
 from nomad_gpu.workflows.doctor.check import Check, Result, failed
 from nomad_gpu.workflows.local_node import LocalNode
-from nomad_gpu.workflows.on_demand.board import read_board
-from nomad_gpu.workflows.on_demand.survey import read_report
 
 _NAME = "demand"
 _NOTHING_CHANGES = "what exists is served, but nothing changes"

@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterator
 
 from nomad_gpu import __version__
+from nomad_gpu.cluster.remote import paths
 from nomad_gpu.core.allocations import Grant
-from nomad_gpu.core.fleet import paths
 from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.records import Observed, PluginStatus
 from nomad_gpu.errors import NomadError

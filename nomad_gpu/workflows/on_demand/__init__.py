@@ -1,1 +1,1 @@
-"""GPUs that follow the queue: reading the cluster for the planner, and changing a card."""
+"""A node's work for on-demand GPUs: changing a card, and turning allocations away."""

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from nomad_gpu.core.fleet.cards import FleetNode
-from nomad_gpu.core.usage.from_allocations import Sizes, Tenure, TimeUsed, hours_of
-from nomad_gpu.core.usage.hours import Account, Period
+from nomad_gpu.cluster.fleet.cards import FleetNode
+from nomad_gpu.cluster.usage.from_allocations import Sizes, Tenure, TimeUsed, hours_of
+from nomad_gpu.cluster.usage.hours import Account, Period
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.acl import hidden_allocations
 from nomad_gpu.nomad.cluster import read_nodes, read_tenures

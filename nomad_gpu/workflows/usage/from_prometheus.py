@@ -7,7 +7,7 @@ recording rule, and works with any scrape interval.
 import math
 from collections.abc import Iterator
 
-from nomad_gpu.core.usage.hours import Account, Hours, Period, summed
+from nomad_gpu.cluster.usage.hours import Account, Hours, Period, summed
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.text import span, timestamp
 from nomad_gpu.workflows.usage.gaps import LOOKBACK, NODES, GapFinder, node_of

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import median
 
-from nomad_gpu.core.usage.hours import Gap, Period
+from nomad_gpu.cluster.usage.hours import Gap, Period
 from nomad_gpu.workflows.usage.prometheus import Labels, Prometheus
 from nomad_gpu.workflows.usage.steps import Steps
 

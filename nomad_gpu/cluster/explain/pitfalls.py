@@ -1,0 +1,72 @@
+"""Warnings for a task that is placed, but does not get the GPUs that its author expects."""
+
+from collections.abc import Iterator, Sequence
+
+from nomad_gpu.cluster.explain.bypasses import bypasses
+from nomad_gpu.cluster.explain.finding import Finding, some
+from nomad_gpu.cluster.explain.sets import of_sets
+from nomad_gpu.cluster.explain.task_drivers import of_the_driver
+from nomad_gpu.cluster.scheduling.cluster import Pool
+from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, MIG
+from nomad_gpu.cluster.scheduling.job import Constraint, DeviceRequest, Task
+from nomad_gpu.cluster.scheduling.placement import large_enough, matching
+from nomad_gpu.core.offers.inventory import SMALLEST_MPS_BUDGET_MIB
+from nomad_gpu.core.sharing.modes import MEMORY
+
+_NO_MPS = Constraint(f"{ATTRIBUTE}mps}}", "=", "false")
+_NO_MIG = Constraint(MIG, "=", "false")
+
+
+def pitfalls(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
+    fitting = [pool for request in task.requests for pool in matching(pools, request)]
+    yield from bypasses(task, fitting)
+    yield from of_the_driver(task, fitting)
+    for request in task.requests:
+        landing = large_enough(pools, request)
+        yield from of_sets(request, pools)
+        yield from _of_slices(request, landing)
+        yield from _of_mps(task, request, landing)
+
+
+def _of_slices(request: DeviceRequest, pools: Sequence[Pool]) -> Iterator[Finding]:
+    """For several devices, where nothing in the request says that MIG instances are wanted."""
+    slices = [pool for pool in pools if pool.profile and pool.type != MEMORY]
+    written = " ".join([request.name, *map(str, request.constraints)])
+    if request.count > 1 and slices and "mig" not in written.lower():
+        yield Finding(
+            f"Its {request.count} devices can be MIG instances, even of one card: "
+            f"{some(pool.kind for pool in slices)}.",
+            f"For whole GPUs, add the constraint {_NO_MIG}",
+            changes="" if len(slices) < len(pools) else "No node has that many whole ones now.",
+        )
+
+
+def _of_mps(task: Task, request: DeviceRequest, pools: Sequence[Pool]) -> Iterator[Finding]:
+    under_mps = [pool for pool in pools if pool.text("mps") == "True"]
+    if not under_mps:
+        return
+    nodes = some(pool.node for pool in under_mps)
+    if under_mps[0].type == MEMORY:
+        unit = min(int(pool.text("memory") or SMALLEST_MPS_BUDGET_MIB) for pool in under_mps)
+        if unit * request.count < SMALLEST_MPS_BUDGET_MIB:
+            yield Finding(
+                f"It fails to start on {nodes}: {unit * request.count} MiB is too little for MPS.",
+                f"Ask for at least {SMALLEST_MPS_BUDGET_MIB} MiB.",
+                changes="It then holds more memory.",
+            )
+    elif request.count > 1:
+        yield Finding(
+            f"It fails to start on {nodes}: under MPS a task can use only one device.",
+            f"Add the constraint {_NO_MPS}",
+            changes="" if len(under_mps) < len(pools) else "No node has such shares now.",
+        )
+    if len(task.requests) > 1:
+        yield Finding(
+            f"It can fail to start on {nodes}: under MPS, all its blocks must be of one device.",
+            f"Use one device block, or add the constraint {_NO_MPS}",
+        )
+    if task.mounts_volumes:
+        yield Finding(
+            f"It fails to start on {nodes}: under MPS a task cannot have a volume_mount.",
+            f"Use the Docker driver's own mount block, or add the constraint {_NO_MPS}",
+        )

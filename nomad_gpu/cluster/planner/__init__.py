@@ -1,0 +1,1 @@
+"""The planner, which decides what on-demand cards offer to the jobs that wait."""

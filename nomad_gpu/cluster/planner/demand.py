@@ -1,0 +1,211 @@
+"""The demands, which are task groups that wait for GPUs, and the forms that would suit each.
+
+A form is turned into the groups that Nomad would have, and judged by the code that `explain` uses.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from nomad_gpu.cluster.scheduling.booking import Needs
+from nomad_gpu.cluster.scheduling.cluster import Pool, Slot
+from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, DIFFERS, GROUP_NAME, IDS, PLACES
+from nomad_gpu.cluster.scheduling.job import Constraint, DeviceRequest, Job, TaskGroup
+from nomad_gpu.cluster.scheduling.placement import allowed_slots, matching
+from nomad_gpu.core.allocations import Amounts, with_namespace
+from nomad_gpu.core.offers.groups import group_name, without_set
+from nomad_gpu.core.offers.inventory import Attribute
+from nomad_gpu.core.on_demand.messages import CardReport, Form, Model, Place
+from nomad_gpu.model import Device, Gpu
+
+Key = tuple[str, str, str]  # a task group's namespace, job and name
+
+_OF_ONE_DEVICE = (IDS, f"{ATTRIBUTE}uuid}}", f"{ATTRIBUTE}index}}")
+_UUID_PREFIX = "GPU-"
+_ANYWHERE = Place()
+
+
+@dataclass(frozen=True)
+class Demand:
+    """A task group that asks for GPUs, and has allocations which Nomad cannot place."""
+
+    job: Job
+    group: TaskGroup
+    queued: int
+    since: float  # by the servers' clock
+    priority: int = 50
+    version: int = 0  # of the job
+    amounts: Amounts = field(default_factory=Amounts)  # that each allocation takes
+    cores: int = 0  # that it reserves, beside the CPU in `amounts`
+    needs: Needs = field(default_factory=Needs)
+    job_index: int = 0  # Nomad's JobModifyIndex
+    retries: int = 0  # how many of `queued` have failed, and wait out their reschedule's delay
+
+    @property
+    def key(self) -> Key:
+        return self.job.namespace, self.job.id, self.group.name
+
+    @property
+    def name(self) -> str:
+        """The job's, with its namespace unless that is the default."""
+        return with_namespace(self.job.namespace, self.job.id)
+
+
+class Fit(NamedTuple):
+    """How the cards of one model can give a request one of the devices that it needs.
+
+    A device has a lane for each group that it is in: one for each replica, or else just one.
+    """
+
+    lanes: tuple[tuple[int, ...], ...]  # for each form, those that suit the request
+    ids: int  # that the request takes from the lane
+    make: int | None  # the form to make for it
+
+
+def lanes_of(form: Form) -> tuple[int, ...]:
+    """How many ids are in each lane of a device."""
+    return (1,) * form.share_mode.replicas or (form.ids,)
+
+
+def would_be_pools(
+    form: Form, uuid: str = "", index: int = -1, place: Place = _ANYWHERE
+) -> list[Pool]:
+    """The groups that a device of that form would be in, one for each lane."""
+    device, mode = Device(Gpu(uuid, index, form.name)), form.share_mode
+    pools = []
+    for number, ids in enumerate(lanes_of(form), 1):
+        own = {"healthy_devices": Attribute(ids), **dict(place.attributes)}
+        if mode.replicas:
+            own["replica"] = Attribute(number)
+        if mode.unit_mib:
+            own |= {"uuid": Attribute(uuid), "index": Attribute(index)}
+        slots = tuple(Slot(mode.id(device, number + more)) for more in range(ids))
+        name = group_name(device, mode, number, "" if mode.unit_mib else place.set_name)
+        pools.append(Pool("", form.type, name, dict(form.attributes) | own, slots))
+    return pools
+
+
+@lru_cache(maxsize=256)
+def pools_by_form(model: Model, place: Place = _ANYWHERE) -> list[list[Pool]]:
+    """The would-be groups of each form, for a device that has no UUID or index."""
+    return [would_be_pools(form, place=place) for form in model.forms]
+
+
+@lru_cache(maxsize=8192)
+def fit_of(request: DeviceRequest, model: Model) -> Fit | None:
+    """None if no form suits the request. For one card of the model, also ask `suits_card`."""
+    request = _without_place(request)
+    general = _without_pins(request)
+    # An instance that is still to be made has no UUID to be named by, but also none to avoid.
+    avoided = tuple(rule for rule in request.constraints if rule.operator in DIFFERS)
+    names_none = general.name == request.name and set(request.constraints) <= {
+        *general.constraints,
+        *avoided,
+    }
+    ids = request.count if request.device_count == 1 else 1
+    lanes = []
+    for form, pools in zip(model.forms, pools_by_form(model), strict=True):
+        suiting = matching(pools, general) if form.is_whole or names_none else []
+        lanes.append(
+            tuple(at for at, p in enumerate(pools) if p in suiting and len(p.slots) >= ids)
+        )
+    if request.count < 1 or not any(lanes):
+        return None
+    return Fit(tuple(lanes), ids, _form_to_make(request, model, lanes))
+
+
+def _form_to_make(request: DeviceRequest, model: Model, lanes: list[tuple[int, ...]]) -> int | None:
+    """The smallest that suits. But a job that a whole GPU suits is not cut down to a slice."""
+    suiting = [at for at, found in enumerate(lanes) if found]
+    possible = [at for at in suiting if model.forms[at].can_be_made]
+    if not any(model.forms[at].is_whole for at in suiting):
+        return min(possible, key=lambda at: size_of(model.forms[at]), default=None)
+    # Where the card cannot be whole, its largest instance is the nearest thing, for one device.
+    largest = max((size_of(form) for form in model.forms if form.can_be_made), default=None)
+    for at in possible:
+        form = model.forms[at]
+        if form.is_whole or (size_of(form) == largest and request.device_count == 1):
+            return at
+    return None
+
+
+def whichever_nomad_picks(
+    requests: Sequence[DeviceRequest], models: Sequence[Model]
+) -> list[DeviceRequest]:
+    """A group's requests, narrowed so that what is made for them cannot be handed out wrongly.
+
+    Nomad meets them in order, and does not go back. If one could take the larger device meant for
+    a later one, the group may never be placed. So it gets a device of that same kind.
+    """
+    narrowed = list(requests)
+    for at in reversed(range(len(narrowed))):
+        for later in narrowed[at + 1 :]:
+            own = narrowed[at]
+            if not is_pinned(later) and any(_could_take(own, later, model) for model in models):
+                name = max(own.name, later.name, key=len)
+                narrowed[at] = replace(
+                    own, name=name, constraints=own.constraints + later.constraints
+                )
+    return narrowed
+
+
+def _could_take(request: DeviceRequest, other: DeviceRequest, model: Model) -> bool:
+    own, theirs = fit_of(request, model), fit_of(other, model)
+    if not own or not theirs or own.make is None or theirs.make is None:
+        return False
+    is_larger = size_of(model.forms[theirs.make]) > size_of(model.forms[own.make])
+    return is_larger and bool(own.lanes[theirs.make])
+
+
+def size_of(form: Form) -> tuple[int, int, int]:
+    """What orders forms from the smallest. A profile with a suffix comes after the plain one."""
+    return form.profile.size, form.profile.slices, len(form.profile.name)
+
+
+def _is_pin(rule: Constraint) -> bool:
+    sides = (rule.left, rule.right)
+    return any(side in _OF_ONE_DEVICE or _UUID_PREFIX in side for side in sides)
+
+
+def _without_pins(request: DeviceRequest) -> DeviceRequest:
+    vendor, kind, name = request.parts
+    rules = tuple(rule for rule in request.constraints if not _is_pin(rule))
+    general = f"{vendor}/{kind}" if _UUID_PREFIX in name else request.name
+    return replace(request, name=general, constraints=rules)
+
+
+def _without_place(request: DeviceRequest) -> DeviceRequest:
+    rules = tuple(rule for rule in request.constraints if rule.left not in PLACES)
+    return replace(request, name=without_set(request.name), constraints=rules)
+
+
+@lru_cache(maxsize=8192)
+def is_pinned(request: DeviceRequest) -> bool:
+    """Whether it names devices or places in a node, to have them or to avoid them."""
+    return _without_pins(_without_place(request)) != request
+
+
+def suits_card(request: DeviceRequest, card: CardReport, model: Model) -> bool:
+    """Whether a request that suits the model would take anything of this very card."""
+    if not (is_pinned(request) or (card.whole.set_name and _names_a_group(request))):
+        return True
+    fit = fit_of(request, model)
+    return fit is not None and any(
+        len(allowed_slots(pool, request)) >= fit.ids
+        for form, lanes in zip(model.forms, fit.lanes, strict=True)
+        if lanes
+        for pool in matching(
+            _pools_of_card(
+                form, card.uuid if form.is_whole else "MIG", card.index, card.place_of(form)
+            ),
+            request,
+        )
+    )
+
+
+def _names_a_group(request: DeviceRequest) -> bool:
+    return bool(request.parts[2]) or any(rule.left == GROUP_NAME for rule in request.constraints)
+
+
+_pools_of_card = lru_cache(maxsize=1024)(would_be_pools)

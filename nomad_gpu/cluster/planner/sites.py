@@ -1,0 +1,152 @@
+"""The nodes and cards of one planning pass, with what has been pencilled in on each."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+from nomad_gpu.cluster.planner.demand import Demand, lanes_of
+from nomad_gpu.cluster.planner.shapes import Move, Part, Shape, Stage, Use
+from nomad_gpu.cluster.scheduling.booking import amounts_left, lack, lack_of_amounts
+from nomad_gpu.cluster.scheduling.cluster import Host, Pool
+from nomad_gpu.cluster.scheduling.placement import Taken
+from nomad_gpu.core.allocations import Allocation, Amounts, Grant
+from nomad_gpu.core.on_demand.messages import CardReport, Form, Model, Piece, Report
+from nomad_gpu.core.sharing.modes import number_in, share_mode_in
+
+SetKey = tuple["NodeDraft", str]  # a node, and the name of one of its sets
+_Holdings = Sequence[tuple[Use, Grant]]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A node that has on-demand cards, as the servers have it and as it reports itself."""
+
+    host: Host
+    report: Report
+
+
+@lru_cache(maxsize=1024)
+def _first_copy(model: Model) -> Model:
+    """One object for all equal models. Each report has its own, which caches would keep alive."""
+    return model
+
+
+class NodeDraft:
+    """A node during a pass."""
+
+    def __init__(self, site: Site, was_kept: Mapping[str, int]) -> None:
+        """`was_kept` is by a card's UUID."""
+        self.host, self.report = site.host, site.report
+        self.has_sets = any(card.whole.set_name for card in self.report.cards)
+        self.arrivals: list[Allocation] = []
+        self.taken: Taken = set()  # of its devices that are not on demand
+        holdings = defaultdict(list)
+        for tenant in self.host.tenants:
+            use = Use.BATCH if tenant.is_batch else Use.LASTING
+            for grant in tenant.grants:
+                holdings[grant.uuid].append((use, grant))
+        own = [_first_copy(model) for model in self.report.models]
+        self.cards = [
+            CardDraft(self, card, own[card.model], holdings, was_kept.get(card.uuid, 0))
+            for card in self.report.cards
+        ]
+
+    @cached_property
+    def left(self) -> Amounts:
+        return amounts_left(self.host, self.host.tenants)
+
+    @cached_property
+    def offered(self) -> set[str]:
+        """The UUIDs of the devices on which the servers would place work."""
+        return {
+            slot.uuid for pool in self.host.pools for slot in pool.slots if not slot.unavailable
+        }
+
+    @cached_property
+    def fixed_pools(self) -> list[Pool]:
+        """Its groups, with only the free ids of devices that are not on demand."""
+        on_demand = self.report.uuids
+        pools = []
+        for pool in self.host.pools:
+            if slots := tuple(s for s in pool.slots if s.is_free and s.uuid not in on_demand):
+                pools.append(replace(pool, slots=slots))
+        return pools
+
+    def amounts_for(self, demand: Demand) -> Amounts:
+        if not demand.cores:
+            return demand.amounts
+        cpu = demand.amounts.cpu_mhz + demand.cores * self.host.core_mhz
+        return demand.amounts._replace(cpu_mhz=cpu)
+
+    def why_too_full(self, demand: Demand, leaving: Collection[str] = ()) -> str:
+        """Why there is no room for one more allocation, once the devices `leaving` are free."""
+        if not leaving and (why := lack_of_amounts(self.amounts_for(demand), self.left)):
+            return why
+        needs = demand.needs
+        if not (leaving or needs.ports or needs.volumes or needs.apart_from):
+            return ""
+        staying = [each for each in self.host.tenants if not each.uses(leaving)]
+        return lack(self._allocation_of(demand), needs, self.host, staying + self.arrivals)
+
+    def book(self, demand: Demand) -> None:
+        arrival = self._allocation_of(demand)
+        self.left = Amounts(*(a - b for a, b in zip(self.left, arrival.amounts, strict=True)))
+        self.arrivals.append(arrival)
+
+    def _allocation_of(self, demand: Demand) -> Allocation:
+        amounts, ports = self.amounts_for(demand), demand.needs.ports
+        return Allocation("", *demand.key, demand.job.id, amounts=amounts, ports=ports)
+
+
+class CardDraft:
+    """A card during a pass. `shape` starts as `found`, and becomes what it is to be."""
+
+    def __init__(
+        self,
+        node: NodeDraft,
+        report: CardReport,
+        model: Model,
+        holdings: Mapping[str, _Holdings],
+        was_kept: int,
+    ) -> None:
+        self.node, self.report, self.model = node, report, model
+        self.set_key: SetKey = node, report.whole.set_name
+        self.obstacle = report.obstacle
+        if report.uuid in holdings and all(piece.uuid != report.uuid for piece in report.pieces):
+            self.obstacle = self.obstacle or "is still held whole"
+        parts = [
+            _part(piece, model.forms[piece.form], holdings.get(piece.uuid, ()), report)
+            for piece in report.pieces
+        ]
+        self.shape = self.found = Shape(model, tuple(parts), was_kept)
+        self.made_for: dict[str, None] = {}  # the jobs' names, in order
+        self.room_for = ""
+        self.kept: list[tuple[Demand, Move]] = []  # the room that is being emptied for big jobs
+        self.ready: list[tuple[Demand, Move]] = []  # the devices that such jobs are now getting
+        self.too_large: dict[int, list[Demand]] = {}  # by places, the jobs that need fewer
+        self.offered_later = 0  # the places of new instances that a smaller job might take
+
+    @property
+    def name(self) -> str:
+        return f"GPU {self.report.index} of {self.node.host.name}"
+
+    def pieces_in(self, region: int) -> list[Piece]:
+        """Those that the card has now in some of its places."""
+        both = zip(self.report.pieces, self.found.parts, strict=True)
+        return [piece for piece, part in both if self.found.places_of(part) & region]
+
+
+def _part(piece: Piece, form: Form, holdings: _Holdings, card: CardReport) -> Part:
+    stage = Stage.WITHDRAWN if piece.uuid in card.withdrawn else Stage.OFFERED
+    free, use = list(lanes_of(form)), Use.IDLE
+    for own_use, grant in holdings:
+        use = max(use, own_use)
+        if grant.type != form.type or (
+            len(free) > 1 and share_mode_in(grant.id) != form.share_mode
+        ):
+            free = [0] * len(free)  # it has the hardware from before a change of config
+        else:
+            lane = (number_in(grant.id) - 1) % len(free) if len(free) > 1 else 0
+            free[lane] = max(free[lane] - 1, 0)
+    return Part(piece.start, piece.form, tuple(free), use, stage)

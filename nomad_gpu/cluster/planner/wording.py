@@ -1,0 +1,138 @@
+"""The sentences in which the planner says what it does for a waiting job, or why it cannot."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice, product
+
+from nomad_gpu.cluster.explain.finding import some
+from nomad_gpu.cluster.explain.other_types import least_mib
+from nomad_gpu.cluster.planner.demand import Demand, fit_of
+from nomad_gpu.cluster.planner.memory import Standing
+from nomad_gpu.cluster.planner.packing import Search, Step
+from nomad_gpu.cluster.planner.sites import CardDraft, NodeDraft
+from nomad_gpu.cluster.scheduling.cluster import Pool
+from nomad_gpu.cluster.scheduling.job import DeviceRequest
+from nomad_gpu.cluster.scheduling.placement import large_enough
+from nomad_gpu.core.offers.inventory import VENDOR
+from nomad_gpu.core.on_demand.messages import Model, State
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, MIG_TYPE, SHARED, UNSHARED_TYPES
+from nomad_gpu.errors import Problem
+from nomad_gpu.text import timestamp
+
+_MOST_NAMED = 3
+
+
+def served(demand: Demand, allocations: Sequence[Sequence[Step]]) -> str:
+    steps = [step for each in allocations for step in each]
+    new = [(card, move) for card, move in steps if move.cost.step]
+    text = (
+        f"making {_devices(new)}" if new else f"waiting for Nomad to place it on {_devices(steps)}"
+    )
+    if len(allocations) < demand.queued:
+        text += f"; there is no room yet for the other {demand.queued - len(allocations)}"
+    if demand.retries == demand.queued:
+        text += "; it has failed, and its retry is not due yet"
+    return text
+
+
+def _devices(steps: Sequence[Step]) -> str:
+    """Such as `1g.10gb (3) on GPU 0 of gpu-07`."""
+    devices = dict.fromkeys((card, move.form, move.region) for card, move in steps)
+    counts = Counter(f"{card.model.forms[form]} on {card.name}" for card, form, _ in devices)
+    return some((name if n == 1 else f"{n} of {name}" for name, n in counts.items()), _MOST_NAMED)
+
+
+def keeping_room(steps: Sequence[Step]) -> str:
+    cards = some((card.name for card, _ in steps), _MOST_NAMED)
+    return f"keeping room on {cards}, where batch work is left to finish"
+
+
+def backed_off(standing: Standing) -> str:
+    until = timestamp(standing.ignored_until)
+    return f"it did not take what was made for it, so it is left alone until {until}"
+
+
+class Reasons:
+    """Says why a search found nothing."""
+
+    def __init__(self, nodes: Sequence[NodeDraft]) -> None:
+        self._nodes = nodes
+        self._cards: dict[Model, list[CardDraft]] = defaultdict(list)
+        self._hindered: dict[Model, list[CardDraft]] = defaultdict(list)
+        for card in (card for node in nodes for card in node.cards):
+            self._cards[card.model].append(card)
+            if card.obstacle or card.report.limit:
+                self._hindered[card.model].append(card)
+
+    def why_not(self, search: Search) -> tuple[State, Problem]:
+        requests = search.demand.group.requests
+        suiting = [model for model in self._cards if any(fit_of(r, model) for r in requests)]
+        if not suiting:
+            cause = "no on-demand GPU can be made to suit it"
+            if fix := self._other_type(requests):
+                return State.UNSUITED, Problem(cause, fix)
+            # A card whose layout is not the planner's reports no forms.
+            fixed = (c for model, cards in self._hindered.items() if not model.forms for c in cards)
+            reasons = _hindrances(fixed, search)
+            return State.UNSUITED, Problem("; ".join([cause, *reasons]))
+        usable = [
+            model
+            for model in suiting
+            if not all(search.why_excluded(card.node) for card in self._cards[model])
+        ]
+        if not usable:
+            node = self._cards[suiting[0]][0].node
+            why = f"{node.host.name} {search.why_excluded(node)}"
+            return State.UNSUITED, Problem(f"it cannot run where a GPU would suit it: {why}")
+        hindered = (card for model in usable for card in self._hindered[model])
+        reasons = _hindrances(hindered, search)
+        if any(_can_give(request, model) for request in requests for model in usable):
+            first = search.refusal or "no GPU that would suit it has room"
+            # One that asks for a GPU by its memory alone may be glad of an instance.
+            by_size = [each for each in requests if each.parts[1] == EXCLUSIVE and least_mib(each)]
+            return State.NO_ROOM, Problem("; ".join([first, *reasons]), self._other_type(by_size))
+        cause = "; ".join(["what would suit it may not be made", *reasons])
+        return State.UNSUITED, Problem(cause, "" if reasons else "see mig_on_demand.profiles")
+
+    def _other_type(self, requests: Sequence[DeviceRequest]) -> str:
+        """The edit for a request that an instance would meet, but for the type that it has here."""
+        for request, kind in product(requests, (MIG_TYPE, EXCLUSIVE, SHARED)):
+            if request.parts[1] not in UNSHARED_TYPES or request.parts[1] == kind:
+                continue
+            name = f"{VENDOR}/{kind}/{request.parts[2]}".removesuffix("/")
+            if self._an_instance_suits(replace(request, name=name)):
+                return f'for a MIG instance, change device "{request.name}" to device "{name}"'
+        return ""
+
+    def _an_instance_suits(self, request: DeviceRequest) -> bool:
+        """Whether one that may be made would, or one of a layout that is not the planner's."""
+        for model in self._cards:
+            fit = fit_of(request, model)
+            if fit and fit.make is not None and not model.forms[fit.make].is_whole:
+                return True
+        return bool(large_enough(self._fixed_instances, request))
+
+    @cached_property
+    def _fixed_instances(self) -> list[Pool]:
+        """One group of each name, among those of MIG instances that are not on demand."""
+        pools = {
+            (pool.type, pool.name): pool
+            for node in self._nodes
+            for pool in node.host.pools
+            if pool.profile and pool.slots and pool.slots[0].uuid not in node.report.uuids
+        }
+        return list(pools.values())
+
+
+def _hindrances(cards: Iterable[CardDraft], search: Search) -> list[str]:
+    """What keeps the first few of these cards from changing, on nodes where the job may run."""
+    named = islice((card for card in cards if not search.why_excluded(card.node)), _MOST_NAMED)
+    return [f"{card.name} {card.obstacle or card.report.limit}" for card in named]
+
+
+def _can_give(request: DeviceRequest, model: Model) -> bool:
+    """Whether a suiting device may be made on such a card, or is part of its fixed layout."""
+    fit, is_fixed = fit_of(request, model), not any(form.can_be_made for form in model.forms)
+    return fit is not None and (fit.make is not None or is_fixed)

@@ -1,0 +1,79 @@
+"""This node as the servers will have it: without the devices that go, and with those that come."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from nomad_gpu.cluster.scheduling.cluster import Host, Pool, Slot
+from nomad_gpu.config import Config
+from nomad_gpu.core.mig.layout import device_counts
+from nomad_gpu.core.mig.profiles import split_profile
+from nomad_gpu.core.offers.availability import faults_in_force
+from nomad_gpu.core.offers.inventory import Offer, build_inventory, misfit_devices
+from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.model import Gpu, Layout, MigDevice, Profile
+
+_LEAVING = "leaving"
+
+
+def without(host: Host, leaving: Collection[str]) -> Host:
+    """The node with the devices of those UUIDs out of service."""
+    pools = []
+    for pool in host.pools:
+        slots = [replace(s, unavailable=_LEAVING) if s.uuid in leaving else s for s in pool.slots]
+        pools.append(replace(pool, slots=tuple(slots)))
+    return replace(host, pools=tuple(pools))
+
+
+def planned_gpu(
+    gpu: Gpu, profiles: Sequence[Profile], target: Layout, kept: Collection[str]
+) -> Gpu:
+    """The GPU once it has that layout. Its new instances have made-up UUIDs."""
+    migs = [mig for mig in gpu.mig_devices if mig.uuid in kept]
+    new = device_counts(target or ()) - Counter(mig.profile or "" for mig in migs)
+    memory = {profile.name: profile.memory_mib for profile in profiles}
+    for profile in new.elements():
+        slices, instance = split_profile(profile)
+        migs.append(
+            MigDevice(
+                f"MIG-planned-{gpu.index}-{len(migs)}",
+                len(migs),
+                profile=profile,
+                compute_slices=slices,
+                memory_mib=memory[instance],
+            )
+        )
+    return replace(
+        gpu, mig_enabled=target is not None, mig_devices=tuple(migs), partitions=target or ()
+    )
+
+
+def with_layouts(
+    host: Host, planned: Sequence[Gpu], observed: Observed, intent: Intent, config: Config
+) -> Host:
+    """The node once it offers the `planned` GPUs. Only the devices that are emptied are free."""
+    by_uuid = {gpu.uuid: gpu for gpu in planned}
+    staying = {device.uuid for device in observed.devices}
+    cards = tuple(replace(c, gpu=by_uuid.get(c.gpu.uuid, c.gpu)) for c in observed.cards)
+    observed = replace(observed, cards=cards)
+    present = {slot.id: slot for pool in host.pools for slot in pool.slots}
+    misfits = misfit_devices(observed.devices, config)
+    faults = faults_in_force(observed, config)
+
+    def slot_for(offer: Offer) -> Slot:
+        device = offer.device
+        slot = present.get(offer.id) or Slot(offer.id, "not offered")
+        if device.uuid in staying and slot.unavailable != _LEAVING:
+            return slot
+        is_cordoned = device.gpu.uuid in intent.cordons or intent.lost
+        is_usable = device.uuid not in misfits and not any(f.covers(device) for f in faults)
+        unavailable = None if is_usable and not is_cordoned else "out of service"
+        return Slot(offer.id, unavailable, pci_bus_id=device.gpu.pci_bus_id or "")
+
+    pools = [
+        Pool(
+            host.name, group.type, group.name, group.attributes, tuple(map(slot_for, group.offers))
+        )
+        for group in build_inventory(observed, config, intent).groups
+    ]
+    return replace(host, pools=tuple(pools))

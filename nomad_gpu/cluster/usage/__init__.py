@@ -1,0 +1,1 @@
+"""The GPU-hours that allocations have held and used."""

@@ -1,1 +1,0 @@
-"""The fleet as it is seen and commanded from another machine."""

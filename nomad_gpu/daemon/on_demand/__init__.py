@@ -1,0 +1,1 @@
+"""What a node keeps track of while it follows the planner's orders."""

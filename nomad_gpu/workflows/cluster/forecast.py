@@ -1,0 +1,73 @@
+"""Forecasts what would be made on demand for a job, for `explain`."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from nomad_gpu.cluster.explain.verdicts import explain
+from nomad_gpu.cluster.planner.demand import Demand
+from nomad_gpu.cluster.planner.memory import Memory
+from nomad_gpu.cluster.planner.planner import plan
+from nomad_gpu.cluster.planner.sites import Site
+from nomad_gpu.cluster.scheduling.cluster import Host
+from nomad_gpu.cluster.scheduling.future import without
+from nomad_gpu.cluster.scheduling.limits import UnjudgedError
+from nomad_gpu.cluster.scheduling.placement import why_excluded
+from nomad_gpu.core.on_demand.messages import REPORTS, Note
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.variables import Variables
+from nomad_gpu.workflows.cluster.survey import (
+    read_report_by_itself,
+    takes_orders,
+    unreadable_report,
+)
+
+_MOST_NODES = 50  # each is a request
+
+
+def reporting_nodes(http: NomadHttp) -> set[str]:
+    """The ids of the nodes whose reports the token may read."""
+    try:
+        return set(Variables(http).under(REPORTS, stale=True))
+    except NomadError as error:
+        if error.status != 403:
+            raise
+        return set()
+
+
+def forecast(
+    http: NomadHttp,
+    demands: Sequence[Demand],
+    hosts: Sequence[Host],
+    reporting: Collection[str],
+    needed: Mapping[str, int],
+) -> tuple[dict[str, Note], list[str]]:
+    """By group, the planner's note if this job were the only one to wait; and any warnings.
+
+    It is asked for the allocations that the devices which are not on demand leave over.
+    """
+    job = demands[0].job
+    usable = [
+        host
+        for host in hosts
+        if host.id in reporting and takes_orders(host)
+        if any(not why_excluded(host, job, demand.group) for demand in demands)
+    ]
+    usable.sort(key=lambda host: sum(len(tenant.grants) for tenant in host.tenants))
+    sites, warnings = [], []
+    for host in usable[:_MOST_NODES]:
+        try:
+            if report := read_report_by_itself(http, host.id):
+                sites.append(Site(host, report))
+        except UnjudgedError as error:
+            warnings.append(unreadable_report(host.id, error))
+    if not sites:
+        return {}, warnings
+    on_demand = {uuid for site in sites for uuid in site.report.uuids}
+    others = [without(host, on_demand) for host in hosts if host.pools]
+    left = {group.name: group.needed - group.room for group in explain(job, others, needed)}
+    now = time.time()
+    waiting = [replace(d, queued=left[d.group.name], since=now) for d in demands]
+    notes = plan(sites, [each for each in waiting if each.queued], Memory(), now).notes
+    return {note.group: note for note in notes}, warnings

@@ -1,0 +1,1 @@
+"""The two ends of a command that is sent to another node."""

@@ -1,0 +1,98 @@
+"""A node's history as other machines have it: what the node reports, or else what Nomad shows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from nomad_gpu.cluster.fleet.cards import FleetNode
+from nomad_gpu.cluster.remote import paths
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad.cluster import read_moved
+from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.variables import TooLargeError, Variables, decoded
+from nomad_gpu.state.history import Entry
+
+_FORMAT = 1
+_MOST_ENTRIES = 300
+_LONGEST_TEXT = 2000
+
+
+class _Report(msgspec.Struct):
+    """The newest entries. Other releases read this: give each new field a default."""
+
+    format: int
+    entries: list[Entry]
+    is_whole: bool
+
+
+@dataclass(frozen=True)
+class RemoteHistory:
+    """What can be known of one node's history."""
+
+    entries: list[Entry]
+    gap: str  # what is left out, and why
+
+
+def publish(variables: Variables, path: str, entries: Sequence[Entry]) -> None:
+    """Writes the newest entries, as many as fit."""
+    newest = [_cut_short(entry) for entry in entries[-_MOST_ENTRIES:]]
+    while True:
+        try:
+            return variables.write(path, _Report(_FORMAT, newest, len(newest) == len(entries)))
+        except TooLargeError:
+            newest = newest[len(newest) // 2 + 1 :]
+
+
+def _cut_short(entry: Entry) -> Entry:
+    evidence = {name: value[:_LONGEST_TEXT] for name, value in entry.evidence.items()}
+    return Entry(entry.time, entry.action, entry.subject, entry.reason[:_LONGEST_TEXT], evidence)
+
+
+def _read(variables: Variables, path: str) -> _Report | None:
+    report = decoded(variables.read(path, stale=True), _Report)
+    return report if report and report.format == _FORMAT else None
+
+
+def read_stops(http: NomadHttp, namespace: str, node_id: str) -> list[Entry]:
+    """The stops in one namespace that a node has reported."""
+    report = _read(Variables(http), paths.stops(namespace, node_id))
+    return report.entries if report else []
+
+
+def read_histories(http: NomadHttp, nodes: Sequence[FleetNode]) -> list[RemoteHistory]:
+    """One for each node. Each that reports its history takes a request."""
+    variables, found = Variables(http), {}
+    gap = "only what Nomad itself knows is shown, as {}"
+    gaps = dict.fromkeys(nodes, gap.format("its plugin does not have remote_control = true"))
+    for node in (each for each in nodes if each.has_opted_in):
+        gaps[node] = gap.format("it has not reported its history")
+        try:
+            if report := _read(variables, paths.history(node.host.id)):
+                rest = f"only its newest {len(report.entries)} entries are shown; it keeps more"
+                found[node] = RemoteHistory(report.entries, "" if report.is_whole else rest)
+        except NomadError as error:
+            if error.status != 403:
+                raise
+            gaps[node] = gap.format("the token lacks the policy from `nomad-gpu policy viewer`")
+    silent = [node for node in nodes if node not in found]
+    moved = read_moved(http, [node.host for node in silent])
+    for node in silent:
+        entries = _troubles(node)
+        for each in (each for each in moved if each.node == node.host.id):
+            evidence = {"allocation": each.id, "namespace": each.namespace, "job": each.job}
+            reason = "Nomad was asked to move it, and keeps no reason"
+            entries.append(Entry(each.changed_at, "stop", str(each), reason, evidence))
+        found[node] = RemoteHistory(sorted(entries, key=lambda entry: entry.time), gaps[node])
+    return [found[node] for node in nodes]
+
+
+def _troubles(node: FleetNode) -> list[Entry]:
+    """The beginnings of the faults and cordons that still stand."""
+    entries = []
+    for card, trouble in node.troubles:
+        gpu = card.gpu
+        if trouble.since:
+            action, subject = "fault" if gpu.status.is_fault else "cordon", f"GPU {card.name}"
+            entries.append(Entry(trouble.since, action, subject, trouble.reason, {"gpu": gpu.uuid}))
+    return entries

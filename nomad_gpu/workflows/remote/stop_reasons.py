@@ -1,0 +1,68 @@
+"""Finds out why a job's allocations were stopped. Nomad says only that they were migrated."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+from nomad_gpu.cluster.remote import paths
+from nomad_gpu.cluster.scheduling.cluster import Host
+from nomad_gpu.cluster.scheduling.job import Job
+from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.errors import NomadError
+from nomad_gpu.nomad import jobs
+from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.variables import ROOT
+from nomad_gpu.workflows.remote.history import read_stops
+
+MOST_STOPS = 10
+
+
+@dataclass(frozen=True)
+class Stop:
+    """An allocation that was moved, with all that can be found out about why."""
+
+    allocation: Allocation
+    node: str  # its name, or else the start of its id
+    time: float
+    reason: str
+    evidence: dict[str, str] | None  # None unless its node has reported the stop
+
+
+def recent_stops(
+    http: NomadHttp, job: Job, moved: Sequence[Allocation], hosts: Sequence[Host]
+) -> list[Stop]:
+    """The newest moves of the job's allocations that had GPUs, among those that Nomad still has."""
+    groups = {group.name for group in job.groups if group.requests}
+    had_gpus = [each for each in moved if each.group in groups]
+    by_id, reported = {host.id: host for host in hosts}, cache(partial(read_stops, http))
+    stops = []
+    for allocation in sorted(had_gpus, key=lambda each: each.changed_at)[-MOST_STOPS:]:
+        host = by_id.get(allocation.node)
+        name = host.name if host else f"node {allocation.node[:8]}"
+        why_unknown = "nomad-gpu has reported no stop of it, which needs remote_control = true"
+        try:
+            entries = reported(job.namespace, allocation.node)
+        except NomadError as error:
+            if error.status != 403:
+                raise
+            entries, path = [], ROOT + paths.stops(job.namespace, "*")
+            why_unknown = f"the token may not read the variables {path}, where nodes give reasons"
+        if own := [each for each in entries if each.evidence.get("allocation") == allocation.id]:
+            stops.append(Stop(allocation, name, own[0].time, own[0].reason, own[0].evidence))
+        else:
+            reason = f"the reason is not known: {why_unknown}.{_signs(http, allocation, host)}"
+            stops.append(Stop(allocation, name, allocation.changed_at, reason, None))
+    return stops
+
+
+def _signs(http: NomadHttp, allocation: Allocation, host: Host | None) -> str:
+    """What is wrong at present with where it ran, which is likely to be the reason."""
+    if host is None:
+        return ""
+    offered = {slot.id: slot for pool in host.pools for slot in pool.slots}
+    for grant in jobs.grants_of(http, allocation):
+        if grant.id not in offered:
+            return " Its device is no longer offered, as after a change of MIG layout."
+        if reason := offered[grant.id].unavailable:
+            return f" Its device is now out of service: {reason}"
+    return f" Its node {host.closed}" if host.closed else ""
