@@ -23,11 +23,11 @@ from support.on_demand import (
     withdrawn_here,
 )
 
+from nomad_gpu.cluster.job import Constraint
+from nomad_gpu.cluster.node import Pool, Slot
 from nomad_gpu.cluster.planner.memory import Memory
 from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.cluster.planner.sites import Site
-from nomad_gpu.cluster.scheduling.cluster import Pool, Slot
-from nomad_gpu.cluster.scheduling.job import Constraint
 from nomad_gpu.core.allocations import Amounts
 from nomad_gpu.core.on_demand.messages import Piece, Report, places
 from nomad_gpu.daemon.controllers.planner import collection_paused

@@ -16,7 +16,7 @@ from nomad_gpu.cli.views.plan import show_moves, show_plan
 from nomad_gpu.cluster.fleet.targets import Targets
 from nomad_gpu.cluster.remote.commands import Action, Command
 from nomad_gpu.cluster.remote.previews import Preview, move_of
-from nomad_gpu.cluster.scheduling.outlook import Prospect
+from nomad_gpu.cluster.scheduling.forecast import Prospect
 from nomad_gpu.core.requests import Source
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.workflows.commands.perform import Asker, perform

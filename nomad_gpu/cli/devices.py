@@ -15,7 +15,7 @@ from nomad_gpu.cli.views.output import print_json, say_all, warn
 from nomad_gpu.cli.views.plan import allocation_as_json
 from nomad_gpu.cli.views.remote_gpus import gpus_as_json, node_lines
 from nomad_gpu.cluster.fleet.targets import Targets
-from nomad_gpu.cluster.scheduling.cluster import capacities
+from nomad_gpu.cluster.node import capacities
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.offers.reservation import docker_string
 from nomad_gpu.core.records import Cordon

@@ -8,7 +8,7 @@ they are waited for, and the drain fails when the time is up.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from nomad_gpu.cluster.scheduling.outlook import Prospect
+from nomad_gpu.cluster.scheduling.forecast import Prospect
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.text import span
 

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from nomad_gpu.cluster.scheduling.cluster import Host, Pool, Slot, with_tenants
+from nomad_gpu.cluster.node import Host, Pool, Slot, with_tenants
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
 from nomad_gpu.cluster.usage.from_allocations import Tenure
 from nomad_gpu.core.allocations import Allocation, Amounts

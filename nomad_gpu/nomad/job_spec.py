@@ -9,7 +9,7 @@ from typing import Annotated, Any, get_args
 
 import msgspec
 
-from nomad_gpu.cluster.scheduling import job as ours
+from nomad_gpu.cluster import job as ours
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.text import did_you_mean

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from nomad_gpu.cluster.scheduling import job as ours
+from nomad_gpu.cluster import job as ours
 from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.errors import NomadError, NomadGpuError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import msgspec
 
+from nomad_gpu.cluster.job import TaskGroup
 from nomad_gpu.cluster.scheduling.booking import Mover, Needs
-from nomad_gpu.cluster.scheduling.job import TaskGroup
 from nomad_gpu.core.allocations import Allocation, Amounts
 from nomad_gpu.nomad.deployments import Deployments
 from nomad_gpu.nomad.http import NomadHttp

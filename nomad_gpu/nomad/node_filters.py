@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from nomad_gpu.cluster.scheduling.cluster import Host
+from nomad_gpu.cluster.job import Constraint
+from nomad_gpu.cluster.node import Host
 from nomad_gpu.cluster.scheduling.constraints import DIFFERS, EQUALS, node_meets
-from nomad_gpu.cluster.scheduling.job import Constraint
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.cluster import read_facts, read_node_ids

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from nomad_gpu.cluster.deadline import Deadline
 from nomad_gpu.cluster.remote.previews import GpuName
-from nomad_gpu.cluster.scheduling.outlook import Prospect
+from nomad_gpu.cluster.scheduling.forecast import Prospect
 from nomad_gpu.config.health import HealthPolicy
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.health.assess import to_evacuate
@@ -17,7 +17,12 @@ from nomad_gpu.core.requests import Operation, Request, Run
 from nomad_gpu.errors import BusyError, NomadGpuError
 from nomad_gpu.model import Gpu
 from nomad_gpu.workflows import clock, patience
-from nomad_gpu.workflows.cluster.lookout import Lookout, Outlook, of_a_drain, require_leave_to_stop
+from nomad_gpu.workflows.cluster.forecaster import (
+    Lookout,
+    Outlook,
+    of_a_drain,
+    require_leave_to_stop,
+)
 from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
 from nomad_gpu.workflows.mig_plan import Plan
 from nomad_gpu.workflows.migrate import DrainOptions, Migration

@@ -28,7 +28,7 @@ from nomad_gpu.nvidia.reshape import reshape
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.processes import describe_process, process_identity
 from nomad_gpu.waiting import wait_for
-from nomad_gpu.workflows.cluster.lookout import require_places
+from nomad_gpu.workflows.cluster.forecaster import require_places
 from nomad_gpu.workflows.cordon import cordon
 from nomad_gpu.workflows.execution import Execution, names_of
 from nomad_gpu.workflows.local_node import LocalNode

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nomad_gpu.cluster.deadline import Deadline
+from nomad_gpu.cluster.node import Host
 from nomad_gpu.cluster.scheduling import future
-from nomad_gpu.cluster.scheduling.cluster import Host
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.health.cautions import OLDEST_FOR_LAYOUTS, too_old
 from nomad_gpu.core.mig.layout import LayoutRequest, kept_devices, solve
@@ -20,7 +20,7 @@ from nomad_gpu.nvidia import driver_files, mps_control
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.nvidia.session import Session
 from nomad_gpu.processes import allocation_of, describe_process
-from nomad_gpu.workflows.cluster.lookout import Lookout, Outlook, first_look
+from nomad_gpu.workflows.cluster.forecaster import Lookout, Outlook, first_look
 from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
 
 # Given the GPUs, the request for each that should change, by UUID.

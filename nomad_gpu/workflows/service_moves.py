@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 
 from nomad_gpu.cluster.deadline import TO_STOP_IT, Deadline
-from nomad_gpu.cluster.scheduling.outlook import Destination
+from nomad_gpu.cluster.scheduling.forecast import Destination
 from nomad_gpu.core import drain_pace
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.drain_pace import Service
@@ -22,7 +22,7 @@ from nomad_gpu.errors import NomadError, OverdueError, RefusedError
 from nomad_gpu.nomad.job_answer import GroupAnswer
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.workflows import stops
-from nomad_gpu.workflows.cluster.lookout import Lookout, Outlook, require_places
+from nomad_gpu.workflows.cluster.forecaster import Lookout, Outlook, require_places
 
 _OUTLOOK_LIFE = 120.0
 _SETTINGS_LIFE = 30.0

@@ -8,7 +8,7 @@ from support.cluster import device, job, quick, rule, short_job
 from support.faulty_proxy import FAIL, faulty_proxy
 from support.on_demand import ON_DEMAND, instance, planner, queue
 
-from nomad_gpu.cluster.scheduling.cluster import unreadable_nodes
+from nomad_gpu.cluster.node import unreadable_nodes
 from nomad_gpu.config import NomadAccess
 from nomad_gpu.core.on_demand.messages import REPORTS
 from nomad_gpu.errors import NomadError

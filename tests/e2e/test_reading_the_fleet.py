@@ -4,8 +4,8 @@ from support.cluster import device, job
 from support.faulty_proxy import faulty_proxy
 from support.laptop import Laptop
 
+from nomad_gpu.cluster.job import Constraint
 from nomad_gpu.cluster.scheduling.constraints import host_meets, node_meets
-from nomad_gpu.cluster.scheduling.job import Constraint
 from nomad_gpu.nomad import cluster as reading
 from nomad_gpu.nomad import node_filters
 from nomad_gpu.sim.nomad.cluster import NEVER_FINGERPRINTED

@@ -6,7 +6,7 @@ import math
 import random
 from collections import deque
 
-from nomad_gpu.cluster.planner.demand import fit_of
+from nomad_gpu.cluster.scheduling.forms import fit_of
 from nomad_gpu.core.on_demand.messages import CardOrder, Piece, places
 from replay.cluster import MODEL, STARTING
 from replay.workloads import SIZES

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field, replace
 
 from support.planning import demand, gpu, holder, host, report
 
-from nomad_gpu.cluster.planner.demand import fit_of
+from nomad_gpu.cluster.node import Pool, Slot
 from nomad_gpu.cluster.planner.memory import Memory
 from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.cluster.planner.sites import Site
 from nomad_gpu.cluster.planner.tidying import IDLE_FOR
-from nomad_gpu.cluster.scheduling.cluster import Pool, Slot
+from nomad_gpu.cluster.scheduling.forms import fit_of
 from nomad_gpu.core.allocations import Newcomer
 from nomad_gpu.core.on_demand.following import change_for, set_aside
 from nomad_gpu.core.on_demand.kept_room import Rooms

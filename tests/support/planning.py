@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from nomad_gpu.cluster.planner.demand import Demand
-from nomad_gpu.cluster.scheduling.cluster import Host
-from nomad_gpu.cluster.scheduling.job import Job, Task, TaskGroup
+from nomad_gpu.cluster.job import Job, Task, TaskGroup
+from nomad_gpu.cluster.node import Host
+from nomad_gpu.cluster.scheduling.forms import Demand
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.advance import News, advance
 from nomad_gpu.core.allocations import Allocation, Amounts, Grant

@@ -2,8 +2,8 @@
 
 import re
 
-from nomad_gpu.cluster.scheduling.cluster import Pool, Slot
-from nomad_gpu.cluster.scheduling.job import Constraint, DeviceRequest
+from nomad_gpu.cluster.job import Constraint, DeviceRequest
+from nomad_gpu.cluster.node import Pool, Slot
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.offers.inventory import Attribute
 

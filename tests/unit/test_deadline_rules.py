@@ -16,7 +16,7 @@ from nomad_gpu.cli.rollout import check_older_nodes
 from nomad_gpu.cluster.deadline import Deadline
 from nomad_gpu.cluster.remote.commands import Action, Command
 from nomad_gpu.cluster.remote.messages import Reply
-from nomad_gpu.cluster.scheduling.outlook import Destination, Prospect
+from nomad_gpu.cluster.scheduling.forecast import Destination, Prospect
 from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
 from nomad_gpu.daemon.controllers.mig_change import MigChangeController
 from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
@@ -24,7 +24,7 @@ from nomad_gpu.errors import NomadError, OverdueError, Problem, RefusedError
 from nomad_gpu.model import Event, EventType
 from nomad_gpu.nomad.deployments import Deployments
 from nomad_gpu.workflows import stops
-from nomad_gpu.workflows.cluster.lookout import Lookout
+from nomad_gpu.workflows.cluster.forecaster import Lookout
 from nomad_gpu.workflows.remote.rollout import Part, Result
 from nomad_gpu.workflows.service_moves import Policy, ServiceMoves
 

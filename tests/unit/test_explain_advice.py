@@ -12,9 +12,9 @@ from nomad_gpu.cluster.explain.other_types import least_mib
 from nomad_gpu.cluster.explain.partitioning import known_profiles
 from nomad_gpu.cluster.explain.shortages import ways_out
 from nomad_gpu.cluster.explain.verdicts import explain
-from nomad_gpu.cluster.scheduling.cluster import Host
-from nomad_gpu.cluster.scheduling.job import Constraint, Job, Task, TaskGroup
-from nomad_gpu.cluster.scheduling.placement import large_enough
+from nomad_gpu.cluster.job import Constraint, Job, Task, TaskGroup
+from nomad_gpu.cluster.node import Host
+from nomad_gpu.cluster.scheduling.matching import large_enough
 from nomad_gpu.sim.catalog import MODELS
 
 L4, L40S, A100_80 = "NVIDIA L4", "NVIDIA L40S", "NVIDIA A100-SXM4-80GB"

@@ -8,8 +8,8 @@ from support.pools import A100, ask, mig, replicas, rule, units, whole
 from nomad_gpu.cluster.explain import no_effect
 from nomad_gpu.cluster.explain.names import respelled
 from nomad_gpu.cluster.explain.pitfalls import pitfalls
-from nomad_gpu.cluster.scheduling.cluster import Host
-from nomad_gpu.cluster.scheduling.job import Affinity, Constraint, DriverConfig, Task, TaskGroup
+from nomad_gpu.cluster.job import Affinity, Constraint, DriverConfig, Task, TaskGroup
+from nomad_gpu.cluster.node import Host
 
 L4, GPU = "NVIDIA L4", (ask(),)
 NVIDIA, CUDA = "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"

@@ -12,10 +12,10 @@ from nomad_gpu.cli.views.nodes import top_table
 from nomad_gpu.cluster.fleet import room
 from nomad_gpu.cluster.fleet.cards import HASHICORP, FleetNode
 from nomad_gpu.cluster.fleet.targets import Targets, choose, why_unavailable
+from nomad_gpu.cluster.node import Host, Pool, Slot, with_tenants
 from nomad_gpu.cluster.remote.messages import Reply, Stage
 from nomad_gpu.cluster.remote.previews import GpuName, Move, Outcome, Preview
-from nomad_gpu.cluster.scheduling.cluster import Host, Pool, Slot, with_tenants
-from nomad_gpu.cluster.scheduling.outlook import Destination
+from nomad_gpu.cluster.scheduling.forecast import Destination
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.advance import News, advance
 from nomad_gpu.core.allocations import Grant

@@ -6,7 +6,7 @@ import pytest
 from support.controllers import allocation
 
 from nomad_gpu.cluster.fleet.cards import FleetNode
-from nomad_gpu.cluster.scheduling.cluster import Host, Pool, Slot
+from nomad_gpu.cluster.node import Host, Pool, Slot
 from nomad_gpu.cluster.usage.from_allocations import Sizes, Tenure, TimeUsed, hours_of
 from nomad_gpu.cluster.usage.hours import Period
 from nomad_gpu.config import parse_config

@@ -26,11 +26,11 @@ from support.planning import (
     instance,
 )
 
+from nomad_gpu.cluster.node import Pool, Slot
 from nomad_gpu.cluster.planner.memory import Memory
 from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.cluster.planner.sites import Site
-from nomad_gpu.cluster.scheduling.cluster import Pool, Slot
-from nomad_gpu.cluster.scheduling.placement import matching
+from nomad_gpu.cluster.scheduling.matching import matching
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.advance import News, advance
 from nomad_gpu.core.allocations import Allocation, Grant, Newcomer

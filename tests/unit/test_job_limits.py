@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from support.planning import at_least, demand
 
+from nomad_gpu.cluster.job import Constraint
 from nomad_gpu.cluster.scheduling.constraints import node_meets
-from nomad_gpu.cluster.scheduling.job import Constraint
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError, require_within_limits
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from nomad_gpu.cluster.job import Constraint, DeviceRequest, Job, Task, TaskGroup
+from nomad_gpu.cluster.node import Host, Pool, Slot
 from nomad_gpu.cluster.scheduling.booking import Mover, Needs, Waiting
-from nomad_gpu.cluster.scheduling.cluster import Host, Pool, Slot
-from nomad_gpu.cluster.scheduling.job import Constraint, DeviceRequest, Job, Task, TaskGroup
-from nomad_gpu.cluster.scheduling.outlook import Destination, prospects
+from nomad_gpu.cluster.scheduling.forecast import Destination, prospects
 from nomad_gpu.core.allocations import Allocation, Amounts
 from nomad_gpu.core.offers.inventory import Attribute
 from nomad_gpu.errors import Problem

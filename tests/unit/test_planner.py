@@ -10,12 +10,12 @@ from support import pools
 from support.planning import WHOLE_GPU, at_least, demand, gpu, holder, host, instance, report
 from support.pools import ask, rule
 
+from nomad_gpu.cluster.job import Constraint
+from nomad_gpu.cluster.node import Pool, Slot
 from nomad_gpu.cluster.planner.memory import Memory
 from nomad_gpu.cluster.planner.planner import Plan, plan
 from nomad_gpu.cluster.planner.sites import Site
 from nomad_gpu.cluster.scheduling.booking import Needs
-from nomad_gpu.cluster.scheduling.cluster import Pool, Slot
-from nomad_gpu.cluster.scheduling.job import Constraint
 from nomad_gpu.core.allocations import Amounts
 from nomad_gpu.core.on_demand.following import change_for
 from nomad_gpu.core.on_demand.messages import CardOrder, Kept, Piece, Report, State

@@ -7,7 +7,7 @@ import pytest
 from support.controllers import Bench, allocation
 
 from nomad_gpu.cluster.deadline import Deadline
-from nomad_gpu.cluster.scheduling.outlook import Destination, Prospect
+from nomad_gpu.cluster.scheduling.forecast import Destination, Prospect
 from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.nomad.job_answer import GroupAnswer

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from nomad_gpu.cluster.explain.finding import Finding, some
-from nomad_gpu.cluster.scheduling.cluster import Pool
-from nomad_gpu.cluster.scheduling.job import Task
+from nomad_gpu.cluster.job import Task
+from nomad_gpu.cluster.node import Pool
 from nomad_gpu.core.offers.tasks import CONTAINER_DRIVERS, UNCONFINED_DRIVERS, is_confined
 
 NVIDIA_VARIABLE, CUDA_VARIABLE = "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"

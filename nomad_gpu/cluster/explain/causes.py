@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from nomad_gpu.cluster.explain import names, other_types, partitioning, repairs, sets, shortages
 from nomad_gpu.cluster.explain.finding import Finding, shortened, some, use
-from nomad_gpu.cluster.scheduling.cluster import Host, Pool
+from nomad_gpu.cluster.job import DeviceRequest
+from nomad_gpu.cluster.node import Host, Pool
 from nomad_gpu.cluster.scheduling.constraints import EQUALS, MEMORY_SIZE, MIG_PROFILE
-from nomad_gpu.cluster.scheduling.job import DeviceRequest
-from nomad_gpu.cluster.scheduling.placement import has_name, large_enough, matching
+from nomad_gpu.cluster.scheduling.matching import has_name, large_enough, matching
 from nomad_gpu.core.mig.profiles import PROFILE, is_profile
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, MIG_TYPE
 

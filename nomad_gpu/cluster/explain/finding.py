@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from nomad_gpu.cluster.scheduling.job import DeviceRequest
+from nomad_gpu.cluster.job import DeviceRequest
 
 _MOST_DETAILS = 16
 

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from nomad_gpu.cluster.explain.finding import Finding, some, use
-from nomad_gpu.cluster.scheduling.cluster import Pool
+from nomad_gpu.cluster.job import Constraint, DeviceRequest
+from nomad_gpu.cluster.node import Pool
 from nomad_gpu.cluster.scheduling.constraints import MIG, MIG_PROFILE, MODEL
-from nomad_gpu.cluster.scheduling.job import Constraint, DeviceRequest
 from nomad_gpu.core.mig.profiles import PROFILE
 from nomad_gpu.core.offers.groups import hardware_name, without_set
 from nomad_gpu.core.offers.inventory import VENDOR

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from nomad_gpu.cluster.explain import other_types, repairs
 from nomad_gpu.cluster.explain.finding import Finding, some
-from nomad_gpu.cluster.scheduling.cluster import Host, Pool
+from nomad_gpu.cluster.job import Affinity, Constraint, DeviceRequest, TaskGroup
+from nomad_gpu.cluster.node import Host, Pool
 from nomad_gpu.cluster.scheduling.constraints import (
     DIFFERS,
     GROUP_NAME,
@@ -14,8 +15,7 @@ from nomad_gpu.cluster.scheduling.constraints import (
     host_meets,
     pool_meets,
 )
-from nomad_gpu.cluster.scheduling.job import Affinity, Constraint, DeviceRequest, TaskGroup
-from nomad_gpu.cluster.scheduling.placement import large_enough
+from nomad_gpu.cluster.scheduling.matching import large_enough
 
 _NEGATIONS = (*DIFFERS, "is_not_set")
 

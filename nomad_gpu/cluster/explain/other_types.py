@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from nomad_gpu.cluster.explain.finding import Finding, some, use
 from nomad_gpu.cluster.explain.names import MEANINGS, pins
+from nomad_gpu.cluster.job import Constraint, DeviceRequest
+from nomad_gpu.cluster.node import Pool, Slot
 from nomad_gpu.cluster.scheduling import constraints
-from nomad_gpu.cluster.scheduling.cluster import Pool, Slot
 from nomad_gpu.cluster.scheduling.constraints import GROUP_NAME, IDS, MEMORY_SIZE, TYPE
-from nomad_gpu.cluster.scheduling.job import Constraint, DeviceRequest
-from nomad_gpu.cluster.scheduling.placement import allowed_slots, free_slots, large_enough, matching
+from nomad_gpu.cluster.scheduling.matching import allowed_slots, free_slots, large_enough, matching
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, MIG_TYPE, SHARED, UNSHARED_TYPES
 

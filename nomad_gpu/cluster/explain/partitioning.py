@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from nomad_gpu.cluster.explain.finding import Finding, some
-from nomad_gpu.cluster.scheduling.cluster import Pool, Slot
+from nomad_gpu.cluster.job import DeviceRequest
+from nomad_gpu.cluster.node import Pool, Slot
 from nomad_gpu.cluster.scheduling.constraints import IDS
-from nomad_gpu.cluster.scheduling.job import DeviceRequest
-from nomad_gpu.cluster.scheduling.placement import free_slots, matching
+from nomad_gpu.cluster.scheduling.matching import free_slots, matching
 from nomad_gpu.core.mig.profiles import PROFILE, slices_of, split_profile
 from nomad_gpu.core.offers.groups import hardware_name
 from nomad_gpu.core.offers.inventory import Attribute

@@ -6,10 +6,10 @@ from nomad_gpu.cluster.explain.bypasses import bypasses
 from nomad_gpu.cluster.explain.finding import Finding, some
 from nomad_gpu.cluster.explain.sets import of_sets
 from nomad_gpu.cluster.explain.task_drivers import of_the_driver
-from nomad_gpu.cluster.scheduling.cluster import Pool
+from nomad_gpu.cluster.job import Constraint, DeviceRequest, Task
+from nomad_gpu.cluster.node import Pool
 from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, MIG
-from nomad_gpu.cluster.scheduling.job import Constraint, DeviceRequest, Task
-from nomad_gpu.cluster.scheduling.placement import large_enough, matching
+from nomad_gpu.cluster.scheduling.matching import large_enough, matching
 from nomad_gpu.core.offers.inventory import SMALLEST_MPS_BUDGET_MIB
 from nomad_gpu.core.sharing.modes import MEMORY
 

@@ -9,8 +9,9 @@ from nomad_gpu.cluster.explain import partitioning
 from nomad_gpu.cluster.explain.finding import Finding, some
 from nomad_gpu.cluster.explain.names import hardware_in, meant_by, one_of
 from nomad_gpu.cluster.explain.sets import NVLINK, why_unlinked
+from nomad_gpu.cluster.job import Constraint, DeviceRequest
+from nomad_gpu.cluster.node import Pool
 from nomad_gpu.cluster.scheduling import constraints
-from nomad_gpu.cluster.scheduling.cluster import Pool
 from nomad_gpu.cluster.scheduling.constraints import (
     ATTRIBUTE,
     GROUP_NAME,
@@ -22,8 +23,7 @@ from nomad_gpu.cluster.scheduling.constraints import (
     magnitude,
     resolve,
 )
-from nomad_gpu.cluster.scheduling.job import Constraint, DeviceRequest
-from nomad_gpu.cluster.scheduling.placement import large_enough
+from nomad_gpu.cluster.scheduling.matching import large_enough
 from nomad_gpu.core.allocations import SHARE_SEPARATOR, uuid_in
 from nomad_gpu.core.mig.profiles import PROFILE
 from nomad_gpu.core.offers.groups import hardware_name

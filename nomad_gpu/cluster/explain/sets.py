@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from nomad_gpu.cluster.explain.finding import Finding, some, use
 from nomad_gpu.cluster.explain.names import pins
-from nomad_gpu.cluster.scheduling.cluster import Pool
+from nomad_gpu.cluster.job import Constraint, DeviceRequest
+from nomad_gpu.cluster.node import Pool
 from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, EQUALS, GROUP_NAME, IDS
-from nomad_gpu.cluster.scheduling.job import Constraint, DeviceRequest
-from nomad_gpu.cluster.scheduling.placement import free_slots, large_enough, matching
+from nomad_gpu.cluster.scheduling.matching import free_slots, large_enough, matching
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.topology.sets import ISLAND
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from nomad_gpu.cluster.explain import other_types, partitioning
 from nomad_gpu.cluster.explain.finding import Finding, shortened, some
 from nomad_gpu.cluster.explain.sets import NVLINK
-from nomad_gpu.cluster.scheduling.cluster import Pool
+from nomad_gpu.cluster.job import DeviceRequest
+from nomad_gpu.cluster.node import Pool
 from nomad_gpu.cluster.scheduling.constraints import MEMORY_SIZE
-from nomad_gpu.cluster.scheduling.job import DeviceRequest
-from nomad_gpu.cluster.scheduling.placement import allowed_slots, free_slots, large_enough, matching
+from nomad_gpu.cluster.scheduling.matching import allowed_slots, free_slots, large_enough, matching
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.sharing.modes import MEMORY, SHARED
 from nomad_gpu.text import plural

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from nomad_gpu.cluster.explain.bypasses import CUDA_VARIABLE, assigned_in, docker_gpus, scripts_of
 from nomad_gpu.cluster.explain.finding import Finding, some
-from nomad_gpu.cluster.scheduling.cluster import Pool
-from nomad_gpu.cluster.scheduling.job import Task
+from nomad_gpu.cluster.job import Task
+from nomad_gpu.cluster.node import Pool
 from nomad_gpu.core.offers.reservation import CDI_VARIABLE
 from nomad_gpu.core.offers.tasks import CHROOT_DRIVERS, UNCONFINED_DRIVERS
 

@@ -8,9 +8,9 @@ from nomad_gpu.cluster.explain.causes import causes
 from nomad_gpu.cluster.explain.finding import Finding
 from nomad_gpu.cluster.explain.pitfalls import pitfalls
 from nomad_gpu.cluster.explain.shortages import occupied, ways_out
-from nomad_gpu.cluster.scheduling import placement
-from nomad_gpu.cluster.scheduling.cluster import Host, Pool
-from nomad_gpu.cluster.scheduling.job import DeviceRequest, Job, TaskGroup
+from nomad_gpu.cluster.job import DeviceRequest, Job, TaskGroup
+from nomad_gpu.cluster.node import Host, Pool
+from nomad_gpu.cluster.scheduling import matching as placement
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from nomad_gpu.cluster.scheduling.cluster import Host, Pool, Slot
+from nomad_gpu.cluster.node import Host, Pool, Slot
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.mig.layout import describe_devices
 from nomad_gpu.core.offers.status import Status

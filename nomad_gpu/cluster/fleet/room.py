@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from nomad_gpu.cluster.scheduling.cluster import Host, Pool
+from nomad_gpu.cluster.node import Host, Pool
 from nomad_gpu.core.sharing.modes import MEMORY
 
 # What capacity is counted in. These are keys in JSON output.

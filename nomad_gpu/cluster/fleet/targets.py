@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from nomad_gpu.cluster.fleet.cards import HASHICORP, FleetNode
-from nomad_gpu.cluster.scheduling.cluster import Host
+from nomad_gpu.cluster.node import Host
 from nomad_gpu.errors import Problem, RefusedError
 from nomad_gpu.text import did_you_mean
 

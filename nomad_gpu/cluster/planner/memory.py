@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from nomad_gpu.cluster.planner.demand import Demand, Key
 from nomad_gpu.cluster.planner.sites import Site
+from nomad_gpu.cluster.scheduling.forms import Demand, Key
 from nomad_gpu.core.on_demand.messages import Orders, Piece, Report
 
 _TAKES_WITHIN = 30.0  # from when the servers offer all that an allocation needs

@@ -7,10 +7,10 @@ least some memory, each large instance would pass from one to the next, and the 
 from collections import defaultdict
 from collections.abc import Sequence
 
-from nomad_gpu.cluster.planner.demand import fit_of
-from nomad_gpu.cluster.planner.packing import Search
-from nomad_gpu.cluster.planner.shapes import Use
 from nomad_gpu.cluster.planner.sites import CardDraft
+from nomad_gpu.cluster.scheduling.forms import fit_of
+from nomad_gpu.cluster.scheduling.packing import Search
+from nomad_gpu.cluster.scheduling.shapes import Use
 from nomad_gpu.core.on_demand.messages import Model
 
 _MOST_JOBS = 8  # for one instance; Nomad gives it to one of the first in the queue

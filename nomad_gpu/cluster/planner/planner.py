@@ -16,14 +16,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from nomad_gpu.cluster.planner import wording
-from nomad_gpu.cluster.planner.demand import Demand
 from nomad_gpu.cluster.planner.memory import Memory, Standing
 from nomad_gpu.cluster.planner.oversize import keep_from_smaller
-from nomad_gpu.cluster.planner.packing import Packer, Search, Step
-from nomad_gpu.cluster.planner.shapes import Aim
 from nomad_gpu.cluster.planner.sites import NodeDraft, Site
 from nomad_gpu.cluster.planner.staging import Served, withhold_larger
 from nomad_gpu.cluster.planner.tidying import idle_pieces, order_for
+from nomad_gpu.cluster.scheduling.forms import Demand
+from nomad_gpu.cluster.scheduling.packing import Packer, Search, Step
+from nomad_gpu.cluster.scheduling.shapes import Aim
 from nomad_gpu.core.on_demand.messages import FORMAT, CardOrder, Model, Note, Orders, State
 
 _CARDS_FOR_EACH_KEPT = 4  # of one make; small jobs go on in the other three

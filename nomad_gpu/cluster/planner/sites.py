@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from nomad_gpu.cluster.planner.demand import Demand, lanes_of
-from nomad_gpu.cluster.planner.shapes import Move, Part, Shape, Stage, Use
+from nomad_gpu.cluster.node import Host, Pool
 from nomad_gpu.cluster.scheduling.booking import amounts_left, lack, lack_of_amounts
-from nomad_gpu.cluster.scheduling.cluster import Host, Pool
-from nomad_gpu.cluster.scheduling.placement import Taken
+from nomad_gpu.cluster.scheduling.forms import Demand, lanes_of
+from nomad_gpu.cluster.scheduling.matching import Taken
+from nomad_gpu.cluster.scheduling.shapes import Move, Part, Shape, Stage, Use
 from nomad_gpu.core.allocations import Allocation, Amounts, Grant
 from nomad_gpu.core.on_demand.messages import CardReport, Form, Model, Piece, Report
 from nomad_gpu.core.sharing.modes import number_in, share_mode_in

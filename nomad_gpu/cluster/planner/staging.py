@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from nomad_gpu.cluster.planner.demand import fit_of
-from nomad_gpu.cluster.planner.packing import Search, Step
-from nomad_gpu.cluster.planner.shapes import Move
 from nomad_gpu.cluster.planner.sites import CardDraft
+from nomad_gpu.cluster.scheduling.forms import fit_of
+from nomad_gpu.cluster.scheduling.packing import Search, Step
+from nomad_gpu.cluster.scheduling.shapes import Move
 from nomad_gpu.core.on_demand.messages import Model
 
 _LONGEST_WITHHELD = 60.0  # from when an instance was planned, however many small jobs keep coming

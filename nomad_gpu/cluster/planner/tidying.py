@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from nomad_gpu.cluster.planner.demand import Demand
-from nomad_gpu.cluster.planner.shapes import Part, Use, new_part
 from nomad_gpu.cluster.planner.sites import CardDraft
+from nomad_gpu.cluster.scheduling.forms import Demand
+from nomad_gpu.cluster.scheduling.shapes import Part, Use, new_part
 from nomad_gpu.core.on_demand.messages import CardOrder, Kept, Model, Piece
 
 IDLE_FOR = 20.0  # before a device is given back; the next job of a series usually comes sooner

@@ -8,13 +8,13 @@ from itertools import islice, product
 
 from nomad_gpu.cluster.explain.finding import some
 from nomad_gpu.cluster.explain.other_types import least_mib
-from nomad_gpu.cluster.planner.demand import Demand, fit_of
+from nomad_gpu.cluster.job import DeviceRequest
+from nomad_gpu.cluster.node import Pool
 from nomad_gpu.cluster.planner.memory import Standing
-from nomad_gpu.cluster.planner.packing import Search, Step
 from nomad_gpu.cluster.planner.sites import CardDraft, NodeDraft
-from nomad_gpu.cluster.scheduling.cluster import Pool
-from nomad_gpu.cluster.scheduling.job import DeviceRequest
-from nomad_gpu.cluster.scheduling.placement import large_enough
+from nomad_gpu.cluster.scheduling.forms import Demand, fit_of
+from nomad_gpu.cluster.scheduling.matching import large_enough
+from nomad_gpu.cluster.scheduling.packing import Search, Step
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.on_demand.messages import Model, State
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MIG_TYPE, SHARED, UNSHARED_TYPES

@@ -6,7 +6,7 @@ new field a default, and rename none.
 
 from dataclasses import dataclass, field
 
-from nomad_gpu.cluster.scheduling.outlook import Destination, Prospect
+from nomad_gpu.cluster.scheduling.forecast import Destination, Prospect
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.model import Gpu, Layout, Profile
 

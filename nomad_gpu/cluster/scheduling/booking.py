@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from nomad_gpu.cluster.scheduling.cluster import Host
-from nomad_gpu.cluster.scheduling.job import Job, TaskGroup
-from nomad_gpu.cluster.scheduling.placement import place, why_excluded
+from nomad_gpu.cluster.job import Job, TaskGroup
+from nomad_gpu.cluster.node import Host
+from nomad_gpu.cluster.scheduling.matching import place, why_excluded
 from nomad_gpu.core.allocations import Allocation, Amounts, with_namespace
 from nomad_gpu.errors import Problem
 from nomad_gpu.text import cut_short

@@ -7,8 +7,8 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
-from nomad_gpu.cluster.scheduling.cluster import Host, Pool
-from nomad_gpu.cluster.scheduling.job import Constraint
+from nomad_gpu.cluster.job import Constraint
+from nomad_gpu.cluster.node import Host, Pool
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
 from nomad_gpu.core.topology.sets import PLACE_ATTRIBUTES
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from nomad_gpu.cluster.scheduling.cluster import Host, Pool, Slot
+from nomad_gpu.cluster.node import Host, Pool, Slot
 from nomad_gpu.config import Config
 from nomad_gpu.core.mig.layout import device_counts
 from nomad_gpu.core.mig.profiles import split_profile

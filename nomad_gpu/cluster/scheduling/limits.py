@@ -6,7 +6,7 @@ constraint on a node's attributes.
 
 from collections.abc import Sequence
 
-from nomad_gpu.cluster.scheduling.job import Constraint, TaskGroup
+from nomad_gpu.cluster.job import Constraint, TaskGroup
 from nomad_gpu.errors import RefusedError
 
 MOST_BLOCKS_IN_A_GROUP, MOST_DIFFERENT_BLOCKS, MOST_BLOCKS = 64, 8, 256

@@ -12,7 +12,7 @@ from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.processes import allocation_of
 from nomad_gpu.workflows import stops
-from nomad_gpu.workflows.cluster.lookout import Lookout
+from nomad_gpu.workflows.cluster.forecaster import Lookout
 
 _LONGEST_GAP = 6.0  # between two readings that still count as staying over
 _WARNING_PERIOD = 600.0

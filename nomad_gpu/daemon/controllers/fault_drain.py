@@ -14,7 +14,7 @@ from nomad_gpu.daemon.controller import SOON, Tools
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import CalledOffError
 from nomad_gpu.nomad.node import NomadNode
-from nomad_gpu.workflows.cluster.lookout import Lookout
+from nomad_gpu.workflows.cluster.forecaster import Lookout
 from nomad_gpu.workflows.migrate import DrainOptions, Migration
 from nomad_gpu.workflows.service_moves import Policy
 from nomad_gpu.workflows.stops import Order

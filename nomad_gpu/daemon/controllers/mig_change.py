@@ -16,7 +16,7 @@ from nomad_gpu.nomad.responses import NodeAnswer
 from nomad_gpu.text import span
 from nomad_gpu.workflows import stops
 from nomad_gpu.workflows.cluster.bystanders import why_not_drain
-from nomad_gpu.workflows.cluster.lookout import Lookout
+from nomad_gpu.workflows.cluster.forecaster import Lookout
 
 _SETTLE = 2.0  # another tool makes a layout in several steps
 _AFTER_REFUSAL = 4.0

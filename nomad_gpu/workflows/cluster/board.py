@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from nomad_gpu.cluster.planner.demand import Demand
 from nomad_gpu.cluster.scheduling.booking import Unjudged
+from nomad_gpu.cluster.scheduling.forms import Demand
 from nomad_gpu.core.on_demand.messages import BOARD, BOARD_PERIOD, FORMAT, LOCK, Board, Note, State
 from nomad_gpu.errors import NomadError, Problem
 from nomad_gpu.nomad.demands import DemandReader

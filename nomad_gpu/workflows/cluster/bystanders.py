@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 
-from nomad_gpu.cluster.scheduling.outlook import Destination
+from nomad_gpu.cluster.scheduling.forecast import Destination
 from nomad_gpu.core import drain_pace
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.nomad.node import NomadNode
-from nomad_gpu.workflows.cluster.lookout import Lookout
+from nomad_gpu.workflows.cluster.forecaster import Lookout
 
 
 def why_not_drain(node: NomadNode, victims: Collection[str]) -> str:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from nomad_gpu.cluster.explain.finding import Finding
 from nomad_gpu.cluster.explain.verdicts import GroupVerdict, explain, explain_without_nodes
-from nomad_gpu.cluster.scheduling.cluster import Host, unreadable_nodes
-from nomad_gpu.cluster.scheduling.job import Job
+from nomad_gpu.cluster.job import Job
+from nomad_gpu.cluster.node import Host, unreadable_nodes
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError, require_within_limits
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.on_demand.messages import Note, State
@@ -20,7 +20,7 @@ from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.job_spec import Spec, translated
 from nomad_gpu.nomad.node_filters import MOST_VALUES, unjudged, with_verdicts
 from nomad_gpu.workflows.cluster.board import read_board
-from nomad_gpu.workflows.cluster.forecast import forecast, reporting_nodes
+from nomad_gpu.workflows.cluster.card_reports import forecast, reporting_nodes
 from nomad_gpu.workflows.remote.stop_reasons import Stop, recent_stops
 
 _DEFAULT_REGION = "global"

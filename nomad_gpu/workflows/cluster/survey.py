@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from nomad_gpu.cluster.planner.demand import Demand
+from nomad_gpu.cluster.job import Constraint
+from nomad_gpu.cluster.node import Host, unreadable_nodes
 from nomad_gpu.cluster.planner.sites import Site
-from nomad_gpu.cluster.scheduling.cluster import Host, unreadable_nodes
-from nomad_gpu.cluster.scheduling.job import Constraint
+from nomad_gpu.cluster.scheduling.forms import Demand
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
 from nomad_gpu.core.on_demand.messages import FORMAT, LOCK, ORDERS, REPORT_PERIOD, REPORTS, Report
 from nomad_gpu.nomad.clock import ServersClock

@@ -10,8 +10,8 @@ from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.records import Intent
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.workflows import patience, reset_checks
-from nomad_gpu.workflows.cluster import lookout
-from nomad_gpu.workflows.cluster.lookout import Outlook
+from nomad_gpu.workflows.cluster import forecaster as lookout
+from nomad_gpu.workflows.cluster.forecaster import Outlook
 from nomad_gpu.workflows.commands.selection import (
     Selection,
     choose_layouts,

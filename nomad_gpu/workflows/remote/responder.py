@@ -27,7 +27,7 @@ from nomad_gpu.cluster.remote.messages import (
     Stage,
 )
 from nomad_gpu.cluster.remote.previews import Outcome, Preview
-from nomad_gpu.cluster.scheduling.outlook import Prospect
+from nomad_gpu.cluster.scheduling.forecast import Prospect
 from nomad_gpu.core.requests import Source
 from nomad_gpu.errors import CalledOffError, NomadGpuError, NoMatchError, RefusedError
 from nomad_gpu.nomad.variables import Document, Variables, decoded

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
+from nomad_gpu.cluster.job import Job
+from nomad_gpu.cluster.node import Host
 from nomad_gpu.cluster.remote import paths
-from nomad_gpu.cluster.scheduling.cluster import Host
-from nomad_gpu.cluster.scheduling.job import Job
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad import jobs

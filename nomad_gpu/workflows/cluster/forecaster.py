@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from nomad_gpu.cluster.deadline import TO_STOP_IT, Deadline
+from nomad_gpu.cluster.node import Host, unreadable_nodes
 from nomad_gpu.cluster.scheduling import future
 from nomad_gpu.cluster.scheduling.booking import Mover
-from nomad_gpu.cluster.scheduling.cluster import Host, unreadable_nodes
+from nomad_gpu.cluster.scheduling.forecast import Destination, Prospect, prospects
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError, require_within_limits
-from nomad_gpu.cluster.scheduling.outlook import Destination, Prospect, prospects
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.errors import NomadError, Problem, RefusedError
 from nomad_gpu.nomad.cluster import read_facts, read_hosts, read_some_hosts

@@ -5,14 +5,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from nomad_gpu.cluster.explain.verdicts import explain
-from nomad_gpu.cluster.planner.demand import Demand
+from nomad_gpu.cluster.node import Host
 from nomad_gpu.cluster.planner.memory import Memory
 from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.cluster.planner.sites import Site
-from nomad_gpu.cluster.scheduling.cluster import Host
+from nomad_gpu.cluster.scheduling.forms import Demand
 from nomad_gpu.cluster.scheduling.future import without
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
-from nomad_gpu.cluster.scheduling.placement import why_excluded
+from nomad_gpu.cluster.scheduling.matching import why_excluded
 from nomad_gpu.core.on_demand.messages import REPORTS, Note
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from nomad_gpu.cluster.job import Constraint, DeviceRequest, Job, TaskGroup
+from nomad_gpu.cluster.node import Pool, Slot
 from nomad_gpu.cluster.scheduling.booking import Needs
-from nomad_gpu.cluster.scheduling.cluster import Pool, Slot
 from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, DIFFERS, GROUP_NAME, IDS, PLACES
-from nomad_gpu.cluster.scheduling.job import Constraint, DeviceRequest, Job, TaskGroup
-from nomad_gpu.cluster.scheduling.placement import allowed_slots, matching
+from nomad_gpu.cluster.scheduling.matching import allowed_slots, matching
 from nomad_gpu.core.allocations import Amounts, with_namespace
 from nomad_gpu.core.offers.groups import group_name, without_set
 from nomad_gpu.core.offers.inventory import Attribute

@@ -9,7 +9,7 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
 
-from nomad_gpu.cluster.planner.demand import Fit, lanes_of, size_of
+from nomad_gpu.cluster.scheduling.forms import Fit, lanes_of, size_of
 from nomad_gpu.core.mig.layout import can_coexist
 from nomad_gpu.core.on_demand.messages import Model, places
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
+from nomad_gpu.cluster.node import Host
 from nomad_gpu.cluster.scheduling.booking import NO_DEVICE, Bookings, Mover, Waiting
-from nomad_gpu.cluster.scheduling.cluster import Host
-from nomad_gpu.cluster.scheduling.placement import free_slots, matching
+from nomad_gpu.cluster.scheduling.matching import free_slots, matching
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.errors import Problem
 

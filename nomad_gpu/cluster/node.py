@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from nomad_gpu.cluster.scheduling.job import Constraint
+from nomad_gpu.cluster.job import Constraint
 from nomad_gpu.core.allocations import Allocation, Amounts, uuid_in
 from nomad_gpu.core.offers.groups import hardware_name, model_in, profile_in, set_in, without_set
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute

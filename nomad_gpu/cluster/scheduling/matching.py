@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
-from nomad_gpu.cluster.scheduling.cluster import Host, Pool, Slot
+from nomad_gpu.cluster.job import DeviceRequest, Job, TaskGroup
+from nomad_gpu.cluster.node import Host, Pool, Slot
 from nomad_gpu.cluster.scheduling.constraints import host_meets, id_meets, pool_meets
-from nomad_gpu.cluster.scheduling.job import DeviceRequest, Job, TaskGroup
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.text import cut_short
 

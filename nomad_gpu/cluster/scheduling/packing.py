@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from nomad_gpu.cluster.planner.demand import (
+from nomad_gpu.cluster.job import DeviceRequest
+from nomad_gpu.cluster.planner.sites import CardDraft, NodeDraft, SetKey
+from nomad_gpu.cluster.scheduling.forms import (
     Demand,
     Fit,
     fit_of,
@@ -15,10 +17,8 @@ from nomad_gpu.cluster.planner.demand import (
     suits_card,
     whichever_nomad_picks,
 )
-from nomad_gpu.cluster.planner.shapes import Aim, Cost, Move, Shape, best_move
-from nomad_gpu.cluster.planner.sites import CardDraft, NodeDraft, SetKey
-from nomad_gpu.cluster.scheduling.job import DeviceRequest
-from nomad_gpu.cluster.scheduling.placement import free_slots, matching, why_excluded
+from nomad_gpu.cluster.scheduling.matching import free_slots, matching, why_excluded
+from nomad_gpu.cluster.scheduling.shapes import Aim, Cost, Move, Shape, best_move
 from nomad_gpu.core.on_demand.messages import Form, Model
 
 Step = tuple[CardDraft, Move]
