@@ -23,13 +23,13 @@ from support.on_demand import (
     withdrawn_here,
 )
 
+from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.job import Constraint
-from nomad_gpu.cluster.node import Pool, Slot
 from nomad_gpu.cluster.planner.memory import Memory
 from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.cluster.planner.sites import Site
 from nomad_gpu.core.allocations import Amounts
-from nomad_gpu.core.on_demand.messages import Piece, Report, places
+from nomad_gpu.core.on_demand.messages import CardDevice, NodeReport, places
 from nomad_gpu.daemon.controllers.planner import collection_paused
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nomad.binary import find_nomad
@@ -127,7 +127,7 @@ def large_fleet(chance, busy):
     """1,000 nodes of 8 H100s in random layouts. `busy` is the part of their devices in use."""
     share = [{"memory_unit": "1GiB", "on_demand": True}]
     template = planning.report([planning.gpu("GPU-0")], share=share)
-    forms, sites = template.models[0].forms, []
+    forms, sites = template.models[0].kinds, []
     usable = [at for at, form in enumerate(forms) if form.can_be_made and form.ids == 1]
     for node in range(1000):
         cards, tenants = [], []
@@ -137,23 +137,25 @@ def large_fleet(chance, busy):
                 start = chance.choice(forms[form].profile.starts)
                 if not taken & (region := places(start, forms[form].profile.size)):
                     taken |= region
-                    pieces.append(Piece(form, start, f"MIG-{uuid}-{start}" if form else uuid))
+                    pieces.append(CardDevice(form, start, f"MIG-{uuid}-{start}" if form else uuid))
             for piece in (each for each in pieces if chance.random() < busy):
                 kind, amounts = chance.choice(["batch", "service"]), Amounts(2000, 8000, 300)
                 tenants.append(
-                    planning.holder(piece.uuid, kind, forms[piece.form].type, amounts=amounts)
+                    planning.holder(piece.uuid, kind, forms[piece.kind].type, amounts=amounts)
                 )
             pieces.sort(key=lambda piece: piece.start)
             cards.append(
                 msgspec.structs.replace(
-                    template.cards[0], uuid=uuid, index=index, pieces=tuple(pieces)
+                    template.cards[0], uuid=uuid, index=index, devices=tuple(pieces)
                 )
             )
         report = msgspec.structs.replace(template, cards=tuple(cards))
-        pool = Pool("", "", "", {}, tuple(Slot(p.uuid) for card in cards for p in card.pieces))
+        pool = DeviceGroup(
+            "", "", "", {}, tuple(DeviceId(p.uuid) for card in cards for p in card.devices)
+        )
         host = planning.host(f"node-{node}", tenants, [pool], Amounts(200_000, 10**6, 10**6))
-        host = replace(host, facts={**host.facts, "meta.rack": str(node % 20)})
-        sites.append(Site(host, msgspec.json.decode(msgspec.json.encode(report), type=Report)))
+        host = replace(host, attributes={**host.attributes, "meta.rack": str(node % 20)})
+        sites.append(Site(host, msgspec.json.decode(msgspec.json.encode(report), type=NodeReport)))
     return sites
 
 

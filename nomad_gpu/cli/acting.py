@@ -16,7 +16,7 @@ from nomad_gpu.cli.views.plan import show_moves, show_plan
 from nomad_gpu.cluster.fleet.targets import Targets
 from nomad_gpu.cluster.remote.commands import Action, Command
 from nomad_gpu.cluster.remote.previews import Preview, move_of
-from nomad_gpu.cluster.scheduling.forecast import Prospect
+from nomad_gpu.cluster.scheduling.forecast import Forecast
 from nomad_gpu.core.requests import Source
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.workflows.commands.perform import Asker, perform
@@ -41,8 +41,8 @@ def act(context: Context, command: Command, aim: Aim, as_json: bool, yes: bool =
 def hooks_for(yes: bool, shows_plan: bool) -> Hooks:
     """Those of an operator at this terminal. A plan has the moves, so they are not shown again."""
 
-    def confirm(prospects: Sequence[Prospect]) -> None:
-        moves = [move_of(each.allocation, each) for each in prospects]
+    def confirm(forecasts: Sequence[Forecast]) -> None:
+        moves = [move_of(each.allocation, each) for each in forecasts]
         if not shows_plan:
             show_moves(moves)
         if not (yes or agrees_to_stop(moves)):

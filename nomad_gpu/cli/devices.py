@@ -14,8 +14,8 @@ from nomad_gpu.cli.views.idle import idle_as_json, idle_in_fleet, idlers_as_json
 from nomad_gpu.cli.views.output import print_json, say_all, warn
 from nomad_gpu.cli.views.plan import allocation_as_json
 from nomad_gpu.cli.views.remote_gpus import gpus_as_json, node_lines
+from nomad_gpu.cluster.fleet.room import capacities
 from nomad_gpu.cluster.fleet.targets import Targets
-from nomad_gpu.cluster.node import capacities
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.offers.reservation import docker_string
 from nomad_gpu.core.records import Cordon
@@ -119,9 +119,9 @@ def _describe_device(device: Device, view: GpuView) -> dict[str, Any]:
 
 def _show_cluster(context: Context, targets: Targets, as_json: bool) -> None:
     found = survey(context.viewer, targets)
-    rows = capacities([node.host for node in found.nodes])
+    rows = capacities(found.nodes)
     if as_json:
-        idle = [{"node": n.host.name} | each for n in found.nodes for each in idlers_as_json(n)]
+        idle = [{"node": n.name} | each for n in found.nodes for each in idlers_as_json(n)]
         print_json({"capacity": list(map(asdict, rows)), "idle": idle, "warnings": found.warnings})
         return
     show_capacity(rows)
@@ -132,10 +132,10 @@ def _show_cluster(context: Context, targets: Targets, as_json: bool) -> None:
 
 def _show_nodes(context: Context, targets: Targets, as_json: bool) -> None:
     found, readings = survey(context.viewer, targets), {}
-    notes, host = list(found.warnings), found.nodes[0].host
+    notes, node = list(found.warnings), found.nodes[0]
     try:
-        if len(found.nodes) == 1 and host.status == "ready":  # it takes a request for each
-            readings = read_readings(context.viewer, host.id)
+        if len(found.nodes) == 1 and node.status == "ready":  # it takes a request for each
+            readings = read_readings(context.viewer, node.id)
     except NomadError as error:
         notes.append(f"readings are not shown: {error}")
     if as_json:

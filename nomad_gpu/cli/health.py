@@ -10,8 +10,8 @@ from nomad_gpu.cli.options import Aim, aim_options, gpus_argument, target_option
 from nomad_gpu.cli.views.nodes import is_faulty
 from nomad_gpu.cli.views.output import print_json, say, say_all, warn
 from nomad_gpu.cli.views.troubles import troubles_as_json, troubles_table
-from nomad_gpu.cluster.fleet.cards import HASHICORP
 from nomad_gpu.cluster.fleet.targets import Targets
+from nomad_gpu.cluster.node import HASHICORP
 from nomad_gpu.cluster.remote.commands import Action, Command
 from nomad_gpu.config import Config
 from nomad_gpu.core.health.cautions import cautions_of
@@ -64,9 +64,9 @@ def health(ctx: click.Context, cluster: bool, targets: Targets, as_json: bool) -
 def _show_fleet(context: Context, targets: Targets, as_json: bool) -> None:
     found = survey(context.viewer, targets, matters=lambda node: node.troubles)
     troubled = [node for node in found.nodes if node.troubles]
-    closed = [node.host for node in found.nodes if node.host.closed]
-    notes = [f"the GPUs of {host.name} take no work, as it {host.closed}" for host in closed]
-    notes += [f"{n.host.name} offers no device" for n in found.nodes if not n.host.pools]
+    closed = [node for node in found.nodes if node.closed]
+    notes = [f"the GPUs of {node.name} take no work, as it {node.closed}" for node in closed]
+    notes += [f"{n.name} offers no device" for n in found.nodes if not n.device_groups]
     if blind := sum(node.plugin == HASHICORP for node in found.nodes):
         notes.append(f"HashiCorp's plugin reports no faults, and runs on {plural(blind, 'node')}")
     notes += found.warnings
@@ -77,7 +77,7 @@ def _show_fleet(context: Context, targets: Targets, as_json: bool) -> None:
         if troubled:
             say_all(troubles_table(troubled))
         else:
-            up = plural(sum(node.host.status == "ready" for node in found.nodes), "ready node")
+            up = plural(sum(node.status == "ready" for node in found.nodes), "ready node")
             say(f"No GPU is faulty or cordoned, on {up}.")
         for note in notes:
             warn(note)

@@ -45,18 +45,18 @@ def history(context: Context, last: int | None, targets: Targets, as_json: bool)
 def _show_remote(context: Context, targets: Targets, last: int | None, as_json: bool) -> None:
     nodes = find_nodes(context.viewer, targets)
     histories = list(zip(nodes, read_histories(context.viewer, nodes), strict=True))
-    found = [(entry, node.host) for node, known in histories for entry in known.entries]
+    found = [(entry, node) for node, known in histories for entry in known.entries]
     found = sorted(found, key=lambda each: each[0].time)[-last if last else 0 :]
     gaps: dict[str, list[str]] = {}
     for node, known in histories:
         if known.gap:
-            gaps.setdefault(known.gap, []).append(node.host.name)
+            gaps.setdefault(known.gap, []).append(node.name)
     if as_json:
         print_json(
-            [entry_as_json(e) | {"node": host.name, "node_id": host.id} for e, host in found]
+            [entry_as_json(e) | {"node": node.name, "node_id": node.id} for e, node in found]
         )
     elif found or not gaps:
-        _show([entry_as_row(e, host.name if len(nodes) > 1 else None) for e, host in found])
+        _show([entry_as_row(e, node.name if len(nodes) > 1 else None) for e, node in found])
     for gap, names in gaps.items():
         warn(f"{', '.join(names)}: {gap}")
 

@@ -9,7 +9,7 @@ from nomad_gpu.cli.views.output import print_json, say, say_all, warn
 from nomad_gpu.cli.views.table import Row, table
 from nomad_gpu.cluster.job import Constraint, DeviceRequest
 from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, EQUALS, MIG_PROFILE
-from nomad_gpu.cluster.scheduling.forms import Demand
+from nomad_gpu.cluster.scheduling.kinds import Demand
 from nomad_gpu.core.on_demand.messages import Note, State
 from nomad_gpu.nomad.acl import hidden_allocations
 from nomad_gpu.text import age, cut_short, timestamp

@@ -8,7 +8,7 @@ they are waited for, and the drain fails when the time is up.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from nomad_gpu.cluster.scheduling.forecast import Prospect
+from nomad_gpu.cluster.scheduling.forecast import Forecast
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.text import span
 
@@ -27,18 +27,18 @@ class Deadline:
         """Whether it may be stopped although it has not finished, or has no place."""
         return self.is_chosen or allocation.uses(self.broken)
 
-    def held_up_by(self, prospects: Iterable[Prospect]) -> list[Prospect]:
+    def held_up_by(self, forecasts: Iterable[Forecast]) -> list[Forecast]:
         """The services that may not be stopped as things stand."""
-        services = (each for each in prospects if each.allocation.kind == "service")
+        services = (each for each in forecasts if each.allocation.kind == "service")
         return [each for each in services if not (each.has_place or self.forces(each.allocation))]
 
-    def timing(self, prospect: Prospect) -> str:
+    def timing(self, forecast: Forecast) -> str:
         """When an allocation would be stopped. Empty if it is simply moved in its turn."""
-        allocation, limit = prospect.allocation, span(self.seconds)
+        allocation, limit = forecast.allocation, span(self.seconds)
         if not self.forces(allocation):
             if allocation.is_batch:
                 return f"It is left to finish. If it still runs after {limit}, the command fails."
-            if self.held_up_by([prospect]):
+            if self.held_up_by([forecast]):
                 return f"It is left running. If it gets no place, the command fails within {limit}."
             return ""
         if not self.seconds:
@@ -47,6 +47,6 @@ class Deadline:
             return f"It is left to finish, and is stopped if it still runs after {limit}."
         if allocation.is_system:
             return f"It is stopped last, and after {limit} at the latest."
-        if prospect.deployment_problem:
+        if forecast.deployment_problem:
             return f"It is stopped once it has a place, and after {limit} even with none."
         return f"It is stopped in its turn, with a place or not, and after {limit} at the latest."

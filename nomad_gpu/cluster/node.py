@@ -1,193 +1,194 @@
-"""The cluster's GPUs as the servers have them, and their sum."""
+"""A node and its cards, as the servers have them and as the node's plugin describes them."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
+from nomad_gpu.cluster.devices import DeviceGroup, DeviceId, OfferedDevice, devices_in
+from nomad_gpu.cluster.foreign_cards import pieced_together
 from nomad_gpu.cluster.job import Constraint
-from nomad_gpu.core.allocations import Allocation, Amounts, uuid_in
-from nomad_gpu.core.offers.groups import hardware_name, model_in, profile_in, set_in, without_set
-from nomad_gpu.core.offers.inventory import VENDOR, Attribute
-from nomad_gpu.core.offers.summary import summary_in
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, MIG_TYPE, UNSHARED_TYPES, share_mode_in
-from nomad_gpu.core.topology.sets import NUMA
+from nomad_gpu.core.allocations import Allocation, Amounts
+from nomad_gpu.core.offers.summary import GpuSummary, NodeSummary, Trouble, summary_in
+from nomad_gpu.core.on_demand.messages import CardModel, CardReport, NodeReport
+from nomad_gpu.core.usage.activity import holder_key
+
+HASHICORP = "HashiCorp"
+_FIRST_RELEASE = "0.1.0"
+_OUR_ATTRIBUTE = "healthy_devices"  # every release has it, and HashiCorp's plugin does not
+_NO_REPORT, _NO_KINDS = CardReport("", 0, 0, ()), CardModel(())
 
 
-@dataclass(frozen=True, slots=True)
-class Slot:
-    """One device id."""
+@dataclass(frozen=True, eq=False, slots=True)
+class Card:
+    """One physical GPU, with the devices that it offers.
 
-    id: str
-    unavailable: str | None = None
-    holder: Allocation | None = None
-    pci_bus_id: str = ""
+    An on-demand card also has its node's report of it, and the kinds of device that it can have.
+    """
+
+    node: "Node"
+    gpu: GpuSummary
+    devices: Sequence[OfferedDevice]
+    report: CardReport = _NO_REPORT
+    model: CardModel = _NO_KINDS
 
     @property
-    def uuid(self) -> str:
-        return uuid_in(self.id)
+    def name(self) -> str:
+        """What to call it, in a form that the commands take."""
+        if self.gpu.index is not None:
+            return str(self.gpu.index)
+        return self.gpu.uuid or self.gpu.pci_bus_id
 
     @property
-    def is_free(self) -> bool:
-        return not (self.unavailable or self.holder)
+    def is_on_demand(self) -> bool:
+        """Whether its node has reported it to the planner. False if that report was not read."""
+        return self.report is not _NO_REPORT
+
+    def __str__(self) -> str:
+        return f"GPU {self.name} of {self.node.name}"
+
+
+class Idler(NamedTuple):
+    """An allocation that is idle on one device."""
+
+    allocation: Allocation
+    device: str  # its UUID
+    since: int  # by its node's wall clock
 
 
 @dataclass(frozen=True, eq=False)
-class Pool:
-    """A device group on one node. Nomad fills a request from one of these."""
-
-    node: str
-    type: str
-    name: str
-    attributes: Mapping[str, Attribute]
-    slots: tuple[Slot, ...]
-
-    @property
-    def full_name(self) -> str:
-        return f"{VENDOR}/{self.type}/{self.name}"
-
-    @property
-    def is_shared(self) -> bool:
-        return self.type not in UNSHARED_TYPES
-
-    @cached_property
-    def ids(self) -> str:
-        return ",".join(slot.id for slot in self.slots)
-
-    @cached_property
-    def unit_mib(self) -> int:
-        """What one id stands for, in a group of memory units. Otherwise 0."""
-        return share_mode_in(self.slots[0].id).unit_mib if self.slots else 0
-
-    @property
-    def worth_mib(self) -> int:
-        """The memory that one of the group's ids stands for, or 0 if the driver does not say."""
-        memory = self.attributes.get("memory")
-        return memory.value if memory and isinstance(memory.value, int) else 0
-
-    @property
-    def model(self) -> str:
-        return self.text("model") or model_in(self.name)
-
-    @property
-    def profile(self) -> str:
-        return self.text("mig_profile") or profile_in(self.name)
-
-    @property
-    def kind(self) -> str:
-        """The hardware, without what makes each set, or each group of shares, unique."""
-        if not self.is_shared:
-            return without_set(self.name)
-        return hardware_name(self.model, self.profile)
-
-    @property
-    def set_name(self) -> str:
-        """What `group_by` has added to its name, such as `island 2`."""
-        return set_in(self.name)
-
-    @property
-    def group_by(self) -> str:
-        """For a group that has a set's name, the setting that made it, as a config has it."""
-        return 'group_by = "numa"' if self.set_name.startswith(NUMA) else 'group_by = "nvlink"'
-
-    def text(self, attribute: str) -> str:
-        return str(self.attributes[attribute].value) if attribute in self.attributes else ""
-
-
-@dataclass(frozen=True, eq=False)
-class Host:
-    """A Nomad node that has GPUs."""
+class Node:
+    """A Nomad client node."""
 
     name: str
-    pools: tuple[Pool, ...]
+    device_groups: tuple[DeviceGroup, ...]
     closed: str = ""  # why it takes no work at all
     drivers: frozenset[str] = frozenset()
-    facts: Mapping[str, str] = field(default_factory=dict)  # node.class, attr.x, meta.x and so on
+    attributes: Mapping[str, str] = field(default_factory=dict)  # node.class, attr.x, meta.x
     amounts: Amounts = field(default_factory=Amounts)  # all that it has for allocations
     volumes: frozenset[str] = frozenset()  # the names of its host volumes
-    tenants: tuple[Allocation, ...] = ()  # its live allocations, with devices or without
-    # Whether it meets each rule about its attributes or meta, where `facts` lacks those.
+    allocations: tuple[Allocation, ...] = ()  # the live ones, with devices or without
+    # Whether it meets each rule about its attributes or meta, where `attributes` lacks those.
     verdicts: Mapping[Constraint, bool] = field(default_factory=dict)
     status: str = "ready"
     core_mhz: int = 0  # what a task takes of the CPU for each core that it reserves
-    summary: str = ""  # what its plugin says of it, as core/offers/summary.py writes it
+    summary_text: str = ""  # what its plugin says of it, as core/offers/summary.py writes it
     is_unreadable: bool = False  # only its names are known, and `closed` says why
+    listens: bool = False  # it has, at some time, begun to listen for commands
+    report: NodeReport | None = None  # of its on-demand cards, if that has been read
 
     @property
     def id(self) -> str:
-        return self.facts["node.unique.id"]
+        return self.attributes["node.unique.id"]
+
+    @cached_property
+    def summary(self) -> NodeSummary | None:
+        return summary_in(self.summary_text)
 
     @property
     def has_on_demand(self) -> bool:
         """Whether its plugin says that it has GPUs which follow the queue."""
-        summary = summary_in(self.summary)
-        return summary is not None and summary.on_demand
+        return self.summary is not None and self.summary.on_demand
+
+    @property
+    def plugin(self) -> str:
+        """The version of ours that it runs, or HASHICORP, or nothing if that is not known."""
+        if self.summary:
+            return self.summary.version
+        if self.summary_text or not self.device_groups:
+            return ""
+        is_ours = any(_OUR_ATTRIBUTE in group.attributes for group in self.device_groups)
+        return _FIRST_RELEASE if is_ours else HASHICORP
+
+    @property
+    def has_opted_in(self) -> bool:
+        """Whether it has remote_control. One that offers no device cannot send its summary."""
+        if self.summary:
+            return self.summary.remote_control
+        return self.listens and (bool(self.summary_text) or not self.device_groups)
+
+    @cached_property
+    def cards(self) -> list[Card]:
+        gpus = list(self.summary.gpus if self.summary else ())
+        reported = {}
+        if self.report:
+            models = list(map(_first_copy, self.report.models))
+            reported = {each.uuid: (each, models[each.model]) for each in self.report.cards}
+        summarized = {gpu.uuid for gpu in gpus}
+        for uuid, (card, model) in reported.items():
+            if uuid not in summarized:
+                gpus.append(GpuSummary(uuid, card.index, model.name, ""))
+        by_bus = {g.pci_bus_id: g.uuid for g in gpus if g.index is not None and g.pci_bus_id}
+        by_uuid = {gpu.uuid: gpu.uuid for gpu in gpus}
+        by_uuid |= {uuid: gpu.uuid for gpu in gpus if gpu.trouble for uuid in gpu.trouble.devices}
+        by_uuid |= {each.uuid: card.uuid for card, _ in reported.values() for each in card.devices}
+        known, others = defaultdict(list), defaultdict(list)
+        for device in devices_in(self.device_groups):
+            bus = device.ids[0].pci_bus_id.lower()
+            if uuid := by_uuid.get(device.uuid) or by_bus.get(bus, ""):
+                known[uuid].append(device)
+            else:
+                others[bus or device.uuid].append(device)
+        cards = [Card(self, gpu, known[gpu.uuid], *reported.get(gpu.uuid, ())) for gpu in gpus]
+        return cards + [Card(self, pieced_together(others[k]), others[k]) for k in sorted(others)]
+
+    @property
+    def troubles(self) -> list[tuple[Card, Trouble]]:
+        return [(card, card.gpu.trouble) for card in self.cards if card.gpu.trouble]
+
+    def idle_since(self, allocation: Allocation, device_uuid: str) -> int | None:
+        """Since when a holder has been idle, if it is marked so by a node that is up."""
+        if not self.summary or self.status != "ready":
+            return None
+        return self.summary.idle.get(holder_key(allocation.id, device_uuid))
+
+    @cached_property
+    def idlers(self) -> list[Idler]:
+        if not (self.summary and self.summary.idle):
+            return []
+        return [
+            Idler(allocation, uuid, since)
+            for allocation in self.allocations
+            for uuid in allocation.grants_by_device
+            if (since := self.idle_since(allocation, uuid))
+        ]
+
+    def jobs_in_trouble(self, card: Card) -> list[Allocation]:
+        """The live allocations on the part of a card that is in trouble, whatever their grant."""
+        uuids = {card.gpu.uuid, *(card.gpu.trouble.devices if card.gpu.trouble else ())}
+        return sorted((each for each in self.allocations if each.uses(uuids)), key=str)
+
+    def with_ids(self, change: Callable[[DeviceGroup, DeviceId], DeviceId]) -> "Node":
+        """The node with each of its device ids changed."""
+        groups = (replace(g, ids=tuple(change(g, i) for i in g.ids)) for g in self.device_groups)
+        return replace(self, device_groups=tuple(groups))
+
+    def running(self, allocations: Sequence[Allocation]) -> "Node":
+        """The node with just those live allocations on it, each holding its ids."""
+        holders = {(g.type, g.group, g.id): each for each in allocations for g in each.grants}
+
+        def held(group: DeviceGroup, own: DeviceId) -> DeviceId:
+            holder = holders.get((group.type, group.name, own.id))
+            return DeviceId(own.id, own.unavailable, holder, own.pci_bus_id)
+
+        return replace(self.with_ids(held), allocations=tuple(allocations))
 
 
-def unreadable_nodes(hosts: Sequence[Host]) -> list[str]:
+@lru_cache(maxsize=1024)
+def _first_copy(model: CardModel) -> CardModel:
+    """One object for all equal models. Each report has its own, which caches would keep alive."""
+    return model
+
+
+def unreadable_nodes(nodes: Sequence[Node]) -> list[str]:
     """A warning for each of those nodes that cannot be read."""
-    return [f"node {h.name} was not judged, as it {h.closed}" for h in hosts if h.is_unreadable]
+    return [f"node {n.name} was not judged, as it {n.closed}" for n in nodes if n.is_unreadable]
 
 
-def with_tenants(hosts: Sequence[Host], allocations: Iterable[Allocation]) -> list[Host]:
-    """The hosts with those live allocations on them, each holding its ids."""
-    tenants = defaultdict(list)
+def with_allocations(nodes: Sequence[Node], allocations: Iterable[Allocation]) -> list[Node]:
+    """The nodes with those live allocations on them."""
+    by_node = defaultdict(list)
     for allocation in allocations:
-        tenants[allocation.node].append(allocation)
-    return [_with_tenants(host, tenants[host.id]) for host in hosts]
-
-
-def _with_tenants(host: Host, tenants: Sequence[Allocation]) -> Host:
-    holders = {(g.type, g.group, g.id): each for each in tenants for g in each.grants}
-    pools = []
-    for pool in host.pools:
-        slots = tuple(
-            Slot(s.id, s.unavailable, holders.get((pool.type, pool.name, s.id)), s.pci_bus_id)
-            for s in pool.slots
-        )
-        pools.append(replace(pool, slots=slots))
-    return replace(host, pools=tuple(pools), tenants=tuple(tenants))
-
-
-@dataclass(frozen=True)
-class Capacity:
-    """The cluster's sum for one kind of device. Its field names are JSON output."""
-
-    type: str
-    name: str
-    unit: str
-    nodes: int
-    used: int
-    free: int
-    out_of_service: int
-    out_of_service_in_use: int  # the part of that which jobs still hold
-
-
-def capacities(hosts: Sequence[Host]) -> list[Capacity]:
-    """The sum for each kind of device. Each id is used, free or out of service, and only one."""
-    counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    nodes = defaultdict(set)
-    for host in hosts:
-        for pool in host.pools:
-            nodes[key := (pool.type, pool.kind)].add(host)
-            for slot in pool.slots:
-                counts[key][_use_of(slot, host)] += pool.unit_mib or 1
-    units = {EXCLUSIVE: "devices", MIG_TYPE: "devices", MEMORY: "MiB"}
-    return [
-        Capacity(
-            *key,
-            unit=units.get(key[0], "replicas"),
-            nodes=len(nodes[key]),
-            used=n["used"],
-            free=n["free"],
-            out_of_service=n["out"] + n["out, in use"],
-            out_of_service_in_use=n["out, in use"],
-        )
-        for key, n in sorted(counts.items())
-    ]
-
-
-def _use_of(slot: Slot, host: Host) -> str:
-    if slot.holder:
-        return "out, in use" if slot.unavailable else "used"
-    return "out" if slot.unavailable or host.closed else "free"
+        by_node[allocation.node].append(allocation)
+    return [node.running(by_node[node.id]) for node in nodes]

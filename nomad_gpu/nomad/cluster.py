@@ -9,7 +9,8 @@ from urllib.parse import quote
 
 import msgspec
 
-from nomad_gpu.cluster.node import Host, Pool, Slot, with_tenants
+from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
+from nomad_gpu.cluster.node import Node, with_allocations
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
 from nomad_gpu.cluster.usage.from_allocations import Tenure
 from nomad_gpu.core.allocations import Allocation, Amounts
@@ -73,32 +74,34 @@ class _NodeId(msgspec.Struct):
     ID: str
 
 
-def read_hosts(
+def read_gpu_nodes(
     http: NomadHttp,
     counts: Callable[[Allocation], bool] = lambda allocation: True,
     stale: bool = True,
     also: Collection[str] = (),
-) -> list[Host]:
+) -> list[Node]:
     """The nodes that have GPUs, from any server if `stale`, or else from the leader.
 
     What an allocation has that `counts` rejects is taken to be free. The nodes whose ids are in
     `also` are included even if they offer no device at present, and so are those that cannot be
     read.
     """
-    hosts = [h for h in read_nodes(http, stale) if h.pools or h.id in also or h.is_unreadable]
-    alive = (each.translated() for each in _allocations(http, hosts, _ALIVE_FILTER, stale))
-    return with_tenants(hosts, filter(counts, alive))
+    nodes = [
+        h for h in read_nodes(http, stale) if h.device_groups or h.id in also or h.is_unreadable
+    ]
+    alive = (each.translated() for each in _allocations(http, nodes, _ALIVE_FILTER, stale))
+    return with_allocations(nodes, filter(counts, alive))
 
 
-def read_nodes(http: NomadHttp, stale: bool = True) -> list[Host]:
+def read_nodes(http: NomadHttp, stale: bool = True) -> list[Node]:
     """Every node by name, with GPUs or without, as if nothing ran on it."""
     query = {"resources": "true", **any_server(stale)}
     listed = http.each("/v1/nodes", msgspec.Raw, _NODES_A_PAGE, **query)
-    hosts = {host.id: host for host in map(_listed_host, listed)}
-    return sorted(hosts.values(), key=lambda host: host.name)
+    nodes = {node.id: node for node in map(_listed_node, listed)}
+    return sorted(nodes.values(), key=lambda node: node.name)
 
 
-def _listed_host(answer: msgspec.Raw) -> Host:
+def _listed_node(answer: msgspec.Raw) -> Node:
     """A node in the list. One that cannot be read takes no work, and says why."""
     try:
         return _host(msgspec.json.decode(answer, type=_Node))
@@ -111,15 +114,17 @@ def _listed_host(answer: msgspec.Raw) -> Host:
     return replace(_host(_Node(**bare)), closed=closed, is_unreadable=True)
 
 
-def with_holders(http: NomadHttp, hosts: Sequence[Host]) -> list[Host]:
+def with_holders(http: NomadHttp, nodes: Sequence[Node]) -> list[Node]:
     """Those nodes with the allocations that hold their devices, from any server."""
-    alive = _allocations(http, hosts, _ALIVE_FILTER, stale=True)
-    return with_tenants(hosts, (holder for each in alive if (holder := each.as_holder()).grants))
+    alive = _allocations(http, nodes, _ALIVE_FILTER, stale=True)
+    return with_allocations(
+        nodes, (holder for each in alive if (holder := each.as_holder()).grants)
+    )
 
 
-def read_moved(http: NomadHttp, hosts: Sequence[Host]) -> list[Allocation]:
+def read_moved(http: NomadHttp, nodes: Sequence[Node]) -> list[Allocation]:
     """The allocations with devices that were moved off those nodes, and that Nomad still has."""
-    stopped = _allocations(http, hosts, 'DesiredStatus == "stop"', stale=True)
+    stopped = _allocations(http, nodes, 'DesiredStatus == "stop"', stale=True)
     return [each for answer in stopped if (each := answer.translated()).moved and each.grants]
 
 
@@ -133,20 +138,20 @@ def read_tenures(http: NomadHttp) -> list[Tenure]:
     return list(found.values())
 
 
-def read_some_hosts(http: NomadHttp, node_ids: Collection[str]) -> list[Host]:
+def read_some_nodes(http: NomadHttp, node_ids: Collection[str]) -> list[Node]:
     """Those nodes with their attributes and meta, from the leader, less any that it cannot give."""
-    hosts = []
+    nodes = []
     for node_id in node_ids:
         with suppress(UnjudgedError):
-            hosts.append(_host(by_itself(http, partial(_whole, http, node_id, stale=False))))
-    hosts.sort(key=lambda host: host.name)
-    alive = _allocations(http, hosts, _ALIVE_FILTER, stale=False, most_named=len(hosts))
-    return with_tenants(hosts, (each.translated() for each in alive))
+            nodes.append(_host(by_itself(http, partial(_whole, http, node_id, stale=False))))
+    nodes.sort(key=lambda node: node.name)
+    alive = _allocations(http, nodes, _ALIVE_FILTER, stale=False, most_named=len(nodes))
+    return with_allocations(nodes, (each.translated() for each in alive))
 
 
-def read_facts(http: NomadHttp, node_id: str, stale: bool) -> Mapping[str, str]:
+def read_attributes(http: NomadHttp, node_id: str, stale: bool) -> Mapping[str, str]:
     """One node's facts, with its attributes and meta."""
-    return _host(_whole(http, node_id, stale)).facts
+    return _host(_whole(http, node_id, stale)).attributes
 
 
 def read_node_ids(http: NomadHttp, which: str, stale: bool) -> set[str]:
@@ -161,7 +166,7 @@ def _whole(http: NomadHttp, node_id: str, stale: bool) -> _Node:
 
 def _allocations(
     http: NomadHttp,
-    hosts: Sequence[Host],
+    nodes: Sequence[Node],
     which: str,
     stale: bool,
     most_named: int = _MOST_IN_A_FILTER,
@@ -170,9 +175,9 @@ def _allocations(
 
     With more than `most_named` nodes, the servers send the whole cluster's.
     """
-    if not hosts:
+    if not nodes:
         return
-    node_ids, seen = {host.id for host in hosts}, set()
+    node_ids, seen = {node.id for node in nodes}, set()
     if len(node_ids) <= most_named:
         on_them = " or ".join(f'NodeID == "{node_id}"' for node_id in sorted(node_ids))
         which = f"({on_them}) and ({which})"
@@ -189,7 +194,7 @@ def _allocations(
             raise
 
 
-def _host(node: _Node) -> Host:
+def _host(node: _Node) -> Node:
     closed = ""
     if node.Status != "ready":
         closed = f"is {node.Status}"
@@ -197,9 +202,9 @@ def _host(node: _Node) -> Host:
         closed = "is draining"
     elif node.SchedulingEligibility != "eligible":
         closed = f"is ineligible; run `nomad node eligibility -enable {node.ID[:8]}`"
-    facts = {f"attr.{key}": value for key, value in (node.Attributes or {}).items()}
-    facts |= {f"meta.{key}": value for key, value in (node.Meta or {}).items()}
-    facts |= {
+    attributes = {f"attr.{key}": value for key, value in (node.Attributes or {}).items()}
+    attributes |= {f"meta.{key}": value for key, value in (node.Meta or {}).items()}
+    attributes |= {
         "node.unique.id": node.ID,
         "node.unique.name": node.Name,
         "node.datacenter": node.Datacenter,
@@ -207,20 +212,20 @@ def _host(node: _Node) -> Host:
         "node.pool": node.NodePool,
     }
     resources = node.NodeResources or ResourcesAnswer()
-    pools = [_pool(node, group) for group in resources.ours()]
+    groups = [_pool(node, group) for group in resources.ours()]
     reserved = (node.ReservedResources or ResourcesAnswer()).amounts()
     drivers = frozenset(name for name, driver in (node.Drivers or {}).items() if driver.Healthy)
-    return Host(
+    return Node(
         node.Name,
-        tuple(sorted(pools, key=lambda pool: pool.full_name)),
+        tuple(sorted(groups, key=lambda device_group: device_group.full_name)),
         closed,
         drivers,
-        facts,
+        attributes,
         Amounts(*(has - keeps for has, keeps in zip(resources.amounts(), reserved, strict=True))),
         frozenset(node.HostVolumes or ()),
         status=node.Status,
         core_mhz=resources.Cpu.CpuShares // max(resources.Cpu.TotalCpuCores, 1),
-        summary=_summary_in(resources.ours()),
+        summary_text=_summary_in(resources.ours()),
     )
 
 
@@ -231,9 +236,9 @@ def _summary_in(groups: Sequence[DevicesAnswer]) -> str:
     return ""
 
 
-def _pool(node: _Node, group: DevicesAnswer) -> Pool:
-    slots = tuple(
-        Slot(
+def _pool(node: _Node, group: DevicesAnswer) -> DeviceGroup:
+    ids = tuple(
+        DeviceId(
             each.ID,
             None if each.Healthy else each.HealthDescription or "unhealthy",
             pci_bus_id=each.Locality.PciBusID.rstrip("\0") if each.Locality else "",
@@ -245,7 +250,7 @@ def _pool(node: _Node, group: DevicesAnswer) -> Pool:
         for name, value in (group.Attributes or {}).items()
         if name != SUMMARY_ATTRIBUTE
     }
-    return Pool(node.Name, group.Type, group.Name, attributes, slots)
+    return DeviceGroup(node.Name, group.Type, group.Name, attributes, ids)
 
 
 def _attribute(answer: Mapping[str, Any]) -> Attribute:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import msgspec
 
 from nomad_gpu.cluster.scheduling.booking import Unjudged
-from nomad_gpu.cluster.scheduling.forms import Demand
+from nomad_gpu.cluster.scheduling.kinds import Demand
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError, require_within_limits
 from nomad_gpu.core.allocations import Amounts
 from nomad_gpu.errors import NomadError, Problem, RefusedError

@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import partial
 
 from nomad_gpu.cluster.job import Constraint
-from nomad_gpu.cluster.node import Host
-from nomad_gpu.cluster.scheduling.constraints import DIFFERS, EQUALS, node_meets
+from nomad_gpu.cluster.node import Node
+from nomad_gpu.cluster.scheduling.constraints import DIFFERS, EQUALS, attributes_meet
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
 from nomad_gpu.errors import NomadError
-from nomad_gpu.nomad.cluster import read_facts, read_node_ids
+from nomad_gpu.nomad.cluster import read_attributes, read_node_ids
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.isolation import by_itself
 
@@ -26,53 +26,53 @@ _FACT = re.compile(r"\$\{((?:attr|meta)\..*)\}", re.DOTALL)
 
 
 def with_verdicts(
-    http: NomadHttp, hosts: Sequence[Host], rules: Iterable[Constraint], stale: bool = True
-) -> list[Host]:
+    http: NomadHttp, nodes: Sequence[Node], rules: Iterable[Constraint], stale: bool = True
+) -> list[Node]:
     """The hosts with a verdict on each rule that turns on their attributes or meta.
 
     Past MOST_VALUES different values, the remaining hosts get no verdict on that rule. Nor does one
     that cannot be read.
     """
     verdicts = {
-        rule: _verdicts_on(http, hosts, rule, stale)
+        rule: _verdicts_on(http, nodes, rule, stale)
         for rule in dict.fromkeys(rules)
-        if hosts and needs_verdict(rule)
+        if nodes and needs_verdict(rule)
     }
     return [
         replace(
-            host, verdicts={r: by_id[host.id] for r, by_id in verdicts.items() if host.id in by_id}
+            node, verdicts={r: by_id[node.id] for r, by_id in verdicts.items() if node.id in by_id}
         )
-        for host in hosts
+        for node in nodes
     ]
 
 
 def needs_verdict(rule: Constraint) -> bool:
     """Whether a rule turns on a node's attributes or meta."""
-    return bool(_facts_in(rule)) and not rule.operator.startswith("distinct_")
+    return bool(_attributes_in(rule)) and not rule.operator.startswith("distinct_")
 
 
-def unjudged(hosts: Sequence[Host], rules: Iterable[Constraint]) -> list[Constraint]:
+def unjudged(nodes: Sequence[Node], rules: Iterable[Constraint]) -> list[Constraint]:
     """The rules on which `with_verdicts` gave up for some of these hosts."""
-    judged = {rule for host in hosts for rule in host.verdicts}
+    judged = {rule for node in nodes for rule in node.verdicts}
     return [
         rule
         for rule in dict.fromkeys(rules)
-        if rule in judged and any(rule not in host.verdicts for host in hosts)
+        if rule in judged and any(rule not in node.verdicts for node in nodes)
     ]
 
 
-def _facts_in(rule: Constraint) -> list[str]:
+def _attributes_in(rule: Constraint) -> list[str]:
     return [match[1] for side in (rule.left, rule.right) if (match := _FACT.fullmatch(side))]
 
 
 def _verdicts_on(
-    http: NomadHttp, hosts: Sequence[Host], rule: Constraint, stale: bool
+    http: NomadHttp, nodes: Sequence[Node], rule: Constraint, stale: bool
 ) -> dict[str, bool]:
     """By node id."""
     meeting = _let_through(http, _as_filters(rule), stale)
     if meeting is None:
-        return _by_values(http, hosts, rule, stale)
-    return {host.id: host.id in meeting for host in hosts}
+        return _by_values(http, nodes, rule, stale)
+    return {node.id: node.id in meeting for node in nodes}
 
 
 def _let_through(http: NomadHttp, filters: Sequence[str], stale: bool) -> set[str] | None:
@@ -88,26 +88,28 @@ def _let_through(http: NomadHttp, filters: Sequence[str], stale: bool) -> set[st
 
 
 def _by_values(
-    http: NomadHttp, hosts: Sequence[Host], rule: Constraint, stale: bool
+    http: NomadHttp, nodes: Sequence[Node], rule: Constraint, stale: bool
 ) -> dict[str, bool]:
     """Reads one node, has the servers name all that have the same values, and so on."""
     verdicts: dict[str, bool] = {}
     unreadable: set[str] = set()
     for _ in range(MOST_VALUES):
-        if not (left := [h for h in hosts if h.id not in verdicts and h.id not in unreadable]):
+        if not (left := [h for h in nodes if h.id not in verdicts and h.id not in unreadable]):
             break
         try:
-            whole = by_itself(http, partial(read_facts, http, left[0].id, stale))
+            whole = by_itself(http, partial(read_attributes, http, left[0].id, stale))
         except UnjudgedError:
             unreadable.add(left[0].id)
             continue
-        values = {name: whole.get(name) for name in _facts_in(rule)}
+        values = {name: whole.get(name) for name in _attributes_in(rule)}
         alike = {left[0].id}
         if len(left) > 1:
             same = " and ".join(_has_value(name, value) for name, value in values.items())
             alike |= _let_through(http, [same], stale) or set()
         known = {name: value for name, value in values.items() if value is not None}
-        verdicts |= {h.id: node_meets({**h.facts, **known}, rule) for h in left if h.id in alike}
+        verdicts |= {
+            h.id: attributes_meet({**h.attributes, **known}, rule) for h in left if h.id in alike
+        }
     return verdicts
 
 
@@ -116,14 +118,14 @@ def _as_filters(rule: Constraint) -> list[str]:
     if rule.right.startswith("${"):
         return []
     if rule.operator == "set_contains_any":
-        (name,), items = _facts_in(rule), rule.right.split(",")
+        (name,), items = _attributes_in(rule), rule.right.split(",")
         starts = range(0, len(items), _ITEMS_A_FILTER)
         return [_has_item(name, *items[at : at + _ITEMS_A_FILTER]) for at in starts]
     return [expression] if (expression := _as_filter(rule)) else []
 
 
 def _as_filter(rule: Constraint) -> str:
-    (name,), operator = _facts_in(rule), rule.operator
+    (name,), operator = _attributes_in(rule), rule.operator
     if operator in EQUALS:
         return _has_value(name, rule.right)
     if operator in DIFFERS:

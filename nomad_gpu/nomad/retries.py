@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from nomad_gpu.cluster.scheduling.forms import Key
+from nomad_gpu.cluster.scheduling.kinds import Key
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.queue import Evaluation
 

@@ -107,8 +107,10 @@ class Demo:
         return output if text in output else None
 
     def _servers_show_a_fault(self) -> bool:
-        slots = (s for host in read_nodes(self._cluster.api) for p in host.pools for s in p.slots)
-        return any(slot.unavailable for slot in slots)
+        ids = (
+            s for node in read_nodes(self._cluster.api) for p in node.device_groups for s in p.ids
+        )
+        return any(device_id.unavailable for device_id in ids)
 
     def _nomad_gpu(
         self, *arguments: str, env: Mapping[str, str] | None = None, status: int = 0

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from nomad_gpu.cluster.deadline import Deadline
 from nomad_gpu.cluster.remote.previews import GpuName
-from nomad_gpu.cluster.scheduling.forecast import Prospect
+from nomad_gpu.cluster.scheduling.forecast import Forecast
 from nomad_gpu.config.health import HealthPolicy
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.health.assess import to_evacuate
@@ -18,8 +18,8 @@ from nomad_gpu.errors import BusyError, NomadGpuError
 from nomad_gpu.model import Gpu
 from nomad_gpu.workflows import clock, patience
 from nomad_gpu.workflows.cluster.forecaster import (
-    Lookout,
-    Outlook,
+    Forecaster,
+    Forecasts,
     of_a_drain,
     require_leave_to_stop,
 )
@@ -35,7 +35,7 @@ class Hooks:
     """How the process that runs a request takes part in it. Unlike a request, it is not stored."""
 
     show_plan: Callable[[Plan], None] = lambda plan: None
-    confirm: Callable[[Sequence[Prospect]], None] = lambda prospects: None  # raises to refuse
+    confirm: Callable[[Sequence[Forecast]], None] = lambda prospects: None  # raises to refuse
     # These two are called while allocations are being moved.
     still_wanted: Callable[[], bool] = lambda: True
     on_waiting: Callable[[str], None] = lambda what: None
@@ -96,13 +96,13 @@ class Execution:
             devices = self.observed.uuids_of(self.gpus)
             self.get_leave_to_stop(of_a_drain(nomad, devices, users, self.deadline))
 
-    def get_leave_to_stop(self, outlook: Outlook) -> None:
+    def get_leave_to_stop(self, forecasts: Forecasts) -> None:
         """Raises unless these may be stopped. Call it before anything is taken out of service."""
-        self._require_may_stop([each.allocation for each in outlook.values()])
+        self._require_may_stop([each.allocation for each in forecasts.values()])
         if self.request.operation is not Operation.DRAIN:  # a drain waits for room
-            require_leave_to_stop(outlook, self.deadline)
-        if outlook:
-            self.hooks.confirm(list(outlook.values()))
+            require_leave_to_stop(forecasts, self.deadline)
+        if forecasts:
+            self.hooks.confirm(list(forecasts.values()))
 
     def _require_may_stop(self, stoppable: Sequence[Allocation]) -> None:
         if stoppable and not self.request.may_stop:
@@ -128,8 +128,10 @@ class Execution:
             request.source,
             skip_delay=request.force,
         )
-        lookout = (plan and plan.lookout) or Lookout(nomad.node, devices)
-        policy = Policy(lookout, self.deadline, plan.outlook if plan else {}, request.unattended)
+        forecaster = (plan and plan.forecaster) or Forecaster(nomad.node, devices)
+        policy = Policy(
+            forecaster, self.deadline, plan.forecasts if plan else {}, request.unattended
+        )
         options = DrainOptions(order, policy, request.may_stop, hooks.on_waiting)
         Migration(self.local, nomad.node, devices, options).run()
 

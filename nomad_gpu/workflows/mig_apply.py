@@ -44,7 +44,7 @@ def repartition(execution: Execution) -> dict[str, str]:
     plan.require_possible(execution.request.force)
     if execution.request.unattended and execution.request.may_stop:
         plan = _checked_for_losses(plan)
-    execution.get_leave_to_stop(plan.outlook)
+    execution.get_leave_to_stop(plan.forecasts)
     for each in plan.gpus:
         if not each.changes and each.gpu.mig_capable:
             _finish(execution, each)
@@ -64,9 +64,9 @@ def repartition(execution: Execution) -> dict[str, str]:
 
 def _checked_for_losses(plan: Plan) -> Plan:
     """Refuses a change that would cost a job its place, since nobody is watching."""
-    if plan.lookout is None:
+    if plan.forecaster is None:
         return plan
-    return replace(plan, outlook=require_places(plan.lookout, plan.outlook))
+    return replace(plan, forecasts=require_places(plan.forecaster, plan.forecasts))
 
 
 def _clear(execution: Execution, plan: Plan, changing: Sequence[GpuPlan]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nomad_gpu.cluster.deadline import Deadline
-from nomad_gpu.cluster.node import Host
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.scheduling import future
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.health.cautions import OLDEST_FOR_LAYOUTS, too_old
@@ -20,7 +20,7 @@ from nomad_gpu.nvidia import driver_files, mps_control
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.nvidia.session import Session
 from nomad_gpu.processes import allocation_of, describe_process
-from nomad_gpu.workflows.cluster.forecaster import Lookout, Outlook, first_look
+from nomad_gpu.workflows.cluster.forecaster import Forecaster, Forecasts, first_look
 from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
 
 # Given the GPUs, the request for each that should change, by UUID.
@@ -68,8 +68,8 @@ class Plan:
 
     gpus: Sequence[GpuPlan]
     nomad: NomadAccessResult
-    lookout: Lookout | None = None
-    outlook: Outlook = field(default_factory=dict)  # for each allocation that moves
+    forecaster: Forecaster | None = None
+    forecasts: Forecasts = field(default_factory=dict)  # for each allocation that moves
 
     def require_possible(self, force: bool) -> None:
         """Refuses a change that could not happen."""
@@ -187,25 +187,27 @@ def make_plan(local: LocalNode, choose: Chooser, patience: float, deadline: Dead
         return Plan(plans, _UNASKED if nomad.problem else nomad)
     if nomad.node is None:
         return Plan(plans, nomad)
-    lookout = _lookout(local, nomad.node, observed, plans)
+    forecaster = _lookout(local, nomad.node, observed, plans)
     movers = {user.id: user for plan in plans for user in plan.moving if user.stoppable}
-    outlook = first_look(nomad, lookout, list(movers.values()), deadline)
-    return Plan(plans, nomad, lookout, outlook)
+    forecasts = first_look(nomad, forecaster, list(movers.values()), deadline)
+    return Plan(plans, nomad, forecaster, forecasts)
 
 
 def _lookout(
     local: LocalNode, node: NomadNode, observed: Observed, plans: Sequence[GpuPlan]
-) -> Lookout:
+) -> Forecaster:
     planned = [future.planned_gpu(p.gpu, p.profiles, p.target, p.kept) for p in plans if p.changes]
 
-    def reshaped(host: Host) -> Host:
+    def reshaped(host: Node) -> Node:
         return future.with_layouts(host, planned, observed, local.store.read_intent(), local.config)
 
     doubt = ""
     for plan in plans:
         if plan.changes_mode and plan.gpu.is_ampere and plan.gpu.vitals.passed_through:
             doubt = f"GPU {plan.gpu.index} is in a VM, where its new MIG mode may need a reboot"
-    return Lookout(node, {uuid for plan in plans for uuid in plan.leaving}, reshaped, doubt=doubt)
+    return Forecaster(
+        node, {uuid for plan in plans for uuid in plan.leaving}, reshaped, doubt=doubt
+    )
 
 
 def in_the_way(local: LocalNode, pids: Iterable[int], moving: Sequence[Allocation]) -> list[str]:

@@ -22,7 +22,7 @@ from nomad_gpu.errors import NomadError, OverdueError, RefusedError
 from nomad_gpu.nomad.job_answer import GroupAnswer
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.workflows import stops
-from nomad_gpu.workflows.cluster.forecaster import Lookout, Outlook, require_places
+from nomad_gpu.workflows.cluster.forecaster import Forecaster, Forecasts, require_places
 
 _OUTLOOK_LIFE = 120.0
 _SETTINGS_LIFE = 30.0
@@ -35,9 +35,9 @@ _Key = tuple[str, str, str]
 class Policy:
     """What a migration may assume about where its work will go."""
 
-    lookout: Lookout
+    forecaster: Forecaster
     deadline: Deadline
-    outlook: Outlook = field(default_factory=dict)  # from just before the migration
+    forecasts: Forecasts = field(default_factory=dict)  # from just before the migration
     unattended: bool = False  # fail at once, rather than wait for a place
 
 
@@ -54,7 +54,7 @@ class ServiceMoves:
     ) -> None:
         self._node, self._policy, self._stop, self._monotonic = node, policy, stop, monotonic
         self._room = drain_pace.room_off_a_fault if off_a_fault else drain_pace.room
-        self._outlook, self._looked_at = policy.outlook, monotonic()
+        self._forecasts, self._looked_at = policy.forecasts, monotonic()
         self._services: dict[_Key, Service] = {}  # as the latest step read them
         self._settings: dict[_Key, tuple[float, GroupAnswer]] = {}  # with when they were read
         self._one_try: set[_Key] = set()  # the groups whose deployment has a problem
@@ -81,15 +81,15 @@ class ServiceMoves:
             for key, members in _by_group(services).items()
         }
         policy = self._policy
-        if any(policy.lookout.has_new_layout or self._needs_place(each) for each in services) or (
-            policy.unattended and any(each.is_system for each in stoppable)
-        ):
+        if any(
+            policy.forecaster.has_new_layout or self._needs_place(each) for each in services
+        ) or (policy.unattended and any(each.is_system for each in stoppable)):
             self._keep_outlook(stoppable, overdue)
         homeless = [each for each in services if self._lacks_place(each)]
         if homeless and overdue:
-            cause = f"{self._outlook[homeless[0].id]}. It was left running"
+            cause = f"{self._forecasts[homeless[0].id]}. It was left running"
             raise OverdueError(cause, fix=f"make room, {TO_STOP_IT}")
-        waits = [f"a place for {a}, which {self._outlook[a.id].verdict}" for a in homeless]
+        waits = [f"a place for {a}, which {self._forecasts[a.id].verdict}" for a in homeless]
         last = [each for each in services if self._awaits_layout(each)]
         groups = _by_group([each for each in services if each not in (*last, *homeless)])
         first = [key for key in groups if key in self._one_try and self._can_go(key, stoppable)]
@@ -115,7 +115,7 @@ class ServiceMoves:
         """Whether it is a service that must wait for a place."""
         if allocation.kind != "service" or not self._needs_place(allocation):
             return False
-        return not self._outlook[allocation.id].has_place
+        return not self._forecasts[allocation.id].has_place
 
     def _can_go(self, key: _Key, stoppable: Sequence[Allocation]) -> bool:
         """Whether a group's pace allows a stop now, or soon will."""
@@ -123,14 +123,14 @@ class ServiceMoves:
         return self._room(service, ids) > 0 or bool(self._on_their_way(service, ids))
 
     def _awaits_layout(self, allocation: Allocation) -> bool:
-        if allocation.kind != "service" or allocation.id not in self._outlook:
+        if allocation.kind != "service" or allocation.id not in self._forecasts:
             return False
-        return self._outlook[allocation.id].destination is Destination.NEW_LAYOUT
+        return self._forecasts[allocation.id].destination is Destination.NEW_LAYOUT
 
     def _keep_outlook(self, stoppable: Sequence[Allocation], overdue: bool) -> None:
         """Looks over the whole cluster again only if the outlook is incomplete, or lacks room."""
         age = self._monotonic() - self._looked_at
-        if any(each.id not in self._outlook for each in stoppable):
+        if any(each.id not in self._forecasts for each in stoppable):
             self._look(stoppable, stale=not overdue)
         elif any(self._lacks_place(each) for each in stoppable):
             if overdue or age > self._room_pause:
@@ -141,11 +141,11 @@ class ServiceMoves:
             self._looked_at = self._monotonic()
 
     def _look(self, stoppable: Sequence[Allocation], stale: bool) -> None:
-        lookout = self._policy.lookout
-        outlook = lookout.look_if_allowed(self._in_need(stoppable), stale)
+        forecaster = self._policy.forecaster
+        forecasts = forecaster.look_if_allowed(self._in_need(stoppable), stale)
         if self._policy.unattended:
-            outlook = require_places(lookout, outlook)
-        self._outlook, self._looked_at = {**self._outlook, **outlook}, self._monotonic()
+            forecasts = require_places(forecaster, forecasts)
+        self._forecasts, self._looked_at = {**self._forecasts, **forecasts}, self._monotonic()
 
     def _in_need(self, stoppable: Sequence[Allocation]) -> list[Allocation]:
         """All that need a place: those still here, and those that we moved and that have none."""
@@ -157,19 +157,19 @@ class ServiceMoves:
 
     def _outlook_holds(self, going: Sequence[Allocation], stoppable: Sequence[Allocation]) -> bool:
         """Whether the leader agrees on where these will go. If not, the outlook is made afresh."""
-        earlier = self._outlook
+        earlier = self._forecasts
 
-        def agrees(now: Outlook) -> bool:
+        def agrees(now: Forecasts) -> bool:
             return all(
                 a.id in earlier and now[a.id].destination is earlier[a.id].destination
                 for a in going
             )
 
         with suppress(NomadError, RefusedError):  # the whole look meets it too, and deals with it
-            if agrees(self._policy.lookout.look_again(earlier, self._in_need(stoppable))):
+            if agrees(self._policy.forecaster.look_again(earlier, self._in_need(stoppable))):
                 return True
         self._look(stoppable, stale=False)
-        return agrees(self._outlook)
+        return agrees(self._forecasts)
 
     def _move_some(
         self, leaving: Sequence[Allocation], stoppable: Sequence[Allocation], overdue: bool

@@ -9,7 +9,7 @@ from support.on_demand import planner
 from support.processes import REPOSITORY, nomad_gpu
 
 from nomad_gpu.cluster.explain import verdicts
-from nomad_gpu.nomad.cluster import read_hosts
+from nomad_gpu.nomad.cluster import read_gpu_nodes
 from nomad_gpu.nomad.job_spec import translated
 from nomad_gpu.sim.nomad.agent import wait_until
 
@@ -64,7 +64,7 @@ def test_explain_finds_nothing_wrong_with_any_example(cluster):
     cluster.node("h100", settings=roomy, **on_demand, **delivery)
     planner(cluster)
     drivers = frozenset(["docker", "podman", "exec", "raw_exec"])
-    hosts = [replace(host, drivers=drivers) for host in read_hosts(cluster.api)]
+    hosts = [replace(host, drivers=drivers) for host in read_gpu_nodes(cluster.api)]
 
     for path in sorted(REPOSITORY.glob("example-jobs/*.nomad.hcl")):
         spec = json.loads(cluster.cli("job", "run", "-output", str(path)))["Job"]

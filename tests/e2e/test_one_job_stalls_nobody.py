@@ -12,7 +12,7 @@ from nomad_gpu.cluster.node import unreadable_nodes
 from nomad_gpu.config import NomadAccess
 from nomad_gpu.core.on_demand.messages import REPORTS
 from nomad_gpu.errors import NomadError
-from nomad_gpu.nomad.cluster import read_hosts
+from nomad_gpu.nomad.cluster import read_gpu_nodes
 from nomad_gpu.nomad.demands import DemandReader
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.queue import read_queue
@@ -101,8 +101,11 @@ def test_a_node_that_cannot_be_read_is_named_and_the_others_are_read(cluster):
             if path == "/v1/nodes":
                 yield msgspec.Raw(json.dumps(bad))
 
-    hosts = read_hosts(WithABadNode(NomadAccess(), cluster.env))
-    assert [(host.name, len(host.pools)) for host in hosts] == [(good["Name"], 1), ("odd", 0)]
+    hosts = read_gpu_nodes(WithABadNode(NomadAccess(), cluster.env))
+    assert [(host.name, len(host.device_groups)) for host in hosts] == [
+        (good["Name"], 1),
+        ("odd", 0),
+    ]
     (warning,) = unreadable_nodes(hosts)
     assert warning.startswith("node odd was not judged, as it cannot be read: Expected `object`")
 

@@ -5,7 +5,7 @@ from support.faulty_proxy import faulty_proxy
 from support.laptop import Laptop
 
 from nomad_gpu.cluster.job import Constraint
-from nomad_gpu.cluster.scheduling.constraints import host_meets, node_meets
+from nomad_gpu.cluster.scheduling.constraints import attributes_meet, node_meets
 from nomad_gpu.nomad import cluster as reading
 from nomad_gpu.nomad import node_filters
 from nomad_gpu.sim.nomad.cluster import NEVER_FINGERPRINTED
@@ -41,13 +41,15 @@ def test_pages_and_filters_give_what_reading_each_node_does(cluster, monkeypatch
     cluster.run(job("web", device(), count=3))
     for name in ("_NODES_A_PAGE", "_IDS_A_PAGE", "_ALLOCATIONS_A_PAGE"):
         monkeypatch.setattr(reading, name, 1)
-    hosts = reading.read_hosts(cluster.api)
-    assert [(host.name, len(host.tenants)) for host in hosts] == [(n.name, 1) for n in nodes]
+    hosts = reading.read_gpu_nodes(cluster.api)
+    assert [(host.name, len(host.allocations)) for host in hosts] == [(n.name, 1) for n in nodes]
 
     rules = [Constraint(*rule) for rule in RULES]
     for host in node_filters.with_verdicts(cluster.api, hosts, rules):
-        facts = reading.read_facts(cluster.api, host.id, stale=False)
-        assert {r: host_meets(host, r) for r in rules} == {r: node_meets(facts, r) for r in rules}
+        facts = reading.read_attributes(cluster.api, host.id, stale=False)
+        assert {r: node_meets(host, r) for r in rules} == {
+            r: attributes_meet(facts, r) for r in rules
+        }
     monkeypatch.setattr(node_filters, "MOST_VALUES", 2)
     judged = node_filters.with_verdicts(cluster.api, hosts, rules)
     assert [rule.operator for rule in node_filters.unjudged(judged, rules)] == [

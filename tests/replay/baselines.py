@@ -6,8 +6,8 @@ import math
 import random
 from collections import deque
 
-from nomad_gpu.cluster.scheduling.forms import fit_of
-from nomad_gpu.core.on_demand.messages import CardOrder, Piece, places
+from nomad_gpu.cluster.scheduling.kinds import fit_of
+from nomad_gpu.core.on_demand.messages import CardDevice, CardOrder, places
 from replay.cluster import MODEL, STARTING
 from replay.workloads import SIZES
 
@@ -15,8 +15,8 @@ from replay.workloads import SIZES
 def first_fit(sites, demands, now):
     """A policy: the first card and the first start, oldest job first. What is idle is removed."""
     cards = [card for site in sites for card in site.report.cards]
-    held = {grant.uuid for site in sites for each in site.host.tenants for grant in each.grants}
-    wanted = {card.uuid: [p for p in card.pieces if p.uuid in held] for card in cards}
+    held = {grant.uuid for site in sites for each in site.host.allocations for grant in each.grants}
+    wanted = {card.uuid: [p for p in card.devices if p.uuid in held] for card in cards}
     full = set()
     for demand in demands:
         form = fit_of(demand.group.requests[0], MODEL).make
@@ -24,22 +24,24 @@ def first_fit(sites, demands, now):
             full.add(form)
     orders = {}
     for card in cards:
-        whole = [piece for piece in card.pieces if piece.form == 0] or [Piece(0, 0)]
+        whole = [piece for piece in card.devices if piece.kind == 0] or [CardDevice(0, 0)]
         pieces = wanted[card.uuid] or whole
-        remove = tuple(piece for piece in card.pieces if piece not in pieces)
-        make = tuple(piece for piece in pieces if piece not in card.pieces)
+        remove = tuple(piece for piece in card.devices if piece not in pieces)
+        make = tuple(piece for piece in pieces if piece not in card.devices)
         if remove or make:
             orders[card.uuid] = CardOrder(remove, make)
     return orders
 
 
 def _region(piece):
-    return places(piece.start, MODEL.forms[piece.form].profile.size)
+    return places(piece.start, MODEL.kinds[piece.kind].profile.size)
 
 
 def _take_first(form, cards, wanted):
-    present = [(card, piece) for card in cards for piece in card.pieces if piece.form == form]
-    new = [(card, Piece(form, at)) for card in cards for at in MODEL.forms[form].profile.starts]
+    present = [(card, piece) for card in cards for piece in card.devices if piece.kind == form]
+    new = [
+        (card, CardDevice(form, at)) for card in cards for at in MODEL.kinds[form].profile.starts
+    ]
     for card, piece in (*present, *new):
         if not any(_region(piece) & _region(other) for other in wanted[card.uuid]):
             wanted[card.uuid].append(piece)
@@ -71,7 +73,7 @@ def _layouts(requests):
     """How many devices of each size one card can have at most, of the forms that the jobs get."""
     forms = [fit_of(requests[size], MODEL).make for size in SIZES]
     options = [
-        (n, Piece(f, at)) for n, f in enumerate(forms) for at in MODEL.forms[f].profile.starts
+        (n, CardDevice(f, at)) for n, f in enumerate(forms) for at in MODEL.kinds[f].profile.starts
     ]
     found, seen = set(), {(0, (0,) * len(SIZES))}
     stack = list(seen)

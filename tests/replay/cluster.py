@@ -12,16 +12,16 @@ from dataclasses import dataclass, field, replace
 
 from support.planning import demand, gpu, holder, host, report
 
-from nomad_gpu.cluster.node import Pool, Slot
+from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.planner.memory import Memory
 from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.cluster.planner.sites import Site
 from nomad_gpu.cluster.planner.tidying import IDLE_FOR
-from nomad_gpu.cluster.scheduling.forms import fit_of
+from nomad_gpu.cluster.scheduling.kinds import fit_of
 from nomad_gpu.core.allocations import Newcomer
 from nomad_gpu.core.on_demand.following import change_for, set_aside
 from nomad_gpu.core.on_demand.kept_room import Rooms
-from nomad_gpu.core.on_demand.messages import CardOrder, CardReport, Piece, Report
+from nomad_gpu.core.on_demand.messages import CardDevice, CardOrder, CardReport, NodeReport
 from nomad_gpu.workflows.migrate import LATE_PLACEMENTS
 
 # In seconds, as seen under real Nomad on simulated GPUs.
@@ -49,7 +49,7 @@ class Planner:
 class Card:
     uuid: str
     index: int
-    pieces: tuple
+    devices: tuple
     order: CardOrder = _NO_ORDER
     is_changing: bool = False
 
@@ -73,7 +73,7 @@ class Replay:
         self.changes = self.turned_away = 0
         self._policy, self._requests, self._chance = policy, requests, random.Random(seed)
         self._suits = {
-            size: {at for at, lanes in enumerate(fit_of(request, MODEL).lanes) if lanes}
+            size: {at for at, lanes in enumerate(fit_of(request, MODEL).groups) if lanes}
             for size, request in requests.items()
         }
         self._nodes = [self._new_node(f"node-{n}", cards_each) for n in range(nodes)]
@@ -83,8 +83,8 @@ class Replay:
     @staticmethod
     def _new_node(name, count):
         uuids = [f"GPU-{name}-{index}" for index in range(count)]
-        cards = [Card(uuid, index, (Piece(0, 0, uuid),)) for index, uuid in enumerate(uuids)]
-        return Node(name, cards, offered=[card.pieces[0] for card in cards])
+        cards = [Card(uuid, index, (CardDevice(0, 0, uuid),)) for index, uuid in enumerate(uuids)]
+        return Node(name, cards, offered=[card.devices[0] for card in cards])
 
     def run(self, tasks):
         """Each task's seconds from being submitted to running."""
@@ -121,12 +121,12 @@ class Replay:
     def _schedule(self):
         free = [(n, p) for n in self._nodes for p in n.offered if p.uuid not in n.holders]
         for name, (task, waiting) in list(self._waiting.items()):
-            groups = {(n.name, p.form): (n, p) for n, p in free if p.form in self._suits[task.size]}
+            groups = {(n.name, p.kind): (n, p) for n, p in free if p.kind in self._suits[task.size]}
             if groups:
                 node, piece = self._chance.choice(list(groups.values()))
-                assert any(piece in card.pieces for card in node.cards), "it would fail to start"
+                assert any(piece in card.devices for card in node.cards), "it would fail to start"
                 free = [each for each in free if each[1] is not piece]
-                node.holders[piece.uuid] = holder(piece.uuid, "batch", MODEL.forms[piece.form].type)
+                node.holders[piece.uuid] = holder(piece.uuid, "batch", MODEL.kinds[piece.kind].type)
                 node.site = None
                 del self._waiting[name]
                 rooms = Rooms().after(
@@ -169,15 +169,17 @@ class Replay:
     def _site(self, node):
         if node.site is None:
             cards = tuple(self._report(node, card) for card in node.cards)
-            pool = Pool(node.name, "", "", {}, tuple(Slot(piece.uuid) for piece in node.offered))
-            own = Report(TEMPLATE.format, "", TEMPLATE.make_room_after, TEMPLATE.models, cards)
+            pool = DeviceGroup(
+                node.name, "", "", {}, tuple(DeviceId(piece.uuid) for piece in node.offered)
+            )
+            own = NodeReport(TEMPLATE.format, "", TEMPLATE.make_room_after, TEMPLATE.models, cards)
             node.site = Site(host(node.name, node.holders.values(), [pool]), own)
         return node.site
 
     @staticmethod
     def _report(node, card):
-        withdrawn = tuple(piece.uuid for piece in card.pieces if piece.uuid in node.withdrawn)
-        return CardReport(card.uuid, card.index, 0, card.pieces, withdrawn)
+        withdrawn = tuple(piece.uuid for piece in card.devices if piece.uuid in node.withdrawn)
+        return CardReport(card.uuid, card.index, 0, card.devices, withdrawn)
 
     def _follow(self, node):
         """What the node's controller does."""
@@ -185,7 +187,7 @@ class Replay:
         for card in node.cards:
             order = card.order
             if card.is_changing:
-                wanted |= {piece.uuid for piece in card.pieces} & node.withdrawn.keys()
+                wanted |= {piece.uuid for piece in card.devices} & node.withdrawn.keys()
                 continue
             if order is _NO_ORDER:
                 continue
@@ -208,11 +210,11 @@ class Replay:
     def _change(self, node, card, order):
         assert not any(piece.uuid in node.holders for piece in order.remove), "it is in use"
         made = [
-            Piece(p.form, p.start, f"MIG-{next(self._numbers)}" if p.form else card.uuid)
+            CardDevice(p.kind, p.start, f"MIG-{next(self._numbers)}" if p.kind else card.uuid)
             for p in order.make
         ]
-        pieces = [piece for piece in card.pieces if piece not in order.remove] + made
-        card.pieces, card.is_changing = tuple(sorted(pieces, key=lambda p: p.start)), False
+        pieces = [piece for piece in card.devices if piece not in order.remove] + made
+        card.devices, card.is_changing = tuple(sorted(pieces, key=lambda p: p.start)), False
         self.changes += 1
         self._announce(node)
         self._follow(node)
@@ -227,7 +229,7 @@ class Replay:
 
     def _update_servers(self, node):
         node.is_update_due, node.site = False, None
-        node.offered = [p for c in node.cards for p in c.pieces if p.uuid not in node.withdrawn]
+        node.offered = [p for c in node.cards for p in c.devices if p.uuid not in node.withdrawn]
         final = self._now + LATE_PLACEMENTS
         node.withdrawn = {uuid: at or final for uuid, at in node.withdrawn.items()}
         self._at(final, self._follow, node)

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from nomad_gpu.cluster.job import Job, Task, TaskGroup
-from nomad_gpu.cluster.node import Host
-from nomad_gpu.cluster.scheduling.forms import Demand
+from nomad_gpu.cluster.node import Node
+from nomad_gpu.cluster.scheduling.kinds import Demand
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.advance import News, advance
 from nomad_gpu.core.allocations import Allocation, Amounts, Grant
 from nomad_gpu.core.offers.inventory import build_inventory
-from nomad_gpu.core.on_demand.reporting import Experience, report_of
+from nomad_gpu.core.on_demand.reporting import CardLimits, report_of
 from nomad_gpu.core.records import AppliedLayout, Intent, Observed, OnDemand
 from nomad_gpu.model import Epoch, Gpu, MigDevice, Partition, Profile, Scan
 from nomad_gpu.sim.catalog import MODELS
@@ -58,9 +58,9 @@ def gpu(uuid, index=0, kind="h100", layout=None, **more):
     )
 
 
-def experience_of(gpus):
+def limits_of(gpus):
     kinds = {model.name: kind for kind, model in MODELS.items()}
-    return Experience({each.uuid: profiles_of(kinds[each.name]) for each in gpus})
+    return CardLimits({each.uuid: profiles_of(kinds[each.name]) for each in gpus})
 
 
 def report(gpus, intent=None, stored=None, **config):
@@ -70,12 +70,14 @@ def report(gpus, intent=None, stored=None, **config):
     config, intent = parse_config(ON_DEMAND | config), intent or Intent()
     observed = advance(stored, intent, News(Scan(tuple(gpus))), config, 0.0).observed
     inventory = build_inventory(observed, config, intent)
-    return report_of(observed, intent, inventory, config, experience_of(gpus), "life")
+    return report_of(observed, intent, inventory, config, limits_of(gpus), "life")
 
 
 def host(name, tenants=(), pools=(), amounts=ROOMY):
     facts = {"node.unique.id": name, "node.datacenter": "dc1", "node.pool": "default"}
-    return Host(name, tuple(pools), "", frozenset(["exec"]), facts, amounts, tenants=tuple(tenants))
+    return Node(
+        name, tuple(pools), "", frozenset(["exec"]), facts, amounts, allocations=tuple(tenants)
+    )
 
 
 def holder(uuid, kind="batch", device_type="gpu-mig", **more):

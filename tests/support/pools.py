@@ -2,8 +2,8 @@
 
 import re
 
+from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.job import Constraint, DeviceRequest
-from nomad_gpu.cluster.node import Pool, Slot
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.offers.inventory import Attribute
 
@@ -27,8 +27,8 @@ def _uuids(model, cards):
 def _pool(kind, name, ids, mib, node="node", held=False, unavailable=None, bus="", **more):
     values = {"mig": "mig_profile" in more, "driver_version": "580.95.05", **more}
     attributes = {key: Attribute(value) for key, value in values.items()}
-    slots = tuple(Slot(each, unavailable, HOLDER if held else None, bus) for each in ids)
-    return Pool(node, kind, name, attributes | {"memory": Attribute(mib, "MiB")}, slots)
+    slots = tuple(DeviceId(each, unavailable, HOLDER if held else None, bus) for each in ids)
+    return DeviceGroup(node, kind, name, attributes | {"memory": Attribute(mib, "MiB")}, slots)
 
 
 def whole(model, mib, cards=1, **more):

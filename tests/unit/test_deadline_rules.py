@@ -16,7 +16,7 @@ from nomad_gpu.cli.rollout import check_older_nodes
 from nomad_gpu.cluster.deadline import Deadline
 from nomad_gpu.cluster.remote.commands import Action, Command
 from nomad_gpu.cluster.remote.messages import Reply
-from nomad_gpu.cluster.scheduling.forecast import Destination, Prospect
+from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast
 from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
 from nomad_gpu.daemon.controllers.mig_change import MigChangeController
 from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
@@ -24,7 +24,7 @@ from nomad_gpu.errors import NomadError, OverdueError, Problem, RefusedError
 from nomad_gpu.model import Event, EventType
 from nomad_gpu.nomad.deployments import Deployments
 from nomad_gpu.workflows import stops
-from nomad_gpu.workflows.cluster.forecaster import Lookout
+from nomad_gpu.workflows.cluster.forecaster import Forecaster
 from nomad_gpu.workflows.remote.rollout import Part, Result
 from nomad_gpu.workflows.service_moves import Policy, ServiceMoves
 
@@ -33,10 +33,10 @@ FAILED = Problem("its deployment 1234abcd has failed", "revert it")
 
 def forecasting(monkeypatch, destination_of):
     def look(self, allocations, stale=True):
-        return {each.id: Prospect(each, destination_of(each), why="full") for each in allocations}
+        return {each.id: Forecast(each, destination_of(each), why="full") for each in allocations}
 
-    monkeypatch.setattr(Lookout, "look", look)
-    monkeypatch.setattr(Lookout, "look_again", lambda self, earlier, movers: look(self, movers))
+    monkeypatch.setattr(Forecaster, "look", look)
+    monkeypatch.setattr(Forecaster, "look_again", lambda self, earlier, movers: look(self, movers))
     monkeypatch.setattr(stops, "await_scheduler", lambda node, stopped: None)
 
 
@@ -57,7 +57,7 @@ def test_a_service_is_stopped_without_a_place_only_by_choice_and_if_it_can_wait(
         node.stop(each)
 
     now = 0.0
-    moves = ServiceMoves(node, Policy(Lookout(node, ()), deadline), False, stop, lambda: now)
+    moves = ServiceMoves(node, Policy(Forecaster(node, ()), deadline), False, stop, lambda: now)
     for step in range(12):
         choices = [Destination.ELSEWHERE, Destination.NOWHERE, Destination.UNKNOWN]
         places |= {name: chance.choice(choices[:1] if step > 8 else choices) for name in "abcd"}
@@ -75,7 +75,7 @@ def test_a_place_that_is_lost_at_the_very_stop_fails_the_command(tmp_path, monke
     def stop(each):
         node.running = [replace(each, moved=True, wanted=False)]
 
-    moves = ServiceMoves(node, Policy(Lookout(node, ()), Deadline(600)), False, stop, lambda: 0)
+    moves = ServiceMoves(node, Policy(Forecaster(node, ()), Deadline(600)), False, stop, lambda: 0)
     with pytest.raises(RefusedError, match=r"will not place it later.*1234abcd.*revert it"):
         moves.step(node.running, overdue=False, sent=())
 
@@ -86,8 +86,8 @@ def test_a_forecast_that_the_token_may_not_make_is_no_place(tmp_path, monkeypatc
 
     node = Bench(tmp_path, OpenStopsController).node
     node.running = [allocation("web")]
-    monkeypatch.setattr(Lookout, "look", refuse)
-    policy = Policy(Lookout(node, ()), Deadline(600))
+    monkeypatch.setattr(Forecaster, "look", refuse)
+    policy = Policy(Forecaster(node, ()), Deadline(600))
     with pytest.raises(OverdueError, match="Permission denied"):
         ServiceMoves(node, policy, False, node.stop, lambda: 0).step(node.running, True, ())
     assert node.stopped == []

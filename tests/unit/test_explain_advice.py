@@ -13,7 +13,7 @@ from nomad_gpu.cluster.explain.partitioning import known_profiles
 from nomad_gpu.cluster.explain.shortages import ways_out
 from nomad_gpu.cluster.explain.verdicts import explain
 from nomad_gpu.cluster.job import Constraint, Job, Task, TaskGroup
-from nomad_gpu.cluster.node import Host
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.scheduling.matching import large_enough
 from nomad_gpu.sim.catalog import MODELS
 
@@ -212,7 +212,7 @@ def test_distinct_hosts_is_named_when_it_is_the_limit():
     apart = (Constraint("", "distinct_hosts", "true"),)
     group = TaskGroup("g", 2, (Task("t", "docker", (ask(),)),), apart)
     facts = {"node.datacenter": "dc1", "node.pool": "default"}
-    host = Host("node", (whole(L4, 23034, cards=2),), "", frozenset({"docker"}), facts)
+    host = Node("node", (whole(L4, 23034, cards=2),), "", frozenset({"docker"}), facts)
     job = Job("j", "default", "service", ("*",), "default", (group,))
     (verdict,) = explain(job, [host], {"g": 2})
     assert [each.problem[:19] for each in verdict.findings] == ["With distinct_hosts"]

@@ -9,7 +9,7 @@ from nomad_gpu.cluster.explain import no_effect
 from nomad_gpu.cluster.explain.names import respelled
 from nomad_gpu.cluster.explain.pitfalls import pitfalls
 from nomad_gpu.cluster.job import Affinity, Constraint, DriverConfig, Task, TaskGroup
-from nomad_gpu.cluster.node import Host
+from nomad_gpu.cluster.node import Node
 
 L4, GPU = "NVIDIA L4", (ask(),)
 NVIDIA, CUDA = "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
@@ -165,7 +165,7 @@ def test_what_stands_outside_the_device_block():
     def warnings(*constraints, prefers=None):
         affinities = (Affinity(prefers),) if prefers else ()
         group = TaskGroup("g", 1, (task("docker", GPU),), constraints, affinities)
-        return no_effect.in_group(group, [Host("node", (), facts={"meta.rack": "7"})])
+        return no_effect.in_group(group, [Node("node", (), attributes={"meta.rack": "7"})])
 
     assert_says(warnings(rule("model", "!=", L4)), "Move it into the device block")
     assert_says(warnings(prefers=rule("model", "=", L4)), "Move it into the device block")

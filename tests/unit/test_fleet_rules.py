@@ -9,10 +9,10 @@ from support.controllers import PARTITIONED, WHOLE, allocation
 
 from nomad_gpu.cli.views.idle import idle_jobs
 from nomad_gpu.cli.views.nodes import top_table
+from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.fleet import room
-from nomad_gpu.cluster.fleet.cards import HASHICORP, FleetNode
 from nomad_gpu.cluster.fleet.targets import Targets, choose, why_unavailable
-from nomad_gpu.cluster.node import Host, Pool, Slot, with_tenants
+from nomad_gpu.cluster.node import HASHICORP, Node, with_allocations
 from nomad_gpu.cluster.remote.messages import Reply, Stage
 from nomad_gpu.cluster.remote.previews import GpuName, Move, Outcome, Preview
 from nomad_gpu.cluster.scheduling.forecast import Destination
@@ -29,12 +29,12 @@ from nomad_gpu.model import Event, EventType, Failure, Scan
 from nomad_gpu.workflows.remote.rollout import Part, Result, Rollout, Watcher, may_compete
 
 XID = Event("GPU-0", EventType.XID, 119)
-POOL = Pool("node", "gpu", "L4", {}, (Slot("GPU-0"),))
+POOL = DeviceGroup("node", "gpu", "L4", {}, (DeviceId("GPU-0"),))
 
 
 def host(name, *pools, pool="default", node_id=None, **more):
     facts = {"node.unique.id": node_id or f"{name}-id", "node.pool": pool}
-    return Host(name, pools, facts=facts, **more)
+    return Node(name, pools, attributes=facts, **more)
 
 
 def as_servers_have(gpu, events=(), cordon=None, failures=(), step=0, **settings):
@@ -45,15 +45,15 @@ def as_servers_have(gpu, events=(), cordon=None, failures=(), step=0, **settings
     inventory = build_inventory(observed, config, intent)
     pools = []
     for group in inventory.groups:
-        slots = [Slot(o.id, o.unavailable, None, gpu.pci_bus_id.lower()) for o in group.offers]
-        pools.append(Pool("node", group.type, group.name, group.attributes, tuple(slots)))
+        slots = [DeviceId(o.id, o.unavailable, None, gpu.pci_bus_id.lower()) for o in group.offers]
+        pools.append(DeviceGroup("node", group.type, group.name, group.attributes, tuple(slots)))
     summary = summarize(observed, intent, inventory, config, failures, step)
-    return host("node", *pools, summary=summary)
+    return host("node", *pools, summary_text=summary)
 
 
 def test_a_fault_is_listed_with_its_jobs_even_where_it_is_only_reported():
     node = as_servers_have(WHOLE, [XID], step=50, health={"on_fault": "report"})
-    node = FleetNode(*with_tenants([node], [allocation("train", node="node-id")]))
+    (node,) = with_allocations([node], [allocation("train", node="node-id")])
     ((card, trouble),) = node.troubles
     assert (card.gpu.status, trouble.since, trouble.remedy) == (
         Status.FAULTY,
@@ -66,7 +66,7 @@ def test_a_fault_is_listed_with_its_jobs_even_where_it_is_only_reported():
 
 def test_gpus_that_offer_nothing_are_listed():
     empty = replace(PARTITIONED, mig_devices=())
-    node = FleetNode(as_servers_have(empty, failures=[Failure(1, "it is lost")]))
+    node = as_servers_have(empty, failures=[Failure(1, "it is lost")])
     assert [(card.name, card.gpu.status) for card in node.cards] == [
         ("0", Status.EMPTY),
         ("1", Status.UNKNOWN),
@@ -78,7 +78,7 @@ def test_gpus_that_offer_nothing_are_listed():
 @pytest.mark.parametrize("trouble", [{}, {"events": [XID]}, {"cordon": Cordon("fault: (no)", 5)}])
 def test_a_node_with_no_summary_is_pieced_together_the_same(gpu, share, trouble):
     whole = as_servers_have(gpu, share=share, **trouble)
-    (said,), (pieced,) = FleetNode(whole).cards, FleetNode(replace(whole, summary="")).cards
+    (said,), (pieced,) = whole.cards, replace(whole, summary_text="").cards
     assert (pieced.gpu.status, pieced.gpu.layout) == (said.gpu.status, said.gpu.layout)
     assert [each.uuid for each in pieced.devices] == [each.uuid for each in gpu.devices]
     assert [each.uuid for each in said.devices] == [each.uuid for each in gpu.devices]
@@ -89,7 +89,9 @@ def test_a_node_with_no_summary_is_pieced_together_the_same(gpu, share, trouble)
 
 def test_the_largest_fit_is_one_request():
     def pool(kind, name, mib, *ids):
-        return Pool("node", kind, name, {"memory": Attribute(mib, "MiB")}, tuple(map(Slot, ids)))
+        return DeviceGroup(
+            "node", kind, name, {"memory": Attribute(mib, "MiB")}, tuple(map(DeviceId, ids))
+        )
 
     slices = pool("gpu", "H100 MIG 3g.40gb", 40, "MIG-0", "MIG-1", "MIG-2")
     cards = pool("gpu", "L4", 24, "GPU-0", "GPU-1")
@@ -119,14 +121,14 @@ FLEET = [
         (Targets(("gpu-1",)), ["aaaa1111"]),
         (Targets(("AAAA2", "cpu-1")), ["cpu-1-id", "aaaa2222"]),
         (Targets(("*-2", "gpu-2")), ["gpu-2-id"]),
-        (Targets(pools=("serve",)), ["gpu-2-id", "gpu-empty-id"]),
+        (Targets(node_pools=("serve",)), ["gpu-2-id", "gpu-empty-id"]),
         (Targets(("gpu-?",), ("serve", "default")), ["aaaa1111", "aaaa2222", "gpu-2-id"]),
         (Targets(("*-1",), ("default",)), ["aaaa1111", "aaaa2222"]),
         (Targets(("aaaa",)), "means 2 nodes"),
         (Targets(("gpu-2", "gpu3")), "did you mean"),
         (Targets(("cpu-*",)), "no GPU node matches"),
         (Targets(("gpu-1",), ("serve",)), "none of those nodes"),
-        (Targets(pools=("default", "srve")), "default, serve"),
+        (Targets(node_pools=("default", "srve")), "default, serve"),
     ],
 )
 def test_which_nodes_are_meant(targets, expected):
@@ -139,18 +141,18 @@ def test_which_nodes_are_meant(targets, expected):
 
 def test_why_a_node_cannot_take_a_command():
     opted_in = as_servers_have(WHOLE, remote_control=True)
-    assert FleetNode(host("node", POOL)).plugin == HASHICORP
+    assert host("node", POOL).plugin == HASHICORP
     for node, listens, expected in [
         (opted_in, True, "None"),
         (host("no-devices"), True, "None"),
-        (replace(opted_in, summary='{"format": 2}'), True, "None"),
+        (replace(opted_in, summary_text='{"format": 2}'), True, "None"),
         (opted_in, False, "has not begun to listen"),
         (replace(opted_in, status="down"), True, "it is down"),
-        (replace(opted_in, summary=""), True, "0.1.0, is too old"),
+        (replace(opted_in, summary_text=""), True, "0.1.0, is too old"),
         (as_servers_have(WHOLE), True, "not opted in"),
         (host("node", POOL), False, "HashiCorp's"),
     ]:
-        assert expected in str(why_unavailable(FleetNode(node, listens)))
+        assert expected in str(why_unavailable(replace(node, listens=listens)))
 
 
 class ScriptedExchange:
@@ -194,7 +196,7 @@ def roll_out(exchange, max_parallel=1):
     def decline(part, moves):
         raise RefusedError(f"asked about {moves[0].job}")
 
-    parts = [Part(FleetNode(host(name, node_id=name))) for name in exchange.plans]
+    parts = [Part(host(name, node_id=name)) for name in exchange.plans]
     rollout = Rollout(exchange, parts, Watcher(print, lambda part: None, decline))
     rollout.plan()
     rollout.run(max_parallel, stops_anything=False)
@@ -222,7 +224,7 @@ def test_a_node_runs_only_what_was_agreed(at_its_turn, error):
 
 def test_a_node_that_was_told_to_run_and_never_answered_may_have_changed():
     exchange = ScriptedExchange({"a": [plan()], "b": [plan()]})
-    parts = [Part(FleetNode(host(name, node_id=name))) for name in "ab"]
+    parts = [Part(host(name, node_id=name)) for name in "ab"]
     rollout = Rollout(exchange, parts, Watcher(print, print, print))
     rollout.plan()
     exchange.news = lambda: {}["the laptop's token expires"]
@@ -242,7 +244,7 @@ def test_nodes_compete_if_they_count_on_the_same_node_or_on_each_other(places, e
     parts = []
     for name, place in zip("ab", places, strict=True):
         moves = [replace(plan("web").moves[0], node=place)]
-        parts.append(Part(FleetNode(host(name)), preview=replace(plan(), moves=moves)))
+        parts.append(Part(host(name), preview=replace(plan(), moves=moves)))
     assert may_compete(parts) == expected
 
 
@@ -259,7 +261,7 @@ def test_a_job_that_is_idle_on_only_some_of_its_devices_says_so():
     since = round(time.time()) - 9000
     idle = {holder_key("pair", "GPU-1"): since + 1, holder_key("nap", "GPU-2"): since}
     summary = msgspec.json.encode(NodeSummary(1, "0.2.0", False, (), idle=idle)).decode()
-    node = FleetNode(Host("node", (), tenants=tenants, summary=summary))
+    node = Node("node", (), allocations=tenants, summary_text=summary)
     assert idle_jobs([node]) == "nap (2h), pair (1 of 2, 2h)"
     assert "pair (partly idle), nap (idle)" in list(top_table([node], with_jobs=True))[1].plain
-    assert FleetNode(replace(node.host, status="down")).idlers == []
+    assert replace(node, status="down").idlers == []

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from support.controllers import allocation
 
-from nomad_gpu.cluster.fleet.cards import FleetNode
-from nomad_gpu.cluster.node import Host, Pool, Slot
+from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.usage.from_allocations import Sizes, Tenure, TimeUsed, hours_of
 from nomad_gpu.cluster.usage.hours import Period
 from nomad_gpu.config import parse_config
@@ -30,11 +30,13 @@ def node_with(gpu, **settings):
     observed, config = Observed((KnownGpu(gpu),)), parse_config(settings)
     inventory = build_inventory(observed, config, Intent())
     pools = [
-        Pool("node", g.type, g.name, g.attributes, tuple(Slot(each.id) for each in g.offers))
+        DeviceGroup(
+            "node", g.type, g.name, g.attributes, tuple(DeviceId(each.id) for each in g.offers)
+        )
         for g in inventory.groups
     ]
     summary = summarize(observed, Intent(), inventory, config, (), 0)
-    return FleetNode(Host("node", tuple(pools), summary=summary)), list(inventory.health)
+    return Node("node", tuple(pools), summary_text=summary), list(inventory.health)
 
 
 @pytest.mark.parametrize("gpu", [WHOLE, SLICED], ids=["whole", "sliced"])

@@ -20,13 +20,13 @@ from support.planning import (
     WHOLE_GPU,
     at_least,
     demand,
-    experience_of,
     gpu,
     host,
     instance,
+    limits_of,
 )
 
-from nomad_gpu.cluster.node import Pool, Slot
+from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.planner.memory import Memory
 from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.cluster.planner.sites import Site
@@ -71,7 +71,7 @@ class Controller(OnDemandController):
         super().__init__(tools)
         self._world = world
         self._orders = SimpleNamespace(follow=lambda node_id: None, in_force=world.orders_for)
-        self._trials.experience = lambda snapshot, _: experience_of(snapshot.observed.gpus)
+        self._trials.experience = lambda snapshot, _: limits_of(snapshot.observed.gpus)
 
     def _send_report(self, node, report):
         self._world.reports = [*self._world.reports[-5:], report]
@@ -153,14 +153,14 @@ class World(RuleBasedStateMachine):
         self.intent.shared_on_demand = dict.fromkeys(shared, "")
         self.post()
 
-    def pools(self, inventory):
+    def groups_of(self, inventory):
         return [
-            Pool(
+            DeviceGroup(
                 "node",
                 g.type,
                 g.name,
                 g.attributes,
-                tuple(Slot(o.id, o.unavailable) for o in g.offers),
+                tuple(DeviceId(o.id, o.unavailable) for o in g.offers),
             )
             for g in inventory.groups
         ]
@@ -170,8 +170,8 @@ class World(RuleBasedStateMachine):
             taken = {grant for each in self.held for grant in each.grants}
             free = [
                 grant
-                for pool in matching(self.pools(inventory), waiting.group.requests[0])
-                for slot in pool.slots
+                for pool in matching(self.groups_of(inventory), waiting.group.requests[0])
+                for slot in pool.ids
                 if slot.is_free and (grant := Grant(pool.type, pool.name, slot.id)) not in taken
             ]
             if free:
@@ -185,7 +185,7 @@ class World(RuleBasedStateMachine):
                 self.waiting.remove((waiting, kind))
 
     def make_plan(self, report, memory, tenants):
-        site = Site(host("node", tenants, self.pools(self.at_servers)), report)
+        site = Site(host("node", tenants, self.groups_of(self.at_servers)), report)
         planned = plan([site], [each for each, _ in self.waiting], memory, self.now)
         self.orders = planned.orders.get("node", Orders())
         return planned.memory

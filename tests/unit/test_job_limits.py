@@ -6,7 +6,7 @@ import pytest
 from support.planning import at_least, demand
 
 from nomad_gpu.cluster.job import Constraint
-from nomad_gpu.cluster.scheduling.constraints import node_meets
+from nomad_gpu.cluster.scheduling.constraints import attributes_meet
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError, require_within_limits
 
 
@@ -50,4 +50,6 @@ def test_only_groups_that_ask_for_gpus_count():
 
 
 def test_a_version_of_thousands_of_digits_meets_nothing():
-    assert not node_meets({"meta.tool": "9" * 5000}, Constraint("${meta.tool}", "version", "> 1"))
+    assert not attributes_meet(
+        {"meta.tool": "9" * 5000}, Constraint("${meta.tool}", "version", "> 1")
+    )

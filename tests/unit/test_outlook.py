@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import pytest
 
+from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.job import Constraint, DeviceRequest, Job, Task, TaskGroup
-from nomad_gpu.cluster.node import Host, Pool, Slot
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.scheduling.booking import Mover, Needs, Waiting
 from nomad_gpu.cluster.scheduling.forecast import Destination, prospects
 from nomad_gpu.core.allocations import Allocation, Amounts
@@ -21,12 +22,12 @@ def host(name, *devices, **more):
     """A node with one free device for each model or MIG profile named."""
     pools = []
     for kind, count in Counter(devices).items():
-        slots = tuple(Slot(f"{name}-{kind}-{n}", pci_bus_id="07") for n in range(count))
+        slots = tuple(DeviceId(f"{name}-{kind}-{n}", pci_bus_id="07") for n in range(count))
         attributes = {"mig_profile": Attribute(kind)} if "g." in kind else {}
-        pools.append(Pool(name, "gpu", kind, attributes, slots))
+        pools.append(DeviceGroup(name, "gpu", kind, attributes, slots))
     facts = {"node.unique.id": name, "node.datacenter": "dc1", "node.pool": "default"}
     usual = {"drivers": frozenset(["docker"]), "facts": facts, "amounts": Amounts(1000, 1000, 1000)}
-    return Host(name, tuple(pools), **usual | more)
+    return Node(name, tuple(pools), **usual | more)
 
 
 def mover(name, wants="gpu", kind="service", number=0, count=1, rules=(), **needs):
@@ -125,15 +126,15 @@ def test_nor_if_a_job_that_waits_could_take_it(name, wants, queued, destination)
 
 def test_a_device_that_a_mover_keeps_until_it_goes_is_free_only_for_itself():
     web, train = mover("web"), mover("train", kind="batch")
-    (pool,) = host("here", "L4").pools
-    held = replace(pool, slots=(replace(pool.slots[0], holder=train.allocation),))
-    here = replace(host("here"), pools=(held,))
+    (pool,) = host("here", "L4").device_groups
+    held = replace(pool, ids=(replace(pool.ids[0], holder=train.allocation),))
+    here = replace(host("here"), device_groups=(held,))
     assert destinations([web, train], here=here) == [NOWHERE, ELSEWHERE]
 
 
 def test_a_move_within_a_node_takes_no_more_of_its_memory():
     web = [mover("web", number=n) for n in range(2)]
-    here = host("here", "L4", "L4", tenants=tuple(each.allocation for each in web))
+    here = host("here", "L4", "L4", allocations=tuple(each.allocation for each in web))
     assert destinations(web, here=here) == [ELSEWHERE, ELSEWHERE]
 
 
@@ -147,9 +148,11 @@ def test_only_a_request_for_several_gpus_is_warned_of_slices_of_one_card():
     future = host("here", "3g.20gb", "3g.20gb")
     assert "slices of one card" in look([mover("two", count=2)], future=future)[0].warning
     assert not look([mover("one")], future=future)[0].warning
-    (pool,) = future.pools
-    apart = replace(pool, slots=tuple(replace(s, pci_bus_id=s.id) for s in pool.slots))
-    assert not look([mover("two", count=2)], future=replace(future, pools=(apart,)))[0].warning
+    (pool,) = future.device_groups
+    apart = replace(pool, ids=tuple(replace(s, pci_bus_id=s.id) for s in pool.ids))
+    assert not look([mover("two", count=2)], future=replace(future, device_groups=(apart,)))[
+        0
+    ].warning
 
 
 def test_no_node_is_ever_promised_more_devices_than_it_has_free():
@@ -171,7 +174,9 @@ def test_no_node_is_ever_promised_more_devices_than_it_has_free():
         for each, found in zip(movers, look(movers, *nodes[1:], future=nodes[0]), strict=True):
             if found.has_place:
                 promised[found.host.name] += each.group.requests[0].count
-        assert all(promised[n.name] <= sum(len(pool.slots) for pool in n.pools) for n in nodes)
+        assert all(
+            promised[n.name] <= sum(len(pool.ids) for pool in n.device_groups) for n in nodes
+        )
 
 
 def test_a_service_with_one_try_gets_the_free_device_first_and_never_the_new_layout():

@@ -10,15 +10,15 @@ from support import pools
 from support.planning import WHOLE_GPU, at_least, demand, gpu, holder, host, instance, report
 from support.pools import ask, rule
 
+from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.job import Constraint
-from nomad_gpu.cluster.node import Pool, Slot
 from nomad_gpu.cluster.planner.memory import Memory
 from nomad_gpu.cluster.planner.planner import Plan, plan
 from nomad_gpu.cluster.planner.sites import Site
 from nomad_gpu.cluster.scheduling.booking import Needs
 from nomad_gpu.core.allocations import Amounts
 from nomad_gpu.core.on_demand.following import change_for
-from nomad_gpu.core.on_demand.messages import CardOrder, Kept, Piece, Report, State
+from nomad_gpu.core.on_demand.messages import CardDevice, CardOrder, Kept, NodeReport, State
 from nomad_gpu.core.records import Intent, LastReservation, Observed
 from nomad_gpu.model import Vitals
 from nomad_gpu.nomad.demands import demands_in
@@ -37,7 +37,9 @@ def site(*layouts, name="n", held=(), lasting=(), kind="h100", others=(), **conf
             uuid = gpus[card].uuid if whole else f"MIG-{gpus[card].uuid}-{start}"
             yield holder(uuid, of_kind, "gpu" if whole else "gpu-mig")
 
-    offered = Pool(name, "", "", {}, tuple(Slot(d.uuid) for each in gpus for d in each.devices))
+    offered = DeviceGroup(
+        name, "", "", {}, tuple(DeviceId(d.uuid) for each in gpus for d in each.devices)
+    )
     tenants = [*holders(held, "batch"), *holders(lasting, "service")]
     return Site(host(name, tenants, [offered, *others]), report(gpus, **config))
 
@@ -48,11 +50,11 @@ def orders(planned, sites, what="make"):
     for each in sites:
         own = planned.orders.get(each.host.id)
         for card in each.report.cards:
-            forms = each.report.models[card.model].forms
+            forms = each.report.models[card.model].kinds
             order = own.cards.get(card.uuid, CardOrder()) if own else CardOrder()
-            kept = [p for p in card.pieces if any(p.uuid in room.devices for room in order.keep)]
+            kept = [p for p in card.devices if any(p.uuid in room.devices for room in order.keep)]
             if pieces := kept if what == "keep" else getattr(order, what):
-                found[card.uuid[4:]] = [f"{forms[p.form]}@{p.start}" for p in pieces]
+                found[card.uuid[4:]] = [f"{forms[p.kind]}@{p.start}" for p in pieces]
     return found
 
 
@@ -362,7 +364,7 @@ def test_with_indexes_handed_out_only_idle_cards_change():
     assert list(made([cards], demand("j", SMALL))) == ["n1"]
     card, model = cards.report.cards[0], cards.report.models[0]
     change = change_for(
-        gpu("GPU-n0", layout={0: "3g.40gb"}), card, model, CardOrder(make=(Piece(1, 6),))
+        gpu("GPU-n0", layout={0: "3g.40gb"}), card, model, CardOrder(make=(CardDevice(1, 6),))
     )
     assert change.leaving == {"MIG-GPU-n0-0"}
 
@@ -388,12 +390,14 @@ def test_a_layout_from_node_meta_is_left_alone():
 @pytest.mark.parametrize(
     "order",
     [
-        CardOrder(make=(Piece(99, 0),)),  # no such form
-        CardOrder(make=(Piece(1, 7),)),  # no such start
-        CardOrder(make=(Piece(1, 1),)),  # on an instance that is not removed
-        CardOrder(make=(Piece(2, 6),)),  # a profile that the config does not allow
-        CardOrder(make=(Piece(0, 0),)),  # whole, beside an instance
-        CardOrder(remove=(Piece(1, 0, "MIG-GPU-n0-0"),)),  # that UUID is another profile's by now
+        CardOrder(make=(CardDevice(99, 0),)),  # no such form
+        CardOrder(make=(CardDevice(1, 7),)),  # no such start
+        CardOrder(make=(CardDevice(1, 1),)),  # on an instance that is not removed
+        CardOrder(make=(CardDevice(2, 6),)),  # a profile that the config does not allow
+        CardOrder(make=(CardDevice(0, 0),)),  # whole, beside an instance
+        CardOrder(
+            remove=(CardDevice(1, 0, "MIG-GPU-n0-0"),)
+        ),  # that UUID is another profile's by now
     ],
 )
 def test_a_node_ignores_an_order_that_does_not_fit(order):
@@ -404,14 +408,14 @@ def test_a_node_ignores_an_order_that_does_not_fit(order):
 
 def test_a_report_that_points_past_its_tables_is_not_read():
     text = msgspec.json.encode(report([gpu("GPU-0")]))
-    assert msgspec.json.decode(text, type=Report) == report([gpu("GPU-0")])
+    assert msgspec.json.decode(text, type=NodeReport) == report([gpu("GPU-0")])
     for old, new in (
         (b'"model":0', b'"model":1'),
         (b"[[0,0,", b"[[8,0,"),
         (b'"size":1,', b'"size":999,'),
     ):
         with pytest.raises(msgspec.ValidationError):
-            msgspec.json.decode(text.replace(old, new), type=Report)
+            msgspec.json.decode(text.replace(old, new), type=NodeReport)
 
 
 def test_tasks_that_run_at_different_times_share_their_amounts():

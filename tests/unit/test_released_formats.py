@@ -17,7 +17,7 @@ from nomad_gpu.core.mig import meta
 from nomad_gpu.core.offers.inventory import SUMMARY_ATTRIBUTE
 from nomad_gpu.core.offers.summary import summary_in
 from nomad_gpu.core.on_demand import messages
-from nomad_gpu.core.on_demand.messages import Board, Orders, Report
+from nomad_gpu.core.on_demand.messages import Board, NodeReport, Orders
 from nomad_gpu.core.records import Intent, Observed, PluginStatus
 from nomad_gpu.core.usage.activity import holder_key
 from nomad_gpu.errors import NomadError
@@ -44,7 +44,7 @@ STORED = {
 SENT = {
     "requests/": Request,
     "replies/": Reply,
-    "on-demand/reports/": Report,
+    "on-demand/reports/": NodeReport,
     "on-demand/orders/": Orders,
     "on-demand/board": Board,
 }
@@ -152,8 +152,8 @@ def test_the_fields_that_are_sent_as_arrays_keep_their_places():
     note = read_board(Http(sent)).board.notes[0]
     names = ["namespace", "job", "group", "queued", "since", "state", "text", "served", "fix"]
     assert as_written([getattr(note, name) for name in names]) == first
-    piece = msgspec.convert([1, 4, "MIG-a"], messages.Piece)
-    assert (piece.form, piece.start, piece.uuid) == (1, 4, "MIG-a")
+    piece = msgspec.convert([1, 4, "MIG-a"], messages.CardDevice)
+    assert (piece.kind, piece.start, piece.uuid) == (1, 4, "MIG-a")
 
 
 @pytest.mark.parametrize("sent", sent_to("history/") + sent_to("stops/"))

@@ -7,7 +7,7 @@ import pytest
 from support.controllers import Bench, allocation
 
 from nomad_gpu.cluster.deadline import Deadline
-from nomad_gpu.cluster.scheduling.forecast import Destination, Prospect
+from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast
 from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.nomad.job_answer import GroupAnswer
@@ -21,7 +21,7 @@ def test_only_an_operator_may_stop_the_rest(tmp_path, unattended):
     lost = replace(web, id="lost", name="web.g[1]", node="there", moved=True, alive=False)
     node.running, stopped = [web, lost], []
     node.settings_of = lambda member, stale: GroupAnswer("g", Count=2)
-    outlook = {web.id: Prospect(web, Destination.NEW_LAYOUT)}
+    outlook = {web.id: Forecast(web, Destination.NEW_LAYOUT)}
     lookout = SimpleNamespace(has_new_layout=True, look_again=lambda earlier, movers: earlier)
     policy = Policy(lookout, Deadline(600, is_chosen=not unattended), outlook, unattended)
     moves = ServiceMoves(node, policy, False, stopped.append, lambda: 0)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from nomad_gpu.cli.views.output import say, say_wrapped
-from nomad_gpu.cluster.node import Capacity
+from nomad_gpu.cluster.fleet.room import Capacity
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.text import printable
 

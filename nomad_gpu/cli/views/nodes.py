@@ -8,9 +8,10 @@ from rich.text import Text
 
 from nomad_gpu.cli.views.idle import idle_jobs, idlers_as_json
 from nomad_gpu.cli.views.table import Row, table
+from nomad_gpu.cluster.devices import OfferedDevice
 from nomad_gpu.cluster.fleet import room
-from nomad_gpu.cluster.fleet.cards import FleetNode, RemoteCard, RemoteDevice
 from nomad_gpu.cluster.fleet.room import LargestFit
+from nomad_gpu.cluster.node import Card, Node
 from nomad_gpu.core.offers.status import Status
 from nomad_gpu.text import plural
 
@@ -18,14 +19,14 @@ LEGEND = "[ ] is a GPU:  # used  + part used  . free  z idle  x out  X out, and 
 _MOST_JOBS = 4
 
 
-def nodes_table(nodes: Sequence[FleetNode]) -> Iterator[Text]:
+def nodes_table(nodes: Sequence[Node]) -> Iterator[Text]:
     rows, has_idle = [], any(node.idlers for node in nodes)
     for node in nodes:
-        used, free = room.used_and_free(node.host)
+        used, free = room.used_and_free(node)
         models = Counter(_short(card.gpu.name) for card in _usable(node))
         layouts = [f"{count} x {name}" for name, count in _layouts(node).items() if name != "off"]
         cells = {
-            "NODE": node.host.name,
+            "NODE": node.name,
             "GPUS": ", ".join(f"{count} x {name}" for name, count in models.items()) or "-",
             "DRIVER": _driver(node) or "-",
             "PLUGIN": node.plugin or "?",
@@ -33,7 +34,7 @@ def nodes_table(nodes: Sequence[FleetNode]) -> Iterator[Text]:
             "LAYOUTS": "; ".join(layouts) or "-",
             "USED": _amounts(used),
             "FREE": _amounts(free),
-            "LARGEST FIT": _fit(room.largest_fit(node.host)),
+            "LARGEST FIT": _fit(room.largest_fit(node)),
             **({"IDLE": idle_jobs([node]) or "-"} if has_idle else {}),
             "TROUBLE": "; ".join(troubles(node)),
         }
@@ -42,12 +43,12 @@ def nodes_table(nodes: Sequence[FleetNode]) -> Iterator[Text]:
     return table(rows, ["IDLE", *to_spill] if has_idle else to_spill)
 
 
-def top_table(nodes: Sequence[FleetNode], with_jobs: bool) -> Iterator[Text]:
+def top_table(nodes: Sequence[Node], with_jobs: bool) -> Iterator[Text]:
     rows = []
     for node in nodes:
-        used, free = room.used_and_free(node.host)
+        used, free = room.used_and_free(node)
         cells = {
-            "NODE": node.host.name,
+            "NODE": node.name,
             "GPUS": "".join(_marks(card, node) for card in _usable(node)),
             "USED": _amounts(used),
             "FREE": _amounts(free),
@@ -59,22 +60,22 @@ def top_table(nodes: Sequence[FleetNode], with_jobs: bool) -> Iterator[Text]:
     return table(rows, ["JOBS", *to_spill] if with_jobs else to_spill)
 
 
-def totals(nodes: Sequence[FleetNode]) -> str:
+def totals(nodes: Sequence[Node]) -> str:
     cards = [card for node in nodes for card in _usable(node)]
     in_use = sum(any(device.holders for device in card.devices) for card in cards)
     text = f"{plural(len(nodes), 'node')}, {plural(len(cards), 'GPU')}, {in_use} in use"
     if idle := sum(len(node.idlers) for node in nodes):
         text += f", {idle} idle (z)"
-    if down := sum(node.host.status != "ready" for node in nodes):
+    if down := sum(node.status != "ready" for node in nodes):
         text += f", {plural(down, 'node')} down"
     counts = Counter(card.gpu.status for card in cards if card.gpu.trouble)
     return ", ".join([text, *(f"{counts[status]} {status}" for status in Status if counts[status])])
 
 
-def troubles(node: FleetNode) -> list[str]:
+def troubles(node: Node) -> list[str]:
     """All that keeps work off the node. GPUs that have the same reason are named together."""
-    found = [f"the node {node.host.closed}"] if node.host.closed else []
-    if not node.host.pools:
+    found = [f"the node {node.closed}"] if node.closed else []
+    if not node.device_groups:
         found.append("it offers no device")
     by_reason = defaultdict(list)
     for card, trouble in node.troubles:
@@ -82,22 +83,22 @@ def troubles(node: FleetNode) -> list[str]:
     return found + [f"GPU {', '.join(names)}: {reason}" for reason, names in by_reason.items()]
 
 
-def is_faulty(node: FleetNode) -> bool:
+def is_faulty(node: Node) -> bool:
     return any(card.gpu.status.is_fault for card in node.cards)
 
 
-def node_as_json(node: FleetNode) -> dict[str, object]:
+def node_as_json(node: Node) -> dict[str, object]:
     """What names a node, in every command's JSON."""
-    return {"name": node.host.name, "id": node.host.id}
+    return {"name": node.name, "id": node.id}
 
 
-def row_as_json(node: FleetNode) -> dict[str, object]:
-    host, (used, free), fit = node.host, room.used_and_free(node.host), room.largest_fit(node.host)
+def row_as_json(node: Node) -> dict[str, object]:
+    (used, free), fit = room.used_and_free(node), room.largest_fit(node)
     return node_as_json(node) | {
-        "node_pool": host.facts["node.pool"],
-        "datacenter": host.facts["node.datacenter"],
-        "status": host.status,
-        "takes_work": not host.closed,
+        "node_pool": node.attributes["node.pool"],
+        "datacenter": node.attributes["node.datacenter"],
+        "status": node.status,
+        "takes_work": not node.closed,
         "models": Counter(card.gpu.name for card in _usable(node)),
         "driver": _driver(node) or None,
         "plugin": node.plugin or None,
@@ -106,26 +107,26 @@ def row_as_json(node: FleetNode) -> dict[str, object]:
         "used": {unit: used[unit] for unit in room.UNITS},
         "free": {unit: free[unit] for unit in room.UNITS},
         "largest_fit": fit
-        and {"device": fit.pool.full_name, "count": fit.count, "memory_mib": fit.memory_mib},
+        and {"device": fit.group.full_name, "count": fit.count, "memory_mib": fit.memory_mib},
         "idle": idlers_as_json(node),
         "faulty": is_faulty(node),
         "trouble": troubles(node),
     }
 
 
-def _usable(node: FleetNode) -> list[RemoteCard]:
+def _usable(node: Node) -> list[Card]:
     return [card for card in node.cards if card.gpu.status is not Status.IGNORED]
 
 
-def _layouts(node: FleetNode) -> Counter[str]:
+def _layouts(node: Node) -> Counter[str]:
     return Counter(card.gpu.layout for card in _usable(node))
 
 
-def _driver(node: FleetNode) -> str:
-    return ", ".join(sorted({pool.text("driver_version") for pool in node.host.pools} - {""}))
+def _driver(node: Node) -> str:
+    return ", ".join(sorted({group.text("driver_version") for group in node.device_groups} - {""}))
 
 
-def _style(node: FleetNode) -> str:
+def _style(node: Node) -> str:
     return "red" if is_faulty(node) else "yellow"
 
 
@@ -150,35 +151,35 @@ def _gib(mib: int) -> str:
 def _fit(fit: LargestFit | None) -> str:
     if fit is None:
         return "none"
-    unit = room.unit_of(fit.pool)
+    unit = room.unit_of(fit.group)
     if unit == room.INSTANCES:
-        return fit.pool.profile
+        return fit.group.profile
     if unit == room.MEMORY_MIB:
         return f"a {_gib(fit.memory_mib)} share"
     each = _gib(fit.memory_mib // fit.count)
     return f"{fit.count} x {each}" if unit == room.GPUS else f"{fit.count} x {each} share"
 
 
-def _marks(card: RemoteCard, node: FleetNode) -> str:
+def _marks(card: Card, node: Node) -> str:
     return f"[{''.join(_mark(device, node) for device in card.devices)}]"
 
 
-def _mark(device: RemoteDevice, node: FleetNode) -> str:
-    held = sum(slot.holder is not None for slot in device.slots)
-    if device.unavailable or node.host.closed:
+def _mark(device: OfferedDevice, node: Node) -> str:
+    held = sum(device_id.holder is not None for device_id in device.ids)
+    if device.unavailable or node.closed:
         return "X" if held else "x"
     if not held:
         return "."
     if node.idlers and all(node.idle_since(each, device.uuid) for each in device.holders):
         return "z"
-    return "#" if held == len(device.slots) else "+"
+    return "#" if held == len(device.ids) else "+"
 
 
-def _jobs(node: FleetNode) -> str:
+def _jobs(node: Node) -> str:
     """The jobs with the most allocations here. Those with an idle one come first, and say so."""
     idle_devices = Counter(each.allocation.id for each in node.idlers)
     counts: Counter[tuple[str, str]] = Counter()
-    for each in node.host.tenants:
+    for each in node.allocations:
         state = ""
         if idle_devices[each.id]:
             has_more = idle_devices[each.id] < len(each.grants_by_device)

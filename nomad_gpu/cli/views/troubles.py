@@ -8,17 +8,17 @@ from rich.text import Text
 from nomad_gpu.cli.views.aiming import aimed
 from nomad_gpu.cli.views.plan import allocation_as_json
 from nomad_gpu.cli.views.table import Row, table
-from nomad_gpu.cluster.fleet.cards import FleetNode
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.text import age, timestamp
 
 
-def troubles_table(nodes: Sequence[FleetNode]) -> Iterator[Text]:
+def troubles_table(nodes: Sequence[Node]) -> Iterator[Text]:
     """The faulty GPUs come first."""
     faulty, others, now = [], [], time.time()
     for node in nodes:
         for card, trouble in node.troubles:
             cells = {
-                "NODE": node.host.name,
+                "NODE": node.name,
                 "GPU": card.name,
                 "STATUS": str(card.gpu.status),
                 "AGE": age(now - trouble.since) if trouble.since else "?",
@@ -33,12 +33,12 @@ def troubles_table(nodes: Sequence[FleetNode]) -> Iterator[Text]:
     return table(faulty + others, to_spill=["REMEDY", "JOBS"])
 
 
-def troubles_as_json(node: FleetNode) -> Iterator[dict[str, object]]:
+def troubles_as_json(node: Node) -> Iterator[dict[str, object]]:
     for card, trouble in node.troubles:
         gpu = card.gpu
         yield {
-            "node": node.host.name,
-            "node_id": node.host.id,
+            "node": node.name,
+            "node_id": node.id,
             "index": gpu.index,
             "uuid": gpu.uuid or None,
             "pci_bus_id": gpu.pci_bus_id or None,

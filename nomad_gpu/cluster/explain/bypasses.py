@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain.finding import Finding, some
 from nomad_gpu.cluster.job import Task
-from nomad_gpu.cluster.node import Pool
 from nomad_gpu.core.offers.tasks import CONTAINER_DRIVERS, UNCONFINED_DRIVERS, is_confined
 
 NVIDIA_VARIABLE, CUDA_VARIABLE = "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
@@ -21,11 +21,11 @@ _ADD_BLOCK = 'add device "nvidia/gpu" to its resources'
 _BLOCK_CHANGES = "It then gets one device, or as many as count says, and waits until they are free."
 
 
-def bypasses(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
+def bypasses(task: Task, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
     """`pools` are the groups that the task's requests match."""
     yield from _by_config(task)
     if task.requests:
-        yield from _over_the_plugin(task, pools)
+        yield from _over_the_plugin(task, groups)
     else:
         yield from _without_a_block(task)
 
@@ -115,8 +115,8 @@ def _without_a_block(task: Task) -> Iterator[Finding]:
             return
 
 
-def _over_the_plugin(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
-    nodes = some(pool.node for pool in pools if pool.text("device_delivery") == "nodes")
+def _over_the_plugin(task: Task, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
+    nodes = some(group.node for group in groups if group.text("device_delivery") == "nodes")
     by_nodes = f'Under device_delivery = "nodes" on {nodes}'
     templated = assigned_in(task.env_templates, NVIDIA_VARIABLE)
     if templated is not None and not _PLUGIN_VARIABLES.search(templated):
@@ -137,15 +137,15 @@ def _over_the_plugin(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
             "Remove runtime: Nomad sets it where the plugin uses it.",
             changes='With "nodes", the image or a volume must then bring the driver\'s libraries.',
         )
-    yield from _own_cuda_devices(task, pools)
+    yield from _own_cuda_devices(task, groups)
 
 
-def _own_cuda_devices(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
+def _own_cuda_devices(task: Task, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
     """CUDA's indexes count the GPUs that a process can open: for raw_exec, all of the node's."""
     value = assigned_in(f"{task.env_templates}\n{scripts_of(task)}", CUDA_VARIABLE)
     if value is None and CUDA_VARIABLE in task.env:
         value = task.env[CUDA_VARIABLE]
-        is_set = pools and all("cuda_visible_devices" in pool.attributes for pool in pools)
+        is_set = groups and all("cuda_visible_devices" in group.attributes for group in groups)
         if is_set and not is_confined(task.driver):
             problem = f"It sets {CUDA_VARIABLE} itself, and the plugin overrides that."
             yield _remove(task, "it", problem)

@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
+from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain.finding import Finding, some, use
 from nomad_gpu.cluster.job import Constraint, DeviceRequest
-from nomad_gpu.cluster.node import Pool
 from nomad_gpu.cluster.scheduling.constraints import MIG, MIG_PROFILE, MODEL
 from nomad_gpu.core.mig.profiles import PROFILE
 from nomad_gpu.core.offers.groups import hardware_name, without_set
@@ -60,17 +60,19 @@ def one_of(target: str, values: Collection[str]) -> Constraint:
     return Constraint(target, "regexp", f"^({'|'.join(escaped)})$")
 
 
-def pins(models: Collection[str], profile: str, pools: Sequence[Pool]) -> tuple[Constraint, ...]:
+def pins(
+    models: Collection[str], profile: str, groups: Sequence[DeviceGroup]
+) -> tuple[Constraint, ...]:
     """The constraints for that profile on those models, or with no profile for whole cards."""
     rules = [one_of(MODEL, models)] if models else []
     if profile:
         rules.append(Constraint(MIG_PROFILE, "=", profile))
-    elif any(pool.profile and pool.model in models for pool in pools):
+    elif any(group.profile and group.model in models for group in groups):
         rules.append(Constraint(MIG, "=", "false"))
     return tuple(rules)
 
 
-def hardware_in(text: str, pools: Sequence[Pool]) -> tuple[list[str], str] | None:
+def hardware_in(text: str, groups: Sequence[DeviceGroup]) -> tuple[list[str], str] | None:
     """The models and the MIG profile that a text names. With no model, the profile is on any."""
     profile, rest = "", text
     if match := PROFILE.search(text.lower()):
@@ -78,11 +80,11 @@ def hardware_in(text: str, pools: Sequence[Pool]) -> tuple[list[str], str] | Non
         rest = re.sub(r"\bmig\b", "", text.lower().replace(profile, " "))
         if _words(rest) in ([], [VENDOR]):
             return [], profile
-    models = meant_by(rest, {pool.model for pool in pools})
+    models = meant_by(rest, {group.model for group in groups})
     return (models, profile) if models else None
 
 
-def respelled(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
+def respelled(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Finding:
     """For a name that matches no group: the same request, written as Nomad would understand it.
 
     It keeps its type and its hardware, so it may still be for something that no node offers.
@@ -93,16 +95,16 @@ def respelled(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
     if request.parts[0] not in ("", VENDOR) or request.parts[1:] != (kind, name):
         better = replace(request, name=f"{VENDOR}/{kind}")
     if name:
-        regrouped = (pool.kind for pool in pools if without_set(pool.name) == name)
-        if (hardware := hardware_in(next(regrouped, name), pools)) is None:
-            return Finding(problem, f"There are: {some(sorted(p.kind for p in pools), 8)}")
+        regrouped = (group.kind for group in groups if without_set(group.name) == name)
+        if (hardware := hardware_in(next(regrouped, name), groups)) is None:
+            return Finding(problem, f"There are: {some(sorted(p.kind for p in groups), 8)}")
         models, profile = hardware
         whole_names = [hardware_name(model, profile) for model in models]
-        in_sets = [pool for pool in pools if pool.set_name and pool.kind in whole_names]
+        in_sets = [group for group in groups if group.set_name and group.kind in whole_names]
         if kind in UNSHARED_TYPES and len(models) == 1 and not in_sets:
             better = replace(request, name=f"{VENDOR}/{kind}/{whole_names[0]}")
         else:
-            rules = (*request.constraints, *pins(models, profile, pools))
+            rules = (*request.constraints, *pins(models, profile, groups))
             better = replace(request, name=f"{VENDOR}/{kind}", constraints=rules)
         if in_sets:
             problem += f' With {in_sets[0].group_by}, names are like "{in_sets[0].name}".'

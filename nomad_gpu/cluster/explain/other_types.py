@@ -7,13 +7,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.explain.finding import Finding, some, use
 from nomad_gpu.cluster.explain.names import MEANINGS, pins
 from nomad_gpu.cluster.job import Constraint, DeviceRequest
-from nomad_gpu.cluster.node import Pool, Slot
 from nomad_gpu.cluster.scheduling import constraints
 from nomad_gpu.cluster.scheduling.constraints import GROUP_NAME, IDS, MEMORY_SIZE, TYPE
-from nomad_gpu.cluster.scheduling.matching import allowed_slots, free_slots, large_enough, matching
+from nomad_gpu.cluster.scheduling.matching import allowed_ids, free_ids, large_enough, matching
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, MIG_TYPE, SHARED, UNSHARED_TYPES
 
@@ -25,14 +25,14 @@ _CHANGES = {
 }
 
 
-def as_if(kind: str, pool: Pool) -> Pool:
+def as_if(kind: str, group: DeviceGroup) -> DeviceGroup:
     """A group's hardware under another type: each device once, by its own name, and undivided."""
-    attributes = dict(pool.attributes)
-    if worth := pool.worth_mib:
-        parts = len(pool.slots) if pool.type == MEMORY else int(pool.text("replicas") or 1)
+    attributes = dict(group.attributes)
+    if worth := group.worth_mib:
+        parts = len(group.ids) if group.type == MEMORY else int(group.text("replicas") or 1)
         attributes["memory"] = Attribute(worth * parts, "MiB")
-    slots = tuple(Slot(uuid) for uuid in dict.fromkeys(slot.uuid for slot in pool.slots))
-    return Pool(pool.node, kind, pool.kind, attributes, slots)
+    ids = tuple(DeviceId(uuid) for uuid in dict.fromkeys(device_id.uuid for device_id in group.ids))
+    return DeviceGroup(group.node, kind, group.kind, attributes, ids)
 
 
 def least_mib(request: DeviceRequest) -> int:
@@ -48,107 +48,113 @@ def least_mib(request: DeviceRequest) -> int:
     return least
 
 
-def suitable(request: DeviceRequest, pools: Sequence[Pool]) -> list[Pool]:
+def suitable(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> list[DeviceGroup]:
     """The groups of other types whose hardware the request would accept."""
     kind, one = request.parts[1], replace(request, count=1)
-    others = [p for p in pools if p.type != kind and (p.profile or kind != MIG_TYPE)]
+    others = [p for p in groups if p.type != kind and (p.profile or kind != MIG_TYPE)]
     return [p for p in others if large_enough([as_if(kind, p)], one)]
 
 
-def advice(request: DeviceRequest, pools: Sequence[Pool]) -> Finding | None:
+def advice(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Finding | None:
     """How to ask for the same hardware in the type that it has, or why that cannot be done."""
-    candidates = suitable(request, pools)
+    candidates = suitable(request, groups)
     if not candidates:
         return None
-    distinct = {(pool.type, pool.kind, pool.worth_mib): pool for pool in candidates}.values()
-    options = [(pool, each) for pool in distinct if (each := _translated(request, pool, pools))]
+    distinct = {(group.type, group.kind, group.worth_mib): group for group in candidates}.values()
+    options = [(group, each) for group in distinct if (each := _translated(request, group, groups))]
     if not options:
-        return _untranslatable(request, candidates[0], pools)
-    pool, better = min(
+        return _untranslatable(request, candidates[0], groups)
+    group, better = min(
         options,
-        key=lambda o: (not is_free(o[1], pools), bool(o[0].profile), not is_free(o[1], [o[0]])),
+        key=lambda o: (not is_free(o[1], groups), bool(o[0].profile), not is_free(o[1], [o[0]])),
     )
-    problem = _offered_as(pool)
-    if others := some(sorted({each.kind for each in candidates} - {pool.kind})):
+    problem = _offered_as(group)
+    if others := some(sorted({each.kind for each in candidates} - {group.kind})):
         problem += f' Also not offered as "{request.parts[1]}": {others}.'
-    fix, changes = use(better, request), _CHANGES[pool.type]
-    if pool.type == MEMORY and better.count == len(pool.slots):
+    fix, changes = use(better, request), _CHANGES[group.type]
+    if group.type == MEMORY and better.count == len(group.ids):
         changes += f" count = {better.count} is for all its memory."
-    if request.parts[1] == MEMORY and not _wanted_mib(request, pools):
+    if request.parts[1] == MEMORY and not _wanted_mib(request, groups):
         changes += " Add a constraint on memory for the amount that it needs."
     return Finding(problem, fix, changes=changes, request=better)
 
 
-def is_free(request: DeviceRequest, pools: Sequence[Pool]) -> bool:
-    return any(len(free_slots(p, request)) >= request.count for p in large_enough(pools, request))
+def is_free(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> bool:
+    return any(len(free_ids(p, request)) >= request.count for p in large_enough(groups, request))
 
 
-def _offered_as(pool: Pool) -> str:
-    return f'{pool.kind} would suit, but is offered as "{pool.type}": {MEANINGS[pool.type]}.'
+def _offered_as(group: DeviceGroup) -> str:
+    return f'{group.kind} would suit, but is offered as "{group.type}": {MEANINGS[group.type]}.'
 
 
-def _wanted_mib(request: DeviceRequest, pools: Sequence[Pool]) -> int:
+def _wanted_mib(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> int:
     """The memory that a request needs on each device, or 0 if it does not say."""
     if request.parts[1] != MEMORY:
         return least_mib(request)
-    unit = max((pool.worth_mib for pool in pools if pool.type == MEMORY), default=0)
+    unit = max((group.worth_mib for group in groups if group.type == MEMORY), default=0)
     return max(least_mib(request), request.count * unit)
 
 
-def _translated(request: DeviceRequest, pool: Pool, pools: Sequence[Pool]) -> DeviceRequest | None:
+def _translated(
+    request: DeviceRequest, group: DeviceGroup, groups: Sequence[DeviceGroup]
+) -> DeviceRequest | None:
     """A request in the group's type, for as many devices and as much memory, that it can meet."""
-    count, wanted = request.device_count, _wanted_mib(request, pools)
+    count, wanted = request.device_count, _wanted_mib(request, groups)
     targets = {rule.left for rule in request.constraints}
     rules = [rule for rule in request.constraints if rule.left not in (GROUP_NAME, IDS, TYPE)]
-    if MEMORY in (pool.type, request.parts[1]):
+    if MEMORY in (group.type, request.parts[1]):
         rules = [rule for rule in rules if rule.left != MEMORY_SIZE]
-    if pool.type == MEMORY:
-        if count != 1 or not pool.worth_mib:
+    if group.type == MEMORY:
+        if count != 1 or not group.worth_mib:
             return None
-        count = math.ceil(wanted / pool.worth_mib) or len(pool.slots)
+        count = math.ceil(wanted / group.worth_mib) or len(group.ids)
     elif request.parts[1] == MEMORY and wanted:
         rules.append(Constraint(MEMORY_SIZE, ">=", f"{wanted} MiB"))
-    if pool.type == SHARED and count > 1 and pool.text("mps") == "True":
+    if group.type == SHARED and count > 1 and group.text("mps") == "True":
         return None
-    if request.parts[2] or GROUP_NAME in targets or pool.type == MEMORY:
-        rules += pins([pool.model], pool.profile, [p for p in pools if p.type == pool.type])
+    if request.parts[2] or GROUP_NAME in targets or group.type == MEMORY:
+        rules += pins([group.model], group.profile, [p for p in groups if p.type == group.type])
     if IDS in targets:
-        rules.append(_same_devices(request, pool, pools))
-    units = [p.worth_mib for p in pools if (p.type, p.kind) == (MEMORY, pool.kind)]
-    if pool.type == MEMORY and min(units) < pool.worth_mib:  # or the count could buy less
-        rules.append(Constraint(MEMORY_SIZE, ">=", f"{pool.worth_mib} MiB"))
-    name = f"{VENDOR}/{pool.type}"
+        rules.append(_same_devices(request, group, groups))
+    units = [p.worth_mib for p in groups if (p.type, p.kind) == (MEMORY, group.kind)]
+    if group.type == MEMORY and min(units) < group.worth_mib:  # or the count could buy less
+        rules.append(Constraint(MEMORY_SIZE, ">=", f"{group.worth_mib} MiB"))
+    name = f"{VENDOR}/{group.type}"
     better = replace(request, name=name, count=count, constraints=tuple(dict.fromkeys(rules)))
-    return better if large_enough(pools, better) else None
+    return better if large_enough(groups, better) else None
 
 
-def _same_devices(request: DeviceRequest, pool: Pool, pools: Sequence[Pool]) -> Constraint:
+def _same_devices(
+    request: DeviceRequest, group: DeviceGroup, groups: Sequence[DeviceGroup]
+) -> Constraint:
     """The constraint that allows, in the group's type, the devices that the request's ids do."""
-    if pool.type == MEMORY:
-        return Constraint(f"{constraints.ATTRIBUTE}uuid}}", "=", pool.slots[0].uuid)
+    if group.type == MEMORY:
+        return Constraint(f"{constraints.ATTRIBUTE}uuid}}", "=", group.ids[0].uuid)
     ids = []
-    for each in suitable(request, [other for other in pools if other.type == pool.type]):
-        uuids = {slot.id for slot in allowed_slots(as_if(request.parts[1], each), request)}
-        ids += [slot.id for slot in each.slots if slot.uuid in uuids]
+    for each in suitable(request, [other for other in groups if other.type == group.type]):
+        uuids = {device_id.id for device_id in allowed_ids(as_if(request.parts[1], each), request)}
+        ids += [device_id.id for device_id in each.ids if device_id.uuid in uuids]
     return Constraint(IDS, "set_contains_any", ",".join(ids))
 
 
-def _untranslatable(request: DeviceRequest, pool: Pool, pools: Sequence[Pool]) -> Finding:
+def _untranslatable(
+    request: DeviceRequest, group: DeviceGroup, groups: Sequence[DeviceGroup]
+) -> Finding:
     """Why no request in the group's own type gives what this one asks for."""
-    count, wanted = request.device_count, _wanted_mib(request, pools)
-    beside = [p for p in pools if (p.node, p.type, p.kind) == (pool.node, pool.type, pool.kind)]
+    count, wanted = request.device_count, _wanted_mib(request, groups)
+    beside = [p for p in groups if (p.node, p.type, p.kind) == (group.node, group.type, group.kind)]
     views = matching([as_if(request.parts[1], each) for each in beside], request)
-    devices = {slot.id for view in views for slot in allowed_slots(view, request)}
-    problem = _offered_as(pool)
-    if count > 1 and pool.type == MEMORY:
+    devices = {device_id.id for view in views for device_id in allowed_ids(view, request)}
+    problem = _offered_as(group)
+    if count > 1 and group.type == MEMORY:
         problem += f" A task's units all come from one device, so none can get {count} devices."
-    elif count > 1 and pool.text("mps") == "True":
+    elif count > 1 and group.text("mps") == "True":
         problem += " Under MPS a task can use only one device."
-    elif pool.type == SHARED and wanted > pool.worth_mib > 0:
-        problem += f" Each has {pool.worth_mib} MiB, and the task needs {wanted} MiB."
+    elif group.type == SHARED and wanted > group.worth_mib > 0:
+        problem += f" Each has {group.worth_mib} MiB, and the task needs {wanted} MiB."
     if len(devices) < count:
-        return Finding(f"{problem} {pool.node} has only {len(devices)} of them.")
-    if request.parts[1] not in UNSHARED_TYPES or not pool.is_shared:
+        return Finding(f"{problem} {group.node} has only {len(devices)} of them.")
+    if request.parts[1] not in UNSHARED_TYPES or not group.is_shared:
         return Finding(problem)
-    fix = f"Take {count} of them out of the share block in the plugin's config on {pool.node}."
+    fix = f"Take {count} of them out of the share block in the plugin's config on {group.node}."
     return Finding(problem, fix, changes="Jobs that ask for shares then have fewer.")

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.explain.finding import Finding, some
 from nomad_gpu.cluster.job import DeviceRequest
-from nomad_gpu.cluster.node import Pool, Slot
 from nomad_gpu.cluster.scheduling.constraints import IDS
-from nomad_gpu.cluster.scheduling.matching import free_slots, matching
+from nomad_gpu.cluster.scheduling.matching import free_ids, matching
 from nomad_gpu.core.mig.profiles import PROFILE, slices_of, split_profile
 from nomad_gpu.core.offers.groups import hardware_name
 from nomad_gpu.core.offers.inventory import Attribute
@@ -45,15 +45,15 @@ class _Card:
     """One physical GPU, with its ids and the group of each."""
 
     name: str  # as `--gpu` takes it
-    members: Sequence[tuple[Pool, Slot]]
+    members: Sequence[tuple[DeviceGroup, DeviceId]]
 
     @property
-    def pool(self) -> Pool:
+    def group(self) -> DeviceGroup:
         return self.members[0][0]
 
     @property
     def holders(self) -> list[str]:
-        return [str(slot.holder) for _, slot in self.members if slot.holder]
+        return [str(device_id.holder) for _, device_id in self.members if device_id.holder]
 
 
 @dataclass(frozen=True)
@@ -69,18 +69,18 @@ class _Option:
         return [holder for card in self.cards for holder in card.holders]
 
 
-def advice(request: DeviceRequest, pools: Sequence[Pool], times: int) -> Finding | None:
+def advice(request: DeviceRequest, groups: Sequence[DeviceGroup], times: int) -> Finding | None:
     """The `mig apply` that lets the request be met that many more times, or comes closest."""
     if any(IDS in (rule.left, rule.right) for rule in request.constraints):
         return None  # new devices have new ids
-    options = list(_options(request, pools, times))
+    options = list(_options(request, groups, times))
     if not options:
         return None
     best = min(options, key=lambda o: (len(o.holders), -min(o.gain, times), len(o.cards)))
-    node, model = best.cards[0].pool.node, best.cards[0].pool.model
+    node, model = best.cards[0].group.node, best.cards[0].group.model
     if not best.profile:
         problem = f"A whole {model} would suit, but {node} has it in MIG instances."
-    elif any(pool.kind == hardware_name(model, best.profile) for pool in pools):
+    elif any(group.kind == hardware_name(model, best.profile) for group in groups):
         problem = f"Too few {best.profile} instances are free, and more can be made."
     else:
         problem = f"No {model} has a {best.profile} instance now."
@@ -90,18 +90,20 @@ def advice(request: DeviceRequest, pools: Sequence[Pool], times: int) -> Finding
     fix = f"Change {cards}. On {node}, run `{command}`"
     if best.gain < times:
         fix += f", which is enough for {best.gain} of the {times} that are missing"
-    present = some(pool.profile or "a whole GPU" for c in best.cards for pool, _ in c.members)
+    present = some(group.profile or "a whole GPU" for c in best.cards for group, _ in c.members)
     changes = f"That replaces what is there now: {present}."
     if best.holders:
         changes += f" It can stop {some(best.holders)}."
     return Finding(problem, fix, changes=changes)
 
 
-def _options(request: DeviceRequest, pools: Sequence[Pool], times: int) -> Iterator[_Option]:
+def _options(
+    request: DeviceRequest, groups: Sequence[DeviceGroup], times: int
+) -> Iterator[_Option]:
     # A `share` block that names a profile takes the new instances too.
-    shared = {(pool.node, pool.profile) for pool in pools if pool.is_shared}
-    for cards in _cards(pools):
-        sample = cards[0].pool
+    shared = {(group.node, group.profile) for group in groups if group.is_shared}
+    for cards in _cards(groups):
+        sample = cards[0].group
         counts = _layouts(request, sample.model)
         profile = next((each for each in counts if _would_suit(request, sample, each)), None)
         if profile is None or (profile and (sample.node, profile) in shared):
@@ -110,16 +112,16 @@ def _options(request: DeviceRequest, pools: Sequence[Pool], times: int) -> Itera
             yield option
 
 
-def _cards(pools: Sequence[Pool]) -> list[list[_Card]]:
+def _cards(groups: Sequence[DeviceGroup]) -> list[list[_Card]]:
     """The cards that can be re-partitioned, by node and model: not shared, and in service."""
-    members: dict[tuple[str, str, str], list[tuple[Pool, Slot]]] = defaultdict(list)
-    for pool in pools:
-        for slot in pool.slots:
-            name = slot.pci_bus_id if slot.uuid.startswith("MIG-") else slot.uuid
-            members[pool.node, pool.model, name].append((pool, slot))
+    members: dict[tuple[str, str, str], list[tuple[DeviceGroup, DeviceId]]] = defaultdict(list)
+    for group in groups:
+        for device_id in group.ids:
+            name = device_id.pci_bus_id if device_id.uuid.startswith("MIG-") else device_id.uuid
+            members[group.node, group.model, name].append((group, device_id))
     cards: dict[tuple[str, str], list[_Card]] = defaultdict(list)
     for (node, model, name), ids in members.items():
-        if name and not any(pool.is_shared or slot.unavailable for pool, slot in ids):
+        if name and not any(group.is_shared or device_id.unavailable for group, device_id in ids):
             cards[node, model].append(_Card(name, ids))
     return list(cards.values())
 
@@ -139,21 +141,21 @@ def _layouts(request: DeviceRequest, model: str) -> dict[str, int]:
     return counts
 
 
-def _would_suit(request: DeviceRequest, pool: Pool, profile: str) -> bool:
+def _would_suit(request: DeviceRequest, group: DeviceGroup, profile: str) -> bool:
     """Whether the request would match this card as that profile, whatever its exact memory."""
-    sized_like = profile or list(known_profiles(pool.model))[-1]
+    sized_like = profile or list(known_profiles(group.model))[-1]
     named_mib = int(re.findall(r"(\d+)gb", sized_like)[0]) * 1024
     least = _LEAST_OF_AN_INSTANCE if profile else _LEAST_OF_A_CARD
-    attributes = {name: value for name, value in pool.attributes.items() if name != "mig_profile"}
+    attributes = {name: value for name, value in group.attributes.items() if name != "mig_profile"}
     attributes["mig"] = Attribute(bool(profile))
     kind = EXCLUSIVE
     if profile:
         attributes["mig_profile"] = Attribute(profile)
-        kind = pool.text("mig_device_type") or EXCLUSIVE
-    name = hardware_name(pool.model, profile)
+        kind = group.text("mig_device_type") or EXCLUSIVE
+    name = hardware_name(group.model, profile)
     for mib in (int(named_mib * least), named_mib):
         sized = attributes | {"memory": Attribute(mib, "MiB")}
-        future = replace(pool, type=kind, name=name, attributes=sized)
+        future = replace(group, type=kind, name=name, attributes=sized)
         if not matching([future], request):
             return False
     return True
@@ -163,13 +165,13 @@ def _fewest_cards(
     request: DeviceRequest, cards: Sequence[_Card], profile: str, per_card: int, times: int
 ) -> _Option | None:
     """The least busy cards to change. Busy ones are added only while the idle give nothing."""
-    groups = matching(list({pool for card in cards for pool, _ in card.members}), request)
-    free = sum(len(free_slots(pool, request)) for pool in groups if pool.profile == profile)
+    groups = matching(list({group for card in cards for group, _ in card.members}), request)
+    free = sum(len(free_ids(group, request)) for group in groups if group.profile == profile)
     already, best = free // request.count, None
     chosen: list[_Card] = []
     for card in sorted(cards, key=lambda card: (len(card.holders), card.name)):
-        suiting = [pool for pool, _ in card.members if pool in groups]
-        if len(suiting) >= per_card or any(pool.profile != profile for pool in suiting):
+        suiting = [group for group, _ in card.members if group in groups]
+        if len(suiting) >= per_card or any(group.profile != profile for group in suiting):
             continue
         if best and (best.gain >= times or (card.holders and not best.holders)):
             break

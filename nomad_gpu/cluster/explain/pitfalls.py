@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain.bypasses import bypasses
 from nomad_gpu.cluster.explain.finding import Finding, some
 from nomad_gpu.cluster.explain.sets import of_sets
 from nomad_gpu.cluster.explain.task_drivers import of_the_driver
 from nomad_gpu.cluster.job import Constraint, DeviceRequest, Task
-from nomad_gpu.cluster.node import Pool
 from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, MIG
 from nomad_gpu.cluster.scheduling.matching import large_enough, matching
 from nomad_gpu.core.offers.inventory import SMALLEST_MPS_BUDGET_MIB
@@ -17,37 +17,37 @@ _NO_MPS = Constraint(f"{ATTRIBUTE}mps}}", "=", "false")
 _NO_MIG = Constraint(MIG, "=", "false")
 
 
-def pitfalls(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
-    fitting = [pool for request in task.requests for pool in matching(pools, request)]
+def pitfalls(task: Task, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
+    fitting = [group for request in task.requests for group in matching(groups, request)]
     yield from bypasses(task, fitting)
     yield from of_the_driver(task, fitting)
     for request in task.requests:
-        landing = large_enough(pools, request)
-        yield from of_sets(request, pools)
+        landing = large_enough(groups, request)
+        yield from of_sets(request, groups)
         yield from _of_slices(request, landing)
         yield from _of_mps(task, request, landing)
 
 
-def _of_slices(request: DeviceRequest, pools: Sequence[Pool]) -> Iterator[Finding]:
+def _of_slices(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
     """For several devices, where nothing in the request says that MIG instances are wanted."""
-    slices = [pool for pool in pools if pool.profile and pool.type != MEMORY]
+    slices = [group for group in groups if group.profile and group.type != MEMORY]
     written = " ".join([request.name, *map(str, request.constraints)])
     if request.count > 1 and slices and "mig" not in written.lower():
         yield Finding(
             f"Its {request.count} devices can be MIG instances, even of one card: "
-            f"{some(pool.kind for pool in slices)}.",
+            f"{some(group.kind for group in slices)}.",
             f"For whole GPUs, add the constraint {_NO_MIG}",
-            changes="" if len(slices) < len(pools) else "No node has that many whole ones now.",
+            changes="" if len(slices) < len(groups) else "No node has that many whole ones now.",
         )
 
 
-def _of_mps(task: Task, request: DeviceRequest, pools: Sequence[Pool]) -> Iterator[Finding]:
-    under_mps = [pool for pool in pools if pool.text("mps") == "True"]
+def _of_mps(task: Task, request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
+    under_mps = [group for group in groups if group.text("mps") == "True"]
     if not under_mps:
         return
-    nodes = some(pool.node for pool in under_mps)
+    nodes = some(group.node for group in under_mps)
     if under_mps[0].type == MEMORY:
-        unit = min(int(pool.text("memory") or SMALLEST_MPS_BUDGET_MIB) for pool in under_mps)
+        unit = min(int(group.text("memory") or SMALLEST_MPS_BUDGET_MIB) for group in under_mps)
         if unit * request.count < SMALLEST_MPS_BUDGET_MIB:
             yield Finding(
                 f"It fails to start on {nodes}: {unit * request.count} MiB is too little for MPS.",
@@ -58,7 +58,7 @@ def _of_mps(task: Task, request: DeviceRequest, pools: Sequence[Pool]) -> Iterat
         yield Finding(
             f"It fails to start on {nodes}: under MPS a task can use only one device.",
             f"Add the constraint {_NO_MPS}",
-            changes="" if len(under_mps) < len(pools) else "No node has such shares now.",
+            changes="" if len(under_mps) < len(groups) else "No node has such shares now.",
         )
     if len(task.requests) > 1:
         yield Finding(

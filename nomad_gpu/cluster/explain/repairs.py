@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain import partitioning
 from nomad_gpu.cluster.explain.finding import Finding, some
 from nomad_gpu.cluster.explain.names import hardware_in, meant_by, one_of
 from nomad_gpu.cluster.explain.sets import NVLINK, why_unlinked
 from nomad_gpu.cluster.job import Constraint, DeviceRequest
-from nomad_gpu.cluster.node import Pool
 from nomad_gpu.cluster.scheduling import constraints
 from nomad_gpu.cluster.scheduling.constraints import (
     ATTRIBUTE,
@@ -48,8 +48,8 @@ class _Guess:
     changes: str = ""
 
 
-def is_met(rule: Constraint, pools: Sequence[Pool]) -> bool:
-    return bool(large_enough(pools, DeviceRequest("", 1, (rule,))))
+def is_met(rule: Constraint, groups: Sequence[DeviceGroup]) -> bool:
+    return bool(large_enough(groups, DeviceRequest("", 1, (rule,))))
 
 
 def is_optional(target: str) -> bool:
@@ -63,7 +63,7 @@ def nothing_matches(rule: Constraint) -> str:
 
 
 def repair(
-    rule: Constraint, pools: Sequence[Pool], own: Sequence[Pool] = ()
+    rule: Constraint, groups: Sequence[DeviceGroup], own: Sequence[DeviceGroup] = ()
 ) -> tuple[Finding, Constraint | None]:
     """What is wrong with a constraint, and a corrected one if there is any.
 
@@ -74,29 +74,29 @@ def repair(
     if rule.left.startswith(("${node.", "${meta.", "${attr.unique.")):
         return _about_nodes(problem), None
     for step in (_target, _unit, _ids, _version, _pattern, _text, _profile, _number):
-        among = own if own and step is _number else pools
+        among = own if own and step is _number else groups
         if guess := next(step(better, among), None):
             problem, better = f"{problem} {guess.mistake}", guess.rule
             changes = f"{changes} {guess.changes}".strip()
-            if is_met(better, pools) or _is_makeable(better, pools):
+            if is_met(better, groups) or _is_makeable(better, groups):
                 return Finding(problem, f"Use {better}", changes=changes), better
     if (better.left, better.right) == (NVLINK, "true"):
-        finding = why_unlinked(pools)
+        finding = why_unlinked(groups)
         return replace(finding, problem=f"{problem} {finding.problem}"), None
-    if better.left in constraints.PLACES and not values_of(better.left, pools):
+    if better.left in constraints.PLACES and not values_of(better.left, groups):
         problem += " A group has it only if all its GPUs agree."
         return Finding(problem, "See `nomad-gpu topology` on a node, and its group_by."), None
-    if values := values_of(better.left, pools):
+    if values := values_of(better.left, groups):
         return Finding(problem, f"There is: {some(map(_shown, values))}"), None
     if rule.left.startswith("${attr."):
         return _about_nodes(problem), None
-    names = ", ".join(sorted({name for pool in pools for name in pool.attributes}))
+    names = ", ".join(sorted({name for group in groups for name in group.attributes}))
     return Finding(f"{problem} No group has that attribute.", f"They have: {names}"), None
 
 
-def _is_makeable(rule: Constraint, pools: Sequence[Pool]) -> bool:
+def _is_makeable(rule: Constraint, groups: Sequence[DeviceGroup]) -> bool:
     """Whether another MIG layout would meet the constraint."""
-    return bool(partitioning.advice(DeviceRequest("", 1, (rule,)), pools, 1))
+    return bool(partitioning.advice(DeviceRequest("", 1, (rule,)), groups, 1))
 
 
 def _about_nodes(problem: str) -> Finding:
@@ -104,13 +104,13 @@ def _about_nodes(problem: str) -> Finding:
     return Finding(problem, "Move it out of the device block, into the task or the group.")
 
 
-def values_of(target: str, pools: Sequence[Pool]) -> list[Attribute]:
+def values_of(target: str, groups: Sequence[DeviceGroup]) -> list[Attribute]:
     """The values that the groups have for the attribute of a constraint."""
     if target == IDS:
-        return [Attribute(slot.id) for pool in pools for slot in pool.slots]
+        return [Attribute(device_id.id) for group in groups for device_id in group.ids]
     if not target.startswith("${"):
         return []
-    return list(dict.fromkeys(value for pool in pools if (value := resolve(target, pool))))
+    return list(dict.fromkeys(value for group in groups if (value := resolve(target, group))))
 
 
 def _shown(attribute: Attribute) -> str:
@@ -119,14 +119,14 @@ def _shown(attribute: Attribute) -> str:
     return f"{attribute.value} {attribute.unit}".strip()
 
 
-def _target(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
+def _target(rule: Constraint, groups: Sequence[DeviceGroup]) -> Iterator[_Guess]:
     """Corrects the name of an attribute that no group has."""
-    if values_of(rule.left, pools) or is_optional(rule.left) or rule.right.startswith("${"):
+    if values_of(rule.left, groups) or is_optional(rule.left) or rule.right.startswith("${"):
         return
     written = rule.left.strip("${}").rpartition(".")[2].lower()
     words = [word for word in re.split("[_-]", written) if word not in _FILLERS]
     word = "_".join(words)
-    names = {"mig_profile"} | {name for pool in pools for name in pool.attributes}
+    names = {"mig_profile"} | {name for group in groups for name in group.attributes}
     mistake = "There is no such attribute."
     if word in _OWN_TARGETS:
         yield _Guess(mistake, replace(rule, left=_OWN_TARGETS[word]))
@@ -140,9 +140,9 @@ def _target(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
         yield _Guess(mistake, replace(rule, left=f"{ATTRIBUTE}{name}}}"), changes)
 
 
-def _unit(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
+def _unit(rule: Constraint, groups: Sequence[DeviceGroup]) -> Iterator[_Guess]:
     """Corrects a unit that is missing, or that Nomad does not know."""
-    values = values_of(rule.left, pools)
+    values = values_of(rule.left, groups)
     given = re.fullmatch(rf"\s*({NUMBER})\s*([A-Za-z/]*)\s*", rule.right)
     if not (given and values and values[0].unit and rule.operator in constraints.COMPARISONS):
         return
@@ -162,12 +162,12 @@ def _unit(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
     yield _Guess(mistake, replace(rule, right=f"{given[1]} {unit}"), changes)
 
 
-def _ids(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
+def _ids(rule: Constraint, groups: Sequence[DeviceGroup]) -> Iterator[_Guess]:
     """Corrects device ids that are cut short, or compared with the wrong operator."""
     picks = rule.operator in constraints.EQUALS or rule.operator.startswith("set_contains")
     if rule.left != IDS or not (picks or rule.operator in constraints.DIFFERS):
         return
-    known = [str(value.value) for value in values_of(IDS, pools)]
+    known = [str(value.value) for value in values_of(IDS, groups)]
     words = [word.strip() for word in rule.right.split(",")]
     if min(map(len, words)) < 8:
         yield _Guess("Ids are UUIDs, not indexes: `nomad-gpu devices` shows both.", rule)
@@ -182,21 +182,21 @@ def _ids(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
     elif whole != words:
         mistakes.append("An id must be whole, with its GPU- or MIG- prefix.")
     operator = rule.operator
-    if not is_met(replace(rule, right=",".join(whole)), pools):
+    if not is_met(replace(rule, right=",".join(whole)), groups):
         mistakes.append("The ids are a list, and a request is filled from one group.")
         operator = "set_contains" if len(whole) == 1 else "set_contains_any"
     uuids = {uuid_in(each) for each in whole}
     if len(whole) <= _MOST_IDS:
         yield _Guess(" ".join(mistakes), Constraint(IDS, operator, ",".join(whole)))
-    elif values_of(target := f"{ATTRIBUTE}uuid}}", pools):
+    elif values_of(target := f"{ATTRIBUTE}uuid}}", groups):
         yield _Guess(mistakes[0] if mistakes else "", one_of(target, uuids))
 
 
-def _version(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
+def _version(rule: Constraint, groups: Sequence[DeviceGroup]) -> Iterator[_Guess]:
     """Corrects a version that is compared as a number or as text."""
     if "version" not in rule.left or rule.operator not in constraints.COMPARISONS:
         return
-    if not values_of(rule.left, pools) or not re.fullmatch(r"\d{1,9}(\.\d{1,9}){0,2}", rule.right):
+    if not values_of(rule.left, groups) or not re.fullmatch(r"\d{1,9}(\.\d{1,9}){0,2}", rule.right):
         return
     # 550 stands for every 550.x, so the next branch is where "more than 550" begins.
     *first, last = rule.right.split(".")
@@ -212,70 +212,70 @@ def _version(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
         )
 
 
-def _pattern(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
+def _pattern(rule: Constraint, groups: Sequence[DeviceGroup]) -> Iterator[_Guess]:
     """Corrects an attempt to match part of a text."""
-    texts = [each.value for each in values_of(rule.left, pools) if isinstance(each.value, str)]
+    texts = [each.value for each in values_of(rule.left, groups) if isinstance(each.value, str)]
     if rule.left == IDS or not texts:
         return
     if rule.operator == "regexp" and not isinstance(constraints.literal(rule.right).value, str):
         yield _Guess("Nomad reads that as a number.", replace(rule, right=f".*{rule.right}"))
     elif rule.operator == "regexp":
-        if is_met(better := replace(rule, right=f"(?i){rule.right}"), pools):
+        if is_met(better := replace(rule, right=f"(?i){rule.right}"), groups):
             yield _Guess("A pattern must match in its case.", better)
     elif rule.operator.startswith("set_contains"):
         items = rule.right.split(",") if rule.operator.endswith("any") else [rule.right]
-        if meant := {text for item in items for text in _meant(item, rule.left, pools)}:
+        if meant := {text for item in items for text in _meant(item, rule.left, groups)}:
             mistake = "That operator takes whole items of a list, not parts of a text."
             yield _Guess(mistake, one_of(rule.left, meant))
 
 
-def _meant(text: str, target: str, pools: Sequence[Pool]) -> list[str]:
+def _meant(text: str, target: str, groups: Sequence[DeviceGroup]) -> list[str]:
     """The values of an attribute that a text stands for. A model's name never means its slices."""
     if target == GROUP_NAME:
-        models, profile = hardware_in(text, pools) or ([], "")
+        models, profile = hardware_in(text, groups) or ([], "")
         if profile and not models:
-            return list({pool.name for pool in pools if pool.profile == profile})
+            return list({group.name for group in groups if group.profile == profile})
         return [hardware_name(model, profile) for model in models]
     if target == MIG_PROFILE:  # 1g.5gb is not 1g.5gb+me, nor 1c.1g.5gb
         return []
-    return meant_by(text, [str(each.value) for each in values_of(target, pools)])
+    return meant_by(text, [str(each.value) for each in values_of(target, groups)])
 
 
-def _text(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
+def _text(rule: Constraint, groups: Sequence[DeviceGroup]) -> Iterator[_Guess]:
     """Replaces a text that no group has with those that it stands for."""
-    values = values_of(rule.left, pools)
+    values = values_of(rule.left, groups)
     if not values or rule.left == IDS or rule.operator not in constraints.EQUALS:
         return
     if not isinstance(values[0].value, str):
         return
     mistake = "A value must match whole, and in its case."
-    meant = _meant(rule.right, rule.left, pools)
-    shares = [pool for pool in pools if pool.kind in meant and pool.name != pool.kind]
+    meant = _meant(rule.right, rule.left, groups)
+    shares = [group for group in groups if group.kind in meant and group.name != group.kind]
     if rule.left == GROUP_NAME and shares:
         mistake = "That is the name of a group, which for shares and sets adds to the model's."
-        models = {pool.model for pool in shares}
-        if any(pool.profile and pool.model in models for pool in pools):
-            yield _Guess(mistake, one_of(GROUP_NAME, {pool.name for pool in shares}))
+        models = {group.model for group in shares}
+        if any(group.profile and group.model in models for group in groups):
+            yield _Guess(mistake, one_of(GROUP_NAME, {group.name for group in shares}))
         else:
             yield _Guess(mistake, one_of(MODEL, models))
     elif meant:
         yield _Guess(mistake, one_of(rule.left, meant))
 
 
-def _profile(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
+def _profile(rule: Constraint, groups: Sequence[DeviceGroup]) -> Iterator[_Guess]:
     """Corrects the way that a MIG profile is written, whether or not any node has it now."""
     match = PROFILE.search(rule.right.lower())
     if not match or rule.operator not in constraints.EQUALS:
         return
     better = Constraint(MIG_PROFILE, rule.operator, match[0])
-    if better != rule and hardware_in(rule.right, pools) == ([], match[0]):
+    if better != rule and hardware_in(rule.right, groups) == ([], match[0]):
         yield _Guess("A profile belongs in mig_profile, alone and in lower case.", better)
 
 
-def _number(rule: Constraint, pools: Sequence[Pool]) -> Iterator[_Guess]:
+def _number(rule: Constraint, groups: Sequence[DeviceGroup]) -> Iterator[_Guess]:
     """Replaces a number that no group reaches with the nearest that one has."""
     kind, wanted = magnitude(constraints.literal(rule.right))
-    alike = [value for value in values_of(rule.left, pools) if magnitude(value)[0] == kind]
+    alike = [value for value in values_of(rule.left, groups) if magnitude(value)[0] == kind]
     if not alike or kind in ("bool", "str") or rule.operator in constraints.DIFFERS:
         return
     if rule.operator not in constraints.COMPARISONS or rule.left in constraints.PLACES:

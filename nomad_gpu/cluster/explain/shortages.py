@@ -4,24 +4,24 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain import other_types, partitioning
 from nomad_gpu.cluster.explain.finding import Finding, shortened, some
 from nomad_gpu.cluster.explain.sets import NVLINK
 from nomad_gpu.cluster.job import DeviceRequest
-from nomad_gpu.cluster.node import Pool
 from nomad_gpu.cluster.scheduling.constraints import MEMORY_SIZE
-from nomad_gpu.cluster.scheduling.matching import allowed_slots, free_slots, large_enough, matching
+from nomad_gpu.cluster.scheduling.matching import allowed_ids, free_ids, large_enough, matching
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.sharing.modes import MEMORY, SHARED
 from nomad_gpu.text import plural
 
 
-def too_many(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
+def too_many(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Finding:
     """For a count that no group could meet, even with nothing held."""
-    matched = matching(pools, request)
-    best = max(matched, key=lambda pool: len(allowed_slots(pool, request)))
-    most = len(allowed_slots(best, request))
-    beside = [pool for pool in matched if pool.node == best.node]
+    matched = matching(groups, request)
+    best = max(matched, key=lambda group: len(allowed_ids(group, request)))
+    most = len(allowed_ids(best, request))
+    beside = [group for group in matched if group.node == best.node]
     problem = f"count = {request.count} must come from one group on one node."
     changes = f"The task then gets {plural(most, 'device')}, not {request.count}."
     if best.type == MEMORY:
@@ -30,10 +30,10 @@ def too_many(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
     elif best.set_name and _devices_like(best, beside) >= request.count:
         problem += (
             f" On {best.node}, {best.group_by} divides the {best.kind} into sets of at most "
-            f'{len(best.slots)}; a node with group_by = "model" has them in one group.'
+            f'{len(best.ids)}; a node with group_by = "model" has them in one group.'
         )
-    elif len({pool.kind for pool in beside}) > 1:
-        sizes = some(f"{len(pool.slots)} of {pool.kind}" for pool in beside)
+    elif len({group.kind for group in beside}) > 1:
+        sizes = some(f"{len(group.ids)} of {group.kind}" for group in beside)
         problem += f" Unlike devices are not combined: {best.node} has {sizes}."
     else:
         what = "different devices" if best.type == SHARED else "devices"
@@ -42,24 +42,26 @@ def too_many(request: DeviceRequest, pools: Sequence[Pool]) -> Finding:
     return Finding(problem, f"Use count = {most}.", changes=changes, request=fewer)
 
 
-def _devices_like(pool: Pool, pools: Sequence[Pool]) -> int:
-    return len({slot.uuid for each in pools if each.kind == pool.kind for slot in each.slots})
+def _devices_like(group: DeviceGroup, groups: Sequence[DeviceGroup]) -> int:
+    return len(
+        {device_id.uuid for each in groups if each.kind == group.kind for device_id in each.ids}
+    )
 
 
-def occupied(request: DeviceRequest, pools: Sequence[Pool], problem: str) -> Finding:
+def occupied(request: DeviceRequest, groups: Sequence[DeviceGroup], problem: str) -> Finding:
     """Who holds the ids that would fit, and which are out of service."""
     taken: dict[tuple[str, str, str], int] = defaultdict(int)
     fixes = {}
-    for pool in large_enough(pools, request):
-        for slot in allowed_slots(pool, request):
-            held = f"held by {slot.holder}" if slot.holder else ""
-            if why := "; ".join(filter(None, [held, slot.unavailable])):
-                taken[pool.node, slot.uuid, why] += 1
-            if slot.holder and not slot.unavailable:
+    for group in large_enough(groups, request):
+        for device_id in allowed_ids(group, request):
+            held = f"held by {device_id.holder}" if device_id.holder else ""
+            if why := "; ".join(filter(None, [held, device_id.unavailable])):
+                taken[group.node, device_id.uuid, why] += 1
+            if device_id.holder and not device_id.unavailable:
                 fixes["held"] = "wait for a holder to end"
-            if slot.unavailable:
+            if device_id.unavailable:
                 # Nomad passes on only this text from a node, so its first word is a protocol.
-                by_hand = slot.unavailable.startswith(("cordoned", "drained"))
+                by_hand = device_id.unavailable.startswith(("cordoned", "drained"))
                 command = "uncordon GPU" if by_hand else "doctor"
                 fixes[command] = f"run `nomad-gpu {command}` on its node"
     lines = []
@@ -69,7 +71,7 @@ def occupied(request: DeviceRequest, pools: Sequence[Pool], problem: str) -> Fin
             line += f" ({count} shares)"
         lines.append(line)
     changes = ""
-    if others := some(pool.kind for pool in _free_alternatives(request, pools)):
+    if others := some(group.kind for group in _free_alternatives(request, groups)):
         fixes["others"] = f"allow what is free now: {others}"
         changes = "What is free is not what the job asks for, so check that it would do."
     fix = ", or ".join(fixes.values())
@@ -79,18 +81,18 @@ def occupied(request: DeviceRequest, pools: Sequence[Pool], problem: str) -> Fin
 
 
 def ways_out(
-    request: DeviceRequest, pools: Sequence[Pool], times: int, already: int = 0
+    request: DeviceRequest, groups: Sequence[DeviceGroup], times: int, already: int = 0
 ) -> list[Finding]:
     """How else to meet the request that many more times: a new layout, or another type.
 
     Another type must also make up for the times that the request is met `already`.
     """
     findings = []
-    if layout := partitioning.advice(request, pools, times):
+    if layout := partitioning.advice(request, groups, times):
         findings.append(layout)
-    other = other_types.advice(request, pools)
+    other = other_types.advice(request, groups)
     if other and (better := other.request):
-        room = sum(len(free_slots(p, better)) // better.count for p in matching(pools, better))
+        room = sum(len(free_ids(p, better)) // better.count for p in matching(groups, better))
         if room >= already + times:
             findings.append(other)
         elif room > already:
@@ -99,13 +101,13 @@ def ways_out(
     return findings
 
 
-def _free_alternatives(request: DeviceRequest, pools: Sequence[Pool]) -> list[Pool]:
+def _free_alternatives(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> list[DeviceGroup]:
     """Groups of the same type that the request rules out, with enough free, memory and links."""
     found = []
     needs = tuple(rule for rule in request.constraints if rule.left in (MEMORY_SIZE, NVLINK))
-    for kind in {pool.type for pool in matching(pools, request)}:
+    for kind in {group.type for group in matching(groups, request)}:
         wider = DeviceRequest(f"{VENDOR}/{kind}", request.count, needs)
-        for pool in matching(pools, wider):
-            if len(free_slots(pool, wider)) >= request.count and not matching([pool], request):
-                found.append(pool)
+        for group in matching(groups, wider):
+            if len(free_ids(group, wider)) >= request.count and not matching([group], request):
+                found.append(group)
     return found

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain.bypasses import CUDA_VARIABLE, assigned_in, docker_gpus, scripts_of
 from nomad_gpu.cluster.explain.finding import Finding, some
 from nomad_gpu.cluster.job import Task
-from nomad_gpu.cluster.node import Pool
 from nomad_gpu.core.offers.reservation import CDI_VARIABLE
 from nomad_gpu.core.offers.tasks import CHROOT_DRIVERS, UNCONFINED_DRIVERS
 
@@ -15,25 +15,25 @@ _UPGRADE = "Install this release of nomad-gpu there."
 _CDI_DEVICE = f"${{{CDI_VARIABLE}}}"
 
 
-def of_the_driver(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
+def of_the_driver(task: Task, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
     """`pools` are the groups that the task's requests match."""
-    if task.driver in CHROOT_DRIVERS and (nodes := _without("device_nodes", pools)):
+    if task.driver in CHROOT_DRIVERS and (nodes := _without("device_nodes", groups)):
         yield Finding(
             f"With the {task.driver} driver, it cannot open its GPU on {nodes}.", _UPGRADE
         )
     if task.driver == "docker":
-        yield from _of_docker(task, pools)
+        yield from _of_docker(task, groups)
     if task.driver == "podman":
-        yield from _of_podman(task, pools)
+        yield from _of_podman(task, groups)
     if task.driver == "exec2" and task.requests:
         yield from _of_exec2(task)
     if task.driver in UNCONFINED_DRIVERS:
-        yield from _of_unconfined(task, pools)
+        yield from _of_unconfined(task, groups)
 
 
-def _of_docker(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
+def _of_docker(task: Task, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
     runtime = task.config.runtime
-    nodes = some(pool.node for pool in pools if pool.text("device_delivery") != "nodes")
+    nodes = some(group.node for group in groups if group.text("device_delivery") != "nodes")
     if runtime not in ("", "nvidia") and nodes:
         yield Finding(
             f'With runtime = "{runtime}" it fails to start on {nodes}, unless that is the Docker '
@@ -43,7 +43,7 @@ def _of_docker(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
         )
 
 
-def _of_podman(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
+def _of_podman(task: Task, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
     names_its_device = _CDI_DEVICE in task.config.devices
     if not task.requests:
         if names_its_device:
@@ -58,7 +58,7 @@ def _of_podman(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
             "its GPU.",
             f'Add devices = ["{_CDI_DEVICE}"] to its config.',
         )
-    if nodes := _without("cdi", pools):
+    if nodes := _without("cdi", groups):
         yield Finding(
             f"With the podman driver, it cannot be given its GPU on {nodes}.",
             "Set cdi = true in the plugin's config there.",
@@ -77,15 +77,15 @@ def _of_exec2(task: Task) -> Iterator[Finding]:
         )
 
 
-def _of_unconfined(task: Task, pools: Sequence[Pool]) -> Iterator[Finding]:
+def _of_unconfined(task: Task, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
     """For the drivers under which only a variable points CUDA at the task's own GPUs."""
     scripts = f"{task.env_templates}\n{scripts_of(task)}"
     chooses = CUDA_VARIABLE in task.env or assigned_in(scripts, CUDA_VARIABLE) is not None
-    nodes = _without("cuda_visible_devices", pools)
+    nodes = _without("cuda_visible_devices", groups)
     if nodes and not chooses and not docker_gpus(task):
         yield Finding(f"With the {task.driver} driver, it sees every card on {nodes}.", _UPGRADE)
 
 
-def _without(attribute: str, pools: Sequence[Pool]) -> str:
+def _without(attribute: str, groups: Sequence[DeviceGroup]) -> str:
     """The names of the nodes that have a group without this attribute."""
-    return some(pool.node for pool in pools if attribute not in pool.attributes)
+    return some(group.node for group in groups if attribute not in group.attributes)

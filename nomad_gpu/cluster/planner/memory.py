@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nomad_gpu.cluster.planner.sites import Site
-from nomad_gpu.cluster.scheduling.forms import Demand, Key
-from nomad_gpu.core.on_demand.messages import Orders, Piece, Report
+from nomad_gpu.cluster.scheduling.kinds import Demand, Key
+from nomad_gpu.core.on_demand.messages import CardDevice, NodeReport, Orders
 
 _TAKES_WITHIN = 30.0  # from when the servers offer all that an allocation needs
 _SERVED_WITHIN = 180.0  # from when the first thing was ordered for it
@@ -16,7 +16,7 @@ _LEFT_ALONE = 1800.0  # a node that has not, unless it sends a new report
 
 
 @dataclass(frozen=True)
-class Standing:
+class WaitRecord:
     """How one task group has fared since it began to wait."""
 
     since: float
@@ -29,7 +29,7 @@ class Standing:
     had_room_kept: bool = False
     chances_lost: int = 0  # how often another job has been given its devices first
 
-    def after_pass(self, is_served: bool, is_offered: bool, now: float) -> "Standing":
+    def after_pass(self, is_served: bool, is_offered: bool, now: float) -> "WaitRecord":
         served_at = _start(self.served_at, is_served, now)
         offered_at = _start(self.offered_at, is_offered, now)
         is_late = served_at is not None and now >= served_at + _SERVED_WITHIN
@@ -40,7 +40,7 @@ class Standing:
         if not (is_late or has_refused or lost >= _CHANCES):
             return replace(self, served_at=served_at, offered_at=offered_at, chances_lost=lost)
         pause = min(_FIRST_BACK_OFF * (1 << min(self.refusals, 10)), _LONGEST_BACK_OFF)
-        return Standing(
+        return WaitRecord(
             self.since, self.version, self.queued, None, None, self.refusals + 1, now + pause
         )
 
@@ -55,22 +55,22 @@ def _start(earlier: float | None, holds: bool, now: float) -> float | None:
 class Memory:
     """The timers of a plan, for the next one. Cards are keyed by UUID."""
 
-    standings: Mapping[Key, Standing] = field(default_factory=dict)
-    idle_since: Mapping[Piece, float] = field(default_factory=dict)
+    waits: Mapping[Key, WaitRecord] = field(default_factory=dict)
+    idle_since: Mapping[CardDevice, float] = field(default_factory=dict)
     kept: Mapping[str, int] = field(default_factory=dict)  # the places in which room is kept
     # The change that each card was last ordered to make, and from when.
     changes: Mapping[str, tuple[object, float]] = field(default_factory=dict)
     # By node: the report at which it stopped following its orders, and until when that counts.
-    unresponsive: Mapping[str, tuple[Report, float]] = field(default_factory=dict)
+    unresponsive: Mapping[str, tuple[NodeReport, float]] = field(default_factory=dict)
 
-    def standing_of(self, demand: Demand) -> Standing:
+    def wait_of(self, demand: Demand) -> WaitRecord:
         """A group that is placed in part, or whose job is changed, starts again but for its age."""
-        known = self.standings.get(demand.key)
+        known = self.waits.get(demand.key)
         if known is None:
-            return Standing(demand.since, demand.version, demand.queued)
+            return WaitRecord(demand.since, demand.version, demand.queued)
         # Nomad replaces the evaluation by which a job waits, so its own date can move on.
         if known.version != demand.version or demand.queued < known.queued:
-            return Standing(known.since, demand.version, demand.queued)
+            return WaitRecord(known.since, demand.version, demand.queued)
         return replace(known, queued=demand.queued)
 
     def is_unresponsive(self, site: Site, now: float) -> bool:
@@ -84,7 +84,7 @@ class Memory:
 
         The jobs that were waiting for those are not to blame, so every job's time starts again.
         """
-        changes, standings = {}, self.standings
+        changes, waits = {}, self.waits
         known = (site.host.id for site in sites if self.is_unresponsive(site, now))
         unresponsive = {node: self.unresponsive[node] for node in known}
         for site in (each for each in sites if each.host.id in orders):
@@ -96,5 +96,5 @@ class Memory:
                     if now >= changes[uuid][1] + _FOLLOWS_WITHIN:
                         unresponsive[site.host.id] = site.report, now + _LEFT_ALONE
         if unresponsive.keys() - self.unresponsive.keys():
-            standings = {key: replace(each, served_at=None) for key, each in standings.items()}
-        return replace(self, standings=standings, changes=changes, unresponsive=unresponsive)
+            waits = {key: replace(each, served_at=None) for key, each in waits.items()}
+        return replace(self, waits=waits, changes=changes, unresponsive=unresponsive)

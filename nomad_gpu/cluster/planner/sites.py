@@ -5,13 +5,20 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from nomad_gpu.cluster.node import Host, Pool
+from nomad_gpu.cluster.devices import DeviceGroup
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.scheduling.booking import amounts_left, lack, lack_of_amounts
-from nomad_gpu.cluster.scheduling.forms import Demand, lanes_of
+from nomad_gpu.cluster.scheduling.kinds import Demand, group_sizes
 from nomad_gpu.cluster.scheduling.matching import Taken
-from nomad_gpu.cluster.scheduling.shapes import Move, Part, Shape, Stage, Use
+from nomad_gpu.cluster.scheduling.shapes import Choice, PlannedDevice, Readiness, Shape, Use
 from nomad_gpu.core.allocations import Allocation, Amounts, Grant
-from nomad_gpu.core.on_demand.messages import CardReport, Form, Model, Piece, Report
+from nomad_gpu.core.on_demand.messages import (
+    CardDevice,
+    CardModel,
+    CardReport,
+    DeviceKind,
+    NodeReport,
+)
 from nomad_gpu.core.sharing.modes import number_in, share_mode_in
 
 SetKey = tuple["NodeDraft", str]  # a node, and the name of one of its sets
@@ -22,12 +29,12 @@ _Holdings = Sequence[tuple[Use, Grant]]
 class Site:
     """A node that has on-demand cards, as the servers have it and as it reports itself."""
 
-    host: Host
-    report: Report
+    host: Node
+    report: NodeReport
 
 
 @lru_cache(maxsize=1024)
-def _first_copy(model: Model) -> Model:
+def _first_copy(model: CardModel) -> CardModel:
     """One object for all equal models. Each report has its own, which caches would keep alive."""
     return model
 
@@ -42,9 +49,9 @@ class NodeDraft:
         self.arrivals: list[Allocation] = []
         self.taken: Taken = set()  # of its devices that are not on demand
         holdings = defaultdict(list)
-        for tenant in self.host.tenants:
-            use = Use.BATCH if tenant.is_batch else Use.LASTING
-            for grant in tenant.grants:
+        for allocation in self.host.allocations:
+            use = Use.BATCH if allocation.is_batch else Use.LASTING
+            for grant in allocation.grants:
                 holdings[grant.uuid].append((use, grant))
         own = [_first_copy(model) for model in self.report.models]
         self.cards = [
@@ -54,24 +61,27 @@ class NodeDraft:
 
     @cached_property
     def left(self) -> Amounts:
-        return amounts_left(self.host, self.host.tenants)
+        return amounts_left(self.host, self.host.allocations)
 
     @cached_property
     def offered(self) -> set[str]:
         """The UUIDs of the devices on which the servers would place work."""
         return {
-            slot.uuid for pool in self.host.pools for slot in pool.slots if not slot.unavailable
+            device_id.uuid
+            for group in self.host.device_groups
+            for device_id in group.ids
+            if not device_id.unavailable
         }
 
     @cached_property
-    def fixed_pools(self) -> list[Pool]:
+    def fixed_groups(self) -> list[DeviceGroup]:
         """Its groups, with only the free ids of devices that are not on demand."""
         on_demand = self.report.uuids
-        pools = []
-        for pool in self.host.pools:
-            if slots := tuple(s for s in pool.slots if s.is_free and s.uuid not in on_demand):
-                pools.append(replace(pool, slots=slots))
-        return pools
+        groups = []
+        for group in self.host.device_groups:
+            if ids := tuple(s for s in group.ids if s.is_free and s.uuid not in on_demand):
+                groups.append(replace(group, ids=ids))
+        return groups
 
     def amounts_for(self, demand: Demand) -> Amounts:
         if not demand.cores:
@@ -86,7 +96,7 @@ class NodeDraft:
         needs = demand.needs
         if not (leaving or needs.ports or needs.volumes or needs.apart_from):
             return ""
-        staying = [each for each in self.host.tenants if not each.uses(leaving)]
+        staying = [each for each in self.host.allocations if not each.uses(leaving)]
         return lack(self._allocation_of(demand), needs, self.host, staying + self.arrivals)
 
     def book(self, demand: Demand) -> None:
@@ -106,24 +116,24 @@ class CardDraft:
         self,
         node: NodeDraft,
         report: CardReport,
-        model: Model,
+        model: CardModel,
         holdings: Mapping[str, _Holdings],
         was_kept: int,
     ) -> None:
         self.node, self.report, self.model = node, report, model
         self.set_key: SetKey = node, report.whole.set_name
         self.obstacle = report.obstacle
-        if report.uuid in holdings and all(piece.uuid != report.uuid for piece in report.pieces):
+        if report.uuid in holdings and all(device.uuid != report.uuid for device in report.devices):
             self.obstacle = self.obstacle or "is still held whole"
-        parts = [
-            _part(piece, model.forms[piece.form], holdings.get(piece.uuid, ()), report)
-            for piece in report.pieces
+        devices = [
+            _part(device, model.kinds[device.kind], holdings.get(device.uuid, ()), report)
+            for device in report.devices
         ]
-        self.shape = self.found = Shape(model, tuple(parts), was_kept)
+        self.shape = self.found = Shape(model, tuple(devices), was_kept)
         self.made_for: dict[str, None] = {}  # the jobs' names, in order
         self.room_for = ""
-        self.kept: list[tuple[Demand, Move]] = []  # the room that is being emptied for big jobs
-        self.ready: list[tuple[Demand, Move]] = []  # the devices that such jobs are now getting
+        self.kept: list[tuple[Demand, Choice]] = []  # the room that is being emptied for big jobs
+        self.ready: list[tuple[Demand, Choice]] = []  # the devices that such jobs are now getting
         self.too_large: dict[int, list[Demand]] = {}  # by places, the jobs that need fewer
         self.offered_later = 0  # the places of new instances that a smaller job might take
 
@@ -131,22 +141,24 @@ class CardDraft:
     def name(self) -> str:
         return f"GPU {self.report.index} of {self.node.host.name}"
 
-    def pieces_in(self, region: int) -> list[Piece]:
+    def devices_in(self, region: int) -> list[CardDevice]:
         """Those that the card has now in some of its places."""
-        both = zip(self.report.pieces, self.found.parts, strict=True)
-        return [piece for piece, part in both if self.found.places_of(part) & region]
+        both = zip(self.report.devices, self.found.devices, strict=True)
+        return [device for device, planned in both if self.found.places_of(planned) & region]
 
 
-def _part(piece: Piece, form: Form, holdings: _Holdings, card: CardReport) -> Part:
-    stage = Stage.WITHDRAWN if piece.uuid in card.withdrawn else Stage.OFFERED
-    free, use = list(lanes_of(form)), Use.IDLE
+def _part(
+    device: CardDevice, kind: DeviceKind, holdings: _Holdings, card: CardReport
+) -> PlannedDevice:
+    stage = Readiness.WITHDRAWN if device.uuid in card.withdrawn else Readiness.OFFERED
+    free, use = list(group_sizes(kind)), Use.IDLE
     for own_use, grant in holdings:
         use = max(use, own_use)
-        if grant.type != form.type or (
-            len(free) > 1 and share_mode_in(grant.id) != form.share_mode
+        if grant.type != kind.type or (
+            len(free) > 1 and share_mode_in(grant.id) != kind.share_mode
         ):
             free = [0] * len(free)  # it has the hardware from before a change of config
         else:
-            lane = (number_in(grant.id) - 1) % len(free) if len(free) > 1 else 0
-            free[lane] = max(free[lane] - 1, 0)
-    return Part(piece.start, piece.form, tuple(free), use, stage)
+            group = (number_in(grant.id) - 1) % len(free) if len(free) > 1 else 0
+            free[group] = max(free[group] - 1, 0)
+    return PlannedDevice(device.start, device.kind, tuple(free), use, stage)

@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nomad_gpu.cluster.planner.sites import CardDraft
-from nomad_gpu.cluster.scheduling.forms import fit_of
+from nomad_gpu.cluster.scheduling.kinds import fit_of
 from nomad_gpu.cluster.scheduling.packing import Search, Step
-from nomad_gpu.cluster.scheduling.shapes import Move
-from nomad_gpu.core.on_demand.messages import Model
+from nomad_gpu.cluster.scheduling.shapes import Choice
+from nomad_gpu.core.on_demand.messages import CardModel
 
 _LONGEST_WITHHELD = 60.0  # from when an instance was planned, however many small jobs keep coming
 
-_Kind = tuple[Model, int]  # a form of a model
+_Kind = tuple[CardModel, int]  # a form of a model
 
 
 class _Need(NamedTuple):
@@ -36,48 +36,51 @@ class Served(NamedTuple):
 
 def withhold_larger(served: Sequence[Served]) -> None:
     """Notes on their cards the instances that another of these groups might take."""
-    kinds = {(card.model, move.form) for each in served for card, move in each.steps}
+    kinds = {(card.model, choice.kind) for each in served for card, choice in each.steps}
     suiting = [_suiting(each.search, kinds) for each in served]
     # A queue has many groups but few different needs, so they are compared by those.
     rivals: dict[_Need, list[Search]] = defaultdict(list)
     for each, suits in zip(served, suiting, strict=True):
         demand = each.search.demand
         if len(suits) > 1 and demand.queued > demand.retries:
-            for kind in {(card.model, move.form) for card, move in each.steps}:
+            for kind in {(card.model, choice.kind) for card, choice in each.steps}:
                 rivals[_Need(suits, kind)].append(each.search)
     for each, suits in zip(served, suiting, strict=True):
         if each.for_seconds >= _LONGEST_WITHHELD:
             continue
-        for card, move in each.steps:
-            if _is_new_instance(card, move) and _might_be_taken(card, move, suits, rivals):
-                card.offered_later |= move.region
+        for card, choice in each.steps:
+            if _is_new_instance(card, choice) and _might_be_taken(card, choice, suits, rivals):
+                card.offered_later |= choice.region
 
 
 def _might_be_taken(
-    card: CardDraft, move: Move, suits: frozenset[_Kind], rivals: Mapping[_Need, Sequence[Search]]
+    card: CardDraft,
+    choice: Choice,
+    suits: frozenset[_Kind],
+    rivals: Mapping[_Need, Sequence[Search]],
 ) -> bool:
     """Whether a rival could take the instance, and leave a device that is of no use to its job."""
     return any(
         not search.why_excluded(card.node)
         for need, searches in rivals.items()
-        if (card.model, move.form) in need.would_take and need.is_getting not in suits
+        if (card.model, choice.kind) in need.would_take and need.is_getting not in suits
         for search in searches
     )
 
 
 def _suiting(search: Search, kinds: set[_Kind]) -> frozenset[_Kind]:
     return frozenset(
-        (model, form)
-        for model, form in kinds
+        (model, kind)
+        for model, kind in kinds
         for request in search.demand.group.requests
-        if (fit := fit_of(request, model)) and fit.lanes[form]
+        if (fit := fit_of(request, model)) and fit.groups[kind]
     )
 
 
-def _is_new_instance(card: CardDraft, move: Move) -> bool:
+def _is_new_instance(card: CardDraft, choice: Choice) -> bool:
     """Whether it is an unshared MIG instance that the servers do not offer yet."""
-    form = card.model.forms[move.form]
-    if form.is_whole or form.ids > 1:
+    kind = card.model.kinds[choice.kind]
+    if kind.is_whole or kind.ids > 1:
         return False
-    same = [piece for piece in card.pieces_in(move.region) if piece.form == move.form]
-    return not any(piece.uuid in card.node.offered for piece in same)
+    same = [device for device in card.devices_in(choice.region) if device.kind == choice.kind]
+    return not any(device.uuid in card.node.offered for device in same)

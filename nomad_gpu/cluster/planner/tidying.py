@@ -3,42 +3,48 @@
 from collections.abc import Mapping
 
 from nomad_gpu.cluster.planner.sites import CardDraft
-from nomad_gpu.cluster.scheduling.forms import Demand
-from nomad_gpu.cluster.scheduling.shapes import Part, Use, new_part
-from nomad_gpu.core.on_demand.messages import CardOrder, Kept, Model, Piece
+from nomad_gpu.cluster.scheduling.kinds import Demand
+from nomad_gpu.cluster.scheduling.shapes import PlannedDevice, Use, new_device
+from nomad_gpu.core.on_demand.messages import CardDevice, CardModel, CardOrder, Kept
 
 IDLE_FOR = 20.0  # before a device is given back; the next job of a series usually comes sooner
 _MOST_JOBS_NAMED = 16
 
-_ByForm = Mapping[tuple[Model, int], Demand]
+_ByForm = Mapping[tuple[CardModel, int], Demand]
 
 
-def idle_pieces(card: CardDraft) -> list[Piece]:
+def idle_devices(card: CardDraft) -> list[CardDevice]:
     """Those that nobody holds, and that no job is waiting for."""
-    busy = {(part.start, part.form) for part in card.shape.parts if part.use is not Use.IDLE}
-    return [piece for piece in card.report.pieces if (piece.start, piece.form) not in busy]
+    busy = {
+        (planned.start, planned.kind)
+        for planned in card.shape.devices
+        if planned.use is not Use.IDLE
+    }
+    return [device for device in card.report.devices if (device.start, device.kind) not in busy]
 
 
 def order_for(
-    card: CardDraft, idle_since: Mapping[Piece, float], last_served: _ByForm, now: float
+    card: CardDraft, idle_since: Mapping[CardDevice, float], last_served: _ByForm, now: float
 ) -> CardOrder:
-    pieces = {(piece.start, piece.form): piece for piece in card.report.pieces}
+    devices = {(device.start, device.kind): device for device in card.report.devices}
     expired = [
-        part
-        for part in card.shape.parts
-        if part.use is Use.IDLE and not card.shape.places_of(part) & card.shape.kept
-        if now >= idle_since[pieces[part.start, part.form]] + IDLE_FOR
+        planned
+        for planned in card.shape.devices
+        if planned.use is Use.IDLE and not card.shape.places_of(planned) & card.shape.kept
+        if now >= idle_since[devices[planned.start, planned.kind]] + IDLE_FOR
     ]
     # A device that is planned where the very same one is, is that one.
-    wanted = {(part.start, part.form): part for part in _without(card, expired)}
-    is_change = wanted.keys() != pieces.keys()
+    wanted = {(planned.start, planned.kind): planned for planned in _without(card, expired)}
+    is_change = wanted.keys() != devices.keys()
     return CardOrder(
-        remove=tuple(piece for place, piece in pieces.items() if place not in wanted),
-        make=tuple(Piece(form, start) for start, form in wanted if (start, form) not in pieces),
+        remove=tuple(device for place, device in devices.items() if place not in wanted),
+        make=tuple(
+            CardDevice(kind, start) for start, kind in wanted if (start, kind) not in devices
+        ),
         withhold=tuple(
-            pieces.get((start, form), Piece(form, start))
-            for (start, form), part in wanted.items()
-            if card.shape.places_of(part) & card.offered_later
+            devices.get((start, kind), CardDevice(kind, start))
+            for (start, kind), planned in wanted.items()
+            if card.shape.places_of(planned) & card.offered_later
         ),
         made_for=tuple(card.made_for)[:_MOST_JOBS_NAMED] if is_change else (),
         room_for=card.room_for,
@@ -50,13 +56,13 @@ def _rooms(card: CardDraft, last_served: _ByForm) -> tuple[Kept, ...]:
     """The devices from which newcomers are to be turned away."""
 
     def uuids(region: int) -> tuple[str, ...]:
-        return tuple(piece.uuid for piece in card.pieces_in(region))
+        return tuple(device.uuid for device in card.devices_in(region))
 
-    rooms = [Kept(d.name, d.priority, d.job_index, uuids(move.region)) for d, move in card.kept]
-    for demand, move in card.ready:
+    rooms = [Kept(d.name, d.priority, d.job_index, uuids(choice.region)) for d, choice in card.kept]
+    for demand, choice in card.ready:
         # Jobs that are getting the same kind of device may as well have each other's.
-        last = last_served[card.model, move.form]
-        rooms.append(Kept(demand.name, last.priority, last.job_index, uuids(move.region), True))
+        last = last_served[card.model, choice.kind]
+        rooms.append(Kept(demand.name, last.priority, last.job_index, uuids(choice.region), True))
     for region, smaller in card.too_large.items():
         first, indexes = smaller[0], tuple(demand.job_index for demand in smaller)
         rooms.append(
@@ -65,18 +71,18 @@ def _rooms(card: CardDraft, last_served: _ByForm) -> tuple[Kept, ...]:
     return tuple(dict.fromkeys(room for room in rooms if room.devices))
 
 
-def _without(card: CardDraft, expired: list[Part]) -> list[Part]:
+def _without(card: CardDraft, expired: list[PlannedDevice]) -> list[PlannedDevice]:
     """The card's parts once those that have been idle for long enough are given back."""
-    shape, forms = card.shape, card.model.forms
-    if len(expired) == len(shape.parts) and not shape.kept:
-        for at, form in enumerate(forms):
-            if form.is_whole and form.can_be_made:
-                return [new_part(card.model, at, 0)]
-    parts = []
-    for part in shape.parts:
-        form = forms[part.form]
-        if part in expired and form.is_shared_on_demand and form.twin is not None:
-            parts.append(new_part(card.model, form.twin, part.start))
+    shape, kinds = card.shape, card.model.kinds
+    if len(expired) == len(shape.devices) and not shape.kept:
+        for at, kind in enumerate(kinds):
+            if kind.is_whole and kind.can_be_made:
+                return [new_device(card.model, at, 0)]
+    devices = []
+    for device in shape.devices:
+        kind = kinds[device.kind]
+        if device in expired and kind.is_shared_on_demand and kind.twin is not None:
+            devices.append(new_device(card.model, kind.twin, device.start))
         else:  # an instance stays for the next job of its size
-            parts.append(part)
-    return parts
+            devices.append(device)
+    return devices

@@ -6,17 +6,17 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import islice, product
 
+from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain.finding import some
 from nomad_gpu.cluster.explain.other_types import least_mib
 from nomad_gpu.cluster.job import DeviceRequest
-from nomad_gpu.cluster.node import Pool
-from nomad_gpu.cluster.planner.memory import Standing
+from nomad_gpu.cluster.planner.memory import WaitRecord
 from nomad_gpu.cluster.planner.sites import CardDraft, NodeDraft
-from nomad_gpu.cluster.scheduling.forms import Demand, fit_of
+from nomad_gpu.cluster.scheduling.kinds import Demand, fit_of
 from nomad_gpu.cluster.scheduling.matching import large_enough
 from nomad_gpu.cluster.scheduling.packing import Search, Step
 from nomad_gpu.core.offers.inventory import VENDOR
-from nomad_gpu.core.on_demand.messages import Model, State
+from nomad_gpu.core.on_demand.messages import CardModel, State
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MIG_TYPE, SHARED, UNSHARED_TYPES
 from nomad_gpu.errors import Problem
 from nomad_gpu.text import timestamp
@@ -26,7 +26,7 @@ _MOST_NAMED = 3
 
 def served(demand: Demand, allocations: Sequence[Sequence[Step]]) -> str:
     steps = [step for each in allocations for step in each]
-    new = [(card, move) for card, move in steps if move.cost.step]
+    new = [(card, choice) for card, choice in steps if choice.cost.step]
     text = (
         f"making {_devices(new)}" if new else f"waiting for Nomad to place it on {_devices(steps)}"
     )
@@ -39,8 +39,8 @@ def served(demand: Demand, allocations: Sequence[Sequence[Step]]) -> str:
 
 def _devices(steps: Sequence[Step]) -> str:
     """Such as `1g.10gb (3) on GPU 0 of gpu-07`."""
-    devices = dict.fromkeys((card, move.form, move.region) for card, move in steps)
-    counts = Counter(f"{card.model.forms[form]} on {card.name}" for card, form, _ in devices)
+    devices = dict.fromkeys((card, choice.kind, choice.region) for card, choice in steps)
+    counts = Counter(f"{card.model.kinds[kind]} on {card.name}" for card, kind, _ in devices)
     return some((name if n == 1 else f"{n} of {name}" for name, n in counts.items()), _MOST_NAMED)
 
 
@@ -49,8 +49,8 @@ def keeping_room(steps: Sequence[Step]) -> str:
     return f"keeping room on {cards}, where batch work is left to finish"
 
 
-def backed_off(standing: Standing) -> str:
-    until = timestamp(standing.ignored_until)
+def backed_off(wait: WaitRecord) -> str:
+    until = timestamp(wait.ignored_until)
     return f"it did not take what was made for it, so it is left alone until {until}"
 
 
@@ -59,8 +59,8 @@ class Reasons:
 
     def __init__(self, nodes: Sequence[NodeDraft]) -> None:
         self._nodes = nodes
-        self._cards: dict[Model, list[CardDraft]] = defaultdict(list)
-        self._hindered: dict[Model, list[CardDraft]] = defaultdict(list)
+        self._cards: dict[CardModel, list[CardDraft]] = defaultdict(list)
+        self._hindered: dict[CardModel, list[CardDraft]] = defaultdict(list)
         for card in (card for node in nodes for card in node.cards):
             self._cards[card.model].append(card)
             if card.obstacle or card.report.limit:
@@ -74,7 +74,7 @@ class Reasons:
             if fix := self._other_type(requests):
                 return State.UNSUITED, Problem(cause, fix)
             # A card whose layout is not the planner's reports no forms.
-            fixed = (c for model, cards in self._hindered.items() if not model.forms for c in cards)
+            fixed = (c for model, cards in self._hindered.items() if not model.kinds for c in cards)
             reasons = _hindrances(fixed, search)
             return State.UNSUITED, Problem("; ".join([cause, *reasons]))
         usable = [
@@ -110,20 +110,20 @@ class Reasons:
         """Whether one that may be made would, or one of a layout that is not the planner's."""
         for model in self._cards:
             fit = fit_of(request, model)
-            if fit and fit.make is not None and not model.forms[fit.make].is_whole:
+            if fit and fit.make is not None and not model.kinds[fit.make].is_whole:
                 return True
         return bool(large_enough(self._fixed_instances, request))
 
     @cached_property
-    def _fixed_instances(self) -> list[Pool]:
+    def _fixed_instances(self) -> list[DeviceGroup]:
         """One group of each name, among those of MIG instances that are not on demand."""
-        pools = {
-            (pool.type, pool.name): pool
+        groups = {
+            (group.type, group.name): group
             for node in self._nodes
-            for pool in node.host.pools
-            if pool.profile and pool.slots and pool.slots[0].uuid not in node.report.uuids
+            for group in node.host.device_groups
+            if group.profile and group.ids and group.ids[0].uuid not in node.report.uuids
         }
-        return list(pools.values())
+        return list(groups.values())
 
 
 def _hindrances(cards: Iterable[CardDraft], search: Search) -> list[str]:
@@ -132,7 +132,7 @@ def _hindrances(cards: Iterable[CardDraft], search: Search) -> list[str]:
     return [f"{card.name} {card.obstacle or card.report.limit}" for card in named]
 
 
-def _can_give(request: DeviceRequest, model: Model) -> bool:
+def _can_give(request: DeviceRequest, model: CardModel) -> bool:
     """Whether a suiting device may be made on such a card, or is part of its fixed layout."""
-    fit, is_fixed = fit_of(request, model), not any(form.can_be_made for form in model.forms)
+    fit, is_fixed = fit_of(request, model), not any(kind.can_be_made for kind in model.kinds)
     return fit is not None and (fit.make is not None or is_fixed)

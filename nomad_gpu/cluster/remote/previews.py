@@ -6,7 +6,7 @@ new field a default, and rename none.
 
 from dataclasses import dataclass, field
 
-from nomad_gpu.cluster.scheduling.forecast import Destination, Prospect
+from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.model import Gpu, Layout, Profile
 
@@ -40,13 +40,13 @@ class Move:
         return self.destination is not None and self.destination.is_a_place
 
 
-def move_of(allocation: Allocation, prospect: Prospect | None) -> Move:
+def move_of(allocation: Allocation, forecast: Forecast | None) -> Move:
     names = allocation.id, allocation.namespace, allocation.job, allocation.name, str(allocation)
-    if prospect is None:
+    if forecast is None:
         return Move(*names)
-    node = prospect.host.name if prospect.host else None
-    words = prospect.verdict, prospect.warning, prospect.timing
-    return Move(*names, prospect.destination, node, prospect.why or None, *words)
+    node = forecast.host.name if forecast.host else None
+    words = forecast.verdict, forecast.warning, forecast.timing
+    return Move(*names, forecast.destination, node, forecast.why or None, *words)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from nomad_gpu.cluster.job import Job, TaskGroup
-from nomad_gpu.cluster.node import Host
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.scheduling.matching import place, why_excluded
 from nomad_gpu.core.allocations import Allocation, Amounts, with_namespace
 from nomad_gpu.errors import Problem
@@ -89,30 +89,35 @@ class Bookings:
         other._gone = frozenset(mover.allocation.id for mover in movers)
         return other
 
-    def book(self, mover: Mover, host: Host) -> str:
+    def book(self, mover: Mover, node: Node) -> str:
         """Books a place on the node. If there is none, it returns why not."""
-        booked = self._ids[host.id]
-        if host.id == mover.allocation.node:
-            host = vacated(host, self._gone | {mover.allocation.id})
-        taken = {(pool, slot.id) for pool in host.pools for slot in pool.slots if slot.id in booked}
-        if not place(mover.group, [host], 1, 1, taken):
+        booked = self._ids[node.id]
+        if node.id == mover.allocation.node:
+            node = vacated(node, self._gone | {mover.allocation.id})
+        taken = {
+            (group, each_id.id)
+            for group in node.device_groups
+            for each_id in group.ids
+            if each_id.id in booked
+        }
+        if not place(mover.group, [node], 1, 1, taken):
             return NO_DEVICE
-        if why := self._lack(mover, host) or why_excluded(host, mover.job, mover.group):
+        if why := self._lack(mover, node) or why_excluded(node, mover.job, mover.group):
             return why
         booked.update(device_id for _, device_id in taken)
-        self._arrivals[host.id].append(replace(mover.allocation, ports=mover.needs.ports))
+        self._arrivals[node.id].append(replace(mover.allocation, ports=mover.needs.ports))
         return ""
 
-    def _lack(self, mover: Mover, host: Host) -> str:
+    def _lack(self, mover: Mover, node: Node) -> str:
         allocation = mover.allocation
-        gone = self._gone | {each.id for each in (allocation, *self._arrivals[host.id])}
-        others = [each for each in host.tenants if each.id not in gone]
-        return lack(allocation, mover.needs, host, others + self._arrivals[host.id])
+        gone = self._gone | {each.id for each in (allocation, *self._arrivals[node.id])}
+        others = [each for each in node.allocations if each.id not in gone]
+        return lack(allocation, mover.needs, node, others + self._arrivals[node.id])
 
 
-def lack(allocation: Allocation, needs: Needs, host: Host, others: Sequence[Allocation]) -> str:
+def lack(allocation: Allocation, needs: Needs, node: Node, others: Sequence[Allocation]) -> str:
     """Why a node that runs the `others` has no room for an allocation, devices aside."""
-    if missing := needs.volumes - host.volumes:
+    if missing := needs.volumes - node.volumes:
         return f'has no host volume "{min(missing)}"'
     for other in others:
         if clash := needs.ports & other.ports:
@@ -120,15 +125,15 @@ def lack(allocation: Allocation, needs: Needs, host: Host, others: Sequence[Allo
         is_same_job = (other.namespace, other.job) == (allocation.namespace, allocation.job)
         if is_same_job and other.wanted and other.group in needs.apart_from:
             return f"already runs {other.name}, and the job has distinct_hosts"
-    return lack_of_amounts(allocation.amounts, amounts_left(host, others))
+    return lack_of_amounts(allocation.amounts, amounts_left(node, others))
 
 
-def amounts_left(host: Host, others: Sequence[Allocation]) -> Amounts:
+def amounts_left(node: Node, others: Sequence[Allocation]) -> Amounts:
     """What a node has to spare while it runs the `others`."""
     left = []
     for which in range(len(_AMOUNT_NAMES)):
         # Tasks that never run together can make the sum more than the node has.
-        has = max(host.amounts[which], sum(each.amounts[which] for each in host.tenants))
+        has = max(node.amounts[which], sum(each.amounts[which] for each in node.allocations))
         left.append(has - sum(each.amounts[which] for each in others))
     return Amounts(*left)
 
@@ -140,13 +145,15 @@ def lack_of_amounts(wanted: Amounts, left: Amounts) -> str:
     return ""
 
 
-def vacated(host: Host, gone: Collection[str]) -> Host:
+def vacated(node: Node, gone: Collection[str]) -> Node:
     """The node with the devices of the allocations that have those ids free."""
-    pools = []
-    for pool in host.pools:
-        slots = tuple(
-            replace(slot, holder=None) if slot.holder and slot.holder.id in gone else slot
-            for slot in pool.slots
+    groups = []
+    for group in node.device_groups:
+        ids = tuple(
+            replace(device_id, holder=None)
+            if device_id.holder and device_id.holder.id in gone
+            else device_id
+            for device_id in group.ids
         )
-        pools.append(replace(pool, slots=slots))
-    return replace(host, pools=tuple(pools))
+        groups.append(replace(group, ids=ids))
+    return replace(node, device_groups=tuple(groups))

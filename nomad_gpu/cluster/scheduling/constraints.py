@@ -7,8 +7,9 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
+from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.job import Constraint
-from nomad_gpu.cluster.node import Host, Pool
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
 from nomad_gpu.core.topology.sets import PLACE_ATTRIBUTES
 
@@ -55,12 +56,12 @@ def literal(text: str) -> Attribute:
     return Attribute(_FLAGS.get(text, text))
 
 
-def resolve(target: str, pool: Pool) -> Attribute | None:
+def resolve(target: str, group: DeviceGroup) -> Attribute | None:
     if not target.startswith("${"):
         return literal(target)
     if target.startswith(ATTRIBUTE):
-        return pool.attributes.get(target.removeprefix(ATTRIBUTE).removesuffix("}"))
-    own = {"ids": pool.ids, "model": pool.name, "vendor": VENDOR, "type": pool.type}
+        return group.attributes.get(target.removeprefix(ATTRIBUTE).removesuffix("}"))
+    own = {"ids": group.id_list, "model": group.name, "vendor": VENDOR, "type": group.type}
     return next((Attribute(v) for key, v in own.items() if target == f"${{device.{key}}}"), None)
 
 
@@ -130,30 +131,30 @@ def _is_met_by_version(version: str, rule: str, dialect: str) -> bool:
     return COMPARISONS[wanted[1] or "="](first, second)
 
 
-def pool_meets(pool: Pool, rule: Constraint) -> bool:
-    return _is_met(rule.operator, resolve(rule.left, pool), resolve(rule.right, pool))
+def group_meets(group: DeviceGroup, rule: Constraint) -> bool:
+    return _is_met(rule.operator, resolve(rule.left, group), resolve(rule.right, group))
 
 
-def id_meets(device_id: str, pool: Pool, rule: Constraint) -> bool:
+def id_meets(device_id: str, group: DeviceGroup, rule: Constraint) -> bool:
     """Whether a constraint allows one id. Nomad always puts the id on the right for this."""
     if IDS not in (rule.left, rule.right):
         return True
-    other = resolve(rule.right if rule.left == IDS else rule.left, pool)
+    other = resolve(rule.right if rule.left == IDS else rule.left, group)
     return _is_met(rule.operator, other, Attribute(device_id))
 
 
-def host_meets(host: Host, rule: Constraint) -> bool:
-    if rule in host.verdicts:
-        return host.verdicts[rule]
-    return node_meets(host.facts, rule)
+def node_meets(node: Node, rule: Constraint) -> bool:
+    if rule in node.verdicts:
+        return node.verdicts[rule]
+    return attributes_meet(node.attributes, rule)
 
 
-def node_meets(facts: Mapping[str, str], rule: Constraint) -> bool:
+def attributes_meet(attributes: Mapping[str, str], rule: Constraint) -> bool:
     """Whether a node meets a constraint.
 
     A node's values are all text, and only the orderings read numbers from it.
     """
-    left, right = _node_value(facts, rule.left), _node_value(facts, rule.right)
+    left, right = _node_value(attributes, rule.left), _node_value(attributes, rule.right)
     is_ordering = rule.operator[:1] in "<>"
     if (
         is_ordering
@@ -170,8 +171,8 @@ def node_meets(facts: Mapping[str, str], rule: Constraint) -> bool:
     )
 
 
-def _node_value(facts: Mapping[str, str], side: str) -> str | None:
+def _node_value(attributes: Mapping[str, str], side: str) -> str | None:
     """One side of a constraint on nodes, with a `${...}` looked up."""
     if side.startswith("${"):
-        return facts.get(side[2:-1])
+        return attributes.get(side[2:-1])
     return side

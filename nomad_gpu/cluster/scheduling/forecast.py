@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from nomad_gpu.cluster.node import Host
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.scheduling.booking import NO_DEVICE, Bookings, Mover, Waiting
-from nomad_gpu.cluster.scheduling.matching import free_slots, matching
+from nomad_gpu.cluster.scheduling.matching import free_ids, matching
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.errors import Problem
 
@@ -31,12 +31,12 @@ class Destination(Enum):
 
 
 @dataclass(frozen=True)
-class Prospect:
+class Forecast:
     """What would become of one allocation."""
 
     allocation: Allocation
     destination: Destination
-    host: Host | None = None  # where there is room for it
+    host: Node | None = None  # where there is room for it
     why: str = ""  # there is none, or that is not known
     warning: str = ""
     deployment_problem: Problem | None = None  # why only a device that is free now is a place
@@ -63,19 +63,19 @@ class Prospect:
 
 def prospects(
     movers: Sequence[Mover],
-    hosts: Sequence[Host],
-    future: Host | None,
+    nodes: Sequence[Node],
+    future: Node | None,
     queue: Sequence[Waiting] = (),
-) -> list[Prospect]:
+) -> list[Forecast]:
     """One for each mover. No two are given the same place.
 
     In `hosts`, the devices that go are unavailable. `future` is the movers' own node with its new
     layout, if it is getting one, and the `queue` competes for that.
     """
     bookings = Bookings()
-    found: dict[str, Prospect] = {}
+    found: dict[str, Forecast] = {}
     for members in _by_group(movers):
-        found |= _on_present_devices(members, hosts, bookings)
+        found |= _on_present_devices(members, nodes, bookings)
     if future:
         bookings = bookings.after_all(movers)
         homeless = [mover for mover in movers if not found[mover.allocation.id].has_place]
@@ -88,7 +88,7 @@ def prospects(
     for mover in movers:
         if mover.doubt and found[mover.allocation.id].has_place:
             found |= _all([mover], Destination.UNKNOWN, mover.doubt)
-    candidates = [future, *hosts] if future else hosts
+    candidates = [future, *nodes] if future else nodes
     return [
         replace(
             found[mover.allocation.id],
@@ -118,28 +118,28 @@ def _by_group(movers: Sequence[Mover]) -> list[list[Mover]]:
 
 
 def _on_present_devices(
-    members: Sequence[Mover], hosts: Sequence[Host], bookings: Bookings
-) -> dict[str, Prospect]:
+    members: Sequence[Mover], nodes: Sequence[Node], bookings: Bookings
+) -> dict[str, Forecast]:
     """The prospects of one task group's allocations, without any new layout."""
     first, waiting, found = members[0], list(members), {}
     if first.allocation.kind == "sysbatch":
         return _all(members, Destination.NOWHERE, "Nomad does not rerun a sysbatch job")
     why, unsure = "no node has a free device that suits it", ""
-    for host in hosts:
-        is_own = host.id == first.allocation.node
+    for node in nodes:
+        is_own = node.id == first.allocation.node
         if first.job.runs_everywhere and not is_own:
             continue
         if first.needs.unjudged and not is_own:  # its own node is known to meet that need
-            if waiting and not bookings.copy().book(first, host):
-                unsure = f"{host.name} has room, but the job also needs {first.needs.unjudged}"
+            if waiting and not bookings.copy().book(first, node):
+                unsure = f"{node.name} has room, but the job also needs {first.needs.unjudged}"
             continue
-        while waiting and not (refusal := bookings.book(waiting[0], host)):
+        while waiting and not (refusal := bookings.book(waiting[0], node)):
             allocation = waiting.pop(0).allocation
-            found[allocation.id] = Prospect(allocation, Destination.ELSEWHERE, host)
+            found[allocation.id] = Forecast(allocation, Destination.ELSEWHERE, node)
         if not waiting:
             break
         if refusal != NO_DEVICE:
-            why = f"{host.name} has a free device, but {refusal}"
+            why = f"{node.name} has a free device, but {refusal}"
     if problem := first.deployment_problem:
         destination = Destination.UNKNOWN if unsure else Destination.NOWHERE
         why = f"{unsure or why}, and Nomad will not place it later, since {problem}"
@@ -148,22 +148,22 @@ def _on_present_devices(
         return found | _all(waiting, Destination.UNKNOWN, unsure)
     if first.job.runs_everywhere and why.startswith("no node"):
         why = "it is a system job, and this node has no other free device that suits it"
-    elif waiting and any(host.has_on_demand for host in hosts):
+    elif waiting and any(node.has_on_demand for node in nodes):
         why += ", though one may be made on demand once it waits"
     return found | _all(waiting, Destination.NOWHERE, why)
 
 
-def _all(movers: Sequence[Mover], destination: Destination, why: str) -> dict[str, Prospect]:
-    return {m.allocation.id: Prospect(m.allocation, destination, why=why) for m in movers}
+def _all(movers: Sequence[Mover], destination: Destination, why: str) -> dict[str, Forecast]:
+    return {m.allocation.id: Forecast(m.allocation, destination, why=why) for m in movers}
 
 
 def _on_new_layout(
-    movers: Sequence[Mover], future: Host, bookings: Bookings, queue: Sequence[Waiting]
-) -> dict[str, Prospect]:
+    movers: Sequence[Mover], future: Node, bookings: Bookings, queue: Sequence[Waiting]
+) -> dict[str, Forecast]:
     """The prospects of those that fit there. They all wait for it at once, and so compete."""
 
     def choices(mover: Mover) -> int:
-        return sum(len(matching(future.pools, request)) for request in mover.group.requests)
+        return sum(len(matching(future.device_groups, request)) for request in mover.group.requests)
 
     before = bookings.copy()
     fitting = [mover for mover in sorted(movers, key=choices) if not bookings.book(mover, future)]
@@ -175,22 +175,24 @@ def _on_new_layout(
         rivals = [(mover, count) for mover, count in rivals if mover.allocation.group_key != own]
         sure, takers = _fit_when_last(members, rivals, future, before)
         for mover in members[:sure]:
-            found[mover.allocation.id] = Prospect(mover.allocation, Destination.NEW_LAYOUT, future)
+            found[mover.allocation.id] = Forecast(mover.allocation, Destination.NEW_LAYOUT, future)
         why = f"it fits on the new layout, but {' or '.join(takers[:3])} could take its place there"
         found |= _all(members[sure:], Destination.UNKNOWN, why)
     return found
 
 
 def _fit_when_last(
-    members: Sequence[Mover], rivals: Sequence[tuple[Mover, int]], future: Host, bookings: Bookings
+    members: Sequence[Mover], rivals: Sequence[tuple[Mover, int]], future: Node, bookings: Bookings
 ) -> tuple[int, list[str]]:
     """How many of a group fit if Nomad places its rivals first, and the jobs that then get in.
 
     Each rival comes with its number. Priority is left out, since schedulers work side by side.
     """
-    needed = {pool for ask in members[0].group.requests for pool in matching(future.pools, ask)}
-    pools = tuple(sorted(future.pools, key=lambda pool: pool not in needed))
-    worst, trial, takers = replace(future, pools=pools), bookings.copy(), []
+    needed = {
+        group for ask in members[0].group.requests for group in matching(future.device_groups, ask)
+    }
+    groups = tuple(sorted(future.device_groups, key=lambda group: group not in needed))
+    worst, trial, takers = replace(future, device_groups=groups), bookings.copy(), []
     for rival, count in rivals:
         for _ in range(count):
             if trial.book(rival, worst):
@@ -200,18 +202,18 @@ def _fit_when_last(
     return sure, list(dict.fromkeys(takers)) or ["another job"]
 
 
-def _one_card_warning(mover: Mover, hosts: Sequence[Host]) -> str:
+def _one_card_warning(mover: Mover, nodes: Sequence[Node]) -> str:
     """Set if a request for several GPUs could be met by MIG instances of a single card."""
     for request in (each for each in mover.group.requests if each.count > 1):
-        for host in hosts:
-            for pool in matching(host.pools, request):
-                free = free_slots(pool, request)
-                if pool.is_shared or not pool.profile or len(free) < request.count:
+        for node in nodes:
+            for group in matching(node.device_groups, request):
+                free = free_ids(group, request)
+                if group.is_shared or not group.profile or len(free) < request.count:
                     continue
-                if max(Counter(slot.pci_bus_id for slot in free).values()) > 1:
+                if max(Counter(device_id.pci_bus_id for device_id in free).values()) > 1:
                     return (
                         f"{mover.allocation} asks for {request.count} GPUs, and could get "
-                        f"{pool.profile} slices of one card on {host.name}; to prevent that, add "
+                        f"{group.profile} slices of one card on {node.name}; to prevent that, add "
                         'the constraint ${device.attr.mig} = "false" to its device block'
                     )
     return ""

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from nomad_gpu.cluster.node import Host, Pool, Slot
+from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.config import Config
 from nomad_gpu.core.mig.layout import device_counts
 from nomad_gpu.core.mig.profiles import split_profile
@@ -16,13 +17,13 @@ from nomad_gpu.model import Gpu, Layout, MigDevice, Profile
 _LEAVING = "leaving"
 
 
-def without(host: Host, leaving: Collection[str]) -> Host:
+def without(node: Node, leaving: Collection[str]) -> Node:
     """The node with the devices of those UUIDs out of service."""
-    pools = []
-    for pool in host.pools:
-        slots = [replace(s, unavailable=_LEAVING) if s.uuid in leaving else s for s in pool.slots]
-        pools.append(replace(pool, slots=tuple(slots)))
-    return replace(host, pools=tuple(pools))
+    groups = []
+    for group in node.device_groups:
+        ids = [replace(s, unavailable=_LEAVING) if s.uuid in leaving else s for s in group.ids]
+        groups.append(replace(group, ids=tuple(ids)))
+    return replace(node, device_groups=tuple(groups))
 
 
 def planned_gpu(
@@ -49,31 +50,35 @@ def planned_gpu(
 
 
 def with_layouts(
-    host: Host, planned: Sequence[Gpu], observed: Observed, intent: Intent, config: Config
-) -> Host:
+    node: Node, planned: Sequence[Gpu], observed: Observed, intent: Intent, config: Config
+) -> Node:
     """The node once it offers the `planned` GPUs. Only the devices that are emptied are free."""
     by_uuid = {gpu.uuid: gpu for gpu in planned}
     staying = {device.uuid for device in observed.devices}
     cards = tuple(replace(c, gpu=by_uuid.get(c.gpu.uuid, c.gpu)) for c in observed.cards)
     observed = replace(observed, cards=cards)
-    present = {slot.id: slot for pool in host.pools for slot in pool.slots}
+    present = {
+        device_id.id: device_id
+        for device_group in node.device_groups
+        for device_id in device_group.ids
+    }
     misfits = misfit_devices(observed.devices, config)
     faults = faults_in_force(observed, config)
 
-    def slot_for(offer: Offer) -> Slot:
+    def id_for(offer: Offer) -> DeviceId:
         device = offer.device
-        slot = present.get(offer.id) or Slot(offer.id, "not offered")
-        if device.uuid in staying and slot.unavailable != _LEAVING:
-            return slot
+        device_id = present.get(offer.id) or DeviceId(offer.id, "not offered")
+        if device.uuid in staying and device_id.unavailable != _LEAVING:
+            return device_id
         is_cordoned = device.gpu.uuid in intent.cordons or intent.lost
         is_usable = device.uuid not in misfits and not any(f.covers(device) for f in faults)
         unavailable = None if is_usable and not is_cordoned else "out of service"
-        return Slot(offer.id, unavailable, pci_bus_id=device.gpu.pci_bus_id or "")
+        return DeviceId(offer.id, unavailable, pci_bus_id=device.gpu.pci_bus_id or "")
 
-    pools = [
-        Pool(
-            host.name, group.type, group.name, group.attributes, tuple(map(slot_for, group.offers))
+    groups = [
+        DeviceGroup(
+            node.name, group.type, group.name, group.attributes, tuple(map(id_for, group.offers))
         )
         for group in build_inventory(observed, config, intent).groups
     ]
-    return replace(host, pools=tuple(pools))
+    return replace(node, device_groups=tuple(groups))

@@ -3,27 +3,28 @@
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
+from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.job import DeviceRequest, Job, TaskGroup
-from nomad_gpu.cluster.node import Host, Pool, Slot
-from nomad_gpu.cluster.scheduling.constraints import host_meets, id_meets, pool_meets
+from nomad_gpu.cluster.node import Node
+from nomad_gpu.cluster.scheduling.constraints import group_meets, id_meets, node_meets
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.text import cut_short
 
-Taken = set[tuple[Pool, str]]  # the ids booked so far, each with its group
+Taken = set[tuple[DeviceGroup, str]]  # the ids booked so far, each with its group
 
 
-def why_excluded(host: Host, job: Job, group: TaskGroup) -> str:
+def why_excluded(node: Node, job: Job, group: TaskGroup) -> str:
     """Why the group cannot run on a node, whatever its devices."""
-    datacenter, node_pool = host.facts["node.datacenter"], host.facts["node.pool"]
-    if host.closed:
-        return host.closed
+    datacenter, node_pool = node.attributes["node.datacenter"], node.attributes["node.pool"]
+    if node.closed:
+        return node.closed
     if not any(fnmatchcase(datacenter, pattern) for pattern in job.datacenters):
         return f'is in datacenter "{datacenter}", which the job does not list'
     if job.node_pool not in ("all", node_pool):
         return f'is in node pool "{node_pool}", and the job in "{job.node_pool}"'
-    if missing := sorted({task.driver for task in group.tasks} - host.drivers):
+    if missing := sorted({task.driver for task in group.tasks} - node.drivers):
         return f"has no working {missing[0]} driver"
-    unmet = [rule for rule in group.constraints if not host_meets(host, rule)]
+    unmet = [rule for rule in group.constraints if not node_meets(node, rule)]
     if not unmet:
         return ""
     rule = cut_short(str(unmet[0]))
@@ -32,56 +33,61 @@ def why_excluded(host: Host, job: Job, group: TaskGroup) -> str:
     return f"fails the constraint {rule}"
 
 
-def has_name(pool: Pool, request: DeviceRequest) -> bool:
-    own = (VENDOR, pool.type, pool.name)
+def has_name(group: DeviceGroup, request: DeviceRequest) -> bool:
+    own = (VENDOR, group.type, group.name)
     return all(wanted in ("", part) for wanted, part in zip(request.parts, own, strict=True))
 
 
-def matching(pools: Sequence[Pool], request: DeviceRequest) -> list[Pool]:
+def matching(groups: Sequence[DeviceGroup], request: DeviceRequest) -> list[DeviceGroup]:
     return [
-        pool
-        for pool in pools
-        if has_name(pool, request) and all(pool_meets(pool, rule) for rule in request.constraints)
+        group
+        for group in groups
+        if has_name(group, request)
+        and all(group_meets(group, rule) for rule in request.constraints)
     ]
 
 
-def allowed_slots(pool: Pool, request: DeviceRequest) -> list[Slot]:
+def allowed_ids(group: DeviceGroup, request: DeviceRequest) -> list[DeviceId]:
     """The group's ids that the request's constraints allow, whether or not they are free."""
     return [
-        slot
-        for slot in pool.slots
-        if all(id_meets(slot.id, pool, rule) for rule in request.constraints)
+        device_id
+        for device_id in group.ids
+        if all(id_meets(device_id.id, group, rule) for rule in request.constraints)
     ]
 
 
-def large_enough(pools: Sequence[Pool], request: DeviceRequest) -> list[Pool]:
+def large_enough(groups: Sequence[DeviceGroup], request: DeviceRequest) -> list[DeviceGroup]:
     """The groups that could meet the request if nothing were held."""
     return [
-        pool
-        for pool in matching(pools, request)
-        if len(allowed_slots(pool, request)) >= request.count > 0
+        group
+        for group in matching(groups, request)
+        if len(allowed_ids(group, request)) >= request.count > 0
     ]
 
 
-def free_slots(
-    pool: Pool, request: DeviceRequest, taken: Collection[tuple[Pool, str]] = ()
-) -> list[Slot]:
-    allowed = allowed_slots(pool, request)
-    return [slot for slot in allowed if slot.is_free and (pool, slot.id) not in taken]
+def free_ids(
+    group: DeviceGroup, request: DeviceRequest, taken: Collection[tuple[DeviceGroup, str]] = ()
+) -> list[DeviceId]:
+    allowed = allowed_ids(group, request)
+    return [
+        device_id
+        for device_id in allowed
+        if device_id.is_free and (group, device_id.id) not in taken
+    ]
 
 
-def place(group: TaskGroup, hosts: Sequence[Host], count: int, each: int, taken: Taken) -> int:
+def place(group: TaskGroup, nodes: Sequence[Node], count: int, each: int, taken: Taken) -> int:
     """Book up to `count` allocations, at most `each` to a node. Returns how many."""
     placed = 0
-    for host in hosts:
+    for node in nodes:
         options = [
             (
                 request.count,
-                [(p, free_slots(p, request, taken)) for p in matching(host.pools, request)],
+                [(p, free_ids(p, request, taken)) for p in matching(node.device_groups, request)],
             )
             for request in group.requests
         ]
-        options.sort(key=lambda option: sum(len(slots) for _, slots in option[1]))
+        options.sort(key=lambda option: sum(len(ids) for _, ids in option[1]))
         for _ in range(min(each, count - placed)):
             if (booked := _book(options, taken)) is None:
                 break
@@ -91,16 +97,16 @@ def place(group: TaskGroup, hosts: Sequence[Host], count: int, each: int, taken:
 
 
 def _book(
-    options: Sequence[tuple[int, Sequence[tuple[Pool, Sequence[Slot]]]]], taken: Taken
+    options: Sequence[tuple[int, Sequence[tuple[DeviceGroup, Sequence[DeviceId]]]]], taken: Taken
 ) -> Taken | None:
     """The ids for one more allocation, or None if one of its requests cannot be met.
 
     Each option is one request's count, and the free ids of each group that suits it.
     """
     booked: Taken = set()
-    for count, pools in options:
-        for pool, slots in pools:
-            keys = [(pool, slot.id) for slot in slots]
+    for count, groups in options:
+        for group, ids in groups:
+            keys = [(group, device_id.id) for device_id in ids]
             left = [key for key in keys if key not in taken and key not in booked]
             if len(left) >= count > 0:
                 booked.update(left[:count])

@@ -7,21 +7,21 @@ from dataclasses import dataclass, field, replace
 
 from nomad_gpu.cluster.job import DeviceRequest
 from nomad_gpu.cluster.planner.sites import CardDraft, NodeDraft, SetKey
-from nomad_gpu.cluster.scheduling.forms import (
+from nomad_gpu.cluster.scheduling.kinds import (
     Demand,
     Fit,
     fit_of,
+    groups_by_kind,
     is_pinned,
-    pools_by_form,
     size_of,
     suits_card,
     whichever_nomad_picks,
 )
-from nomad_gpu.cluster.scheduling.matching import free_slots, matching, why_excluded
-from nomad_gpu.cluster.scheduling.shapes import Aim, Cost, Move, Shape, best_move
-from nomad_gpu.core.on_demand.messages import Form, Model
+from nomad_gpu.cluster.scheduling.matching import free_ids, matching, why_excluded
+from nomad_gpu.cluster.scheduling.shapes import Aim, Choice, Cost, Shape, best_choice
+from nomad_gpu.core.on_demand.messages import CardModel, DeviceKind
 
-Step = tuple[CardDraft, Move]
+Step = tuple[CardDraft, Choice]
 _Fits = tuple[Fit | None, ...]  # for each model in the fleet
 
 
@@ -97,7 +97,7 @@ class Packer:
     def _size(self, request: DeviceRequest) -> tuple[int, ...]:
         """Large requests are placed first, and those that no card here suits last."""
         sizes = (
-            size_of(model.forms[fit.make]) if fit.make is not None else (0,)
+            size_of(model.kinds[fit.make]) if fit.make is not None else (0,)
             for model in self.models
             if (fit := fit_of(request, model))
         )
@@ -117,13 +117,13 @@ class Packer:
                     yield card
 
     def _ranked(
-        self, fits: Mapping[Model, Fit | None], aim: Aim
+        self, fits: Mapping[CardModel, Fit | None], aim: Aim
     ) -> list[tuple[Cost, int, dict[CardDraft, None]]]:
         ranking = self._rankings[tuple(fits.values()), aim]
         for number in range(ranking.seen, len(self._shapes)):
             shape = self._shapes[number]
-            if (fit := fits[shape.model]) and (move := best_move(shape, fit, aim)):
-                insort(ranking.entries, (move.cost, number, self._by_shape[shape]))
+            if (fit := fits[shape.model]) and (choice := best_choice(shape, fit, aim)):
+                insort(ranking.entries, (choice.cost, number, self._by_shape[shape]))
         ranking.seen = len(self._shapes)
         return ranking.entries
 
@@ -138,7 +138,7 @@ class Packer:
     def _commit(self, trial: "_Trial", node: NodeDraft, search: Search) -> bool:
         """Pencils a trial in, unless the node would be too full even with the kept room empty."""
         if search.aim is not Aim.SERVE:
-            freed = {p.uuid for card, move in trial.steps for p in card.pieces_in(move.region)}
+            freed = {p.uuid for card, choice in trial.steps for p in card.devices_in(choice.region)}
             if why := node.why_too_full(search.demand, leaving=freed):
                 search.refuse(node, why)
                 return False
@@ -210,55 +210,57 @@ class _Trial:
             return False
         if (more := request.device_count - 1) == 0:
             return True
-        card, move = self.steps[-1]
-        chosen, fit = card.model.forms[move.form], fits[card.model]
-        self.took_larger |= fit is not None and fit.make != move.form
+        card, choice = self.steps[-1]
+        chosen, fit = card.model.kinds[choice.kind], fits[card.model]
+        self.took_larger |= fit is not None and fit.make != choice.kind
         place = card.report.place_of(chosen)
-        group = pools_by_form(card.model, place)[move.form][move.lane]
+        group = groups_by_kind(card.model, place)[choice.kind][choice.group]
         more -= self._take_fixed(replace(request, name=group.full_name), 1, more)
-        fits = {m: each and _in_one_group(each, m, chosen, move.lane) for m, each in fits.items()}
+        fits = {
+            m: each and _in_one_group(each, m, chosen, choice.group) for m, each in fits.items()
+        }
         if self._node.has_sets:
             cards = [c for c in cards if c.report.place_of(chosen).set_name == place.set_name]
         return all(self._step(cards, fits) for _ in range(more))
 
-    def _fit(self, request: DeviceRequest, model: Model) -> Fit | None:
+    def _fit(self, request: DeviceRequest, model: CardModel) -> Fit | None:
         fit = fit_of(request, model)
         if fit and fit.make is not None and self._only_smallest:
-            lanes = tuple(own if at == fit.make else () for at, own in enumerate(fit.lanes))
-            return fit._replace(lanes=lanes)
+            groups = tuple(own if at == fit.make else () for at, own in enumerate(fit.groups))
+            return fit._replace(groups=groups)
         return fit
 
-    def _step(self, cards: Sequence[CardDraft], fits: Mapping[Model, Fit | None]) -> bool:
+    def _step(self, cards: Sequence[CardDraft], fits: Mapping[CardModel, Fit | None]) -> bool:
         """Takes one more device, from the best of those cards."""
         options = [
-            (card, move)
+            (card, choice)
             for card in cards
             if (fit := fits[card.model])
-            if (move := best_move(self.shapes.get(card, card.shape), fit, self._aim))
+            if (choice := best_choice(self.shapes.get(card, card.shape), fit, self._aim))
         ]
         if options:
-            card, move = min(options, key=lambda option: option[1].cost)
-            self.shapes[card] = move.shape
-            self.steps.append((card, move))
+            card, choice = min(options, key=lambda option: option[1].cost)
+            self.shapes[card] = choice.shape
+            self.steps.append((card, choice))
         return bool(options)
 
     def _take_fixed(self, request: DeviceRequest, least: int, most: int) -> int:
         """Takes free ids of one group from the node's devices that are not on demand. How many."""
-        for pool in matching(self._node.fixed_pools, request):
-            free = free_slots(pool, request, self.taken)[:most]
+        for group in matching(self._node.fixed_groups, request):
+            free = free_ids(group, request, self.taken)[:most]
             if len(free) >= least > 0:
-                self.taken |= {(pool, slot.id) for slot in free}
+                self.taken |= {(group, device_id.id) for device_id in free}
                 return len(free)
         return 0
 
 
-def _in_one_group(fit: Fit, model: Model, chosen: Form, lane: int) -> Fit:
+def _in_one_group(fit: Fit, model: CardModel, chosen: DeviceKind, group: int) -> Fit:
     """Narrows a fit to the group that the request's first device is in."""
     same = [
         at
-        for at, form in enumerate(model.forms)
-        if lane in fit.lanes[at]
-        and (form.name, form.share_mode) == (chosen.name, chosen.share_mode)
+        for at, kind in enumerate(model.kinds)
+        if group in fit.groups[at]
+        and (kind.name, kind.share_mode) == (chosen.name, chosen.share_mode)
     ]
-    lanes = tuple((lane,) if at in same else () for at in range(len(model.forms)))
-    return Fit(lanes, fit.ids, next((at for at in same if model.forms[at].can_be_made), None))
+    groups = tuple((group,) if at in same else () for at in range(len(model.kinds)))
+    return Fit(groups, fit.ids, next((at for at in same if model.kinds[at].can_be_made), None))

@@ -9,9 +9,9 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
 
-from nomad_gpu.cluster.scheduling.forms import Fit, lanes_of, size_of
+from nomad_gpu.cluster.scheduling.kinds import Fit, group_sizes, size_of
 from nomad_gpu.core.mig.layout import can_coexist
-from nomad_gpu.core.on_demand.messages import Model, places
+from nomad_gpu.core.on_demand.messages import CardModel, places
 
 _JOBS_ON_A_FULL_CARD = 7  # of memory units; a guess, by which it compares with one in slices
 
@@ -25,7 +25,7 @@ class Use(IntEnum):
     LASTING = 3
 
 
-class Stage(IntEnum):
+class Readiness(IntEnum):
     """How far a device is from being on offer."""
 
     OFFERED = 0
@@ -41,29 +41,29 @@ class Aim(IntEnum):
     KEEP_MANY = 2  # for one that needs several to be free at once
 
 
-class Part(NamedTuple):
+class PlannedDevice(NamedTuple):
     """A device, present or planned."""
 
     start: int
-    form: int
+    kind: int
     free: tuple[int, ...]  # the ids in each lane
     use: Use
-    stage: Stage
+    readiness: Readiness
 
 
 class Shape(NamedTuple):
     """A card. `kept` and `was_kept` have a bit for each place on it."""
 
-    model: Model
-    parts: tuple[Part, ...]
+    model: CardModel
+    devices: tuple[PlannedDevice, ...]
     was_kept: int = 0  # where the previous plan kept room for a job
     kept: int = 0  # where this one does
 
-    def places_of(self, part: Part) -> int:
-        return places(part.start, self.model.forms[part.form].profile.size)
+    def places_of(self, device: PlannedDevice) -> int:
+        return places(device.start, self.model.kinds[device.kind].profile.size)
 
-    def overlapping(self, region: int) -> list[Part]:
-        return [part for part in self.parts if self.places_of(part) & region]
+    def overlapping(self, region: int) -> list[PlannedDevice]:
+        return [device for device in self.devices if self.places_of(device) & region]
 
 
 class Cost(NamedTuple):
@@ -78,130 +78,134 @@ class Cost(NamedTuple):
     size: tuple[int, ...] = ()
 
 
-class Move(NamedTuple):
+class Choice(NamedTuple):
     """One device for a request, and the card after that."""
 
     cost: Cost
     shape: Shape
-    form: int
-    lane: int
+    kind: int
+    group: int
     region: int  # the device's places
 
 
-def new_part(model: Model, form: int, start: int) -> Part:
-    return Part(start, form, lanes_of(model.forms[form]), Use.IDLE, Stage.PLANNED)
+def new_device(model: CardModel, kind: int, start: int) -> PlannedDevice:
+    return PlannedDevice(start, kind, group_sizes(model.kinds[kind]), Use.IDLE, Readiness.PLANNED)
 
 
 @lru_cache(maxsize=1 << 14)
-def best_move(shape: Shape, fit: Fit, aim: Aim) -> Move | None:
+def best_choice(shape: Shape, fit: Fit, aim: Aim) -> Choice | None:
     """The cheapest way to reach that aim on the card, if there is one."""
     if aim is Aim.SERVE:
-        moves = list(_claiming(shape, fit))
-        if all(move.cost.intrudes for move in moves):  # or nothing new could cost less
-            moves += _making(shape, fit)
+        choices = list(_claiming(shape, fit))
+        if all(choice.cost.intrudes for choice in choices):  # or nothing new could cost less
+            choices += _making(shape, fit)
     else:
-        moves = list(_keeping(shape, fit, aim))
-    return min(moves, key=lambda move: move.cost, default=None)
+        choices = list(_keeping(shape, fit, aim))
+    return min(choices, key=lambda choice: choice.cost, default=None)
 
 
-def _free_lane(part: Part, fit: Fit) -> int | None:
-    return next((lane for lane in fit.lanes[part.form] if part.free[lane] >= fit.ids), None)
+def _free_group(device: PlannedDevice, fit: Fit) -> int | None:
+    return next((group for group in fit.groups[device.kind] if device.free[group] >= fit.ids), None)
 
 
-def _claimed(shape: Shape, others: Iterable[Part], part: Part, fit: Fit, cost: Cost) -> Move:
-    lane, free = _free_lane(part, fit) or 0, list(part.free)
-    free[lane] -= fit.ids
-    taken = part._replace(free=tuple(free), use=max(part.use, Use.CLAIMED))
-    after = shape._replace(parts=tuple(sorted([*others, taken])))
-    return Move(cost, after, part.form, lane, shape.places_of(part))
+def _claimed(
+    shape: Shape, others: Iterable[PlannedDevice], device: PlannedDevice, fit: Fit, cost: Cost
+) -> Choice:
+    group, free = _free_group(device, fit) or 0, list(device.free)
+    free[group] -= fit.ids
+    taken = device._replace(free=tuple(free), use=max(device.use, Use.CLAIMED))
+    after = shape._replace(devices=tuple(sorted([*others, taken])))
+    return Choice(cost, after, device.kind, group, shape.places_of(device))
 
 
-def _claiming(shape: Shape, fit: Fit) -> Iterator[Move]:
+def _claiming(shape: Shape, fit: Fit) -> Iterator[Choice]:
     """The uses of a device that is there, or that another job is getting a share of."""
-    for part in shape.parts:
-        if not fit.lanes[part.form] or _free_lane(part, fit) is None:
+    for device in shape.devices:
+        if not fit.groups[device.kind] or _free_group(device, fit) is None:
             continue
-        region, form = shape.places_of(part), shape.model.forms[part.form]
+        region, kind = shape.places_of(device), shape.model.kinds[device.kind]
         if region & shape.kept:
             continue
         # Nomad gives a job whatever suits it, so what is on offer is counted on, however large.
-        is_offered = part.stage is Stage.OFFERED
-        if is_offered or fit.make in (part.form, None) or part.use is not Use.IDLE:
+        is_offered = device.readiness is Readiness.OFFERED
+        if is_offered or fit.make in (device.kind, None) or device.use is not Use.IDLE:
             cost = Cost(
                 intrudes=not is_offered and bool(region & shape.was_kept),
                 step=0 if is_offered else 1,
-                size=(*size_of(form), sum(part.free)),
+                size=(*size_of(kind), sum(device.free)),
             )
             yield _claimed(
-                shape, (other for other in shape.parts if other != part), part, fit, cost
+                shape, (other for other in shape.devices if other != device), device, fit, cost
             )
 
 
-def _sites(shape: Shape, fit: Fit) -> Sequence[tuple[Part, int]]:
+def _sites(shape: Shape, fit: Fit) -> Sequence[tuple[PlannedDevice, int]]:
     """Each device that could be made for the request if nothing were in its places, with those."""
     model = shape.model
     if fit.make is not None:
         return _placements(model, fit.make)
     return [  # the layout is fixed, but the sharing is not
-        (new_part(model, twin, part.start), shape.places_of(part))
-        for part in shape.parts
-        if (twin := model.forms[part.form].twin) is not None
-        if fit.lanes[twin] and not model.forms[twin].can_be_made
+        (new_device(model, twin, device.start), shape.places_of(device))
+        for device in shape.devices
+        if (twin := model.kinds[device.kind].twin) is not None
+        if fit.groups[twin] and not model.kinds[twin].can_be_made
     ]
 
 
 @lru_cache(maxsize=1 << 10)
-def _placements(model: Model, form: int) -> Sequence[tuple[Part, int]]:
-    profile = model.forms[form].profile
-    return [(new_part(model, form, at), places(at, profile.size)) for at in profile.starts]
+def _placements(model: CardModel, kind: int) -> Sequence[tuple[PlannedDevice, int]]:
+    profile = model.kinds[kind].profile
+    return [(new_device(model, kind, at), places(at, profile.size)) for at in profile.starts]
 
 
-def _in_the_way(shape: Shape, part: Part) -> list[Part]:
+def _in_the_way(shape: Shape, device: PlannedDevice) -> list[PlannedDevice]:
     """What has to go for that device to be made."""
     if shape.model.renumbers:
-        region = shape.places_of(part)
+        region = shape.places_of(device)
         return [
-            p for p in shape.parts if p.stage is not Stage.PLANNED or shape.places_of(p) & region
+            p
+            for p in shape.devices
+            if p.readiness is not Readiness.PLANNED or shape.places_of(p) & region
         ]
-    return shape.overlapping(shape.places_of(part))
+    return shape.overlapping(shape.places_of(device))
 
 
-def _fits_without(shape: Shape, part: Part, going: Sequence[Part]) -> bool:
+def _fits_without(shape: Shape, device: PlannedDevice, going: Sequence[PlannedDevice]) -> bool:
     """Whether the driver allows the device beside the rest, as it does not a second `+me`."""
-    forms = shape.model.forms
-    staying = [forms[other.form].profile for other in shape.parts if other not in going]
-    return not forms[part.form].can_be_made or can_coexist([*staying, forms[part.form].profile])
+    kinds = shape.model.kinds
+    staying = [kinds[other.kind].profile for other in shape.devices if other not in going]
+    return not kinds[device.kind].can_be_made or can_coexist([*staying, kinds[device.kind].profile])
 
 
-def _making(shape: Shape, fit: Fit) -> Iterator[Move]:
+def _making(shape: Shape, fit: Fit) -> Iterator[Choice]:
     """The best place for a new device, if there is one. Idle devices count as free room."""
     model, busy, offered, opens = shape.model, shape.kept, 0, 0
-    for part in shape.parts:
-        if part.use is not Use.IDLE:
-            busy |= shape.places_of(part)
-        elif part.stage is Stage.OFFERED:
-            offered |= shape.places_of(part)
+    for device in shape.devices:
+        if device.use is not Use.IDLE:
+            busy |= shape.places_of(device)
+        elif device.readiness is Readiness.OFFERED:
+            offered |= shape.places_of(device)
     if not busy:
-        opens = 2 if any(model.forms[part.form].is_whole for part in shape.parts) else 1
+        opens = 2 if any(model.kinds[device.kind].is_whole for device in shape.devices) else 1
     options = []
-    for part, region in _sites(shape, fit):
+    for device, region in _sites(shape, fit):
         if not region & busy:
             lost = _room(model, busy) - _room(model, busy | region)
             intrudes, withdraws = bool(region & shape.was_kept), bool(region & offered)
-            size = size_of(model.forms[part.form])
-            options.append((Cost(0, intrudes, 2, opens, lost, withdraws, size), part))
-    for cost, part in sorted(options):
-        going = _in_the_way(shape, part)
-        if not any(each.use for each in going) and _fits_without(shape, part, going):
-            staying = (other for other in shape.parts if other not in going)
-            yield _claimed(shape, staying, part, fit, cost)
+            size = size_of(model.kinds[device.kind])
+            options.append((Cost(0, intrudes, 2, opens, lost, withdraws, size), device))
+    for cost, device in sorted(options):
+        going = _in_the_way(shape, device)
+        if not any(each.use for each in going) and _fits_without(shape, device, going):
+            staying = (other for other in shape.devices if other not in going)
+            yield _claimed(shape, staying, device, fit, cost)
             return
 
 
 @lru_cache(maxsize=1 << 12)
-def _room(model: Model, busy: int) -> int:
+def _room(model: CardModel, busy: int) -> int:
     """How much could still be asked of a card: each free placement, weighed by its slices."""
-    profiles = {form.profile for form in model.forms if form.can_be_made and not form.is_whole}
+    profiles = {kind.profile for kind in model.kinds if kind.can_be_made and not kind.is_whole}
     return sum(
         profile.slices
         for profile in profiles
@@ -210,33 +214,33 @@ def _room(model: Model, busy: int) -> int:
     )
 
 
-def _keeping(shape: Shape, fit: Fit, aim: Aim) -> Iterator[Move]:
+def _keeping(shape: Shape, fit: Fit, aim: Aim) -> Iterator[Choice]:
     # Where the layout is fixed, a device that suits the request is all that can be kept for it.
-    present = [part for part in shape.parts if fit.make is None and fit.lanes[part.form]]
-    for part in (*(part for part, _ in _sites(shape, fit)), *present):
-        going, region = _in_the_way(shape, part), shape.places_of(part)
+    present = [device for device in shape.devices if fit.make is None and fit.groups[device.kind]]
+    for device in (*(device for device, _ in _sites(shape, fit)), *present):
+        going, region = _in_the_way(shape, device), shape.places_of(device)
         for each in going:
             region |= shape.places_of(each)
         if region & shape.kept or any(each.use > Use.BATCH for each in going):
             continue
-        if not _fits_without(shape, part, going):
+        if not _fits_without(shape, device, going):
             continue
         # Nomad itself hands on a device that suits the job, so that one need not be kept.
-        if aim is Aim.KEEP_ONE and any(each.use and fit.lanes[each.form] for each in going):
+        if aim is Aim.KEEP_ONE and any(each.use and fit.groups[each.kind] for each in going):
             continue
         cost = Cost(
             jobs_to_outlast=sum(_jobs_on(shape, each) for each in going),
             intrudes=bool(region & ~shape.was_kept),
-            size=size_of(shape.model.forms[part.form]),
+            size=size_of(shape.model.kinds[device.kind]),
         )
         after = shape._replace(kept=shape.kept | region)
-        yield Move(cost, after, part.form, fit.lanes[part.form][0], region)
+        yield Choice(cost, after, device.kind, fit.groups[device.kind][0], region)
 
 
-def _jobs_on(shape: Shape, part: Part) -> int:
+def _jobs_on(shape: Shape, device: PlannedDevice) -> int:
     """About how many jobs have a device. Each of its memory units counts for a part of one."""
-    if part.use is Use.IDLE:
+    if device.use is Use.IDLE:
         return 0
-    form = shape.model.forms[part.form]
-    held = form.ids - sum(part.free)
-    return 1 + held * _JOBS_ON_A_FULL_CARD // form.ids if form.share_mode.unit_mib else held
+    kind = shape.model.kinds[device.kind]
+    held = kind.ids - sum(device.free)
+    return 1 + held * _JOBS_ON_A_FULL_CARD // kind.ids if kind.share_mode.unit_mib else held

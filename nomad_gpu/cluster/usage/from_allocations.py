@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nomad_gpu.cluster.fleet.cards import FleetNode
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.usage.hours import Hours, Period
 from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.core.offers.groups import hardware_in, hardware_name, model_in, profile_in
@@ -42,20 +42,20 @@ class Sizes:
     memory_mib: dict[str, int]  # by hardware
 
     @classmethod
-    def of(cls, nodes: Sequence[FleetNode]) -> "Sizes":
+    def of(cls, nodes: Sequence[Node]) -> "Sizes":
         sizes = cls({}, {}, {})
         for node in nodes:
             gpus = node.summary.gpus if node.summary else ()
             sizes.slices |= {gpu.name: gpu.slices for gpu in gpus if gpu.slices}
-            for pool in node.host.pools:
-                hardware = hardware_name(pool.model, pool.profile)
-                if pool.unit_mib:
-                    most = max(len(pool.slots), sizes.units.get((hardware, pool.unit_mib), 0))
-                    sizes.units[hardware, pool.unit_mib] = most
-                    sizes.memory_mib.setdefault(hardware, most * pool.unit_mib)
-                elif pool.worth_mib:
-                    replicas = share_mode_in(pool.slots[0].id).replicas if pool.slots else 0
-                    sizes.memory_mib[hardware] = pool.worth_mib * (replicas or 1)
+            for group in node.device_groups:
+                hardware = hardware_name(group.model, group.profile)
+                if group.unit_mib:
+                    most = max(len(group.ids), sizes.units.get((hardware, group.unit_mib), 0))
+                    sizes.units[hardware, group.unit_mib] = most
+                    sizes.memory_mib.setdefault(hardware, most * group.unit_mib)
+                elif group.worth_mib:
+                    replicas = share_mode_in(group.ids[0].id).replicas if group.ids else 0
+                    sizes.memory_mib[hardware] = group.worth_mib * (replicas or 1)
         return sizes
 
     def part_of_card(self, grants: Sequence[Grant]) -> float | None:

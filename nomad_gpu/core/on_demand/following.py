@@ -9,7 +9,14 @@ from nomad_gpu.core.mig.layout import can_coexist
 from nomad_gpu.core.offers.availability import place_key
 from nomad_gpu.core.offers.groups import is_offered
 from nomad_gpu.core.on_demand.change import Change, tidied
-from nomad_gpu.core.on_demand.messages import CardOrder, CardReport, Form, Model, Piece, places
+from nomad_gpu.core.on_demand.messages import (
+    CardDevice,
+    CardModel,
+    CardOrder,
+    CardReport,
+    DeviceKind,
+    places,
+)
 from nomad_gpu.core.on_demand.reporting import gone_from
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import is_shared_on_demand, share_mode_for
@@ -18,23 +25,23 @@ from nomad_gpu.model import Gpu, Layout, Partition
 
 def set_aside(card: CardReport, order: CardOrder) -> set[str]:
     """The UUIDs of the devices that are to take no new work, though they are not removed yet."""
-    later = {(piece.form, piece.start) for piece in order.withhold}
+    later = {(device.kind, device.start) for device in order.withhold}
     kept = {uuid for room in order.keep if not room.is_ready for uuid in room.devices}
-    return {p.uuid for p in card.pieces if p.uuid in kept or (p.form, p.start) in later}
+    return {p.uuid for p in card.devices if p.uuid in kept or (p.kind, p.start) in later}
 
 
-def withheld_once_made(card: CardReport, model: Model, order: CardOrder) -> set[str]:
+def withheld_once_made(card: CardReport, model: CardModel, order: CardOrder) -> set[str]:
     """The place keys of the instances that a change is to make, and that are offered later."""
     return {
-        place_key(card.uuid, piece.start, model.forms[piece.form].profile.name)
-        for piece in order.make
-        if piece in order.withhold
+        place_key(card.uuid, device.start, model.kinds[device.kind].profile.name)
+        for device in order.make
+        if device in order.withhold
     }
 
 
-def back_to_whole(gpu: Gpu, card: CardReport, model: Model) -> Change | None:
+def back_to_whole(gpu: Gpu, card: CardReport, model: CardModel) -> Change | None:
     """The change for a card that has MIG on and no instances, which needs no planner."""
-    if gpu.devices or not any(form.is_whole and form.can_be_made for form in model.forms):
+    if gpu.devices or not any(kind.is_whole and kind.can_be_made for kind in model.kinds):
         return None
     return Change(card.uuid, None, "made a whole GPU")
 
@@ -92,63 +99,67 @@ def held_as_shares(
     }
 
 
-def change_for(gpu: Gpu, card: CardReport, model: Model, order: CardOrder) -> Change | None:
+def change_for(gpu: Gpu, card: CardReport, model: CardModel, order: CardOrder) -> Change | None:
     """None if the order changes nothing, has been carried out, or does not fit the card now."""
-    staying = [piece for piece in card.pieces if piece not in order.remove]
-    if not (order.remove or order.make) or not set(order.remove) <= set(card.pieces):
+    staying = [device for device in card.devices if device not in order.remove]
+    if not (order.remove or order.make) or not set(order.remove) <= set(card.devices):
         return None
-    if any(piece.form >= len(model.forms) for piece in order.make):
+    if any(device.kind >= len(model.kinds) for device in order.make):
         return None
-    forms = model.forms
-    twins = {Piece(t, p.start): p for p in order.remove if (t := forms[p.form].twin) is not None}
-    flipped = {twins[piece]: forms[piece.form] for piece in order.make if piece in twins}
-    new = [piece for piece in order.make if piece not in twins]
+    kinds = model.kinds
+    twins = {
+        CardDevice(t, p.start): p for p in order.remove if (t := kinds[p.kind].twin) is not None
+    }
+    flipped = {twins[device]: kinds[device.kind] for device in order.make if device in twins}
+    new = [device for device in order.make if device not in twins]
     target, leaving = gpu.layout, order.remove
-    share = [piece for piece, form in flipped.items() if form.is_shared_on_demand]
+    share = [device for device, kind in flipped.items() if kind.is_shared_on_demand]
     if new or len(flipped) < len(order.remove):
         if not (gpu.mig_enabled or new) or not _is_allowed(model, [*staying, *flipped], new):
             return None
         target = _layout(model, [*staying, *flipped, *new])
         if model.renumbers:  # a task would find another instance at its index
-            leaving = card.pieces
-            share += [piece for piece in staying if forms[piece.form].is_shared_on_demand]
-    summary = _summary([forms[p.form] for p in order.remove], [forms[p.form] for p in order.make])
+            leaving = card.devices
+            share += [device for device in staying if kinds[device.kind].is_shared_on_demand]
+    summary = _summary([kinds[p.kind] for p in order.remove], [kinds[p.kind] for p in order.make])
     return Change(
         gpu.uuid,
         target,
         summary,
-        leaving=frozenset(piece.uuid for piece in leaving),
-        share=frozenset(piece.uuid for piece in share),
-        share_at=frozenset(piece.start for piece in new if forms[piece.form].is_shared_on_demand),
+        leaving=frozenset(device.uuid for device in leaving),
+        share=frozenset(device.uuid for device in share),
+        share_at=frozenset(
+            device.start for device in new if kinds[device.kind].is_shared_on_demand
+        ),
         jobs=order.made_for,
     )
 
 
-def _is_allowed(model: Model, staying: Sequence[Piece], new: Sequence[Piece]) -> bool:
+def _is_allowed(model: CardModel, staying: Sequence[CardDevice], new: Sequence[CardDevice]) -> bool:
     """Whether the card may have its hardware changed, and could hold all these."""
-    forms, taken = model.forms, 0
-    if not any(form.can_be_made for form in forms):
+    kinds, taken = model.kinds, 0
+    if not any(kind.can_be_made for kind in kinds):
         return False
-    for piece in new:
-        form = forms[piece.form]
-        if not form.can_be_made or piece.start not in form.profile.starts:
+    for device in new:
+        kind = kinds[device.kind]
+        if not kind.can_be_made or device.start not in kind.profile.starts:
             return False
-    for piece in (*staying, *new):
-        region = places(piece.start, forms[piece.form].profile.size)
+    for device in (*staying, *new):
+        region = places(device.start, kinds[device.kind].profile.size)
         if region & taken:
             return False
         taken |= region
-    return can_coexist([forms[piece.form].profile for piece in (*staying, *new)])
+    return can_coexist([kinds[device.kind].profile for device in (*staying, *new)])
 
 
-def _layout(model: Model, pieces: Sequence[Piece]) -> Layout:
-    if any(model.forms[piece.form].is_whole for piece in pieces):
+def _layout(model: CardModel, devices: Sequence[CardDevice]) -> Layout:
+    if any(model.kinds[device.kind].is_whole for device in devices):
         return None
-    placed = ((piece.start, model.forms[piece.form].profile) for piece in pieces)
+    placed = ((device.start, model.kinds[device.kind].profile) for device in devices)
     return tuple(sorted(Partition(at, p.size, p.id, (p.slices,), p.name) for at, p in placed))
 
 
-def _summary(removed: Sequence[Form], made: Sequence[Form]) -> str:
+def _summary(removed: Sequence[DeviceKind], made: Sequence[DeviceKind]) -> str:
     if not made:
         return f"removed {_listed(removed)}"
     if not removed:
@@ -160,6 +171,6 @@ def _summary(removed: Sequence[Form], made: Sequence[Form]) -> str:
     return f"made {_listed(made)} in place of {_listed(removed)}"
 
 
-def _listed(forms: Sequence[Form]) -> str:
-    counts = Counter(map(str, forms))
+def _listed(kinds: Sequence[DeviceKind]) -> str:
+    counts = Counter(map(str, kinds))
     return " and ".join(name if n == 1 else f"{n} of {name}" for name, n in counts.items())

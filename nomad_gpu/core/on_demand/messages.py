@@ -1,7 +1,7 @@
 """The messages that nodes and the planner exchange through Nomad's variables.
 
-A node writes a Report of its on-demand cards. The planner writes Orders for each node, and a Board
-for people. Other releases read these: give each new field a default, and rename none.
+A node writes a NodeReport of its on-demand cards. The planner writes Orders for each node, and a
+Board for people. Other releases read these: give each new field a default, and rename none.
 """
 
 from enum import Enum
@@ -36,7 +36,7 @@ def places(start: int, size: int) -> int:
     return ((1 << size) - 1) << start
 
 
-class Form(msgspec.Struct, frozen=True):
+class DeviceKind(msgspec.Struct, frozen=True):
     """One way in which some of a card can be offered: a profile, shared or not."""
 
     profile: Profile
@@ -58,79 +58,79 @@ class Form(msgspec.Struct, frozen=True):
         return f"{name} shared as {self.share_mode}" if self.ids > 1 else name
 
 
-class Model(msgspec.Struct, frozen=True, cache_hash=True):
+class CardModel(msgspec.Struct, frozen=True, cache_hash=True, rename={"kinds": "forms"}):
     """All the forms that a card can take. Cards of one make and config have equal models."""
 
-    forms: tuple[Form, ...]
+    kinds: tuple[DeviceKind, ...]
     renumbers: bool = False  # tasks know its instances by index, so it changes only when all idle
 
     @property
     def name(self) -> str:
         """The card's make, such as NVIDIA L4."""
-        return model_in(self.forms[0].name) if self.forms else ""
+        return model_in(self.kinds[0].name) if self.kinds else ""
 
 
-class Piece(msgspec.Struct, frozen=True, array_like=True):
+class CardDevice(msgspec.Struct, frozen=True, array_like=True):
     """A device on a card."""
 
-    form: _Position  # in the card's model
+    kind: _Position  # in the card's model
     start: _Place
     uuid: str = ""  # nothing if it is still to be made
 
 
-class Place(msgspec.Struct, frozen=True, omit_defaults=True):
+class Locality(msgspec.Struct, frozen=True, omit_defaults=True):
     """Where in its node a device is, as its group shows that whichever others are in it."""
 
     set_name: str = ""
     attributes: tuple[tuple[str, Attribute], ...] = ()
 
 
-class CardReport(msgspec.Struct, frozen=True, omit_defaults=True):
+class CardReport(msgspec.Struct, frozen=True, omit_defaults=True, rename={"devices": "pieces"}):
     """One card as it is now."""
 
     uuid: str
     index: int
     model: _Position  # in the report
-    pieces: tuple[Piece, ...]
+    devices: tuple[CardDevice, ...]
     withdrawn: tuple[str, ...] = ()  # the UUIDs of the pieces that take no new work
     obstacle: str = ""  # why it must be left alone, such as "is cordoned"
     limit: str = ""  # why it cannot take every form that the config allows
-    whole: Place = Place()
-    sliced: Place = Place()  # that of its instances
+    whole: Locality = Locality()
+    sliced: Locality = Locality()  # that of its instances
 
-    def place_of(self, form: Form) -> Place:
-        return self.whole if form.is_whole else self.sliced
+    def place_of(self, kind: DeviceKind) -> Locality:
+        return self.whole if kind.is_whole else self.sliced
 
 
-class Report(msgspec.Struct, frozen=True):
+class NodeReport(msgspec.Struct, frozen=True):
     """One node's on-demand cards."""
 
     format: int
     edition: str  # changes with the models, and when the plugin starts or has lost the API
     make_room_after: float
-    models: tuple[Model, ...]
+    models: tuple[CardModel, ...]
     cards: tuple[CardReport, ...]
 
     @property
     def uuids(self) -> set[str]:
         """Those of its cards, and of the devices on them that are on demand."""
-        pieces = {piece.uuid for card in self.cards for piece in card.pieces}
-        return pieces | {card.uuid for card in self.cards}
+        devices = {device.uuid for card in self.cards for device in card.devices}
+        return devices | {card.uuid for card in self.cards}
 
     def __post_init__(self) -> None:
         """Refuses what would send the planner astray, since any node's token can write a report."""
         for card in self.cards:
             if card.model >= len(self.models):
                 raise ValueError("no such model")
-            if any(piece.form >= len(self.models[card.model].forms) for piece in card.pieces):
+            if any(device.kind >= len(self.models[card.model].kinds) for device in card.devices):
                 raise ValueError("no such form")
         for model in self.models:
-            for form in model.forms:
-                places = (form.profile.size, *form.profile.starts)
-                counts = (form.ids, form.share_mode.replicas)
+            for kind in model.kinds:
+                places = (kind.profile.size, *kind.profile.starts)
+                counts = (kind.ids, kind.share_mode.replicas)
                 if not all(0 <= each <= PLACES for each in places):
                     raise ValueError("no such place")
-                if (form.twin or 0) >= len(model.forms) or not all(
+                if (kind.twin or 0) >= len(model.kinds) or not all(
                     0 <= n < 1 << 16 for n in counts
                 ):
                     raise ValueError("no such form")
@@ -151,9 +151,11 @@ class Kept(msgspec.Struct, frozen=True):
 class CardOrder(msgspec.Struct, frozen=True, omit_defaults=True):
     """What is to become of one card. The change in it does nothing once it has been made."""
 
-    remove: tuple[Piece, ...] = ()
-    make: tuple[Piece, ...] = ()
-    withhold: tuple[Piece, ...] = ()  # these, whether there or still to be made, are offered later
+    remove: tuple[CardDevice, ...] = ()
+    make: tuple[CardDevice, ...] = ()
+    withhold: tuple[
+        CardDevice, ...
+    ] = ()  # these, whether there or still to be made, are offered later
     made_for: tuple[str, ...] = ()  # the jobs that the change is for; none if it only tidies up
     room_for: str = ""  # the job that room is being kept for
     keep: tuple[Kept, ...] = ()

@@ -25,12 +25,12 @@ from nomad_gpu.core.offers.inventory import (
 from nomad_gpu.core.on_demand.messages import (
     FORMAT,
     WHOLE,
+    CardDevice,
+    CardModel,
     CardReport,
-    Form,
-    Model,
-    Piece,
-    Place,
-    Report,
+    DeviceKind,
+    Locality,
+    NodeReport,
 )
 from nomad_gpu.core.on_demand.ownership import mig_rule_for, why_fixed
 from nomad_gpu.core.records import Intent, Observed
@@ -51,7 +51,7 @@ _ONE_PROCESS_ONLY = (1, 2, 3)  # NVML's compute modes, but for the default
 
 
 @dataclass
-class Experience:
+class CardLimits:
     """What a node has learnt of its cards by asking and by trying. Each is by a card's UUID."""
 
     profiles: dict[str, Sequence[Profile]] = field(default_factory=dict)
@@ -70,40 +70,40 @@ def report_of(
     intent: Intent,
     inventory: Inventory,
     config: Config,
-    experience: Experience,
+    limits: CardLimits,
     life: str,
-) -> Report:
+) -> NodeReport:
     """`life` is a word that differs between starts of the plugin, and outages of the API."""
-    models: dict[Model, int] = {}
+    models: dict[CardModel, int] = {}
     cards = []
     for card in observed.cards:
         gpu = card.gpu
         if not is_on_demand(gpu, config) or card.unlisted:
             continue
-        forms = _Forms(observed, config, experience)
-        limit = _why_not_reshaped(gpu, observed, intent, config, experience)
+        kinds = _Forms(observed, config, limits)
+        limit = _why_not_reshaped(gpu, observed, intent, config, limits)
         if limit or gpu.uuid not in observed.on_demand.gpus:
-            pieces = forms.of_fixed_card(gpu)
+            devices = kinds.of_fixed_card(gpu)
         else:
-            limit = _why_mode_is_stuck(gpu, experience)
-            pieces = forms.of_changing_card(gpu, can_switch=not limit)
-        model = Model(tuple(forms.listed), _renumbers(gpu, observed, config))
+            limit = _why_mode_is_stuck(gpu, limits)
+            devices = kinds.of_changing_card(gpu, can_switch=not limit)
+        model = CardModel(tuple(kinds.listed), _renumbers(gpu, observed, config))
         withdrawn = withdrawn_devices(gpu, observed)
         cards.append(
             CardReport(
                 gpu.uuid,
                 gpu.index,
                 models.setdefault(model, len(models)),
-                tuple(sorted(pieces, key=lambda piece: piece.start)),
-                tuple(each.uuid for each in pieces if each.uuid in withdrawn),
-                _obstacle(card, observed, intent, inventory, experience),
-                limit or forms.limit,
+                tuple(sorted(devices, key=lambda device: device.start)),
+                tuple(each.uuid for each in devices if each.uuid in withdrawn),
+                _obstacle(card, observed, intent, inventory, limits),
+                limit or kinds.limit,
                 _place(Device(gpu), observed, config),
                 _place(Device(gpu, MigDevice(_PLANNED, -1)), observed, config),
             )
         )
     edition = f"{life}-{zlib.crc32(msgspec.json.encode(list(models))):08x}"
-    return Report(FORMAT, edition, config.make_room_after, tuple(models), tuple(cards))
+    return NodeReport(FORMAT, edition, config.make_room_after, tuple(models), tuple(cards))
 
 
 def is_on_demand(gpu: Gpu, config: Config) -> bool:
@@ -117,9 +117,9 @@ def gone_from(gpu: Gpu, observed: Observed) -> set[str]:
     return observed.uuids_of([gpu]) - {device.uuid for device in gpu.devices}
 
 
-def _place(device: Device, observed: Observed, config: Config) -> Place:
+def _place(device: Device, observed: Observed, config: Config) -> Locality:
     shown = _of_its_set(device, observed, config)
-    return Place(
+    return Locality(
         observed.topology.set_name(device, config.group_by),
         tuple((name, shown[name]) for name in PLACE_ATTRIBUTES if name in shown),
     )
@@ -157,14 +157,14 @@ def allowed_profiles(profiles: Sequence[Profile], rule: MigOnDemand) -> list[Pro
 
 
 def _why_not_reshaped(
-    gpu: Gpu, observed: Observed, intent: Intent, config: Config, experience: Experience
+    gpu: Gpu, observed: Observed, intent: Intent, config: Config, limits: CardLimits
 ) -> str:
     """Why a card that `mig_on_demand` matches keeps the layout that it has."""
     if not (rule := mig_rule_for(gpu, config)):
         return ""
     if why := why_fixed(gpu, observed.on_demand, intent, config):
         return why
-    profiles = experience.profiles.get(gpu.uuid)
+    profiles = limits.profiles.get(gpu.uuid)
     if not profiles or not gpu.partitions_known:
         return "does not list its MIG profiles and instances; see `nomad-gpu mig profiles`"
     if not allowed_profiles(profiles, rule):
@@ -174,8 +174,8 @@ def _why_not_reshaped(
     return ""
 
 
-def _why_mode_is_stuck(gpu: Gpu, experience: Experience) -> str:
-    why = experience.stuck_modes.get(gpu.uuid, "")
+def _why_mode_is_stuck(gpu: Gpu, limits: CardLimits) -> str:
+    why = limits.stuck_modes.get(gpu.uuid, "")
     if gpu.is_ampere and gpu.vitals.passed_through:
         why = "in a VM, that takes a reboot"
     if not why:
@@ -186,7 +186,7 @@ def _why_mode_is_stuck(gpu: Gpu, experience: Experience) -> str:
 
 
 def _obstacle(
-    card: KnownGpu, observed: Observed, intent: Intent, inventory: Inventory, experience: Experience
+    card: KnownGpu, observed: Observed, intent: Intent, inventory: Inventory, limits: CardLimits
 ) -> str:
     uuid = card.gpu.uuid
     if observed.health.of(card.gpu):
@@ -199,26 +199,26 @@ def _obstacle(
         return "is being re-partitioned"
     if card.gpu.mig_pending:
         return "waits for a reset"
-    if experience.state_problem:
-        return f"cannot be changed ({experience.state_problem})"
-    if failure := experience.failures.get(uuid):
+    if limits.state_problem:
+        return f"cannot be changed ({limits.state_problem})"
+    if failure := limits.failures.get(uuid):
         return f"failed to change ({failure}), and is left alone for a while"
-    if experience.is_busy:
+    if limits.is_busy:
         return "waits for a re-partition or a reset on its node to end"
-    if uuid in experience.settling:
+    if uuid in limits.settling:
         return ""
-    if not gone_from(card.gpu, observed).isdisjoint(experience.held):
+    if not gone_from(card.gpu, observed).isdisjoint(limits.held):
         return "has a job that holds a device which is gone"
     for offer in inventory.offers_of(card.gpu):
-        if offer.is_in_trouble and not _is_held_under_old_name(offer, observed, experience):
+        if offer.is_in_trouble and not _is_held_under_old_name(offer, observed, limits):
             return f"is out of service ({offer.unavailable})"
     return ""
 
 
-def _is_held_under_old_name(offer: Offer, observed: Observed, experience: Experience) -> bool:
+def _is_held_under_old_name(offer: Offer, observed: Observed, limits: CardLimits) -> bool:
     """Whether a job has all of an instance under its old type or name, which hinders no other."""
     known = observed.schemes.get(offer.device.uuid)
-    if known is None or known.outdated_since is None or offer.device.uuid not in experience.held:
+    if known is None or known.outdated_since is None or offer.device.uuid not in limits.held:
         return False
     return known.scheme == offer.share_mode == ShareMode()
 
@@ -226,47 +226,47 @@ def _is_held_under_old_name(offer: Offer, observed: Observed, experience: Experi
 class _Forms:
     """Collects one card's forms. Each method returns the pieces that the card has now."""
 
-    def __init__(self, observed: Observed, config: Config, experience: Experience) -> None:
-        self.listed: list[Form] = []
+    def __init__(self, observed: Observed, config: Config, limits: CardLimits) -> None:
+        self.listed: list[DeviceKind] = []
         self.limit = ""
-        self._observed, self._config, self._experience = observed, config, experience
+        self._observed, self._config, self._experience = observed, config, limits
 
-    def of_fixed_card(self, gpu: Gpu) -> list[Piece]:
+    def of_fixed_card(self, gpu: Gpu) -> list[CardDevice]:
         """For a card on which only the sharing can change."""
-        pieces = []
+        devices = []
         for start, device in enumerate(gpu.devices):
             if is_shared_on_demand(device, self._config) and not is_ignored(device, self._config):
                 profile = WHOLE
                 if device.mig:
                     profile = Profile(device.profile or "MIG", -1, 1, 1, (), 1, 0)
-                pieces.append(self._piece(self._add(device, profile, False), start, device))
-        return pieces
+                devices.append(self._piece(self._add(device, profile, False), start, device))
+        return devices
 
-    def of_changing_card(self, gpu: Gpu, can_switch: bool) -> list[Piece]:
+    def of_changing_card(self, gpu: Gpu, can_switch: bool) -> list[CardDevice]:
         rule, profiles = mig_rule_for(gpu, self._config), self._experience.profiles[gpu.uuid]
         allowed = allowed_profiles(profiles, rule) if rule else []
         if unknown := sorted(set(rule.profiles if rule else ()) - {each.name for each in profiles}):
             self.limit = f"has no profile {unknown[0]}, which mig_on_demand.profiles names"
         whole = self._add(Device(gpu), WHOLE, can_switch or not gpu.mig_enabled)
-        forms = {}
+        kinds = {}
         for profile in profiles:
             can_be_made = profile in allowed and (can_switch or gpu.mig_enabled)
             mig = MigDevice(_PLANNED, -1, profile=profile.name, memory_mib=profile.memory_mib)
-            forms[profile.id] = self._add(Device(gpu, mig), profile, can_be_made)
+            kinds[profile.id] = self._add(Device(gpu, mig), profile, can_be_made)
         if not gpu.mig_enabled:
             return [self._piece(whole, 0, Device(gpu))]
         return [
-            self._piece(forms[part.profile_id], part.start, device)
+            self._piece(kinds[part.profile_id], part.start, device)
             for part in gpu.partitions
             for device in gpu.devices
             if device.mig and device.mig.gpu_instance_id == part.id
         ]
 
-    def _piece(self, form: int, start: int, device: Device) -> Piece:
-        twin = self.listed[form].twin
+    def _piece(self, kind: int, start: int, device: Device) -> CardDevice:
+        twin = self.listed[kind].twin
         if twin is not None and device.uuid in self._observed.on_demand.shared:
-            form = twin
-        return Piece(form, start, device.uuid)
+            kind = twin
+        return CardDevice(kind, start, device.uuid)
 
     def _add(self, device: Device, profile: Profile, can_be_made: bool) -> int:
         """Adds the device's usual form and any that is shared on demand. Returns the usual one."""
@@ -297,11 +297,13 @@ class _Forms:
         others = [each for each in self._observed.devices if each.gpu.index < gpu.index]
         return device.uuid not in misfit_devices([*others, device], self._config)
 
-    def _form(self, device: Device, profile: Profile, mode: ShareMode, can_be_made: bool) -> Form:
+    def _form(
+        self, device: Device, profile: Profile, mode: ShareMode, can_be_made: bool
+    ) -> DeviceKind:
         observed, offer = self._observed, Offer(device.uuid, device, None, mode)
         attributes = attributes_of([offer], observed.topology, self._config)
         attributes |= _of_its_set(device, observed, self._config)
-        return Form(
+        return DeviceKind(
             profile,
             device.name,
             device_type(device, mode, self._config),

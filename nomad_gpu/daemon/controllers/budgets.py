@@ -12,7 +12,7 @@ from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.processes import allocation_of
 from nomad_gpu.workflows import stops
-from nomad_gpu.workflows.cluster.forecaster import Lookout
+from nomad_gpu.workflows.cluster.forecaster import Forecaster
 
 _LONGEST_GAP = 6.0  # between two readings that still count as staying over
 _WARNING_PERIOD = 600.0
@@ -113,9 +113,9 @@ class BudgetController:
             keeps_share = is_offered and node.view().SchedulingEligibility == "eligible"
             if keeps_share and not node.deployment_problem(allocation):
                 return ""
-            lookout = Lookout(node, () if is_offered else {usage.device.uuid})
-            prospect = lookout.look([allocation], stale=False)[allocation.id]
-            if prospect.has_place:
+            forecaster = Forecaster(node, () if is_offered else {usage.device.uuid})
+            forecast = forecaster.look([allocation], stale=False)[allocation.id]
+            if forecast.has_place:
                 return ""
-            self._homeless[allocation.id] = self._listed_at, prospect.verdict
+            self._homeless[allocation.id] = self._listed_at, forecast.verdict
         return self._homeless[allocation.id][1]

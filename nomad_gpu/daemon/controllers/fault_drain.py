@@ -14,7 +14,7 @@ from nomad_gpu.daemon.controller import SOON, Tools
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import CalledOffError
 from nomad_gpu.nomad.node import NomadNode
-from nomad_gpu.workflows.cluster.forecaster import Lookout
+from nomad_gpu.workflows.cluster.forecaster import Forecaster
 from nomad_gpu.workflows.migrate import DrainOptions, Migration
 from nomad_gpu.workflows.service_moves import Policy
 from nomad_gpu.workflows.stops import Order
@@ -83,7 +83,7 @@ class FaultDrainController:
                 reason = f"fault: {fault.reason}"
                 order = Order(Cause.FAULT, reason, partial(self._are_still_faulty, uuids))
                 deadline = Deadline(local.config.drain_seconds, broken=frozenset(uuids))
-                options = DrainOptions(order, Policy(Lookout(node, uuids), deadline))
+                options = DrainOptions(order, Policy(Forecaster(node, uuids), deadline))
                 migration = Migration(local, node, uuids, options, self._tools.monotonic)
                 self._drains.append(_Drain(fault.gpu, uuids, users, migration))
 

@@ -16,7 +16,7 @@ from nomad_gpu.nomad.responses import NodeAnswer
 from nomad_gpu.text import span
 from nomad_gpu.workflows import stops
 from nomad_gpu.workflows.cluster.bystanders import why_not_drain
-from nomad_gpu.workflows.cluster.forecaster import Lookout
+from nomad_gpu.workflows.cluster.forecaster import Forecaster
 
 _SETTLE = 2.0  # another tool makes a layout in several steps
 _AFTER_REFUSAL = 4.0
@@ -130,12 +130,12 @@ class MigChangeController:
         now, limit = self._tools.monotonic(), self._config.drain_seconds
         if now >= self._waiting_since.get(service.id, now) + limit:
             return False
-        prospect = Lookout(node, ()).look_if_allowed([service], stale=False)[service.id]
-        if prospect.has_place:
+        forecast = Forecaster(node, ()).look_if_allowed([service], stale=False)[service.id]
+        if forecast.has_place:
             return False
         if service.id not in self._waiting_since:
             self._waiting_since[service.id] = now
-            reason = f"{evidence}; left running for up to {span(limit)}, as it {prospect.verdict}"
+            reason = f"{evidence}; left running for up to {span(limit)}, as it {forecast.verdict}"
             self._store.history.record(
                 "stranded", str(service), reason, logging.WARNING, allocation=service.id
             )

@@ -17,8 +17,8 @@ from nomad_gpu.core.on_demand.messages import (
     REPORT_PERIOD,
     REPORTS,
     CardOrder,
+    NodeReport,
     Orders,
-    Report,
 )
 from nomad_gpu.core.on_demand.reporting import report_of
 from nomad_gpu.core.requests import Operation, Request, Source
@@ -52,7 +52,7 @@ class OnDemandController:
         self._life = secrets.token_hex(4)
         self._orders, self._withdrawals = OrderWatch(tools), Withdrawals(tools)
         self._trials = CardTrials(tools)
-        self._reported: tuple[str, Report] | None = None  # with the node's id
+        self._reported: tuple[str, NodeReport] | None = None  # with the node's id
         self._report_again_at = self._report_not_before = 0.0
         self._dropped: dict[Change, float] = {}  # until when each is not tried again
         self._room_for: dict[str, str] = {}  # by card
@@ -65,13 +65,13 @@ class OnDemandController:
         if nomad.problem:  # its orders lapse, and its next report tells the planner that it is back
             self._life = secrets.token_hex(4)
         self._adopt_shares(snapshot, nomad.allocations or ())
-        experience = self._trials.experience(snapshot, nomad.allocations or ())
+        limits = self._trials.experience(snapshot, nomad.allocations or ())
         report = report_of(
             snapshot.observed,
             snapshot.intent,
             snapshot.inventory,
             self._config,
-            experience,
+            limits,
             self._life,
         )
         orders = self._orders.in_force(report.edition)
@@ -85,7 +85,7 @@ class OnDemandController:
         if nomad.node and nomad.all_visible and self._config.has_on_demand:
             self._orders.follow(nomad.node.id)
             self._send_report(nomad.node, report)
-        if experience.is_busy:
+        if limits.is_busy:
             return _WHILE_WAITING
         if ready := self._ready(changes, holders, snapshot, nomad):
             self._make(ready, snapshot)
@@ -102,7 +102,7 @@ class OnDemandController:
                 intent.shared_on_demand |= held
 
     def _keep_rooms(
-        self, snapshot: Snapshot, report: Report, orders: Orders, nomad: NomadView
+        self, snapshot: Snapshot, report: NodeReport, orders: Orders, nomad: NomadView
     ) -> None:
         """Tells Reserve where to turn allocations away. A Nomad that might lose one lets all in."""
         ordered = [
@@ -110,7 +110,7 @@ class OnDemandController:
             for card in report.cards
             if not card.obstacle and nomad.node and not nomad.node.lost_batch_problem
             for room in orders.cards.get(card.uuid, CardOrder()).keep
-            if set(room.devices) <= {piece.uuid for piece in card.pieces}
+            if set(room.devices) <= {device.uuid for device in card.devices}
         ]
         reserved_at = {id_: last.at for id_, last in snapshot.observed.handovers.items()}
         rooms = self._rooms.after(ordered, self._allocations, reserved_at, time.time())
@@ -119,7 +119,7 @@ class OnDemandController:
             self._tools.post(RoomsKept(rooms))
 
     def _wanted(
-        self, snapshot: Snapshot, report: Report, orders: Orders
+        self, snapshot: Snapshot, report: NodeReport, orders: Orders
     ) -> tuple[list[Change], set[str]]:
         """The changes to make, and the other devices that are to take no new work."""
         now, gpus = self._tools.monotonic(), {gpu.uuid: gpu for gpu in snapshot.observed.gpus}
@@ -147,7 +147,7 @@ class OnDemandController:
             self._room_for[card.uuid] = order.room_for
         return changes, withheld
 
-    def _send_report(self, node: NomadNode, report: Report) -> None:
+    def _send_report(self, node: NomadNode, report: NodeReport) -> None:
         now = self._tools.monotonic()
         is_current = self._reported == (node.id, report) and now < self._report_again_at
         if is_current or now < self._report_not_before:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.on_demand.ownership import mig_rule_for
-from nomad_gpu.core.on_demand.reporting import Experience
+from nomad_gpu.core.on_demand.reporting import CardLimits
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.snapshot import Snapshot
 from nomad_gpu.errors import BusyError, DriverError, ModePendingError, NomadGpuError, StateError
@@ -27,7 +27,7 @@ _Make = tuple[str | None, int | None, str | None]
 
 
 class CardTrials:
-    """The source of a report's Experience. Everything is by a card's UUID."""
+    """The source of a report's CardLimits. Everything is by a card's UUID."""
 
     def __init__(self, tools: Tools) -> None:
         self._tools, self._config = tools, tools.local.config
@@ -41,7 +41,7 @@ class CardTrials:
         self._in_use: dict[str, tuple[float, float]] = {}  # the latest such pause, and its end
         self._state_problem = ""
 
-    def experience(self, snapshot: Snapshot, allocations: Sequence[Allocation]) -> Experience:
+    def experience(self, snapshot: Snapshot, allocations: Sequence[Allocation]) -> CardLimits:
         self._read_profiles(snapshot)
         now = self._tools.monotonic()
         for uuid in snapshot.intent.cordons:  # an operator is seeing to it, so it is tried again
@@ -51,7 +51,7 @@ class CardTrials:
         self._failures = {u: each for u, each in self._failures.items() if now < each[1]}
         self._changed_at = {u: at for u, at in self._changed_at.items() if now < at + _SETTLES_IN}
         self._state_problem = str(self._tools.local.store.write_problem() or "")
-        return Experience(
+        return CardLimits(
             self._best_profiles(snapshot.observed.gpus),
             stuck_modes={uuid: why for uuid, (why, _) in self._stuck_modes.items()},
             failures={uuid: why for uuid, (why, _) in self._failures.items()},

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nomad_gpu.cluster.scheduling.booking import Unjudged
-from nomad_gpu.cluster.scheduling.forms import Demand
+from nomad_gpu.cluster.scheduling.kinds import Demand
 from nomad_gpu.core.on_demand.messages import BOARD, BOARD_PERIOD, FORMAT, LOCK, Board, Note, State
 from nomad_gpu.errors import NomadError, Problem
 from nomad_gpu.nomad.demands import DemandReader

@@ -6,7 +6,7 @@ from nomad_gpu.cluster.scheduling.forecast import Destination
 from nomad_gpu.core import drain_pace
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.nomad.node import NomadNode
-from nomad_gpu.workflows.cluster.forecaster import Lookout
+from nomad_gpu.workflows.cluster.forecaster import Forecaster
 
 
 def why_not_drain(node: NomadNode, victims: Collection[str]) -> str:
@@ -23,11 +23,11 @@ def why_not_drain(node: NomadNode, victims: Collection[str]) -> str:
             return f"{each} would get only one try at a place, as {problem.cause}"
     if all(each.id in victims for each in services):
         return ""
-    outlook = Lookout(node, (), lambda host: host, whole_node=True).look(services, stale=False)
-    homeless = [a for a in services if outlook[a.id].destination is not Destination.ELSEWHERE]
+    forecasts = Forecaster(node, (), lambda host: host, whole_node=True).look(services, stale=False)
+    homeless = [a for a in services if forecasts[a.id].destination is not Destination.ELSEWHERE]
     bystanders = [each for each in homeless if each.id not in victims]
     for each in bystanders:
-        if not outlook[each.id].has_place:
+        if not forecasts[each.id].has_place:
             return f"{each} has no room elsewhere, and might not get its place here back"
     if not bystanders:
         return ""

@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from nomad_gpu.cluster.explain.verdicts import explain
-from nomad_gpu.cluster.node import Host
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.planner.memory import Memory
 from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.cluster.planner.sites import Site
-from nomad_gpu.cluster.scheduling.forms import Demand
 from nomad_gpu.cluster.scheduling.future import without
+from nomad_gpu.cluster.scheduling.kinds import Demand
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
 from nomad_gpu.cluster.scheduling.matching import why_excluded
 from nomad_gpu.core.on_demand.messages import REPORTS, Note
@@ -39,7 +39,7 @@ def reporting_nodes(http: NomadHttp) -> set[str]:
 def forecast(
     http: NomadHttp,
     demands: Sequence[Demand],
-    hosts: Sequence[Host],
+    nodes: Sequence[Node],
     reporting: Collection[str],
     needed: Mapping[str, int],
 ) -> tuple[dict[str, Note], list[str]]:
@@ -49,23 +49,23 @@ def forecast(
     """
     job = demands[0].job
     usable = [
-        host
-        for host in hosts
-        if host.id in reporting and takes_orders(host)
-        if any(not why_excluded(host, job, demand.group) for demand in demands)
+        node
+        for node in nodes
+        if node.id in reporting and takes_orders(node)
+        if any(not why_excluded(node, job, demand.group) for demand in demands)
     ]
-    usable.sort(key=lambda host: sum(len(tenant.grants) for tenant in host.tenants))
+    usable.sort(key=lambda node: sum(len(allocation.grants) for allocation in node.allocations))
     sites, warnings = [], []
-    for host in usable[:_MOST_NODES]:
+    for node in usable[:_MOST_NODES]:
         try:
-            if report := read_report_by_itself(http, host.id):
-                sites.append(Site(host, report))
+            if report := read_report_by_itself(http, node.id):
+                sites.append(Site(node, report))
         except UnjudgedError as error:
-            warnings.append(unreadable_report(host.id, error))
+            warnings.append(unreadable_report(node.id, error))
     if not sites:
         return {}, warnings
     on_demand = {uuid for site in sites for uuid in site.report.uuids}
-    others = [without(host, on_demand) for host in hosts if host.pools]
+    others = [without(node, on_demand) for node in nodes if node.device_groups]
     left = {group.name: group.needed - group.room for group in explain(job, others, needed)}
     now = time.time()
     waiting = [replace(d, queued=left[d.group.name], since=now) for d in demands]

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from nomad_gpu.cluster.explain.finding import Finding
 from nomad_gpu.cluster.explain.verdicts import GroupVerdict, explain, explain_without_nodes
 from nomad_gpu.cluster.job import Job
-from nomad_gpu.cluster.node import Host, unreadable_nodes
+from nomad_gpu.cluster.node import Node, unreadable_nodes
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError, require_within_limits
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.on_demand.messages import Note, State
 from nomad_gpu.errors import NomadError, Problem, RefusedError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.acl import hidden_allocations
-from nomad_gpu.nomad.cluster import read_hosts
+from nomad_gpu.nomad.cluster import read_gpu_nodes
 from nomad_gpu.nomad.demands import demands_in
 from nomad_gpu.nomad.deployments import Deployments
 from nomad_gpu.nomad.http import NomadHttp
@@ -117,16 +117,16 @@ def explain_job(http: NomadHttp, spec: Spec, registered: bool) -> Explanation:
     )
     reporting = reporting_nodes(http)
     too_large = _why_too_large(job)
-    hosts = None if too_large else _hosts(http, stays, reporting)
-    stops = recent_stops(http, job, allocations.moved, hosts or []) if registered else []
-    if hosts is not None:
-        hosts, unchecked = _with_node_rules(http, job, hosts)
-        notes = [*hidden_allocations(http), *unreadable_nodes(hosts), *unchecked, *notes]
-        groups = explain(job, [host for host in hosts if host.pools], counts)
+    nodes = None if too_large else _hosts(http, stays, reporting)
+    stops = recent_stops(http, job, allocations.moved, nodes or []) if registered else []
+    if nodes is not None:
+        nodes, unchecked = _with_node_rules(http, job, nodes)
+        notes = [*hidden_allocations(http), *unreadable_nodes(nodes), *unchecked, *notes]
+        groups = explain(job, [node for node in nodes if node.device_groups], counts)
         result = _held_back(Explanation(job, groups, failures, despite, notes, stops), held_back)
         if result.placeable or held_back:
             return result
-        return _with_on_demand(result, http, spec, hosts, reporting, as_it_runs)
+        return _with_on_demand(result, http, spec, nodes, reporting, as_it_runs)
     if not (failures or despite or stops or held_back):
         raise too_large or RefusedError(
             "the token may not read nodes, and Nomad's scheduler gave it no verdict on the job",
@@ -174,12 +174,12 @@ def _with_on_demand(
     result: Explanation,
     http: NomadHttp,
     spec: Spec,
-    hosts: Sequence[Host],
+    nodes: Sequence[Node],
     reporting: Collection[str],
     is_waiting: bool,
 ) -> Explanation:
     """Adds what would be made for the job. For one that waits, the planner's own word counts."""
-    if not reporting and any(host.has_on_demand for host in hosts):
+    if not reporting and any(node.has_on_demand for node in nodes):
         note = "some GPUs are made on demand, but the token may not read what could be made"
         return replace(result, notes=[*result.notes, note])
     if reporting and result.job.runs_everywhere:
@@ -188,7 +188,7 @@ def _with_on_demand(
     needed, demands = {group.name: group.needed for group in result.groups}, demands_in(spec)
     if not (reporting and demands):
         return result
-    plans, unread = forecast(http, demands, hosts, reporting, needed)
+    plans, unread = forecast(http, demands, nodes, reporting, needed)
     result = replace(result, notes=[*result.notes, *unread])
     if not plans:
         return result
@@ -250,27 +250,27 @@ def _allocations(http: NomadHttp, job: Job) -> jobs.Allocations:
 
 def _hosts(
     http: NomadHttp, stays: Callable[[Allocation], bool], reporting: Collection[str]
-) -> list[Host] | None:
+) -> list[Node] | None:
     """The nodes that have GPUs, or None if the token may not read nodes."""
     try:
-        return read_hosts(http, stays, also=reporting)
+        return read_gpu_nodes(http, stays, also=reporting)
     except NomadError as error:
         if error.status != 403:
             raise
     return None
 
 
-def _with_node_rules(http: NomadHttp, job: Job, hosts: list[Host]) -> tuple[list[Host], list[str]]:
+def _with_node_rules(http: NomadHttp, job: Job, nodes: list[Node]) -> tuple[list[Node], list[str]]:
     """The hosts with their verdicts on the job's rules, and a note on each rule that lacks some."""
     rules = [rule for group in job.groups for rule in group.constraints]
     rules += [affinity.rule for group in job.groups for affinity in group.affinities]
-    hosts = with_verdicts(http, hosts, rules)
-    assumed = dict.fromkeys(unjudged(hosts, rules), True)
+    nodes = with_verdicts(http, nodes, rules)
+    assumed = dict.fromkeys(unjudged(nodes, rules), True)
     notes = [
         f"the nodes have over {MOST_VALUES} values for {rule}, so some were taken to meet it"
         for rule in assumed
     ]
-    return [replace(host, verdicts={**assumed, **host.verdicts}) for host in hosts], notes
+    return [replace(node, verdicts={**assumed, **node.verdicts}) for node in nodes], notes
 
 
 def _plan(http: NomadHttp, spec: Spec) -> jobs.Plan | None:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from nomad_gpu.cluster.fleet.cards import FleetNode
 from nomad_gpu.cluster.fleet.targets import Targets, choose
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.remote import paths
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.acl import hidden_allocations
@@ -17,33 +17,32 @@ from nomad_gpu.nomad.variables import Variables
 class Survey:
     """The nodes that were asked for, by name."""
 
-    nodes: list[FleetNode]
+    nodes: list[Node]
     warnings: list[str]
 
 
-def find_nodes(http: NomadHttp, targets: Targets, stale: bool = True) -> list[FleetNode]:
+def find_nodes(http: NomadHttp, targets: Targets, stale: bool = True) -> list[Node]:
     """The nodes that are meant, without their allocations."""
-    hosts = read_nodes(http, stale)
+    nodes = read_nodes(http, stale)
     try:
         listening = Variables(http).under(paths.DOORBELLS, stale).keys()
     except NomadError as error:
         if error.status != 403:
             raise
         listening = {}.keys()
-    return [FleetNode(host, host.id in listening) for host in choose(hosts, targets, listening)]
+    return [
+        replace(node, listens=node.id in listening) for node in choose(nodes, targets, listening)
+    ]
 
 
 def survey(
-    http: NomadHttp, targets: Targets, matters: Callable[[FleetNode], object] = lambda node: True
+    http: NomadHttp, targets: Targets, matters: Callable[[Node], object] = lambda node: True
 ) -> Survey:
     """The nodes that are meant. Each that `matters` comes with the holders of its devices."""
     nodes = find_nodes(http, targets)
-    wanted = [node.host for node in nodes if matters(node)]
-    filled = {host.id: host for host in with_holders(http, wanted)}
-    nodes = [
-        replace(node, host=filled[node.host.id]) if node.host.id in filled else node
-        for node in nodes
-    ]
+    wanted = [node for node in nodes if matters(node)]
+    filled = {node.id: node for node in with_holders(http, wanted)}
+    nodes = [filled.get(node.id, node) for node in nodes]
     if not nodes:
         return Survey([], ["no node offers an NVIDIA GPU"])
     return Survey(nodes, hidden_allocations(http) if wanted else [])

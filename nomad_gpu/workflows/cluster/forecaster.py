@@ -5,24 +5,24 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from nomad_gpu.cluster.deadline import TO_STOP_IT, Deadline
-from nomad_gpu.cluster.node import Host, unreadable_nodes
+from nomad_gpu.cluster.node import Node, unreadable_nodes
 from nomad_gpu.cluster.scheduling import future
 from nomad_gpu.cluster.scheduling.booking import Mover
-from nomad_gpu.cluster.scheduling.forecast import Destination, Prospect, prospects
+from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast, prospects
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError, require_within_limits
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.errors import NomadError, Problem, RefusedError
-from nomad_gpu.nomad.cluster import read_facts, read_hosts, read_some_hosts
+from nomad_gpu.nomad.cluster import read_attributes, read_gpu_nodes, read_some_nodes
 from nomad_gpu.nomad.movers import read_movers
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.node_filters import with_verdicts
 from nomad_gpu.nomad.queue import read_queue
 from nomad_gpu.workflows.local_node import NomadAccessResult
 
-Outlook = Mapping[str, Prospect]  # by allocation id
+Forecasts = Mapping[str, Forecast]  # by allocation id
 
 
-class Lookout:
+class Forecaster:
     """The source of the outlook for one drain or re-partition.
 
     `leaving` has the UUIDs of the devices that go. For a re-partition, `reshaped` turns this node
@@ -34,7 +34,7 @@ class Lookout:
         self,
         node: NomadNode,
         leaving: Collection[str],
-        reshaped: Callable[[Host], Host] | None = None,
+        reshaped: Callable[[Node], Node] | None = None,
         *,
         doubt: str = "",
         whole_node: bool = False,
@@ -46,17 +46,17 @@ class Lookout:
     def has_new_layout(self) -> bool:
         return self._reshaped is not None
 
-    def look(self, allocations: Sequence[Allocation], stale: bool = True) -> Outlook:
+    def look(self, allocations: Sequence[Allocation], stale: bool = True) -> Forecasts:
         """The outlook over the whole cluster, which is the largest read that the plugin makes."""
         if not allocations:
             return {}
         http = self._node.http
         movers, unjudged = self._movers(allocations, stale)
         rules = [rule for mover in movers for rule in mover.group.constraints]
-        hosts = with_verdicts(http, read_hosts(http, stale=stale), rules, stale)
-        return self._judge(allocations, movers, hosts, stale) | unjudged
+        nodes = with_verdicts(http, read_gpu_nodes(http, stale=stale), rules, stale)
+        return self._judge(allocations, movers, nodes, stale) | unjudged
 
-    def look_if_allowed(self, allocations: Sequence[Allocation], stale: bool) -> Outlook:
+    def look_if_allowed(self, allocations: Sequence[Allocation], stale: bool) -> Forecasts:
         """The same, but unknown after an error that will not pass, such as a missing right."""
         try:
             return self.look(allocations, stale)
@@ -65,23 +65,23 @@ class Lookout:
                 raise
             return _unknown(allocations, str(error))
 
-    def look_again(self, earlier: Outlook, allocations: Sequence[Allocation]) -> Outlook:
+    def look_again(self, earlier: Forecasts, allocations: Sequence[Allocation]) -> Forecasts:
         """The leader's word on only the nodes where these had room."""
         places = (earlier[each.id].host for each in allocations if each.id in earlier)
-        node_ids = {self._node.id, *(host.id for host in places if host)}
-        hosts = read_some_hosts(self._node.http, sorted(node_ids))
+        node_ids = {self._node.id, *(node.id for node in places if node)}
+        nodes = read_some_nodes(self._node.http, sorted(node_ids))
         movers, unjudged = self._movers(allocations, stale=False)
-        return self._judge(allocations, movers, hosts, stale=False) | unjudged
+        return self._judge(allocations, movers, nodes, stale=False) | unjudged
 
     def _movers(
         self, allocations: Sequence[Allocation], stale: bool
-    ) -> tuple[list[Mover], dict[str, Prospect]]:
+    ) -> tuple[list[Mover], dict[str, Forecast]]:
         """Those that can be judged, and the prospects of those whose own job cannot."""
         by_group = defaultdict(list)
         for allocation in allocations:
             by_group[allocation.group_key].append(allocation)
         movers: list[Mover] = []
-        unjudged: dict[str, Prospect] = {}
+        unjudged: dict[str, Forecast] = {}
         for members in by_group.values():
             try:
                 own = read_movers(self._node.http, members, stale)
@@ -95,15 +95,15 @@ class Lookout:
         self,
         allocations: Sequence[Allocation],
         movers: Sequence[Mover],
-        hosts: Sequence[Host],
+        nodes: Sequence[Node],
         stale: bool,
-    ) -> dict[str, Prospect]:
+    ) -> dict[str, Forecast]:
         present, reshaped, here = [], None, self._node.id
-        for host in hosts:
-            if host.id != here:
-                present.append(host)
+        for node in nodes:
+            if node.id != here:
+                present.append(node)
                 continue
-            own = future.without(host, self._leaving)
+            own = future.without(node, self._leaving)
             present.append(replace(own, closed="is draining") if self._whole_node else own)
             reshaped = self._reshaped(own) if self._reshaped else None
         found = prospects(movers, present, reshaped)
@@ -114,9 +114,11 @@ class Lookout:
                 found = _doubted(found, queue)
             elif queue:
                 # The waiting jobs have constraints of their own.
-                reshaped = replace(reshaped, facts=read_facts(self._node.http, here, stale))
+                reshaped = replace(
+                    reshaped, attributes=read_attributes(self._node.http, here, stale)
+                )
                 found = prospects(movers, present, reshaped, queue)
-        if unread := unreadable_nodes(hosts):
+        if unread := unreadable_nodes(nodes):
             found = [p if p.has_place else replace(p, why=f"{p.why}; {unread[0]}") for p in found]
         by_id = {each.allocation.id: each for each in found}
         return _unknown(allocations, "Nomad no longer has its job") | by_id
@@ -124,35 +126,37 @@ class Lookout:
 
 def first_look(
     nomad: NomadAccessResult,
-    lookout: Lookout,
+    forecaster: Forecaster,
     allocations: Sequence[Allocation],
     deadline: Deadline,
-) -> Outlook:
+) -> Forecasts:
     """The outlook to show an operator, with when each allocation would be stopped.
 
     A caller with no patience is one that comes back later, so it gets an error that may pass.
     """
     try:
-        outlook = nomad.patience.ask(lambda: lookout.look(allocations))
+        forecasts = nomad.patience.ask(lambda: forecaster.look(allocations))
     except (NomadError, RefusedError) as error:
         if isinstance(error, NomadError) and error.is_transient and not nomad.patience.seconds:
             raise
-        outlook = _unknown(allocations, str(error))
-    outlook = {id_: replace(each, timing=deadline.timing(each)) for id_, each in outlook.items()}
+        forecasts = _unknown(allocations, str(error))
+    forecasts = {
+        id_: replace(each, timing=deadline.timing(each)) for id_, each in forecasts.items()
+    }
     if nomad.node and (problem := nomad.node.lost_batch_problem):
-        at_risk = (each for each in outlook.values() if deadline.forces(each.allocation))
-        return outlook | {each.allocation.id: _warned_of_loss(each, problem) for each in at_risk}
-    return outlook
+        at_risk = (each for each in forecasts.values() if deadline.forces(each.allocation))
+        return forecasts | {each.allocation.id: _warned_of_loss(each, problem) for each in at_risk}
+    return forecasts
 
 
-def _warned_of_loss(prospect: Prospect, problem: Problem) -> Prospect:
+def _warned_of_loss(forecast: Forecast, problem: Problem) -> Forecast:
     """Warns of every batch job, since a place that is free now may be taken by the deadline."""
-    if prospect.allocation.kind != "batch":
-        return prospect
-    warning = f"{prospect.allocation} can be lost if the deadline stops it: {problem}"
-    if prospect.warning:
-        warning += f". Also, {prospect.warning}"
-    return replace(prospect, warning=warning)
+    if forecast.allocation.kind != "batch":
+        return forecast
+    warning = f"{forecast.allocation} can be lost if the deadline stops it: {problem}"
+    if forecast.warning:
+        warning += f". Also, {forecast.warning}"
+    return replace(forecast, warning=warning)
 
 
 def of_a_drain(
@@ -160,38 +164,38 @@ def of_a_drain(
     devices: Collection[str],
     users: Sequence[Allocation],
     deadline: Deadline,
-) -> Outlook:
+) -> Forecasts:
     """Where the users of those devices would go, as far as they can be seen."""
     if nomad.node is None:
         return {}
     stoppable = [each for each in users if each.stoppable]
-    return first_look(nomad, Lookout(nomad.node, devices), stoppable, deadline)
+    return first_look(nomad, Forecaster(nomad.node, devices), stoppable, deadline)
 
 
-def require_leave_to_stop(outlook: Outlook, deadline: Deadline) -> None:
+def require_leave_to_stop(forecasts: Forecasts, deadline: Deadline) -> None:
     """Refuses a reset or a re-partition that could not end, before it has moved anything."""
-    if held_up := deadline.held_up_by(outlook.values()):
+    if held_up := deadline.held_up_by(forecasts.values()):
         raise RefusedError(f"{held_up[0]}. Nothing was changed", fix=f"make room, {TO_STOP_IT}")
 
 
-def require_places(lookout: Lookout, outlook: Outlook) -> Outlook:
+def require_places(forecaster: Forecaster, forecasts: Forecasts) -> Forecasts:
     """Raises if a service or a system job has no place, once the leader has said so too.
 
     Batch jobs need none, since an unattended run only waits for them.
     """
-    if _stranded(outlook):
-        outlook = lookout.look([each.allocation for each in outlook.values()], stale=False)
-    if stranded := _stranded(outlook):
+    if _stranded(forecasts):
+        forecasts = forecaster.look([each.allocation for each in forecasts.values()], stale=False)
+    if stranded := _stranded(forecasts):
         fix = "make room for it, or run `nomad-gpu mig apply` with --deadline"
         raise RefusedError(str(stranded[0]), fix=fix)
-    return outlook
+    return forecasts
 
 
-def _stranded(outlook: Outlook) -> list[Prospect]:
-    return [each for each in outlook.values() if not (each.has_place or each.allocation.is_batch)]
+def _stranded(forecasts: Forecasts) -> list[Forecast]:
+    return [each for each in forecasts.values() if not (each.has_place or each.allocation.is_batch)]
 
 
-def _doubted(found: Sequence[Prospect], doubt: str) -> list[Prospect]:
+def _doubted(found: Sequence[Forecast], doubt: str) -> list[Forecast]:
     why = f"it fits on the new layout, but {doubt}"
     return [
         replace(each, destination=Destination.UNKNOWN, host=None, why=why)
@@ -201,5 +205,5 @@ def _doubted(found: Sequence[Prospect], doubt: str) -> list[Prospect]:
     ]
 
 
-def _unknown(allocations: Sequence[Allocation], why: str) -> dict[str, Prospect]:
-    return {each.id: Prospect(each, Destination.UNKNOWN, why=why) for each in allocations}
+def _unknown(allocations: Sequence[Allocation], why: str) -> dict[str, Forecast]:
+    return {each.id: Forecast(each, Destination.UNKNOWN, why=why) for each in allocations}

@@ -6,13 +6,20 @@ from dataclasses import replace
 from functools import partial
 
 from nomad_gpu.cluster.job import Constraint
-from nomad_gpu.cluster.node import Host, unreadable_nodes
+from nomad_gpu.cluster.node import Node, unreadable_nodes
 from nomad_gpu.cluster.planner.sites import Site
-from nomad_gpu.cluster.scheduling.forms import Demand
+from nomad_gpu.cluster.scheduling.kinds import Demand
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
-from nomad_gpu.core.on_demand.messages import FORMAT, LOCK, ORDERS, REPORT_PERIOD, REPORTS, Report
+from nomad_gpu.core.on_demand.messages import (
+    FORMAT,
+    LOCK,
+    ORDERS,
+    REPORT_PERIOD,
+    REPORTS,
+    NodeReport,
+)
 from nomad_gpu.nomad.clock import ServersClock
-from nomad_gpu.nomad.cluster import read_hosts
+from nomad_gpu.nomad.cluster import read_gpu_nodes
 from nomad_gpu.nomad.demands import DemandReader
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.isolation import by_itself
@@ -27,12 +34,12 @@ _VERDICTS_LAST = 30.0
 _REMOVED_AFTER = 86400.0  # the variables of a node that has stopped reporting
 
 
-def read_report(variables: Variables, node_id: str) -> Report | None:
+def read_report(variables: Variables, node_id: str) -> NodeReport | None:
     """None if the node has none that this release can read."""
     return _report_in(variables.read(REPORTS + node_id, stale=True))
 
 
-def read_report_by_itself(http: NomadHttp, node_id: str) -> Report | None:
+def read_report_by_itself(http: NomadHttp, node_id: str) -> NodeReport | None:
     """None if the node has none. Raises UnjudgedError if it has one that cannot be read."""
     document = by_itself(http, partial(Variables(http).read, REPORTS + node_id, stale=True))
     report = _report_in(document)
@@ -42,8 +49,8 @@ def read_report_by_itself(http: NomadHttp, node_id: str) -> Report | None:
     return report
 
 
-def _report_in(document: Document | None) -> Report | None:
-    report = decoded(document, Report)
+def _report_in(document: Document | None) -> NodeReport | None:
+    report = decoded(document, NodeReport)
     return report if report and report.format == FORMAT else None
 
 
@@ -52,11 +59,11 @@ def unreadable_report(node_id: str, error: UnjudgedError) -> str:
     return f"nothing is made on node {node_id[:8]}, whose report was not judged, as {error}"
 
 
-def takes_orders(host: Host) -> bool:
+def takes_orders(node: Node) -> bool:
     """Whether a node's report still counts. One that offers no device can send no summary."""
-    if host.is_unreadable:
+    if node.is_unreadable:
         return False
-    return host.status == "ready" and (host.has_on_demand or not host.pools)
+    return node.status == "ready" and (node.has_on_demand or not node.device_groups)
 
 
 class Survey:
@@ -73,10 +80,10 @@ class Survey:
             self.clock.note(lock.written_at)
         self._reader = DemandReader(http, _MOST_READS, self.clock.now)
         self._heard: dict[str, tuple[int, float]] = {}  # each report's index, and when that was new
-        self._reports: dict[str, tuple[int, Report | None]] = {}  # with the variable's index
+        self._reports: dict[str, tuple[int, NodeReport | None]] = {}  # with the variable's index
         self._report_problems: dict[str, UnjudgedError] = {}  # by node
         self._node_warnings: list[str] = []
-        self._hosts: list[Host] = []
+        self._hosts: list[Node] = []
         self._demands: list[Demand] = []
         self._hosts_at: object = None
         self._demands_at: tuple[int, int] | None = None
@@ -103,9 +110,9 @@ class Survey:
         if self._read_hosts(reports):
             # An allocation that is newly placed must not also be counted as queued.
             self._read_demands()
-        hosts = self._with_verdicts([host for host in self._hosts if host.id in reports])
+        nodes = self._with_verdicts([host for host in self._hosts if host.id in reports])
         judged = [d for d in self._demands if self._verdicts.keys() >= set(_node_rules(d))]
-        return [Site(host, reports[host.id]) for host in hosts], judged
+        return [Site(host, reports[host.id]) for host in nodes], judged
 
     def _read_reports(self) -> None:
         listed = self._variables.under(REPORTS, stale=True)
@@ -149,12 +156,12 @@ class Survey:
         indexes = [self._http.index_of(path) for path in ("/v1/nodes", "/v1/allocations")]
         if (indexes, set(node_ids)) == self._hosts_at:
             return False
-        hosts = read_hosts(self._http, also=node_ids)
-        self._node_warnings = unreadable_nodes(hosts)
-        self._hosts, self._hosts_at = list(filter(takes_orders, hosts)), (indexes, set(node_ids))
+        nodes = read_gpu_nodes(self._http, also=node_ids)
+        self._node_warnings = unreadable_nodes(nodes)
+        self._hosts, self._hosts_at = list(filter(takes_orders, nodes)), (indexes, set(node_ids))
         return True
 
-    def _with_verdicts(self, hosts: Sequence[Host]) -> list[Host]:
+    def _with_verdicts(self, nodes: Sequence[Node]) -> list[Node]:
         """Judges the rules that are new, and then the oldest, and gives each host its verdicts.
 
         A job with few rules comes first, so that it does not wait for one with many.
@@ -167,14 +174,14 @@ class Survey:
         due = [rule for rule, at in judged_at.items() if now >= at + _VERDICTS_LAST]
         for rule in sorted(due, key=lambda rule: judged_at[rule])[:_MOST_RULES]:
             # With no verdict, a node is taken to meet the rule. If it does not, we back off.
-            judged = with_verdicts(self._http, hosts, [rule])
-            self._verdicts[rule] = now, {host.id: host.verdicts.get(rule, True) for host in judged}
+            judged = with_verdicts(self._http, nodes, [rule])
+            self._verdicts[rule] = now, {node.id: node.verdicts.get(rule, True) for node in judged}
             if self._monotonic() > now + _LONGEST_JUDGING:
                 break
         by_rule = {rule: by_id for rule, (_, by_id) in self._verdicts.items()}
         return [
-            replace(host, verdicts={r: by_id.get(host.id, False) for r, by_id in by_rule.items()})
-            for host in hosts
+            replace(node, verdicts={r: by_id.get(node.id, False) for r, by_id in by_rule.items()})
+            for node in nodes
         ]
 
 
@@ -182,12 +189,12 @@ def _node_rules(demand: Demand) -> list[Constraint]:
     return list(filter(needs_verdict, demand.group.constraints))
 
 
-def _is_at_rest(report: Report) -> bool:
+def _is_at_rest(report: NodeReport) -> bool:
     """Whether there is nothing to give back: no instance, no sharing and no withdrawal."""
     for card in report.cards:
-        forms = report.models[card.model].forms
-        present = [forms[piece.form] for piece in card.pieces]
-        is_cut_up = any(f.can_be_made for f in forms) and not all(f.is_whole for f in present)
-        if card.withdrawn or is_cut_up or any(form.is_shared_on_demand for form in present):
+        kinds = report.models[card.model].kinds
+        present = [kinds[device.kind] for device in card.devices]
+        is_cut_up = any(f.can_be_made for f in kinds) and not all(f.is_whole for f in present)
+        if card.withdrawn or is_cut_up or any(kind.is_shared_on_demand for kind in present):
             return False
     return True

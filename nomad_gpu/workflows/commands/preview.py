@@ -11,7 +11,7 @@ from nomad_gpu.core.records import Intent
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.workflows import patience, reset_checks
 from nomad_gpu.workflows.cluster import forecaster as lookout
-from nomad_gpu.workflows.cluster.forecaster import Outlook
+from nomad_gpu.workflows.cluster.forecaster import Forecasts
 from nomad_gpu.workflows.commands.selection import (
     Selection,
     choose_layouts,
@@ -97,13 +97,13 @@ def _emptying(
     devices = selection.observed.uuids_of(selection.gpus)
     users = nomad.users_of(devices)
     deadline = deadline_of(local, selection.command, selection.observed)
-    outlook = lookout.of_a_drain(nomad, devices, users, deadline)
-    moves = [move_of(each.allocation, each) for each in outlook.values()]
+    forecasts = lookout.of_a_drain(nomad, devices, users, deadline)
+    moves = [move_of(each.allocation, each) for each in forecasts.values()]
     result = Preview(selection.names, moves=moves, nomad_problem=nomad.problem)
     try:
         nomad.require_all(selection.command.force)
         if selection.command.action is Action.RESET:
-            lookout.require_leave_to_stop(outlook, deadline)
+            lookout.require_leave_to_stop(forecasts, deadline)
     except RefusedError as error:
         result = replace(result, obstacle=str(error))
     return result, users
@@ -116,7 +116,7 @@ def _apply(local: LocalNode, command: Command, seconds: float) -> Preview:
     obstacle = _other_change(local, intent)
     try:
         plan.require_possible(command.force)
-        lookout.require_leave_to_stop(plan.outlook, deadline)
+        lookout.require_leave_to_stop(plan.forecasts, deadline)
     except RefusedError as error:
         obstacle = obstacle or str(error)
     is_done = all(_is_applied(each, intent) for each in plan.gpus)
@@ -138,16 +138,16 @@ def _other_change(local: LocalNode, intent: Intent) -> str:
 
 
 def preview_of_plan(plan: Plan) -> Preview:
-    layouts = [_layout_change(each, plan.outlook) for each in plan.gpus]
+    layouts = [_layout_change(each, plan.forecasts) for each in plan.gpus]
     return Preview(
         [each.gpu for each in layouts],
-        moves=[move_of(each.allocation, each) for each in plan.outlook.values()],
+        moves=[move_of(each.allocation, each) for each in plan.forecasts.values()],
         nomad_problem=plan.nomad.problem,
         layouts=layouts,
     )
 
 
-def _layout_change(plan: GpuPlan, outlook: Outlook) -> LayoutChange:
+def _layout_change(plan: GpuPlan, forecasts: Forecasts) -> LayoutChange:
     gpu = plan.gpu
     return LayoutChange(
         GpuName(gpu.index, gpu.uuid),
@@ -159,7 +159,7 @@ def _layout_change(plan: GpuPlan, outlook: Outlook) -> LayoutChange:
         ),
         changes=plan.changes,
         kept=sorted(plan.kept),
-        moves=[move_of(each, outlook.get(each.id)) for each in plan.moving],
+        moves=[move_of(each, forecasts.get(each.id)) for each in plan.moving],
         may_move=[
             move_of(each, None) for each in plan.moving if not each.uses(plan.leaving - plan.kept)
         ],

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from nomad_gpu.cluster.fleet.cards import FleetNode
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.remote import paths
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.cluster import read_moved
@@ -60,7 +60,7 @@ def read_stops(http: NomadHttp, namespace: str, node_id: str) -> list[Entry]:
     return report.entries if report else []
 
 
-def read_histories(http: NomadHttp, nodes: Sequence[FleetNode]) -> list[RemoteHistory]:
+def read_histories(http: NomadHttp, nodes: Sequence[Node]) -> list[RemoteHistory]:
     """One for each node. Each that reports its history takes a request."""
     variables, found = Variables(http), {}
     gap = "only what Nomad itself knows is shown, as {}"
@@ -68,7 +68,7 @@ def read_histories(http: NomadHttp, nodes: Sequence[FleetNode]) -> list[RemoteHi
     for node in (each for each in nodes if each.has_opted_in):
         gaps[node] = gap.format("it has not reported its history")
         try:
-            if report := _read(variables, paths.history(node.host.id)):
+            if report := _read(variables, paths.history(node.id)):
                 rest = f"only its newest {len(report.entries)} entries are shown; it keeps more"
                 found[node] = RemoteHistory(report.entries, "" if report.is_whole else rest)
         except NomadError as error:
@@ -76,10 +76,10 @@ def read_histories(http: NomadHttp, nodes: Sequence[FleetNode]) -> list[RemoteHi
                 raise
             gaps[node] = gap.format("the token lacks the policy from `nomad-gpu policy viewer`")
     silent = [node for node in nodes if node not in found]
-    moved = read_moved(http, [node.host for node in silent])
+    moved = read_moved(http, silent)
     for node in silent:
         entries = _troubles(node)
-        for each in (each for each in moved if each.node == node.host.id):
+        for each in (each for each in moved if each.node == node.id):
             evidence = {"allocation": each.id, "namespace": each.namespace, "job": each.job}
             reason = "Nomad was asked to move it, and keeps no reason"
             entries.append(Entry(each.changed_at, "stop", str(each), reason, evidence))
@@ -87,7 +87,7 @@ def read_histories(http: NomadHttp, nodes: Sequence[FleetNode]) -> list[RemoteHi
     return [found[node] for node in nodes]
 
 
-def _troubles(node: FleetNode) -> list[Entry]:
+def _troubles(node: Node) -> list[Entry]:
     """The beginnings of the faults and cordons that still stand."""
     entries = []
     for card, trouble in node.troubles:

@@ -32,7 +32,7 @@ class RolloutRecord:
     def __init__(
         self, variables: Variables, command: Command, targets: Targets, node_count: int
     ) -> None:
-        typed = [sorted(words_of(command.gpus)), sorted(targets.nodes), sorted(targets.pools)]
+        typed = [sorted(words_of(command.gpus)), sorted(targets.nodes), sorted(targets.node_pools)]
         self._path = paths.ROLLOUTS + hashlib.sha256(msgspec.json.encode(typed)).hexdigest()[:16]
         self._variables = variables
         self._is_kept = command.action is Action.RESET and node_count > 1

@@ -27,7 +27,7 @@ from nomad_gpu.cluster.remote.messages import (
     Stage,
 )
 from nomad_gpu.cluster.remote.previews import Outcome, Preview
-from nomad_gpu.cluster.scheduling.forecast import Prospect
+from nomad_gpu.cluster.scheduling.forecast import Forecast
 from nomad_gpu.core.requests import Source
 from nomad_gpu.errors import CalledOffError, NomadGpuError, NoMatchError, RefusedError
 from nomad_gpu.nomad.variables import Document, Variables, decoded
@@ -165,9 +165,9 @@ class Responder:
         }
         history.record("remote", names_of(selection.gpus), printable(str(ticket.command))[:200])
 
-        def confirm(prospects: Sequence[Prospect]) -> None:
+        def confirm(forecasts: Sequence[Forecast]) -> None:
             named = {move.id for move in ticket.preview.moves}
-            others = [each.allocation for each in prospects if each.allocation.id not in named]
+            others = [each.allocation for each in forecasts if each.allocation.id not in named]
             if others and not request.may_stop_more:
                 cause = f"{others[0]} has arrived since the plan, so nothing was changed"
                 raise RefusedError(cause, fix="run the command again")

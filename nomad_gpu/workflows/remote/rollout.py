@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from nomad_gpu.cluster.fleet.cards import FleetNode
 from nomad_gpu.cluster.fleet.targets import Targets, why_unavailable
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.remote import paths
 from nomad_gpu.cluster.remote.messages import TICKET_LIFE, Line, Reply, Stage
 from nomad_gpu.cluster.remote.previews import Move, Preview
@@ -40,7 +40,7 @@ class Result(Enum):
 class Part:
     """One node's part in a rollout."""
 
-    node: FleetNode
+    node: Node
     result: Result = Result.NOT_STARTED
     preview: Preview | None = None  # as the operator was shown it
     changed: bool = False
@@ -52,7 +52,7 @@ class Part:
 
     @property
     def name(self) -> str:
-        return self.node.host.name
+        return self.node.name
 
 
 def parts_for(http: NomadHttp, targets: Targets) -> list[Part]:
@@ -60,7 +60,7 @@ def parts_for(http: NomadHttp, targets: Targets) -> list[Part]:
     nodes = find_nodes(http, targets, stale=False)
     if deaf := [node for node in nodes if node.has_opted_in and not node.listens]:
         # A list leaves out what the token may not see. This raises if that is the cause.
-        Variables(http).read(paths.doorbell(deaf[0].host.id))
+        Variables(http).read(paths.doorbell(deaf[0].id))
     return [
         Part(node, Result.UNAVAILABLE, error=str(why))
         if (why := why_unavailable(node))
@@ -83,7 +83,7 @@ class Rollout:
 
     def __init__(self, exchange: Exchange, parts: Sequence[Part], watcher: Watcher) -> None:
         self._exchange, self._watcher = exchange, watcher
-        self._parts = {part.node.host.id: part for part in parts}
+        self._parts = {part.node.id: part for part in parts}
         self._agreed: set[tuple[str, str, bool]] = set()  # jobs, each with whether it has a place
         self._told_to_run: set[str] = set()  # and not known to have refused the ticket
         self._overdue: set[str] = set()
@@ -137,8 +137,8 @@ class Rollout:
     def _send(self, part: Part, ticket: str | None = None) -> None:
         part.lines_read = 0
         if ticket:
-            self._told_to_run.add(part.node.host.id)
-        self._exchange.send(part.node.host.id, ticket, self._stops_anything)
+            self._told_to_run.add(part.node.id)
+        self._exchange.send(part.node.id, ticket, self._stops_anything)
 
     def _last_words(self, quietly: bool) -> list[tuple[Part, Reply]]:
         """Passes progress on, except a plan's if `quietly`, and gives the final replies."""
@@ -179,11 +179,11 @@ class Rollout:
                 self._end(part, Result.FAILED, str(error))
 
     def _advance(self, part: Part, reply: Reply) -> None:
-        if reply.outcome and self._exchange.is_to_run(part.node.host.id):
+        if reply.outcome and self._exchange.is_to_run(part.node.id):
             part.changed |= reply.outcome.changed
             self._cluster_changed_at = time.monotonic()
         if reply.stage is Stage.EXPIRED:
-            self._told_to_run.discard(part.node.host.id)
+            self._told_to_run.discard(part.node.id)
         if reply.stage is Stage.DONE:
             self._end(part, Result.DONE)
         elif reply.stage not in (Stage.PLANNED, Stage.EXPIRED):

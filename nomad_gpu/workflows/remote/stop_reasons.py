@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from nomad_gpu.cluster.job import Job
-from nomad_gpu.cluster.node import Host
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.remote import paths
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.errors import NomadError
@@ -29,16 +29,16 @@ class Stop:
 
 
 def recent_stops(
-    http: NomadHttp, job: Job, moved: Sequence[Allocation], hosts: Sequence[Host]
+    http: NomadHttp, job: Job, moved: Sequence[Allocation], nodes: Sequence[Node]
 ) -> list[Stop]:
     """The newest moves of the job's allocations that had GPUs, among those that Nomad still has."""
     groups = {group.name for group in job.groups if group.requests}
     had_gpus = [each for each in moved if each.group in groups]
-    by_id, reported = {host.id: host for host in hosts}, cache(partial(read_stops, http))
+    by_id, reported = {node.id: node for node in nodes}, cache(partial(read_stops, http))
     stops = []
     for allocation in sorted(had_gpus, key=lambda each: each.changed_at)[-MOST_STOPS:]:
-        host = by_id.get(allocation.node)
-        name = host.name if host else f"node {allocation.node[:8]}"
+        node = by_id.get(allocation.node)
+        name = node.name if node else f"node {allocation.node[:8]}"
         why_unknown = "nomad-gpu has reported no stop of it, which needs remote_control = true"
         try:
             entries = reported(job.namespace, allocation.node)
@@ -50,19 +50,19 @@ def recent_stops(
         if own := [each for each in entries if each.evidence.get("allocation") == allocation.id]:
             stops.append(Stop(allocation, name, own[0].time, own[0].reason, own[0].evidence))
         else:
-            reason = f"the reason is not known: {why_unknown}.{_signs(http, allocation, host)}"
+            reason = f"the reason is not known: {why_unknown}.{_signs(http, allocation, node)}"
             stops.append(Stop(allocation, name, allocation.changed_at, reason, None))
     return stops
 
 
-def _signs(http: NomadHttp, allocation: Allocation, host: Host | None) -> str:
+def _signs(http: NomadHttp, allocation: Allocation, node: Node | None) -> str:
     """What is wrong at present with where it ran, which is likely to be the reason."""
-    if host is None:
+    if node is None:
         return ""
-    offered = {slot.id: slot for pool in host.pools for slot in pool.slots}
+    offered = {device_id.id: device_id for group in node.device_groups for device_id in group.ids}
     for grant in jobs.grants_of(http, allocation):
         if grant.id not in offered:
             return " Its device is no longer offered, as after a change of MIG layout."
         if reason := offered[grant.id].unavailable:
             return f" Its device is now out of service: {reason}"
-    return f" Its node {host.closed}" if host.closed else ""
+    return f" Its node {node.closed}" if node.closed else ""

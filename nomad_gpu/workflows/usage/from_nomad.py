@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from nomad_gpu.cluster.fleet.cards import FleetNode
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.usage.from_allocations import Sizes, Tenure, TimeUsed, hours_of
 from nomad_gpu.cluster.usage.hours import Account, Period
 from nomad_gpu.errors import NomadError
@@ -17,9 +17,9 @@ _AT_ONCE = 4  # requests to nodes; as many connections are kept open
 
 
 def read_account(http: NomadHttp, period: Period) -> Account:
-    nodes, tenures = [FleetNode(host) for host in read_nodes(http)], read_tenures(http)
+    nodes, tenures = read_nodes(http), read_tenures(http)
     busy = {each.allocation.node for each in tenures if each.ended is None}
-    asked = [node for node in nodes if node.host.id in busy and node.host.status == "ready"]
+    asked = [node for node in nodes if node.id in busy and node.status == "ready"]
     time_used, warnings = _time_used(http, asked)
     hours, guesses = hours_of(tenures, period, Sizes.of(nodes), time_used)
     if hidden_allocations(http):
@@ -27,20 +27,18 @@ def read_account(http: NomadHttp, period: Period) -> Account:
     return Account("nomad", period, hours, _coverage(tenures), warnings=warnings + guesses)
 
 
-def _time_used(
-    http: NomadHttp, nodes: Sequence[FleetNode]
-) -> tuple[dict[str, TimeUsed], list[str]]:
+def _time_used(http: NomadHttp, nodes: Sequence[Node]) -> tuple[dict[str, TimeUsed], list[str]]:
     """That of every holder on those nodes, and a warning if some did not answer."""
     found: dict[str, TimeUsed] = {}
     failures = []
     threads = ThreadPoolExecutor(_AT_ONCE)
     try:
-        answers = [(node, threads.submit(read_time_used, http, node.host.id)) for node in nodes]
+        answers = [(node, threads.submit(read_time_used, http, node.id)) for node in nodes]
         for node, answer in answers:
             try:
                 found |= answer.result()
             except NomadError as error:
-                failures.append(f"{node.host.name}: {error}")
+                failures.append(f"{node.name}: {error}")
     finally:
         threads.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for every node
     if failures:

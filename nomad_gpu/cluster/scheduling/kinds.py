@@ -8,22 +8,22 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.job import Constraint, DeviceRequest, Job, TaskGroup
-from nomad_gpu.cluster.node import Pool, Slot
 from nomad_gpu.cluster.scheduling.booking import Needs
 from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, DIFFERS, GROUP_NAME, IDS, PLACES
-from nomad_gpu.cluster.scheduling.matching import allowed_slots, matching
+from nomad_gpu.cluster.scheduling.matching import allowed_ids, matching
 from nomad_gpu.core.allocations import Amounts, with_namespace
 from nomad_gpu.core.offers.groups import group_name, without_set
 from nomad_gpu.core.offers.inventory import Attribute
-from nomad_gpu.core.on_demand.messages import CardReport, Form, Model, Place
+from nomad_gpu.core.on_demand.messages import CardModel, CardReport, DeviceKind, Locality
 from nomad_gpu.model import Device, Gpu
 
 Key = tuple[str, str, str]  # a task group's namespace, job and name
 
 _OF_ONE_DEVICE = (IDS, f"{ATTRIBUTE}uuid}}", f"{ATTRIBUTE}index}}")
 _UUID_PREFIX = "GPU-"
-_ANYWHERE = Place()
+_ANYWHERE = Locality()
 
 
 @dataclass(frozen=True)
@@ -58,42 +58,42 @@ class Fit(NamedTuple):
     A device has a lane for each group that it is in: one for each replica, or else just one.
     """
 
-    lanes: tuple[tuple[int, ...], ...]  # for each form, those that suit the request
+    groups: tuple[tuple[int, ...], ...]  # for each form, those that suit the request
     ids: int  # that the request takes from the lane
     make: int | None  # the form to make for it
 
 
-def lanes_of(form: Form) -> tuple[int, ...]:
+def group_sizes(kind: DeviceKind) -> tuple[int, ...]:
     """How many ids are in each lane of a device."""
-    return (1,) * form.share_mode.replicas or (form.ids,)
+    return (1,) * kind.share_mode.replicas or (kind.ids,)
 
 
-def would_be_pools(
-    form: Form, uuid: str = "", index: int = -1, place: Place = _ANYWHERE
-) -> list[Pool]:
+def would_be_groups(
+    kind: DeviceKind, uuid: str = "", index: int = -1, place: Locality = _ANYWHERE
+) -> list[DeviceGroup]:
     """The groups that a device of that form would be in, one for each lane."""
-    device, mode = Device(Gpu(uuid, index, form.name)), form.share_mode
-    pools = []
-    for number, ids in enumerate(lanes_of(form), 1):
+    device, mode = Device(Gpu(uuid, index, kind.name)), kind.share_mode
+    groups = []
+    for number, ids in enumerate(group_sizes(kind), 1):
         own = {"healthy_devices": Attribute(ids), **dict(place.attributes)}
         if mode.replicas:
             own["replica"] = Attribute(number)
         if mode.unit_mib:
             own |= {"uuid": Attribute(uuid), "index": Attribute(index)}
-        slots = tuple(Slot(mode.id(device, number + more)) for more in range(ids))
+        device_ids = tuple(DeviceId(mode.id(device, number + more)) for more in range(ids))
         name = group_name(device, mode, number, "" if mode.unit_mib else place.set_name)
-        pools.append(Pool("", form.type, name, dict(form.attributes) | own, slots))
-    return pools
+        groups.append(DeviceGroup("", kind.type, name, dict(kind.attributes) | own, device_ids))
+    return groups
 
 
 @lru_cache(maxsize=256)
-def pools_by_form(model: Model, place: Place = _ANYWHERE) -> list[list[Pool]]:
+def groups_by_kind(model: CardModel, place: Locality = _ANYWHERE) -> list[list[DeviceGroup]]:
     """The would-be groups of each form, for a device that has no UUID or index."""
-    return [would_be_pools(form, place=place) for form in model.forms]
+    return [would_be_groups(kind, place=place) for kind in model.kinds]
 
 
 @lru_cache(maxsize=8192)
-def fit_of(request: DeviceRequest, model: Model) -> Fit | None:
+def fit_of(request: DeviceRequest, model: CardModel) -> Fit | None:
     """None if no form suits the request. For one card of the model, also ask `suits_card`."""
     request = _without_place(request)
     general = _without_pins(request)
@@ -104,34 +104,34 @@ def fit_of(request: DeviceRequest, model: Model) -> Fit | None:
         *avoided,
     }
     ids = request.count if request.device_count == 1 else 1
-    lanes = []
-    for form, pools in zip(model.forms, pools_by_form(model), strict=True):
-        suiting = matching(pools, general) if form.is_whole or names_none else []
-        lanes.append(
-            tuple(at for at, p in enumerate(pools) if p in suiting and len(p.slots) >= ids)
-        )
-    if request.count < 1 or not any(lanes):
+    suiting = []
+    for kind, groups in zip(model.kinds, groups_by_kind(model), strict=True):
+        matched = matching(groups, general) if kind.is_whole or names_none else []
+        suiting.append(tuple(n for n, g in enumerate(groups) if g in matched and len(g.ids) >= ids))
+    if request.count < 1 or not any(suiting):
         return None
-    return Fit(tuple(lanes), ids, _form_to_make(request, model, lanes))
+    return Fit(tuple(suiting), ids, _kind_to_make(request, model, suiting))
 
 
-def _form_to_make(request: DeviceRequest, model: Model, lanes: list[tuple[int, ...]]) -> int | None:
+def _kind_to_make(
+    request: DeviceRequest, model: CardModel, groups: list[tuple[int, ...]]
+) -> int | None:
     """The smallest that suits. But a job that a whole GPU suits is not cut down to a slice."""
-    suiting = [at for at, found in enumerate(lanes) if found]
-    possible = [at for at in suiting if model.forms[at].can_be_made]
-    if not any(model.forms[at].is_whole for at in suiting):
-        return min(possible, key=lambda at: size_of(model.forms[at]), default=None)
+    suiting = [at for at, found in enumerate(groups) if found]
+    possible = [at for at in suiting if model.kinds[at].can_be_made]
+    if not any(model.kinds[at].is_whole for at in suiting):
+        return min(possible, key=lambda at: size_of(model.kinds[at]), default=None)
     # Where the card cannot be whole, its largest instance is the nearest thing, for one device.
-    largest = max((size_of(form) for form in model.forms if form.can_be_made), default=None)
+    largest = max((size_of(kind) for kind in model.kinds if kind.can_be_made), default=None)
     for at in possible:
-        form = model.forms[at]
-        if form.is_whole or (size_of(form) == largest and request.device_count == 1):
+        kind = model.kinds[at]
+        if kind.is_whole or (size_of(kind) == largest and request.device_count == 1):
             return at
     return None
 
 
 def whichever_nomad_picks(
-    requests: Sequence[DeviceRequest], models: Sequence[Model]
+    requests: Sequence[DeviceRequest], models: Sequence[CardModel]
 ) -> list[DeviceRequest]:
     """A group's requests, narrowed so that what is made for them cannot be handed out wrongly.
 
@@ -150,17 +150,17 @@ def whichever_nomad_picks(
     return narrowed
 
 
-def _could_take(request: DeviceRequest, other: DeviceRequest, model: Model) -> bool:
+def _could_take(request: DeviceRequest, other: DeviceRequest, model: CardModel) -> bool:
     own, theirs = fit_of(request, model), fit_of(other, model)
     if not own or not theirs or own.make is None or theirs.make is None:
         return False
-    is_larger = size_of(model.forms[theirs.make]) > size_of(model.forms[own.make])
-    return is_larger and bool(own.lanes[theirs.make])
+    is_larger = size_of(model.kinds[theirs.make]) > size_of(model.kinds[own.make])
+    return is_larger and bool(own.groups[theirs.make])
 
 
-def size_of(form: Form) -> tuple[int, int, int]:
+def size_of(kind: DeviceKind) -> tuple[int, int, int]:
     """What orders forms from the smallest. A profile with a suffix comes after the plain one."""
-    return form.profile.size, form.profile.slices, len(form.profile.name)
+    return kind.profile.size, kind.profile.slices, len(kind.profile.name)
 
 
 def _is_pin(rule: Constraint) -> bool:
@@ -186,18 +186,18 @@ def is_pinned(request: DeviceRequest) -> bool:
     return _without_pins(_without_place(request)) != request
 
 
-def suits_card(request: DeviceRequest, card: CardReport, model: Model) -> bool:
+def suits_card(request: DeviceRequest, card: CardReport, model: CardModel) -> bool:
     """Whether a request that suits the model would take anything of this very card."""
     if not (is_pinned(request) or (card.whole.set_name and _names_a_group(request))):
         return True
     fit = fit_of(request, model)
     return fit is not None and any(
-        len(allowed_slots(pool, request)) >= fit.ids
-        for form, lanes in zip(model.forms, fit.lanes, strict=True)
-        if lanes
-        for pool in matching(
-            _pools_of_card(
-                form, card.uuid if form.is_whole else "MIG", card.index, card.place_of(form)
+        len(allowed_ids(group, request)) >= fit.ids
+        for kind, groups in zip(model.kinds, fit.groups, strict=True)
+        if groups
+        for group in matching(
+            _groups_of_card(
+                kind, card.uuid if kind.is_whole else "MIG", card.index, card.place_of(kind)
             ),
             request,
         )
@@ -208,4 +208,4 @@ def _names_a_group(request: DeviceRequest) -> bool:
     return bool(request.parts[2]) or any(rule.left == GROUP_NAME for rule in request.constraints)
 
 
-_pools_of_card = lru_cache(maxsize=1024)(would_be_pools)
+_groups_of_card = lru_cache(maxsize=1024)(would_be_groups)

@@ -1,0 +1,120 @@
+"""A node's devices as Nomad's servers have them: ids, in groups, each with its holder."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from nomad_gpu.core.allocations import Allocation, uuid_in
+from nomad_gpu.core.offers.groups import hardware_name, model_in, profile_in, set_in, without_set
+from nomad_gpu.core.offers.inventory import VENDOR, Attribute
+from nomad_gpu.core.sharing.modes import UNSHARED_TYPES, share_mode_in
+from nomad_gpu.core.topology.sets import NUMA
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceId:
+    """One id, which is what Nomad counts: a device, or one share of it."""
+
+    id: str
+    unavailable: str | None = None
+    holder: Allocation | None = None
+    pci_bus_id: str = ""
+
+    @property
+    def uuid(self) -> str:
+        return uuid_in(self.id)
+
+    @property
+    def is_free(self) -> bool:
+        return not (self.unavailable or self.holder)
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceGroup:
+    """A device group on one node. Nomad fills a request from one of these."""
+
+    node: str
+    type: str
+    name: str
+    attributes: Mapping[str, Attribute]
+    ids: tuple[DeviceId, ...]
+
+    @property
+    def full_name(self) -> str:
+        return f"{VENDOR}/{self.type}/{self.name}"
+
+    @property
+    def is_shared(self) -> bool:
+        return self.type not in UNSHARED_TYPES
+
+    @cached_property
+    def id_list(self) -> str:
+        return ",".join(device_id.id for device_id in self.ids)
+
+    @cached_property
+    def unit_mib(self) -> int:
+        """What one id stands for, in a group of memory units. Otherwise 0."""
+        return share_mode_in(self.ids[0].id).unit_mib if self.ids else 0
+
+    @property
+    def worth_mib(self) -> int:
+        """The memory that one of the group's ids stands for, or 0 if the driver does not say."""
+        memory = self.attributes.get("memory")
+        return memory.value if memory and isinstance(memory.value, int) else 0
+
+    @property
+    def model(self) -> str:
+        return self.text("model") or model_in(self.name)
+
+    @property
+    def profile(self) -> str:
+        return self.text("mig_profile") or profile_in(self.name)
+
+    @property
+    def kind(self) -> str:
+        """The hardware, without what makes each set, or each group of shares, unique."""
+        if not self.is_shared:
+            return without_set(self.name)
+        return hardware_name(self.model, self.profile)
+
+    @property
+    def set_name(self) -> str:
+        """What `group_by` has added to its name, such as `island 2`."""
+        return set_in(self.name)
+
+    @property
+    def group_by(self) -> str:
+        """For a group that has a set's name, the setting that made it, as a config has it."""
+        return 'group_by = "numa"' if self.set_name.startswith(NUMA) else 'group_by = "nvlink"'
+
+    def text(self, attribute: str) -> str:
+        return str(self.attributes[attribute].value) if attribute in self.attributes else ""
+
+
+class OfferedDevice(NamedTuple):
+    """A whole GPU or a MIG instance, with each id that is made from it."""
+
+    uuid: str
+    group: DeviceGroup  # of its first id
+    ids: Sequence[DeviceId]
+
+    @property
+    def unavailable(self) -> str | None:
+        return self.ids[0].unavailable
+
+    @property
+    def holders(self) -> list[Allocation]:
+        return list({each.holder.id: each.holder for each in self.ids if each.holder}.values())
+
+
+def devices_in(groups: Sequence[DeviceGroup]) -> list[OfferedDevice]:
+    """The devices that the ids of one node's groups are made from."""
+    first: dict[str, DeviceGroup] = {}
+    ids = defaultdict(list)
+    for group in groups:
+        for each in group.ids:
+            first.setdefault(uuid := each.uuid, group)
+            ids[uuid].append(each)
+    return [OfferedDevice(uuid, group, ids[uuid]) for uuid, group in first.items()]
