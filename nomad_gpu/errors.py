@@ -126,6 +126,14 @@ class NomadError(NomadGpuError):
         self.is_transient = is_transient
 
 
+class ForbiddenError(NomadError):
+    """The token may not do that, or is not a valid one (status 403)."""
+
+
+class NotFoundError(NomadError):
+    """Nomad has no such thing (status 404)."""
+
+
 class StateError(NomadGpuError):
     """Something in state_dir cannot be read or written."""
 

@@ -14,7 +14,7 @@ from nomad_gpu.core.watch_pace import SHORTEST, pause_after
 from nomad_gpu.daemon.signal import Signal
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.daemon.warnings import WarningLog
-from nomad_gpu.errors import NomadError
+from nomad_gpu.errors import ForbiddenError, NomadError
 from nomad_gpu.nomad.acl import require_every_namespace
 from nomad_gpu.nomad.http import LONGEST_WAIT
 from nomad_gpu.nomad.node import NomadNode
@@ -130,7 +130,7 @@ class AllocationWatch:
         if self._failing_since is None:
             self._failing_since = self._monotonic()
         problem = self.view.problem
-        if error.status == 403 or self._monotonic() > self._failing_since + _GRACE:
+        if isinstance(error, ForbiddenError) or self._monotonic() > self._failing_since + _GRACE:
             problem = f"no allocation can be moved off a GPU: {error}"
         self._publish(NomadView(problem=problem))
 

@@ -2,10 +2,11 @@
 
 import secrets
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
-from nomad_gpu.errors import NomadError
+from nomad_gpu.errors import ForbiddenError, NomadError, NotFoundError
 from nomad_gpu.nomad.http import NomadHttp
 
 Rules = dict[str, Any]
@@ -21,18 +22,16 @@ def require_every_namespace(http: NomadHttp) -> None:
     """
     for pattern in sorted({"*", *_capabilities(policies(http) or [])}):
         try:
-            http.get("/v1/job/-", object, namespace=pattern.replace("*", secrets.token_hex(8)))
-        except NomadError as error:
-            if error.status == 403:
-                raise NomadError(
-                    f"the Nomad token cannot read jobs in {_named(pattern)}, so allocations may be "
-                    "hidden from it",
-                    error.status,
-                    fix="give it the policy that `nomad-gpu policy` prints",
-                    answer=error.answer,
-                ) from None
-            if error.status != 404:
-                raise
+            with suppress(NotFoundError):
+                http.get("/v1/job/-", object, namespace=pattern.replace("*", secrets.token_hex(8)))
+        except ForbiddenError as error:
+            raise ForbiddenError(
+                f"the Nomad token cannot read jobs in {_named(pattern)}, so allocations may be "
+                "hidden from it",
+                error.status,
+                fix="give it the policy that `nomad-gpu policy` prints",
+                answer=error.answer,
+            ) from None
 
 
 def hidden_allocations(http: NomadHttp) -> list[str]:

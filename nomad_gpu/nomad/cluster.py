@@ -15,7 +15,7 @@ from nomad_gpu.cluster.scheduling.limits import UnjudgedError
 from nomad_gpu.cluster.usage.from_allocations import Tenure
 from nomad_gpu.core.allocations import Allocation, Amounts
 from nomad_gpu.core.offers.inventory import SUMMARY_ATTRIBUTE, Attribute
-from nomad_gpu.errors import NomadError
+from nomad_gpu.errors import ForbiddenError, NomadError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.isolation import by_itself
 from nomad_gpu.nomad.responses import (
@@ -189,9 +189,8 @@ def _allocations(
             if answer.NodeID in node_ids and answer.ID not in seen:
                 seen.add(answer.ID)
                 yield answer
-    except NomadError as error:
-        if error.status != 403:  # as with any namespace that it cannot read, which callers warn of
-            raise
+    except ForbiddenError:  # as with any namespace that it cannot read, which callers warn of
+        return
 
 
 def _host(node: _Node) -> Node:

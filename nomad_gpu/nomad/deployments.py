@@ -13,7 +13,7 @@ from typing import TypeVar
 import msgspec
 
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.errors import NomadError, Problem
+from nomad_gpu.errors import NomadError, NotFoundError, Problem
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.job_spec import Spec
 from nomad_gpu.nomad.jobs import job_path
@@ -94,11 +94,12 @@ class Deployments:
             problem = latest and latest.problem(group)
             if latest and problem and latest.JobVersion == max(self._versions(), default=None):
                 return problem
+        except NotFoundError:  # the job has been purged
+            return None
         except NomadError as error:
             if error.is_transient:
                 raise
-            if error.status != 404:  # the job has been purged
-                return Problem(f"its deployment cannot be read ({error.cause})", error.fix)
+            return Problem(f"its deployment cannot be read ({error.cause})", error.fix)
         return None
 
     def one_try(self, allocation: Allocation) -> OneTry | None:

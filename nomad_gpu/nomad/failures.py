@@ -5,7 +5,7 @@ import ssl
 
 import urllib3
 
-from nomad_gpu.errors import NomadError, Problem
+from nomad_gpu.errors import ForbiddenError, NomadError, NotFoundError, Problem
 from nomad_gpu.nomad.transport import Route
 from nomad_gpu.text import hide_password, printable
 
@@ -58,7 +58,8 @@ def refusal(
     elif status in (502, 503, 504) and route.proxy:
         who, fix = f"Nomad or the proxy {route.proxy.url}", _proxy_fix(route.proxy.variable)
     cause = f"{who} refused {request}: {said}"
-    return NomadError(cause, status, fix=fix, answer=answer, is_transient=_may_pass(status))
+    kind = {403: ForbiddenError, 404: NotFoundError}.get(status, NomadError)
+    return kind(cause, status, fix=fix, answer=answer, is_transient=_may_pass(status))
 
 
 def says_expired(answer: str) -> bool:

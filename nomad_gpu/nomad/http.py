@@ -11,7 +11,7 @@ import msgspec
 import urllib3
 
 from nomad_gpu.config import NomadAccess
-from nomad_gpu.errors import ConfigError, NomadError
+from nomad_gpu.errors import ConfigError, ForbiddenError, NomadError
 from nomad_gpu.nomad import failures
 from nomad_gpu.nomad.leader_wait import LeaderWait, is_harmless_twice
 from nomad_gpu.nomad.settings import DEFAULT_ADDRESS, read_token, shown_address
@@ -149,8 +149,8 @@ class NomadHttp:
     ) -> urllib3.BaseHTTPResponse:
         try:
             response = self._send_once(method, path, body, query, timeout)
-        except NomadError as error:
-            if error.status != 403 or not (self._has_been_let_in or self._leader_wait):
+        except ForbiddenError:
+            if not (self._has_been_let_in or self._leader_wait):
                 raise
             # A server that has just restarted knows no token until it has read its log, and refuses
             # what arrives before that. A request for the leader returns only once it has.
@@ -216,7 +216,7 @@ class NomadHttp:
         except NomadError as error:
             if failures.says_expired(error.answer):
                 cause = f"Nomad refused {request}: the token has expired"
-                return NomadError(cause, 403, fix=error.fix, answer=error.answer)
+                return ForbiddenError(cause, 403, fix=error.fix, answer=error.answer)
         return None
 
     def _decode(self, path: str, response: urllib3.BaseHTTPResponse, answer: type[T]) -> T:

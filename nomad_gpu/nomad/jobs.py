@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
@@ -11,7 +12,7 @@ import msgspec
 
 from nomad_gpu.cluster import job as ours
 from nomad_gpu.core.allocations import Allocation, Grant
-from nomad_gpu.errors import NomadError, NomadGpuError, RefusedError
+from nomad_gpu.errors import ForbiddenError, NomadError, NomadGpuError, NotFoundError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.job_spec import Spec
 from nomad_gpu.nomad.responses import ALIVE_STATUSES, AllocationAnswer, any_server
@@ -57,16 +58,11 @@ def parse(http: NomadHttp, text: str, variables: str, namespace: str) -> Spec:
     """
     try:
         return _parse_in(http, text, variables, namespace)
-    except NomadError as error:
-        if error.status != 403:
-            raise
+    except ForbiddenError:
         others = sorted(_namespaces(http), key=lambda name: f'"{name}"' not in text)
         for other in others[:_MOST_NAMESPACES_TRIED]:
-            try:
+            with suppress(ForbiddenError):
                 return _parse_in(http, text, variables, other)
-            except NomadError as later:
-                if later.status != 403:
-                    raise
         raise
 
 
@@ -78,9 +74,7 @@ def _namespaces(http: NomadHttp) -> list[str]:
 def _list_if_allowed(http: NomadHttp, path: str, **query: object) -> list[Spec]:
     try:
         return list(http.each(path, Spec, _PAGE_SIZE, **query))
-    except NomadError as error:
-        if error.status != 403:
-            raise
+    except ForbiddenError:
         return []
 
 
@@ -113,12 +107,10 @@ def _parse_in(http: NomadHttp, text: str, variables: str, namespace: str) -> Spe
 
 def fetch(http: NomadHttp, job_id: str, namespace: str) -> Spec:
     try:
-        return read_spec(http, namespace, job_id)
-    except NomadError as error:
-        if error.status == 403:
-            raise refusal_in(http, namespace, error) from None
-        if error.status != 404:
-            raise
+        with suppress(NotFoundError):
+            return read_spec(http, namespace, job_id)
+    except ForbiddenError as error:
+        raise refusal_in(http, namespace, error) from None
     known = {(j["Namespace"], j["ID"]) for j in _list_if_allowed(http, "/v1/jobs", namespace="*")}
     cause = f'"{job_id[:100]}" is no file, and no job in namespace {namespace}'
     if elsewhere := sorted(space for space, other in known if other == job_id):

@@ -14,7 +14,7 @@ import msgspec
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.drain_pace import Service
 from nomad_gpu.core.offers.tasks import DeviceTask
-from nomad_gpu.errors import NomadError, Problem
+from nomad_gpu.errors import ForbiddenError, NomadError, NotFoundError, Problem
 from nomad_gpu.nomad.clock import ServersClock
 from nomad_gpu.nomad.deployments import Deployments
 from nomad_gpu.nomad.http import NomadHttp, Watched
@@ -136,9 +136,7 @@ class NomadNode:
         """The allocation's task group as its job has it now, which may be newer than its own."""
         try:
             spec = read_spec(self.http, allocation.namespace, allocation.job, stale)
-        except NomadError as error:
-            if error.status != 404:
-                raise
+        except NotFoundError:
             return GroupAnswer(allocation.group)
         return msgspec.convert(spec, JobAnswer).group(allocation.group)
 
@@ -173,7 +171,7 @@ class NomadNode:
             if error.status is None or error.is_transient:
                 raise
             lock = None
-            is_our_turn = error.status == 403
+            is_our_turn = isinstance(error, ForbiddenError)
         else:
             is_our_turn = bool(lock)
         try:

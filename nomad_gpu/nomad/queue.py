@@ -9,7 +9,7 @@ import msgspec
 
 from nomad_gpu.cluster.scheduling.booking import Unjudged, Waiting
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
-from nomad_gpu.errors import NomadError, RefusedError
+from nomad_gpu.errors import NotFoundError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.isolation import by_itself
 from nomad_gpu.nomad.job_spec import Spec, translated
@@ -64,11 +64,8 @@ def read_job(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> Spec 
 def _job_unless_gone(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> Spec | None:
     try:
         return read_spec(http, namespace, job_id, stale)
-    except NomadError as error:
-        if error.status != 404:
-            raise
-    # A follower may lag.
-    return _job_unless_gone(http, namespace, job_id, stale=False) if stale else None
+    except NotFoundError:  # but a follower may lag
+        return _job_unless_gone(http, namespace, job_id, stale=False) if stale else None
 
 
 def read_summary(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> JobSummary:
@@ -80,9 +77,7 @@ def _summary_unless_gone(http: NomadHttp, namespace: str, job_id: str, stale: bo
     path = f"{job_path(job_id)}/summary"
     try:
         return http.get(path, JobSummary, namespace=namespace, **any_server(stale))
-    except NomadError as error:
-        if error.status != 404:
-            raise
+    except NotFoundError:
         return JobSummary()
 
 

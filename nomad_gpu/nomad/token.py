@@ -5,7 +5,7 @@ from datetime import datetime
 
 import msgspec
 
-from nomad_gpu.errors import NomadError, Problem
+from nomad_gpu.errors import ForbiddenError, NomadError, NotFoundError, Problem
 from nomad_gpu.nomad.acl import ACLS_ARE_OFF
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.text import timestamp
@@ -52,7 +52,7 @@ def lifetime(http: NomadHttp) -> Lifetime | None:
         token = http.get("/v1/acl/token/self", _TokenAnswer)
     except NomadError as error:
         # A token that is refused, as one that has expired is, is reported by every other request.
-        if error.status in (403, 404) or ACLS_ARE_OFF in error.answer:
+        if isinstance(error, ForbiddenError | NotFoundError) or ACLS_ARE_OFF in error.answer:
             return None
         raise
     if token.CreateTime is None or token.ExpirationTime is None:

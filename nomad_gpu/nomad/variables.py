@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from nomad_gpu.errors import NomadError, RefusedError
+from nomad_gpu.errors import NomadError, NotFoundError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.responses import any_server
 
@@ -66,9 +66,7 @@ class Variables:
             answer = self._http.get(
                 _url(path), _Variable, namespace=_NAMESPACE, **any_server(stale)
             )
-        except NomadError as error:
-            if error.status != 404:
-                raise
+        except NotFoundError:
             return None
         return answer.document()
 
@@ -77,9 +75,7 @@ class Variables:
         try:
             answer = self._http.watch(_url(path), _Variable, index, seconds, namespace=_NAMESPACE)
             return answer.value.document()
-        except NomadError as error:
-            if error.status != 404:
-                raise
+        except NotFoundError:
             return None
 
     def under(self, prefix: str, stale: bool = False) -> dict[str, Listed]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.requests import Source
-from nomad_gpu.errors import CalledOffError, NomadError, Problem
+from nomad_gpu.errors import CalledOffError, ForbiddenError, NomadError, Problem
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.state.history import Entry
 from nomad_gpu.state.stops import OpenStop
@@ -79,9 +79,7 @@ def settle(store: Store, node: NomadNode) -> None:
         try:
             status = node.status_of(record.allocation, record.namespace)
             unknown = "has since forgotten the allocation"
-        except NomadError as error:
-            if error.status != 403:
-                raise
+        except ForbiddenError:
             if time.time() < record.sent_at + _LONGEST_IN_FLIGHT:
                 continue  # whoever sent it has another token, and may yet find out
             status, unknown = None, "this token may not ask"

@@ -20,7 +20,7 @@ from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast
 from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
 from nomad_gpu.daemon.controllers.mig_change import MigChangeController
 from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
-from nomad_gpu.errors import NomadError, OverdueError, Problem, RefusedError
+from nomad_gpu.errors import ForbiddenError, NomadError, OverdueError, Problem, RefusedError
 from nomad_gpu.model import Event, EventType
 from nomad_gpu.nomad.deployments import Deployments
 from nomad_gpu.workflows import stops
@@ -82,7 +82,7 @@ def test_a_place_that_is_lost_at_the_very_stop_fails_the_command(tmp_path, monke
 
 def test_a_forecast_that_the_token_may_not_make_is_no_place(tmp_path, monkeypatch):
     def refuse(self, allocations, stale=True):
-        raise NomadError("Permission denied", 403)
+        raise ForbiddenError("Permission denied", 403)
 
     node = Bench(tmp_path, OpenStopsController).node
     node.running = [allocation("web")]
@@ -120,7 +120,7 @@ def test_a_deployment_that_cannot_be_read_counts_as_one_with_a_problem():
 
         return Deployments(SimpleNamespace(get=get), "default", "web").problem("main")
 
-    assert "cannot be read" in problem_after(NomadError("Permission denied", 403)).cause
+    assert "cannot be read" in problem_after(ForbiddenError("Permission denied", 403)).cause
     with pytest.raises(NomadError):
         problem_after(NomadError("no leader", 500, is_transient=True))
 

@@ -7,7 +7,7 @@ from support.controllers import WHOLE, Bench, allocation
 from nomad_gpu.core.requests import Source
 from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
 from nomad_gpu.daemon.controllers.repair import RepairController
-from nomad_gpu.errors import BusyError, NomadError
+from nomad_gpu.errors import BusyError, ForbiddenError, NomadError
 from nomad_gpu.model import Event, EventType, Vitals
 from nomad_gpu.workflows import runner
 
@@ -59,7 +59,7 @@ def test_a_drain_outlasts_errors_from_nomad(tmp_path):
     bench.node.offered = frozenset()
     bench.node.errors["view"] = [NomadError("no leader", 500, is_transient=True)]
     bench.node.errors["allocations"] = [NomadError("timed out", is_transient=True)] * 3
-    bench.node.errors["stop"] = [NomadError("denied", 403)]
+    bench.node.errors["stop"] = [ForbiddenError("denied", 403)]
     bench.run(30)
     assert bench.node.stopped == ["web"]
 

@@ -10,7 +10,7 @@ from nomad_gpu.core.records import Observed
 from nomad_gpu.daemon.controllers.mig_change import MigChangeController
 from nomad_gpu.daemon.facts import NodeDrainChanged
 from nomad_gpu.daemon.snapshot import NomadView
-from nomad_gpu.errors import NomadError
+from nomad_gpu.errors import ForbiddenError, NomadError
 from nomad_gpu.nomad.node import DRAIN_MARK
 
 
@@ -62,7 +62,7 @@ def test_it_does_nothing_without_nomad(tmp_path):
 def test_one_refusal_shields_nobody_and_is_tried_again_later(tmp_path, caplog):
     caplog.set_level("WARNING")
     bench = stranding(tmp_path, allocation("a"), allocation("b", kind="system"))
-    bench.node.errors["stop"] = [NomadError("denied", 403)]
+    bench.node.errors["stop"] = [ForbiddenError("denied", 403)]
     bench.run(5)
     assert bench.node.stopped == ["b"]
     assert "cannot act on a MIG change: denied" in caplog.text

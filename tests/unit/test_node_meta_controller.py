@@ -9,7 +9,7 @@ from nomad_gpu.core.mig.meta import LAYOUT_KEY, RETRY, STATE_FOR_KEY, STATE_KEY,
 from nomad_gpu.core.records import Repartition
 from nomad_gpu.core.requests import Operation, Request, Run, Source
 from nomad_gpu.daemon.controllers.node_meta import NodeMetaController
-from nomad_gpu.errors import BusyError, NomadError, RefusedError
+from nomad_gpu.errors import BusyError, ForbiddenError, NomadError, RefusedError
 from nomad_gpu.workflows import runner
 
 SECOND = replace(WHOLE, uuid="GPU-1", index=1)
@@ -57,7 +57,7 @@ def test_news_of_other_things_does_not_make_it_poll_sooner(bench):
 
 
 def test_nothing_changes_without_the_right_to_report(bench):
-    bench.node.errors["set_meta"] = [NomadError("denied", 403)] * 100
+    bench.node.errors["set_meta"] = [ForbiddenError("denied", 403)] * 100
     assert touched(bench) == []
 
 

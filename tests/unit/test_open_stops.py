@@ -8,7 +8,7 @@ from support.controllers import Bench, allocation
 from nomad_gpu.core.allocations import Cause
 from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
 from nomad_gpu.daemon.facts import SystemJobEnded
-from nomad_gpu.errors import CalledOffError, NomadError
+from nomad_gpu.errors import CalledOffError, ForbiddenError, NomadError
 from nomad_gpu.workflows import stops
 
 ORDER = stops.Order(Cause.DRAIN, "draining GPU 0", lambda: True)
@@ -56,9 +56,9 @@ def test_a_stop_that_never_arrived_is_written_down_as_that(bench):
 
 def test_a_refusal_leaves_no_record_unless_an_earlier_try_may_have_worked(bench):
     for error, open_stops in (
-        (NomadError("denied", 403), 0),
+        (ForbiddenError("denied", 403), 0),
         (LOST, 1),
-        (NomadError("no", 403), 1),
+        (ForbiddenError("no", 403), 1),
     ):
         with pytest.raises(NomadError):
             stop(bench, error)
@@ -88,7 +88,7 @@ def test_a_damaged_record_hides_no_other_and_an_unwritable_folder_blocks_no_stop
 def test_a_stop_that_this_token_may_not_ask_about_holds_nothing_up(bench):
     with pytest.raises(NomadError):
         stop(bench, LOST)
-    bench.node.errors["status_of"] = [NomadError("denied", 403)] * 100
+    bench.node.errors["status_of"] = [ForbiddenError("denied", 403)] * 100
     stops.settle(bench.local.store, bench.node)
     (record,) = bench.local.store.stops.unconfirmed()
     bench.local.store.stops.put(replace(record, sent_at=record.sent_at - 61))

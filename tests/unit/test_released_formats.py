@@ -20,7 +20,7 @@ from nomad_gpu.core.on_demand import messages
 from nomad_gpu.core.on_demand.messages import Board, NodeReport, Orders
 from nomad_gpu.core.records import Intent, Observed, PluginStatus
 from nomad_gpu.core.usage.activity import holder_key
-from nomad_gpu.errors import NomadError
+from nomad_gpu.errors import NotFoundError
 from nomad_gpu.nomad.election import Election
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.variables import Variables, decoded
@@ -84,7 +84,7 @@ class Http:
         if path == "/v1/agent/self":
             return {"stats": {"client": {"node_id": "node"}}}
         if path not in self.variables:
-            raise NomadError("no such variable", status=404)
+            raise NotFoundError("no such variable", status=404)
         stamps = {"Path": path, "ModifyIndex": 1, "ModifyTime": time.time_ns()}
         return msgspec.convert(self.variables[path] | stamps, answer)
 

@@ -10,7 +10,7 @@ import pytest
 
 from nomad_gpu.core.on_demand.kept_room import Rooms, free_parts
 from nomad_gpu.core.on_demand.messages import Kept
-from nomad_gpu.errors import NomadError
+from nomad_gpu.errors import ForbiddenError, NomadError
 from nomad_gpu.nomad.responses import AllocationAnswer
 from nomad_gpu.nomad.retries import RetryReader
 from nomad_gpu.state.history import History
@@ -150,7 +150,7 @@ class Node:
     [
         (Node(allocation()), [], True),
         (Node(allocation(), NomadError("no leader", 500, is_transient=True)), [], True),
-        (Node(allocation(), NomadError("Permission denied", 403)), [], False),
+        (Node(allocation(), ForbiddenError("Permission denied", 403)), [], False),
         (Node(allocation(PreviousAllocation="y")), ["MIG-a"], True),
         (Node(allocation(PreviousAllocation="y")), [], False),
     ],

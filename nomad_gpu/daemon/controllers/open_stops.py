@@ -5,7 +5,7 @@ import time
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.facts import SystemJobEnded
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
-from nomad_gpu.errors import NomadError
+from nomad_gpu.errors import ForbiddenError
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.state.stops import OpenStop
 from nomad_gpu.workflows import stops
@@ -40,8 +40,6 @@ class OpenStopsController:
 def _has_ended(node: NomadNode, record: OpenStop) -> bool:
     try:
         status = node.status_of(record.allocation, record.namespace, stale=True)
-    except NomadError as error:
-        if error.status != 403:
-            raise
+    except ForbiddenError:
         return time.time() > record.sent_at + _USUAL_EXIT
     return status is None or not status.alive

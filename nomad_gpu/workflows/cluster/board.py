@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from nomad_gpu.cluster.scheduling.booking import Unjudged
 from nomad_gpu.cluster.scheduling.kinds import Demand
 from nomad_gpu.core.on_demand.messages import BOARD, BOARD_PERIOD, FORMAT, LOCK, Board, Note, State
-from nomad_gpu.errors import NomadError, Problem
+from nomad_gpu.errors import ForbiddenError, Problem
 from nomad_gpu.nomad.demands import DemandReader
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.variables import Listed, TooLargeError, Variables, decoded
@@ -49,9 +49,7 @@ def read_board(http: NomadHttp) -> PlannerNews:
     try:
         document = Variables(http).read(BOARD, stale=True)
         listed = Variables(http).under(_FOLDER, stale=True) if document else {}
-    except NomadError as error:
-        if error.status != 403:
-            raise
+    except ForbiddenError:
         fix = "apply the policy that this release's `nomad-gpu policy` prints for it"
         return PlannerNews(problem=Problem("the token may not read what the planner does", fix))
     if document is None:

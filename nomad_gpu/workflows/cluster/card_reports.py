@@ -14,7 +14,7 @@ from nomad_gpu.cluster.scheduling.kinds import Demand
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
 from nomad_gpu.cluster.scheduling.matching import why_excluded
 from nomad_gpu.core.on_demand.messages import REPORTS, Note
-from nomad_gpu.errors import NomadError
+from nomad_gpu.errors import ForbiddenError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.workflows.cluster.survey import (
@@ -30,9 +30,7 @@ def reporting_nodes(http: NomadHttp) -> set[str]:
     """The ids of the nodes whose reports the token may read."""
     try:
         return set(Variables(http).under(REPORTS, stale=True))
-    except NomadError as error:
-        if error.status != 403:
-            raise
+    except ForbiddenError:
         return set()
 
 

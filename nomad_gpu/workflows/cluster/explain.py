@@ -10,7 +10,7 @@ from nomad_gpu.cluster.node import Node, unreadable_nodes
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError, require_within_limits
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.on_demand.messages import Note, State
-from nomad_gpu.errors import NomadError, Problem, RefusedError
+from nomad_gpu.errors import ForbiddenError, NomadError, Problem, RefusedError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.acl import hidden_allocations
 from nomad_gpu.nomad.cluster import read_gpu_nodes
@@ -240,9 +240,9 @@ def _allocations(http: NomadHttp, job: Job) -> jobs.Allocations:
     """The first request about the job, so the one that meets a wrong namespace or region."""
     try:
         return jobs.allocations(http, job)
+    except ForbiddenError as error:
+        raise jobs.refusal_in(http, job.namespace, error) from None
     except NomadError as error:
-        if error.status == 403:
-            raise jobs.refusal_in(http, job.namespace, error) from None
         if job.region and error.status:
             raise error.within(f'in region "{job.region}"') from None
         raise
@@ -254,10 +254,8 @@ def _hosts(
     """The nodes that have GPUs, or None if the token may not read nodes."""
     try:
         return read_gpu_nodes(http, stays, also=reporting)
-    except NomadError as error:
-        if error.status != 403:
-            raise
-    return None
+    except ForbiddenError:
+        return None
 
 
 def _with_node_rules(http: NomadHttp, job: Job, nodes: list[Node]) -> tuple[list[Node], list[str]]:
@@ -277,9 +275,9 @@ def _plan(http: NomadHttp, spec: Spec) -> jobs.Plan | None:
     """The scheduler's plan, or None if the token may not plan."""
     try:
         return jobs.plan(http, spec)
+    except ForbiddenError:
+        return None
     except NomadError as error:
         if error.status is None:
             raise
-        if error.status != 403:
-            raise RefusedError(f"Nomad refuses the job: {error.answer}") from None
-    return None
+        raise RefusedError(f"Nomad refuses the job: {error.answer}") from None

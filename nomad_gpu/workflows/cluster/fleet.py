@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from nomad_gpu.cluster.fleet.targets import Targets, choose
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.remote import paths
-from nomad_gpu.errors import NomadError
+from nomad_gpu.errors import ForbiddenError
 from nomad_gpu.nomad.acl import hidden_allocations
 from nomad_gpu.nomad.cluster import read_nodes, with_holders
 from nomad_gpu.nomad.http import NomadHttp
@@ -26,9 +26,7 @@ def find_nodes(http: NomadHttp, targets: Targets, stale: bool = True) -> list[No
     nodes = read_nodes(http, stale)
     try:
         listening = Variables(http).under(paths.DOORBELLS, stale).keys()
-    except NomadError as error:
-        if error.status != 403:
-            raise
+    except ForbiddenError:
         listening = {}.keys()
     return [
         replace(node, listens=node.id in listening) for node in choose(nodes, targets, listening)

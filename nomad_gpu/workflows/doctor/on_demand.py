@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from nomad_gpu.core.records import PluginStatus
 from nomad_gpu.core.sharing.modes import MIG_TYPE
-from nomad_gpu.errors import NomadError, Problem
+from nomad_gpu.errors import ForbiddenError, NomadError, Problem
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.text import plural
@@ -38,7 +38,7 @@ def check_on_demand(local: LocalNode, status: PluginStatus | None) -> Iterator[C
         yield from _check_reports(local)
     except NomadError as error:
         problem = error.problem
-        if error.status == 403:
+        if isinstance(error, ForbiddenError):
             problem = Problem("the token lacks the variables for on-demand GPUs", _POLICY)
         yield failed(_NAME, problem.within(_NOTHING_CHANGES), "check that the agent is up")
 

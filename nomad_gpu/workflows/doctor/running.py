@@ -8,7 +8,7 @@ from nomad_gpu.cluster.remote import paths
 from nomad_gpu.core.allocations import Grant
 from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.records import Observed, PluginStatus
-from nomad_gpu.errors import NomadError
+from nomad_gpu.errors import ForbiddenError, NomadError
 from nomad_gpu.nomad import acl, releases, token
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.variables import Variables
@@ -97,9 +97,7 @@ def _may_listen(local: LocalNode, node: NomadNode) -> bool:
             paths.reply("-", node.id),
         ):
             Variables(local.http).read(path)
-    except NomadError as error:
-        if error.status != 403:
-            raise
+    except ForbiddenError:
         return False
     return True
 

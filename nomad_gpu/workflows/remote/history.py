@@ -7,7 +7,7 @@ import msgspec
 
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.remote import paths
-from nomad_gpu.errors import NomadError
+from nomad_gpu.errors import ForbiddenError
 from nomad_gpu.nomad.cluster import read_moved
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.variables import TooLargeError, Variables, decoded
@@ -71,9 +71,7 @@ def read_histories(http: NomadHttp, nodes: Sequence[Node]) -> list[RemoteHistory
             if report := _read(variables, paths.history(node.id)):
                 rest = f"only its newest {len(report.entries)} entries are shown; it keeps more"
                 found[node] = RemoteHistory(report.entries, "" if report.is_whole else rest)
-        except NomadError as error:
-            if error.status != 403:
-                raise
+        except ForbiddenError:
             gaps[node] = gap.format("the token lacks the policy from `nomad-gpu policy viewer`")
     silent = [node for node in nodes if node not in found]
     moved = read_moved(http, silent)

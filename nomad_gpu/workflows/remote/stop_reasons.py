@@ -8,7 +8,7 @@ from nomad_gpu.cluster.job import Job
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.remote import paths
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.errors import NomadError
+from nomad_gpu.errors import ForbiddenError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.variables import ROOT
@@ -42,9 +42,7 @@ def recent_stops(
         why_unknown = "nomad-gpu has reported no stop of it, which needs remote_control = true"
         try:
             entries = reported(job.namespace, allocation.node)
-        except NomadError as error:
-            if error.status != 403:
-                raise
+        except ForbiddenError:
             entries, path = [], ROOT + paths.stops(job.namespace, "*")
             why_unknown = f"the token may not read the variables {path}, where nodes give reasons"
         if own := [each for each in entries if each.evidence.get("allocation") == allocation.id]:
