@@ -148,7 +148,7 @@ class Replay:
         node.site = None
         self._schedule()
         self._follow(node)
-        self._after(IDLE_FOR + 2 * PLANNING, self._plan_soon)
+        self._after(USUAL_TIMERS.idle_for + 2 * PLANNING, self._plan_soon)
 
     def _plan_soon(self):
         if not self._is_pass_due:
@@ -218,7 +218,7 @@ class Replay:
         self.changes += 1
         self._announce(node)
         self._follow(node)
-        self._after(IDLE_FOR + 2 * PLANNING, self._plan_soon)
+        self._after(USUAL_TIMERS.idle_for + 2 * PLANNING, self._plan_soon)
 
     def _announce(self, node):
         node.site = None

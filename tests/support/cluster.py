@@ -13,6 +13,7 @@ from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nomad.cluster import Cluster
 from nomad_gpu.state.store import Store
 from support.processes import REPOSITORY, children, nomad_gpu
+from support.timers import set_timers
 
 A100 = "NVIDIA A100-SXM4-40GB"
 HALVES = {0: "3g.20gb", 4: "3g.20gb"}
@@ -83,11 +84,12 @@ class TestCluster(Cluster):
 
     __test__ = False
 
-    def node(self, *models, mig=None, start=True, settings=None, **config):
+    def node(self, *models, mig=None, start=True, settings=None, timers=(), **config):
         """A client on its own simulated GPUs, which are its `gpus`."""
         gpus = SimulatedNode.create(self.folder / f"gpus-{len(self.clients)}", models)
         for index, layout in (mig or {}).items():
             gpus.partition(index, layout)
+        set_timers(gpus, *timers)
         client = self.add_client(gpus.env, config)
         client.gpus = gpus
         client.configure("more", settings or {})

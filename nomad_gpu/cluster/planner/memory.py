@@ -1,4 +1,4 @@
-"""The planner's timers between passes. A new planner starts without them, and loses only time."""
+"""What the planner remembers between passes. A new one starts without it, and loses only time."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,12 +7,7 @@ from nomad_gpu.cluster.planner.sites import Site
 from nomad_gpu.cluster.scheduling.kinds import Demand, Key
 from nomad_gpu.core.on_demand.messages import CardDevice, NodeReport, Orders
 
-_TAKES_WITHIN = 30.0  # from when the servers offer all that an allocation needs
-_SERVED_WITHIN = 180.0  # from when the first thing was ordered for it
-_FIRST_BACK_OFF, _LONGEST_BACK_OFF = 120.0, 3600.0
 _CHANCES = 5  # that a job gets to take its room; Nomad's schedulers race, so it may lose some
-_FOLLOWS_WITHIN = 60.0  # for a node to carry out a change
-_LEFT_ALONE = 1800.0  # a node that has not, unless it sends a new report
 
 
 @dataclass(frozen=True)
@@ -32,8 +27,8 @@ class WaitRecord:
     def after_pass(self, is_served: bool, is_offered: bool, now: float) -> "WaitRecord":
         served_at = _start(self.served_at, is_served, now)
         offered_at = _start(self.offered_at, is_offered, now)
-        is_late = served_at is not None and now >= served_at + _SERVED_WITHIN
-        has_refused = offered_at is not None and now >= offered_at + _TAKES_WITHIN
+        is_late = served_at is not None and now >= served_at + timers.served_within
+        has_refused = offered_at is not None and now >= offered_at + timers.takes_within
         lost = self.chances_lost
         if self.had_room_kept and self.served_at is not None and not is_served:
             lost += 1
@@ -78,7 +73,7 @@ class Memory:
         return now < until and report == site.report
 
     def after_orders(
-        self, sites: Sequence[Site], orders: Mapping[str, Orders], now: float
+        self, sites: Sequence[Site], orders: Mapping[str, Orders], now: float, timers: PlannerTimers
     ) -> "Memory":
         """Notes the nodes on which a change has been ordered for too long, as with a dead token.
 
@@ -93,8 +88,8 @@ class Memory:
                     change = site.report.edition, order.remove, order.make
                     earlier, since = self.changes.get(uuid, (None, now))
                     changes[uuid] = (change, since if earlier == change else now)
-                    if now >= changes[uuid][1] + _FOLLOWS_WITHIN:
-                        unresponsive[site.host.id] = site.report, now + _LEFT_ALONE
+                    if now >= changes[uuid][1] + timers.follows_within:
+                        unresponsive[site.host.id] = site.report, now + timers.left_alone
         if unresponsive.keys() - self.unresponsive.keys():
             waits = {key: replace(each, served_at=None) for key, each in waits.items()}
         return replace(self, waits=waits, changes=changes, unresponsive=unresponsive)

@@ -39,7 +39,13 @@ class Plan:
     memory: Memory = field(default_factory=Memory)
 
 
-def plan(sites: Sequence[Site], demands: Sequence[Demand], memory: Memory, now: float) -> Plan:
+def plan(
+    sites: Sequence[Site],
+    demands: Sequence[Demand],
+    memory: Memory,
+    now: float,
+    timers: PlannerTimers = USUAL_TIMERS,
+) -> Plan:
     """`now` is by the clock that has dated the demands."""
     nodes = [NodeDraft(site, memory.kept) for site in sites]
     for site, node in zip(sites, nodes, strict=True):
@@ -52,13 +58,13 @@ def plan(sites: Sequence[Site], demands: Sequence[Demand], memory: Memory, now: 
         note, waits[demand.key] = queue.serve(demand, waits[demand.key])
         notes.append(note)
     cards = queue.packer.cards
-    withhold_larger(queue.served)
+    withhold_larger(queue.served, timers)
     keep_from_smaller(queue.overdue, cards)
 
     idle_since = {p: memory.idle_since.get(p, now) for card in cards for p in idle_devices(card)}
     by_node: dict[str, Orders] = {}
     for card in cards:
-        if (order := order_for(card, idle_since, queue.last_served, now)) != _NO_ORDER:
+        if (order := order_for(card, idle_since, queue.last_served, now, timers)) != _NO_ORDER:
             blank = Orders(FORMAT, card.node.report.edition, {})
             by_node.setdefault(card.node.host.id, blank).cards[card.report.uuid] = order
     kept = {card.report.uuid: card.shape.kept for card in cards if card.shape.kept}
@@ -69,14 +75,14 @@ def plan(sites: Sequence[Site], demands: Sequence[Demand], memory: Memory, now: 
 class _Queue:
     """Serves the waiting task groups, one after another."""
 
-    def __init__(self, nodes: Sequence[NodeDraft], now: float) -> None:
+    def __init__(self, nodes: Sequence[NodeDraft], now: float, timers: PlannerTimers) -> None:
         self.packer = Packer(nodes)
         self.served: list[Served] = []
         self.overdue: list[Search] = []  # of the groups that have long found no room
         # For each form of a model, the job that is furthest back of those that are getting one.
         self.last_served: dict[tuple[CardModel, int], Demand] = {}
         self._reasons = wording.Reasons(nodes)
-        self._now = now
+        self._now, self._timers = now, timers
         cards = Counter(card.model.name for card in self.packer.cards)
         self._to_keep = {name: max(1, n // _CARDS_FOR_EACH_KEPT) for name, n in cards.items()}
         self._soonest_room = min((node.report.make_room_after for node in nodes), default=0.0)

@@ -34,7 +34,7 @@ class Served(NamedTuple):
     for_seconds: float
 
 
-def withhold_larger(served: Sequence[Served]) -> None:
+def withhold_larger(served: Sequence[Served], timers: PlannerTimers) -> None:
     """Notes on their cards the instances that another of these groups might take."""
     kinds = {(card.model, choice.kind) for each in served for card, choice in each.steps}
     suiting = [_suiting(each.search, kinds) for each in served]
@@ -46,7 +46,7 @@ def withhold_larger(served: Sequence[Served]) -> None:
             for kind in {(card.model, choice.kind) for card, choice in each.steps}:
                 rivals[_Need(suits, kind)].append(each.search)
     for each, suits in zip(served, suiting, strict=True):
-        if each.for_seconds >= _LONGEST_WITHHELD:
+        if each.for_seconds >= timers.longest_withheld:
             continue
         for card, choice in each.steps:
             if _is_new_instance(card, choice) and _might_be_taken(card, choice, suits, rivals):

@@ -7,7 +7,6 @@ from nomad_gpu.cluster.scheduling.kinds import Demand
 from nomad_gpu.cluster.scheduling.shapes import PlannedDevice, Use, new_device
 from nomad_gpu.core.on_demand.messages import CardDevice, CardModel, CardOrder, Kept
 
-IDLE_FOR = 20.0  # before a device is given back; the next job of a series usually comes sooner
 _MOST_JOBS_NAMED = 16
 
 _ByForm = Mapping[tuple[CardModel, int], Demand]

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from nomad_gpu.cluster.planner.planner import Plan, plan
 from nomad_gpu.cluster.planner.sites import Site
+from nomad_gpu.cluster.planner.timers import USUAL_TIMERS
 from nomad_gpu.core.on_demand.messages import BOARD_PERIOD, LOCK, ORDERS, ORDERS_LAST, Note, Orders
 from nomad_gpu.daemon.controller import SOON, Tools, retry_pause
 from nomad_gpu.daemon.facts import QueuePlanned
@@ -18,6 +19,7 @@ from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.election import Election
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.variables import Variables
+from nomad_gpu.timers import on_this_machine
 from nomad_gpu.workflows.cluster.board import write_board
 from nomad_gpu.workflows.cluster.survey import Survey
 
@@ -90,7 +92,7 @@ class _Term:
     def __init__(self, tools: Tools, node_name: str) -> None:
         self._tools, self._node_name = tools, node_name
         self._survey, self._variables = Survey(tools.local.http), Variables(tools.local.http)
-        self._plan = Plan()
+        self._plan, self._timers = Plan(), on_this_machine(USUAL_TIMERS)
         self._sent: dict[str, tuple[Orders, float]] = {}  # by node, with when
         self._shown: tuple[list[Note], float] = ([], -BOARD_PERIOD)
         self._pass_due = 0.0
@@ -103,7 +105,8 @@ class _Term:
             began = monotonic()
             with collection_paused():
                 sites, demands = self._survey.look()
-                self._plan = plan(sites, demands, self._plan.memory, self._survey.clock.now())
+                now = self._survey.clock.now()
+                self._plan = plan(sites, demands, self._plan.memory, now, self._timers)
             self._tools.warning_log.update("left out of the plan", *self._survey.warnings)
             self._tools.post(QueuePlanned(self._plan.notes, self._survey.clock.now()))
             self._send_orders(sites)

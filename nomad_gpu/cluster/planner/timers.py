@@ -1,0 +1,20 @@
+"""How long the planner waits for each thing."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class PlannerTimers:
+    """The planner's timers, in seconds."""
+
+    idle_for: float = 20.0  # before a device is given back; a series' next job usually comes sooner
+    longest_withheld: float = 60.0  # of a planned instance, however many small jobs keep coming
+    takes_within: float = 30.0  # from when the servers offer all that an allocation needs
+    served_within: float = 180.0  # from when the first thing was ordered for it
+    first_back_off: float = 120.0  # for a job that has missed either of those two
+    longest_back_off: float = 3600.0
+    follows_within: float = 60.0  # for a node to carry out a change
+    left_alone: float = 1800.0  # a node that has not, unless it sends a new report
+
+
+USUAL_TIMERS = PlannerTimers()
