@@ -25,9 +25,8 @@ from support.on_demand import (
 
 from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.job import Constraint
-from nomad_gpu.cluster.planner.memory import Memory
+from nomad_gpu.cluster.planner.memory import PlannerMemory
 from nomad_gpu.cluster.planner.planner import plan
-from nomad_gpu.cluster.planner.sites import Site
 from nomad_gpu.core.allocations import Amounts
 from nomad_gpu.core.on_demand.messages import CardDevice, NodeReport, places
 from nomad_gpu.daemon.controllers.planner import collection_paused
@@ -155,7 +154,9 @@ def large_fleet(chance, busy):
         )
         host = planning.host(f"node-{node}", tenants, [pool], Amounts(200_000, 10**6, 10**6))
         host = replace(host, attributes={**host.attributes, "meta.rack": str(node % 20)})
-        sites.append(Site(host, msgspec.json.decode(msgspec.json.encode(report), type=NodeReport)))
+        sites.append(
+            replace(host, report=msgspec.json.decode(msgspec.json.encode(report), type=NodeReport))
+        )
     return sites
 
 
@@ -191,7 +192,7 @@ def one_pass(busy):
     sites, demands = large_fleet(chance, busy), long_queue(chance)
     began = time.perf_counter()
     with collection_paused():
-        planned = plan(sites, demands, Memory(), 0.0)
+        planned = plan(sites, demands, PlannerMemory(), 0.0)
     seconds = time.perf_counter() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     served = sum(note.served for note in planned.notes)

@@ -7,9 +7,8 @@ import click
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.views.output import print_json, say, say_all, warn
 from nomad_gpu.cli.views.table import Row, table
-from nomad_gpu.cluster.job import Constraint, DeviceRequest
+from nomad_gpu.cluster.job import Ask, Constraint, DeviceRequest
 from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, EQUALS, MIG_PROFILE
-from nomad_gpu.cluster.scheduling.kinds import Demand
 from nomad_gpu.core.on_demand.messages import Note, State
 from nomad_gpu.nomad.acl import hidden_allocations
 from nomad_gpu.text import age, cut_short, timestamp
@@ -57,14 +56,14 @@ def queue(context: Context, as_json: bool) -> None:
         warn(warning)
 
 
-def _as_row(demand: Demand, note: Note, now: float) -> Row:
+def _as_row(ask: Ask, note: Note, now: float) -> Row:
     cells = {
-        "JOB": demand.name,
-        "GROUP": demand.group.name,
-        "PRIORITY": str(demand.priority),
-        "QUEUED": str(demand.queued),
+        "JOB": ask.job.name,
+        "GROUP": ask.group.name,
+        "PRIORITY": str(ask.job.priority),
+        "QUEUED": str(ask.count),
         "WAITED": age(now - note.since),
-        "NEEDS": cut_short(" + ".join(map(_need, demand.group.requests))),
+        "NEEDS": cut_short(" + ".join(map(_need, ask.group.requests))),
         "STATUS": _status(note),
     }
     return Row(cells, _STYLES.get(note.state, "yellow"))
@@ -92,13 +91,13 @@ def _rule(rule: Constraint) -> str:
     return f"{name} {rule.operator} {rule.right}".rstrip()
 
 
-def _as_json(demand: Demand, note: Note) -> dict[str, object]:
+def _as_json(ask: Ask, note: Note) -> dict[str, object]:
     return {
         "namespace": note.namespace,
         "job": note.job,
         "group": note.group,
-        "priority": demand.priority,
-        "queued": demand.queued,
+        "priority": ask.job.priority,
+        "queued": ask.count,
         "since": timestamp(note.since),
         "devices": [
             {
@@ -107,7 +106,7 @@ def _as_json(demand: Demand, note: Note) -> dict[str, object]:
                 "count": request.count,
                 "constraints": list(map(str, request.constraints)),
             }
-            for task in demand.group.tasks
+            for task in ask.group.tasks
             for request in task.requests
         ],
         "state": note.state.value,

@@ -47,6 +47,8 @@ class Deadline:
             return f"It is left to finish, and is stopped if it still runs after {limit}."
         if allocation.is_system:
             return f"It is stopped last, and after {limit} at the latest."
-        if forecast.deployment_problem:
+        if forecast.deployment_problem or (
+            forecast.needs_making and not allocation.uses(self.broken)
+        ):
             return f"It is stopped once it has a place, and after {limit} even with none."
         return f"It is stopped in its turn, with a place or not, and after {limit} at the latest."

@@ -1,9 +1,15 @@
-"""A job, as far as its placement on GPUs goes."""
+"""A job, as far as its placement goes, and the ask for places for one of its groups."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
 
+from nomad_gpu.core.allocations import Allocation, Amounts, with_namespace
 from nomad_gpu.core.sharing.modes import MEMORY
+from nomad_gpu.errors import Problem
+
+GroupKey = tuple[str, str, str]  # a task group's namespace, job and name
 
 
 @dataclass(frozen=True)
@@ -92,10 +98,18 @@ class TaskGroup:
     tasks: tuple[Task, ...]
     constraints: tuple[Constraint, ...] = ()  # on nodes: the job's and the tasks' too
     affinities: tuple[Affinity, ...] = ()  # likewise
+    amounts: Amounts = field(default_factory=Amounts)  # that each allocation takes
+    cores: int = 0  # that each reserves, beside the CPU in `amounts`
+    ports: frozenset[int] = frozenset()  # the static ones
+    volumes: frozenset[str] = frozenset()  # host volumes, by name
+    apart_from: frozenset[str] = frozenset()  # its job's groups that distinct_hosts keeps away
+    canaries: int = 0
+    unchecked: str = ""  # a need that only Nomad can check, such as "a CSI volume"
+    unknown_key: str = ""  # in a `device` block, which may change what the block means
 
-    @property
-    def requests(self) -> list[DeviceRequest]:
-        return [request for task in self.tasks for request in task.requests]
+    @cached_property
+    def requests(self) -> tuple[DeviceRequest, ...]:
+        return tuple(request for task in self.tasks for request in task.requests)
 
 
 @dataclass(frozen=True)
@@ -109,7 +123,43 @@ class Job:
     node_pool: str
     groups: tuple[TaskGroup, ...]
     region: str = ""  # none: that of the agent which is asked
+    priority: int = 50
+    version: int = 0
+    index: int = 0  # Nomad's JobModifyIndex, which is lower for a job that was submitted sooner
+
+    @property
+    def name(self) -> str:
+        """Its id, after its namespace unless that is the default."""
+        return with_namespace(self.namespace, self.id)
 
     @property
     def runs_everywhere(self) -> bool:
         return self.kind in ("system", "sysbatch")
+
+
+class Phase(Enum):
+    """How far Nomad has got with an ask."""
+
+    PROPOSED = "proposed"  # it is only a question, as for `explain` or a forecast
+    BLOCKED = "blocked"  # the scheduler has tried, and found no place
+    RETRYING = "retrying"  # it has failed, and waits out its reschedule's delay
+    PENDING = "pending"  # no scheduler has seen it, as in Nomad's batch queue
+    MOVING = "moving"  # it still runs, and a drain waits for its new place
+
+
+@dataclass(frozen=True)
+class Ask:
+    """Some allocations of one task group that need a place."""
+
+    job: Job
+    group: TaskGroup
+    count: int = 1
+    replaces: tuple[Allocation, ...] = ()  # the first ones take over from these, which still run
+    phase: Phase = Phase.PROPOSED
+    since: float = 0.0  # from when it has waited, by the servers' clock
+    deployment_problem: Problem | None = None  # why it gets only one try at a place
+    doubt: str = ""  # why it might not run, even with a place
+
+    @property
+    def key(self) -> GroupKey:
+        return self.job.namespace, self.job.id, self.group.name

@@ -11,7 +11,7 @@ from nomad_gpu.cluster.foreign_cards import pieced_together
 from nomad_gpu.cluster.job import Constraint
 from nomad_gpu.core.allocations import Allocation, Amounts
 from nomad_gpu.core.offers.summary import GpuSummary, NodeSummary, Trouble, summary_in
-from nomad_gpu.core.on_demand.messages import CardModel, CardReport, NodeReport
+from nomad_gpu.core.on_demand.messages import CardDevice, CardModel, CardReport, NodeReport, places
 from nomad_gpu.core.usage.activity import holder_key
 
 HASHICORP = "HashiCorp"
@@ -44,6 +44,11 @@ class Card:
     def is_on_demand(self) -> bool:
         """Whether its node has reported it to the planner. False if that report was not read."""
         return self.report is not _NO_REPORT
+
+    def reported_in(self, region: int) -> list[CardDevice]:
+        """The devices in its report that overlap a region, which has a bit for each slice."""
+        kinds, devices = self.model.kinds, self.report.devices
+        return [d for d in devices if places(d.start, kinds[d.kind].profile.size) & region]
 
     def __str__(self) -> str:
         return f"GPU {self.name} of {self.node.name}"
@@ -132,6 +137,11 @@ class Node:
                 others[bus or device.uuid].append(device)
         cards = [Card(self, gpu, known[gpu.uuid], *reported.get(gpu.uuid, ())) for gpu in gpus]
         return cards + [Card(self, pieced_together(others[k]), others[k]) for k in sorted(others)]
+
+    @cached_property
+    def on_offer(self) -> set[str]:
+        """The UUIDs of the devices on which the servers would place work."""
+        return {i.uuid for group in self.device_groups for i in group.ids if not i.unavailable}
 
     @property
     def troubles(self) -> list[tuple[Card, Trouble]]:

@@ -1,6 +1,6 @@
 """Nomad's allocations, as far as the rules need them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
@@ -49,6 +49,25 @@ class Amounts(NamedTuple):
     disk_mb: int = 0
 
 
+class TaskAmounts(NamedTuple):
+    """What one task takes, and when it runs."""
+
+    cpu_mhz: int
+    memory_mb: int
+    hook: str = ""  # of its `lifecycle` block
+    is_sidecar: bool = False
+
+
+def peak_amounts(tasks: Sequence[TaskAmounts], disk_mb: int) -> Amounts:
+    """What Nomad counts for an allocation: the most that its tasks take at any one time."""
+    prestart = [task for task in tasks if task.hook == "prestart"]
+    poststop = [task for task in tasks if task.hook == "poststop"]
+    main = [task for task in tasks if task.hook not in ("prestart", "poststop")]
+    phases = prestart, main + [task for task in prestart if task.is_sidecar], poststop
+    cpu = max(sum(task.cpu_mhz for task in phase) for phase in phases)
+    return Amounts(cpu, max(sum(task.memory_mb for task in phase) for phase in phases), disk_mb)
+
+
 @dataclass(frozen=True)
 class Newcomer:
     """A batch allocation whose one main task has yet to start, so that it can be queued again."""
@@ -88,6 +107,7 @@ class Allocation:
     exit_seconds: float = 0.0  # its shutdown delays and kill timeouts together
     amounts: Amounts = field(default_factory=Amounts)
     ports: frozenset[int] = frozenset()
+    job_version: int = 0
 
     @property
     def group_key(self) -> tuple[str, str, str]:

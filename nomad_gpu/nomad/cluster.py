@@ -54,7 +54,7 @@ class _BareNode(msgspec.Struct):
     SchedulingEligibility: str
 
 
-class _Node(_BareNode):
+class _FullNode(_BareNode):
     """A node, with what the scheduler looks at."""
 
     NodeClass: str = ""
@@ -75,22 +75,15 @@ class _NodeId(msgspec.Struct):
 
 
 def read_gpu_nodes(
-    http: NomadHttp,
-    counts: Callable[[Allocation], bool] = lambda allocation: True,
-    stale: bool = True,
-    also: Collection[str] = (),
+    http: NomadHttp, stale: bool = True, also: Callable[[Node], bool] = lambda node: False
 ) -> list[Node]:
-    """The nodes that have GPUs, from any server if `stale`, or else from the leader.
+    """The nodes that offer GPUs or cannot be read, and `also` some others, with their allocations.
 
-    What an allocation has that `counts` rejects is taken to be free. The nodes whose ids are in
-    `also` are included even if they offer no device at present, and so are those that cannot be
-    read.
+    They are from any server if `stale`, or else from the leader.
     """
-    nodes = [
-        h for h in read_nodes(http, stale) if h.device_groups or h.id in also or h.is_unreadable
-    ]
-    alive = (each.translated() for each in _allocations(http, nodes, _ALIVE_FILTER, stale))
-    return with_allocations(nodes, filter(counts, alive))
+    nodes = [n for n in read_nodes(http, stale) if n.device_groups or n.is_unreadable or also(n)]
+    alive = _allocations(http, nodes, _ALIVE_FILTER, stale)
+    return with_allocations(nodes, (each.translated() for each in alive))
 
 
 def read_nodes(http: NomadHttp, stale: bool = True) -> list[Node]:
@@ -104,14 +97,14 @@ def read_nodes(http: NomadHttp, stale: bool = True) -> list[Node]:
 def _listed_node(answer: msgspec.Raw) -> Node:
     """A node in the list. One that cannot be read takes no work, and says why."""
     try:
-        return _host(msgspec.json.decode(answer, type=_Node))
+        return _translated(msgspec.json.decode(answer, type=_FullNode))
     except (ValueError, TypeError, msgspec.DecodeError) as error:
         closed = f"cannot be read: {error}"
     try:
         bare = msgspec.structs.asdict(msgspec.json.decode(answer, type=_BareNode))
     except (ValueError, msgspec.DecodeError) as error:
         raise NomadError(f"the list of nodes is not as Nomad gives it: {error}") from None
-    return replace(_host(_Node(**bare)), closed=closed, is_unreadable=True)
+    return replace(_translated(_FullNode(**bare)), closed=closed, is_unreadable=True)
 
 
 def with_holders(http: NomadHttp, nodes: Sequence[Node]) -> list[Node]:
@@ -143,7 +136,7 @@ def read_some_nodes(http: NomadHttp, node_ids: Collection[str]) -> list[Node]:
     nodes = []
     for node_id in node_ids:
         with suppress(UnjudgedError):
-            nodes.append(_host(by_itself(http, partial(_whole, http, node_id, stale=False))))
+            nodes.append(_translated(by_itself(http, partial(_whole, http, node_id, stale=False))))
     nodes.sort(key=lambda node: node.name)
     alive = _allocations(http, nodes, _ALIVE_FILTER, stale=False, most_named=len(nodes))
     return with_allocations(nodes, (each.translated() for each in alive))
@@ -151,7 +144,7 @@ def read_some_nodes(http: NomadHttp, node_ids: Collection[str]) -> list[Node]:
 
 def read_attributes(http: NomadHttp, node_id: str, stale: bool) -> Mapping[str, str]:
     """One node's facts, with its attributes and meta."""
-    return _host(_whole(http, node_id, stale)).attributes
+    return _translated(_whole(http, node_id, stale)).attributes
 
 
 def read_node_ids(http: NomadHttp, which: str, stale: bool) -> set[str]:
@@ -160,8 +153,8 @@ def read_node_ids(http: NomadHttp, which: str, stale: bool) -> set[str]:
     return {node.ID for node in nodes}
 
 
-def _whole(http: NomadHttp, node_id: str, stale: bool) -> _Node:
-    return http.get(f"/v1/node/{quote(node_id)}", _Node, **any_server(stale))
+def _whole(http: NomadHttp, node_id: str, stale: bool) -> _FullNode:
+    return http.get(f"/v1/node/{quote(node_id)}", _FullNode, **any_server(stale))
 
 
 def _allocations(
@@ -193,7 +186,7 @@ def _allocations(
         return
 
 
-def _host(node: _Node) -> Node:
+def _translated(node: _FullNode) -> Node:
     closed = ""
     if node.Status != "ready":
         closed = f"is {node.Status}"
@@ -235,7 +228,7 @@ def _summary_in(groups: Sequence[DevicesAnswer]) -> str:
     return ""
 
 
-def _pool(node: _Node, group: DevicesAnswer) -> DeviceGroup:
+def _pool(node: _FullNode, group: DevicesAnswer) -> DeviceGroup:
     ids = tuple(
         DeviceId(
             each.ID,

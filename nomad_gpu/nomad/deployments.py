@@ -1,4 +1,4 @@
-"""Reads what a service's deployment means for the replacement of a stopped allocation.
+"""Reads what the replacement of a stopped allocation will ask for, in view of its deployment.
 
 While the deployment of a job's current version is failed, paused or pending, or a group's canaries
 await promotion, Nomad tries once to place a replacement. If there is no room, it stops the old
@@ -7,22 +7,26 @@ allocation all the same, and nothing waits for room afterwards.
 Every path here ends in a route of its own, so it works for a job id that itself ends like one.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import TypeVar
 
 import msgspec
 
+from nomad_gpu.cluster.job import Ask
+from nomad_gpu.cluster.scheduling.limits import require_within_limits
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.errors import NomadError, NotFoundError, Problem
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.job_spec import Spec
-from nomad_gpu.nomad.jobs import job_path
-from nomad_gpu.nomad.responses import AllocationAnswer, any_server
+from nomad_gpu.nomad.job_spec import Spec, translated
+from nomad_gpu.nomad.jobs import job_path, read_job, read_versions
+from nomad_gpu.nomad.responses import any_server
 
 T = TypeVar("T")
 
 
-class _Group(msgspec.Struct):
+class _GroupProgress(msgspec.Struct):
     """A task group's part in a deployment. This class and those below have Nomad's field names."""
 
     DesiredCanaries: int = 0
@@ -42,10 +46,10 @@ class _Deployment(msgspec.Struct):
     JobVersion: int
     CreateIndex: int
     Status: str
-    TaskGroups: dict[str, _Group] | None = None
+    TaskGroups: dict[str, _GroupProgress] | None = None
 
-    def group(self, name: str) -> _Group:
-        return (self.TaskGroups or {}).get(name, _Group())
+    def group(self, name: str) -> _GroupProgress:
+        return (self.TaskGroups or {}).get(name, _GroupProgress())
 
     def problem(self, group: str) -> Problem | None:
         """Why it would keep a replacement in that group from waiting for room."""
@@ -64,26 +68,11 @@ class _Deployment(msgspec.Struct):
         return None
 
 
-class _Versions(msgspec.Struct):
-    """The versions of a job that Nomad still has."""
-
-    Versions: list[Spec] | None = None
-
-
-@dataclass(frozen=True)
-class OneTry:
-    """Why a replacement gets only one try, and the version of the job that Nomad would place."""
-
-    problem: Problem
-    spec: Spec | None = None  # None if it could not be read
-    doubt: str = ""  # why that version might not run
-
-
 class Deployments:
     """One job's deployments and versions, each read at most once, and only if it is needed."""
 
     def __init__(self, http: NomadHttp, namespace: str, job_id: str, stale: bool = False) -> None:
-        self._http, self._path = http, job_path(job_id)
+        self._http, self._path, self._which = http, job_path(job_id), (namespace, job_id, stale)
         self._query = {"namespace": namespace, **any_server(stale)}
         self._answers: dict[str, object] = {}
 
@@ -92,7 +81,7 @@ class Deployments:
         try:
             latest = self._latest()
             problem = latest and latest.problem(group)
-            if latest and problem and latest.JobVersion == max(self._versions(), default=None):
+            if latest and problem and latest.JobVersion == max(self._versions, default=None):
                 return problem
         except NotFoundError:  # the job has been purged
             return None
@@ -102,25 +91,28 @@ class Deployments:
             return Problem(f"its deployment cannot be read ({error.cause})", error.fix)
         return None
 
-    def one_try(self, allocation: Allocation) -> OneTry | None:
-        """None if the allocation's replacement can wait for room."""
+    def replacement(self, allocation: Allocation, ask: Ask) -> Ask:
+        """The ask for an allocation's replacement, given the one by the job's newest version."""
         if allocation.kind != "service" or not (problem := self.problem(allocation.group)):
-            return None
+            return ask
+        ask = replace(ask, deployment_problem=problem)
         try:
-            return OneTry(problem, self._version_to_place(allocation), self._doubt(allocation))
+            job = translated(self._version_to_place(allocation))
+            group = next((each for each in job.groups if each.name == allocation.group), ask.group)
+            return replace(ask, job=job, group=group, doubt=self._doubt(allocation))
         except NomadError as error:
             if error.is_transient:
                 raise
-            return OneTry(problem)
+            return ask
 
     def _version_to_place(self, allocation: Allocation) -> Spec:
         """The newest, except that during canaries the others go back to the last promoted one."""
-        versions, latest = self._versions(), self._latest()
+        versions, latest = self._versions, self._latest()
         newest = versions[max(versions)]
-        state = latest.group(allocation.group) if latest else _Group()
+        state = latest.group(allocation.group) if latest else _GroupProgress()
         if not state.awaits_promotion or allocation.id in (state.PlacedCanaries or ()):
             return newest
-        own = self._version_of(allocation)
+        own = allocation.job_version
         promoted = [
             each.JobVersion
             for each in self._read("/deployments", list[_Deployment])
@@ -139,25 +131,37 @@ class Deployments:
         if latest is None or latest.Status != "failed":
             return ""
         placed = self._version_to_place(allocation)["Version"]
-        if placed != latest.JobVersion or placed == self._version_of(allocation):
+        if placed != latest.JobVersion or placed == allocation.job_version:
             return ""
         return (
             f"its replacement would run version {placed}, whose deployment {latest.ID[:8]} has "
             "failed; run a changed version of the job, or revert it"
         )
 
-    def _version_of(self, allocation: Allocation) -> int:
-        stubs = self._read("/allocations", list[AllocationAnswer])
-        return next((each.JobVersion for each in stubs if allocation.id == each.ID), 0)
-
     def _latest(self) -> _Deployment | None:
         deployments = self._read("/deployments", list[_Deployment])
         return max(deployments, key=lambda each: each.CreateIndex, default=None)
 
+    @cached_property
     def _versions(self) -> dict[int, Spec]:
-        return {each["Version"]: each for each in self._read("/versions", _Versions).Versions or ()}
+        return read_versions(self._http, *self._which)
 
     def _read(self, route: str, answer: type[T]) -> T:
         if route not in self._answers:
             self._answers[route] = self._http.get(self._path + route, answer, **self._query)
         return self._answers[route]  # type: ignore[return-value]
+
+
+def read_replacements(http: NomadHttp, members: Sequence[Allocation], stale: bool) -> list[Ask]:
+    """An ask for the replacement of each of some allocations of one task group.
+
+    There are none if the job or the group is gone. Raises UnjudgedError if it cannot be judged.
+    """
+    namespace, job_id, name = members[0].group_key
+    if (spec := read_job(http, namespace, job_id, stale)) is None:
+        return []
+    job, deployments = translated(spec), Deployments(http, namespace, job_id, stale)
+    groups = [group for group in job.groups if group.name == name]
+    asks = [deployments.replacement(a, Ask(job, g, 1, (a,))) for g in groups for a in members]
+    require_within_limits([ask.group for ask in asks[:1]])
+    return asks

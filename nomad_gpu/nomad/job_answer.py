@@ -1,9 +1,14 @@
-"""The job that comes with an allocation, as far as starting and stopping that depend on it."""
+"""The job that comes with an allocation, as far as starting and stopping that depend on it.
+
+A node reads this for each of its allocations. It skips the rest of the job, so that no template or
+driver config, however large or odd, can keep a node from seeing who holds its GPUs.
+"""
 
 import msgspec
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.drain_pace import Service
+from nomad_gpu.nomad.job_spec import DiskSpec, LifecycleSpec
 
 
 class _Migrate(msgspec.Struct):
@@ -12,26 +17,13 @@ class _Migrate(msgspec.Struct):
     MaxParallel: int = 1
 
 
-class _Lifecycle(msgspec.Struct):
-    """A task's `lifecycle` block."""
-
-    Hook: str = ""
-
-
-class _Disk(msgspec.Struct):
-    """A task group's `ephemeral_disk` block."""
-
-    Sticky: bool = False
-    Migrate: bool = False
-
-
 class _Reschedule(msgspec.Struct):
     """A task group's `reschedule` block."""
 
     Unlimited: bool = False
 
 
-class _Task(msgspec.Struct):
+class _TaskAnswer(msgspec.Struct):
     """A task, as far as giving it devices and stopping it depend on it."""
 
     Name: str = ""
@@ -39,12 +31,12 @@ class _Task(msgspec.Struct):
     VolumeMounts: list[msgspec.Raw] | None = None
     ShutdownDelay: int = 0  # in nanoseconds, like the next
     KillTimeout: int = 0
-    Lifecycle: _Lifecycle | None = None
+    Lifecycle: LifecycleSpec | None = None
 
     @property
     def hook(self) -> str:
         """When it runs, or nothing for a main task."""
-        return self.Lifecycle.Hook if self.Lifecycle else ""
+        return (self.Lifecycle or LifecycleSpec()).Hook or ""
 
 
 class GroupAnswer(msgspec.Struct):
@@ -54,8 +46,8 @@ class GroupAnswer(msgspec.Struct):
     Count: int = 0
     Migrate: _Migrate | None = None
     ShutdownDelay: int | None = None
-    Tasks: list[_Task] | None = None
-    EphemeralDisk: _Disk | None = None
+    Tasks: list[_TaskAnswer] | None = None
+    EphemeralDisk: DiskSpec | None = None
     ReschedulePolicy: _Reschedule | None = None
 
     def service(self, allocations: list[Allocation]) -> Service:
@@ -64,8 +56,8 @@ class GroupAnswer(msgspec.Struct):
     @property
     def keeps_its_disk(self) -> bool:
         """Whether a replacement is to get the data of the allocation before it."""
-        disk = self.EphemeralDisk or _Disk()
-        return disk.Sticky or disk.Migrate
+        disk = self.EphemeralDisk or DiskSpec()
+        return bool(disk.Sticky or disk.Migrate)
 
     def exit_seconds(self) -> float:
         tasks = sum(task.ShutdownDelay + task.KillTimeout for task in self.Tasks or ())
@@ -78,6 +70,7 @@ class JobAnswer(msgspec.Struct):
     Type: str
     TaskGroups: list[GroupAnswer]
     Priority: int = 0
+    Version: int = 0
     JobModifyIndex: int = 0
 
     def group(self, name: str) -> GroupAnswer:

@@ -10,11 +10,13 @@ from typing import Annotated, Any, get_args
 import msgspec
 
 from nomad_gpu.cluster import job as ours
+from nomad_gpu.core.allocations import TaskAmounts, peak_amounts
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.text import did_you_mean
 
 Spec = dict[str, Any]
+_CPU_MHZ, _MEMORY_MB, _DISK_MB = 100, 300, 300  # what Nomad gives a job that does not say
 _OTHER_MAKERS = ("amd", "intel", "apple")
 _OTHER_TYPES = ("fpga", "tpu", "usb")
 # Keys that look like part of a request, and that people misname or put at the wrong level.
@@ -55,8 +57,11 @@ class _Constrained(msgspec.Struct, kw_only=True):
     def preferences(self) -> tuple[ours.Affinity, ...]:
         return tuple(each.translated() for each in self.Affinities or ())
 
+    def has_distinct_hosts(self) -> bool:
+        return any(r.operator == "distinct_hosts" and r.right != "false" for r in self.rules())
 
-class _Device(_Constrained):
+
+class _DeviceBlock(_Constrained):
     """A `device` block."""
 
     Name: str
@@ -70,7 +75,22 @@ class _Device(_Constrained):
 class _Resources(msgspec.Struct):
     """A task's `resources` block."""
 
-    Devices: list[_Device] | None = None
+    Devices: list[_DeviceBlock] | None = None
+    CPU: int | None = None
+    Cores: int | None = None
+    MemoryMB: int | None = None
+    SecretsMB: int | None = None
+
+
+class LifecycleSpec(msgspec.Struct):
+    """A task's `lifecycle` block."""
+
+    Hook: str | None = None
+    Sidecar: bool | None = None
+
+    def of(self, cpu_mhz: int, memory_mb: int) -> TaskAmounts:
+        """Those amounts, for a task with this lifecycle."""
+        return TaskAmounts(cpu_mhz, memory_mb, self.Hook or "", bool(self.Sidecar))
 
 
 class _Template(msgspec.Struct):
@@ -90,10 +110,20 @@ class _Task(_Constrained):
     Resources: _Resources | None = None
     Templates: list[_Template] | None = None
     VolumeMounts: list[Any] | None = None
+    Lifecycle: LifecycleSpec | None = None
+
+    @property
+    def resources(self) -> _Resources:
+        return self.Resources or _Resources()
+
+    def amounts(self) -> TaskAmounts:
+        asked = self.resources
+        cpu = 0 if asked.Cores else asked.CPU or _CPU_MHZ
+        memory = (asked.MemoryMB or _MEMORY_MB) + (asked.SecretsMB or 0)
+        return (self.Lifecycle or LifecycleSpec()).of(cpu, memory)
 
     def translated(self) -> ours.Task:
-        devices = (self.Resources.Devices if self.Resources else None) or ()
-        templates = self.Templates or ()
+        devices, templates = self.resources.Devices or (), self.Templates or ()
         return ours.Task(
             self.Name,
             self.Driver,
@@ -112,6 +142,44 @@ class _Scaling(msgspec.Struct):
     Min: int | None = None
 
 
+class PortSpec(msgspec.Struct):
+    """A port on the host, as a job asks for it or an allocation has it."""
+
+    Value: int | None = None
+    HostNetwork: str | None = None
+
+
+class _Network(msgspec.Struct):
+    """A `network` block."""
+
+    Mode: str | None = None
+    ReservedPorts: list[PortSpec] | None = None
+    DynamicPorts: list[PortSpec] | None = None
+
+
+class _Volume(msgspec.Struct):
+    """A `volume` block."""
+
+    Type: str | None = None
+    Source: str | None = None
+    PerAlloc: bool | None = None
+    Sticky: bool | None = None
+
+
+class DiskSpec(msgspec.Struct):
+    """An `ephemeral_disk` block."""
+
+    SizeMB: int | None = None
+    Sticky: bool | None = None
+    Migrate: bool | None = None
+
+
+class _Update(msgspec.Struct):
+    """An `update` block."""
+
+    Canary: int | None = None
+
+
 class _Group(_Constrained):
     """A `group` block."""
 
@@ -119,29 +187,70 @@ class _Group(_Constrained):
     Count: int | None = None
     Scaling: _Scaling | None = None
     Tasks: list[_Task] | None = None
+    Networks: list[_Network] | None = None
+    Volumes: dict[str, _Volume] | None = None
+    EphemeralDisk: DiskSpec | None = None
+    Update: _Update | None = None
 
-    def translated(self, job: _Constrained) -> ours.TaskGroup:
+    def translated(self, job: "_Job", unknown_key: str) -> ours.TaskGroup:
         counts = (self.Count, self.Scaling.Min if self.Scaling else None, 1)
-        levels = (job, self, *(self.Tasks or ()))
+        tasks, disk = self.Tasks or (), (self.EphemeralDisk or DiskSpec()).SizeMB
+        levels = (job, self, *tasks)
+        canaries = (each.Canary for each in (self.Update, job.Update) if each)
+        ports = (port for each in self.Networks or () for port in each.ReservedPorts or ())
+        volumes = (v for v in (self.Volumes or {}).values() if v.Type == "host" and not v.PerAlloc)
+        apart_from = [self] if self.has_distinct_hosts() else []
+        if job.has_distinct_hosts():
+            apart_from = job.TaskGroups or []
         return ours.TaskGroup(
             self.Name,
             next(count for count in counts if count is not None),
-            tuple(task.translated() for task in self.Tasks or ()),
+            tuple(task.translated() for task in tasks),
             tuple(rule for level in levels for rule in level.rules()),
             tuple(affinity for level in levels for affinity in level.preferences()),
+            peak_amounts([task.amounts() for task in tasks], _DISK_MB if disk is None else disk),
+            cores=sum(task.resources.Cores or 0 for task in tasks),
+            ports=frozenset(port.Value for port in ports if port.Value),
+            volumes=frozenset(volume.Source or "" for volume in volumes),
+            apart_from=frozenset(group.Name for group in apart_from),
+            canaries=next((count for count in canaries if count is not None), 0),
+            unchecked=self._unchecked(job),
+            unknown_key=unknown_key,
         )
+
+    def _unchecked(self, job: "_Job") -> str:
+        """A need of the group that only Nomad can check, if it has any."""
+        for volume in (self.Volumes or {}).values():
+            if volume.Type != "host":
+                return "a CSI volume"
+            if volume.PerAlloc or volume.Sticky:
+                return "a host volume of its own"
+        for network in self.Networks or ():
+            if (network.Mode or "").startswith("cni/"):
+                return "a CNI network"
+            for port in (*(network.ReservedPorts or ()), *(network.DynamicPorts or ())):
+                if port.HostNetwork not in (None, "", "default"):
+                    return f'the host network "{port.HostNetwork}"'
+        if any(rule.operator == "distinct_property" for rule in (*job.rules(), *self.rules())):
+            return "a distinct_property"
+        devices = (each for task in self.Tasks or () for each in task.resources.Devices or ())
+        return "" if all(_is_ours(d.translated()) for d in devices) else "another maker's device"
 
 
 class _Job(_Constrained):
-    """A whole job, as far as placing its devices depends on it."""
+    """A whole job, as far as placing it depends on it."""
 
     ID: Annotated[str, msgspec.Meta(min_length=1)]
     Namespace: str
     Region: str | None = None
     Stop: bool | None = None
     Type: str | None = None
+    Priority: int | None = None
+    Version: int | None = None
+    JobModifyIndex: int | None = None
     Datacenters: list[str] | None = None
     NodePool: str | None = None
+    Update: _Update | None = None
     TaskGroups: list[_Group] | None = None
 
 
@@ -152,15 +261,29 @@ def translated(spec: Spec) -> ours.Job:
         raise RefusedError(
             f"that is not a job as `nomad job run -output` prints it: {error}"
         ) from None
+    groups = zip(job.TaskGroups or (), spec.get("TaskGroups") or (), strict=True)
     return ours.Job(
         job.ID,
         job.Namespace,
         job.Type or "service",
         tuple(job.Datacenters or ["*"]),
         job.NodePool or "default",
-        tuple(group.translated(job) for group in job.TaskGroups or ()),
+        tuple(group.translated(job, _unknown_key(given)) for group, given in groups),
         job.Region or "",
+        job.Priority or 50,
+        job.Version or 0,
+        job.JobModifyIndex or 0,
     )
+
+
+def _unknown_key(group: Spec) -> str:
+    """The first key that is set in one of a group's `device` blocks, and that is not known here."""
+    for task in group.get("Tasks") or ():
+        for device in (task.get("Resources") or {}).get("Devices") or ():
+            for key, value in device.items():
+                if value and key not in _DeviceBlock.__struct_fields__:
+                    return str(key)
+    return ""
 
 
 def _is_ours(ask: ours.DeviceRequest) -> bool:
@@ -225,7 +348,7 @@ def _recased(value: Any, shape: type[msgspec.Struct], path: str, ignored: list[s
         field = fields.get(key.lower())
         if field is None:
             result[key] = member
-            has_every_key = issubclass(shape, _Device | _Constraint)
+            has_every_key = issubclass(shape, _DeviceBlock | _Constraint)
             if member and (has_every_key or key.lower() in _REQUEST_KEYS):
                 ignored.append(f"{path}.{key}")
         elif (inner := _struct_in(field.type)) is None:

@@ -11,15 +11,18 @@ from urllib.parse import quote
 import msgspec
 
 from nomad_gpu.cluster import job as ours
+from nomad_gpu.cluster.scheduling.limits import UnjudgedError
 from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.errors import ForbiddenError, NomadError, NomadGpuError, NotFoundError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.isolation import by_itself
 from nomad_gpu.nomad.job_spec import Spec
 from nomad_gpu.nomad.responses import ALIVE_STATUSES, AllocationAnswer, any_server
 from nomad_gpu.text import did_you_mean
 
 _MOST_NAMESPACES_TRIED = 20
 _PAGE_SIZE = 2000
+_LONGEST_ID = 1000  # of a job, since it goes in each request's path
 # Each of Nomad's routes under a job ends in a plain word, and new releases add more.
 _ENDS_LIKE_A_ROUTE = re.compile(r"/[a-z]+\Z")
 
@@ -43,11 +46,31 @@ def read_spec(http: NomadHttp, namespace: str, job_id: str, stale: bool = False)
     Nomad takes the path of the job `llm/deployment` for that of the deployment of `llm`, however it
     is escaped. Such a job is found among its versions, since only a path's last word is the route.
     """
-    path, query = job_path(job_id), {"namespace": namespace, **any_server(stale)}
     if not _ENDS_LIKE_A_ROUTE.search(job_id):
-        return http.get(path, Spec, **query)
-    versions = http.get(f"{path}/versions", _Versions, **query).Versions
-    return max(versions, key=lambda each: each["Version"])
+        return http.get(job_path(job_id), Spec, namespace=namespace, **any_server(stale))
+    versions = read_versions(http, namespace, job_id, stale)
+    return versions[max(versions)]
+
+
+def read_versions(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> dict[int, Spec]:
+    """The versions of a job that Nomad keeps, by number."""
+    path, query = f"{job_path(job_id)}/versions", {"namespace": namespace, **any_server(stale)}
+    return {each["Version"]: each for each in http.get(path, _Versions, **query).Versions}
+
+
+def read_job(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> Spec | None:
+    """A job, or None if it has been purged. Raises UnjudgedError if only it cannot be read."""
+    if len(job_id) > _LONGEST_ID:
+        cause = f"its id has {len(job_id):,} characters, and the limit is {_LONGEST_ID:,}"
+        raise UnjudgedError(cause, fix="give it a shorter one")
+
+    def read(stale: bool) -> Spec | None:
+        try:
+            return read_spec(http, namespace, job_id, stale)
+        except NotFoundError:
+            return read(stale=False) if stale else None  # a follower may lag
+
+    return by_itself(http, lambda: read(stale))
 
 
 def parse(http: NomadHttp, text: str, variables: str, namespace: str) -> Spec:
@@ -154,7 +177,7 @@ def grants_of(http: NomadHttp, allocation: Allocation) -> list[Grant]:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SchedulerPlan:
     """What the scheduler would do with a job. Its failures and counts are by group."""
 
     failures: dict[str, list[str]]
@@ -163,7 +186,7 @@ class Plan:
     preempts: bool = False
 
 
-def plan(http: NomadHttp, spec: Spec) -> Plan:
+def plan(http: NomadHttp, spec: Spec) -> SchedulerPlan:
     """What the scheduler would do now. It is a dry run."""
     body = {"Job": spec | {"Stop": False}, "Diff": True}
     answer = http.write(f"{job_path(spec['ID'])}/plan", body, namespace=spec["Namespace"])
@@ -172,7 +195,9 @@ def plan(http: NomadHttp, spec: Spec) -> Plan:
     wanted = Counter({group: each.get("Place", 0) for group, each in updates})
     short = Counter({group: 1 + each.get("CoalescedFailures", 0) for group, each in failed.items()})
     canaries = Counter({group: each["Canary"] for group, each in updates if each.get("Canary")})
-    return Plan(_failures(answer), wanted - short, canaries, bool(notes.get("PreemptedAllocs")))
+    return SchedulerPlan(
+        _failures(answer), wanted - short, canaries, bool(notes.get("PreemptedAllocs"))
+    )
 
 
 def recorded_failures(http: NomadHttp, job: ours.Job) -> dict[str, list[str]]:

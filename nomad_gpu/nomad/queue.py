@@ -1,113 +1,232 @@
-"""Reads the blocked evaluations and their jobs, which a forecast counts as rivals for room."""
+"""Reads the queue: every task group that waits for GPUs, with all that it asks of a node.
+
+A job waits by an evaluation. That is blocked once the scheduler has found no place. It is pending
+while a reschedule's delay runs, or while Nomad's batch queue holds the job back.
+"""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator
-from functools import partial
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 
-from nomad_gpu.cluster.scheduling.booking import Unjudged, Waiting
-from nomad_gpu.cluster.scheduling.limits import UnjudgedError
-from nomad_gpu.errors import NotFoundError, RefusedError
+from nomad_gpu.cluster.job import Ask, GroupKey, Job, Phase
+from nomad_gpu.cluster.scheduling.limits import Unjudged, UnjudgedError, require_within_limits
+from nomad_gpu.errors import NomadError, NotFoundError, Problem, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.isolation import by_itself
-from nomad_gpu.nomad.job_spec import Spec, translated
-from nomad_gpu.nomad.jobs import job_path, read_spec
+from nomad_gpu.nomad.isolation import by_itself, is_silence
+from nomad_gpu.nomad.job_spec import translated
+from nomad_gpu.nomad.jobs import job_path, read_job
 from nomad_gpu.nomad.responses import any_server
+from nomad_gpu.nomad.retries import Evaluation, RetryReader
 
-MOST_JOBS = 200  # each takes a request or two
 _PAGE_SIZE = 2000
-_LONGEST_ID = 1000  # of a job, since it goes in each request's path
+_MOST_ASKED_SINGLY = 10  # with more jobs than this, one list has their summaries
+_TICK = 1e-5  # seconds between the dates of two evaluations that would have the same
 _CHILD_SUFFIX = re.compile(r"/(dispatch|periodic)-[^/]*$")
-
-
-class Evaluation(msgspec.Struct):
-    """A blocked evaluation. Its own counts of what could not be placed go stale."""
-
-    ID: str
-    Namespace: str
-    JobID: str
-    Priority: int = 0
-    CreateTime: int = 0  # in nanoseconds, by the clock of the server that made it
-    CreateIndex: int = 0
 
 
 class _GroupSummary(msgspec.Struct):
     """How one task group's allocations stand."""
 
     Queued: int = 0
+    Starting: int = 0
+    Running: int = 0
 
 
-class JobSummary(msgspec.Struct):
+class _JobSummary(msgspec.Struct):
     """How a job's task groups stand."""
 
     Summary: dict[str, _GroupSummary] | None = None
 
-    def queued(self, group: str) -> int:
-        return (self.Summary or {}).get(group, _GroupSummary()).Queued
+
+class _ListedJob(msgspec.Struct):
+    """A job in the list of them."""
+
+    Namespace: str
+    ID: str
+    JobSummary: _JobSummary
+    JobModifyIndex: int = 0
 
 
-def read_blocked(http: NomadHttp, stale: bool) -> Iterator[Evaluation]:
-    query = {"namespace": "*", "status": "blocked", **any_server(stale)}
-    return http.each("/v1/evaluations", Evaluation, _PAGE_SIZE, **query)
+class _KnownJob(NamedTuple):
+    """What the reading of a job gave, and Nomad's JobModifyIndex at that time."""
+
+    job_index: int
+    job: Job | None = None  # None if it asks for no GPU that could be waited for
+    problem: Problem | None = None
 
 
-def read_job(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> Spec | None:
-    """None if it has been purged. Raises UnjudgedError if this one job cannot be read."""
-    if len(job_id) > _LONGEST_ID:
-        cause = f"its id has {len(job_id):,} characters, and the limit is {_LONGEST_ID:,}"
-        raise UnjudgedError(cause, fix="give it a shorter one")
-    return by_itself(http, partial(_job_unless_gone, http, namespace, job_id, stale))
+class QueueReader:
+    """Reads the queue, again and again. A job is read again only when it may have changed.
 
-
-def _job_unless_gone(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> Spec | None:
-    try:
-        return read_spec(http, namespace, job_id, stale)
-    except NotFoundError:  # but a follower may lag
-        return _job_unless_gone(http, namespace, job_id, stale=False) if stale else None
-
-
-def read_summary(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> JobSummary:
-    """An empty one if the job has been purged. Raises UnjudgedError as `read_job` does."""
-    return by_itself(http, partial(_summary_unless_gone, http, namespace, job_id, stale))
-
-
-def _summary_unless_gone(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> JobSummary:
-    path = f"{job_path(job_id)}/summary"
-    try:
-        return http.get(path, JobSummary, namespace=namespace, **any_server(stale))
-    except NotFoundError:
-        return JobSummary()
-
-
-def read_queue(http: NomadHttp, stale: bool) -> list[Waiting] | str:
-    """The groups that ask for GPUs and have allocations queued, or why they are not all known.
-
-    One child of a parameterized or periodic job is read, and stands for all that wait.
+    Asks are dated by `clock`, if one is given, and otherwise as the servers have dated them. With
+    `folds_sweeps`, one child of a parameterized or periodic job stands for all that wait.
     """
-    families = defaultdict(set)
-    for each in read_blocked(http, stale):
-        families[each.Namespace, _CHILD_SUFFIX.sub("", each.JobID)].add(each.JobID)
-    if len(families) > MOST_JOBS:
-        return f"over {MOST_JOBS} jobs wait, and one could take its place"
-    queue = []
-    for (namespace, _), ids in sorted(families.items()):
+
+    def __init__(
+        self,
+        http: NomadHttp,
+        most_new_jobs: int | None = None,
+        clock: Callable[[], float] | None = None,
+        *,
+        stale: bool = True,
+        folds_sweeps: bool = False,
+    ) -> None:
+        self.unjudged: list[Unjudged] = []  # the jobs that the latest reading had to leave out
+        self.has_read_all = True  # false if it left some jobs for the next
+        self._http, self._most_new_jobs, self._clock = http, most_new_jobs, clock
+        self._stale, self._folds_sweeps = stale, folds_sweeps
+        self._retries = RetryReader(http, time.monotonic)
+        self._known: dict[str, _KnownJob] = {}  # by evaluation
+        self._dates: dict[str, float] | None = None  # likewise, from the first reading on
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the latest reading holds for as long as nothing changes in Nomad."""
+        return self.has_read_all and not self._retries.has_news
+
+    def read(self) -> list[Ask]:
+        # In this order, a job that is blocked in between is seen twice rather than missed.
+        pending = [each for each in self._evaluations("pending") if each.delay or each.is_new_batch]
+        retries = self._retries.due_soon(pending)
+        by_job = {each.job_key: each for each in (*pending, *self._evaluations("blocked"))}
+        copies = Counter(map(self._family, by_job.values()))
+        waiting = list({self._family(each): each for each in by_job.values()}.values())
+        waiting.sort(key=lambda each: (each.is_new_batch, -each.Priority, each.CreateIndex))
+        dates = self._dates = self._dates_of(waiting)
+        listed = self._listed(waiting)
+        self._keep_known(waiting, listed)
+        asks, self.unjudged = [], []
+        new = [each for each in waiting if each.ID not in self._known]
+        put_off = {each.ID for each in new[self._most_new_jobs or len(new) :]}
+        self.has_read_all = not put_off
+        for each in (each for each in waiting if each.ID not in put_off):
+            stub = listed.get(each.job_key)
+            try:
+                if job := self._job(each, stub.JobModifyIndex if stub else 0):
+                    summary = stub.JobSummary if stub else self._summary(job)
+                    times = copies[self._family(each)]
+                    asks += _asks(job, summary, each.is_new_batch, retries, times, dates[each.ID])
+            except UnjudgedError as error:
+                self.unjudged.append(Unjudged(*each.job_key, error.problem))
+                self.has_read_all &= not error.may_pass
+        return asks
+
+    def _evaluations(self, status: str) -> list[Evaluation]:
+        query = {"namespace": "*", "status": status, **any_server(self._stale)}
+        return list(self._http.each("/v1/evaluations", Evaluation, _PAGE_SIZE, **query))
+
+    def _family(self, evaluation: Evaluation) -> object:
+        """What is the same for the jobs that one is to stand for."""
+        if not self._folds_sweeps:
+            return evaluation.job_key
+        return evaluation.Namespace, _CHILD_SUFFIX.sub("", evaluation.JobID)
+
+    def _dates_of(self, waiting: Sequence[Evaluation]) -> dict[str, float]:
+        """When each evaluation was made, in the order of Nomad's log.
+
+        Any server can make one, and dates it by its own clock. So that date is used only for those
+        that are there at the first reading.
+        """
+        dates, latest = {}, 0.0
+        for each in sorted(waiting, key=lambda each: each.CreateIndex):
+            date = each.CreateTime / 1e9
+            if self._clock and self._dates is None:
+                date = min(date, self._clock())
+            elif self._clock and self._dates is not None:
+                date = self._dates.get(each.ID) or self._clock()
+            dates[each.ID] = latest = max(date, latest + _TICK)
+        return dates
+
+    def _listed(self, waiting: Sequence[Evaluation]) -> dict[tuple[str, str], _ListedJob]:
+        """The entries of the jobs that the token may list. Of a few, only the known are needed."""
+        listed: list[_ListedJob] = []
+        stale = any_server(self._stale)
         try:
-            queue += _waiting_in(http, namespace, max(ids), len(ids), stale)
+            if len(waiting) > _MOST_ASKED_SINGLY:
+                query = {"namespace": "*", "filter": 'Status != "dead"', **stale}
+                listed += self._http.each("/v1/jobs", _ListedJob, _PAGE_SIZE, **query)
+            else:
+                for each in (e for e in waiting if e.ID in self._known):
+                    query = {"namespace": each.Namespace, "prefix": each.JobID[:1000], **stale}
+                    listed += self._http.get("/v1/jobs", list[_ListedJob], per_page=1, **query)
+        except NomadError as error:  # one job without a summary fails the whole list
+            if is_silence(error):
+                raise
+        return {(each.Namespace, each.ID): each for each in listed}
+
+    def _keep_known(
+        self, waiting: Sequence[Evaluation], listed: Mapping[tuple[str, str], _ListedJob]
+    ) -> None:
+        """Forgets the jobs that no longer wait, and those that have changed.
+
+        A new version usually waits by a new evaluation, but the old one can win a race with that.
+        """
+        before, self._known = self._known, {}
+        for each in (each for each in waiting if each.ID in before):
+            stub = listed.get(each.job_key)
+            if stub is None or stub.JobModifyIndex <= before[each.ID].job_index:
+                self._known[each.ID] = before[each.ID]
+
+    def _job(self, evaluation: Evaluation, index: int) -> Job | None:
+        """The job, if it may wait for GPUs. Raises UnjudgedError if that cannot be told."""
+        if evaluation.ID not in self._known:
+            self._known[evaluation.ID] = self._read_job(evaluation, index)
+        known = self._known[evaluation.ID]
+        if known.problem:
+            raise UnjudgedError(known.problem.cause, fix=known.problem.fix)
+        return known.job
+
+    def _read_job(self, evaluation: Evaluation, index: int) -> _KnownJob:
+        try:
+            spec = read_job(self._http, *evaluation.job_key, self._stale)
+            if spec is None:
+                return _KnownJob(index)
+            job = translated(spec)
+            if spec.get("Stop") or job.runs_everywhere or not any(g.requests for g in job.groups):
+                return _KnownJob(job.index)
+            require_within_limits(job.groups)
+            return _KnownJob(job.index, job)
+        except UnjudgedError as error:
+            if error.may_pass:
+                raise
+            return _KnownJob(index, problem=error.problem)
         except RefusedError as error:
-            return f"another could take its place: {Unjudged(namespace, max(ids), error.problem)}"
-    return queue
+            return _KnownJob(index, problem=Problem(f"it cannot be read: {error}"))
+
+    def _summary(self, job: Job) -> _JobSummary:
+        """The job's summary, which is empty if it has been purged."""
+        path, query = f"{job_path(job.id)}/summary", any_server(self._stale)
+
+        def read() -> _JobSummary:
+            with suppress(NotFoundError):
+                return self._http.get(path, _JobSummary, namespace=job.namespace, **query)
+            return _JobSummary()
+
+        return by_itself(self._http, read)
 
 
-def _waiting_in(
-    http: NomadHttp, namespace: str, job_id: str, copies: int, stale: bool
-) -> list[Waiting]:
-    if (spec := read_job(http, namespace, job_id, stale)) is None:
-        return []
-    job = translated(spec)
-    groups = [group for group in job.groups if group.requests]
-    if not groups:
-        return []
-    summary = read_summary(http, namespace, job_id, stale)
-    return [Waiting(job, g, queued * copies) for g in groups if (queued := summary.queued(g.name))]
+def _asks(
+    job: Job,
+    summary: _JobSummary,
+    is_pending: bool,
+    retries: Counter[tuple[GroupKey, int]],
+    times: int,
+    since: float,
+) -> list[Ask]:
+    """An ask for each of a job's groups that lacks GPUs, for that many `times` the job."""
+    asks = []
+    for group in (group for group in job.groups if group.requests):
+        counts = (summary.Summary or {}).get(group.name, _GroupSummary())
+        queued = max(counts.Queued, 0)
+        phase = Phase.BLOCKED if queued else Phase.RETRYING
+        count = queued + retries[(job.namespace, job.id, group.name), job.version]
+        if is_pending:  # only a scheduler counts what is queued
+            phase, count = Phase.PENDING, group.count - counts.Starting - counts.Running
+        if count > 0:
+            asks.append(Ask(job, group, count * times, phase=phase, since=since))
+    return asks

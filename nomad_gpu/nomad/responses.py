@@ -10,10 +10,18 @@ from typing import Any
 
 import msgspec
 
-from nomad_gpu.core.allocations import Allocation, Amounts, Grant, Newcomer, uuid_in
+from nomad_gpu.core.allocations import (
+    Allocation,
+    Amounts,
+    Grant,
+    Newcomer,
+    peak_amounts,
+    uuid_in,
+)
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.offers.tasks import DeviceTask, is_confined
 from nomad_gpu.nomad.job_answer import JobAnswer
+from nomad_gpu.nomad.job_spec import LifecycleSpec, PortSpec
 
 # The client statuses of an allocation that has not ended. A failed one can have processes too.
 ALIVE_STATUSES = ("pending", "running", "unknown")
@@ -50,6 +58,7 @@ class _Amount(msgspec.Struct):
 
     CpuShares: int = 0
     TotalCpuCores: int = 0
+    ReservedCores: list[int] | None = None
     MemoryMB: int = 0
     DiskMB: int = 0
 
@@ -131,30 +140,30 @@ class _TaskState(msgspec.Struct):
         return self.StartedAt is not None and self.StartedAt.year > 1
 
 
-class PortAnswer(msgspec.Struct):
-    """A port on the host, as a job asks for it or an allocation has it."""
-
-    Value: int = 0
-    HostNetwork: str | None = None
-
-
 class _Shared(msgspec.Struct):
     """The resources that an allocation's tasks have together."""
 
     DiskMB: int = 0
-    Ports: list[PortAnswer] | None = None
+    Ports: list[PortSpec] | None = None
 
 
 class _Allocated(msgspec.Struct):
     """The resources of an allocation."""
 
     Tasks: dict[str, ResourcesAnswer] | None = None
+    TaskLifecycles: dict[str, LifecycleSpec | None] | None = None
     Shared: _Shared = msgspec.field(default_factory=_Shared)
 
     def amounts(self) -> Amounts:
-        tasks = [task.amounts() for task in (self.Tasks or {}).values()]
-        cpu, memory = sum(each.cpu_mhz for each in tasks), sum(each.memory_mb for each in tasks)
-        return Amounts(cpu, memory, self.Shared.DiskMB)
+        """What Nomad counts for it. Tasks never share the cores that they reserve."""
+        tasks, of_cores = [], 0
+        for name, task in (self.Tasks or {}).items():
+            when, cpu = (self.TaskLifecycles or {}).get(name) or LifecycleSpec(), task.Cpu.CpuShares
+            if task.Cpu.ReservedCores:
+                of_cores, cpu = of_cores + cpu, 0
+            tasks.append(when.of(cpu, task.Memory.MemoryMB))
+        peak = peak_amounts(tasks, self.Shared.DiskMB)
+        return peak._replace(cpu_mhz=peak.cpu_mhz + of_cores)
 
 
 class _Transition(msgspec.Struct):
@@ -281,7 +290,8 @@ class AllocationAnswer(AllocationTasks):
             changed_at=self.ModifyTime / 1e9,
             exit_seconds=self.Job.group(self.TaskGroup).exit_seconds() if self.Job else 0.0,
             amounts=allocated.amounts(),
-            ports=frozenset(port.Value for port in allocated.Shared.Ports or ()),
+            ports=frozenset(port.Value for port in allocated.Shared.Ports or () if port.Value),
+            job_version=self.Job.Version if self.Job else self.JobVersion,
         )
 
     def _has_lost_retry(self) -> bool:
@@ -308,8 +318,8 @@ class AllocationAnswer(AllocationTasks):
         if states.get(main[0], _TaskState()).has_started:
             return None
         times = [event.Time / 1e9 for state in states.values() for event in state.Events or ()]
-        job, is_replacement = self.Job, bool(self.PreviousAllocation)
-        return Newcomer(job.Priority, job.JobModifyIndex, is_replacement, min(times, default=None))
+        rank = self.Job.Priority, self.Job.JobModifyIndex
+        return Newcomer(*rank, bool(self.PreviousAllocation), min(times, default=None))
 
     def ended_at(self) -> float | None:
         """When its last task ended, or else when Nomad gave it up. None while it is alive.

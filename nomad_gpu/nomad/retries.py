@@ -1,20 +1,16 @@
 """Reads the failed allocations that Nomad will soon reschedule, but does not count as queued."""
 
 import math
-import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
-from typing import NamedTuple
 
 import msgspec
 
-from nomad_gpu.cluster.scheduling.kinds import Key
+from nomad_gpu.cluster.job import GroupKey
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.queue import Evaluation
 
 _NOTICE = 60.0  # enough to make a device in; a longer `delay` does not tie one up throughout
-_JOBS_LAST = 5.0
 _PAGE_SIZE = 2000
 _AWAITING = (
     'ClientStatus == "failed" and DesiredStatus == "run" '
@@ -22,16 +18,34 @@ _AWAITING = (
 )
 
 
-class _Pending(Evaluation):
-    """An evaluation that has yet to run. That of a reschedule waits for the policy's `delay`."""
+class Evaluation(msgspec.Struct):
+    """A blocked or pending evaluation. Its own counts of what could not be placed go stale."""
 
+    ID: str
+    Namespace: str
+    JobID: str
+    Priority: int = 0
+    CreateTime: int = 0  # in nanoseconds, by the clock of the server that made it
+    CreateIndex: int = 0
+    Type: str = ""
+    TriggeredBy: str = ""
     WaitUntil: datetime | None = None
 
     @property
+    def job_key(self) -> tuple[str, str]:
+        return self.Namespace, self.JobID
+
+    @property
     def delay(self) -> float:
+        """The seconds for which it was made to wait, as that of a reschedule is."""
         if self.WaitUntil is None or self.WaitUntil.year == 1:
             return 0.0
         return self.WaitUntil.timestamp() - self.CreateTime / 1e9
+
+    @property
+    def is_new_batch(self) -> bool:
+        """Whether it is the first for a batch job's version, which Nomad's batch queue can hold."""
+        return self.Type == "batch" and self.TriggeredBy == "job-register"
 
 
 class _Failed(msgspec.Struct):
@@ -44,53 +58,35 @@ class _Failed(msgspec.Struct):
     FollowupEvalID: str = ""
 
 
-class Retries(NamedTuple):
-    """The reschedules that are due soon."""
-
-    evaluations: list[Evaluation]
-    # By task group and job version. A batch job's new version has no use for the old one's retry.
-    counts: Counter[tuple[Key, int]]
-    are_jobs_due: bool = False  # to be read again, since an edit does not end those evaluations
-
-
 class RetryReader:
     """Reads them again and again. A delay runs from when it was first seen, by our own clock."""
 
-    def __init__(self, http: NomadHttp, monotonic: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, http: NomadHttp, monotonic: Callable[[], float]) -> None:
         self._http, self._monotonic = http, monotonic
         self._counts_from: dict[str, float] = {}  # by evaluation
-        self._next_at, self._jobs_due_at = math.inf, -math.inf
+        self._next_at = math.inf
 
     @property
     def has_news(self) -> bool:
-        """Whether a reschedule that was too far off at the latest reading is now due soon.
-
-        While there are any, it is also true every few seconds.
-        """
+        """Whether a reschedule that was too far off at the latest reading is now due soon."""
         return self._monotonic() >= self._next_at
 
-    def read(self) -> Retries:
-        query = {"namespace": "*", "stale": "true"}
-        pending = self._http.each(
-            "/v1/evaluations", _Pending, _PAGE_SIZE, status="pending", **query
-        )
-        delayed, now = {each.ID: each for each in pending if each.delay}, self._monotonic()
+    def due_soon(self, pending: Sequence[Evaluation]) -> Counter[tuple[GroupKey, int]]:
+        """How many reschedules of those evaluations are due soon, by task group and job version.
+
+        A batch job's new version has no use for the old one's retry.
+        """
+        now = self._monotonic()
         self._counts_from = {
-            id_: self._counts_from.get(id_, now + each.delay - _NOTICE)
-            for id_, each in delayed.items()
+            each.ID: self._counts_from.get(each.ID, now + each.delay - _NOTICE)
+            for each in pending
+            if each.delay
         }
         self._next_at = min((at for at in self._counts_from.values() if at > now), default=math.inf)
         soon = {id_ for id_, at in self._counts_from.items() if at <= now}
         if not soon:
-            return Retries([], Counter())
-        if are_jobs_due := now >= self._jobs_due_at:
-            self._jobs_due_at = now + _JOBS_LAST
-        self._next_at = min(self._next_at, self._jobs_due_at)
-        query |= {"filter": _AWAITING, "task_states": "false"}
+            return Counter()
+        query = {"namespace": "*", "stale": "true", "filter": _AWAITING, "task_states": "false"}
         listed = self._http.each("/v1/allocations", _Failed, _PAGE_SIZE, **query)
-        failed = [each for each in listed if each.FollowupEvalID in soon]
-        return Retries(
-            [delayed[id_] for id_ in sorted({each.FollowupEvalID for each in failed})],
-            Counter(((a.Namespace, a.JobID, a.TaskGroup), a.JobVersion) for a in failed),
-            are_jobs_due,
-        )
+        failed = (each for each in listed if each.FollowupEvalID in soon)
+        return Counter(((a.Namespace, a.JobID, a.TaskGroup), a.JobVersion) for a in failed)

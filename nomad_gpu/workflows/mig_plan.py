@@ -187,13 +187,13 @@ def make_plan(local: LocalNode, choose: Chooser, patience: float, deadline: Dead
         return Plan(plans, _UNASKED if nomad.problem else nomad)
     if nomad.node is None:
         return Plan(plans, nomad)
-    forecaster = _lookout(local, nomad.node, observed, plans)
+    forecaster = _forecaster(local, nomad.node, observed, plans)
     movers = {user.id: user for plan in plans for user in plan.moving if user.stoppable}
     forecasts = first_look(nomad, forecaster, list(movers.values()), deadline)
     return Plan(plans, nomad, forecaster, forecasts)
 
 
-def _lookout(
+def _forecaster(
     local: LocalNode, node: NomadNode, observed: Observed, plans: Sequence[GpuPlan]
 ) -> Forecaster:
     planned = [future.planned_gpu(p.gpu, p.profiles, p.target, p.kept) for p in plans if p.changes]

@@ -5,7 +5,8 @@ being made cannot wait for that, so they go together, once nothing else is in it
 
 A service is stopped only once the leader has just shown a place for it, unless the deadline may
 force it. One whose deployment gives its replacement a single try needs that place even then, and
-goes before the others, which could take it.
+goes before the others, which could take it. Where its device has to be made on demand, that is
+done first, so that the service is down no longer than for any other move.
 """
 
 from collections import defaultdict
@@ -18,14 +19,16 @@ from nomad_gpu.cluster.scheduling.forecast import Destination
 from nomad_gpu.core import drain_pace
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.drain_pace import Service
+from nomad_gpu.core.on_demand.messages import ORDERS_LAST
 from nomad_gpu.errors import NomadError, OverdueError, RefusedError
 from nomad_gpu.nomad.job_answer import GroupAnswer
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.workflows import stops
 from nomad_gpu.workflows.cluster.forecaster import Forecaster, Forecasts, require_places
 
-_OUTLOOK_LIFE = 120.0
+_FORECAST_LIFE = 120.0
 _SETTINGS_LIFE = 30.0
+_ORDER_LIFE = ORDERS_LAST / 5  # after which a place is asked for again
 _FIRST_LOOK_FOR_ROOM, _LONGEST_LOOK_FOR_ROOM = 3.0, 60.0  # the pause between two grows
 
 _Key = tuple[str, str, str]
@@ -60,6 +63,7 @@ class ServiceMoves:
         self._one_try: set[_Key] = set()  # the groups whose deployment has a problem
         self._room_pause = _FIRST_LOOK_FOR_ROOM
         self._moved: dict[str, Allocation] = {}  # by us, by id
+        self._ordered_at: dict[str, float] = {}  # when a place was last asked for, by allocation id
 
     @property
     def size(self) -> int:
@@ -81,10 +85,11 @@ class ServiceMoves:
             for key, members in _by_group(services).items()
         }
         policy = self._policy
-        if any(
-            policy.forecaster.has_new_layout or self._needs_place(each) for each in services
-        ) or (policy.unattended and any(each.is_system for each in stoppable)):
-            self._keep_outlook(stoppable, overdue)
+        if any(policy.forecaster.has_new_layout or self._may_wait(each) for each in services) or (
+            policy.unattended and any(each.is_system for each in stoppable)
+        ):
+            self._keep_forecasts(stoppable, overdue)
+        self._order_places(services)
         homeless = [each for each in services if self._lacks_place(each)]
         if homeless and overdue:
             cause = f"{self._forecasts[homeless[0].id]}. It was left running"
@@ -111,11 +116,26 @@ class ServiceMoves:
     def _needs_place(self, service: Allocation) -> bool:
         return service.group_key in self._one_try or not self._policy.deadline.forces(service)
 
+    def _may_wait(self, service: Allocation) -> bool:
+        """Whether it is worth waiting for its place. One on a broken device serves nobody."""
+        return self._needs_place(service) or not service.uses(self._policy.deadline.broken)
+
     def _lacks_place(self, allocation: Allocation) -> bool:
-        """Whether it is a service that must wait for a place."""
-        if allocation.kind != "service" or not self._needs_place(allocation):
+        """Whether it is a service that must wait for a place, or for its device to be made."""
+        if allocation.kind != "service" or not self._may_wait(allocation):
             return False
-        return not self._forecasts[allocation.id].has_place
+        forecast = self._forecasts[allocation.id]
+        return forecast.needs_making or (self._needs_place(allocation) and not forecast.has_place)
+
+    def _order_places(self, services: Sequence[Allocation]) -> None:
+        """Has the planner make the devices that these need, and keep them until their turn."""
+        now = self._monotonic()
+        for each in services:
+            forecast, at = self._forecasts.get(each.id), self._ordered_at.get(each.id)
+            is_new = at is None and forecast is not None and forecast.needs_making
+            if is_new or (at is not None and now > at + _ORDER_LIFE):
+                self._policy.forecaster.order_place(each)
+                self._ordered_at[each.id] = now
 
     def _can_go(self, key: _Key, stoppable: Sequence[Allocation]) -> bool:
         """Whether a group's pace allows a stop now, or soon will."""
@@ -127,17 +147,19 @@ class ServiceMoves:
             return False
         return self._forecasts[allocation.id].destination is Destination.NEW_LAYOUT
 
-    def _keep_outlook(self, stoppable: Sequence[Allocation], overdue: bool) -> None:
-        """Looks over the whole cluster again only if the outlook is incomplete, or lacks room."""
+    def _keep_forecasts(self, stoppable: Sequence[Allocation], overdue: bool) -> None:
+        """Looks over the whole cluster again only if the forecasts are incomplete, or lack room."""
         age = self._monotonic() - self._looked_at
         if any(each.id not in self._forecasts for each in stoppable):
             self._look(stoppable, stale=not overdue)
         elif any(self._lacks_place(each) for each in stoppable):
             if overdue or age > self._room_pause:
                 self._look(stoppable, stale=not overdue)
-                self._room_pause = min(self._room_pause * 1.5, _LONGEST_LOOK_FOR_ROOM)
-        elif age > _OUTLOOK_LIFE:
-            self._outlook_holds([each for each in stoppable if not each.is_batch], stoppable)
+                is_near = any(each.needs_making for each in self._forecasts.values())
+                growth = 1.1 if is_near else 1.5  # a device is usually made within 20 s
+                self._room_pause = min(self._room_pause * growth, _LONGEST_LOOK_FOR_ROOM)
+        elif age > _FORECAST_LIFE:
+            self._forecasts_hold([each for each in stoppable if not each.is_batch], stoppable)
             self._looked_at = self._monotonic()
 
     def _look(self, stoppable: Sequence[Allocation], stale: bool) -> None:
@@ -155,8 +177,8 @@ class ServiceMoves:
             owed += drain_pace.unreplaced(service, members)
         return owed + [each for each in stoppable if each.id not in self._moved]
 
-    def _outlook_holds(self, going: Sequence[Allocation], stoppable: Sequence[Allocation]) -> bool:
-        """Whether the leader agrees on where these will go. If not, the outlook is made afresh."""
+    def _forecasts_hold(self, going: Sequence[Allocation], stoppable: Sequence[Allocation]) -> bool:
+        """Whether the leader agrees on where these will go. If not, it looks afresh."""
         earlier = self._forecasts
 
         def agrees(now: Forecasts) -> bool:
@@ -187,8 +209,9 @@ class ServiceMoves:
             if is_our_turn:  # counted again, since another node may just have had its turn
                 service = self._services[first.group_key] = self._read(first, stale=False)
                 going = leaving[: max(self._room(service, ids), 0)]
-                if not any(map(self._needs_place, going)) or (
-                    self._outlook_holds(going, stoppable) and not any(map(self._lacks_place, going))
+                if not any(self._needs_place(a) or a.id in self._ordered_at for a in going) or (
+                    self._forecasts_hold(going, stoppable)
+                    and not any(map(self._lacks_place, going))
                 ):
                     self._move(going)
         return []
@@ -207,7 +230,7 @@ class ServiceMoves:
                 self._services[key] = self._read(members[0], stale=False)
             if waits := self._waits_of(last, overdue):
                 return waits
-            if self._outlook_holds(last, stoppable):
+            if self._forecasts_hold(last, stoppable):
                 self._move(last)
         return []
 

@@ -13,9 +13,8 @@ from nomad_gpu.config import NomadAccess
 from nomad_gpu.core.on_demand.messages import REPORTS
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.cluster import read_gpu_nodes
-from nomad_gpu.nomad.demands import DemandReader
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.queue import read_queue
+from nomad_gpu.nomad.queue import QueueReader
 from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.sim.nomad.agent import wait_until
 
@@ -60,7 +59,7 @@ def test_a_job_is_read_whatever_its_id(private_cluster):
     cluster.submit(job("llm/deployment", device(count=5)))  # its older version
     for id_ in ids:
         cluster.submit(job(id_, device(count=2)))
-    reader = DemandReader(cluster.api)
+    reader = QueueReader(cluster.api)
     demands = read_once_all_wait(reader, len(ids))
     assert {each.group.requests[0].count for each in demands} == {2}
     left_out = {each.job: each.problem.cause for each in reader.unjudged}
@@ -77,11 +76,13 @@ def test_a_job_that_nomad_fails_to_give_is_named_and_an_outage_is_an_error(clust
         cluster.submit(job(name, device()))
     with faulty_proxy(cluster.server) as proxy:
         http = NomadHttp(NomadAccess(address=proxy.address))
-        reader = DemandReader(http)
+        reader = QueueReader(http)
         proxy.trouble = lambda method, path: FAIL if "/job/bad" in path else None
-        assert [each.name for each in read_once_all_wait(reader, 2)] == ["good"]
+        assert [each.job.name for each in read_once_all_wait(reader, 2)] == ["good"]
         assert 'job "bad" was not judged, as it cannot be read' in str(reader.unjudged[0])
-        assert read_queue(http, stale=True) == f"another could take its place: {reader.unjudged[0]}"
+        of_a_forecast = QueueReader(http, folds_sweeps=True)
+        of_a_forecast.read()
+        assert of_a_forecast.unjudged == reader.unjudged
         proxy.trouble = lambda method, path: None if "status=blocked" in path else FAIL
         with pytest.raises(NomadError, match="No cluster leader"):
             reader.read()

@@ -15,7 +15,7 @@ from replay.workloads import SIZES
 def first_fit(sites, demands, now):
     """A policy: the first card and the first start, oldest job first. What is idle is removed."""
     cards = [card for site in sites for card in site.report.cards]
-    held = {grant.uuid for site in sites for each in site.host.allocations for grant in each.grants}
+    held = {grant.uuid for site in sites for each in site.allocations for grant in each.grants}
     wanted = {card.uuid: [p for p in card.devices if p.uuid in held] for card in cards}
     full = set()
     for demand in demands:

@@ -13,10 +13,9 @@ from dataclasses import dataclass, field, replace
 from support.planning import demand, gpu, holder, host, report
 
 from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
-from nomad_gpu.cluster.planner.memory import Memory
+from nomad_gpu.cluster.planner.memory import PlannerMemory
 from nomad_gpu.cluster.planner.planner import plan
-from nomad_gpu.cluster.planner.sites import Site
-from nomad_gpu.cluster.planner.tidying import IDLE_FOR
+from nomad_gpu.cluster.planner.timers import USUAL_TIMERS
 from nomad_gpu.cluster.scheduling.kinds import fit_of
 from nomad_gpu.core.allocations import Newcomer
 from nomad_gpu.core.on_demand.following import change_for, set_aside
@@ -37,7 +36,7 @@ class Planner:
     """The real planner, as a policy."""
 
     def __init__(self):
-        self._memory = Memory()
+        self._memory = PlannerMemory()
 
     def __call__(self, sites, demands, now):
         planned = plan(sites, demands, self._memory, now)
@@ -63,7 +62,7 @@ class Node:
     holders: dict = field(default_factory=dict)  # by device
     turned_away: dict = field(default_factory=dict)  # the jobs among those, by device
     is_update_due: bool = False
-    site: Site | None = None  # as the planner sees it, until anything changes
+    site: object = None  # as the planner sees it, until anything changes
 
 
 class Replay:
@@ -104,7 +103,7 @@ class Replay:
 
     def _arrive(self, task):
         number = next(self._numbers)
-        self._queue(task, demand(f"job-{number}", self._requests[task.size], job_index=number))
+        self._queue(task, demand(f"job-{number}", self._requests[task.size], index=number))
 
     def _queue(self, task, waiting):
         name = waiting.job.id
@@ -132,7 +131,7 @@ class Replay:
                 rooms = Rooms().after(
                     [r for card in node.cards for r in card.order.keep], [], {}, 0
                 )
-                new = Newcomer(waiting.priority, waiting.job_index)
+                new = Newcomer(waiting.job.priority, waiting.job.index)
                 if rooms.turning_away(replace(node.holders[piece.uuid], newcomer=new), 0):
                     self.turned_away += 1
                     node.turned_away[piece.uuid] = task, waiting
@@ -173,7 +172,7 @@ class Replay:
                 node.name, "", "", {}, tuple(DeviceId(piece.uuid) for piece in node.offered)
             )
             own = NodeReport(TEMPLATE.format, "", TEMPLATE.make_room_after, TEMPLATE.models, cards)
-            node.site = Site(host(node.name, node.holders.values(), [pool]), own)
+            node.site = host(node.name, node.holders.values(), [pool], report=own)
         return node.site
 
     @staticmethod

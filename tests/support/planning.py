@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from nomad_gpu.cluster.job import Job, Task, TaskGroup
+from nomad_gpu.cluster.job import Ask, Job, Phase, Task, TaskGroup
 from nomad_gpu.cluster.node import Node
-from nomad_gpu.cluster.scheduling.kinds import Demand
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.advance import News, advance
 from nomad_gpu.core.allocations import Allocation, Amounts, Grant
@@ -73,11 +72,10 @@ def report(gpus, intent=None, stored=None, **config):
     return report_of(observed, intent, inventory, config, limits_of(gpus), "life")
 
 
-def host(name, tenants=(), pools=(), amounts=ROOMY):
-    facts = {"node.unique.id": name, "node.datacenter": "dc1", "node.pool": "default"}
-    return Node(
-        name, tuple(pools), "", frozenset(["exec"]), facts, amounts, allocations=tuple(tenants)
-    )
+def host(name, allocations=(), groups=(), amounts=ROOMY, report=None):
+    attributes = {"node.unique.id": name, "node.datacenter": "dc1", "node.pool": "default"}
+    node = Node(name, tuple(groups), "", frozenset(["exec"]), attributes, amounts, report=report)
+    return replace(node, allocations=tuple(allocations))
 
 
 def holder(uuid, kind="batch", device_type="gpu-mig", **more):
@@ -85,8 +83,10 @@ def holder(uuid, kind="batch", device_type="gpu-mig", **more):
     return Allocation(uuid, "default", uuid, "main", uuid, kind, grants, **more)
 
 
-def demand(name, *requests, queued=1, since=0.0, constraints=(), **more):
+def demand(name, *requests, queued=1, since=0.0, phase=Phase.BLOCKED, **more):
+    """A task group that waits. `more` has fields of its job, or else of the group."""
+    of_job = {key: more.pop(key) for key in ("priority", "version", "index", "kind") if key in more}
     tasks = tuple(Task(f"task-{n}", "exec", (each,)) for n, each in enumerate(requests))
-    group = TaskGroup("main", queued, tasks, constraints)
-    job = Job(name, "default", "batch", ("*",), "default", (group,))
-    return replace(Demand(job, group, queued, since), **more)
+    group = replace(TaskGroup("main", queued, tasks), **more)
+    job = replace(Job(name, "default", "batch", ("*",), "default", (group,)), **of_job)
+    return Ask(job, group, queued, phase=phase, since=since)

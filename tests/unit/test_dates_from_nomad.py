@@ -5,7 +5,7 @@ from datetime import datetime, timezone
 import msgspec
 import pytest
 
-from nomad_gpu.nomad.demands import DemandReader
+from nomad_gpu.nomad.queue import QueueReader
 from nomad_gpu.nomad.responses import AllocationAnswer
 
 CREATED = 1_800_000_000
@@ -49,10 +49,12 @@ class Servers:
         self.dates = list(dates)
 
     def each(self, path, item, page_size, **query):
-        for at, date in enumerate(self.dates):
+        for at, date in enumerate(self.dates if query["status"] == "blocked" else ()):
             yield item(str(at), "default", str(at), 50, date * SECOND, CreateIndex=at)
 
     def get(self, path, answer, **query):
+        if path == "/v1/jobs":
+            return []
         if path.endswith("/summary"):
             return msgspec.convert({"Summary": {"main": {"Queued": 1}}}, answer)
         task = {"Name": "main", "Driver": "exec", "Resources": {"Devices": [{"Name": "gpu"}]}}
@@ -62,10 +64,10 @@ class Servers:
 
 def test_a_server_s_wrong_clock_neither_reorders_the_queue_nor_ages_a_new_job():
     now, servers = CREATED, Servers(CREATED - 60, CREATED - 3600, CREATED + 3600)
-    reader = DemandReader(servers, clock=lambda: now)
+    reader = QueueReader(servers, clock=lambda: now)
     reader.read()
     now += 10
     servers.dates.append(CREATED - 3600)
-    demands = sorted(reader.read(), key=lambda each: (each.since, -int(each.name)))
-    waits = [(each.name, round(now - each.since)) for each in demands]
+    demands = sorted(reader.read(), key=lambda each: (each.since, -int(each.job.name)))
+    waits = [(each.job.name, round(now - each.since)) for each in demands]
     assert waits == [("0", 70), ("1", 70), ("2", 10), ("3", 0)]

@@ -149,7 +149,7 @@ def released_preview():
     ],
 )
 def test_a_node_of_the_last_release_drains_only_under_a_chosen_deadline(command, is_refused):
-    node, preview = SimpleNamespace(host=SimpleNamespace(name="gpu-07")), released_preview()
+    node, preview = SimpleNamespace(name="gpu-07"), released_preview()
     old, new = Part(node, preview=preview), Part(node, preview=replace(preview, spares_work=True))
     check_older_nodes(command, [old, new])
     assert (old.result is Result.FAILED, "--deadline" in old.error) == (is_refused, is_refused)

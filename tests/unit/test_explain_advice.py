@@ -210,8 +210,8 @@ def test_a_layout_takes_as_many_cards_as_it_needs_and_names_whom_it_can_stop():
 
 def test_distinct_hosts_is_named_when_it_is_the_limit():
     apart = (Constraint("", "distinct_hosts", "true"),)
-    group = TaskGroup("g", 2, (Task("t", "docker", (ask(),)),), apart)
-    facts = {"node.datacenter": "dc1", "node.pool": "default"}
+    group = TaskGroup("g", 2, (Task("t", "docker", (ask(),)),), apart, apart_from=frozenset("g"))
+    facts = {"node.unique.id": "node", "node.datacenter": "dc1", "node.pool": "default"}
     host = Node("node", (whole(L4, 23034, cards=2),), "", frozenset({"docker"}), facts)
     job = Job("j", "default", "service", ("*",), "default", (group,))
     (verdict,) = explain(job, [host], {"g": 2})

@@ -27,9 +27,8 @@ from support.planning import (
 )
 
 from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
-from nomad_gpu.cluster.planner.memory import Memory
+from nomad_gpu.cluster.planner.memory import PlannerMemory
 from nomad_gpu.cluster.planner.planner import plan
-from nomad_gpu.cluster.planner.sites import Site
 from nomad_gpu.cluster.scheduling.matching import matching
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.advance import News, advance
@@ -93,7 +92,7 @@ class World(RuleBasedStateMachine):
         self.layouts = {"GPU-0": None, "GPU-1": None}
         self.observed, self.intent, self.now = Observed(), Intent(), 1.0
         self.held, self.waiting, self.jobs = [], [], 0
-        self.reports, self.orders, self.memory = [], Orders(), Memory()
+        self.reports, self.orders, self.memory = [], Orders(), PlannerMemory()
         self.dies_in_change, self.has_planner, self.update_at = False, True, None
         self.is_ambushed = False
         self.start_plugin()
@@ -177,7 +176,7 @@ class World(RuleBasedStateMachine):
             if free:
                 grant = free[self.jobs % len(free)]
                 placed = Allocation(waiting.job.id, "ns", "j", "g", "n", kind, (grant,))
-                new = replace(placed, newcomer=Newcomer(50, waiting.job_index))
+                new = replace(placed, newcomer=Newcomer(50, waiting.job.index))
                 if kind == "batch" and self.rooms.turning_away(new, time.time()):
                     continue
                 claim(DeviceTask([[grant.id]]), self.snapshot.inventory)  # raises if it is refused
@@ -185,7 +184,7 @@ class World(RuleBasedStateMachine):
                 self.waiting.remove((waiting, kind))
 
     def make_plan(self, report, memory, tenants):
-        site = Site(host("node", tenants, self.groups_of(self.at_servers)), report)
+        site = host("node", tenants, self.groups_of(self.at_servers), report=report)
         planned = plan([site], [each for each, _ in self.waiting], memory, self.now)
         self.orders = planned.orders.get("node", Orders())
         return planned.memory
@@ -227,7 +226,7 @@ class World(RuleBasedStateMachine):
     @rule(request=REQUESTS, kind=st.sampled_from(["batch", "service"]), seconds=st.integers(0, 8))
     def submit(self, request, kind, seconds):
         self.jobs += 1
-        waiting = demand(f"job-{self.jobs}", request, since=self.now, job_index=self.jobs)
+        waiting = demand(f"job-{self.jobs}", request, since=self.now, index=self.jobs)
         self.waiting.append((waiting, kind))
         self.schedule(self.a_second_ago)
         self.wait(seconds)
@@ -247,14 +246,14 @@ class World(RuleBasedStateMachine):
     def a_rival_takes_over_that_sees_an_old_report_and_no_allocation(self, age):
         if self.reports:
             report = self.reports[max(-age, -len(self.reports))]
-            memory = self.make_plan(report, Memory(), [])
+            memory = self.make_plan(report, PlannerMemory(), [])
             idle_since = dict.fromkeys(memory.idle_since, -100.0)
             self.make_plan(report, replace(memory, idle_since=idle_since), [])
             self.has_planner = False
 
     @rule()
     def a_new_planner_takes_over(self):
-        self.memory, self.has_planner = Memory(), True
+        self.memory, self.has_planner = PlannerMemory(), True
 
     @rule()
     def lose_the_api(self):

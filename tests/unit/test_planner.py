@@ -11,17 +11,15 @@ from support.planning import WHOLE_GPU, at_least, demand, gpu, holder, host, ins
 from support.pools import ask, rule
 
 from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
-from nomad_gpu.cluster.job import Constraint
-from nomad_gpu.cluster.planner.memory import Memory
+from nomad_gpu.cluster.job import Constraint, Phase
+from nomad_gpu.cluster.planner.memory import PlannerMemory
 from nomad_gpu.cluster.planner.planner import Plan, plan
-from nomad_gpu.cluster.planner.sites import Site
-from nomad_gpu.cluster.scheduling.booking import Needs
 from nomad_gpu.core.allocations import Amounts
 from nomad_gpu.core.on_demand.following import change_for
 from nomad_gpu.core.on_demand.messages import CardDevice, CardOrder, Kept, NodeReport, State
 from nomad_gpu.core.records import Intent, LastReservation, Observed
 from nomad_gpu.model import Vitals
-from nomad_gpu.nomad.demands import demands_in
+from nomad_gpu.nomad.job_spec import translated
 
 SMALL = instance("1g.10gb")
 UNITS = [{"memory_unit": "1GiB", "on_demand": True}]
@@ -41,14 +39,14 @@ def site(*layouts, name="n", held=(), lasting=(), kind="h100", others=(), **conf
         name, "", "", {}, tuple(DeviceId(d.uuid) for each in gpus for d in each.devices)
     )
     tenants = [*holders(held, "batch"), *holders(lasting, "service")]
-    return Site(host(name, tenants, [offered, *others]), report(gpus, **config))
+    return host(name, tenants, [offered, *others], report=report(gpus, **config))
 
 
 def orders(planned, sites, what="make"):
     """By card, the pieces of one part of its order, as `form@start`."""
     found = {}
     for each in sites:
-        own = planned.orders.get(each.host.id)
+        own = planned.orders.get(each.id)
         for card in each.report.cards:
             forms = each.report.models[card.model].kinds
             order = own.cards.get(card.uuid, CardOrder()) if own else CardOrder()
@@ -59,7 +57,7 @@ def orders(planned, sites, what="make"):
 
 
 def made(sites, *demands, now=0.0, what="make"):
-    return orders(plan(sites, demands, Memory(), now), sites, what)
+    return orders(plan(sites, demands, PlannerMemory(), now), sites, what)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +99,9 @@ def test_what_is_there_and_free_is_counted_before_more_is_made():
 def test_priority_comes_before_age():
     old, new = demand("old", instance("7g.80gb")), demand("new", instance("4g.40gb"), since=9)
     assert made([site(None)], new, old) == {"n0": ["7g.80gb@0"]}
-    assert made([site(None)], replace(new, priority=51), old) == {"n0": ["4g.40gb@0"]}
+    assert made([site(None)], replace(new, job=replace(new.job, priority=51)), old) == {
+        "n0": ["4g.40gb@0"]
+    }
 
 
 def test_a_plain_job_is_given_a_whole_card_and_never_a_new_slice():
@@ -132,8 +132,8 @@ def test_a_device_that_is_not_on_demand_can_be_part_of_an_allocation():
 def test_a_node_s_cpu_ports_and_distinct_hosts_limit_what_is_made():
     for limited in (
         demand("j", SMALL, queued=3, amounts=Amounts(cpu_mhz=600_000)),
-        demand("j", SMALL, queued=3, needs=Needs(ports=frozenset([80]))),
-        demand("j", SMALL, queued=3, needs=Needs(apart_from=frozenset(["main"]))),
+        demand("j", SMALL, queued=3, ports=frozenset([80])),
+        demand("j", SMALL, queued=3, apart_from=frozenset(["main"])),
     ):
         sites = [site(None, name="a"), site(None, name="b")]
         assert made(sites, limited) == {"a0": ["1g.10gb@6"], "b0": ["1g.10gb@6"]}
@@ -155,7 +155,7 @@ def test_sixteen_servers_of_10_gib_leave_five_of_eight_cards_whole():
 def test_replicas_of_two_devices_share_two_cards():
     cards = site(None, None, None, kind="l4", share=[{"replicas": 2, "on_demand": True}])
     pairs = demand("j", ask(name="nvidia/gpu-shared", count=2), queued=3)
-    planned = plan([cards], [pairs], Memory(), 0)
+    planned = plan([cards], [pairs], PlannerMemory(), 0)
     assert (list(orders(planned, [cards])), planned.notes[0].served) == (["n0", "n1"], 2)
 
 
@@ -168,7 +168,7 @@ def test_an_instance_of_a_fixed_layout_can_be_shared_and_is_never_removed():
 
 def test_a_card_is_given_back_once_all_of_it_has_been_idle_for_a_while():
     sites = [site({0: "3g.40gb"}, {0: "3g.40gb", 4: "3g.40gb"}, held=[(1, 0)])]
-    first = plan(sites, [], Memory(), 100.0)
+    first = plan(sites, [], PlannerMemory(), 100.0)
     assert orders(plan(sites, [], first.memory, 119.0), sites) == {}
     later = plan(sites, [], first.memory, 120.0)
     assert orders(later, sites) == {"n0": ["a whole GPU@0"]}
@@ -212,19 +212,19 @@ def test_room_that_is_ready_is_still_kept_until_its_job_has_lost_it_five_times()
 
 
 def test_a_job_that_is_getting_the_same_device_is_let_into_a_big_job_s_room():
-    big, other = demand("big", WHOLE_GPU, job_index=1), demand("k", WHOLE_GPU, since=1, job_index=2)
-    memory = plan([site({0: "1g.10gb"}, held=[(0, 0)])], [big], Memory(), 300).memory
+    big, other = demand("big", WHOLE_GPU, index=1), demand("k", WHOLE_GPU, since=1, index=2)
+    memory = plan([site({0: "1g.10gb"}, held=[(0, 0)])], [big], PlannerMemory(), 300).memory
     (order,) = plan([site(None, None)], [big, other], memory, 301).orders["n"].cards.values()
     assert [(room.job, room.job_index) for room in order.keep] == [("big", 2)]
 
 
 def test_a_large_instance_is_kept_from_a_small_job_only_once_that_has_waited_long():
     sites = [site({0: "3g.40gb", 4: "3g.40gb"}, held=[(0, 0)], lasting=[(0, 4)])]
-    small, exact = demand("j", at_least(9), job_index=7), demand("k", at_least(39))
+    small, exact = demand("j", at_least(9), index=7), demand("k", at_least(39))
     assert (
         made(sites, small, now=299, what="keep") == made(sites, exact, now=300, what="keep") == {}
     )
-    (order,) = plan(sites, [small], Memory(), 300).orders["n"].cards.values()
+    (order,) = plan(sites, [small], PlannerMemory(), 300).orders["n"].cards.values()
     assert order == CardOrder(keep=(Kept("j", 50, 7, ("MIG-GPU-n0-0",), too_large_for=(7,)),))
 
 
@@ -248,20 +248,20 @@ def test_an_instance_is_withheld_only_from_a_real_rival_and_not_for_long():
         demand("exact", SMALL, since=1),
         demand("same", at_least(30), since=1),
         demand("elsewhere", at_least(9), since=1, constraints=on_b),
-        demand("failed", at_least(9), since=1, retries=1),
+        demand("failed", at_least(9), since=1, phase=Phase.RETRYING),
     ):
         assert made(sites, big, harmless, now=1, what="withhold") == {}
     jobs = [big, demand("small", at_least(9), since=1)]
-    first = plan(sites, jobs, Memory(), 1)
+    first = plan(sites, jobs, PlannerMemory(), 1)
     assert orders(first, sites, "withhold") == {"a0": ["3g.40gb@4"]}
-    later = plan(sites, jobs, Memory(first.memory.standings), 61)
+    later = plan(sites, jobs, PlannerMemory(first.memory.waits), 61)
     assert orders(later, sites, "withhold") == {}
 
 
 def test_a_retry_keeps_its_instance_however_long_it_is_in_coming():
-    sites, memory = [site({0: "1g.10gb"})], Memory()
+    sites, memory = [site({0: "1g.10gb"})], PlannerMemory()
     for now in range(0, 300, 10):
-        planned = plan(sites, [demand("j", SMALL, retries=1)], memory, now)
+        planned = plan(sites, [demand("j", SMALL, phase=Phase.RETRYING)], memory, now)
         memory = planned.memory
         assert (planned.orders, planned.notes[0].state) == ({}, State.MAKING)
 
@@ -270,7 +270,7 @@ def test_a_job_that_does_not_take_its_device_is_left_alone_for_longer_each_time(
     sites, waiting, memory, states = (
         [site({0: "1g.10gb", 1: "1g.10gb"}, held=[(0, 1)])],
         demand("j", SMALL),
-        Memory(),
+        PlannerMemory(),
         [],
     )
     for now in range(0, 430, 10):
@@ -279,13 +279,13 @@ def test_a_job_that_does_not_take_its_device_is_left_alone_for_longer_each_time(
         states.append("x" if planned.notes[0].state is State.BACKED_OFF else ".")
     assert "".join(states) == "." * 4 + "x" * 11 + "." * 4 + "x" * 23 + "."
     planned = plan(
-        sites, [replace(waiting, version=2)], plan(sites, [waiting], memory, 450).memory, 451
+        sites, [demand("j", SMALL, version=2)], plan(sites, [waiting], memory, 450).memory, 451
     )
     assert planned.notes[0].state is State.MAKING
 
 
 def test_nodes_that_do_not_follow_their_orders_are_passed_over_and_the_job_is_not_blamed():
-    sites, memory, tried = [site(None, None, name=name) for name in "abcde"], Memory(), []
+    sites, memory, tried = [site(None, None, name=name) for name in "abcde"], PlannerMemory(), []
     for now in range(0, 300, 5):
         planned = plan(sites, [demand("j", SMALL)], memory, now)
         memory = planned.memory
@@ -306,7 +306,7 @@ def test_room_is_kept_on_a_quarter_of_each_make_and_not_where_it_cannot_help():
     big = demand("big", instance("7g.80gb"), queued=4)
     assert len(made([busy, others], big, now=300, what="keep")) == 1
     media = site({0: "1g.10gb+me"}, lasting=[(0, 0)], mig_on_demand=[{"profiles": ["1g.10gb+me"]}])
-    planned = plan([media], [demand("j", instance("1g.10gb+me"))], Memory(), 300)
+    planned = plan([media], [demand("j", instance("1g.10gb+me"))], PlannerMemory(), 300)
     assert planned.notes[0].state is State.NO_ROOM
 
 
@@ -340,7 +340,7 @@ def test_a_set_is_not_begun_with_a_larger_instance_that_has_no_second():
     ],
 )
 def test_a_job_that_the_config_rules_out_is_told_so(request_, config, said):
-    (note,) = plan([site(None, **config)], [demand("j", request_)], Memory(), 0).notes
+    (note,) = plan([site(None, **config)], [demand("j", request_)], PlannerMemory(), 0).notes
     assert note.state is State.UNSUITED
     assert said in str(note)
 
@@ -372,7 +372,7 @@ def test_with_indexes_handed_out_only_idle_cards_change():
 def test_a_card_in_a_vm_works_within_its_mode():
     def in_vm(layout):
         card = gpu("GPU-n0", 0, "a100", layout, vitals=Vitals(passed_through=True))
-        return [Site(host("n"), report([card], mig_device_type="gpu"))]
+        return [host("n", report=report([card], mig_device_type="gpu"))]
 
     assert made(in_vm(None), demand("j", ask(rule("mig", "=", "true")))) == {}
     assert made(in_vm({}), demand("j", WHOLE_GPU)) == {"n0": ["7g.40gb@0"]}
@@ -381,8 +381,8 @@ def test_a_card_in_a_vm_works_within_its_mode():
 
 def test_a_layout_from_node_meta_is_left_alone():
     intent = Intent(meta_layouts={"gpu.mig.layout": "off"})
-    sites = [Site(host("n"), report([gpu("GPU-n0")], intent, mig_from_meta=True))]
-    planned = plan(sites, [demand("j", SMALL)], Memory(), 0)
+    sites = [host("n", report=report([gpu("GPU-n0")], intent, mig_from_meta=True))]
+    planned = plan(sites, [demand("j", SMALL)], PlannerMemory(), 0)
     assert planned.orders == {}
     assert "node meta" in sites[0].report.cards[0].limit
 
@@ -426,8 +426,9 @@ def test_tasks_that_run_at_different_times_share_their_amounts():
     tasks = [task("main", 100), task("init", 500, Hook="prestart")]
     tasks += [task("proxy", 7, Hook="prestart", Sidecar=True), task("end", 50, Hook="poststop")]
     spec = {"ID": "j", "Namespace": "n", "TaskGroups": [{"Name": "g", "Tasks": tasks}]}
-    assert [each.amounts for each in demands_in(spec)] == [Amounts(507, 20, 0)]
-    assert demands_in(spec | {"Type": "system"}) == []
+    assert [each.amounts for each in translated(spec).groups] == [Amounts(507, 20, 300)]
+    system = demand("j", SMALL, kind="system")
+    assert made([site(None)], system) == {}
 
 
 def test_a_pass_keeps_no_copy_of_a_model_that_it_has_seen_before():

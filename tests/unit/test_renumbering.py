@@ -21,7 +21,7 @@ from nomad_gpu.sim.nvml.codes import Refusal
 def as_read(card):
     migs = [
         MigDevice(card.mig_uuid(gi, ci), slot, None, None, gi, ci, card.instance(gi).compute[ci])
-        for slot, (gi, ci) in enumerate(card.ids())
+        for slot, (gi, ci) in enumerate(card.slots())
     ]
     parts = []
     for each in card.instances:

@@ -10,9 +10,8 @@ from support import planning
 from support.controllers import allocation
 from support.pools import ask, rule
 
-from nomad_gpu.cluster.planner.memory import Memory
+from nomad_gpu.cluster.planner.memory import PlannerMemory
 from nomad_gpu.cluster.planner.planner import plan
-from nomad_gpu.cluster.planner.sites import Site
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.advance import News, advance
 from nomad_gpu.core.offers import groups
@@ -223,8 +222,8 @@ def served(wanted, held=(), **config):
     gpus = cards(4, PAIRS, in_mig=range(4), numa=[0, 0, 1, 1])
     report = planning.report(gpus, stored=replace(stored, schemes={}), **config)
     tenants = [planning.holder(f"MIG-GPU-{index}-0", "service") for index in held]
-    site = Site(planning.host("n", tenants), report)
-    orders = plan([site], [planning.demand("job", *wanted)], Memory(), 0.0).orders.get("n")
+    site = planning.host("n", tenants, report=report)
+    orders = plan([site], [planning.demand("job", *wanted)], PlannerMemory(), 0.0).orders.get("n")
     return sorted(
         int(uuid[-1]) for uuid, each in (orders.cards if orders else {}).items() if each.made_for
     )

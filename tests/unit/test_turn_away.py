@@ -12,7 +12,7 @@ from nomad_gpu.core.on_demand.kept_room import Rooms, free_parts
 from nomad_gpu.core.on_demand.messages import Kept
 from nomad_gpu.errors import ForbiddenError, NomadError
 from nomad_gpu.nomad.responses import AllocationAnswer
-from nomad_gpu.nomad.retries import RetryReader
+from nomad_gpu.nomad.retries import Evaluation, RetryReader
 from nomad_gpu.state.history import History
 from nomad_gpu.workflows.on_demand.turn_away import turn_away
 
@@ -173,12 +173,12 @@ def test_a_long_delay_counts_as_a_demand_only_in_its_last_minute_by_our_own_cloc
     http = SimpleNamespace(
         each=lambda path, kind, *_, **__: msgspec.convert(lists[path], list[kind])
     )
-    now = 7.0
+    now, pending = 7.0, http.each("/v1/evaluations", Evaluation)
     reader = RetryReader(http, lambda: now)
-    assert not reader.read().counts
+    assert not reader.due_soon(pending)
     now += 539
     assert not reader.has_news
     now += 1
     assert reader.has_news
-    assert reader.read().counts == {(("default", "j", "g"), 0): 2}
+    assert reader.due_soon(pending) == {(("default", "j", "g"), 0): 2}
     assert not reader.has_news

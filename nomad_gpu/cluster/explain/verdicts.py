@@ -1,7 +1,7 @@
 """Says whether a job's `device` blocks can be met, and if not, why."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain import no_effect
@@ -9,13 +9,18 @@ from nomad_gpu.cluster.explain.causes import causes
 from nomad_gpu.cluster.explain.finding import Finding
 from nomad_gpu.cluster.explain.pitfalls import pitfalls
 from nomad_gpu.cluster.explain.shortages import occupied, ways_out
-from nomad_gpu.cluster.job import DeviceRequest, Job, TaskGroup
+from nomad_gpu.cluster.job import Ask, DeviceRequest, Job, TaskGroup
 from nomad_gpu.cluster.node import Node
-from nomad_gpu.cluster.scheduling import matching as placement
+from nomad_gpu.cluster.planner import wording
+from nomad_gpu.cluster.scheduling.draft import Draft, Placement, Placements
+from nomad_gpu.cluster.scheduling.matching import free_ids, matching
+from nomad_gpu.cluster.scheduling.node_draft import Lack, Refusal
+from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.on_demand.messages import Note, State
 
 
 @dataclass(frozen=True)
-class Fit:
+class FreeGroup:
     """A device group on one node that has enough free for a request."""
 
     node: str
@@ -30,7 +35,7 @@ class RequestVerdict:
 
     task: str
     ask: DeviceRequest
-    fits: list[Fit]
+    fits: list[FreeGroup]
     findings: list[Finding]
 
 
@@ -44,21 +49,57 @@ class GroupVerdict:
     asks: list[RequestVerdict]
     findings: list[Finding]
     warnings: list[tuple[str, Finding]]  # with the task, or none for the whole group
+    on_demand: Note | None = None  # what would be made for it, if it were the only one to wait
 
 
-def explain(job: Job, nodes: Sequence[Node], needed: Mapping[str, int]) -> list[GroupVerdict]:
-    """A verdict for each task group. `needed` is how many allocations of each are to be placed."""
-    taken: placement.Taken = set()
-    groups = [device_group for node in nodes for device_group in node.device_groups]
+def explain(
+    job: Job,
+    nodes: Sequence[Node],
+    needed: Mapping[str, int],
+    replaced: Sequence[Allocation] = (),
+) -> list[GroupVerdict]:
+    """A verdict for each task group. `needed` is how many allocations of each are to be placed.
 
-    def choice(group: TaskGroup) -> int:
-        free = [sum(fit.free for fit in _fits(request, groups)) for request in group.requests]
+    The `replaced` are the job's live allocations that those take over from, in Nomad's order.
+    """
+    draft = Draft(nodes)
+    asks = []
+    for group in job.groups:
+        old = tuple(each for each in replaced if each.group == group.name)
+        asks.append(Ask(job, group, needed[group.name], old[: needed[group.name]]))
+    succeeded = {old.id for ask in asks for old in ask.replaces}
+    for surplus in (each for each in replaced if each.id not in succeeded):
+        draft.remove(surplus)
+    gone = {each.id for each in replaced}
+    vacated = {
+        n: n.running([a for a in n.allocations if a.id not in gone])
+        for n in nodes
+        if n.device_groups
+    }
+    offered = [group for node in vacated.values() for group in node.device_groups]
+
+    def choice(ask: Ask) -> int:
+        free = [sum(fit.free for fit in _fits(request, offered)) for request in ask.group.requests]
         return min(free, default=0)
 
     # Those with the least choice go first, or another could take their only device.
-    ordered = sorted(job.groups, key=choice)
-    verdicts = {each.name: _judge(job, each, nodes, needed[each.name], taken) for each in ordered}
+    verdicts = {
+        a.group.name: _judge(a, draft, list(vacated.values())) for a in sorted(asks, key=choice)
+    }
     return [verdicts[group.name] for group in job.groups]
+
+
+def roll_out(draft: Draft, ask: Ask) -> Placements:
+    """Places an ask as a rolling update does: an old allocation ends as its successor is placed."""
+    found: list[Placement] = []
+    for old in ask.replaces:
+        one = draft.place(replace(ask, count=1, replaces=(old,)))
+        if one.refusal:
+            return Placements(found, one.refusal)
+        found += one.found
+        draft.remove(old)
+    rest = draft.place(replace(ask, count=ask.count - len(found), replaces=()))
+    return Placements(found + rest.found, rest.refusal)
 
 
 def explain_without_nodes(job: Job, needed: Mapping[str, int]) -> list[GroupVerdict]:
@@ -71,16 +112,18 @@ def explain_without_nodes(job: Job, needed: Mapping[str, int]) -> list[GroupVerd
     return verdicts
 
 
-def _judge(
-    job: Job, group: TaskGroup, nodes: Sequence[Node], needed: int, taken: placement.Taken
-) -> GroupVerdict:
-    excluded = {node: why for node in nodes if (why := placement.why_excluded(node, job, group))}
+def _judge(ask: Ask, draft: Draft, nodes: Sequence[Node]) -> GroupVerdict:
+    group, needed, exclusions = ask.group, ask.count, draft.exclusions(ask)
+    excluded = {node: why for node in nodes if (why := exclusions[node])}
     usable = [node for node in nodes if node not in excluded]
-    groups = [device_group for node in usable for device_group in node.device_groups]
-    room = needed
+    groups = [each for node in usable for each in node.device_groups]
+    room, refusal, note = needed, None, None
     if group.requests:
-        most_per_node = 1 if _wants_distinct_hosts(group) else needed
-        room = placement.place(group, usable, needed, most_per_node, taken)
+        found, refusal = roll_out(draft, ask)
+        to_make = [placement for placement in found if not placement.is_on_offer]
+        room = len(found) - len(to_make)
+        if room < needed and (draft.shapes or draft.obstacles):
+            note = _on_demand(replace(ask, count=needed - room), to_make, refusal, draft)
     verdicts = []
     for task in group.tasks:
         for request in task.requests:
@@ -90,7 +133,19 @@ def _judge(
     findings = []
     if room < needed and all(each.fits for each in verdicts):
         findings = _too_little_room(group, min(verdicts, key=_spare), groups, room, needed)
-    return GroupVerdict(group.name, needed, room, verdicts, findings, _warnings(group, usable))
+        if refusal and refusal.lack in (Lack.VOLUME, Lack.PORT, Lack.AMOUNTS):
+            findings = [Finding(f"{refusal}.")]
+    return GroupVerdict(
+        group.name, needed, room, verdicts, findings, _warnings(group, usable), note
+    )
+
+
+def _on_demand(ask: Ask, found: Sequence[Placement], refusal: Refusal | None, draft: Draft) -> Note:
+    """What the planner would say of the allocations that the devices on offer leave over."""
+    if found:
+        return Note(*ask.key, ask.count, 0.0, State.MAKING, wording.served(ask, found), len(found))
+    state, problem = wording.Reasons(draft).why_not(ask, refusal)
+    return Note(*ask.key, ask.count, 0.0, state, problem.cause, fix=problem.fix)
 
 
 def _too_little_room(
@@ -101,7 +156,7 @@ def _too_little_room(
     needed: int,
 ) -> list[Finding]:
     """For a group whose blocks each fit somewhere, but not as often as it needs."""
-    if room and _wants_distinct_hosts(group):
+    if room and group.apart_from:
         problem = (
             f"With distinct_hosts, each of its {needed} allocations needs a node of its own, "
             f"and there are free devices on only {room}."
@@ -126,17 +181,11 @@ def _warnings(group: TaskGroup, nodes: Sequence[Node]) -> list[tuple[str, Findin
     return warnings
 
 
-def _wants_distinct_hosts(group: TaskGroup) -> bool:
-    return any(
-        rule.operator == "distinct_hosts" and rule.right != "false" for rule in group.constraints
-    )
-
-
-def _fits(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> list[Fit]:
+def _fits(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> list[FreeGroup]:
     return [
-        Fit(group.node, group.full_name, free, len(group.ids))
-        for group in placement.matching(groups, request)
-        if (free := len(placement.free_ids(group, request))) >= request.count > 0
+        FreeGroup(group.node, group.full_name, free, len(group.ids))
+        for group in matching(groups, request)
+        if (free := len(free_ids(group, request))) >= request.count > 0
     ]
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from nomad_gpu.cluster.planner.sites import Site
-from nomad_gpu.cluster.scheduling.kinds import Demand, Key
+from nomad_gpu.cluster.job import Ask, GroupKey
+from nomad_gpu.cluster.node import Node
+from nomad_gpu.cluster.planner.timers import PlannerTimers
 from nomad_gpu.core.on_demand.messages import CardDevice, NodeReport, Orders
 
 _CHANCES = 5  # that a job gets to take its room; Nomad's schedulers race, so it may lose some
@@ -24,7 +25,9 @@ class WaitRecord:
     had_room_kept: bool = False
     chances_lost: int = 0  # how often another job has been given its devices first
 
-    def after_pass(self, is_served: bool, is_offered: bool, now: float) -> "WaitRecord":
+    def after_pass(
+        self, is_served: bool, is_offered: bool, now: float, timers: PlannerTimers
+    ) -> "WaitRecord":
         served_at = _start(self.served_at, is_served, now)
         offered_at = _start(self.offered_at, is_offered, now)
         is_late = served_at is not None and now >= served_at + timers.served_within
@@ -34,7 +37,7 @@ class WaitRecord:
             lost += 1
         if not (is_late or has_refused or lost >= _CHANCES):
             return replace(self, served_at=served_at, offered_at=offered_at, chances_lost=lost)
-        pause = min(_FIRST_BACK_OFF * (1 << min(self.refusals, 10)), _LONGEST_BACK_OFF)
+        pause = min(timers.first_back_off * (1 << min(self.refusals, 10)), timers.longest_back_off)
         return WaitRecord(
             self.since, self.version, self.queued, None, None, self.refusals + 1, now + pause
         )
@@ -47,49 +50,50 @@ def _start(earlier: float | None, holds: bool, now: float) -> float | None:
 
 
 @dataclass(frozen=True)
-class Memory:
-    """The timers of a plan, for the next one. Cards are keyed by UUID."""
+class PlannerMemory:
+    """What one pass leaves for the next. Cards are keyed by UUID."""
 
-    waits: Mapping[Key, WaitRecord] = field(default_factory=dict)
+    waits: Mapping[GroupKey, WaitRecord] = field(default_factory=dict)
     idle_since: Mapping[CardDevice, float] = field(default_factory=dict)
-    kept: Mapping[str, int] = field(default_factory=dict)  # the places in which room is kept
+    kept: Mapping[str, int] = field(default_factory=dict)  # the regions in which room is kept
     # The change that each card was last ordered to make, and from when.
     changes: Mapping[str, tuple[object, float]] = field(default_factory=dict)
     # By node: the report at which it stopped following its orders, and until when that counts.
     unresponsive: Mapping[str, tuple[NodeReport, float]] = field(default_factory=dict)
 
-    def wait_of(self, demand: Demand) -> WaitRecord:
-        """A group that is placed in part, or whose job is changed, starts again but for its age."""
-        known = self.waits.get(demand.key)
+    def wait_of(self, ask: Ask) -> WaitRecord:
+        """The group's record, which keeps only its age once it is placed in part or changed."""
+        known = self.waits.get(ask.key)
         if known is None:
-            return WaitRecord(demand.since, demand.version, demand.queued)
+            return WaitRecord(ask.since, ask.job.version, ask.count)
         # Nomad replaces the evaluation by which a job waits, so its own date can move on.
-        if known.version != demand.version or demand.queued < known.queued:
-            return WaitRecord(known.since, demand.version, demand.queued)
-        return replace(known, queued=demand.queued)
+        if known.version != ask.job.version or ask.count < known.queued:
+            return WaitRecord(known.since, ask.job.version, ask.count)
+        return replace(known, queued=ask.count)
 
-    def is_unresponsive(self, site: Site, now: float) -> bool:
-        report, until = self.unresponsive.get(site.host.id, (None, now))
-        return now < until and report == site.report
+    def is_unresponsive(self, node: Node, now: float) -> bool:
+        report, until = self.unresponsive.get(node.id, (None, now))
+        return now < until and report == node.report
 
     def after_orders(
-        self, sites: Sequence[Site], orders: Mapping[str, Orders], now: float, timers: PlannerTimers
-    ) -> "Memory":
+        self, nodes: Sequence[Node], orders: Mapping[str, Orders], now: float, timers: PlannerTimers
+    ) -> "PlannerMemory":
         """Notes the nodes on which a change has been ordered for too long, as with a dead token.
 
         The jobs that were waiting for those are not to blame, so every job's time starts again.
         """
         changes, waits = {}, self.waits
-        known = (site.host.id for site in sites if self.is_unresponsive(site, now))
-        unresponsive = {node: self.unresponsive[node] for node in known}
-        for site in (each for each in sites if each.host.id in orders):
-            for uuid, order in orders[site.host.id].cards.items():
+        known = (node.id for node in nodes if self.is_unresponsive(node, now))
+        unresponsive = {node_id: self.unresponsive[node_id] for node_id in known}
+        reports = {node.id: node.report for node in nodes if node.report}
+        for node_id, own in orders.items():
+            for uuid, order in own.cards.items():
                 if order.remove or order.make:
-                    change = site.report.edition, order.remove, order.make
+                    change = own.edition, order.remove, order.make
                     earlier, since = self.changes.get(uuid, (None, now))
                     changes[uuid] = (change, since if earlier == change else now)
                     if now >= changes[uuid][1] + timers.follows_within:
-                        unresponsive[site.host.id] = site.report, now + timers.left_alone
+                        unresponsive[node_id] = reports[node_id], now + timers.left_alone
         if unresponsive.keys() - self.unresponsive.keys():
             waits = {key: replace(each, served_at=None) for key, each in waits.items()}
         return replace(self, waits=waits, changes=changes, unresponsive=unresponsive)

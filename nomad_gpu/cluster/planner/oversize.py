@@ -5,45 +5,50 @@ least some memory, each large instance would pass from one to the next, and the 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from nomad_gpu.cluster.planner.sites import CardDraft
+from nomad_gpu.cluster.job import Ask
+from nomad_gpu.cluster.node import Card
+from nomad_gpu.cluster.planner.card_plans import CardPlan, Turn
 from nomad_gpu.cluster.scheduling.kinds import fit_of
-from nomad_gpu.cluster.scheduling.packing import Search
-from nomad_gpu.cluster.scheduling.shapes import Use
+from nomad_gpu.cluster.scheduling.shapes import Shape, Use
 from nomad_gpu.core.on_demand.messages import CardModel
 
 _MOST_JOBS = 8  # for one instance; Nomad gives it to one of the first in the queue
 
 
-def keep_from_smaller(overdue: Sequence[Search], cards: Sequence[CardDraft]) -> None:
+def keep_from_smaller(
+    overdue: Sequence[Turn],
+    shapes: Mapping[Card, Shape],
+    plans: Mapping[Card, CardPlan],
+    now: float,
+) -> None:
     """Notes on each card the jobs, of those that have waited long, that its instances exceed."""
-    cards = [card for card in cards if not card.model.renumbers]  # those change only when idle
-    models = {card.model for card in cards}
-    jobs: dict[tuple[CardModel, int], list[Search]] = defaultdict(list)
-    for search in overdue:
+    # A card that renumbers its instances changes only when all of them are idle.
+    models = {card.model for card in shapes if not card.model.renumbers}
+    turns: dict[tuple[CardModel, int], list[Turn]] = defaultdict(list)
+    for turn in overdue:
         for model in models:
-            for kind in _too_large(search, model):
-                if len(jobs[model, kind]) < _MOST_JOBS:
-                    jobs[model, kind].append(search)
-    for card in cards if jobs else ():
-        for device in card.shape.devices:
-            region = card.shape.places_of(device)
-            if device.use is not Use.BATCH or region & card.shape.kept:
+            for kind in _too_large(turn.ask, model):
+                if len(turns[model, kind]) < _MOST_JOBS:
+                    turns[model, kind].append(turn)
+    for card, shape in shapes.items() if turns else ():
+        for device in shape.devices:
+            region, report = shape.places_of(device), card.node.report
+            if device.use is not Use.BATCH or region & shape.kept or report is None:
                 continue
             smaller = [
-                search.demand
-                for search in jobs.get((card.model, device.kind), ())
-                if search.waited >= card.node.report.make_room_after
-                if not search.why_excluded(card.node)
+                turn.ask.job
+                for turn in turns.get((card.model, device.kind), ())
+                if now - turn.ask.since >= report.make_room_after and not turn.excluded[card.node]
             ]
             if smaller:
-                card.too_large[region] = smaller
+                plans[card].too_large[region] = smaller
 
 
-def _too_large(search: Search, model: CardModel) -> list[int]:
-    """The unshared forms that a job with one request would take, though less room would do."""
-    request, *others = search.demand.group.requests
+def _too_large(ask: Ask, model: CardModel) -> list[int]:
+    """The unshared kinds that a job with one request would take, though less room would do."""
+    request, *others = ask.group.requests
     fit = None if others else fit_of(request, model)
     if fit is None or fit.make is None:
         return []

@@ -3,7 +3,7 @@
 Every pass plans afresh from the cards as they are, so it needs no answer to its earlier orders.
 It can only rearrange what is idle, and a node checks that again before it acts.
 
-1. Task groups are taken by priority, and then by age.
+1. Task groups are taken in order: by default by priority, and then by age.
 2. Each allocation claims a device that is there, or has one made where that costs least room.
 3. For one that finds no room and has waited long, batch work is left to run out in one place.
 4. A new instance that a smaller job might take is offered once that job has its own.
@@ -11,23 +11,28 @@ It can only rearrange what is idle, and a node checks that again before it acts.
 6. What has been idle for a while is given back.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from nomad_gpu.cluster.job import Ask, Job, Phase
+from nomad_gpu.cluster.node import Card, Node
 from nomad_gpu.cluster.planner import wording
-from nomad_gpu.cluster.planner.memory import Memory, WaitRecord
+from nomad_gpu.cluster.planner.card_plans import CardPlan, Turn
+from nomad_gpu.cluster.planner.memory import PlannerMemory, WaitRecord
+from nomad_gpu.cluster.planner.order import QueueOrder, by_priority_and_age
 from nomad_gpu.cluster.planner.oversize import keep_from_smaller
-from nomad_gpu.cluster.planner.sites import NodeDraft, Site
-from nomad_gpu.cluster.planner.staging import Served, withhold_larger
+from nomad_gpu.cluster.planner.staging import withhold_larger
 from nomad_gpu.cluster.planner.tidying import idle_devices, order_for
-from nomad_gpu.cluster.scheduling.kinds import Demand
-from nomad_gpu.cluster.scheduling.packing import Packer, Search, Step
-from nomad_gpu.cluster.scheduling.shapes import Aim
+from nomad_gpu.cluster.planner.timers import USUAL_TIMERS, PlannerTimers
+from nomad_gpu.cluster.planner.updates import with_replaced
+from nomad_gpu.cluster.scheduling.draft import Draft
+from nomad_gpu.cluster.scheduling.packing import Step
 from nomad_gpu.core.on_demand.messages import FORMAT, CardModel, CardOrder, Note, Orders, State
 
 _CARDS_FOR_EACH_KEPT = 4  # of one make; small jobs go on in the other three
-_NO_ORDER = CardOrder()
+_NO_ORDER, _NO_PLAN = CardOrder(), CardPlan()
+_UNRESPONSIVE = "is on a node that does not follow orders; run `nomad-gpu doctor` there"
 
 
 @dataclass(frozen=True)
@@ -35,117 +40,118 @@ class Plan:
     """The result of a pass."""
 
     orders: dict[str, Orders] = field(default_factory=dict)  # by node id, for those that have any
-    notes: list[Note] = field(default_factory=list)  # in the order of the queue
-    memory: Memory = field(default_factory=Memory)
+    notes: list[Note] = field(default_factory=list)  # for the groups that wait, in their order
+    memory: PlannerMemory = field(default_factory=PlannerMemory)
 
 
 def plan(
-    sites: Sequence[Site],
-    demands: Sequence[Demand],
-    memory: Memory,
+    nodes: Sequence[Node],
+    asks: Sequence[Ask],
+    memory: PlannerMemory,
     now: float,
     timers: PlannerTimers = USUAL_TIMERS,
+    in_order: QueueOrder = by_priority_and_age,
 ) -> Plan:
-    """`now` is by the clock that has dated the demands."""
-    nodes = [NodeDraft(site, memory.kept) for site in sites]
-    for site, node in zip(sites, nodes, strict=True):
-        for card in node.cards if memory.is_unresponsive(site, now) else ():
-            card.obstacle = "is on a node that does not follow orders; run `nomad-gpu doctor` there"
-    queue = _Queue(nodes, now)
-    waits = {demand.key: memory.wait_of(demand) for demand in demands}
-    notes = []
-    for demand in sorted(demands, key=lambda d: (-d.priority, waits[d.key].since, d.key)):
-        note, waits[demand.key] = queue.serve(demand, waits[demand.key])
-        notes.append(note)
-    cards = queue.packer.cards
-    withhold_larger(queue.served, timers)
-    keep_from_smaller(queue.overdue, cards)
+    """The plan of one pass. `now` is by the clock that has dated the asks."""
+    left_alone = {node.id: _UNRESPONSIVE for node in nodes if memory.is_unresponsive(node, now)}
+    draft = Draft(nodes, memory.kept, left_alone)
+    queue, notes = _Pass(draft, now, timers), []
+    waits = {ask.key: memory.wait_of(ask) for ask in asks}
+    for ask in in_order([replace(a, since=waits[a.key].since) for a in with_replaced(asks, nodes)]):
+        note, waits[ask.key] = queue.serve(ask, waits[ask.key])
+        if ask.phase is not Phase.MOVING:
+            notes.append(note)
+    withhold_larger(queue.served, queue.plans, timers)
+    keep_from_smaller(queue.overdue, draft.shapes, queue.plans, now)
 
-    idle_since = {p: memory.idle_since.get(p, now) for card in cards for p in idle_devices(card)}
+    idle = (each for card, shape in draft.shapes.items() for each in idle_devices(card, shape))
+    idle_since = {each: memory.idle_since.get(each, now) for each in idle}
+    expired = {each for each, since in idle_since.items() if now >= since + timers.idle_for}
     by_node: dict[str, Orders] = {}
-    for card in cards:
-        if (order := order_for(card, idle_since, queue.last_served, now, timers)) != _NO_ORDER:
+    for card, shape in draft.shapes.items():
+        order = order_for(card, shape, queue.plans.get(card, _NO_PLAN), expired, queue.last_served)
+        if order != _NO_ORDER and card.node.report:
             blank = Orders(FORMAT, card.node.report.edition, {})
-            by_node.setdefault(card.node.host.id, blank).cards[card.report.uuid] = order
-    kept = {card.report.uuid: card.shape.kept for card in cards if card.shape.kept}
+            by_node.setdefault(card.node.id, blank).cards[card.gpu.uuid] = order
+    kept = {card.gpu.uuid: shape.kept for card, shape in draft.shapes.items() if shape.kept}
     memory = replace(memory, waits=waits, idle_since=idle_since, kept=kept)
-    return Plan(by_node, notes, memory.after_orders(sites, by_node, now))
+    return Plan(by_node, notes, memory.after_orders(nodes, by_node, now, timers))
 
 
-class _Queue:
+class _Pass:
     """Serves the waiting task groups, one after another."""
 
-    def __init__(self, nodes: Sequence[NodeDraft], now: float, timers: PlannerTimers) -> None:
-        self.packer = Packer(nodes)
-        self.served: list[Served] = []
-        self.overdue: list[Search] = []  # of the groups that have long found no room
-        # For each form of a model, the job that is furthest back of those that are getting one.
-        self.last_served: dict[tuple[CardModel, int], Demand] = {}
-        self._reasons = wording.Reasons(nodes)
-        self._now, self._timers = now, timers
-        cards = Counter(card.model.name for card in self.packer.cards)
-        self._to_keep = {name: max(1, n // _CARDS_FOR_EACH_KEPT) for name, n in cards.items()}
-        self._soonest_room = min((node.report.make_room_after for node in nodes), default=0.0)
+    def __init__(self, draft: Draft, now: float, timers: PlannerTimers) -> None:
+        self.plans: dict[Card, CardPlan] = defaultdict(CardPlan)
+        self.served: list[Turn] = []
+        self.overdue: list[Turn] = []  # of the groups that have long found no room
+        # For each kind of device of a model, the job that is furthest back of those getting one.
+        self.last_served: dict[tuple[CardModel, int], Job] = {}
+        self._draft, self._now, self._timers = draft, now, timers
+        self._reasons = wording.Reasons(draft)
+        cards = Counter(card.model for card in draft.shapes)
+        makes: Counter[str] = Counter()
+        for model, count in cards.items():
+            makes[model.name] += count
+        self._to_keep = {name: max(1, n // _CARDS_FOR_EACH_KEPT) for name, n in makes.items()}
+        delays = (node.report.make_room_after for node in draft.nodes if node.report)
+        self._soonest_room = min(delays, default=0.0)
 
-    def serve(self, demand: Demand, wait: WaitRecord) -> tuple[Note, WaitRecord]:
+    def serve(self, ask: Ask, wait: WaitRecord) -> tuple[Note, WaitRecord]:
+        """Gives a task group its turn. Returns what is done for it, and its record after that."""
+
         def note(state: State, text: str, served: int = 0, fix: str = "") -> Note:
-            return Note(*demand.key, demand.queued, wait.since, state, text, served, fix)
+            return Note(*ask.key, ask.count, ask.since, state, text, served, fix)
 
         if self._now < wait.ignored_until:
             return note(State.BACKED_OFF, wording.backed_off(wait)), wait
-        waited = self._now - wait.since
-        search = self.packer.search(demand, Aim.SERVE, waited)
-        served: list[list[Step]] = []
-        while len(served) < demand.queued and (steps := self.packer.book(search)):
-            served.append(steps)
-            for card, choice in steps:
-                if choice.cost.step:
-                    card.made_for[demand.name] = None
-                if wait.had_room_kept:
-                    card.ready.append((demand, choice))
-                self._note_served((card.model, choice.kind), demand)
-        is_offered = any(all(map(_is_on_offer, steps)) for steps in served)
-        could_start = bool(served) and demand.queued > demand.retries
-        wait = wait.after_pass(could_start, could_start and is_offered, self._now)
+        served, refusal = self._draft.place(ask)
+        steps = [step for placement in served for step in placement.steps]
+        self._note_served(ask.job, steps, wait.had_room_kept)
+        could_start = bool(served) and ask.phase is Phase.BLOCKED
+        is_offered = could_start and any(placement.is_on_offer for placement in served)
+        wait = wait.after_pass(could_start, is_offered, self._now, self._timers)
         if self._now < wait.ignored_until and not served:
             return note(State.BACKED_OFF, wording.backed_off(wait)), wait
-        kept = self._keep_room(demand, demand.queued - len(served), waited)
-        if len(served) < demand.queued and waited >= self._soonest_room:
-            self.overdue.append(search)
+        seconds = 0.0 if wait.served_at is None else self._now - wait.served_at
+        turn, kept = Turn(ask, self._draft.exclusions(ask), steps, seconds), []
+        is_due = ask.phase in (Phase.BLOCKED, Phase.RETRYING)
+        if refusal and is_due and self._now - ask.since >= self._soonest_room:
+            self.overdue.append(turn)
+            kept = self._keep_room(ask, len(served))
         if kept and self._now >= wait.ignored_until:
             wait = replace(wait, had_room_kept=True)
         if served:
-            seconds = 0.0 if wait.served_at is None else self._now - wait.served_at
-            self.served.append(Served(search, [s for steps in served for s in steps], seconds))
-            return note(State.MAKING, wording.served(demand, served), len(served)), wait
+            self.served.append(turn)
+            return note(State.MAKING, wording.served(ask, served), len(served)), wait
         if kept:
             return note(State.KEEPING_ROOM, wording.keeping_room(kept)), wait
-        state, problem = self._reasons.why_not(search)
+        state, problem = self._reasons.why_not(ask, refusal)
         return note(state, problem.cause, fix=problem.fix), wait
 
-    def _note_served(self, kind: tuple[CardModel, int], demand: Demand) -> None:
-        both = self.last_served.get(kind, demand), demand
-        self.last_served[kind] = max(both, key=lambda each: (-each.priority, each.job_index))
+    def _note_served(self, job: Job, steps: Sequence[Step], had_room_kept: bool) -> None:
+        for card, choice in steps:
+            if choice.cost.step:
+                self.plans[card].made_for[job.name] = None
+            if had_room_kept:
+                self.plans[card].ready.append((job, choice))
+            kind = card.model, choice.kind
+            both = self.last_served.get(kind, job), job
+            self.last_served[kind] = max(both, key=lambda each: (-each.priority, each.index))
 
-    def _keep_room(self, demand: Demand, allocations: int, waited: float) -> list[Step]:
-        requests, kept = demand.group.requests, []
-        is_single = len(requests) == 1 and requests[0].count == 1
-        search = self.packer.search(demand, Aim.KEEP_ONE if is_single else Aim.KEEP_MANY, waited)
-        for _ in range(allocations if waited >= self._soonest_room else 0):
-            search.barred = {name for name, left in self._to_keep.items() if left <= 0}
-            if len(search.barred) == len(self._to_keep) or not (steps := self.packer.book(search)):
+    def _keep_room(self, ask: Ask, served: int) -> list[Step]:
+        """Keeps room for the allocations after those that were served. Returns where."""
+        kept: list[Step] = []
+        for number in range(served, ask.count):
+            barred = {name for name, left in self._to_keep.items() if left <= 0}
+            if len(barred) == len(self._to_keep):
                 break
-            kept += steps
-            for card, choice in steps:
-                card.kept.append((demand, choice))
-                if not card.room_for:
-                    card.room_for = demand.name
+            one = replace(ask, replaces=ask.replaces[number:])
+            if not (placement := self._draft.keep_room(one, self._now - ask.since, barred)):
+                break
+            kept += placement.steps
+            for card, choice in placement.steps:
+                if not self.plans[card].kept:
                     self._to_keep[card.model.name] -= 1
+                self.plans[card].kept.append((ask.job, choice))
         return kept
-
-
-def _is_on_offer(step: Step) -> bool:
-    """Whether the servers already have the device."""
-    card, choice = step
-    devices = card.devices_in(choice.region)
-    return not choice.cost.step and all(device.uuid in card.node.offered for device in devices)

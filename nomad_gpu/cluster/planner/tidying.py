@@ -1,87 +1,81 @@
 """Turns a card's planned shape into its order, and gives back what has long been idle."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from nomad_gpu.cluster.planner.sites import CardDraft
-from nomad_gpu.cluster.scheduling.kinds import Demand
-from nomad_gpu.cluster.scheduling.shapes import PlannedDevice, Use, new_device
+from nomad_gpu.cluster.job import Job
+from nomad_gpu.cluster.node import Card
+from nomad_gpu.cluster.planner.card_plans import CardPlan
+from nomad_gpu.cluster.scheduling.shapes import PlannedDevice, Shape, Use, new_device
 from nomad_gpu.core.on_demand.messages import CardDevice, CardModel, CardOrder, Kept
 
 _MOST_JOBS_NAMED = 16
 
-_ByForm = Mapping[tuple[CardModel, int], Demand]
+_ByKind = Mapping[tuple[CardModel, int], Job]
 
 
-def idle_devices(card: CardDraft) -> list[CardDevice]:
-    """Those that nobody holds, and that no job is waiting for."""
-    busy = {
-        (planned.start, planned.kind)
-        for planned in card.shape.devices
-        if planned.use is not Use.IDLE
-    }
-    return [device for device in card.report.devices if (device.start, device.kind) not in busy]
+def idle_devices(card: Card, shape: Shape) -> list[CardDevice]:
+    """The card's devices that nobody holds, and that no job is waiting for."""
+    busy = {(each.start, each.kind) for each in shape.devices if each.use is not Use.IDLE}
+    return [each for each in card.report.devices if (each.start, each.kind) not in busy]
 
 
 def order_for(
-    card: CardDraft, idle_since: Mapping[CardDevice, float], last_served: _ByForm, now: float
+    card: Card, shape: Shape, plan: CardPlan, long_idle: Collection[CardDevice], last: _ByKind
 ) -> CardOrder:
-    devices = {(device.start, device.kind): device for device in card.report.devices}
+    """The order that gives a card its shape. `last` has the last job that gets each kind."""
+    present = {(each.start, each.kind): each for each in card.report.devices}
     expired = [
-        planned
-        for planned in card.shape.devices
-        if planned.use is Use.IDLE and not card.shape.places_of(planned) & card.shape.kept
-        if now >= idle_since[devices[planned.start, planned.kind]] + IDLE_FOR
+        each
+        for each in shape.devices
+        if each.use is Use.IDLE and not shape.places_of(each) & shape.kept
+        if present[each.start, each.kind] in long_idle
     ]
     # A device that is planned where the very same one is, is that one.
-    wanted = {(planned.start, planned.kind): planned for planned in _without(card, expired)}
-    is_change = wanted.keys() != devices.keys()
+    wanted = {(each.start, each.kind): each for each in _without(shape, expired)}
+    is_change = wanted.keys() != present.keys()
     return CardOrder(
-        remove=tuple(device for place, device in devices.items() if place not in wanted),
-        make=tuple(
-            CardDevice(kind, start) for start, kind in wanted if (start, kind) not in devices
-        ),
+        remove=tuple(device for place, device in present.items() if place not in wanted),
+        make=tuple(CardDevice(kind, at) for at, kind in wanted if (at, kind) not in present),
         withhold=tuple(
-            devices.get((start, kind), CardDevice(kind, start))
-            for (start, kind), planned in wanted.items()
-            if card.shape.places_of(planned) & card.offered_later
+            present.get((at, kind), CardDevice(kind, at))
+            for (at, kind), device in wanted.items()
+            if shape.places_of(device) & plan.offered_later
         ),
-        made_for=tuple(card.made_for)[:_MOST_JOBS_NAMED] if is_change else (),
-        room_for=card.room_for,
-        keep=_rooms(card, last_served),
+        made_for=tuple(plan.made_for)[:_MOST_JOBS_NAMED] if is_change else (),
+        room_for=plan.kept[0][0].name if plan.kept else "",
+        keep=_rooms(card, plan, last),
     )
 
 
-def _rooms(card: CardDraft, last_served: _ByForm) -> tuple[Kept, ...]:
+def _rooms(card: Card, plan: CardPlan, last_served: _ByKind) -> tuple[Kept, ...]:
     """The devices from which newcomers are to be turned away."""
 
     def uuids(region: int) -> tuple[str, ...]:
-        return tuple(device.uuid for device in card.devices_in(region))
+        return tuple(device.uuid for device in card.reported_in(region))
 
-    rooms = [Kept(d.name, d.priority, d.job_index, uuids(choice.region)) for d, choice in card.kept]
-    for demand, choice in card.ready:
+    rooms = [Kept(j.name, j.priority, j.index, uuids(choice.region)) for j, choice in plan.kept]
+    for job, choice in plan.ready:
         # Jobs that are getting the same kind of device may as well have each other's.
         last = last_served[card.model, choice.kind]
-        rooms.append(Kept(demand.name, last.priority, last.job_index, uuids(choice.region), True))
-    for region, smaller in card.too_large.items():
-        first, indexes = smaller[0], tuple(demand.job_index for demand in smaller)
-        rooms.append(
-            Kept(first.name, first.priority, first.job_index, uuids(region), False, indexes)
-        )
+        rooms.append(Kept(job.name, last.priority, last.index, uuids(choice.region), True))
+    for region, smaller in plan.too_large.items():
+        first, indexes = smaller[0], tuple(job.index for job in smaller)
+        rooms.append(Kept(first.name, first.priority, first.index, uuids(region), False, indexes))
     return tuple(dict.fromkeys(room for room in rooms if room.devices))
 
 
-def _without(card: CardDraft, expired: list[PlannedDevice]) -> list[PlannedDevice]:
-    """The card's parts once those that have been idle for long enough are given back."""
-    shape, kinds = card.shape, card.model.kinds
+def _without(shape: Shape, expired: list[PlannedDevice]) -> list[PlannedDevice]:
+    """The card's devices once those that have been idle for long enough are given back."""
+    model = shape.model
     if len(expired) == len(shape.devices) and not shape.kept:
-        for at, kind in enumerate(kinds):
+        for at, kind in enumerate(model.kinds):
             if kind.is_whole and kind.can_be_made:
-                return [new_device(card.model, at, 0)]
+                return [new_device(model, at, 0)]
     devices = []
     for device in shape.devices:
-        kind = kinds[device.kind]
+        kind = model.kinds[device.kind]
         if device in expired and kind.is_shared_on_demand and kind.twin is not None:
-            devices.append(new_device(card.model, kind.twin, device.start))
+            devices.append(new_device(model, kind.twin, device.start))
         else:  # an instance stays for the next job of its size
             devices.append(device)
     return devices

@@ -9,12 +9,14 @@ from itertools import islice, product
 from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain.finding import some
 from nomad_gpu.cluster.explain.other_types import least_mib
-from nomad_gpu.cluster.job import DeviceRequest
+from nomad_gpu.cluster.job import Ask, DeviceRequest, Phase
+from nomad_gpu.cluster.node import Card
 from nomad_gpu.cluster.planner.memory import WaitRecord
-from nomad_gpu.cluster.planner.sites import CardDraft, NodeDraft
-from nomad_gpu.cluster.scheduling.kinds import Demand, fit_of
-from nomad_gpu.cluster.scheduling.matching import large_enough
-from nomad_gpu.cluster.scheduling.packing import Search, Step
+from nomad_gpu.cluster.scheduling.draft import Draft, Placement
+from nomad_gpu.cluster.scheduling.kinds import fit_of
+from nomad_gpu.cluster.scheduling.matching import Exclusions, large_enough
+from nomad_gpu.cluster.scheduling.node_draft import Lack, Refusal
+from nomad_gpu.cluster.scheduling.packing import Step
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.on_demand.messages import CardModel, State
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MIG_TYPE, SHARED, UNSHARED_TYPES
@@ -24,28 +26,31 @@ from nomad_gpu.text import timestamp
 _MOST_NAMED = 3
 
 
-def served(demand: Demand, allocations: Sequence[Sequence[Step]]) -> str:
-    steps = [step for each in allocations for step in each]
-    new = [(card, choice) for card, choice in steps if choice.cost.step]
-    text = (
-        f"making {_devices(new)}" if new else f"waiting for Nomad to place it on {_devices(steps)}"
-    )
-    if len(allocations) < demand.queued:
-        text += f"; there is no room yet for the other {demand.queued - len(allocations)}"
-    if demand.retries == demand.queued:
+def served(ask: Ask, placements: Sequence[Placement]) -> str:
+    steps = [step for each in placements for step in each.steps]
+    if new := [(card, choice) for card, choice in steps if choice.cost.step]:
+        text = f"making {_devices(new)}"
+    else:
+        nodes = some((each.node.name for each in placements), _MOST_NAMED)
+        text = f"waiting for Nomad to place it on {_devices(steps) or nodes}"
+    if len(placements) < ask.count:
+        text += f"; there is no room yet for the other {ask.count - len(placements)}"
+    if ask.phase is Phase.RETRYING:
         text += "; it has failed, and its retry is not due yet"
+    if ask.phase is Phase.PENDING:
+        text += "; Nomad has not passed it to a scheduler yet"
     return text
 
 
 def _devices(steps: Sequence[Step]) -> str:
     """Such as `1g.10gb (3) on GPU 0 of gpu-07`."""
     devices = dict.fromkeys((card, choice.kind, choice.region) for card, choice in steps)
-    counts = Counter(f"{card.model.kinds[kind]} on {card.name}" for card, kind, _ in devices)
+    counts = Counter(f"{card.model.kinds[kind]} on {card}" for card, kind, _ in devices)
     return some((name if n == 1 else f"{n} of {name}" for name, n in counts.items()), _MOST_NAMED)
 
 
 def keeping_room(steps: Sequence[Step]) -> str:
-    cards = some((card.name for card, _ in steps), _MOST_NAMED)
+    cards = some((str(card) for card, _ in steps), _MOST_NAMED)
     return f"keeping room on {cards}, where batch work is left to finish"
 
 
@@ -55,41 +60,43 @@ def backed_off(wait: WaitRecord) -> str:
 
 
 class Reasons:
-    """Says why a search found nothing."""
+    """Says why a task group got no place."""
 
-    def __init__(self, nodes: Sequence[NodeDraft]) -> None:
-        self._nodes = nodes
-        self._cards: dict[CardModel, list[CardDraft]] = defaultdict(list)
-        self._hindered: dict[CardModel, list[CardDraft]] = defaultdict(list)
-        for card in (card for node in nodes for card in node.cards):
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._cards: dict[CardModel, list[Card]] = defaultdict(list)
+        self._hindered: dict[CardModel, list[Card]] = defaultdict(list)
+        for card in (*draft.shapes, *draft.obstacles):
             self._cards[card.model].append(card)
-            if card.obstacle or card.report.limit:
+            if card in draft.obstacles or card.report.limit:
                 self._hindered[card.model].append(card)
 
-    def why_not(self, search: Search) -> tuple[State, Problem]:
-        requests = search.demand.group.requests
+    def why_not(self, ask: Ask, refusal: Refusal | None) -> tuple[State, Problem]:
+        requests, excluded = ask.group.requests, self._draft.exclusions(ask)
         suiting = [model for model in self._cards if any(fit_of(r, model) for r in requests)]
         if not suiting:
             cause = "no on-demand GPU can be made to suit it"
             if fix := self._other_type(requests):
                 return State.UNSUITED, Problem(cause, fix)
-            # A card whose layout is not the planner's reports no forms.
+            # A card whose layout is not the planner's reports no kinds of device.
             fixed = (c for model, cards in self._hindered.items() if not model.kinds for c in cards)
-            reasons = _hindrances(fixed, search)
+            reasons = self._hindrances(fixed, excluded)
             return State.UNSUITED, Problem("; ".join([cause, *reasons]))
         usable = [
             model
             for model in suiting
-            if not all(search.why_excluded(card.node) for card in self._cards[model])
+            if not all(excluded[card.node] for card in self._cards[model])
         ]
         if not usable:
             node = self._cards[suiting[0]][0].node
-            why = f"{node.host.name} {search.why_excluded(node)}"
+            why = f"{node.name} {excluded[node]}"
             return State.UNSUITED, Problem(f"it cannot run where a GPU would suit it: {why}")
         hindered = (card for model in usable for card in self._hindered[model])
-        reasons = _hindrances(hindered, search)
+        reasons = self._hindrances(hindered, excluded)
         if any(_can_give(request, model) for request in requests for model in usable):
-            first = search.refusal or "no GPU that would suit it has room"
+            first = "no GPU that would suit it has room"
+            if refusal and refusal.lack is not Lack.DEVICE:
+                first = str(refusal)
             # One that asks for a GPU by its memory alone may be glad of an instance.
             by_size = [each for each in requests if each.parts[1] == EXCLUSIVE and least_mib(each)]
             return State.NO_ROOM, Problem("; ".join([first, *reasons]), self._other_type(by_size))
@@ -118,18 +125,18 @@ class Reasons:
     def _fixed_instances(self) -> list[DeviceGroup]:
         """One group of each name, among those of MIG instances that are not on demand."""
         groups = {
-            (group.type, group.name): group
-            for node in self._nodes
-            for group in node.host.device_groups
-            if group.profile and group.ids and group.ids[0].uuid not in node.report.uuids
+            (device.group.type, device.group.name): device.group
+            for node in self._draft.nodes
+            for card in node.cards
+            for device in card.devices
+            if node.report and device.group.profile and device.uuid not in node.report.uuids
         }
         return list(groups.values())
 
-
-def _hindrances(cards: Iterable[CardDraft], search: Search) -> list[str]:
-    """What keeps the first few of these cards from changing, on nodes where the job may run."""
-    named = islice((card for card in cards if not search.why_excluded(card.node)), _MOST_NAMED)
-    return [f"{card.name} {card.obstacle or card.report.limit}" for card in named]
+    def _hindrances(self, cards: Iterable[Card], excluded: Exclusions) -> list[str]:
+        """What keeps the first few of these cards from changing, on nodes where the job may run."""
+        named = islice((card for card in cards if not excluded[card.node]), _MOST_NAMED)
+        return [f"{card} {self._draft.obstacles.get(card, card.report.limit)}" for card in named]
 
 
 def _can_give(request: DeviceRequest, model: CardModel) -> bool:

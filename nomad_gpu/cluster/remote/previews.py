@@ -44,7 +44,7 @@ def move_of(allocation: Allocation, forecast: Forecast | None) -> Move:
     names = allocation.id, allocation.namespace, allocation.job, allocation.name, str(allocation)
     if forecast is None:
         return Move(*names)
-    node = forecast.host.name if forecast.host else None
+    node = forecast.node.name if forecast.node else None
     words = forecast.verdict, forecast.warning, forecast.timing
     return Move(*names, forecast.destination, node, forecast.why or None, *words)
 

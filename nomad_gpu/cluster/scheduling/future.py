@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+import msgspec
+
 from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.config import Config
@@ -18,12 +20,16 @@ _LEAVING = "leaving"
 
 
 def without(node: Node, leaving: Collection[str]) -> Node:
-    """The node with the devices of those UUIDs out of service."""
-    groups = []
-    for group in node.device_groups:
-        ids = [replace(s, unavailable=_LEAVING) if s.uuid in leaving else s for s in group.ids]
-        groups.append(replace(group, ids=tuple(ids)))
-    return replace(node, device_groups=tuple(groups))
+    """The node with the devices of those UUIDs out of service, and their cards not on demand."""
+    node = node.with_ids(lambda _, i: replace(i, unavailable=_LEAVING) if i.uuid in leaving else i)
+    if node.report is None:
+        return node
+    cards = tuple(
+        card
+        for card in node.report.cards
+        if card.uuid not in leaving and not any(each.uuid in leaving for each in card.devices)
+    )
+    return replace(node, report=msgspec.structs.replace(node.report, cards=cards))
 
 
 def planned_gpu(

@@ -1,77 +1,47 @@
-"""The demands, which are task groups that wait for GPUs, and the forms that would suit each.
+"""Matches `device` blocks to the kinds of device that an on-demand card could have.
 
-A form is turned into the groups that Nomad would have, and judged by the code that `explain` uses.
+Each kind is turned into the device groups that Nomad would see, which are matched like any other.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
-from nomad_gpu.cluster.job import Constraint, DeviceRequest, Job, TaskGroup
-from nomad_gpu.cluster.scheduling.booking import Needs
+from nomad_gpu.cluster.job import Constraint, DeviceRequest
 from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, DIFFERS, GROUP_NAME, IDS, PLACES
 from nomad_gpu.cluster.scheduling.matching import allowed_ids, matching
-from nomad_gpu.core.allocations import Amounts, with_namespace
 from nomad_gpu.core.offers.groups import group_name, without_set
 from nomad_gpu.core.offers.inventory import Attribute
 from nomad_gpu.core.on_demand.messages import CardModel, CardReport, DeviceKind, Locality
 from nomad_gpu.model import Device, Gpu
-
-Key = tuple[str, str, str]  # a task group's namespace, job and name
 
 _OF_ONE_DEVICE = (IDS, f"{ATTRIBUTE}uuid}}", f"{ATTRIBUTE}index}}")
 _UUID_PREFIX = "GPU-"
 _ANYWHERE = Locality()
 
 
-@dataclass(frozen=True)
-class Demand:
-    """A task group that asks for GPUs, and has allocations which Nomad cannot place."""
-
-    job: Job
-    group: TaskGroup
-    queued: int
-    since: float  # by the servers' clock
-    priority: int = 50
-    version: int = 0  # of the job
-    amounts: Amounts = field(default_factory=Amounts)  # that each allocation takes
-    cores: int = 0  # that it reserves, beside the CPU in `amounts`
-    needs: Needs = field(default_factory=Needs)
-    job_index: int = 0  # Nomad's JobModifyIndex
-    retries: int = 0  # how many of `queued` have failed, and wait out their reschedule's delay
-
-    @property
-    def key(self) -> Key:
-        return self.job.namespace, self.job.id, self.group.name
-
-    @property
-    def name(self) -> str:
-        """The job's, with its namespace unless that is the default."""
-        return with_namespace(self.job.namespace, self.job.id)
-
-
 class Fit(NamedTuple):
     """How the cards of one model can give a request one of the devices that it needs.
 
-    A device has a lane for each group that it is in: one for each replica, or else just one.
+    A device is in one device group for each of its replicas, or else in just one.
     """
 
-    groups: tuple[tuple[int, ...], ...]  # for each form, those that suit the request
-    ids: int  # that the request takes from the lane
-    make: int | None  # the form to make for it
+    groups: tuple[tuple[int, ...], ...]  # for each kind of device, the numbers of those that suit
+    ids: int  # that the request takes from one group
+    make: int | None  # the kind of device to make for it
 
 
 def group_sizes(kind: DeviceKind) -> tuple[int, ...]:
-    """How many ids are in each lane of a device."""
+    """How many ids a device of that kind has in each of its groups."""
     return (1,) * kind.share_mode.replicas or (kind.ids,)
 
 
 def would_be_groups(
     kind: DeviceKind, uuid: str = "", index: int = -1, place: Locality = _ANYWHERE
 ) -> list[DeviceGroup]:
-    """The groups that a device of that form would be in, one for each lane."""
+    """The groups that a device of that kind would be in."""
     device, mode = Device(Gpu(uuid, index, kind.name)), kind.share_mode
     groups = []
     for number, ids in enumerate(group_sizes(kind), 1):
@@ -88,13 +58,13 @@ def would_be_groups(
 
 @lru_cache(maxsize=256)
 def groups_by_kind(model: CardModel, place: Locality = _ANYWHERE) -> list[list[DeviceGroup]]:
-    """The would-be groups of each form, for a device that has no UUID or index."""
+    """The would-be groups of each kind, for a device that has no UUID or index."""
     return [would_be_groups(kind, place=place) for kind in model.kinds]
 
 
 @lru_cache(maxsize=8192)
 def fit_of(request: DeviceRequest, model: CardModel) -> Fit | None:
-    """None if no form suits the request. For one card of the model, also ask `suits_card`."""
+    """How a model suits the request, if any kind does. For one card, also ask `suits_card`."""
     request = _without_place(request)
     general = _without_pins(request)
     # An instance that is still to be made has no UUID to be named by, but also none to avoid.
@@ -116,7 +86,7 @@ def fit_of(request: DeviceRequest, model: CardModel) -> Fit | None:
 def _kind_to_make(
     request: DeviceRequest, model: CardModel, groups: list[tuple[int, ...]]
 ) -> int | None:
-    """The smallest that suits. But a job that a whole GPU suits is not cut down to a slice."""
+    """The smallest kind that suits. A job that a whole GPU suits is not cut down to a slice."""
     suiting = [at for at, found in enumerate(groups) if found]
     possible = [at for at in suiting if model.kinds[at].can_be_made]
     if not any(model.kinds[at].is_whole for at in suiting):
@@ -159,7 +129,7 @@ def _could_take(request: DeviceRequest, other: DeviceRequest, model: CardModel) 
 
 
 def size_of(kind: DeviceKind) -> tuple[int, int, int]:
-    """What orders forms from the smallest. A profile with a suffix comes after the plain one."""
+    """The key that sorts kinds from the smallest. A plain profile precedes one with a suffix."""
     return kind.profile.size, kind.profile.slices, len(kind.profile.name)
 
 

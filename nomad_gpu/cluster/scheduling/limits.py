@@ -5,9 +5,12 @@ constraint on a node's attributes.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from nomad_gpu.cluster.job import Constraint, TaskGroup
-from nomad_gpu.errors import RefusedError
+from nomad_gpu.core.allocations import with_namespace
+from nomad_gpu.errors import Problem, RefusedError
+from nomad_gpu.text import cut_short
 
 MOST_BLOCKS_IN_A_GROUP, MOST_DIFFERENT_BLOCKS, MOST_BLOCKS = 64, 8, 256
 MOST_RULES = 100  # different constraints and affinities
@@ -25,9 +28,25 @@ class UnjudgedError(RefusedError):
         self.may_pass = may_pass
 
 
+@dataclass(frozen=True)
+class Unjudged:
+    """A job that waits, and that is past a limit or cannot be read."""
+
+    namespace: str
+    job: str
+    problem: Problem
+
+    def __str__(self) -> str:
+        name = cut_short(with_namespace(self.namespace, self.job))
+        return f'the waiting job "{name}" was not judged, as {self.problem}'
+
+
 def require_within_limits(groups: Sequence[TaskGroup]) -> None:
-    """Raises UnjudgedError if those of a job's groups that ask for GPUs are past a limit."""
+    """Raises UnjudgedError if those of a job's groups that ask for GPUs cannot be judged."""
     groups = [group for group in groups if group.requests]
+    if key := next((group.unknown_key for group in groups if group.unknown_key), ""):
+        cause = f'a device block has the key "{cut_short(key)}", which this release does not know'
+        raise UnjudgedError(cause, fix="remove that key, or upgrade nomad-gpu")
     blocks = max((len(group.requests) for group in groups), default=0)
     _require(blocks, MOST_BLOCKS_IN_A_GROUP, "device blocks in one group", "split the group")
     different = max((len(set(group.requests)) for group in groups), default=0)

@@ -1,6 +1,6 @@
-"""Finds where a task group's `device` blocks can be met, by Nomad's rules."""
+"""Matches a task group to nodes, and its `device` blocks to device groups, by Nomad's rules."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
@@ -9,8 +9,6 @@ from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.scheduling.constraints import group_meets, id_meets, node_meets
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.text import cut_short
-
-Taken = set[tuple[DeviceGroup, str]]  # the ids booked so far, each with its group
 
 
 def why_excluded(node: Node, job: Job, group: TaskGroup) -> str:
@@ -31,6 +29,17 @@ def why_excluded(node: Node, job: Job, group: TaskGroup) -> str:
     if unmet[0].is_about_devices:
         return f"fails the constraint {rule}, which only works inside the device block"
     return f"fails the constraint {rule}"
+
+
+class Exclusions(dict[Node, str]):
+    """For each node that is looked up, why a task group cannot run there, or else nothing."""
+
+    def __init__(self, job: Job, group: TaskGroup) -> None:
+        self._job, self._group = job, group
+
+    def __missing__(self, node: Node) -> str:
+        why = self[node] = why_excluded(node, self._job, self._group)
+        return why
 
 
 def has_name(group: DeviceGroup, request: DeviceRequest) -> bool:
@@ -65,52 +74,5 @@ def large_enough(groups: Sequence[DeviceGroup], request: DeviceRequest) -> list[
     ]
 
 
-def free_ids(
-    group: DeviceGroup, request: DeviceRequest, taken: Collection[tuple[DeviceGroup, str]] = ()
-) -> list[DeviceId]:
-    allowed = allowed_ids(group, request)
-    return [
-        device_id
-        for device_id in allowed
-        if device_id.is_free and (group, device_id.id) not in taken
-    ]
-
-
-def place(group: TaskGroup, nodes: Sequence[Node], count: int, each: int, taken: Taken) -> int:
-    """Book up to `count` allocations, at most `each` to a node. Returns how many."""
-    placed = 0
-    for node in nodes:
-        options = [
-            (
-                request.count,
-                [(p, free_ids(p, request, taken)) for p in matching(node.device_groups, request)],
-            )
-            for request in group.requests
-        ]
-        options.sort(key=lambda option: sum(len(ids) for _, ids in option[1]))
-        for _ in range(min(each, count - placed)):
-            if (booked := _book(options, taken)) is None:
-                break
-            taken |= booked
-            placed += 1
-    return placed
-
-
-def _book(
-    options: Sequence[tuple[int, Sequence[tuple[DeviceGroup, Sequence[DeviceId]]]]], taken: Taken
-) -> Taken | None:
-    """The ids for one more allocation, or None if one of its requests cannot be met.
-
-    Each option is one request's count, and the free ids of each group that suits it.
-    """
-    booked: Taken = set()
-    for count, groups in options:
-        for group, ids in groups:
-            keys = [(group, device_id.id) for device_id in ids]
-            left = [key for key in keys if key not in taken and key not in booked]
-            if len(left) >= count > 0:
-                booked.update(left[:count])
-                break
-        else:
-            return None
-    return booked
+def free_ids(group: DeviceGroup, request: DeviceRequest) -> list[DeviceId]:
+    return [each for each in allowed_ids(group, request) if each.is_free]

@@ -1,28 +1,22 @@
-"""Finds the best place in the whole fleet for one allocation, and pencils it in."""
+"""Finds the on-demand cards that can give one allocation its devices, the cheapest first."""
 
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.job import DeviceRequest
-from nomad_gpu.cluster.planner.sites import CardDraft, NodeDraft, SetKey
-from nomad_gpu.cluster.scheduling.kinds import (
-    Demand,
-    Fit,
-    fit_of,
-    groups_by_kind,
-    is_pinned,
-    size_of,
-    suits_card,
-    whichever_nomad_picks,
-)
-from nomad_gpu.cluster.scheduling.matching import free_ids, matching, why_excluded
+from nomad_gpu.cluster.node import Card
+from nomad_gpu.cluster.scheduling.kinds import Fit, fit_of, groups_by_kind, is_pinned, suits_card
+from nomad_gpu.cluster.scheduling.matching import matching
+from nomad_gpu.cluster.scheduling.node_draft import NodeDraft
 from nomad_gpu.cluster.scheduling.shapes import Aim, Choice, Cost, Shape, best_choice
+from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.core.on_demand.messages import CardModel, DeviceKind
 
-Step = tuple[CardDraft, Choice]
-_Fits = tuple[Fit | None, ...]  # for each model in the fleet
+Step = tuple[Card, Choice]  # one device for an allocation
+Fits = Mapping[CardModel, Fit | None]
 
 
 @dataclass
@@ -30,179 +24,90 @@ class _Ranking:
     """The shapes that can serve one kind of request, the cheapest first."""
 
     seen: int = 0  # how many of the fleet's shapes have been looked at
-    entries: list[tuple[Cost, int, dict[CardDraft, None]]] = field(default_factory=list)
+    entries: list[tuple[Cost, int, dict[Card, None]]] = field(default_factory=list)
 
 
-class Search:
-    """The search for one task group's places. It notes what stood in the way."""
+class ShapeIndex:
+    """Cards filed by their shapes, so that each different shape is judged only once."""
 
-    def __init__(self, demand: Demand, aim: Aim, waited: float, excluded: dict[NodeDraft, str]):
-        self.demand, self.aim, self.waited = demand, aim, waited
-        self.refused: set[NodeDraft] = set()  # room only shrinks, so none is tried twice
-        self.refusal = ""  # of the first node that had a GPU for it
-        self.barred: Collection[str] = ()  # the makes of card on which no more room is kept
-        self._excluded = excluded
-
-    def why_excluded(self, node: NodeDraft) -> str:
-        if (why := self._excluded.get(node)) is None:
-            why = self._excluded[node] = why_excluded(node.host, self.demand.job, self.demand.group)
-        return why
-
-    def refuse(self, node: NodeDraft, why: str = "") -> None:
-        self.refused.add(node)
-        if why and not self.refusal:
-            self.refusal = f"{node.host.name} could make room on a GPU, but {why}"
-
-
-class Packer:
-    """The fleet's usable cards, filed by their shapes."""
-
-    def __init__(self, nodes: Sequence[NodeDraft]) -> None:
-        self.cards = [card for node in nodes for card in node.cards if not card.obstacle]
-        self.models = list(dict.fromkeys(card.model for card in self.cards))
-        self._by_shape: dict[Shape, dict[CardDraft, None]] = {}
+    def __init__(self, shapes: Mapping[Card, Shape]) -> None:
+        self._cards: dict[Shape, dict[Card, None]] = {}
         self._shapes: list[Shape] = []  # in the order of their first appearance
-        self._rankings: dict[tuple[_Fits, Aim], _Ranking] = defaultdict(_Ranking)
-        # Room only shrinks in a pass, so a set that lacks GPUs for some requests is tried once.
-        self._short: dict[object, set[SetKey]] = defaultdict(set)
-        self._excluded: dict[object, dict[NodeDraft, str]] = defaultdict(dict)
-        for card in self.cards:
-            self._file(card)
+        self._rankings: dict[object, _Ranking] = defaultdict(_Ranking)
+        for card, shape in shapes.items():
+            self.file(card, shape)
 
-    def search(self, demand: Demand, aim: Aim, waited: float) -> Search:
-        job, group = demand.job, demand.group
-        drivers = frozenset(task.driver for task in group.tasks)
-        alike = job.datacenters, job.node_pool, drivers, group.constraints
-        return Search(demand, aim, waited, self._excluded[alike])
+    def file(self, card: Card, shape: Shape, before: Shape | None = None) -> None:
+        if before:
+            del self._cards[before][card]
+        if shape not in self._cards:
+            self._cards[shape] = {}
+            self._shapes.append(shape)
+        self._cards[shape][card] = None
 
-    def book(self, search: Search) -> list[Step]:
-        """Pencils one allocation in, and returns its moves. With no room, there are none."""
-        requests = whichever_nomad_picks(search.demand.group.requests, self.models)
-        requests.sort(key=self._size, reverse=True)
-        # Any one request may be the only one that needs an on-demand card.
-        for lead in dict.fromkeys(requests):
-            others = list(requests)
-            others.remove(lead)
-            short = self._short[lead, tuple(others), search.aim]
-            for card in self._candidates(lead, search, short):
-                trial = _first_that_works(card, lead, others, search.aim)
-                if trial is None:
-                    short.add(card.set_key)
-                elif self._commit(trial, card.node, search):
-                    return trial.steps
-            if short and not search.refusal:
-                search.refusal = "no node has room for all that one allocation needs"
-        return []
-
-    def _size(self, request: DeviceRequest) -> tuple[int, ...]:
-        """Large requests are placed first, and those that no card here suits last."""
-        sizes = (
-            size_of(model.kinds[fit.make]) if fit.make is not None else (0,)
-            for model in self.models
-            if (fit := fit_of(request, model))
-        )
-        return max(sizes, default=())
-
-    def _candidates(
-        self, request: DeviceRequest, search: Search, short: Collection[SetKey]
-    ) -> Iterator[CardDraft]:
-        """The cards that could give the request a device, the best first, until one is booked."""
-        fits = {m: None if m.name in search.barred else fit_of(request, m) for m in self.models}
-        refused = search.refused
-        for _, _, cards in self._ranked(fits, search.aim):
-            for card in cards:
-                if card.node in refused or card.set_key in short:
-                    continue
-                if self._admits(card.node, search) and suits_card(request, card.report, card.model):
-                    yield card
-
-    def _ranked(
-        self, fits: Mapping[CardModel, Fit | None], aim: Aim
-    ) -> list[tuple[Cost, int, dict[CardDraft, None]]]:
+    def ranked(self, fits: Fits, aim: Aim) -> Iterator[dict[Card, None]]:
+        """The cards that could give a request a device, by shape, the cheapest shape first."""
         ranking = self._rankings[tuple(fits.values()), aim]
         for number in range(ranking.seen, len(self._shapes)):
             shape = self._shapes[number]
             if (fit := fits[shape.model]) and (choice := best_choice(shape, fit, aim)):
-                insort(ranking.entries, (choice.cost, number, self._by_shape[shape]))
+                insort(ranking.entries, (choice.cost, number, self._cards[shape]))
         ranking.seen = len(self._shapes)
-        return ranking.entries
-
-    def _admits(self, node: NodeDraft, search: Search) -> bool:
-        is_too_soon = search.aim is not Aim.SERVE and search.waited < node.report.make_room_after
-        if is_too_soon or search.why_excluded(node):
-            search.refuse(node)
-        elif search.aim is Aim.SERVE and (why := node.why_too_full(search.demand)):
-            search.refuse(node, why)
-        return node not in search.refused
-
-    def _commit(self, trial: "_Trial", node: NodeDraft, search: Search) -> bool:
-        """Pencils a trial in, unless the node would be too full even with the kept room empty."""
-        if search.aim is not Aim.SERVE:
-            freed = {p.uuid for card, choice in trial.steps for p in card.devices_in(choice.region)}
-            if why := node.why_too_full(search.demand, leaving=freed):
-                search.refuse(node, why)
-                return False
-        for card, shape in trial.shapes.items():
-            del self._by_shape[card.shape][card]
-            card.shape = shape
-            self._file(card)
-        if search.aim is Aim.SERVE:
-            node.taken = trial.taken
-            node.book(search.demand)
-        return True
-
-    def _file(self, card: CardDraft) -> None:
-        if card.shape not in self._by_shape:
-            self._by_shape[card.shape] = {}
-            self._shapes.append(card.shape)
-        self._by_shape[card.shape][card] = None
+        return (cards for _, _, cards in ranking.entries if cards)
 
 
-def _first_that_works(
-    card: CardDraft, lead: DeviceRequest, others: Sequence[DeviceRequest], aim: Aim
-) -> "_Trial | None":
-    """Meets all of an allocation's requests on a card's node, starting with that card.
+@dataclass
+class Packing:
+    """An attempt to meet all of one allocation's requests on one node. It changes no draft."""
 
-    A larger device that is there may have no others in its group, so it is also tried without.
-    """
-    has_sets = any(request.device_count > 1 for request in (lead, *others))
-    for only_smallest in (False, True) if has_sets and aim is Aim.SERVE else (False,):
-        trial = _Trial(card.node, aim, only_smallest)
-        if trial.meet(lead, card) and all(map(trial.meet, others)):
-            return trial
-        if not trial.took_larger:
-            break
-    return None
+    draft: NodeDraft
+    cards: Sequence[Card]  # the node's on-demand cards that can be used
+    fixed: Sequence[DeviceGroup]  # its groups, with only the ids of its other devices
+    shapes: Mapping[Card, Shape]
+    old: Allocation | None
+    aim: Aim
+    steps: list[Step] = field(default_factory=list)
+    grants: set[Grant] = field(default_factory=set)  # of the devices that are not on demand
+    only_smallest: bool = False
+    took_larger: bool = False  # a set was begun with another device than would be made for it
 
+    def meet_all(self, first: Card, lead: DeviceRequest, others: Sequence[DeviceRequest]) -> bool:
+        """Finds each request its devices, beginning with one for `lead` on the `first` card.
 
-class _Trial:
-    """An attempt to meet all of one allocation's requests on one node."""
+        A larger device that is there may have no others in its group, so it is also tried without.
+        """
+        if self._meet(lead, first) and all(map(self._meet, others)):
+            return True
+        if self.only_smallest or not self.took_larger or self.aim is not Aim.SERVE:
+            return False
+        self.steps, self.grants, self.only_smallest = [], set(), True
+        return self.meet_all(first, lead, others)
 
-    def __init__(self, node: NodeDraft, aim: Aim, only_smallest: bool) -> None:
-        self.steps: list[Step] = []
-        self.shapes: dict[CardDraft, Shape] = {}  # of the cards that it has changed
-        self.taken = set(node.taken)
-        self.took_larger = False  # a set was begun with another device than would be made for it
-        self._node, self._aim, self._only_smallest = node, aim, only_smallest
+    @property
+    def _has_sets(self) -> bool:
+        return any(card.report.whole.set_name for card in self.cards)
 
-    def meet(self, request: DeviceRequest, first: CardDraft | None = None) -> bool:
+    def _meet(self, request: DeviceRequest, first: Card | None = None) -> bool:
         """Finds the request its devices, all in one group. The first is on that card, if given."""
         if first is None and self._take_fixed(request, request.count, request.count):
             return True
-        cards = [card for card in self._node.cards if not card.obstacle]
-        if is_pinned(request) or self._node.has_sets:
+        if first and request.device_count == 1:
+            return self._meet_from([first], request, [first])
+        cards = self.cards
+        if is_pinned(request) or self._has_sets:
             cards = [card for card in cards if suits_card(request, card.report, card.model)]
         if first or request.device_count == 1:
             return self._meet_from([first] if first else cards, request, cards)
-        for set_key in dict.fromkeys(card.set_key for card in cards):
-            before = list(self.steps), dict(self.shapes), set(self.taken)
-            if self._meet_from([card for card in cards if card.set_key == set_key], request, cards):
+        for set_name in dict.fromkeys(card.report.whole.set_name for card in cards):
+            before = list(self.steps), set(self.grants)
+            in_set = [card for card in cards if card.report.whole.set_name == set_name]
+            if self._meet_from(in_set, request, cards):
                 return True
-            self.steps, self.shapes, self.taken = before
+            self.steps, self.grants = before
         return False
 
     def _meet_from(
-        self, firsts: Sequence[CardDraft], request: DeviceRequest, cards: Sequence[CardDraft]
+        self, firsts: Sequence[Card], request: DeviceRequest, cards: Sequence[Card]
     ) -> bool:
         """Takes a device from the best of `firsts`, and the rest from `cards`, in its group."""
         fits = {model: self._fit(request, model) for model in {card.model for card in cards}}
@@ -216,41 +121,38 @@ class _Trial:
         place = card.report.place_of(chosen)
         group = groups_by_kind(card.model, place)[choice.kind][choice.group]
         more -= self._take_fixed(replace(request, name=group.full_name), 1, more)
-        fits = {
-            m: each and _in_one_group(each, m, chosen, choice.group) for m, each in fits.items()
-        }
-        if self._node.has_sets:
+        fits = {m: fit and _in_one_group(fit, m, chosen, choice.group) for m, fit in fits.items()}
+        if self._has_sets:
             cards = [c for c in cards if c.report.place_of(chosen).set_name == place.set_name]
         return all(self._step(cards, fits) for _ in range(more))
 
     def _fit(self, request: DeviceRequest, model: CardModel) -> Fit | None:
         fit = fit_of(request, model)
-        if fit and fit.make is not None and self._only_smallest:
+        if fit and fit.make is not None and self.only_smallest:
             groups = tuple(own if at == fit.make else () for at, own in enumerate(fit.groups))
             return fit._replace(groups=groups)
         return fit
 
-    def _step(self, cards: Sequence[CardDraft], fits: Mapping[CardModel, Fit | None]) -> bool:
+    def _step(self, cards: Sequence[Card], fits: Fits) -> bool:
         """Takes one more device, from the best of those cards."""
+        changed = {card: choice.shape for card, choice in self.steps}
         options = [
             (card, choice)
             for card in cards
             if (fit := fits[card.model])
-            if (choice := best_choice(self.shapes.get(card, card.shape), fit, self._aim))
+            if (choice := best_choice(changed.get(card) or self.shapes[card], fit, self.aim))
         ]
         if options:
-            card, choice = min(options, key=lambda option: option[1].cost)
-            self.shapes[card] = choice.shape
-            self.steps.append((card, choice))
+            self.steps.append(min(options, key=lambda option: option[1].cost))
         return bool(options)
 
     def _take_fixed(self, request: DeviceRequest, least: int, most: int) -> int:
-        """Takes free ids of one group from the node's devices that are not on demand. How many."""
-        for group in matching(self._node.fixed_groups, request):
-            free = free_ids(group, request, self.taken)[:most]
+        """Takes free ids of one group from the devices that are not on demand. Returns how many."""
+        for group in matching(self.fixed, request):
+            free = [g for g in self.draft.free(group, request, self.old) if g not in self.grants]
             if len(free) >= least > 0:
-                self.taken |= {(group, device_id.id) for device_id in free}
-                return len(free)
+                self.grants.update(free[:most])
+                return len(free[:most])
         return 0
 
 

@@ -1,17 +1,20 @@
-"""A card as the planner sees it, and the best way for it to give a request one more device.
+"""The shape of an on-demand card, and the best way for it to give a request one more device.
 
-A shape says nothing of which card it is. A large fleet has few different ones, so each move is
+A shape says nothing of which card it is. A large fleet has few different ones, so each choice is
 worked out once and remembered.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
 
+from nomad_gpu.cluster.node import Card
 from nomad_gpu.cluster.scheduling.kinds import Fit, group_sizes, size_of
+from nomad_gpu.core.allocations import Grant
 from nomad_gpu.core.mig.layout import can_coexist
 from nomad_gpu.core.on_demand.messages import CardModel, places
+from nomad_gpu.core.sharing.modes import number_in, share_mode_in
 
 _JOBS_ON_A_FULL_CARD = 7  # of memory units; a guess, by which it compares with one in slices
 
@@ -34,7 +37,7 @@ class Readiness(IntEnum):
 
 
 class Aim(IntEnum):
-    """What a move is for. To keep room is to let batch work run out, and to make nothing yet."""
+    """What a choice is for. To keep room is to let batch work run out, and to make nothing yet."""
 
     SERVE = 0
     KEEP_ONE = 1  # for an allocation that needs a single id
@@ -46,13 +49,13 @@ class PlannedDevice(NamedTuple):
 
     start: int
     kind: int
-    free: tuple[int, ...]  # the ids in each lane
+    free: tuple[int, ...]  # the ids in each of its groups
     use: Use
     readiness: Readiness
 
 
 class Shape(NamedTuple):
-    """A card. `kept` and `was_kept` have a bit for each place on it."""
+    """The devices that a card would have. `kept` and `was_kept` have a bit for each slice."""
 
     model: CardModel
     devices: tuple[PlannedDevice, ...]
@@ -67,7 +70,7 @@ class Shape(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """How much a move is to be avoided. Each field counts for more than all that follow it."""
+    """How much a choice is to be avoided. Each field counts for more than all that follow it."""
 
     jobs_to_outlast: int = 0
     intrudes: bool = False  # on room that was kept; or, when keeping room, leaves it for another
@@ -85,7 +88,42 @@ class Choice(NamedTuple):
     shape: Shape
     kind: int
     group: int
-    region: int  # the device's places
+    region: int  # a bit for each of the device's slices
+
+
+def shape_of(card: Card, holdings: Mapping[str, Mapping[Grant, Use]], was_kept: int) -> Shape:
+    """The shape of a card as its node has reported it. `holdings` are by a device's UUID."""
+    devices = []
+    for each in card.report.devices:
+        kind, held = card.model.kinds[each.kind], holdings.get(each.uuid, {})
+        free = list(group_sizes(kind))
+        for grant in held:
+            has_replicas = len(free) > 1
+            is_same_mode = not has_replicas or share_mode_in(grant.id) == kind.share_mode
+            if grant.type == kind.type and is_same_mode:
+                group = (number_in(grant.id) - 1) % len(free) if has_replicas else 0
+                free[group] = max(free[group] - 1, 0)
+            else:
+                free = [0] * len(free)  # it has the hardware from before a change of config
+        readiness = Readiness.WITHDRAWN if each.uuid in card.report.withdrawn else Readiness.OFFERED
+        use = max(held.values(), default=Use.IDLE)
+        devices.append(PlannedDevice(each.start, each.kind, tuple(free), use, readiness))
+    return Shape(card.model, tuple(devices), was_kept)
+
+
+def with_change(planned: Shape, before: Shape, after: Shape) -> Shape:
+    """A planned shape, once its holders have changed from those `before` to those `after`."""
+    if planned == before:
+        return after
+    pairs = zip(before.devices, after.devices, strict=True)
+    changed = {(old.start, old.kind): (old, new) for old, new in pairs if old != new}
+    devices = []
+    for device in planned.devices:
+        old, new = changed.get((device.start, device.kind), (device, device))
+        free = tuple(n + b - a for n, a, b in zip(device.free, old.free, new.free, strict=True))
+        use = new.use if device == old else max(new.use, Use.CLAIMED)
+        devices.append(device._replace(free=free, use=use))
+    return planned._replace(devices=tuple(devices))
 
 
 def new_device(model: CardModel, kind: int, start: int) -> PlannedDevice:
@@ -139,11 +177,11 @@ def _claiming(shape: Shape, fit: Fit) -> Iterator[Choice]:
             )
 
 
-def _sites(shape: Shape, fit: Fit) -> Sequence[tuple[PlannedDevice, int]]:
-    """Each device that could be made for the request if nothing were in its places, with those."""
+def _candidates(shape: Shape, fit: Fit) -> Sequence[tuple[PlannedDevice, int]]:
+    """Each device that could be made for the request if nothing were in its way, and its region."""
     model = shape.model
     if fit.make is not None:
-        return _placements(model, fit.make)
+        return _every_start(model, fit.make)
     return [  # the layout is fixed, but the sharing is not
         (new_device(model, twin, device.start), shape.places_of(device))
         for device in shape.devices
@@ -153,7 +191,7 @@ def _sites(shape: Shape, fit: Fit) -> Sequence[tuple[PlannedDevice, int]]:
 
 
 @lru_cache(maxsize=1 << 10)
-def _placements(model: CardModel, kind: int) -> Sequence[tuple[PlannedDevice, int]]:
+def _every_start(model: CardModel, kind: int) -> Sequence[tuple[PlannedDevice, int]]:
     profile = model.kinds[kind].profile
     return [(new_device(model, kind, at), places(at, profile.size)) for at in profile.starts]
 
@@ -188,7 +226,7 @@ def _making(shape: Shape, fit: Fit) -> Iterator[Choice]:
     if not busy:
         opens = 2 if any(model.kinds[device.kind].is_whole for device in shape.devices) else 1
     options = []
-    for device, region in _sites(shape, fit):
+    for device, region in _candidates(shape, fit):
         if not region & busy:
             lost = _room(model, busy) - _room(model, busy | region)
             intrudes, withdraws = bool(region & shape.was_kept), bool(region & offered)
@@ -217,7 +255,7 @@ def _room(model: CardModel, busy: int) -> int:
 def _keeping(shape: Shape, fit: Fit, aim: Aim) -> Iterator[Choice]:
     # Where the layout is fixed, a device that suits the request is all that can be kept for it.
     present = [device for device in shape.devices if fit.make is None and fit.groups[device.kind]]
-    for device in (*(device for device, _ in _sites(shape, fit)), *present):
+    for device in (*(device for device, _ in _candidates(shape, fit)), *present):
         going, region = _in_the_way(shape, device), shape.places_of(device)
         for each in going:
             region |= shape.places_of(each)

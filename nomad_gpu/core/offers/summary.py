@@ -22,6 +22,8 @@ from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.model import Device, Failure, Gpu
 
 FORMAT = 1
+# Raised when nodes come to do more with the same formats, so that those which do not can be named.
+REVISION = 1
 
 WallTime = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]  # by the node's own clock
 

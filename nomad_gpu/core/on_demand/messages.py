@@ -18,12 +18,13 @@ FORMAT = 1
 
 LOCK, BOARD = "on-demand/planner", "on-demand/board"
 REPORTS, ORDERS = "on-demand/reports/", "on-demand/orders/"  # each is followed by a node's id
+MOVES = "on-demand/moves/"  # followed by the id of an allocation that a drain needs a place for
 
 # A whole GPU is treated as one more profile, which takes up every place on its card.
 PLACES = 64
 WHOLE = Profile("", id=-1, slices=PLACES, most=1, starts=(0,), size=PLACES, memory_mib=0)
 
-ORDERS_LAST = 300.0  # seconds for which a node follows orders that are not written again
+ORDERS_LAST = 300.0  # seconds for which orders, or a move, count without being written again
 REPORT_PERIOD = 600.0  # the longest that a working node leaves its report unwritten
 BOARD_PERIOD = 20.0  # the longest that a working planner leaves its board unwritten
 
@@ -59,7 +60,7 @@ class DeviceKind(msgspec.Struct, frozen=True):
 
 
 class CardModel(msgspec.Struct, frozen=True, cache_hash=True, rename={"kinds": "forms"}):
-    """All the forms that a card can take. Cards of one make and config have equal models."""
+    """All the kinds of device that a card can have. It depends on its make and config."""
 
     kinds: tuple[DeviceKind, ...]
     renumbers: bool = False  # tasks know its instances by index, so it changes only when all idle
@@ -79,7 +80,7 @@ class CardDevice(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Locality(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Where in its node a device is, as its group shows that whichever others are in it."""
+    """Where in its node a device is: its group's set, and attributes such as its NUMA node."""
 
     set_name: str = ""
     attributes: tuple[tuple[str, Attribute], ...] = ()
@@ -92,9 +93,9 @@ class CardReport(msgspec.Struct, frozen=True, omit_defaults=True, rename={"devic
     index: int
     model: _Position  # in the report
     devices: tuple[CardDevice, ...]
-    withdrawn: tuple[str, ...] = ()  # the UUIDs of the pieces that take no new work
+    withdrawn: tuple[str, ...] = ()  # the UUIDs of the devices that take no new work
     obstacle: str = ""  # why it must be left alone, such as "is cordoned"
-    limit: str = ""  # why it cannot take every form that the config allows
+    limit: str = ""  # why it cannot have every kind of device that the config allows
     whole: Locality = Locality()
     sliced: Locality = Locality()  # that of its instances
 
@@ -113,7 +114,7 @@ class NodeReport(msgspec.Struct, frozen=True):
 
     @property
     def uuids(self) -> set[str]:
-        """Those of its cards, and of the devices on them that are on demand."""
+        """The UUIDs of its cards, and of the devices on them that are on demand."""
         devices = {device.uuid for card in self.cards for device in card.devices}
         return devices | {card.uuid for card in self.cards}
 
@@ -123,7 +124,7 @@ class NodeReport(msgspec.Struct, frozen=True):
             if card.model >= len(self.models):
                 raise ValueError("no such model")
             if any(device.kind >= len(self.models[card.model].kinds) for device in card.devices):
-                raise ValueError("no such form")
+                raise ValueError("no such kind of device")
         for model in self.models:
             for kind in model.kinds:
                 places = (kind.profile.size, *kind.profile.starts)
@@ -133,7 +134,7 @@ class NodeReport(msgspec.Struct, frozen=True):
                 if (kind.twin or 0) >= len(model.kinds) or not all(
                     0 <= n < 1 << 16 for n in counts
                 ):
-                    raise ValueError("no such form")
+                    raise ValueError("no such kind of device")
 
 
 class Kept(msgspec.Struct, frozen=True):
@@ -207,3 +208,4 @@ class Board(msgspec.Struct, frozen=True):
     format: int
     node: str  # the name of the one that it runs on
     notes: tuple[Note, ...]  # the first in the queue, as many as fit in a variable
+    revision: int = 0  # of the planner's formats; from 1, it makes places for moves

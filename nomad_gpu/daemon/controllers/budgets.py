@@ -113,7 +113,9 @@ class BudgetController:
             keeps_share = is_offered and node.view().SchedulingEligibility == "eligible"
             if keeps_share and not node.deployment_problem(allocation):
                 return ""
-            forecaster = Forecaster(node, () if is_offered else {usage.device.uuid})
+            forecaster = Forecaster(
+                node, () if is_offered else {usage.device.uuid}, on_demand=False
+            )
             forecast = forecaster.look([allocation], stale=False)[allocation.id]
             if forecast.has_place:
                 return ""

@@ -130,9 +130,12 @@ class MigChangeController:
         now, limit = self._tools.monotonic(), self._config.drain_seconds
         if now >= self._waiting_since.get(service.id, now) + limit:
             return False
-        forecast = Forecaster(node, ()).look_if_allowed([service], stale=False)[service.id]
-        if forecast.has_place:
+        forecaster = Forecaster(node, ())
+        forecast = forecaster.look_if_allowed([service], stale=False)[service.id]
+        if forecast.has_place_now:
             return False
+        if forecast.needs_making:
+            forecaster.order_place(service)
         if service.id not in self._waiting_since:
             self._waiting_since[service.id] = now
             reason = f"{evidence}; left running for up to {span(limit)}, as it {forecast.verdict}"

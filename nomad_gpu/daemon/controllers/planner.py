@@ -8,8 +8,8 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.planner.planner import Plan, plan
-from nomad_gpu.cluster.planner.sites import Site
 from nomad_gpu.cluster.planner.timers import USUAL_TIMERS
 from nomad_gpu.core.on_demand.messages import BOARD_PERIOD, LOCK, ORDERS, ORDERS_LAST, Note, Orders
 from nomad_gpu.daemon.controller import SOON, Tools, retry_pause
@@ -21,7 +21,7 @@ from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.timers import on_this_machine
 from nomad_gpu.workflows.cluster.board import write_board
-from nomad_gpu.workflows.cluster.survey import Survey
+from nomad_gpu.workflows.cluster.survey import PlannerSurvey
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ class _Term:
 
     def __init__(self, tools: Tools, node_name: str) -> None:
         self._tools, self._node_name = tools, node_name
-        self._survey, self._variables = Survey(tools.local.http), Variables(tools.local.http)
+        self._survey, self._variables = PlannerSurvey(tools.local.http), Variables(tools.local.http)
         self._plan, self._timers = Plan(), on_this_machine(USUAL_TIMERS)
         self._sent: dict[str, tuple[Orders, float]] = {}  # by node, with when
         self._shown: tuple[list[Note], float] = ([], -BOARD_PERIOD)
@@ -104,23 +104,23 @@ class _Term:
                 self._survey.await_new_evaluation(_LONGEST_STEP)
             began = monotonic()
             with collection_paused():
-                sites, demands = self._survey.look()
+                nodes, asks = self._survey.look()
                 now = self._survey.clock.now()
-                self._plan = plan(sites, demands, self._plan.memory, now, self._timers)
+                self._plan = plan(nodes, asks, self._plan.memory, now, self._timers)
             self._tools.warning_log.update("left out of the plan", *self._survey.warnings)
             self._tools.post(QueuePlanned(self._plan.notes, self._survey.clock.now()))
-            self._send_orders(sites)
+            self._send_orders(nodes)
             self._pass_due = monotonic() + max(SOON, (monotonic() - began) * _RESTS_FOR)
         self._show()
         return min(self._pass_due - monotonic(), _LONGEST_STEP)
 
-    def _send_orders(self, sites: Sequence[Site]) -> None:
+    def _send_orders(self, nodes: Sequence[Node]) -> None:
         """Writes the orders that have changed, and those that would soon lapse.
 
         A node that has withdrawn something may be following an earlier planner, so it is told too.
         """
         now, due = self._tools.monotonic(), {}
-        withdrawing = (s.host.id for s in sites if any(card.withdrawn for card in s.report.cards))
+        withdrawing = (n.id for n in nodes if n.report and any(c.withdrawn for c in n.report.cards))
         for node in dict.fromkeys([*self._plan.orders, *self._sent, *withdrawing]):
             orders = self._plan.orders.get(node, Orders())
             sent, sent_at = self._sent.get(node, (None, 0.0))

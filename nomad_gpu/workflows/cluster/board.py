@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from nomad_gpu.cluster.scheduling.booking import Unjudged
-from nomad_gpu.cluster.scheduling.kinds import Demand
+from nomad_gpu.cluster.job import Ask
+from nomad_gpu.cluster.planner.order import by_priority_and_age
+from nomad_gpu.cluster.scheduling.limits import Unjudged
+from nomad_gpu.core.offers.summary import REVISION
 from nomad_gpu.core.on_demand.messages import BOARD, BOARD_PERIOD, FORMAT, LOCK, Board, Note, State
 from nomad_gpu.errors import ForbiddenError, Problem
-from nomad_gpu.nomad.demands import DemandReader
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.queue import QueueReader
 from nomad_gpu.nomad.variables import Listed, TooLargeError, Variables, decoded
 from nomad_gpu.text import timestamp
 
@@ -30,7 +32,7 @@ class PlannerNews:
 class Queue:
     """The groups that wait for GPUs, in the planner's order, each with its word on them."""
 
-    entries: list[tuple[Demand, Note]]
+    entries: list[tuple[Ask, Note]]
     planner: PlannerNews
     unjudged: list[Unjudged]
     now: float  # by the servers' clock, as nearly as that is known
@@ -39,7 +41,7 @@ class Queue:
 def write_board(variables: Variables, node_name: str, notes: Sequence[Note]) -> None:
     while True:
         try:
-            variables.write(BOARD, Board(FORMAT, node_name, tuple(notes)))
+            variables.write(BOARD, Board(FORMAT, node_name, tuple(notes), REVISION))
             return
         except TooLargeError:
             notes = notes[: len(notes) // 2]
@@ -81,12 +83,13 @@ def _is_abandoned(listed: Mapping[str, Listed]) -> bool:
 def read_queue_and_plans(http: NomadHttp) -> Queue:
     planner = read_board(http)
     notes = {note.key: note for note in planner.board.notes} if planner.board else {}
-    entries, reader = [], DemandReader(http)
-    for demand in reader.read():
-        text = "the planner has not said yet" if planner.board else "no planner is at work"
-        unplanned = Note(*demand.key, demand.queued, demand.since, State.UNPLANNED, text)
-        entries.append((demand, notes.get(demand.key, unplanned)))
-    entries.sort(key=lambda entry: (-entry[0].priority, entry[1].since, entry[0].key))
+    reader = QueueReader(http)
+    asks = [replace(a, since=notes[a.key].since) if a.key in notes else a for a in reader.read()]
+    text = "the planner has not said yet" if planner.board else "no planner is at work"
+    entries = [
+        (ask, notes.get(ask.key) or Note(*ask.key, ask.count, ask.since, State.UNPLANNED, text))
+        for ask in by_priority_and_age(asks)
+    ]
     now = time.time()
     if planner.board:  # it was written lately, whatever this machine's clock says
         now = min(max(now, planner.written_at), planner.written_at + BOARD_PERIOD)

@@ -23,7 +23,9 @@ def why_not_drain(node: NomadNode, victims: Collection[str]) -> str:
             return f"{each} would get only one try at a place, as {problem.cause}"
     if all(each.id in victims for each in services):
         return ""
-    forecasts = Forecaster(node, (), lambda host: host, whole_node=True).look(services, stale=False)
+    forecasts = Forecaster(node, (), lambda same: same, whole_node=True, on_demand=False).look(
+        services, stale=False
+    )
     homeless = [a for a in services if forecasts[a.id].destination is not Destination.ELSEWHERE]
     bystanders = [each for each in homeless if each.id not in victims]
     for each in bystanders:

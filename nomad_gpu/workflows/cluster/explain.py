@@ -1,12 +1,13 @@
 """The explanation of a job: our reading of its `device` blocks, and the scheduler's verdict."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nomad_gpu.cluster.explain.finding import Finding
 from nomad_gpu.cluster.explain.verdicts import GroupVerdict, explain, explain_without_nodes
-from nomad_gpu.cluster.job import Job
+from nomad_gpu.cluster.job import Ask, Job
 from nomad_gpu.cluster.node import Node, unreadable_nodes
+from nomad_gpu.cluster.planner.updates import in_update_order
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError, require_within_limits
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.on_demand.messages import Note, State
@@ -14,13 +15,12 @@ from nomad_gpu.errors import ForbiddenError, NomadError, Problem, RefusedError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.acl import hidden_allocations
 from nomad_gpu.nomad.cluster import read_gpu_nodes
-from nomad_gpu.nomad.demands import demands_in
 from nomad_gpu.nomad.deployments import Deployments
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.job_spec import Spec, translated
 from nomad_gpu.nomad.node_filters import MOST_VALUES, unjudged, with_verdicts
 from nomad_gpu.workflows.cluster.board import read_board
-from nomad_gpu.workflows.cluster.card_reports import forecast, reporting_nodes
+from nomad_gpu.workflows.cluster.card_reports import reporting_nodes, with_reports
 from nomad_gpu.workflows.remote.stop_reasons import Stop, recent_stops
 
 _DEFAULT_REGION = "global"
@@ -75,7 +75,7 @@ def explain_job(http: NomadHttp, spec: Spec, registered: bool) -> Explanation:
     elif registered and spec.get("Status") == "dead" and not problems:
         notes.append("Nomad counts the job as ended, and will not place it unless it is run again")
     if (plan := _plan(http, spec) if may_plan else None) is None:
-        plan = jobs.Plan(jobs.recorded_failures(http, job) if as_it_runs else {})
+        plan = jobs.SchedulerPlan(jobs.recorded_failures(http, job) if as_it_runs else {})
         if not as_it_runs:
             why = "the token may not plan jobs" if may_plan else "this agent cannot plan there"
             notes.append(f"CPU, memory and ports were not checked, as {why}")
@@ -95,11 +95,13 @@ def explain_job(http: NomadHttp, spec: Spec, registered: bool) -> Explanation:
             return short
         return 1 if group in failures else 0
 
-    def stays(holder: Allocation) -> bool:
-        """Whether it keeps its devices. A job's new version takes them, unless it has canaries."""
-        own = (holder.namespace, holder.job) == (job.namespace, job.id)
-        return not own or as_it_runs or holder.group in plan.canaries
+    def replaced(nodes: Sequence[Node]) -> list[Allocation]:
+        """The job's allocations that a new version takes over from. Canaries run beside them."""
+        own = (a for node in nodes for a in node.allocations if a.group_key[:2] == job_key)
+        old = (a for a in own if not as_it_runs or a.job_version < job.version)
+        return in_update_order(a for a in old if a.wanted and a.group not in plan.canaries)
 
+    job_key = job.namespace, job.id
     despite = ""
     if met == wanted.keys():
         despite = "by preempting other jobs" if plan.preempts else "as Nomad's own plan shows"
@@ -117,16 +119,16 @@ def explain_job(http: NomadHttp, spec: Spec, registered: bool) -> Explanation:
     )
     reporting = reporting_nodes(http)
     too_large = _why_too_large(job)
-    nodes = None if too_large else _hosts(http, stays, reporting)
+    nodes = None if too_large else _nodes(http, reporting)
     stops = recent_stops(http, job, allocations.moved, nodes or []) if registered else []
     if nodes is not None:
         nodes, unchecked = _with_node_rules(http, job, nodes)
         notes = [*hidden_allocations(http), *unreadable_nodes(nodes), *unchecked, *notes]
-        groups = explain(job, [node for node in nodes if node.device_groups], counts)
+        groups = explain(job, nodes, counts, replaced(nodes))
         result = _held_back(Explanation(job, groups, failures, despite, notes, stops), held_back)
         if result.placeable or held_back:
             return result
-        return _with_on_demand(result, http, spec, nodes, reporting, as_it_runs)
+        return _with_on_demand(result, http, nodes, replaced(nodes), reporting, as_it_runs)
     if not (failures or despite or stops or held_back):
         raise too_large or RefusedError(
             "the token may not read nodes, and Nomad's scheduler gave it no verdict on the job",
@@ -173,8 +175,8 @@ def _why_too_large(job: Job) -> UnjudgedError | None:
 def _with_on_demand(
     result: Explanation,
     http: NomadHttp,
-    spec: Spec,
     nodes: Sequence[Node],
+    replaced: Sequence[Allocation],
     reporting: Collection[str],
     is_waiting: bool,
 ) -> Explanation:
@@ -185,14 +187,18 @@ def _with_on_demand(
     if reporting and result.job.runs_everywhere:
         note = "nothing is made on demand for a system job, and `mig apply` takes a GPU off demand"
         return replace(result, notes=[*result.notes, note])
-    needed, demands = {group.name: group.needed for group in result.groups}, demands_in(spec)
-    if not (reporting and demands):
-        return result
-    plans, unread = forecast(http, demands, nodes, reporting, needed)
+    job, needed = result.job, {group.name: group.needed for group in result.groups}
+    nodes, unread = with_reports(
+        http, nodes, reporting, [Ask(job, g) for g in job.groups if g.requests]
+    )
     result = replace(result, notes=[*result.notes, *unread])
+    if not any(node.report for node in nodes):
+        return result
+    result = replace(result, groups=explain(job, nodes, needed, replaced))
+    plans = {group.name: group.on_demand for group in result.groups if group.on_demand}
     if not plans:
         return result
-    planner, job = read_board(http), result.job
+    planner = read_board(http)
     notes = planner.board.notes if planner.board and is_waiting else ()
     said = {n.group: n for n in notes if (n.namespace, n.job) == (job.namespace, job.id)}
     plans |= said
@@ -248,12 +254,10 @@ def _allocations(http: NomadHttp, job: Job) -> jobs.Allocations:
         raise
 
 
-def _hosts(
-    http: NomadHttp, stays: Callable[[Allocation], bool], reporting: Collection[str]
-) -> list[Node] | None:
+def _nodes(http: NomadHttp, reporting: Collection[str]) -> list[Node] | None:
     """The nodes that have GPUs, or None if the token may not read nodes."""
     try:
-        return read_gpu_nodes(http, stays, also=reporting)
+        return read_gpu_nodes(http, also=lambda node: node.id in reporting)
     except ForbiddenError:
         return None
 
@@ -271,7 +275,7 @@ def _with_node_rules(http: NomadHttp, job: Job, nodes: list[Node]) -> tuple[list
     return [replace(node, verdicts={**assumed, **node.verdicts}) for node in nodes], notes
 
 
-def _plan(http: NomadHttp, spec: Spec) -> jobs.Plan | None:
+def _plan(http: NomadHttp, spec: Spec) -> jobs.SchedulerPlan | None:
     """The scheduler's plan, or None if the token may not plan."""
     try:
         return jobs.plan(http, spec)

@@ -5,29 +5,36 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from nomad_gpu.cluster.deadline import TO_STOP_IT, Deadline
+from nomad_gpu.cluster.job import Ask
 from nomad_gpu.cluster.node import Node, unreadable_nodes
 from nomad_gpu.cluster.scheduling import future
-from nomad_gpu.cluster.scheduling.booking import Mover
-from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast, prospects
-from nomad_gpu.cluster.scheduling.limits import UnjudgedError, require_within_limits
+from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast, forecast
+from nomad_gpu.cluster.scheduling.limits import UnjudgedError
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.errors import NomadError, Problem, RefusedError
+from nomad_gpu.core.on_demand.messages import MOVES
+from nomad_gpu.errors import ForbiddenError, NomadError, Problem, RefusedError
 from nomad_gpu.nomad.cluster import read_attributes, read_gpu_nodes, read_some_nodes
-from nomad_gpu.nomad.movers import read_movers
+from nomad_gpu.nomad.deployments import read_replacements
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.node_filters import with_verdicts
-from nomad_gpu.nomad.queue import read_queue
+from nomad_gpu.nomad.queue import QueueReader
+from nomad_gpu.nomad.variables import Variables
+from nomad_gpu.workflows.cluster.board import read_board
+from nomad_gpu.workflows.cluster.card_reports import reporting_nodes, with_reports
 from nomad_gpu.workflows.local_node import NomadAccessResult
 
 Forecasts = Mapping[str, Forecast]  # by allocation id
 
+_MOST_RIVALS = 200  # waiting jobs; each takes a request or two
+
 
 class Forecaster:
-    """The source of the outlook for one drain or re-partition.
+    """The source of the forecasts for one drain or re-partition.
 
     `leaving` has the UUIDs of the devices that go. For a re-partition, `reshaped` turns this node
     as it is into this node as it will be, and `doubt` says why that may not come about. With
-    `whole_node`, nothing can be placed here until then.
+    `whole_node`, nothing can be placed here until then. Only with `on_demand` does a device that
+    could be made count as a place, which the caller must then have made with `order_place`.
     """
 
     def __init__(
@@ -38,23 +45,29 @@ class Forecaster:
         *,
         doubt: str = "",
         whole_node: bool = False,
+        on_demand: bool = True,
     ) -> None:
         self._node, self._leaving, self._reshaped = node, leaving, reshaped
-        self._doubt, self._whole_node = doubt, whole_node
+        self._doubt, self._whole_node, self._on_demand = doubt, whole_node, on_demand
+        self._may_order = True
 
     @property
     def has_new_layout(self) -> bool:
         return self._reshaped is not None
 
     def look(self, allocations: Sequence[Allocation], stale: bool = True) -> Forecasts:
-        """The outlook over the whole cluster, which is the largest read that the plugin makes."""
+        """The forecasts over the whole cluster, which is the largest read that the plugin makes."""
         if not allocations:
             return {}
         http = self._node.http
-        movers, unjudged = self._movers(allocations, stale)
-        rules = [rule for mover in movers for rule in mover.group.constraints]
-        nodes = with_verdicts(http, read_gpu_nodes(http, stale=stale), rules, stale)
-        return self._judge(allocations, movers, nodes, stale) | unjudged
+        asks, unjudged = self._asks(allocations, stale)
+        reporting = reporting_nodes(http) if self._on_demand else set()
+        needs_no_gpu = any(not ask.group.requests for ask in asks)
+        nodes = read_gpu_nodes(http, stale, lambda node: needs_no_gpu or node.id in reporting)
+        nodes = with_verdicts(
+            http, nodes, [r for ask in asks for r in ask.group.constraints], stale
+        )
+        return self._judge(allocations, asks, nodes, reporting, stale) | unjudged
 
     def look_if_allowed(self, allocations: Sequence[Allocation], stale: bool) -> Forecasts:
         """The same, but unknown after an error that will not pass, such as a missing right."""
@@ -67,37 +80,71 @@ class Forecaster:
 
     def look_again(self, earlier: Forecasts, allocations: Sequence[Allocation]) -> Forecasts:
         """The leader's word on only the nodes where these had room."""
-        places = (earlier[each.id].host for each in allocations if each.id in earlier)
-        node_ids = {self._node.id, *(node.id for node in places if node)}
+        before = [earlier[each.id] for each in allocations if each.id in earlier]
+        node_ids = {self._node.id, *(each.node.id for each in before if each.node)}
         nodes = read_some_nodes(self._node.http, sorted(node_ids))
-        movers, unjudged = self._movers(allocations, stale=False)
-        return self._judge(allocations, movers, nodes, stale=False) | unjudged
+        reporting = {each.node.id for each in before if each.node and each.needs_making}
+        asks, unjudged = self._asks(allocations, stale=False)
+        return self._judge(allocations, asks, nodes, reporting, stale=False) | unjudged
 
-    def _movers(
+    def order_place(self, allocation: Allocation) -> None:
+        """Asks the planner to make the devices for its replacement, and to keep them for a while.
+
+        If the token may not ask, such devices no longer count as places.
+        """
+        try:
+            Variables(self._node.http).write(MOVES + allocation.id, {"node": self._node.id})
+        except ForbiddenError:
+            self._may_order = False
+
+    def _asks(
         self, allocations: Sequence[Allocation], stale: bool
-    ) -> tuple[list[Mover], dict[str, Forecast]]:
-        """Those that can be judged, and the prospects of those whose own job cannot."""
+    ) -> tuple[list[Ask], dict[str, Forecast]]:
+        """The asks for their replacements, and the forecasts of those that cannot be judged."""
         by_group = defaultdict(list)
         for allocation in allocations:
             by_group[allocation.group_key].append(allocation)
-        movers: list[Mover] = []
+        asks: list[Ask] = []
         unjudged: dict[str, Forecast] = {}
         for members in by_group.values():
             try:
-                own = read_movers(self._node.http, members, stale)
-                require_within_limits([mover.group for mover in own[:1]])
-                movers += own
+                asks += read_replacements(self._node.http, members, stale)
             except UnjudgedError as error:
                 unjudged |= _unknown(members, f"its job was not judged, as {error}")
-        return movers, unjudged
+        return asks, unjudged
 
     def _judge(
         self,
         allocations: Sequence[Allocation],
-        movers: Sequence[Mover],
+        asks: Sequence[Ask],
         nodes: Sequence[Node],
+        reporting: Collection[str],
         stale: bool,
     ) -> dict[str, Forecast]:
+        found, notes = self._forecast(asks, nodes, stale), unreadable_nodes(nodes)
+        if reporting and any(each.destination is not Destination.ELSEWHERE for each in found):
+            if problem := self._why_nothing_is_made():
+                notes.append(f"nothing can be made for it on demand, as {problem}")
+            else:
+                nodes, unread = with_reports(self._node.http, nodes, reporting, asks)
+                found, notes = self._forecast(asks, nodes, stale), notes + unread
+        if notes:
+            found = [f if f.has_place else replace(f, why=f"{f.why}; {notes[0]}") for f in found]
+        by_id = {each.allocation.id: each for each in found}
+        return _unknown(allocations, "Nomad no longer has its job") | by_id
+
+    def _why_nothing_is_made(self) -> Problem | None:
+        """Why no planner would make a place for an allocation that still runs."""
+        if not self._may_order:
+            return Problem("the token may not ask for that", "use the node's own token")
+        news = read_board(self._node.http)
+        if news.board is None:
+            return news.problem or Problem("no planner has been elected")
+        if not news.board.revision:
+            return Problem(f"the planner, on {news.board.node}, is behind", "upgrade that node")
+        return None
+
+    def _forecast(self, asks: Sequence[Ask], nodes: Sequence[Node], stale: bool) -> list[Forecast]:
         present, reshaped, here = [], None, self._node.id
         for node in nodes:
             if node.id != here:
@@ -106,22 +153,22 @@ class Forecaster:
             own = future.without(node, self._leaving)
             present.append(replace(own, closed="is draining") if self._whole_node else own)
             reshaped = self._reshaped(own) if self._reshaped else None
-        found = prospects(movers, present, reshaped)
-        if reshaped and any(each.destination is Destination.NEW_LAYOUT for each in found):
-            if self._doubt:
-                found = _doubted(found, self._doubt)
-            elif isinstance(queue := read_queue(self._node.http, stale), str):
-                found = _doubted(found, queue)
-            elif queue:
-                # The waiting jobs have constraints of their own.
-                reshaped = replace(
-                    reshaped, attributes=read_attributes(self._node.http, here, stale)
-                )
-                found = prospects(movers, present, reshaped, queue)
-        if unread := unreadable_nodes(nodes):
-            found = [p if p.has_place else replace(p, why=f"{p.why}; {unread[0]}") for p in found]
-        by_id = {each.allocation.id: each for each in found}
-        return _unknown(allocations, "Nomad no longer has its job") | by_id
+        found = forecast(asks, present, reshaped)
+        if not (reshaped and any(each.destination is Destination.NEW_LAYOUT for each in found)):
+            return found
+        if self._doubt:
+            return _doubted(found, self._doubt)
+        reader = QueueReader(self._node.http, _MOST_RIVALS, stale=stale, folds_sweeps=True)
+        queue = reader.read()
+        if reader.unjudged:
+            return _doubted(found, f"another could take its place: {reader.unjudged[0]}")
+        if not reader.has_read_all:
+            return _doubted(found, f"over {_MOST_RIVALS} jobs wait, and one could take its place")
+        if not queue:
+            return found
+        # The waiting jobs have constraints of their own.
+        attributes = read_attributes(self._node.http, here, stale)
+        return forecast(asks, present, replace(reshaped, attributes=attributes), queue)
 
 
 def first_look(
@@ -130,7 +177,7 @@ def first_look(
     allocations: Sequence[Allocation],
     deadline: Deadline,
 ) -> Forecasts:
-    """The outlook to show an operator, with when each allocation would be stopped.
+    """The forecasts to show an operator, with when each allocation would be stopped.
 
     A caller with no patience is one that comes back later, so it gets an error that may pass.
     """
@@ -198,7 +245,7 @@ def _stranded(forecasts: Forecasts) -> list[Forecast]:
 def _doubted(found: Sequence[Forecast], doubt: str) -> list[Forecast]:
     why = f"it fits on the new layout, but {doubt}"
     return [
-        replace(each, destination=Destination.UNKNOWN, host=None, why=why)
+        replace(each, destination=Destination.UNKNOWN, node=None, why=why)
         if each.destination is Destination.NEW_LAYOUT
         else each
         for each in found

@@ -1,30 +1,33 @@
-"""Reads what the planner plans from: the on-demand nodes, and the jobs that wait."""
+"""Reads what the planner plans from: the GPU nodes, the jobs that wait, and those to move."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
-from nomad_gpu.cluster.job import Constraint
+from nomad_gpu.cluster.job import Ask, Constraint, Phase
 from nomad_gpu.cluster.node import Node, unreadable_nodes
-from nomad_gpu.cluster.planner.sites import Site
-from nomad_gpu.cluster.scheduling.kinds import Demand
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
+from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.on_demand.messages import (
-    FORMAT,
     LOCK,
+    MOVES,
     ORDERS,
+    ORDERS_LAST,
     REPORT_PERIOD,
     REPORTS,
     NodeReport,
 )
+from nomad_gpu.errors import RefusedError
 from nomad_gpu.nomad.clock import ServersClock
 from nomad_gpu.nomad.cluster import read_gpu_nodes
-from nomad_gpu.nomad.demands import DemandReader
+from nomad_gpu.nomad.deployments import read_replacements
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.isolation import by_itself
 from nomad_gpu.nomad.node_filters import needs_verdict, with_verdicts
-from nomad_gpu.nomad.variables import Document, Listed, Variables, decoded
+from nomad_gpu.nomad.queue import QueueReader
+from nomad_gpu.nomad.variables import Listed, Variables
+from nomad_gpu.workflows.cluster.card_reports import read_report, takes_orders, unreadable_report
 
 # Of new jobs, and of changed reports, in one look. Each is a request, and the lock needs renewing.
 _MOST_READS = 300
@@ -34,43 +37,25 @@ _VERDICTS_LAST = 30.0
 _REMOVED_AFTER = 86400.0  # the variables of a node that has stopped reporting
 
 
-def read_report(variables: Variables, node_id: str) -> NodeReport | None:
-    """None if the node has none that this release can read."""
-    return _report_in(variables.read(REPORTS + node_id, stale=True))
+class _Ages:
+    """For how long the planner has seen each variable in a folder unchanged."""
+
+    def __init__(self) -> None:
+        self._heard: dict[str, tuple[int, float]] = {}  # each one's index, and when that was new
+
+    def of(self, listed: Mapping[str, Listed], now: float) -> dict[str, float]:
+        before, self._heard = self._heard, {}
+        for name, each in listed.items():
+            index, at = before.get(name, (None, now))
+            self._heard[name] = each.ModifyIndex, at if index == each.ModifyIndex else now
+        return {name: now - at for name, (_, at) in self._heard.items()}
 
 
-def read_report_by_itself(http: NomadHttp, node_id: str) -> NodeReport | None:
-    """None if the node has none. Raises UnjudgedError if it has one that cannot be read."""
-    document = by_itself(http, partial(Variables(http).read, REPORTS + node_id, stale=True))
-    report = _report_in(document)
-    if document and report is None:
-        fix = "upgrade the other nodes, if that one has a newer release"
-        raise UnjudgedError("it is not in a form that this release knows", fix=fix)
-    return report
-
-
-def _report_in(document: Document | None) -> NodeReport | None:
-    report = decoded(document, NodeReport)
-    return report if report and report.format == FORMAT else None
-
-
-def unreadable_report(node_id: str, error: UnjudgedError) -> str:
-    """The warning for a node that is left out for its report."""
-    return f"nothing is made on node {node_id[:8]}, whose report was not judged, as {error}"
-
-
-def takes_orders(node: Node) -> bool:
-    """Whether a node's report still counts. One that offers no device can send no summary."""
-    if node.is_unreadable:
-        return False
-    return node.status == "ready" and (node.has_on_demand or not node.device_groups)
-
-
-class Survey:
+class PlannerSurvey:
     """The planner's view of the cluster. A list is read again only when its index has moved.
 
     It is made when the planner has just taken its lock, whose date sets `clock`. That is the clock
-    by which the demands are dated, and so the one to plan by.
+    by which the asks are dated, and so the one to plan by.
     """
 
     def __init__(self, http: NomadHttp, monotonic: Callable[[], float] = time.monotonic) -> None:
@@ -78,15 +63,16 @@ class Survey:
         self.clock = ServersClock(monotonic)
         if lock := self._variables.read(LOCK):
             self.clock.note(lock.written_at)
-        self._reader = DemandReader(http, _MOST_READS, self.clock.now)
-        self._heard: dict[str, tuple[int, float]] = {}  # each report's index, and when that was new
+        self._reader = QueueReader(http, _MOST_READS, self.clock.now)
+        self._report_ages, self._move_ages = _Ages(), _Ages()
+        self._moves: dict[str, tuple[int, list[Ask]]] = {}  # by allocation, with the index likewise
         self._reports: dict[str, tuple[int, NodeReport | None]] = {}  # with the variable's index
         self._report_problems: dict[str, UnjudgedError] = {}  # by node
         self._node_warnings: list[str] = []
-        self._hosts: list[Node] = []
-        self._demands: list[Demand] = []
-        self._hosts_at: object = None
-        self._demands_at: tuple[int, int] | None = None
+        self._nodes: list[Node] = []
+        self._asks: list[Ask] = []
+        self._nodes_at: object = None
+        self._asks_at: tuple[int, int] | None = None
         self._evaluations_index = 0
         # For each rule, when it was judged, and the verdicts by node id.
         self._verdicts: dict[Constraint, tuple[float, Mapping[str, bool]]] = {}
@@ -101,22 +87,67 @@ class Survey:
         """Returns when a job may have begun to wait, or after that long."""
         self._http.index_of("/v1/evaluations", self._evaluations_index, seconds)
 
-    def look(self) -> tuple[list[Site], list[Demand]]:
+    def look(self) -> tuple[list[Node], list[Ask]]:
+        """The nodes, each with its report if it takes orders, and the asks that can be judged."""
         self._read_reports()
-        self._read_demands()
+        self._read_asks()
+        moves = self._listed_moves()
         reports = {node: report for node, (_, report) in self._reports.items() if report}
-        if not self._demands and all(map(_is_at_rest, reports.values())):
+        if not (self._asks or moves) and all(map(_is_at_rest, reports.values())):
             return [], []
-        if self._read_hosts(reports):
+        if self._read_nodes(reports):
             # An allocation that is newly placed must not also be counted as queued.
-            self._read_demands()
-        nodes = self._with_verdicts([host for host in self._hosts if host.id in reports])
-        judged = [d for d in self._demands if self._verdicts.keys() >= set(_node_rules(d))]
-        return [Site(host, reports[host.id]) for host in nodes], judged
+            self._read_asks()
+        asks = self._asks + self._asks_to_move(moves)
+        nodes = self._with_verdicts(asks, reports)
+        return nodes, [ask for ask in asks if self._verdicts.keys() >= set(_node_rules(ask))]
+
+    def _listed_moves(self) -> dict[str, Listed]:
+        """The moves that drains have lately asked for. One that has lapsed is removed."""
+        listed = self._variables.under(MOVES, stale=True)
+        ages = self._move_ages.of(listed, self._monotonic())
+        if lapsed := next((name for name, age in ages.items() if age > ORDERS_LAST), None):
+            self._variables.delete(MOVES + lapsed)
+        return {name: each for name, each in listed.items() if ages[name] <= ORDERS_LAST}
+
+    def _asks_to_move(self, moves: Mapping[str, Listed]) -> list[Ask]:
+        """An ask for each group whose allocations a drain waits to move, unless it already waits.
+
+        A move counts only while its allocation runs on a device that is out of service.
+        """
+        before, self._moves = self._moves, {}
+        by_group: dict[object, list[Ask]] = defaultdict(list)
+        for node in self._nodes if moves else ():
+            for each in (each for each in node.allocations if each.id in moves and each.stoppable):
+                if all(grant.uuid in node.on_offer for grant in each.grants):
+                    continue
+                known, index = before.get(each.id), moves[each.id].ModifyIndex
+                self._moves[each.id] = (
+                    known if known and known[0] == index else (index, self._replacement(each))
+                )
+                by_group[each.group_key] += self._moves[each.id][1]
+        waiting = {ask.key for ask in self._asks}
+        return [
+            replace(
+                asks[0],
+                count=len(asks),
+                replaces=tuple(ask.replaces[0] for ask in asks),
+                phase=Phase.MOVING,
+                since=self.clock.now(),
+            )
+            for key, asks in by_group.items()
+            if asks and key not in waiting
+        ]
+
+    def _replacement(self, allocation: Allocation) -> list[Ask]:
+        with suppress(RefusedError):  # its drain cannot judge it either, and says so
+            asks = read_replacements(self._http, [allocation], stale=True)
+            return [ask for ask in asks if ask.group.requests]
+        return []
 
     def _read_reports(self) -> None:
         listed = self._variables.under(REPORTS, stale=True)
-        ages = self._ages_of(listed)
+        ages = self._report_ages.of(listed, self._monotonic())
         listed = {node: each for node, each in listed.items() if ages[node] < 3 * REPORT_PERIOD}
         if gone := next((node for node, age in ages.items() if age > _REMOVED_AFTER), None):
             self._variables.delete(ORDERS + gone)
@@ -128,46 +159,38 @@ class Survey:
         for node in sorted(changed, key=lambda node: listed[node].ModifyIndex)[:_MOST_READS]:
             self._read_report(node, listed[node].ModifyIndex)
 
-    def _ages_of(self, listed: Mapping[str, Listed]) -> dict[str, float]:
-        """For how long this planner has seen each report unchanged."""
-        now, before, self._heard = self._monotonic(), self._heard, {}
-        for node, each in listed.items():
-            index, at = before.get(node, (None, now))
-            self._heard[node] = each.ModifyIndex, at if index == each.ModifyIndex else now
-        return {node: now - at for node, (_, at) in self._heard.items()}
-
     def _read_report(self, node: str, index: int) -> None:
         try:
-            self._reports[node] = index, read_report_by_itself(self._http, node)
+            self._reports[node] = index, read_report(self._http, node)
             self._report_problems.pop(node, None)
         except UnjudgedError as error:
             self._reports[node] = 0 if error.may_pass else index, None
             self._report_problems[node] = error
 
-    def _read_demands(self) -> None:
+    def _read_asks(self) -> None:
         self._evaluations_index = self._http.index_of("/v1/evaluations")
         # A job's summary changes with its allocations.
         indexes = self._evaluations_index, self._http.index_of("/v1/allocations")
-        if indexes != self._demands_at or not self._reader.is_complete:
-            self._demands, self._demands_at = self._reader.read(), indexes
+        if indexes != self._asks_at or not self._reader.is_complete:
+            self._asks, self._asks_at = self._reader.read(), indexes
 
-    def _read_hosts(self, node_ids: Collection[str]) -> bool:
-        """Whether they had changed."""
+    def _read_nodes(self, node_ids: Collection[str]) -> bool:
+        """Reads the nodes again if they may have changed. Returns whether it did."""
         indexes = [self._http.index_of(path) for path in ("/v1/nodes", "/v1/allocations")]
-        if (indexes, set(node_ids)) == self._hosts_at:
+        if (indexes, set(node_ids)) == self._nodes_at:
             return False
-        nodes = read_gpu_nodes(self._http, also=node_ids)
+        nodes = read_gpu_nodes(self._http, also=lambda node: node.id in node_ids)
         self._node_warnings = unreadable_nodes(nodes)
-        self._hosts, self._hosts_at = list(filter(takes_orders, nodes)), (indexes, set(node_ids))
+        self._nodes, self._nodes_at = nodes, (indexes, set(node_ids))
         return True
 
-    def _with_verdicts(self, nodes: Sequence[Node]) -> list[Node]:
-        """Judges the rules that are new, and then the oldest, and gives each host its verdicts.
+    def _with_verdicts(self, asks: Sequence[Ask], reports: Mapping[str, NodeReport]) -> list[Node]:
+        """The nodes with their reports and verdicts. New rules are judged, and then the oldest.
 
         A job with few rules comes first, so that it does not wait for one with many.
         """
-        by_demand = sorted(map(_node_rules, self._demands), key=len)
-        rules = dict.fromkeys(rule for own in by_demand for rule in own)
+        nodes, by_ask = self._nodes, sorted(map(_node_rules, asks), key=len)
+        rules = dict.fromkeys(rule for own in by_ask for rule in own)
         self._verdicts = {rule: known for rule, known in self._verdicts.items() if rule in rules}
         now = self._monotonic()
         judged_at = {rule: self._verdicts.get(rule, (-_VERDICTS_LAST, {}))[0] for rule in rules}
@@ -180,13 +203,17 @@ class Survey:
                 break
         by_rule = {rule: by_id for rule, (_, by_id) in self._verdicts.items()}
         return [
-            replace(node, verdicts={r: by_id.get(node.id, False) for r, by_id in by_rule.items()})
+            replace(
+                node,
+                verdicts={rule: by_id.get(node.id, False) for rule, by_id in by_rule.items()},
+                report=reports.get(node.id) if takes_orders(node) else None,
+            )
             for node in nodes
         ]
 
 
-def _node_rules(demand: Demand) -> list[Constraint]:
-    return list(filter(needs_verdict, demand.group.constraints))
+def _node_rules(ask: Ask) -> list[Constraint]:
+    return list(filter(needs_verdict, ask.group.constraints))
 
 
 def _is_at_rest(report: NodeReport) -> bool:

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
+from nomad_gpu.cluster.scheduling.limits import UnjudgedError
 from nomad_gpu.core.records import PluginStatus
 from nomad_gpu.core.sharing.modes import MIG_TYPE
 from nomad_gpu.errors import ForbiddenError, NomadError, Problem
 from nomad_gpu.nomad.node import NomadNode
-from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.text import plural
 from nomad_gpu.waiting import wait_for
 from nomad_gpu.workflows.cluster.board import read_board
-from nomad_gpu.workflows.cluster.survey import read_report
+from nomad_gpu.workflows.cluster.card_reports import read_report
 from nomad_gpu.workflows.doctor.check import Check, Result, failed
 from nomad_gpu.workflows.local_node import LocalNode
 
@@ -36,7 +36,7 @@ def check_on_demand(local: LocalNode, status: PluginStatus | None) -> Iterator[C
         return
     try:
         yield from _check_reports(local)
-    except NomadError as error:
+    except (NomadError, UnjudgedError) as error:
         problem = error.problem
         if isinstance(error, ForbiddenError):
             problem = Problem("the token lacks the variables for on-demand GPUs", _POLICY)
@@ -44,13 +44,13 @@ def check_on_demand(local: LocalNode, status: PluginStatus | None) -> Iterator[C
 
 
 def _check_reports(local: LocalNode) -> Iterator[Check]:
-    node, variables = NomadNode(local.http), Variables(local.http)
+    node = NomadNode(local.http)
     wait_for(
-        lambda: bool(read_report(variables, node.id) and read_board(local.http).board),
+        lambda: bool(read_report(local.http, node.id) and read_board(local.http).board),
         _START_WAIT,
         0.5,
     )
-    report, planner = read_report(variables, node.id), read_board(local.http)
+    report, planner = read_report(local.http, node.id), read_board(local.http)
     look = "look for the reason in Nomad's log"
     if report is None:
         yield Check(_NAME, Result.FAIL, f"{_NOTHING_CHANGES}: the node has sent no report", look)

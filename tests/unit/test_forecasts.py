@@ -7,10 +7,9 @@ from dataclasses import replace
 import pytest
 
 from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
-from nomad_gpu.cluster.job import Constraint, DeviceRequest, Job, Task, TaskGroup
+from nomad_gpu.cluster.job import Ask, Constraint, DeviceRequest, Job, Task, TaskGroup
 from nomad_gpu.cluster.node import Node
-from nomad_gpu.cluster.scheduling.booking import Mover, Needs, Waiting
-from nomad_gpu.cluster.scheduling.forecast import Destination, prospects
+from nomad_gpu.cluster.scheduling.forecast import Destination, forecast
 from nomad_gpu.core.allocations import Allocation, Amounts
 from nomad_gpu.core.offers.inventory import Attribute
 from nomad_gpu.errors import Problem
@@ -26,18 +25,24 @@ def host(name, *devices, **more):
         attributes = {"mig_profile": Attribute(kind)} if "g." in kind else {}
         pools.append(DeviceGroup(name, "gpu", kind, attributes, slots))
     facts = {"node.unique.id": name, "node.datacenter": "dc1", "node.pool": "default"}
-    usual = {"drivers": frozenset(["docker"]), "facts": facts, "amounts": Amounts(1000, 1000, 1000)}
+    usual = {
+        "drivers": frozenset(["docker"]),
+        "attributes": facts,
+        "amounts": Amounts(1000, 1000, 1000),
+    }
     return Node(name, tuple(pools), **usual | more)
 
 
 def mover(name, wants="gpu", kind="service", number=0, count=1, rules=(), **needs):
     request = DeviceRequest(wants if wants == "gpu" else f"nvidia/gpu/{wants}", count)
-    group = TaskGroup("g", 1, (Task("t", "docker", (request,)),), rules)
+    group = TaskGroup(
+        "g", 1, (Task("t", "docker", (request,)),), rules, (), Amounts(1, 400, 1), **needs
+    )
     allocation = Allocation(
         f"{name}{number}", "default", name, "g", name, kind, node="here", amounts=Amounts(1, 400, 1)
     )
     job = Job(name, "default", kind, ("*",), "default", (group,))
-    return Mover(allocation, job, group, Needs(**needs))
+    return Ask(job, group, 1, (allocation,))
 
 
 def tenant(name="other", **more):
@@ -45,7 +50,7 @@ def tenant(name="other", **more):
 
 
 def look(movers, *hosts, future=None, here=None, queue=()):
-    return prospects(movers, [here or host("here"), *hosts], future, queue)
+    return forecast(movers, [here or host("here"), *hosts], future, queue)
 
 
 def destinations(*arguments, **more):
@@ -63,11 +68,11 @@ def test_a_free_device_comes_before_the_new_layout_and_is_given_out_once():
     [
         ({}, {"closed": "is draining"}, "is draining"),
         ({}, {"drivers": frozenset()}, "no working docker driver"),
-        ({}, {"tenants": tenant(amounts=Amounts(0, 700, 0))}, "too little memory"),
+        ({}, {"allocations": tenant(amounts=Amounts(0, 700, 0))}, "too little memory"),
         ({"rules": (Constraint("${meta.rack}", "=", "7"),)}, {}, "fails the constraint"),
-        ({"ports": frozenset([80])}, {"tenants": tenant(ports=frozenset([80]))}, "port 80"),
+        ({"ports": frozenset([80])}, {"allocations": tenant(ports=frozenset([80]))}, "port 80"),
         ({"volumes": frozenset(["models"])}, {}, 'no host volume "models"'),
-        ({"apart_from": frozenset("g")}, {"tenants": tenant("web")}, "distinct_hosts"),
+        ({"apart_from": frozenset("g")}, {"allocations": tenant("web")}, "distinct_hosts"),
     ],
 )
 def test_a_free_device_is_no_place_if_its_node_lacks_something_else(moving, node, why):
@@ -87,7 +92,7 @@ def test_replacements_use_up_memory_and_ports_too():
 
 
 def test_a_need_that_cannot_be_checked_is_trusted_only_on_its_own_node():
-    web = [mover("web", unjudged="a CSI volume")]
+    web = [mover("web", unchecked="a CSI volume")]
     assert destinations(web, host("b", "L4")) == [UNKNOWN]
     assert destinations(web, host("b", "L4"), future=host("here", "1g.5gb")) == [NEW_LAYOUT]
 
@@ -119,7 +124,7 @@ def test_a_place_on_the_new_layout_is_not_promised_if_another_mover_could_take_i
 )
 def test_nor_if_a_job_that_waits_could_take_it(name, wants, queued, destination):
     waits = mover(name, wants)
-    queue = [Waiting(waits.job, waits.group, queued)]
+    queue = [Ask(waits.job, waits.group, queued)]
     future = host("here", "3g.20gb", "3g.20gb")
     assert destinations([mover("web")], future=future, queue=queue) == [destination]
 
@@ -127,14 +132,14 @@ def test_nor_if_a_job_that_waits_could_take_it(name, wants, queued, destination)
 def test_a_device_that_a_mover_keeps_until_it_goes_is_free_only_for_itself():
     web, train = mover("web"), mover("train", kind="batch")
     (pool,) = host("here", "L4").device_groups
-    held = replace(pool, ids=(replace(pool.ids[0], holder=train.allocation),))
+    held = replace(pool, ids=(replace(pool.ids[0], holder=train.replaces[0]),))
     here = replace(host("here"), device_groups=(held,))
     assert destinations([web, train], here=here) == [NOWHERE, ELSEWHERE]
 
 
 def test_a_move_within_a_node_takes_no_more_of_its_memory():
     web = [mover("web", number=n) for n in range(2)]
-    here = host("here", "L4", "L4", allocations=tuple(each.allocation for each in web))
+    here = host("here", "L4", "L4", allocations=tuple(each.replaces[0] for each in web))
     assert destinations(web, here=here) == [ELSEWHERE, ELSEWHERE]
 
 
@@ -173,7 +178,7 @@ def test_no_node_is_ever_promised_more_devices_than_it_has_free():
         promised = Counter()
         for each, found in zip(movers, look(movers, *nodes[1:], future=nodes[0]), strict=True):
             if found.has_place:
-                promised[found.host.name] += each.group.requests[0].count
+                promised[found.node.name] += each.group.requests[0].count
         assert all(
             promised[n.name] <= sum(len(pool.ids) for pool in n.device_groups) for n in nodes
         )
@@ -188,5 +193,5 @@ def test_a_service_with_one_try_gets_the_free_device_first_and_never_the_new_lay
     assert found[2].why.endswith(str(failed))
 
     # A replacement that already waits will take the device before anything else is stopped.
-    movers[0] = replace(able, allocation=replace(able.allocation, moved=True))
+    movers[0] = replace(able, replaces=(replace(able.replaces[0], moved=True),))
     assert destinations(movers, host("b", "L4")) == [ELSEWHERE, NOWHERE, NOWHERE]

@@ -1,0 +1,16 @@
+"""The order in which the planner serves the waiting task groups."""
+
+from collections.abc import Callable, Sequence
+
+from nomad_gpu.cluster.job import Ask, Phase
+
+QueueOrder = Callable[[Sequence[Ask]], list[Ask]]
+
+
+def by_priority_and_age(asks: Sequence[Ask]) -> list[Ask]:
+    """The usual order.
+
+    Pending jobs come last. Nomad's batch queue releases one only when the job before it has been
+    placed, so a device that was held for it instead of that job would stop the queue.
+    """
+    return sorted(asks, key=lambda a: (a.phase is Phase.PENDING, -a.job.priority, a.since, a.key))

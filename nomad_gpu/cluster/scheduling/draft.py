@@ -1,0 +1,296 @@
+"""The draft: the cluster as it would be after some allocations were removed and others placed.
+
+It is the one way to ask whether a job fits. `explain` places a job, a forecast removes allocations
+and places them again, and the planner places each waiting job in turn. To try something, do it on a
+fork, and then go on with the fork or drop it.
+
+An allocation gets devices that are on offer if there are any, since Nomad would give it those.
+Otherwise it gets what an on-demand card can make at the least cost.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from nomad_gpu.cluster.devices import DeviceGroup
+from nomad_gpu.cluster.job import Ask, DeviceRequest, Phase
+from nomad_gpu.cluster.node import Card, Node
+from nomad_gpu.cluster.scheduling.kinds import fit_of, size_of, suits_card, whichever_nomad_picks
+from nomad_gpu.cluster.scheduling.matching import Exclusions
+from nomad_gpu.cluster.scheduling.node_draft import Lack, NodeDraft, Refusal
+from nomad_gpu.cluster.scheduling.packing import Packing, ShapeIndex, Step
+from nomad_gpu.cluster.scheduling.shapes import Aim, Shape, shape_of, with_change
+from nomad_gpu.core.allocations import Allocation
+
+_NO_DEVICE = Refusal(Lack.DEVICE)
+
+
+class Placement(NamedTuple):
+    """The place of one allocation."""
+
+    node: Node
+    steps: Sequence[Step] = ()  # the devices that it needs on-demand cards to make or to keep
+
+    @property
+    def is_on_offer(self) -> bool:
+        """Whether the servers have all of its devices, so that Nomad could place it now."""
+        return all(
+            not choice.cost.step
+            and all(each.uuid in self.node.on_offer for each in card.reported_in(choice.region))
+            for card, choice in self.steps
+        )
+
+
+class Placements(NamedTuple):
+    """The places of an ask's first allocations, and why the rest have none, if any are left."""
+
+    found: list[Placement]
+    refusal: Refusal | None
+
+
+@dataclass
+class _Search:
+    """The search for one ask's places. It notes what stood in the way."""
+
+    ask: Ask
+    excluded: Exclusions
+    old: Allocation | None = None  # the allocation that the next one replaces
+    aim: Aim = Aim.SERVE
+    barred: Collection[str] = ()  # the makes of card that it may not use
+    refused: set[Node] = field(default_factory=set)  # room only shrinks, so none is tried twice
+    refusal: Refusal = _NO_DEVICE
+
+    def note(self, refusal: Refusal) -> None:
+        """Keeps the first refusal of those that came nearest to a place."""
+        if refusal.lack > self.refusal.lack:
+            self.refusal = refusal
+
+
+class Draft:
+    """Some nodes, and what has been removed from them and placed on them.
+
+    `kept` has the regions in which the previous plan kept room, by a card's UUID. `obstacles` says
+    why all the on-demand cards of a node must be left alone, by its id.
+    """
+
+    def __init__(
+        self, nodes: Sequence[Node], kept: Mapping[str, int] = {}, obstacles: Mapping[str, str] = {}
+    ) -> None:
+        self.nodes = nodes
+        self.shapes: dict[Card, Shape] = {}  # of the on-demand cards that can be used
+        self.obstacles: dict[Card, str] = {}  # for the other on-demand cards
+        self._drafts = {node.id: NodeDraft.of(node) for node in nodes}
+        self._cards: dict[str, list[Card]] = defaultdict(list)  # the keys of `shapes`, by node id
+        for node in (node for node in nodes if node.report):
+            holdings = self._drafts[node.id].holdings()
+            for card in (card for card in node.cards if card.is_on_demand):
+                if why := obstacles.get(node.id) or _obstacle(card, holdings):
+                    self.obstacles[card] = why
+                else:
+                    self.shapes[card] = shape_of(card, holdings, kept.get(card.gpu.uuid, 0))
+                    self._cards[node.id].append(card)
+        self._models = list(dict.fromkeys(card.model for card in self.shapes))
+        self._fixed: dict[Node, list[DeviceGroup]] = {}
+        self._exclusions: dict[object, Exclusions] = {}
+        # The nodes, or sets of cards, that lack the devices for some requests until a removal.
+        self._short: dict[object, set[object]] = defaultdict(set)
+
+    def fork(self) -> "Draft":
+        """A copy, whose changes leave this draft as it is."""
+        other = copy.copy(self)
+        other.shapes, other._drafts = dict(self.shapes), dict(self._drafts)
+        other._short = defaultdict(set)
+        vars(other).pop("_index", None)
+        return other
+
+    def remove(self, allocation: Allocation) -> None:
+        """Ends an allocation, which frees its devices, CPU, memory and ports."""
+        if draft := self._drafts.get(allocation.node):
+            self._change_holders(draft.with_removal(allocation))
+            self._short.clear()
+
+    def place(self, ask: Ask, only_on: Node | None = None) -> Placements:
+        """Places as many of the ask's allocations as fit.
+
+        Each may have what the allocation that it replaces has. But that one keeps its devices
+        until then, so they cannot be made into others. With `only_on`, just the devices which that
+        node offers are used. It may be another version of one of the draft's nodes.
+        """
+        search = _Search(ask, self.exclusions(ask))
+        found: list[Placement] = []
+        offering = iter(self.nodes)
+        for number in range(ask.count):
+            old = ask.replaces[number] if number < len(ask.replaces) else None
+            if old or search.old:
+                search, offering = _Search(ask, search.excluded, old), iter(self.nodes)
+            placement = None
+            if only_on:
+                placement = self._on_offer(search, [only_on])
+            elif ask.phase is not Phase.BLOCKED:  # or Nomad has found that none of those will do
+                last = [found[-1].node] if found and not old else []
+                placement = self._on_offer(search, last) or self._on_offer(search, offering)
+            if not (placement or only_on or ask.job.runs_everywhere):
+                placement = self._on_demand(search)
+            if placement is None:
+                return Placements(found, search.refusal)
+            found.append(placement)
+        return Placements(found, None)
+
+    def keep_room(self, ask: Ask, waited: float, barred: Collection[str]) -> Placement | None:
+        """Sets room aside for one allocation, where only batch work has to end for it to fit.
+
+        A node takes part once the ask has `waited` for its `make_room_after`. The makes of card in
+        `barred` take no part.
+        """
+        requests = ask.group.requests
+        aim = Aim.KEEP_ONE if len(requests) == 1 and requests[0].count == 1 else Aim.KEEP_MANY
+        too_soon = {n for after, nodes in self._by_delay.items() if waited < after for n in nodes}
+        old = ask.replaces[0] if ask.replaces else None
+        return self._on_demand(_Search(ask, self.exclusions(ask), old, aim, barred, too_soon))
+
+    def exclusions(self, ask: Ask) -> Exclusions:
+        """For each node, why the ask cannot run there, whatever is free."""
+        job, group = ask.job, ask.group
+        drivers = frozenset(task.driver for task in group.tasks)
+        alike = job.datacenters, job.node_pool, drivers, group.constraints
+        return self._exclusions.setdefault(alike, Exclusions(job, group))
+
+    @cached_property
+    def _index(self) -> ShapeIndex:
+        return ShapeIndex(self.shapes)
+
+    @cached_property
+    def _by_delay(self) -> dict[float, list[Node]]:
+        """The on-demand nodes, by their `make_room_after`."""
+        found = defaultdict(list)
+        for node in self.nodes:
+            if node.report:
+                found[node.report.make_room_after].append(node)
+        return found
+
+    def _on_offer(self, search: _Search, nodes: Iterable[Node]) -> Placement | None:
+        """Places one allocation on the first of the nodes that has all that it needs free."""
+        ask, old = search.ask, search.old
+        short = self._short[ask.group.requests]
+        for node in nodes:
+            if node in short and not (old and old.node == node.id):
+                continue
+            draft = self._drafts[node.id]
+            grants = draft.devices_for(ask.group.requests, node.device_groups, old)
+            if grants is None:
+                short.add(node)
+            elif why := search.excluded[node]:
+                search.note(Refusal(Lack.ADMISSION, node, why))
+            elif refusal := draft.refusal(ask, old):
+                search.note(refusal)
+            else:
+                self._change_holders(draft.with_arrival(ask, old, grants))
+                return Placement(node)
+        return None
+
+    def _on_demand(self, search: _Search) -> Placement | None:
+        """Places one allocation where it costs least to make its devices."""
+        requests = whichever_nomad_picks(search.ask.group.requests, self._models)
+        requests.sort(key=self._size, reverse=True)
+        # Any one request may be the only one that needs an on-demand card.
+        for lead in dict.fromkeys(requests):
+            others = list(requests)
+            others.remove(lead)
+            short = self._short[lead, tuple(others), search.aim, search.old and search.old.id]
+            for card in self._candidates(lead, search, short):
+                node = card.node
+                draft, cards, fixed = (
+                    self._drafts[node.id],
+                    self._cards[node.id],
+                    self._fixed_on(node),
+                )
+                packing = Packing(draft, cards, fixed, self.shapes, search.old, search.aim)
+                if not packing.meet_all(card, lead, others):
+                    short.add((node, card.report.whole.set_name))
+                elif self._commit(packing, search):
+                    return Placement(node, packing.steps)
+            if short:
+                search.note(Refusal(Lack.ALL_DEVICES))
+        return None
+
+    def _size(self, request: DeviceRequest) -> tuple[int, ...]:
+        """The key by which large requests are placed first, and those that no card suits last."""
+        sizes = (
+            size_of(model.kinds[fit.make]) if fit.make is not None else (0,)
+            for model in self._models
+            if (fit := fit_of(request, model))
+        )
+        return max(sizes, default=())
+
+    def _candidates(
+        self, request: DeviceRequest, search: _Search, short: Collection[object]
+    ) -> Iterator[Card]:
+        """The cards that could give the request a device, the best first, until one is used."""
+        fits = {m: None if m.name in search.barred else fit_of(request, m) for m in self._models}
+        refused = search.refused
+        for cards in self._index.ranked(fits, search.aim):
+            for card in cards:
+                if card.node in refused or (card.node, card.report.whole.set_name) in short:
+                    continue
+                if search.excluded[card.node]:
+                    refused.add(card.node)
+                elif search.aim is Aim.SERVE and self._refuses(card.node, search):
+                    continue
+                elif suits_card(request, card.report, card.model):
+                    yield card
+
+    def _refuses(self, node: Node, search: _Search, emptied: Collection[str] = ()) -> bool:
+        if refusal := self._drafts[node.id].refusal(search.ask, search.old, emptied):
+            search.refused.add(node)
+            if refusal.lack > search.refusal.lack:
+                search.refusal = replace(refusal, is_on_demand=True)
+        return refusal is not None
+
+    def _commit(self, packing: Packing, search: _Search) -> bool:
+        """Adopts a packing, unless the node would be too full even with the kept room empty."""
+        draft, steps = packing.draft, packing.steps
+        if search.aim is Aim.SERVE:
+            draft = draft.with_arrival(search.ask, search.old, packing.grants)
+        else:
+            emptied = {d.uuid for card, choice in steps for d in card.reported_in(choice.region)}
+            if self._refuses(draft.node, search, emptied):
+                return False
+        planned = {device.uuid for card, _ in steps for device in card.report.devices}
+        self._drafts[draft.node.id] = draft._replace(planned=draft.planned | planned)
+        for card, choice in steps:
+            self._reshape(card, choice.shape)
+        return True
+
+    def _change_holders(self, draft: NodeDraft) -> None:
+        """Adopts a node's new draft, and brings the shapes of its cards into line with that."""
+        if cards := self._cards.get(draft.node.id):
+            before, after = self._drafts[draft.node.id].holdings(), draft.holdings()
+            for card in cards:
+                shape = self.shapes[card]
+                old, new = (shape_of(card, each, shape.was_kept) for each in (before, after))
+                if old != new:
+                    self._reshape(card, with_change(shape, old, new))
+        self._drafts[draft.node.id] = draft
+
+    def _reshape(self, card: Card, shape: Shape) -> None:
+        self._index.file(card, shape, before=self.shapes[card])
+        self.shapes[card] = shape
+
+    def _fixed_on(self, node: Node) -> list[DeviceGroup]:
+        """A node's groups, with only the ids of the devices that no shape stands for."""
+        if node not in self._fixed:
+            shaped = {each.uuid for card in self._cards[node.id] for each in card.report.devices}
+            ids = {g: tuple(i for i in g.ids if i.uuid not in shaped) for g in node.device_groups}
+            self._fixed[node] = [replace(group, ids=own) for group, own in ids.items() if own]
+        return self._fixed[node]
+
+
+def _obstacle(card: Card, held: Collection[str]) -> str:
+    """Why an on-demand card must be left alone. `held` has the UUIDs of the devices in use."""
+    report = card.report
+    if report.uuid in held and all(each.uuid != report.uuid for each in report.devices):
+        return report.obstacle or "is still held whole"
+    return report.obstacle
