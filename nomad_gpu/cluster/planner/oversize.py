@@ -34,7 +34,7 @@ def keep_from_smaller(
                     turns[model, kind].append(turn)
     for card, shape in shapes.items() if turns else ():
         for device in shape.devices:
-            region, report = shape.places_of(device), card.node.report
+            region, report = device.region, card.node.report
             if device.use is not Use.BATCH or region & shape.kept or report is None:
                 continue
             smaller = [

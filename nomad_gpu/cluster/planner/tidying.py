@@ -27,7 +27,7 @@ def order_for(
     expired = [
         each
         for each in shape.devices
-        if each.use is Use.IDLE and not shape.places_of(each) & shape.kept
+        if each.use is Use.IDLE and not each.region & shape.kept
         if present[each.start, each.kind] in long_idle
     ]
     # A device that is planned where the very same one is, is that one.
@@ -39,7 +39,7 @@ def order_for(
         withhold=tuple(
             present.get((at, kind), CardDevice(kind, at))
             for (at, kind), device in wanted.items()
-            if shape.places_of(device) & plan.offered_later
+            if device.region & plan.offered_later
         ),
         made_for=tuple(plan.made_for)[:_MOST_JOBS_NAMED] if is_change else (),
         room_for=plan.kept[0][0].name if plan.kept else "",

@@ -194,7 +194,8 @@ class Draft:
     def _on_demand(self, search: _Search) -> Placement | None:
         """Places one allocation where it costs least to make its devices."""
         requests = whichever_nomad_picks(search.ask.group.requests, self._models)
-        requests.sort(key=self._size, reverse=True)
+        if len(requests) > 1:
+            requests.sort(key=self._size, reverse=True)
         # Any one request may be the only one that needs an on-demand card.
         for lead in dict.fromkeys(requests):
             others = list(requests)

@@ -52,6 +52,7 @@ class PlannedDevice(NamedTuple):
     free: tuple[int, ...]  # the ids in each of its groups
     use: Use
     readiness: Readiness
+    region: int  # a bit for each of its slices
 
 
 class Shape(NamedTuple):
@@ -61,12 +62,6 @@ class Shape(NamedTuple):
     devices: tuple[PlannedDevice, ...]
     was_kept: int = 0  # where the previous plan kept room for a job
     kept: int = 0  # where this one does
-
-    def places_of(self, device: PlannedDevice) -> int:
-        return places(device.start, self.model.kinds[device.kind].profile.size)
-
-    def overlapping(self, region: int) -> list[PlannedDevice]:
-        return [device for device in self.devices if self.places_of(device) & region]
 
 
 class Cost(NamedTuple):
@@ -107,7 +102,8 @@ def shape_of(card: Card, holdings: Mapping[str, Mapping[Grant, Use]], was_kept: 
                 free = [0] * len(free)  # it has the hardware from before a change of config
         readiness = Readiness.WITHDRAWN if each.uuid in card.report.withdrawn else Readiness.OFFERED
         use = max(held.values(), default=Use.IDLE)
-        devices.append(PlannedDevice(each.start, each.kind, tuple(free), use, readiness))
+        region = places(each.start, kind.profile.size)
+        devices.append(PlannedDevice(each.start, each.kind, tuple(free), use, readiness, region))
     return Shape(card.model, tuple(devices), was_kept)
 
 
@@ -127,18 +123,21 @@ def with_change(planned: Shape, before: Shape, after: Shape) -> Shape:
 
 
 def new_device(model: CardModel, kind: int, start: int) -> PlannedDevice:
-    return PlannedDevice(start, kind, group_sizes(model.kinds[kind]), Use.IDLE, Readiness.PLANNED)
+    sizes, region = group_sizes(model.kinds[kind]), places(start, model.kinds[kind].profile.size)
+    return PlannedDevice(start, kind, sizes, Use.IDLE, Readiness.PLANNED, region)
 
 
 @lru_cache(maxsize=1 << 14)
 def best_choice(shape: Shape, fit: Fit, aim: Aim) -> Choice | None:
     """The cheapest way to reach that aim on the card, if there is one."""
-    if aim is Aim.SERVE:
-        choices = list(_claiming(shape, fit))
-        if all(choice.cost.intrudes for choice in choices):  # or nothing new could cost less
-            choices += _making(shape, fit)
-    else:
-        choices = list(_keeping(shape, fit, aim))
+    if aim is not Aim.SERVE:
+        return min(_keeping(shape, fit, aim), key=lambda choice: choice.cost, default=None)
+    choices = []
+    if claims := list(_claims(shape, fit)):
+        cost, device = min(claims, key=lambda claim: claim[0])
+        choices = [_claimed(shape, (d for d in shape.devices if d != device), device, fit, cost)]
+    if not choices or choices[0].cost.intrudes:  # or nothing new could cost less
+        choices += _making(shape, fit)
     return min(choices, key=lambda choice: choice.cost, default=None)
 
 
@@ -151,17 +150,18 @@ def _claimed(
 ) -> Choice:
     group, free = _free_group(device, fit) or 0, list(device.free)
     free[group] -= fit.ids
-    taken = device._replace(free=tuple(free), use=max(device.use, Use.CLAIMED))
-    after = shape._replace(devices=tuple(sorted([*others, taken])))
-    return Choice(cost, after, device.kind, group, shape.places_of(device))
+    start, kind, _, use, readiness, region = device
+    taken = PlannedDevice(start, kind, tuple(free), max(use, Use.CLAIMED), readiness, region)
+    after = Shape(shape.model, tuple(sorted([*others, taken])), shape.was_kept, shape.kept)
+    return Choice(cost, after, kind, group, region)
 
 
-def _claiming(shape: Shape, fit: Fit) -> Iterator[Choice]:
-    """The uses of a device that is there, or that another job is getting a share of."""
+def _claims(shape: Shape, fit: Fit) -> Iterator[tuple[Cost, PlannedDevice]]:
+    """The suiting devices that are there, or that another job is getting a share of."""
     for device in shape.devices:
         if not fit.groups[device.kind] or _free_group(device, fit) is None:
             continue
-        region, kind = shape.places_of(device), shape.model.kinds[device.kind]
+        region, kind = device.region, shape.model.kinds[device.kind]
         if region & shape.kept:
             continue
         # Nomad gives a job whatever suits it, so what is on offer is counted on, however large.
@@ -172,18 +172,16 @@ def _claiming(shape: Shape, fit: Fit) -> Iterator[Choice]:
                 step=0 if is_offered else 1,
                 size=(*size_of(kind), sum(device.free)),
             )
-            yield _claimed(
-                shape, (other for other in shape.devices if other != device), device, fit, cost
-            )
+            yield cost, device
 
 
-def _candidates(shape: Shape, fit: Fit) -> Sequence[tuple[PlannedDevice, int]]:
-    """Each device that could be made for the request if nothing were in its way, and its region."""
+def _candidates(shape: Shape, fit: Fit) -> Sequence[PlannedDevice]:
+    """Each device that could be made for the request if nothing were in its way."""
     model = shape.model
     if fit.make is not None:
         return _every_start(model, fit.make)
     return [  # the layout is fixed, but the sharing is not
-        (new_device(model, twin, device.start), shape.places_of(device))
+        new_device(model, twin, device.start)
         for device in shape.devices
         if (twin := model.kinds[device.kind].twin) is not None
         if fit.groups[twin] and not model.kinds[twin].can_be_made
@@ -191,21 +189,18 @@ def _candidates(shape: Shape, fit: Fit) -> Sequence[tuple[PlannedDevice, int]]:
 
 
 @lru_cache(maxsize=1 << 10)
-def _every_start(model: CardModel, kind: int) -> Sequence[tuple[PlannedDevice, int]]:
-    profile = model.kinds[kind].profile
-    return [(new_device(model, kind, at), places(at, profile.size)) for at in profile.starts]
+def _every_start(model: CardModel, kind: int) -> Sequence[PlannedDevice]:
+    return [new_device(model, kind, start) for start in model.kinds[kind].profile.starts]
 
 
-def _in_the_way(shape: Shape, device: PlannedDevice) -> list[PlannedDevice]:
+def _in_the_way(shape: Shape, new: PlannedDevice) -> list[PlannedDevice]:
     """What has to go for that device to be made."""
-    if shape.model.renumbers:
-        region = shape.places_of(device)
-        return [
-            p
-            for p in shape.devices
-            if p.readiness is not Readiness.PLANNED or shape.places_of(p) & region
-        ]
-    return shape.overlapping(shape.places_of(device))
+    return [
+        each
+        for each in shape.devices
+        if each.region & new.region
+        or (shape.model.renumbers and each.readiness is not Readiness.PLANNED)
+    ]
 
 
 def _fits_without(shape: Shape, device: PlannedDevice, going: Sequence[PlannedDevice]) -> bool:
@@ -220,18 +215,18 @@ def _making(shape: Shape, fit: Fit) -> Iterator[Choice]:
     model, busy, offered, opens = shape.model, shape.kept, 0, 0
     for device in shape.devices:
         if device.use is not Use.IDLE:
-            busy |= shape.places_of(device)
+            busy |= device.region
         elif device.readiness is Readiness.OFFERED:
-            offered |= shape.places_of(device)
+            offered |= device.region
+    if not (candidates := [each for each in _candidates(shape, fit) if not each.region & busy]):
+        return
     if not busy:
         opens = 2 if any(model.kinds[device.kind].is_whole for device in shape.devices) else 1
-    options = []
-    for device, region in _candidates(shape, fit):
-        if not region & busy:
-            lost = _room(model, busy) - _room(model, busy | region)
-            intrudes, withdraws = bool(region & shape.was_kept), bool(region & offered)
-            size = size_of(model.kinds[device.kind])
-            options.append((Cost(0, intrudes, 2, opens, lost, withdraws, size), device))
+    options, room = [], _room(model, busy)
+    for device in candidates:
+        lost, size = room - _room(model, busy | device.region), size_of(model.kinds[device.kind])
+        intrudes, withdraws = bool(device.region & shape.was_kept), bool(device.region & offered)
+        options.append((Cost(0, intrudes, 2, opens, lost, withdraws, size), device))
     for cost, device in sorted(options):
         going = _in_the_way(shape, device)
         if not any(each.use for each in going) and _fits_without(shape, device, going):
@@ -255,10 +250,10 @@ def _room(model: CardModel, busy: int) -> int:
 def _keeping(shape: Shape, fit: Fit, aim: Aim) -> Iterator[Choice]:
     # Where the layout is fixed, a device that suits the request is all that can be kept for it.
     present = [device for device in shape.devices if fit.make is None and fit.groups[device.kind]]
-    for device in (*(device for device, _ in _candidates(shape, fit)), *present):
-        going, region = _in_the_way(shape, device), shape.places_of(device)
+    for device in (*_candidates(shape, fit), *present):
+        going, region = _in_the_way(shape, device), device.region
         for each in going:
-            region |= shape.places_of(each)
+            region |= each.region
         if region & shape.kept or any(each.use > Use.BATCH for each in going):
             continue
         if not _fits_without(shape, device, going):
