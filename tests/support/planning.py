@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.job import Ask, Job, Phase, Task, TaskGroup
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.config import parse_config
@@ -90,3 +91,14 @@ def demand(name, *requests, queued=1, since=0.0, phase=Phase.BLOCKED, **more):
     group = replace(TaskGroup("main", queued, tasks), **more)
     job = replace(Job(name, "default", "batch", ("*",), "default", (group,)), **of_job)
     return Ask(job, group, queued, phase=phase, since=since)
+
+
+def offering(name, gpus, on_demand=True, amounts=ROOMY):
+    """An idle node as the servers have it, with its report if its cards are on demand."""
+    config = parse_config(ON_DEMAND)
+    observed = advance(Observed(), Intent(), News(Scan(tuple(gpus))), config, 0.0).observed
+    groups = [
+        DeviceGroup(name, g.type, g.name, g.attributes, tuple(DeviceId(o.id) for o in g.offers))
+        for g in build_inventory(observed, config, Intent()).groups
+    ]
+    return host(name, (), groups, amounts, report(gpus) if on_demand else None)
