@@ -6,9 +6,9 @@ they are waited for, and the drain fails when the time is up.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from nomad_gpu.cluster.scheduling.forecast import Forecast
+from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.text import span
 
@@ -31,6 +31,13 @@ class Deadline:
         """The services that may not be stopped as things stand."""
         services = (each for each in forecasts if each.allocation.kind == "service")
         return [each for each in services if not (each.has_place or self.forces(each.allocation))]
+
+    def applied_to(self, forecast: Forecast) -> Forecast:
+        """The forecast with its timing. A stop at once leaves no time to make a device first."""
+        if forecast.needs_making and forecast.deployment_problem and not self.seconds:
+            why = f"its device is yet to be made, and {forecast.deployment_problem}"
+            forecast = replace(forecast, destination=Destination.NOWHERE, node=None, why=why)
+        return replace(forecast, timing=self.timing(forecast))
 
     def timing(self, forecast: Forecast) -> str:
         """When an allocation would be stopped. Empty if it is simply moved in its turn."""

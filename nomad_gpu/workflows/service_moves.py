@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 
 from nomad_gpu.cluster.deadline import TO_STOP_IT, Deadline
-from nomad_gpu.cluster.scheduling.forecast import Destination
+from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast
 from nomad_gpu.core import drain_pace
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.drain_pace import Service
@@ -181,11 +181,11 @@ class ServiceMoves:
         """Whether the leader agrees on where these will go. If not, it looks afresh."""
         earlier = self._forecasts
 
+        def where(forecast: Forecast) -> tuple[Destination, bool]:
+            return forecast.destination, forecast.needs_making
+
         def agrees(now: Forecasts) -> bool:
-            return all(
-                a.id in earlier and now[a.id].destination is earlier[a.id].destination
-                for a in going
-            )
+            return all(a.id in earlier and where(now[a.id]) == where(earlier[a.id]) for a in going)
 
         with suppress(NomadError, RefusedError):  # the whole look meets it too, and deals with it
             if agrees(self._policy.forecaster.look_again(earlier, self._in_need(stoppable))):

@@ -30,7 +30,7 @@ def test_a_drain_has_each_device_made_before_it_stops_a_service(cluster):
     assert cluster.api.get("/v1/vars", list, prefix="nomad-gpu/on-demand/moves") == []
 
     said = " ".join(cluster.command(fixed, "drain", "all", "--yes").stdout.split())
-    assert "where a device will be made for it first" in said
+    assert "where a device would be made for it" in said
     moved = [*cluster.running("web", 2, besides=web), *cluster.running("api", besides=[api])]
     assert {each["NodeID"] for each in moved} == {idle.node_id}
     assert not was_ever_blocked(cluster, "web")

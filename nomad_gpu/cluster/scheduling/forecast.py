@@ -64,7 +64,7 @@ class Forecast:
         if self.destination is Destination.NEW_LAYOUT:
             return "fits on the new layout"
         if self.node and self.needs_making:
-            return f"has room on {self.node.name}, where a device will be made for it first"
+            return f"has room on {self.node.name}, where a device would be made for it"
         return f"has room on {self.node.name}" if self.node else "has room"
 
     def __str__(self) -> str:

@@ -187,9 +187,7 @@ def first_look(
         if isinstance(error, NomadError) and error.is_transient and not nomad.patience.seconds:
             raise
         forecasts = _unknown(allocations, str(error))
-    forecasts = {
-        id_: replace(each, timing=deadline.timing(each)) for id_, each in forecasts.items()
-    }
+    forecasts = {id_: deadline.applied_to(each) for id_, each in forecasts.items()}
     if nomad.node and (problem := nomad.node.lost_batch_problem):
         at_risk = (each for each in forecasts.values() if deadline.forces(each.allocation))
         return forecasts | {each.allocation.id: _warned_of_loss(each, problem) for each in at_risk}
