@@ -3,7 +3,7 @@
 from ipaddress import ip_address
 
 from nomad_gpu.agent.config import AgentConfig
-from nomad_gpu.agent.hcl1_strings import literal
+from nomad_gpu.agent.hcl1_tokens import literal
 from nomad_gpu.nomad.settings import DEFAULT_ADDRESS
 
 _TOKEN_FILE = "/etc/nomad.d/nomad-gpu.token"

@@ -13,7 +13,6 @@ __all__ = ["DEFAULT_CONFIG", "AgentConfig", "PluginBlock", "read_agent_config"]
 
 DEFAULT_CONFIG = Path("/etc/nomad.d")
 _FOLDERS = (("data_dir",), ("plugin_dir",), ("client", "state_dir"))
-_MOST_SLIPS = 5  # for each file
 
 
 @dataclass(frozen=True)
@@ -58,11 +57,6 @@ class AgentConfig:
                 if plugin.config or plugin.stray_keys or label not in plugins:
                     plugins[label] = plugin
         return plugins
-
-    @property
-    def slips(self) -> list[Problem]:
-        """The first few mistakes in each file that Nomad passes over in silence."""
-        return [slip for file in self.files for slip in file.slips[:_MOST_SLIPS]]
 
     @property
     def refusals(self) -> list[Problem]:

@@ -1,6 +1,6 @@
 """One file of a Nomad agent's configuration: the settings that we use, and its plugin blocks.
 
-Nomad's other settings are only parsed. Whether it knows them is for `nomad config validate` to say.
+Other settings are only parsed. Whether Nomad takes the file is for `nomad config validate` to say.
 """
 
 import codecs
@@ -11,7 +11,8 @@ from typing import Any
 
 from nomad_gpu import reading
 from nomad_gpu.agent import hcl1, hcl1_json
-from nomad_gpu.agent.hcl1_tree import Block, HclSyntaxError, Item, List, Node, Slips, mistake
+from nomad_gpu.agent.hcl1 import Block, HclValue, Item, List
+from nomad_gpu.agent.hcl1_tokens import HclSyntaxError, mistake
 from nomad_gpu.agent.hcl1_values import (
     as_flag,
     as_integer,
@@ -27,13 +28,13 @@ from nomad_gpu.errors import ConfigError, Problem
 _LARGEST_FILE = 256 * 1024
 
 
-def _as_path(node: Node, name: str) -> str:
+def _as_path(node: HclValue, name: str) -> str:
     if "\0" in (text := as_text(node, name)):
         raise mistake(node.line, f"{name} has a NUL character, which no path can", "remove it")
     return text
 
 
-SETTINGS: dict[tuple[str, ...], Callable[[Node, str], Any]] = {
+SETTINGS: dict[tuple[str, ...], Callable[[HclValue, str], Any]] = {
     ("acl", "enabled"): as_flag,
     ("addresses", "http"): as_text,
     ("bind_addr",): as_text,
@@ -73,7 +74,6 @@ class ConfigFile:
     path: Path
     settings: dict[tuple[str, ...], Any]  # those in SETTINGS, and each entry of those in MAPS
     plugins: dict[str, PluginBlock]
-    slips: tuple[Problem, ...]  # Nomad starts, but does not read what was meant
     refusals: tuple[Problem, ...]  # Nomad does not start, though the meaning is plain
 
 
@@ -85,22 +85,15 @@ def read_file(path: Path) -> ConfigFile:
         raise ConfigError(cause, fix="remove it")
     text = reading.as_text(data, path)
     parse = hcl1_json.parse if text.lstrip().startswith("{") else hcl1.parse
-    slips = Slips()
-    refusals: list[Problem] = []
     try:
-        with slips.blamed():
-            root = parse(text, slips)
-            settings = dict(_settings(root))
-            refusals += _repeats(root.items)
-            bodies = _plugin_bodies(root, slips, refusals)
-            plugins = {label: _plugin_block(label, body, path) for label, body in bodies}
+        root = parse(text)
+        settings = dict(_settings(root))
+        plugins = {label: _plugin_block(label, body, path) for label, body in _plugin_bodies(root)}
+        repeats = list(_repeats(root.items))
     except HclSyntaxError as error:
         raise ConfigError(f"{path}, {error.cause}", fix=error.fix) from None
-
-    def placed(problems: list[Problem]) -> tuple[Problem, ...]:
-        return tuple(Problem(f"{path}, {each.cause}", each.fix) for each in problems)
-
-    return ConfigFile(path, settings, plugins, placed(slips), placed(refusals))
+    refusals = tuple(Problem(f"{path}, {each.cause}", each.fix) for each in repeats)
+    return ConfigFile(path, settings, plugins, refusals)
 
 
 def _settings(root: Block) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -113,7 +106,7 @@ def _settings(root: Block) -> Iterator[tuple[tuple[str, ...], Any]]:
                 yield (*keys, key), text
 
 
-def _find(root: Block, keys: Sequence[str]) -> Iterator[Node]:
+def _find(root: Block, keys: Sequence[str]) -> Iterator[HclValue]:
     if len(keys) == 1:
         yield from values_of(root.items, keys[0])
         return
@@ -127,45 +120,30 @@ def _repeats(items: Sequence[Item], within: tuple[str, ...] = ()) -> Iterator[Pr
         lines = [item.line for item in items if item.keys[0].casefold() == keys[-1]]
         if len(lines) > 1 and keys not in _REPEATABLE:
             cause = f"Nomad refuses a second {'.'.join(keys)}"
-            yield mistake(lines[1], cause, f"merge it with the one on line {lines[0]}").problem
+            first = f"the one on line {lines[0]}" if lines[0] else "the first"
+            yield mistake(lines[1], cause, f"merge it with {first}").problem
         for node in values_of(items, keys[-1]):
             if isinstance(node, Block):
                 yield from _repeats(node.items, keys)
 
 
-def _plugin_bodies(
-    root: Block, slips: Slips, refusals: list[Problem]
-) -> Iterator[tuple[str, Sequence[Item]]]:
+def _plugin_bodies(root: Block) -> Iterator[tuple[str, Sequence[Item]]]:
     """Each plugin's label and items, in the order in which Nomad takes them.
 
     JSON makes labels of the keys of an object that holds only objects. Nomad undoes that for
     `config`, but not for the blocks inside it.
     """
-    too_deep: dict[str, list[Item]] = {}
-    for (label, *inner), value, line in _plugin_items(root, labelled=True):
-        if len(inner) > 1:
-            refusals.append(_only_blocks(label, inner[1], line))
-            too_deep.setdefault(label, []).append(Item(tuple(inner), value, line))
-        else:
-            yield label, _body(label, inner, value)
-    yield from too_deep.items()
-    for (label, *inner), value, line in _plugin_items(root, labelled=False):
-        if len(inner) > 1:
-            slips.append(_only_blocks(label, inner[1], line))
-            yield label, ()
-        else:
+    for node in values_of(root.items, "plugin"):
+        if isinstance(node, List) and not node.values:
+            continue
+        for (label, *inner), value, line in items_of(node, "plugin"):
+            if len(inner) > 1:
+                cause = f'Nomad loses the config of plugin "{label[:100]}": it holds only objects'
+                raise mistake(line, cause, f'put each in a list: "{inner[1][:100]}": [{{...}}]')
             yield label, _body(label, inner, value)
 
 
-def _plugin_items(root: Block, labelled: bool) -> Iterator[Item]:
-    """The items written as `plugin "label" {}`, or else those written as `plugin { label {} }`."""
-    items = [item for item in root.items if (len(item.keys) > 1) == labelled]
-    for node in values_of(items, "plugin"):
-        if not isinstance(node, List) or node.values:
-            yield from items_of(node, "plugin")
-
-
-def _body(label: str, inner: Sequence[str], value: Node) -> Sequence[Item]:
+def _body(label: str, inner: Sequence[str], value: HclValue) -> Sequence[Item]:
     if inner:
         return [Item(tuple(inner), value, value.line)]
     if isinstance(value, Block | List):
@@ -173,11 +151,6 @@ def _body(label: str, inner: Sequence[str], value: Node) -> Sequence[Item]:
     if label.casefold() in ("config", "args"):  # the label was left out
         return [Item((label,), value, value.line)]
     return ()
-
-
-def _only_blocks(label: str, key: str, line: int) -> Problem:
-    cause = f'Nomad loses the config of plugin "{label[:100]}", because it holds only objects'
-    return mistake(line, cause, f'put each in a list, as in "{key[:100]}": [{{...}}]').problem
 
 
 def _plugin_block(label: str, body: Sequence[Item], source: Path) -> PluginBlock:

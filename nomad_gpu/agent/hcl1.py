@@ -7,38 +7,64 @@
     list  = "[" { value | "," } "]"
 
 An HCL 2 library will not do: HCL 1 allows quoted, dotted and repeated keys, commas after items,
-and several items on a line. Where Nomad reads on after a mistake, so does this, and notes a slip.
+and several items on a line. Nomad reads on after some mistakes, and silently loses settings. This
+refuses such a file, so that it never takes a setting to be other than Nomad does.
+
+The tree keeps every item in order and every literal as text, because what a repeated key or a
+number means depends on the setting that it is for.
 """
 
-from nomad_gpu.agent.hcl1_tokens import needs_quotes, tokens
-from nomad_gpu.agent.hcl1_tree import (
-    LITERALS,
-    Block,
-    EarlyBraceError,
-    HclSyntaxError,
-    Item,
-    List,
-    Node,
-    Slips,
-    Token,
-    check_depth,
-    described,
-    mistake,
-)
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from nomad_gpu.agent.hcl1_tokens import HclSyntaxError, Token, mistake, needs_quotes, tokens
+
+DEEPEST = 32  # blocks, labels and lists inside one another
 
 
-def parse(text: str, slips: Slips) -> Block:
+class Item(NamedTuple):
+    """One `key = value`, or one block with its labels as further keys."""
+
+    keys: tuple[str, ...]
+    value: HclValue
+    line: int
+
+
+class Block(NamedTuple):
+    """The items between a pair of braces, or those of a whole file."""
+
+    items: tuple[Item, ...]
+    line: int
+
+
+class List(NamedTuple):
+    """The values between a pair of square brackets."""
+
+    values: tuple[HclValue, ...]
+    line: int
+
+
+HclValue = Token | Block | List
+
+
+def parse(text: str) -> Block:
     """The file's items. Raises HclSyntaxError."""
-    with slips.blamed():
-        return _Parser(text.replace("\r\n", "\n"), slips).file()
+    if (at := text.find("\0")) >= 0:
+        raise mistake(1 + text.count("\n", 0, at), r"unexpected '\x00'", "remove it")
+    return _Parser(text.replace("\r\n", "\n")).file()
+
+
+def too_deep(line: int) -> HclSyntaxError:
+    cause = f"blocks are nested more than {DEEPEST} deep"
+    return mistake(line, cause, "look for brackets that are not closed")
 
 
 class _Parser:
     """A recursive-descent parser that looks one token ahead."""
 
-    def __init__(self, text: str, slips: Slips) -> None:
-        self._slips = slips
-        self._tokens = tokens(text, slips)
+    def __init__(self, text: str) -> None:
+        self._tokens = tokens(text)
         self._next = next(self._tokens)
 
     def _take(self) -> Token:
@@ -55,30 +81,17 @@ class _Parser:
     def _closes(self, opening: Token) -> bool:
         """Take the bracket that closes `opening`, if it is next."""
         closing = "}" if opening.kind == "{" else "]"
-        if self._next.kind == "end":
+        if self._next.kind in ("end", "}") and self._next.kind != closing:
             raise mistake(opening.line, "this bracket is never closed", f"add its {closing}")
         return self._skip(closing)
 
     def file(self) -> Block:
-        items: list[Item] = []
-        try:
-            while self._next.kind != "end":
-                self._add_item(items, depth=0)
-        except EarlyBraceError:
-            raise _unexpected(self._next, "remove it") from None
+        items = []
+        while self._next.kind != "end":
+            items.append(self._item(depth=0))
         return Block(tuple(items), line=1)
 
-    def _block(self, opening: Token, depth: int) -> Block:
-        items: list[Item] = []
-        try:
-            while not self._closes(opening):
-                self._add_item(items, depth)
-        except EarlyBraceError:
-            if not self._closes(opening):
-                raise _unexpected(self._next, "close the block with }") from None
-        return Block(tuple(items), opening.line)
-
-    def _add_item(self, items: list[Item], depth: int) -> None:
+    def _item(self, depth: int) -> Item:
         first = self._take()
         keys = [_key(first)]
         if not self._skip("="):
@@ -87,35 +100,31 @@ class _Parser:
             if self._next.kind != "{":
                 cause = "a key needs `= value` or a { block } after it"
                 raise mistake(first.line, cause, "add one, or remove the key")
-        if self._next.kind == "end":
-            self._slips.add(first.line, f"{described(first)} has no value", "write one after the =")
-            return
-        items.append(Item(tuple(keys), self._value(depth + len(keys)), first.line))
+        value = self._value(depth + len(keys))
         self._skip(",")
+        return Item(tuple(keys), value, first.line)
 
-    def _value(self, depth: int) -> Node:
+    def _value(self, depth: int) -> HclValue:
         token = self._take()
-        if token.kind in LITERALS:
+        if token.kind in ("bool", "integer", "float", "string", "heredoc"):
             return token
         if token.kind == "name":
             raise needs_quotes(token.text, token.line)
-        if token.kind == "}":
-            self._slips.add(token.line, "unexpected '}'", "write a value before it")
-            raise EarlyBraceError
         if token.kind not in ("{", "["):
-            raise _unexpected(token, "write a value here")
-        check_depth(depth, token.line)
-        if token.kind == "{":
-            return self._block(token, depth)
-        return self._list(token, depth)
+            raise _unexpected(token, "write a value before it")
+        if depth > DEEPEST:
+            raise too_deep(token.line)
+        if token.kind == "[":
+            return self._list(token, depth)
+        items = []
+        while not self._closes(token):
+            items.append(self._item(depth))
+        return Block(tuple(items), token.line)
 
     def _list(self, opening: Token, depth: int) -> List:
-        """Nomad allows spare commas, and needs none after a list in a list."""
+        """A list's values. Nomad allows spare commas, and needs none after a list in a list."""
         values = []
         while not self._closes(opening):
-            if self._skip("}"):
-                self._slips.add(opening.line, "this bracket is never closed", "add its ]")
-                raise EarlyBraceError
             if self._skip(","):
                 continue
             value = self._value(depth + 1)
@@ -137,4 +146,5 @@ def _key(token: Token) -> str:
 
 
 def _unexpected(token: Token, fix: str) -> HclSyntaxError:
-    return mistake(token.line, f"unexpected {described(token)}", fix)
+    found = "end of file" if token.kind == "end" else repr(token.text[:100])
+    return mistake(token.line, f"unexpected {found}", fix)

@@ -33,8 +33,6 @@ def check(context: Context, as_json: bool) -> None:
             raise ConfigError(
                 f"no .hcl or .json files in {where}", fix="name the agent's with --config"
             )
-        for slip in context.agent.slips:
-            warn(str(slip))
         if refusals := context.agent.refusals:
             raise ConfigError(refusals[0].cause, fix=refusals[0].fix)
         if context.block is None:

@@ -8,7 +8,7 @@ import click
 from nomad_gpu.agent import launcher
 from nomad_gpu.agent.access_block import access_block
 from nomad_gpu.agent.config import AgentConfig
-from nomad_gpu.agent.hcl1_strings import literal
+from nomad_gpu.agent.hcl1_tokens import literal
 from nomad_gpu.agent.plugin_block import rival_blocks
 from nomad_gpu.cli.answer import with_outcome
 from nomad_gpu.cli.context import Context, json_option, pass_context
@@ -83,7 +83,7 @@ def _install(context: Context, plugin_dir: Path | None, name: str, force: bool) 
             f'the agent\'s plugin folder "{agent.plugin_dir}" is relative, which Nomad refuses',
             fix="start plugin_dir or data_dir with /, or give --plugin-dir",
         )
-    for mistake in [*agent.slips, *agent.refusals]:
+    for mistake in agent.refusals:
         warn(str(mistake))
     plugin_dir = plugin_dir_of(agent, plugin_dir)
     result = launcher.install(plugin_dir, name, force)

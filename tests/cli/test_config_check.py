@@ -74,14 +74,14 @@ def test_the_example_agent_config_is_valid():
         (b"client {}", "no block for nomad-gpu"),
         ("a = 1".encode("utf-16"), "save it as UTF-8"),
         (b'data_dir = "' + b"${a}/" * 50_000, "this string is never closed"),
-        (b'{"data_dir": "' + b'\\"' * 120_000, "this string is never closed"),
+        (b'{"data_dir": "' + b'\\"' * 120_000, "Unterminated string"),
         (b'{"a": ' * 40_000, "nested more than 32 deep"),
-        (b'{"a": ' + b"[" * 250_000, "a list in JSON cannot hold '['"),
+        (b'{"a": ' + b"[" * 250_000, "nested more than 32 deep"),
+        (b'{"a": [[1]]}', "a list in JSON cannot hold true, false or a list"),
         (b"// a note\n{}", "in a JSON file remove all that is above"),
         (b'region = "caf\xe9"', "save it as UTF-8"),
-        (rb'{"region": "\ud800"}', r"line 1: \ud800 is not valid Unicode"),
-        (rb'{"region": "\ud83d\ude80"}', "write the character itself"),
-        (b'{"region": \0}', r"unexpected '\x00'"),
+        (rb'{"region": "\ud800"}', r"\ud800 is not valid Unicode"),
+        (b'{"region": \0}', "line 1: invalid JSON at column 12"),
         (rb'data_dir = "/a\000"', "data_dir has a NUL character"),
         (b'client { enabled = "yes" }', "client.enabled cannot be 'yes'; write true or false"),
         (b"#" * 300_000, "over 256 KiB"),
@@ -130,19 +130,20 @@ def test_what_would_stop_nomad_is_an_error(tmp_path, nomad, text, message):
 
 
 @pytest.mark.parametrize(
-    ("text", "warning"),
+    ("text", "error"),
     [
-        (r'client { meta { a = "\udc00" } }', r"line 1: \udc00 is not valid Unicode"),
-        (r'client { meta { a = "\xff" } }', "line 1: this string's escapes are not valid Unicode"),
+        (r'client { meta { a = "\udc00" } }', "line 1: an escape in this string is not valid"),
+        (r'client { meta { a = "\xff" } }', "line 1: an escape in this string is not valid"),
         ("# a note\rclient {}\r", "line 1: this comment runs on"),
-        ('{"region": "eu"\n"plugin_dir": "/lost"}', "line 2: invalid JSON: unexpected 'plugin_"),
+        ('{"region": "eu"\n"plugin_dir": "/lost"}', "line 2: invalid JSON at column 1"),
     ],
 )
-def test_what_nomad_misreads_in_silence_is_a_warning(tmp_path, nomad, text, warning):
+def test_what_nomad_misreads_in_silence_is_refused(tmp_path, nomad, text, error):
     (tmp_path / "agent.hcl").write_text(AGENT + "plugin nomad-gpu {}")
     (tmp_path / "more.hcl").write_text(text)
     subprocess.run([nomad, "config", "validate", tmp_path], check=True)
-    assert f"more.hcl, {warning}" in nomad_gpu("--config", tmp_path, "config", "check").stderr
+    said = nomad_gpu("--config", tmp_path, "config", "check", status=1).stderr
+    assert f"more.hcl, {error}" in said
 
 
 def test_an_ignored_id_that_can_never_match_is_named(tmp_path):

@@ -1,18 +1,11 @@
-"""Damages agent config files at random, and compares our verdict on each with Nomad's.
-
-For a longer run: PYTHONPATH=tests .venv/bin/python -m support.config_fuzz SEED COUNT
-"""
+"""Damages agent config files at random, and gets our verdict on each, and Nomad's."""
 
 import random
 import re
 import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 from nomad_gpu.agent.config_file import KNOWN_KEYS, read_file
 from nomad_gpu.errors import ConfigError
-from nomad_gpu.sim.nomad.binary import find_nomad
 
 # They have only settings that we read, since Nomad alone knows the types of the others.
 SAMPLES = [
@@ -38,7 +31,6 @@ PIECES = [
     *["é", "٣", "²", "🚀", "\u00a0", "\u2028", "\ufeff", "\ufffd", "\ue123", "\x1b", "\f", "\x1c"],
     "\udce9",  # written as one byte, which is not UTF-8
 ]
-_NOT_TEXT = re.compile(r"is not UTF-8|is not valid Unicode|unexpected '\\x00'")
 _WORDS = re.compile(r'"[^"\n]*"|[\w.]+|\s+|.', re.DOTALL)
 
 
@@ -93,8 +85,7 @@ def _has_unknown_key(error):
 def verdicts(nomad, folder, seed, count):
     """Each damaged file's contents, with Nomad's error and ours.
 
-    Two kinds are left out. We do not check the names of Nomad's settings. And we refuse JSON that
-    is not text, even where Nomad would drop that part of the file.
+    Those in which Nomad finds only an unknown key are left out, since we do not check the names.
     """
     chance = random.Random(seed)
     files = [folder / f"{number}.hcl" for number in range(count)]
@@ -103,18 +94,6 @@ def verdicts(nomad, folder, seed, count):
     for start in range(0, count, 500):
         batch = files[start : start + 500]
         for file, theirs in zip(batch, nomads_errors(nomad, batch), strict=True):
-            contents, ours = file.read_bytes(), our_error(file)
-            only_a_name = _has_unknown_key(theirs) and not ours
-            only_not_text = contents.startswith(b"{") and _NOT_TEXT.search(ours) and not theirs
-            if not only_a_name and not only_not_text:
-                yield contents, theirs, ours
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        found = list(verdicts(find_nomad(print), Path(folder), *map(int, sys.argv[1:])))
-    differing = [each for each in found if bool(each[1]) != bool(each[2])]
-    for contents, theirs, ours in differing:
-        print(f"{contents}\n  Nomad: {theirs[-150:]!r}\n  ours: {ours!r}")
-    print(f"{len(differing)} of {len(found)} verdicts differ")
-    sys.exit(bool(differing))
+            ours = our_error(file)
+            if ours or not _has_unknown_key(theirs):
+                yield file.read_bytes(), theirs, ours

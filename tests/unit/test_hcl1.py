@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from support import hcl
 from support.config_fuzz import nomads_errors
 
-from nomad_gpu.agent.hcl1_strings import literal
-from nomad_gpu.agent.hcl1_tree import HclSyntaxError
+from nomad_gpu.agent.hcl1_tokens import HclSyntaxError, literal
 
 
 @pytest.mark.parametrize(

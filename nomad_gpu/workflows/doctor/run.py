@@ -65,7 +65,6 @@ def _check_setup(
             fix = "name it with `nomad-gpu --config PATH doctor`"
             raise ConfigError("no agent config was found", fix=fix)
         checks += [Check("config", Result.FAIL, each.cause, each.fix) for each in agent.refusals]
-        checks += [Check("config", Result.WARN, each.cause, each.fix) for each in agent.slips]
         block = find_block(agent)
         checks += [setup.check_launcher(agent, block), setup.check_label(agent, block)]
         checks += setup.check_rivals(agent)
@@ -82,6 +81,6 @@ def _check_setup(
     elif not agent.is_on("client", "enabled"):
         fix = "add `client { enabled = true }`, unless the agent is started with -client"
         checks.append(Check("config", Result.WARN, "this agent is not configured as a client", fix))
-    elif not (agent.refusals or agent.slips):
+    elif not agent.refusals:
         checks.append(Check("config", Result.OK, "every key is known and valid"))
     return agent, config
