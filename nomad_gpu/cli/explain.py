@@ -20,7 +20,7 @@ from nomad_gpu.core.on_demand.messages import Note, State
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.job_spec import Spec, as_nomad_reads
-from nomad_gpu.text import plural, timestamp
+from nomad_gpu.text import is_unicode, plural, timestamp
 from nomad_gpu.workflows.cluster.explain import Explanation, explain_job
 
 _LARGEST_FILE = 1 << 20
@@ -44,7 +44,12 @@ def _assignments(
 @click.option(
     "--var", multiple=True, metavar="NAME=VALUE", callback=_assignments, help="Repeatable."
 )
-@click.option("--var-file", type=click.Path(path_type=Path), help="An HCL file of variables.")
+@click.option(
+    "--var-file",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="An HCL or JSON file of variables. Repeatable.",
+)
 @json_option
 @pass_context
 def explain(
@@ -53,7 +58,7 @@ def explain(
     namespace: str | None,
     region: str | None,
     var: dict[str, str],
-    var_file: Path | None,
+    var_file: tuple[Path, ...],
     as_json: bool,
 ) -> None:
     """Say where a job's devices fit, or why they do not. Exits 1 if it cannot be placed.
@@ -69,27 +74,25 @@ def explain(
       nomad job run -output train.nomad.hcl | nomad-gpu explain -
     """
     namespace = namespace or "default"
-    _require_utf8(namespace, "the namespace")
-    _require_utf8(region or "", "the region")
     http = context.cluster.in_region(region) if region else context.cluster
     path = Path(job)
     is_file = job == "-" or (os.path.exists(job) and not path.is_dir())  # noqa: PTH110 (any length)
     ignored_keys: list[str] = []
     if is_file:
         text = read_text(sys.stdin.buffer if job == "-" else path, _LARGEST_FILE)
-        file_text = read_text(var_file, _LARGEST_FILE) if var_file else ""
+        var_files = [(str(each), read_text(each, _LARGEST_FILE)) for each in var_file]
         if not text.strip():
             raise RefusedError("the job file is empty")
         if text.lstrip().startswith("{"):
             spec, ignored_keys = as_nomad_reads(_from_json(text))
         else:
-            variables = joined_variables(text, file_text, var, os.environ)
-            _require_utf8(variables, "a value from --var or NOMAD_VAR_*")
+            variables, undeclared = joined_variables(text, var_files, var, os.environ)
             spec = jobs.parse(http, text, variables, namespace)
+            for name in undeclared:
+                warn(f'the job declares no variable "{name}", so `nomad job run` would refuse it')
         spec["Namespace"] = spec.get("Namespace") or namespace
         spec["Region"] = spec.get("Region") or region
     else:
-        _require_utf8(job, "the job's id")
         spec = jobs.fetch(http, job, namespace)
     result = explain_job(http, spec, registered=not is_file)
     ignored = [f"{key} has no effect, as Nomad knows no such key there" for key in ignored_keys]
@@ -102,18 +105,11 @@ def explain(
         raise SystemExit(1)
 
 
-def _require_utf8(text: str, what: str) -> None:
-    """Refuse what cannot be sent to Nomad. Arguments and the environment can have any bytes."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise RefusedError(f"{what} is not UTF-8 text", fix="give it in UTF-8") from None
-
-
 def _from_json(text: str) -> Spec:
     try:
         document = json.loads(text)
-        _require_utf8(json.dumps(document, ensure_ascii=False), "a string in the job")
+        if not is_unicode(json.dumps(document, ensure_ascii=False)):
+            raise ValueError("a string in the job is not UTF-8 text")
     except (ValueError, RecursionError) as error:
         raise RefusedError(f"the job is not valid JSON: {error}") from None
     return dict(document)

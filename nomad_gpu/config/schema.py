@@ -66,9 +66,6 @@ def _parse_one(kind: Value | Block, raw: object, key: str) -> object:
     if isinstance(kind, Value):
         try:
             return kind.convert(raw)
-        except UnicodeError:
-            cause = f"{key} = {_shown(raw)}: this is not valid Unicode"
-            raise ConfigError(cause, fix="write it again, in UTF-8") from None
         except ValueError:
             raise ConfigError(f"{key} = {_shown(raw)}: must be {kind.allowed}") from None
     bodies = raw if isinstance(raw, list) else [raw]
@@ -92,7 +89,6 @@ def _text(raw: object) -> str:
         return json.dumps(raw)
     if not isinstance(raw, str) or "\0" in raw:
         raise ValueError
-    raw.encode()  # raises UnicodeError for half of a surrogate pair, which JSON can spell
     return raw
 
 

@@ -37,7 +37,7 @@ def job_path(job_id: str) -> str:
     """The path under which a job's routes are. To read the job itself, use `read_spec`."""
     if job_id in (".", ".."):  # an HTTP client would resolve these
         return "/v1/job/" + "%2E" * len(job_id)
-    return f"/v1/job/{quote(job_id, safe='')}"
+    return f"/v1/job/{quote(job_id, safe='', errors='surrogateescape')}"
 
 
 def read_spec(http: NomadHttp, namespace: str, job_id: str, stale: bool = False) -> Spec:

@@ -1,16 +1,14 @@
-import subprocess
-import sys
-
 import pytest
 
 from nomad_gpu.cli.job_variables import joined_variables
+from nomad_gpu.errors import ConfigError
 
 ENVIRON = {"NOMAD_VAR_a": "env", "NOMAD_VAR_secret": "x", "a": "no prefix"}
-BEYOND_THE_LIBRARY = "z = <<_E\n_E\n"
+ODD_HEREDOC = "z = <<_E\n_E\n"
 
 
 def lines(job="", file="", flags=None, environ=None):
-    joined = joined_variables(job, file, flags or {}, environ or {})
+    joined, _ = joined_variables(job, [("file", file)], flags or {}, environ or {})
     return [line.strip() for line in joined.splitlines() if line.strip()]
 
 
@@ -22,7 +20,7 @@ def lines(job="", file="", flags=None, environ=None):
         "variables {\n  a = 1\n}",
         '# variable "secret" {}\nvariable "a" {}',
         'variable "a" {}\njob "j" {\n  t = <<E\nvariable "secret" {}\nE\n}',
-        BEYOND_THE_LIBRARY + 'variable "a" {}',
+        ODD_HEREDOC + 'variable "a" {}',
         'variable "a" {}\n' + "# long\n" * 20_000,
     ],
     ids=lambda job: job[:30],
@@ -38,13 +36,14 @@ def test_a_flag_beats_the_file_and_the_file_beats_the_environment():
 
 
 @pytest.mark.parametrize(
-    "old", ["  a = 1", "a = [\n  1,\n]", "a = {\n  b = 1\n}", "a = <<E\nb = 1\nE", "a = 1 +\n2"]
+    "old", ["  a = 1", "a = [\n  1,\n]", "a = {\n  b = 1\n}", "a = <<E\nb = 1\nE", "a = (1 +\n2)"]
 )
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_flag_replaces_the_whole_value_and_moves_no_line(old, newline):
     file = f"{old}\nc = 2".replace("\n", newline)
-    assert lines(file=file, flags={"a": "[3]"}) == ["c = 2", "a = [3]"]
-    joined = joined_variables("", file, {"a": "[3]"}, {})
+    job = 'variable "a" { type = list(number) }'
+    assert lines(job, file, {"a": "[3]"}) == ["c = 2", "a = [3]"]
+    joined, _ = joined_variables(job, [("file", file)], {"a": "[3]"}, {"NOMAD_VAR_a": "[]"})
     assert joined.splitlines().index("c = 2") == file.splitlines().index("c = 2")
 
 
@@ -54,22 +53,24 @@ def test_what_only_looks_like_an_assignment_is_left_alone(file):
     assert lines(file=file, flags={"a": "flag"}) == [*file.split("\n"), 'a = "flag"']
 
 
-@pytest.mark.parametrize("odd", [BEYOND_THE_LIBRARY, 'z = "$${"\n', "z = = ]\n"])
-def test_a_file_that_the_library_cannot_read_is_taken_line_by_line(odd):
+@pytest.mark.parametrize("odd", [ODD_HEREDOC, 'z = "$${"\n', "z = = ]\n"])
+def test_an_odd_statement_hides_no_later_one(odd):
     assert lines(file=odd + 'a = "}"', flags={"a": "2"}) == [*odd.splitlines(), 'a = "2"']
 
 
 def test_a_string_is_never_a_template():
-    assert lines(flags={"a": '"${b}%{c}'}) == [r'a = "\"$${b}%%{c}"']
+    assert lines(flags={"a": '"${b}%{c}'}) == [r'a = "\"\u0024{b}\u0025{c}"']
 
 
-def test_the_library_is_not_loaded_until_it_is_needed():
-    script = """
-import sys
-import nomad_gpu.agent.config, nomad_gpu.cli.explain
-from nomad_gpu.cli.job_variables import joined_variables
-joined_variables('variable "a" {}', "a = 1", {}, {"NOMAD_VAR_other": "1"})
-joined_variables('variable "a" {}', "", {"a": "1"}, {})
-assert not {"hcl2", "lark"} & set(sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
+def test_what_is_never_closed_is_left_for_nomad_to_refuse():
+    assert lines(file="a = [\nb = 1", flags={"a": "2"}) == ["a = [", "b = 1", 'a = "2"']
+
+
+def test_names_that_the_job_does_not_declare_are_given_back():
+    files = [("one", "a = 1\nb = 2"), ("two", '{"c": 3, "//": "a comment"}')]
+    assert joined_variables('variable "a" {}', files, {"d": "4"}, ENVIRON)[1] == ["b", "c", "d"]
+
+
+def test_a_damaged_json_file_is_named():
+    with pytest.raises(ConfigError, match=r"vars\.json is not valid JSON: .* line 2"):
+        joined_variables("", [("vars.json", '{"a": 1\n"b": 2}')], {}, {})
