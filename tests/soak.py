@@ -27,8 +27,7 @@ from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nomad.binary import find_nomad
 from nomad_gpu.sim.nvml.codes import Code
 from nomad_gpu.state.store import Store
-from nomad_gpu.waiting import wait_for
-from nomad_gpu.workflows.patience import Patience
+from nomad_gpu.waiting import Retry, wait_for
 
 MODELS = ("a100", "a100", "l4", "l40s", "t4", "h100", "h100")
 WITNESS = 4  # this GPU is never harmed
@@ -51,20 +50,20 @@ CONFIG = {
 class SoakCluster(TestCluster):
     """On a busy machine an election can come at any time, so every request waits for one."""
 
-    _patience = Patience(LONGEST_ELECTION)
+    _retry = Retry(LONGEST_ELECTION)
 
     @property
     def api(self):
         return super().api.waiting_for_leader(LONGEST_ELECTION, print)
 
     def submit(self, spec):
-        self._patience.ask(partial(super().submit, spec))
+        self._retry.ask(partial(super().submit, spec))
 
     def stop(self, name, **options):
-        self._patience.ask(partial(super().stop, name, **options))
+        self._retry.ask(partial(super().stop, name, **options))
 
     def collect_garbage(self):
-        self._patience.ask(lambda: self.api.write("/v1/system/gc", method="PUT"))
+        self._retry.ask(lambda: self.api.write("/v1/system/gc", method="PUT"))
 
 
 class Subject:

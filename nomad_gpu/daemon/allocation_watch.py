@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn, TypeVar
 
+from nomad_gpu.backoff import Backoff
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.watch_pace import SHORTEST, pause_after
 from nomad_gpu.daemon.signal import Signal
@@ -28,7 +29,7 @@ T = TypeVar("T")
 _RECHECK = 600.0  # of which node this is, and what the token may see
 _RECHECK_PROBLEM = 30.0
 _GRACE = 15.0  # the agent's API comes up after the plugin, and servers restart and hold elections
-_LONGEST_BACKOFF = 15.0
+_BACKOFF = Backoff(0.5, 15.0, growth=1.7)
 _COUNT_PERIOD = 5.0  # of the agent's allocations, while one of them has a device
 
 
@@ -74,7 +75,7 @@ class AllocationWatch:
             self._query(snapshot, stale=not (is_urgent or awaits_holders))
         except NomadError as error:
             self._report(error)
-            self._backoff = min(self._backoff * 1.5 + 0.5, _LONGEST_BACKOFF)
+            self._backoff = _BACKOFF.after(self._backoff)
             return SHORTEST + self._backoff
         self._gpu_news, self._answered_at = gpu_news, self._monotonic()
         self._backoff, self._failing_since = 0.0, None

@@ -18,7 +18,9 @@ from nomad_gpu.workflows.local_node import LocalNode
 SOON = 0.5  # when to look again at something that is under way
 
 
-def retry_pause(error: NomadError, failure: str, warning_log: WarningLog) -> float:
+def retry_pause(
+    error: NomadError, failure: str, warning_log: WarningLog, after_refusal: float = 30.0
+) -> float:
     """The seconds until Nomad is asked again. A refusal is warned of, under the topic `failure`.
 
     An outage is not, since the allocation watch reports that.
@@ -26,7 +28,7 @@ def retry_pause(error: NomadError, failure: str, warning_log: WarningLog) -> flo
     if error.is_transient:
         return 2.0
     warning_log.update(failure, f"{failure}: {error}")
-    return 30.0
+    return after_refusal
 
 
 class Controller(Protocol):

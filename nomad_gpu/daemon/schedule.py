@@ -3,12 +3,13 @@
 import time
 from collections.abc import Sequence
 
+from nomad_gpu.backoff import Backoff
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.model import Scan
 from nomad_gpu.nvidia import driver_files
 
 SHORTEST_PERIOD = 1.0
-_LONGEST_RETRY = 30.0
+_BACKOFF = Backoff(SHORTEST_PERIOD, 30.0)
 _UNSURE_PERIOD = 10.0
 _CONFIRMATIONS = 9  # periodic scans in the standing session, between those in a new one
 
@@ -36,7 +37,7 @@ class Schedule:
         unsure = _would_miss_changes(scan)
         period = min(self._period, _UNSURE_PERIOD) if unsure else self._period
         wait = min(period, self._retry) if retry_soon else period
-        self._retry = min(self._retry * 2, _LONGEST_RETRY) if retry_soon else SHORTEST_PERIOD
+        self._retry = _BACKOFF.after(self._retry) if retry_soon else SHORTEST_PERIOD
         self._scanned_at = time.monotonic()
         self.due = self._scanned_at + wait
         self.confirmations_left = 0 if retry_soon or unsure or scan.failures else _CONFIRMATIONS

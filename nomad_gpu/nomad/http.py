@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlencode
 
@@ -13,10 +14,11 @@ import urllib3
 from nomad_gpu.config import NomadAccess
 from nomad_gpu.errors import ConfigError, ForbiddenError, NomadError
 from nomad_gpu.nomad import failures
-from nomad_gpu.nomad.leader_wait import LeaderWait, is_harmless_twice
+from nomad_gpu.nomad.leader_wait import after_election, is_harmless_twice
 from nomad_gpu.nomad.settings import DEFAULT_ADDRESS, read_token, shown_address
 from nomad_gpu.nomad.transport import Connections, read_route
 from nomad_gpu.text import printable
+from nomad_gpu.waiting import Retry
 
 T = TypeVar("T")
 
@@ -64,7 +66,7 @@ class NomadHttp:
         self._region = ""
         self._has_been_let_in = False
         self._has_found_agent = False  # so the address is right, and worth waiting at
-        self._leader_wait: LeaderWait | None = None
+        self._leader_wait: Retry | None = None
         self._connections = Connections()
         address = access.address or environ.get("NOMAD_ADDR") or DEFAULT_ADDRESS
         self.address = printable(shown_address(address))
@@ -114,7 +116,7 @@ class NomadHttp:
     def waiting_for_leader(self, seconds: float, report: Callable[[str], None]) -> "NomadHttp":
         """A client of the same agent that waits out an election, where asking twice is harmless."""
         client = copy.copy(self)
-        client._leader_wait = LeaderWait(seconds, report)
+        client._leader_wait = Retry(seconds, report)
         return client
 
     def without_waiting(self) -> "NomadHttp":
@@ -131,18 +133,15 @@ class NomadHttp:
         query: Mapping[str, object],
         timeout: float = _TIMEOUT,
     ) -> urllib3.BaseHTTPResponse:
-        def send() -> urllib3.BaseHTTPResponse:
-            return self._send_past_restart(method, path, body, query, timeout)
-
+        send = partial(self._send_past_restart, method, path, body, query, timeout)
         try:
             return send()
         except NomadError as error:
             wait = self._leader_wait
             if not (wait and self._has_found_agent and is_harmless_twice(method, path, query)):
                 raise
-            return wait.retry(
-                error, send, lambda: self._send_once("GET", _PEERS, None, {}, _TIMEOUT)
-            )
+            ask_leader = partial(self._send_once, "GET", _PEERS, None, {}, _TIMEOUT)
+            return after_election(wait, error, send, ask_leader)
 
     def _send_past_restart(
         self, method: str, path: str, body: object, query: Mapping[str, object], timeout: float

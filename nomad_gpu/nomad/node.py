@@ -22,8 +22,9 @@ from nomad_gpu.nomad.job_answer import GroupAnswer, JobAnswer
 from nomad_gpu.nomad.jobs import job_path, read_spec
 from nomad_gpu.nomad.releases import lost_batch_problem
 from nomad_gpu.nomad.responses import AllocationAnswer, NodeAnswer, any_server, newest_task_with
+from nomad_gpu.nomad.variables import Variables
 
-_LOCK = "/v1/var/nomad-gpu/drain"
+_LOCK = "drain"  # a variable in the namespace of the job that is moved
 DRAIN_MARK = "nomad-gpu"  # a key in the meta of node drains that we start
 
 
@@ -164,24 +165,17 @@ class NomadNode:
         The lock keeps two nodes from both counting a group's healthy allocations, and then both
         stopping one. A token that may not use the lock goes ahead without it.
         """
-        try:
-            body = {"Lock": {"TTL": "15s", "LockDelay": "1s"}}
-            lock = self.http.write(_LOCK, body, "PUT", namespace=namespace, **{"lock-acquire": ""})
-        except NomadError as error:
-            if error.status is None or error.is_transient:
-                raise
-            lock = None
-            is_our_turn = isinstance(error, ForbiddenError)
-        else:
-            is_our_turn = bool(lock)
+        variables, lock, is_our_turn = Variables(self.http, namespace), None, True
+        with suppress(ForbiddenError):
+            lock = variables.lock(_LOCK, claim=self.id, ttl=15)
+            is_our_turn = lock is not None
         try:
             yield is_our_turn
         finally:
             with suppress(NomadError):  # it expires by itself
                 if lock:
-                    body = {"Lock": {"ID": lock["Lock"]["ID"]}}
-                    self.http.write(_LOCK, body, "PUT", namespace=namespace, **{"lock-release": ""})
-                    self.http.write(_LOCK, None, "DELETE", namespace=namespace)
+                    variables.unlock(_LOCK, lock)
+                    variables.delete(_LOCK)
 
     def start_drain(self, reason: str) -> None:
         """Starts a node drain that has no deadline, and so stops no batch job."""

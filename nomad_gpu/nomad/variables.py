@@ -1,11 +1,12 @@
 """Nomad Variables under `nomad-gpu/`, each of which holds one JSON document.
 
-They are all in the default namespace, since Nomad cannot delete a namespace that has a variable.
+All that last are in the default namespace, since Nomad cannot delete a namespace that has one.
 """
 
 import base64
 import binascii
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,7 +19,6 @@ from nomad_gpu.nomad.responses import any_server
 T = TypeVar("T")
 
 ROOT = "nomad-gpu/"
-_NAMESPACE = "default"
 _PLAIN, _PACKED = "json", "json_zlib_base64"  # the names of the one item
 _LARGEST = 64 * 1024 - len(_PACKED)
 _LARGEST_UNPACKED = 4 * 1024 * 1024
@@ -58,40 +58,36 @@ class Document:
 class Variables:
     """The variables that one token can reach. Paths are given without ROOT."""
 
-    def __init__(self, http: NomadHttp) -> None:
-        self._http = http
+    def __init__(self, http: NomadHttp, namespace: str = "default") -> None:
+        self._http, self._namespace = http, namespace
 
     def read(self, path: str, stale: bool = False) -> Document | None:
-        try:
-            answer = self._http.get(
-                _url(path), _Variable, namespace=_NAMESPACE, **any_server(stale)
-            )
-        except NotFoundError:
-            return None
-        return answer.document()
+        """A variable's contents, or None if there is no such variable."""
+        query = {"namespace": self._namespace, **any_server(stale)}
+        with suppress(NotFoundError):
+            return self._http.get(_url(path), _Variable, **query).document()
+        return None
 
     def watch(self, path: str, index: int, seconds: float) -> Document | None:
         """A variable, once its index is past `index` or after that long. None if it is gone."""
-        try:
-            answer = self._http.watch(_url(path), _Variable, index, seconds, namespace=_NAMESPACE)
-            return answer.value.document()
-        except NotFoundError:
-            return None
+        query = {"namespace": self._namespace}
+        with suppress(NotFoundError):
+            return self._http.watch(_url(path), _Variable, index, seconds, **query).value.document()
+        return None
 
     def under(self, prefix: str, stale: bool = False) -> dict[str, Listed]:
         """The variables that the token may list, by the rest of their paths."""
-        query = {"prefix": ROOT + prefix, "namespace": _NAMESPACE, **any_server(stale)}
+        query = {"prefix": ROOT + prefix, "namespace": self._namespace, **any_server(stale)}
         found = self._http.each("/v1/vars", Listed, _PAGE_SIZE, **query)
         return {each.Path.removeprefix(ROOT + prefix): each for each in found}
 
     def write(self, path: str, value: object) -> None:
         """Stores it as plain JSON, which `nomad var get` shows, or packed if it must be."""
-        self._http.write(_url(path), {"Items": _packed(value)}, "PUT", namespace=_NAMESPACE)
+        self._put(path, {"Items": _packed(value)})
 
     def leaders_time(self, spare_path: str) -> float:
         """The time by the leader's clock, which it tells only by dating a variable."""
-        body = {"Items": _packed(None)}
-        answer = self._http.write(_url(spare_path), body, "PUT", namespace=_NAMESPACE)
+        answer = self._put(spare_path, {"Items": _packed(None)})
         self.delete(spare_path)
         return float(answer["ModifyTime"]) / 1e9
 
@@ -99,9 +95,9 @@ class Variables:
         """Stores it, unless someone else has just made the variable."""
         self._unless_in_conflict(path, {"Items": _packed(value)}, cas="0")
 
-    def lock(self, path: str, claim: str) -> str | None:
+    def lock(self, path: str, claim: str, ttl: int = 10) -> str | None:
         """Takes a variable's lock, and stores the claim. Returns the lock's id, if it was free."""
-        body = {"Items": _packed(claim), "Lock": {"TTL": "10s", "LockDelay": "1s"}}
+        body = {"Items": _packed(claim), "Lock": {"TTL": f"{ttl}s", "LockDelay": "1s"}}
         answer = self._unless_in_conflict(path, body, **{"lock-acquire": ""})
         return str(answer["Lock"]["ID"]) if answer else None
 
@@ -112,16 +108,19 @@ class Variables:
     def unlock(self, path: str, lock: str) -> None:
         self._unless_in_conflict(path, {"Lock": {"ID": lock}}, **{"lock-release": ""})
 
+    def _put(self, path: str, body: object, **query: str) -> Any:
+        return self._http.write(_url(path), body, "PUT", namespace=self._namespace, **query)
+
     def _unless_in_conflict(self, path: str, body: object, **query: str) -> Any:
         try:
-            return self._http.write(_url(path), body, "PUT", namespace=_NAMESPACE, **query)
+            return self._put(path, body, **query)
         except NomadError as error:
             if error.status not in (404, 409):
                 raise
             return None
 
     def delete(self, path: str) -> None:
-        self._http.write(_url(path), None, "DELETE", namespace=_NAMESPACE)
+        self._http.write(_url(path), None, "DELETE", namespace=self._namespace)
 
 
 def decoded(document: Document | None, kind: type[T]) -> T | None:

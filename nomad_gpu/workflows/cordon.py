@@ -11,7 +11,7 @@ from nomad_gpu.core.sharing.transition import old_holders
 from nomad_gpu.errors import BusyError
 from nomad_gpu.model import Device, Gpu
 from nomad_gpu.state.store import Store
-from nomad_gpu.workflows import patience
+from nomad_gpu.waiting import SHORT_OUTAGE
 from nomad_gpu.workflows.local_node import LocalNode
 
 
@@ -106,8 +106,8 @@ def end_waits_for_holders(
     }
     if not waiting:
         return [], {}
-    nomad = local.check_nomad_access(observed, patience.SHORT)
-    allocations = nomad.patience.ask(nomad.node.allocations) if nomad.node else []
+    nomad = local.check_nomad_access(observed, SHORT_OUTAGE)
+    allocations = nomad.retry.ask(nomad.node.allocations) if nomad.node else []
     found = old_holders(observed, local.config, allocations)
     holders = {
         device: sorted({str(allocation) for allocation, _ in found[device.uuid]})

@@ -16,7 +16,8 @@ from nomad_gpu.core.records import Observed
 from nomad_gpu.core.requests import Operation, Request, Run
 from nomad_gpu.errors import BusyError, NomadGpuError
 from nomad_gpu.model import Gpu
-from nomad_gpu.workflows import clock, patience
+from nomad_gpu.waiting import SHORT_OUTAGE
+from nomad_gpu.workflows import clock
 from nomad_gpu.workflows.cluster.forecaster import (
     Forecaster,
     Forecasts,
@@ -70,9 +71,9 @@ class Execution:
         return [card.gpu for card in self.cards]
 
     @property
-    def patience(self) -> float:
+    def retry_seconds(self) -> float:
         """How long to wait for Nomad before anything is changed. The plugin just comes back."""
-        return 0.0 if self.request.unattended else max(self.request.seconds, patience.SHORT)
+        return 0.0 if self.request.unattended else max(self.request.seconds, SHORT_OUTAGE)
 
     @cached_property
     def deadline(self) -> Deadline:
@@ -85,7 +86,7 @@ class Execution:
 
     def nomad_access(self) -> NomadAccessResult:
         """Raises unless every allocation can be seen, or the request is forced."""
-        nomad = self.local.check_nomad_access(self.observed, self.patience)
+        nomad = self.local.check_nomad_access(self.observed, self.retry_seconds)
         nomad.require_all(self.request.force)
         return nomad
 

@@ -18,10 +18,9 @@ from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.scan import scan_once
 from nomad_gpu.state.store import Store
-from nomad_gpu.waiting import wait_for
+from nomad_gpu.waiting import Retry, wait_for
 from nomad_gpu.workflows import clock, mps
 from nomad_gpu.workflows.host_watch import HostWatch
-from nomad_gpu.workflows.patience import Patience
 
 _PLUGIN_WAIT = 180.0  # it may have to wake every GPU first
 
@@ -33,7 +32,7 @@ class NomadAccessResult:
     node: NomadNode | None
     problem: str = ""  # why some allocations may be unknown
     may_pass: bool = False  # the problem is transient
-    patience: Patience = field(default_factory=Patience)
+    retry: Retry = field(default_factory=Retry)
 
     def require_all(self, force: bool) -> None:
         """Raises unless every allocation can be seen, or that does not matter."""
@@ -45,7 +44,7 @@ class NomadAccessResult:
 
     def users_of(self, uuids: Collection[str]) -> list[Allocation]:
         """The live allocations on those devices, as far as they can be seen."""
-        allocations = self.patience.ask(self.node.allocations) if self.node else []
+        allocations = self.retry.ask(self.node.allocations) if self.node else []
         return [each for each in allocations if each.alive and each.uses(uuids)]
 
 
@@ -113,13 +112,13 @@ class LocalNode:
 
     def check_nomad_access(self, observed: Observed, seconds: float) -> NomadAccessResult:
         """Waits that long for Nomad to get over a transient error, here and in the result."""
-        patience, node = Patience(seconds, self.report, self._plugin_runs), None
+        retry, node = Retry(seconds, self.report, self._plugin_runs), None
         try:
-            node = patience.ask(lambda: self.node(observed))
-            patience.ask(lambda: require_every_namespace(self.http))
+            node = retry.ask(lambda: self.node(observed))
+            retry.ask(lambda: require_every_namespace(self.http))
         except NomadError as error:
-            return NomadAccessResult(node, str(error), error.is_transient, patience)
-        return NomadAccessResult(node, patience=patience)
+            return NomadAccessResult(node, str(error), error.is_transient, retry)
+        return NomadAccessResult(node, retry=retry)
 
     def _plugin_runs(self) -> bool:
         return self.store.read_status() is not None

@@ -39,7 +39,7 @@ _PROCESS_EXIT_WAIT = 5.0
 
 def repartition(execution: Execution) -> dict[str, str]:
     local, layouts = execution.local, execution.request.layouts
-    plan = make_plan(local, lambda gpus: layouts, execution.patience, execution.deadline)
+    plan = make_plan(local, lambda gpus: layouts, execution.retry_seconds, execution.deadline)
     execution.hooks.show_plan(plan)
     plan.require_possible(execution.request.force)
     if execution.request.unattended and execution.request.may_stop:

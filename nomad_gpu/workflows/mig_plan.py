@@ -155,12 +155,12 @@ def read_profiles(session: Session, gpu: Gpu) -> list[Profile]:
         ) from None
 
 
-def make_plan(local: LocalNode, choose: Chooser, patience: float, deadline: Deadline) -> Plan:
-    """`patience` is the seconds for which to bear transient errors from Nomad."""
+def make_plan(local: LocalNode, choose: Chooser, seconds: float, deadline: Deadline) -> Plan:
+    """The plan for the chosen layouts. Transient errors from Nomad are borne for `seconds`."""
     observed, tables = read_tables(local, choose)
     # Solved once before Nomad is asked, so that a refusal or a change of nothing does not wait.
     is_change = [steps_towards(t.gpu, solve(t.gpu, t.profiles, ask, ())) for t, ask in tables]
-    nomad = local.check_nomad_access(observed, patience) if any(is_change) else _UNASKED
+    nomad = local.check_nomad_access(observed, seconds) if any(is_change) else _UNASKED
     users = nomad.users_of(observed.uuids_of(observed.gpus))
     plans = []
     for table, request in tables:

@@ -20,7 +20,7 @@ from nomad_gpu.model import GPM_INTERVAL, Readings, Scan
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nvidia.watcher import Watcher
 from nomad_gpu.processes import allocation_of
-from nomad_gpu.workflows import patience
+from nomad_gpu.waiting import SHORT_OUTAGE, Retry
 from nomad_gpu.workflows.local_node import LocalNode
 
 
@@ -83,7 +83,7 @@ class Observer:
         usages = None
         try:
             if status or config.nomad.address or os.environ.get("NOMAD_ADDR"):
-                usages = self._patience(status).ask(lambda: self._usages(observed))
+                usages = self._retry(status).ask(lambda: self._usages(observed))
         except NomadError as error:
             self._node = None
             if not (status and status.api_problem):  # or that has said so already
@@ -142,10 +142,10 @@ class Observer:
             if conduct.percent is not None
         }
 
-    def _patience(self, status: PluginStatus | None) -> patience.Patience:
+    def _retry(self, status: PluginStatus | None) -> Retry:
         """A single look waits out an election, unless the plugin knows of a longer outage."""
         is_worth_waiting = status and not status.api_problem and not self._lasting
-        return patience.Patience(patience.SHORT if is_worth_waiting else 0.0)
+        return Retry(SHORT_OUTAGE if is_worth_waiting else 0.0)
 
     def _usages(self, observed: Observed) -> list[Usage]:
         self._node = self._node or self._local.node(observed)

@@ -58,14 +58,15 @@ def stop(store: Store, node: NomadNode, allocation: Allocation, order: Order) ->
     return True
 
 
+def is_scheduled(node: NomadNode, stopped: Allocation) -> bool:
+    """Whether a scheduler has acted on an allocation's stop."""
+    status = node.status_of(stopped.id, stopped.namespace)
+    return status is None or not status.wanted
+
+
 def await_scheduler(node: NomadNode, stopped: Allocation) -> None:
     """Gives the scheduler a moment to place a replacement, so that its place counts as taken."""
-
-    def is_scheduled() -> bool:
-        status = node.status_of(stopped.id, stopped.namespace)
-        return status is None or not status.wanted
-
-    wait_for(is_scheduled, _SCHEDULER_WAIT, pause=0.2)
+    wait_for(lambda: is_scheduled(node, stopped), _SCHEDULER_WAIT, pause=0.2)
 
 
 def only_one_try(problem: Problem) -> str:

@@ -7,8 +7,8 @@ from nomad_gpu.core.records import Observed
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MIG_TYPE, is_ignored
 from nomad_gpu.errors import DriverError, NomadError, RefusedError
 from nomad_gpu.nvidia.mps_control import Daemon
-from nomad_gpu.waiting import wait_for
-from nomad_gpu.workflows import mps, patience
+from nomad_gpu.waiting import SHORT_OUTAGE, wait_for
+from nomad_gpu.workflows import mps
 from nomad_gpu.workflows.local_node import LocalNode
 
 _MPS_WAIT = 60.0
@@ -57,10 +57,10 @@ def _share_hazards(local: LocalNode, observed: Observed) -> list[str]:
     is_renamed = any(known.has_mig_type or known.set_name for known in observed.schemes.values())
     if not (observed.shared or local.config.share or is_renamed):
         return []
-    nomad, holders = local.check_nomad_access(observed, patience.SHORT), []
+    nomad, holders = local.check_nomad_access(observed, SHORT_OUTAGE), []
     problem = nomad.problem
     try:
-        allocations = nomad.patience.ask(nomad.node.allocations) if nomad.node else []
+        allocations = nomad.retry.ask(nomad.node.allocations) if nomad.node else []
         holders = [each for each in allocations if each.alive]
     except NomadError as error:
         problem = str(error)

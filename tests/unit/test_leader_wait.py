@@ -5,9 +5,10 @@ import threading
 
 import pytest
 
+from nomad_gpu import waiting
+from nomad_gpu.backoff import Backoff
 from nomad_gpu.config import NomadAccess
 from nomad_gpu.errors import NomadError
-from nomad_gpu.nomad import leader_wait
 from nomad_gpu.nomad.http import NomadHttp
 
 NO_LEADER, WELL = (500, "No cluster leader"), (200, "1")
@@ -31,7 +32,7 @@ class Agent(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def agent(monkeypatch):
-    monkeypatch.setattr(leader_wait, "_PAUSE", 0.01)
+    monkeypatch.setattr(waiting, "_BACKOFF", Backoff(0.01, 0.01))
     with http.server.HTTPServer(("127.0.0.1", 0), Agent) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         server.requests, server.said = [], []

@@ -6,6 +6,7 @@ A query that failed is no news: it neither raises a fault nor clears one.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from nomad_gpu.backoff import Backoff
 from nomad_gpu.config import Config
 from nomad_gpu.config.health import HealthPolicy
 from nomad_gpu.core.health import conditions, faults, xids
@@ -18,7 +19,7 @@ from nomad_gpu.model import Event, EventType
 _ECC, _ECC_ERROR = "ecc", "uncorrectable ECC error"
 _UNREADABLE = "its stored faults could not be read"
 _SAME_INCIDENT = 10.0  # an Xid, an ECC event and the counter can arrive in any order
-_FIRST_PROBATION, _LONGEST_PROBATION = 30.0, 3600.0
+_PROBATION = Backoff(30.0, 3600.0)
 _RELAPSE_WINDOW = 3600.0
 _WAIT_FOR_LOST = 30.0
 _WAIT_FOR_STALLED = 45.0  # the driver itself gives a GPU's firmware that long
@@ -281,8 +282,7 @@ class _GpuAssessment:
                 and fault.since < self.history.recovered_at + _RELAPSE_WINDOW
             )
             relapses = self.history.relapses + 1 if again else 0
-            doubled = _FIRST_PROBATION * (1 << min(relapses, 10)) / 2
-            until = self._now + (min(doubled, _LONGEST_PROBATION) if relapses else 0)
+            until = self._now + (_PROBATION.pause(relapses) if relapses else 0)
             self.history = replace(self.history, relapses=relapses, recovered_at=until)
         if until is not None and self._now < until:
             self.faults[self.faults.index(fault)] = replace(fault, probation_until=until)

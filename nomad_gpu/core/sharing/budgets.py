@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from nomad_gpu.backoff import Backoff
 from nomad_gpu.core.allocations import SHARE_SEPARATOR, Allocation
 from nomad_gpu.core.records import Offence
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, share_mode_in
 from nomad_gpu.model import Device, Process
 
 GRACE_SECONDS = 10.0
-_FIRST_RESPITE = 60.0
-_LONGEST_RESPITE = 3600.0
+_RESPITE = Backoff(60.0, 3600.0)
 _FORGOTTEN_AFTER = 86400.0
 
 
@@ -66,9 +66,8 @@ def offender(allocation: Allocation) -> str:
 
 
 def spared_until(offence: Offence | None) -> float:
-    if offence is None:
-        return 0.0
-    return offence.at + min(_FIRST_RESPITE * (1 << min(offence.count - 1, 10)), _LONGEST_RESPITE)
+    """The time before which the replacement of an allocation that was stopped is left running."""
+    return offence.at + _RESPITE.pause(offence.count) if offence else 0.0
 
 
 def with_offence(offences: Mapping[str, Offence], key: str, now: float) -> dict[str, Offence]:

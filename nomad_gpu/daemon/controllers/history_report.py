@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from nomad_gpu.cluster.remote import paths
-from nomad_gpu.daemon.controller import Tools
+from nomad_gpu.daemon.controller import Tools, retry_pause
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.variables import Variables
@@ -11,7 +11,7 @@ from nomad_gpu.state.history import Entry
 from nomad_gpu.workflows.remote.history import publish
 
 _PERIOD = 2.0  # a command's entry is announced by nothing but the file
-_RETRY, _RETRY_REFUSAL = 5.0, 600.0
+_AFTER_REFUSAL = 600.0
 
 
 class HistoryReportController:
@@ -35,12 +35,11 @@ class HistoryReportController:
             try:
                 self._report(nomad.node.id)
             except NomadError as error:
-                self._due = now + (_RETRY if error.is_transient else _RETRY_REFUSAL)
-                if not error.is_transient:
-                    self._tools.warning_log.update("refusal", f"{self.failure}: {error}")
+                pause = retry_pause(error, self.failure, self._tools.warning_log, _AFTER_REFUSAL)
+                self._due = now + pause
             else:
                 self._reported, self._due = state, now + _PERIOD
-                self._tools.warning_log.update("refusal")
+                self._tools.warning_log.update(self.failure)
         return _PERIOD
 
     def _report(self, node_id: str) -> None:

@@ -1,10 +1,10 @@
 """`mig_from_meta`: re-partitions when the node's meta asks for another layout."""
 
 import random
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from nomad_gpu.backoff import Backoff
 from nomad_gpu.core.advance import needs_new_scan
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig import meta
@@ -20,7 +20,7 @@ from nomad_gpu.workflows import meta_layouts
 from nomad_gpu.workflows.execution import Hooks, names_of
 
 _POLL_PERIOD = 2.0  # Nomad has no blocking query for a client's own meta
-_FIRST_RETRY, _LONGEST_RETRY = 5.0, 60.0  # after a run that had to wait
+_BACKOFF = Backoff(5.0, 60.0)  # after a run that had to wait
 
 
 class NodeMetaController:
@@ -149,7 +149,7 @@ class NodeMetaController:
             return 0.0
         except BusyError as error:
             on_waiting(f"this to pass: {error.cause}")
-            self._retry_pause = min(max(self._retry_pause * 2, _FIRST_RETRY), _LONGEST_RETRY)
+            self._retry_pause = _BACKOFF.after(self._retry_pause)
             spread = random.uniform(0.5, 1.0)  # so that a fleet does not ask all at once
             self._retry_at = self._tools.monotonic() + self._retry_pause * spread
             return _POLL_PERIOD
@@ -166,14 +166,10 @@ class NodeMetaController:
         if all(self._meta.get(key) == value for key, value in values.items()):
             return
         node.set_meta(values)
-        self._meta = _without_removed({**self._meta, **values})
+        self._meta = {key: text for key, text in (self._meta | values).items() if text is not None}
         if standing.failure:
             reason = meta.one_line(standing.failure)
             self._local.store.history.record("layout-failed", "node meta", reason, **wanted)
-
-
-def _without_removed(values: Mapping[str, str | None]) -> dict[str, str]:
-    return {key: value for key, value in values.items() if value is not None}
 
 
 def _has_unknown_gpu(snapshot: Snapshot) -> bool:

@@ -3,7 +3,7 @@
 import threading
 
 from nomad_gpu.cluster.remote import paths
-from nomad_gpu.daemon.controller import Tools
+from nomad_gpu.daemon.controller import Tools, retry_pause
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import LONGEST_WAIT
@@ -11,7 +11,7 @@ from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.workflows.remote.responder import Responder
 
 _SHORTEST_PAUSE = 0.2  # however often the bell is rung
-_RETRY, _RETRY_REFUSAL = 3.0, 60.0
+_WHILE_FULL, _AFTER_REFUSAL = 3.0, 60.0
 _MOST_AT_ONCE = 16
 
 
@@ -51,14 +51,11 @@ class RemoteControlController:
                 took_all = self._take_requests(responder)
                 self._bell_index = index if took_all else None
                 if not took_all:
-                    return _RETRY
+                    return _WHILE_FULL
         except NomadError as error:
             self._bell_index = None
-            if error.is_transient:  # the allocation watch reports an outage
-                return _RETRY
-            self._tools.warning_log.update("refusal", f"{self.failure}: {error}")
-            return _RETRY_REFUSAL
-        self._tools.warning_log.update("refusal")
+            return retry_pause(error, self.failure, self._tools.warning_log, _AFTER_REFUSAL)
+        self._tools.warning_log.update(self.failure)
         return _SHORTEST_PAUSE
 
     def _take_requests(self, responder: Responder) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nomad_gpu.backoff import Backoff
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.on_demand.ownership import mig_rule_for
@@ -89,11 +90,10 @@ class CardTrials:
         records[gpu.uuid] = why, self._tools.monotonic() + pause
 
     def _next_pause_in_use(self, uuid: str, longest: float) -> float:
-        now, pause = self._tools.monotonic(), _FIRST_PAUSE_IN_USE
-        if uuid in self._in_use:
-            latest, ended_at = self._in_use[uuid]
-            if now < ended_at + _TRY_FOLLOWS_WITHIN:
-                pause = min(2 * latest, longest)
+        now = self._tools.monotonic()
+        latest, ended_at = self._in_use.get(uuid, (0.0, now))
+        is_in_a_row = now < ended_at + _TRY_FOLLOWS_WITHIN
+        pause = Backoff(_FIRST_PAUSE_IN_USE, longest).after(latest if is_in_a_row else 0.0)
         self._in_use[uuid] = pause, now + pause
         return pause
 

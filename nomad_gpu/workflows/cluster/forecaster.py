@@ -179,12 +179,12 @@ def first_look(
 ) -> Forecasts:
     """The forecasts to show an operator, with when each allocation would be stopped.
 
-    A caller with no patience is one that comes back later, so it gets an error that may pass.
+    A caller that does not retry is one that comes back later, so it gets an error that may pass.
     """
     try:
-        forecasts = nomad.patience.ask(lambda: forecaster.look(allocations))
+        forecasts = nomad.retry.ask(lambda: forecaster.look(allocations))
     except (NomadError, RefusedError) as error:
-        if isinstance(error, NomadError) and error.is_transient and not nomad.patience.seconds:
+        if isinstance(error, NomadError) and error.is_transient and not nomad.retry.seconds:
             raise
         forecasts = _unknown(allocations, str(error))
     forecasts = {id_: deadline.applied_to(each) for id_, each in forecasts.items()}

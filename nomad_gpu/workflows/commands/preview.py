@@ -9,7 +9,8 @@ from nomad_gpu.core import cordons
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.records import Intent
 from nomad_gpu.errors import RefusedError
-from nomad_gpu.workflows import patience, reset_checks
+from nomad_gpu.waiting import SHORT_OUTAGE
+from nomad_gpu.workflows import reset_checks
 from nomad_gpu.workflows.cluster import forecaster as lookout
 from nomad_gpu.workflows.cluster.forecaster import Forecasts
 from nomad_gpu.workflows.commands.selection import (
@@ -24,7 +25,7 @@ from nomad_gpu.workflows.mig_plan import GpuPlan, Plan, make_plan, read_tables
 from nomad_gpu.workflows.on_demand.waiting import await_change_on_demand
 
 
-def preview(local: LocalNode, command: Command, seconds: float = patience.SHORT) -> Preview:
+def preview(local: LocalNode, command: Command, seconds: float = SHORT_OUTAGE) -> Preview:
     """`seconds` is how long to bear transient errors from Nomad."""
     if command.action not in (Action.CORDON, Action.CLEAR):  # which no change is in the way of
         await_change_on_demand(local)

@@ -8,7 +8,7 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.errors import ConfigError, StateError
 from nomad_gpu.nvidia.scan import scan_once
-from nomad_gpu.workflows import patience
+from nomad_gpu.waiting import SHORT_OUTAGE
 from nomad_gpu.workflows.doctor import delivery, fitness, machine, setup, task_drivers
 from nomad_gpu.workflows.doctor.check import Check, Result, failed
 from nomad_gpu.workflows.doctor.docker import check_docker
@@ -23,7 +23,7 @@ def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
     # The config is read first, since it says which GPUs to leave closed.
     agent, config = _check_setup(read_agent, setup_checks)
     local = LocalNode(config or Config(), report=lambda progress: None)
-    local.http = local.http.waiting_for_leader(patience.SHORT, local.report)
+    local.http = local.http.waiting_for_leader(SHORT_OUTAGE, local.report)
     try:
         observed, scan = local.scan()
         intent, status = local.store.read_intent(), local.store.read_status()

@@ -5,15 +5,19 @@ stopped it. Nomad then counts it as moved and not as failed, so it uses no resch
 """
 
 import logging
+import math
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from functools import partial
 
 from nomad_gpu.core.allocations import Allocation, uuid_in
 from nomad_gpu.core.on_demand.kept_room import Rooms
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.state.history import History
+from nomad_gpu.waiting import Retry, wait_for
+from nomad_gpu.workflows.stops import is_scheduled
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +28,8 @@ WHY_TURNED_AWAY = (
     "job again when a device is free"
 )
 
-_POLL, _RETRY = 0.25, 1.0
+_POLL = 0.25
+_FOR_EVER = Retry(math.inf, has_answered=True)
 _LONGEST_ELECTION = 15.0  # for which a task is held up when the servers do not answer
 _LONGEST_WITHDRAWAL = 20.0  # the servers usually hear of one within 10 s
 
@@ -41,7 +46,8 @@ def turn_away(
     `withdrawn` has the ids that this node has out of service. `find_node` gives None in an outage.
     """
     try:
-        node, allocations = _look(find_node)
+        retry = Retry(_LONGEST_ELECTION, has_answered=True)
+        node, allocations = retry.ask(partial(_look, find_node))
     except NomadError as error:
         log.warning("letting the task with %s into room that is kept: %s", ids[0], error)
         return False
@@ -54,7 +60,11 @@ def turn_away(
     # If the ids are not withdrawn by now, each further replacement would come here too.
     if allocation.newcomer.is_replacement and not kept_ids <= set(withdrawn):
         return False
-    if not _ask_to_stop(allocation, node):
+    try:
+        # A request with no answer may have been heard, so it is repeated.
+        _FOR_EVER.ask(partial(node.stop, allocation, skip_delay=True))
+    except NomadError as error:
+        log.warning("letting %s into room that is kept: %s", allocation, error)
         return False
     purpose = "to divide the instance for" if room.too_large_for else "to make room for"
     history.record(
@@ -72,30 +82,9 @@ def turn_away(
 
 
 def _look(find_node: Callable[[], NomadNode | None]) -> tuple[NomadNode, list[Allocation]]:
-    """The node and its allocations, once any election is over."""
-    deadline = time.monotonic() + _LONGEST_ELECTION
-    while time.monotonic() < deadline:
-        try:
-            if node := find_node():
-                return node, node.allocations()
-        except NomadError as error:
-            if not error.is_transient:
-                raise
-        time.sleep(_POLL)
-    raise NomadError("Nomad's servers do not answer")
-
-
-def _ask_to_stop(allocation: Allocation, node: NomadNode) -> bool:
-    """False if Nomad refuses. A request with no answer may have been heard, so it is repeated."""
-    while True:
-        try:
-            node.stop(allocation, skip_delay=True)
-            return True
-        except NomadError as error:
-            if not error.is_transient:
-                log.warning("letting %s into room that is kept: %s", allocation, error)
-                return False
-        time.sleep(_RETRY)
+    if node := find_node():
+        return node, node.allocations()
+    raise NomadError("Nomad's servers do not answer", is_transient=True)
 
 
 def _await_stop(allocation: Allocation, node: NomadNode) -> None:
@@ -103,19 +92,11 @@ def _await_stop(allocation: Allocation, node: NomadNode) -> None:
 
     To fail the task sooner would use a reschedule attempt, and to start it would run it twice.
     """
-    while True:
-        time.sleep(_POLL)
-        try:
-            status = node.status_of(allocation.id, allocation.namespace)
-        except NomadError as error:
-            if error.is_transient:
-                time.sleep(_RETRY)
-                continue
-            log.warning("cannot see whether Nomad has stopped %s: %s", allocation, error)
-            time.sleep(_LONGEST_ELECTION)
-            return
-        if status is None or not status.wanted:
-            return
+    try:
+        wait_for(lambda: _FOR_EVER.ask(partial(is_scheduled, node, allocation)), math.inf, _POLL)
+    except NomadError as error:
+        log.warning("cannot see whether Nomad has stopped %s: %s", allocation, error)
+        time.sleep(_LONGEST_ELECTION)
 
 
 def _await_withdrawal(ids: Collection[str], node: NomadNode) -> None:

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from nomad_gpu.backoff import Backoff
 from nomad_gpu.cluster.remote import paths
 from nomad_gpu.cluster.remote.commands import Command
 from nomad_gpu.cluster.remote.messages import (
@@ -27,12 +28,12 @@ from nomad_gpu.cluster.remote.previews import Outcome
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.variables import TooLargeError, Variables, decoded
 from nomad_gpu.text import printable
-from nomad_gpu.workflows.patience import Patience
+from nomad_gpu.waiting import Retry
 
 T = TypeVar("T")
 
 LONGEST_SILENCE = 4 * HEARTBEAT  # of a node, while the servers answer
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 1.0
+_POLLS = Backoff(0.1, 1.0, growth=1.2)  # while there is no news
 _KEPT = 7 * 24 * 3600 * 10**9  # nanoseconds, for what a command that was killed has left
 _MOST_TIDIED = 100
 
@@ -45,11 +46,11 @@ class Exchange:
     ) -> None:
         self._variables, self._id = variables, secrets.token_hex(8)
         self._first = Request(FORMAT, 0, command, _sender(), rollout)
-        self._patience = Patience(LONGEST_OUTAGE, report, has_answered=True)
+        self._retry = Retry(LONGEST_OUTAGE, report, has_answered=True)
         self._requests: dict[str, Request] = {}  # the latest, by node id, as are the next
         self._heard_at: dict[str, float] = {}  # only while an answer is awaited
         self._indexes: dict[str, int] = {}  # of the replies that have been read
-        self._pause = _SHORTEST_PAUSE
+        self._pause = _POLLS.first
 
     @property
     def awaited(self) -> set[str]:
@@ -58,7 +59,7 @@ class Exchange:
 
     def overdue(self) -> set[str]:
         """Those of them that have missed a heartbeat."""
-        since = time.monotonic() - HEARTBEAT - 2 * _LONGEST_PAUSE
+        since = time.monotonic() - HEARTBEAT - 2 * _POLLS.longest
         return {node_id for node_id, at in self._heard_at.items() if at < since}
 
     def send(self, node_id: str, ticket: str | None = None, may_stop_more: bool = False) -> None:
@@ -70,7 +71,7 @@ class Exchange:
             self._post(node_id, request)
         except TooLargeError as error:
             raise error.within("the command is too long to send") from None
-        self._heard_at[node_id], self._pause = time.monotonic(), _SHORTEST_PAUSE
+        self._heard_at[node_id], self._pause = time.monotonic(), _POLLS.first
 
     def is_to_run(self, node_id: str) -> bool:
         return self._requests.get(node_id, self._first).ticket is not None
@@ -87,7 +88,7 @@ class Exchange:
     def _ask(self, question: Callable[[], T]) -> T:
         """Bears an outage. Time spent on the servers does not count as any node's silence."""
         began = time.monotonic()
-        answer = self._patience.ask(question)
+        answer = self._retry.ask(question)
         spent = time.monotonic() - began
         self._heard_at = {node_id: at + spent for node_id, at in self._heard_at.items()}
         return answer
@@ -108,7 +109,7 @@ class Exchange:
         for node_id, reply in found.items():
             if reply.stage is not Stage.RUNNING:
                 del self._heard_at[node_id]
-        self._pause = _SHORTEST_PAUSE if found else min(self._pause * 1.2, _LONGEST_PAUSE)
+        self._pause = _POLLS.first if found else _POLLS.after(self._pause)
         return found
 
     def await_only(self, node_ids: Collection[str]) -> None:

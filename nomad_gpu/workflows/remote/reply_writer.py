@@ -11,7 +11,7 @@ from nomad_gpu.cluster.remote.messages import FORMAT, HEARTBEAT, Line, Reply, St
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.variables import TooLargeError, Variables
 from nomad_gpu.text import printable
-from nomad_gpu.workflows.patience import Patience
+from nomad_gpu.waiting import Retry
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class ReplyWriter:
             self._thread.join()
         reply = replace(self._reply, stage=stage, **fields)
         try:
-            Patience(_LAST_TRIES, has_answered=True).ask(lambda: self._write_last(reply))
+            Retry(_LAST_TRIES, has_answered=True).ask(lambda: self._write_last(reply))
         except NomadError as error:
             log.warning("cannot answer a remote command: %s", error)
 

@@ -32,12 +32,12 @@ from nomad_gpu.core.requests import Source
 from nomad_gpu.errors import CalledOffError, NomadGpuError, NoMatchError, RefusedError
 from nomad_gpu.nomad.variables import Document, Variables, decoded
 from nomad_gpu.text import printable
+from nomad_gpu.waiting import Retry
 from nomad_gpu.workflows.commands.perform import Asker, perform
 from nomad_gpu.workflows.commands.preview import preview
 from nomad_gpu.workflows.commands.selection import select_gpus
 from nomad_gpu.workflows.execution import Hooks, names_of
 from nomad_gpu.workflows.local_node import LocalNode
-from nomad_gpu.workflows.patience import Patience
 from nomad_gpu.workflows.remote.reply_writer import ReplyWriter
 
 log = logging.getLogger(__name__)
@@ -152,7 +152,7 @@ class Responder:
         if ticket.command.action is Action.PROFILES:
             raise RefusedError("that command only reads")
         # From here on a later process finds that it ran, and does not let it be sent again.
-        Patience(LONGEST_OUTAGE).ask(writer.announce)
+        Retry(LONGEST_OUTAGE).ask(writer.announce)
         writer.start()
         selection = select_gpus(local, ticket.command)
         if self._clock() > ticket.good_until or selection.names != ticket.preview.gpus:
