@@ -51,7 +51,7 @@ def parse(settings: type[T], given: object, prefix: str = "") -> T:
     known = kinds(settings)
     values: dict[str, Any] = {}
     for key, raw in given.items():
-        if raw is None:  # after a downgrade, Nomad still sends the newer version's unset keys
+        if raw is None:  # Nomad sends every key of the schema, set or not
             continue
         if key not in known:
             raise ConfigError(

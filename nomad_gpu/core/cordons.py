@@ -19,7 +19,6 @@ def cordoned(earlier: Cordon | None, reason: str | None, now: float) -> Cordon:
         earlier,
         reason=reason or earlier.reason,
         other_reasons=() if _is_only_for_reset(earlier) else tuple(earlier.reasons),
-        drained_for=_drain_reasons(earlier),
         reset=reset,
     )
 
@@ -28,7 +27,7 @@ def drained(earlier: Cordon | None, run: Run, now: float) -> Cordon:
     """After a drain has begun. With no reason of its own, it takes that of an earlier cordon."""
     cordon = earlier or Cordon(run.request.reason or NO_REASON, now)
     reason = run.request.reason or (NO_REASON if _is_only_for_reset(cordon) else cordon.reason)
-    drains = dict.fromkeys([*_drain_reasons(cordon), reason])
+    drains = dict.fromkeys([*cordon.drained_for, reason])
     return replace(cordon, drain=run, drained_for=tuple(drains))
 
 
@@ -43,7 +42,7 @@ def is_drained_for(cordon: Cordon | None, reason: str | None) -> bool:
     """Whether a drain with that reason has finished."""
     if cordon is None or not cordon.released or cordon.drain:
         return False
-    return (reason or cordon.reason) in _drain_reasons(cordon)
+    return (reason or cordon.reason) in cordon.drained_for
 
 
 def after_reset(cordon: Cordon) -> Cordon | None:
@@ -54,7 +53,7 @@ def after_reset(cordon: Cordon) -> Cordon | None:
 
 def without_reason(cordon: Cordon, reason: str) -> Cordon | None:
     """What is left of a cordon once the part that has this reason is lifted."""
-    left = replace(cordon, drained_for=tuple(r for r in _drain_reasons(cordon) if r != reason))
+    left = replace(cordon, drained_for=tuple(r for r in cordon.drained_for if r != reason))
     if not left.drained_for:
         left = replace(left, drain=None, released=cordon.released and cordon.reset is not None)
     elif cordon.drain and cordon.drain.request.reason == reason:
@@ -65,12 +64,6 @@ def without_reason(cordon: Cordon, reason: str) -> Cordon | None:
         reset = replace(cordon.reset, own_cordon=True)
         return replace(left, reason=BEING_RESET, other_reasons=(), reset=reset)
     return None
-
-
-def _drain_reasons(cordon: Cordon) -> tuple[str, ...]:
-    """Release 94a0af2 kept one reason, so that is the drain's where there was a drain."""
-    is_drained = cordon.drain or (cordon.released and not cordon.reset)
-    return cordon.drained_for or ((cordon.reason,) if is_drained else ())
 
 
 def _is_only_for_reset(cordon: Cordon) -> bool:

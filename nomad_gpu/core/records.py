@@ -130,7 +130,7 @@ class Intent:
     # The faults (by key) and waits for old holders (by device) that an operator has ended.
     # The value is when that one began, so that a later one is not ended with it.
     cleared: dict[str, float] = field(default_factory=dict)
-    evaluation_asked: float = 0.0  # like Observed's; only earlier releases set it
+    evaluation_asked: float = 0.0  # unused: Observed has it now
     retired: str = ""  # the running plugin's identity, once `uninstall` has removed its launcher
     lost: str = ""  # why the cordons are unknown, which keeps every GPU out of service
     resets: dict[str, Reset] = field(default_factory=dict)  # the latest of each GPU

@@ -16,7 +16,7 @@ from nomad_gpu.core.advance import News, advance, has_timers, needs_new_scan
 from nomad_gpu.core.health.cautions import xid_gaps
 from nomad_gpu.core.health.faults import FOREIGN_PROCESS
 from nomad_gpu.core.known_gpus import with_silences
-from nomad_gpu.core.mig.old_names import given_under_driver_names, has_added_suffix, with_old_names
+from nomad_gpu.core.mig.old_names import has_added_suffix, with_old_names
 from nomad_gpu.core.offers.inventory import Inventory, build_inventory, one_for_each_device
 from nomad_gpu.core.offers.summary import summarize
 from nomad_gpu.core.offers.warnings import warnings_about
@@ -96,8 +96,7 @@ class Monitor:
             time.sleep(SHORTEST_PERIOD)
 
     def _load(self) -> None:
-        stored = self._cache.load_observed()
-        self._observed = with_old_names(stored, given_under_driver_names(stored), clock.now(stored))
+        self._observed = self._cache.load_observed()
         self._host = HostWatch(self._observed, self._config, mends_nodes=True)
         for card in self._observed.cards:  # opening one that hangs could hang the first scan
             if card.hung and card.epoch == driver_files.epoch():
@@ -294,7 +293,7 @@ class Monitor:
         inventory = replace(
             inventory,
             summary=summarize(observed, intent, inventory, self._config, self._scan.failures, step),
-            evaluation_asked=max(intent.evaluation_asked, observed.evaluation_asked),
+            evaluation_asked=observed.evaluation_asked,
         )
         if inventory == old.inventory:
             inventory = old.inventory  # readers tell a change by identity

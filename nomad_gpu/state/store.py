@@ -19,6 +19,7 @@ from nomad_gpu.state.files import DamagedError
 from nomad_gpu.state.history import Entry, History
 from nomad_gpu.state.runs import RunLocks
 from nomad_gpu.state.stops import StopJournal
+from nomad_gpu.state.upgrade import runs_without_lock, upgraded_intent, upgraded_observed
 
 T = TypeVar("T")
 
@@ -72,7 +73,7 @@ class Store:
 
     def read_intent(self) -> Intent:
         lost = Intent(lost=str(CORDONS_LOST))
-        intent = self.with_stalls(self._read(self._intent, lost) or Intent())
+        intent = self.with_stalls(upgraded_intent(self._read(self._intent, lost) or Intent()))
         if intent.retired and not ((now := self.read_status()) and now.started == intent.retired):
             intent.retired = ""
         return intent
@@ -86,9 +87,7 @@ class Store:
         return intent if changes == intent.changes else replace(intent, changes=changes)
 
     def _is_running(self, change: Repartition) -> bool:
-        if change.run:
-            return self.runs.is_alive(change.run.id)
-        return change.started == process_identity(change.pid)  # an earlier release began it
+        return self.runs.is_alive(change.run.id) if change.run else runs_without_lock(change)
 
     def _read(self, path: Path, if_damaged: T) -> T | None:
         damage: list[str] = []
@@ -157,8 +156,9 @@ class Store:
     def read_observed(self) -> Observed:
         if observed := self._read_fallback(self._observed, Observed):
             self.warnings = [f"the plugin cannot write to {self.folder}; run `nomad-gpu doctor`"]
-            return observed
-        return self._read(self._observed, Observed(health=Health(forgotten=True))) or Observed()
+        else:
+            observed = self._read(self._observed, Observed(health=Health(forgotten=True)))
+        return upgraded_observed(observed or Observed())
 
     def write_observed(self, observed: Observed, with_spare: bool = True) -> None:
         with self._or_in_fallback(self._observed, observed):

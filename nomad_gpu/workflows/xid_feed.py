@@ -45,7 +45,7 @@ class XidFeed:
         if position:
             return backlog
         if any(card.epoch.boot == self._boot for card in stored.cards):
-            return []  # an earlier release was watching, and its faults may have been cleared
+            return []  # it watched by events alone, and those faults may have been cleared
         # It was never installed before.
         return [each for each in backlog if each.at > time.monotonic() - _RECENT]
 

@@ -22,7 +22,7 @@ def pip(python, *arguments):
 def test_offline_install_and_upgrade_under_a_running_job(cluster, tmp_path):
     source, wheels, venv = tmp_path / "source", tmp_path / "wheels", tmp_path / "venv"
     shutil.copytree(REPOSITORY / "nomad_gpu", source / "nomad_gpu")
-    for name in ("pyproject.toml", "setup.py", "README.md"):
+    for name in ("pyproject.toml", "README.md"):
         shutil.copy(REPOSITORY / name, source)
     pip(sys.executable, "wheel", "--wheel-dir", wheels, source)
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)

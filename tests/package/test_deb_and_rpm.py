@@ -144,18 +144,6 @@ def test_a_package_takes_over_from_the_first_release_s_virtual_environment(
     assert job_is_undisturbed()
     assert "nomad-gpu uninstall" in root.run(*REMOVE[kind], "nomad-gpu", status=1)
 
-    # The way back, as the upgrade notes give it.
-    root.run(python, "-m", "venv", "/opt/old")
-    root.run("/opt/old/bin/pip", "install", "--no-index", "-f", first_wheels, "nomad-gpu")
-    root.run("/opt/old/bin/nomad-gpu", "install")
-    node.stop()
-    cluster.start_client(node)
-    root.run(*REMOVE[kind], "nomad-gpu")
-    wait_for_version(node, "0.1.0")
-    cluster.wait_for_healthy(node, [node.gpus.uuid(0), node.gpus.uuid(1)])
-    assert not (root / "opt/nomad-gpu").exists()
-    assert job_is_undisturbed()
-
 
 def test_the_demo_runs_from_the_deb(nomad, built, bare):
     bare.run(*INSTALL["deb"], built("deb"))

@@ -37,6 +37,14 @@ def test_the_whole_history_is_read():
     assert missing_from(read, stored) == []
 
 
+def test_a_drain_that_kept_no_reason_of_its_own_has_its_cordon_s():
+    cordons = Store(STORED).read_intent().cordons.values()
+    assert {each.reason: each.drained_for for each in cordons} == {
+        "the fan is loud": (),
+        "to be replaced": ("to be replaced",),
+    }
+
+
 def copy_for(gpus, stored, folder):
     """Copies a released state_dir, and makes `gpus` the machine on which it was written."""
     cards = Store(stored).read_observed().cards

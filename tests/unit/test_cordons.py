@@ -3,8 +3,9 @@
 import random
 
 from nomad_gpu.core import cordons
-from nomad_gpu.core.records import Cordon, PendingReset
+from nomad_gpu.core.records import Cordon, Intent, PendingReset
 from nomad_gpu.core.requests import Operation, Request, Run, Source
+from nomad_gpu.state.upgrade import upgraded_intent
 
 FAILED_RESET = Cordon("its reset failed", 0, True, PendingReset(None, True, failed=True))
 
@@ -24,7 +25,8 @@ def test_a_drain_and_an_unfinished_reset_each_outlast_the_other():
 
 
 def test_a_drain_that_an_earlier_release_stored_outlasts_a_later_one():
-    left = cordons.without_reason(drained(Cordon("RMA", 0, released=True), "upgrade"), "upgrade")
+    stored = upgraded_intent(Intent(cordons={"GPU-a": Cordon("RMA", 0, released=True)}))
+    left = cordons.without_reason(drained(stored.cordons["GPU-a"], "upgrade"), "upgrade")
     assert (left.reasons, left.released) == (["RMA"], True)
 
 

@@ -1,7 +1,7 @@
 """Finds the instances that a job may hold under the driver's own name, which has no `+me`.
 
-HashiCorp's plugin and nomad-gpu 0.2.0 offer such an instance under that name. Nomad counts use by
-name, so under the name with the suffix it would look free.
+HashiCorp's plugin offers such an instance under that name. Nomad counts use by name, so under the
+name with the suffix it would look free.
 """
 
 from collections.abc import Iterable
@@ -15,15 +15,6 @@ from nomad_gpu.model import Device
 def has_added_suffix(device: Device) -> bool:
     """Whether the device's name is the driver's with a suffix added."""
     return device.mig is not None and device.mig.name not in (None, device.name)
-
-
-def given_under_driver_names(observed: Observed) -> list[Device]:
-    """The instances that a task was last given under the driver's own name."""
-    return [
-        device
-        for device in observed.devices
-        if device.mig and observed.names.get(device.uuid) == device.mig.name
-    ]
 
 
 def with_old_names(observed: Observed, held: Iterable[Device], now: float) -> Observed:
