@@ -18,7 +18,7 @@ from nomad_gpu.nomad.responses import AllocationTasks, newest_task_with
 _ALLOCATIONS = b"allocations"
 
 
-class _Entry(msgspec.Struct):
+class _StoredAllocation(msgspec.Struct):
     """What the client stores for an allocation."""
 
     Alloc: AllocationTasks
@@ -32,7 +32,7 @@ def stored_task_with(ids: Sequence[str], agent_pid: int) -> DeviceTask | None:
             for allocation_id in database.keys(_ALLOCATIONS):
                 stored = database.value(_ALLOCATIONS, allocation_id, b"alloc")
                 if stored and ids[0].encode() in stored:
-                    found.append(msgspec.msgpack.decode(stored, type=_Entry).Alloc)
+                    found.append(msgspec.msgpack.decode(stored, type=_StoredAllocation).Alloc)
     except (OSError, BoltError, msgspec.DecodeError, UnicodeDecodeError) as error:
         raise StateError(f"cannot read the agent's state.db: {error}") from None
     return newest_task_with(ids, found)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nomad_gpu import reading
+from nomad_gpu import user_files
 from nomad_gpu.agent import hcl1, hcl1_json
 from nomad_gpu.agent.hcl1 import Block, HclValue, Item, List
 from nomad_gpu.agent.hcl1_tokens import HclSyntaxError, mistake
@@ -79,11 +79,11 @@ class ConfigFile:
 
 def read_file(path: Path) -> ConfigFile:
     """Raises ConfigError. An OSError is left to the caller."""
-    data = reading.read_limited(path, _LARGEST_FILE)
+    data = user_files.read_limited(path, _LARGEST_FILE)
     if data.startswith(codecs.BOM_UTF8):
         cause = f"{path} starts with a byte order mark, which Nomad refuses"
         raise ConfigError(cause, fix="remove it")
-    text = reading.as_text(data, path)
+    text = user_files.as_text(data, path)
     parse = hcl1_json.parse if text.lstrip().startswith("{") else hcl1.parse
     try:
         root = parse(text)

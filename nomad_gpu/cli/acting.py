@@ -9,7 +9,7 @@ import click
 from nomad_gpu.cli import rollout
 from nomad_gpu.cli.answer import agrees_to_stop, answered, with_outcome
 from nomad_gpu.cli.context import Context
-from nomad_gpu.cli.options import Aim
+from nomad_gpu.cli.options import RolloutOptions
 from nomad_gpu.cli.views.nodes import node_as_json
 from nomad_gpu.cli.views.output import print_json, say, warn
 from nomad_gpu.cli.views.plan import show_moves, show_plan
@@ -19,23 +19,25 @@ from nomad_gpu.cluster.remote.previews import Preview, move_of
 from nomad_gpu.cluster.scheduling.forecast import Forecast
 from nomad_gpu.core.requests import Source
 from nomad_gpu.errors import RefusedError
-from nomad_gpu.workflows.commands.perform import Asker, perform
+from nomad_gpu.workflows.commands.perform import Caller, perform
 from nomad_gpu.workflows.commands.preview import preview, preview_of_plan
 from nomad_gpu.workflows.commands.selection import select_gpus
 from nomad_gpu.workflows.execution import Hooks
-from nomad_gpu.workflows.remote.rollout import Part, Result, parts_for
+from nomad_gpu.workflows.remote.rollout import NodeResult, Part, parts_for
 
 
-def act(context: Context, command: Command, aim: Aim, as_json: bool, yes: bool = False) -> None:
-    if aim.targets:
+def act(
+    context: Context, command: Command, options: RolloutOptions, as_json: bool, yes: bool = False
+) -> None:
+    if options.targets:
         parts: list[Part] = []
         with answered(as_json, lambda: rollout.parts_as_json(parts)):
-            rollout.roll_out(context, command, aim, yes, parts)
+            rollout.roll_out(context, command, options, yes, parts)
         return
     hooks = hooks_for(yes, shows_plan=command.action is Action.APPLY)
     with with_outcome(as_json) as outcome:
         selection = select_gpus(context.local, command)
-        perform(context.local, selection, Asker(Source.OPERATOR, hooks), outcome)
+        perform(context.local, selection, Caller(Source.OPERATOR, hooks), outcome)
 
 
 def hooks_for(yes: bool, shows_plan: bool) -> Hooks:
@@ -97,7 +99,7 @@ def show_previews(
     previews = [part.preview for part in parts if part.preview]
     left_out = [part for part in parts if part.preview is None]
     lines = [f"{part.name}: {part.error}" for part in left_out]
-    if not previews or any(part.result is not Result.NO_MATCH for part in left_out):
+    if not previews or any(part.result is not NodeResult.NO_MATCH for part in left_out):
         raise RefusedError("\n".join(lines))
     for line in lines:
         warn(line)

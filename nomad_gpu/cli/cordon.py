@@ -4,18 +4,28 @@ import click
 
 from nomad_gpu.cli.acting import act
 from nomad_gpu.cli.context import Context, json_option, pass_context
-from nomad_gpu.cli.options import Aim, aim_options, checked_reason, gpus_argument, reason_option
+from nomad_gpu.cli.options import (
+    RolloutOptions,
+    checked_reason,
+    gpus_argument,
+    reason_option,
+    rollout_options,
+)
 from nomad_gpu.cluster.remote.commands import Action, Command
 
 
 @click.command()
 @gpus_argument
 @reason_option
-@aim_options
+@rollout_options
 @json_option
 @pass_context
 def cordon(
-    context: Context, gpus: tuple[str, ...], reason: str | None, aim: Aim, as_json: bool
+    context: Context,
+    gpus: tuple[str, ...],
+    reason: str | None,
+    options: RolloutOptions,
+    as_json: bool,
 ) -> None:
     """Place no new work on a GPU (index, UUID or all). What runs there is left alone.
 
@@ -24,17 +34,21 @@ def cordon(
       nomad-gpu cordon 2 --reason "fan is failing"
       nomad-gpu cordon 2 --node gpu-07
     """
-    act(context, Command(Action.CORDON, gpus, reason or None), aim, as_json)
+    act(context, Command(Action.CORDON, gpus, reason or None), options, as_json)
 
 
 @click.command()
 @gpus_argument
 @click.option("--reason", callback=checked_reason, help="Lift only what has exactly this reason.")
-@aim_options
+@rollout_options
 @json_option
 @pass_context
 def uncordon(
-    context: Context, gpus: tuple[str, ...], reason: str | None, aim: Aim, as_json: bool
+    context: Context,
+    gpus: tuple[str, ...],
+    reason: str | None,
+    options: RolloutOptions,
+    as_json: bool,
 ) -> None:
     """Put a cordoned or drained GPU (index, UUID or all) back in service.
 
@@ -48,4 +62,4 @@ def uncordon(
     """
     if reason == "":  # as from a variable that is not set, which must not lift everything
         raise click.UsageError("--reason is empty; give the cordon's reason, or leave it out")
-    act(context, Command(Action.UNCORDON, gpus, reason), aim, as_json)
+    act(context, Command(Action.UNCORDON, gpus, reason), options, as_json)

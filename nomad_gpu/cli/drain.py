@@ -5,12 +5,12 @@ import click
 from nomad_gpu.cli.acting import act, show_previews
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import (
-    Aim,
     DrainFlags,
-    aim_options,
+    RolloutOptions,
     drain_options,
     gpus_argument,
     reason_option,
+    rollout_options,
 )
 from nomad_gpu.cli.views.output import say
 from nomad_gpu.cli.views.plan import moves_as_json, show_moves, warn_of_unknown
@@ -25,7 +25,7 @@ from nomad_gpu.workflows.execution import names_of
 @reason_option
 @drain_options
 @click.option("--dry-run", is_flag=True, help="Only say where each allocation would go.")
-@aim_options
+@rollout_options
 @json_option
 @pass_context
 def drain(
@@ -34,7 +34,7 @@ def drain(
     reason: str | None,
     flags: DrainFlags,
     dry_run: bool,
-    aim: Aim,
+    options: RolloutOptions,
     as_json: bool,
 ) -> None:
     """Cordon a GPU (index, UUID or all), move its allocations, and let go of it.
@@ -50,10 +50,10 @@ def drain(
     """
     command = Command(Action.DRAIN, gpus, reason or None, flags.deadline, flags.force)
     if not dry_run:
-        act(context, command, aim, as_json, flags.yes)
+        act(context, command, options, as_json, flags.yes)
         return
     to_json = _dry_run_as_json if as_json else None
-    plans = show_previews(context, command, aim.targets, _show_dry_run, to_json)
+    plans = show_previews(context, command, options.targets, _show_dry_run, to_json)
     if any(plan.nomad_problem for plan in plans):
         raise SystemExit(1)
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import click
 
 from nomad_gpu.cli.context import Context, json_option, pass_context
-from nomad_gpu.cli.inputs import read_text
 from nomad_gpu.cli.job_variables import joined_variables
 from nomad_gpu.cli.views.history import with_sender
 from nomad_gpu.cli.views.output import print_json, say, say_wrapped, warn
@@ -21,6 +20,7 @@ from nomad_gpu.errors import RefusedError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.job_spec import Spec, as_nomad_reads
 from nomad_gpu.text import is_unicode, plural, timestamp
+from nomad_gpu.user_files import read_text
 from nomad_gpu.workflows.cluster.explain import Explanation, explain_job
 
 _LARGEST_FILE = 1 << 20

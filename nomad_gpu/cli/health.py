@@ -6,7 +6,7 @@ import click
 
 from nomad_gpu.cli.acting import act
 from nomad_gpu.cli.context import Context, json_option, pass_context
-from nomad_gpu.cli.options import Aim, aim_options, gpus_argument, target_options
+from nomad_gpu.cli.options import RolloutOptions, gpus_argument, rollout_options, target_options
 from nomad_gpu.cli.views.nodes import is_faulty
 from nomad_gpu.cli.views.output import print_json, say, say_all, warn
 from nomad_gpu.cli.views.troubles import troubles_as_json, troubles_table
@@ -134,10 +134,10 @@ def _show(gpu: dict[str, Any]) -> None:
 
 @health.command()
 @gpus_argument
-@aim_options
+@rollout_options
 @json_option
 @pass_context
-def clear(context: Context, gpus: tuple[str, ...], aim: Aim, as_json: bool) -> None:
+def clear(context: Context, gpus: tuple[str, ...], options: RolloutOptions, as_json: bool) -> None:
     """Forget the faults of a GPU (index, UUID or all). Exits 1 if the driver still reports one.
 
     A GPU that has been missing since a reboot is forgotten altogether.
@@ -147,4 +147,4 @@ def clear(context: Context, gpus: tuple[str, ...], aim: Aim, as_json: bool) -> N
       nomad-gpu health clear 2
       nomad-gpu health clear 2 --node gpu-07
     """
-    act(context, Command(Action.CLEAR, gpus), aim, as_json)
+    act(context, Command(Action.CLEAR, gpus), options, as_json)

@@ -10,15 +10,14 @@ from msgspec.structs import replace
 
 from nomad_gpu.cli.acting import act, one_preview, show_previews
 from nomad_gpu.cli.context import Context, json_option, pass_context
-from nomad_gpu.cli.inputs import read_bytes
 from nomad_gpu.cli.options import (
-    Aim,
     Callback,
     Decorator,
     DrainFlags,
-    aim_options,
+    RolloutOptions,
     complete_gpu,
     drain_options,
+    rollout_options,
     target_options,
 )
 from nomad_gpu.cli.views.output import print_json, print_table, say
@@ -36,6 +35,7 @@ from nomad_gpu.core.mig.layout import (
 from nomad_gpu.core.selection import ALL
 from nomad_gpu.errors import ConfigError, RefusedError
 from nomad_gpu.text import printable
+from nomad_gpu.user_files import read_bytes
 
 _gpu_option = click.option(
     "--gpu",
@@ -109,10 +109,12 @@ def plan(context: Context, /, targets: Targets, as_json: bool, **layout: Any) ->
 @mig.command()
 @_layout_options
 @drain_options
-@aim_options
+@rollout_options
 @json_option
 @pass_context
-def apply(context: Context, /, flags: DrainFlags, aim: Aim, as_json: bool, **layout: Any) -> None:
+def apply(
+    context: Context, /, flags: DrainFlags, options: RolloutOptions, as_json: bool, **layout: Any
+) -> None:
     """Re-partition, moving only the allocations on instances that go.
 
     If this is interrupted, running it again finishes the job.
@@ -128,10 +130,10 @@ def apply(context: Context, /, flags: DrainFlags, aim: Aim, as_json: bool, **lay
     except ConfigError as error:
         if as_json:
             print_json(
-                {"changed": False, "nodes" if aim.targets else "gpus": [], "error": str(error)}
+                {"changed": False, "nodes" if options.targets else "gpus": [], "error": str(error)}
             )
         raise
-    act(context, command, aim, as_json, flags.yes)
+    act(context, command, options, as_json, flags.yes)
 
 
 @mig.command()

@@ -65,7 +65,7 @@ class DrainFlags:
 
 
 @dataclass(frozen=True)
-class Aim:
+class RolloutOptions:
     """Which nodes a command is for, and how it is rolled out. With no targets, it runs here."""
 
     targets: Targets
@@ -84,16 +84,16 @@ def _names(arguments: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
-def _aim(
+def _rollout_options(
     node: tuple[str, ...],
     node_pool: tuple[str, ...],
     max_parallel: int | None,
     skip_unavailable: bool,
-) -> Aim:
+) -> RolloutOptions:
     targets = _targets(node, node_pool)
     if not targets and (max_parallel or skip_unavailable):
         raise click.UsageError("--max-parallel and --skip-unavailable need --node or --node-pool")
-    return Aim(targets, max_parallel or 1, skip_unavailable)
+    return RolloutOptions(targets, max_parallel or 1, skip_unavailable)
 
 
 def _as_one(name: str, make: Callable[..., object], *options: Decorator) -> Decorator:
@@ -147,9 +147,9 @@ _TARGET_OPTIONS = (
     ),
 )
 target_options = _as_one("targets", _targets, *_TARGET_OPTIONS)
-aim_options = _as_one(
-    "aim",
-    _aim,
+rollout_options = _as_one(
+    "options",
+    _rollout_options,
     *_TARGET_OPTIONS,
     click.option(
         "--max-parallel",

@@ -4,18 +4,28 @@ import click
 
 from nomad_gpu.cli.acting import act
 from nomad_gpu.cli.context import Context, json_option, pass_context
-from nomad_gpu.cli.options import Aim, DrainFlags, aim_options, drain_options, gpus_argument
+from nomad_gpu.cli.options import (
+    DrainFlags,
+    RolloutOptions,
+    drain_options,
+    gpus_argument,
+    rollout_options,
+)
 from nomad_gpu.cluster.remote.commands import Action, Command
 
 
 @click.command()
 @gpus_argument
 @drain_options
-@aim_options
+@rollout_options
 @json_option
 @pass_context
 def reset(
-    context: Context, gpus: tuple[str, ...], flags: DrainFlags, aim: Aim, as_json: bool
+    context: Context,
+    gpus: tuple[str, ...],
+    flags: DrainFlags,
+    options: RolloutOptions,
+    as_json: bool,
 ) -> None:
     """Drain a GPU (index, UUID or all), reset it, and put it back in service.
 
@@ -28,4 +38,4 @@ def reset(
       nomad-gpu reset 2 --node gpu-07
     """
     command = Command(Action.RESET, gpus, deadline=flags.deadline, force=flags.force)
-    act(context, command, aim, as_json, flags.yes)
+    act(context, command, options, as_json, flags.yes)

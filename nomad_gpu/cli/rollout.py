@@ -10,7 +10,7 @@ import click
 
 from nomad_gpu.cli.answer import agrees_to_stop
 from nomad_gpu.cli.context import Context
-from nomad_gpu.cli.options import Aim
+from nomad_gpu.cli.options import RolloutOptions
 from nomad_gpu.cli.views.aiming import aimed
 from nomad_gpu.cli.views.nodes import node_as_json
 from nomad_gpu.cli.views.output import say, warn
@@ -25,10 +25,10 @@ from nomad_gpu.workflows.execution import names_of
 from nomad_gpu.workflows.remote.exchange import Exchange
 from nomad_gpu.workflows.remote.reset_rollouts import RolloutRecord
 from nomad_gpu.workflows.remote.rollout import (
+    NodeResult,
     Part,
-    Result,
     Rollout,
-    Watcher,
+    RolloutHooks,
     may_compete,
     parts_for,
 )
@@ -40,29 +40,31 @@ def plan(context: Context, command: Command, parts: Sequence[Part]) -> None:
     """Gives each part its node's plan, or the reason why it has none."""
     exchange = _exchange(context, command, secrets.token_hex(8))
     with closing(exchange), redirect_stdout(sys.stderr):
-        Rollout(exchange, parts, _Progress(parts, yes=False).watcher).plan()
+        Rollout(exchange, parts, _RolloutProgress(parts, yes=False).hooks).plan()
 
 
-def roll_out(context: Context, command: Command, aim: Aim, yes: bool, parts: list[Part]) -> None:
+def roll_out(
+    context: Context, command: Command, options: RolloutOptions, yes: bool, parts: list[Part]
+) -> None:
     """Plans, asks and runs. `parts` is filled in, and says how far it got if this raises."""
-    parts += parts_for(context.operator, aim.targets)
-    _name_unavailable(parts, aim.skip_unavailable)
-    record = RolloutRecord(Variables(context.operator), command, aim.targets, len(parts))
+    parts += parts_for(context.operator, options.targets)
+    _name_unavailable(parts, options.skip_unavailable)
+    record = RolloutRecord(Variables(context.operator), command, options.targets, len(parts))
     with closing(_exchange(context, command, record.id)) as exchange:
-        rollout = Rollout(exchange, parts, _Progress(parts, yes).watcher)
+        rollout = Rollout(exchange, parts, _RolloutProgress(parts, yes).hooks)
         rollout.plan()
         _show_plans(command, parts)
         check_older_nodes(command, parts)
         _require_sound_plans(parts)
-        _show_pace(parts, aim.max_parallel)
+        _show_pace(parts, options.max_parallel)
         moves = [move for part in parts if part.preview for move in part.preview.moves]
         if moves and not (yes or agrees_to_stop(moves)):
             raise click.Abort
         record.begin()
-        ending = _run(rollout, aim.max_parallel, yes)
+        ending = _run(rollout, options.max_parallel, yes)
     if lines := [*ending, *_failures(parts)]:
         raise RefusedError("\n".join([*lines, _tally(parts)] if len(parts) > 1 else lines))
-    if all(part.result is not Result.UNAVAILABLE for part in parts):
+    if all(part.result is not NodeResult.UNAVAILABLE for part in parts):
         record.finish()
     if len(parts) > 1:
         say(_tally(parts), "bold")
@@ -109,7 +111,9 @@ def parts_as_json(parts: Sequence[Part]) -> dict[str, object]:
 
 
 def _name_unavailable(parts: Sequence[Part], skip: bool) -> None:
-    lines = [f"{each.name}: {each.error}" for each in parts if each.result is Result.UNAVAILABLE]
+    lines = [
+        f"{each.name}: {each.error}" for each in parts if each.result is NodeResult.UNAVAILABLE
+    ]
     if len(lines) == len(parts):
         raise RefusedError("\n".join([*lines, _UNCHANGED]))
     if lines and not skip:
@@ -124,7 +128,7 @@ def _show_plans(command: Command, parts: Sequence[Part]) -> None:
     for part in parts:
         planned = part.preview
         if planned is None:
-            if part.result is Result.NO_MATCH and len(parts) > 1:
+            if part.result is NodeResult.NO_MATCH and len(parts) > 1:
                 say(f"{part.name} is left as it is: {part.error}")
         elif planned.is_done:
             say(f"{part.name}: nothing to do on {names_of(planned.gpus)}.")
@@ -141,7 +145,7 @@ def _show_plans(command: Command, parts: Sequence[Part]) -> None:
 
 
 def _show_pace(parts: Sequence[Part], max_parallel: int) -> None:
-    if (to_do := sum(part.result is Result.NOT_STARTED for part in parts)) > 1:
+    if (to_do := sum(part.result is NodeResult.NOT_STARTED for part in parts)) > 1:
         say(f"That is {to_do} nodes, {min(max_parallel, to_do)} at a time, until one fails.")
     if max_parallel > 1 and may_compete(parts):
         warn(
@@ -158,10 +162,14 @@ def check_older_nodes(command: Command, parts: Sequence[Part]) -> None:
     if command.action not in (Action.DRAIN, Action.RESET, Action.APPLY):
         return
     for part in parts:
-        if part.result is not Result.NOT_STARTED or not part.preview or part.preview.spares_work:
+        if (
+            part.result is not NodeResult.NOT_STARTED
+            or not part.preview
+            or part.preview.spares_work
+        ):
             continue
         if not command.force and command.deadline is None:
-            part.result = Result.FAILED
+            part.result = NodeResult.FAILED
             part.error = (
                 "its plugin is an older one, which would stop batch jobs and services that have "
                 "nowhere to go; upgrade it, or give --deadline to allow that"
@@ -177,33 +185,33 @@ def check_older_nodes(command: Command, parts: Sequence[Part]) -> None:
 def _require_sound_plans(parts: Sequence[Part]) -> None:
     nothing_matches = not any(part.preview for part in parts)
     for part in parts:
-        if part.result is Result.NOT_STARTED and part.preview and part.preview.obstacle:
-            part.result, part.error = Result.FAILED, part.preview.obstacle
-        elif part.result is Result.NO_MATCH and nothing_matches:
-            part.result = Result.FAILED
+        if part.result is NodeResult.NOT_STARTED and part.preview and part.preview.obstacle:
+            part.result, part.error = NodeResult.FAILED, part.preview.obstacle
+        elif part.result is NodeResult.NO_MATCH and nothing_matches:
+            part.result = NodeResult.FAILED
     if failures := _failures(parts):
         raise RefusedError("\n".join([*failures, "No node was changed"]))
 
 
 def _failures(parts: Sequence[Part]) -> list[str]:
-    failed = [part for part in parts if part.result is Result.FAILED]
+    failed = [part for part in parts if part.result is NodeResult.FAILED]
     return [f"{p.name}: {aimed(line, p.node)}" for p in failed for line in p.error.split("\n")]
 
 
 def _tally(parts: Sequence[Part]) -> str:
-    counts = {result: sum(part.result is result for part in parts) for result in Result}
+    counts = {result: sum(part.result is result for part in parts) for result in NodeResult}
     tally = ", ".join(f"{count} {result.value}" for result, count in counts.items() if count)
-    if counts[Result.FAILED] or counts[Result.NOT_STARTED]:
+    if counts[NodeResult.FAILED] or counts[NodeResult.NOT_STARTED]:
         return f"Of {plural(len(parts), 'node')}: {tally}. Running it again skips what is done"
     return f"Of {plural(len(parts), 'node')}: {tally}."
 
 
-class _Progress:
+class _RolloutProgress:
     """Prints what the nodes say. With several, each line begins with its node."""
 
     def __init__(self, parts: Sequence[Part], yes: bool) -> None:
         self._parts, self._is_one, self._yes = parts, len(parts) == 1, yes
-        self.watcher = Watcher(self._on_line, self._on_end, self._confirm)
+        self.hooks = RolloutHooks(self._on_line, self._on_end, self._confirm)
 
     def _on_line(self, part: Part, line: Line) -> None:
         text = aimed(line.text, part.node)
@@ -211,7 +219,7 @@ class _Progress:
 
     def _on_end(self, part: Part) -> None:
         if not self._is_one:
-            left = sum(each.result is Result.NOT_STARTED for each in self._parts)
+            left = sum(each.result is NodeResult.NOT_STARTED for each in self._parts)
             say(
                 f"{part.name}: {part.result.value}, with {left} to go",
                 "red" if part.error else "green",

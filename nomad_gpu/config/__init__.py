@@ -10,7 +10,16 @@ from nomad_gpu.config import schema
 from nomad_gpu.config.address import ADDRESS
 from nomad_gpu.config.health import HealthPolicy
 from nomad_gpu.config.mig_on_demand import MigOnDemand
-from nomad_gpu.config.schema import DURATION, FLAG, TEXT, TEXTS, Block, one_of, setting, text_that
+from nomad_gpu.config.schema import (
+    DURATION,
+    FLAG,
+    TEXT,
+    TEXTS,
+    BlockKind,
+    one_of,
+    setting,
+    text_that,
+)
 from nomad_gpu.config.share import Share
 
 
@@ -66,10 +75,10 @@ class Config:
     remote_control: bool = setting(FLAG, False)
     drain_deadline: float | None = setting(DURATION, None)  # see drain_seconds
     metrics_address: str = setting(_LISTEN, "")
-    nomad: NomadAccess = setting(Block(NomadAccess), NomadAccess())
-    share: tuple[Share, ...] = setting(Block(Share, repeatable=True), ())
-    mig_on_demand: tuple[MigOnDemand, ...] = setting(Block(MigOnDemand, repeatable=True), ())
-    health: HealthPolicy = setting(Block(HealthPolicy), HealthPolicy())
+    nomad: NomadAccess = setting(BlockKind(NomadAccess), NomadAccess())
+    share: tuple[Share, ...] = setting(BlockKind(Share, repeatable=True), ())
+    mig_on_demand: tuple[MigOnDemand, ...] = setting(BlockKind(MigOnDemand, repeatable=True), ())
+    health: HealthPolicy = setting(BlockKind(HealthPolicy), HealthPolicy())
 
     def __post_init__(self) -> None:
         if not self.mig_device_type:
@@ -91,7 +100,7 @@ class Config:
         return bool(self.share) or self.mig_device_type != "gpu" or self.group_by != "model"
 
     @property
-    def containers_need_nodes(self) -> bool:
+    def containers_need_dev_files(self) -> bool:
         """Whether containers too are given /dev nodes, by Nomad or through CDI."""
         return self.device_delivery != "runtime" or self.cdi
 

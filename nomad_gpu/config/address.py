@@ -2,7 +2,7 @@
 
 from urllib.parse import urlsplit
 
-from nomad_gpu.config.schema import TEXT, Value
+from nomad_gpu.config.schema import TEXT, ValueKind
 from nomad_gpu.text import hide_password
 
 EXAMPLES = 'a URL such as "http://127.0.0.1:4646" or "unix:///run/nomad.sock"'
@@ -43,4 +43,4 @@ def _address(raw: object) -> str:
     return address
 
 
-ADDRESS = Value("string", EXAMPLES, _address)
+ADDRESS = ValueKind("string", EXAMPLES, _address)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from nomad_gpu.config.schema import Value, list_of, one_of, setting, whole_number
+from nomad_gpu.config.schema import ValueKind, list_of, one_of, setting, whole_number
 from nomad_gpu.errors import ConfigError
 
-_XIDS = Value(
+_XIDS = ValueKind(
     "list(number)",
     "a list of numbers up to 999, such as [13, 31]",
     list_of(whole_number(1, 999).convert),
@@ -13,7 +13,7 @@ _XIDS = Value(
 # The signals that can be wrong on an unusual machine, and so can be turned off.
 OPTIONAL_SIGNALS = ("fabric", "compute_mode", "foreign_process", "query_errors")
 _SIGNAL = one_of(*OPTIONAL_SIGNALS)
-_SIGNALS = Value("list(string)", f"a list of {_SIGNAL.allowed}", list_of(_SIGNAL.convert))
+_SIGNALS = ValueKind("list(string)", f"a list of {_SIGNAL.allowed}", list_of(_SIGNAL.convert))
 
 
 @dataclass(frozen=True)

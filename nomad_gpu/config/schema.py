@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Value:
+class ValueKind:
     """A kind of attribute. `convert` raises ValueError for what `allowed` does not describe."""
 
     hcl_type: str
@@ -26,19 +26,19 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockKind:
     """A kind of setting that is a nested block, whose keys are the fields of `settings`."""
 
     settings: type
     repeatable: bool = False
 
 
-def setting(kind: Value | Block, default: T) -> T:
+def setting(kind: ValueKind | BlockKind, default: T) -> T:
     """A dataclass field that is also a config key."""
     return dataclasses.field(default=default, metadata={"kind": kind})
 
 
-def kinds(settings: type) -> dict[str, Value | Block]:
+def kinds(settings: type) -> dict[str, ValueKind | BlockKind]:
     """The kind of each key in a dataclass of settings."""
     return {field.name: field.metadata["kind"] for field in dataclasses.fields(settings)}
 
@@ -62,8 +62,8 @@ def parse(settings: type[T], given: object, prefix: str = "") -> T:
     return settings(**values)
 
 
-def _parse_one(kind: Value | Block, raw: object, key: str) -> object:
-    if isinstance(kind, Value):
+def _parse_one(kind: ValueKind | BlockKind, raw: object, key: str) -> object:
+    if isinstance(kind, ValueKind):
         try:
             return kind.convert(raw)
         except ValueError:
@@ -107,26 +107,26 @@ def list_of(item: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:
     return convert
 
 
-def text_that(allowed: str, test: Callable[[str], object]) -> Value:
+def text_that(allowed: str, test: Callable[[str], object]) -> ValueKind:
     def convert(raw: object) -> str:
         if not test(text := _text(raw)):
             raise ValueError
         return text
 
-    return Value("string", allowed, convert)
+    return ValueKind("string", allowed, convert)
 
 
-def whole_number(least: int, most: int) -> Value:
+def whole_number(least: int, most: int) -> ValueKind:
     def convert(raw: object) -> int:
         number = float(_text(raw))
         if not (least <= number <= most and number.is_integer()):
             raise ValueError
         return int(number)
 
-    return Value("number", f"a whole number from {least} to {most}", convert)
+    return ValueKind("number", f"a whole number from {least} to {most}", convert)
 
 
-def patterns_such_as(example: str, item: Callable[[object], str] = _text) -> Value:
+def patterns_such_as(example: str, item: Callable[[object], str] = _text) -> ValueKind:
     """A list that means everything if left out. An empty one, as from a template, is wrong."""
 
     def convert(raw: object) -> tuple[str, ...]:
@@ -134,17 +134,17 @@ def patterns_such_as(example: str, item: Callable[[object], str] = _text) -> Val
             raise ValueError
         return list_of(item)(raw)
 
-    return Value("list(string)", f"a list such as {example}, or left out for all", convert)
+    return ValueKind("list(string)", f"a list such as {example}, or left out for all", convert)
 
 
-def one_of(*choices: str) -> Value:
+def one_of(*choices: str) -> ValueKind:
     return text_that(" or ".join(f'"{choice}"' for choice in choices), lambda text: text in choices)
 
 
-TEXT = Value("string", "a string", _text)
-FLAG = Value("bool", "true or false", _flag)
-TEXTS = Value("list(string)", 'a list of strings, such as ["a", "b"]', list_of(_text))
-DURATION = Value(
+TEXT = ValueKind("string", "a string", _text)
+FLAG = ValueKind("bool", "true or false", _flag)
+TEXTS = ValueKind("list(string)", 'a list of strings, such as ["a", "b"]', list_of(_text))
+DURATION = ValueKind(
     "string",
     'a duration with a unit, such as "30s" or "5m"',
     lambda raw: parse_duration(_text(raw)),

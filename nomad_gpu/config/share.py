@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nomad_gpu.config.schema import FLAG, Value, one_of, patterns_such_as, setting, whole_number
+from nomad_gpu.config.schema import FLAG, ValueKind, one_of, patterns_such_as, setting, whole_number
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.text import parse_mebibytes
 
@@ -16,7 +16,7 @@ def _unit(raw: object) -> int:
     return mib
 
 
-_UNIT = Value("string", f'a size of {_SMALLEST_UNIT_MIB}MiB or more, such as "1GiB"', _unit)
+_UNIT = ValueKind("string", f'a size of {_SMALLEST_UNIT_MIB}MiB or more, such as "1GiB"', _unit)
 _MATCH = patterns_such_as('["NVIDIA L4", "1g.20gb"]')
 
 

@@ -27,9 +27,9 @@ class News:
     silences: Sequence[Failure] = ()  # the GPUs that are lost or hung, as known between scans
     events: Sequence[Event] = ()
     kernel_log: LogPosition | None = None  # how far `events` reach in it
-    # These two become the fields of Observed that have the same names.
+    # These two become Observed's `foreign` and `node_problems`.
     foreign: Mapping[str, str] | None = None
-    node_problems: Mapping[str, Problem] | None = None
+    dev_file_problems: Mapping[str, Problem] | None = None
     in_use: Collection[str] = ()  # the new devices on which an allocation has a process
     allocations: Sequence[Allocation] | None = None
     all_visible: bool = False  # whether `allocations` has those of every namespace
@@ -37,7 +37,7 @@ class News:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PassResult:
     """The result of a pass, and what in it is worth writing down."""
 
     observed: Observed
@@ -46,7 +46,9 @@ class Outcome:
     relaid: Sequence[tuple[Gpu, Gpu]]  # the GPUs whose MIG layout changed, before and after
 
 
-def advance(observed: Observed, intent: Intent, news: News, config: Config, now: float) -> Outcome:
+def advance(
+    observed: Observed, intent: Intent, news: News, config: Config, now: float
+) -> PassResult:
     """Takes in the news. Each step judges by the result of the one before.
 
     `intent` must be no newer than the latest scan wherever it asks for one (see `needs_new_scan`).
@@ -62,8 +64,8 @@ def advance(observed: Observed, intent: Intent, news: News, config: Config, now:
     # 2. What stands in a task's way on them.
     if news.foreign is not None:
         seen = replace(seen, foreign=dict(news.foreign))
-    if news.node_problems is not None:
-        seen = replace(seen, node_problems=dict(news.node_problems))
+    if news.dev_file_problems is not None:
+        seen = replace(seen, node_problems=dict(news.dev_file_problems))
 
     # 3. Their faults.
     health = assess(seen, news.events, intent, config, now)
@@ -78,7 +80,7 @@ def advance(observed: Observed, intent: Intent, news: News, config: Config, now:
     if not news.awaits_nomad:
         seen = with_names_settled(seen, config, news.allocations or (), news.all_visible, now)
 
-    return Outcome(observed if seen == observed else seen, health.raised, health.cleared, relaid)
+    return PassResult(observed if seen == observed else seen, health.raised, health.cleared, relaid)
 
 
 def needs_new_scan(before: Intent, after: Intent) -> bool:

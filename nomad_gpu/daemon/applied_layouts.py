@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe
-from nomad_gpu.core.mig.restore import Verdict, judge
+from nomad_gpu.core.mig.restore import LayoutVerdict, judge
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.requests import Operation, Request, Source
 from nomad_gpu.errors import BusyError
@@ -36,12 +36,13 @@ class AppliedLayouts:
         due = [
             card
             for card, verdict in verdicts
-            if verdict is Verdict.RESTORE and (card.gpu.uuid, card.epoch) not in self._given_up
+            if verdict is LayoutVerdict.RESTORE
+            and (card.gpu.uuid, card.epoch) not in self._given_up
         ]
         if due and self._restore(observed, due):
             return  # the other verdicts are about an older scan now
         for card, verdict in verdicts:
-            if verdict in (Verdict.CONFIRM, Verdict.FORGET):
+            if verdict in (LayoutVerdict.CONFIRM, LayoutVerdict.FORGET):
                 self._update(card, verdict, intent.revision)
 
     def _restore(self, observed: Observed, due: Sequence[KnownGpu]) -> bool:
@@ -65,12 +66,12 @@ class AppliedLayouts:
             raise
         return True
 
-    def _update(self, card: KnownGpu, verdict: Verdict, revision: int) -> None:
+    def _update(self, card: KnownGpu, verdict: LayoutVerdict, revision: int) -> None:
         gpu, store = card.gpu, self._local.store
         with store.edit_intent() as intent:
             if intent.revision != revision:
                 return  # the verdict is about an older intent; it is made again at the next change
-            if verdict is Verdict.CONFIRM:
+            if verdict is LayoutVerdict.CONFIRM:
                 intent.layouts[gpu.uuid] = replace(intent.layouts[gpu.uuid], epoch=card.epoch)
                 return
             applied = describe(intent.layouts.pop(gpu.uuid).layout)

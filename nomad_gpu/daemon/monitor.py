@@ -97,7 +97,7 @@ class Monitor:
 
     def _load(self) -> None:
         self._observed = self._cache.load_observed()
-        self._host = HostWatch(self._observed, self._config, mends_nodes=True)
+        self._host = HostWatch(self._observed, self._config, mends_dev_files=True)
         for card in self._observed.cards:  # opening one that hangs could hang the first scan
             if card.hung and card.epoch == driver_files.epoch():
                 self._watcher.probes.suspect(silence_of(card))

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from nomad_gpu.config.health import HealthPolicy
-from nomad_gpu.core.advance import Outcome
+from nomad_gpu.core.advance import PassResult
 from nomad_gpu.core.health import xids
 from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.records import Observed
@@ -24,7 +24,7 @@ class PassLog:
         self._history, self._policy = history, policy
         self._logged_at: dict[tuple[str, int], float] = {}
 
-    def write(self, before: Observed, outcome: Outcome, events: Sequence[Event]) -> None:
+    def write(self, before: Observed, outcome: PassResult, events: Sequence[Event]) -> None:
         record = self._history.record
         # A GPU that an operator has written off is only among the earlier ones.
         gpus = {gpu.uuid: gpu for gpu in (*before.gpus, *outcome.observed.gpus)}

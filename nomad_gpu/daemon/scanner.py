@@ -7,11 +7,11 @@ from nomad_gpu import installation
 from nomad_gpu.config import Config
 from nomad_gpu.core.closing import Closing, to_close, waiting_for_others
 from nomad_gpu.core.records import Intent, Observed
-from nomad_gpu.daemon.schedule import Schedule
+from nomad_gpu.daemon.schedule import ScanSchedule
 from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.model import Scan
 from nomad_gpu.nvidia import driver_files
-from nomad_gpu.nvidia.device_nodes import mend_nodes
+from nomad_gpu.nvidia.device_nodes import mend_dev_files
 from nomad_gpu.nvidia.watcher import Watcher
 
 
@@ -19,7 +19,7 @@ class Scanner:
     """Makes the monitor's scans, in the watcher's session."""
 
     def __init__(self, config: Config, watcher: Watcher, warning_log: WarningLog) -> None:
-        self.schedule = Schedule(config.fingerprint_period)
+        self.schedule = ScanSchedule(config.fingerprint_period)
         self._config, self._watcher, self._warning_log = config, watcher, warning_log
         # What the latest scan was made under.
         self._closing = Closing()
@@ -58,7 +58,7 @@ class Scanner:
         self._warning_log.update("hardware", *_troubles(scan))
         self._warning_log.update("hiding", scan.hiding_problem)
         if scan.gpus:
-            mend_nodes(device for gpu in scan.gpus for device in gpu.devices)
+            mend_dev_files(device for gpu in scan.gpus for device in gpu.devices)
         return scan
 
     def scanned(self, scan: Scan, observed: Observed) -> None:

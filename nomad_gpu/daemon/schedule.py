@@ -14,7 +14,7 @@ _UNSURE_PERIOD = 10.0
 _CONFIRMATIONS = 9  # periodic scans in the standing session, between those in a new one
 
 
-class Schedule:
+class ScanSchedule:
     """The timer of the periodic scans. It runs faster while there is trouble."""
 
     def __init__(self, period: float) -> None:

@@ -27,7 +27,7 @@ _LONGEST_ID = 1000  # of a job, since it goes in each request's path
 _ENDS_LIKE_A_ROUTE = re.compile(r"/[a-z]+\Z")
 
 
-class _Versions(msgspec.Struct):
+class _JobVersions(msgspec.Struct):
     """The versions of a job that Nomad keeps."""
 
     Versions: list[Spec]
@@ -55,7 +55,7 @@ def read_spec(http: NomadHttp, namespace: str, job_id: str, stale: bool = False)
 def read_versions(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> dict[int, Spec]:
     """The versions of a job that Nomad keeps, by number."""
     path, query = f"{job_path(job_id)}/versions", {"namespace": namespace, **any_server(stale)}
-    return {each["Version"]: each for each in http.get(path, _Versions, **query).Versions}
+    return {each["Version"]: each for each in http.get(path, _JobVersions, **query).Versions}
 
 
 def read_job(http: NomadHttp, namespace: str, job_id: str, stale: bool) -> Spec | None:

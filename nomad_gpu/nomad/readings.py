@@ -17,7 +17,7 @@ from nomad_gpu.model import Readings
 from nomad_gpu.nomad.http import NomadHttp
 
 
-class _Value(msgspec.Struct):
+class _StatValue(msgspec.Struct):
     """One statistic. This class and those below have the field names of Nomad's JSON."""
 
     IntNumeratorVal: int | None = None
@@ -25,29 +25,29 @@ class _Value(msgspec.Struct):
     StringVal: str | None = None
 
 
-class _Values(msgspec.Struct):
+class _StatValues(msgspec.Struct):
     """The statistics of one id, by name."""
 
-    Attributes: dict[str, _Value] | None = None
+    Attributes: dict[str, _StatValue] | None = None
 
 
-class _Instance(msgspec.Struct):
+class _IdStats(msgspec.Struct):
     """One id."""
 
-    Stats: _Values | None = None
+    Stats: _StatValues | None = None
 
 
-class _Group(msgspec.Struct):
+class _GroupStats(msgspec.Struct):
     """One device group."""
 
     Vendor: str = ""
-    InstanceStats: dict[str, _Instance] | None = None
+    InstanceStats: dict[str, _IdStats] | None = None
 
 
-class _Client(msgspec.Struct):
+class _ClientStats(msgspec.Struct):
     """A node's statistics."""
 
-    DeviceStats: list[_Group] | None = None
+    DeviceStats: list[_GroupStats] | None = None
 
 
 def read_readings(http: NomadHttp, node_id: str) -> dict[str, Readings]:
@@ -73,9 +73,9 @@ def read_time_used(http: NomadHttp, node_id: str) -> dict[str, TimeUsed]:
     return found
 
 
-def _entries(http: NomadHttp, node_id: str) -> Iterator[tuple[str, dict[str, _Value]]]:
+def _entries(http: NomadHttp, node_id: str) -> Iterator[tuple[str, dict[str, _StatValue]]]:
     """The statistics of each id that has any, with its device's UUID."""
-    for group in http.get("/v1/client/stats", _Client, node_id=node_id).DeviceStats or ():
+    for group in http.get("/v1/client/stats", _ClientStats, node_id=node_id).DeviceStats or ():
         for device_id, instance in (group.InstanceStats or {}).items():
             if group.Vendor == VENDOR and instance.Stats and instance.Stats.Attributes:
                 yield uuid_in(device_id), instance.Stats.Attributes

@@ -27,19 +27,19 @@ from nomad_gpu.nomad.job_spec import LifecycleSpec, PortSpec
 ALIVE_STATUSES = ("pending", "running", "unknown")
 
 
-class _Locality(msgspec.Struct):
+class _PciLocality(msgspec.Struct):
     """Where a device is on the PCI bus."""
 
     PciBusID: str = ""
 
 
-class _Instance(msgspec.Struct):
+class _NodeDevice(msgspec.Struct):
     """One device id that a node offers."""
 
     ID: str
     Healthy: bool = False
     HealthDescription: str = ""
-    Locality: _Locality | None = None
+    Locality: _PciLocality | None = None
 
 
 class DevicesAnswer(msgspec.Struct):
@@ -48,7 +48,7 @@ class DevicesAnswer(msgspec.Struct):
     Vendor: str
     Type: str
     Name: str
-    Instances: list[_Instance] | None = None  # on a node
+    Instances: list[_NodeDevice] | None = None  # on a node
     Attributes: dict[str, dict[str, Any]] | None = None  # likewise
     DeviceIDs: list[str] | None = None  # in an allocation
 
@@ -85,7 +85,7 @@ class _LastDrain(msgspec.Struct):
     Meta: dict[str, str] | None = None
 
 
-class _Drain(msgspec.Struct):
+class _DrainStrategy(msgspec.Struct):
     """The drain that a node is in."""
 
     Deadline: int = 0  # in nanoseconds; 0 is never, and -1 is now
@@ -97,7 +97,7 @@ class NodeAnswer(msgspec.Struct):
     Name: str
     SchedulingEligibility: str
     NodeResources: ResourcesAnswer
-    DrainStrategy: _Drain | None = None
+    DrainStrategy: _DrainStrategy | None = None
     LastDrain: _LastDrain | None = None
     StatusUpdatedAt: int = 0  # in seconds, by the leader's clock; a change of devices moves it too
 
@@ -120,7 +120,7 @@ class NodeAnswer(msgspec.Struct):
         return frozenset(grant for grant, healthy in self.health().items() if healthy)
 
 
-class _Event(msgspec.Struct):
+class _TaskEvent(msgspec.Struct):
     """An event in a task's life, timed in nanoseconds since 1970."""
 
     Type: str
@@ -133,7 +133,7 @@ class _TaskState(msgspec.Struct):
     State: str = ""
     StartedAt: datetime | None = None
     FinishedAt: datetime | None = None
-    Events: list[_Event] | None = None
+    Events: list[_TaskEvent] | None = None
 
     @property
     def has_started(self) -> bool:
@@ -179,7 +179,7 @@ class _Reschedules(msgspec.Struct):
     LastReschedule: str = ""
 
 
-class _Health(msgspec.Struct):
+class _DeploymentStatus(msgspec.Struct):
     """An allocation's health, as deployments and drains judge it."""
 
     Healthy: bool | None = None
@@ -241,7 +241,7 @@ class AllocationAnswer(AllocationTasks):
     PreviousAllocation: str = ""
     RescheduleTracker: _Reschedules | None = None
     TaskStates: dict[str, _TaskState] | None = None
-    DeploymentStatus: _Health | None = None
+    DeploymentStatus: _DeploymentStatus | None = None
 
     @property
     def is_alive(self) -> bool:
@@ -279,7 +279,7 @@ class AllocationAnswer(AllocationTasks):
             # One that has failed serves nobody, and ends by itself.
             wanted=wanted and not (self.is_alive and self.ClientStatus == "failed"),
             moved=bool(self.DesiredTransition.Migrate),
-            judged=(self.DeploymentStatus or _Health()).Healthy is not None,
+            judged=(self.DeploymentStatus or _DeploymentStatus()).Healthy is not None,
             has_failed=self.ClientStatus == "failed",
             retrying=wanted and bool(self.FollowupEvalID) and not self.NextAllocation,
             lost_retry=lost_retry,

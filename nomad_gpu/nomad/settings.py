@@ -12,8 +12,8 @@ from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 from nomad_gpu.config import NomadAccess
 from nomad_gpu.config.address import EXAMPLES, as_given, is_address
 from nomad_gpu.errors import ConfigError
-from nomad_gpu.reading import read_regular
 from nomad_gpu.text import hide_password, is_unicode
+from nomad_gpu.user_files import read_regular
 
 DEFAULT_ADDRESS = "http://127.0.0.1:4646"
 _LARGEST_TOKEN = 64 * 1024  # a workload identity is about 1 KiB

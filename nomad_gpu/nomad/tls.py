@@ -11,7 +11,7 @@ from urllib3.util import create_urllib3_context
 from nomad_gpu.config import NomadAccess
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.nomad.settings import variable
-from nomad_gpu.reading import read_regular
+from nomad_gpu.user_files import read_regular
 
 _TRUE = ("1", "t", "T", "true", "True", "TRUE")  # Nomad's CLI takes anything else as false
 _LARGEST_FILE = 2 * 1024 * 1024  # a system's whole bundle is about 200 KiB

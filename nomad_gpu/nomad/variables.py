@@ -29,7 +29,7 @@ class TooLargeError(RefusedError):
     """A document does not fit in a variable."""
 
 
-class Listed(msgspec.Struct):
+class ListedVariable(msgspec.Struct):
     """A variable in a list, with the field names of Nomad's JSON."""
 
     Path: str
@@ -37,7 +37,7 @@ class Listed(msgspec.Struct):
     ModifyTime: int = 0  # in nanoseconds, by the leader's clock
 
 
-class _Variable(Listed):
+class _Variable(ListedVariable):
     """A variable with its contents."""
 
     Items: dict[str, str] | None = None
@@ -75,10 +75,10 @@ class Variables:
             return self._http.watch(_url(path), _Variable, index, seconds, **query).value.document()
         return None
 
-    def under(self, prefix: str, stale: bool = False) -> dict[str, Listed]:
+    def under(self, prefix: str, stale: bool = False) -> dict[str, ListedVariable]:
         """The variables that the token may list, by the rest of their paths."""
         query = {"prefix": ROOT + prefix, "namespace": self._namespace, **any_server(stale)}
-        found = self._http.each("/v1/vars", Listed, _PAGE_SIZE, **query)
+        found = self._http.each("/v1/vars", ListedVariable, _PAGE_SIZE, **query)
         return {each.Path.removeprefix(ROOT + prefix): each for each in found}
 
     def write(self, path: str, value: object) -> None:

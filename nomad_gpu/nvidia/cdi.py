@@ -18,8 +18,8 @@ from nomad_gpu.core.offers.reservation import CDI_KIND
 from nomad_gpu.errors import ConfigError, NomadGpuError
 from nomad_gpu.nvidia.device_nodes import CDI_SPEC
 from nomad_gpu.paths import on_host
-from nomad_gpu.reading import as_text, read_regular
 from nomad_gpu.state.files import stamp
+from nomad_gpu.user_files import as_text, read_regular
 
 FOLDERS = ("/etc/cdi", "/var/run/cdi")  # a later one outranks an earlier one
 TOOLKIT_KIND = "nvidia.com/gpu"

@@ -55,7 +55,9 @@ def _can_render(device: Device) -> bool:
     return device.mig is None or "gfx" in (device.profile or "")
 
 
-def node_problems(devices: Iterable[Device], before_mending: bool = False) -> dict[str, Problem]:
+def dev_file_problems(
+    devices: Iterable[Device], before_mending: bool = False
+) -> dict[str, Problem]:
     """Why a task could not be given its nodes, by device UUID.
 
     `before_mending` leaves out what the plugin will put right with nvidia-modprobe.
@@ -73,11 +75,11 @@ def node_problems(devices: Iterable[Device], before_mending: bool = False) -> di
     return problems
 
 
-def mend_nodes(devices: Iterable[Device]) -> None:
+def mend_dev_files(devices: Iterable[Device]) -> None:
     """Makes the nodes that these devices lack, and in any case renews a stale nvidia-uvm.
 
     The driver makes some nodes only on first use, which a confined task cannot trigger. Whatever
-    is still wrong afterwards is for `node_problems` to report.
+    is still wrong afterwards is for `dev_file_problems` to report.
     """
     nodes = [_UVM] if on_host(_UVM.path).exists() else []
     for device in devices:

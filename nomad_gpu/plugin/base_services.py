@@ -71,7 +71,7 @@ def _config_spec(settings: type) -> hclspec_pb2.Spec:
     """The HCL spec of a block. It has no defaults: an unset key arrives as nil."""
     specs = {}
     for name, kind in schema.kinds(settings).items():
-        if isinstance(kind, schema.Value):
+        if isinstance(kind, schema.ValueKind):
             specs[name] = hclspec_pb2.Spec(attr=hclspec_pb2.Attr(name=name, type=kind.hcl_type))
         elif kind.repeatable:
             blocks = hclspec_pb2.BlockList(name=name, nested=_config_spec(kind.settings))

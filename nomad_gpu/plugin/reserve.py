@@ -44,7 +44,7 @@ def reserve(ids: list[str], background: Background, config: Config) -> device_pb
     offers = reservation.claim(task, snapshot.inventory)
     devices = reservation.devices_of(offers)
     env = reservation.variables(offers, task, observed, intent, config)
-    nodes, mounts = _nodes_for(task, devices, config), {}
+    nodes, mounts = _dev_files_for(task, devices, config), {}
     if offers[0].share_mode.mps:
         daemon = Daemon(config.state_dir, devices[0].uuid)
         env[PIPE_VARIABLE], mounts = str(daemon.pipes), daemon.mounts()
@@ -78,11 +78,11 @@ def _task_with(ids: list[str], background: Background) -> DeviceTask:
         return DeviceTask([ids])
 
 
-def _nodes_for(task: DeviceTask, devices: Sequence[Device], config: Config) -> list[str]:
-    if reservation.needs_nodes(task, config):
+def _dev_files_for(task: DeviceTask, devices: Sequence[Device], config: Config) -> list[str]:
+    if reservation.needs_dev_files(task, config):
         return device_nodes(devices)
     try:
-        return device_nodes(devices) if reservation.may_need_nodes(task) else []
+        return device_nodes(devices) if reservation.may_need_dev_files(task) else []
     except RefusedError as error:  # which must not fail a task that can do without them
         log.warning("a task gets no /dev nodes: %s", error)
         return []

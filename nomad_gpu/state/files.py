@@ -31,7 +31,7 @@ class DamagedError(StateError):
     """The file is there, but has nothing that can be used."""
 
 
-class _Envelope(msgspec.Struct):
+class _StoredFile(msgspec.Struct):
     """What every stored file is: the version of its format, around its contents."""
 
     format: int
@@ -64,7 +64,7 @@ def read(path: Path, kind: type[T]) -> T | None:
         except (FileNotFoundError, NotADirectoryError):
             return None
     try:
-        envelope = msgspec.json.decode(data, type=_Envelope)
+        envelope = msgspec.json.decode(data, type=_StoredFile)
         if envelope.format > FORMAT:
             raise StateError(
                 f"{path} has format {envelope.format}, from a newer nomad-gpu",

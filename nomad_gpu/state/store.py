@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -131,27 +131,22 @@ class Store:
     def write_driver_edits(self, edits: DriverEdits) -> None:
         files.write(self._driver_edits, edits)
 
-    def sole_change(self) -> AbstractContextManager[None]:
-        """The lock that lets one run at a time change the GPUs. Raises BusyError if it is taken."""
-        cause = "another re-partition is running on this node, or a reset"
-        return files.locked(self.folder / "mig.lock", BusyError(cause, fix="wait for it to end"))
-
-    @contextmanager
-    def brief_change(self) -> Iterator[None]:
-        """`sole_change` for a run of some seconds, which others wait for and are not refused by."""
-        with self.between_brief_changes(), self.sole_change():
-            yield
-
-    @contextmanager
-    def change_after_brief_one(self) -> Iterator[None]:
-        """`sole_change`, once any brief change is over."""
-        with ExitStack() as stack:
-            with self.between_brief_changes():
-                stack.enter_context(self.sole_change())
-            yield
-
-    def between_brief_changes(self) -> AbstractContextManager[None]:
+    def on_demand_lock(self) -> AbstractContextManager[None]:
+        """The lock that a change on demand holds for its few seconds, and that others wait for."""
         return files.locked(self.folder / "on-demand.lock")
+
+    @contextmanager
+    def mig_lock(self, wait: bool) -> Iterator[None]:
+        """The lock that lets one run at a time change the GPUs. Raises BusyError if it is taken.
+
+        With `wait`, a change on demand is waited for, and only another kind of run refuses it.
+        """
+        cause = "another re-partition is running on this node, or a reset"
+        lock = files.locked(self.folder / "mig.lock", BusyError(cause, fix="wait for it to end"))
+        with ExitStack() as stack:
+            with self.on_demand_lock() if wait else nullcontext():
+                stack.enter_context(lock)
+            yield
 
     def read_observed(self) -> Observed:
         if observed := self._read_fallback(self._observed, Observed):

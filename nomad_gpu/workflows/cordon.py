@@ -43,7 +43,7 @@ def _set(store: Store, gpus: Sequence[Gpu], change: Callable[[Cordon | None], Co
 def uncordon(store: Store, gpus: Sequence[Gpu], everything: bool) -> dict[Gpu, str]:
     """Lifts the cordons, and abandons unfinished work. Returns what was lifted from each GPU."""
     lifted = {}
-    with store.between_brief_changes(), store.edit_intent() as intent:
+    with store.on_demand_lock(), store.edit_intent() as intent:
         for gpu in gpus:
             require_at_rest(store, intent, gpu)
             reasons = [intent.lost] if everything and intent.lost else []
@@ -61,7 +61,7 @@ def uncordon(store: Store, gpus: Sequence[Gpu], everything: bool) -> dict[Gpu, s
 def uncordon_by_reason(store: Store, gpus: Sequence[Gpu], reason: str) -> dict[Gpu, str]:
     """Lifts only the cordons and drains that have this very reason."""
     lifted = {}
-    with store.between_brief_changes(), store.edit_intent() as intent:
+    with store.on_demand_lock(), store.edit_intent() as intent:
         for gpu in gpus:
             if gpu.uuid in intent.cordons and reason in intent.cordons[gpu.uuid].reasons:
                 require_at_rest(store, intent, gpu)

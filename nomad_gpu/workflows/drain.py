@@ -14,7 +14,7 @@ from nomad_gpu.workflows.on_demand.waiting import await_change_on_demand
 def drain(execution: Execution) -> dict[str, str]:
     local, request, gpus = execution.local, execution.request, execution.gpus
     nomad = execution.nomad_access()
-    execution.get_leave_to_empty(nomad, nomad.users_of(execution.observed.uuids_of(gpus)))
+    execution.confirm_emptying(nomad, nomad.users_of(execution.observed.uuids_of(gpus)))
     cordon_for_drain(local.store, gpus, execution.run)
     local.report(f"Cordoned {names_of(gpus)}")
     why = f"draining {names_of(gpus)}"

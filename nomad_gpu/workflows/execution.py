@@ -25,7 +25,7 @@ from nomad_gpu.workflows.cluster.forecaster import (
     require_leave_to_stop,
 )
 from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
-from nomad_gpu.workflows.mig_plan import Plan
+from nomad_gpu.workflows.mig_plan import MigPlan
 from nomad_gpu.workflows.migrate import DrainOptions, Migration
 from nomad_gpu.workflows.service_moves import Policy
 from nomad_gpu.workflows.stops import Order
@@ -35,7 +35,7 @@ from nomad_gpu.workflows.stops import Order
 class Hooks:
     """How the process that runs a request takes part in it. Unlike a request, it is not stored."""
 
-    show_plan: Callable[[Plan], None] = lambda plan: None
+    show_plan: Callable[[MigPlan], None] = lambda plan: None
     confirm: Callable[[Sequence[Forecast]], None] = lambda prospects: None  # raises to refuse
     # These two are called while allocations are being moved.
     still_wanted: Callable[[], bool] = lambda: True
@@ -90,14 +90,14 @@ class Execution:
         nomad.require_all(self.request.force)
         return nomad
 
-    def get_leave_to_empty(self, nomad: NomadAccessResult, users: Sequence[Allocation]) -> None:
+    def confirm_emptying(self, nomad: NomadAccessResult, users: Sequence[Allocation]) -> None:
         """Raises unless the users of the request's GPUs may be stopped, with no layout to come."""
         self._require_may_stop([each for each in users if each.stoppable])
         if not self.request.unattended:  # the outlook is only for the question
             devices = self.observed.uuids_of(self.gpus)
-            self.get_leave_to_stop(of_a_drain(nomad, devices, users, self.deadline))
+            self.confirm_stops(of_a_drain(nomad, devices, users, self.deadline))
 
-    def get_leave_to_stop(self, forecasts: Forecasts) -> None:
+    def confirm_stops(self, forecasts: Forecasts) -> None:
         """Raises unless these may be stopped. Call it before anything is taken out of service."""
         self._require_may_stop([each.allocation for each in forecasts.values()])
         if self.request.operation is not Operation.DRAIN:  # a drain waits for room
@@ -116,7 +116,7 @@ class Execution:
         cause: Cause,
         reason: str,
         still_wanted: Callable[[], bool] = lambda: True,
-        plan: Plan | None = None,
+        plan: MigPlan | None = None,
     ) -> None:
         """Moves the allocations off devices that are out of service, as the request allows."""
         if nomad.node is None:

@@ -10,7 +10,7 @@ from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import is_ignored
 from nomad_gpu.errors import Problem
 from nomad_gpu.model import Process
-from nomad_gpu.nvidia.device_nodes import node_problems
+from nomad_gpu.nvidia.device_nodes import dev_file_problems
 from nomad_gpu.workflows.foreign import ForeignWatch
 from nomad_gpu.workflows.xid_feed import XidFeed
 
@@ -18,13 +18,13 @@ from nomad_gpu.workflows.xid_feed import XidFeed
 class HostWatch:
     """Adds the host's news to the driver's, for the monitor, or for the CLI while no plugin runs.
 
-    It carries on from where `stored` stopped. `mends_nodes` says whether its owner makes the /dev
-    nodes that are missing; if not, those that the plugin would make do not count.
+    It carries on from where `stored` stopped. `mends_dev_files` says whether its owner makes the
+    /dev files that are missing; if not, those that the plugin would make do not count.
     """
 
-    def __init__(self, stored: Observed, config: Config, mends_nodes: bool) -> None:
+    def __init__(self, stored: Observed, config: Config, mends_dev_files: bool) -> None:
         self.xids = XidFeed(stored)
-        self._config, self._mends_nodes = config, mends_nodes
+        self._config, self._mends_dev_files = config, mends_dev_files
         self._foreign_watch = ForeignWatch(config)
         self._foreign: dict[str, str] | None = None  # found since the last pass
 
@@ -38,10 +38,10 @@ class HostWatch:
         self._foreign = self._foreign_watch.look(observed, large_processes, allocations)
 
     def differs_from(self, observed: Observed) -> bool:
-        """Whether a pass would learn of other foreign processes, or other trouble with nodes."""
+        """Whether a pass would learn of other foreign processes, or trouble with /dev files."""
         if self._foreign is not None and self._foreign != observed.foreign:
             return True
-        return self._node_problems(observed) != observed.node_problems
+        return self._dev_file_problems(observed) != observed.node_problems
 
     def added_to(
         self,
@@ -66,14 +66,14 @@ class HostWatch:
             events=events,
             kernel_log=position,
             foreign=foreign,
-            node_problems=self._node_problems(observed),
+            dev_file_problems=self._dev_file_problems(observed),
         )
 
     def close(self) -> None:
         self.xids.log.close()
 
-    def _node_problems(self, observed: Observed) -> dict[str, Problem]:
-        if not self._config.containers_need_nodes:
+    def _dev_file_problems(self, observed: Observed) -> dict[str, Problem]:
+        if not self._config.containers_need_dev_files:
             return {}
         devices = [
             device
@@ -81,4 +81,4 @@ class HostWatch:
             for device in card.gpu.devices
             if not (card.problem or is_ignored(device, self._config))
         ]
-        return node_problems(devices, before_mending=not self._mends_nodes)
+        return dev_file_problems(devices, before_mending=not self._mends_dev_files)

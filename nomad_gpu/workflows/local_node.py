@@ -91,7 +91,7 @@ class LocalNode:
         observed = clock.with_clock(stored)
         news, now = News(scan, awaits_nomad=plugin_runs), clock.now(observed)
         if not plugin_runs:
-            with closed_after(HostWatch(stored, self.config, mends_nodes=False)) as host:
+            with closed_after(HostWatch(stored, self.config, mends_dev_files=False)) as host:
                 news = host.added_to(news, observed, intent, now, scan.large_processes)
         return advance(observed, intent, news, self.config, now).observed
 

@@ -32,7 +32,7 @@ from nomad_gpu.workflows.cluster.forecaster import require_places
 from nomad_gpu.workflows.cordon import cordon
 from nomad_gpu.workflows.execution import Execution, names_of
 from nomad_gpu.workflows.local_node import LocalNode
-from nomad_gpu.workflows.mig_plan import GpuPlan, Plan, in_use, make_plan
+from nomad_gpu.workflows.mig_plan import GpuPlan, MigPlan, in_use, make_plan
 
 _PROCESS_EXIT_WAIT = 5.0
 
@@ -44,7 +44,7 @@ def repartition(execution: Execution) -> dict[str, str]:
     plan.require_possible(execution.request.force)
     if execution.request.unattended and execution.request.may_stop:
         plan = _checked_for_losses(plan)
-    execution.get_leave_to_stop(plan.forecasts)
+    execution.confirm_stops(plan.forecasts)
     for each in plan.gpus:
         if not each.changes and each.gpu.mig_capable:
             _finish(execution, each)
@@ -62,14 +62,14 @@ def repartition(execution: Execution) -> dict[str, str]:
     return failures
 
 
-def _checked_for_losses(plan: Plan) -> Plan:
+def _checked_for_losses(plan: MigPlan) -> MigPlan:
     """Refuses a change that would cost a job its place, since nobody is watching."""
     if plan.forecaster is None:
         return plan
     return replace(plan, forecasts=require_places(plan.forecaster, plan.forecasts))
 
 
-def _clear(execution: Execution, plan: Plan, changing: Sequence[GpuPlan]) -> None:
+def _clear(execution: Execution, plan: MigPlan, changing: Sequence[GpuPlan]) -> None:
     """Stores the records, moves the allocations, and waits until the devices are idle.
 
     Only a change of MIG mode has the GPU closed.
@@ -103,7 +103,9 @@ def _clear(execution: Execution, plan: Plan, changing: Sequence[GpuPlan]) -> Non
         raise
 
 
-def _withdraw_newly_held(execution: Execution, plan: Plan, changing: Sequence[GpuPlan]) -> set[str]:
+def _withdraw_newly_held(
+    execution: Execution, plan: MigPlan, changing: Sequence[GpuPlan]
+) -> set[str]:
     """Withdraws the instances that may shift, and were given out by index since the plan was made.
 
     Once the plugin has the records, it gives out such an instance by its UUID. Returns the UUIDs.

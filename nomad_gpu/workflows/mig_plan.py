@@ -63,7 +63,7 @@ class GpuPlan:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MigPlan:
     """What a re-partition would do to all of its GPUs."""
 
     gpus: Sequence[GpuPlan]
@@ -155,7 +155,7 @@ def read_profiles(session: Session, gpu: Gpu) -> list[Profile]:
         ) from None
 
 
-def make_plan(local: LocalNode, choose: Chooser, seconds: float, deadline: Deadline) -> Plan:
+def make_plan(local: LocalNode, choose: Chooser, seconds: float, deadline: Deadline) -> MigPlan:
     """The plan for the chosen layouts. Transient errors from Nomad are borne for `seconds`."""
     observed, tables = read_tables(local, choose)
     # Solved once before Nomad is asked, so that a refusal or a change of nothing does not wait.
@@ -184,13 +184,13 @@ def make_plan(local: LocalNode, choose: Chooser, seconds: float, deadline: Deadl
         )
     # If no device is removed, or renumbered under a task, no job is touched, whatever Nomad says.
     if not any(p.leaving or given_by_index(p.renumbered, observed.handovers) for p in plans):
-        return Plan(plans, _UNASKED if nomad.problem else nomad)
+        return MigPlan(plans, _UNASKED if nomad.problem else nomad)
     if nomad.node is None:
-        return Plan(plans, nomad)
+        return MigPlan(plans, nomad)
     forecaster = _forecaster(local, nomad.node, observed, plans)
     movers = {user.id: user for plan in plans for user in plan.moving if user.stoppable}
     forecasts = first_look(nomad, forecaster, list(movers.values()), deadline)
-    return Plan(plans, nomad, forecaster, forecasts)
+    return MigPlan(plans, nomad, forecaster, forecasts)
 
 
 def _forecaster(

@@ -33,7 +33,7 @@ def reset(execution: Execution) -> dict[str, str]:
     users = nomad.users_of(observed.uuids_of(gpus))
     if not request.force:
         checks.require_unblocked(local, cards, users)
-    execution.get_leave_to_empty(nomad, users)
+    execution.confirm_emptying(nomad, users)
     _begin(execution)
     try:
         empty(execution, nomad, f"resetting {names_of(gpus)}")

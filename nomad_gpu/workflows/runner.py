@@ -5,7 +5,7 @@ long as it has its lock. So if it ends early, any process can see that, and fini
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 
 from nomad_gpu.core.records import Observed
@@ -51,25 +51,22 @@ def run(local: LocalNode, request: Request, observed: Observed, hooks: Hooks) ->
     if operation is Operation.RESTORE:
         # It stores no run, so it needs no id, and works on a full disk. Nor does it wait for the
         # plugin, since the monitor itself runs it.
-        with store.sole_change():
+        with store.mig_lock(wait=False):
             failures = carry_out(Execution(local, Run("", request), observed, hooks))
     else:
-        if operation is not Operation.ON_DEMAND and await_change_on_demand(local):
+        is_on_demand = operation is Operation.ON_DEMAND
+        if not is_on_demand and await_change_on_demand(local):
             observed = local.current_gpus()  # with the devices that the change has made
         with store.runs.new_run() as run_id:
-            with _lock_for(operation, store):
+            with ExitStack() as locks:
+                if is_on_demand:
+                    locks.enter_context(store.on_demand_lock())
+                if operation is not Operation.DRAIN:
+                    locks.enter_context(store.mig_lock(wait=not is_on_demand))
                 failures = carry_out(Execution(local, Run(run_id, request), observed, hooks))
             local.await_plugin()
     if failures:
         raise GpusFailedError(failures)
-
-
-def _lock_for(operation: Operation, store: Store) -> AbstractContextManager[None]:
-    if operation is Operation.DRAIN:
-        return nullcontext()
-    if operation is Operation.ON_DEMAND:
-        return store.brief_change()
-    return store.change_after_brief_one()
 
 
 def unfinished(store: Store) -> list[Request]:

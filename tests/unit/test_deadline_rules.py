@@ -25,7 +25,7 @@ from nomad_gpu.model import Event, EventType
 from nomad_gpu.nomad.deployments import Deployments
 from nomad_gpu.workflows import stops
 from nomad_gpu.workflows.cluster.forecaster import Forecaster
-from nomad_gpu.workflows.remote.rollout import Part, Result
+from nomad_gpu.workflows.remote.rollout import NodeResult, Part
 from nomad_gpu.workflows.service_moves import Policy, ServiceMoves
 
 FAILED = Problem("its deployment 1234abcd has failed", "revert it")
@@ -152,5 +152,5 @@ def test_a_node_of_the_last_release_drains_only_under_a_chosen_deadline(command,
     node, preview = SimpleNamespace(name="gpu-07"), released_preview()
     old, new = Part(node, preview=preview), Part(node, preview=replace(preview, spares_work=True))
     check_older_nodes(command, [old, new])
-    assert (old.result is Result.FAILED, "--deadline" in old.error) == (is_refused, is_refused)
-    assert new.result is Result.NOT_STARTED
+    assert (old.result is NodeResult.FAILED, "--deadline" in old.error) == (is_refused, is_refused)
+    assert new.result is NodeResult.NOT_STARTED

@@ -26,7 +26,7 @@ from nomad_gpu.core.records import Cordon, Intent, Observed
 from nomad_gpu.core.usage.activity import holder_key
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Event, EventType, Failure, Scan
-from nomad_gpu.workflows.remote.rollout import Part, Result, Rollout, Watcher, may_compete
+from nomad_gpu.workflows.remote.rollout import NodeResult, Part, Rollout, RolloutHooks, may_compete
 
 XID = Event("GPU-0", EventType.XID, 119)
 POOL = DeviceGroup("node", "gpu", "L4", {}, (DeviceId("GPU-0"),))
@@ -197,7 +197,7 @@ def roll_out(exchange, max_parallel=1):
         raise RefusedError(f"asked about {moves[0].job}")
 
     parts = [Part(host(name, node_id=name)) for name in exchange.plans]
-    rollout = Rollout(exchange, parts, Watcher(print, lambda part: None, decline))
+    rollout = Rollout(exchange, parts, RolloutHooks(print, lambda part: None, decline))
     rollout.plan()
     rollout.run(max_parallel, stops_anything=False)
     return parts
@@ -218,22 +218,22 @@ def test_a_node_runs_only_what_was_agreed(at_its_turn, error):
     _, second, third = roll_out(exchange)
     assert error in second.error
     assert (exchange.ran, third.result) == (
-        (["a"], Result.NOT_STARTED) if error else (["a", "b", "c"], Result.DONE)
+        (["a"], NodeResult.NOT_STARTED) if error else (["a", "b", "c"], NodeResult.DONE)
     )
 
 
 def test_a_node_that_was_told_to_run_and_never_answered_may_have_changed():
     exchange = ScriptedExchange({"a": [plan()], "b": [plan()]})
     parts = [Part(host(name, node_id=name)) for name in "ab"]
-    rollout = Rollout(exchange, parts, Watcher(print, print, print))
+    rollout = Rollout(exchange, parts, RolloutHooks(print, print, print))
     rollout.plan()
     exchange.news = lambda: {}["the laptop's token expires"]
     with pytest.raises(KeyError):
         rollout.run(1, stops_anything=False)
     rollout.leave()
     assert [(p.result, p.changed) for p in parts] == [
-        (Result.FAILED, True),
-        (Result.NOT_STARTED, False),
+        (NodeResult.FAILED, True),
+        (NodeResult.NOT_STARTED, False),
     ]
 
 

@@ -30,7 +30,9 @@ REFERENCE = PAGES[REPOSITORY / "docs/configuration.md"]
 )
 def test_the_reference_has_exactly_the_keys(heading, settings):
     section = REFERENCE.split(f"# {heading}\n")[1].split("\n## ")[0]
-    keys = [key for key, kind in schema.kinds(settings).items() if isinstance(kind, schema.Value)]
+    keys = [
+        key for key, kind in schema.kinds(settings).items() if isinstance(kind, schema.ValueKind)
+    ]
     assert re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE) == keys
 
 

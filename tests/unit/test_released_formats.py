@@ -222,5 +222,5 @@ def test_node_meta_has_the_same_keys_and_states():
         key, _, layout = sent["gpu.mig.state_for"].partition("=")
         wanted = meta.wanted_in({f"gpu.mig.layout.{key}": layout})
         failure = sent["gpu.mig.state"].partition("failed: ")[2]
-        standing = meta.Standing(failure, sent["gpu.mig.waiting_for"] or "")
+        standing = meta.LayoutState(failure, sent["gpu.mig.waiting_for"] or "")
         assert missing_from(meta.report(wanted, standing), sent) == []

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import msgspec
 
-from nomad_gpu.core.mig.parted import Entry
+from nomad_gpu.core.mig.parted import PartedEntry
 
 LONGEST_REASON = 200
 LONGEST_DEADLINE = 366 * 24 * 3600.0
@@ -38,7 +38,7 @@ class Command(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     force: bool = False
     layout: str | None = None
     file: str = ""  # the name of a mig-parted file, in place of a layout
-    entries: tuple[Entry, ...] = ()  # those of its chosen config
+    entries: tuple[PartedEntry, ...] = ()  # those of its chosen config
 
     def __str__(self) -> str:
         words = [self.action.value, ",".join(self.gpus)]

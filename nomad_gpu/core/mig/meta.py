@@ -23,7 +23,7 @@ Wanted = Mapping[str, str]  # the layout keys, with their values
 
 
 @dataclass(frozen=True)
-class Standing:
+class LayoutState:
     """How one GPU, or all of them, stand against the meta. With neither field, it is applied."""
 
     failure: str = ""
@@ -94,27 +94,29 @@ def changed_since_failure(card: KnownGpu, result: MetaResult, intent: Intent) ->
 
 def standing_of(
     card: KnownGpu, result: MetaResult | None, text: str, intent: Intent, config: Config
-) -> Standing:
+) -> LayoutState:
     """Compares the GPU as it is now with what its value made."""
     gpu, name = card.gpu, card.name
     if result and result.failure:
-        return Standing(failure=result.failure)
+        return LayoutState(failure=result.failure)
     if card.problem:
-        return Standing(waiting_for=f"{name} to answer ({card.problem})")
+        return LayoutState(waiting_for=f"{name} to answer ({card.problem})")
     if result is None or intent.is_changing(gpu.uuid):
-        return Standing(waiting_for=f"the re-partition of {name}")
+        return LayoutState(waiting_for=f"the re-partition of {name}")
     if gpu.uuid in intent.changes:
-        return Standing(failure=f"a re-partition of {name} is unfinished; {RETRY}")
+        return LayoutState(failure=f"a re-partition of {name} is unfinished; {RETRY}")
     if result.text != text:
-        return Standing(failure=f'{name} had another index, and was given "{result.text}"; {RETRY}')
+        return LayoutState(
+            failure=f'{name} had another index, and was given "{result.text}"; {RETRY}'
+        )
     layout = gpu.layout
     if card.closed or intent.is_drained(gpu.uuid) or gpu.uuid in config.ignored_gpu_ids:
         layout = intent.applied_layout(gpu.uuid)
     elif card.outdated or restore.judge(card, intent, config):
-        return Standing(waiting_for=f"the layout of {name} to be read or restored")
+        return LayoutState(waiting_for=f"the layout of {name} to be read or restored")
     if not _has_same_devices(layout, result.layout):
-        return Standing(failure=f"{name} has since been changed to {describe(layout)}; {RETRY}")
-    return Standing()
+        return LayoutState(failure=f"{name} has since been changed to {describe(layout)}; {RETRY}")
+    return LayoutState()
 
 
 def _has_same_devices(one: Layout, other: Layout) -> bool:
@@ -123,17 +125,17 @@ def _has_same_devices(one: Layout, other: Layout) -> bool:
     return device_counts(one) == device_counts(other)
 
 
-def together(standings: Collection[Standing]) -> Standing:
+def together(standings: Collection[LayoutState]) -> LayoutState:
     """The node's standing. Any GPU's failure is the node's, even while another GPU waits."""
     failures = dict.fromkeys(each.failure for each in standings if each.failure)
     if failures:
-        return Standing(failure="; ".join(failures))
-    return Standing(
+        return LayoutState(failure="; ".join(failures))
+    return LayoutState(
         waiting_for="; ".join(each.waiting_for for each in standings if each.waiting_for)
     )
 
 
-def report(wanted: Wanted, standing: Standing) -> dict[str, str | None]:
+def report(wanted: Wanted, standing: LayoutState) -> dict[str, str | None]:
     """The keys that the plugin writes. None removes one."""
     if not wanted:
         return dict.fromkeys((STATE_KEY, STATE_FOR_KEY, WAITING_KEY))

@@ -15,7 +15,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=64)]
 _Filter = str | int  # YAML reads an unquoted 0x20B010DE as a number
 
 
-class Entry(msgspec.Struct, rename="kebab", omit_defaults=True, forbid_unknown_fields=True):
+class PartedEntry(msgspec.Struct, rename="kebab", omit_defaults=True, forbid_unknown_fields=True):
     """One item of a named config: which GPUs, and the MIG devices that they should have."""
 
     devices: Literal["all"] | list[int]
@@ -24,7 +24,7 @@ class Entry(msgspec.Struct, rename="kebab", omit_defaults=True, forbid_unknown_f
     device_filter: _Filter | list[_Filter] | None = None
 
 
-def requests_for(entries: Sequence[Entry], gpus: Sequence[Gpu]) -> dict[str, LayoutRequest]:
+def requests_for(entries: Sequence[PartedEntry], gpus: Sequence[Gpu]) -> dict[str, LayoutRequest]:
     """What a config asks of each GPU that it mentions, by UUID. The last match wins."""
     requests: dict[str, LayoutRequest] = {}
     for entry in entries:
@@ -37,7 +37,7 @@ def requests_for(entries: Sequence[Entry], gpus: Sequence[Gpu]) -> dict[str, Lay
     return requests
 
 
-def request_of(entry: Entry) -> LayoutRequest:
+def request_of(entry: PartedEntry) -> LayoutRequest:
     if not entry.mig_enabled:
         if entry.mig_devices:
             raise ConfigError("an entry has mig-devices although mig-enabled is false")
@@ -56,7 +56,7 @@ def request_of(entry: Entry) -> LayoutRequest:
     )
 
 
-def _passes(entry: Entry, gpu: Gpu) -> bool:
+def _passes(entry: PartedEntry, gpu: Gpu) -> bool:
     """Whether the entry's device-filter lets the GPU through."""
     filters = entry.device_filter
     if not filters:

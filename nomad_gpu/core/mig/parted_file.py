@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 import yaml
 
-from nomad_gpu.core.mig.parted import Entry, request_of
+from nomad_gpu.core.mig.parted import PartedEntry, request_of
 from nomad_gpu.errors import ConfigError
 from nomad_gpu.text import did_you_mean
 
@@ -44,7 +44,7 @@ def _load(text: bytes) -> object:
     return document
 
 
-def read_entries(text: bytes, name: str | None) -> tuple[Entry, ...]:
+def read_entries(text: bytes, name: str | None) -> tuple[PartedEntry, ...]:
     """The entries of the named config, each of them checked."""
     entries = _entries(text, name)
     for entry in entries:
@@ -52,7 +52,7 @@ def read_entries(text: bytes, name: str | None) -> tuple[Entry, ...]:
     return tuple(entries)
 
 
-def _entries(text: bytes, name: str | None) -> list[Entry]:
+def _entries(text: bytes, name: str | None) -> list[PartedEntry]:
     try:
         file = msgspec.convert(_load(text), _File, strict=False)
         configs = {str(key): value for key, value in file.mig_configs.items()}
@@ -61,7 +61,7 @@ def _entries(text: bytes, name: str | None) -> list[Entry]:
         if name not in configs:
             problem = f'no config "{name}"{did_you_mean(name, configs)}' if name else "give --name"
             raise ConfigError(problem, fix=f"it has {', '.join(configs) or 'none'}")
-        return msgspec.convert(configs[name], list[Entry], strict=False)
+        return msgspec.convert(configs[name], list[PartedEntry], strict=False)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"line {line}: invalid YAML: {error.problem}") from None

@@ -9,7 +9,7 @@ from nomad_gpu.core.records import Intent
 from nomad_gpu.model import Gpu, Layout
 
 
-class Verdict(Enum):
+class LayoutVerdict(Enum):
     """What to do with the layout that was last applied to a GPU."""
 
     RESTORE = auto()
@@ -17,19 +17,19 @@ class Verdict(Enum):
     FORGET = auto()
 
 
-def judge(card: KnownGpu, intent: Intent, config: Config) -> Verdict | None:
+def judge(card: KnownGpu, intent: Intent, config: Config) -> LayoutVerdict | None:
     gpu, applied = card.gpu, intent.layouts.get(card.gpu.uuid)
     unsure = card.problem or card.needs_reset or gpu.mode_guessed or not gpu.partitions_known
     taken = gpu.uuid in intent.changes or intent.is_drained(gpu.uuid)
     if applied is None or unsure or taken or gpu.uuid in config.ignored_gpu_ids:
         return None
     if not steps_towards(gpu, applied.layout):
-        return None if applied.epoch == card.epoch else Verdict.CONFIRM
+        return None if applied.epoch == card.epoch else LayoutVerdict.CONFIRM
     turned_off = gpu.is_ampere and not gpu.mig_enabled  # no reboot does that: someone chose it
     wiped = applied.epoch != card.epoch or card.emptied  # by a reboot or reload, or by a reset
     if wiped and config.mig_restore and _only_adds(gpu, applied.layout) and not turned_off:
-        return Verdict.RESTORE
-    return Verdict.FORGET
+        return LayoutVerdict.RESTORE
+    return LayoutVerdict.FORGET
 
 
 def _only_adds(gpu: Gpu, layout: Layout) -> bool:
@@ -55,4 +55,4 @@ def layout_after_reset(stored: Gpu, fresh: Gpu | None, noted: Layout, intent: In
 
 
 def awaits_restore(card: KnownGpu, intent: Intent, config: Config) -> bool:
-    return judge(card, intent, config) is Verdict.RESTORE
+    return judge(card, intent, config) is LayoutVerdict.RESTORE

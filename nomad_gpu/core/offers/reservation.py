@@ -112,12 +112,12 @@ def docker_string(devices: Iterable[Device], observed: Observed, intent: Intent)
     return "device=" + ",".join(names)
 
 
-def needs_nodes(task: DeviceTask, config: Config) -> bool:
+def needs_dev_files(task: DeviceTask, config: Config) -> bool:
     """Whether a task is known to reach its GPUs only through the /dev nodes that it is given."""
     return task.driver in CHROOT_DRIVERS or config.device_delivery != "runtime"
 
 
-def may_need_nodes(task: DeviceTask) -> bool:
+def may_need_dev_files(task: DeviceTask) -> bool:
     """Whether a task's driver is none of those that are known to do without /dev nodes."""
     return task.driver not in CONTAINER_DRIVERS and task.driver not in UNCONFINED_DRIVERS
 

@@ -30,7 +30,7 @@ def set_aside(card: CardReport, order: CardOrder) -> set[str]:
     return {p.uuid for p in card.devices if p.uuid in kept or (p.kind, p.start) in later}
 
 
-def withheld_once_made(card: CardReport, model: CardModel, order: CardOrder) -> set[str]:
+def withdrawn_once_made(card: CardReport, model: CardModel, order: CardOrder) -> set[str]:
     """The place keys of the instances that a change is to make, and that are offered later."""
     return {
         place_key(card.uuid, device.start, model.kinds[device.kind].profile.name)

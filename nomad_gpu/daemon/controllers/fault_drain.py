@@ -23,7 +23,7 @@ _RETRY = 5.0
 
 
 @dataclass
-class _Drain:
+class _FaultDrain:
     """The move off the devices of one fault."""
 
     gpu: str
@@ -41,7 +41,7 @@ class FaultDrainController:
 
     def __init__(self, tools: Tools) -> None:
         self._tools = tools
-        self._drains: list[_Drain] = []
+        self._drains: list[_FaultDrain] = []
         self._gone: set[str] = set()  # allocations that have ended, before the watch shows it
 
     def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
@@ -85,9 +85,9 @@ class FaultDrainController:
                 deadline = Deadline(local.config.drain_seconds, broken=frozenset(uuids))
                 options = DrainOptions(order, Policy(Forecaster(node, uuids), deadline))
                 migration = Migration(local, node, uuids, options, self._tools.monotonic)
-                self._drains.append(_Drain(fault.gpu, uuids, users, migration))
+                self._drains.append(_FaultDrain(fault.gpu, uuids, users, migration))
 
-    def _advance(self, drain: _Drain, migration: Migration) -> None:
+    def _advance(self, drain: _FaultDrain, migration: Migration) -> None:
         is_over = True  # unless the step says otherwise
         failure = f"cannot move the allocations off {drain.gpu}"
         with self._tools.warning_log.attempt(failure), suppress(CalledOffError):
@@ -97,5 +97,5 @@ class FaultDrainController:
         if is_over:
             self._end(drain)
 
-    def _end(self, drain: _Drain) -> None:
+    def _end(self, drain: _FaultDrain) -> None:
         drain.migration, drain.next_at = None, self._tools.monotonic() + _RETRY

@@ -26,7 +26,7 @@ _LOOK_FOR_ROOM = 10.0
 
 
 @dataclass(frozen=True)
-class _Answer:
+class _FreshView:
     """The node and its allocations, asked for just before acting."""
 
     node: NodeAnswer
@@ -50,7 +50,7 @@ class MigChangeController:
         self._left_to_drain: set[str] = set()  # looked at again if the drain does not move them
         self._waiting_since: dict[str, float] = {}  # for a place, by allocation id
         self._not_before = self._drain_due = self._give_up_at = 0.0
-        self._answer: _Answer | None = None
+        self._answer: _FreshView | None = None
 
     def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
         answer, self._answer = self._answer, None
@@ -63,7 +63,7 @@ class MigChangeController:
             if answer is not None:
                 self._act(nomad.node, answer, snapshot)
             elif (view := nomad.node.view()).schedulable() == snapshot.inventory.schedulable:
-                self._answer = _Answer(view, nomad.node.allocations())
+                self._answer = _FreshView(view, nomad.node.allocations())
                 return 0
         if self._suspects - self._handled or self._left_to_drain or self._node_drain.is_under_way:
             return SOON
@@ -82,7 +82,7 @@ class MigChangeController:
         self._left_to_drain &= self._handled
         self._waiting_since = {k: at for k, at in self._waiting_since.items() if k in suspects}
 
-    def _act(self, node: NomadNode, answer: _Answer, snapshot: Snapshot) -> None:
+    def _act(self, node: NomadNode, answer: _FreshView, snapshot: Snapshot) -> None:
         if answer.node.schedulable() != snapshot.inventory.schedulable:
             return  # a replacement could land on a device that is gone
         evidence = self._evidence(snapshot, answer.allocations)

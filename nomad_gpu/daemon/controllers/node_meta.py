@@ -8,7 +8,7 @@ from nomad_gpu.backoff import Backoff
 from nomad_gpu.core.advance import needs_new_scan
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig import meta
-from nomad_gpu.core.mig.meta import Standing, Wanted
+from nomad_gpu.core.mig.meta import LayoutState, Wanted
 from nomad_gpu.core.records import Intent, MetaResult, Observed
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.facts import MetaJudged
@@ -55,12 +55,12 @@ class NodeMetaController:
         if needs_new_scan(snapshot.intent, intent):
             return _POLL_PERIOD
         if intent.lost:
-            self._report(node, wanted, Standing(waiting_for=f"an operator, since {intent.lost}"))
+            self._report(node, wanted, LayoutState(waiting_for=f"an operator, since {intent.lost}"))
             return _POLL_PERIOD
         try:
             meta.check(wanted, observed.listed)
         except RefusedError as error:
-            self._report(node, wanted, Standing(failure=str(error)))
+            self._report(node, wanted, LayoutState(failure=str(error)))
             return _POLL_PERIOD
         results = self._take_up(observed, intent, wanted)
         texts = self._texts(observed, wanted)
@@ -80,7 +80,7 @@ class NodeMetaController:
             for card, text in texts.items()
         ]
         if meta.LAYOUT_KEY in wanted and _has_unknown_gpu(snapshot):
-            standings.append(Standing(waiting_for="a GPU that has never answered"))
+            standings.append(LayoutState(waiting_for="a GPU that has never answered"))
         self._report(node, wanted, meta.together(standings))
         return _POLL_PERIOD
 
@@ -136,9 +136,9 @@ class NodeMetaController:
 
         def on_waiting(what: str) -> None:
             with suppress(NomadError):
-                self._report(node, meta.wanted_in(self._meta), Standing(waiting_for=what))
+                self._report(node, meta.wanted_in(self._meta), LayoutState(waiting_for=what))
 
-        first = Standing(waiting_for=f"the re-partition of {names_of([c.gpu for c in due])}")
+        first = LayoutState(waiting_for=f"the re-partition of {names_of([c.gpu for c in due])}")
         state_for = meta.report(wanted, first)[meta.STATE_FOR_KEY]
         if not self._meta.get(meta.WAITING_KEY) or self._meta.get(meta.STATE_FOR_KEY) != state_for:
             self._report(node, wanted, first)  # without the right to report, nothing is changed
@@ -159,7 +159,7 @@ class NodeMetaController:
             intent.meta_results = (intent.meta_results or {}) | results
         return _POLL_PERIOD
 
-    def _report(self, node: NomadNode, wanted: Wanted, standing: Standing) -> None:
+    def _report(self, node: NomadNode, wanted: Wanted, standing: LayoutState) -> None:
         """Writes the plugin's keys, if they differ. Each write reaches the servers."""
         self._tools.post(MetaJudged(bool(standing.failure)))
         values = meta.report(wanted, standing)

@@ -78,9 +78,9 @@ class OnDemandController:
         if not nomad.is_awaited:  # a short outage, such as an election, changes nothing
             self._allocations = nomad.allocations or ()
             self._keep_rooms(snapshot, report, orders, nomad)
-        changes, withheld = self._wanted(snapshot, report, orders)
+        changes, set_aside = self._wanted(snapshot, report, orders)
         holders = self._rooms.going_on(self._allocations, time.time())
-        uuids = withheld.union(*(change.leaving for change in changes))
+        uuids = set_aside.union(*(change.leaving for change in changes))
         self._withdrawals.set(kept_room.free_parts(uuids, snapshot.inventory.offers, holders))
         if nomad.node and nomad.all_visible and self._config.has_on_demand:
             self._orders.follow(nomad.node.id)
@@ -93,7 +93,7 @@ class OnDemandController:
             return _WHILE_CHANGING
         if self._trials.awaits_retry:
             return _WHILE_WAITING
-        return _WHILE_WAITING if withheld or self._reported is None else _AT_REST
+        return _WHILE_WAITING if set_aside or self._reported is None else _AT_REST
 
     def _adopt_shares(self, snapshot: Snapshot, allocations: Sequence[Allocation]) -> None:
         """Keeps sharing a device whose shares are held, as when `on_demand` has been turned on."""
@@ -126,7 +126,7 @@ class OnDemandController:
         self._dropped = {change: until for change, until in self._dropped.items() if now < until}
         unfinished = following.left_unfinished(snapshot.observed, snapshot.intent)
         changes = [each for each in unfinished if not self._trials.has_failed(each.gpu)]
-        withheld = self._rooms.being_cleared
+        set_aside = self._rooms.being_cleared
         for card in report.cards:
             if card.obstacle or card.uuid in snapshot.intent.changes:
                 continue
@@ -134,10 +134,10 @@ class OnDemandController:
             order = orders.cards.get(card.uuid, CardOrder())
             change = following.change_for(gpu, card, model, order)
             if change and change not in self._dropped:
-                withheld |= following.withheld_once_made(card, model, order)
+                set_aside |= following.withdrawn_once_made(card, model, order)
             if change := change or following.back_to_whole(gpu, card, model):
                 changes += [] if change in self._dropped else [change]
-            withheld |= following.set_aside(card, order)
+            set_aside |= following.set_aside(card, order)
             if order.room_for and order.room_for != self._room_for.get(card.uuid):
                 reason = f"batch work is left to finish, to make room for {order.room_for}"
                 evidence = {"gpu": card.uuid, "jobs": order.room_for}
@@ -145,7 +145,7 @@ class OnDemandController:
                     "keep-room", f"GPU {card.index}", reason, **evidence
                 )
             self._room_for[card.uuid] = order.room_for
-        return changes, withheld
+        return changes, set_aside
 
     def _send_report(self, node: NomadNode, report: NodeReport) -> None:
         now = self._tools.monotonic()

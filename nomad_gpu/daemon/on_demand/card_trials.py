@@ -98,8 +98,9 @@ class CardTrials:
         return pause
 
     def _is_busy(self) -> bool:
+        store = self._tools.local.store
         try:
-            with self._tools.local.store.brief_change():
+            with store.on_demand_lock(), store.mig_lock(wait=False):
                 return False
         except BusyError:
             return True

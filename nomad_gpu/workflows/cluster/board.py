@@ -12,7 +12,7 @@ from nomad_gpu.core.on_demand.messages import BOARD, BOARD_PERIOD, FORMAT, LOCK,
 from nomad_gpu.errors import ForbiddenError, Problem
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.queue import QueueReader
-from nomad_gpu.nomad.variables import Listed, TooLargeError, Variables, decoded
+from nomad_gpu.nomad.variables import ListedVariable, TooLargeError, Variables, decoded
 from nomad_gpu.text import timestamp
 
 _FOLDER = "on-demand/"  # of the board, the lock, the reports and the orders
@@ -66,7 +66,7 @@ def read_board(http: NomadHttp) -> PlannerNews:
     return PlannerNews(board, written_at=document.written_at)
 
 
-def _is_abandoned(listed: Mapping[str, Listed]) -> bool:
+def _is_abandoned(listed: Mapping[str, ListedVariable]) -> bool:
     """Whether the board's writer has since lost its lock, or has not kept up with the nodes.
 
     Nomad releases the lock of a planner that is gone, which moves the lock's index.

@@ -26,7 +26,7 @@ from nomad_gpu.nomad.deployments import read_replacements
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.node_filters import needs_verdict, with_verdicts
 from nomad_gpu.nomad.queue import QueueReader
-from nomad_gpu.nomad.variables import Listed, Variables
+from nomad_gpu.nomad.variables import ListedVariable, Variables
 from nomad_gpu.workflows.cluster.card_reports import read_report, takes_orders, unreadable_report
 
 # Of new jobs, and of changed reports, in one look. Each is a request, and the lock needs renewing.
@@ -43,7 +43,7 @@ class _Ages:
     def __init__(self) -> None:
         self._heard: dict[str, tuple[int, float]] = {}  # each one's index, and when that was new
 
-    def of(self, listed: Mapping[str, Listed], now: float) -> dict[str, float]:
+    def of(self, listed: Mapping[str, ListedVariable], now: float) -> dict[str, float]:
         before, self._heard = self._heard, {}
         for name, each in listed.items():
             index, at = before.get(name, (None, now))
@@ -102,7 +102,7 @@ class PlannerSurvey:
         nodes = self._with_verdicts(asks, reports)
         return nodes, [ask for ask in asks if self._verdicts.keys() >= set(_node_rules(ask))]
 
-    def _listed_moves(self) -> dict[str, Listed]:
+    def _listed_moves(self) -> dict[str, ListedVariable]:
         """The moves that drains have lately asked for. One that has lapsed is removed."""
         listed = self._variables.under(MOVES, stale=True)
         ages = self._move_ages.of(listed, self._monotonic())
@@ -110,7 +110,7 @@ class PlannerSurvey:
             self._variables.delete(MOVES + lapsed)
         return {name: each for name, each in listed.items() if ages[name] <= ORDERS_LAST}
 
-    def _asks_to_move(self, moves: Mapping[str, Listed]) -> list[Ask]:
+    def _asks_to_move(self, moves: Mapping[str, ListedVariable]) -> list[Ask]:
         """An ask for each group whose allocations a drain waits to move, unless it already waits.
 
         A move counts only while its allocation runs on a device that is out of service.

@@ -21,18 +21,18 @@ from nomad_gpu.workflows.local_node import LocalNode
 
 
 @dataclass(frozen=True)
-class Asker:
+class Caller:
     """Who gave a command, and how they take part in a long operation."""
 
     source: Source
     hooks: Hooks
 
 
-def perform(local: LocalNode, selection: Selection, asker: Asker, outcome: Outcome) -> None:
+def perform(local: LocalNode, selection: Selection, caller: Caller, outcome: Outcome) -> None:
     """Fills `outcome` in, also if it raises."""
     outcome.gpus = selection.names
     with noting_changes(local, selection.gpus, outcome):
-        _ACTIONS[selection.command.action](local, selection, asker)
+        _ACTIONS[selection.command.action](local, selection, caller)
 
 
 @contextmanager
@@ -56,14 +56,14 @@ def _standing(local: LocalNode, gpus: list[Gpu]) -> object:
     return cordons, uuids & intent.changes.keys(), intent.cleared, intent.lost
 
 
-def _cordon(local: LocalNode, selection: Selection, asker: Asker) -> None:
+def _cordon(local: LocalNode, selection: Selection, caller: Caller) -> None:
     cordon.cordon(local.store, selection.gpus, selection.command.reason)
     _await_plugin(local)
     for gpu in selection.gpus:
         local.report(f"Cordoned GPU {gpu.index}. The servers will know within about 10 s.")
 
 
-def _uncordon(local: LocalNode, selection: Selection, asker: Asker) -> None:
+def _uncordon(local: LocalNode, selection: Selection, caller: Caller) -> None:
     observed, chosen, reason = selection.observed, selection.gpus, selection.command.reason
     earlier = local.store.read_intent().cordons
     holders: dict[Device, list[str]] = {}
@@ -115,7 +115,7 @@ def _await_plugin(local: LocalNode) -> None:
         )
 
 
-def _clear(local: LocalNode, selection: Selection, asker: Asker) -> None:
+def _clear(local: LocalNode, selection: Selection, caller: Caller) -> None:
     after = health.clear(local, selection.observed, selection.gpus)
     for gpu in selection.gpus:
         had, left = selection.observed.health.of(gpu), after.health.of(gpu)
@@ -136,10 +136,10 @@ def _require_no_faults(after: Observed, gpus: list[Gpu]) -> None:
         raise RefusedError("\n".join(left))
 
 
-def _drain(local: LocalNode, selection: Selection, asker: Asker) -> None:
+def _drain(local: LocalNode, selection: Selection, caller: Caller) -> None:
     chosen, reason = selection.gpus, selection.command.reason
     earlier = local.store.read_intent().cordons
-    _run(local, Operation.DRAIN, selection, asker)
+    _run(local, Operation.DRAIN, selection, caller)
     what = "the driver" if all(gpu in chosen for gpu in selection.observed.listed) else "it"
     indexes = " ".join(str(gpu.index) for gpu in chosen)
     local.report(f"Drained GPU {indexes}; the plugin no longer holds {what}.")
@@ -151,22 +151,22 @@ def _drain(local: LocalNode, selection: Selection, asker: Asker) -> None:
     local.report(f"To put it back in service: nomad-gpu uncordon {indexes}{only}")
 
 
-def _reset(local: LocalNode, selection: Selection, asker: Asker) -> None:
-    _run(local, Operation.RESET, selection, asker)
+def _reset(local: LocalNode, selection: Selection, caller: Caller) -> None:
+    _run(local, Operation.RESET, selection, caller)
     _require_no_faults(local.current_gpus(), selection.gpus)
 
 
-def _apply(local: LocalNode, selection: Selection, asker: Asker) -> None:
-    _run(local, Operation.REPARTITION, selection, asker)
+def _apply(local: LocalNode, selection: Selection, caller: Caller) -> None:
+    _run(local, Operation.REPARTITION, selection, caller)
 
 
-def _run(local: LocalNode, operation: Operation, selection: Selection, asker: Asker) -> None:
+def _run(local: LocalNode, operation: Operation, selection: Selection, caller: Caller) -> None:
     command = selection.command
     deadline = deadline_of(local, command, selection.observed)
     request = Request(
         operation,
         tuple(gpu.uuid for gpu in selection.gpus),
-        asker.source,
+        caller.source,
         may_stop=True,
         seconds=deadline.seconds,
         stops_at_deadline=deadline.is_chosen,
@@ -174,7 +174,7 @@ def _run(local: LocalNode, operation: Operation, selection: Selection, asker: As
         reason=command.reason,
         layouts=selection.layouts,
     )
-    runner.run(local, request, selection.observed, asker.hooks)
+    runner.run(local, request, selection.observed, caller.hooks)
 
 
 _ACTIONS = {

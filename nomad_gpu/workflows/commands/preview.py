@@ -21,7 +21,7 @@ from nomad_gpu.workflows.commands.selection import (
 )
 from nomad_gpu.workflows.cordon import require_at_rest
 from nomad_gpu.workflows.local_node import LocalNode
-from nomad_gpu.workflows.mig_plan import GpuPlan, Plan, make_plan, read_tables
+from nomad_gpu.workflows.mig_plan import GpuPlan, MigPlan, make_plan, read_tables
 from nomad_gpu.workflows.on_demand.waiting import await_change_on_demand
 
 
@@ -138,7 +138,7 @@ def _other_change(local: LocalNode, intent: Intent) -> str:
     return ""
 
 
-def preview_of_plan(plan: Plan) -> Preview:
+def preview_of_plan(plan: MigPlan) -> Preview:
     layouts = [_layout_change(each, plan.forecasts) for each in plan.gpus]
     return Preview(
         [each.gpu for each in layouts],

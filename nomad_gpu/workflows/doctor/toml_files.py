@@ -6,7 +6,7 @@ from typing import TypeVar
 import msgspec
 
 from nomad_gpu.errors import ConfigError
-from nomad_gpu.reading import as_text, read_regular
+from nomad_gpu.user_files import as_text, read_regular
 
 T = TypeVar("T")
 

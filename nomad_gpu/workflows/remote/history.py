@@ -18,7 +18,7 @@ _MOST_ENTRIES = 300
 _LONGEST_TEXT = 2000
 
 
-class _Report(msgspec.Struct):
+class _HistoryReport(msgspec.Struct):
     """The newest entries. Other releases read this: give each new field a default."""
 
     format: int
@@ -39,7 +39,9 @@ def publish(variables: Variables, path: str, entries: Sequence[Entry]) -> None:
     newest = [_cut_short(entry) for entry in entries[-_MOST_ENTRIES:]]
     while True:
         try:
-            return variables.write(path, _Report(_FORMAT, newest, len(newest) == len(entries)))
+            return variables.write(
+                path, _HistoryReport(_FORMAT, newest, len(newest) == len(entries))
+            )
         except TooLargeError:
             newest = newest[len(newest) // 2 + 1 :]
 
@@ -49,8 +51,8 @@ def _cut_short(entry: Entry) -> Entry:
     return Entry(entry.time, entry.action, entry.subject, entry.reason[:_LONGEST_TEXT], evidence)
 
 
-def _read(variables: Variables, path: str) -> _Report | None:
-    report = decoded(variables.read(path, stale=True), _Report)
+def _read(variables: Variables, path: str) -> _HistoryReport | None:
+    report = decoded(variables.read(path, stale=True), _HistoryReport)
     return report if report and report.format == _FORMAT else None
 
 

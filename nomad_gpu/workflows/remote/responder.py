@@ -33,7 +33,7 @@ from nomad_gpu.errors import CalledOffError, NomadGpuError, NoMatchError, Refuse
 from nomad_gpu.nomad.variables import Document, Variables, decoded
 from nomad_gpu.text import printable
 from nomad_gpu.waiting import Retry
-from nomad_gpu.workflows.commands.perform import Asker, perform
+from nomad_gpu.workflows.commands.perform import Caller, perform
 from nomad_gpu.workflows.commands.preview import preview
 from nomad_gpu.workflows.commands.selection import select_gpus
 from nomad_gpu.workflows.execution import Hooks, names_of
@@ -180,7 +180,7 @@ class Responder:
 
         hooks = Hooks(confirm=confirm, still_wanted=still_wanted)
         try:
-            perform(local, selection, Asker(Source.REMOTE, hooks), outcome)
+            perform(local, selection, Caller(Source.REMOTE, hooks), outcome)
         except (NomadGpuError, OSError) as error:
             history.record("remote-failed", names_of(selection.gpus), printable(str(error)))
             raise

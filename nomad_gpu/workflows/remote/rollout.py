@@ -25,7 +25,7 @@ _PLANS_AT_ONCE = 10  # a node that has work to move reads the whole cluster
 _MOST_TRIES = 4  # at a ticket that is still good when it reaches the node
 
 
-class Result(Enum):
+class NodeResult(Enum):
     """What came of one node's part. The values are JSON output."""
 
     NOT_STARTED = "not started"
@@ -41,7 +41,7 @@ class Part:
     """One node's part in a rollout."""
 
     node: Node
-    result: Result = Result.NOT_STARTED
+    result: NodeResult = NodeResult.NOT_STARTED
     preview: Preview | None = None  # as the operator was shown it
     changed: bool = False
     error: str = ""
@@ -62,7 +62,7 @@ def parts_for(http: NomadHttp, targets: Targets) -> list[Part]:
         # A list leaves out what the token may not see. This raises if that is the cause.
         Variables(http).read(paths.doorbell(deaf[0].id))
     return [
-        Part(node, Result.UNAVAILABLE, error=str(why))
+        Part(node, NodeResult.UNAVAILABLE, error=str(why))
         if (why := why_unavailable(node))
         else Part(node)
         for node in nodes
@@ -70,7 +70,7 @@ def parts_for(http: NomadHttp, targets: Targets) -> list[Part]:
 
 
 @dataclass(frozen=True)
-class Watcher:
+class RolloutHooks:
     """How the operator takes part in a rollout."""
 
     on_line: Callable[[Part, Line], None]
@@ -81,8 +81,8 @@ class Watcher:
 class Rollout:
     """One command on some nodes. Its parts say how far it got, also after an error."""
 
-    def __init__(self, exchange: Exchange, parts: Sequence[Part], watcher: Watcher) -> None:
-        self._exchange, self._watcher = exchange, watcher
+    def __init__(self, exchange: Exchange, parts: Sequence[Part], hooks: RolloutHooks) -> None:
+        self._exchange, self._hooks = exchange, hooks
         self._parts = {part.node.id: part for part in parts}
         self._agreed: set[tuple[str, str, bool]] = set()  # jobs, each with whether it has a place
         self._told_to_run: set[str] = set()  # and not known to have refused the ticket
@@ -93,7 +93,7 @@ class Rollout:
 
     def plan(self) -> None:
         """Has each node say what it would do. This changes nothing."""
-        waiting = [part for part in self._parts.values() if part.result is Result.NOT_STARTED]
+        waiting = [part for part in self._parts.values() if part.result is NodeResult.NOT_STARTED]
         while waiting or self._exchange.awaited:
             while waiting and len(self._exchange.awaited) < _PLANS_AT_ONCE:
                 self._send(waiting.pop(0))
@@ -105,7 +105,7 @@ class Rollout:
 
         `stops_anything` agrees beforehand to whatever has arrived on a node by its turn.
         """
-        waiting = [part for part in self._parts.values() if part.result is Result.NOT_STARTED]
+        waiting = [part for part in self._parts.values() if part.result is NodeResult.NOT_STARTED]
         self._stops_anything = stops_anything
         self._agreed = {
             _key(move) for part in waiting if part.preview for move in part.preview.moves
@@ -118,7 +118,7 @@ class Rollout:
     def call_off(self) -> None:
         """Tells the nodes that are at work to stop nothing more."""
         self._is_ending = True
-        unsettled = [i for i, part in self._parts.items() if part.result is Result.NOT_STARTED]
+        unsettled = [i for i, part in self._parts.items() if part.result is NodeResult.NOT_STARTED]
         self._exchange.await_only(unsettled)
         for node_id in self._exchange.awaited:
             self._exchange.call_off(node_id)
@@ -130,8 +130,8 @@ class Rollout:
     def leave(self) -> None:
         """Notes which nodes were told to run, and have not been heard to finish."""
         for node_id, part in self._parts.items():
-            if part.result is Result.NOT_STARTED and node_id in self._told_to_run:
-                part.result, part.changed = Result.FAILED, True
+            if part.result is NodeResult.NOT_STARTED and node_id in self._told_to_run:
+                part.result, part.changed = NodeResult.FAILED, True
                 part.error = "it may still be at work; see `nomad-gpu history`"
 
     def _send(self, part: Part, ticket: str | None = None) -> None:
@@ -149,22 +149,22 @@ class Rollout:
             for line in reply.lines:
                 if is_shown and line.number >= part.lines_read:
                     part.lines_read = line.number + 1
-                    self._watcher.on_line(part, line)
+                    self._hooks.on_line(part, line)
             if reply.stage is not Stage.RUNNING:
                 final.append((part, reply))
         earlier, self._overdue = self._overdue, self._exchange.overdue()
         for node_id in self._overdue - earlier:
-            self._watcher.on_line(self._parts[node_id], Line(0, "Waiting for the node to answer"))
+            self._hooks.on_line(self._parts[node_id], Line(0, "Waiting for the node to answer"))
         return final
 
     def _take_plan(self, part: Part, reply: Reply) -> None:
         part.preview, part.ticket, part.planned_at = reply.preview, reply.ticket, time.monotonic()
         if reply.stage is Stage.NO_MATCH:
-            part.result, part.error = Result.NO_MATCH, reply.error
+            part.result, part.error = NodeResult.NO_MATCH, reply.error
         elif reply.preview is None:
-            part.result, part.error = Result.FAILED, reply.error or "it sent no plan"
+            part.result, part.error = NodeResult.FAILED, reply.error or "it sent no plan"
         elif reply.preview.is_done:
-            part.result = Result.ALREADY_DONE
+            part.result = NodeResult.ALREADY_DONE
 
     def _start(self, part: Part) -> None:
         oldest = max(time.monotonic() - TICKET_LIFE / 2, self._cluster_changed_at)
@@ -176,7 +176,7 @@ class Rollout:
             try:
                 self._advance(part, reply)
             except RefusedError as error:
-                self._end(part, Result.FAILED, str(error))
+                self._end(part, NodeResult.FAILED, str(error))
 
     def _advance(self, part: Part, reply: Reply) -> None:
         if reply.outcome and self._exchange.is_to_run(part.node.id):
@@ -185,7 +185,7 @@ class Rollout:
         if reply.stage is Stage.EXPIRED:
             self._told_to_run.discard(part.node.id)
         if reply.stage is Stage.DONE:
-            self._end(part, Result.DONE)
+            self._end(part, NodeResult.DONE)
         elif reply.stage not in (Stage.PLANNED, Stage.EXPIRED):
             raise RefusedError(reply.error)
         elif self._is_ending:
@@ -204,12 +204,12 @@ class Rollout:
             cause = "the command now means other GPUs than in the plan, so it was not run"
             raise RefusedError(cause, fix="run it again")
         if now.is_done:
-            self._end(part, Result.ALREADY_DONE)
+            self._end(part, NodeResult.ALREADY_DONE)
             return
         if now.obstacle:
             raise RefusedError(now.obstacle)
         if new := [move for move in now.moves if not self._is_agreed(move)]:
-            self._watcher.confirm(part, new)
+            self._hooks.confirm(part, new)
             self._agreed |= {_key(move) for move in new}
             if not self._stops_anything:  # while the question stood, another node may have failed
                 ticket = None
@@ -219,15 +219,15 @@ class Rollout:
         """Whether the operator agreed to stop that job, knowing no better of where it would go."""
         return not self._agreed.isdisjoint({_key(move), (move.namespace, move.job, False)})
 
-    def _end(self, part: Part, result: Result, error: str = "") -> None:
+    def _end(self, part: Part, result: NodeResult, error: str = "") -> None:
         part.result, part.error = result, error
-        self._is_ending |= result is Result.FAILED
-        self._watcher.on_end(part)
+        self._is_ending |= result is NodeResult.FAILED
+        self._hooks.on_end(part)
 
 
 def may_compete(parts: Sequence[Part]) -> bool:
     """Whether a node counts on room that another, at work beside it, could take or withdraw."""
-    to_do = [part for part in parts if part.result is Result.NOT_STARTED and part.preview]
+    to_do = [part for part in parts if part.result is NodeResult.NOT_STARTED and part.preview]
     claims: Counter[str | None] = Counter()
     for part in to_do:
         moves = part.preview.moves if part.preview else ()

@@ -41,13 +41,13 @@ class Series(msgspec.Struct):
         return [time for time, _ in self.values]
 
 
-class _Result(msgspec.Struct):
+class _QueryResult(msgspec.Struct):
     """The answer to a query."""
 
     result: list[Series]
 
 
-class _Answer(msgspec.Struct, Generic[T]):
+class _QueryAnswer(msgspec.Struct, Generic[T]):
     """What every answer is wrapped in."""
 
     status: str
@@ -77,12 +77,12 @@ class Prometheus:
         self._pool = Connections().along(route)
 
     def at(self, time: float, query: str) -> list[Series]:
-        return self._get("query", _Result, {"query": query, "time": f"{time:.3f}"}).result
+        return self._get("query", _QueryResult, {"query": query, "time": f"{time:.3f}"}).result
 
     def over(self, first: float, last: float, step: int, query: str) -> list[Series]:
         """The query's value at each step, where it has one."""
         times = {"start": f"{first:.3f}", "end": f"{last:.3f}", "step": step}
-        return self._get("query_range", _Result, {"query": query, **times}).result
+        return self._get("query_range", _QueryResult, {"query": query, **times}).result
 
     def labels_of(self, metric: str, start: float, end: float) -> list[dict[str, str]]:
         """Those of each of a metric's series in about that time."""
@@ -106,7 +106,7 @@ class Prometheus:
             fix = f"put user:password@ in the URL, or a bearer token in {TOKEN_VARIABLE}"
             raise RefusedError(f"{self.address} refused the login, or wants one", fix=fix)
         try:
-            answer = msgspec.json.decode(response.data, type=_Answer[kind])  # type: ignore[valid-type]
+            answer = msgspec.json.decode(response.data, type=_QueryAnswer[kind])  # type: ignore[valid-type]
         except (msgspec.DecodeError, UnicodeDecodeError):
             raise self._not_prometheus(response) from None
         if answer.status != "success" or answer.data is None:

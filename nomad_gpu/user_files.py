@@ -25,15 +25,27 @@ def read_limited(source: Source, largest: int) -> bytes:
     return data
 
 
+def read_bytes(source: Source, largest: int) -> bytes:
+    """The contents of a file that a command was given, with a message for any failure."""
+    try:
+        return read_limited(source, largest)
+    except OSError as error:
+        raise ConfigError(f"cannot read {name_of(source)}: {error.strerror}") from None
+
+
+def read_text(source: Source, largest: int) -> str:
+    return as_text(read_bytes(source, largest), source)
+
+
 def read_regular(path: Path, largest: int) -> bytes:
-    """The same, for a file that is read again and again, and so cannot be a pipe or a device."""
+    """The contents of a file that is read again and again, and so cannot be a pipe or a device."""
     if not stat.S_ISREG(path.stat().st_mode) and str(path) != os.devnull:
         raise ConfigError(f"{path} is not a regular file", fix="save its contents in one")
     return read_limited(path, largest)
 
 
 def as_text(data: bytes, source: Source) -> str:
-    """Decoded from UTF-8, without any byte order mark."""
+    """A file's contents as UTF-8 text, without any byte order mark."""
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
