@@ -26,7 +26,7 @@ TOOLKIT_KIND = "nvidia.com/gpu"
 _LARGEST = 1 << 20
 
 
-class _Node(msgspec.Struct):
+class _CdiDevFile(msgspec.Struct):
     """A /dev node."""
 
     path: str
@@ -35,10 +35,10 @@ class _Node(msgspec.Struct):
 class _DeviceEdits(msgspec.Struct):
     """What is read of the edits for one device."""
 
-    deviceNodes: list[_Node] = []
+    deviceNodes: list[_CdiDevFile] = []
 
 
-class _Device(msgspec.Struct):
+class _CdiDevice(msgspec.Struct):
     """What is read of a device."""
 
     name: str | int  # YAML reads a bare 0 as a number
@@ -50,7 +50,7 @@ class _Spec(msgspec.Struct):
 
     cdiVersion: str
     kind: str
-    devices: list[_Device] = []
+    devices: list[_CdiDevice] = []
     containerEdits: Edits = msgspec.field(default_factory=Edits)
 
 

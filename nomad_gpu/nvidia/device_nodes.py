@@ -21,14 +21,14 @@ _OPTIONAL_NODES = ("/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
 
 
 @dataclass(frozen=True)
-class _Node:
+class _DevFile:
     """A /dev node, and the arguments with which nvidia-modprobe creates it."""
 
     path: str
     modprobe_arguments: tuple[str, ...]
 
 
-_UVM = _Node("/dev/nvidia-uvm", ("-u", "-c", "0"))
+_UVM = _DevFile("/dev/nvidia-uvm", ("-u", "-c", "0"))
 
 
 def device_nodes(devices: Sequence[Device]) -> list[str]:
@@ -98,7 +98,7 @@ def remove_cdi_spec() -> None:
         on_host(CDI_SPEC).unlink()
 
 
-def _flaw(node: _Node) -> str:
+def _flaw(node: _DevFile) -> str:
     if not on_host(node.path).exists():
         return "does not exist"
     if node == _UVM and _is_uvm_stale():
@@ -119,10 +119,10 @@ def _is_uvm_stale() -> bool:
     return majors.get("nvidia-uvm") != str(os.major(node.st_rdev))
 
 
-def _required_nodes(devices: Sequence[Device]) -> list[_Node]:
+def _required_nodes(devices: Sequence[Device]) -> list[_DevFile]:
     if _is_wsl():
         return []
-    nodes = [_Node("/dev/nvidiactl", ("-c", "255")), _UVM]
+    nodes = [_DevFile("/dev/nvidiactl", ("-c", "255")), _UVM]
     minors = _capability_minors() if any(device.mig for device in devices) else {}
     for device in devices:
         minor = device.gpu.minor
@@ -131,7 +131,7 @@ def _required_nodes(devices: Sequence[Device]) -> list[_Node]:
                 f"the driver gives no /dev node for GPU {device.gpu.index}",
                 fix=_DO_WITHOUT,
             )
-        nodes.append(_Node(f"/dev/nvidia{minor}", ("-c", str(minor))))
+        nodes.append(_DevFile(f"/dev/nvidia{minor}", ("-c", str(minor))))
         if mig := device.mig:
             gpu_instance = f"gi{mig.gpu_instance_id}"
             for part in (gpu_instance, f"{gpu_instance}/ci{mig.compute_instance_id}"):
@@ -139,7 +139,7 @@ def _required_nodes(devices: Sequence[Device]) -> list[_Node]:
                 if capability is None:
                     raise RefusedError(f"{_MIG_MINORS} has no entry for {device.uuid}")
                 access = f"{driver_files.CAPABILITIES}/gpu{minor}/mig/{part}/access"
-                nodes.append(_Node(f"/dev/nvidia-caps/nvidia-cap{capability}", ("-f", access)))
+                nodes.append(_DevFile(f"/dev/nvidia-caps/nvidia-cap{capability}", ("-f", access)))
     return list(dict.fromkeys(nodes))
 
 

@@ -21,7 +21,7 @@ _reading = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListedGpu:
     """One GPU in the kernel's list."""
 
     bus_id: str
@@ -29,12 +29,12 @@ class Entry:
     uuid: str | None  # the kernel knows it only once the GPU has been opened
 
 
-def read_list() -> list[Entry] | None:
+def read_list() -> list[ListedGpu] | None:
     """The kernel's list of GPUs, or None if it cannot be read.
 
     A hung driver can block the read, so a thread does it.
     """
-    found: list[list[Entry]] = []
+    found: list[list[ListedGpu]] = []
 
     def read() -> None:
         try:
@@ -50,18 +50,18 @@ def read_list() -> list[Entry] | None:
     return found[0] if found else None
 
 
-def _entries() -> list[Entry]:
+def _entries() -> list[ListedGpu]:
     entries = []
     for folder in sorted(on_host(GPU_LIST).iterdir()):
         text = (folder / "information").read_text(errors="replace")
         if minor := _MINOR.search(text):
             uuid = _UUID.search(text)
-            entries.append(Entry(folder.name, int(minor[1]), uuid[1] if uuid else None))
+            entries.append(ListedGpu(folder.name, int(minor[1]), uuid[1] if uuid else None))
     return entries
 
 
 def locate(
-    cards: Sequence[KnownGpu], entries: Sequence[Entry] | None, epoch: Epoch
+    cards: Sequence[KnownGpu], entries: Sequence[ListedGpu] | None, epoch: Epoch
 ) -> dict[str, Gpu]:
     """The GPUs that are there, with their present minor numbers and addresses, by UUID.
 

@@ -17,7 +17,7 @@ _PAUSE_PER_SECOND_OPEN = 10  # a look blocks a reset, and can take seconds witho
 
 
 @dataclass(frozen=True)
-class Route:
+class ProbeRoute:
     """How a session reaches one GPU."""
 
     hide: frozenset[int]  # the minor numbers of the others
@@ -45,7 +45,7 @@ class Probe:
     """
 
     def __init__(
-        self, route: Route, may_open_all: Callable[[], bool], known: Known | None = None
+        self, route: ProbeRoute, may_open_all: Callable[[], bool], known: Known | None = None
     ) -> None:
         self.finished = False
         self.known = known

@@ -7,7 +7,7 @@ from nomad_gpu.core.closing import Closing
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.model import Failure, Gpu, Scan
 from nomad_gpu.nvidia import driver_files
-from nomad_gpu.nvidia.probe import Known, Probe, Route
+from nomad_gpu.nvidia.probe import Known, Probe, ProbeRoute
 
 
 @dataclass(frozen=True)
@@ -100,11 +100,13 @@ class Probes:
                 continue
             if failure.minor is None:
                 hide = frozenset(minor for minor in placed if minor is not None)
-                self.suspect(failure, Route(hide, unplaced.index(failure.index), failure.index))
+                self.suspect(
+                    failure, ProbeRoute(hide, unplaced.index(failure.index), failure.index)
+                )
             else:
                 self.suspect(failure)
 
-    def suspect(self, failure: Failure, route: Route | None = None) -> None:
+    def suspect(self, failure: Failure, route: ProbeRoute | None = None) -> None:
         """Leave a lost or hung GPU out of the scans, until its probe hears from it."""
         known = self._silent.get(_key(failure))
         route = route or _route(failure.minor, failure.index)
@@ -139,6 +141,6 @@ def _key(failure: Failure) -> str | int:
     return failure.uuid or failure.index
 
 
-def _route(minor: int | None, index: int) -> Route:
+def _route(minor: int | None, index: int) -> ProbeRoute:
     others = frozenset() if minor is None else frozenset(driver_files.minors_with_nodes() - {minor})
-    return Route(others, 0, index)
+    return ProbeRoute(others, 0, index)

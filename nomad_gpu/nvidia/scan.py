@@ -49,7 +49,7 @@ def open_and_scan(
 ) -> tuple[Session | None, Scan]:
     """The scan, and the session that has its GPUs open. `cards` are the GPUs known so far."""
     closing = closing or Closing()
-    scanner = _Scanner(cards, closing, options or Options())
+    scanner = _ScanInProgress(cards, closing, options or Options())
     if scanner.is_all_closed():
         return None, scanner.without_driver()
     try:
@@ -107,7 +107,7 @@ def read_again(gpu: Gpu) -> Gpu:
         return session.find(gpu)
 
 
-class _Scanner:
+class _ScanInProgress:
     """One scan, which may take several sessions."""
 
     def __init__(self, cards: Sequence[KnownGpu], closing: Closing, options: Options) -> None:

@@ -8,7 +8,7 @@ from nomad_gpu.sim.hardware import Machine
 
 
 @dataclass(frozen=True)
-class Board:
+class Baseboard:
     """One machine's GPUs, with their links and NUMA nodes."""
 
     model: str
@@ -27,19 +27,19 @@ class Board:
 
 
 BOARDS = {
-    "pairs": Board(
+    "pairs": Baseboard(
         "a100-80gb",
         numa_nodes=(0, 0, 1, 1),
         cpus=("0-31", "32-63"),
         direct=((0, 12, 0, 0), (12, 0, 0, 0), (0, 0, 0, 12), (0, 0, 12, 0)),
     ),
-    "hgx": Board(
+    "hgx": Baseboard(
         "h100",
         numa_nodes=(0, 0, 0, 0, 1, 1, 1, 1),
         cpus=("0-55,112-167", "56-111,168-223"),
         to_switches=18,
     ),
-    "dgx1": Board(
+    "dgx1": Baseboard(
         "v100",
         numa_nodes=(0, 0, 0, 0, 1, 1, 1, 1),
         cpus=("0-19,40-59", "20-39,60-79"),

@@ -13,7 +13,7 @@ from nomad_gpu.sim.nvml.codes import Code
 
 
 @dataclass(frozen=True)
-class Profile:
+class CatalogProfile:
     """A GPU instance profile of a model: its size, where it can start, and how many can exist."""
 
     name: str
@@ -58,7 +58,7 @@ class Model:
     power_w: int
     clocks_mhz: tuple[int, int]
     bar1_mib: int
-    profiles: tuple[Profile, ...] = ()
+    profiles: tuple[CatalogProfile, ...] = ()
     errors: Mapping[str, int] = field(default_factory=dict)  # what this platform cannot answer
 
     @property
@@ -78,7 +78,7 @@ class Model:
         """Whether it is an A100 or A30, where a MIG mode needs a reset and survives a reboot."""
         return self.capability == (8, 0)
 
-    def profile(self, name: str) -> Profile:
+    def profile(self, name: str) -> CatalogProfile:
         return next(profile for profile in self.profiles if profile.name == name)
 
     def compute_profiles(self, instance_profile: str) -> dict[int, ComputeProfile]:
@@ -115,11 +115,11 @@ _FOUR_SLICES: list[_Shape] = [
 ]
 
 
-def _profiles(shapes: list[_Shape], cells: str) -> tuple[Profile, ...]:
+def _profiles(shapes: list[_Shape], cells: str) -> tuple[CatalogProfile, ...]:
     """A model's profiles, from their shapes and one name/MiB/SMs cell for each."""
     rows = (cell.split("/") for cell in cells.split())
     return tuple(
-        Profile(name, *shape, int(mib), int(sms))
+        CatalogProfile(name, *shape, int(mib), int(sms))
         for shape, (name, mib, sms) in zip(shapes, rows, strict=True)
     )
 

@@ -10,7 +10,7 @@ import uuid
 import zlib
 from pathlib import Path
 
-from nomad_gpu.sim.hardware import Card, Machine
+from nomad_gpu.sim.hardware import Machine, SimulatedCard
 
 # Reserved for local use, so these nodes can never reach a real GPU.
 _MAJOR = 60
@@ -132,7 +132,7 @@ def _write_mig_files(root: Path, machine: Machine) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def make_capability_nodes(root: Path, card: Card) -> None:
+def make_capability_nodes(root: Path, card: SimulatedCard) -> None:
     """The /dev nodes of a GPU's instances, which the library makes as it lists them."""
     for instance in card.instances:
         for _, ci in _parts(instance.id, list(instance.compute)):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nomad_gpu.core.mig.profiles import device_profile, without_suffix
-from nomad_gpu.sim.catalog import MODELS, ComputeProfile, Model, Profile
+from nomad_gpu.sim.catalog import MODELS, CatalogProfile, ComputeProfile, Model
 from nomad_gpu.sim.nvml.codes import Code, Refusal, require
 
 ECC_EVENT, XID_EVENT, MIG_EVENT, UNAVAILABLE_EVENT = 0x2, 0x8, 0x100, 0x4000
@@ -24,7 +24,7 @@ class Compute:
 
 
 @dataclass
-class Instance:
+class SimulatedInstance:
     """A GPU instance."""
 
     id: int
@@ -34,7 +34,7 @@ class Instance:
 
 
 @dataclass
-class Process:
+class SimulatedProcess:
     """A real process that counts as running on a simulated GPU."""
 
     pid: int
@@ -48,7 +48,7 @@ class Process:
 
 
 @dataclass
-class Card:
+class SimulatedCard:
     """One simulated GPU: its MIG layout, its processes, and whatever is wrong with it."""
 
     kind: str
@@ -56,8 +56,8 @@ class Card:
     minor: int
     mig: bool = False
     mig_pending: bool = False
-    instances: list[Instance] = field(default_factory=list)
-    processes: list[Process] = field(default_factory=list)
+    instances: list[SimulatedInstance] = field(default_factory=list)
+    processes: list[SimulatedProcess] = field(default_factory=list)
     errors: dict[str, int] = field(default_factory=dict)  # by C symbol; "*" is every call
     # The code of every call that reaches the kernel. The library answers the rest from memory.
     kernel_error: int = 0
@@ -102,7 +102,7 @@ class Card:
         """Its PCI address, as the kernel writes it in an Xid."""
         return f"0000:{self.bus:02x}:00"
 
-    def instance(self, instance_id: int) -> Instance:
+    def instance(self, instance_id: int) -> SimulatedInstance:
         found = [instance for instance in self.instances if instance.id == instance_id]
         require(found, Code.NOT_FOUND)
         return found[0]
@@ -111,7 +111,7 @@ class Card:
         """What a query opens while it holds a GPU instance."""
         return f"{self.uuid}-gi{instance_id}"
 
-    def running(self) -> list[Process]:
+    def running(self) -> list[SimulatedProcess]:
         return [process for process in self.processes if Path(f"/proc/{process.pid}/exe").exists()]
 
     def slots(self) -> list[tuple[int, int]]:
@@ -132,7 +132,7 @@ class Card:
         seed = f"{self.uuid}/{gpu_instance}/{compute_instance}"
         return f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, seed)}"
 
-    def add_instance(self, profile: Profile, start: int) -> Instance:
+    def add_instance(self, profile: CatalogProfile, start: int) -> SimulatedInstance:
         require(self.mig, Code.NOT_SUPPORTED)
         require(start in profile.starts, Code.INVALID_ARGUMENT)
         placed = [(other.start, self.model.profile(other.profile)) for other in self.instances]
@@ -145,10 +145,12 @@ class Card:
         require(not takes_all or len(with_media) == 1, Code.INSUFFICIENT_RESOURCES)
         require(sum("+me" in name for name in names) <= 1, Code.INSUFFICIENT_RESOURCES)
         instance_id = self.model.units // profile.size - 1 + start // profile.size
-        self.instances.append(Instance(instance_id, profile.name, start))
+        self.instances.append(SimulatedInstance(instance_id, profile.name, start))
         return self.instances[-1]
 
-    def add_compute(self, instance: Instance, profile_id: int, start: int | None = None) -> int:
+    def add_compute(
+        self, instance: SimulatedInstance, profile_id: int, start: int | None = None
+    ) -> int:
         """Makes a compute instance there, or else in the lowest free place. Returns its id."""
         profile = self.model.compute_profiles(instance.profile).get(profile_id)
         if profile is None:
@@ -163,7 +165,7 @@ class Card:
 
 
 @dataclass
-class Event:
+class SimulatedEvent:
     """An NVML event, numbered so that each listener can tell which ones it has seen."""
 
     number: int
@@ -177,7 +179,7 @@ class Event:
 class Machine:
     """A simulated machine: its GPUs, and how its driver behaves. It is stored as machine.json."""
 
-    cards: list[Card]
+    cards: list[SimulatedCard]
     driver_version: str = "580.95.05"
     start_error: int = 0  # what nvmlInit answers
     missing_symbols: list[str] = field(default_factory=list)  # as with an older driver
@@ -188,7 +190,7 @@ class Machine:
     uvm_major: int = 61  # of the nvidia-uvm module, which can get another at each load
     mps_refuses_limits: bool = False
     starts: int = 0  # of the library, in any process
-    events: list[Event] = field(default_factory=list)
+    events: list[SimulatedEvent] = field(default_factory=list)
     writes: int = 0  # MIG changes asked for so far
     failing_writes: list[int] = field(default_factory=list)  # by that count
     hanging_write: int | None = None
@@ -202,12 +204,12 @@ class Machine:
         """The driver's branch, such as 535."""
         return int(self.driver_version.partition(".")[0])
 
-    def card(self, uuid: str) -> Card:
+    def card(self, uuid: str) -> SimulatedCard:
         found = [card for card in self.cards if card.uuid == uuid]
         require(found, Code.GPU_IS_LOST)
         return found[0]
 
     def emit(self, index: int, kind: int, data: int = 0, gpu_instance: int | None = None) -> None:
         number = self.events[-1].number + 1 if self.events else 1
-        event = Event(number, self.cards[index].uuid, kind, data, gpu_instance)
+        event = SimulatedEvent(number, self.cards[index].uuid, kind, data, gpu_instance)
         self.events = [*self.events[-63:], event]

@@ -20,7 +20,7 @@ def _driver_branch() -> int:
     return int(machine["driver_version"].partition(".")[0])
 
 
-class _Daemon:
+class _SimulatedDaemon:
     """The control daemon of one simulated device.
 
     It plays the MPS server too, which has the GPU open and shows as a process on it.
@@ -78,7 +78,7 @@ class _Daemon:
 
 
 def _serve(pipes: Path) -> None:
-    daemon = _Daemon()
+    daemon = _SimulatedDaemon()
     log = Path(os.environ["CUDA_MPS_LOG_DIRECTORY"], "control.log").open("a", buffering=1)  # noqa: SIM115
     print("started", *sys.argv[1:], file=log)
     (pipes / "control").unlink(missing_ok=True)

@@ -20,7 +20,14 @@ from nomad_gpu.errors import ConfigError
 from nomad_gpu.paths import SIMULATOR_VARIABLE
 from nomad_gpu.sim import files
 from nomad_gpu.sim.boards import BOARDS
-from nomad_gpu.sim.hardware import MIG_EVENT, UNAVAILABLE_EVENT, XID_EVENT, Card, Machine, Process
+from nomad_gpu.sim.hardware import (
+    MIG_EVENT,
+    UNAVAILABLE_EVENT,
+    XID_EVENT,
+    Machine,
+    SimulatedCard,
+    SimulatedProcess,
+)
 from nomad_gpu.sim.nvml.codes import Code, require
 
 _FIRMWARE_TIMEOUT = 119
@@ -49,7 +56,7 @@ class SimulatedNode:
             models = [board.model] * len(board.numa_nodes)
         # Minor numbers run against the indexes, since nothing may assume that they agree.
         cards = [
-            Card(kind, f"GPU-{uuid.uuid4()}", minor=len(models) - 1 - index, bus=7 + index)
+            SimulatedCard(kind, f"GPU-{uuid.uuid4()}", minor=len(models) - 1 - index, bus=7 + index)
             for index, kind in enumerate(models)
         ]
         node, machine = cls(folder), Machine(cards)
@@ -148,12 +155,12 @@ class SimulatedNode:
         self.xid(index, _FIRMWARE_TIMEOUT)
         self.change(index, kernel_error=Code.RESET_REQUIRED, recovery_action=1)
 
-    def unplug(self, index: int) -> Card:
+    def unplug(self, index: int) -> SimulatedCard:
         """Take a GPU off the bus. The later ones move down an index."""
         with self.edit() as machine:
             return machine.cards.pop(index)
 
-    def plug_in(self, card: Card) -> None:
+    def plug_in(self, card: SimulatedCard) -> None:
         with self.edit() as machine:
             machine.cards = sorted([*machine.cards, card], key=lambda each: each.bus)
 
@@ -202,7 +209,7 @@ class SimulatedNode:
             card = machine.cards[index]
             instance, compute = (None, 0) if slot is None else card.slots()[slot]
             card.processes = [other for other in card.running() if other.pid != pid]
-            card.processes.append(Process(pid, memory_mib, instance, compute, mps))
+            card.processes.append(SimulatedProcess(pid, memory_mib, instance, compute, mps))
 
     def set_load(self, pid: int, gpu: float = 0, encoder: int = 0, decoder: int = 0) -> None:
         """Set how busy a started process keeps each engine, in percent. By default it rests."""

@@ -21,7 +21,7 @@ from nomad_gpu.core.mig.steps import AddCompute, AddInstance, RemoveCompute, ste
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Gpu, MigDevice, Partition, Profile
 from nomad_gpu.sim.catalog import MODELS
-from nomad_gpu.sim.hardware import Card
+from nomad_gpu.sim.hardware import SimulatedCard
 from nomad_gpu.sim.nvml.codes import Refusal
 
 MIG_MODELS = [kind for kind, model in MODELS.items() if model.profiles]
@@ -42,14 +42,14 @@ def every_layout(kind):
         yield frozenset((instance.start, instance.profile) for instance in card.instances)
         for profile in card.model.profiles:
             for start in (start for start in profile.starts if start >= first):
-                bigger = Card(kind, "", 0, True, True, [*card.instances])
+                bigger = SimulatedCard(kind, "", 0, True, True, [*card.instances])
                 try:
                     bigger.add_instance(profile, start)
                 except Refusal:
                     continue
                 yield from grow(bigger, start + 1)
 
-    return sorted(grow(Card(kind, "", 0, mig=True), 0), key=sorted)
+    return sorted(grow(SimulatedCard(kind, "", 0, mig=True), 0), key=sorted)
 
 
 def gpu_with(kind, layout):
@@ -144,7 +144,7 @@ def take(card, step):
 def test_whatever_the_solver_accepts_can_be_made_beside_what_it_keeps(kind):
     chance, made, kept_some = random.Random(kind), 0, 0
     for _ in range(400):
-        card = Card(kind, "GPU-0", 0, mig=True)
+        card = SimulatedCard(kind, "GPU-0", 0, mig=True)
         outer = chance.choice([each for each in card.model.profiles if each.slices > 1])
         instance = card.add_instance(outer, chance.choice(outer.starts))
         offered = list(card.model.compute_profiles(outer.name).values())

@@ -14,7 +14,7 @@ from nomad_gpu.core.mig.renumbering import held_by_index, renumbered
 from nomad_gpu.core.records import LastReservation
 from nomad_gpu.model import Gpu, MigDevice, Partition
 from nomad_gpu.sim.catalog import MODELS
-from nomad_gpu.sim.hardware import Card, Instance
+from nomad_gpu.sim.hardware import SimulatedCard, SimulatedInstance
 from nomad_gpu.sim.nvml.codes import Refusal
 
 
@@ -34,7 +34,7 @@ def as_read(card):
 
 def card_with(kind, placed):
     """A card with as many of these (start, profile) as fit."""
-    card = Card(kind, "GPU-0", 0, mig=True)
+    card = SimulatedCard(kind, "GPU-0", 0, mig=True)
     for start, name in placed:
         try:
             instance = card.add_instance(card.model.profile(name), start)
@@ -89,7 +89,9 @@ def test_an_index_that_cannot_shift_is_not_in_doubt(present, layout, slots):
 
 @pytest.mark.parametrize(("compute_id", "shifts"), [(0, False), (1, True)])
 def test_a_new_compute_instance_can_come_before_an_old_one(compute_id, shifts):
-    card = Card("a100", "GPU-0", 0, True, instances=[Instance(1, "3g.20gb", 0, {compute_id: 1})])
+    card = SimulatedCard(
+        "a100", "GPU-0", 0, True, instances=[SimulatedInstance(1, "3g.20gb", 0, {compute_id: 1})]
+    )
     gpu, profiles = as_read(card), profiles_of("a100")
     gpu = replace(gpu, mig_devices=(replace(gpu.mig_devices[0], compute_slots=(compute_id,)),))
     target = solve(gpu, profiles, parse_request("1c.3g.20gb:2"), ())

@@ -69,13 +69,13 @@ class Gpm:
         instances: set[int | None] = {None}
         if self._gpu.mig_enabled:
             instances = {mig.gpu_instance_id for mig in self._gpu.mig_devices} - {None}
-        request = _Request(self._ids)
+        request = _MetricsRequest(self._ids)
         with suppress(pynvml.NVMLError):  # no room for the samples
             return {each: _Meter(self._handle, each, request) for each in instances}
         return {}
 
 
-class _Request:
+class _MetricsRequest:
     """The structure that asks for the metrics. It is large, so a GPU's meters share one."""
 
     def __init__(self, ids: list[int]) -> None:
@@ -90,7 +90,7 @@ class _Request:
 class _Meter:
     """The two samples of one GPU or GPU instance. They are freed when the process ends."""
 
-    def __init__(self, handle: Handle, instance: int | None, request: _Request) -> None:
+    def __init__(self, handle: Handle, instance: int | None, request: _MetricsRequest) -> None:
         self._handle, self._instance, self._request = handle, instance, request
         self._older, self._newer = pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()
         self._slow_samples = 0 if instance is None else 2  # that are still to be taken

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, BinaryIO
 
-from nomad_gpu.sim.catalog import Profile
-from nomad_gpu.sim.hardware import Card, Compute, Instance
+from nomad_gpu.sim.catalog import CatalogProfile
+from nomad_gpu.sim.hardware import Compute, SimulatedCard, SimulatedInstance
 from nomad_gpu.sim.node import SimulatedNode
 from nomad_gpu.sim.nvml.codes import Code, Refusal, require
 
@@ -87,14 +87,14 @@ class Target:
 
     library: Library
     handle: Handle
-    card: Card
+    card: SimulatedCard
 
     @property
     def is_mig(self) -> bool:
         return self.handle.kind is Kind.MIG
 
     @property
-    def instance(self) -> Instance:
+    def instance(self) -> SimulatedInstance:
         return self.card.instance(self.handle.gpu_instance)
 
     @property
@@ -103,7 +103,7 @@ class Target:
         return self.instance.compute[self.handle.compute_instance]
 
     @property
-    def profile(self) -> Profile:
+    def profile(self) -> CatalogProfile:
         return self.card.model.profile(self.instance.profile)
 
     def hold(self, instance_id: int, kernel_calls: int = 1) -> None:
@@ -199,7 +199,7 @@ class Library:
             target.hold(target.handle.gpu_instance)
         call(target, *arguments[1:])
 
-    def _in_slot(self, handle: Handle, card: Card, name: str) -> Handle:
+    def _in_slot(self, handle: Handle, card: SimulatedCard, name: str) -> Handle:
         """A MIG handle with the ids of the device in its slot, if that answers this call."""
         slots = self.slots[handle.gpu]
         require(handle.slot in slots, Code.INVALID_ARGUMENT)
@@ -207,7 +207,7 @@ class Library:
         require(ids in card.slots() or name in _AFTER_REMOVAL, Code.NO_PERMISSION)
         return replace(handle, gpu_instance=ids[0], compute_instance=ids[1])
 
-    def reach(self, uuid: str, name: str, waits: bool = True) -> Card:
+    def reach(self, uuid: str, name: str, waits: bool = True) -> SimulatedCard:
         """The GPU, if it answers this call. `waits` has that take the machine's latency."""
         if waits and (latency := self.node.read().latency):
             time.sleep(latency)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from nomad_gpu.sim.hardware import Process
+from nomad_gpu.sim.hardware import SimulatedProcess
 from nomad_gpu.sim.nvml.abi import Kind, Library, Pointer, Target, fill, pointee, put, symbol
 from nomad_gpu.sim.nvml.codes import Code, Refusal, require
 
@@ -21,12 +21,12 @@ _CALLS_FOR_A_SAMPLE, _CALLS_TO_PREPARE_A_GPU, _CALLS_TO_PREPARE_A_SAMPLE = 10, 2
 _ANY_WORK, _SMS, _TENSOR_CORES, _BANDWIDTH, _FIRST_DECODER, _FIRST_ENCODER = 1, 2, 5, 10, 30, 166
 
 
-def _load(processes: Sequence[Process], engine: str) -> float:
+def _load(processes: Sequence[SimulatedProcess], engine: str) -> float:
     """The percentage of the time for which those processes keep an engine busy."""
     return float(min(sum(getattr(each, f"{engine}_percent") for each in processes), 100))
 
 
-def _running_on_whole(target: Target) -> list[Process]:
+def _running_on_whole(target: Target) -> list[SimulatedProcess]:
     require(not target.card.mig, Code.NOT_SUPPORTED)
     return target.card.running()
 
@@ -83,7 +83,7 @@ def _allocate_sample(library: Library, out: Pointer) -> None:
     ctypes.c_void_p.from_buffer(pointee(out)).value = address
 
 
-def _take_sample(target: Target, processes: Sequence[Process], sample: Any) -> None:
+def _take_sample(target: Target, processes: Sequence[SimulatedProcess], sample: Any) -> None:
     require(_has_gpm(target), Code.NOT_SUPPORTED)
     require(_address(sample) in target.library.gpm_samples, Code.INVALID_ARGUMENT)
     busy = _load(processes, "gpu")

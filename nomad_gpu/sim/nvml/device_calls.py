@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nomad_gpu.model import MIB
-from nomad_gpu.sim.hardware import Card, Process
+from nomad_gpu.sim.hardware import SimulatedCard, SimulatedProcess
 from nomad_gpu.sim.nvml.abi import Kind, Pointer, Target, fill, pointee, put, put_text, symbol
 from nomad_gpu.sim.nvml.codes import Code, require
 
@@ -29,7 +29,7 @@ def _name(target: Target, buffer: Any, size: int) -> None:
     put_text(buffer, name)
 
 
-def processes_on(target: Target) -> list[Process]:
+def processes_on(target: Target) -> list[SimulatedProcess]:
     instance = target.handle.gpu_instance
     return [p for p in target.card.running() if not target.is_mig or p.gpu_instance == instance]
 
@@ -95,7 +95,7 @@ def _clock(target: Target, clock: int, out: Pointer) -> None:
         put(out, _RESTING_MHZ)
 
 
-def _temperature_of(card: Card) -> int:
+def _temperature_of(card: SimulatedCard) -> int:
     return 61 if card.running() else 34
 
 
@@ -152,7 +152,7 @@ def _set_compute_mode(target: Target, mode: int) -> None:
         machine.card(target.handle.gpu).compute_mode = mode
 
 
-def define_number(query: str, read: Callable[[Card], int]) -> None:
+def define_number(query: str, read: Callable[[SimulatedCard], int]) -> None:
     symbol(f"nvmlDeviceGet{query}", Kind.GPU)(lambda target, out: put(out, read(target.card)))
 
 

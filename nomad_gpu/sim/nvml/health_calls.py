@@ -3,7 +3,7 @@
 import ctypes
 import uuid
 
-from nomad_gpu.sim.hardware import Card
+from nomad_gpu.sim.hardware import SimulatedCard
 from nomad_gpu.sim.nvml.abi import Kind, Pointer, Target, fill, pointee, put, symbol
 from nomad_gpu.sim.nvml.codes import Code, require
 from nomad_gpu.sim.nvml.link_calls import link_field
@@ -45,7 +45,7 @@ def _fields(target: Target, count: int, out: Pointer) -> None:
             field.valueType, field.value.uiVal = _UNSIGNED_INT, 0xBAD if value is None else value
 
 
-def _counters(card: Card, branch: int) -> dict[int, int]:
+def _counters(card: SimulatedCard, branch: int) -> dict[int, int]:
     """The fields that are readings, by their ids."""
 
     def nanoseconds(cause: str) -> int:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nomad_gpu.sim import files
-from nomad_gpu.sim.catalog import Profile
+from nomad_gpu.sim.catalog import CatalogProfile
 from nomad_gpu.sim.nvml.abi import Handle, Kind, Pointer, Target, fill, pointee, put, symbol
 from nomad_gpu.sim.nvml.codes import Code, require
 
@@ -87,7 +87,7 @@ def _instance_info(target: Target, out: Pointer) -> None:
     placement.start, placement.size = target.instance.start, target.profile.size
 
 
-def profile_by_id(target: Target, profile_id: int) -> Profile:
+def profile_by_id(target: Target, profile_id: int) -> CatalogProfile:
     matches = [profile for profile in target.card.model.profiles if profile.id == profile_id]
     require(matches, Code.INVALID_ARGUMENT)
     return matches[0]

@@ -4,14 +4,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nomad_gpu.sim.hardware import MIG_EVENT, Card
+from nomad_gpu.sim.hardware import MIG_EVENT, SimulatedCard
 from nomad_gpu.sim.nvml.abi import Handle, Kind, Pointer, Target, pointee, put, symbol
 from nomad_gpu.sim.nvml.codes import Code, require
 from nomad_gpu.sim.nvml.mig_calls import profile_by_id
 
 
 @contextmanager
-def _changing(target: Target, sends_event: bool = True) -> Iterator[Card]:
+def _changing(target: Target, sends_event: bool = True) -> Iterator[SimulatedCard]:
     node, uuid = target.library.node, target.handle.gpu
     with node.edit() as machine:
         machine.writes += 1

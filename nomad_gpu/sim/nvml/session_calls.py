@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from nomad_gpu.processes import read_proc
-from nomad_gpu.sim.hardware import Card
+from nomad_gpu.sim.hardware import SimulatedCard
 from nomad_gpu.sim.node import SimulatedNode
 from nomad_gpu.sim.nvml.abi import Handle, Kind, Library, Pointer, put, put_text, symbol
 from nomad_gpu.sim.nvml.codes import Code, Refusal, require
@@ -44,7 +44,7 @@ def _nodev_mount_points() -> set[str]:
     return {row[1].replace("\\040", " ") for row in rows if "nodev" in row[3].split(",")}
 
 
-def _wake(node: SimulatedNode, card: Card) -> None:
+def _wake(node: SimulatedNode, card: SimulatedCard) -> None:
     time.sleep(card.wake_seconds)
     with node.edit() as machine:
         machine.card(card.uuid).wakes += 1

@@ -18,16 +18,16 @@ from nomad_gpu.workflows.doctor.check import Check, Result, failed
 _NAME = "docker"
 
 
-class _Runtime(msgspec.Struct):
+class _DockerRuntime(msgspec.Struct):
     """One of Docker's runtimes."""
 
     path: str = ""
 
 
-class _Engine(msgspec.Struct):
+class _DockerInfo(msgspec.Struct):
     """What is read of `docker info`."""
 
-    Runtimes: dict[str, _Runtime]
+    Runtimes: dict[str, _DockerRuntime]
     DefaultRuntime: str
 
 
@@ -65,19 +65,19 @@ def _uses_docker(agent: AgentConfig) -> bool:
     return "docker" in str(allowed or "docker") and "docker" not in str(denied)
 
 
-def _ask(program: str, settings: Mapping[str, Any]) -> _Engine | None:
+def _ask(program: str, settings: Mapping[str, Any]) -> _DockerInfo | None:
     host = ["--host", str(settings["endpoint"])] if settings.get("endpoint") else []
     command = [program, *host, "info", "--format", "{{json .}}"]
     try:
         said = subprocess.run(command, input=b"", capture_output=True, timeout=15, check=False)
-        return msgspec.json.decode(said.stdout, type=_Engine)
+        return msgspec.json.decode(said.stdout, type=_DockerInfo)
     except (OSError, msgspec.DecodeError, subprocess.TimeoutExpired):
         return None
 
 
-def _check_default_runtime(engine: _Engine) -> Iterator[Check]:
+def _check_default_runtime(engine: _DockerInfo) -> Iterator[Check]:
     default = engine.DefaultRuntime
-    program = engine.Runtimes.get(default, _Runtime()).path
+    program = engine.Runtimes.get(default, _DockerRuntime()).path
     is_nvidia = default == "nvidia" or Path(program).name.startswith(toolkit.RUNTIME_PROGRAM)
     if is_nvidia and toolkit.read_toolkit(program).reads_variable:
         finding = (
@@ -91,7 +91,9 @@ def _check_default_runtime(engine: _Engine) -> Iterator[Check]:
         yield Check(_NAME, Result.FAIL, finding, fix)
 
 
-def _runtime_problem(engine: _Engine, runtime: str, settings: Mapping[str, Any]) -> Problem | None:
+def _runtime_problem(
+    engine: _DockerInfo, runtime: str, settings: Mapping[str, Any]
+) -> Problem | None:
     if runtime not in engine.Runtimes:
         fix = (
             "install the NVIDIA Container Toolkit, and run "

@@ -27,16 +27,16 @@ _DEFAULTS = "/usr/share/containers/containers.conf"
 _OVERRIDES = ("/etc/containers/containers.conf", "/root/.config/containers/containers.conf")
 
 
-class _Engine(msgspec.Struct):
+class _EngineTable(msgspec.Struct):
     """Podman's `[engine]` table. Among the folders there can be `{ append = true }`."""
 
     cdi_spec_dirs: list[str | dict[str, bool]] | None = None
 
 
-class _Settings(msgspec.Struct):
+class _ContainersConf(msgspec.Struct):
     """What is read of a containers.conf."""
 
-    engine: _Engine = msgspec.field(default_factory=_Engine)
+    engine: _EngineTable = msgspec.field(default_factory=_EngineTable)
 
 
 def check_podman(agent: AgentConfig, config: Config, store: Store) -> Iterator[Check]:
@@ -109,7 +109,7 @@ def _spec_folders(version: tuple[int, int]) -> tuple[list[str], Path]:
         files += [on_host(name), *sorted(on_host(f"{name}.d").glob("*.conf"))]
     source, appends = files[1], False
     for path in files:
-        entries = read_toml(path, _Settings).engine.cdi_spec_dirs
+        entries = read_toml(path, _ContainersConf).engine.cdi_spec_dirs
         if entries is None:
             continue
         for entry in entries:

@@ -39,18 +39,18 @@ class _Modes(msgspec.Struct):
     cdi: _CdiMode = msgspec.field(default_factory=_CdiMode)
 
 
-class _Runtime(msgspec.Struct):
+class _ToolkitRuntime(msgspec.Struct):
     """The settings of the toolkit's runtime."""
 
     mode: str = "auto"
     modes: _Modes = msgspec.field(default_factory=_Modes)
 
 
-class _Settings(msgspec.Struct):
+class _ToolkitConfig(msgspec.Struct):
     """What is read of the toolkit's config."""
 
     reads_variable: bool = msgspec.field(default=True, name=VARIABLE_KEY)
-    runtime: _Runtime = msgspec.field(default_factory=_Runtime, name=RUNTIME_PROGRAM)
+    runtime: _ToolkitRuntime = msgspec.field(default_factory=_ToolkitRuntime, name=RUNTIME_PROGRAM)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def set_command(key: str, value: str) -> str:
 
 def read_toolkit(program: str) -> Toolkit:
     """The settings in force for a runtime's program. Two programs have a mode in their name."""
-    settings = read_toml(on_host(CONFIG), _Settings)
+    settings = read_toml(on_host(CONFIG), _ToolkitConfig)
     mode, to_auto = settings.runtime.mode, set_command(f"{RUNTIME_PROGRAM}.mode", "auto")
     name = Path(program).name
     if name in (f"{RUNTIME_PROGRAM}.cdi", f"{RUNTIME_PROGRAM}.legacy"):
