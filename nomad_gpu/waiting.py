@@ -1,7 +1,9 @@
-"""The one way to wait for something that can only be polled, and the one way to ask Nomad again."""
+"""The ways to wait: for what can only be polled, for a slow call, and for Nomad to come back."""
 
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -22,6 +24,20 @@ def wait_for(is_done: Callable[[], object], seconds: float, pause: float = 0.05)
             return False
         time.sleep(pause)
     return True
+
+
+def in_a_thread(call: Callable[[], T]) -> Future[T]:
+    """Starts a call that nobody has to wait for, not even at exit, as an executor would."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="request", daemon=True).start()
+    return future
 
 
 @dataclass(frozen=True)

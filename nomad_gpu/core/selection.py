@@ -41,10 +41,7 @@ def _names(gpu: Gpu) -> list[str]:
     names = [ALL, str(gpu.index), uuid, uuid[len("gpu-") :]]
     if gpu.pci_bus_id:
         address = gpu.pci_bus_id.lower()
-        names += [
-            address,
-            address[4:],
-        ]  # the kernel writes four digits of NVML's eight-digit domain
+        names += [address, address[4:]]  # the kernel writes four of NVML's eight digits of domain
     return names
 
 

@@ -1,13 +1,12 @@
 """Follows this node's allocations by blocking query, and is the only writer of the NomadView."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from nomad_gpu.backoff import Backoff
 from nomad_gpu.core.allocations import Allocation
@@ -20,11 +19,10 @@ from nomad_gpu.nomad.acl import require_every_namespace
 from nomad_gpu.nomad.http import LONGEST_WAIT
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.token import expiry_warning
+from nomad_gpu.waiting import in_a_thread
 from nomad_gpu.workflows.local_node import LocalNode
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _RECHECK = 600.0  # of which node this is, and what the token may see
 _RECHECK_PROBLEM = 30.0
@@ -92,7 +90,7 @@ class AllocationWatch:
         # An allocation that has not started could come and go between two counts.
         is_starting = any(not each.reserved_after for each in self._holders())
         seconds = _RECHECK_PROBLEM if problem or is_starting else LONGEST_WAIT
-        query = _in_a_thread(partial(node.next_allocations, self._index, seconds, stale))
+        query = in_a_thread(partial(node.next_allocations, self._index, seconds, stale))
         while not wait([query], _COUNT_PERIOD).done:
             if self._has_fewer(node):
                 self._index = 0
@@ -142,17 +140,3 @@ class AllocationWatch:
         if view != self.view:
             self.view = view
             self._changed.fire()
-
-
-def _in_a_thread(call: Callable[[], T]) -> Future[T]:
-    """Starts a call that nobody has to wait for, not even at exit, as an executor would."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="allocation-query", daemon=True).start()
-    return future

@@ -55,7 +55,7 @@ class AppliedLayouts:
 
         request = Request(Operation.RESTORE, uuids, Source.RESTORE, may_stop=False)
         hooks = Hooks(
-            before_touching=close_those_that_switch, after_touching=lambda: self._read_back(uuids)
+            before_touching=close_those_that_switch, after_restoring=lambda: self._read_back(uuids)
         )
         try:
             runner.run(self._local, request, observed, hooks)

@@ -106,8 +106,7 @@ def end_waits_for_holders(
     }
     if not waiting:
         return [], {}
-    nomad = local.check_nomad_access(observed, SHORT_OUTAGE)
-    allocations = nomad.retry.ask(nomad.node.allocations) if nomad.node else []
+    allocations = local.check_nomad_access(observed, SHORT_OUTAGE).holders()
     found = old_holders(observed, local.config, allocations)
     holders = {
         device: sorted({str(allocation) for allocation, _ in found[device.uuid]})

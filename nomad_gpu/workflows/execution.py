@@ -40,10 +40,9 @@ class Hooks:
     # These two are called while allocations are being moved.
     still_wanted: Callable[[], bool] = lambda: True
     on_waiting: Callable[[str], None] = lambda what: None
-    # A reset and a restore call these around their work on the GPUs. An error from before the
-    # first has left the GPUs as they were.
+    # A reset and a restore call this before their work. An earlier error has left the GPUs alone.
     before_touching: Callable[[], None] = lambda: None
-    after_touching: Callable[[], None] = lambda: None
+    after_restoring: Callable[[], None] = lambda: None  # while the GPUs are still open
     # A change on demand calls this for each card that it had to give up on.
     on_failure: Callable[[Gpu, NomadGpuError], None] = lambda gpu, error: None
 

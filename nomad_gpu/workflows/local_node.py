@@ -42,10 +42,13 @@ class NomadAccessResult:
                 fix="--force goes on regardless",
             )
 
-    def users_of(self, uuids: Collection[str]) -> list[Allocation]:
-        """The live allocations on those devices, as far as they can be seen."""
+    def holders(self) -> list[Allocation]:
+        """The node's live allocations that have devices, as far as they can be seen."""
         allocations = self.retry.ask(self.node.allocations) if self.node else []
-        return [each for each in allocations if each.alive and each.uses(uuids)]
+        return [each for each in allocations if each.alive]
+
+    def users_of(self, uuids: Collection[str]) -> list[Allocation]:
+        return [each for each in self.holders() if each.uses(uuids)]
 
 
 class LocalNode:

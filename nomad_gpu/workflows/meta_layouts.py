@@ -55,7 +55,7 @@ def adopt(local: LocalNode, card: KnownGpu, text: str) -> MetaResult:
     """
     try:
         request = parse_request(text)
-        _, ((table, _),) = read_tables(local, lambda gpus: {card.gpu.uuid: request})
+        _, (table,) = read_tables(local, lambda gpus: {card.gpu.uuid: request})
         gpu = table.gpu
         if steps_towards(gpu, solve(gpu, table.profiles, request, ())):
             raise RefusedError(f"{card.name} has the layout {describe(gpu.layout)}")

@@ -12,7 +12,6 @@ from nomad_gpu.core.mig.layout import LayoutRequest, kept_devices, solve
 from nomad_gpu.core.mig.renumbering import given_by_index, held_by_index, renumbered
 from nomad_gpu.core.mig.steps import SetMode, steps_towards
 from nomad_gpu.core.records import Observed
-from nomad_gpu.core.selection import ALL, select, words_of
 from nomad_gpu.errors import DriverError, NoDriverError, NoMatchError, RefusedError
 from nomad_gpu.model import Gpu, Layout, Process, Profile
 from nomad_gpu.nomad.node import NomadNode
@@ -31,11 +30,12 @@ _UNASKED = NomadAccessResult(None)
 
 @dataclass(frozen=True)
 class MigGpu:
-    """A GPU as it is now, with the profiles that it has and the processes that run on it."""
+    """A GPU as it is now, with the layout that is asked of it, its profiles and its processes."""
 
     gpu: Gpu
-    profiles: Sequence[Profile]
-    processes: Sequence[Process]
+    request: LayoutRequest
+    profiles: Sequence[Profile] = ()
+    processes: Sequence[Process] = ()
 
 
 @dataclass(frozen=True)
@@ -86,23 +86,7 @@ def in_use(subject: str, processes: Sequence[str]) -> RefusedError:
     return RefusedError(cause, fix="end that, and run this again")
 
 
-def by_selection(local: LocalNode, words: Sequence[str], request: LayoutRequest) -> Chooser:
-    """Chooses one layout for the GPUs named. `all` leaves out ignored GPUs, and any without MIG."""
-
-    def choose(gpus: Sequence[Gpu]) -> dict[str, LayoutRequest]:
-        chosen = select(gpus, words)
-        if ALL in words_of(words):
-            chosen = [
-                g for g in chosen if g.mig_capable and g.uuid not in local.config.ignored_gpu_ids
-            ]
-        return {gpu.uuid: request for gpu in chosen}
-
-    return choose
-
-
-def read_tables(
-    local: LocalNode, choose: Chooser
-) -> tuple[Observed, list[tuple[MigGpu, LayoutRequest]]]:
+def read_tables(local: LocalNode, choose: Chooser) -> tuple[Observed, list[MigGpu]]:
     """The node's GPUs, and the chosen ones as they are now. Those are opened even if drained."""
     observed, scan = local.scan()
     if scan.outage:
@@ -117,17 +101,17 @@ def read_tables(
             raise DriverError(f"{card.name} cannot be read: {card.problem}")
     with open_only([card.gpu for card in cards]) as session:
         gpus = [session.find(card.gpu) for card in cards]
-        tables = [(_read(session, gpu, requests[gpu.uuid]), requests[gpu.uuid]) for gpu in gpus]
+        tables = [_read(session, gpu, requests[gpu.uuid]) for gpu in gpus]
     parents = {mig.uuid: gpu.uuid for gpu in gpus for mig in gpu.mig_devices}
     return replace(observed, parents=observed.parents | parents), tables
 
 
 def _read(session: Session, gpu: Gpu, request: LayoutRequest) -> MigGpu:
-    if not gpu.mig_capable:
-        if request is not None:
-            raise RefusedError(f"GPU {gpu.index} ({gpu.name}) does not support MIG")
-        return MigGpu(gpu, (), ())
-    return MigGpu(gpu, read_profiles(session, gpu), session.processes(gpu.uuid))
+    if gpu.mig_capable:
+        return MigGpu(gpu, request, read_profiles(session, gpu), session.processes(gpu.uuid))
+    if request is not None:
+        raise RefusedError(f"GPU {gpu.index} ({gpu.name}) does not support MIG")
+    return MigGpu(gpu, request)
 
 
 def read_profiles(session: Session, gpu: Gpu) -> list[Profile]:
@@ -159,15 +143,15 @@ def make_plan(local: LocalNode, choose: Chooser, seconds: float, deadline: Deadl
     """The plan for the chosen layouts. Transient errors from Nomad are borne for `seconds`."""
     observed, tables = read_tables(local, choose)
     # Solved once before Nomad is asked, so that a refusal or a change of nothing does not wait.
-    is_change = [steps_towards(t.gpu, solve(t.gpu, t.profiles, ask, ())) for t, ask in tables]
+    is_change = [steps_towards(t.gpu, solve(t.gpu, t.profiles, t.request, ())) for t in tables]
     nomad = local.check_nomad_access(observed, seconds) if any(is_change) else _UNASKED
     users = nomad.users_of(observed.uuids_of(observed.gpus))
     plans = []
-    for table, request in tables:
+    for table in tables:
         gpu = table.gpu
         busy = {grant.uuid for user in users for grant in user.grants}
         busy |= {process.device for process in table.processes}
-        target = solve(gpu, table.profiles, request, busy)
+        target = solve(gpu, table.profiles, table.request, busy)
         kept = kept_devices(gpu, target, busy)
         shifting = renumbered(gpu, table.profiles, target, kept)
         going = frozenset(device.uuid for device in gpu.devices) - kept

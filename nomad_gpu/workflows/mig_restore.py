@@ -33,7 +33,7 @@ def restore(execution: Execution) -> dict[str, str]:
                     _restore_one(store, session, card, applied[card.gpu.uuid].layout)
             except StateError as error:
                 failures[card.name] = f"it was neither restored nor cordoned: {error}"
-        execution.hooks.after_touching()
+        execution.hooks.after_restoring()
     return failures
 
 

@@ -46,12 +46,10 @@ def reset(execution: Execution) -> dict[str, str]:
     try:
         _note_layouts(local, cards)
         execution.hooks.before_touching()
-        failures = _reset_and_return(execution)
+        return _reset_and_return(execution)
     except KeyboardInterrupt:
         local.report(f"The reset of {names_of(gpus)} is unfinished; run this again")
         raise
-    execution.hooks.after_touching()
-    return failures
 
 
 def _begin(execution: Execution) -> None:

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures import TimeoutError as TimedOutError
 
 from nomad_gpu.agent.client_state import stored_task_with
 from nomad_gpu.core.offers.tasks import DeviceTask
 from nomad_gpu.errors import NomadError, NomadGpuError, StateError
 from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.waiting import in_a_thread
 
 _API_WAIT = 3.0
 
@@ -27,13 +27,10 @@ def find_task(ids: Sequence[str], node: NomadNode | None) -> DeviceTask:
         why = error.cause
     if node is None:
         raise NomadGpuError(f"{why}, and Nomad's API cannot be used")
-    worker = ThreadPoolExecutor(max_workers=1)
     try:
-        task = worker.submit(node.task_with, ids).result(_API_WAIT)
+        task = in_a_thread(lambda: node.task_with(ids)).result(_API_WAIT)
     except (NomadError, TimedOutError) as error:
         raise NomadGpuError(f"{why}, and {str(error) or 'the API did not answer'}") from None
-    finally:
-        worker.shutdown(wait=False)
     if task is None:
         raise NomadGpuError(f"{why}, and the API does not list it")
     return task

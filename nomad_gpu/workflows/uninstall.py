@@ -60,8 +60,7 @@ def _share_hazards(local: LocalNode, observed: Observed) -> list[str]:
     nomad, holders = local.check_nomad_access(observed, SHORT_OUTAGE), []
     problem = nomad.problem
     try:
-        allocations = nomad.retry.ask(nomad.node.allocations) if nomad.node else []
-        holders = [each for each in allocations if each.alive]
+        holders = nomad.holders()
     except NomadError as error:
         problem = str(error)
     found = [

@@ -170,7 +170,7 @@ def _layout_change(plan: GpuPlan, forecasts: Forecasts) -> LayoutChange:
 
 def _profiles(local: LocalNode, command: Command) -> Preview:
     _, tables = read_tables(local, partial(choose_layouts, local, command))
-    found = [MigTable(table.gpu, list(table.profiles)) for table, _ in tables]
+    found = [MigTable(table.gpu, list(table.profiles)) for table in tables]
     names = [GpuName(each.gpu.index, each.gpu.uuid) for each in found]
     return Preview(names, is_done=True, tables=found)
 

@@ -14,7 +14,6 @@ from nomad_gpu.errors import ConfigError
 from nomad_gpu.model import Gpu
 from nomad_gpu.workflows.execution import broken_devices
 from nomad_gpu.workflows.local_node import LocalNode
-from nomad_gpu.workflows.mig_plan import by_selection
 
 
 @dataclass(frozen=True)
@@ -65,10 +64,12 @@ def choose_layouts(
     local: LocalNode, command: Command, gpus: Sequence[Gpu]
 ) -> dict[str, LayoutRequest]:
     """The layout that a `mig` command asks of each GPU that it means, by UUID."""
-    if command.action is Action.PROFILES:
-        return dict(by_selection(local, command.gpus, ())(gpus))
-    if command.layout is not None:
-        return dict(by_selection(local, command.gpus, parse_request(command.layout))(gpus))
+    if command.action is Action.PROFILES or command.layout is not None:
+        request = () if command.layout is None else parse_request(command.layout)
+        chosen = select(gpus, command.gpus)
+        if ALL in words_of(command.gpus):
+            chosen = [gpu for gpu in _not_ignored(local, chosen) if gpu.mig_capable]
+        return {gpu.uuid: request for gpu in chosen}
     usable = _not_ignored(local, select(gpus, command.gpus))
     try:
         layouts = parted.requests_for(command.entries, usable)
