@@ -78,7 +78,7 @@ class ConfigFile:
 
 
 def read_file(path: Path) -> ConfigFile:
-    """Raises ConfigError. An OSError is left to the caller."""
+    """The settings in one file. Raises ConfigError, and leaves an OSError to the caller."""
     data = user_files.read_limited(path, _LARGEST_FILE)
     if data.startswith(codecs.BOM_UTF8):
         cause = f"{path} starts with a byte order mark, which Nomad refuses"

@@ -130,7 +130,7 @@ class Allocation:
 
     @property
     def grants_by_device(self) -> dict[str, list[Grant]]:
-        """Its grants by device UUID. It has several on a device of which it holds many shares."""
+        """The grants by device UUID. A device has several if many of its shares are held."""
         found: dict[str, list[Grant]] = {}
         for grant in self.grants:
             found.setdefault(grant.uuid, []).append(grant)

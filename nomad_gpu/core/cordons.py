@@ -10,7 +10,7 @@ BEING_RESET = "being reset"
 
 
 def cordoned(earlier: Cordon | None, reason: str | None, now: float) -> Cordon:
-    """After `cordon`. Its reason, if it has one, comes before those that are there."""
+    """The cordon after `cordon`. The new reason, if there is one, comes before the earlier ones."""
     if earlier is None:
         return Cordon(reason or NO_REASON, now)
     # From here on the cordon is the operator's, and outlasts an unfinished reset.
@@ -24,7 +24,7 @@ def cordoned(earlier: Cordon | None, reason: str | None, now: float) -> Cordon:
 
 
 def drained(earlier: Cordon | None, run: Run, now: float) -> Cordon:
-    """After a drain has begun. With no reason of its own, it takes that of an earlier cordon."""
+    """The cordon once a drain has begun. A drain with no reason takes that of an earlier cordon."""
     cordon = earlier or Cordon(run.request.reason or NO_REASON, now)
     reason = run.request.reason or (NO_REASON if _is_only_for_reset(cordon) else cordon.reason)
     drains = dict.fromkeys([*cordon.drained_for, reason])

@@ -56,7 +56,7 @@ def on_their_way(service: Service, leaving: Collection[str], here: str, now: flo
 
 
 def lost_elsewhere(service: Service, here: str) -> list[Allocation]:
-    """Those that were moved off other nodes, and for which the group has got nothing since.
+    """The allocations that were moved off other nodes, and that nothing has replaced since.
 
     A group that was short before can get its new allocation under another name.
     """
@@ -69,7 +69,7 @@ def _moved_elsewhere(service: Service, here: str, since: float) -> list[Allocati
 
 
 def unreplaced(service: Service, moved: Sequence[Allocation]) -> list[Allocation]:
-    """Those of the allocations that were `moved` whose replacement has not been placed."""
+    """The `moved` allocations whose replacement has not been placed."""
     placed = {a.name for a in service.allocations if a.stoppable}
     missing = {each.name: each for each in moved if each.name not in placed}
     return list(missing.values())[: max(service.count - len(placed), 0)]

@@ -209,7 +209,7 @@ def _unseen(card: KnownGpu, scan: Scan) -> KnownGpu:
 
 
 def _completed(gpu: Gpu, earlier: Gpu) -> Gpu:
-    """Keep earlier answers to the queries that failed this time."""
+    """The GPU, with its earlier answers to the queries that failed this time."""
     before = {mig.uuid: mig for mig in earlier.mig_devices}
     migs = tuple(_completed_mig(mig, before.get(mig.uuid), gpu) for mig in gpu.mig_devices)
     return replace(_fill(gpu, earlier), mig_devices=migs)

@@ -14,7 +14,7 @@ def words_of(arguments: Sequence[str]) -> list[str]:
 
 
 def select_known(observed: Observed, arguments: Sequence[str]) -> list[Gpu]:
-    """Like `select`, but among every known GPU, even those that the driver no longer lists.
+    """The GPUs that the arguments name, among all known ones, even those no longer listed.
 
     An index or address means such a GPU only if no listed one has it now.
     """

@@ -46,7 +46,7 @@ class AppliedLayouts:
                 self._update(card, verdict, intent.revision)
 
     def _restore(self, observed: Observed, due: Sequence[KnownGpu]) -> bool:
-        """False if it has to wait for another run to end."""
+        """Restores the cards' layouts. Returns False if it has to wait for another run to end."""
         uuids = tuple(card.gpu.uuid for card in due)
 
         def close_those_that_switch() -> None:

@@ -62,7 +62,7 @@ class CdiSpec:
             self._write()
 
     def _write(self) -> None:
-        """Without the toolkit's spec it goes on with the last one, as old devices must not stay."""
+        """Writes the spec. Without the toolkit's, its last copy serves: old devices must go."""
         with self._warning_log.attempt("Podman tasks may not get the driver's libraries"):
             stamp = cdi.files_stamp()
             if stamp != self._stamp:

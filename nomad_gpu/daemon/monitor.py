@@ -66,7 +66,7 @@ class Monitor:
         sampled: Signal,
         prepare: Callable[[Observed], None] = lambda observed: None,
     ) -> None:
-        """`prepare` is called before devices are offered, and again every few seconds."""
+        """Sets the monitor up. It calls `prepare` before it offers devices, and every 5 s."""
         self.snapshot = Snapshot()
         self.ready = threading.Event()  # there has been a first snapshot
         self._config, self._inbox, self._nomad_view = local.config, inbox, nomad_view
@@ -140,7 +140,7 @@ class Monitor:
                 self._show_reserved(fact)
 
     def _show_reserved(self, fact: Reserved) -> None:
-        """Nomad wants stats for a task's shares at once, before we may know its allocation."""
+        """Publishes a task's new shares, as Nomad wants their stats before we know its holder."""
         held = {id_ for each in self.snapshot.holdings or () for id_ in each.usage.ids}
         shares = {each.id for each in fact.offers if each.share_mode.type != EXCLUSIVE}
         if new := dict.fromkeys(shares - held, fact.at):

@@ -19,7 +19,7 @@ class Sampling:
         self._began = time.monotonic()
 
     def take_if_due(self, now: float, lead: float) -> Mapping[str, Readings] | None:
-        """`lead` is how early one may be taken."""
+        """A new sample if one is due within `lead` seconds, or else None."""
         if not self.interval or now < self._due - lead:
             return None
         self._due = max(self._due, now - lead) + self.interval

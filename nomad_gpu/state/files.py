@@ -49,7 +49,7 @@ def explained(action: str, path: Path) -> Iterator[None]:
 
 
 def stamp(path: Path) -> object:
-    """Changes whenever the file does."""
+    """A value that changes whenever the file does."""
     with suppress(OSError):
         stat = path.stat()
         return stat.st_ino, stat.st_mtime_ns, stat.st_size
@@ -57,7 +57,7 @@ def stamp(path: Path) -> object:
 
 
 def read(path: Path, kind: type[T]) -> T | None:
-    """None if there is no such file."""
+    """A stored file's contents, or None if there is no such file."""
     with explained("read", path):
         try:
             data = path.read_bytes()

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class OpenStop:
-    """One stop. This is a file format, like core/records.py."""
+    """The record of a stop that is not settled. This is a file format, like core/records.py."""
 
     allocation: str  # its id
     namespace: str
@@ -39,7 +39,7 @@ class StopJournal:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Held from the last check of the intent until Nomad has answered the stop.
+        """The lock that is held from the last check of the intent until Nomad has answered.
 
         So whoever changes the intent and then takes this knows that no stop is about to be sent.
         """

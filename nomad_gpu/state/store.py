@@ -32,7 +32,7 @@ def _spare(path: Path) -> Path:
 
 
 class Store:
-    """One state_dir. Each thread has its own, since `warnings` is about its latest read."""
+    """The files in one state_dir. Each thread has its own, as `warnings` is of its last read."""
 
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)
@@ -160,7 +160,7 @@ class Store:
             (self._write_twice if with_spare else files.write)(self._observed, observed)
 
     def read_status(self) -> PluginStatus | None:
-        """None unless the plugin is running."""
+        """The plugin's acknowledgement, or None unless the plugin is running."""
         with suppress(DamagedError):
             status = self._read_fallback(self._status, PluginStatus) or files.read(
                 self._status, PluginStatus

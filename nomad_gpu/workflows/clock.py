@@ -8,7 +8,7 @@ from nomad_gpu.nvidia import driver_files
 
 
 def with_clock(observed: Observed) -> Observed:
-    """Gives it a clock, unless it has one from this boot."""
+    """The record with a clock of this boot, which is made if it has none."""
     boot = driver_files.epoch().boot
     if observed.clock and observed.clock.boot == boot:
         return observed

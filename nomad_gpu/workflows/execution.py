@@ -76,7 +76,7 @@ class Execution:
 
     @cached_property
     def deadline(self) -> Deadline:
-        """The same from the prompt to the end. With nobody watching, it never forces a stop."""
+        """The run's deadline, which is worked out once. Unattended, it never forces a stop."""
         request = self.request
         if request.unattended:
             return Deadline(request.seconds)
@@ -84,7 +84,7 @@ class Execution:
         return Deadline(request.seconds, request.stops_at_deadline, broken)
 
     def nomad_access(self) -> NomadAccessResult:
-        """Raises unless every allocation can be seen, or the request is forced."""
+        """The way to Nomad. Raises unless it shows every allocation, or the request is forced."""
         nomad = self.local.check_nomad_access(self.observed, self.retry_seconds)
         nomad.require_all(self.request.force)
         return nomad

@@ -26,7 +26,7 @@ from nomad_gpu.workflows.local_node import LocalNode
 
 @dataclass(frozen=True)
 class Overview:
-    """The result of one look."""
+    """The node's GPUs, offers, readings and holders at one moment."""
 
     observed: Observed
     intent: Intent

@@ -20,7 +20,7 @@ def pause_after(bench, error):
     trials, began = bench.controller, bench.now
     trials.note_failure(WHOLE, error)
     trials.note_change(WHOLE.uuid)
-    while (found := trials.experience(bench.snapshot, [])).failures or found.stuck_modes:
+    while (found := trials.limits(bench.snapshot, [])).failures or found.stuck_modes:
         bench.now += 5
     return bench.now - began
 
@@ -54,9 +54,9 @@ def test_a_state_dir_that_cannot_be_written_holds_cards_back_only_while_that_las
     trials, folder = bench.controller, bench.local.store.folder
     folder.touch()
     trials.note_failure(WHOLE, StateError("cannot write"))
-    assert "cannot write to" in trials.experience(bench.snapshot, []).state_problem
+    assert "cannot write to" in trials.limits(bench.snapshot, []).state_problem
     assert trials.has_failed(WHOLE.uuid) and trials.awaits_retry
 
     folder.unlink()
-    assert not trials.experience(bench.snapshot, []).state_problem
+    assert not trials.limits(bench.snapshot, []).state_problem
     assert not (trials.has_failed(WHOLE.uuid) or trials.awaits_retry)

@@ -293,5 +293,5 @@ class _GpuAssessment:
 
 
 def may_be_same_instance(instance: int | None, other: int | None) -> bool:
-    """None is a report that names no GPU instance."""
+    """Whether two reports may be of one GPU instance. None is a report that names no instance."""
     return instance == other or None in (instance, other)

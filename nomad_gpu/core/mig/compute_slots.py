@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 
 
 def slots_taken_by(slices: int) -> int:
-    """The next power of two."""
+    """The slots that a compute instance takes: its slices, rounded up to a power of two."""
     return 1 << (slices - 1).bit_length()
 
 

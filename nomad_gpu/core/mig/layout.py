@@ -107,7 +107,7 @@ def missing_compute(kept: Sequence[MigDevice], target: Partition) -> list[int]:
 
 
 def starts_beside(kept: Sequence[MigDevice], target: Partition) -> list[int] | None:
-    """The first slot of each of those. One that is kept in an unknown place leaves no room."""
+    """The first slot of each missing compute instance, or None if the kept ones leave no room."""
     slices = slices_of(target.profile)
     taken = {slot for mig in kept for slot in mig.compute_slots or range(slices)}
     return find_starts(slices, missing_compute(kept, target), taken)

@@ -53,7 +53,7 @@ def renumbered(
 
 
 def given_by_index(uuids: Collection[str], handovers: Mapping[str, LastReservation]) -> set[str]:
-    """Those of these devices whose latest tasks may know them by index."""
+    """The UUIDs, among `uuids`, of the devices that their latest tasks may know by index."""
     return {
         uuid_in(device_id)
         for device_id, reserved in handovers.items()
@@ -67,7 +67,7 @@ def held_by_index(
     handovers: Mapping[str, LastReservation],
     config: Config,
 ) -> set[str]:
-    """Those of these devices that one of the allocations has, and may know by index."""
+    """The UUIDs, among `uuids`, of the devices that an allocation has and may know by index."""
 
     def may_know_index(allocation: Allocation, grants: Sequence[Grant]) -> bool:
         can_use_string = any(grant.id not in allocation.confined_ids for grant in grants)

@@ -59,12 +59,12 @@ def faults_in_force(observed: Observed, config: Config) -> tuple[Fault, ...]:
 
 
 def withdrawal(mark: str) -> str:
-    """The reason of a device that is withdrawn. By its mark, the node sees the servers have it."""
+    """The reason shown for a withdrawn device. The mark lets the node see the servers have it."""
     return f"set aside on demand, to be reshaped or kept for a job that waits (mark {mark})"
 
 
 def why_withdrawn(key: str, observed: Observed) -> OutOfService | None:
-    """`key` is a device's UUID, one share's id, or a place key."""
+    """Why a device's UUID, a share's id or a place key is withdrawn. None if it is not."""
     if mark := observed.on_demand.withdrawn.get(key):
         return OutOfService(withdrawal(mark), honours_placements=True, is_routine=True)
     return None

@@ -147,7 +147,7 @@ def _with_summary(stats: Stats, offer: Offer) -> Stats:
 
 
 def _as_nomad_sorts(device_id: str) -> str:
-    """Its lines have each id in brackets. With this, a holder's figures are on its first one."""
+    """The key by which Nomad's CLI sorts ids, so that a holder's figures are on its first line."""
     return f"{device_id}]"
 
 

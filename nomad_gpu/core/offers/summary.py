@@ -38,7 +38,7 @@ class Trouble(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class GpuSummary(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One card."""
+    """What the summary says of one card."""
 
     uuid: str  # nothing if it is not known
     index: int | None  # None if it is not known, or the GPU has left the bus
@@ -54,7 +54,7 @@ class GpuSummary(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class NodeSummary(msgspec.Struct, frozen=True):
-    """One node."""
+    """What a plugin says of its node: its version, its settings and its cards."""
 
     format: int
     version: str  # of the plugin
@@ -65,7 +65,7 @@ class NodeSummary(msgspec.Struct, frozen=True):
 
 
 def summary_in(text: str) -> NodeSummary | None:
-    """None if there is none, or it is in a format that this release cannot read."""
+    """The summary in an attribute's text. None if there is none, or its format is unknown."""
     try:
         summary = msgspec.json.decode(text, type=NodeSummary)
     except msgspec.DecodeError:

@@ -111,7 +111,7 @@ def _fix_for_id(entry: str) -> str:
 
 
 def _unmatched(entry: str, devices: Sequence[Device], problem: Problem) -> _Mismatch:
-    """An entry such as "H100*" is a later part of a model's name here, and so names no model."""
+    """An entry that matches nothing. One like "H100*", which lacks "NVIDIA", suits no node."""
     part = entry.strip().lower()
     names = {(device.gpu.name or "").lower() for device in devices}
     patterns = (f"* {part}", f"* {part}[ -]*")

@@ -47,10 +47,10 @@ def back_to_whole(gpu: Gpu, card: CardReport, model: CardModel) -> Change | None
 
 
 def left_unfinished(observed: Observed, intent: Intent) -> list[Change]:
-    """For each card on which a change was cut short, the one that puts it back in service."""
+    """The changes that put back in service the cards on which a change was cut short."""
 
     def target_of(gpu: Gpu) -> Layout:
-        """Another tool may have given the card a layout since, and all of that stays."""
+        """The layout to leave a card with. All of one that another tool has made since stays."""
         return gpu.layout if gpu.uuid in observed.on_demand.left_alone else tidied(gpu)
 
     return [
@@ -100,7 +100,7 @@ def held_as_shares(
 
 
 def change_for(gpu: Gpu, card: CardReport, model: CardModel, order: CardOrder) -> Change | None:
-    """None if the order changes nothing, has been carried out, or does not fit the card now."""
+    """The change that an order asks for. None if it is empty, is done or no longer fits."""
     staying = [device for device in card.devices if device not in order.remove]
     if not (order.remove or order.make) or not set(order.remove) <= set(card.devices):
         return None

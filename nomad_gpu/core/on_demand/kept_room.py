@@ -35,7 +35,7 @@ class Rooms:
         reserved_at: Mapping[str, float],
         now: float,
     ) -> "Rooms":
-        """The next state. `reserved_at` has when each id was last given to a task."""
+        """The rooms under new orders. `reserved_at` has when each id was last given to a task."""
         since = {uuid: now for room in ordered for uuid in room.devices} | dict(self.since)
         for device_id, at in reserved_at.items():
             if (uuid := uuid_in(device_id)) in since:

@@ -73,7 +73,7 @@ def report_of(
     limits: CardLimits,
     life: str,
 ) -> NodeReport:
-    """`life` is a word that differs between starts of the plugin, and outages of the API."""
+    """The node's report. `life` is new after each start of the plugin or outage of the API."""
     models: dict[CardModel, int] = {}
     cards = []
     for card in observed.cards:
@@ -229,10 +229,10 @@ class _Forms:
     def __init__(self, observed: Observed, config: Config, limits: CardLimits) -> None:
         self.listed: list[DeviceKind] = []
         self.limit = ""
-        self._observed, self._config, self._experience = observed, config, limits
+        self._observed, self._config, self._limits = observed, config, limits
 
     def of_fixed_card(self, gpu: Gpu) -> list[CardDevice]:
-        """For a card on which only the sharing can change."""
+        """The devices of a card on which only the sharing can change."""
         devices = []
         for start, device in enumerate(gpu.devices):
             if is_shared_on_demand(device, self._config) and not is_ignored(device, self._config):
@@ -243,7 +243,7 @@ class _Forms:
         return devices
 
     def of_changing_card(self, gpu: Gpu, can_switch: bool) -> list[CardDevice]:
-        rule, profiles = mig_rule_for(gpu, self._config), self._experience.profiles[gpu.uuid]
+        rule, profiles = mig_rule_for(gpu, self._config), self._limits.profiles[gpu.uuid]
         allowed = allowed_profiles(profiles, rule) if rule else []
         if unknown := sorted(set(rule.profiles if rule else ()) - {each.name for each in profiles}):
             self.limit = f"has no profile {unknown[0]}, which mig_on_demand.profiles names"
@@ -288,8 +288,8 @@ class _Forms:
 
     def _can_share(self, device: Device, mode: ShareMode) -> bool:
         gpu = device.gpu
-        if mode.mps and gpu.uuid in self._experience.no_mps:
-            self.limit = f"cannot be shared: {self._experience.no_mps[gpu.uuid]}"
+        if mode.mps and gpu.uuid in self._limits.no_mps:
+            self.limit = f"cannot be shared: {self._limits.no_mps[gpu.uuid]}"
             return False
         if not (mode.mps or device.mig) and gpu.vitals.compute_mode in _ONE_PROCESS_ONLY:
             self.limit = "cannot be shared, as its compute mode lets only one process in"

@@ -43,7 +43,7 @@ def usages(
     processes: Iterable[Process],
     owners: Mapping[int, str | None],
 ) -> list[Usage]:
-    """`owners` has each process's allocation id, by pid."""
+    """Each live allocation's use of each device. `owners` has the allocation ids, by pid."""
     used: Counter[tuple[str | None, str]] = Counter()
     for process in processes:
         used[owners.get(process.pid), process.device] += process.memory_mib or 0

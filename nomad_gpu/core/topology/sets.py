@@ -17,7 +17,7 @@ PLACE_ATTRIBUTES = ("numa_node", "island", "clique")
 
 
 def _in_order(cards: Sequence[KnownGpu]) -> list[Gpu]:
-    """One GPU for each slot. One that is gone keeps its slot until another card is put there."""
+    """The GPUs in slot order. One that is gone keeps its slot until another card is put there."""
     taken = {card.gpu.pci_bus_id for card in cards if not card.unlisted}
     gpus = [card.gpu for card in cards if not (card.unlisted and card.gpu.pci_bus_id in taken)]
     if all(pci_address(gpu.pci_bus_id) for gpu in gpus):

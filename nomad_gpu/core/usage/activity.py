@@ -75,7 +75,7 @@ def holder_key(allocation_id: str, device_uuid: str) -> str:
 def conducts_in(
     window: Window, usages: Sequence[Usage], are_all: bool, owners: Mapping[int, str | None]
 ) -> list[Conduct]:
-    """That of each of a node's holders, in the same order.
+    """What each of a node's holders did in a window, in the order of `usages`.
 
     `are_all` says that no holder is hidden, and `owners` has each process's allocation id, by pid.
     """

@@ -20,7 +20,7 @@ _GRAIN = 1 << 48  # floats that are multiples of its inverse add up exactly, in 
 
 
 def compute_slices(profile: str) -> int:
-    """Those of a MIG device with that profile. One with an unknown profile has at least 1."""
+    """The compute slices of a MIG device with that profile, or 1 if the profile is unknown."""
     match = PROFILE.match(profile)
     return int(match["compute"] or match["slices"]) if match else 1
 

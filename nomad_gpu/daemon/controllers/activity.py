@@ -69,7 +69,7 @@ class ActivityController:
         self._held_since = {key: self._held_since.get(key, now) for key in self._holdings}
 
     def _remember_owners(self, snapshot: Snapshot, now: float) -> None:
-        """The driver's samples can name a process that has ended, and so has left /proc."""
+        """Notes each process's allocation, as a sample can name a process that has left /proc."""
         owners = {pid: each for pid, each in self._owners.items() if now < each[1] + _OWNER_MEMORY}
         for process in snapshot.processes:
             owners[process.pid] = self._owner_of(process.pid), now

@@ -105,7 +105,7 @@ class BudgetController:
     def _why_homeless(
         self, node: NomadNode, allocation: Allocation, usage: Usage, snapshot: Snapshot
     ) -> str:
-        """Set for a service whose replacement could have neither its share nor any other."""
+        """Why a service's replacement could have neither its share nor any other, or nothing."""
         if allocation.is_batch:
             return ""
         if allocation.id not in self._homeless:

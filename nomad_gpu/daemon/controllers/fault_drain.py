@@ -65,7 +65,7 @@ class FaultDrainController:
         return to_evacuate(snapshot.observed, self._tools.local.config.health, now)
 
     def _are_still_faulty(self, uuids: set[str]) -> bool:
-        """By the stored intent too, where `health clear` shows before it does in a snapshot."""
+        """Whether the devices are still faulty, and no `health clear` has been stored since."""
         due, intent = self._due(self._tools.latest()), self._tools.local.store.read_intent()
         return all(u in due and not intent.is_cleared(due[u].key, due[u].since) for u in uuids)
 

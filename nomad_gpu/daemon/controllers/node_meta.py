@@ -49,7 +49,7 @@ class NodeMetaController:
         return self._poll_at - self._tools.monotonic()
 
     def _poll(self, node: NomadNode, snapshot: Snapshot) -> float:
-        """Returns the seconds until the next."""
+        """Reads the meta, acts on it and reports. Returns the seconds until the next poll."""
         self._meta, intent = node.meta(), self._local.store.read_intent()
         wanted, observed = meta.wanted_in(self._meta), snapshot.observed
         if needs_new_scan(snapshot.intent, intent):

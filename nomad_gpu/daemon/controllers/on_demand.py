@@ -65,7 +65,7 @@ class OnDemandController:
         if nomad.problem:  # its orders lapse, and its next report tells the planner that it is back
             self._life = secrets.token_hex(4)
         self._adopt_shares(snapshot, nomad.allocations or ())
-        limits = self._trials.experience(snapshot, nomad.allocations or ())
+        limits = self._trials.limits(snapshot, nomad.allocations or ())
         report = report_of(
             snapshot.observed,
             snapshot.intent,

@@ -40,7 +40,7 @@ class RemoteControlController:
         return self._due - self._tools.monotonic()
 
     def _listen(self, responder: Responder) -> float:
-        """Returns the seconds until the next time."""
+        """Waits for the doorbell, and takes new requests. Returns the seconds to pause."""
         bell = paths.doorbell(responder.node_id)
         try:
             rung = self._variables.watch(bell, self._bell_index or 0, LONGEST_WAIT)
@@ -59,7 +59,7 @@ class RemoteControlController:
         return _SHORTEST_PAUSE
 
     def _take_requests(self, responder: Responder) -> bool:
-        """False if some have to wait their turn."""
+        """Starts a thread for each new request. Returns False if some have to wait their turn."""
         listed = self._variables.under(paths.request(responder.node_id))
         self._seen = {name: index for name, index in self._seen.items() if name in listed}
         responder.forget_all_but(listed)

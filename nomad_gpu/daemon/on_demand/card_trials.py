@@ -1,4 +1,4 @@
-"""This node's experience of its on-demand cards, from asking the driver and from trying changes."""
+"""What this node has learnt of its on-demand cards, by asking the driver and by trying changes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -42,7 +42,7 @@ class CardTrials:
         self._in_use: dict[str, tuple[float, float]] = {}  # the latest such pause, and its end
         self._state_problem = ""
 
-    def experience(self, snapshot: Snapshot, allocations: Sequence[Allocation]) -> CardLimits:
+    def limits(self, snapshot: Snapshot, allocations: Sequence[Allocation]) -> CardLimits:
         self._read_profiles(snapshot)
         now = self._tools.monotonic()
         for uuid in snapshot.intent.cordons:  # an operator is seeing to it, so it is tried again

@@ -24,7 +24,7 @@ class Withdrawals:
         self._heard_at: dict[str, float] = {}  # when the servers were first seen to have the mark
 
     def set(self, keys: Collection[str]) -> None:
-        """Withdraws exactly these."""
+        """Withdraws these devices or shares, and ends every other withdrawal."""
         if set(keys) != self._marks.keys():
             mark = secrets.token_hex(3)
             self._marks = {key: self._marks.get(key, mark) for key in keys}

@@ -26,7 +26,7 @@ from nomad_gpu.workflows.on_demand.waiting import await_change_on_demand
 
 
 def preview(local: LocalNode, command: Command, seconds: float = SHORT_OUTAGE) -> Preview:
-    """`seconds` is how long to bear transient errors from Nomad."""
+    """What a command would do here. Transient errors from Nomad are borne for `seconds`."""
     if command.action not in (Action.CORDON, Action.CLEAR):  # which no change is in the way of
         await_change_on_demand(local)
     return replace(_preview(local, command, seconds), spares_work=True)

@@ -20,7 +20,7 @@ from nomad_gpu.workflows.mig_plan import GpuPlan, in_use
 
 
 def change_on_demand(execution: Execution) -> dict[str, str]:
-    """Failures go to the hook `on_failure`, so this returns none."""
+    """Makes the request's changes. It returns no failures, as each goes to `on_failure`."""
     local, gpus = execution.local, {gpu.uuid: gpu for gpu in execution.gpus}
     begun = []
     with local.store.edit_intent() as intent:

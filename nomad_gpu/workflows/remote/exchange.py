@@ -58,7 +58,7 @@ class Exchange:
         return set(self._heard_at)
 
     def overdue(self) -> set[str]:
-        """Those of them that have missed a heartbeat."""
+        """The awaited nodes that have missed a heartbeat."""
         since = time.monotonic() - HEARTBEAT - 2 * _POLLS.longest
         return {node_id for node_id, at in self._heard_at.items() if at < since}
 
@@ -86,7 +86,7 @@ class Exchange:
         self._ask(lambda: write(paths.doorbell(node_id), secrets.token_hex(8)))
 
     def _ask(self, question: Callable[[], T]) -> T:
-        """Bears an outage. Time spent on the servers does not count as any node's silence."""
+        """Asks Nomad, through any outage. That time does not count as a node's silence."""
         began = time.monotonic()
         answer = self._retry.ask(question)
         spent = time.monotonic() - began

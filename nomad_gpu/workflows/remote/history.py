@@ -63,7 +63,7 @@ def read_stops(http: NomadHttp, namespace: str, node_id: str) -> list[Entry]:
 
 
 def read_histories(http: NomadHttp, nodes: Sequence[Node]) -> list[RemoteHistory]:
-    """One for each node. Each that reports its history takes a request."""
+    """Each node's history, in order. It takes a request for each node that reports one."""
     variables, found = Variables(http), {}
     gap = "only what Nomad itself knows is shown, as {}"
     gaps = dict.fromkeys(nodes, gap.format("its plugin does not have remote_control = true"))

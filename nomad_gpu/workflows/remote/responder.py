@@ -145,7 +145,7 @@ class Responder:
         writer: ReplyWriter,
         outcome: Outcome,
     ) -> bool:
-        """False if the ticket is no good, and then nothing was done."""
+        """Performs the ticket's command. Returns False, having done nothing, for a bad ticket."""
         ticket = self._tickets.pop(exchange, None)
         if ticket is None or (ticket.id, ticket.command) != (request.ticket, request.command):
             return False

@@ -56,7 +56,7 @@ class Part:
 
 
 def parts_for(http: NomadHttp, targets: Targets) -> list[Part]:
-    """One for each node that is meant, by the leader's word. Some may be unavailable."""
+    """A part for each node that the leader says is meant. Some may be unavailable."""
     nodes = find_nodes(http, targets, stale=False)
     if deaf := [node for node in nodes if node.has_opted_in and not node.listens]:
         # A list leaves out what the token may not see. This raises if that is the cause.

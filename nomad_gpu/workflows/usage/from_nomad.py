@@ -28,7 +28,7 @@ def read_account(http: NomadHttp, period: Period) -> Account:
 
 
 def _time_used(http: NomadHttp, nodes: Sequence[Node]) -> tuple[dict[str, TimeUsed], list[str]]:
-    """That of every holder on those nodes, and a warning if some did not answer."""
+    """The GPU time of every holder on those nodes, and a warning if some did not answer."""
     found: dict[str, TimeUsed] = {}
     failures = []
     threads = ThreadPoolExecutor(_AT_ONCE)

@@ -54,7 +54,7 @@ class GapFinder:
         return f"{metric} and last_over_time({metric}[{math.ceil(self._oldest * 1000)}ms])"
 
     def _learn_scrape_interval(self, steps: Steps) -> None:
-        """From the nodes' latest samples. With none, the last batch's interval stands."""
+        """Learns from the latest samples how old a fresh one can be. With none, it stays."""
         found = self._server.at(steps.last, f"{NODES}[15m]")
         spacings = [[b - a for a, b in pairwise(series.times)] for series in found]
         if longest := max((median(each) for each in spacings if each), default=0):
@@ -87,7 +87,7 @@ class GapFinder:
         return bool(patchy) or len(heard) <= (steps.last - steps.first) // steps.length
 
     def _add_targets(self, steps: Steps) -> None:
-        """Prometheus has `up` for a target whether it answers or not."""
+        """Notes when each node was a target. Prometheus has `up` whether it answers or not."""
         targets = " or ".join([NODES, *(f"up{{job={_quoted(job)}}}" for job in self._scrape_jobs)])
         times = f"0 * max by (instance) ({targets}) + time()"
         ends = [steps.fold(self._server, f"{which}_over_time", times) for which in ("min", "max")]
@@ -121,5 +121,5 @@ def node_of(labels: Labels) -> str:
 
 
 def _quoted(text: str) -> str:
-    """As a string in a query, which has Go's escapes."""
+    """The text as a string in a query, which has Go's escapes."""
     return json.dumps(text, ensure_ascii=False)

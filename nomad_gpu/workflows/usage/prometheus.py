@@ -85,7 +85,7 @@ class Prometheus:
         return self._get("query_range", _QueryResult, {"query": query, **times}).result
 
     def labels_of(self, metric: str, start: float, end: float) -> list[dict[str, str]]:
-        """Those of each of a metric's series in about that time."""
+        """The labels of each of a metric's series in about that time."""
         fields = {"match[]": metric, "start": f"{start:.3f}", "end": f"{end:.3f}"}
         return self._get("series", list[dict[str, str]], fields)
 

@@ -27,7 +27,7 @@ class Steps:
         return f"{function}(({query})[{self.last - self.first + self.length}s:{self.length}s])"
 
     def ask(self, server: Prometheus, folded: str) -> list[tuple[Labels, float]]:
-        """It is asked between two steps, since releases differ on whether a range has its start."""
+        """A folded query's values, asked between steps as releases differ on a range's start."""
         found = server.at(self.last + 0.5, folded)
         return [(each.metric, each.number) for each in found if math.isfinite(each.number)]
 
