@@ -40,7 +40,7 @@ def plan(context: Context, command: Command, parts: Sequence[Part]) -> None:
     """Gives each part its node's plan, or the reason why it has none."""
     exchange = _exchange(context, command, secrets.token_hex(8))
     with closing(exchange), redirect_stdout(sys.stderr):
-        Rollout(exchange, parts, _RolloutProgress(parts, yes=False).hooks).plan()
+        Rollout(exchange, parts, _RolloutProgress(command, parts, yes=False).hooks).plan()
 
 
 def roll_out(
@@ -51,7 +51,7 @@ def roll_out(
     _name_unavailable(parts, options.skip_unavailable)
     record = RolloutRecord(Variables(context.operator), command, options.targets, len(parts))
     with closing(_exchange(context, command, record.id)) as exchange:
-        rollout = Rollout(exchange, parts, _RolloutProgress(parts, yes).hooks)
+        rollout = Rollout(exchange, parts, _RolloutProgress(command, parts, yes).hooks)
         rollout.plan()
         _show_plans(command, parts)
         check_older_nodes(command, parts)
@@ -209,12 +209,13 @@ def _tally(parts: Sequence[Part]) -> str:
 class _RolloutProgress:
     """Prints what the nodes say. With several, each line begins with its node."""
 
-    def __init__(self, parts: Sequence[Part], yes: bool) -> None:
+    def __init__(self, command: Command, parts: Sequence[Part], yes: bool) -> None:
+        self._reason = command.reason
         self._parts, self._is_one, self._yes = parts, len(parts) == 1, yes
         self.hooks = RolloutHooks(self._on_line, self._on_end, self._confirm)
 
     def _on_line(self, part: Part, line: Line) -> None:
-        text = aimed(line.text, part.node)
+        text = aimed(line.text, part.node, [self._reason, *line.quoted])
         (warn if line.is_warning else say)(text if self._is_one else f"{part.name}: {text}")
 
     def _on_end(self, part: Part) -> None:

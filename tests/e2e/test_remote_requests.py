@@ -12,6 +12,7 @@ from nomad_gpu.cluster.remote import paths
 from nomad_gpu.cluster.remote.commands import Action, Command
 from nomad_gpu.cluster.remote.messages import TICKET_LIFE, Reply, Stage
 from nomad_gpu.config import parse_config
+from nomad_gpu.core.records import Cordon
 from nomad_gpu.nomad.variables import TooLargeError, Variables, decoded
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.state.history import Entry
@@ -79,6 +80,15 @@ def test_a_request_runs_once_and_only_in_time(desk):
     assert desk.answer() == done
     assert desk.ask(11, ticket=ticket).stage is Stage.EXPIRED
     assert desk.runs == 1
+
+
+def test_a_reply_marks_the_words_of_an_operator_that_it_quotes(desk):
+    reason = "waits for nomad-gpu reset"
+    with desk.local.store.edit_intent() as intent:
+        intent.cordons[desk.local.current_gpus().gpus[0].uuid] = Cordon(reason, 0)
+    (line,) = desk.ask(1, command={"action": "uncordon", "gpus": ["0"], "reason": "other"}).lines
+    assert reason in line.text
+    assert line.quoted == (reason,)
 
 
 def test_a_run_that_a_restart_cut_short_is_reported_and_not_repeated(desk):

@@ -1,5 +1,6 @@
 """The fleet's pure rules: what a node says of itself, which are meant, and a rollout's turns."""
 
+import shlex
 import time
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import msgspec
 import pytest
 from support.controllers import PARTITIONED, WHOLE, allocation
 
+from nomad_gpu.cli.views.aiming import aimed
 from nomad_gpu.cli.views.idle import idle_jobs
 from nomad_gpu.cli.views.nodes import top_table
 from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
@@ -265,3 +267,11 @@ def test_a_job_that_is_idle_on_only_some_of_its_devices_says_so():
     assert idle_jobs([node]) == "nap (2h), pair (1 of 2, 2h)"
     assert "pair (partly idle), nap (idle)" in list(top_table([node], with_jobs=True))[1].plain
     assert replace(node, status="down").idlers == []
+
+
+@pytest.mark.parametrize("reason", ["waits for nomad-gpu reset", "it's `nomad-gpu drain 0`"])
+def test_advice_for_another_node_leaves_the_operator_s_words_alone(reason):
+    node, option = as_servers_have(WHOLE, remote_control=True), f"--reason {shlex.quote(reason)}"
+    advice = aimed(f"Cordoned ({reason}). Run: nomad-gpu uncordon 0 {option}", node, [reason])
+    assert advice == f"Cordoned ({reason}). Run: nomad-gpu uncordon --node {node.name} 0 {option}"
+    assert aimed(reason, as_servers_have(WHOLE), [reason]) == reason

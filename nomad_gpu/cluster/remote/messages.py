@@ -60,6 +60,7 @@ class Line(msgspec.Struct, frozen=True):
     number: int
     text: str
     is_warning: bool = False
+    quoted: tuple[str, ...] = ()  # the operators' own words in it, which are shown as they are
 
 
 class Reply(Envelope, frozen=True):

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Collection
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -27,13 +28,15 @@ class ReplyWriter:
         self._variables, self._path = variables, path
         self._reply = Reply(FORMAT, serial, Stage.RUNNING)
         self._lines: list[Line] = []
+        self.reasons: Collection[str] = ()  # that operators have given, and that lines may quote
         self._news, self._is_over = threading.Event(), False
         self._thread = threading.Thread(target=self._keep_writing, name="reply", daemon=True)
 
     def say(self, text: str, is_warning: bool = False) -> None:
         log.log(logging.WARNING if is_warning else logging.INFO, "%s", text)
         number = self._lines[-1].number + 1 if self._lines else 0
-        line = Line(number, printable(text)[:_LONGEST_LINE], is_warning)
+        quoted = tuple(each for each in self.reasons if each in text)
+        line = Line(number, printable(text)[:_LONGEST_LINE], is_warning, quoted)
         self._lines = [*self._lines[-_MOST_LINES:], line]
         self._news.set()
 

@@ -108,6 +108,8 @@ class Responder:
         local, outcome = LocalNode(self._config, writer.say, writer.warn), Outcome()
         try:
             request = _checked(document)
+            cordons = local.store.read_intent().cordons.values()
+            writer.reasons = {reason for cordon in cordons for reason in cordon.reasons}
             if request.called_off:
                 raise CalledOffError(_CALLED_OFF)
             if request.ticket is None:
