@@ -79,7 +79,7 @@ def _from_flag(name: str, value: str, declared: Mapping[str, str]) -> _Statement
 
 
 def _from_file(name: str, text: str) -> list[_Statement]:
-    if not text.lstrip().startswith("{"):
+    if not text.lstrip(" ").startswith("{"):  # as Nomad tells them apart
         return list(_statements(text))
     try:
         values = json.loads(text)

@@ -87,7 +87,7 @@ FILES = {
     "a.hcl": 'text = "a" # why\r\nlist = [\r\n  "a ] ${"}"}",\r\n]\r\nnumber = 2',
     "b.vars": '/* text = "no" */ text = <<-E\n  number = 9\n  E\nmap = { a = "b" }\n',
     "c.json": r'{"text": "${c} $${c} %{c} \b\\b \u00e9", "list": ["c"], "map": {"a": "c"}}',
-    "d.json": '\n{"//": "a comment", "number": 2.5, "flag": true}',
+    "d.json": ' {"//": "a comment", "number": 2.5, "flag": true}',
 }
 CASES = [
     ["-var-file=a.hcl", "-var-file=b.vars"],
