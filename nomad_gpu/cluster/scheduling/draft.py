@@ -202,12 +202,8 @@ class Draft:
             others.remove(lead)
             short = self._short[lead, tuple(others), search.aim, search.old and search.old.id]
             for card in self._candidates(lead, search, short):
-                node = card.node
-                draft, cards, fixed = (
-                    self._drafts[node.id],
-                    self._cards[node.id],
-                    self._fixed_on(node),
-                )
+                node, fixed = card.node, self._fixed_on(card.node)
+                draft, cards = self._drafts[node.id], self._cards[node.id]
                 packing = Packing(draft, cards, fixed, self.shapes, search.old, search.aim)
                 if not packing.meet_all(card, lead, others):
                     short.add((node, card.report.whole.set_name))

@@ -1,12 +1,11 @@
 """Reads what the planner plans from: the GPU nodes, the jobs that wait, and those to move."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from nomad_gpu.cluster.job import Ask, Constraint, Phase
+from nomad_gpu.cluster.job import Ask, Constraint, GroupKey, Phase
 from nomad_gpu.cluster.node import Node, unreadable_nodes
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
 from nomad_gpu.core.allocations import Allocation
@@ -65,7 +64,7 @@ class PlannerSurvey:
             self.clock.note(lock.written_at)
         self._reader = QueueReader(http, _MOST_READS, self.clock.now)
         self._report_ages, self._move_ages = _Ages(), _Ages()
-        self._moves: dict[str, tuple[int, list[Ask]]] = {}  # by allocation, with the index likewise
+        self._moves: dict[tuple[str, int], list[Ask]] = {}  # by allocation id and the move's index
         self._reports: dict[str, tuple[int, NodeReport | None]] = {}  # with the variable's index
         self._report_problems: dict[str, UnjudgedError] = {}  # by node
         self._node_warnings: list[str] = []
@@ -116,28 +115,18 @@ class PlannerSurvey:
         A move counts only while its allocation runs on a device that is out of service.
         """
         before, self._moves = self._moves, {}
-        by_group: dict[object, list[Ask]] = defaultdict(list)
+        asks: dict[GroupKey, Ask] = {}
         for node in self._nodes if moves else ():
-            for each in (each for each in node.allocations if each.id in moves and each.stoppable):
-                if all(grant.uuid in node.on_offer for grant in each.grants):
+            for old in (each for each in node.allocations if each.id in moves and each.stoppable):
+                if all(grant.uuid in node.on_offer for grant in old.grants):
                     continue
-                known, index = before.get(each.id), moves[each.id].ModifyIndex
-                self._moves[each.id] = (
-                    known if known and known[0] == index else (index, self._replacement(each))
-                )
-                by_group[each.group_key] += self._moves[each.id][1]
-        waiting = {ask.key for ask in self._asks}
-        return [
-            replace(
-                asks[0],
-                count=len(asks),
-                replaces=tuple(ask.replaces[0] for ask in asks),
-                phase=Phase.MOVING,
-                since=self.clock.now(),
-            )
-            for key, asks in by_group.items()
-            if asks and key not in waiting
-        ]
+                key = old.id, moves[old.id].ModifyIndex
+                self._moves[key] = before[key] if key in before else self._replacement(old)
+                for ask in self._moves[key]:
+                    olds = (*asks[ask.key].replaces, old) if ask.key in asks else (old,)
+                    asks[ask.key] = replace(ask, count=len(olds), replaces=olds)
+        waiting, now = {ask.key for ask in self._asks}, self.clock.now()
+        return [replace(asks[k], phase=Phase.MOVING, since=now) for k in asks.keys() - waiting]
 
     def _replacement(self, allocation: Allocation) -> list[Ask]:
         with suppress(RefusedError):  # its drain cannot judge it either, and says so
