@@ -1,5 +1,6 @@
 """A bounded log of what was stopped or changed, and why."""
 
+import heapq
 import logging
 import time
 from contextlib import suppress
@@ -13,7 +14,9 @@ from nomad_gpu.state import files
 
 log = logging.getLogger(__name__)
 
-LARGEST_FILE = 512 * 1024  # there are two: the current one and the one before
+LARGEST_FILE = 512 * 1024  # each ring has two: the current one and the one before
+# On-demand GPUs can write thousands of these in a day, so they have a ring of their own.
+_ROUTINE = ("on-demand", "on-demand-dropped", "keep-room", "turned-away", "mps-start", "mps-stop")
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,17 @@ class Entry:
     evidence: dict[str, str] = field(default_factory=dict)
     format: int = files.FORMAT
 
+    @property
+    def is_routine(self) -> bool:
+        """Whether it is of a kind that is too frequent to displace any other."""
+        return self.action in _ROUTINE
+
 
 class History:
     """The log in one state_dir, which any process can add to."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._older = path.with_suffix(".old.jsonl")
+        self._path, self._routine = path, path.with_suffix(".routine.jsonl")
         self.origin: dict[str, str] = {}  # evidence of who asked, for each entry from here on
         self.written = 0  # how many entries this has been given
 
@@ -50,15 +57,12 @@ class History:
         """
         log.log(level, "%s %s: %s", entry.action, entry.subject, entry.reason)
         self.written += 1
-        line = msgspec.json.encode(entry)
+        line, path = msgspec.json.encode(entry), self._routine if entry.is_routine else self._path
         try:
-            with (
-                files.locked(self._path.with_suffix(".lock")),
-                files.explained("write", self._path),
-            ):
-                if self._path.exists() and self._path.stat().st_size > LARGEST_FILE:
-                    self._path.replace(self._older)
-                with self._path.open("ab") as file:
+            with files.locked(self._path.with_suffix(".lock")), files.explained("write", path):
+                if path.exists() and path.stat().st_size > LARGEST_FILE:
+                    path.replace(path.with_suffix(".old.jsonl"))
+                with path.open("ab") as file:
                     file.write(b"\n" + line)  # so that a line cut short spoils no other
         except StateError as error:
             log.warning("%s", error)
@@ -71,13 +75,19 @@ class History:
         return False
 
     def stamp(self) -> object:
-        return files.stamp(self._path)
+        return files.stamp(self._path), files.stamp(self._routine)
 
     def entries(self) -> list[Entry]:
-        found = []
-        for path in (self._older, self._path):
-            with files.explained("read", path), suppress(FileNotFoundError):
-                for line in path.read_bytes().splitlines():
-                    with suppress(msgspec.DecodeError, UnicodeDecodeError):
-                        found.append(msgspec.json.decode(line, type=Entry))
-        return found
+        """Every entry that is still kept, the oldest first."""
+        return list(heapq.merge(_ring(self._path), _ring(self._routine), key=lambda e: e.time))
+
+
+def _ring(current: Path) -> list[Entry]:
+    """The entries in a file and in the one before it."""
+    found = []
+    for path in (current.with_suffix(".old.jsonl"), current):
+        with files.explained("read", path), suppress(FileNotFoundError):
+            for line in path.read_bytes().splitlines():
+                with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                    found.append(msgspec.json.decode(line, type=Entry))
+    return found

@@ -7,7 +7,6 @@ from nomad_gpu.daemon.controller import Tools, retry_pause
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.variables import Variables
-from nomad_gpu.state.history import Entry
 from nomad_gpu.workflows.remote.history import publish
 
 _PERIOD = 2.0  # a command's entry is announced by nothing but the file
@@ -24,7 +23,7 @@ class HistoryReportController:
         self._tools, self._store = tools, tools.local.store
         self._variables = Variables(tools.local.http)
         self._reported: object = None  # the node, and the stamp that its history had
-        self._newest: dict[str, Entry | None] = {}  # in each variable, by its path
+        self._newest: dict[str, object] = {}  # by path: the number of entries, and the last
         self._due = 0.0
 
     def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
@@ -49,7 +48,7 @@ class HistoryReportController:
             if entry.action == "stop" and (namespace := entry.evidence.get("namespace")):
                 by_path[paths.stops(namespace, node_id)].append(entry)
         for path, some in by_path.items():
-            newest = some[-1] if some else None
-            if path not in self._newest or self._newest[path] != newest:
+            newest = len(some), some[-1:]
+            if self._newest.get(path) != newest:
                 publish(self._variables, path, some)
                 self._newest[path] = newest

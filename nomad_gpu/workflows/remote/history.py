@@ -35,15 +35,18 @@ class RemoteHistory:
 
 
 def publish(variables: Variables, path: str, entries: Sequence[Entry]) -> None:
-    """Writes the newest entries, as many as fit."""
-    newest = [_cut_short(entry) for entry in entries[-_MOST_ENTRIES:]]
+    """Writes the newest entries, as many as fit. Routine ones displace no others."""
+    routine = [at for at, entry in enumerate(entries) if entry.is_routine]
+    others = [at for at, entry in enumerate(entries) if not entry.is_routine]
+    routine, others = routine[-_MOST_ENTRIES:], others[-_MOST_ENTRIES:]
     while True:
+        newest = [_cut_short(entries[at]) for at in sorted(routine + others)]
+        report = _HistoryReport(_FORMAT, newest, len(newest) == len(entries))
         try:
-            return variables.write(
-                path, _HistoryReport(_FORMAT, newest, len(newest) == len(entries))
-            )
+            return variables.write(path, report)
         except TooLargeError:
-            newest = newest[len(newest) // 2 + 1 :]
+            fewer = routine or others
+            del fewer[: len(fewer) // 2 + 1]
 
 
 def _cut_short(entry: Entry) -> Entry:
@@ -71,7 +74,7 @@ def read_histories(http: NomadHttp, nodes: Sequence[Node]) -> list[RemoteHistory
         gaps[node] = gap.format("it has not reported its history")
         try:
             if report := _read(variables, paths.history(node.id)):
-                rest = f"only its newest {len(report.entries)} entries are shown; it keeps more"
+                rest = f"only {len(report.entries)} of its newest entries are shown; it keeps more"
                 found[node] = RemoteHistory(report.entries, "" if report.is_whole else rest)
         except ForbiddenError:
             gaps[node] = gap.format("the token lacks the policy from `nomad-gpu policy viewer`")
