@@ -12,7 +12,7 @@ import msgspec
 from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.node import Node, with_allocations
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
-from nomad_gpu.cluster.usage.from_allocations import Tenure
+from nomad_gpu.cluster.usage.from_allocations import HeldSpan
 from nomad_gpu.core.allocations import Allocation, Amounts
 from nomad_gpu.core.offers.inventory import SUMMARY_ATTRIBUTE, Attribute
 from nomad_gpu.errors import ForbiddenError, NomadError
@@ -121,13 +121,13 @@ def read_moved(http: NomadHttp, nodes: Sequence[Node]) -> list[Allocation]:
     return [each for answer in stopped if (each := answer.translated()).moved and each.grants]
 
 
-def read_tenures(http: NomadHttp) -> list[Tenure]:
+def read_held_spans(http: NomadHttp) -> list[HeldSpan]:
     """Every allocation with devices that Nomad still has, alive or not, from any server."""
     query = {"namespace": "*", "resources": "true", **any_server(True)}
     found = {}
     for answer in http.each("/v1/allocations", AllocationAnswer, _WITH_TASKS_A_PAGE, **query):
         if (holder := answer.as_holder()).grants:
-            found[answer.ID] = Tenure(holder, answer.CreateTime / 1e9, answer.ended_at())
+            found[answer.ID] = HeldSpan(holder, answer.CreateTime / 1e9, answer.ended_at())
     return list(found.values())
 
 

@@ -7,7 +7,7 @@ from support.controllers import allocation
 
 from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.node import Node
-from nomad_gpu.cluster.usage.from_allocations import Sizes, Tenure, TimeUsed, hours_of
+from nomad_gpu.cluster.usage.from_allocations import HardwareSizes, HeldSpan, TimeUsed, hours_of
 from nomad_gpu.cluster.usage.hours import Period
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.allocations import Grant
@@ -46,25 +46,29 @@ def node_with(gpu, **settings):
 def test_both_sources_give_the_same_part(gpu, share):
     node, grants = node_with(gpu, share=share, group_by="numa")
     holder = replace(allocation("job"), grants=tuple(grants[:2]))
-    (hours,), warnings = hours_of([Tenure(holder, 0, 3600)], DAY, Sizes.of([node]), {})
+    (hours,), warnings = hours_of([HeldSpan(holder, 0, 3600)], DAY, HardwareSizes([node]), {})
     (part,) = parts_held(usages([holder], gpu.devices, (), {}))
     assert (hours.model, hours.held, warnings) == ("NVIDIA A30", pytest.approx(part), [])
 
 
 def test_only_the_time_in_the_period_counts_and_only_a_running_holder_s_use():
     holder = allocation("job", Grant("gpu", "L4", "GPU-0"))
-    tenures = [Tenure(holder, -900, -1), Tenure(holder, -7200, 3600), Tenure(holder, 79200, None)]
+    spans = [
+        HeldSpan(holder, -900, -1),
+        HeldSpan(holder, -7200, 3600),
+        HeldSpan(holder, 79200, None),
+    ]
     used = {holder_key("job", "GPU-0"): TimeUsed(900, 3600, DAY.end)}
-    ended, running = hours_of(tenures, DAY, Sizes.of([]), used)[0]
+    ended, running = hours_of(spans, DAY, HardwareSizes([]), used)[0]
     assert (ended.held, ended.used_ratio) == (1, None)
     assert (running.held, running.measured, running.used) == (2, 1, 0.25)
-    (earlier,) = hours_of(tenures, Period(7200, DAY.end - 3600), Sizes.of([]), used)[0]
+    (earlier,) = hours_of(spans, Period(7200, DAY.end - 3600), HardwareSizes([]), used)[0]
     assert (earlier.held, earlier.used_ratio) == (1, None)
 
 
 def test_hardware_that_no_node_has_any_more_is_warned_of():
     grants = [node_with(SLICED)[1][0], node_with(WHOLE, share=[{"memory_unit": "1GiB"}])[1][0]]
-    tenures = [Tenure(allocation("job", grant), 0, 3600) for grant in grants]
-    hours, warnings = hours_of(tenures, DAY, Sizes.of([]), {})
+    spans = [HeldSpan(allocation("job", grant), 0, 3600) for grant in grants]
+    hours, warnings = hours_of(spans, DAY, HardwareSizes([]), {})
     assert [each.held for each in hours] == [pytest.approx(2 / 7)]
     assert "taken to have 7 slices" in warnings[0] and "are left out" in warnings[1]

@@ -26,6 +26,7 @@ def compute_slices(profile: str) -> int:
 
 
 def part_of_card(device: Device) -> Fraction:
+    """The part of its card that all of a device is."""
     if device.mig is None:
         return Fraction(1)
     slices = {
@@ -41,7 +42,7 @@ def parts_held(usages: Sequence[Usage]) -> list[float]:
 
     Where more is held than a device has, as while one allocation replaces another, they share it.
     """
-    of_device = [_part_of_device(usage.ids, usage.device) for usage in usages]
+    of_device = [part_of_device(usage.ids, usage.device) for usage in usages]
     held: dict[str, Fraction] = defaultdict(Fraction)
     for usage, part in zip(usages, of_device, strict=True):
         held[usage.device.uuid] += part
@@ -51,7 +52,8 @@ def parts_held(usages: Sequence[Usage]) -> list[float]:
     ]
 
 
-def _part_of_device(ids: Iterable[str], device: Device) -> Fraction:
+def part_of_device(ids: Iterable[str], device: Device) -> Fraction:
+    """The part of a device that some of its ids are."""
     counts = (max(share_mode_in(each).count(device), 1) for each in ids)
     return sum((Fraction(1, count) for count in counts), Fraction())
 

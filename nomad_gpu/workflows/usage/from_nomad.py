@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from nomad_gpu.cluster.node import Node
-from nomad_gpu.cluster.usage.from_allocations import Sizes, Tenure, TimeUsed, hours_of
+from nomad_gpu.cluster.usage.from_allocations import HardwareSizes, HeldSpan, TimeUsed, hours_of
 from nomad_gpu.cluster.usage.hours import Account, Period
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.acl import hidden_allocations
-from nomad_gpu.nomad.cluster import read_nodes, read_tenures
+from nomad_gpu.nomad.cluster import read_held_spans, read_nodes
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.readings import read_time_used
 from nomad_gpu.text import plural, timestamp
@@ -17,14 +17,14 @@ _AT_ONCE = 4  # requests to nodes; as many connections are kept open
 
 
 def read_account(http: NomadHttp, period: Period) -> Account:
-    nodes, tenures = read_nodes(http), read_tenures(http)
-    busy = {each.allocation.node for each in tenures if each.ended is None}
+    nodes, spans = read_nodes(http), read_held_spans(http)
+    busy = {each.allocation.node for each in spans if each.ended is None}
     asked = [node for node in nodes if node.id in busy and node.status == "ready"]
     time_used, warnings = _time_used(http, asked)
-    hours, guesses = hours_of(tenures, period, Sizes.of(nodes), time_used)
+    hours, guesses = hours_of(spans, period, HardwareSizes(nodes), time_used)
     if hidden_allocations(http):
         warnings.append("the token cannot read every namespace, so some may be left out")
-    return Account("nomad", period, hours, _coverage(tenures), warnings=warnings + guesses)
+    return Account("nomad", period, hours, _coverage(spans), warnings=warnings + guesses)
 
 
 def _time_used(http: NomadHttp, nodes: Sequence[Node]) -> tuple[dict[str, TimeUsed], list[str]]:
@@ -48,13 +48,13 @@ def _time_used(http: NomadHttp, nodes: Sequence[Node]) -> tuple[dict[str, TimeUs
     return found, []
 
 
-def _coverage(tenures: Sequence[Tenure]) -> str:
-    ends = [each.ended for each in tenures if each.ended is not None]
+def _coverage(spans: Sequence[HeldSpan]) -> str:
+    ends = [each.ended for each in spans if each.ended is not None]
     ended = f"{len(ends)} ended"
     if ends:
         ended += f", the first at {timestamp(min(ends))}"
     return (
-        f"This covers only the allocations that Nomad still knows: {len(tenures) - len(ends)} "
+        f"This covers only the allocations that Nomad still knows: {len(spans) - len(ends)} "
         f"running and {ended}. It forgets an ended one within hours. Use is known only for running "
         "ones, as their mean since their plugin started. For a full account, give --prometheus."
     )
