@@ -97,3 +97,10 @@ def span(seconds: float) -> str:
 
 def timestamp(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(max(seconds, 0), _END_OF_9999)))
+
+
+class Timestamp(float):
+    """A time on the wall clock, which text and JSON both show as `timestamp` does."""
+
+    def __str__(self) -> str:
+        return timestamp(self)

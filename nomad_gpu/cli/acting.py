@@ -10,7 +10,6 @@ from nomad_gpu.cli import rollout
 from nomad_gpu.cli.answer import agrees_to_stop, answered, with_outcome
 from nomad_gpu.cli.context import Context
 from nomad_gpu.cli.options import RolloutOptions
-from nomad_gpu.cli.views.nodes import node_as_json
 from nomad_gpu.cli.views.output import print_json, say, warn
 from nomad_gpu.cli.views.plan import show_moves, show_plan
 from nomad_gpu.cluster.fleet.targets import Targets
@@ -24,6 +23,8 @@ from nomad_gpu.workflows.commands.preview import preview, preview_of_plan
 from nomad_gpu.workflows.commands.selection import select_gpus
 from nomad_gpu.workflows.execution import Hooks
 from nomad_gpu.workflows.remote.rollout import NodeResult, Part, parts_for
+from nomad_gpu.workflows.reports.commands import node_preview, preview_report, rollout_report
+from nomad_gpu.workflows.reports.fleet import NodeList
 
 
 def act(
@@ -31,7 +32,7 @@ def act(
 ) -> None:
     if options.targets:
         parts: list[Part] = []
-        with answered(as_json, lambda: rollout.parts_as_json(parts)):
+        with answered(as_json, lambda error: rollout_report(parts, error)):
             rollout.roll_out(context, command, options, yes, parts)
         return
     hooks = hooks_for(yes, shows_plan=command.action is Action.APPLY)
@@ -72,26 +73,20 @@ def show_previews(
     command: Command,
     targets: Targets,
     show: Callable[[Preview], None],
-    as_json: Callable[[Preview], dict[str, object]] | None,
+    as_json: bool,
 ) -> list[Preview]:
     """Prints what the command would do, here or on each node. Raises if a node cannot say."""
     if not targets:
         result = one_preview(context, command, targets)
         if as_json:
-            print_json(as_json(result))
+            print_json(preview_report(result))
         else:
             show(result)
         return [result]
     parts = parts_for(context.operator, targets)
     rollout.plan(context, command, parts)
     if as_json:
-        nodes = [
-            node_as_json(part.node)
-            | {"error": part.error or None}
-            | (as_json(part.preview) if part.preview else {})
-            for part in parts
-        ]
-        print_json({"nodes": nodes})
+        print_json(NodeList(list(map(node_preview, parts)), []))
     for part in parts:
         if part.preview and not as_json:
             say(part.name, "bold underline")

@@ -1,9 +1,8 @@
 """The confirmation and the `--json` output that all commands which change something share."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import asdict
 
 import click
 
@@ -11,13 +10,14 @@ from nomad_gpu.cli.views.output import print_json
 from nomad_gpu.cluster.remote.previews import Move, Outcome
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.text import plural
+from nomad_gpu.workflows.reports.commands import OutcomeReport
 
 _MOST_NAMED = 20
 
 
 @contextmanager
-def answered(as_json: bool, fields: Callable[[], Mapping[str, object]]) -> Iterator[None]:
-    """With --json, progress goes to standard error, and one object is printed, however it ends."""
+def answered(as_json: bool, report: Callable[[str | None], OutcomeReport]) -> Iterator[None]:
+    """A context in which --json sends progress to standard error, and always prints the report."""
     if not as_json:
         yield
         return
@@ -32,19 +32,19 @@ def answered(as_json: bool, fields: Callable[[], Mapping[str, object]]) -> Itera
         error = str(failure)
         raise
     finally:
-        print_json({**fields(), "error": error})
+        print_json(report(error))
 
 
 @contextmanager
 def with_outcome(as_json: bool) -> Iterator[Outcome]:
-    """The same for a command on this machine, which fills the outcome in."""
+    """`answered` for a command on this machine, which fills the outcome in."""
     outcome = Outcome()
-    with answered(as_json, lambda: asdict(outcome)):
+    with answered(as_json, lambda error: OutcomeReport(outcome.changed, error, outcome.gpus)):
         yield outcome
 
 
 def agrees_to_stop(moves: Sequence[Move]) -> bool:
-    """Asks the operator. Raises if there is no terminal."""
+    """Whether the operator agrees to those moves. Raises if there is no terminal."""
     count = plural(len(moves), "allocation")
     if not sys.stdin.isatty():
         names = ", ".join(each.shown for each in moves[:_MOST_NAMED])

@@ -1,7 +1,5 @@
 """The `config check` command, which validates the plugin's block."""
 
-from dataclasses import asdict
-
 import click
 
 from nomad_gpu.agent.config import DEFAULT_CONFIG
@@ -10,6 +8,7 @@ from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.views.output import print_json, say, warn
 from nomad_gpu.core.offers.warnings import impossible_ignored_ids
 from nomad_gpu.errors import ConfigError
+from nomad_gpu.workflows.reports.checks import ConfigReport, settings_in
 
 
 @click.group()
@@ -38,11 +37,10 @@ def check(context: Context, as_json: bool) -> None:
         if context.block is None:
             missing = missing_block(context.agent)
             raise ConfigError(missing.cause, fix=missing.fix)
-        settings = asdict(context.config) | {"drain_deadline": context.config.drain_seconds}
-        settings["drain_deadline_is_set"] = context.config.drain_deadline is not None
+        settings = settings_in(context.config)
     except ConfigError as error:
         if as_json:
-            print_json({"valid": False, "error": str(error)})
+            print_json(ConfigReport(False, str(error)))
         raise
     label = context.block.label
     for problem in [
@@ -52,7 +50,6 @@ def check(context: Context, as_json: bool) -> None:
     ]:
         warn(str(problem))
     if as_json:
-        file = str(context.block.source)
-        print_json({"valid": True, "file": file, "label": label, "config": settings})
+        print_json(ConfigReport(True, None, str(context.block.source), label, settings))
     else:
         say(f'plugin "{label}" in {context.block.source} is valid.')

@@ -1,29 +1,31 @@
 """The `devices` command, which shows a node's GPUs or the cluster's capacity."""
 
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict
-from typing import Any
+from itertools import groupby
 
 import click
+from rich.text import Text
 
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import target_options
-from nomad_gpu.cli.views.capacity import show_capacity
-from nomad_gpu.cli.views.gpus import GpuView
-from nomad_gpu.cli.views.idle import idle_as_json, idle_in_fleet, idlers_as_json
-from nomad_gpu.cli.views.output import print_json, say_all, warn
-from nomad_gpu.cli.views.plan import allocation_as_json
-from nomad_gpu.cli.views.remote_gpus import gpus_as_json, node_lines
-from nomad_gpu.cluster.fleet.room import capacities
+from nomad_gpu.cli.views.gpus import full, node_lines
+from nomad_gpu.cli.views.idle import idle_jobs
+from nomad_gpu.cli.views.output import prose, show, warn
+from nomad_gpu.cli.views.table import Row, table
+from nomad_gpu.cluster.fleet.room import Capacity
 from nomad_gpu.cluster.fleet.targets import Targets
-from nomad_gpu.core.known_gpus import KnownGpu
-from nomad_gpu.core.offers.reservation import docker_string
-from nomad_gpu.core.records import Cordon
-from nomad_gpu.errors import NomadError
-from nomad_gpu.model import Device
-from nomad_gpu.nomad.readings import read_readings
+from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.workflows.cluster.fleet import survey
 from nomad_gpu.workflows.overview import Observer
+from nomad_gpu.workflows.reports.fleet import capacity_report, read_gpus
+from nomad_gpu.workflows.reports.gpus import local_gpus
+
+_ASIDE = "ASIDE is in good order, and is being reshaped or kept for a job that waits."
+_OUT = (
+    "OUT is cordoned, faulty, or on a node that takes no work, and is also USED while a job holds "
+    "it. `nomad-gpu health --cluster` says why."
+)
 
 
 @click.command()
@@ -42,106 +44,54 @@ def devices(context: Context, cluster: bool, targets: Targets, as_json: bool) ->
       nomad-gpu devices --json | jq -r '.gpus[].devices[].uuid'
     """
     if cluster:
-        _show_cluster(context, targets, as_json)
+        found = survey(context.viewer, targets)
+        summed = capacity_report(found)
+        lines = _capacity_lines(summed.capacity, idle_jobs(found.nodes))
+        show(summed, as_json, lines, summed.warnings)
     elif targets:
-        _show_nodes(context, targets, as_json)
+        report = read_gpus(context.viewer, targets)
+        lines = (line for node in report.nodes for line in node_lines(node))
+        show(report, as_json, lines, report.warnings)
     else:
         show_once(context, as_json, with_ids=True)
 
 
 def show_once(context: Context, as_json: bool, with_ids: bool) -> None:
-    """Prints the node's GPUs as they are now. Exits 1 if the overview has a problem."""
+    """Prints this node's GPUs as they are now. Exits 1 if one cannot be read."""
     with closing(Observer(context.local)) as observer:
-        now = observer.look()
-    view = GpuView(now)
-    notes = now.problems + now.warnings
-    if as_json:
-        gpus = [_describe(card, view) for card in now.observed.cards]
-        print_json({"gpus": gpus, "warnings": notes})
-    else:
-        say_all(view.full(with_ids))
-        for note in notes:
-            warn(note)
-        if not now.observed.cards:
-            warn("the driver lists no usable GPU. For other nodes, run `nomad-gpu nodes`")
-    if now.problems:
+        report = local_gpus(observer.look())
+    show(report, as_json, full(report.gpus, with_ids), report.warnings)
+    if not (report.gpus or as_json):
+        warn("the driver lists no usable GPU. For other nodes, run `nomad-gpu nodes`")
+    if not report.all_read:
         raise SystemExit(1)
 
 
-def _describe_cordon(cordon: Cordon) -> dict[str, Any]:
-    return {"reason": cordon.reason, "drained": cordon.released, "reasons": cordon.reasons}
+def _capacity_lines(sums: Sequence[Capacity], idle: str) -> Iterator[Text]:
+    """A table for each type of device, and what its columns mean."""
+    width = max([28, *(len(each.name) for each in sums)])
+    for (kind, unit), members in groupby(sums, lambda each: (each.type, each.unit)):
+        title, rows = f"{VENDOR}/{kind}, in {unit.replace('MiB', 'GiB')}", []
+        for each in members:
+            amounts = {"TOTAL": each.total, "USED": each.used, "FREE": each.free}
+            amounts |= {"ASIDE": each.set_aside, "OUT": each.out_of_service}
+            cells = {title: f"  {each.name:<{width}}", "NODES": str(each.nodes)}
+            cells |= {heading: _amount(each, amount) for heading, amount in amounts.items()}
+            rows.append(Row(cells))
+        yield from table(rows)
+    for each in sums:
+        if held := each.out_of_service_in_use:
+            amount = _amount(each, held) + (" GiB" if each.unit == "MiB" else "")
+            yield from prose(f"{each.name}: jobs still hold {amount} of what is OUT.", "yellow")
+    if any(each.set_aside for each in sums):
+        yield from prose(_ASIDE)
+    if any(each.out_of_service for each in sums):
+        yield from prose(_OUT)
+    if idle:
+        note = f"USED includes what these jobs hold idle: {idle}. `nomad-gpu nodes` says where."
+        yield from prose(note, "yellow")
 
 
-def _describe(card: KnownGpu, view: GpuView) -> dict[str, Any]:
-    gpu, cordon = card.gpu, view.now.intent.cordons.get(card.gpu.uuid)
-    return {
-        "index": gpu.index,
-        "uuid": gpu.uuid,
-        "name": Device(gpu).name,
-        "status": view.status(card).value,
-        "memory_mib": gpu.memory_mib,
-        "pci_bus_id": gpu.pci_bus_id,
-        "mig": gpu.mig_enabled,
-        "listed": not card.unlisted,
-        "cordon": _describe_cordon(cordon) if cordon else None,
-        "xids": view.now.observed.xid_counts.get(gpu.uuid, {}),
-        "devices": [_describe_device(device, view) for device in gpu.devices],
-    }
-
-
-def _describe_device(device: Device, view: GpuView) -> dict[str, Any]:
-    offers = view.offers[device.uuid]
-    holders = [
-        {
-            **allocation_as_json(usage.allocation),
-            "device_ids": usage.ids,
-            "used_mib": usage.budget_mib and usage.used_mib,
-            "budget_mib": usage.budget_mib,
-            "busy_percent": view.busy_percent(usage),
-            **idle_as_json(view.idle_since(usage)),
-        }
-        for usage in view.usages[device.uuid]
-    ]
-    return {
-        "uuid": device.uuid,
-        "name": device.name,
-        "mig_profile": device.profile,
-        "memory_mib": device.memory_mib,
-        "docker_device": docker_string([device], view.now.observed, view.now.intent),
-        "ignored": not offers,
-        "unavailable": offers[0].unavailable if offers else None,
-        "type": view.now.inventory.types[device.uuid] if offers else None,
-        "ids": len(offers),
-        "readings": view.readings(device)._asdict(),
-        "allocations": None if view.now.usages is None else holders,
-    }
-
-
-def _show_cluster(context: Context, targets: Targets, as_json: bool) -> None:
-    found = survey(context.viewer, targets)
-    rows = capacities(found.nodes)
-    if as_json:
-        idle = [{"node": n.name} | each for n in found.nodes for each in idlers_as_json(n)]
-        print_json({"capacity": list(map(asdict, rows)), "idle": idle, "warnings": found.warnings})
-        return
-    show_capacity(rows)
-    say_all(idle_in_fleet(found.nodes))
-    for warning in found.warnings:
-        warn(warning)
-
-
-def _show_nodes(context: Context, targets: Targets, as_json: bool) -> None:
-    found, readings = survey(context.viewer, targets), {}
-    notes, node = list(found.warnings), found.nodes[0]
-    try:
-        if len(found.nodes) == 1 and node.status == "ready":  # it takes a request for each
-            readings = read_readings(context.viewer, node.id)
-    except NomadError as error:
-        notes.append(f"readings are not shown: {error}")
-    if as_json:
-        nodes = [gpus_as_json(node, readings) for node in found.nodes]
-        print_json({"nodes": nodes, "warnings": notes})
-        return
-    say_all(line for node in found.nodes for line in node_lines(node, readings))
-    for note in notes:
-        warn(note)
+def _amount(row: Capacity, amount: int) -> str:
+    """A cell, with memory in GiB."""
+    return f"{round(amount / 1024, 1):g}" if row.unit == "MiB" else str(amount)

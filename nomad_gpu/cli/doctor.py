@@ -1,7 +1,6 @@
 """The `doctor` command, which prints the checks and can write a report of the driver's answers."""
 
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -15,6 +14,7 @@ from nomad_gpu.text import printable
 from nomad_gpu.workflows.doctor.check import Check, Result
 from nomad_gpu.workflows.doctor.report import closed_minors, make_report
 from nomad_gpu.workflows.doctor.run import examine
+from nomad_gpu.workflows.reports.checks import DoctorReport
 
 _LABELS = {
     Result.OK: ("ok", "green"),
@@ -52,8 +52,7 @@ def doctor(context: Context, report: Path | None, as_json: bool) -> None:
             _show(check)
     passed = all(check.result is not Result.FAIL for check in checks)
     if as_json:
-        described = [asdict(check) | {"result": check.result.value} for check in checks]
-        print_json({"passed": passed, "checks": described})
+        print_json(DoctorReport(passed, checks))
     if report:
         _write_report(context, report)
     if not passed:

@@ -13,7 +13,7 @@ from nomad_gpu.cli.options import (
     rollout_options,
 )
 from nomad_gpu.cli.views.output import say
-from nomad_gpu.cli.views.plan import moves_as_json, show_moves, warn_of_unknown
+from nomad_gpu.cli.views.plan import show_moves, warn_of_unknown
 from nomad_gpu.cluster.remote.commands import Action, Command
 from nomad_gpu.cluster.remote.previews import Preview
 from nomad_gpu.text import plural
@@ -52,8 +52,9 @@ def drain(
     if not dry_run:
         act(context, command, options, as_json, flags.yes)
         return
-    to_json = _dry_run_as_json if as_json else None
-    plans = show_previews(context, command, options.targets, _show_dry_run, to_json)
+    plans = show_previews(context, command, options.targets, _show_dry_run, as_json)
+    for plan in plans if as_json else ():
+        warn_of_unknown(plan)
     if any(plan.nomad_problem for plan in plans):
         raise SystemExit(1)
 
@@ -63,8 +64,3 @@ def _show_dry_run(plan: Preview) -> None:
         say(f"Draining {names_of(plan.gpus)} would move {plural(len(plan.moves), 'allocation')}.")
         show_moves(plan.moves)
     warn_of_unknown(plan)
-
-
-def _dry_run_as_json(plan: Preview) -> dict[str, object]:
-    warn_of_unknown(plan)
-    return moves_as_json(plan)

@@ -1,27 +1,22 @@
 """The `health` and `health clear` commands."""
 
-from typing import Any
+import time
+from collections.abc import Iterator
 
 import click
+from rich.text import Text
 
 from nomad_gpu.cli.acting import act
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import RolloutOptions, gpus_argument, rollout_options, target_options
-from nomad_gpu.cli.views.nodes import is_faulty
-from nomad_gpu.cli.views.output import print_json, say, say_all, warn
-from nomad_gpu.cli.views.troubles import troubles_as_json, troubles_table
+from nomad_gpu.cli.views.output import prose, show, warn
+from nomad_gpu.cli.views.table import Row, table
 from nomad_gpu.cluster.fleet.targets import Targets
-from nomad_gpu.cluster.node import HASHICORP
 from nomad_gpu.cluster.remote.commands import Action, Command
-from nomad_gpu.config import Config
-from nomad_gpu.core.health.cautions import cautions_of
-from nomad_gpu.core.known_gpus import KnownGpu
-from nomad_gpu.core.records import Observed
-from nomad_gpu.model import Device
-from nomad_gpu.text import plural, timestamp
-from nomad_gpu.workflows import clock
-from nomad_gpu.workflows import health as workflow
+from nomad_gpu.text import age, plural, printable
 from nomad_gpu.workflows.cluster.fleet import survey
+from nomad_gpu.workflows.reports.fleet import FleetHealth, fleet_health
+from nomad_gpu.workflows.reports.health import GpuHealth, read_health
 
 
 @click.group(invoke_without_command=True)
@@ -44,92 +39,52 @@ def health(ctx: click.Context, cluster: bool, targets: Targets, as_json: bool) -
         return
     context: Context = ctx.obj
     if cluster or targets:
-        _show_fleet(context, targets, as_json)
-        return
-    observed, strays = workflow.present(context.local)
-    gpus = [_describe(card, observed, context.config) for card in observed.cards]
-    if as_json:
-        print_json({"on_fault": context.config.health.on_fault, "gpus": gpus, "warnings": strays})
-    else:
-        for gpu in gpus:
-            _show(gpu)
-        for stray in strays:
-            warn(stray)
-        if observed.health.faults and context.config.health.on_fault == "report":
-            warn('faulty GPUs stay in service, because on_fault = "report"')
-    if strays or not all(gpu["healthy"] for gpu in gpus):
+        fleet = fleet_health(survey(context.viewer, targets, matters=lambda node: node.troubles))
+        show(fleet, as_json, _fleet_lines(fleet), fleet.warnings)
+        raise SystemExit(1 if any(gpu.faulty for gpu in fleet.gpus) else 0)
+    report = read_health(context.local)
+    show(report, as_json, (line for gpu in report.gpus for line in _lines(gpu)), report.warnings)
+    if report.on_fault == "report" and any(gpu.faults for gpu in report.gpus) and not as_json:
+        warn('faulty GPUs stay in service, because on_fault = "report"')
+    if report.warnings or not all(gpu.healthy for gpu in report.gpus):
         raise SystemExit(1)
 
 
-def _show_fleet(context: Context, targets: Targets, as_json: bool) -> None:
-    found = survey(context.viewer, targets, matters=lambda node: node.troubles)
-    troubled = [node for node in found.nodes if node.troubles]
-    closed = [node for node in found.nodes if node.closed]
-    notes = [f"the GPUs of {node.name} take no work, as it {node.closed}" for node in closed]
-    notes += [f"{n.name} offers no device" for n in found.nodes if not n.device_groups]
-    if blind := sum(node.plugin == HASHICORP for node in found.nodes):
-        notes.append(f"HashiCorp's plugin reports no faults, and runs on {plural(blind, 'node')}")
-    notes += found.warnings
-    if as_json:
-        gpus = [gpu for node in troubled for gpu in troubles_as_json(node)]
-        print_json({"gpus": gpus, "nodes": len(found.nodes), "warnings": notes})
-    else:
-        if troubled:
-            say_all(troubles_table(troubled))
+def _fleet_lines(fleet: FleetHealth) -> Iterator[Text]:
+    """The GPUs in trouble, the faulty ones first, and then those that are being reshaped."""
+    rows = []
+    for gpu in sorted(fleet.gpus, key=lambda gpu: not gpu.faulty):
+        cells = {
+            "NODE": gpu.node,
+            "GPU": str(gpu.uuid or gpu.pci_bus_id if gpu.index is None else gpu.index),
+            "STATUS": str(gpu.status),
+            "AGE": age(time.time() - gpu.since) if gpu.since else "?",
+            "JOBS": ", ".join(map(str, gpu.allocations)) or "-",
+            "REMEDY": gpu.remedy or "-",
+            "REASON": gpu.reason,
+        }
+        rows.append(Row(cells, "red" if gpu.faulty else "yellow"))
+    yield from table(rows, to_spill=["REMEDY", "JOBS"])
+    if not rows:
+        yield Text(f"No GPU is faulty or cordoned, on {plural(fleet.ready_nodes, 'ready node')}.")
+    yield from (line for each in fleet.activity for line in prose(each))
+
+
+def _lines(gpu: GpuHealth) -> Iterator[Text]:
+    word = "healthy" if gpu.healthy else "FAULTY" if gpu.faults else "unknown"
+    title = f"GPU {gpu.index}" if gpu.listed else f"{gpu.uuid} (was GPU {gpu.index})"
+    yield Text(printable(f"{title}  {gpu.name}  {word}"), "" if gpu.healthy else "bold red")
+    lines = [f"Cannot be read: {gpu.unreadable}"] if gpu.unreadable else []
+    lines += [f"At present: {gpu.activity}"] if gpu.activity else []
+    lines += [f"Warning: {warning}" for warning in gpu.warnings]
+    for fault in gpu.faults:
+        where = ", ".join(fault.devices) or "no device"
+        lines += [fault.reason, f"  Since:  {fault.since}, on {where}"]
+        if fault.held_until:
+            lines.append(f"  It is well now, but has flapped, so it returns at {fault.held_until}")
         else:
-            up = plural(sum(node.status == "ready" for node in found.nodes), "ready node")
-            say(f"No GPU is faulty or cordoned, on {up}.")
-        for note in notes:
-            warn(note)
-    if any(map(is_faulty, troubled)):
-        raise SystemExit(1)
-
-
-def _describe(card: KnownGpu, observed: Observed, config: Config) -> dict[str, Any]:
-    gpu, found = card.gpu, observed.health.of(card.gpu)
-
-    def shown(at: float) -> str:
-        return timestamp(clock.on_the_wall(observed, at))
-
-    return {
-        "index": gpu.index,
-        "uuid": gpu.uuid,
-        "name": Device(gpu).name,
-        "healthy": not (found or card.problem),
-        "unreadable": None if card.silent else card.problem,
-        "faults": [
-            {
-                "signal": fault.signal,
-                "reason": fault.reason,
-                "since": shown(fault.since),
-                "devices": [device.selector for device in gpu.devices if fault.covers(device)],
-                "remedy": fault.advice(gpu).action,
-                "clears": fault.advice(gpu).clears,
-                "held_until": fault.probation_until and shown(fault.probation_until),
-            }
-            for fault in found
-        ],
-        "listed": not card.unlisted,
-        "warnings": [str(caution) for caution in cautions_of(card, config)],
-    }
-
-
-def _show(gpu: dict[str, Any]) -> None:
-    word = "healthy" if gpu["healthy"] else "FAULTY" if gpu["faults"] else "unknown"
-    title = f"GPU {gpu['index']}" if gpu["listed"] else f"{gpu['uuid']} (was GPU {gpu['index']})"
-    say(f"{title}  {gpu['name']}  {word}", "" if gpu["healthy"] else "bold red")
-    if gpu["unreadable"]:
-        say(f"  Cannot be read: {gpu['unreadable']}")
-    for warning in gpu["warnings"]:
-        say(f"  Warning: {warning}")
-    for fault in gpu["faults"]:
-        say(f"  {fault['reason']}")
-        say(f"    Since:  {fault['since']}, on {', '.join(fault['devices']) or 'no device'}")
-        if fault["held_until"]:
-            say(f"    It is well now, but has flapped, so it returns at {fault['held_until']}")
-        else:
-            say(f"    Remedy: {fault['remedy']}")
-            say(f"    Clears: {fault['clears']}")
+            lines += [f"  Remedy: {fault.remedy}", f"  Clears: {fault.clears}"]
+    yield from (Text(f"  {printable(line)}") for line in lines)
 
 
 @health.command()

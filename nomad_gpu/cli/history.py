@@ -4,12 +4,11 @@ import click
 
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import target_options
-from nomad_gpu.cli.views.history import entry_as_json, entry_as_row
-from nomad_gpu.cli.views.output import print_json, say, say_all, warn
-from nomad_gpu.cli.views.table import Row, table
+from nomad_gpu.cli.views.history import history_lines
+from nomad_gpu.cli.views.output import say, show, warn
 from nomad_gpu.cluster.fleet.targets import Targets
 from nomad_gpu.workflows.cluster.fleet import find_nodes
-from nomad_gpu.workflows.remote.history import read_histories
+from nomad_gpu.workflows.reports.history import history_row, read_fleet_history
 
 
 @click.command()
@@ -26,43 +25,19 @@ def history(context: Context, last: int | None, targets: Targets, as_json: bool)
       nomad-gpu history --node gpu-07
     """
     if targets:
-        _show_remote(context, targets, last, as_json)
-        return
-    store = context.local.store
-    entries = store.whole_history()[-last if last else 0 :]
-    has_gpus = entries or store.read_observed().cards or context.block
-    if as_json:
-        print_json([entry_as_json(entry) for entry in entries])
-    elif has_gpus:
-        _show([entry_as_row(entry) for entry in entries])
-    if not has_gpus:
-        warn(
-            "nomad-gpu has not run on this machine, so it has no history. For another node's, "
-            "run `nomad-gpu history --node NAME`"
-        )
-
-
-def _show_remote(context: Context, targets: Targets, last: int | None, as_json: bool) -> None:
-    nodes = find_nodes(context.viewer, targets)
-    histories = list(zip(nodes, read_histories(context.viewer, nodes), strict=True))
-    found = [(entry, node) for node, known in histories for entry in known.entries]
-    found = sorted(found, key=lambda each: each[0].time)[-last if last else 0 :]
-    gaps: dict[str, list[str]] = {}
-    for node, known in histories:
-        if known.gap:
-            gaps.setdefault(known.gap, []).append(node.name)
-    if as_json:
-        print_json(
-            [entry_as_json(e) | {"node": node.name, "node_id": node.id} for e, node in found]
-        )
-    elif found or not gaps:
-        _show([entry_as_row(e, node.name if len(nodes) > 1 else None) for e, node in found])
-    for gap, names in gaps.items():
-        warn(f"{', '.join(names)}: {gap}")
-
-
-def _show(rows: list[Row]) -> None:
-    if rows:
-        say_all(table(rows, to_spill=["SUBJECT"]))
+        nodes = find_nodes(context.viewer, targets)
+        rows, warnings = read_fleet_history(context.viewer, nodes)
     else:
+        nodes, store = [], context.local.store
+        rows, warnings = list(map(history_row, store.whole_history())), []
+        if not (rows or store.read_observed().cards or context.block):
+            warnings.append(
+                "nomad-gpu has not run on this machine, so it has no history. For another node's, "
+                "run `nomad-gpu history --node NAME`"
+            )
+    rows = rows[-last if last else 0 :]
+    show(rows, as_json, history_lines(rows, with_nodes=len(nodes) > 1), ())
+    if not (as_json or rows or warnings):
         say("Nothing has been stopped or changed.")
+    for warning in warnings:  # the JSON is a list, and has no place for them
+        warn(warning)

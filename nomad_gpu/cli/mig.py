@@ -1,6 +1,5 @@
 """The `mig` commands: plan, apply, profiles and export."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +19,19 @@ from nomad_gpu.cli.options import (
     rollout_options,
     target_options,
 )
-from nomad_gpu.cli.views.output import print_json, print_table, say
-from nomad_gpu.cli.views.plan import plan_as_json, show_plan
+from nomad_gpu.cli.views.output import print_json, say, say_all
+from nomad_gpu.cli.views.plan import show_plan
+from nomad_gpu.cli.views.table import Row, table
 from nomad_gpu.cluster.fleet.targets import Targets
 from nomad_gpu.cluster.remote.commands import Action, Command
 from nomad_gpu.cluster.remote.previews import Preview
 from nomad_gpu.core.mig import parted, parted_file
-from nomad_gpu.core.mig.layout import (
-    device_counts,
-    most_that_fit,
-    parse_request,
-    room_beside,
-)
+from nomad_gpu.core.mig.layout import parse_request
 from nomad_gpu.core.selection import ALL
 from nomad_gpu.errors import ConfigError, RefusedError
 from nomad_gpu.text import printable
 from nomad_gpu.user_files import read_bytes
+from nomad_gpu.workflows.reports.commands import OutcomeReport, gpu_profiles, rollout_report
 
 _gpu_option = click.option(
     "--gpu",
@@ -100,8 +96,7 @@ def plan(context: Context, /, targets: Targets, as_json: bool, **layout: Any) ->
       nomad-gpu mig plan --gpu 0 --layout 3g.20gb,1g.5gb:3
       nomad-gpu mig plan --node-pool inference --gpu all --layout 1g.10gb:max
     """
-    to_json = plan_as_json if as_json else None
-    for each in show_previews(context, _command(**layout), targets, show_plan, to_json):
+    for each in show_previews(context, _command(**layout), targets, show_plan, as_json):
         if each.nomad_problem or any(change.in_the_way for change in each.layouts):
             raise SystemExit(1)
 
@@ -129,9 +124,8 @@ def apply(
         command = replace(_command(**layout), deadline=flags.deadline, force=flags.force)
     except ConfigError as error:
         if as_json:
-            print_json(
-                {"changed": False, "nodes" if options.targets else "gpus": [], "error": str(error)}
-            )
+            here = OutcomeReport(False, str(error), gpus=[])
+            print_json(rollout_report([], str(error)) if options.targets else here)
         raise
     act(context, command, options, as_json, flags.yes)
 
@@ -149,44 +143,18 @@ def profiles(context: Context, gpus: tuple[str, ...], targets: Targets, as_json:
       nomad-gpu mig profiles --gpu 0
     """
     command = Command(Action.PROFILES, gpus or (ALL,))
-    show_previews(context, command, targets, _show_profiles, _profiles if as_json else None)
-
-
-def _profiles(found: Preview) -> dict[str, Any]:
-    gpus = [
-        {
-            "index": table.gpu.index,
-            "uuid": table.gpu.uuid,
-            "name": table.gpu.name,
-            "profiles": [
-                {
-                    "name": profile.name,
-                    "memory_mib": profile.memory_mib,
-                    "memory_is_estimate": profile.memory_is_estimate,
-                    "present": device_counts(table.gpu.partitions)[profile.name],
-                    "free": room_beside(table.gpu.partitions, table.profiles, profile),
-                    "max": most_that_fit(table.profiles, Counter(), profile.name),
-                }
-                for profile in table.profiles
-            ],
-        }
-        for table in found.tables
-    ]
-    return {"gpus": gpus}
+    show_previews(context, command, targets, _show_profiles, as_json)
 
 
 def _show_profiles(found: Preview) -> None:
-    for gpu in _profiles(found)["gpus"]:
-        say(f"GPU {gpu['index']}  {gpu['name']}", "bold")
-        rows = [
-            [
-                f"  {row['name']}",
-                *(str(row[key]) for key in ("memory_mib", "present", "free", "max")),
-            ]
-            for row in gpu["profiles"]
-        ]
-        print_table(("  PROFILE", "MIB", "PRESENT", "FREE", "MAX"), rows)
-        if any(row["memory_is_estimate"] for row in gpu["profiles"]):
+    for gpu in map(gpu_profiles, found.tables):
+        say(f"GPU {gpu.index}  {gpu.name}", "bold")
+        headings, rows = ("  PROFILE", "MIB", "PRESENT", "FREE", "MAX"), []
+        for each in gpu.profiles:
+            cells = f"  {each.name}", each.memory_mib, each.present, each.free, each.max
+            rows.append(Row(dict(zip(headings, map(str, cells), strict=True))))
+        say_all(table(rows))
+        if any(each.memory_is_estimate for each in gpu.profiles):
             say("  Each has at least that memory. This driver tells how much only with MIG on.")
 
 

@@ -4,10 +4,11 @@ import click
 
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import target_options
-from nomad_gpu.cli.views.nodes import nodes_table, row_as_json
-from nomad_gpu.cli.views.output import print_json, say_all, warn
+from nomad_gpu.cli.views.nodes import nodes_table
+from nomad_gpu.cli.views.output import show
 from nomad_gpu.cluster.fleet.targets import Targets
 from nomad_gpu.workflows.cluster.fleet import survey
+from nomad_gpu.workflows.reports.fleet import node_rows
 
 
 @click.command()
@@ -25,10 +26,6 @@ def nodes(context: Context, targets: Targets, as_json: bool) -> None:
       nomad-gpu nodes --node-pool inference --json
     """
     found = survey(context.viewer, targets)
-    if as_json:
-        print_json({"nodes": list(map(row_as_json, found.nodes)), "warnings": found.warnings})
-        return
-    if found.nodes:
-        say_all(nodes_table(found.nodes))
-    for warning in found.warnings:
-        warn(warning)
+    report = node_rows(found)
+    lines = nodes_table(list(zip(found.nodes, report.nodes, strict=True)))
+    show(report, as_json, lines, report.warnings)

@@ -4,17 +4,15 @@ import secrets
 import sys
 from collections.abc import Sequence
 from contextlib import closing, redirect_stdout, suppress
-from dataclasses import asdict
 
 import click
 
 from nomad_gpu.cli.answer import agrees_to_stop
 from nomad_gpu.cli.context import Context
 from nomad_gpu.cli.options import RolloutOptions
-from nomad_gpu.cli.views.aiming import aimed
-from nomad_gpu.cli.views.nodes import node_as_json
 from nomad_gpu.cli.views.output import say, warn
 from nomad_gpu.cli.views.plan import show_moves, show_plan, warn_of_unknown
+from nomad_gpu.cluster.fleet.aiming import aimed
 from nomad_gpu.cluster.remote.commands import Action, Command
 from nomad_gpu.cluster.remote.messages import Line
 from nomad_gpu.cluster.remote.previews import Move
@@ -94,20 +92,6 @@ def _run(rollout: Rollout, max_parallel: int, yes: bool) -> list[str]:
     finally:
         rollout.leave()
     return ending
-
-
-def parts_as_json(parts: Sequence[Part]) -> dict[str, object]:
-    nodes = [
-        node_as_json(part.node)
-        | {
-            "result": part.result.value,
-            "changed": part.changed,
-            "error": part.error or None,
-            "gpus": [asdict(gpu) for gpu in part.preview.gpus] if part.preview else [],
-        }
-        for part in parts
-    ]
-    return {"changed": any(part.changed for part in parts), "nodes": nodes}
 
 
 def _name_unavailable(parts: Sequence[Part], skip: bool) -> None:

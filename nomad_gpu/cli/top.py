@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import closing
 
 import click
@@ -12,15 +13,18 @@ from nomad_gpu.cli import devices
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import target_options
 from nomad_gpu.cli.views import nodes
-from nomad_gpu.cli.views.gpus import GpuView
+from nomad_gpu.cli.views.gpus import compact, full
 from nomad_gpu.cli.views.live import as_notes, keep_showing
-from nomad_gpu.cli.views.output import print_json, say, say_all, warn, wrapped
+from nomad_gpu.cli.views.output import prose, show
 from nomad_gpu.cluster.fleet.targets import Targets
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.text import plural
-from nomad_gpu.workflows.cluster.fleet import Survey, survey
+from nomad_gpu.workflows.cluster.fleet import survey
 from nomad_gpu.workflows.overview import Observer
+from nomad_gpu.workflows.reports.fleet import NodeRow, node_rows
+from nomad_gpu.workflows.reports.gpus import local_gpus
 
 _REST = 10  # times as long as a read of the fleet took, before the next
 
@@ -57,52 +61,46 @@ def top(context: Context, interval: float, cluster: bool, targets: Targets, as_j
     elif is_live:
         keep_showing(_FleetScreen(context.viewer, targets), interval)
     else:
-        _show_fleet_once(survey(context.viewer, targets), as_json)
+        found = survey(context.viewer, targets)
+        report = node_rows(found)
+        show(report, as_json, _fleet_lines(found.nodes, report.nodes), report.warnings)
 
 
-def _show_fleet_once(found: Survey, as_json: bool) -> None:
-    if as_json:
-        print_json({"nodes": list(map(nodes.row_as_json, found.nodes)), "warnings": found.warnings})
-        return
-    if found.nodes:
-        say(nodes.totals(found.nodes), "bold")
-        say_all(nodes.top_table(found.nodes, with_jobs=True))
-        say(nodes.LEGEND)
-    for warning in found.warnings:
-        warn(warning)
+def _fleet_lines(found: list[Node], rows: list[NodeRow]) -> Iterator[Text]:
+    if found:
+        yield Text(nodes.totals(found), "bold")
+        yield from nodes.top_table(list(zip(found, rows, strict=True)), with_jobs=True)
+        yield Text(nodes.LEGEND)
 
 
 class _NodeScreen:
     """This node's GPUs."""
 
     def __init__(self, observer: Observer) -> None:
-        self._observer, self._now = observer, observer.look()
+        self._observer = observer
+        self.update()
 
     def wait(self, seconds: float) -> None:
         self._observer.wait(seconds)
 
     def update(self) -> None:
-        self._now = self._observer.look()
+        self._report = local_gpus(self._observer.look())
 
     def title(self) -> str:
-        now = self._now
-        gpus, count = plural(len(now.observed.cards), "GPU"), len(now.observed.devices)
-        if now.usages is None:
-            return f"{gpus}, {plural(count, 'device')}"
-        in_use = len({usage.device.uuid for usage in now.usages})
-        idle = f", {len(now.observed.idle)} idle (z)" if now.observed.idle else ""
-        return f"{gpus}, {plural(count, 'device')}, {in_use} in use{idle}"
+        found = [device for gpu in self._report.gpus for device in gpu.devices]
+        text = f"{plural(len(self._report.gpus), 'GPU')}, {plural(len(found), 'device')}"
+        if any(device.allocations is not None for device in found):
+            text += f", {sum(bool(device.allocations) for device in found)} in use"
+        idle = sum(each.idle for device in found for each in device.allocations or ())
+        return f"{text}, {idle} idle (z)" if idle else text
 
     def lines(self, height: int) -> list[Text]:
-        view, notes = GpuView(self._now), as_notes(self._now.problems + self._now.warnings)
-        body = list(view.full(with_ids=False))
-        if len(body + notes) > height:
-            body = list(view.full(with_ids=False, with_details=False))
-        if len(body + notes) > height:
-            body = list(view.compact(with_bars=True))
-        if len(body + notes) > height:
-            body = list(view.compact(with_bars=False))
-        return body + notes
+        gpus, notes = self._report.gpus, as_notes(self._report.warnings)
+        roomy = full(gpus, with_ids=False), full(gpus, with_ids=False, with_details=False)
+        for view in (*roomy, compact(gpus, with_bars=True)):
+            if len(lines := [*view, *notes]) <= height:
+                return lines
+        return [*compact(gpus, with_bars=False), *notes]
 
 
 class _FleetScreen:
@@ -127,20 +125,18 @@ class _FleetScreen:
     def _read(self) -> None:
         began = time.monotonic()
         self._found, self._problem = survey(self._http, self._targets), ""
+        self._report = node_rows(self._found)
         self._due = time.monotonic() + (time.monotonic() - began) * _REST
 
     def title(self) -> str:
         return nodes.totals(self._found.nodes)
 
     def lines(self, height: int) -> list[Text]:
-        found = self._found.nodes
-        notes = as_notes([each for each in (self._problem, *self._found.warnings) if each])
-        if not found:
-            return notes
-        if len(found) < height:
-            legend = [Text(line, "dim") for line in wrapped(nodes.LEGEND, 0)]
-            full = [*notes, *nodes.top_table(found, with_jobs=True), *legend]
-            if len(full) <= height:
-                return full
-        worst_first = sorted(found, key=lambda n: (not nodes.is_faulty(n), not nodes.troubles(n)))
-        return [*notes, *nodes.top_table(worst_first[:height], with_jobs=False)]
+        shown = list(zip(self._found.nodes, self._report.nodes, strict=True))
+        notes = as_notes([each for each in (self._problem, *self._report.warnings) if each])
+        if 0 < len(shown) < height:
+            lines = [*notes, *nodes.top_table(shown, with_jobs=True), *prose(nodes.LEGEND, "dim")]
+            if len(lines) <= height:
+                return lines
+        shown.sort(key=lambda each: (not each[1].faulty, not each[1].trouble))
+        return [*notes, *nodes.top_table(shown[:height], with_jobs=False)]

@@ -9,6 +9,7 @@ import click
 
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.views import hours
+from nomad_gpu.cli.views.output import show
 from nomad_gpu.cluster.usage.hours import Period
 from nomad_gpu.text import parse_duration
 from nomad_gpu.workflows.usage import from_nomad, from_prometheus
@@ -57,15 +58,13 @@ def usage(
         raise click.UsageError("give only one of --json and --csv")
     period = _period(since, until)
     if prometheus is None:
-        account = from_nomad.read_account(context.viewer, period)
+        account = from_nomad.read_account(context.viewer, period, by)
     else:
-        account = from_prometheus.read_account(Prometheus(prometheus), period)
-    if as_json:
-        hours.show_json(account, by_job=by == "job")
-    elif as_csv:
-        hours.show_csv(account, by_job=by == "job")
+        account = from_prometheus.read_account(Prometheus(prometheus), period, by)
+    if as_csv:
+        hours.show_csv(account)
     else:
-        hours.show_table(account, by_job=by == "job")
+        show(account, as_json, hours.table_lines(account), account.warnings)
 
 
 def _period(since: str | None, until: str | None) -> Period:

@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from nomad_gpu.core.allocations import Allocation, uuid_in
+import msgspec
+
+from nomad_gpu.core.allocations import Allocation, uuid_in, with_namespace
 from nomad_gpu.core.offers.groups import hardware_name, model_in, profile_in, set_in, without_set
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
 from nomad_gpu.core.sharing.modes import UNSHARED_TYPES, share_mode_in
 from nomad_gpu.core.topology.sets import NUMA
+from nomad_gpu.core.usage.activity import holder_key
+from nomad_gpu.text import Timestamp
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +111,40 @@ class OfferedDevice(NamedTuple):
     @property
     def holders(self) -> list[Allocation]:
         return list({each.holder.id: each.holder for each in self.ids if each.holder}.values())
+
+
+class DeviceHolder(msgspec.Struct):
+    """An allocation on one device. Its field names are JSON output."""
+
+    id: str
+    namespace: str
+    job: str
+    name: str
+    device_uuid: str
+    device_ids: list[str]
+    idle: bool
+    idle_since: Timestamp | None
+    node: str | None = None  # by name; None for this machine, which alone knows the rest
+    used_mib: int | None = None
+    budget_mib: int | None = None  # None unless it holds shares
+    busy_percent: int | None = None
+
+    @property
+    def is_over_budget(self) -> bool:
+        return self.budget_mib is not None and (self.used_mib or 0) > self.budget_mib
+
+    def __str__(self) -> str:
+        return f"{with_namespace(self.namespace, self.name)} ({self.id[:8]})"
+
+
+def holder_of(
+    allocation: Allocation, uuid: str, idle: Mapping[str, int], node: str | None = None
+) -> DeviceHolder:
+    """An allocation on one of its devices. `idle` is as in the node's summary."""
+    names = allocation.id, allocation.namespace, allocation.job, allocation.name
+    ids = [grant.id for grant in allocation.grants if grant.uuid == uuid]
+    since = idle.get(holder_key(allocation.id, uuid))
+    return DeviceHolder(*names, uuid, ids, bool(since), Timestamp(since) if since else None, node)
 
 
 def devices_in(groups: Sequence[DeviceGroup]) -> list[OfferedDevice]:

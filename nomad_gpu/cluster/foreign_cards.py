@@ -1,9 +1,8 @@
 """Pieces a card together from its devices, where no summary describes it.
 
-HashiCorp's plugin sends none.
+HashiCorp's plugin sends none, and one of a newer format cannot be read.
 """
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -12,26 +11,19 @@ from nomad_gpu.core.mig.layout import describe_devices
 from nomad_gpu.core.offers.status import Status
 from nomad_gpu.core.offers.summary import GpuSummary, Trouble
 
-_STATUS_BY_WORD = {
-    "fault": Status.FAULTY,
-    "drained": Status.DRAINED,
-    "cordoned": Status.CORDONED,
-}
-_BRIEF_REMEDY = re.compile(r"^fault: .*?\(([^()]*)\)(?:;|$)")
 
+def pieced_together(devices: Sequence[OfferedDevice], has_summary: bool) -> GpuSummary:
+    """The card of those devices.
 
-def pieced_together(devices: Sequence[OfferedDevice]) -> GpuSummary:
+    A summary names every device in trouble. With none, one that is unhealthy may have a fault.
+    """
     first = devices[0]
     counts = Counter(each.group.profile for each in devices if each.group.profile)
     layout = describe_devices(counts) if counts else "off"
-    out = {each.uuid: each.unavailable for each in devices if each.unavailable}
     status, trouble = Status.HEALTHY, None
-    if out:
-        reasons = dict.fromkeys(out.values())
-        words = {reason.partition(":")[0] for reason in reasons}
-        status = next((s for word, s in _STATUS_BY_WORD.items() if word in words), Status.HELD)
-        reason = "; ".join(reasons)
-        remedy = match[1] if (match := _BRIEF_REMEDY.search(reason)) else ""
-        trouble = Trouble(reason, remedy, devices=tuple(out))
+    out = {each.uuid: each.unavailable for each in devices if each.unavailable}
+    if out and not has_summary:
+        status = Status.UNKNOWN
+        trouble = Trouble("; ".join(dict.fromkeys(out.values())), devices=tuple(out))
     uuid, bus = "" if counts else first.uuid, first.ids[0].pci_bus_id.lower()
     return GpuSummary(uuid, None, first.group.model, layout, bus, status, trouble)

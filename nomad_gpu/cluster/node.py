@@ -4,18 +4,30 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import NamedTuple
 
-from nomad_gpu.cluster.devices import DeviceGroup, DeviceId, OfferedDevice, devices_in
+from nomad_gpu.cluster.devices import (
+    DeviceGroup,
+    DeviceHolder,
+    DeviceId,
+    OfferedDevice,
+    devices_in,
+    holder_of,
+)
 from nomad_gpu.cluster.foreign_cards import pieced_together
 from nomad_gpu.cluster.job import Constraint
 from nomad_gpu.core.allocations import Allocation, Amounts
-from nomad_gpu.core.offers.summary import GpuSummary, NodeSummary, Trouble, summary_in
+from nomad_gpu.core.offers.summary import (
+    FORMAT,
+    REVISION,
+    GpuSummary,
+    NodeSummary,
+    Trouble,
+    format_of,
+    summary_in,
+)
 from nomad_gpu.core.on_demand.messages import CardDevice, CardModel, CardReport, NodeReport, places
-from nomad_gpu.core.usage.activity import holder_key
 
 HASHICORP = "HashiCorp"
-_FIRST_RELEASE = "0.1.0"
 _OUR_ATTRIBUTE = "healthy_devices"  # every release has it, and HashiCorp's plugin does not
 _NO_REPORT, _NO_KINDS = CardReport("", 0, 0, ()), CardModel(())
 
@@ -52,14 +64,6 @@ class Card:
 
     def __str__(self) -> str:
         return f"GPU {self.name} of {self.node.name}"
-
-
-class Idler(NamedTuple):
-    """An allocation that is idle on one device."""
-
-    allocation: Allocation
-    device: str  # its UUID
-    since: int  # by its node's wall clock
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,10 +105,18 @@ class Node:
         """The version of ours that it runs, or HASHICORP, or nothing if that is not known."""
         if self.summary:
             return self.summary.version
-        if self.summary_text or not self.device_groups:
-            return ""
         is_ours = any(_OUR_ATTRIBUTE in group.attributes for group in self.device_groups)
-        return _FIRST_RELEASE if is_ours else HASHICORP
+        return "" if is_ours or self.summary_text or not self.device_groups else HASHICORP
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether its plugin is of an older release, which does less than this one."""
+        return self.summary is not None and self.summary.revision < REVISION
+
+    @property
+    def is_too_new(self) -> bool:
+        """Whether its summary is of a later format, which this release cannot read."""
+        return self.summary is None and format_of(self.summary_text) > FORMAT
 
     @property
     def has_opted_in(self) -> bool:
@@ -136,7 +148,8 @@ class Node:
             else:
                 others[bus or device.uuid].append(device)
         cards = [Card(self, gpu, known[gpu.uuid], *reported.get(gpu.uuid, ())) for gpu in gpus]
-        return cards + [Card(self, pieced_together(others[k]), others[k]) for k in sorted(others)]
+        rest = (others[key] for key in sorted(others))
+        return cards + [Card(self, pieced_together(own, bool(self.summary)), own) for own in rest]
 
     @cached_property
     def on_offer(self) -> set[str]:
@@ -145,29 +158,23 @@ class Node:
 
     @property
     def troubles(self) -> list[tuple[Card, Trouble]]:
+        """The cards that are faulty or out of service, each with the reason."""
         return [(card, card.gpu.trouble) for card in self.cards if card.gpu.trouble]
 
-    def idle_since(self, allocation: Allocation, device_uuid: str) -> int | None:
-        """Since when a holder has been idle, if it is marked so by a node that is up."""
-        if not self.summary or self.status != "ready":
-            return None
-        return self.summary.idle.get(holder_key(allocation.id, device_uuid))
-
     @cached_property
-    def idlers(self) -> list[Idler]:
-        if not (self.summary and self.summary.idle):
-            return []
-        return [
-            Idler(allocation, uuid, since)
-            for allocation in self.allocations
-            for uuid in allocation.grants_by_device
-            if (since := self.idle_since(allocation, uuid))
-        ]
+    def holders(self) -> dict[str, list[DeviceHolder]]:
+        """The live allocations on each device, by its UUID. None is idle on a node that is down."""
+        idle = self.summary.idle if self.summary and self.status == "ready" else {}
+        found = defaultdict(list)
+        for allocation in self.allocations:
+            for uuid in allocation.grants_by_device:
+                found[uuid].append(holder_of(allocation, uuid, idle, self.name))
+        return dict(found)
 
-    def jobs_in_trouble(self, card: Card) -> list[Allocation]:
-        """The live allocations on the part of a card that is in trouble, whatever their grant."""
-        uuids = {card.gpu.uuid, *(card.gpu.trouble.devices if card.gpu.trouble else ())}
-        return sorted((each for each in self.allocations if each.uses(uuids)), key=str)
+    @property
+    def idlers(self) -> list[DeviceHolder]:
+        """The holders that are idle."""
+        return [each for holders in self.holders.values() for each in holders if each.idle]
 
     def with_ids(self, change: Callable[[DeviceGroup, DeviceId], DeviceId]) -> "Node":
         """The node with each of its device ids changed."""

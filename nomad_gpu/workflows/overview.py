@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.closing import Closing
 from nomad_gpu.core.offers.inventory import Inventory, build_inventory
+from nomad_gpu.core.offers.summary import GpuSummary, summary_of
 from nomad_gpu.core.offers.warnings import unfinished_changes, warnings_about
 from nomad_gpu.core.records import Intent, Observed, PluginStatus
 from nomad_gpu.core.sharing import budgets
@@ -21,6 +22,7 @@ from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nvidia.watcher import Watcher
 from nomad_gpu.processes import allocation_of
 from nomad_gpu.waiting import SHORT_OUTAGE, Retry
+from nomad_gpu.workflows import clock
 from nomad_gpu.workflows.local_node import LocalNode
 
 
@@ -31,6 +33,7 @@ class Overview:
     observed: Observed
     intent: Intent
     inventory: Inventory
+    summaries: list[GpuSummary]  # of the cards, as other machines are told of them
     readings: Mapping[str, Readings]
     usages: list[Usage] | None  # None if Nomad cannot say
     # By allocation id and device, where it is known: the percentage for which it kept that busy.
@@ -92,7 +95,11 @@ class Observer:
         if scan.outage:
             problems = [str(scan.outage)]
         busy = self._busy(usages or [], readings, are_all=not (status and status.api_problem))
-        return Overview(observed, intent, inventory, readings, usages, busy, problems, warnings)
+        step = clock.on_the_wall(observed, 0)
+        gpus = [summary_of(c, observed, intent, inventory, config, step) for c in observed.cards]
+        return Overview(
+            observed, intent, inventory, gpus, readings, usages, busy, problems, warnings
+        )
 
     def wait(self, seconds: float) -> None:
         self._watcher.wait(seconds)

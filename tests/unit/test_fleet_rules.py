@@ -8,11 +8,11 @@ import msgspec
 import pytest
 from support.controllers import PARTITIONED, WHOLE, allocation
 
-from nomad_gpu.cli.views.aiming import aimed
 from nomad_gpu.cli.views.idle import idle_jobs
 from nomad_gpu.cli.views.nodes import top_table
 from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.fleet import room
+from nomad_gpu.cluster.fleet.aiming import aimed
 from nomad_gpu.cluster.fleet.targets import Targets, choose, why_unavailable
 from nomad_gpu.cluster.node import HASHICORP, Node, with_allocations
 from nomad_gpu.cluster.remote.messages import Reply, Stage
@@ -28,14 +28,16 @@ from nomad_gpu.core.records import Cordon, Intent, Observed
 from nomad_gpu.core.usage.activity import holder_key
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Event, EventType, Failure, Scan
+from nomad_gpu.workflows.cluster.fleet import FleetSurvey
 from nomad_gpu.workflows.remote.rollout import NodeResult, Part, Rollout, RolloutHooks, may_compete
+from nomad_gpu.workflows.reports.fleet import fleet_health, node_row
 
 XID = Event("GPU-0", EventType.XID, 119)
 POOL = DeviceGroup("node", "gpu", "L4", {}, (DeviceId("GPU-0"),))
 
 
 def host(name, *pools, pool="default", node_id=None, **more):
-    facts = {"node.unique.id": node_id or f"{name}-id", "node.pool": pool}
+    facts = {"node.unique.id": node_id or f"{name}-id", "node.pool": pool, "node.datacenter": "dc1"}
     return Node(name, pools, attributes=facts, **more)
 
 
@@ -63,7 +65,9 @@ def test_a_fault_is_listed_with_its_jobs_even_where_it_is_only_reported():
         "nomad-gpu reset 0",
     )
     assert "Xid 119" in trouble.reason and not card.devices[0].unavailable
-    assert [each.job for each in node.jobs_in_trouble(card)] == ["train"]
+    assert [each.job for each in fleet_health(FleetSurvey([node], [])).gpus[0].allocations] == [
+        "train"
+    ]
 
 
 def test_gpus_that_offer_nothing_are_listed():
@@ -81,12 +85,14 @@ def test_gpus_that_offer_nothing_are_listed():
 def test_a_node_with_no_summary_is_pieced_together_the_same(gpu, share, trouble):
     whole = as_servers_have(gpu, share=share, **trouble)
     (said,), (pieced,) = whole.cards, replace(whole, summary_text="").cards
-    assert (pieced.gpu.status, pieced.gpu.layout) == (said.gpu.status, said.gpu.layout)
+    # Only a summary says whether an unhealthy device has a fault, so without one it may have.
+    assert pieced.gpu.status == (Status.UNKNOWN if trouble else said.gpu.status)
+    assert pieced.gpu.layout == said.gpu.layout
     assert [each.uuid for each in pieced.devices] == [each.uuid for each in gpu.devices]
     assert [each.uuid for each in said.devices] == [each.uuid for each in gpu.devices]
     if trouble:
         assert pieced.gpu.trouble.reason == said.gpu.trouble.reason
-        assert pieced.gpu.trouble.remedy == ("needs a reset" if "events" in trouble else "")
+        assert pieced.gpu.trouble.devices == said.gpu.trouble.devices
 
 
 def test_the_largest_fit_is_one_request():
@@ -150,7 +156,7 @@ def test_why_a_node_cannot_take_a_command():
         (replace(opted_in, summary_text='{"format": 2}'), True, "None"),
         (opted_in, False, "has not begun to listen"),
         (replace(opted_in, status="down"), True, "it is down"),
-        (replace(opted_in, summary_text=""), True, "0.1.0, is too old"),
+        (replace(opted_in, summary_text=""), True, "takes no commands"),
         (as_servers_have(WHOLE), True, "not opted in"),
         (host("node", POOL), False, "HashiCorp's"),
     ]:
@@ -263,9 +269,10 @@ def test_a_job_that_is_idle_on_only_some_of_its_devices_says_so():
     since = round(time.time()) - 9000
     idle = {holder_key("pair", "GPU-1"): since + 1, holder_key("nap", "GPU-2"): since}
     summary = msgspec.json.encode(NodeSummary(1, "0.2.0", False, (), idle=idle)).decode()
-    node = Node("node", (), allocations=tenants, summary_text=summary)
+    node = host("node", allocations=tenants, summary_text=summary)
     assert idle_jobs([node]) == "nap (2h), pair (1 of 2, 2h)"
-    assert "pair (partly idle), nap (idle)" in list(top_table([node], with_jobs=True))[1].plain
+    _, line = top_table([(node, node_row(node))], with_jobs=True)
+    assert "pair (partly idle), nap (idle)" in line.plain
     assert replace(node, status="down").idlers == []
 
 

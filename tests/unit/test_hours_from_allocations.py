@@ -60,10 +60,10 @@ def test_only_the_time_in_the_period_counts_and_only_a_running_holder_s_use():
     ]
     used = {holder_key("job", "GPU-0"): TimeUsed(900, 3600, DAY.end)}
     ended, running = hours_of(spans, DAY, HardwareSizes([]), used)[0]
-    assert (ended.held, ended.used_ratio) == (1, None)
+    assert (ended.held, ended.measured) == (1, 0)
     assert (running.held, running.measured, running.used) == (2, 1, 0.25)
     (earlier,) = hours_of(spans, Period(7200, DAY.end - 3600), HardwareSizes([]), used)[0]
-    assert (earlier.held, earlier.used_ratio) == (1, None)
+    assert (earlier.held, earlier.measured) == (1, 0)
 
 
 def test_hardware_that_no_node_has_any_more_is_warned_of():

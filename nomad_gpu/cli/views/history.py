@@ -1,11 +1,12 @@
-"""Shows the entries of a history, as a table or as JSON."""
+"""Shows the entries of a history as a table."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from nomad_gpu.cli.views.table import Row
+from rich.text import Text
+
+from nomad_gpu.cli.views.table import Row, table
 from nomad_gpu.core.requests import Source
-from nomad_gpu.state.history import Entry
-from nomad_gpu.text import timestamp
+from nomad_gpu.workflows.reports.history import HistoryRow
 
 
 def with_sender(reason: str, evidence: Mapping[str, str]) -> str:
@@ -15,20 +16,13 @@ def with_sender(reason: str, evidence: Mapping[str, str]) -> str:
     return f"{reason} (remote, from {evidence.get('sender', '?')})"
 
 
-def entry_as_row(entry: Entry, node: str | None = None) -> Row:
-    reason = entry.reason
-    if lifted := entry.evidence.get("lifted"):
-        reason += f"; lifted: {lifted}"
-    cells = {"TIME": timestamp(entry.time)} | ({} if node is None else {"NODE": node})
-    cells |= {"ACTION": entry.action, "SUBJECT": entry.subject}
-    return Row(cells | {"REASON": with_sender(reason, entry.evidence)})
-
-
-def entry_as_json(entry: Entry) -> dict[str, object]:
-    return {
-        "time": timestamp(entry.time),
-        "action": entry.action,
-        "subject": entry.subject,
-        "reason": entry.reason,
-        "evidence": entry.evidence,
-    }
+def history_lines(entries: Sequence[HistoryRow], with_nodes: bool) -> Iterator[Text]:
+    rows = []
+    for entry in entries:
+        reason = entry.reason
+        if lifted := entry.evidence.get("lifted"):
+            reason += f"; lifted: {lifted}"
+        cells = {"TIME": str(entry.time)} | ({"NODE": str(entry.node)} if with_nodes else {})
+        cells |= {"ACTION": entry.action, "SUBJECT": entry.subject}
+        rows.append(Row(cells | {"REASON": with_sender(reason, entry.evidence)}))
+    yield from table(rows, to_spill=["SUBJECT"])

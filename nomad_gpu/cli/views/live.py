@@ -14,13 +14,13 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from nomad_gpu.cli.views.output import wrapped
+from nomad_gpu.cli.views.output import prose
 
 _TICK = 0.1
 
 
 class Screen(Protocol):
-    """What is shown."""
+    """What a live view shows."""
 
     def update(self) -> None: ...
 
@@ -29,7 +29,7 @@ class Screen(Protocol):
     def title(self) -> str: ...
 
     def lines(self, height: int) -> list[Text]:
-        """Those under the title. Any past that height are left out."""
+        """The lines under the title. Any past that height are left out."""
 
 
 def keep_showing(screen: Screen, interval: float) -> None:
@@ -48,7 +48,7 @@ def keep_showing(screen: Screen, interval: float) -> None:
 
 
 def as_notes(notes: Sequence[str]) -> list[Text]:
-    return [Text(line, "yellow") for note in notes for line in wrapped(note, 0, 2)]
+    return [line for note in notes for line in prose(note, "yellow")]
 
 
 def _frame(screen: Screen, height: int) -> Text:
@@ -61,7 +61,7 @@ def _frame(screen: Screen, height: int) -> Text:
 
 @contextmanager
 def _keyboard() -> Iterator[Callable[[], bool]]:
-    """Gives a test of whether q has been pressed."""
+    """A context that gives a test of whether q has been pressed."""
     if not os.isatty(0):
         yield lambda: False
         return

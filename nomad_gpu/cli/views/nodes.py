@@ -1,68 +1,65 @@
 """Shows the fleet with a row for each node, as `nodes` and `top --cluster` do."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
 from rich.text import Text
 
-from nomad_gpu.cli.views.idle import idle_jobs, idlers_as_json
+from nomad_gpu.cli.views.idle import idle_jobs, jobs_on
+from nomad_gpu.cli.views.output import prose
 from nomad_gpu.cli.views.table import Row, table
 from nomad_gpu.cluster.devices import OfferedDevice
 from nomad_gpu.cluster.fleet import room
-from nomad_gpu.cluster.fleet.room import LargestFit
 from nomad_gpu.cluster.node import Card, Node
 from nomad_gpu.core.offers.status import Status
 from nomad_gpu.text import plural
+from nomad_gpu.workflows.reports.fleet import NodeRow
 
-LEGEND = "[ ] is a GPU:  # used  + part used  . free  z idle  x out  X out, and used"
-_MOST_JOBS = 4
+LEGEND = "[ ] GPU:  # used  + part used  . free  z idle  ~ aside  x out  X out, and used"
 
-
-def nodes_table(nodes: Sequence[Node]) -> Iterator[Text]:
-    rows, has_idle = [], any(node.idlers for node in nodes)
-    for node in nodes:
-        used, free = room.used_and_free(node)
-        models = Counter(_short(card.gpu.name) for card in _usable(node))
-        layouts = [f"{count} x {name}" for name, count in _layouts(node).items() if name != "off"]
-        cells = {
-            "NODE": node.name,
-            "GPUS": ", ".join(f"{count} x {name}" for name, count in models.items()) or "-",
-            "DRIVER": _driver(node) or "-",
-            "PLUGIN": node.plugin or "?",
-            "REMOTE": "yes" if node.has_opted_in else "no",
-            "LAYOUTS": "; ".join(layouts) or "-",
-            "USED": _amounts(used),
-            "FREE": _amounts(free),
-            "LARGEST FIT": _fit(room.largest_fit(node)),
-            **({"IDLE": idle_jobs([node]) or "-"} if has_idle else {}),
-            "TROUBLE": "; ".join(troubles(node)),
-        }
-        rows.append(Row(cells, _style(node)))
-    to_spill = ["LAYOUTS", "REMOTE", "DRIVER", "PLUGIN", "LARGEST FIT", "GPUS"]
-    return table(rows, ["IDLE", *to_spill] if has_idle else to_spill)
+ShownNodes = Sequence[tuple[Node, NodeRow]]
 
 
-def top_table(nodes: Sequence[Node], with_jobs: bool) -> Iterator[Text]:
+def nodes_table(shown: ShownNodes) -> Iterator[Text]:
+    """The table of `nodes`, and under it what is being done to any GPU."""
     rows = []
-    for node in nodes:
-        used, free = room.used_and_free(node)
+    for node, row in shown:
+        models = [f"{n} x {re.sub('^(NVIDIA|Tesla) ', '', name)}" for name, n in row.models.items()]
+        layouts = [f"{count} x {name}" for name, count in row.layouts.items() if name != "off"]
+        release = " (behind)" if row.behind else " (newer)" if row.too_new else ""
         cells = {
-            "NODE": node.name,
-            "GPUS": "".join(_marks(card, node) for card in _usable(node)),
-            "USED": _amounts(used),
-            "FREE": _amounts(free),
+            "GPUS": ", ".join(models) or "-",
+            "DRIVER": row.driver or "-",
+            "PLUGIN": (row.plugin or "?") + release,
+            "REMOTE": "yes" if row.remote_control else "no",
+            "LAYOUTS": "; ".join(layouts) or "-",
+            **_amounts(row),
+            "LARGEST FIT": _fit(row.largest_fit),
+            "IDLE": idle_jobs([node]) or "-",
         }
-        if with_jobs:
-            cells["JOBS"] = _jobs(node)
-        rows.append(Row(cells | {"TROUBLE": "; ".join(troubles(node))}, _style(node)))
-    to_spill = ["USED", "FREE", "GPUS"]
-    return table(rows, ["JOBS", *to_spill] if with_jobs else to_spill)
+        rows.append(_row(row, cells))
+    to_spill = ["IDLE", "LAYOUTS", "REMOTE", "DRIVER", "PLUGIN", "LARGEST FIT", "GPUS"]
+    yield from table(rows, [*to_spill, "ASIDE", "OUT"], optional=["ASIDE", "OUT", "IDLE"])
+    for _, row in shown:
+        yield from (line for each in row.activity for line in prose(f"{row.name}: {each}"))
+
+
+def top_table(shown: ShownNodes, with_jobs: bool) -> Iterator[Text]:
+    """The table of `top --cluster`, which has a mark for each device."""
+    rows = []
+    for node, row in shown:
+        marks = (f"[{''.join(_mark(d, card) for d in card.devices)}]" for card in _usable(node))
+        jobs = jobs_on(node) if with_jobs else "-"
+        rows.append(_row(row, {"GPUS": "".join(marks), **_amounts(row), "JOBS": jobs}))
+    optional = ["JOBS", "ASIDE", "OUT"]
+    return table(rows, [*optional, "USED", "FREE", "GPUS"], optional)
 
 
 def totals(nodes: Sequence[Node]) -> str:
+    """The first line of `top --cluster`."""
     cards = [card for node in nodes for card in _usable(node)]
-    in_use = sum(any(device.holders for device in card.devices) for card in cards)
+    in_use = sum(any(i.holder for device in card.devices for i in device.ids) for card in cards)
     text = f"{plural(len(nodes), 'node')}, {plural(len(cards), 'GPU')}, {in_use} in use"
     if idle := sum(len(node.idlers) for node in nodes):
         text += f", {idle} idle (z)"
@@ -72,69 +69,21 @@ def totals(nodes: Sequence[Node]) -> str:
     return ", ".join([text, *(f"{counts[status]} {status}" for status in Status if counts[status])])
 
 
-def troubles(node: Node) -> list[str]:
-    """All that keeps work off the node. GPUs that have the same reason are named together."""
-    found = [f"the node {node.closed}"] if node.closed else []
-    if not node.device_groups:
-        found.append("it offers no device")
-    by_reason = defaultdict(list)
-    for card, trouble in node.troubles:
-        by_reason[trouble.reason].append(card.name)
-    return found + [f"GPU {', '.join(names)}: {reason}" for reason, names in by_reason.items()]
-
-
-def is_faulty(node: Node) -> bool:
-    return any(card.gpu.status.is_fault for card in node.cards)
-
-
-def node_as_json(node: Node) -> dict[str, object]:
-    """What names a node, in every command's JSON."""
-    return {"name": node.name, "id": node.id}
-
-
-def row_as_json(node: Node) -> dict[str, object]:
-    (used, free), fit = room.used_and_free(node), room.largest_fit(node)
-    return node_as_json(node) | {
-        "node_pool": node.attributes["node.pool"],
-        "datacenter": node.attributes["node.datacenter"],
-        "status": node.status,
-        "takes_work": not node.closed,
-        "models": Counter(card.gpu.name for card in _usable(node)),
-        "driver": _driver(node) or None,
-        "plugin": node.plugin or None,
-        "remote_control": node.has_opted_in,
-        "layouts": _layouts(node),
-        "used": {unit: used[unit] for unit in room.UNITS},
-        "free": {unit: free[unit] for unit in room.UNITS},
-        "largest_fit": fit
-        and {"device": fit.group.full_name, "count": fit.count, "memory_mib": fit.memory_mib},
-        "idle": idlers_as_json(node),
-        "faulty": is_faulty(node),
-        "trouble": troubles(node),
-    }
+def _row(row: NodeRow, cells: dict[str, str]) -> Row:
+    cells = {"NODE": row.name, **cells, "TROUBLE": "; ".join(row.trouble)}
+    return Row(cells, "red" if row.faulty else "yellow")
 
 
 def _usable(node: Node) -> list[Card]:
     return [card for card in node.cards if card.gpu.status is not Status.IGNORED]
 
 
-def _layouts(node: Node) -> Counter[str]:
-    return Counter(card.gpu.layout for card in _usable(node))
+def _amounts(row: NodeRow) -> dict[str, str]:
+    cells = {"USED": row.used, "FREE": row.free, "ASIDE": row.set_aside, "OUT": row.out_of_service}
+    return {heading: _amount(by_unit) for heading, by_unit in cells.items()}
 
 
-def _driver(node: Node) -> str:
-    return ", ".join(sorted({group.text("driver_version") for group in node.device_groups} - {""}))
-
-
-def _style(node: Node) -> str:
-    return "red" if is_faulty(node) else "yellow"
-
-
-def _short(model: str) -> str:
-    return re.sub(r"^(NVIDIA|Tesla) ", "", model)
-
-
-def _amounts(by_unit: Counter[str]) -> str:
+def _amount(by_unit: Mapping[str, int]) -> str:
     words = {
         room.GPUS: plural(by_unit[room.GPUS], "GPU"),
         room.INSTANCES: f"{by_unit[room.INSTANCES]} MIG",
@@ -148,47 +97,23 @@ def _gib(mib: int) -> str:
     return f"{round(mib / 1024, 1):g} GiB"
 
 
-def _fit(fit: LargestFit | None) -> str:
+def _fit(fit: room.LargestFit | None) -> str:
     if fit is None:
         return "none"
-    unit = room.unit_of(fit.group)
-    if unit == room.INSTANCES:
-        return fit.group.profile
-    if unit == room.MEMORY_MIB:
+    if fit.counted_as == room.INSTANCES:
+        return str(fit.mig_profile)
+    if fit.counted_as == room.MEMORY_MIB:
         return f"a {_gib(fit.memory_mib)} share"
-    each = _gib(fit.memory_mib // fit.count)
-    return f"{fit.count} x {each}" if unit == room.GPUS else f"{fit.count} x {each} share"
+    each = f"{fit.count} x {_gib(fit.memory_mib // fit.count)}"
+    return each if fit.counted_as == room.GPUS else f"{each} share"
 
 
-def _marks(card: Card, node: Node) -> str:
-    return f"[{''.join(_mark(device, node) for device in card.devices)}]"
-
-
-def _mark(device: OfferedDevice, node: Node) -> str:
-    held = sum(device_id.holder is not None for device_id in device.ids)
-    if device.unavailable or node.closed:
-        return "X" if held else "x"
-    if not held:
-        return "."
-    if node.idlers and all(node.idle_since(each, device.uuid) for each in device.holders):
+def _mark(device: OfferedDevice, card: Card) -> str:
+    counts = room.counts_of(device.ids, card.gpu, card.node.closed)
+    if counts.out_of_service:
+        return "X" if counts.used else "x"
+    if not counts.used:
+        return "." if counts.free else "~"
+    if all(each.idle for each in card.node.holders[device.uuid]):
         return "z"
-    return "#" if held == len(device.ids) else "+"
-
-
-def _jobs(node: Node) -> str:
-    """The jobs with the most allocations here. Those with an idle one come first, and say so."""
-    idle_devices = Counter(each.allocation.id for each in node.idlers)
-    counts: Counter[tuple[str, str]] = Counter()
-    for each in node.allocations:
-        state = ""
-        if idle_devices[each.id]:
-            has_more = idle_devices[each.id] < len(each.grants_by_device)
-            state = "partly idle" if has_more else "idle"
-        counts[each.job, state] += 1
-    names = []
-    for job, state in sorted(counts, key=lambda key: (not key[1], -counts[key]))[:_MOST_JOBS]:
-        note = state if counts[job, state] == 1 else f"{counts[job, state]} {state}".strip()
-        names.append(f"{job} ({note})" if note else job)
-    if len(counts) > _MOST_JOBS:
-        names.append(f"{len(counts) - _MOST_JOBS} more")
-    return ", ".join(names) or "-"
+    return "#" if counts.used == counts.total else "+"

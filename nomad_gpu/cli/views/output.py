@@ -1,4 +1,4 @@
-"""The ways in which commands print: lines, wrapped text, warnings, tables and JSON.
+"""The ways in which commands print: lines, wrapped text, warnings and JSON.
 
 Text from users and drivers is shown as it is, never read as markup or escapes.
 """
@@ -8,14 +8,14 @@ import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import click
-from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
 from nomad_gpu.text import printable
+from nomad_gpu.workflows.reports import as_builtins
 
 
 def say(text: str | Text = "", style: str = "") -> None:
@@ -48,9 +48,13 @@ def wrapped(text: str, indent: int, hang: int = 0, columns: int = 0) -> list[str
     return [line.replace("\0", " ") for line in lines]
 
 
+def prose(text: str, style: str = "", indent: int = 0, hang: int = 2) -> list[Text]:
+    """The text as lines of one style that fit the terminal."""
+    return [Text(line, style) for line in wrapped(text, indent, hang)]
+
+
 def say_wrapped(text: str, indent: int, hang: int = 0, style: str = "") -> None:
-    for line in wrapped(text, indent, hang):
-        say(line, style)
+    say_all(prose(text, style, indent, hang))
 
 
 def say_lines(text: str) -> None:
@@ -62,14 +66,16 @@ def warn(text: str) -> None:
     click.echo(f"Warning: {printable(text)}", err=True)
 
 
-def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))
+def print_json(report: object) -> None:
+    """Prints a report. `json` writes the text, since it escapes all that is not ASCII."""
+    click.echo(json.dumps(as_builtins(report), indent=2))
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Aligned columns that are never cut or wrapped, so that UUIDs can be copied."""
-    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(cell_len(line[column]) for line in lines) for column in range(len(header))]
-    for number, line in enumerate(lines):
-        cells = (set_cell_size(cell, width) for cell, width in zip(line, widths, strict=True))
-        say("  ".join(cells).rstrip(), "" if number else "bold")
+def show(report: object, as_json: bool, lines: Iterable[Text], warnings: Iterable[str]) -> None:
+    """Prints a report as JSON, or else its lines and its warnings."""
+    if as_json:
+        print_json(report)
+        return
+    say_all(lines)
+    for warning in warnings:
+        warn(warning)

@@ -1,13 +1,11 @@
-"""Shows the plan for a change of MIG layout, and where allocations would go, as text or JSON."""
+"""Shows the plan for a change of MIG layout, and where allocations would go."""
 
 from collections.abc import Sequence
 
 from nomad_gpu.cli.views import slices
 from nomad_gpu.cli.views.output import say, warn
 from nomad_gpu.cluster.remote.previews import LayoutChange, Move, Preview
-from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.mig.layout import describe
-from nomad_gpu.model import Layout
 from nomad_gpu.text import plural
 
 
@@ -20,16 +18,14 @@ def show_plan(plan: Preview) -> None:
         else:
             say(f"{title} already has the layout {describe(each.after)}; nothing to do.")
     warn_of_unknown(plan)
-    for warning in _warnings(plan.moves):
-        warn(warning)
+    _warn_of(plan.moves)
 
 
 def show_moves(moves: Sequence[Move]) -> None:
     for move in moves:
         say(f"  {move.shown} {move.verdict}", "" if move.has_place else "yellow")
         _show_timing(move)
-    for warning in _warnings(moves):
-        warn(warning)
+    _warn_of(moves)
 
 
 def _show_timing(move: Move) -> None:
@@ -42,8 +38,9 @@ def warn_of_unknown(plan: Preview) -> None:
         warn(f"some allocations may be unknown: {plan.nomad_problem}")
 
 
-def _warnings(moves: Sequence[Move]) -> list[str]:
-    return [each.warning for each in moves if each.warning]
+def _warn_of(moves: Sequence[Move]) -> None:
+    for move in (each for each in moves if each.warning):
+        warn(move.warning)
 
 
 def _show_change(change: LayoutChange, allocations_known: bool) -> None:
@@ -64,58 +61,3 @@ def _show_change(change: LayoutChange, allocations_known: bool) -> None:
         say("  Moves no allocation.")
     for process in change.in_the_way:
         say(f"  In the way: {process}", "red")
-
-
-def _layout_as_json(layout: Layout) -> object:
-    instances = [
-        {"profile": p.profile, "start": p.start, "size": p.size, "compute_slices": p.compute}
-        for p in layout or ()
-    ]
-    return {"mig": layout is not None, "instances": instances}
-
-
-def allocation_as_json(allocation: Allocation | Move) -> dict[str, object]:
-    return {
-        "id": allocation.id,
-        "namespace": allocation.namespace,
-        "job": allocation.job,
-        "name": allocation.name,
-    }
-
-
-def _move_as_json(move: Move) -> object:
-    destination = move.destination.value if move.destination else None
-    return allocation_as_json(move) | {
-        "destination": destination,
-        "node": move.node,
-        "why": move.why,
-    }
-
-
-def moves_as_json(plan: Preview) -> dict[str, object]:
-    return {
-        "moves": list(map(_move_as_json, plan.moves)),
-        "warnings": _warnings(plan.moves),
-        "nomad_problem": plan.nomad_problem or None,
-    }
-
-
-def plan_as_json(plan: Preview) -> dict[str, object]:
-    return {
-        "gpus": [
-            {
-                "index": each.gpu.index,
-                "uuid": each.gpu.uuid,
-                "changes": each.changes,
-                "before": _layout_as_json(each.before),
-                "after": _layout_as_json(each.after),
-                "kept": each.kept,
-                "moves": list(map(_move_as_json, each.moves)),
-                "may_move": list(map(allocation_as_json, each.may_move)),
-                "in_the_way": each.in_the_way,
-            }
-            for each in plan.layouts
-        ],
-        "warnings": _warnings(plan.moves),
-        "nomad_problem": plan.nomad_problem or None,
-    }

@@ -25,22 +25,27 @@ class Row:
     style: str = ""
 
 
-def table(rows: Sequence[Row], to_spill: Sequence[str] = ()) -> Iterator[Text]:
-    """The lines of a table whose last column is prose, and wraps.
+def table(
+    rows: Sequence[Row], to_spill: Sequence[str] = (), optional: Sequence[str] = ()
+) -> Iterator[Text]:
+    """The lines of a table. A column that is `optional` is left out if it has only dashes.
 
-    If it is too wide, that column goes under the row, and then those in `to_spill`, in that order.
-    In a pipe, each row is one line.
+    With `to_spill`, the last column is prose, and wraps. If the table is too wide, that column goes
+    under the row, and then those in `to_spill`, in that order. In a pipe, each row is one line.
     """
-    cells = [{name: printable(cell) for name, cell in row.cells.items()} for row in rows]
+    if not rows:
+        return
+    empty = {name for name in optional if all(row.cells[name] == "-" for row in rows)}
+    cells = [{n: printable(c) for n, c in row.cells.items() if n not in empty} for row in rows]
     *inline, last = cells[0]
     widths = {name: max(len(name), *(cell_len(each[name]) for each in cells)) for name in cells[0]}
-    limit = _terminal_width()
+    limit = _terminal_width() if to_spill else _NO_LIMIT
 
     def used() -> int:
         return sum(widths[name] + _GAP for name in inline)
 
     for name in to_spill:
-        if used() - _GAP > limit:
+        if name in inline and used() - _GAP > limit:
             inline.remove(name)
     spilled = [name for name in cells[0] if name not in (*inline, last)]
     has_last = not spilled and used() + min(widths[last], _NARROWEST_LAST) <= limit

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from nomad_gpu.cluster.node import HASHICORP, Node
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.errors import Problem, RefusedError
 from nomad_gpu.text import did_you_mean
 
@@ -24,9 +24,9 @@ class Targets:
 
 
 def choose(nodes: Sequence[Node], targets: Targets, listening: Collection[str]) -> list[Node]:
-    """The nodes that are meant, in the order of `hosts`.
+    """The nodes that are meant, in the order of `nodes`.
 
-    A glob or a pool means only GPU nodes: those with devices, and those whose ids are `listening`.
+    A glob or a node pool means only GPU nodes: those with devices, and those that are `listening`.
     """
     with_gpus = [node for node in nodes if node.device_groups or node.id in listening]
     chosen = with_gpus
@@ -37,12 +37,12 @@ def choose(nodes: Sequence[Node], targets: Targets, listening: Collection[str]) 
     if unknown := set(targets.node_pools) - known - {_EVERY_POOL}:
         raise RefusedError(
             f'no GPU node is in the node pool "{min(unknown)[:100]}"',
-            fix=f"the pools with GPUs are: {', '.join(sorted(known)) or 'none'}",
+            fix=f"the node pools with GPUs are: {', '.join(sorted(known)) or 'none'}",
         )
     if targets.node_pools and _EVERY_POOL not in targets.node_pools:
         chosen = [node for node in chosen if node.attributes["node.pool"] in targets.node_pools]
     if targets and not chosen:
-        cause = "none of those nodes is in that pool" if targets.nodes else "no node has a GPU"
+        cause = "none of those nodes is in that node pool" if targets.nodes else "no node has a GPU"
         raise RefusedError(cause, fix="`nomad-gpu nodes` lists the GPU nodes")
     return chosen
 
@@ -69,10 +69,9 @@ def why_unavailable(node: Node) -> Problem | None:
     """Why a node cannot take a command."""
     if node.status != "ready":
         return Problem(f"it is {node.status}")
-    if node.plugin == HASHICORP:
-        return Problem("it runs HashiCorp's plugin", "install nomad-gpu there")
     if node.device_groups and not node.summary_text:
-        return Problem(f"its plugin, {node.plugin}, is too old", "upgrade it")
+        cause = "its plugin is HashiCorp's, or another that takes no commands"
+        return Problem(cause, "install this release of nomad-gpu there")
     if node.summary and not node.summary.remote_control:
         return Problem("it has not opted in", "set remote_control = true in its plugin config")
     if node.listens:

@@ -79,8 +79,8 @@ def hours_of(
         model = model_in(hardware)
         if device.mig and not device.gpu.slices:
             warnings.add(f"{model} is taken to have {USUAL_SLICES} slices, as no node says")
-        of_device = min(part_of_device((grant.id for grant in grants), device), 1)
-        part = float(of_device * part_of_card(device))
+        of_device = part_of_device((grant.id for grant in grants), device)
+        part = min(float(of_device), 1.0) * float(part_of_card(device))
         held, measured, used = part * seconds, 0.0, 0.0
         if ended is None and (counted := time_used.get(holder_key(allocation.id, device.uuid))):
             too_late = part * max(counted.until - period.end, 0)

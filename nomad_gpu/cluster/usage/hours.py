@@ -1,10 +1,16 @@
-"""GPU-hours, held and used, as `usage` reports them from either of its sources."""
+"""GPU-hours, held and used, as `usage` reports them from either of its sources.
+
+The field names of Account, and of what it holds, are JSON output.
+"""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+
+import msgspec
+
+from nomad_gpu.text import Timestamp
 
 _RUN = re.compile(r"/(periodic|dispatch)-.+")  # what Nomad adds to a job's id for each of its runs
 
@@ -20,6 +26,10 @@ class Period:
     def seconds(self) -> float:
         return self.end - self.start
 
+    @property
+    def ends(self) -> tuple[Timestamp, Timestamp]:
+        return Timestamp(self.start), Timestamp(self.end)
+
 
 @dataclass(frozen=True)
 class Hours:
@@ -32,32 +42,57 @@ class Hours:
     measured: float = 0.0  # the part of `held` for which the use is known
     used: float = 0.0  # in that part
 
-    @property
-    def unmeasured(self) -> float:
-        return max(self.held - self.measured, 0.0)
 
-    @property
-    def used_ratio(self) -> float | None:
-        return min(self.used / self.measured, 1.0) if self.measured else None
-
-
-class Gap(NamedTuple):
+class Gap(msgspec.Struct):
     """Time for which not all that was held is known, so that the rows may be too low."""
 
     node: str | None  # the one that did not report, or None for all of them
-    period: Period
+    since: Timestamp
+    until: Timestamp
+    seconds: int
 
 
-@dataclass(frozen=True)
-class Account:
+class UsageRow(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """The hours of one job or namespace on one model of GPU."""
+
+    namespace: str
+    job: str | None = None
+    model: str
+    hours_held: float
+    hours_used: float | None  # None if none were measured
+    hours_unmeasured: float
+
+
+class Account(msgspec.Struct):
     """All that one source knows of a period."""
 
     source: str  # "prometheus" or "nomad"
-    period: Period
-    hours: Sequence[Hours]  # by job
+    since: Timestamp
+    until: Timestamp
+    by: str  # "job" or "namespace"
+    usage: list[UsageRow]
     coverage: str  # what the figures take in, as sentences
-    gaps: Sequence[Gap] = ()
-    warnings: Sequence[str] = ()
+    gaps: list[Gap]
+    warnings: list[str]
+
+
+def gap(node: str | None, start: float, end: float) -> Gap:
+    return Gap(node, Timestamp(start), Timestamp(end), round(end - start))
+
+
+def usage_rows(hours: Iterable[Hours], by: str) -> list[UsageRow]:
+    """The rows of an account, by job or by namespace."""
+    return [
+        UsageRow(
+            namespace=each.namespace,
+            job=each.job,
+            model=each.model,
+            hours_held=round(each.held, 6),
+            hours_used=round(each.used, 6) if each.measured else None,
+            hours_unmeasured=round(max(each.held - each.measured, 0.0), 6),
+        )
+        for each in summed(hours, by_job=by == "job")
+    ]
 
 
 def summed(hours: Iterable[Hours], by_job: bool) -> list[Hours]:

@@ -3,7 +3,7 @@
 That holds for all of its ids, except that its free shares can be withdrawn singly.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import uuid_in
@@ -16,6 +16,8 @@ from nomad_gpu.core.sharing.modes import offered_mode
 from nomad_gpu.core.sharing.transition import REGROUPING, wanted_mode
 from nomad_gpu.model import Device, Gpu
 
+SET_ASIDE = "set aside on demand, to be reshaped or kept for a job that waits"
+
 
 @dataclass(frozen=True)
 class OutOfService:
@@ -25,7 +27,7 @@ class OutOfService:
     # The servers hear of this seconds late. Failing what they placed meanwhile on a device that
     # works would cost the job a reschedule attempt; a drain moves it instead.
     honours_placements: bool = False
-    is_routine: bool = False  # it is following the queue, and nothing is wrong
+    is_routine: bool = False  # it is being reshaped or is set aside, and nothing is wrong
 
 
 def why_out_of_service(
@@ -43,7 +45,7 @@ def why_out_of_service(
     elif reason := _mps_problem(device, observed, config):
         # Nothing would limit a task that started now, so no placement is honoured. Any other
         # cause is why MPS is not running, and is the better one to show.
-        causes = [OutOfService(cause.reason) for cause in causes] or [OutOfService(reason)]
+        causes = [replace(c, honours_placements=False) for c in causes] or [OutOfService(reason)]
     if withdrawn := _why_device_is_withdrawn(device, observed):
         causes.append(withdrawn)
     if not causes:
@@ -60,7 +62,7 @@ def faults_in_force(observed: Observed, config: Config) -> tuple[Fault, ...]:
 
 def withdrawal(mark: str) -> str:
     """The reason shown for a withdrawn device. The mark lets the node see the servers have it."""
-    return f"set aside on demand, to be reshaped or kept for a job that waits (mark {mark})"
+    return f"{SET_ASIDE} (mark {mark})"
 
 
 def why_withdrawn(key: str, observed: Observed) -> OutOfService | None:
@@ -121,8 +123,7 @@ def _causes(card: KnownGpu, device: Device, intent: Intent, config: Config) -> l
         reason = f"re-partitioning to {describe(change.target)}"
         if change.note:
             reason += f": {change.note}"
-        is_routine = change.is_on_demand and not change.stalled
-        causes.append(OutOfService(reason, not change.released, is_routine))
+        causes.append(OutOfService(reason, not change.released, is_routine=not change.stalled))
     elif gpu.mig_pending:
         mode = "off" if gpu.mig_enabled else "on"
         causes.append(

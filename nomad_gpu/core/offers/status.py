@@ -3,8 +3,11 @@
 from enum import Enum
 
 from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.mig.layout import describe
+from nomad_gpu.core.offers.availability import SET_ASIDE, withdrawn_devices
 from nomad_gpu.core.offers.inventory import Inventory
 from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.model import Gpu
 
 
 class Status(Enum):
@@ -32,6 +35,7 @@ class Status(Enum):
 
 
 def status_of(card: KnownGpu, observed: Observed, intent: Intent, inventory: Inventory) -> Status:
+    """A GPU's status. One that is being reshaped, or has devices set aside, is HEALTHY."""
     gpu, offers = card.gpu, inventory.offers_of(card.gpu)
     if observed.health.of(gpu):
         return Status.FAULTY
@@ -41,6 +45,14 @@ def status_of(card: KnownGpu, observed: Observed, intent: Intent, inventory: Inv
         return Status.DRAINED if cordon.released else Status.CORDONED
     if gpu.devices and not offers:
         return Status.IGNORED
-    if not offers and (gpu.mig_pending or gpu.uuid not in observed.on_demand.gpus):
+    is_planned = gpu.uuid in observed.on_demand.gpus and not gpu.mig_pending
+    if not (offers or is_planned or intent.is_changing(gpu.uuid)):
         return Status.EMPTY
     return Status.HELD if any(offer.is_in_trouble for offer in offers) else Status.HEALTHY
+
+
+def activity_of(gpu: Gpu, observed: Observed, intent: Intent) -> str:
+    """What keeps new work off all or part of a GPU for now, with nothing wrong. Or nothing."""
+    if intent.is_changing(gpu.uuid):
+        return f"re-partitioning to {describe(intent.changes[gpu.uuid].target)}"
+    return SET_ASIDE if withdrawn_devices(gpu, observed) else ""

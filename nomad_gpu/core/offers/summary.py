@@ -17,7 +17,7 @@ from nomad_gpu.core.health.faults import Fault
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe_devices
 from nomad_gpu.core.offers.inventory import Inventory
-from nomad_gpu.core.offers.status import Status, status_of
+from nomad_gpu.core.offers.status import Status, activity_of, status_of
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.model import Device, Failure, Gpu
 
@@ -51,6 +51,7 @@ class GpuSummary(msgspec.Struct, frozen=True, omit_defaults=True):
     # This starts that wait when a change begins, so that the two overlap.
     is_changing: bool = False
     slices: int | None = None  # how many compute slices MIG can cut it into
+    activity: str = ""  # from `activity_of`
 
 
 class NodeSummary(msgspec.Struct, frozen=True):
@@ -62,6 +63,21 @@ class NodeSummary(msgspec.Struct, frozen=True):
     gpus: tuple[GpuSummary, ...]
     on_demand: bool = False
     idle: dict[str, WallTime] = {}  # since when each idle holder has been so, by its `holder_key`
+    revision: int = 0
+
+
+class _AnySummary(msgspec.Struct):
+    """What a summary of every format has."""
+
+    format: int
+
+
+def format_of(text: str) -> int:
+    """The format of the summary in an attribute's text, or 0 if it has none."""
+    try:
+        return msgspec.json.decode(text, type=_AnySummary).format
+    except msgspec.DecodeError:
+        return 0
 
 
 def summary_in(text: str) -> NodeSummary | None:
@@ -82,30 +98,36 @@ def summarize(
     clock_step: float,
 ) -> str:
     """The attribute's value. `clock_step` turns a time in Observed into one on the wall clock."""
-    gpus = []
-    for card in observed.cards:
-        gpu, status = card.gpu, status_of(card, observed, intent, inventory)
-        if gpu.uuid in config.ignored_gpu_ids:
-            status = Status.IGNORED
-        trouble = None
-        if status.is_trouble:
-            trouble = _trouble(card, observed, intent, inventory, clock_step)
-        index, bus = None if card.unlisted else gpu.index, (gpu.pci_bus_id or "").lower()
-        layout = "off"
-        if gpu.mig_enabled:  # by its devices, since only root may list the instances
-            layout = describe_devices(Counter(mig.profile or "?" for mig in gpu.mig_devices))
-        name, is_changing = Device(gpu).name, intent.is_changing(gpu.uuid)
-        gpus.append(
-            GpuSummary(gpu.uuid, index, name, layout, bus, status, trouble, is_changing, gpu.slices)
-        )
+    gpus = [summary_of(c, observed, intent, inventory, config, clock_step) for c in observed.cards]
     known = {gpu.index for gpu in observed.listed}
     for failure in (each for each in failures if each.index not in known):
         trouble = Trouble(f"it cannot be read: {failure.why}", "see dmesg")
         gpus.append(GpuSummary("", failure.index, "GPU", "off", "", Status.UNKNOWN, trouble))
-    summary = NodeSummary(
-        FORMAT, __version__, config.remote_control, tuple(gpus), config.has_on_demand, observed.idle
-    )
+    plugin = FORMAT, __version__, config.remote_control
+    summary = NodeSummary(*plugin, tuple(gpus), config.has_on_demand, observed.idle, REVISION)
     return msgspec.json.encode(summary).decode()
+
+
+def summary_of(
+    card: KnownGpu,
+    observed: Observed,
+    intent: Intent,
+    inventory: Inventory,
+    config: Config,
+    clock_step: float,
+) -> GpuSummary:
+    """One card's part of the summary."""
+    gpu, status = card.gpu, status_of(card, observed, intent, inventory)
+    if gpu.uuid in config.ignored_gpu_ids:
+        status = Status.IGNORED
+    trouble = _trouble(card, observed, intent, inventory, clock_step) if status.is_trouble else None
+    index, bus = None if card.unlisted else gpu.index, (gpu.pci_bus_id or "").lower()
+    layout = "off"
+    if gpu.mig_enabled:  # by its devices, since only root may list the instances
+        layout = describe_devices(Counter(mig.profile or "?" for mig in gpu.mig_devices))
+    names, activity = (gpu.uuid, index, Device(gpu).name), activity_of(gpu, observed, intent)
+    is_changing = intent.is_changing(gpu.uuid)
+    return GpuSummary(*names, layout, bus, status, trouble, is_changing, gpu.slices, activity)
 
 
 def _trouble(
@@ -113,10 +135,10 @@ def _trouble(
 ) -> Trouble:
     gpu, faults = card.gpu, observed.health.of(card.gpu)
     cordon = intent.cordons.get(gpu.uuid)
-    out = {o.device.uuid: o.unavailable for o in inventory.offers_of(gpu) if o.unavailable}
+    out = {o.device.uuid: o.unavailable for o in inventory.offers_of(gpu) if o.is_in_trouble}
     # With on_fault = "report", or with no device to offer, a fault takes nothing out of service.
     struck = [each.uuid for each in gpu.devices if any(fault.covers(each) for fault in faults)]
-    reasons = list(dict.fromkeys(out.values()))
+    reasons = list(dict.fromkeys(filter(None, out.values())))
     if not (struck and out.keys() >= set(struck)):
         reasons = [*(f"fault: {fault}" for fault in faults), *reasons]
     if not reasons:

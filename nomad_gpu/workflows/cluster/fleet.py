@@ -1,6 +1,6 @@
 """Reads the fleet, in a number of requests that does not grow with each node."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from nomad_gpu.cluster.fleet.targets import Targets, choose
@@ -11,11 +11,12 @@ from nomad_gpu.nomad.acl import hidden_allocations
 from nomad_gpu.nomad.cluster import read_nodes, with_holders
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.variables import Variables
+from nomad_gpu.text import cut_short
 
 
 @dataclass(frozen=True)
-class Survey:
-    """The nodes that were asked for, by name."""
+class FleetSurvey:
+    """The nodes that were asked for, by name, and what may be missing from them."""
 
     nodes: list[Node]
     warnings: list[str]
@@ -35,12 +36,19 @@ def find_nodes(http: NomadHttp, targets: Targets, stale: bool = True) -> list[No
 
 def survey(
     http: NomadHttp, targets: Targets, matters: Callable[[Node], object] = lambda node: True
-) -> Survey:
+) -> FleetSurvey:
     """The nodes that are meant. Each that `matters` comes with the holders of its devices."""
     nodes = find_nodes(http, targets)
     wanted = [node for node in nodes if matters(node)]
     filled = {node.id: node for node in with_holders(http, wanted)}
     nodes = [filled.get(node.id, node) for node in nodes]
     if not nodes:
-        return Survey([], ["no node offers an NVIDIA GPU"])
-    return Survey(nodes, hidden_allocations(http) if wanted else [])
+        return FleetSurvey([], ["no node offers an NVIDIA GPU"])
+    return FleetSurvey(nodes, (hidden_allocations(http) if wanted else []) + too_new(nodes))
+
+
+def too_new(nodes: Sequence[Node]) -> list[str]:
+    """A warning that names the nodes whose summaries this release cannot read, if there are any."""
+    names = cut_short(", ".join(node.name for node in nodes if node.is_too_new))
+    cause = "these nodes describe their GPUs in a newer format, so less is shown of them"
+    return [f"{cause}: {names}; upgrade nomad-gpu on this machine"] if names else []

@@ -1,14 +1,10 @@
-"""A node's history as other machines have it: what the node reports, or else what Nomad shows."""
+"""The copy of its newest history that a node keeps in Nomad's variables."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import msgspec
 
-from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.remote import paths
-from nomad_gpu.errors import ForbiddenError
-from nomad_gpu.nomad.cluster import read_moved
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.variables import TooLargeError, Variables, decoded
 from nomad_gpu.state.history import Entry
@@ -18,20 +14,12 @@ _MOST_ENTRIES = 300
 _LONGEST_TEXT = 2000
 
 
-class _HistoryReport(msgspec.Struct):
+class PublishedHistory(msgspec.Struct):
     """The newest entries. Other releases read this: give each new field a default."""
 
     format: int
     entries: list[Entry]
     is_whole: bool
-
-
-@dataclass(frozen=True)
-class RemoteHistory:
-    """What can be known of one node's history."""
-
-    entries: list[Entry]
-    gap: str  # what is left out, and why
 
 
 def publish(variables: Variables, path: str, entries: Sequence[Entry]) -> None:
@@ -41,7 +29,7 @@ def publish(variables: Variables, path: str, entries: Sequence[Entry]) -> None:
     routine, others = routine[-_MOST_ENTRIES:], others[-_MOST_ENTRIES:]
     while True:
         newest = [_cut_short(entries[at]) for at in sorted(routine + others)]
-        report = _HistoryReport(_FORMAT, newest, len(newest) == len(entries))
+        report = PublishedHistory(_FORMAT, newest, len(newest) == len(entries))
         try:
             return variables.write(path, report)
         except TooLargeError:
@@ -54,48 +42,13 @@ def _cut_short(entry: Entry) -> Entry:
     return Entry(entry.time, entry.action, entry.subject, entry.reason[:_LONGEST_TEXT], evidence)
 
 
-def _read(variables: Variables, path: str) -> _HistoryReport | None:
-    report = decoded(variables.read(path, stale=True), _HistoryReport)
+def read_reported(variables: Variables, path: str) -> PublishedHistory | None:
+    """What a node has published at that path. None if there is nothing that can be read."""
+    report = decoded(variables.read(path, stale=True), PublishedHistory)
     return report if report and report.format == _FORMAT else None
 
 
 def read_stops(http: NomadHttp, namespace: str, node_id: str) -> list[Entry]:
     """The stops in one namespace that a node has reported."""
-    report = _read(Variables(http), paths.stops(namespace, node_id))
+    report = read_reported(Variables(http), paths.stops(namespace, node_id))
     return report.entries if report else []
-
-
-def read_histories(http: NomadHttp, nodes: Sequence[Node]) -> list[RemoteHistory]:
-    """Each node's history, in order. It takes a request for each node that reports one."""
-    variables, found = Variables(http), {}
-    gap = "only what Nomad itself knows is shown, as {}"
-    gaps = dict.fromkeys(nodes, gap.format("its plugin does not have remote_control = true"))
-    for node in (each for each in nodes if each.has_opted_in):
-        gaps[node] = gap.format("it has not reported its history")
-        try:
-            if report := _read(variables, paths.history(node.id)):
-                rest = f"only {len(report.entries)} of its newest entries are shown; it keeps more"
-                found[node] = RemoteHistory(report.entries, "" if report.is_whole else rest)
-        except ForbiddenError:
-            gaps[node] = gap.format("the token lacks the policy from `nomad-gpu policy viewer`")
-    silent = [node for node in nodes if node not in found]
-    moved = read_moved(http, silent)
-    for node in silent:
-        entries = _troubles(node)
-        for each in (each for each in moved if each.node == node.id):
-            evidence = {"allocation": each.id, "namespace": each.namespace, "job": each.job}
-            reason = "Nomad was asked to move it, and keeps no reason"
-            entries.append(Entry(each.changed_at, "stop", str(each), reason, evidence))
-        found[node] = RemoteHistory(sorted(entries, key=lambda entry: entry.time), gaps[node])
-    return [found[node] for node in nodes]
-
-
-def _troubles(node: Node) -> list[Entry]:
-    """The beginnings of the faults and cordons that still stand."""
-    entries = []
-    for card, trouble in node.troubles:
-        gpu = card.gpu
-        if trouble.since:
-            action, subject = "fault" if gpu.status.is_fault else "cordon", f"GPU {card.name}"
-            entries.append(Entry(trouble.since, action, subject, trouble.reason, {"gpu": gpu.uuid}))
-    return entries

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.usage.from_allocations import HardwareSizes, HeldSpan, TimeUsed, hours_of
-from nomad_gpu.cluster.usage.hours import Account, Period
+from nomad_gpu.cluster.usage.hours import Account, Period, usage_rows
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.acl import hidden_allocations
 from nomad_gpu.nomad.cluster import read_held_spans, read_nodes
@@ -16,7 +16,7 @@ from nomad_gpu.text import plural, timestamp
 _AT_ONCE = 4  # requests to nodes; as many connections are kept open
 
 
-def read_account(http: NomadHttp, period: Period) -> Account:
+def read_account(http: NomadHttp, period: Period, by: str) -> Account:
     nodes, spans = read_nodes(http), read_held_spans(http)
     busy = {each.allocation.node for each in spans if each.ended is None}
     asked = [node for node in nodes if node.id in busy and node.status == "ready"]
@@ -24,7 +24,8 @@ def read_account(http: NomadHttp, period: Period) -> Account:
     hours, guesses = hours_of(spans, period, HardwareSizes(nodes), time_used)
     if hidden_allocations(http):
         warnings.append("the token cannot read every namespace, so some may be left out")
-    return Account("nomad", period, hours, _coverage(spans), warnings=warnings + guesses)
+    rows = usage_rows(hours, by)
+    return Account("nomad", *period.ends, by, rows, _coverage(spans), [], warnings + guesses)
 
 
 def _time_used(http: NomadHttp, nodes: Sequence[Node]) -> tuple[dict[str, TimeUsed], list[str]]:

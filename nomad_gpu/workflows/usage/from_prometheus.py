@@ -7,7 +7,7 @@ recording rule, and works with any scrape interval.
 import math
 from collections.abc import Iterator
 
-from nomad_gpu.cluster.usage.hours import Account, Hours, Period, summed
+from nomad_gpu.cluster.usage.hours import Account, Hours, Period, summed, usage_rows
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.text import span, timestamp
 from nomad_gpu.workflows.usage.gaps import LOOKBACK, NODES, GapFinder, node_of
@@ -22,7 +22,7 @@ _SURVEY_STEP = 600
 _MONTH = 31 * 86400
 
 
-def read_account(server: Prometheus, period: Period) -> Account:
+def read_account(server: Prometheus, period: Period, by: str) -> Account:
     # A node that has been down for weeks is still one of ours.
     known = server.labels_of(NODES, period.start - _MONTH, period.end)
     is_large = len(set(map(node_of, known))) > _LARGE_FLEET
@@ -38,9 +38,8 @@ def read_account(server: Prometheus, period: Period) -> Account:
         f"This is from {server.address}, in steps of {span(steps.length)}. "
         "What went unreported in a gap is in no row."
     )
-    return Account(
-        "prometheus", period, hours, coverage, finder.gaps(period), list(server.warnings)
-    )
+    rows, gaps = usage_rows(hours, by), finder.gaps(period)
+    return Account("prometheus", *period.ends, by, rows, coverage, gaps, list(server.warnings))
 
 
 def _steps_with_data(server: Prometheus, period: Period, longest: int) -> Steps:

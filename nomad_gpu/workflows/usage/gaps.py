@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import median
 
-from nomad_gpu.cluster.usage.hours import Gap, Period
+from nomad_gpu.cluster.usage.hours import Gap, Period, gap
 from nomad_gpu.workflows.usage.prometheus import Labels, Prometheus
 from nomad_gpu.workflows.usage.steps import Steps
 
@@ -103,7 +103,7 @@ class GapFinder:
             for missed in self._missed[node]:
                 start = max(missed.start, scraped.start - self._length)
                 if start < (end := min(missed.end, scraped.end)):
-                    gaps.append(Gap(node, Period(start, end)))
+                    gaps.append(gap(node, start, end))
         return gaps
 
 
@@ -112,7 +112,7 @@ def _gaps_of_all(heard: Sequence[int], period: Period, length: int) -> Iterator[
     known_until = period.start
     for step in (*heard, period.end + length):
         if step - length - known_until >= length:
-            yield Gap(None, Period(known_until, step - length))
+            yield gap(None, known_until, step - length)
         known_until = step
 
 

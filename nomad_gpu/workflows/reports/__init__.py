@@ -1,0 +1,13 @@
+"""The typed values that commands show, as text or as JSON.
+
+Their field names are JSON output: add fields, but rename and retype none.
+"""
+
+import msgspec
+
+from nomad_gpu.text import Timestamp
+
+
+def as_builtins(report: object) -> object:
+    """A report as the lists, dictionaries and plain values of its JSON."""
+    return msgspec.to_builtins(report, enc_hook=Timestamp.__str__)

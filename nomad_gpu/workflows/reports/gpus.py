@@ -1,0 +1,163 @@
+"""The report of a node's GPUs, whether it is this machine or another."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct, field
+
+from nomad_gpu.cluster.devices import DeviceHolder, DeviceId, holder_of
+from nomad_gpu.cluster.fleet.room import IdCounts, counts_of
+from nomad_gpu.cluster.node import Card, Node
+from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.mig.spans import spans
+from nomad_gpu.core.offers.reservation import docker_string
+from nomad_gpu.core.offers.status import Status
+from nomad_gpu.core.offers.summary import GpuSummary, Trouble
+from nomad_gpu.core.sharing.modes import ShareMode, share_mode_in
+from nomad_gpu.core.usage.parts import USUAL_SLICES, compute_slices
+from nomad_gpu.model import Device, Readings
+from nomad_gpu.workflows.overview import Overview
+
+
+class DeviceReport(Struct):
+    """A whole GPU or a MIG instance."""
+
+    uuid: str
+    name: str
+    selector: str  # what to call it in a message
+    mig_profile: str | None
+    memory_mib: int | None
+    span: tuple[float, float]  # where on its card it is drawn, from 0 to 1
+    readings: dict[str, Any]  # the fields of `Readings`
+    allocations: list[DeviceHolder] | None = None  # None if Nomad cannot say
+    docker_device: str | None = None
+    ignored: bool = True  # it is not offered, and so has none of what follows
+    type: str | None = None
+    shared_as: str | None = None
+    ids: int = 0
+    counts: IdCounts = field(default_factory=IdCounts)
+    unavailable: str | None = None  # why it takes no new work, whether or not anything is wrong
+
+    def offered_as(self, kind: str, ids: Sequence[DeviceId], counts: IdCounts) -> None:
+        """Fills in what follows from the ids that Nomad is offered of it."""
+        self.ignored, self.type, self.unavailable = False, kind, ids[0].unavailable
+        self.ids, self.counts = len(ids), counts
+        if (mode := share_mode_in(ids[0].id)) != ShareMode():
+            self.shared_as = str(mode)
+
+    @property
+    def now(self) -> Readings:
+        return Readings(**self.readings)
+
+
+class CordonReport(Struct):
+    """A GPU's cordon."""
+
+    reason: str
+    drained: bool
+    reasons: list[str]
+
+
+class GpuReport(Struct):
+    """A GPU. Only its own machine knows the fields that have defaults."""
+
+    index: int | None
+    uuid: str | None
+    name: str
+    status: Status
+    trouble: Trouble | None
+    activity: str | None
+    pci_bus_id: str | None
+    mig: bool
+    layout: str
+    devices: list[DeviceReport]
+    listed: bool | None = None
+    memory_mib: int | None = None
+    power_limit_w: int | None = None
+    cordon: CordonReport | None = None
+    xids: Mapping[int, int] | None = None
+
+
+class LocalGpus(Struct):
+    """This machine's GPUs."""
+
+    gpus: list[GpuReport]
+    warnings: list[str]
+    all_read: bool  # the driver answered for every GPU
+
+
+class NodeGpus(Struct):
+    """Another node's GPUs."""
+
+    name: str
+    id: str
+    status: str
+    plugin: str | None
+    closed: str | None  # why it takes no work
+    gpus: list[GpuReport]
+
+
+def local_gpus(now: Overview) -> LocalGpus:
+    """The report of one look at this machine."""
+    gpus = []
+    for card, summary in zip(now.observed.cards, now.summaries, strict=True):
+        gpu, cordon = card.gpu, now.intent.cordons.get(card.gpu.uuid)
+        places = spans(gpu)
+        devices = [_local_device(each, summary, places[each.uuid], now) for each in gpu.devices]
+        report = _gpu_report(summary, devices)
+        report.index, report.listed = gpu.index, not card.unlisted
+        report.pci_bus_id, report.xids = gpu.pci_bus_id, now.observed.xid_counts.get(gpu.uuid, {})
+        report.memory_mib, report.power_limit_w = gpu.memory_mib, gpu.power_limit_w
+        if cordon:
+            report.cordon = CordonReport(cordon.reason, cordon.released, cordon.reasons)
+        gpus.append(report)
+    return LocalGpus(gpus, now.problems + now.warnings, not now.problems)
+
+
+def _local_device(
+    device: Device, gpu: GpuSummary, span: tuple[float, float], now: Overview
+) -> DeviceReport:
+    uuid, readings = device.uuid, now.readings.get(device.uuid, Readings())._asdict()
+    names = uuid, device.name, device.selector, device.profile
+    report, holders = DeviceReport(*names, device.memory_mib, span, readings), []
+    held: dict[str, Allocation] = {}
+    for usage in (each for each in now.usages or () if each.device.uuid == uuid):
+        holder = holder_of(usage.allocation, uuid, now.observed.idle)
+        holder.used_mib, holder.budget_mib = usage.budget_mib and usage.used_mib, usage.budget_mib
+        holder.busy_percent = now.busy.get((holder.id, uuid))
+        holders.append(holder)
+        held |= dict.fromkeys(usage.ids, usage.allocation)
+    report.allocations = None if now.usages is None else holders
+    report.docker_device = docker_string([device], now.observed, now.intent)
+    offers = (each for each in now.inventory.offers.values() if each.device.uuid == uuid)
+    if ids := [DeviceId(each.id, each.unavailable, held.get(each.id)) for each in offers]:
+        report.offered_as(now.inventory.types[uuid], ids, counts_of(ids, gpu))
+    return report
+
+
+def node_gpus(node: Node, readings: Mapping[str, Readings]) -> NodeGpus:
+    """The report of another node, from what Nomad has of it."""
+    gpus = [_gpu_report(card.gpu, list(_remote_devices(card, readings))) for card in node.cards]
+    return NodeGpus(node.name, node.id, node.status, node.plugin or None, node.closed or None, gpus)
+
+
+def _remote_devices(card: Card, readings: Mapping[str, Readings]) -> Iterator[DeviceReport]:
+    """A card's devices. Nomad does not know where each is, so they are drawn in a row."""
+    right, in_all = 0.0, card.gpu.slices or USUAL_SLICES
+    for uuid, group, ids in card.devices:
+        width = compute_slices(group.profile) / in_all if group.profile else 1.0
+        left, right = right, min(right + width, 1.0)
+        selector = uuid[:10] if group.profile or card.gpu.index is None else card.name
+        memory_mib = None if group.is_shared else group.worth_mib or None
+        names, now = (uuid, group.kind, selector, group.profile or None), readings.get(uuid)
+        report = DeviceReport(*names, memory_mib, (left, right), (now or Readings())._asdict())
+        report.allocations = card.node.holders.get(uuid, [])
+        report.offered_as(group.type, ids, counts_of(ids, card.gpu, card.node.closed))
+        yield report
+
+
+def _gpu_report(gpu: GpuSummary, devices: list[DeviceReport]) -> GpuReport:
+    names = gpu.index, gpu.uuid or None, gpu.name
+    state = gpu.status, gpu.trouble, gpu.activity or None
+    has_mig = gpu.layout != "off"
+    return GpuReport(*names, *state, gpu.pci_bus_id or None, has_mig, gpu.layout, devices)
