@@ -1,17 +1,12 @@
 """The planner's board, on which it says that it is at work, and what it does for each job."""
 
-import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from nomad_gpu.cluster.job import Ask
-from nomad_gpu.cluster.planner.order import by_priority_and_age
-from nomad_gpu.cluster.scheduling.limits import Unjudged
 from nomad_gpu.core.offers.summary import REVISION
-from nomad_gpu.core.on_demand.messages import BOARD, BOARD_PERIOD, FORMAT, LOCK, Board, Note, State
+from nomad_gpu.core.on_demand.messages import BOARD, BOARD_PERIOD, FORMAT, LOCK, Board, Note
 from nomad_gpu.errors import ForbiddenError, Problem
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.queue import QueueReader
 from nomad_gpu.nomad.variables import ListedVariable, TooLargeError, Variables, decoded
 from nomad_gpu.text import timestamp
 
@@ -26,16 +21,6 @@ class PlannerNews:
     board: Board | None = None
     problem: Problem | None = None  # none with no board: the cluster has never had a planner
     written_at: float = 0.0  # of the board, by the servers' clock
-
-
-@dataclass(frozen=True)
-class Queue:
-    """The groups that wait for GPUs, in the planner's order, each with its word on them."""
-
-    entries: list[tuple[Ask, Note]]
-    planner: PlannerNews
-    unjudged: list[Unjudged]
-    now: float  # by the servers' clock, as nearly as that is known
 
 
 def write_board(variables: Variables, node_name: str, notes: Sequence[Note]) -> None:
@@ -78,19 +63,3 @@ def _is_abandoned(listed: Mapping[str, ListedVariable]) -> bool:
         return True
     later = (each for each in listed.values() if each.ModifyIndex > board.ModifyIndex)
     return any(each.ModifyTime - board.ModifyTime > _SILENT_AFTER * 1e9 for each in later)
-
-
-def read_queue_and_plans(http: NomadHttp) -> Queue:
-    planner = read_board(http)
-    notes = {note.key: note for note in planner.board.notes} if planner.board else {}
-    reader = QueueReader(http)
-    asks = [replace(a, since=notes[a.key].since) if a.key in notes else a for a in reader.read()]
-    text = "the planner has not said yet" if planner.board else "no planner is at work"
-    entries = [
-        (ask, notes.get(ask.key) or Note(*ask.key, ask.count, ask.since, State.UNPLANNED, text))
-        for ask in by_priority_and_age(asks)
-    ]
-    now = time.time()
-    if planner.board:  # it was written lately, whatever this machine's clock says
-        now = min(max(now, planner.written_at), planner.written_at + BOARD_PERIOD)
-    return Queue(entries, planner, reader.unjudged, now)

@@ -1,16 +1,20 @@
 """The report of the task groups that wait for GPUs."""
 
 import shlex
+import time
+from dataclasses import replace
 
 from msgspec import Struct
 
 from nomad_gpu.cluster.job import Ask, Constraint, DeviceRequest
+from nomad_gpu.cluster.planner.order import by_priority_and_age
 from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, EQUALS, MIG_PROFILE
-from nomad_gpu.core.on_demand.messages import Note, State
+from nomad_gpu.core.on_demand.messages import BOARD_PERIOD, Note, State
 from nomad_gpu.nomad.acl import hidden_allocations
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.queue import QueueReader
 from nomad_gpu.text import Timestamp
-from nomad_gpu.workflows.cluster.board import read_queue_and_plans
+from nomad_gpu.workflows.cluster.board import read_board
 
 
 class WantedDevices(Struct):
@@ -56,14 +60,22 @@ class QueueReport(Struct):
 
 
 def read_queue(http: NomadHttp) -> QueueReport:
-    found = read_queue_and_plans(http)
-    warnings = [str(each) for each in (found.planner.problem, *found.unjudged) if each]
+    """The groups that wait, each with the planner's word on it."""
+    news, reader = read_board(http), QueueReader(http)
+    board, now, waiting = news.board, time.time(), []
+    if board:  # it was written lately, whatever this machine's clock says
+        now = min(max(now, news.written_at), news.written_at + BOARD_PERIOD)
+    notes = {note.key: note for note in board.notes} if board else {}
+    asks = [replace(a, since=notes[a.key].since) if a.key in notes else a for a in reader.read()]
+    text = "the planner has not said yet" if board else "no planner is at work"
+    for ask in by_priority_and_age(asks):
+        note = notes.get(ask.key) or Note(*ask.key, ask.count, ask.since, State.UNPLANNED, text)
+        waiting.append(_waiting(ask, note))
+    warnings = [str(each) for each in (news.problem, *reader.unjudged) if each]
     if hidden_allocations(http):
         warnings.append("the token cannot read every namespace, so more jobs may be waiting")
-    planner = found.planner.board.node if found.planner.board else None
-    waiting = [_waiting(*entry) for entry in found.entries]
-    unjudged = [UnjudgedJob(each.namespace, each.job, str(each.problem)) for each in found.unjudged]
-    return QueueReport(planner, Timestamp(found.now), waiting, unjudged, warnings)
+    unjudged = [UnjudgedJob(u.namespace, u.job, str(u.problem)) for u in reader.unjudged]
+    return QueueReport(board.node if board else None, Timestamp(now), waiting, unjudged, warnings)
 
 
 def _waiting(ask: Ask, note: Note) -> WaitingGroup:
