@@ -19,7 +19,7 @@ from nomad_gpu.core.on_demand.messages import LOCK, REPORT_PERIOD, REPORTS
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.sim.nomad.agent import wait_until
-from nomad_gpu.workflows.cluster.survey import Survey
+from nomad_gpu.workflows.cluster.survey import PlannerSurvey
 from nomad_gpu.workflows.remote.reset_rollouts import RolloutRecord
 
 DAY = 86400
@@ -88,7 +88,7 @@ def test_reports_drains_and_rollouts_are_aged_without_this_machine_s_clock(
     passed = 0.0
     variables.lock(LOCK, "claim")
     variables.write(REPORTS + "silent", "no report")
-    survey = Survey(cluster.api, lambda: time.monotonic() + passed)
+    survey = PlannerSurvey(cluster.api, lambda: time.monotonic() + passed)
     assert real() - 600 < survey.clock.now() <= real()
     survey.look()
     assert len(survey.warnings) == 1  # so its report still counts
