@@ -14,12 +14,11 @@ from nomad_gpu.cli.views.output import print_json, say, warn
 from nomad_gpu.cli.views.plan import show_moves, show_plan
 from nomad_gpu.cluster.fleet.targets import Targets
 from nomad_gpu.cluster.remote.commands import Action, Command
-from nomad_gpu.cluster.remote.previews import Preview, move_of
-from nomad_gpu.cluster.scheduling.forecast import Forecast
+from nomad_gpu.cluster.remote.previews import Move, Preview
 from nomad_gpu.core.requests import Source
 from nomad_gpu.errors import RefusedError
-from nomad_gpu.workflows.commands.perform import Caller, perform
-from nomad_gpu.workflows.commands.preview import preview, preview_of_plan
+from nomad_gpu.workflows.commands.perform import perform
+from nomad_gpu.workflows.commands.preview import preview
 from nomad_gpu.workflows.commands.selection import select_gpus
 from nomad_gpu.workflows.execution import Hooks
 from nomad_gpu.workflows.remote.rollout import NodeResult, Part, parts_for
@@ -38,20 +37,19 @@ def act(
     hooks = hooks_for(yes, shows_plan=command.action is Action.APPLY)
     with with_outcome(as_json) as outcome:
         selection = select_gpus(context.local, command)
-        perform(context.local, selection, Caller(Source.OPERATOR, hooks), outcome)
+        perform(context.local, selection, Source.OPERATOR, hooks, outcome)
 
 
 def hooks_for(yes: bool, shows_plan: bool) -> Hooks:
     """Those of an operator at this terminal. A plan has the moves, so they are not shown again."""
 
-    def confirm(forecasts: Sequence[Forecast]) -> None:
-        moves = [move_of(each.allocation, each) for each in forecasts]
+    def confirm(moves: Sequence[Move]) -> None:
         if not shows_plan:
             show_moves(moves)
         if not (yes or agrees_to_stop(moves)):
             raise click.Abort
 
-    return Hooks(lambda plan: show_plan(preview_of_plan(plan)), confirm)
+    return Hooks(show_plan, confirm)
 
 
 def one_preview(context: Context, command: Command, targets: Targets) -> Preview:

@@ -10,7 +10,7 @@ from nomad_gpu.cli.answer import with_outcome
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import DrainFlags, drain_options
 from nomad_gpu.cli.views.output import say, warn
-from nomad_gpu.cluster.remote.previews import GpuName, Outcome
+from nomad_gpu.cluster.remote.previews import Outcome
 from nomad_gpu.core.requests import Operation, Request, Source
 from nomad_gpu.errors import NomadGpuError, RefusedError
 from nomad_gpu.workflows import runner
@@ -81,7 +81,6 @@ def _resume(local: LocalNode, request: Request, flags: DrainFlags, outcome: Outc
     if flags.force or flags.deadline is not None:
         request = replace(request, seconds=flags.deadline or 0.0, stops_at_deadline=True)
     hooks = hooks_for(flags.yes, shows_plan=request.operation is Operation.REPARTITION)
-    outcome.gpus += [GpuName(gpu.index, gpu.uuid) for gpu in gpus]
     with noting_changes(local, gpus, outcome):
         runner.run(local, request, observed, hooks)
     say(f"Finished {work}.")

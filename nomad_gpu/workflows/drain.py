@@ -4,11 +4,10 @@ from dataclasses import replace
 
 from nomad_gpu.core.allocations import Cause
 from nomad_gpu.core.records import Intent
-from nomad_gpu.errors import CalledOffError, OverdueError, RefusedError
+from nomad_gpu.errors import CalledOffError, RefusedError
 from nomad_gpu.workflows.cordon import cordon_for_drain
 from nomad_gpu.workflows.execution import Execution, names_of
 from nomad_gpu.workflows.local_node import NomadAccessResult
-from nomad_gpu.workflows.on_demand.waiting import await_change_on_demand
 
 
 def drain(execution: Execution) -> dict[str, str]:
@@ -20,13 +19,9 @@ def drain(execution: Execution) -> dict[str, str]:
     why = f"draining {names_of(gpus)}"
     if request.reason:
         why += f" ({request.reason})"
-    try:
-        # A drain holds no lock, so instances may have been made on demand during its prompt.
-        await_change_on_demand(local)
-        empty(replace(execution, observed=local.current_gpus()), nomad, why)
-    except OverdueError:
-        execution.report_left_out_of_service()
-        raise
+    # A drain holds no lock, so instances may have been made on demand during its prompt.
+    local.await_change_on_demand()
+    empty(replace(execution, observed=local.current_gpus()), nomad, why)
     if nomad.problem:
         raise RefusedError(
             f"{names_of(gpus)} is cordoned and the plugin has let go of it, but allocations may "
@@ -42,13 +37,11 @@ def empty(execution: Execution, nomad: NomadAccessResult, why: str) -> None:
 
     def is_wanted(intent: Intent) -> bool:
         """Whether each GPU has the cordon that it had at the start, and is still to be emptied."""
-        for uuid in uuids:
-            cordon = intent.cordons.get(uuid)
-            if cordon is None or cordon.since != began.get(uuid):
-                return False
-            if not (cordon.drain or cordon.reset or cordon.released):
-                return False
-        return True
+        cordons = {uuid: intent.cordons.get(uuid) for uuid in uuids}
+        return all(
+            each and each.since == began.get(uuid) and (each.drain or each.reset or each.released)
+            for uuid, each in cordons.items()
+        )
 
     # MIG devices that appear from here on are cordoned from their birth.
     devices = execution.observed.uuids_of(execution.gpus)

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from nomad_gpu.cluster.deadline import Deadline
-from nomad_gpu.cluster.remote.previews import GpuName
-from nomad_gpu.cluster.scheduling.forecast import Forecast
+from nomad_gpu.cluster.remote.previews import GpuName, Move, Preview, moves_of
 from nomad_gpu.config.health import HealthPolicy
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.health.assess import to_evacuate
@@ -14,7 +13,7 @@ from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.offers.availability import is_settled
 from nomad_gpu.core.records import Observed
 from nomad_gpu.core.requests import Operation, Request, Run
-from nomad_gpu.errors import BusyError, NomadGpuError
+from nomad_gpu.errors import BusyError, NomadGpuError, OverdueError
 from nomad_gpu.model import Gpu
 from nomad_gpu.waiting import SHORT_OUTAGE
 from nomad_gpu.workflows import clock
@@ -26,7 +25,7 @@ from nomad_gpu.workflows.cluster.forecaster import (
 )
 from nomad_gpu.workflows.local_node import LocalNode, NomadAccessResult
 from nomad_gpu.workflows.mig_plan import MigPlan
-from nomad_gpu.workflows.migrate import DrainOptions, Migration
+from nomad_gpu.workflows.migrate import Migration
 from nomad_gpu.workflows.service_moves import Policy
 from nomad_gpu.workflows.stops import Order
 
@@ -35,8 +34,8 @@ from nomad_gpu.workflows.stops import Order
 class Hooks:
     """How the process that runs a request takes part in it. Unlike a request, it is not stored."""
 
-    show_plan: Callable[[MigPlan], None] = lambda plan: None
-    confirm: Callable[[Sequence[Forecast]], None] = lambda prospects: None  # raises to refuse
+    show_plan: Callable[[Preview], None] = lambda plan: None
+    confirm: Callable[[Sequence[Move]], None] = lambda moves: None  # raises to refuse
     # These two are called while allocations are being moved.
     still_wanted: Callable[[], bool] = lambda: True
     on_waiting: Callable[[str], None] = lambda what: None
@@ -92,7 +91,7 @@ class Execution:
     def confirm_emptying(self, nomad: NomadAccessResult, users: Sequence[Allocation]) -> None:
         """Raises unless the users of the request's GPUs may be stopped, with no layout to come."""
         self._require_may_stop([each for each in users if each.stoppable])
-        if not self.request.unattended:  # the outlook is only for the question
+        if not self.request.unattended:  # the forecasts are only for the question
             devices = self.observed.uuids_of(self.gpus)
             self.confirm_stops(of_a_drain(nomad, devices, users, self.deadline))
 
@@ -102,7 +101,7 @@ class Execution:
         if self.request.operation is not Operation.DRAIN:  # a drain waits for room
             require_leave_to_stop(forecasts, self.deadline)
         if forecasts:
-            self.hooks.confirm(list(forecasts.values()))
+            self.hooks.confirm(moves_of(forecasts))
 
     def _require_may_stop(self, stoppable: Sequence[Allocation]) -> None:
         if stoppable and not self.request.may_stop:
@@ -114,34 +113,31 @@ class Execution:
         devices: Collection[str],
         cause: Cause,
         reason: str,
-        still_wanted: Callable[[], bool] = lambda: True,
+        is_wanted: Callable[[], bool] = lambda: True,  # beside the hooks' own `still_wanted`
         plan: MigPlan | None = None,
     ) -> None:
         """Moves the allocations off devices that are out of service, as the request allows."""
         if nomad.node is None:
             return
         request, hooks = self.request, self.hooks
-        order = Order(
-            cause,
-            reason,
-            lambda: still_wanted() and hooks.still_wanted(),
-            request.source,
-            skip_delay=request.force,
-        )
-        forecaster = (plan and plan.forecaster) or Forecaster(nomad.node, devices)
-        policy = Policy(
-            forecaster, self.deadline, plan.forecasts if plan else {}, request.unattended
-        )
-        options = DrainOptions(order, policy, request.may_stop, hooks.on_waiting)
-        Migration(self.local, nomad.node, devices, options).run()
 
-    def report_left_out_of_service(self) -> None:
-        """Says what an operator can do about a run that has failed at its deadline."""
-        indexes = " ".join(str(gpu.index) for gpu in self.gpus)
-        self.local.report(
-            f"What was taken out of service on {names_of(self.gpus)} stays so. To go on, run the "
-            f"command again. To give up: nomad-gpu uncordon {indexes}"
-        )
+        def still_wanted() -> bool:
+            return is_wanted() and hooks.still_wanted()
+
+        order = Order(cause, reason, still_wanted, request.source, skip_delay=request.force)
+        forecaster = (plan and plan.forecaster) or Forecaster(nomad.node, devices)
+        forecasts = plan.forecasts if plan else {}
+        policy = Policy(forecaster, self.deadline, forecasts, request.unattended, request.may_stop)
+        try:
+            Migration(self.local, nomad.node, devices, order, policy).run(hooks.on_waiting)
+        except OverdueError:
+            if not request.unattended:
+                indexes = " ".join(str(gpu.index) for gpu in self.gpus)
+                self.local.report(
+                    f"What was taken out of service on {names_of(self.gpus)} stays so. To go on, "
+                    f"run the command again. To give up: nomad-gpu uncordon {indexes}"
+                )
+            raise
 
 
 def broken_devices(local: LocalNode, observed: Observed) -> frozenset[str]:

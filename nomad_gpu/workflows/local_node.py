@@ -23,6 +23,7 @@ from nomad_gpu.workflows import clock, mps
 from nomad_gpu.workflows.host_watch import HostWatch
 
 _PLUGIN_WAIT = 180.0  # it may have to wake every GPU first
+_LONGEST_CHANGE = 180.0  # on demand, which usually takes a few seconds
 
 
 @dataclass(frozen=True)
@@ -115,16 +116,13 @@ class LocalNode:
 
     def check_nomad_access(self, observed: Observed, seconds: float) -> NomadAccessResult:
         """Waits that long for Nomad to get over a transient error, here and in the result."""
-        retry, node = Retry(seconds, self.report, self._plugin_runs), None
+        retry, node = Retry(seconds, self.report, lambda: bool(self.store.read_status())), None
         try:
             node = retry.ask(lambda: self.node(observed))
             retry.ask(lambda: require_every_namespace(self.http))
         except NomadError as error:
             return NomadAccessResult(node, str(error), error.is_transient, retry)
         return NomadAccessResult(node, retry=retry)
-
-    def _plugin_runs(self) -> bool:
-        return self.store.read_status() is not None
 
     def await_plugin(self, released: Collection[str] = ()) -> bool:
         """Waits until the stored intent is in force. False if the plugin is not running.
@@ -154,6 +152,25 @@ class LocalNode:
             )
         if to_be_closed and status.hiding_problem:
             self.report(f"Note: {status.hiding_problem}")
+        return True
+
+    def await_change_on_demand(self) -> bool:
+        """Waits for such a change to end, and for the plugin to see it. False if there is none.
+
+        It takes no lock, so any user can call it, and it holds up no later change.
+        """
+
+        def is_over() -> bool:
+            intent = self.store.read_intent()
+            return not any(intent.changes[uuid].is_on_demand for uuid in intent.changing)
+
+        if is_over():
+            return False
+        self.report("Waiting for a change on demand to end")
+        if not wait_for(is_over, _LONGEST_CHANGE):
+            cause = f"a change on demand has not ended after {_LONGEST_CHANGE:g} s"
+            raise BusyError(cause, fix="Nomad's log may say why")
+        self.await_plugin()
         return True
 
     def _stop_freed_daemons(self) -> None:

@@ -38,12 +38,15 @@ _PROCESS_EXIT_WAIT = 5.0
 
 
 def repartition(execution: Execution) -> dict[str, str]:
-    local, layouts = execution.local, execution.request.layouts
-    plan = make_plan(local, lambda gpus: layouts, execution.retry_seconds, execution.deadline)
-    execution.hooks.show_plan(plan)
-    plan.require_possible(execution.request.force)
-    if execution.request.unattended and execution.request.may_stop:
-        plan = _checked_for_losses(plan)
+    local, request = execution.local, execution.request
+    plan = make_plan(
+        local, lambda gpus: request.layouts, execution.retry_seconds, execution.deadline
+    )
+    execution.hooks.show_plan(plan.preview())
+    plan.require_possible(request.force)
+    if request.unattended and request.may_stop and plan.forecaster:
+        # Nobody is watching, so a change that would cost a job its place is refused.
+        plan = replace(plan, forecasts=require_places(plan.forecaster, plan.forecasts))
     execution.confirm_stops(plan.forecasts)
     for each in plan.gpus:
         if not each.changes and each.gpu.mig_capable:
@@ -60,13 +63,6 @@ def repartition(execution: Execution) -> dict[str, str]:
             failures[name] = str(error)
             local.store.history.record("layout-failed", name, str(error))
     return failures
-
-
-def _checked_for_losses(plan: MigPlan) -> MigPlan:
-    """Refuses a change that would cost a job its place, since nobody is watching."""
-    if plan.forecaster is None:
-        return plan
-    return replace(plan, forecasts=require_places(plan.forecaster, plan.forecasts))
 
 
 def _clear(execution: Execution, plan: MigPlan, changing: Sequence[GpuPlan]) -> None:
@@ -93,8 +89,7 @@ def _clear(execution: Execution, plan: MigPlan, changing: Sequence[GpuPlan]) -> 
             await_idle(each)
     except BaseException as error:
         if isinstance(error, OverdueError) and not execution.request.unattended:
-            execution.report_left_out_of_service()
-            raise
+            raise  # the records stay, for another run to go on with
         with local.store.edit_intent() as intent:  # no GPU was touched: back to how it was
             for uuid in uuids:
                 intent.changes.pop(uuid, None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from nomad_gpu.cluster.deadline import Deadline
 from nomad_gpu.cluster.node import Node
+from nomad_gpu.cluster.remote.previews import GpuName, LayoutChange, Preview, move_of, moves_of
 from nomad_gpu.cluster.scheduling import future
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.health.cautions import OLDEST_FOR_LAYOUTS, too_old
@@ -43,11 +44,11 @@ class GpuPlan:
     """What a re-partition would do to one GPU, and what stands in its way."""
 
     gpu: Gpu
-    profiles: Sequence[Profile]
     target: Layout
     kept: frozenset[str]  # the UUIDs of the devices that stay
     # Those that are emptied: all that go, and any that a task knows by an index which may shift.
     leaving: frozenset[str]
+    profiles: Sequence[Profile] = ()
     renumbered: frozenset[str] = frozenset()  # those that stay, but may get another index
     moving: Sequence[Allocation] = ()
     obstacles: Sequence[str] = ()  # processes on the devices that go, which no move will end
@@ -61,6 +62,22 @@ class GpuPlan:
     def changes_mode(self) -> bool:
         return any(isinstance(step, SetMode) for step in steps_towards(self.gpu, self.target))
 
+    def preview(self, forecasts: Forecasts) -> LayoutChange:
+        ends = (start + each.size for each in self.profiles for start in each.starts)
+        going = self.leaving - self.kept
+        return LayoutChange(
+            GpuName(self.gpu.index, self.gpu.uuid),
+            str(self.gpu.name),
+            before=self.gpu.layout,
+            after=self.target,
+            units=max(ends, default=1),
+            changes=self.changes,
+            kept=sorted(self.kept),
+            moves=[move_of(each, forecasts.get(each.id)) for each in self.moving],
+            may_move=[move_of(each, None) for each in self.moving if not each.uses(going)],
+            in_the_way=list(dict.fromkeys([*self.obstacles, *self.open_by])),
+        )
+
 
 @dataclass(frozen=True)
 class MigPlan:
@@ -70,6 +87,11 @@ class MigPlan:
     nomad: NomadAccessResult
     forecaster: Forecaster | None = None
     forecasts: Forecasts = field(default_factory=dict)  # for each allocation that moves
+
+    def preview(self) -> Preview:
+        layouts = [each.preview(self.forecasts) for each in self.gpus]
+        gpus, moves = [each.gpu for each in layouts], moves_of(self.forecasts)
+        return Preview(gpus, moves=moves, nomad_problem=self.nomad.problem, layouts=layouts)
 
     def require_possible(self, force: bool) -> None:
         """Refuses a change that could not happen."""
@@ -163,7 +185,7 @@ def make_plan(local: LocalNode, choose: Chooser, seconds: float, deadline: Deadl
         obstacles = in_the_way(local, pids, moving)
         plans.append(
             GpuPlan(
-                gpu, table.profiles, target, kept, leaving, shifting, moving, obstacles, open_by
+                gpu, target, kept, leaving, table.profiles, shifting, moving, obstacles, open_by
             )
         )
     # If no device is removed, or renumbered under a task, no job is touched, whatever Nomad says.
@@ -189,9 +211,8 @@ def _forecaster(
     for plan in plans:
         if plan.changes_mode and plan.gpu.is_ampere and plan.gpu.vitals.passed_through:
             doubt = f"GPU {plan.gpu.index} is in a VM, where its new MIG mode may need a reboot"
-    return Forecaster(
-        node, {uuid for plan in plans for uuid in plan.leaving}, reshaped, doubt=doubt
-    )
+    leaving = {uuid for plan in plans for uuid in plan.leaving}
+    return Forecaster(node, leaving, reshaped, doubt=doubt)
 
 
 def in_the_way(local: LocalNode, pids: Iterable[int], moving: Sequence[Allocation]) -> list[str]:

@@ -1,10 +1,11 @@
 """Moves every allocation off some devices, which the caller has already taken out of service."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from nomad_gpu.backoff import Backoff
 from nomad_gpu.cluster.deadline import TO_STOP_IT
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.errors import BusyError, CalledOffError, NomadError, OverdueError, RefusedError
@@ -13,22 +14,12 @@ from nomad_gpu.workflows import stops
 from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.service_moves import Policy, ServiceMoves
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 3.0
+_PAUSES = Backoff(0.5, 3.0, growth=1.2)  # between steps, while nothing moves
 _PAUSE_PER_ALLOCATION = 0.03  # for each that a step has read, which keeps that to some 50 kB/s
 _SERVER_WAIT = 60.0  # a change usually takes 5 to 10 s
 LATE_PLACEMENTS = 2.0  # a scheduler that started before the change may still place work
 _EXIT_MARGIN = 300.0  # beyond what a stopped allocation's job allows it for ending
 _LAST_RETRIES = 60.0  # for errors at or past the deadline
-
-
-@dataclass(frozen=True)
-class DrainOptions:
-    """Why allocations are moved, and how hard to press."""
-
-    order: stops.Order
-    policy: Policy
-    may_stop: bool = True  # if not, only make sure that no work is there, or can still be placed
-    on_waiting: Callable[[str], None] = lambda what: None
 
 
 class Migration:
@@ -42,13 +33,15 @@ class Migration:
         local: LocalNode,
         node: NomadNode,
         uuids: Collection[str],
-        options: DrainOptions,
+        order: stops.Order,
+        policy: Policy,
         monotonic: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.pause = _SHORTEST_PAUSE  # until the next step
-        self._local, self._node, self._uuids, self._options = local, node, uuids, options
-        self._monotonic = monotonic
-        self._deadline = monotonic() + options.policy.deadline.seconds
+        self.pause = _PAUSES.first  # until the next step
+        self._local, self._node, self._uuids = local, node, uuids
+        self._order, self._policy, self._monotonic = order, policy, monotonic
+        self._waits: list[str] = []  # what the latest step found it has to wait for
+        self._deadline = monotonic() + policy.deadline.seconds
         self._answering_since = monotonic()  # of Nomad, with no error
         self._failing_since: float | None = None
         self._withdrawn_at: float | None = None  # when the servers stopped offering the devices
@@ -58,25 +51,30 @@ class Migration:
         self._hurried: set[str] = set()
         self._announced: set[str] = set()
         self._said: set[str] = set()
-        fault = options.order.cause is Cause.FAULT
-        self._services = ServiceMoves(node, options.policy, fault, self._stop, monotonic)
+        is_fault = order.cause is Cause.FAULT
+        self._services = ServiceMoves(node, policy, is_fault, self._stop, monotonic)
 
-    def run(self) -> None:
+    def run(self, on_waiting: Callable[[str], None]) -> None:
+        """Steps until it is done. `on_waiting` is told what holds it up."""
         while not self.step():
+            if self._waits:
+                on_waiting(self._waits[0])
             time.sleep(self.pause)
 
     def step(self) -> bool:
         """Stops what is due. True once nothing is left, and nothing more can be placed."""
-        before = self._remaining
+        before, self._waits = self._remaining, []
         try:
             is_done = self._advance()
+            for what in self._waits:
+                self._say(f"Waiting for {what}")
             self._failing_since = None
         except NomadError as error:
             self._bear(error)
             is_done = False
         if self._withdrawn_at is not None:
             is_moving = self._remaining != before or not self._remaining
-            pause = _SHORTEST_PAUSE if is_moving else min(self.pause * 1.2, _LONGEST_PAUSE)
+            pause = _PAUSES.first if is_moving else _PAUSES.after(self.pause)
             read = len(self._remaining) + self._services.size
             self.pause = max(pause, read * _PAUSE_PER_ALLOCATION)
             if not self._is_overdue:
@@ -91,10 +89,10 @@ class Migration:
         if not error.is_transient or now > max(self._deadline, self._failing_since + _LAST_RETRIES):
             raise error
         self._say(f"Trying again: {error}")
-        self._options.on_waiting("Nomad's API to answer")
+        self._waits = ["Nomad's API to answer"]
 
     def _advance(self) -> bool:
-        if not self._options.order.still_wanted():
+        if not self._order.still_wanted():
             raise CalledOffError
         if not self._is_withdrawn():
             return False
@@ -102,34 +100,26 @@ class Migration:
         self._follow()
         if not self._remaining:
             return True
-        if not self._options.may_stop:
+        if not self._policy.may_stop:
             raise BusyError(f"{self._remaining[0]} was placed there meanwhile")
-        waits = self._stop_what_is_due()
+        self._waits = self._stop_what_is_due()
         self._watch_exits()  # second, so that one which hangs shields no other from the deadline
-        if waits:
-            self._options.on_waiting(waits[0])
-        for what in waits:
-            self._say(f"Waiting for {what}")
         return False
 
     def _is_withdrawn(self) -> bool:
         """Whether a replacement can no longer be placed on the same devices."""
-        if self._withdrawn_at is None:
-            if any(grant.uuid in self._uuids for grant in self._node.view().schedulable()):
-                self._await_servers()
-                return False
+        if self._withdrawn_at is not None:
+            return self._monotonic() >= self._withdrawn_at + LATE_PLACEMENTS
+        if not any(grant.uuid in self._uuids for grant in self._node.view().schedulable()):
             self._withdrawn_at = self._monotonic()
-        return self._monotonic() >= self._withdrawn_at + LATE_PLACEMENTS
-
-    def _await_servers(self) -> None:
-        what = "the servers to stop placing work there"
-        self._say(f"Waiting for {what}")
-        self._options.on_waiting(what)
-        if self._monotonic() > self._answering_since + _SERVER_WAIT:
+        elif self._monotonic() <= self._answering_since + _SERVER_WAIT:
+            self._waits = ["the servers to stop placing work there"]
+        else:
             raise RefusedError(
                 "the servers still offer the GPU, so nothing was stopped",
                 fix=f"check that the plugin is running, with state_dir {self._local.store.folder}",
             )
+        return False
 
     def _follow(self) -> None:
         """Brings the list of what remains up to date. Only the leader can say that it is empty."""
@@ -173,26 +163,20 @@ class Migration:
                         fix="try again when that has ended, since Nomad does not stop one",
                     )
                 raise RefusedError(f"{allocation} would not end")
-            is_delayed = not (allocation.has_failed or allocation.id in self._hurried)
-            if self._options.order.skip_delay and is_delayed:
-                self._hurry(allocation)
-
-    def _hurry(self, allocation: Allocation) -> None:
-        """Cuts short the shutdown_delay of an allocation that was already being stopped."""
-        if allocation.id not in self._sent:
-            self._node.stop(allocation, skip_delay=True)
-        self._hurried.add(allocation.id)
+            is_delayed = not (allocation.has_failed or allocation.id in self._sent | self._hurried)
+            if self._order.skip_delay and is_delayed:  # another's stop, with a shutdown_delay
+                self._node.stop(allocation, skip_delay=True)
+                self._hurried.add(allocation.id)
 
     def _stop_what_is_due(self) -> list[str]:
         """Services go first and at their own pace, batch work finishes, and system jobs go last.
 
         Returns what is being waited for.
         """
-        remaining, overdue = self._remaining, self._is_overdue
+        remaining, overdue, policy = self._remaining, self._is_overdue, self._policy
         stoppable = [each for each in remaining if each.stoppable]
         batch = [each for each in stoppable if each.is_batch]
         waits = [_its_end(each) for each in remaining if not each.stoppable]
-        policy = self._options.policy
         if overdue and (forced := [each for each in stoppable if policy.deadline.forces(each)]):
             if policy.deadline.seconds:
                 self._say("The deadline has passed: stopping what is left, with room for it or not")
@@ -202,7 +186,8 @@ class Migration:
                 self._stop(allocation)
                 stops.await_scheduler(self._node, allocation)
             others = [each for each in forced if each not in one_try]
-            self._stop_all(sorted(others, key=lambda each: (each.is_system, each.is_batch)))
+            for allocation in sorted(others, key=lambda each: (each.is_system, each.is_batch)):
+                self._stop(allocation)
             return waits
         if overdue and batch:
             other_way = "or raise drain_deadline" if policy.unattended else TO_STOP_IT
@@ -212,7 +197,8 @@ class Migration:
             )
         waits = self._services.step(remaining, overdue, self._sent) + waits
         if all(each.is_system for each in remaining):
-            self._stop_all(stoppable)
+            for allocation in stoppable:
+                self._stop(allocation)
         return [f"{each} to finish" for each in batch] + waits
 
     def _has_one_try(self, allocation: Allocation) -> bool:
@@ -220,13 +206,9 @@ class Migration:
             return self._node.deployment_problem(allocation) is not None
         return False
 
-    def _stop_all(self, allocations: Sequence[Allocation]) -> None:
-        for allocation in allocations:
-            self._stop(allocation)
-
     def _stop(self, allocation: Allocation) -> None:
-        order = self._options.order
-        if self._is_overdue and self._options.policy.deadline.forces(allocation):
+        order = self._order
+        if self._is_overdue and self._policy.deadline.forces(allocation):
             order = replace(order, reason=f"{order.reason}, at the deadline")
         self._sent.add(allocation.id)
         if stops.stop(self._local.store, self._node, allocation, order):

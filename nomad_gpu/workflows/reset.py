@@ -38,8 +38,7 @@ def reset(execution: Execution) -> dict[str, str]:
     try:
         empty(execution, nomad, f"resetting {names_of(gpus)}")
     except OverdueError:
-        execution.report_left_out_of_service()
-        raise
+        raise  # the GPUs stay cordoned, for another run to go on with
     except BaseException:
         _call_off(local, gpus)
         raise

@@ -18,7 +18,6 @@ from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.mig_apply import repartition
 from nomad_gpu.workflows.mig_restore import restore
 from nomad_gpu.workflows.on_demand.apply import change_on_demand
-from nomad_gpu.workflows.on_demand.waiting import await_change_on_demand
 from nomad_gpu.workflows.reset import reset
 
 # Each returns why it failed on some GPUs, by their names, or raises if it failed as a whole.
@@ -55,7 +54,7 @@ def run(local: LocalNode, request: Request, observed: Observed, hooks: Hooks) ->
             failures = carry_out(Execution(local, Run("", request), observed, hooks))
     else:
         is_on_demand = operation is Operation.ON_DEMAND
-        if not is_on_demand and await_change_on_demand(local):
+        if not is_on_demand and local.await_change_on_demand():
             observed = local.current_gpus()  # with the devices that the change has made
         with store.runs.new_run() as run_id:
             with ExitStack() as locks:

@@ -36,12 +36,13 @@ _Key = tuple[str, str, str]
 
 @dataclass(frozen=True)
 class Policy:
-    """What a migration may assume about where its work will go."""
+    """How hard a migration may press, and what it may assume about where its work will go."""
 
     forecaster: Forecaster
     deadline: Deadline
     forecasts: Forecasts = field(default_factory=dict)  # from just before the migration
     unattended: bool = False  # fail at once, rather than wait for a place
+    may_stop: bool = True  # if not, only make sure that no work is there, or can still be placed
 
 
 class ServiceMoves:

@@ -4,6 +4,7 @@ The views draw these, wherever the node is. So they are a format that other rele
 new field a default, and rename none.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast
@@ -47,6 +48,10 @@ def move_of(allocation: Allocation, forecast: Forecast | None) -> Move:
     node = forecast.node.name if forecast.node else None
     words = forecast.verdict, forecast.warning, forecast.timing
     return Move(*names, forecast.destination, node, forecast.why or None, *words)
+
+
+def moves_of(forecasts: Mapping[str, Forecast]) -> list[Move]:
+    return [move_of(each.allocation, each) for each in forecasts.values()]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import CalledOffError
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.workflows.cluster.forecaster import Forecaster
-from nomad_gpu.workflows.migrate import DrainOptions, Migration
+from nomad_gpu.workflows.migrate import Migration
 from nomad_gpu.workflows.service_moves import Policy
 from nomad_gpu.workflows.stops import Order
 
@@ -83,8 +83,8 @@ class FaultDrainController:
                 reason = f"fault: {fault.reason}"
                 order = Order(Cause.FAULT, reason, partial(self._are_still_faulty, uuids))
                 deadline = Deadline(local.config.drain_seconds, broken=frozenset(uuids))
-                options = DrainOptions(order, Policy(Forecaster(node, uuids), deadline))
-                migration = Migration(local, node, uuids, options, self._tools.monotonic)
+                policy = Policy(Forecaster(node, uuids), deadline)
+                migration = Migration(local, node, uuids, order, policy, self._tools.monotonic)
                 self._drains.append(_FaultDrain(fault.gpu, uuids, users, migration))
 
     def _advance(self, drain: _FaultDrain, migration: Migration) -> None:

@@ -3,14 +3,14 @@
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 
 from nomad_gpu.cluster.remote.commands import Action
-from nomad_gpu.cluster.remote.previews import Outcome
+from nomad_gpu.cluster.remote.previews import GpuName, Outcome
 from nomad_gpu.core.cordons import NO_REASON
 from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.records import Cordon, Observed
 from nomad_gpu.core.requests import Operation, Request, Source
+from nomad_gpu.core.selection import ALL, words_of
 from nomad_gpu.errors import RefusedError, StateError
 from nomad_gpu.model import Device, Gpu
 from nomad_gpu.text import plural
@@ -20,24 +20,27 @@ from nomad_gpu.workflows.execution import Hooks, names_of
 from nomad_gpu.workflows.local_node import LocalNode
 
 
-@dataclass(frozen=True)
-class Caller:
-    """Who gave a command, and how they take part in a long operation."""
-
-    source: Source
-    hooks: Hooks
-
-
-def perform(local: LocalNode, selection: Selection, caller: Caller, outcome: Outcome) -> None:
+def perform(
+    local: LocalNode, selection: Selection, source: Source, hooks: Hooks, outcome: Outcome
+) -> None:
     """Fills `outcome` in, also if it raises."""
-    outcome.gpus = selection.names
+    action = selection.command.action
     with noting_changes(local, selection.gpus, outcome):
-        _ACTIONS[selection.command.action](local, selection, caller)
+        if action in _EDITS:
+            _EDITS[action](local, selection)
+            return
+        earlier = local.store.read_intent().cordons
+        runner.run(local, _request(local, selection, source), selection.observed, hooks)
+        if action is Action.DRAIN:
+            _report_drained(local, selection, earlier)
+        elif action is Action.RESET:
+            _require_no_faults(local.current_gpus(), selection.gpus)
 
 
 @contextmanager
 def noting_changes(local: LocalNode, gpus: list[Gpu], outcome: Outcome) -> Iterator[None]:
-    """Notes whether anything was stopped or made meanwhile, or these GPUs stand differently."""
+    """Notes the GPUs, and whether they stand differently afterwards or the history has grown."""
+    outcome.gpus += [GpuName(gpu.index, gpu.uuid) for gpu in gpus]
     before = local.store.history.written, _standing(local, gpus)
     try:
         yield
@@ -56,21 +59,21 @@ def _standing(local: LocalNode, gpus: list[Gpu]) -> object:
     return cordons, uuids & intent.changes.keys(), intent.cleared, intent.lost
 
 
-def _cordon(local: LocalNode, selection: Selection, caller: Caller) -> None:
+def _cordon(local: LocalNode, selection: Selection) -> None:
     cordon.cordon(local.store, selection.gpus, selection.command.reason)
     _await_plugin(local)
     for gpu in selection.gpus:
         local.report(f"Cordoned GPU {gpu.index}. The servers will know within about 10 s.")
 
 
-def _uncordon(local: LocalNode, selection: Selection, caller: Caller) -> None:
+def _uncordon(local: LocalNode, selection: Selection) -> None:
     observed, chosen, reason = selection.observed, selection.gpus, selection.command.reason
     earlier = local.store.read_intent().cordons
     holders: dict[Device, list[str]] = {}
     if reason:
         lifted = cordon.uncordon_by_reason(local.store, chosen, reason)
     else:
-        lifted = cordon.uncordon(local.store, chosen, selection.is_everything)
+        lifted = cordon.uncordon(local.store, chosen, ALL in words_of(selection.command.gpus))
         opened, holders = cordon.end_waits_for_holders(local, observed, chosen)
         lifted = dict.fromkeys(opened, "waiting for jobs from before a change") | lifted
     _await_plugin(local)
@@ -115,7 +118,7 @@ def _await_plugin(local: LocalNode) -> None:
         )
 
 
-def _clear(local: LocalNode, selection: Selection, caller: Caller) -> None:
+def _clear(local: LocalNode, selection: Selection) -> None:
     after = health.clear(local, selection.observed, selection.gpus)
     for gpu in selection.gpus:
         had, left = selection.observed.health.of(gpu), after.health.of(gpu)
@@ -136,10 +139,8 @@ def _require_no_faults(after: Observed, gpus: list[Gpu]) -> None:
         raise RefusedError("\n".join(left))
 
 
-def _drain(local: LocalNode, selection: Selection, caller: Caller) -> None:
+def _report_drained(local: LocalNode, selection: Selection, earlier: dict[str, Cordon]) -> None:
     chosen, reason = selection.gpus, selection.command.reason
-    earlier = local.store.read_intent().cordons
-    _run(local, Operation.DRAIN, selection, caller)
     what = "the driver" if all(gpu in chosen for gpu in selection.observed.listed) else "it"
     indexes = " ".join(str(gpu.index) for gpu in chosen)
     local.report(f"Drained GPU {indexes}; the plugin no longer holds {what}.")
@@ -151,22 +152,13 @@ def _drain(local: LocalNode, selection: Selection, caller: Caller) -> None:
     local.report(f"To put it back in service: nomad-gpu uncordon {indexes}{only}")
 
 
-def _reset(local: LocalNode, selection: Selection, caller: Caller) -> None:
-    _run(local, Operation.RESET, selection, caller)
-    _require_no_faults(local.current_gpus(), selection.gpus)
-
-
-def _apply(local: LocalNode, selection: Selection, caller: Caller) -> None:
-    _run(local, Operation.REPARTITION, selection, caller)
-
-
-def _run(local: LocalNode, operation: Operation, selection: Selection, caller: Caller) -> None:
+def _request(local: LocalNode, selection: Selection, source: Source) -> Request:
     command = selection.command
     deadline = deadline_of(local, command, selection.observed)
-    request = Request(
-        operation,
+    return Request(
+        _OPERATIONS[command.action],
         tuple(gpu.uuid for gpu in selection.gpus),
-        caller.source,
+        source,
         may_stop=True,
         seconds=deadline.seconds,
         stops_at_deadline=deadline.is_chosen,
@@ -174,14 +166,11 @@ def _run(local: LocalNode, operation: Operation, selection: Selection, caller: C
         reason=command.reason,
         layouts=selection.layouts,
     )
-    runner.run(local, request, selection.observed, caller.hooks)
 
 
-_ACTIONS = {
-    Action.CORDON: _cordon,
-    Action.UNCORDON: _uncordon,
-    Action.CLEAR: _clear,
-    Action.DRAIN: _drain,
-    Action.RESET: _reset,
-    Action.APPLY: _apply,
+_EDITS = {Action.CORDON: _cordon, Action.UNCORDON: _uncordon, Action.CLEAR: _clear}
+_OPERATIONS = {
+    Action.DRAIN: Operation.DRAIN,
+    Action.RESET: Operation.RESET,
+    Action.APPLY: Operation.REPARTITION,
 }

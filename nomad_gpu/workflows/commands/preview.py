@@ -4,15 +4,14 @@ from dataclasses import replace
 from functools import partial
 
 from nomad_gpu.cluster.remote.commands import Action, Command
-from nomad_gpu.cluster.remote.previews import GpuName, LayoutChange, MigTable, Preview, move_of
+from nomad_gpu.cluster.remote.previews import GpuName, MigTable, Preview, moves_of
 from nomad_gpu.core import cordons
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.records import Intent
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.waiting import SHORT_OUTAGE
 from nomad_gpu.workflows import reset_checks
-from nomad_gpu.workflows.cluster import forecaster as lookout
-from nomad_gpu.workflows.cluster.forecaster import Forecasts
+from nomad_gpu.workflows.cluster.forecaster import of_a_drain, require_leave_to_stop
 from nomad_gpu.workflows.commands.selection import (
     Selection,
     choose_layouts,
@@ -21,14 +20,13 @@ from nomad_gpu.workflows.commands.selection import (
 )
 from nomad_gpu.workflows.cordon import require_at_rest
 from nomad_gpu.workflows.local_node import LocalNode
-from nomad_gpu.workflows.mig_plan import GpuPlan, MigPlan, make_plan, read_tables
-from nomad_gpu.workflows.on_demand.waiting import await_change_on_demand
+from nomad_gpu.workflows.mig_plan import GpuPlan, make_plan, read_tables
 
 
 def preview(local: LocalNode, command: Command, seconds: float = SHORT_OUTAGE) -> Preview:
     """What a command would do here. Transient errors from Nomad are borne for `seconds`."""
     if command.action not in (Action.CORDON, Action.CLEAR):  # which no change is in the way of
-        await_change_on_demand(local)
+        local.await_change_on_demand()
     return replace(_preview(local, command, seconds), spares_work=True)
 
 
@@ -39,18 +37,25 @@ def _preview(local: LocalNode, command: Command, seconds: float) -> Preview:
     if command.action is Action.PROFILES:
         return _profiles(local, command)
     selection = select_gpus(local, command)
-    if command.action in _WITH_NOMAD:
-        return _WITH_NOMAD[command.action](local, selection, seconds)
-    return _WITHOUT_NOMAD[command.action](local, selection)
+    if command.action is Action.DRAIN:
+        return _drain(local, selection, seconds)
+    if command.action is Action.RESET:
+        return _reset(local, selection, seconds)
+    return Preview(selection.names, is_done=_is_done(local, selection))
 
 
-def _cordon(local: LocalNode, selection: Selection) -> Preview:
-    present, reason = local.store.read_intent().cordons, selection.command.reason
-    done = [cordons.covers(present.get(gpu.uuid), reason) for gpu in selection.gpus]
-    return Preview(selection.names, is_done=all(done))
+def _is_done(local: LocalNode, selection: Selection) -> bool:
+    """Whether a command that moves no allocation would change nothing."""
+    command, gpus = selection.command, selection.gpus
+    if command.action is Action.CLEAR:
+        return not any(selection.observed.health.of(gpu) for gpu in gpus)
+    if command.action is Action.CORDON:
+        present = local.store.read_intent().cordons
+        return all(cordons.covers(present.get(gpu.uuid), command.reason) for gpu in gpus)
+    return _has_nothing_to_lift(local, selection)
 
 
-def _uncordon(local: LocalNode, selection: Selection) -> Preview:
+def _has_nothing_to_lift(local: LocalNode, selection: Selection) -> bool:
     intent, reason = local.store.read_intent(), selection.command.reason
     present = {g: intent.cordons[g.uuid] for g in selection.gpus if g.uuid in intent.cordons}
     meant = [g for g in present if reason in present[g].reasons] if reason else selection.gpus
@@ -60,16 +65,10 @@ def _uncordon(local: LocalNode, selection: Selection) -> Preview:
         for gpu, cordon in present.items():
             local.warn(f'GPU {gpu.index} stays cordoned ({cordon.why}): that is not "{reason}"')
     if reason:
-        return Preview(selection.names, is_done=not meant)
+        return not meant
     devices, schemes = selection.observed.uuids_of(selection.gpus), selection.observed.schemes
     waits = any(schemes[uuid].outdated_since for uuid in devices & schemes.keys())
-    has_work = present or intent.lost or waits or any(gpu.uuid in intent.changes for gpu in meant)
-    return Preview(selection.names, is_done=not has_work)
-
-
-def _clear(local: LocalNode, selection: Selection) -> Preview:
-    has_faults = any(selection.observed.health.of(gpu) for gpu in selection.gpus)
-    return Preview(selection.names, is_done=not has_faults)
+    return not (present or intent.lost or waits or any(gpu.uuid in intent.changes for gpu in meant))
 
 
 def _drain(local: LocalNode, selection: Selection, seconds: float) -> Preview:
@@ -98,13 +97,12 @@ def _emptying(
     devices = selection.observed.uuids_of(selection.gpus)
     users = nomad.users_of(devices)
     deadline = deadline_of(local, selection.command, selection.observed)
-    forecasts = lookout.of_a_drain(nomad, devices, users, deadline)
-    moves = [move_of(each.allocation, each) for each in forecasts.values()]
-    result = Preview(selection.names, moves=moves, nomad_problem=nomad.problem)
+    forecasts = of_a_drain(nomad, devices, users, deadline)
+    result = Preview(selection.names, moves=moves_of(forecasts), nomad_problem=nomad.problem)
     try:
         nomad.require_all(selection.command.force)
         if selection.command.action is Action.RESET:
-            lookout.require_leave_to_stop(forecasts, deadline)
+            require_leave_to_stop(forecasts, deadline)
     except RefusedError as error:
         result = replace(result, obstacle=str(error))
     return result, users
@@ -117,11 +115,11 @@ def _apply(local: LocalNode, command: Command, seconds: float) -> Preview:
     obstacle = _other_change(local, intent)
     try:
         plan.require_possible(command.force)
-        lookout.require_leave_to_stop(plan.forecasts, deadline)
+        require_leave_to_stop(plan.forecasts, deadline)
     except RefusedError as error:
         obstacle = obstacle or str(error)
     is_done = all(_is_applied(each, intent) for each in plan.gpus)
-    return replace(preview_of_plan(plan), is_done=is_done, obstacle=obstacle)
+    return replace(plan.preview(), is_done=is_done, obstacle=obstacle)
 
 
 def _is_applied(plan: GpuPlan, intent: Intent) -> bool:
@@ -138,42 +136,8 @@ def _other_change(local: LocalNode, intent: Intent) -> str:
     return ""
 
 
-def preview_of_plan(plan: MigPlan) -> Preview:
-    layouts = [_layout_change(each, plan.forecasts) for each in plan.gpus]
-    return Preview(
-        [each.gpu for each in layouts],
-        moves=[move_of(each.allocation, each) for each in plan.forecasts.values()],
-        nomad_problem=plan.nomad.problem,
-        layouts=layouts,
-    )
-
-
-def _layout_change(plan: GpuPlan, forecasts: Forecasts) -> LayoutChange:
-    gpu = plan.gpu
-    return LayoutChange(
-        GpuName(gpu.index, gpu.uuid),
-        str(gpu.name),
-        before=gpu.layout,
-        after=plan.target,
-        units=max(
-            (start + each.size for each in plan.profiles for start in each.starts), default=1
-        ),
-        changes=plan.changes,
-        kept=sorted(plan.kept),
-        moves=[move_of(each, forecasts.get(each.id)) for each in plan.moving],
-        may_move=[
-            move_of(each, None) for each in plan.moving if not each.uses(plan.leaving - plan.kept)
-        ],
-        in_the_way=list(dict.fromkeys([*plan.obstacles, *plan.open_by])),
-    )
-
-
 def _profiles(local: LocalNode, command: Command) -> Preview:
     _, tables = read_tables(local, partial(choose_layouts, local, command))
     found = [MigTable(table.gpu, list(table.profiles)) for table in tables]
     names = [GpuName(each.gpu.index, each.gpu.uuid) for each in found]
     return Preview(names, is_done=True, tables=found)
-
-
-_WITH_NOMAD = {Action.DRAIN: _drain, Action.RESET: _reset}
-_WITHOUT_NOMAD = {Action.CORDON: _cordon, Action.UNCORDON: _uncordon, Action.CLEAR: _clear}

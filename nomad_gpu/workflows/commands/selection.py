@@ -29,10 +29,6 @@ class Selection:
     def names(self) -> list[GpuName]:
         return [GpuName(gpu.index, gpu.uuid) for gpu in self.gpus]
 
-    @property
-    def is_everything(self) -> bool:
-        return ALL in words_of(self.command.gpus)
-
 
 def select_gpus(local: LocalNode, command: Command) -> Selection:
     observed = local.current_gpus()

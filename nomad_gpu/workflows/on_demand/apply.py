@@ -25,11 +25,12 @@ def change_on_demand(execution: Execution) -> dict[str, str]:
     begun = []
     with local.store.edit_intent() as intent:
         for change in execution.request.changes:
-            plan = _plan(gpus[change.gpu], change)
+            gpu = gpus[change.gpu]
+            kept = frozenset(device.uuid for device in gpu.devices) - change.leaving
+            plan = GpuPlan(gpu, change.target, kept, change.leaving)
             if _is_still_ours(plan, execution.observed, intent, local.config):
-                intent.changes[change.gpu] = replace(
-                    mig_apply.record_of(execution, plan, None), released=True
-                )
+                record = mig_apply.record_of(execution, plan, None)
+                intent.changes[change.gpu] = replace(record, released=True)
                 begun.append((plan, change))
     local.await_plugin(released=[change.gpu for _, change in begun])
     for plan, change in begun:
@@ -38,11 +39,6 @@ def change_on_demand(execution: Execution) -> dict[str, str]:
         except (DriverError, RefusedError) as error:
             _give_up(execution, plan.gpu, error)
     return {}
-
-
-def _plan(gpu: Gpu, change: Change) -> GpuPlan:
-    kept = frozenset(device.uuid for device in gpu.devices) - change.leaving
-    return GpuPlan(gpu, (), change.target, kept, change.leaving)
 
 
 def _changes_hardware(plan: GpuPlan) -> bool:

@@ -26,14 +26,13 @@ from nomad_gpu.cluster.remote.messages import (
     Request,
     Stage,
 )
-from nomad_gpu.cluster.remote.previews import Outcome, Preview
-from nomad_gpu.cluster.scheduling.forecast import Forecast
+from nomad_gpu.cluster.remote.previews import Move, Outcome, Preview
 from nomad_gpu.core.requests import Source
 from nomad_gpu.errors import CalledOffError, NomadGpuError, NoMatchError, RefusedError
 from nomad_gpu.nomad.variables import Document, Variables, decoded
 from nomad_gpu.text import printable
 from nomad_gpu.waiting import Retry
-from nomad_gpu.workflows.commands.perform import Caller, perform
+from nomad_gpu.workflows.commands.perform import perform
 from nomad_gpu.workflows.commands.preview import preview
 from nomad_gpu.workflows.commands.selection import select_gpus
 from nomad_gpu.workflows.execution import Hooks, names_of
@@ -167,9 +166,9 @@ class Responder:
         }
         history.record("remote", names_of(selection.gpus), printable(str(ticket.command))[:200])
 
-        def confirm(forecasts: Sequence[Forecast]) -> None:
+        def confirm(moves: Sequence[Move]) -> None:
             named = {move.id for move in ticket.preview.moves}
-            others = [each.allocation for each in forecasts if each.allocation.id not in named]
+            others = [move.shown for move in moves if move.id not in named]
             if others and not request.may_stop_more:
                 cause = f"{others[0]} has arrived since the plan, so nothing was changed"
                 raise RefusedError(cause, fix="run the command again")
@@ -182,7 +181,7 @@ class Responder:
 
         hooks = Hooks(confirm=confirm, still_wanted=still_wanted)
         try:
-            perform(local, selection, Caller(Source.REMOTE, hooks), outcome)
+            perform(local, selection, Source.REMOTE, hooks, outcome)
         except (NomadGpuError, OSError) as error:
             history.record("remote-failed", names_of(selection.gpus), printable(str(error)))
             raise
