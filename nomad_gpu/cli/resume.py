@@ -1,6 +1,5 @@
 """The `resume` command."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import click
@@ -46,27 +45,20 @@ def _resume_all(local: LocalNode, flags: DrainFlags, outcome: Outcome) -> None:
                 "this machine has no known GPU. On another node, run the command again with --node"
             )
     failures = []
-    for request in _each_unfinished(local):
+    tried: set[tuple[Operation, str]] = set()
+    # They are read afresh before each, since one can be abandoned while another runs.
+    while left := [each for each in runner.unfinished(local.store) if _work_of(each) - tried]:
+        tried |= _work_of(left[0])
         try:
-            _resume(local, request, flags, outcome)
+            _resume(local, left[0], flags, outcome)
         except NomadGpuError as error:
             failures.append(str(error))
     if failures:
         raise RefusedError("\n".join(failures))
 
 
-def _each_unfinished(local: LocalNode) -> Iterator[Request]:
-    """Reads them afresh before each, since one can be abandoned while another runs."""
-    tried: set[tuple[Operation, str]] = set()
-    while True:
-        for request in runner.unfinished(local.store):
-            work = {(request.operation, uuid) for uuid in request.gpus}
-            if not work <= tried:
-                tried |= work
-                yield request
-                break
-        else:
-            return
+def _work_of(request: Request) -> set[tuple[Operation, str]]:
+    return {(request.operation, uuid) for uuid in request.gpus}
 
 
 def _resume(local: LocalNode, request: Request, flags: DrainFlags, outcome: Outcome) -> None:

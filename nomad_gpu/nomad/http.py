@@ -153,17 +153,19 @@ class NomadHttp:
                 raise
             # A server that has just restarted knows no token until it has read its log, and refuses
             # what arrives before that. A request for the leader returns only once it has.
-            self._await_leader()
+            if (error := self._ask_of_token()) and error.is_transient:
+                raise error from None
             response = self._send_once(method, path, body, query, timeout)
         self._has_been_let_in = True
         return response
 
-    def _await_leader(self) -> None:
+    def _ask_of_token(self) -> NomadError | None:
+        """The error, if any, of asking the leader to describe the token."""
         try:
             self._send_once("GET", _OWN_TOKEN, None, {}, _TIMEOUT)
         except NomadError as error:
-            if error.is_transient:
-                raise
+            return error
+        return None
 
     def _send_once(
         self, method: str, path: str, body: object, query: Mapping[str, object], timeout: float
@@ -204,19 +206,12 @@ class NomadHttp:
             return response
         request = f"{method} {path}"
         refusal = failures.refusal(request, response, route, self._region, self._token_fix)
-        if token and path != _OWN_TOKEN and refusal.answer == "Permission denied":
-            refusal = self._expiry(request) or refusal
+        # Most endpoints say only this of a token that has expired.
+        is_denied = token and path != _OWN_TOKEN and refusal.answer == "Permission denied"
+        if is_denied and (why := self._ask_of_token()) and failures.says_expired(why.answer):
+            cause = f"Nomad refused {request}: the token has expired"
+            raise ForbiddenError(cause, 403, fix=why.fix, answer=why.answer)
         raise refusal
-
-    def _expiry(self, request: str) -> NomadError | None:
-        """The error to give if the token has expired, which most endpoints do not say."""
-        try:
-            self._send_once("GET", _OWN_TOKEN, None, {}, _TIMEOUT)
-        except NomadError as error:
-            if failures.says_expired(error.answer):
-                cause = f"Nomad refused {request}: the token has expired"
-                return ForbiddenError(cause, 403, fix=error.fix, answer=error.answer)
-        return None
 
     def _decode(self, path: str, response: urllib3.BaseHTTPResponse, answer: type[T]) -> T:
         try:

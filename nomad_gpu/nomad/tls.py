@@ -2,7 +2,7 @@
 
 import ssl
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
@@ -27,10 +27,7 @@ class Tls:
     key_file: Path | None
     server_name: str
     skip_verify: bool
-    contents: Mapping[Path, bytes]
-
-    def __repr__(self) -> str:
-        return "Tls(...)"  # it holds a private key
+    contents: Mapping[Path, bytes] = field(repr=False)  # it holds a private key
 
 
 def read_tls(access: NomadAccess, environ: Mapping[str, str]) -> Tls:

@@ -1,6 +1,7 @@
 """What is checked before a GPU is reset, and after."""
 
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -17,7 +18,6 @@ from nomad_gpu.nvidia import driver_files, smi
 from nomad_gpu.nvidia.kernel_log import LoggedXid
 from nomad_gpu.nvidia.scan import open_only, read_again
 from nomad_gpu.paths import simulator_folder
-from nomad_gpu.waiting import wait_for
 from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.mig_plan import in_the_way
 
@@ -92,21 +92,14 @@ def require_clean_answers(card: KnownGpu) -> None:
 
 
 def _await_answer(card: KnownGpu) -> Gpu:
-    answer: Gpu | DriverError = card.gpu
-
-    def has_final_answer() -> bool:
-        nonlocal answer
+    deadline = time.monotonic() + _ANSWER_WAIT
+    while True:
         try:
-            answer = read_again(card.gpu)
+            return read_again(card.gpu)
         except DriverError as error:
-            answer = error
-            return error.code == RESET_REQUIRED
-        return True
-
-    wait_for(has_final_answer, _ANSWER_WAIT, pause=1)
-    if isinstance(answer, DriverError):
-        raise answer.within("it cannot be read after the reset")
-    return answer
+            if error.code == RESET_REQUIRED or time.monotonic() >= deadline:
+                raise error.within("it cannot be read after the reset") from None
+        time.sleep(1)
 
 
 def require_no_xids(

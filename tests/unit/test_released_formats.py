@@ -12,7 +12,7 @@ from support.released import RELEASED, missing_from
 from nomad_gpu.cluster.fleet.targets import Targets
 from nomad_gpu.cluster.remote import paths
 from nomad_gpu.cluster.remote.commands import Action, Command
-from nomad_gpu.cluster.remote.messages import Reply, Request
+from nomad_gpu.cluster.remote.messages import RemoteRequest, Reply
 from nomad_gpu.core.mig import meta
 from nomad_gpu.core.offers.inventory import SUMMARY_ATTRIBUTE
 from nomad_gpu.core.offers.summary import summary_in
@@ -42,7 +42,7 @@ STORED = {
     "stop": OpenStop,
 }
 SENT = {
-    "requests/": Request,
+    "requests/": RemoteRequest,
     "replies/": Reply,
     "on-demand/reports/": NodeReport,
     "on-demand/orders/": Orders,
@@ -143,7 +143,7 @@ def test_a_request_gains_no_field_that_its_command_does_not_use():
     """A node refuses a request with a field that it does not know."""
     for sent in sent_to("requests/"):
         then = document_in(sent["body"]["Items"])
-        assert as_written(msgspec.convert(then, Request)) == then
+        assert as_written(msgspec.convert(then, RemoteRequest)) == then
 
 
 def test_the_fields_that_are_sent_as_arrays_keep_their_places():

@@ -32,7 +32,7 @@ class Envelope(msgspec.Struct, frozen=True):
     serial: int  # it rises with each request that one command sends to a node
 
 
-class Request(Envelope, frozen=True, forbid_unknown_fields=True):
+class RemoteRequest(Envelope, frozen=True, forbid_unknown_fields=True):
     """A request to one node. With a ticket it is to run, and without one only to plan."""
 
     command: Command

@@ -20,8 +20,8 @@ from nomad_gpu.cluster.remote.messages import (
     HEARTBEAT,
     LONGEST_OUTAGE,
     Envelope,
+    RemoteRequest,
     Reply,
-    Request,
     Stage,
 )
 from nomad_gpu.cluster.remote.previews import Outcome
@@ -45,9 +45,9 @@ class Exchange:
         self, variables: Variables, command: Command, rollout: str, report: Callable[[str], None]
     ) -> None:
         self._variables, self._id = variables, secrets.token_hex(8)
-        self._first = Request(FORMAT, 0, command, _sender(), rollout)
+        self._first = RemoteRequest(FORMAT, 0, command, _sender(), rollout)
         self._retry = Retry(LONGEST_OUTAGE, report, has_answered=True)
-        self._requests: dict[str, Request] = {}  # the latest, by node id, as are the next
+        self._requests: dict[str, RemoteRequest] = {}  # the latest, by node id, as are the next
         self._heard_at: dict[str, float] = {}  # only while an answer is awaited
         self._indexes: dict[str, int] = {}  # of the replies that have been read
         self._pause = _POLLS.first
@@ -79,7 +79,7 @@ class Exchange:
     def call_off(self, node_id: str) -> None:
         self._post(node_id, replace(self._requests[node_id], called_off=True))
 
-    def _post(self, node_id: str, request: Request) -> None:
+    def _post(self, node_id: str, request: RemoteRequest) -> None:
         self._requests[node_id] = request
         write = self._variables.write
         self._ask(lambda: write(paths.request(node_id, self._id), request))

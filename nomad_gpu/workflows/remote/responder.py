@@ -22,8 +22,8 @@ from nomad_gpu.cluster.remote.messages import (
     LONGEST_OUTAGE,
     TICKET_LIFE,
     Envelope,
+    RemoteRequest,
     Reply,
-    Request,
     Stage,
 )
 from nomad_gpu.cluster.remote.previews import Move, Outcome, Preview
@@ -123,14 +123,13 @@ class Responder:
             writer.finish(Stage.NO_MATCH, error=str(error))
         except (NomadGpuError, OSError) as error:
             log.warning("a remote command failed: %s", error)
-            writer.finish(
-                Stage.FAILED, error=str(error).encode(errors="replace").decode(), outcome=outcome
-            )
+            text = str(error).encode(errors="replace").decode()
+            writer.finish(Stage.FAILED, error=text, outcome=outcome)
         except Exception as error:  # in a thread, it would end the plugin
             log.exception("a remote command failed")
             writer.finish(Stage.FAILED, error=f"unexpected {error!r}", outcome=outcome)
 
-    def _plan(self, local: LocalNode, exchange: str, request: Request) -> _Ticket:
+    def _plan(self, local: LocalNode, exchange: str, request: RemoteRequest) -> _Ticket:
         planned = _earlier_reset(local, request) or preview(local, request.command, LONGEST_OUTAGE)
         good_until = self._clock() + TICKET_LIFE
         self._tickets[exchange] = _Ticket(
@@ -142,7 +141,7 @@ class Responder:
         self,
         local: LocalNode,
         exchange: str,
-        request: Request,
+        request: RemoteRequest,
         writer: ReplyWriter,
         outcome: Outcome,
     ) -> bool:
@@ -174,7 +173,8 @@ class Responder:
                 raise RefusedError(cause, fix="run the command again")
 
         def still_wanted() -> bool:
-            now = decoded(self._variables.read(paths.request(self.node_id, exchange)), Request)
+            document = self._variables.read(paths.request(self.node_id, exchange))
+            now = decoded(document, RemoteRequest)
             if now is None or now.called_off:
                 raise CalledOffError(_CALLED_OFF)
             return True
@@ -189,7 +189,7 @@ class Responder:
         return True
 
 
-def _earlier_reset(local: LocalNode, request: Request) -> Preview | None:
+def _earlier_reset(local: LocalNode, request: RemoteRequest) -> Preview | None:
     """A plan to do nothing, if this rollout has reset the GPUs before and they are still sound."""
     if request.command.action is not Action.RESET:
         return None
@@ -203,12 +203,12 @@ def _earlier_reset(local: LocalNode, request: Request) -> Preview | None:
     return Preview(selection.names, is_done=True)
 
 
-def _checked(document: Document) -> Request:
+def _checked(document: Document) -> RemoteRequest:
     envelope, fix = decoded(document, Envelope), f"this node has nomad-gpu {__version__}"
     if envelope is None or envelope.format != FORMAT:
         raise RefusedError("the request is in a format that it does not know", fix=fix)
     try:
-        request = msgspec.json.decode(document.json, type=Request)
+        request = msgspec.json.decode(document.json, type=RemoteRequest)
     except msgspec.DecodeError as error:
         raise RefusedError(f"it does not understand the request: {error}"[:300], fix=fix) from None
     reason = request.command.reason

@@ -54,6 +54,14 @@ class Part:
     def name(self) -> str:
         return self.node.name
 
+    @property
+    def is_to_do(self) -> bool:
+        return self.result is NodeResult.NOT_STARTED
+
+    @property
+    def moves(self) -> list[Move]:
+        return self.preview.moves if self.preview else []
+
 
 def parts_for(http: NomadHttp, targets: Targets) -> list[Part]:
     """A part for each node that the leader says is meant. Some may be unavailable."""
@@ -93,7 +101,7 @@ class Rollout:
 
     def plan(self) -> None:
         """Has each node say what it would do. This changes nothing."""
-        waiting = [part for part in self._parts.values() if part.result is NodeResult.NOT_STARTED]
+        waiting = [part for part in self._parts.values() if part.is_to_do]
         while waiting or self._exchange.awaited:
             while waiting and len(self._exchange.awaited) < _PLANS_AT_ONCE:
                 self._send(waiting.pop(0))
@@ -105,11 +113,9 @@ class Rollout:
 
         `stops_anything` agrees beforehand to whatever has arrived on a node by its turn.
         """
-        waiting = [part for part in self._parts.values() if part.result is NodeResult.NOT_STARTED]
+        waiting = [part for part in self._parts.values() if part.is_to_do]
         self._stops_anything = stops_anything
-        self._agreed = {
-            _key(move) for part in waiting if part.preview for move in part.preview.moves
-        }
+        self._agreed = {_key(move) for part in waiting for move in part.moves}
         while (waiting and not self._is_ending) or self._exchange.awaited:
             while waiting and not self._is_ending and len(self._exchange.awaited) < max_parallel:
                 self._start(waiting.pop(0))
@@ -118,8 +124,7 @@ class Rollout:
     def call_off(self) -> None:
         """Tells the nodes that are at work to stop nothing more."""
         self._is_ending = True
-        unsettled = [i for i, part in self._parts.items() if part.result is NodeResult.NOT_STARTED]
-        self._exchange.await_only(unsettled)
+        self._exchange.await_only([id_ for id_, part in self._parts.items() if part.is_to_do])
         for node_id in self._exchange.awaited:
             self._exchange.call_off(node_id)
 
@@ -130,7 +135,7 @@ class Rollout:
     def leave(self) -> None:
         """Notes which nodes were told to run, and have not been heard to finish."""
         for node_id, part in self._parts.items():
-            if part.result is NodeResult.NOT_STARTED and node_id in self._told_to_run:
+            if part.is_to_do and node_id in self._told_to_run:
                 part.result, part.changed = NodeResult.FAILED, True
                 part.error = "it may still be at work; see `nomad-gpu history`"
 
@@ -227,11 +232,10 @@ class Rollout:
 
 def may_compete(parts: Sequence[Part]) -> bool:
     """Whether a node counts on room that another, at work beside it, could take or withdraw."""
-    to_do = [part for part in parts if part.result is NodeResult.NOT_STARTED and part.preview]
-    claims: Counter[str | None] = Counter()
-    for part in to_do:
-        moves = part.preview.moves if part.preview else ()
-        claims.update({part.name, *(move.node for move in moves if move.node)})
+    claims: Counter[str] = Counter()
+    for part in parts:
+        if part.is_to_do:
+            claims.update({part.name, *(move.node for move in part.moves if move.node)})
     return any(count > 1 for count in claims.values())
 
 
