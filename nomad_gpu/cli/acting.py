@@ -8,11 +8,9 @@ import click
 
 from nomad_gpu.cli import rollout
 from nomad_gpu.cli.answer import agrees_to_stop, answered, with_outcome
-from nomad_gpu.cli.context import Context
-from nomad_gpu.cli.options import RolloutOptions
+from nomad_gpu.cli.options import Invocation
 from nomad_gpu.cli.views.output import print_json, say, warn
 from nomad_gpu.cli.views.plan import show_moves, show_plan
-from nomad_gpu.cluster.fleet.targets import Targets
 from nomad_gpu.cluster.remote.commands import Action, Command
 from nomad_gpu.cluster.remote.previews import Move, Preview
 from nomad_gpu.core.requests import Source
@@ -26,18 +24,16 @@ from nomad_gpu.workflows.reports.commands import node_preview, preview_report, r
 from nomad_gpu.workflows.reports.fleet import NodeList
 
 
-def act(
-    context: Context, command: Command, options: RolloutOptions, as_json: bool, yes: bool = False
-) -> None:
-    if options.targets:
+def act(call: Invocation, command: Command, yes: bool = False) -> None:
+    if call.targets:
         parts: list[Part] = []
-        with answered(as_json, lambda error: rollout_report(parts, error)):
-            rollout.roll_out(context, command, options, yes, parts)
+        with answered(call.as_json, lambda error: rollout_report(parts, error)):
+            rollout.roll_out(call, command, yes, parts)
         return
     hooks = hooks_for(yes, shows_plan=command.action is Action.APPLY)
-    with with_outcome(as_json) as outcome:
-        selection = select_gpus(context.local, command)
-        perform(context.local, selection, Source.OPERATOR, hooks, outcome)
+    with with_outcome(call.as_json) as outcome:
+        local = call.context.local
+        perform(local, select_gpus(local, command), Source.OPERATOR, hooks, outcome)
 
 
 def hooks_for(yes: bool, shows_plan: bool) -> Hooks:
@@ -52,41 +48,37 @@ def hooks_for(yes: bool, shows_plan: bool) -> Hooks:
     return Hooks(show_plan, confirm)
 
 
-def one_preview(context: Context, command: Command, targets: Targets) -> Preview:
-    """That of this node, or of the one other that is named."""
-    if not targets:
+def one_preview(call: Invocation, command: Command) -> Preview:
+    """The preview of this node, or of the one other that is named."""
+    if not call.targets:
         with redirect_stdout(sys.stderr):  # what it says while it waits is no part of the answer
-            return preview(context.local, command)
-    parts = parts_for(context.operator, targets)
+            return preview(call.context.local, command)
+    parts = parts_for(call.context.operator, call.targets)
     if len(parts) > 1:
         raise RefusedError(f"that is {len(parts)} nodes", fix="name only one")
-    rollout.plan(context, command, parts)
+    rollout.plan(call.context, command, parts)
     if parts[0].preview is None:
         raise RefusedError(f"{parts[0].name}: {parts[0].error}")
     return parts[0].preview
 
 
 def show_previews(
-    context: Context,
-    command: Command,
-    targets: Targets,
-    show: Callable[[Preview], None],
-    as_json: bool,
+    call: Invocation, command: Command, show: Callable[[Preview], None]
 ) -> list[Preview]:
     """Prints what the command would do, here or on each node. Raises if a node cannot say."""
-    if not targets:
-        result = one_preview(context, command, targets)
-        if as_json:
+    if not call.targets:
+        result = one_preview(call, command)
+        if call.as_json:
             print_json(preview_report(result))
         else:
             show(result)
         return [result]
-    parts = parts_for(context.operator, targets)
-    rollout.plan(context, command, parts)
-    if as_json:
+    parts = parts_for(call.context.operator, call.targets)
+    rollout.plan(call.context, command, parts)
+    if call.as_json:
         print_json(NodeList(list(map(node_preview, parts)), []))
     for part in parts:
-        if part.preview and not as_json:
+        if part.preview and not call.as_json:
             say(part.name, "bold underline")
             show(part.preview)
     previews = [part.preview for part in parts if part.preview]

@@ -3,13 +3,12 @@
 import click
 
 from nomad_gpu.cli.acting import act
-from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import (
-    RolloutOptions,
+    Invocation,
+    acting_options,
     checked_reason,
     gpus_argument,
     reason_option,
-    rollout_options,
 )
 from nomad_gpu.cluster.remote.commands import Action, Command
 
@@ -17,16 +16,8 @@ from nomad_gpu.cluster.remote.commands import Action, Command
 @click.command()
 @gpus_argument
 @reason_option
-@rollout_options
-@json_option
-@pass_context
-def cordon(
-    context: Context,
-    gpus: tuple[str, ...],
-    reason: str | None,
-    options: RolloutOptions,
-    as_json: bool,
-) -> None:
+@acting_options
+def cordon(call: Invocation, gpus: tuple[str, ...], reason: str | None) -> None:
     """Place no new work on a GPU (index, UUID or all). What runs there is left alone.
 
     \b
@@ -34,22 +25,14 @@ def cordon(
       nomad-gpu cordon 2 --reason "fan is failing"
       nomad-gpu cordon 2 --node gpu-07
     """
-    act(context, Command(Action.CORDON, gpus, reason or None), options, as_json)
+    act(call, Command(Action.CORDON, gpus, reason or None))
 
 
 @click.command()
 @gpus_argument
 @click.option("--reason", callback=checked_reason, help="Lift only what has exactly this reason.")
-@rollout_options
-@json_option
-@pass_context
-def uncordon(
-    context: Context,
-    gpus: tuple[str, ...],
-    reason: str | None,
-    options: RolloutOptions,
-    as_json: bool,
-) -> None:
+@acting_options
+def uncordon(call: Invocation, gpus: tuple[str, ...], reason: str | None) -> None:
     """Put a cordoned or drained GPU (index, UUID or all) back in service.
 
     Where the plugin has no access to Nomad's API, this also opens shares that wait for the jobs
@@ -62,4 +45,4 @@ def uncordon(
     """
     if reason == "":  # as from a variable that is not set, which must not lift everything
         raise click.UsageError("--reason is empty; give the cordon's reason, or leave it out")
-    act(context, Command(Action.UNCORDON, gpus, reason), options, as_json)
+    act(call, Command(Action.UNCORDON, gpus, reason))

@@ -3,14 +3,13 @@
 import click
 
 from nomad_gpu.cli.acting import act, show_previews
-from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import (
     DrainFlags,
-    RolloutOptions,
+    Invocation,
+    acting_options,
     drain_options,
     gpus_argument,
     reason_option,
-    rollout_options,
 )
 from nomad_gpu.cli.views.output import say
 from nomad_gpu.cli.views.plan import show_moves, warn_of_unknown
@@ -25,17 +24,9 @@ from nomad_gpu.workflows.execution import names_of
 @reason_option
 @drain_options
 @click.option("--dry-run", is_flag=True, help="Only say where each allocation would go.")
-@rollout_options
-@json_option
-@pass_context
+@acting_options
 def drain(
-    context: Context,
-    gpus: tuple[str, ...],
-    reason: str | None,
-    flags: DrainFlags,
-    dry_run: bool,
-    options: RolloutOptions,
-    as_json: bool,
+    call: Invocation, gpus: tuple[str, ...], reason: str | None, flags: DrainFlags, dry_run: bool
 ) -> None:
     """Cordon a GPU (index, UUID or all), move its allocations, and let go of it.
 
@@ -50,10 +41,10 @@ def drain(
     """
     command = Command(Action.DRAIN, gpus, reason or None, flags.deadline, flags.force)
     if not dry_run:
-        act(context, command, options, as_json, flags.yes)
+        act(call, command, flags.yes)
         return
-    plans = show_previews(context, command, options.targets, _show_dry_run, as_json)
-    for plan in plans if as_json else ():
+    plans = show_previews(call, command, _show_dry_run)
+    for plan in plans if call.as_json else ():
         warn_of_unknown(plan)
     if any(plan.nomad_problem for plan in plans):
         raise SystemExit(1)

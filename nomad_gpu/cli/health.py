@@ -7,8 +7,8 @@ import click
 from rich.text import Text
 
 from nomad_gpu.cli.acting import act
-from nomad_gpu.cli.context import Context, json_option, pass_context
-from nomad_gpu.cli.options import RolloutOptions, gpus_argument, rollout_options, target_options
+from nomad_gpu.cli.context import Context, json_option
+from nomad_gpu.cli.options import Invocation, acting_options, gpus_argument, target_options
 from nomad_gpu.cli.views.output import prose, show, warn
 from nomad_gpu.cli.views.table import Row, table
 from nomad_gpu.cluster.fleet.targets import Targets
@@ -89,10 +89,8 @@ def _lines(gpu: GpuHealth) -> Iterator[Text]:
 
 @health.command()
 @gpus_argument
-@rollout_options
-@json_option
-@pass_context
-def clear(context: Context, gpus: tuple[str, ...], options: RolloutOptions, as_json: bool) -> None:
+@acting_options
+def clear(call: Invocation, gpus: tuple[str, ...]) -> None:
     """Forget the faults of a GPU (index, UUID or all). Exits 1 if the driver still reports one.
 
     A GPU that has been missing since a reboot is forgotten altogether.
@@ -102,4 +100,4 @@ def clear(context: Context, gpus: tuple[str, ...], options: RolloutOptions, as_j
       nomad-gpu health clear 2
       nomad-gpu health clear 2 --node gpu-07
     """
-    act(context, Command(Action.CLEAR, gpus), options, as_json)
+    act(call, Command(Action.CLEAR, gpus))

@@ -8,21 +8,19 @@ import yaml
 from msgspec.structs import replace
 
 from nomad_gpu.cli.acting import act, one_preview, show_previews
-from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import (
     Callback,
     Decorator,
     DrainFlags,
-    RolloutOptions,
+    Invocation,
+    acting_options,
     complete_gpu,
     drain_options,
-    rollout_options,
-    target_options,
+    preview_options,
 )
 from nomad_gpu.cli.views.output import print_json, say, say_all
 from nomad_gpu.cli.views.plan import show_plan
 from nomad_gpu.cli.views.table import Row, table
-from nomad_gpu.cluster.fleet.targets import Targets
 from nomad_gpu.cluster.remote.commands import Action, Command
 from nomad_gpu.cluster.remote.previews import Preview
 from nomad_gpu.core.mig import parted, parted_file
@@ -85,10 +83,8 @@ def _command(
 
 @mig.command()
 @_layout_options
-@target_options
-@json_option
-@pass_context
-def plan(context: Context, /, targets: Targets, as_json: bool, **layout: Any) -> None:
+@preview_options
+def plan(call: Invocation, **layout: Any) -> None:
     """Show what `apply` would do, which allocations would move, and where to.
 
     \b
@@ -96,7 +92,7 @@ def plan(context: Context, /, targets: Targets, as_json: bool, **layout: Any) ->
       nomad-gpu mig plan --gpu 0 --layout 3g.20gb,1g.5gb:3
       nomad-gpu mig plan --node-pool inference --gpu all --layout 1g.10gb:max
     """
-    for each in show_previews(context, _command(**layout), targets, show_plan, as_json):
+    for each in show_previews(call, _command(**layout), show_plan):
         if each.nomad_problem or any(change.in_the_way for change in each.layouts):
             raise SystemExit(1)
 
@@ -104,12 +100,8 @@ def plan(context: Context, /, targets: Targets, as_json: bool, **layout: Any) ->
 @mig.command()
 @_layout_options
 @drain_options
-@rollout_options
-@json_option
-@pass_context
-def apply(
-    context: Context, /, flags: DrainFlags, options: RolloutOptions, as_json: bool, **layout: Any
-) -> None:
+@acting_options
+def apply(call: Invocation, flags: DrainFlags, **layout: Any) -> None:
     """Re-partition, moving only the allocations on instances that go.
 
     If this is interrupted, running it again finishes the job.
@@ -123,27 +115,24 @@ def apply(
     try:
         command = replace(_command(**layout), deadline=flags.deadline, force=flags.force)
     except ConfigError as error:
-        if as_json:
+        if call.as_json:
             here = OutcomeReport(False, str(error), gpus=[])
-            print_json(rollout_report([], str(error)) if options.targets else here)
+            print_json(rollout_report([], str(error)) if call.targets else here)
         raise
-    act(context, command, options, as_json, flags.yes)
+    act(call, command, flags.yes)
 
 
 @mig.command()
 @_gpu_option
-@target_options
-@json_option
-@pass_context
-def profiles(context: Context, gpus: tuple[str, ...], targets: Targets, as_json: bool) -> None:
+@preview_options
+def profiles(call: Invocation, gpus: tuple[str, ...]) -> None:
     """List each GPU's profiles: how many fit, and how many more beside its present instances.
 
     \b
     Example:
       nomad-gpu mig profiles --gpu 0
     """
-    command = Command(Action.PROFILES, gpus or (ALL,))
-    show_previews(context, command, targets, _show_profiles, as_json)
+    show_previews(call, Command(Action.PROFILES, gpus or (ALL,)), _show_profiles)
 
 
 def _show_profiles(found: Preview) -> None:
@@ -161,21 +150,17 @@ def _show_profiles(found: Preview) -> None:
 @mig.command()
 @_gpu_option
 @click.option("--name", default="current", show_default=True, help="The config's name in the file.")
-@target_options
-@json_option
-@pass_context
-def export(
-    context: Context, gpus: tuple[str, ...], name: str, targets: Targets, as_json: bool
-) -> None:
+@preview_options
+def export(call: Invocation, gpus: tuple[str, ...], name: str) -> None:
     """Print one node's present layouts as a mig-parted file.
 
     \b
     Example:
       nomad-gpu mig export --name today > layouts.yaml
     """
-    tables = one_preview(context, Command(Action.PROFILES, gpus or (ALL,)), targets).tables
+    tables = one_preview(call, Command(Action.PROFILES, gpus or (ALL,))).tables
     document = parted.export([table.gpu for table in tables], name)
-    if as_json:
+    if call.as_json:
         print_json(document)
     else:
         click.echo(yaml.safe_dump(document, sort_keys=False, default_flow_style=None), nl=False)

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from nomad_gpu.cli.context import Context
+from nomad_gpu.cli.context import Context, json_option
 from nomad_gpu.cluster.fleet.targets import Targets
 from nomad_gpu.cluster.remote.commands import LONGEST_DEADLINE, LONGEST_REASON
 from nomad_gpu.core.selection import ALL
@@ -65,10 +65,12 @@ class DrainFlags:
 
 
 @dataclass(frozen=True)
-class RolloutOptions:
-    """Which nodes a command is for, and how it is rolled out. With no targets, it runs here."""
+class Invocation:
+    """Where a command is to run, and how to answer. With no targets, it runs on this machine."""
 
+    context: Context
     targets: Targets
+    as_json: bool
     max_parallel: int
     skip_unavailable: bool
 
@@ -84,16 +86,18 @@ def _names(arguments: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
-def _rollout_options(
+def _invocation(
     node: tuple[str, ...],
     node_pool: tuple[str, ...],
-    max_parallel: int | None,
-    skip_unavailable: bool,
-) -> RolloutOptions:
+    as_json: bool,
+    max_parallel: int | None = None,
+    skip_unavailable: bool = False,
+) -> Invocation:
     targets = _targets(node, node_pool)
     if not targets and (max_parallel or skip_unavailable):
         raise click.UsageError("--max-parallel and --skip-unavailable need --node or --node-pool")
-    return RolloutOptions(targets, max_parallel or 1, skip_unavailable)
+    context = click.get_current_context().obj
+    return Invocation(context, targets, as_json, max_parallel or 1, skip_unavailable)
 
 
 def _as_one(name: str, make: Callable[..., object], *options: Decorator) -> Decorator:
@@ -102,7 +106,8 @@ def _as_one(name: str, make: Callable[..., object], *options: Decorator) -> Deco
     def decorate(command: Callback) -> Callback:
         @wraps(command)
         def with_value(*arguments: object, **values: object) -> object:
-            own = {key: values.pop(key) for key in inspect.signature(make).parameters}
+            keys = values.keys() & inspect.signature(make).parameters
+            own = {key: values.pop(key) for key in keys}
             return command(*arguments, **values, **{name: make(**own)})
 
         decorated: Callback = with_value
@@ -147,9 +152,10 @@ _TARGET_OPTIONS = (
     ),
 )
 target_options = _as_one("targets", _targets, *_TARGET_OPTIONS)
-rollout_options = _as_one(
-    "options",
-    _rollout_options,
+preview_options = _as_one("call", _invocation, *_TARGET_OPTIONS, json_option)
+acting_options = _as_one(
+    "call",
+    _invocation,
     *_TARGET_OPTIONS,
     click.option(
         "--max-parallel",
@@ -162,4 +168,5 @@ rollout_options = _as_one(
         is_flag=True,
         help="Leave out nodes that are down, too old or not opted in.",
     ),
+    json_option,
 )

@@ -9,7 +9,7 @@ import click
 
 from nomad_gpu.cli.answer import agrees_to_stop
 from nomad_gpu.cli.context import Context
-from nomad_gpu.cli.options import RolloutOptions
+from nomad_gpu.cli.options import Invocation
 from nomad_gpu.cli.views.output import say, warn
 from nomad_gpu.cli.views.plan import show_moves, show_plan, warn_of_unknown
 from nomad_gpu.cluster.fleet.aiming import aimed
@@ -38,28 +38,26 @@ def plan(context: Context, command: Command, parts: Sequence[Part]) -> None:
     """Gives each part its node's plan, or the reason why it has none."""
     exchange = _exchange(context, command, secrets.token_hex(8))
     with closing(exchange), redirect_stdout(sys.stderr):
-        Rollout(exchange, parts, _RolloutProgress(command, parts, yes=False).hooks).plan()
+        Rollout(exchange, parts, _hooks(command, parts, yes=False)).plan()
 
 
-def roll_out(
-    context: Context, command: Command, options: RolloutOptions, yes: bool, parts: list[Part]
-) -> None:
+def roll_out(call: Invocation, command: Command, yes: bool, parts: list[Part]) -> None:
     """Plans, asks and runs. `parts` is filled in, and says how far it got if this raises."""
-    parts += parts_for(context.operator, options.targets)
-    _name_unavailable(parts, options.skip_unavailable)
-    record = RolloutRecord(Variables(context.operator), command, options.targets, len(parts))
-    with closing(_exchange(context, command, record.id)) as exchange:
-        rollout = Rollout(exchange, parts, _RolloutProgress(command, parts, yes).hooks)
+    parts += parts_for(call.context.operator, call.targets)
+    _name_unavailable(parts, call.skip_unavailable)
+    record = RolloutRecord(Variables(call.context.operator), command, call.targets, len(parts))
+    with closing(_exchange(call.context, command, record.id)) as exchange:
+        rollout = Rollout(exchange, parts, _hooks(command, parts, yes))
         rollout.plan()
         _show_plans(command, parts)
         check_older_nodes(command, parts)
         _require_sound_plans(parts)
-        _show_pace(parts, options.max_parallel)
-        moves = [move for part in parts if part.preview for move in part.preview.moves]
+        _show_pace(parts, call.max_parallel)
+        moves = [move for part in parts for move in part.moves]
         if moves and not (yes or agrees_to_stop(moves)):
             raise click.Abort
         record.begin()
-        ending = _run(rollout, options.max_parallel, yes)
+        ending = _run(rollout, call.max_parallel, yes)
     if lines := [*ending, *_failures(parts)]:
         raise RefusedError("\n".join([*lines, _tally(parts)] if len(parts) > 1 else lines))
     if all(part.result is not NodeResult.UNAVAILABLE for part in parts):
@@ -95,15 +93,12 @@ def _run(rollout: Rollout, max_parallel: int, yes: bool) -> list[str]:
 
 
 def _name_unavailable(parts: Sequence[Part], skip: bool) -> None:
-    lines = [
-        f"{each.name}: {each.error}" for each in parts if each.result is NodeResult.UNAVAILABLE
-    ]
+    lines = [f"{p.name}: {p.error}" for p in parts if p.result is NodeResult.UNAVAILABLE]
     if len(lines) == len(parts):
         raise RefusedError("\n".join([*lines, _UNCHANGED]))
     if lines and not skip:
-        raise RefusedError(
-            "\n".join([*lines, f"{_UNCHANGED}. --skip-unavailable goes on without those"])
-        )
+        advice = f"{_UNCHANGED}. --skip-unavailable goes on without those"
+        raise RefusedError("\n".join([*lines, advice]))
     for line in lines:
         warn(f"leaving out {line}")
 
@@ -120,16 +115,14 @@ def _show_plans(command: Command, parts: Sequence[Part]) -> None:
             say(part.name, "bold underline")
             show_plan(planned)
         else:
-            moving = (
-                f", which moves {plural(len(planned.moves), 'allocation')}" if planned.moves else ""
-            )
+            moving = f", which moves {plural(len(part.moves), 'allocation')}" if part.moves else ""
             say(f"{part.name}: {command.action.value} {names_of(planned.gpus)}{moving}", "bold")
             show_moves(planned.moves)
             warn_of_unknown(planned)
 
 
 def _show_pace(parts: Sequence[Part], max_parallel: int) -> None:
-    if (to_do := sum(part.result is NodeResult.NOT_STARTED for part in parts)) > 1:
+    if (to_do := sum(part.is_to_do for part in parts)) > 1:
         say(f"That is {to_do} nodes, {min(max_parallel, to_do)} at a time, until one fails.")
     if max_parallel > 1 and may_compete(parts):
         warn(
@@ -146,11 +139,7 @@ def check_older_nodes(command: Command, parts: Sequence[Part]) -> None:
     if command.action not in (Action.DRAIN, Action.RESET, Action.APPLY):
         return
     for part in parts:
-        if (
-            part.result is not NodeResult.NOT_STARTED
-            or not part.preview
-            or part.preview.spares_work
-        ):
+        if not (part.is_to_do and part.preview) or part.preview.spares_work:
             continue
         if not command.force and command.deadline is None:
             part.result = NodeResult.FAILED
@@ -158,7 +147,7 @@ def check_older_nodes(command: Command, parts: Sequence[Part]) -> None:
                 "its plugin is an older one, which would stop batch jobs and services that have "
                 "nowhere to go; upgrade it, or give --deadline to allow that"
             )
-        elif part.preview.moves:
+        elif part.moves:
             when = f"within {span(command.deadline)}" if command.deadline else "at once"
             warn(
                 f"{part.name} stops all of those {when}. Its plugin is an older one, and does not "
@@ -169,7 +158,7 @@ def check_older_nodes(command: Command, parts: Sequence[Part]) -> None:
 def _require_sound_plans(parts: Sequence[Part]) -> None:
     nothing_matches = not any(part.preview for part in parts)
     for part in parts:
-        if part.result is NodeResult.NOT_STARTED and part.preview and part.preview.obstacle:
+        if part.is_to_do and part.preview and part.preview.obstacle:
             part.result, part.error = NodeResult.FAILED, part.preview.obstacle
         elif part.result is NodeResult.NO_MATCH and nothing_matches:
             part.result = NodeResult.FAILED
@@ -190,28 +179,22 @@ def _tally(parts: Sequence[Part]) -> str:
     return f"Of {plural(len(parts), 'node')}: {tally}."
 
 
-class _RolloutProgress:
-    """Prints what the nodes say. With several, each line begins with its node."""
+def _hooks(command: Command, parts: Sequence[Part], yes: bool) -> RolloutHooks:
+    """The hooks that print what the nodes say. With several, each line begins with its node."""
 
-    def __init__(self, command: Command, parts: Sequence[Part], yes: bool) -> None:
-        self._reason = command.reason
-        self._parts, self._is_one, self._yes = parts, len(parts) == 1, yes
-        self.hooks = RolloutHooks(self._on_line, self._on_end, self._confirm)
+    def on_line(part: Part, line: Line) -> None:
+        text = aimed(line.text, part.node, [command.reason, *line.quoted])
+        (warn if line.is_warning else say)(f"{part.name}: {text}" if len(parts) > 1 else text)
 
-    def _on_line(self, part: Part, line: Line) -> None:
-        text = aimed(line.text, part.node, [self._reason, *line.quoted])
-        (warn if line.is_warning else say)(text if self._is_one else f"{part.name}: {text}")
+    def on_end(part: Part) -> None:
+        if len(parts) > 1:
+            left, color = sum(each.is_to_do for each in parts), "red" if part.error else "green"
+            say(f"{part.name}: {part.result.value}, with {left} to go", color)
 
-    def _on_end(self, part: Part) -> None:
-        if not self._is_one:
-            left = sum(each.result is NodeResult.NOT_STARTED for each in self._parts)
-            say(
-                f"{part.name}: {part.result.value}, with {left} to go",
-                "red" if part.error else "green",
-            )
-
-    def _confirm(self, part: Part, moves: Sequence[Move]) -> None:
+    def confirm(part: Part, moves: Sequence[Move]) -> None:
         say(f"{part.name}: this has changed since the plan:", "bold")
         show_moves(moves)
-        if not (self._yes or agrees_to_stop(moves)):
+        if not (yes or agrees_to_stop(moves)):
             raise RefusedError("you declined to stop those")
+
+    return RolloutHooks(on_line, on_end, confirm)
