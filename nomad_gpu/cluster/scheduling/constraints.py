@@ -10,6 +10,7 @@ from typing import Any
 from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.job import Constraint
 from nomad_gpu.cluster.node import Node
+from nomad_gpu.cluster.scheduling.versions import version_meets
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
 from nomad_gpu.core.topology.sets import PLACE_ATTRIBUTES
 
@@ -43,7 +44,6 @@ COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
 }
 _LONGEST_MATCH = 0.05  # seconds
-_VERSION = r"v?([0-9]{1,30}(?:\.[0-9]{1,30})*)(?:[-+][\w.+-]+)?"
 
 
 @lru_cache(maxsize=256)
@@ -70,7 +70,8 @@ def magnitude(attribute: Attribute) -> tuple[str, Any]:
     if isinstance(attribute.value, bool | str):
         return type(attribute.value).__name__, attribute.value
     dimension, factor = UNITS.get(attribute.unit, ("number", 1))
-    return dimension, Fraction(attribute.value) * factor
+    exact = attribute.value if isinstance(attribute.value, int) else Fraction(attribute.value)
+    return dimension, exact * factor
 
 
 def _is_met(name: str, left: Attribute | None, right: Attribute | None) -> bool:
@@ -93,7 +94,7 @@ def _is_met(name: str, left: Attribute | None, right: Attribute | None) -> bool:
 
 def _is_met_by_text(name: str, left: str, right: str) -> bool:
     if name in ("version", "semver"):
-        return all(_is_met_by_version(left, each, name) for each in right.split(","))
+        return all(version_meets(left, each, name == "semver") for each in right.split(","))
     if name == "regexp":
         return _has_match(right, left)
     have, wanted = _items(left), _items(right)
@@ -109,26 +110,13 @@ def _items(text: str) -> frozenset[str]:
 
 @lru_cache(maxsize=4096)
 def _has_match(pattern: str, text: str) -> bool:
-    """A pattern that Nomad matches at once can take hours here, so one that is slow fails."""
+    """Whether a pattern matches. A slow one fails, as it can take hours here but not in Nomad."""
     import regex  # late, since few plugins ever need it
 
     try:
         return bool(regex.search(pattern, text, timeout=_LONGEST_MATCH))
     except (regex.error, TimeoutError, RecursionError, OverflowError):
         return False
-
-
-def _is_met_by_version(version: str, rule: str, dialect: str) -> bool:
-    have = re.fullmatch(_VERSION, version)
-    wanted = re.fullmatch(rf"\s*(=|!=|>=?|<=?|~>)?\s*{_VERSION}\s*", rule)
-    if not have or not wanted:
-        return False
-    first, second = ([int(part) for part in each.split(".")] for each in (have[1], wanted[2]))
-    fixed = len(second) - 1
-    first, second = (each + [0] * (8 - len(each)) for each in (first, second))
-    if wanted[1] == "~>":
-        return dialect == "version" and first >= second and first[:fixed] == second[:fixed]
-    return COMPARISONS[wanted[1] or "="](first, second)
 
 
 def group_meets(group: DeviceGroup, rule: Constraint) -> bool:
