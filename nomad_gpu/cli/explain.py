@@ -4,24 +4,25 @@ import json
 import os
 import re
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import click
+import msgspec
 
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.job_variables import joined_variables
 from nomad_gpu.cli.views.history import with_sender
 from nomad_gpu.cli.views.output import print_json, say, say_wrapped, warn
 from nomad_gpu.cluster.explain.finding import Finding
-from nomad_gpu.cluster.explain.verdicts import GroupVerdict, RequestVerdict
-from nomad_gpu.core.on_demand.messages import Note, State
+from nomad_gpu.cluster.explain.report import Explanation, GroupVerdict
+from nomad_gpu.core.allocations import with_namespace
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.job_spec import Spec, as_nomad_reads
-from nomad_gpu.text import is_unicode, plural, timestamp
+from nomad_gpu.text import is_unicode, plural
 from nomad_gpu.user_files import read_text
-from nomad_gpu.workflows.cluster.explain import Explanation, explain_job
+from nomad_gpu.workflows.cluster.explain import explain_job
 
 _LARGEST_FILE = 1 << 20
 _MOST_FITS = 8
@@ -96,9 +97,9 @@ def explain(
         spec = jobs.fetch(http, job, namespace)
     result = explain_job(http, spec, registered=not is_file)
     ignored = [f"{key} has no effect, as Nomad knows no such key there" for key in ignored_keys]
-    result = replace(result, notes=[*ignored, *result.notes])
+    result = replace(result, warnings=[*ignored, *result.warnings])
     if as_json:
-        print_json(_as_json(result))
+        print_json(msgspec.to_builtins(result))
     else:
         _show(result)
     if not result.placeable:
@@ -119,58 +120,45 @@ def _show(result: Explanation) -> None:
     if result.stops:
         say("Allocations that were stopped, for Nomad to replace:", "bold")
         for stop in result.stops:
-            say_wrapped(f"{stop.allocation} on {stop.node}, at {timestamp(stop.time)}", 2, 4)
+            name = f"{with_namespace(result.namespace, stop.name)} ({stop.allocation[:8]})"
+            say_wrapped(f"{name} on {stop.node}, at {stop.time}", 2, 4)
             say_wrapped(with_sender(stop.reason, stop.evidence or {}), 4, style="yellow")
         say()
     for group in result.groups:
-        if group.asks or group.findings or group.warnings or group.name in result.failures:
-            _show_group(group, result.failures.get(group.name, []), result.saw_nodes)
-            if plan := result.on_demand.get(group.name):
-                style = "green" if plan.served else "yellow"
-                label = "On demand, if it were to wait" if result.is_forecast else "On demand"
-                say_wrapped(f"{label}: {plan}.", 2, 2, style)
-            say()
-    for note in result.notes:
-        warn(note)
-    if not any(group.asks for group in result.groups):
+        if group.devices or group.problems or group.warnings or group.scheduler:
+            _show_group(group)
+    for warning in result.warnings:
+        warn(warning)
+    if not any(group.devices for group in result.groups):
         say("The job asks for no NVIDIA device.")
-    if not result.has_verdict:
-        say(f'Whether job "{result.job.id}" can be placed is not known.', "bold yellow")
-    elif not result.placeable:
-        is_coming = any(plan.state is State.KEEPING_ROOM for plan in result.on_demand.values())
-        when = " yet" if is_coming else ""
-        say(f'Job "{result.job.id}" cannot be placed{when}.', "bold red")
-    elif not any(group.needed for group in result.groups):
-        say(f'Job "{result.job.id}" has nothing left to place.', "bold green")
-    else:
-        how = "" if result.saw_nodes and result.devices_fit else f", {result.despite}"
-        say(f'Job "{result.job.id}" can be placed{how}.', "bold green")
+    say(result.summary, "bold green" if result.placeable else "bold red")
 
 
-def _show_group(group: GroupVerdict, failures: list[str], saw_nodes: bool) -> None:
-    say(f'Group "{group.name}": {plural(group.needed, "allocation")} to place', "bold")
-    for verdict in group.asks:
-        _show_ask(verdict)
-    for finding in group.findings:
+def _show_group(group: GroupVerdict) -> None:
+    say(f'Group "{group.name}": {plural(group.to_place, "allocation")} to place', "bold")
+    for block in group.devices:
+        say(f'  Task "{block.task}": device "{block.name}", count = {block.count}')
+        for fit in block.fits[:_MOST_FITS]:
+            name = fit.group.split("/", 2)[2]
+            say_wrapped(f"Fits {name} on {fit.node}: {fit.free} of {fit.total} free", 4, 2, "green")
+        if len(block.fits) > _MOST_FITS:
+            say(f"    and {plural(len(block.fits) - _MOST_FITS, 'more group')}", "green")
+        for finding in block.problems:
+            _show_finding(finding, 4, "red")
+    for finding in group.problems:
         _show_finding(finding, 2, "red")
-    if failures and group.room == group.needed:
+    if group.scheduler and group.room_for in (None, group.to_place):
         problem = "Nomad's scheduler says, of the nodes:"
-        if saw_nodes and group.asks and not any("devices" in reason for reason in failures):
+        if group.devices and group.room_for and "devices" not in " ".join(group.scheduler):
             problem = f"Devices are not what it lacks. {problem}"
-        _show_finding(Finding(problem, details=tuple(failures)), 2, "red")
-    for task, finding in group.warnings:
-        _show_finding(finding, 2, "yellow", f'Warning for task "{task}": ' if task else "Warning: ")
-
-
-def _show_ask(verdict: RequestVerdict) -> None:
-    say(f'  Task "{verdict.task}": device "{verdict.ask.name}", count = {verdict.ask.count}')
-    for fit in verdict.fits[:_MOST_FITS]:
-        name = fit.group.split("/", 2)[2]
-        say_wrapped(f"Fits {name} on {fit.node}: {fit.free} of {fit.total} free", 4, 2, "green")
-    if len(verdict.fits) > _MOST_FITS:
-        say(f"    and {plural(len(verdict.fits) - _MOST_FITS, 'more group')}", "green")
-    for finding in verdict.findings:
-        _show_finding(finding, 4, "red")
+        _show_finding(Finding(problem, details=tuple(group.scheduler)), 2, "red")
+    for each in group.warnings:
+        prefix = f'Warning for task "{each.task}": ' if each.task else "Warning: "
+        _show_finding(each, 2, "yellow", prefix)
+    if plan := group.on_demand:
+        label = "On demand, if it were to wait" if plan.is_forecast else "On demand"
+        say_wrapped(f"{label}: {plan.status}.", 2, 2, "green" if plan.serves_all else "yellow")
+    say()
 
 
 def _show_finding(finding: Finding, indent: int, style: str, prefix: str = "") -> None:
@@ -181,61 +169,3 @@ def _show_finding(finding: Finding, indent: int, style: str, prefix: str = "") -
         say_wrapped(f"Fix: {finding.fix}", indent + 2, 5)
     if finding.changes:
         say_wrapped(f"But: {finding.changes}", indent + 2, 5, "yellow")
-
-
-def _finding_as_json(finding: Finding) -> dict[str, object]:
-    return {
-        "problem": finding.problem,
-        "fix": finding.fix,
-        "changes": finding.changes,
-        "details": finding.details,
-    }
-
-
-def _plan_as_json(plan: Note | None) -> dict[str, object] | None:
-    return None if plan is None else {"state": plan.state.value, "status": str(plan)}
-
-
-def _as_json(result: Explanation) -> object:
-    return {
-        "job": result.job.id,
-        "namespace": result.job.namespace,
-        "placeable": result.placeable,
-        "devices_fit": result.devices_fit if result.saw_nodes else None,
-        "groups": [
-            {
-                "name": group.name,
-                "to_place": group.needed,
-                "room_for": group.room if result.saw_nodes else None,
-                "devices": [
-                    {
-                        "task": each.task,
-                        "name": each.ask.name,
-                        "count": each.ask.count,
-                        "fits": list(map(asdict, each.fits)),
-                        "problems": list(map(_finding_as_json, each.findings)),
-                    }
-                    for each in group.asks
-                ],
-                "problems": list(map(_finding_as_json, group.findings)),
-                "on_demand": _plan_as_json(result.on_demand.get(group.name)),
-                "scheduler": result.failures.get(group.name, []),
-                "warnings": [
-                    {"task": task, **_finding_as_json(each)} for task, each in group.warnings
-                ],
-            }
-            for group in result.groups
-        ],
-        "stops": [
-            {
-                "allocation": stop.allocation.id,
-                "name": stop.allocation.name,
-                "node": stop.node,
-                "time": timestamp(stop.time),
-                "reason": stop.reason,
-                "evidence": stop.evidence,
-            }
-            for stop in result.stops
-        ],
-        "warnings": result.notes,
-    }

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -101,8 +101,8 @@ def _list_if_allowed(http: NomadHttp, path: str, **query: object) -> list[Spec]:
         return []
 
 
-def refusal_in(http: NomadHttp, namespace: str, error: NomadError) -> NomadGpuError:
-    """What to say of a token that may not read jobs in a namespace."""
+def _refusal_in(http: NomadHttp, namespace: str, error: NomadError) -> NomadGpuError:
+    """The error for a token that may not read jobs in a namespace."""
     allowed = _namespaces(http)
     if not allowed or namespace in allowed:
         return error
@@ -133,7 +133,7 @@ def fetch(http: NomadHttp, job_id: str, namespace: str) -> Spec:
         with suppress(NotFoundError):
             return read_spec(http, namespace, job_id)
     except ForbiddenError as error:
-        raise refusal_in(http, namespace, error) from None
+        raise _refusal_in(http, namespace, error) from None
     known = {(j["Namespace"], j["ID"]) for j in _list_if_allowed(http, "/v1/jobs", namespace="*")}
     cause = f'"{job_id[:100]}" is no file, and no job in namespace {namespace}'
     if elsewhere := sorted(space for space, other in known if other == job_id):
@@ -142,31 +142,25 @@ def fetch(http: NomadHttp, job_id: str, namespace: str) -> Spec:
     raise RefusedError(cause + did_you_mean(job_id, neighbours))
 
 
-@dataclass(frozen=True)
-class Allocations:
-    """What Nomad has of one job's allocations."""
+def allocations(http: NomadHttp, job: ours.Job) -> tuple[Counter[str], list[Allocation]]:
+    """How many of each group's allocations need no placing, and those that were moved.
 
-    placed: Counter[str]  # how many of each group need no placing
-    moved: list[Allocation]  # without their devices
-
-
-def allocations(http: NomadHttp, job: ours.Job) -> Allocations:
+    It is the first request about a job, and so the one that meets a wrong namespace or region.
+    """
     path = f"{job_path(job.id)}/allocations"
-    answers = http.get(path, list[AllocationAnswer], namespace=job.namespace)
-    found = [each.translated() for each in answers]
-    return Allocations(_placed(job, answers), [each for each in found if each.moved])
-
-
-def _placed(job: ours.Job, answers: list[AllocationAnswer]) -> Counter[str]:
-    settled = list(ALIVE_STATUSES)
-    if job.kind.endswith("batch"):
-        settled.append("complete")
-    names = {
-        (each.TaskGroup, each.Name)
-        for each in answers
-        if each.DesiredStatus == "run" and each.ClientStatus in settled
-    }
-    return Counter(group for group, _ in names)
+    try:
+        answers = http.get(path, list[AllocationAnswer], namespace=job.namespace)
+    except ForbiddenError as error:
+        raise _refusal_in(http, job.namespace, error) from None
+    except NomadError as error:
+        if job.region and error.status:
+            raise error.within(f'in region "{job.region}"') from None
+        raise
+    settled = [*ALIVE_STATUSES, "complete"] if job.kind.endswith("batch") else ALIVE_STATUSES
+    wanted = (each for each in answers if each.DesiredStatus == "run")
+    names = {(each.TaskGroup, each.Name) for each in wanted if each.ClientStatus in settled}
+    found = (each.translated() for each in answers)
+    return Counter(group for group, _ in names), [each for each in found if each.moved]
 
 
 def grants_of(http: NomadHttp, allocation: Allocation) -> list[Grant]:
@@ -181,26 +175,48 @@ class SchedulerPlan:
     """What the scheduler would do with a job. Its failures and counts are by group."""
 
     failures: dict[str, list[str]]
-    placements: Counter[str] = field(default_factory=Counter)  # those that would succeed
+    placements: Counter[str] = field(default_factory=Counter)  # by how many each would grow
     canaries: Counter[str] = field(default_factory=Counter)
     preempts: bool = False
+    in_steps: Collection[str] = ()  # the groups of whose rolling update it has only the first step
 
 
-def plan(http: NomadHttp, spec: Spec) -> SchedulerPlan:
-    """What the scheduler would do now. It is a dry run."""
+def plan(http: NomadHttp, spec: Spec) -> SchedulerPlan | None:
+    """What the scheduler would do now, in a dry run. None if the token may not ask."""
     body = {"Job": spec | {"Stop": False}, "Diff": True}
-    answer = http.write(f"{job_path(spec['ID'])}/plan", body, namespace=spec["Namespace"])
+    try:
+        answer = http.write(f"{job_path(spec['ID'])}/plan", body, namespace=spec["Namespace"])
+    except ForbiddenError:
+        return None
+    except NomadError as error:
+        if error.status is None:
+            raise
+        raise RefusedError(f"Nomad refuses the job: {error.answer}") from None
     notes, failed = answer.get("Annotations") or {}, answer.get("FailedTGAllocs") or {}
     updates = (notes.get("DesiredTGUpdates") or {}).items()
     wanted = Counter({group: each.get("Place", 0) for group, each in updates})
     short = Counter({group: 1 + each.get("CoalescedFailures", 0) for group, each in failed.items()})
     canaries = Counter({group: each["Canary"] for group, each in updates if each.get("Canary")})
-    return SchedulerPlan(
-        _failures(answer), wanted - short, canaries, bool(notes.get("PreemptedAllocs"))
-    )
+    in_steps = {g for g, each in updates if each.get("DestructiveUpdate") and each.get("Ignore")}
+    preempts = bool(notes.get("PreemptedAllocs"))
+    return SchedulerPlan(_failures(answer), wanted - short, canaries, preempts, in_steps)
 
 
-def recorded_failures(http: NomadHttp, job: ours.Job) -> dict[str, list[str]]:
+def recorded_plan(
+    http: NomadHttp, job: ours.Job, placed: Counter[str], is_live: bool
+) -> SchedulerPlan:
+    """What stands in for the plan of a job that may not be planned.
+
+    Unless it `is_live`, it is taken for an update that replaces all that is `placed`.
+    """
+    failures = _recorded_failures(http, job) if is_live else {}
+    updated = [g for g in job.groups if placed[g.name] and (g.name in failures or not is_live)]
+    canaries = Counter({group.name: group.canaries for group in updated if group.canaries})
+    leaving = {} if is_live else {group: -count for group, count in placed.items()}
+    return SchedulerPlan(failures, Counter(leaving), canaries)
+
+
+def _recorded_failures(http: NomadHttp, job: ours.Job) -> dict[str, list[str]]:
     """Why the scheduler last left each group short, if the job is still waiting."""
     found = http.get(f"{job_path(job.id)}/evaluations", list[Spec], namespace=job.namespace)
     waiting = {each["ID"] for each in found if each["Status"] == "blocked"}

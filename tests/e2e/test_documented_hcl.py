@@ -64,13 +64,13 @@ def test_explain_finds_nothing_wrong_with_any_example(cluster):
     cluster.node("h100", settings=roomy, **on_demand, **delivery)
     planner(cluster)
     drivers = frozenset(["docker", "podman", "exec", "raw_exec"])
-    hosts = [replace(host, drivers=drivers) for host in read_gpu_nodes(cluster.api)]
+    nodes = [replace(each, drivers=drivers) for each in read_gpu_nodes(cluster.api)]
 
     for path in sorted(REPOSITORY.glob("example-jobs/*.nomad.hcl")):
         spec = json.loads(cluster.cli("job", "run", "-output", str(path)))["Job"]
         job = translated(spec | {"Namespace": "default"})
-        (group,) = verdicts.explain(job, hosts, {job.groups[0].name: 1})
-        warnings = [finding.problem for _, finding in group.warnings]
+        (group,) = verdicts.explain(job, nodes, {job.groups[0].name: 1})
+        warnings = [finding.problem for finding in group.warnings]
         assert [each for each in warnings if "NVLink set" not in each] == [], path.name
 
         # These nodes have one driver, and little disk.

@@ -3,15 +3,19 @@
 These tests share their nodes, so none may submit a job or change a node.
 """
 
+import itertools
 import json
 import random
 
 import pytest
 from support.cluster import A100, device, job, only, rule
-from support.explaining import explain, start_fleet
+from support.explaining import VERSIONS, explain, start_fleet
 from support.manual import PAGE_WIDTH, assert_shown
+from support.on_demand import on_node
 from support.processes import REPOSITORY, nomad_gpu
 
+from nomad_gpu.cluster.job import Constraint
+from nomad_gpu.cluster.scheduling.constraints import attributes_meet
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.workflows.cluster.explain import explain_job
 
@@ -37,63 +41,135 @@ def fleet(cluster):
     return cluster.clients
 
 
-def test_each_common_mistake_gets_its_cause_and_fix(cluster, fleet):
-    first, _ = fleet
-    geforce = first.gpus.uuid(3)
-    bus = cluster.instances(first)[first.gpus.mig_uuids(2)[0]]["Locality"]["PciBusID"].rstrip("\0")
-    for wants, said in [
-        (device(rule("memory", ">=", "16384")), 'Use ${device.attr.memory} >= "16384 MiB"'),
-        (device(rule("memory", ">=", "16gb")), '>= "16 GB"'),
-        (device(rule("memory", ">", "80 GiB")), '>= "40960 MiB" But: That is less than the job'),
-        (device(name="nvidia/gpus"), 'Use device "nvidia/gpu"'),
-        (device(rule("model", "=", "3090")), '= "NVIDIA GeForce RTX 3090 Ti"'),
-        (device(rule("model", "regexp", "3090")), 'regexp ".*3090"'),
-        (device(rule("model", "set_contains", "RTX")), '= "NVIDIA GeForce RTX 3090 Ti"'),
-        (device(rule("vram", ">=", "16 GiB")), "no such attribute. Fix: Use ${device.attr.memory}"),
-        (device(rule("tensor_cores", "=", "true")), "No group has that attribute"),
-        (device(rule("driver_version", ">=", "550")), 'version ">= 550"'),
-        (device(only(geforce[4:])), f'prefix. Fix: Use ${{device.ids}} set_contains "{geforce}"'),
-        (device(name="nvidia/gpu/NVIDIA L4"), 'Use device "nvidia/gpu-shared" with the constraint'),
-        (device(rule("mig", "=", "true"), name="nvidia/gpu-shared"), 'Use device "nvidia/gpu"'),
-        (device(rule("mig_profile", "=", "1g.5gb")), f"mig apply --gpu {bus} --layout 1g.5gb:max"),
-        (device(rule("mig_profile", "=", "1g.18gb")), "Ask for one of 3g.20gb"),
-        (device(only("3")), "Ids are UUIDs, not indexes"),
-        (device(name="cuda/gpu"), 'Use device "nvidia/gpu"'),
-        (device(name="nvidia/gpu/L40S"), "count = 5 is for all its memory"),
-        (device(name="nvidia/gpu-memory", count=16384), "not of MiB. Fix: Use count = 2."),
-        (device(rule("memory", ">=", "16 GiB"), name="nvidia/gpu-memory"), "with count = 2."),
-        (device(count=3), "Unlike devices are not combined"),
-        (device(name="nvidia/gpu-memory", count=6), "5 units of 8192 MiB. Fix: Use count = 5"),
-        (device(name="nvidia/gpu-memory", count=4), "held by sharer.main[0]"),
-        (device(name=f"nvidia/gpu/{A100}"), f"{first.gpus.uuid(0)} held by holder.main[0]"),
-        (device(name=f"nvidia/gpu/{A100}"), f"{first.gpus.uuid(1)} cordoned: loud fan"),
-        (device(rule("mig", "=", "true"), rule("power", ">", "400 W")), "No group meets them all"),
-        (device(rule("mig", "=", "true"), rule("memory", ">", "20 GiB")), "--layout 7g.40gb:max"),
-        (device(rule("model", "=", "NVIDIA L4"), name="gpu"), 'is offered as "gpu-shared"'),
-        (device(name="gpu/l40s", count=2), "so none can get 2 devices"),
-    ]:
-        assert said in explain(cluster, spec=job("new", wants))
+COMMON_MISTAKES = [
+    (device(rule("memory", ">=", "16384")), 'Use ${device.attr.memory} >= "16384 MiB"'),
+    (device(rule("memory", ">=", "16gb")), '>= "16 GB"'),
+    (device(rule("memory", ">", "80 GiB")), '>= "40960 MiB" But: That is less than the job'),
+    (device(name="nvidia/gpus"), 'Use device "nvidia/gpu"'),
+    (device(rule("model", "=", "3090")), '= "NVIDIA GeForce RTX 3090 Ti"'),
+    (device(rule("model", "regexp", "3090")), 'regexp ".*3090"'),
+    (device(rule("model", "set_contains", "RTX")), '= "NVIDIA GeForce RTX 3090 Ti"'),
+    (device(rule("vram", ">=", "16 GiB")), "no such attribute. Fix: Use ${device.attr.memory}"),
+    (device(rule("tensor_cores", "=", "true")), "No group has that attribute"),
+    (device(rule("driver_version", ">=", "550")), 'version ">= 550"'),
+    (device(name="nvidia/gpu/NVIDIA L4"), 'Use device "nvidia/gpu-shared" with the constraint'),
+    (device(rule("mig", "=", "true"), name="nvidia/gpu-shared"), 'Use device "nvidia/gpu"'),
+    (device(rule("mig_profile", "=", "1g.18gb")), "Ask for one of 3g.20gb"),
+    (device(only("3")), "Ids are UUIDs, not indexes"),
+    (device(name="cuda/gpu"), 'Use device "nvidia/gpu"'),
+    (device(name="nvidia/gpu/L40S"), "count = 5 is for all its memory"),
+    (device(name="nvidia/gpu-memory", count=16384), "not of MiB. Fix: Use count = 2."),
+    (device(rule("memory", ">=", "16 GiB"), name="nvidia/gpu-memory"), "with count = 2."),
+    (device(count=3), "Unlike devices are not combined"),
+    (device(name="nvidia/gpu-memory", count=6), "5 units of 8192 MiB. Fix: Use count = 5"),
+    (device(name="nvidia/gpu-memory", count=4), "held by sharer.main[0]"),
+    (device(rule("mig", "=", "true"), rule("power", ">", "400 W")), "No group meets them all"),
+    (device(rule("mig", "=", "true"), rule("memory", ">", "20 GiB")), "--layout 7g.40gb:max"),
+    (device(rule("model", "=", "NVIDIA L4"), name="gpu"), 'is offered as "gpu-shared"'),
+    (device(name="gpu/l40s", count=2), "so none can get 2 devices"),
+]
 
+
+@pytest.mark.parametrize(
+    ("wants", "said"), COMMON_MISTAKES, ids=[said[:40] for _, said in COMMON_MISTAKES]
+)
+def test_a_common_mistake_gets_its_cause_and_fix(cluster, wants, said):
+    assert said in explain(cluster, spec=job("new", wants))
+
+
+def test_an_id_must_be_whole_and_goes_with_its_node_s_name(cluster, fleet):
+    geforce = fleet[0].gpus.uuid(3)
+    said = explain(cluster, spec=job("new", device(only(geforce[4:]))))
+    assert f'prefix. Fix: Use ${{device.ids}} set_contains "{geforce}"' in said
+    advice = 'the constraint ${node.unique.name} = "gpu-node-1"'
+    assert advice in said
+    pinned = job("new", device(only(geforce)))
+    assert advice in explain(cluster, spec=pinned, status=0)
+    assert "Warning" not in explain(
+        cluster, spec=pinned | {"Constraints": on_node(fleet[0])}, status=0
+    )
+
+
+def test_an_absent_profile_gets_a_layout_that_the_node_accepts(cluster, fleet):
+    first, _ = fleet
+    bus = cluster.instances(first)[first.gpus.mig_uuids(2)[0]]["Locality"]["PciBusID"].rstrip("\0")
+    said = explain(cluster, spec=job("new", device(rule("mig_profile", "=", "1g.5gb"))))
+    assert f"mig apply --gpu {bus} --layout 1g.5gb:max" in said
+    planned = cluster.command(first, "mig", "plan", "--gpu", bus, "--layout", "1g.5gb:max")
+    assert "3g.20gb:2 -> 1g.5gb:7" in planned.stdout
+
+
+def test_holders_and_cordons_are_named(cluster, fleet):
+    said = explain(cluster, spec=job("new", device(name=f"nvidia/gpu/{A100}")))
+    assert f"{fleet[0].gpus.uuid(0)} held by holder.main[0]" in said
+    assert f"{fleet[0].gpus.uuid(1)} cordoned: loud fan" in said
+    assert "Fix: Wait for a holder to end, or run `nomad-gpu uncordon GPU` on its node" in said
+
+
+def test_a_datacenter_or_a_count_can_be_the_cause(cluster):
     east = job("new", device(), Datacenters=["east"])
     assert 'gpu-node-1 is in datacenter "dc1"' in explain(cluster, spec=east)
     assert "for only 3 of its 4" in explain(cluster, spec=job("new", device(), count=4))
-    greedy = job("new", device())
-    greedy["TaskGroups"][0]["Tasks"][0]["Resources"]["MemoryMB"] = 10**8
-    for kind in ("service", "system"):
-        assert "memory (exhausted on 1)" in explain(cluster, spec=greedy | {"Type": kind})
     explain(cluster, spec=job("new", device(), Type="system"), status=0)
 
-    picky = job("new", device(), count=2)
-    picky["TaskGroups"] += job("", device(only(geforce)), group={"Name": "picky"})["TaskGroups"]
+
+@pytest.mark.parametrize("kind", ["service", "system"])
+def test_a_lack_of_memory_is_not_a_lack_of_devices(cluster, kind):
+    greedy = job("new", device(), Type=kind)
+    resources = greedy["TaskGroups"][0]["Tasks"][0]["Resources"]
+    del resources["MemoryMB"]
+    resources["memorymb"] = 10**8
+    said = explain(cluster, spec=greedy)
+    assert "memory (exhausted on 1)" in said
+    assert "gpu-node-1 has a free device, but has too little memory left" in said
+    answer = json.loads(explain(cluster, "-", "--json", spec=greedy))
+    (group,) = answer["groups"]
+    assert (answer["devices_fit"], group["room_for"], group["lacks"]) == (True, 1, "amounts")
+
+
+def test_a_group_with_little_choice_is_placed_first(cluster, fleet):
+    picky, pinned = job("new", device(), count=2), device(only(fleet[0].gpus.uuid(3)))
+    picky["TaskGroups"] += job("", pinned, group={"Name": "picky"})["TaskGroups"]
     assert explain_job(cluster.api, picky, registered=False).devices_fit
 
-    canary = job("holder", device(only(first.gpus.uuid(0))), script="sleep 99")
+
+def test_a_canary_is_not_told_to_wait_for_its_own_job(cluster, fleet):
+    canary = job("holder", device(only(fleet[0].gpus.uuid(0))), script="sleep 99")
     canary["TaskGroups"][0]["Update"] = {"Canary": 1, "MaxParallel": 1}
-    assert "held by holder.main[0]" in explain(cluster, spec=canary)
-    assert (
-        "3g.20gb:2 -> 1g.5gb:7"
-        in cluster.command(first, "mig", "plan", "--gpu", bus, "--layout", "1g.5gb:max").stdout
+    said = explain(cluster, spec=canary)
+    assert "held by holder.main[0]" in said
+    assert "Fix: Set canary = 0" in said
+    assert "Wait" not in said
+    canary["TaskGroups"][0]["Update"]["Canary"] = 0
+    assert cluster.can_place(canary)
+
+
+def test_a_null_value_is_empty_and_an_unknown_key_is_not_judged(cluster):
+    apart = [{"Operand": "distinct_hosts", "RTarget": None}]
+    assert "With distinct_hosts" in explain(
+        cluster, spec=job("new", device(), 2, Constraints=apart)
     )
+    said = explain(cluster, spec=job("new", device() | {"Cuont": 9}), status=0)
+    assert 'not judged, as a device block has the key "Cuont"' in said
+    assert "Devices[0].Cuont has no effect" in said
+    assert "Fits" not in said
+
+
+@pytest.mark.parametrize("operator", ["version", "semver"])
+def test_versions_with_suffixes_are_judged_as_nomad_judges_them(cluster, operator):
+    rules = [">= 5.4", ">= 1.11.0", "< 1.11.0", "= 1.11.0", "!= 1.11.0", "> 1.11.0-beta.2"]
+    rules += ["<= 1.11.0-beta", ">= 1.10.0-rc1", "1.11.0-rc1", "> 1.11.0-0, < 2.0.0-0"]
+    rules += ["~> 1.11", "~> 1.11.0-beta.1", "~> 1", ">= 1.11.0rc1"] * (operator == "version")
+    met = 0
+    for (number, version), wanted in itertools.product(enumerate(VERSIONS), rules):
+        left = f"${{meta.v{number}}}"
+        given = [{"LTarget": left, "Operand": operator, "RTarget": wanted}]
+        ours = attributes_meet({left[2:-1]: version}, Constraint(left, operator, wanted))
+        assert ours == cluster.can_place(job("new", device(), Constraints=given)), (version, wanted)
+        met += ours
+    assert met > 30
+    kernel = [{"LTarget": "${meta.v0}", "Operand": "version", "RTarget": ">= 5.4"}]
+    assert "fails the constraint" in explain(cluster, spec=job("new", device(), Constraints=kernel))
 
 
 def test_one_run_finds_two_mistakes_as_the_manual_shows(cluster, tmp_path):
@@ -272,12 +348,10 @@ def test_verdicts_and_fixes_agree_with_nomad_s_own_plan(cluster, fleet):
             continue  # Nomad refuses the job outright, as for a value that is no version
         assert result.devices_fit == cluster.can_place(spec), spec
         (group,) = result.groups
-        assert result.devices_fit or group.findings or group.asks[0].findings, spec
+        assert result.devices_fit or group.problems or group.devices[0].problems, spec
         verdicts.append(result.devices_fit)
-        if (findings := group.asks[0].findings) and (fixed := findings[-1].request):
-            last = findings[-1]
-            if not last.fix.startswith(("Use count", "Without")):  # these do not ask what is free
-                assert cluster.can_place(with_request(spec, fixed)), (spec, last)
-                followed += 1
+        if (findings := group.devices[0].problems) and (fixed := findings[-1].request):
+            assert cluster.can_place(with_request(spec, fixed)), (spec, findings[-1])
+            followed += 1
     assert min(verdicts.count(True), verdicts.count(False)) > 80
     assert followed > 40

@@ -1,10 +1,12 @@
 """Device groups as the servers would list them, and requests for them, for `explain`'s rules."""
 
 import re
+from dataclasses import replace
 
 from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.job import Constraint, DeviceRequest
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.cluster.node import Node
+from nomad_gpu.core.allocations import Allocation, Amounts, Grant
 from nomad_gpu.core.offers.inventory import Attribute
 
 A100 = "NVIDIA A100-SXM4-40GB"
@@ -59,3 +61,15 @@ def units(model, count, cards=1, unit_mib=1024, mps=False):
         more = {"model": model, "mps": mps, "uuid": uuid}
         pools.append(_pool("gpu-memory", f"{model} {uuid}", ids, unit_mib, **more))
     return pools
+
+
+def nodes_with(groups):
+    """The nodes of those groups, on each of which HOLDER has what is held."""
+    nodes = []
+    for name in dict.fromkeys(group.node for group in groups):
+        own = tuple(group for group in groups if group.node == name)
+        grants = tuple(Grant(g.type, g.name, i.id) for g in own for i in g.ids if i.holder)
+        facts = {"node.unique.id": name, "node.datacenter": "dc1", "node.pool": "default"}
+        node = Node(name, own, "", frozenset(["exec"]), facts, Amounts(1000, 1000, 1000))
+        nodes.append(node.running([replace(HOLDER, node=name, grants=grants)] if grants else []))
+    return nodes

@@ -4,13 +4,12 @@ import itertools
 import re
 
 import pytest
-from support.pools import A100, HOLDER, ask, mig, replicas, rule, units, whole
+from support.planning import demand
+from support.pools import A100, HOLDER, ask, mig, nodes_with, replicas, rule, units, whole
 
-from nomad_gpu.cluster.explain.causes import causes
 from nomad_gpu.cluster.explain.names import meant_by
 from nomad_gpu.cluster.explain.other_types import least_mib
 from nomad_gpu.cluster.explain.partitioning import known_profiles
-from nomad_gpu.cluster.explain.shortages import ways_out
 from nomad_gpu.cluster.explain.verdicts import explain
 from nomad_gpu.cluster.job import Constraint, Job, Task, TaskGroup
 from nomad_gpu.cluster.node import Node
@@ -21,8 +20,10 @@ L4, L40S, A100_80 = "NVIDIA L4", "NVIDIA L40S", "NVIDIA A100-SXM4-80GB"
 THIRDS = rule("mig_profile", "=", "3g.20gb")
 
 
-def advice(request, pools, times=1):
-    return causes(request, pools, {}, times)
+def advice(request, groups, times=1):
+    job = demand("j", request, queued=times, kind="service").job
+    (verdict,) = explain(job, nodes_with(groups), {"main": times})
+    return [*verdict.devices[0].problems, *verdict.problems]
 
 
 def commands(findings):
@@ -44,12 +45,12 @@ def commands(findings):
     ids=str,
 )
 def test_a_model_that_is_only_shared_is_named(request_):
-    pools = [whole(A100, 40960, held=True), *replicas(L4, 22528, cards=2)]
-    finding = advice(request_, pools)[-1]
+    groups = [whole(A100, 40960, held=True), *replicas(L4, 22528, cards=2)]
+    finding = advice(request_, groups)[-1]
     assert f'{L4} would suit, but is offered as "gpu-shared"' in finding.problem
     assert finding.changes
     assert finding.request.count == request_.count
-    assert {pool.model for pool in large_enough(pools, finding.request)} == {L4}
+    assert {group.model for group in large_enough(groups, finding.request)} == {L4}
 
 
 @pytest.mark.parametrize("name", ["nvidia/gpu", f"nvidia/gpu/{L40S}", "nvidia/gpu/L40S"])
@@ -97,39 +98,39 @@ def test_every_edit_keeps_the_model_the_memory_and_the_count_or_says_so():
     mixes = [mix for size in (1, 2, 4) for mix in itertools.combinations(kinds, size)]
     fleets = [list(itertools.chain(*mix)) for mix in mixes]
     edits = 0
-    for pools, kind, model, size, count in itertools.product(
+    for groups, kind, model, size, count in itertools.product(
         fleets, ("gpu", "gpu-shared"), ("", "a100", "L4", "l40s"), (0, 8, 30, 80), (1, 2, 3)
     ):
         rules = [rule("memory", ">=", f"{size} GiB")] if size else []
         request = ask(*rules, name=f"nvidia/{kind}/{model}".rstrip("/"), count=count)
         said = ""
-        for finding in advice(request, pools):
+        for finding in advice(request, groups):
             said += finding.changes
             if not finding.request:
                 continue
             edits, fixed = edits + 1, finding.request
-            for pool in large_enough(pools, fixed):
-                in_units = pool.type == "gpu-memory"
-                memory = int(pool.text("memory")) * (fixed.count if in_units else 1)
-                assert not model or meant_by(model, [pool.model]) or "rules out" in said, finding
+            for group in large_enough(groups, fixed):
+                in_units = group.type == "gpu-memory"
+                memory = int(group.text("memory")) * (fixed.count if in_units else 1)
+                assert not model or meant_by(model, [group.model]) or "rules out" in said, finding
                 assert memory >= least_mib(request) or re.search("less than|rules out", said)
                 assert (1 if in_units else fixed.count) == count or f"not {count}" in said, finding
-                assert pool.type == kind or said, finding
+                assert group.type == kind or said, finding
     assert edits > 500
 
 
 def test_a_name_that_fits_several_models_keeps_them_all_and_none_of_their_slices():
-    pools = [whole(A100, 40960), whole(A100_80, 81920), mig("3g.20gb", 19968, 2), whole(L4, 23034)]
+    groups = [whole(A100, 40960), whole(A100_80, 81920), mig("3g.20gb", 19968, 2), whole(L4, 23034)]
     for request in (ask(name="nvidia/gpu/a100"), ask(Constraint("${device.model}", "=", "A100"))):
-        (finding,) = advice(request, pools)
-        assert large_enough(pools, finding.request) == pools[:2]
+        (finding,) = advice(request, groups)
+        assert large_enough(groups, finding.request) == groups[:2]
         assert not finding.changes
 
 
 def test_a_part_of_a_name_never_takes_in_another_product():
-    pools = [whole(L4, 23034), whole(L40S, 46068)]
-    (finding,) = advice(ask(rule("model", "set_contains", "L4")), pools)
-    assert large_enough(pools, finding.request) == pools[:1]
+    groups = [whole(L4, 23034), whole(L40S, 46068)]
+    (finding,) = advice(ask(rule("model", "set_contains", "L4")), groups)
+    assert large_enough(groups, finding.request) == groups[:1]
 
     models = [L40S, L4, "NVIDIA GeForce GTX 1080 Ti", "NVIDIA H100 PCIe", "Tesla T4"]
     assert meant_by("l4", models) == [L4]
@@ -163,9 +164,9 @@ def test_a_constraint_s_fix(written, fix, changes):
 
 @pytest.mark.parametrize("bus", ["0000:07:00.0", "00000000:07:00.0"])
 def test_a_partitioned_card_is_named_by_its_bus_id(bus):
-    pools = [mig("1g.5gb", 4864, 7, bus=bus)]
-    assert commands(advice(ask(THIRDS), pools)) == [f"--gpu {bus} --layout 3g.20gb:max"]
-    assert commands(advice(ask(name=f"nvidia/gpu/{A100}"), pools)) == [f"--gpu {bus} --layout off"]
+    groups = [mig("1g.5gb", 4864, 7, bus=bus)]
+    assert commands(advice(ask(THIRDS), groups)) == [f"--gpu {bus} --layout 3g.20gb:max"]
+    assert commands(advice(ask(name=f"nvidia/gpu/{A100}"), groups)) == [f"--gpu {bus} --layout off"]
 
 
 @pytest.mark.parametrize(
@@ -185,7 +186,7 @@ def test_a_layout_is_advised_although_such_an_instance_exists(request_, present)
 
 
 def test_a_layout_is_advised_only_where_it_would_help():
-    for request, pools in [
+    for request, groups in [
         (ask(THIRDS), [whole(A100, 40960, unavailable="Xid 79")]),
         (ask(THIRDS), [mig("3g.20gb", 19968, 2, held=True)]),
         (ask(THIRDS), replicas(A100, 40000)),
@@ -195,7 +196,7 @@ def test_a_layout_is_advised_only_where_it_would_help():
         (ask(rule("mig_profile", "=", "3g.20gb+me")), [whole(A100, 40960)]),
         (ask(rule("mig_profile", "=", "3c.4g.20gb")), [whole(A100, 40960)]),
     ]:
-        findings = advice(request, pools)
+        findings = advice(request, groups)
         assert findings
         assert commands(findings) == [], request
 
@@ -212,10 +213,10 @@ def test_distinct_hosts_is_named_when_it_is_the_limit():
     apart = (Constraint("", "distinct_hosts", "true"),)
     group = TaskGroup("g", 2, (Task("t", "docker", (ask(),)),), apart, apart_from=frozenset("g"))
     facts = {"node.unique.id": "node", "node.datacenter": "dc1", "node.pool": "default"}
-    host = Node("node", (whole(L4, 23034, cards=2),), "", frozenset({"docker"}), facts)
+    node = Node("node", (whole(L4, 23034, cards=2),), "", frozenset({"docker"}), facts)
     job = Job("j", "default", "service", ("*",), "default", (group,))
-    (verdict,) = explain(job, [host], {"g": 2})
-    assert [each.problem[:19] for each in verdict.findings] == ["With distinct_hosts"]
+    (verdict,) = explain(job, [node], {"g": 2})
+    assert [each.problem[:19] for each in verdict.problems] == ["With distinct_hosts"]
 
 
 def test_the_profiles_in_advice_are_those_that_the_cards_have():
@@ -231,7 +232,8 @@ def test_the_profiles_in_advice_are_those_that_the_cards_have():
 
 
 def test_another_type_is_suggested_only_if_more_of_the_group_would_run():
-    pools = [whole("Tesla T4", 15360, cards=2), *replicas(L4, 22528, cards=2)]
-    assert ways_out(ask(), pools, 1, already=4) == []
-    (partly,) = ways_out(ask(), pools, 3, already=2)
+    groups = [whole("Tesla T4", 15360, cards=2), *replicas(L4, 22528, cards=2)]
+    four = [whole("Tesla T4", 15360, cards=4), *groups[1:]]
+    assert [each for each in advice(ask(), four, times=5) if each.request] == []
+    _, partly = advice(ask(), groups, times=5)
     assert "only 4 of the 5" in partly.changes

@@ -22,7 +22,7 @@ _BLOCK_CHANGES = "It then gets one device, or as many as count says, and waits u
 
 
 def bypasses(task: Task, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
-    """`pools` are the groups that the task's requests match."""
+    """The warnings for a task whose requests match those groups."""
     yield from _by_config(task)
     if task.requests:
         yield from _over_the_plugin(task, groups)
@@ -141,7 +141,7 @@ def _over_the_plugin(task: Task, groups: Sequence[DeviceGroup]) -> Iterator[Find
 
 
 def _own_cuda_devices(task: Task, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
-    """CUDA's indexes count the GPUs that a process can open: for raw_exec, all of the node's."""
+    """The warnings for a task's own CUDA_VISIBLE_DEVICES, which counts the GPUs it can open."""
     value = assigned_in(f"{task.env_templates}\n{scripts_of(task)}", CUDA_VARIABLE)
     if value is None and CUDA_VARIABLE in task.env:
         value = task.env[CUDA_VARIABLE]

@@ -5,101 +5,91 @@ another device type, and last a smaller request.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain import names, other_types, partitioning, repairs, sets, shortages
 from nomad_gpu.cluster.explain.finding import Finding, shortened, some, use
+from nomad_gpu.cluster.explain.trial import Suppose, Trial
 from nomad_gpu.cluster.job import DeviceRequest
-from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.scheduling.constraints import EQUALS, MEMORY_SIZE, MIG_PROFILE
-from nomad_gpu.cluster.scheduling.matching import has_name, large_enough, matching
+from nomad_gpu.cluster.scheduling.matching import has_name, large_enough, matching, why_excluded
 from nomad_gpu.core.mig.profiles import PROFILE, is_profile
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY, MIG_TYPE
 
 
-def causes(
-    request: DeviceRequest,
-    groups: Sequence[DeviceGroup],
-    excluded: Mapping[Node, str],
-    times: int = 1,
-) -> list[Finding]:
-    """Every reason why the request cannot be met now. It is needed that many `times`.
-
-    `pools` are the device groups on the nodes that the task group may use. `excluded` has the other
-    nodes, each with the reason.
-    """
+def causes(trial: Trial, request: DeviceRequest) -> list[Finding]:
+    """Every reason why a block of the trial's task group cannot be met now."""
+    groups, ask = trial.groups, trial.ask
     if request.count < 1:
         fix = "Remove the device block if the task needs no GPU, and otherwise give a count."
         return [Finding("Nomad cannot place count = 0.", fix)]
     if large_enough(groups, request):
-        return _in_use(request, groups, times)
-    one = replace(request, count=1)
-    elsewhere = {
-        node: why
-        for node, why in excluded.items()
+        return shortages.in_the_way(trial, request) + shortages.ways_out(trial, request)
+    has_none = not large_enough(groups, replace(request, count=1))
+    lines = [
+        f"{node.name} {why}"
+        for node in trial.fork().nodes
+        if node.device_groups and (why := why_excluded(node, ask.job, ask.group))
         if not groups
         or large_enough(node.device_groups, request)
-        or (not large_enough(groups, one) and other_types.suitable(request, node.device_groups))
-    }
-    if not elsewhere and not groups:
+        or (has_none and other_types.suitable(request, node.device_groups))
+    ]
+    if lines:
+        problem = "The nodes that have such devices cannot run this group:"
+        return [Finding(problem, details=shortened(lines)), *shortages.ways_out(trial, request)]
+    if not groups:
         return [Finding("No node offers an NVIDIA GPU.", "Run `nomad-gpu doctor` on a GPU node.")]
-    if not elsewhere:
-        return _mistakes(request, groups, times)
-    lines = [f"{node.name} {why}" for node, why in elsewhere.items()]
-    problem = "The nodes that have such devices cannot run this group:"
-    return [Finding(problem, details=shortened(lines)), *shortages.ways_out(request, groups, times)]
-
-
-def _in_use(request: DeviceRequest, groups: Sequence[DeviceGroup], times: int) -> list[Finding]:
-    """For a request that some group is large enough for: nothing, unless too little is free."""
-    if other_types.is_free(request, groups):
-        return []
-    problem = " ".join(["No group has enough free.", *sets.scattered(request, groups)])
-    held = shortages.occupied(request, groups, problem)
-    return [held, *shortages.ways_out(request, groups, times)]
-
-
-def _mistakes(request: DeviceRequest, groups: Sequence[DeviceGroup], times: int) -> list[Finding]:
-    findings, corrected = _corrections(request, groups, times)
+    corrections, corrected = _corrections(request, groups)
     if corrected is None:
-        return findings
-    if large_enough(groups, corrected):
-        return findings + _in_use(corrected, groups, times)
-    if large_enough(groups, replace(corrected, count=1)):
-        return [
-            *findings,
-            shortages.too_many(corrected, groups),
-            *shortages.ways_out(corrected, groups, times),
-        ]
-    if partitioning.advice(corrected, groups, times):
-        return findings + shortages.ways_out(corrected, groups, times)
-    if other := other_types.advice(corrected, groups):
-        return _in_another_type(request, findings, other, groups, times)
-    return [*findings, _absent(corrected, groups)]
+        return [_withdrawn(each) for each in corrections]
+    trial = trial.edited(request, corrected) if corrections else trial
+    ways_out = shortages.ways_out(trial, corrected)
+    if large_enough(groups, corrected) or not trial.is_hopeless:  # some may be made on demand
+        findings = shortages.in_the_way(trial, corrected) + ways_out
+    elif large_enough(groups, replace(corrected, count=1)):
+        findings = _tried(trial, corrected, shortages.too_many(corrected, groups)) + ways_out
+    elif any(way.request is None for way in ways_out):  # a new layout
+        findings = ways_out
+    elif (other := other_types.advice(corrected, groups)) is None:
+        findings = _tried(trial, corrected, _absent(corrected, groups))
+    elif other.fix and other.request is None:  # the fix is on the node, and goes with the others
+        findings = [other]
+    else:
+        return _tried(trial, corrected, _joined(request, [*corrections, other]))
+    if trial.is_hopeless and not (ways_out or any(each.request for each in findings)):
+        corrections = [_withdrawn(each) for each in corrections]
+    return corrections + findings
 
 
-def _in_another_type(
-    written: DeviceRequest,
-    earlier: Sequence[Finding],
-    other: Finding,
-    groups: Sequence[DeviceGroup],
-    times: int,
-) -> list[Finding]:
-    """The findings joined into one, since the earlier fixes lead to what is not offered."""
-    problem = " ".join(each.problem for each in (*earlier, other))
-    if not other.fix:
-        return [Finding(problem)]
-    if other.request is None:  # the fix is on the node, and the earlier ones go with it
-        return [*earlier, other]
-    changes = " ".join(each.changes for each in (*earlier, other) if each.changes)
-    merged = replace(other, problem=problem, fix=use(other.request, written), changes=changes)
-    return [merged, *_in_use(other.request, groups, times)]
+def _joined(written: DeviceRequest, findings: Sequence[Finding]) -> Finding:
+    """Findings as one, for when the earlier fixes lead to a device type that is not offered."""
+    problem, edit = " ".join(each.problem for each in findings), findings[-1].request
+    if edit is None:
+        return Finding(problem)
+    changes = " ".join(each.changes for each in findings if each.changes)
+    return Finding(problem, use(edit, written), changes=changes, request=edit)
+
+
+def _withdrawn(finding: Finding) -> Finding:
+    """A finding without its edit, if that gives something up. A plain correction always holds."""
+    return Finding(finding.problem) if finding.request and finding.changes else finding
+
+
+def _tried(trial: Trial, request: DeviceRequest, finding: Finding) -> list[Finding]:
+    """A finding, if its edit of the block lets the group run; and what is still in the way."""
+    if finding.request is None:
+        return [finding]
+    edited = trial.edited(request, finding.request)
+    if edited.is_hopeless:
+        why = edited.place_afresh(Suppose.BEST).refusal
+        return [Finding(f"{finding.problem} Even with that changed, {why}.")]
+    return [finding, *shortages.in_the_way(edited, finding.request)]
 
 
 def _corrections(
-    request: DeviceRequest, groups: Sequence[DeviceGroup], times: int
+    request: DeviceRequest, groups: Sequence[DeviceGroup]
 ) -> tuple[list[Finding], DeviceRequest | None]:
     """What is wrong with how the block is written, and the corrected block if there is one."""
     findings = []
@@ -118,12 +108,13 @@ def _corrections(
         if large_enough(groups, replace(request, count=1)):
             break
         alone = replace(request, count=1, constraints=(rule,))
-        is_met = repairs.is_met(rule, named) or partitioning.advice(alone, groups, times)
+        is_met = repairs.is_met(rule, named) or partitioning.is_makeable(alone, groups)
         if is_met and not sets.has_old_name(rule, own):
             continue
         if rule.left == MIG_PROFILE and rule.operator in EQUALS and is_profile(rule.right):
             continue  # it is well written, and only absent
         finding, better = repairs.repair(rule, named, own)
+        finding = replace(finding, problem=f"Nothing matches {rule}. {finding.problem}".strip())
         if better is None:
             return [*findings, finding], None
         rules = tuple(better if each == rule else each for each in request.constraints)
@@ -135,7 +126,7 @@ def _corrections(
 
 
 def _amount(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Finding | None:
-    """For memory units that are asked for by a constraint, or by a count of MiB: the count."""
+    """The right count for memory units that are asked for by a constraint, or by a count of MiB."""
     rules = tuple(rule for rule in request.constraints if rule.left != MEMORY_SIZE)
     unsized = replace(request, constraints=rules)
     suiting = [group for group in matching(groups, unsized) if group.text("memory")]
@@ -156,7 +147,7 @@ def _amount(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Finding | 
 
 
 def _absent(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Finding:
-    """For a block that is well written, but that describes no device that there is or can be."""
+    """The finding on a well-written block that describes no device that there is or can be."""
     exact = [rule.right for rule in request.constraints if rule.operator in EQUALS]
     if match := PROFILE.search(" ".join([request.name, *exact])):
         same_type = [group for group in groups if group.type == request.parts[1]]

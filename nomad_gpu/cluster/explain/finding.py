@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from nomad_gpu.cluster.job import DeviceRequest
+from nomad_gpu.errors import Problem
 
 _MOST_DETAILS = 16
 
@@ -20,6 +21,11 @@ class Finding:
     details: tuple[str, ...] = ()
     changes: str = ""
     request: DeviceRequest | None = None  # the `device` block after a fix that edits it
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Finding":
+        cause, fix = (text[:1].upper() + text[1:] for text in (problem.cause, problem.fix))
+        return cls(f"{cause}.", fix)
 
 
 def some(items: Iterable[str], most: int = 5) -> str:

@@ -85,7 +85,7 @@ def hardware_in(text: str, groups: Sequence[DeviceGroup]) -> tuple[list[str], st
 
 
 def respelled(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Finding:
-    """For a name that matches no group: the same request, written as Nomad would understand it.
+    """The finding on a name that matches no group, with the request as Nomad would understand it.
 
     It keeps its type and its hardware, so it may still be for something that no node offers.
     """
@@ -97,7 +97,7 @@ def respelled(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Finding:
     if name:
         regrouped = (group.kind for group in groups if without_set(group.name) == name)
         if (hardware := hardware_in(next(regrouped, name), groups)) is None:
-            return Finding(problem, f"There are: {some(sorted(p.kind for p in groups), 8)}")
+            return Finding(problem, f"There are: {some(sorted(g.kind for g in groups), 8)}")
         models, profile = hardware
         whole_names = [hardware_name(model, profile) for model in models]
         in_sets = [group for group in groups if group.set_name and group.kind in whole_names]

@@ -35,7 +35,7 @@ def in_request(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Iterato
 
 
 def in_group(group: TaskGroup, nodes: Sequence[Node]) -> Iterator[Finding]:
-    """What has no effect among the constraints and affinities on nodes. `hosts` can run it."""
+    """What has no effect among the constraints and affinities on nodes. `nodes` can run it."""
     rules = [("constraint", rule) for rule in group.constraints if rule.operator in _NEGATIONS]
     for block, rule in rules + [("affinity", each.rule) for each in group.affinities]:
         if rule.is_about_devices:
@@ -52,7 +52,7 @@ def in_group(group: TaskGroup, nodes: Sequence[Node]) -> Iterator[Finding]:
 def _rules_out_nothing(
     what: str, rule: Constraint, landing: Sequence[DeviceGroup], groups: Sequence[DeviceGroup]
 ) -> Finding | None:
-    """For a negation that is miswritten. One that names what the cluster lacks is harmless."""
+    """The warning for a miswritten negation. One that names what the cluster lacks is harmless."""
     if not rule.left.startswith("${") and not rule.right.startswith("${"):
         problem = f"{what} has no effect: it compares two plain texts."
         return Finding(problem, "Write the attribute as ${device.attr.NAME}")
@@ -69,13 +69,12 @@ def _rules_out_nothing(
 def _miswritten(
     what: str, rule: Constraint, groups: Sequence[DeviceGroup], negated: bool = False
 ) -> Finding | None:
-    """For a test that no group meets: its mistake, if it has one."""
+    """The warning for a test that no group meets, if it has a mistake."""
     finding, better = repairs.repair(rule, groups)
-    mistake = finding.problem.removeprefix(repairs.nothing_matches(rule))
-    problem = f"{what} has no effect.{mistake}"
+    problem = f"{what} has no effect. {finding.problem}".strip()
     is_known = repairs.values_of(rule.left, groups) or repairs.is_optional(rule.left)
     if better is None:
-        is_mistaken = not is_known or (rule.left == IDS and mistake)
+        is_mistaken = not is_known or (rule.left == IDS and finding.problem)
         return Finding(problem, finding.fix) if is_mistaken else None
     if not repairs.is_met(better, groups) and (sliced := _only_in_slices(better, groups)):
         problem = f"{what} has no effect: every {sliced} is in MIG instances, with other names."
@@ -109,7 +108,7 @@ def _negation(rule: Constraint, groups: Sequence[DeviceGroup]) -> str:
     elif rule.left == IDS:
         values = rule.right.split(",")
     else:
-        matched = repairs.values_of(rule.left, [p for p in groups if group_meets(p, rule)])
+        matched = repairs.values_of(rule.left, [g for g in groups if group_meets(g, rule)])
         values = [str(each.value) for each in matched]
     return " and ".join(str(Constraint(rule.left, "!=", value)) for value in values)
 

@@ -51,8 +51,8 @@ def least_mib(request: DeviceRequest) -> int:
 def suitable(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> list[DeviceGroup]:
     """The groups of other types whose hardware the request would accept."""
     kind, one = request.parts[1], replace(request, count=1)
-    others = [p for p in groups if p.type != kind and (p.profile or kind != MIG_TYPE)]
-    return [p for p in others if large_enough([as_if(kind, p)], one)]
+    others = [g for g in groups if g.type != kind and (g.profile or kind != MIG_TYPE)]
+    return [g for g in others if large_enough([as_if(kind, g)], one)]
 
 
 def advice(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Finding | None:
@@ -80,7 +80,7 @@ def advice(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Finding | N
 
 
 def is_free(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> bool:
-    return any(len(free_ids(p, request)) >= request.count for p in large_enough(groups, request))
+    return any(len(free_ids(g, request)) >= request.count for g in large_enough(groups, request))
 
 
 def _offered_as(group: DeviceGroup) -> str:
@@ -113,10 +113,10 @@ def _translated(
     if group.type == SHARED and count > 1 and group.text("mps") == "True":
         return None
     if request.parts[2] or GROUP_NAME in targets or group.type == MEMORY:
-        rules += pins([group.model], group.profile, [p for p in groups if p.type == group.type])
+        rules += pins([group.model], group.profile, [g for g in groups if g.type == group.type])
     if IDS in targets:
         rules.append(_same_devices(request, group, groups))
-    units = [p.worth_mib for p in groups if (p.type, p.kind) == (MEMORY, group.kind)]
+    units = [g.worth_mib for g in groups if (g.type, g.kind) == (MEMORY, group.kind)]
     if group.type == MEMORY and min(units) < group.worth_mib:  # or the count could buy less
         rules.append(Constraint(MEMORY_SIZE, ">=", f"{group.worth_mib} MiB"))
     name = f"{VENDOR}/{group.type}"
@@ -142,7 +142,7 @@ def _untranslatable(
 ) -> Finding:
     """Why no request in the group's own type gives what this one asks for."""
     count, wanted = request.device_count, _wanted_mib(request, groups)
-    beside = [p for p in groups if (p.node, p.type, p.kind) == (group.node, group.type, group.kind)]
+    beside = [g for g in groups if (g.node, g.type, g.kind) == (group.node, group.type, group.kind)]
     views = matching([as_if(request.parts[1], each) for each in beside], request)
     devices = {device_id.id for view in views for device_id in allowed_ids(view, request)}
     problem = _offered_as(group)

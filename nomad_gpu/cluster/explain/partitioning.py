@@ -2,14 +2,19 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
 
 from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.explain.finding import Finding, some
+from nomad_gpu.cluster.explain.trial import Trial, roll_out
 from nomad_gpu.cluster.job import DeviceRequest
+from nomad_gpu.cluster.node import Card, Node
 from nomad_gpu.cluster.scheduling.constraints import IDS
-from nomad_gpu.cluster.scheduling.matching import free_ids, matching
+from nomad_gpu.cluster.scheduling.matching import matching
+from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.mig.profiles import PROFILE, slices_of, split_profile
 from nomad_gpu.core.offers.groups import hardware_name
 from nomad_gpu.core.offers.inventory import Attribute
@@ -29,6 +34,7 @@ _PROFILES_BY_MODEL = {
 }
 # The least part of the GiB in a profile's name that the driver reports as its memory.
 _LEAST_OF_AN_INSTANCE, _LEAST_OF_A_CARD = 0.88, 0.99
+_MOST_COMPARED = 50  # layouts, of those for the least busy cards
 _WHOLE = ""  # in place of a profile
 
 
@@ -40,90 +46,71 @@ def known_profiles(model: str) -> dict[str, int]:
     return {}
 
 
-@dataclass(frozen=True)
-class _Card:
-    """One physical GPU, with its ids and the group of each."""
+class _NewLayout(NamedTuple):
+    """One layout for some cards of one model on one node, and what a task group gains by it."""
 
-    name: str  # as `--gpu` takes it
-    members: Sequence[tuple[DeviceGroup, DeviceId]]
-
-    @property
-    def group(self) -> DeviceGroup:
-        return self.members[0][0]
-
-    @property
-    def holders(self) -> list[str]:
-        return [str(device_id.holder) for _, device_id in self.members if device_id.holder]
+    group: DeviceGroup  # that the new devices would be in
+    cards: Sequence[Card]
+    holders: Sequence[Allocation]  # of those cards
+    gain: int  # how many more allocations have a place
 
 
-@dataclass(frozen=True)
-class _Option:
-    """One layout for some cards of one model on one node, and what the request gains by it."""
-
-    profile: str
-    cards: Sequence[_Card]
-    gain: int  # how many more times the request can be met
-
-    @property
-    def holders(self) -> list[str]:
-        return [holder for card in self.cards for holder in card.holders]
+def is_makeable(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> bool:
+    """Whether some layout of the groups' cards would suit the request."""
+    unlike = {(g.model, g.text("mig_device_type")): g for g in groups if not g.is_shared}
+    return any(_suiting_layout(request, group) for group in unlike.values())
 
 
-def advice(request: DeviceRequest, groups: Sequence[DeviceGroup], times: int) -> Finding | None:
-    """The `mig apply` that lets the request be met that many more times, or comes closest."""
-    if any(IDS in (rule.left, rule.right) for rule in request.constraints):
-        return None  # new devices have new ids
-    options = list(_options(request, groups, times))
-    if not options:
+def advice(trial: Trial, request: DeviceRequest) -> Finding | None:
+    """The `mig apply` that places the allocations which have no place, or the most of them."""
+    missing = trial.missing
+    if not (missing and is_makeable(request, trial.groups)):
         return None
-    best = min(options, key=lambda o: (len(o.holders), -min(o.gain, times), len(o.cards)))
-    node, model = best.cards[0].group.node, best.cards[0].group.model
-    if not best.profile:
+    sets = [cards for node in trial.nodes for cards in _changeable(node)]
+    sets.sort(key=lambda cards: len(_holders(cards[0])))
+    found = (_fewest_cards(trial, request, cards) for cards in sets)
+    if not (options := list(islice(filter(None, found), _MOST_COMPARED))):
+        return None
+    best = min(options, key=lambda o: (len(o.holders), -min(o.gain, missing), len(o.cards)))
+    node, model, profile = best.group.node, best.group.model, best.group.profile
+    if not profile:
         problem = f"A whole {model} would suit, but {node} has it in MIG instances."
-    elif any(group.kind == hardware_name(model, best.profile) for group in groups):
-        problem = f"Too few {best.profile} instances are free, and more can be made."
+    elif any(group.kind == best.group.name for group in trial.groups):
+        problem = f"Too few {profile} instances are free, and more can be made."
     else:
-        problem = f"No {model} has a {best.profile} instance now."
-    layout = f"{best.profile}:max" if best.profile else "off"
-    command = f"nomad-gpu mig apply --gpu {','.join(c.name for c in best.cards)} --layout {layout}"
+        problem = f"No {model} has a {profile} instance now."
+    names, layout = ",".join(map(_name, best.cards)), f"{profile}:max" if profile else "off"
     cards = plural(len(best.cards), "card" if best.holders else "idle card")
-    fix = f"Change {cards}. On {node}, run `{command}`"
-    if best.gain < times:
-        fix += f", which is enough for {best.gain} of the {times} that are missing"
-    present = some(group.profile or "a whole GPU" for c in best.cards for group, _ in c.members)
+    fix = f"Change {cards}. On {node}, run `nomad-gpu mig apply --gpu {names} --layout {layout}`"
+    if best.gain < missing:
+        fix += f", which is enough for {best.gain} of the {missing} that are missing"
+    present = some(d.group.profile or "a whole GPU" for card in best.cards for d in card.devices)
     changes = f"That replaces what is there now: {present}."
     if best.holders:
-        changes += f" It can stop {some(best.holders)}."
+        changes += f" It can stop {some(map(str, best.holders))}."
     return Finding(problem, fix, changes=changes)
 
 
-def _options(
-    request: DeviceRequest, groups: Sequence[DeviceGroup], times: int
-) -> Iterator[_Option]:
-    # A `share` block that names a profile takes the new instances too.
-    shared = {(group.node, group.profile) for group in groups if group.is_shared}
-    for cards in _cards(groups):
-        sample = cards[0].group
-        counts = _layouts(request, sample.model)
-        profile = next((each for each in counts if _would_suit(request, sample, each)), None)
-        if profile is None or (profile and (sample.node, profile) in shared):
-            continue
-        if option := _fewest_cards(request, cards, profile, counts[profile], times):
-            yield option
+def _name(card: Card) -> str:
+    """The card as `--gpu` takes it, in a form that a reboot does not change."""
+    first = card.devices[0]
+    return first.ids[0].pci_bus_id if first.group.profile else first.uuid
 
 
-def _cards(groups: Sequence[DeviceGroup]) -> list[list[_Card]]:
-    """The cards that can be re-partitioned, by node and model: not shared, and in service."""
-    members: dict[tuple[str, str, str], list[tuple[DeviceGroup, DeviceId]]] = defaultdict(list)
-    for group in groups:
-        for device_id in group.ids:
-            name = device_id.pci_bus_id if device_id.uuid.startswith("MIG-") else device_id.uuid
-            members[group.node, group.model, name].append((group, device_id))
-    cards: dict[tuple[str, str], list[_Card]] = defaultdict(list)
-    for (node, model, name), ids in members.items():
-        if name and not any(group.is_shared or device_id.unavailable for group, device_id in ids):
-            cards[node, model].append(_Card(name, ids))
-    return list(cards.values())
+def _holders(card: Card) -> list[Allocation]:
+    return [holder for device in card.devices for holder in device.holders]
+
+
+def _changeable(node: Node) -> list[list[Card]]:
+    """By model, the cards that are in service, unshared and not on demand, the least busy first."""
+    if node.has_on_demand and not node.report:
+        return []  # any of its cards may be
+    by_model = defaultdict(list)
+    cards = (card for card in node.cards if card.devices and not card.is_on_demand)
+    for card in sorted(cards, key=lambda card: (len(_holders(card)), _name(card))):
+        if _name(card) and not any(d.group.is_shared or d.unavailable for d in card.devices):
+            by_model[card.devices[0].group.model].append(card)
+    return list(by_model.values())
 
 
 def _layouts(request: DeviceRequest, model: str) -> dict[str, int]:
@@ -141,42 +128,62 @@ def _layouts(request: DeviceRequest, model: str) -> dict[str, int]:
     return counts
 
 
-def _would_suit(request: DeviceRequest, group: DeviceGroup, profile: str) -> bool:
-    """Whether the request would match this card as that profile, whatever its exact memory."""
-    sized_like = profile or list(known_profiles(group.model))[-1]
-    named_mib = int(re.findall(r"(\d+)gb", sized_like)[0]) * 1024
-    least = _LEAST_OF_AN_INSTANCE if profile else _LEAST_OF_A_CARD
-    attributes = {name: value for name, value in group.attributes.items() if name != "mig_profile"}
-    attributes["mig"] = Attribute(bool(profile))
-    kind = EXCLUSIVE
-    if profile:
-        attributes["mig_profile"] = Attribute(profile)
-        kind = group.text("mig_device_type") or EXCLUSIVE
-    name = hardware_name(group.model, profile)
-    for mib in (int(named_mib * least), named_mib):
-        sized = attributes | {"memory": Attribute(mib, "MiB")}
-        future = replace(group, type=kind, name=name, attributes=sized)
-        if not matching([future], request):
-            return False
-    return True
+def _suiting_layout(request: DeviceRequest, sample: DeviceGroup) -> DeviceGroup | None:
+    """The group that a card like the sample's would have in the first layout that suits.
+
+    It has to suit whatever the exact memory of its devices turns out to be.
+    """
+    if any(IDS in (rule.left, rule.right) for rule in request.constraints):
+        return None  # new devices have new ids
+    for profile, count in _layouts(request, sample.model).items():
+        sized_like = profile or list(known_profiles(sample.model))[-1]
+        named_mib = int(re.findall(r"(\d+)gb", sized_like)[0]) * 1024
+        least_mib = int(named_mib * (_LEAST_OF_AN_INSTANCE if profile else _LEAST_OF_A_CARD))
+        attributes = {k: value for k, value in sample.attributes.items() if k != "mig_profile"}
+        attributes["mig"], kind = Attribute(bool(profile)), EXCLUSIVE
+        if profile:
+            attributes["mig_profile"] = Attribute(profile)
+            kind = sample.text("mig_device_type") or EXCLUSIVE
+        name, ids = hardware_name(sample.model, profile), (DeviceId(""),) * count
+        both = [
+            DeviceGroup(sample.node, kind, name, attributes | {"memory": Attribute(n, "MiB")}, ids)
+            for n in (least_mib, named_mib)
+        ]
+        if matching(both, request) == both:
+            return both[0]
+    return None
 
 
-def _fewest_cards(
-    request: DeviceRequest, cards: Sequence[_Card], profile: str, per_card: int, times: int
-) -> _Option | None:
-    """The least busy cards to change. Busy ones are added only while the idle give nothing."""
-    groups = matching(list({group for card in cards for group, _ in card.members}), request)
-    free = sum(len(free_ids(group, request)) for group in groups if group.profile == profile)
-    already, best = free // request.count, None
-    chosen: list[_Card] = []
-    for card in sorted(cards, key=lambda card: (len(card.holders), card.name)):
-        suiting = [group for group, _ in card.members if group in groups]
-        if len(suiting) >= per_card or any(group.profile != profile for group in suiting):
+def _fewest_cards(trial: Trial, request: DeviceRequest, cards: Sequence[Card]) -> _NewLayout | None:
+    """The best change of some cards of one node. Busy ones are added only if the idle give none."""
+    node, new = cards[0].node, _suiting_layout(request, cards[0].devices[0].group)
+    # A `share` block that names a profile takes the new instances too.
+    if not new or any(
+        g.is_shared and g.profile == new.profile != _WHOLE for g in node.device_groups
+    ):
+        return None
+    draft, ask, best = trial.fork(), trial.ask, None
+    before = len(roll_out(draft.fork(), ask, node).found)
+    ids = [each for group in node.device_groups if group.kind == new.name for each in group.ids]
+    others = [group for group in node.device_groups if group.kind != new.name]
+    chosen: list[Card] = []
+    for card in cards:
+        kept = [device for device in card.devices if matching([device.group], request)]
+        if len(kept) >= len(new.ids) or any(device.group.kind != new.name for device in kept):
             continue
-        if best and (best.gain >= times or (card.holders and not best.holders)):
+        going = {device.uuid for device in card.devices if device not in kept}
+        stopped = [holder for holder in _holders(card) if holder.uses(going)]
+        if any(a.group_key[:2] == ask.key[:2] and a not in ask.replaces for a in stopped):
+            continue  # the job would lose what it gains
+        if best and (best.gain >= trial.missing or (_holders(card) and not best.holders)):
             break
         chosen.append(card)
-        free += per_card - len(suiting)
-        if (gain := free // request.count - already) > (best.gain if best else 0):
-            best = _Option(profile, tuple(chosen), gain)
+        for holder in stopped:
+            draft.remove(holder)
+        others = [replace(g, ids=tuple(i for i in g.ids if i.uuid not in going)) for g in others]
+        ids += (DeviceId(f"{_name(card)}/{n}") for n in range(len(kept), len(new.ids)))
+        after = replace(node, device_groups=(*others, replace(new, ids=tuple(ids))))
+        gain = len(roll_out(draft.fork(), ask, after).found) - before
+        if gain > (best.gain if best else 0):
+            best = _NewLayout(new, tuple(chosen), [a for c in chosen for a in _holders(c)], gain)
     return best

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain.bypasses import bypasses
 from nomad_gpu.cluster.explain.finding import Finding, some
+from nomad_gpu.cluster.explain.names import one_of
 from nomad_gpu.cluster.explain.sets import of_sets
 from nomad_gpu.cluster.explain.task_drivers import of_the_driver
 from nomad_gpu.cluster.job import Constraint, DeviceRequest, Task
-from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, MIG
+from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, DIFFERS, IDS, MIG
 from nomad_gpu.cluster.scheduling.matching import large_enough, matching
 from nomad_gpu.core.offers.inventory import SMALLEST_MPS_BUDGET_MIB
 from nomad_gpu.core.sharing.modes import MEMORY
@@ -28,8 +29,20 @@ def pitfalls(task: Task, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
         yield from _of_mps(task, request, landing)
 
 
+def of_a_pin(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
+    """The warning for a block that names devices by id, in a group that may run on other nodes."""
+    if any(rule.left == IDS and rule.operator not in DIFFERS for rule in request.constraints):
+        nodes = {group.node for group in large_enough(groups, request)}
+        if nodes and any(group.node not in nodes for group in groups):
+            yield Finding(
+                "Nomad looks for the ids on only one of any nodes that are alike, so it can miss "
+                "the device.",
+                f"Also give the group the constraint {one_of('${node.unique.name}', nodes)}",
+            )
+
+
 def _of_slices(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
-    """For several devices, where nothing in the request says that MIG instances are wanted."""
+    """The warning for a request for several devices that does not say it wants MIG instances."""
     slices = [group for group in groups if group.profile and group.type != MEMORY]
     written = " ".join([request.name, *map(str, request.constraints)])
     if request.count > 1 and slices and "mig" not in written.lower():

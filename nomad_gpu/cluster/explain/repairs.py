@@ -37,6 +37,10 @@ _OWN_TARGETS = {"id": IDS, "ids": IDS, "uuid": IDS, "vendor": "${device.vendor}"
 _OPTIONAL = ("mig_profile", "mps", "replica", "replicas", "index", *PLACE_ATTRIBUTES)
 _OPTIONAL_SWITCHES = ("device_nodes", "cuda_visible_devices", "cdi")
 _MOST_IDS = 16
+_ABOUT_NODES = Finding(
+    "A device block cannot see the node's attributes.",
+    "Move it out of the device block, into the task or the group.",
+)
 
 
 @dataclass(frozen=True)
@@ -57,51 +61,37 @@ def is_optional(target: str) -> bool:
     return target in [f"{ATTRIBUTE}{name}}}" for name in _OPTIONAL + _OPTIONAL_SWITCHES]
 
 
-def nothing_matches(rule: Constraint) -> str:
-    """How the problem that `repair` finds begins."""
-    return f"Nothing matches {rule}."
-
-
 def repair(
     rule: Constraint, groups: Sequence[DeviceGroup], own: Sequence[DeviceGroup] = ()
 ) -> tuple[Finding, Constraint | None]:
-    """What is wrong with a constraint, and a corrected one if there is any.
+    """The mistakes in a constraint, if it has any, and a corrected one if there is any.
 
     Whatever it suggests is met by a group, or would be after a change of MIG layout. `own` are the
     groups that have the request's type, if the others only stand for hardware of another.
     """
-    problem, better, changes = nothing_matches(rule), rule, ""
+    problem, better, changes = "", rule, ""
     if rule.left.startswith(("${node.", "${meta.", "${attr.unique.")):
-        return _about_nodes(problem), None
+        return _ABOUT_NODES, None
     for step in (_target, _unit, _ids, _version, _pattern, _text, _profile, _number):
         among = own if own and step is _number else groups
         if guess := next(step(better, among), None):
-            problem, better = f"{problem} {guess.mistake}", guess.rule
+            problem, better = f"{problem} {guess.mistake}".strip(), guess.rule
             changes = f"{changes} {guess.changes}".strip()
-            if is_met(better, groups) or _is_makeable(better, groups):
+            alone = DeviceRequest("", 1, (better,))
+            if large_enough(groups, alone) or partitioning.is_makeable(alone, groups):
                 return Finding(problem, f"Use {better}", changes=changes), better
     if (better.left, better.right) == (NVLINK, "true"):
         finding = why_unlinked(groups)
-        return replace(finding, problem=f"{problem} {finding.problem}"), None
+        return replace(finding, problem=f"{problem} {finding.problem}".strip()), None
     if better.left in constraints.PLACES and not values_of(better.left, groups):
-        problem += " A group has it only if all its GPUs agree."
+        problem = f"{problem} A group has it only if all its GPUs agree.".strip()
         return Finding(problem, "See `nomad-gpu topology` on a node, and its group_by."), None
     if values := values_of(better.left, groups):
         return Finding(problem, f"There is: {some(map(_shown, values))}"), None
     if rule.left.startswith("${attr."):
-        return _about_nodes(problem), None
+        return _ABOUT_NODES, None
     names = ", ".join(sorted({name for group in groups for name in group.attributes}))
-    return Finding(f"{problem} No group has that attribute.", f"They have: {names}"), None
-
-
-def _is_makeable(rule: Constraint, groups: Sequence[DeviceGroup]) -> bool:
-    """Whether another MIG layout would meet the constraint."""
-    return bool(partitioning.advice(DeviceRequest("", 1, (rule,)), groups, 1))
-
-
-def _about_nodes(problem: str) -> Finding:
-    problem += " A device block cannot see the node's attributes."
-    return Finding(problem, "Move it out of the device block, into the task or the group.")
+    return Finding(f"{problem} No group has that attribute.".strip(), f"They have: {names}"), None
 
 
 def values_of(target: str, groups: Sequence[DeviceGroup]) -> list[Attribute]:

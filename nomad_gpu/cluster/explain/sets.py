@@ -25,9 +25,9 @@ def has_old_name(rule: Constraint, groups: Sequence[DeviceGroup]) -> bool:
 
 
 def why_unlinked(groups: Sequence[DeviceGroup]) -> Finding:
-    """For a request for linked GPUs that no group meets."""
+    """The finding on a request for linked GPUs that no group meets."""
     problem = "It is true only where every pair of GPUs in a group is linked."
-    mixed = (p.node for p in groups if len(p.ids) > 1 and not (p.set_name or p.profile))
+    mixed = (g.node for g in groups if len(g.ids) > 1 and not (g.set_name or g.profile))
     if nodes := some(mixed):
         fix = f'If `nomad-gpu topology` shows islands on {nodes}, set group_by = "nvlink" there.'
         return Finding(problem, fix, changes="No count can then be larger than an island.")
@@ -59,7 +59,7 @@ def of_sets(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Iterator[F
 
 def _misses_by_name(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
     _, kind, name = request.parts
-    if missed := [p for p in groups if p.set_name and (p.type, p.kind) == (kind, name)]:
+    if missed := [g for g in groups if g.set_name and (g.type, g.kind) == (kind, name)]:
         first = missed[0]
         rules = pins([first.model], first.profile, groups)
         better = replace(request, name=f"{VENDOR}/{kind}", constraints=request.constraints + rules)

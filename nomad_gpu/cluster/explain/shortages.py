@@ -1,23 +1,26 @@
-"""Finds why a `device` block that matches some group still does not get enough of it."""
+"""Finds what is in the way of a well-written `device` block, and the fixes that a trial proves."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from nomad_gpu.cluster.devices import DeviceGroup
-from nomad_gpu.cluster.explain import other_types, partitioning
+from nomad_gpu.cluster.explain import other_types, partitioning, sets
 from nomad_gpu.cluster.explain.finding import Finding, shortened, some
-from nomad_gpu.cluster.explain.sets import NVLINK
+from nomad_gpu.cluster.explain.trial import Suppose, Trial, roll_out
 from nomad_gpu.cluster.job import DeviceRequest
+from nomad_gpu.cluster.planner.wording import held_by_predecessor
 from nomad_gpu.cluster.scheduling.constraints import MEMORY_SIZE
-from nomad_gpu.cluster.scheduling.matching import allowed_ids, free_ids, large_enough, matching
+from nomad_gpu.cluster.scheduling.matching import allowed_ids, large_enough, matching
+from nomad_gpu.cluster.scheduling.node_draft import Lack
 from nomad_gpu.core.offers.inventory import VENDOR
+from nomad_gpu.core.offers.status import Status
 from nomad_gpu.core.sharing.modes import MEMORY, SHARED
 from nomad_gpu.text import plural
 
 
 def too_many(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Finding:
-    """For a count that no group could meet, even with nothing held."""
+    """The finding on a count that no group could meet, even with nothing held."""
     matched = matching(groups, request)
     best = max(matched, key=lambda group: len(allowed_ids(group, request)))
     most = len(allowed_ids(best, request))
@@ -48,66 +51,112 @@ def _devices_like(group: DeviceGroup, groups: Sequence[DeviceGroup]) -> int:
     )
 
 
-def occupied(request: DeviceRequest, groups: Sequence[DeviceGroup], problem: str) -> Finding:
-    """Who holds the ids that would fit, and which are out of service."""
-    taken: dict[tuple[str, str, str], int] = defaultdict(int)
-    fixes = {}
-    for group in large_enough(groups, request):
-        for device_id in allowed_ids(group, request):
-            held = f"held by {device_id.holder}" if device_id.holder else ""
-            if why := "; ".join(filter(None, [held, device_id.unavailable])):
-                taken[group.node, device_id.uuid, why] += 1
-            if device_id.holder and not device_id.unavailable:
-                fixes["held"] = "wait for a holder to end"
-            if device_id.unavailable:
-                # Nomad passes on only this text from a node, so its first word is a protocol.
-                by_hand = device_id.unavailable.startswith(("cordoned", "drained"))
-                command = "uncordon GPU" if by_hand else "doctor"
-                fixes[command] = f"run `nomad-gpu {command}` on its node"
-    lines = []
-    for (node, uuid, why), count in taken.items():
-        line = f"{node}  {uuid}  {why}"
-        if count > 1:
-            line += f" ({count} shares)"
-        lines.append(line)
-    changes = ""
-    if others := some(group.kind for group in _free_alternatives(request, groups)):
-        fixes["others"] = f"allow what is free now: {others}"
+def in_the_way(trial: Trial, request: DeviceRequest) -> list[Finding]:
+    """What keeps the task group from a place, if anything does, and who has the block's devices."""
+    ask, draft = trial.ask, trial.fork()
+    found, refusal = roll_out(draft, ask)
+    is_free = bool(trial.fits(request))
+    if refusal is None or (is_free and not all(map(trial.fits, ask.group.requests))):
+        return []
+    if own := held_by_predecessor(draft, replace(ask, replaces=ask.replaces[len(found) :])):
+        return [replace(Finding.of(own), changes="It is down until the new device is made.")]
+    part = f"only {len(found)} of its {ask.count} allocations"
+    if refusal.lack is Lack.DISTINCT_HOSTS:
+        problem = f"With distinct_hosts, each needs a node of its own, so there is room for {part}."
+    elif refusal.lack > Lack.ADMISSION:
+        problem = f"There is room for {part}: {refusal}." if found else f"{refusal}."
+    elif found:
+        problem = f"There are free devices for {part}."
+    elif is_free:
+        problem = "Each block fits alone, but no node has room for all that the job asks for."
+    else:
+        problem = " ".join(["No group has enough free.", *sets.scattered(request, trial.groups)])
+    parts = [Finding(problem), *(Finding("", fix) for fix in _without_an_edit(trial, refusal.lack))]
+    if not (trial.works(Suppose.BEST) or trial.lacks_reports):
+        parts.append(_in_its_own_way(trial))
+    if others := some(_free_alternatives(trial, request)):
         changes = "What is free is not what the job asks for, so check that it would do."
-    fix = ", or ".join(fixes.values())
-    if fix:
-        fix = f"{fix[0].upper()}{fix[1:]}."
-    return Finding(problem, fix, shortened(lines), changes)
+        parts.append(Finding("", f"allow what is free now: {others}", changes=changes))
+    problem = " ".join(each.problem for each in parts if each.problem)
+    fix = ", or ".join(each.fix for each in parts if each.fix)
+    holders = _holders(request, trial.groups) if refusal.lack <= Lack.ADMISSION else ()
+    changes = " ".join(each.changes for each in parts if each.changes)
+    return [Finding(problem, fix and f"{fix[0].upper()}{fix[1:]}.", holders, changes)]
 
 
-def ways_out(
-    request: DeviceRequest, groups: Sequence[DeviceGroup], times: int, already: int = 0
-) -> list[Finding]:
-    """How else to meet the request that many more times: a new layout, or another type.
+def _holders(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> tuple[str, ...]:
+    """A line for each device that would suit, and is held or out of service."""
+    lines: Counter[str] = Counter()
+    for group in large_enough(groups, request):
+        for each in allowed_ids(group, request):
+            held = f"held by {each.holder}" if each.holder else ""
+            if why := "; ".join(filter(None, [held, each.unavailable])):
+                lines[f"{group.node}  {each.uuid}  {why}"] += 1
+    return shortened([line if n == 1 else f"{line} ({n} shares)" for line, n in lines.items()])
 
-    Another type must also make up for the times that the request is met `already`.
-    """
-    findings = []
-    if layout := partitioning.advice(request, groups, times):
-        findings.append(layout)
-    other = other_types.advice(request, groups)
-    if other and (better := other.request):
-        room = sum(len(free_ids(p, better)) // better.count for p in matching(groups, better))
-        if room >= already + times:
-            findings.append(other)
-        elif room > already:
-            changes = f"{other.changes} It is enough for only {room} of the {already + times}."
-            findings.append(replace(other, changes=changes))
+
+def _without_an_edit(trial: Trial, lack: Lack) -> list[str]:
+    """Each way in which the group as it is would be placed: by waiting, or by cards in service."""
+    wait = f"wait for {'a holder' if lack <= Lack.ADMISSION else 'other work there'} to end"
+    fixes = [wait] if trial.works(Suppose.OTHERS_END) else []
+    needed = next((s for s in (Suppose.IN_SERVICE, Suppose.BEST) if trial.works(s)), None)
+    if needed is None or (fixes and needed is Suppose.BEST):
+        return fixes
+    used = {placement.node.id for placement in trial.place(needed).found}
+    statuses = [card.gpu.status for n in trial.nodes if n.id in used for card, _ in n.troubles]
+    names = (
+        "uncordon GPU" if s in (Status.CORDONED, Status.DRAINED) else "doctor" for s in statuses
+    )
+    if commands := " and ".join(f"`nomad-gpu {name}`" for name in dict.fromkeys(names)):
+        first = f"{wait}, and " if needed is Suppose.BEST else ""
+        fixes.append(f"{first}run {commands} on its node")
+    return fixes
+
+
+def _in_its_own_way(trial: Trial) -> Finding:
+    """The finding on a group that would be short even with the cluster to itself."""
+    ask, count, update = trial.ask, trial.ask.group.count, trial.as_update()
+    if trial.is_canary and not trial.is_hopeless:
+        problem = "A canary runs beside the allocations that it replaces, which keep their devices."
+        if not update.missing:
+            changes = "Each old allocation then ends before its successor is known to be healthy."
+            return Finding(problem, "set canary = 0 in its update block", changes=changes)
+        if not trial.place_afresh().refusal:
+            fix = "stop the job with `nomad job stop`, and then run this version"
+            return Finding(problem, fix, changes="It is down in between.")
+        return Finding(problem)
+    room = len(trial.place_afresh(Suppose.BEST).found)
+    problem = f"Even with no other job running, {room or 'none'} of the {count} would fit."
+    if trial.job_draft(Suppose.BEST).is_crowded:
+        problem = "The job's groups do not fit together, even with no other job running."
+    if ask.job.kind == "batch" and room:
+        return Finding(f"{problem} The rest start as its own allocations finish.")
+    if not 0 < (fewer := count - update.missing) < count or ask.job.runs_everywhere:
+        return Finding(problem)
+    changes = f"The job then runs {plural(fewer, 'allocation')} of it, not {count}."
+    return Finding(problem, f"give the group count = {fewer}", changes=changes)
+
+
+def ways_out(trial: Trial, request: DeviceRequest) -> list[Finding]:
+    """The other ways to place more of the group: a new layout, or another device type."""
+    findings = [layout] if (layout := partitioning.advice(trial, request)) else []
+    other = other_types.advice(request, trial.groups)
+    if other and other.request:
+        edited = trial.edited(request, other.request)
+        count, missing = edited.ask.count, edited.missing
+        if missing < trial.missing:
+            part = f" It is enough for only {count - missing} of the {count}." if missing else ""
+            findings.append(replace(other, changes=other.changes + part))
     return findings
 
 
-def _free_alternatives(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> list[DeviceGroup]:
-    """Groups of the same type that the request rules out, with enough free, memory and links."""
-    found = []
-    needs = tuple(rule for rule in request.constraints if rule.left in (MEMORY_SIZE, NVLINK))
-    for kind in {group.type for group in matching(groups, request)}:
+def _free_alternatives(trial: Trial, request: DeviceRequest) -> list[str]:
+    """The hardware that the block rules out, if the group would be placed were that allowed."""
+    needs = tuple(rule for rule in request.constraints if rule.left in (MEMORY_SIZE, sets.NVLINK))
+    allowed, kinds = set(matching(trial.groups, request)), []
+    for kind in sorted({group.type for group in allowed}):
         wider = DeviceRequest(f"{VENDOR}/{kind}", request.count, needs)
-        for group in matching(groups, wider):
-            if len(free_ids(group, wider)) >= request.count and not matching([group], request):
-                found.append(group)
-    return found
+        if wider != request and not trial.edited(request, wider).missing:
+            others = (group for group in trial.groups if group not in allowed)
+            kinds += [group.kind for group in others if other_types.is_free(wider, [group])]
+    return kinds

@@ -16,7 +16,7 @@ _CDI_DEVICE = f"${{{CDI_VARIABLE}}}"
 
 
 def of_the_driver(task: Task, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
-    """`pools` are the groups that the task's requests match."""
+    """The warnings for a task whose requests match those groups."""
     if task.driver in CHROOT_DRIVERS and (nodes := _without("device_nodes", groups)):
         yield Finding(
             f"With the {task.driver} driver, it cannot open its GPU on {nodes}.", _UPGRADE
@@ -78,7 +78,7 @@ def _of_exec2(task: Task) -> Iterator[Finding]:
 
 
 def _of_unconfined(task: Task, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
-    """For the drivers under which only a variable points CUDA at the task's own GPUs."""
+    """The warning for a driver under which only a variable points CUDA at the task's GPUs."""
     scripts = f"{task.env_templates}\n{scripts_of(task)}"
     chooses = CUDA_VARIABLE in task.env or assigned_in(scripts, CUDA_VARIABLE) is not None
     nodes = _without("cuda_visible_devices", groups)

@@ -43,7 +43,7 @@ def served(ask: Ask, placements: Sequence[Placement]) -> str:
 
 
 def _devices(steps: Sequence[Step]) -> str:
-    """Such as `1g.10gb (3) on GPU 0 of gpu-07`."""
+    """The names of the steps' devices, such as `3 of 1g.10gb on GPU 0 of gpu-07`."""
     devices = dict.fromkeys((card, choice.kind, choice.region) for card, choice in steps)
     counts = Counter(f"{card.model.kinds[kind]} on {card}" for card, kind, _ in devices)
     return some((name if n == 1 else f"{n} of {name}" for name, n in counts.items()), _MOST_NAMED)
@@ -59,11 +59,30 @@ def backed_off(wait: WaitRecord) -> str:
     return f"it did not take what was made for it, so it is left alone until {until}"
 
 
+def held_by_predecessor(draft: Draft, ask: Ask) -> Problem | None:
+    """The problem of an update whose next allocation has a place only once the old one has gone."""
+    if not ask.replaces:
+        return None
+    old, one, draft = ask.replaces[0], replace(ask, count=1, phase=Phase.PROPOSED), draft.fork()
+    if draft.place(one).found:
+        return None
+    draft.remove(old)
+    if not draft.place(replace(one, replaces=())).found:
+        return None
+    namespace = "" if old.namespace == "default" else f"-namespace {old.namespace} "
+    return Problem(
+        f"its new device can be made only where {old} runs, and Nomad ends that allocation only "
+        "once its successor has a device",
+        f"with the new version submitted, run `nomad alloc stop {namespace}{old.id[:8]}`",
+    )
+
+
 class Reasons:
     """Says why a task group got no place."""
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
+        self._on_demand_nodes = {node.id: node for node in draft.nodes if node.report}
         self._cards: dict[CardModel, list[Card]] = defaultdict(list)
         self._hindered: dict[CardModel, list[Card]] = defaultdict(list)
         for card in (*draft.shapes, *draft.obstacles):
@@ -91,6 +110,9 @@ class Reasons:
             node = self._cards[suiting[0]][0].node
             why = f"{node.name} {excluded[node]}"
             return State.UNSUITED, Problem(f"it cannot run where a GPU would suit it: {why}")
+        own = self._on_demand_nodes.get(ask.replaces[0].node) if ask.replaces else None
+        if own and (problem := held_by_predecessor(Draft([own]), ask)):
+            return State.NO_ROOM, replace(problem, fix=f"{problem.fix}, and it is down meanwhile")
         hindered = (card for model in usable for card in self._hindered[model])
         reasons = self._hindrances(hindered, excluded)
         if any(_can_give(request, model) for request in requests for model in usable):
@@ -114,7 +136,7 @@ class Reasons:
         return ""
 
     def _an_instance_suits(self, request: DeviceRequest) -> bool:
-        """Whether one that may be made would, or one of a layout that is not the planner's."""
+        """Whether an instance suits the request: one that may be made, or one of a fixed layout."""
         for model in self._cards:
             fit = fit_of(request, model)
             if fit and fit.make is not None and not model.kinds[fit.make].is_whole:

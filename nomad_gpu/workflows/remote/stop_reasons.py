@@ -1,9 +1,9 @@
 """Finds out why a job's allocations were stopped. Nomad says only that they were migrated."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 
+from nomad_gpu.cluster.explain.report import ExplainedStop
 from nomad_gpu.cluster.job import Job
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.remote import paths
@@ -12,25 +12,15 @@ from nomad_gpu.errors import ForbiddenError
 from nomad_gpu.nomad import jobs
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.variables import ROOT
+from nomad_gpu.text import timestamp
 from nomad_gpu.workflows.remote.history import read_stops
 
 MOST_STOPS = 10
 
 
-@dataclass(frozen=True)
-class Stop:
-    """An allocation that was moved, with all that can be found out about why."""
-
-    allocation: Allocation
-    node: str  # its name, or else the start of its id
-    time: float
-    reason: str
-    evidence: dict[str, str] | None  # None unless its node has reported the stop
-
-
 def recent_stops(
     http: NomadHttp, job: Job, moved: Sequence[Allocation], nodes: Sequence[Node]
-) -> list[Stop]:
+) -> list[ExplainedStop]:
     """The newest moves of the job's allocations that had GPUs, among those that Nomad still has."""
     groups = {group.name for group in job.groups if group.requests}
     had_gpus = [each for each in moved if each.group in groups]
@@ -46,10 +36,11 @@ def recent_stops(
             entries, path = [], ROOT + paths.stops(job.namespace, "*")
             why_unknown = f"the token may not read the variables {path}, where nodes give reasons"
         if own := [each for each in entries if each.evidence.get("allocation") == allocation.id]:
-            stops.append(Stop(allocation, name, own[0].time, own[0].reason, own[0].evidence))
+            time, reason, evidence = timestamp(own[0].time), own[0].reason, own[0].evidence
         else:
             reason = f"the reason is not known: {why_unknown}.{_signs(http, allocation, node)}"
-            stops.append(Stop(allocation, name, allocation.changed_at, reason, None))
+            time, evidence = timestamp(allocation.changed_at), None
+        stops.append(ExplainedStop(allocation.id, allocation.name, name, time, reason, evidence))
     return stops
 
 
