@@ -71,6 +71,7 @@ def test_a_canary_waits_only_for_other_jobs():
     job, more = service(ask()), {"canaries": ["main"]}
     assert findings(job, l4s(2, "web", "other"), **more)[0].fix == f"{WAIT}."
     assert findings(job, l4s(1, "web"), **more)[0].fix.startswith("Set canary = 0")
+    assert "A canary runs beside" in findings(job, l4s(2, "web", "web"), **more)[0].problem
     (finding,) = findings(service(instance("1g.10gb")), on_demand(1, "web"), **more)
     assert finding.fix.startswith("Stop the job")
 

@@ -40,7 +40,8 @@ def explain(
     for group in (group for group in job.groups if group.requests):
         name, count = group.name, needed[group.name]
         own = in_update_order(each for each in live if each.wanted and each.group == name)
-        running[name] = tuple(own if job.runs_everywhere else own[: group.count])
+        all_stay = job.runs_everywhere or name in canaries or count < group.count
+        running[name] = tuple(own if all_stay else own[: group.count])
         oldest = tuple(sorted(running[name], key=lambda each: each.job_version))
         asks.append(Ask(job, group, count, () if name in (*beside, *canaries) else oldest[:count]))
     # Nomad first stops the allocations that the job has no more use for.
