@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import click
-import msgspec
 
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.job_variables import joined_variables
@@ -99,7 +98,7 @@ def explain(
     ignored = [f"{key} has no effect, as Nomad knows no such key there" for key in ignored_keys]
     result = replace(result, warnings=[*ignored, *result.warnings])
     if as_json:
-        print_json(msgspec.to_builtins(result))
+        print_json(result)
     else:
         _show(result)
     if not result.placeable:

@@ -15,10 +15,11 @@ from nomad_gpu.cluster.planner.memory import PlannerMemory
 from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.cluster.scheduling.draft import Draft
 from nomad_gpu.core.allocations import Allocation, Amounts, Grant
-from nomad_gpu.core.offers.summary import FORMAT, NodeSummary
+from nomad_gpu.core.offers.status import Status
+from nomad_gpu.core.offers.summary import FORMAT, GpuSummary, NodeSummary, Trouble
 
 L4, L40S, H100 = "NVIDIA L4", "NVIDIA L40S", "NVIDIA H100 80GB HBM3"
-WAIT, UNCORDON = "Wait for a holder to end", "run `nomad-gpu uncordon GPU`"
+WAIT, UNCORDON = "Wait for a holder to end", "`nomad-gpu uncordon GPU`"
 
 
 def service(*requests, count=1, **more):
@@ -87,14 +88,18 @@ def test_groups_that_do_not_fit_together_are_not_told_to_wait(holders):
         assert all(each.fix == f"{WAIT}." for each in findings(job, l4s(4, *holders, "other")))
 
 
+def cordoned(held=False):
+    group = whole(L4, 23034, unavailable="cordoned: fan", held=held)
+    card = GpuSummary(group.ids[0].uuid, 0, L4, "off", "", Status.CORDONED, Trouble("fan"))
+    summary = msgspec.json.encode(NodeSummary(FORMAT, "", False, (card,))).decode()
+    return [replace(node, summary_text=summary) for node in nodes_with([group])]
+
+
 def test_an_uncordon_is_advised_only_if_it_is_enough():
-    cordoned = whole(L4, 23034, unavailable="cordoned: fan")
-    assert (
-        findings(service(ask()), nodes_with([cordoned]))[0].fix.lower().startswith(UNCORDON.lower())
-    )
-    assert not findings(service(ask(), count=2), nodes_with([cordoned]))[0].fix
-    both = nodes_with([whole(L4, 23034, unavailable="cordoned: fan", held=True)])
-    assert findings(service(ask()), both)[0].fix.startswith(f"{WAIT}, and {UNCORDON}")
+    assert findings(service(ask()), cordoned())[0].fix == f"Run {UNCORDON} on its node."
+    assert not findings(service(ask(), count=2), cordoned())[0].fix
+    (finding,) = findings(service(ask()), cordoned(held=True))
+    assert finding.fix.startswith(f"{WAIT}, and run {UNCORDON}")
 
 
 def test_no_fix_is_offered_to_a_group_that_no_node_has_the_memory_for():
