@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nomad_gpu.core.mig.profiles import device_profile, without_suffix
 from nomad_gpu.sim.catalog import MODELS, CatalogProfile, ComputeProfile, Model
-from nomad_gpu.sim.nvml.codes import Code, Refusal, require
+from nomad_gpu.sim.nvml.codes import CallRefused, Code, require
 
 ECC_EVENT, XID_EVENT, MIG_EVENT, UNAVAILABLE_EVENT = 0x2, 0x8, 0x100, 0x4000
 
@@ -154,7 +154,7 @@ class SimulatedCard:
         """Makes a compute instance there, or else in the lowest free place. Returns its id."""
         profile = self.model.compute_profiles(instance.profile).get(profile_id)
         if profile is None:
-            raise Refusal(Code.NOT_SUPPORTED)
+            raise CallRefused(Code.NOT_SUPPORTED)
         taken = {slot for other in instance.compute.values() for slot in other.slots}
         choices = [Compute(profile, at) for at in profile.starts if start in (None, at)]
         free = [each for each in choices if taken.isdisjoint(each.slots)]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nomad_gpu.paths import SIMULATOR_VARIABLE
 from nomad_gpu.sim.node import SimulatedNode
-from nomad_gpu.sim.nvml.codes import Refusal
+from nomad_gpu.sim.nvml.codes import CallRefused
 
 _NOT_FOUND, _FAILED = 6, 255  # exit statuses
 
@@ -29,7 +29,7 @@ def _reset(node: SimulatedNode, index: int) -> bool:
         return False
     try:
         node.reset(index)
-    except Refusal:
+    except CallRefused:
         print(f"The following GPUs could not be reset:\n  {name}: In use by another client")
         return False
     print(f"{name} was successfully reset.")

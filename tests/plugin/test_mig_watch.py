@@ -13,7 +13,7 @@ from support.gpus import R535, set_machine
 from support.processes import children, nomad_gpu
 
 from nomad_gpu.sim.nomad.agent import wait_until
-from nomad_gpu.sim.nvml.codes import Refusal
+from nomad_gpu.sim.nvml.codes import CallRefused
 from nomad_gpu.state.store import Store
 
 pytestmark = pytest.mark.usefixtures("config_file")
@@ -199,7 +199,7 @@ def test_no_query_holds_an_instance_while_another_tool_removes_them(simulate, la
     starts = gpus.read().starts
 
     def remove_first():
-        with suppress(Refusal):  # nothing could have told the plugin of this one
+        with suppress(CallRefused):  # nothing could have told the plugin of this one
             gpus.remove_instance(0, 0)
             return True
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from nomad_gpu.sim.nomad.agent import wait_until
-from nomad_gpu.sim.nvml.codes import Refusal
+from nomad_gpu.sim.nvml.codes import CallRefused
 
 R535 = "535.261.03"
 _TRY_HIDING = "from nomad_gpu.nvidia.child.hiding import hide; hide([])"
@@ -28,7 +28,7 @@ def reset_by_hand(gpus):
     """Resets GPU 0 from outside, once the plugin has closed it."""
 
     def attempt():
-        with suppress(Refusal):  # it can meet the moment in which a probe looks
+        with suppress(CallRefused):  # it can meet the moment in which a probe looks
             gpus.reset(0)
             return True
 

@@ -22,7 +22,7 @@ from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Gpu, MigDevice, Partition, Profile
 from nomad_gpu.sim.catalog import MODELS
 from nomad_gpu.sim.hardware import SimulatedCard
-from nomad_gpu.sim.nvml.codes import Refusal
+from nomad_gpu.sim.nvml.codes import CallRefused
 
 MIG_MODELS = [kind for kind, model in MODELS.items() if model.profiles]
 
@@ -45,7 +45,7 @@ def every_layout(kind):
                 bigger = SimulatedCard(kind, "", 0, True, True, [*card.instances])
                 try:
                     bigger.add_instance(profile, start)
-                except Refusal:
+                except CallRefused:
                     continue
                 yield from grow(bigger, start + 1)
 
@@ -149,7 +149,7 @@ def test_whatever_the_solver_accepts_can_be_made_beside_what_it_keeps(kind):
         instance = card.add_instance(outer, chance.choice(outer.starts))
         offered = list(card.model.compute_profiles(outer.name).values())
         for compute in chance.choices(offered, k=chance.randrange(6)):  # by another tool, anywhere
-            with suppress(Refusal):
+            with suppress(CallRefused):
                 card.add_compute(instance, compute.id, chance.choice(compute.starts))
         gpu = as_read(card)
         busy = {mig.uuid for mig in gpu.mig_devices if chance.random() < 0.5}

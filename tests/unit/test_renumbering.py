@@ -15,7 +15,7 @@ from nomad_gpu.core.records import LastReservation
 from nomad_gpu.model import Gpu, MigDevice, Partition
 from nomad_gpu.sim.catalog import MODELS
 from nomad_gpu.sim.hardware import SimulatedCard, SimulatedInstance
-from nomad_gpu.sim.nvml.codes import Refusal
+from nomad_gpu.sim.nvml.codes import CallRefused
 
 
 def as_read(card):
@@ -38,7 +38,7 @@ def card_with(kind, placed):
     for start, name in placed:
         try:
             instance = card.add_instance(card.model.profile(name), start)
-        except Refusal:
+        except CallRefused:
             continue
         instance.compute[0] = card.model.profile(name).slices
     return card

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from nomad_gpu.sim.catalog import CatalogProfile
 from nomad_gpu.sim.hardware import Compute, SimulatedCard, SimulatedInstance
 from nomad_gpu.sim.node import SimulatedNode
-from nomad_gpu.sim.nvml.codes import Code, Refusal, require
+from nomad_gpu.sim.nvml.codes import CallRefused, Code, require
 
 Pointer = Any
 Call = Callable[..., None]
@@ -174,7 +174,7 @@ class Library:
             plain = [each.value if _is_number(each) else each for each in arguments]
             try:
                 self._call(name, plain)
-            except Refusal as refusal:
+            except CallRefused as refusal:
                 return int(refusal.code)
             return 0
 
@@ -215,10 +215,10 @@ class Library:
             time.sleep(0.05)
         require(not card.off_the_bus, Code.GPU_IS_LOST)
         if code := card.errors.get("*") or card.errors.get(name) or card.model.errors.get(name):
-            raise Refusal(code)
+            raise CallRefused(code)
         if card.kernel_error and name not in _FROM_MEMORY:
             require(name not in _SEEMINGLY_UNSUPPORTED, Code.NOT_SUPPORTED)
-            raise Refusal(card.kernel_error)
+            raise CallRefused(card.kernel_error)
         return card
 
     def address_of(self, handle: Handle, like: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from nomad_gpu.sim.hardware import SimulatedProcess
 from nomad_gpu.sim.nvml.abi import Kind, Library, Pointer, Target, fill, pointee, put, symbol
-from nomad_gpu.sim.nvml.codes import Code, Refusal, require
+from nomad_gpu.sim.nvml.codes import CallRefused, Code, require
 
 _MPS_SERVER_PID = 1  # a process of no allocation
 _GPM_REFRESH = 0.1
@@ -127,7 +127,7 @@ def _gpm_metrics(library: Library, out: Pointer) -> None:
         library.gpm_samples.get(_address(s)) for s in (request.sample1, request.sample2)
     )
     if older is None or newer is None or newer[0] <= older[0] + _GPM_REFRESH:
-        raise Refusal(Code.INVALID_ARGUMENT)
+        raise CallRefused(Code.INVALID_ARGUMENT)
     for metric in request.metrics[: request.numMetrics]:
         metric.nvmlReturn = 0 if metric.metricId in newer[1] else Code.NOT_SUPPORTED
         metric.value = newer[1].get(metric.metricId, 0xBAD)

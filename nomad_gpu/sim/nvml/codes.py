@@ -23,7 +23,7 @@ class Code(IntEnum):
     UNKNOWN = 999
 
 
-class Refusal(Exception):
+class CallRefused(Exception):
     """A simulated call's failure, with the code that it returns."""
 
     def __init__(self, code: int) -> None:
@@ -33,4 +33,4 @@ class Refusal(Exception):
 
 def require(condition: object, otherwise: Code) -> None:
     if not condition:
-        raise Refusal(otherwise)
+        raise CallRefused(otherwise)

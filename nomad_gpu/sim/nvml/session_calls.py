@@ -12,7 +12,7 @@ from nomad_gpu.processes import read_proc
 from nomad_gpu.sim.hardware import SimulatedCard
 from nomad_gpu.sim.node import SimulatedNode
 from nomad_gpu.sim.nvml.abi import Handle, Kind, Library, Pointer, put, put_text, symbol
-from nomad_gpu.sim.nvml.codes import Code, Refusal, require
+from nomad_gpu.sim.nvml.codes import CallRefused, Code, require
 
 
 @symbol("nvmlInitWithFlags")
@@ -21,7 +21,7 @@ def _init(library: Library, flags: int) -> None:
     while node.read().hanging_start:
         time.sleep(0.05)
     if code := node.read().start_error:
-        raise Refusal(code)
+        raise CallRefused(code)
     library.handles_open["driver"] = node.open_handle("driver")
     with node.edit() as machine:
         machine.starts += 1

@@ -159,7 +159,10 @@ def _read_nodes(
 def _in_view_of(group: GroupVerdict, nomad: _GroupStanding, note: Note | None) -> GroupVerdict:
     """A group's verdict with what the scheduler, its deployment and the planner say of it."""
     if note and (group.on_demand or note.state is State.BACKED_OFF):
-        word = OnDemandVerdict(note.state, str(note), note.served >= note.queued, is_forecast=False)
+        # Where the draft has found no room either, its findings already say what to do.
+        is_known = group.on_demand and group.on_demand.state is note.state is State.NO_ROOM
+        status = group.on_demand.status if group.on_demand and is_known else str(note)
+        word = OnDemandVerdict(note.state, status, note.served >= note.queued, is_forecast=False)
         group = replace(group, on_demand=word)
     if problem := nomad.held_back:
         cause = f"Nomad will not place what this group lacks, since {problem.cause}"
@@ -189,6 +192,6 @@ def _verdict(
             how = ", by preempting other jobs" if plan.preempts else ", as Nomad's own plan shows"
         else:
             return False, "was not judged" if group.room_for is None else cannot
-    return True, f"can be placed{how}" if any(
-        g.to_place for g in groups
-    ) else "has nothing left to place"
+    if not any(group.to_place for group in groups):
+        return True, "has nothing left to place"
+    return True, f"can be placed{how}"
