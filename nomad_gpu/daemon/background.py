@@ -78,7 +78,7 @@ class Background:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._inbox = Inbox()
-        self.post = self._inbox.post
+        self.post = self._inbox.append
         self.changed = Signal()  # by either publisher, for anything but readings and processes
         self.sampled = Signal()  # for whatever belongs in the stats
         self._watch = AllocationWatch(self._local_node(), self.changed)

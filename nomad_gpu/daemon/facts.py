@@ -1,7 +1,7 @@
 """The facts that other threads post to the monitor, since it alone writes Observed."""
 
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from nomad_gpu.core.offers.inventory import Offer, one_for_each_device
@@ -13,8 +13,22 @@ from nomad_gpu.core.usage.activity import Holding
 from nomad_gpu.daemon.snapshot import Snapshot
 
 
+class StoredFact:
+    """A fact that changes Observed. By default, its fields replace those of the same names."""
+
+    def applied_to(self, observed: Observed) -> Observed:
+        return replace(observed, **vars(self))
+
+
+class PassingFact:
+    """A fact that changes the Snapshot in the same way, and is not stored."""
+
+    def shown_in(self, snapshot: Snapshot) -> Snapshot:
+        return replace(snapshot, **vars(self))
+
+
 @dataclass(frozen=True)
-class Reserved:
+class Reserved(StoredFact):
     """A task was given these ids."""
 
     offers: Sequence[Offer]
@@ -37,108 +51,81 @@ class Reserved:
 
 
 @dataclass(frozen=True)
-class MpsChanged:
+class MpsChanged(StoredFact):
     """The MPS daemons are now like this, by device."""
 
-    statuses: Mapping[str, MpsStatus]
-
-    def applied_to(self, observed: Observed) -> Observed:
-        return replace(observed, mps=dict(self.statuses))
+    mps: dict[str, MpsStatus]
 
 
 @dataclass(frozen=True)
-class OffencesChanged:
+class OffencesChanged(StoredFact):
     """An allocation was stopped for being over budget, and these are all the offences now."""
 
-    offences: Mapping[str, Offence]
-
-    def applied_to(self, observed: Observed) -> Observed:
-        return replace(observed, offences=dict(self.offences))
+    offences: dict[str, Offence]
 
 
 @dataclass(frozen=True)
-class NodeDrainChanged:
+class NodeDrainChanged(StoredFact):
     """The plugin begins a node drain on a node that was eligible or not, or (None) it is over."""
 
-    was_eligible: bool | None
-
-    def applied_to(self, observed: Observed) -> Observed:
-        return replace(observed, eligible_before_drain=self.was_eligible)
+    eligible_before_drain: bool | None
 
 
 @dataclass(frozen=True)
-class SystemJobEnded:
+class SystemJobEnded(StoredFact):
     """An allocation that was stopped has ended, and Nomad will not replace it unless prompted."""
 
-    at: float  # by the wall clock
-
-    def applied_to(self, observed: Observed) -> Observed:
-        return replace(observed, evaluation_asked=self.at)
+    evaluation_asked: float  # by the wall clock
 
 
 @dataclass(frozen=True)
-class WithdrawalsChanged:
+class WithdrawalsChanged(StoredFact):
     """These devices are now withdrawn on demand, each with its mark."""
 
-    marks: Mapping[str, str]
+    marks: dict[str, str]
 
     def applied_to(self, observed: Observed) -> Observed:
-        return replace(observed, on_demand=replace(observed.on_demand, withdrawn=dict(self.marks)))
+        return replace(observed, on_demand=replace(observed.on_demand, withdrawn=self.marks))
 
 
 @dataclass(frozen=True)
-class IdleHoldersChanged:
+class IdleHoldersChanged(StoredFact):
     """These holders have now been idle for `idle_after`, each since that time."""
 
-    since: Mapping[str, int]
-
-    def applied_to(self, observed: Observed) -> Observed:
-        return replace(observed, idle=dict(self.since))
+    idle: dict[str, int]
 
 
 @dataclass(frozen=True)
-class QueuePlanned:
+class QueuePlanned(PassingFact):
     """This node, as the planner, has made a pass."""
 
-    notes: Sequence[Note] | None  # None once it is no longer the planner
-    at: float = 0.0  # by the servers' clock, as the notes' own times are
-
-    def shown_in(self, snapshot: Snapshot) -> Snapshot:
-        return replace(snapshot, queue=self.notes, planned_at=self.at)
+    queue: Sequence[Note] | None  # None once it is no longer the planner
+    planned_at: float = 0.0  # by the servers' clock, as the notes' own times are
 
 
 @dataclass(frozen=True)
-class RoomsKept:
+class RoomsKept(PassingFact):
     """These devices are now being emptied for big jobs."""
 
     rooms: Rooms
 
-    def shown_in(self, snapshot: Snapshot) -> Snapshot:
-        return replace(snapshot, rooms=self.rooms)
-
 
 @dataclass(frozen=True)
-class MetaJudged:
+class MetaJudged(PassingFact):
     """The layouts in the node's meta have failed, or have not."""
 
-    has_failed: bool
-
-    def shown_in(self, snapshot: Snapshot) -> Snapshot:
-        return replace(snapshot, has_failed_meta=self.has_failed)
+    has_failed_meta: bool
 
 
 @dataclass(frozen=True)
-class UsageMeasured:
+class UsageMeasured(PassingFact):
     """The holders of shares use this much memory."""
 
     usages: Sequence[Usage] | None  # None without Nomad's API
 
-    def shown_in(self, snapshot: Snapshot) -> Snapshot:
-        return replace(snapshot, usages=self.usages)
-
 
 @dataclass(frozen=True)
-class HoldingsMeasured:
+class HoldingsMeasured(PassingFact):
     """These allocations hold devices, and have done this with them."""
 
     holdings: Sequence[Holding] | None  # None without Nomad's API
@@ -159,30 +146,5 @@ class ReadingsWanted:
     seconds: float
 
 
-# These go into the snapshot, and are not stored.
-PassingFact = QueuePlanned | RoomsKept | MetaJudged | UsageMeasured | HoldingsMeasured
-Fact = (
-    Reserved
-    | MpsChanged
-    | OffencesChanged
-    | NodeDrainChanged
-    | SystemJobEnded
-    | WithdrawalsChanged
-    | IdleHoldersChanged
-    | PassingFact
-    | ReadingsWanted
-)
-
-
-class Inbox:
-    """The facts that wait for the monitor, in order. Posting is safe from any thread."""
-
-    def __init__(self) -> None:
-        self._facts: deque[Fact] = deque()
-
-    def post(self, fact: Fact) -> None:
-        self._facts.append(fact)
-
-    def take(self) -> Iterator[Fact]:
-        while self._facts:
-            yield self._facts.popleft()
+Fact = StoredFact | PassingFact | ReadingsWanted
+Inbox = deque[Fact]  # the facts that wait for the monitor, to which any thread may append

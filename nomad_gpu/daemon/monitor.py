@@ -129,7 +129,8 @@ class Monitor:
             self._make_round()
 
     def _take_facts(self) -> None:
-        for fact in self._inbox.take():
+        while self._inbox:
+            fact = self._inbox.popleft()
             if isinstance(fact, ReadingsWanted):
                 self._sampling.interval = fact.seconds
             elif isinstance(fact, PassingFact):

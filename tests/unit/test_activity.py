@@ -122,7 +122,7 @@ class Watching:
                 bench.snapshot = replace(bench.snapshot, window=window)
             bench.step()
         facts = defaultdict(lambda: IdleHoldersChanged({}), {type(f): f for f in bench.facts})
-        self.is_marked = holder_key("job", "GPU-0") in facts[IdleHoldersChanged].since
+        self.is_marked = holder_key("job", "GPU-0") in facts[IdleHoldersChanged].idle
         return facts[HoldingsMeasured].holdings[0].tally
 
 

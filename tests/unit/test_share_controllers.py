@@ -81,7 +81,7 @@ def test_a_daemon_that_cannot_start_is_reported_and_tried_every_five_seconds(tmp
     bench.sees(WHOLE)
     bench.run(12)
     assert tries == [0, 5, 10]
-    problems = [fact.statuses["GPU-0"].problem for fact in bench.facts]
+    problems = [fact.mps["GPU-0"].problem for fact in bench.facts]
     assert problems == ["MPS is starting", "MPS cannot start: no control program"]
 
 
@@ -99,4 +99,4 @@ def test_a_daemon_with_clients_is_asked_to_stop_until_it_does(tmp_path, monkeypa
     monkeypatch.setattr(mps, "stop", stop)
     bench.sees(WHOLE)
     assert bench.run(60) is None
-    assert (tries, bench.facts[-1].statuses) == ([0, 5, 10], {})
+    assert (tries, bench.facts[-1].mps) == ([0, 5, 10], {})
