@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from nomad_gpu.errors import ConfigError
-from nomad_gpu.text import did_you_mean, hide_password, parse_duration
+from nomad_gpu.text import cut_short, did_you_mean, hide_password, parse_duration
 
 T = TypeVar("T")
 
@@ -81,7 +81,7 @@ def _shown(raw: object) -> str:
         text = json.dumps(hide_password(raw))
     else:
         text = hide_password(json.dumps(raw, default=repr))
-    return text if len(text) <= 80 else text[:77] + "..."
+    return cut_short(text, 80)
 
 
 def _text(raw: object) -> str:

@@ -58,13 +58,10 @@ def _decode(packed: bytes) -> dict[str, object]:
     if not packed:
         return {}
     try:
-        keys: dict[str, object] | None = msgspec.msgpack.decode(
-            packed, type=dict[str, object] | None
-        )
+        return msgspec.msgpack.decode(packed, type=dict[str, object] | None) or {}
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         cause = f"it is not a MessagePack map: {error}"
         raise ConfigError(cause, fix="check that each string in it is UTF-8 text") from None
-    return keys or {}
 
 
 def _config_spec(settings: type) -> hclspec_pb2.Spec:

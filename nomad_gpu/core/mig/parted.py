@@ -1,6 +1,5 @@
 """The configuration format of NVIDIA's mig-parted."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -75,18 +74,10 @@ def _passes(entry: PartedEntry, gpu: Gpu) -> bool:
 
 def export(gpus: Sequence[Gpu], name: str) -> dict[str, object]:
     """The GPUs' present layouts as a mig-parted file, with one entry for each distinct layout."""
-    entries: list[tuple[Counter[str] | None, list[int]]] = []
-    for gpu in gpus:
-        counts = device_counts(gpu.partitions) if gpu.mig_enabled else None
-        same = [indexes for other, indexes in entries if other == counts]
-        if same:
-            same[0].append(gpu.index)
-        else:
-            entries.append((counts, [gpu.index]))
-    config = []
-    for counts, indexes in entries:
-        entry: dict[str, object] = {"devices": indexes, "mig-enabled": counts is not None}
-        if counts is not None:
-            entry["mig-devices"] = dict(counts)
-        config.append(entry)
-    return {"version": "v1", "mig-configs": {name: config}}
+    layouts = {g.index: dict(device_counts(g.partitions)) if g.mig_enabled else None for g in gpus}
+    entries: list[PartedEntry] = []
+    for counts in layouts.values():
+        indexes = [index for index, other in layouts.items() if other == counts]
+        if (entry := PartedEntry(indexes, counts is not None, counts)) not in entries:
+            entries.append(entry)
+    return {"version": "v1", "mig-configs": {name: msgspec.to_builtins(entries)}}

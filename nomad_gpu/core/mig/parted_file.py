@@ -46,13 +46,6 @@ def _load(text: bytes) -> object:
 
 def read_entries(text: bytes, name: str | None) -> tuple[PartedEntry, ...]:
     """The entries of the named config, each of them checked."""
-    entries = _entries(text, name)
-    for entry in entries:
-        request_of(entry)
-    return tuple(entries)
-
-
-def _entries(text: bytes, name: str | None) -> list[PartedEntry]:
     try:
         file = msgspec.convert(_load(text), _File, strict=False)
         configs = {str(key): value for key, value in file.mig_configs.items()}
@@ -61,9 +54,12 @@ def _entries(text: bytes, name: str | None) -> list[PartedEntry]:
         if name not in configs:
             problem = f'no config "{name}"{did_you_mean(name, configs)}' if name else "give --name"
             raise ConfigError(problem, fix=f"it has {', '.join(configs) or 'none'}")
-        return msgspec.convert(configs[name], list[PartedEntry], strict=False)
+        entries = msgspec.convert(configs[name], list[PartedEntry], strict=False)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"line {line}: invalid YAML: {error.problem}") from None
     except (yaml.YAMLError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise ConfigError(f"not in mig-parted's format: {error}".partition("\n")[0]) from None
+    for entry in entries:
+        request_of(entry)
+    return tuple(entries)

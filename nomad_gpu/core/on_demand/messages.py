@@ -128,12 +128,10 @@ class NodeReport(msgspec.Struct, frozen=True):
         for model in self.models:
             for kind in model.kinds:
                 places = (kind.profile.size, *kind.profile.starts)
-                counts = (kind.ids, kind.share_mode.replicas)
+                has_counts = all(0 <= n < 1 << 16 for n in (kind.ids, kind.share_mode.replicas))
                 if not all(0 <= each <= PLACES for each in places):
                     raise ValueError("no such place")
-                if (kind.twin or 0) >= len(model.kinds) or not all(
-                    0 <= n < 1 << 16 for n in counts
-                ):
+                if (kind.twin or 0) >= len(model.kinds) or not has_counts:
                     raise ValueError("no such kind of device")
 
 
@@ -154,9 +152,7 @@ class CardOrder(msgspec.Struct, frozen=True, omit_defaults=True):
 
     remove: tuple[CardDevice, ...] = ()
     make: tuple[CardDevice, ...] = ()
-    withhold: tuple[
-        CardDevice, ...
-    ] = ()  # these, whether there or still to be made, are offered later
+    withhold: tuple[CardDevice, ...] = ()  # offered later, whether there or still to be made
     made_for: tuple[str, ...] = ()  # the jobs that the change is for; none if it only tidies up
     room_for: str = ""  # the job that room is being kept for
     keep: tuple[Kept, ...] = ()

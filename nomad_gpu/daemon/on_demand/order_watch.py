@@ -34,11 +34,8 @@ class OrderWatch:
         """No orders, unless they are recent and answer the report of that edition."""
         orders, heard_at = self._latest
         is_recent = self._tools.monotonic() < heard_at + ORDERS_LAST
-        return (
-            orders
-            if is_recent and (orders.format, orders.edition) == (FORMAT, edition)
-            else Orders()
-        )
+        is_answer = (orders.format, orders.edition) == (FORMAT, edition)
+        return orders if is_recent and is_answer else Orders()
 
     def _run(self) -> NoReturn:
         warning_log = WarningLog()

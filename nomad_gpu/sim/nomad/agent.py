@@ -10,10 +10,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from nomad_gpu.errors import NomadError, RefusedError
-from nomad_gpu.waiting import wait_for
 
 T = TypeVar("T")
 
@@ -29,23 +28,18 @@ _claimed_ports: list[socket.socket] = []
 
 def wait_until(what: str, probe: Callable[[], T | None], seconds: float = 90) -> T:
     """The probe's first true result. An API that is not up yet counts as not yet."""
-    result: T | None = None
-    cause = ""
-
-    def has_result() -> bool:
-        nonlocal result, cause
+    deadline, cause = time.monotonic() + seconds, ""
+    while True:
         began = time.monotonic()
         try:
-            result = probe()
+            if result := probe():
+                return result
         except NomadError as error:
             cause = f" ({error})"
-        if not result:  # a probe that runs a command must leave the agents some of the CPU
-            time.sleep(min(time.monotonic() - began, 1.0))
-        return bool(result)
-
-    if wait_for(has_result, seconds, pause=0.1):
-        return cast(T, result)
-    raise RefusedError(f"gave up after {seconds:g} s of waiting for {what}{cause}")
+        if time.monotonic() >= deadline:
+            raise RefusedError(f"gave up after {seconds:g} s of waiting for {what}{cause}")
+        # A probe that runs a command must leave the agents some of the CPU.
+        time.sleep(0.1 + min(time.monotonic() - began, 1.0))
 
 
 def free_port() -> int:
