@@ -25,7 +25,7 @@ def is_replaced() -> bool:
 
 
 def check_not_replaced() -> None:
-    """For use after a late import, which may have loaded another version's modules."""
+    """Raises after an upgrade, since a late import may have loaded another version's modules."""
     if is_replaced():
         raise ImportError("nomad-gpu was upgraded while it was starting")
 

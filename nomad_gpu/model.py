@@ -319,7 +319,7 @@ class Readings(NamedTuple):
 
     @property
     def busy_percent(self) -> int | None:
-        """That of the busiest of the compute, encoding and decoding engines."""
+        """The utilization of the busiest of the compute, encoding and decoding engines."""
         if self.gpu_percent is None:
             return None
         return max(self.gpu_percent, self.encoder_percent or 0, self.decoder_percent or 0)

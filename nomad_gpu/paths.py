@@ -17,7 +17,7 @@ def on_host(path: str) -> Path:
 
 
 def name_on_host(path: str) -> str:
-    """The same as `on_host`, as text.
+    """The path that `on_host` gives, as text.
 
     It is only for the checks that run twice a second, where pathlib would add 4% to idle CPU.
     """

@@ -55,7 +55,7 @@ def _plugins_running_from(home: Path) -> list[int]:
 
 
 def _is_in(home: Path, python: str) -> bool:
-    """Where /opt is a link, a launcher can have either form of the path."""
+    """Whether an interpreter is in that folder, by either path where /opt is a link."""
     return Path(python).is_relative_to(home) or Path(python).is_relative_to(home.resolve())
 
 

@@ -44,7 +44,7 @@ class KnownGpu:
 
     @property
     def last_epoch(self) -> Epoch:
-        """The latest in which a session met it, whether or not it could be read."""
+        """The latest epoch in which a session met it, whether or not it could be read."""
         return self.failed_in or self.epoch
 
     @property

@@ -31,7 +31,7 @@ class StatsMessage:
     """One stream's message, which is built again only when more than its numbers change."""
 
     def __init__(self) -> None:
-        self._form: _Form | None = None
+        self._template: _Template | None = None
         self._uses: dict[Holder, HolderUse] = {}
         self._outline = Outline()
         self._made_from: object = None  # what those two were
@@ -45,12 +45,12 @@ class StatsMessage:
             self._outline = Outline(tuple(self._uses), are_all, frozenset(snapshot.reserved), xids)
         outline = self._outline
         figures: Figures = {**self._uses, **snapshot.readings}  # type: ignore[dict-item]
-        if not (self._form and self._form.fits(snapshot.inventory, outline, figures)):
-            self._form = _Form(snapshot.inventory, outline, figures)
-        return self._form.filled(figures, snapshot.sampled_at)
+        if not (self._template and self._template.fits(snapshot.inventory, outline, figures)):
+            self._template = _Template(snapshot.inventory, outline, figures)
+        return self._template.filled(figures, snapshot.sampled_at)
 
 
-class _Form:
+class _Template:
     """A message with all its text, and a list of the blanks in it that each sample fills."""
 
     def __init__(self, inventory: Inventory, outline: Outline, figures: Figures) -> None:

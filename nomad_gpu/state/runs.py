@@ -58,7 +58,7 @@ class RunLocks:
         return self._folder / f"{run_id}.lock"
 
     def _remove_leftovers(self) -> None:
-        """A run that was killed could not remove its own file."""
+        """Removes the files of runs that were killed before they could do so."""
         for path in self._folder.glob("*.lock"):
             if not self.is_alive(path.stem):
                 path.unlink(missing_ok=True)

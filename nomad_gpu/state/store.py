@@ -183,7 +183,7 @@ class Store:
 
     @contextmanager
     def _or_in_fallback(self, path: Path, contents: object) -> Iterator[None]:
-        """A copy is in the fallback folder only while it is newer than the one in state_dir."""
+        """Keeps a copy in the fallback folder if a write fails, until the next one succeeds."""
         try:
             yield
         except StateError:

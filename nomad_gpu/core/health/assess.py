@@ -52,10 +52,10 @@ def assess(
         assessment.take_conditions()
     kept = [assessment for assessment in assessments if not assessment.written_off]
     found = tuple(fault for assessment in kept for fault in assessment.faults)
-    charts = {assessment.card.gpu.uuid: assessment.history for assessment in kept}
+    histories = {assessment.card.gpu.uuid: assessment.history for assessment in kept}
     known = {(fault.key, fault.since) for fault in observed.health.faults}
     return Assessment(
-        Health(found, charts, observed.health.forgotten and not assessments),
+        Health(found, histories, observed.health.forgotten and not assessments),
         [fault for fault in found if (fault.key, fault.since) not in known],
         [each for assessment in assessments for each in assessment.cleared],
         {assessment.card.gpu.uuid for assessment in assessments if assessment.written_off},
@@ -118,7 +118,7 @@ class _GpuAssessment:
         return replace(fault, gpu_instance_id=instance, neighbours=frozenset(others))
 
     def _raise(self, fault: Fault) -> None:
-        """A fault that is already known stays as it is, unless this is better evidence."""
+        """Adds a fault. A known one stays as it is, unless this is better evidence."""
         for known in [each for each in self.faults if each.key == fault.key]:
             if fault.spares_jobs or not known.spares_jobs:
                 return

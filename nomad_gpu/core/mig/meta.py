@@ -77,10 +77,10 @@ def results_kept(
         if text != text_for(card.gpu, intent.meta_layouts, config):
             changed.add(uuid)
         elif text and (result := results.get(uuid)):
-            standing = standing_of(card, result, text, intent, config)
-            is_new_epoch = result.epoch != card.epoch and not standing.waiting_for
+            state = state_of(card, result, text, intent, config)
+            is_new_epoch = result.epoch != card.epoch and not state.waiting_for
             was_lost = is_new_epoch and not result.failure and uuid not in intent.layouts
-            if not (standing.failure and (retry or (was_lost and result.text == text))):
+            if not (state.failure and (retry or (was_lost and result.text == text))):
                 kept[uuid] = replace(result, epoch=card.epoch) if is_new_epoch else result
     return {uuid: each for uuid, each in kept.items() if not changed & set(each.failed_with)}
 
@@ -92,10 +92,10 @@ def changed_since_failure(card: KnownGpu, result: MetaResult, intent: Intent) ->
     return bool(result.failure) and is_at_rest and not is_same
 
 
-def standing_of(
+def state_of(
     card: KnownGpu, result: MetaResult | None, text: str, intent: Intent, config: Config
 ) -> LayoutState:
-    """Compares the GPU as it is now with what its value made."""
+    """The state of one GPU, from comparing it as it is now with what its value made."""
     gpu, name = card.gpu, card.name
     if result and result.failure:
         return LayoutState(failure=result.failure)
@@ -125,31 +125,31 @@ def _has_same_devices(one: Layout, other: Layout) -> bool:
     return device_counts(one) == device_counts(other)
 
 
-def together(standings: Collection[LayoutState]) -> LayoutState:
-    """The node's standing. Any GPU's failure is the node's, even while another GPU waits."""
-    failures = dict.fromkeys(each.failure for each in standings if each.failure)
+def together(states: Collection[LayoutState]) -> LayoutState:
+    """The node's state. Any GPU's failure is the node's, even while another GPU waits."""
+    failures = dict.fromkeys(each.failure for each in states if each.failure)
     if failures:
         return LayoutState(failure="; ".join(failures))
     return LayoutState(
-        waiting_for="; ".join(each.waiting_for for each in standings if each.waiting_for)
+        waiting_for="; ".join(each.waiting_for for each in states if each.waiting_for)
     )
 
 
-def report(wanted: Wanted, standing: LayoutState) -> dict[str, str | None]:
+def report(wanted: Wanted, state: LayoutState) -> dict[str, str | None]:
     """The keys that the plugin writes. None removes one."""
     if not wanted:
         return dict.fromkeys((STATE_KEY, STATE_FOR_KEY, WAITING_KEY))
-    state = "pending" if standing.waiting_for else "applied"
-    if standing.failure:
-        state = f"failed: {one_line(standing.failure)}"
+    value = "pending" if state.waiting_for else "applied"
+    if state.failure:
+        value = f"failed: {one_line(state.failure)}"
     values = [
         text if key == LAYOUT_KEY else f"{key.removeprefix(f'{LAYOUT_KEY}.')}={text}"
         for key, text in sorted(wanted.items())
     ]
     return {
-        STATE_KEY: state,
+        STATE_KEY: value,
         STATE_FOR_KEY: " ".join(values),
-        WAITING_KEY: one_line(standing.waiting_for) or None,
+        WAITING_KEY: one_line(state.waiting_for) or None,
     }
 
 

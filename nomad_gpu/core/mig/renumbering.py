@@ -52,11 +52,11 @@ def renumbered(
     return frozenset(mig.uuid for mig in staying if not keeps_index(mig))
 
 
-def given_by_index(uuids: Collection[str], handovers: Mapping[str, LastReservation]) -> set[str]:
+def given_by_index(uuids: Collection[str], reservations: Mapping[str, LastReservation]) -> set[str]:
     """The UUIDs, among `uuids`, of the devices that their latest tasks may know by index."""
     return {
         uuid_in(device_id)
-        for device_id, reserved in handovers.items()
+        for device_id, reserved in reservations.items()
         if uuid_in(device_id) in uuids and (reserved.selector or not reserved.ignores_docker_index)
     }
 
@@ -64,14 +64,14 @@ def given_by_index(uuids: Collection[str], handovers: Mapping[str, LastReservati
 def held_by_index(
     uuids: Collection[str],
     allocations: Sequence[Allocation],
-    handovers: Mapping[str, LastReservation],
+    reservations: Mapping[str, LastReservation],
     config: Config,
 ) -> set[str]:
     """The UUIDs, among `uuids`, of the devices that an allocation has and may know by index."""
 
     def may_know_index(allocation: Allocation, grants: Sequence[Grant]) -> bool:
         can_use_string = any(grant.id not in allocation.confined_ids for grant in grants)
-        records = [handovers[grant.id] for grant in grants if grant.id in handovers]
+        records = [reservations[grant.id] for grant in grants if grant.id in reservations]
         if not records:
             return can_use_string or config.hands_out_indexes
         return any(r.selector or (can_use_string and not r.ignores_docker_index) for r in records)

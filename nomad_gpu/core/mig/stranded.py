@@ -51,10 +51,10 @@ def stranded(
 
 
 def _last_reservation(
-    allocation: Allocation, grant: Grant, handovers: Mapping[str, LastReservation]
+    allocation: Allocation, grant: Grant, reservations: Mapping[str, LastReservation]
 ) -> LastReservation | None:
     """The id's last reservation, if it was for this allocation and not to an earlier one."""
-    reserved, earliest = handovers.get(grant.id), allocation.reserved_after.get(grant.id)
+    reserved, earliest = reservations.get(grant.id), allocation.reserved_after.get(grant.id)
     return reserved if reserved and earliest is not None and reserved.at >= earliest else None
 
 

@@ -48,7 +48,7 @@ class Holder(NamedTuple):
 
 @dataclass(frozen=True)
 class Outline:
-    """All but the inventory and the figures that decides which statistics there are."""
+    """What decides which statistics there are, besides the inventory and the figures."""
 
     holders: Sequence[Holder] = ()
     are_all: bool = False  # the plugin can see every allocation

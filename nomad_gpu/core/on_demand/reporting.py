@@ -80,7 +80,7 @@ def report_of(
         gpu = card.gpu
         if not is_on_demand(gpu, config) or card.unlisted:
             continue
-        kinds = _Forms(observed, config, limits)
+        kinds = _KindList(observed, config, limits)
         limit = _why_not_reshaped(gpu, observed, intent, config, limits)
         if limit or gpu.uuid not in observed.on_demand.gpus:
             devices = kinds.of_fixed_card(gpu)
@@ -98,8 +98,8 @@ def report_of(
                 tuple(each.uuid for each in devices if each.uuid in withdrawn),
                 _obstacle(card, observed, intent, inventory, limits),
                 limit or kinds.limit,
-                _place(Device(gpu), observed, config),
-                _place(Device(gpu, MigDevice(_PLANNED, -1)), observed, config),
+                _locality(Device(gpu), observed, config),
+                _locality(Device(gpu, MigDevice(_PLANNED, -1)), observed, config),
             )
         )
     edition = f"{life}-{zlib.crc32(msgspec.json.encode(list(models))):08x}"
@@ -117,7 +117,7 @@ def gone_from(gpu: Gpu, observed: Observed) -> set[str]:
     return observed.uuids_of([gpu]) - {device.uuid for device in gpu.devices}
 
 
-def _place(device: Device, observed: Observed, config: Config) -> Locality:
+def _locality(device: Device, observed: Observed, config: Config) -> Locality:
     shown = _of_its_set(device, observed, config)
     return Locality(
         observed.topology.set_name(device, config.group_by),
@@ -223,8 +223,8 @@ def _is_held_under_old_name(offer: Offer, observed: Observed, limits: CardLimits
     return known.scheme == offer.share_mode == ShareMode()
 
 
-class _Forms:
-    """Collects one card's forms. Each method returns the pieces that the card has now."""
+class _KindList:
+    """The kinds of device that one card can have. Each `of_` method fills it for a sort of card."""
 
     def __init__(self, observed: Observed, config: Config, limits: CardLimits) -> None:
         self.listed: list[DeviceKind] = []
@@ -232,14 +232,14 @@ class _Forms:
         self._observed, self._config, self._limits = observed, config, limits
 
     def of_fixed_card(self, gpu: Gpu) -> list[CardDevice]:
-        """The devices of a card on which only the sharing can change."""
+        """The present devices of a card on which only the sharing can change."""
         devices = []
         for start, device in enumerate(gpu.devices):
             if is_shared_on_demand(device, self._config) and not is_ignored(device, self._config):
                 profile = WHOLE
                 if device.mig:
                     profile = Profile(device.profile or "MIG", -1, 1, 1, (), 1, 0)
-                devices.append(self._piece(self._add(device, profile, False), start, device))
+                devices.append(self._card_device(self._add(device, profile, False), start, device))
         return devices
 
     def of_changing_card(self, gpu: Gpu, can_switch: bool) -> list[CardDevice]:
@@ -254,30 +254,30 @@ class _Forms:
             mig = MigDevice(_PLANNED, -1, profile=profile.name, memory_mib=profile.memory_mib)
             kinds[profile.id] = self._add(Device(gpu, mig), profile, can_be_made)
         if not gpu.mig_enabled:
-            return [self._piece(whole, 0, Device(gpu))]
+            return [self._card_device(whole, 0, Device(gpu))]
         return [
-            self._piece(kinds[part.profile_id], part.start, device)
+            self._card_device(kinds[part.profile_id], part.start, device)
             for part in gpu.partitions
             for device in gpu.devices
             if device.mig and device.mig.gpu_instance_id == part.id
         ]
 
-    def _piece(self, kind: int, start: int, device: Device) -> CardDevice:
+    def _card_device(self, kind: int, start: int, device: Device) -> CardDevice:
         twin = self.listed[kind].twin
         if twin is not None and device.uuid in self._observed.on_demand.shared:
             kind = twin
         return CardDevice(kind, start, device.uuid)
 
     def _add(self, device: Device, profile: Profile, can_be_made: bool) -> int:
-        """Adds the device's usual form and any that is shared on demand. Returns the usual one."""
+        """Adds the device's usual kind and any that is shared on demand. Returns the usual one."""
         usual, mode = len(self.listed), share_mode_for(device, self._config)
         if not is_shared_on_demand(device, self._config):
             is_sound = not misfit_devices([device], self._config)
-            self.listed.append(self._form(device, profile, mode, can_be_made and is_sound))
+            self.listed.append(self._kind(device, profile, mode, can_be_made and is_sound))
             return usual
-        alone = self._form(device, profile, ShareMode(), can_be_made)
+        alone = self._kind(device, profile, ShareMode(), can_be_made)
         if self._can_share(device, mode) or device.uuid in self._observed.on_demand.shared:
-            shared = self._form(device, profile, mode, can_be_made)
+            shared = self._kind(device, profile, mode, can_be_made)
             self.listed.append(msgspec.structs.replace(alone, twin=usual + 1))
             self.listed.append(
                 msgspec.structs.replace(shared, twin=usual, is_shared_on_demand=True)
@@ -297,7 +297,7 @@ class _Forms:
         others = [each for each in self._observed.devices if each.gpu.index < gpu.index]
         return device.uuid not in misfit_devices([*others, device], self._config)
 
-    def _form(
+    def _kind(
         self, device: Device, profile: Profile, mode: ShareMode, can_be_made: bool
     ) -> DeviceKind:
         observed, offer = self._observed, Offer(device.uuid, device, None, mode)

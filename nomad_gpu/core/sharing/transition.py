@@ -23,7 +23,7 @@ from nomad_gpu.core.sharing.modes import (
 )
 from nomad_gpu.model import Device
 
-Holding = tuple[Allocation, Grant]
+HeldGrant = tuple[Allocation, Grant]
 
 # A device in a new set keeps its id, by which Reserve cannot tell the old group from the new. The
 # servers hand out the old one for up to 10 s, so until then the device is refused to every task.
@@ -70,12 +70,12 @@ def with_config(
 
 def old_holders(
     observed: Observed, config: Config, allocations: Sequence[Allocation]
-) -> dict[str, list[Holding]]:
+) -> dict[str, list[HeldGrant]]:
     """Who holds each device's hardware under a grant that is no longer offered, by device UUID."""
     devices = {device.uuid: device for device in observed.devices}
     shared = observed.on_demand.shared
     modes = {uuid: offered_mode(device, config, shared) for uuid, device in devices.items()}
-    found: dict[str, list[Holding]] = {}
+    found: dict[str, list[HeldGrant]] = {}
     for allocation in (each for each in allocations if each.alive):
         for grant in allocation.grants:
             if grant.uuid not in devices:

@@ -16,7 +16,7 @@ from nomad_gpu.workflows.cluster.forecaster import Forecaster
 
 _LONGEST_GAP = 6.0  # between two readings that still count as staying over
 _WARNING_PERIOD = 600.0
-_OUTLOOK_PERIOD = 120.0  # between two looks for a place for the same service
+_FORECAST_PERIOD = 120.0  # between two looks for a place for the same service
 
 
 class BudgetController:
@@ -31,7 +31,7 @@ class BudgetController:
         self._listed_at = 0.0
         self._over_since: dict[tuple[str, str], float] = {}  # by allocation and device
         self._warned_at: dict[str, float] = {}  # by allocation
-        self._homeless: dict[str, tuple[float, str]] = {}  # by allocation: when it was, and why
+        self._no_place: dict[str, tuple[float, str]] = {}  # by allocation: when it was, and why
 
     def step(self, snapshot: Snapshot, nomad: NomadView) -> float | None:
         if snapshot.listed_at != self._listed_at:
@@ -59,10 +59,10 @@ class BudgetController:
         self._warned_at = {
             key: at for key, at in self._warned_at.items() if at > listed_at - _WARNING_PERIOD
         }
-        self._homeless = {
+        self._no_place = {
             key: each
-            for key, each in self._homeless.items()
-            if each[0] > listed_at - _OUTLOOK_PERIOD
+            for key, each in self._no_place.items()
+            if each[0] > listed_at - _FORECAST_PERIOD
         }
         for key, usage in over.items():
             is_due = listed_at >= self._over_since[key] + budgets.GRACE_SECONDS
@@ -84,7 +84,7 @@ class BudgetController:
             wait = budgets.spared_until(self._offences.get(offender)) - now
             if wait > 0:
                 reason += f"; its predecessor was stopped for the same, so it has {wait:.0f} s more"
-            elif why := self._why_homeless(node, allocation, usage, snapshot):
+            elif why := self._why_no_place(node, allocation, usage, snapshot):
                 reason += f"; it is left running, since it {why}"
             else:
                 order = stops.Order(Cause.OVER_BUDGET, reason, lambda: self._is_offered(usage))
@@ -102,13 +102,13 @@ class BudgetController:
     def _is_offered(self, usage: Usage) -> bool:
         return usage.ids[0] in self._tools.latest().inventory.offers
 
-    def _why_homeless(
+    def _why_no_place(
         self, node: NomadNode, allocation: Allocation, usage: Usage, snapshot: Snapshot
     ) -> str:
         """Why a service's replacement could have neither its share nor any other, or nothing."""
         if allocation.is_batch:
             return ""
-        if allocation.id not in self._homeless:
+        if allocation.id not in self._no_place:
             is_offered = not snapshot.inventory.offers[usage.ids[0]].out_of_service
             keeps_share = is_offered and node.view().SchedulingEligibility == "eligible"
             if keeps_share and not node.deployment_problem(allocation):
@@ -119,5 +119,5 @@ class BudgetController:
             forecast = forecaster.look([allocation], stale=False)[allocation.id]
             if forecast.has_place:
                 return ""
-            self._homeless[allocation.id] = self._listed_at, forecast.verdict
-        return self._homeless[allocation.id][1]
+            self._no_place[allocation.id] = self._listed_at, forecast.verdict
+        return self._no_place[allocation.id][1]

@@ -75,13 +75,13 @@ class NodeMetaController:
             return _POLL_PERIOD
         if due:
             return self._run(node, observed, wanted, due, unfinished)
-        standings = [
-            meta.standing_of(card, results.get(card.gpu.uuid), text, intent, self._config)
+        states = [
+            meta.state_of(card, results.get(card.gpu.uuid), text, intent, self._config)
             for card, text in texts.items()
         ]
         if meta.LAYOUT_KEY in wanted and _has_unknown_gpu(snapshot):
-            standings.append(LayoutState(waiting_for="a GPU that has never answered"))
-        self._report(node, wanted, meta.together(standings))
+            states.append(LayoutState(waiting_for="a GPU that has never answered"))
+        self._report(node, wanted, meta.together(states))
         return _POLL_PERIOD
 
     def _texts(self, observed: Observed, wanted: Wanted) -> dict[KnownGpu, str]:
@@ -159,16 +159,16 @@ class NodeMetaController:
             intent.meta_results = (intent.meta_results or {}) | results
         return _POLL_PERIOD
 
-    def _report(self, node: NomadNode, wanted: Wanted, standing: LayoutState) -> None:
+    def _report(self, node: NomadNode, wanted: Wanted, state: LayoutState) -> None:
         """Writes the plugin's keys, if they differ. Each write reaches the servers."""
-        self._tools.post(MetaJudged(bool(standing.failure)))
-        values = meta.report(wanted, standing)
+        self._tools.post(MetaJudged(bool(state.failure)))
+        values = meta.report(wanted, state)
         if all(self._meta.get(key) == value for key, value in values.items()):
             return
         node.set_meta(values)
         self._meta = {key: text for key, text in (self._meta | values).items() if text is not None}
-        if standing.failure:
-            reason = meta.one_line(standing.failure)
+        if state.failure:
+            reason = meta.one_line(state.failure)
             self._local.store.history.record("layout-failed", "node meta", reason, **wanted)
 
 

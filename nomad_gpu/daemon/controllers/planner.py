@@ -63,7 +63,7 @@ class PlannerController:
         return self._due - self._tools.monotonic()
 
     def _try(self, node: NomadNode) -> float:
-        """Returns the seconds until the next time."""
+        """Stands for election, and plans if it wins. Returns the seconds until the next try."""
         try:
             if not self._election.is_won():
                 self._step_down()

@@ -110,7 +110,7 @@ class Cluster:
             self._await_keyring(server)
 
     def _await_keyring(self, server: Agent) -> None:
-        """A client that registers before the keyring exists waits up to 30 s to try again."""
+        """Waits for the keyring. A client that registers sooner waits up to 30 s to try again."""
         api = self.api_of(server)
         server.wait_until(
             "the Nomad server", lambda: api.get("/.well-known/jwks.json", dict)["keys"]
