@@ -63,24 +63,18 @@ class Demo:
 
     def tell(self) -> Iterator[tuple[str, str]]:
         """Each step's heading and output, as it happens."""
-        yield (
-            "Starting Nomad on simulated GPUs: three A100s, and an H100 that follows the queue.",
-            "",
-        )
+        gpus = "three A100s, and an H100 that follows the queue"
+        yield f"Starting Nomad on simulated GPUs: {gpus}.", ""
         self._cluster.start()
         self._other.start()
         self._cluster.start_client(self._client)
         yield "$ nomad-gpu devices", self._nomad_gpu("devices")
         yield "A job asks for a 3g.40gb instance, and no GPU has one.", ""
         self._cluster.cli("job", "run", "-detach", "-", stdin=_JOB)
-        yield (
-            "$ nomad-gpu queue",
-            wait_until("the planner", lambda: self._showing("queue", "making")),
-        )
-        yield (
-            "The H100 reshapes itself. The task received:",
-            wait_until("the job", self._task_output),
-        )
+        queue = wait_until("the planner", lambda: self._showing("queue", "making"))
+        yield "$ nomad-gpu queue", queue
+        variables = wait_until("the job", self._task_output)
+        yield "The H100 reshapes itself. The task received:", variables
         yield "$ nomad-gpu history", self._nomad_gpu("history")
         yield "$ nomad node status", wait_until("the stats", lambda: self._node_status("3g.40gb"))
         yield "Now a layout by hand: GPU 0 becomes seven small instances, and the job runs on.", ""
@@ -107,10 +101,8 @@ class Demo:
         return output if text in output else None
 
     def _servers_show_a_fault(self) -> bool:
-        ids = (
-            s for node in read_nodes(self._cluster.api) for p in node.device_groups for s in p.ids
-        )
-        return any(device_id.unavailable for device_id in ids)
+        groups = (group for node in read_nodes(self._cluster.api) for group in node.device_groups)
+        return any(device_id.unavailable for group in groups for device_id in group.ids)
 
     def _nomad_gpu(
         self, *arguments: str, env: Mapping[str, str] | None = None, status: int = 0
