@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Sequence
+from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,7 @@ from nomad_gpu.core.numbering import pci_address
 from nomad_gpu.model import Epoch, Gpu
 from nomad_gpu.nvidia.driver_files import GPU_LIST, pci_folder
 from nomad_gpu.paths import on_host
+from nomad_gpu.waiting import in_a_thread
 
 _DEADLINE = 2.0
 _NO_ANSWER = b"\xff" * 12
@@ -34,20 +36,12 @@ def read_list() -> list[ListedGpu] | None:
 
     A hung driver can block the read, so a thread does it.
     """
-    found: list[list[ListedGpu]] = []
-
-    def read() -> None:
-        try:
-            with suppress(OSError):
-                found.append(_entries())
-        finally:
-            _reading.release()
-
     if _reading.acquire(timeout=_DEADLINE):
-        reader = threading.Thread(target=read, name="gpu-list", daemon=True)
-        reader.start()
-        reader.join(_DEADLINE)
-    return found[0] if found else None
+        entries = in_a_thread(_entries)
+        entries.add_done_callback(lambda _: _reading.release())
+        with suppress(OSError, futures.TimeoutError):
+            return entries.result(_DEADLINE)
+    return None
 
 
 def _entries() -> list[ListedGpu]:

@@ -6,7 +6,6 @@ then take it, and mypy checks both sides. Arguments and answers are pickled.
 A position is the session's own index of a GPU. Once a GPU has been read, it goes by its UUID.
 """
 
-from abc import abstractmethod
 from typing import Any, Protocol
 
 from nomad_gpu.core.mig.steps import Step
@@ -19,89 +18,68 @@ PlainReadings = tuple[int | None, ...]
 class Requests(Protocol):
     """What the child does for its parent. Any of these can raise a DriverError."""
 
-    @abstractmethod
     def greet(self) -> tuple[int, int] | None:
         """The stamp of the installed files.
 
         It comes before `start`, so that a slow interpreter is never taken for a hung driver.
         """
 
-    @abstractmethod
     def record(self, position: int) -> None:
         """Keeps what the driver answers about one GPU. It comes before `start`."""
 
-    @abstractmethod
     def recorded(self) -> list[Any]:
         """The answers kept since `record`, in the simulator's format."""
 
-    @abstractmethod
     def start(self) -> int:
         """Opens every GPU that is not hidden, and returns how many."""
 
-    @abstractmethod
     def identify(self, position: int) -> tuple[str, int | None]:
         """The UUID and the minor number, which even a lost GPU may still give."""
 
-    @abstractmethod
     def read_gpu(self, position: int, listen: bool) -> Gpu:
         """Describes a GPU, with its position as its index. `listen` registers for its events."""
 
-    @abstractmethod
     def is_as_read(self, uuid: str) -> bool:
         """Whether a full new reading is the same. False too if only a new session can tell."""
 
-    @abstractmethod
     def has_changed(self, uuid: str) -> bool:
         """Whether a few cheap queries show a change in the GPU's vitals or MIG mode."""
 
-    @abstractmethod
     def sample(self, uuid: str) -> dict[str, PlainReadings]:
         """The readings of the GPU's devices, by UUID."""
 
-    @abstractmethod
     def sample_with_extras(self, uuid: str) -> dict[str, PlainReadings]:
         """The same, once GPM and the card's counters have been read again."""
 
-    @abstractmethod
     def prepare_gpm(self, uuid: str) -> bool:
         """Takes one of the slow samples that an instance's GPM starts with. True if more remain."""
 
-    @abstractmethod
     def process_work(self, uuid: str) -> tuple[str, list[ProcessWork] | None]:
         """A whole GPU's UUID, and the processes that have worked on it since it was last asked."""
 
-    @abstractmethod
     def processes(self, uuid: str) -> list[Process]:
         """The processes that run work on the GPU's devices."""
 
-    @abstractmethod
     def large_processes(self, uuid: str) -> list[Process]:
         """The processes of only those devices that are over half full, since listing is slow."""
 
-    @abstractmethod
     def forward_events(self) -> None:
         """Starts sending the events of the GPUs read so far."""
 
-    @abstractmethod
     def events_are_failing(self) -> bool:
         """Whether the driver took the registrations, but fails every wait for an event."""
 
-    @abstractmethod
     def compute_mode(self, uuid: str) -> int:
         """The compute mode, by NVML's number for it."""
 
-    @abstractmethod
     def set_compute_mode(self, uuid: str, mode: int) -> None:
         """Changes the compute mode."""
 
-    @abstractmethod
     def profiles(self, uuid: str) -> list[Profile]:
         """The MIG profiles that the GPU offers. It raises rather than return none."""
 
-    @abstractmethod
     def perform(self, uuid: str, step: Step) -> None:
         """Makes one MIG change."""
 
-    @abstractmethod
     def each(self, name: str, uuids: list[str]) -> dict[str, Any]:
         """The answer or the error of each GPU to one of the requests above. See `ask_each`."""

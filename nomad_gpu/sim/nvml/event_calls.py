@@ -4,17 +4,7 @@ import time
 from typing import Any
 
 from nomad_gpu.sim.hardware import ECC_EVENT, MIG_EVENT, UNAVAILABLE_EVENT, XID_EVENT
-from nomad_gpu.sim.nvml.abi import (
-    Handle,
-    Kind,
-    Library,
-    Pointer,
-    Target,
-    fill,
-    pointee,
-    put,
-    symbol,
-)
+from nomad_gpu.sim.nvml.abi import Handle, Kind, Library, Pointer, Target, fill, pointee, symbol
 from nomad_gpu.sim.nvml.codes import Code, require
 
 _NO_INSTANCE = 0xFFFFFFFF
@@ -36,11 +26,6 @@ def _supported(target: Target) -> int:
     if machine.branch >= 570:
         types |= UNAVAILABLE_EVENT
     return types
-
-
-@symbol("nvmlDeviceGetSupportedEventTypes", Kind.GPU)
-def _supported_types(target: Target, out: Pointer) -> None:
-    put(out, _supported(target))
 
 
 @symbol("nvmlDeviceRegisterEvents", Kind.GPU)
