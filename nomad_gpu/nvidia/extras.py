@@ -20,7 +20,7 @@ class Schedule:
     """The timer of the extra readings, and the GPUs that go without them."""
 
     def __init__(self, first_wait: float) -> None:
-        """`first_wait` takes the place of PREPARING_STEP for a session's first reading."""
+        """Sets the timer up. `first_wait` replaces PREPARING_STEP for a session's first reading."""
         self._first_wait = first_wait
         self._unprepared: list[Gpu] = []  # those with instances that GPM cannot measure yet
         self._prepare_from = 0.0
@@ -50,7 +50,7 @@ class Schedule:
         self._prepare_from = time.monotonic() + _LEFT_TO_OTHERS
 
     def due(self, gpus: Sequence[Gpu]) -> list[Gpu]:
-        """Those whose next sample is to have the extras."""
+        """The GPUs whose next sample is to have the extras."""
         return self.allowed(gpus) if time.monotonic() >= self._due else []
 
     def were_read(self) -> None:

@@ -64,7 +64,7 @@ class Session:
         meanwhile: Callable[[], None] = lambda: None,
         recording: int | None = None,
     ) -> None:
-        """`hide` has the minor numbers of the GPUs that must stay closed.
+        """Starts NVML in a child. `hide` has the minor numbers of the GPUs that must stay closed.
 
         `meanwhile` is called four times a second while an answer is awaited. `recording` is the
         position of a GPU whose answers are to be kept.

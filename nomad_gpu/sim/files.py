@@ -95,7 +95,7 @@ def write_changing_files(root: Path, machine: Machine) -> None:
 
 
 def write_drm_files(root: Path, machine: Machine) -> None:
-    """The machine's own display takes card0, so these numbers are not those of the GPUs."""
+    """Makes the GPUs' DRM files. They start at card1, since the machine's own display is card0."""
     for index, card in enumerate(machine.cards):
         for name in (f"card{index + 1}", f"renderD{128 + index}", f"controlD{65 + index}"):
             (root / f"sys/bus/pci/devices/{card.address}.0/drm/{name}").mkdir(parents=True)

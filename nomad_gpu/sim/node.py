@@ -50,7 +50,7 @@ class SimulatedNode:
 
     @classmethod
     def create(cls, folder: Path, models: Sequence[str]) -> SimulatedNode:
-        """`models` has one for each GPU, or else the name of one of the `BOARDS`."""
+        """A new machine. `models` has one for each GPU, or else the name of one of the `BOARDS`."""
         board = BOARDS.get(models[0]) if len(models) == 1 else None
         if board:
             models = [board.model] * len(board.numa_nodes)

@@ -37,7 +37,7 @@ def read_links(handle: Handle) -> tuple[str, ...] | None:
 
 
 def _live_links(card: Queries, count: int) -> list[int] | None:
-    """Only the field tells a sleeping link from a dead one, but older drivers lack it."""
+    """The links that are up or asleep. Only the field shows sleep, and older drivers lack it."""
     asked = tuple((_LINK_STATE, link) for link in range(count))
     fields = card.get("FieldValues", asked)
     states = {at: number_in(each) for at, each in enumerate(fields or ()) if not each.nvmlReturn}
@@ -70,7 +70,7 @@ def read_numa_node(handle: Handle, bus_id: str | None) -> int | None:
 
 
 def read_clique(handle: Handle) -> str | None:
-    """As NVIDIA's own label has it: the cluster's UUID, a dot, and the clique's number."""
+    """The GPU's clique, as in NVIDIA's label: the cluster's UUID, a dot, and a number."""
     if (info := fabric_info(handle)) is None:
         return None
     # Read from memory, since older releases of the binding cut it at its first zero byte.

@@ -84,7 +84,7 @@ def _fix(advice: Advice) -> str:
 
 
 def check_state(store: Store, status: PluginStatus | None) -> Check:
-    """The plugin's word counts too, since systemd can make a folder read-only for Nomad alone."""
+    """Checks state_dir, also by the plugin's word: systemd can make it read-only to Nomad alone."""
     if status and status.state_problem:
         return failed("state", status.state_problem.within(CANNOT_STORE))
     folder, existing = store.folder, files.nearest_existing(store.folder)

@@ -19,7 +19,7 @@ from nomad_gpu.workflows.local_node import LocalNode
 
 
 def make_report(closed: Collection[int] = ()) -> bytes:
-    """`closed` has the minor numbers of GPUs to leave out, where they can be hidden."""
+    """The report's JSON. It leaves out the GPUs with the minor numbers in `closed`, if it can."""
     recording, seen = Recording(), list[Gpu]()
     try:
         with Session(closed, recording=0) as session:
@@ -45,7 +45,7 @@ def make_report(closed: Collection[int] = ()) -> bytes:
 
 
 def _ask_everything(session: Session, position: int, seen: list[Gpu]) -> None:
-    """An error is an answer too. After a hang, the session's next request raises."""
+    """Makes each query of one GPU. An error is an answer, but after a hang the next one raises."""
     with suppress(DriverError):
         session.identify(position)
         seen.append(gpu := session.read_gpu(position))
@@ -61,7 +61,7 @@ def _ask_everything(session: Session, position: int, seen: list[Gpu]) -> None:
 
 
 def closed_minors(local: LocalNode) -> set[int]:
-    """Of the GPUs that are drained, ignored or waiting for a reset."""
+    """The minor numbers of the GPUs that are drained, ignored or waiting for a reset."""
     stored, intent = local.store.read_observed(), local.store.read_intent()
     closing = local.closing(stored, intent, local.store.read_status())
     located = gpu_list.locate(stored.cards, gpu_list.read_list(), driver_files.epoch())

@@ -13,7 +13,7 @@ from nomad_gpu.workflows.doctor.check import Check, Result, warned
 
 
 def check_exec_nodes(observed: Observed, config: Config, plugin_runs: bool) -> Iterator[Check]:
-    """Where containers need the nodes too, their lack is a failure that `tasks` reports."""
+    """Warns of /dev nodes that exec tasks lack. If containers need them too, `tasks` fails."""
     if config.containers_need_dev_files:
         return
     cards = (card for card in observed.cards if not card.problem)
