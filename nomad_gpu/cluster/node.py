@@ -41,9 +41,13 @@ class Card:
 
     node: "Node"
     gpu: GpuSummary
-    devices: Sequence[OfferedDevice]
+    key: str  # its UUID or, where that is not known, its PCI address
     report: CardReport = _NO_REPORT
     model: CardModel = _NO_KINDS
+
+    @property
+    def devices(self) -> Sequence[OfferedDevice]:
+        return self.node.devices_by_card.get(self.key, ())
 
     @property
     def name(self) -> str:
@@ -126,7 +130,8 @@ class Node:
         return self.listens and (bool(self.summary_text) or not self.device_groups)
 
     @cached_property
-    def cards(self) -> list[Card]:
+    def described_cards(self) -> list[Card]:
+        """The cards that its plugin names, in its summary or its report."""
         gpus = list(self.summary.gpus if self.summary else ())
         reported = {}
         if self.report:
@@ -136,20 +141,31 @@ class Node:
         for uuid, (card, model) in reported.items():
             if uuid not in summarized:
                 gpus.append(GpuSummary(uuid, card.index, model.name, ""))
-        by_bus = {g.pci_bus_id: g.uuid for g in gpus if g.index is not None and g.pci_bus_id}
-        by_uuid = {gpu.uuid: gpu.uuid for gpu in gpus}
-        by_uuid |= {uuid: gpu.uuid for gpu in gpus if gpu.trouble for uuid in gpu.trouble.devices}
-        by_uuid |= {each.uuid: card.uuid for card, _ in reported.values() for each in card.devices}
-        known, others = defaultdict(list), defaultdict(list)
+        return [Card(self, gpu, gpu.uuid, *reported.get(gpu.uuid, ())) for gpu in gpus]
+
+    @cached_property
+    def devices_by_card(self) -> dict[str, list[OfferedDevice]]:
+        """The devices that it offers, by the `key` of their card."""
+        by_uuid: dict[str, str] = {}
+        by_bus, found = {}, defaultdict(list)
+        for card in (card for card in self.described_cards if card.key):
+            troubled = card.gpu.trouble.devices if card.gpu.trouble else ()
+            uuids = card.key, *troubled, *(each.uuid for each in card.report.devices)
+            by_uuid |= dict.fromkeys(uuids, card.key)
+            if card.gpu.index is not None and card.gpu.pci_bus_id:
+                by_bus[card.gpu.pci_bus_id] = card.key
         for device in devices_in(self.device_groups):
             bus = device.ids[0].pci_bus_id.lower()
-            if uuid := by_uuid.get(device.uuid) or by_bus.get(bus, ""):
-                known[uuid].append(device)
-            else:
-                others[bus or device.uuid].append(device)
-        cards = [Card(self, gpu, known[gpu.uuid], *reported.get(gpu.uuid, ())) for gpu in gpus]
-        rest = (others[key] for key in sorted(others))
-        return cards + [Card(self, pieced_together(own, bool(self.summary)), own) for own in rest]
+            found[by_uuid.get(device.uuid) or by_bus.get(bus, bus) or device.uuid].append(device)
+        return found
+
+    @cached_property
+    def cards(self) -> list[Card]:
+        """Its cards, with one pieced together for any devices that its plugin does not describe."""
+        devices, has_summary = self.devices_by_card, bool(self.summary)
+        others = sorted(devices.keys() - {card.key for card in self.described_cards})
+        pieced = [Card(self, pieced_together(devices[key], has_summary), key) for key in others]
+        return self.described_cards + pieced
 
     @cached_property
     def on_offer(self) -> set[str]:

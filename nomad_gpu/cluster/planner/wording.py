@@ -147,11 +147,11 @@ class Reasons:
     def _fixed_instances(self) -> list[DeviceGroup]:
         """One group of each name, among those of MIG instances that are not on demand."""
         groups = {
-            (device.group.type, device.group.name): device.group
+            (group.type, group.name): group
             for node in self._draft.nodes
-            for card in node.cards
-            for device in card.devices
-            if node.report and device.group.profile and device.uuid not in node.report.uuids
+            for group in node.device_groups
+            if node.report and group.profile and group.ids
+            if group.ids[0].uuid not in node.report.uuids
         }
         return list(groups.values())
 

@@ -86,7 +86,7 @@ class Draft:
         self._cards: dict[str, list[Card]] = defaultdict(list)  # the keys of `shapes`, by node id
         for node in (node for node in nodes if node.report):
             holdings = self._drafts[node.id].holdings()
-            for card in (card for card in node.cards if card.is_on_demand):
+            for card in (card for card in node.described_cards if card.is_on_demand):
                 if why := obstacles.get(node.id) or _obstacle(card, holdings):
                     self.obstacles[card] = why
                 else:
