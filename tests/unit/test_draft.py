@@ -168,22 +168,25 @@ def test_explain_a_drain_and_the_planner_agree():
         amounts = Amounts(1, chance.choice([10, 30, 60]), 1)
         wanted = proposed("j", *blocks, queued=count, kind="service", amounts=amounts, **needs)
 
-        (verdict,) = explain(wanted.job, nodes, {"main": count})
-        made = verdict.on_demand.served if verdict.on_demand else 0
-
         old = [
             Allocation(str(n), "default", "j", "main", "j", node="drained") for n in range(count)
         ]
         moves = [replace(wanted, count=1, replaces=(each,)) for each in old]
         moved = [each for each in forecast(moves, [*nodes, drained], None) if each.has_place]
-        assert (len(moved), sum(each.needs_making for each in moved)) == (verdict.room + made, made)
+        made = sum(each.needs_making for each in moved)
+
+        for needed in range(1, count + 1):
+            (verdict,) = explain(wanted.job, nodes, {"main": needed})
+            assert (verdict.lacks is None) == (needed <= len(moved))
+            is_making = bool(verdict.on_demand and verdict.on_demand.state is State.MAKING)
+            assert is_making == any(each.needs_making for each in moved[:needed])
 
         planned = plan(nodes, [replace(wanted, phase=Phase.PENDING)], PlannerMemory(), 0)
         assert planned.notes[0].served == len(moved)
         making = {n for n, own in planned.orders.items() for c in own.cards.values() if c.made_for}
         assert making == {each.node.id for each in moved if each.needs_making}
-        if not verdict.room:  # so Nomad would block it
+        if made == len(moved):  # so Nomad would block it
             blocked = plan(nodes, [replace(wanted, phase=Phase.BLOCKED)], PlannerMemory(), 0)
             assert (blocked.notes[0].served, blocked.orders) == (made, planned.orders)
-        seen[bool(verdict.room), bool(made), len(moved) < count] += 1
+        seen[made < len(moved), bool(made), len(moved) < count] += 1
     assert len(seen) == 7  # every mix of free, made and refused
