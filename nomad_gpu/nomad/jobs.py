@@ -179,6 +179,7 @@ class SchedulerPlan:
     canaries: Counter[str] = field(default_factory=Counter)
     preempts: bool = False
     in_steps: Collection[str] = ()  # the groups of whose rolling update it has only the first step
+    to_place: Collection[str] = ()  # the groups for which it has a placement, failed or not
 
 
 def plan(http: NomadHttp, spec: Spec) -> SchedulerPlan | None:
@@ -199,7 +200,7 @@ def plan(http: NomadHttp, spec: Spec) -> SchedulerPlan | None:
     canaries = Counter({group: each["Canary"] for group, each in updates if each.get("Canary")})
     in_steps = {g for g, each in updates if each.get("DestructiveUpdate") and each.get("Ignore")}
     preempts = bool(notes.get("PreemptedAllocs"))
-    return SchedulerPlan(_failures(answer), wanted - short, canaries, preempts, in_steps)
+    return SchedulerPlan(_failures(answer), wanted - short, canaries, preempts, in_steps, +wanted)
 
 
 def recorded_plan(

@@ -79,3 +79,13 @@ def test_an_env_block_cannot_pass_on_the_plugin_s_variables_and_a_template_can(c
     assert "stays as it is written" in explain(cluster, "by-env", status=0)
     assert visible(by_template) in (node.gpus.uuid(0), node.gpus.uuid(1))
     assert "Warning" not in explain(cluster, "by-template", status=0)
+
+
+def test_a_system_job_can_be_placed_though_most_nodes_are_full(cluster):
+    cluster.node("l4")
+    cluster.run(job("holder", device()))
+    everywhere = job("everywhere", device(), Type="system")
+    assert "cannot be placed" in explain(cluster, spec=everywhere)
+    cluster.node("l4")
+    assert 'Job "everywhere" can be placed.' in explain(cluster, spec=everywhere, status=0)
+    cluster.run(everywhere)

@@ -70,6 +70,11 @@ def explain_job(http: NomadHttp, spec: Spec, registered: bool) -> Explanation:
         needed = {name: each.needed for name, each in nomad.items()}
         beside = [name for name, each in nomad.items() if each.has_gaps]
         groups = explain(job, nodes, needed, beside, plan.canaries)
+        # Nomad 1.11 leaves a system job's failures out of its placements, where 1.9 counts them.
+        # A plan does not say which it does, so the draft decides whether any placement is real.
+        for group in groups if job.kind == "system" else ():
+            if group.name in plan.to_place and group.devices and not group.lacks:
+                nomad[group.name] = nomad[group.name]._replace(is_met=True, failures=[])
     elif is_met or stops or any(each.failures or each.held_back for each in nomad.values()):
         notes.append(f"this is only the scheduler's verdict, since {unseen}")
         groups = [unplaced(group, nomad[group.name].needed) for group in job.groups]
