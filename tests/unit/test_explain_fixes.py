@@ -193,3 +193,9 @@ def test_every_fix_that_edits_the_job_makes_the_draft_place_it():
                 assert placed(job, after) == group.count, found
                 seen["wait"] += 1
     assert min(seen.values()) > 10, seen
+
+
+def test_a_count_that_no_node_has_is_named_beside_on_demand_cards():
+    (finding,) = findings(service(ask(count=8)), on_demand(2))
+    assert "count = 8 must come from one group on one node" in finding.problem
+    assert finding.fix == "Use count = 2."

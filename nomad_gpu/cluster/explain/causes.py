@@ -63,6 +63,16 @@ def causes(trial: Trial, request: DeviceRequest) -> list[Finding]:
     return corrections + findings
 
 
+def too_high(trial: Trial, request: DeviceRequest) -> list[Finding]:
+    """The finding on a count that no group meets, unless a larger group could be made on demand."""
+    if large_enough(trial.groups, replace(request, count=1)):
+        finding = shortages.too_many(request, trial.groups)
+        one_more = replace(request, count=(finding.request or request).count + 1)
+        if trial.edited(request, one_more).is_hopeless:
+            return _tried(trial, request, finding)
+    return []
+
+
 def _joined(written: DeviceRequest, findings: Sequence[Finding]) -> Finding:
     """Findings as one, for when the earlier fixes lead to a device type that is not offered."""
     problem, edit = " ".join(each.problem for each in findings), findings[-1].request

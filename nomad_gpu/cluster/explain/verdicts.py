@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from nomad_gpu.cluster.explain import no_effect, shortages
-from nomad_gpu.cluster.explain.causes import causes
+from nomad_gpu.cluster.explain.causes import causes, too_high
 from nomad_gpu.cluster.explain.finding import Finding
 from nomad_gpu.cluster.explain.pitfalls import of_a_pin, pitfalls
 from nomad_gpu.cluster.explain.report import (
@@ -97,7 +97,7 @@ def _why_unmet(trial: Trial, request: DeviceRequest, is_for_the_planner: bool) -
     """The findings on a block that fits nowhere. One that the planner can serve has no mistake."""
     if is_for_the_planner:
         has_holders = large_enough(trial.groups, request) or not trial.is_hopeless
-        return shortages.in_the_way(trial, request) if has_holders else []
+        return shortages.in_the_way(trial, request) if has_holders else too_high(trial, request)
     for other in set(trial.ask.group.requests) - {request}:
         if not large_enough(trial.groups, other):  # its mistake would hide every fix of this one
             trial = trial.edited(other, None)
