@@ -199,3 +199,8 @@ def test_a_count_that_no_node_has_is_named_beside_on_demand_cards():
     (finding,) = findings(service(ask(count=8)), on_demand(2))
     assert "count = 8 must come from one group on one node" in finding.problem
     assert finding.fix == "Use count = 2."
+
+
+def test_devices_that_are_still_to_be_made_are_not_called_free():
+    (finding,) = findings(service(instance("3g.40gb"), count=3), on_demand(2, "other"))
+    assert finding.problem.startswith("There are free devices, or room to make them, for only 2 ")

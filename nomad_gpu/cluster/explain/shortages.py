@@ -66,7 +66,8 @@ def in_the_way(trial: Trial, request: DeviceRequest) -> list[Finding]:
     elif refusal.lack > Lack.ADMISSION:
         problem = f"There is room for {part}: {refusal}." if found else f"{refusal}."
     elif found:
-        problem = f"There are free devices for {part}."
+        to_make = "" if all(each.is_on_offer for each in found) else ", or room to make them,"
+        problem = f"There are free devices{to_make} for {part}."
     elif is_free:
         problem = "Each block fits alone, but no node has room for all that the job asks for."
     else:
