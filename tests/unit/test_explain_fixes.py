@@ -204,3 +204,11 @@ def test_a_count_that_no_node_has_is_named_beside_on_demand_cards():
 def test_devices_that_are_still_to_be_made_are_not_called_free():
     (finding,) = findings(service(instance("3g.40gb"), count=3), on_demand(2, "other"))
     assert finding.problem.startswith("There are free devices, or room to make them, for only 2 ")
+
+
+def test_a_profile_is_suggested_only_while_it_is_in_service():
+    job = service(ask(rule("mig_profile", "=", "1g.18gb")))
+    (node,) = nodes_with([mig("3g.20gb", 19968, 2)])
+    assert "Ask for one of 3g.20gb" in findings(job, [node])[0].fix
+    node = node.with_ids(lambda _, each: replace(each, unavailable="re-partitioning to off"))
+    assert "3g.20gb" not in findings(job, [node])[0].fix

@@ -184,7 +184,8 @@ def _absent_profile(profile: str, kind: str, groups: Sequence[DeviceGroup]) -> F
         fix += f' That type is for unshared instances, where mig_device_type = "{MIG_TYPE}".'
     elif kind != EXCLUSIVE:
         fix += " A share block must then match the new instances."
-    if present := some(sorted(group.profile for group in groups if group.profile)):
+    in_service = (group for group in groups if not all(each.unavailable for each in group.ids))
+    if present := some(sorted(group.profile for group in in_service if group.profile)):
         changes = "Another profile has other memory or compute."
         return Finding(problem, f"Ask for one of {present}. {fix}", changes=changes)
     return Finding(problem, fix)
