@@ -438,3 +438,10 @@ def test_a_pass_keeps_no_copy_of_a_model_that_it_has_seen_before():
     references = sys.getrefcount(model)
     assert made([fresh], demand("second", at_least(17.5)))
     assert sys.getrefcount(model) == references
+
+
+@pytest.mark.parametrize(("count", "is_advised"), [(7, True), (8, False)])
+def test_another_type_is_advised_only_if_a_node_could_then_meet_the_request(count, is_advised):
+    wanted = demand("j", replace(SMALL, name="nvidia/gpu", count=count))
+    (note,) = plan([site(None, held=[(0, 0)])], [wanted], PlannerMemory(), 0).notes
+    assert ("nvidia/gpu-mig" in note.fix) is is_advised

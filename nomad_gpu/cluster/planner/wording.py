@@ -9,7 +9,7 @@ from itertools import islice, product
 from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain.finding import some
 from nomad_gpu.cluster.explain.other_types import least_mib
-from nomad_gpu.cluster.job import Ask, DeviceRequest, Phase
+from nomad_gpu.cluster.job import Ask, DeviceRequest, Phase, TaskGroup
 from nomad_gpu.cluster.node import Card
 from nomad_gpu.cluster.planner.memory import WaitRecord
 from nomad_gpu.cluster.scheduling.draft import Draft, Placement
@@ -24,6 +24,7 @@ from nomad_gpu.errors import Problem
 from nomad_gpu.text import timestamp
 
 _MOST_NAMED = 3
+_MOST_TRIED = 50  # nodes, for one edit of a job
 
 
 def served(ask: Ask, placements: Sequence[Placement]) -> str:
@@ -82,6 +83,7 @@ class Reasons:
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
+        self._fitting: dict[tuple[DeviceRequest, int], bool] = {}
         self._on_demand_nodes = {node.id: node for node in draft.nodes if node.report}
         self._cards: dict[CardModel, list[Card]] = defaultdict(list)
         self._hindered: dict[CardModel, list[Card]] = defaultdict(list)
@@ -95,7 +97,7 @@ class Reasons:
         suiting = [model for model in self._cards if any(fit_of(r, model) for r in requests)]
         if not suiting:
             cause = "no on-demand GPU can be made to suit it"
-            if fix := self._other_type(requests):
+            if fix := self._other_type(ask, requests):
                 return State.UNSUITED, Problem(cause, fix)
             # A card whose layout is not the planner's reports no kinds of device.
             fixed = (c for model, cards in self._hindered.items() if not model.kinds for c in cards)
@@ -121,19 +123,33 @@ class Reasons:
                 first = str(refusal)
             # One that asks for a GPU by its memory alone may be glad of an instance.
             by_size = [each for each in requests if each.parts[1] == EXCLUSIVE and least_mib(each)]
-            return State.NO_ROOM, Problem("; ".join([first, *reasons]), self._other_type(by_size))
+            return State.NO_ROOM, Problem(
+                "; ".join([first, *reasons]), self._other_type(ask, by_size)
+            )
         cause = "; ".join(["what would suit it may not be made", *reasons])
         return State.UNSUITED, Problem(cause, "" if reasons else "see mig_on_demand.profiles")
 
-    def _other_type(self, requests: Sequence[DeviceRequest]) -> str:
+    def _other_type(self, ask: Ask, requests: Sequence[DeviceRequest]) -> str:
         """The edit for a request that an instance would meet, but for the type that it has here."""
         for request, kind in product(requests, (MIG_TYPE, EXCLUSIVE, SHARED)):
             if request.parts[1] not in UNSHARED_TYPES or request.parts[1] == kind:
                 continue
             name = f"{VENDOR}/{kind}/{request.parts[2]}".removesuffix("/")
-            if self._an_instance_suits(replace(request, name=name)):
+            edited = replace(request, name=name)
+            if self._an_instance_suits(edited) and self._fits_an_idle_node(ask, edited):
                 return f'for a MIG instance, change device "{request.name}" to device "{name}"'
         return ""
+
+    def _fits_an_idle_node(self, ask: Ask, request: DeviceRequest) -> bool:
+        """Whether one of the job's nodes could meet a request, if nothing ran there."""
+        excluded = self._draft.exclusions(ask)
+        if (key := (request, id(excluded))) not in self._fitting:
+            task = replace(ask.group.tasks[0], requests=(request,))
+            alone = Ask(ask.job, TaskGroup(ask.group.name, 1, (task,)))
+            usable = (node for node in self._on_demand_nodes.values() if not excluded[node])
+            drafts = (Draft([node.running([])]) for node in islice(usable, _MOST_TRIED))
+            self._fitting[key] = any(draft.place(alone).found for draft in drafts)
+        return self._fitting[key]
 
     def _an_instance_suits(self, request: DeviceRequest) -> bool:
         """Whether an instance suits the request: one that may be made, or one of a fixed layout."""
