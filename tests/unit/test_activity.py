@@ -109,7 +109,7 @@ class Watching:
     def __init__(self, folder):
         self.bench = Bench(folder, ActivityController, idle_after="1m")
         self.bench.sees(L4)
-        self.bench.node.running = [allocation("job", Grant("gpu", "L4", "GPU-0"))]
+        self.bench.nomad.running = [allocation("job", Grant("gpu", "L4", "GPU-0"))]
         self.bench.step()
 
     def passes(self, seconds, *samples):
@@ -135,7 +135,7 @@ def test_a_holder_is_marked_after_idle_after_until_it_works(tmp_path):
     tally = watching.passes(5, QUIET, QUIET, BUSY)
     assert (tally.idle_seconds, tally.percent, watching.is_marked) == (0, 20, False)
     assert (tally.used_seconds, tally.measured_seconds) == (1, 665)
-    assert watching.bench.node.stopped == []
+    assert watching.bench.nomad.stopped == []
 
 
 @pytest.mark.parametrize("missing", [[UNREAD], []], ids=["no reading", "no window"])

@@ -2,34 +2,35 @@
 
 from dataclasses import replace
 
+import msgspec
 import pytest
-from support.controllers import WHOLE, Bench
+from support.controllers import WHOLE, Bench, allocation
+from support.stand_in import TIMEOUT, NomadStandIn, answers
 
 from nomad_gpu.core.records import ActiveMode, LastReservation
 from nomad_gpu.core.sharing.modes import ShareMode
 from nomad_gpu.daemon import allocation_watch
 from nomad_gpu.daemon.signal import Signal
-from nomad_gpu.errors import NomadError
-from nomad_gpu.nomad.http import Watched
 
 
 @pytest.fixture
-def bench(tmp_path, monkeypatch):
+def bench(tmp_path):
     """Its node has 5.5 MB of allocations, which change all the time."""
     bench = Bench(tmp_path, lambda tools: None)
     bench.watch = allocation_watch.AllocationWatch(bench.local, Signal(), lambda: bench.now)
     bench.step, bench.asked = lambda: bench.watch.step(bench.snapshot), []
 
-    def next_allocations(index, seconds, stale):
-        bench.node._called("watch")
-        bench.asked.append((bench.now - 1000, "any" if stale else "leader"))
-        return Watched([], index + 1, 5_500_000)
+    ended = answers.listed(allocation("old", alive=False)) | {"Meta": ""}
+    ended["Meta"] = "x" * (5_500_000 - len(msgspec.json.encode([ended])))
+    large = msgspec.Raw(msgspec.json.encode([ended]))
 
-    bench.node.next_allocations, bench.local.node = next_allocations, lambda observed: bench.node
-    monkeypatch.setattr(allocation_watch, "expiry_warning", lambda http, now: "it expires soon")
-    monkeypatch.setattr(
-        allocation_watch, "require_every_namespace", lambda http: bench.node._called("acl")
-    )
+    def allocations(request):
+        bench.asked.append((bench.now - 1000, "any" if "stale" in request.query else "leader"))
+        return large
+
+    bench.nomad.serve(bench.nomad.ALLOCATIONS, allocations)
+    token = {"CreateTime": "2020-01-01T00:00:00Z", "ExpirationTime": "2020-01-02T00:00:00Z"}
+    bench.nomad.serve("GET /v1/acl/token/self", token | {"Type": "management"})
     bench.sees(WHOLE)
     return bench
 
@@ -51,9 +52,9 @@ def test_only_the_leader_can_say_that_old_holders_are_gone(bench):
     assert {whom for _, whom in bench.asked} == {"leader"}
 
 
-@pytest.mark.parametrize("request_", ["acl", "watch"])
-def test_one_network_error_is_no_problem_and_hides_nothing_for_long(bench, request_):
-    bench.node.errors[request_] = [NomadError("connection reset", is_transient=True)]
+@pytest.mark.parametrize("route", ["GET /v1/job/-", NomadStandIn.ALLOCATIONS])
+def test_one_network_error_is_no_problem_and_hides_nothing_for_long(bench, route):
+    bench.nomad.fail(route, TIMEOUT)
     bench.step()
     assert bench.watch.view.is_awaited
     bench.run(2)
@@ -63,4 +64,4 @@ def test_one_network_error_is_no_problem_and_hides_nothing_for_long(bench, reque
 def test_a_token_that_is_about_to_expire_is_warned_of_once(bench, caplog):
     caplog.set_level("WARNING")
     bench.run(2000)
-    assert caplog.text.count("it expires soon") == 1
+    assert caplog.text.count("the Nomad token expires at") == 1

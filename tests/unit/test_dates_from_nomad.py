@@ -4,6 +4,7 @@ from datetime import datetime, timezone
 
 import msgspec
 import pytest
+from support.stand_in import NomadStandIn
 
 from nomad_gpu.nomad.queue import QueueReader
 from nomad_gpu.nomad.responses import AllocationAnswer
@@ -42,32 +43,33 @@ def test_a_reservation_is_dated_by_the_node_and_an_end_by_the_servers(node_ahead
     assert 100 <= allocation.ended_at() - CREATED <= 101
 
 
-class Servers:
-    """Answers with a blocked job for each date, in the order in which they came."""
+def with_blocked_jobs(dates):
+    """Servers that have a blocked job for each date, in the order in which they came."""
 
-    def __init__(self, *dates):
-        self.dates = list(dates)
+    def evaluations(request):
+        names = {"Namespace": "default", "Priority": 50}
+        return [
+            {"ID": str(at), "JobID": str(at), "CreateTime": date * SECOND, "CreateIndex": at}
+            | names
+            for at, date in enumerate(dates if request.query["status"] == "blocked" else ())
+        ]
 
-    def each(self, path, item, page_size, **query):
-        for at, date in enumerate(self.dates if query["status"] == "blocked" else ()):
-            yield item(str(at), "default", str(at), 50, date * SECOND, CreateIndex=at)
-
-    def get(self, path, answer, **query):
-        if path == "/v1/jobs":
-            return []
-        if path.endswith("/summary"):
-            return msgspec.convert({"Summary": {"main": {"Queued": 1}}}, answer)
-        task = {"Name": "main", "Driver": "exec", "Resources": {"Devices": [{"Name": "gpu"}]}}
-        groups = [{"Name": "main", "Tasks": [task]}]
-        return {"ID": path.rpartition("/")[2], "Namespace": "default", "TaskGroups": groups}
+    task = {"Name": "main", "Driver": "exec", "Resources": {"Devices": [{"Name": "gpu"}]}}
+    job = {"Namespace": "default", "TaskGroups": [{"Name": "main", "Tasks": [task]}]}
+    nomad = NomadStandIn()
+    nomad.serve("GET /v1/evaluations", evaluations)
+    nomad.serve("GET /v1/jobs", [])
+    nomad.serve("GET /v1/job/*", lambda request, name: job | {"ID": name})
+    nomad.serve("GET /v1/job/*/summary", {"Summary": {"main": {"Queued": 1}}})
+    return nomad.http
 
 
 def test_a_server_s_wrong_clock_neither_reorders_the_queue_nor_ages_a_new_job():
-    now, servers = CREATED, Servers(CREATED - 60, CREATED - 3600, CREATED + 3600)
-    reader = QueueReader(servers, clock=lambda: now)
+    now, dates = CREATED, [CREATED - 60, CREATED - 3600, CREATED + 3600]
+    reader = QueueReader(with_blocked_jobs(dates), clock=lambda: now)
     reader.read()
     now += 10
-    servers.dates.append(CREATED - 3600)
+    dates.append(CREATED - 3600)
     demands = sorted(reader.read(), key=lambda each: (each.since, -int(each.job.name)))
     waits = [(each.job.name, round(now - each.since)) for each in demands]
     assert waits == [("0", 70), ("1", 70), ("2", 10), ("3", 0)]

@@ -11,6 +11,7 @@ import msgspec
 import pytest
 from support.controllers import PARTITIONED, WHOLE, Bench, allocation
 from support.released import RELEASED
+from support.stand_in import DENIED, NO_LEADER, NomadStandIn
 
 from nomad_gpu.cli.rollout import check_older_nodes
 from nomad_gpu.cluster.deadline import Deadline
@@ -19,7 +20,6 @@ from nomad_gpu.cluster.remote.messages import Reply
 from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast
 from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
 from nomad_gpu.daemon.controllers.mig_change import MigChangeController
-from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
 from nomad_gpu.errors import ForbiddenError, NomadError, OverdueError, Problem, RefusedError
 from nomad_gpu.model import Event, EventType
 from nomad_gpu.nomad.deployments import Deployments
@@ -28,7 +28,9 @@ from nomad_gpu.workflows.cluster.forecaster import Forecaster
 from nomad_gpu.workflows.remote.rollout import NodeResult, Part
 from nomad_gpu.workflows.service_moves import Policy, ServiceMoves
 
-FAILED = Problem("its deployment 1234abcd has failed", "revert it")
+FAILED = Problem(
+    "its deployment 1234abcd has failed", "run a changed version of the job, or revert it"
+)
 
 
 def forecasting(monkeypatch, destination_of):
@@ -41,14 +43,11 @@ def forecasting(monkeypatch, destination_of):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_a_service_is_stopped_without_a_place_only_by_choice_and_if_it_can_wait(
-    tmp_path, monkeypatch, seed
-):
+def test_a_service_is_stopped_without_a_place_only_by_choice_and_if_it_can_wait(monkeypatch, seed):
     """Places come and go, and deployments fail, between any two steps."""
-    chance, node = random.Random(seed), Bench(tmp_path, OpenStopsController).node
-    node.running = [allocation(name) for name in "abcd"]
-    deadline, places, failed = Deadline(600, is_chosen=seed % 2 == 0), {}, set()
-    node.deployment_problem = lambda each, stale=False: FAILED if each.id in failed else None
+    chance, nomad = random.Random(seed), NomadStandIn()
+    node, nomad.running = nomad.node, [allocation(name) for name in "abcd"]
+    deadline, places, failed = Deadline(600, is_chosen=seed % 2 == 0), {}, nomad.deployments
     forecasting(monkeypatch, lambda each: places[each.id])
 
     def stop(each):
@@ -61,36 +60,36 @@ def test_a_service_is_stopped_without_a_place_only_by_choice_and_if_it_can_wait(
     for step in range(12):
         choices = [Destination.ELSEWHERE, Destination.NOWHERE, Destination.UNKNOWN]
         places |= {name: chance.choice(choices[:1] if step > 8 else choices) for name in "abcd"}
-        failed |= {name for name in "abcd" if chance.random() < 0.2}
-        moves.step([each for each in node.running if each.stoppable], overdue=False, sent=())
+        failed |= {name: "failed" for name in "abcd" if chance.random() < 0.2}
+        moves.step([each for each in nomad.running if each.stoppable], overdue=False, sent=())
         now += 61
-    assert sorted(node.stopped) == list("abcd")
+    assert sorted(nomad.stopped) == list("abcd")
 
 
-def test_a_place_that_is_lost_at_the_very_stop_fails_the_command(tmp_path, monkeypatch):
-    node = Bench(tmp_path, OpenStopsController).node
-    node.running, node.deployment_problem = [allocation("web")], lambda each, stale=False: FAILED
+def test_a_place_that_is_lost_at_the_very_stop_fails_the_command(monkeypatch):
+    nomad = NomadStandIn()
+    node, nomad.running, nomad.deployments = nomad.node, [allocation("web")], {"web": "failed"}
     forecasting(monkeypatch, lambda each: Destination.ELSEWHERE)
 
     def stop(each):
-        node.running = [replace(each, moved=True, wanted=False)]
+        nomad.running = [replace(each, moved=True, wanted=False)]
 
     moves = ServiceMoves(node, Policy(Forecaster(node, ()), Deadline(600)), False, stop, lambda: 0)
     with pytest.raises(RefusedError, match=r"will not place it later.*1234abcd.*revert it"):
-        moves.step(node.running, overdue=False, sent=())
+        moves.step(nomad.running, overdue=False, sent=())
 
 
-def test_a_forecast_that_the_token_may_not_make_is_no_place(tmp_path, monkeypatch):
+def test_a_forecast_that_the_token_may_not_make_is_no_place(monkeypatch):
     def refuse(self, allocations, stale=True):
         raise ForbiddenError("Permission denied", 403)
 
-    node = Bench(tmp_path, OpenStopsController).node
-    node.running = [allocation("web")]
+    nomad = NomadStandIn()
+    node, nomad.running = nomad.node, [allocation("web")]
     monkeypatch.setattr(Forecaster, "look", refuse)
     policy = Policy(Forecaster(node, ()), Deadline(600))
     with pytest.raises(OverdueError, match="Permission denied"):
-        ServiceMoves(node, policy, False, node.stop, lambda: 0).step(node.running, True, ())
-    assert node.stopped == []
+        ServiceMoves(node, policy, False, node.stop, lambda: 0).step(nomad.running, True, ())
+    assert nomad.stopped == []
 
 
 @pytest.mark.parametrize("kind", [FaultDrainController, MigChangeController])
@@ -98,8 +97,8 @@ def test_off_a_broken_device_it_is_stopped_at_last_and_the_history_says_why_it_s
     tmp_path, monkeypatch, kind
 ):
     bench = Bench(tmp_path, kind, health={"on_fault": "evict"})
-    bench.node.running = [allocation("able"), allocation("web")]
-    bench.node.deployment_problem = lambda each, stale=False: FAILED if each.id == "web" else None
+    bench.nomad.running = [allocation("able"), allocation("web")]
+    bench.nomad.deployments["web"] = "failed"
     forecasting(monkeypatch, lambda each: Destination.NOWHERE)
     bench.sees(WHOLE)
     if kind is MigChangeController:
@@ -107,22 +106,21 @@ def test_off_a_broken_device_it_is_stopped_at_last_and_the_history_says_why_it_s
     else:
         bench.sees(WHOLE, events=[Event("GPU-0", EventType.XID, 119)])
     bench.run(590)
-    assert bench.node.stopped == ["able"]
+    assert bench.nomad.stopped == ["able"]
     bench.run(30)
-    assert bench.node.stopped == ["able", "web"]
+    assert bench.nomad.stopped == ["able", "web"]
     assert str(FAILED) in bench.history("stop")[1].reason
 
 
 def test_a_deployment_that_cannot_be_read_counts_as_one_with_a_problem():
-    def problem_after(error):
-        def get(path, answer, **query):
-            raise error
+    def problem_after(trouble):
+        nomad = NomadStandIn()
+        nomad.fail("GET /v1/job/web/deployments", trouble)
+        return Deployments(nomad.http, "default", "web").problem("main")
 
-        return Deployments(SimpleNamespace(get=get), "default", "web").problem("main")
-
-    assert "cannot be read" in problem_after(ForbiddenError("Permission denied", 403)).cause
+    assert "cannot be read" in problem_after(DENIED).cause
     with pytest.raises(NomadError):
-        problem_after(NomadError("no leader", 500, is_transient=True))
+        problem_after(NO_LEADER)
 
 
 def released_preview():

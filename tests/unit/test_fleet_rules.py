@@ -7,6 +7,8 @@ from dataclasses import replace
 import msgspec
 import pytest
 from support.controllers import PARTITIONED, WHOLE, allocation
+from support.stand_in import DENIED
+from support.stand_in.remote import AnsweringNodes
 
 from nomad_gpu.cli.views.idle import idle_jobs
 from nomad_gpu.cli.views.nodes import top_table
@@ -15,8 +17,7 @@ from nomad_gpu.cluster.fleet import room
 from nomad_gpu.cluster.fleet.aiming import aimed
 from nomad_gpu.cluster.fleet.targets import Targets, choose, why_unavailable
 from nomad_gpu.cluster.node import HASHICORP, Node, with_allocations
-from nomad_gpu.cluster.remote.messages import Reply, Stage
-from nomad_gpu.cluster.remote.previews import GpuName, Move, Outcome, Preview
+from nomad_gpu.cluster.remote.previews import GpuName, Move, Preview
 from nomad_gpu.cluster.scheduling.forecast import Destination
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.advance import News, advance
@@ -26,7 +27,7 @@ from nomad_gpu.core.offers.status import Status
 from nomad_gpu.core.offers.summary import NodeSummary, summarize
 from nomad_gpu.core.records import Cordon, Intent, Observed
 from nomad_gpu.core.usage.activity import holder_key
-from nomad_gpu.errors import RefusedError
+from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.model import Event, EventType, Failure, Scan
 from nomad_gpu.workflows.cluster.fleet import FleetSurvey
 from nomad_gpu.workflows.remote.rollout import NodeResult, Part, Rollout, RolloutHooks, may_compete
@@ -163,49 +164,17 @@ def test_why_a_node_cannot_take_a_command():
         assert expected in str(why_unavailable(replace(node, listens=listens)))
 
 
-class ScriptedExchange:
-    """Nodes that answer at once. Each has a list of plans, of which the last is repeated."""
-
-    def __init__(self, plans, expired=()):
-        self.plans, self.expired, self.ran, self.most_at_once = plans, list(expired), [], 0
-        self._tickets, self.awaited = {}, set()
-
-    def send(self, node_id, ticket, may_stop_more):
-        self._tickets[node_id] = ticket
-        self.awaited.add(node_id)
-        self.most_at_once = max(self.most_at_once, sum(map(self.is_to_run, self.awaited)))
-
-    def overdue(self):
-        return set()
-
-    def is_to_run(self, node_id):
-        return self._tickets[node_id] is not None
-
-    def news(self):
-        node_id = min(self.awaited)
-        self.awaited.remove(node_id)
-        if not self.is_to_run(node_id):
-            plans = self.plans[node_id]
-            plan = plans.pop(0) if len(plans) > 1 else plans[0]
-            return {node_id: Reply(1, 1, Stage.PLANNED, preview=plan, ticket="ticket")}
-        if node_id in self.expired:
-            self.expired.remove(node_id)
-            return {node_id: Reply(1, 1, Stage.EXPIRED)}
-        self.ran.append(node_id)
-        return {node_id: Reply(1, 1, Stage.DONE, outcome=Outcome(True))}
-
-
 def plan(job=None, destination=Destination.ELSEWHERE, uuid="GPU-0"):
     moves = [Move("id", "default", job, job, job, destination)] if job else []
     return Preview([GpuName(0, uuid)], moves=moves)
 
 
-def roll_out(exchange, max_parallel=1):
+def roll_out(nodes, max_parallel=1):
     def decline(part, moves):
         raise RefusedError(f"asked about {moves[0].job}")
 
-    parts = [Part(host(name, node_id=name)) for name in exchange.plans]
-    rollout = Rollout(exchange, parts, RolloutHooks(print, lambda part: None, decline))
+    parts = [Part(host(name, node_id=name)) for name in nodes.plans]
+    rollout = Rollout(nodes.exchange, parts, RolloutHooks(print, lambda part: None, decline))
     rollout.plan()
     rollout.run(max_parallel, stops_anything=False)
     return parts
@@ -222,21 +191,21 @@ def roll_out(exchange, max_parallel=1):
     ],
 )
 def test_a_node_runs_only_what_was_agreed(at_its_turn, error):
-    exchange = ScriptedExchange({"a": [plan("web")], "b": [plan(), at_its_turn], "c": [plan()]})
-    _, second, third = roll_out(exchange)
+    nodes = AnsweringNodes({"a": [plan("web")], "b": [plan(), at_its_turn], "c": [plan()]})
+    _, second, third = roll_out(nodes)
     assert error in second.error
-    assert (exchange.ran, third.result) == (
+    assert (nodes.ran, third.result) == (
         (["a"], NodeResult.NOT_STARTED) if error else (["a", "b", "c"], NodeResult.DONE)
     )
 
 
 def test_a_node_that_was_told_to_run_and_never_answered_may_have_changed():
-    exchange = ScriptedExchange({"a": [plan()], "b": [plan()]})
+    nodes = AnsweringNodes({"a": [plan()], "b": [plan()]})
     parts = [Part(host(name, node_id=name)) for name in "ab"]
-    rollout = Rollout(exchange, parts, RolloutHooks(print, print, print))
+    rollout = Rollout(nodes.exchange, parts, RolloutHooks(print, print, print))
     rollout.plan()
-    exchange.news = lambda: {}["the laptop's token expires"]
-    with pytest.raises(KeyError):
+    nodes.nomad.fail("GET /v1/vars", DENIED)  # as when the laptop's token expires
+    with pytest.raises(NomadError):
         rollout.run(1, stops_anything=False)
     rollout.leave()
     assert [(p.result, p.changed) for p in parts] == [
@@ -257,9 +226,9 @@ def test_nodes_compete_if_they_count_on_the_same_node_or_on_each_other(places, e
 
 
 def test_max_parallel_holds_and_a_late_ticket_is_renewed_a_few_times():
-    exchange = ScriptedExchange({name: [plan()] for name in "abcde"}, expired="aeeee")
-    parts = roll_out(exchange, max_parallel=2)
-    assert (sorted(exchange.ran), exchange.most_at_once) == (list("abcd"), 2)
+    nodes = AnsweringNodes({name: [plan()] for name in "abcde"}, expired="aeeee")
+    parts = roll_out(nodes, max_parallel=2)
+    assert (sorted(nodes.ran), nodes.most_at_once) == (list("abcd"), 2)
     assert "never ran" in parts[-1].error
 
 

@@ -25,6 +25,7 @@ from support.planning import (
     instance,
     limits_of,
 )
+from support.stand_in import NomadStandIn
 
 from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.planner.memory import PlannerMemory
@@ -81,8 +82,6 @@ class Controller(OnDemandController):
 
 
 class World(RuleBasedStateMachine):
-    id, lost_batch_problem = "node", None
-
     def __init__(self):
         super().__init__()
         self.folder = tempfile.TemporaryDirectory()
@@ -94,7 +93,7 @@ class World(RuleBasedStateMachine):
         self.held, self.waiting, self.jobs = [], [], 0
         self.reports, self.orders, self.memory = [], Orders(), PlannerMemory()
         self.dies_in_change, self.has_planner, self.update_at = False, True, None
-        self.is_ambushed = False
+        self.is_ambushed, self.nomad = False, NomadStandIn()
         self.start_plugin()
         self.at_servers = self.a_second_ago = self.snapshot.inventory
 
@@ -119,14 +118,15 @@ class World(RuleBasedStateMachine):
     def orders_for(self, edition):
         return self.orders if self.orders.edition == edition else Orders()
 
-    def allocations(self):
-        return list(self.held)
-
-    def view(self):
-        reasons = {}
-        for offer in self.at_servers.offers.values():
-            reasons.setdefault(offer.device.uuid, []).append(offer.unavailable or "")
-        return SimpleNamespace(reasons=lambda: reasons)
+    def nomad_view(self):
+        self.nomad.running, self.nomad.offered = self.held, self.at_servers.schedulable
+        self.nomad.withdrawn = {
+            Grant(group.type, group.name, offer.id): offer.unavailable
+            for group in self.at_servers.groups
+            for offer in group.offers
+            if offer.unavailable
+        }
+        return NomadView(self.nomad.node, self.held)
 
     def change(self, change):
         assert not any(each.uses(change.leaving) for each in self.held), "it is in use"
@@ -211,7 +211,7 @@ class World(RuleBasedStateMachine):
         if self.has_planner and self.reports:
             self.memory = self.make_plan(self.reports[-1], self.memory, self.held)
         try:
-            self.controller.step(self.snapshot, NomadView(self, self.held))
+            self.controller.step(self.snapshot, self.nomad_view())
         except ProcessLookupError:
             self.start_plugin()
         self.no_job_is_harmed()

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import pytest
 from support.controllers import WHOLE, Bench
+from support.stand_in import DENIED, TIMEOUT
 
 from nomad_gpu.core.mig.meta import LAYOUT_KEY, RETRY, STATE_FOR_KEY, STATE_KEY, WAITING_KEY
 from nomad_gpu.core.records import Repartition
 from nomad_gpu.core.requests import Operation, Request, Run, Source
 from nomad_gpu.daemon.controllers.node_meta import NodeMetaController
-from nomad_gpu.errors import BusyError, ForbiddenError, NomadError, RefusedError
+from nomad_gpu.errors import BusyError, NomadError, RefusedError
 from nomad_gpu.workflows import runner
 
 SECOND = replace(WHOLE, uuid="GPU-1", index=1)
@@ -28,13 +29,13 @@ def bench(tmp_path, monkeypatch):
 
     monkeypatch.setattr(runner, "run", run)
     bench.sees(WHOLE)
-    bench.node.metadata[LAYOUT_KEY] = "off"
+    bench.nomad.metadata[LAYOUT_KEY] = "off"
     return bench
 
 
 def state(bench):
     bench.run(60)
-    return bench.node.metadata.get(STATE_KEY)
+    return bench.nomad.metadata.get(STATE_KEY)
 
 
 def touched(bench):
@@ -47,17 +48,17 @@ def test_a_layout_is_asked_for_once_and_the_meta_is_written_only_when_it_changes
     assert state(bench) == "applied"
     (request,) = bench.requests
     assert (request.source, request.gpus) == (Source.NODE_META, ("GPU-0",))
-    assert bench.node.metadata == {LAYOUT_KEY: "off", STATE_KEY: "applied", STATE_FOR_KEY: "off"}
-    assert bench.node.calls["set_meta"] == 2
+    assert bench.nomad.metadata == {LAYOUT_KEY: "off", STATE_KEY: "applied", STATE_FOR_KEY: "off"}
+    assert len(bench.nomad.asked(bench.nomad.SET_META)) == 2
 
 
 def test_news_of_other_things_does_not_make_it_poll_sooner(bench):
     assert [bench.step(), bench.step()] == [2, 2]
-    assert bench.node.metadata[STATE_KEY] == "pending"
+    assert bench.nomad.metadata[STATE_KEY] == "pending"
 
 
 def test_nothing_changes_without_the_right_to_report(bench):
-    bench.node.errors["set_meta"] = [ForbiddenError("denied", 403)] * 100
+    bench.nomad.fail(bench.nomad.SET_META, *[DENIED] * 100)
     assert touched(bench) == []
 
 
@@ -65,10 +66,10 @@ def test_nothing_changes_without_the_right_to_report(bench):
 def test_what_may_pass_stays_pending_and_a_failure_is_final(bench, error):
     bench.run_errors = [error, RefusedError("it does\nnot fit")]
     bench.step()
-    assert bench.node.metadata[STATE_KEY] == "pending"
-    assert "away" in bench.node.metadata[WAITING_KEY]
+    assert bench.nomad.metadata[STATE_KEY] == "pending"
+    assert "away" in bench.nomad.metadata[WAITING_KEY]
     assert (state(bench), len(bench.requests)) == (f"failed: it does; not fit; {RETRY}", 2)
-    assert WAITING_KEY not in bench.node.metadata
+    assert WAITING_KEY not in bench.nomad.metadata
     assert len(bench.history("layout-failed")) == 1
 
 
@@ -76,32 +77,32 @@ def test_setting_the_state_to_pending_tries_only_the_failed_gpus_again(bench):
     bench.sees(WHOLE, SECOND)
     bench.run_errors = [runner.GpusFailedError({"GPU 1": "it is in use"})]
     assert (state(bench), touched(bench)) == ("failed: GPU 1: it is in use", ["GPU-0", "GPU-1"])
-    bench.node.metadata[STATE_KEY] = "pending"
+    bench.nomad.metadata[STATE_KEY] = "pending"
     assert (touched(bench), state(bench)) == (["GPU-1"], "applied")
 
 
 def test_a_report_that_is_lost_is_sent_again_without_another_run(bench):
     bench.step()
-    bench.node.errors["set_meta"] = [NomadError("timed out")] * 3
+    bench.nomad.fail(bench.nomad.SET_META, *[TIMEOUT] * 3)
     assert (state(bench), len(bench.requests)) == ("applied", 1)
 
 
 def test_a_key_for_one_gpu_touches_only_that_gpu(bench):
     bench.sees(WHOLE, SECOND)
     assert touched(bench) == ["GPU-0", "GPU-1"]
-    bench.node.metadata[f"{LAYOUT_KEY}.gpu1"] = "OFF"
+    bench.nomad.metadata[f"{LAYOUT_KEY}.gpu1"] = "OFF"
     assert touched(bench) == ["GPU-1"]
-    assert bench.node.metadata[STATE_FOR_KEY] == "off gpu1=OFF"
-    bench.node.metadata[LAYOUT_KEY] = "Off"
+    assert bench.nomad.metadata[STATE_FOR_KEY] == "off gpu1=OFF"
+    bench.nomad.metadata[LAYOUT_KEY] = "Off"
     assert touched(bench) == ["GPU-0"]
 
 
 def test_gpus_that_failed_together_are_tried_again_when_the_bad_key_is_mended(bench):
     bench.sees(WHOLE, SECOND)
-    bench.node.metadata[f"{LAYOUT_KEY}.gpu1"] = "9g.1gb"
+    bench.nomad.metadata[f"{LAYOUT_KEY}.gpu1"] = "9g.1gb"
     bench.run_errors = [RefusedError("GPU 1 has no profile 9g.1gb")]
     assert touched(bench) == ["GPU-0", "GPU-1"]
-    bench.node.metadata[f"{LAYOUT_KEY}.gpu1"] = "off"
+    bench.nomad.metadata[f"{LAYOUT_KEY}.gpu1"] = "off"
     assert (touched(bench), state(bench)) == (["GPU-0", "GPU-1"], "applied")
 
 
@@ -110,15 +111,15 @@ def test_gpus_that_failed_together_are_tried_again_when_the_bad_key_is_mended(be
 def test_a_value_or_key_that_means_nothing_fails_and_touches_nothing(tmp_path, gpu, key, value):
     bench = Bench(tmp_path, NodeMetaController, mig_from_meta=True)
     bench.sees(gpu)
-    bench.node.metadata[LAYOUT_KEY + key] = value
+    bench.nomad.metadata[LAYOUT_KEY + key] = value
     assert state(bench).startswith(f"failed: {LAYOUT_KEY}{key}")
 
 
 def test_a_typo_that_is_taken_back_changes_nothing(bench):
     assert touched(bench) == ["GPU-0"]
-    bench.node.metadata[LAYOUT_KEY] = "of"
+    bench.nomad.metadata[LAYOUT_KEY] = "of"
     assert state(bench).startswith("failed")
-    bench.node.metadata[LAYOUT_KEY] = "off"
+    bench.nomad.metadata[LAYOUT_KEY] = "off"
     assert (touched(bench), state(bench)) == ([], "applied")
 
 
@@ -127,12 +128,12 @@ def test_a_gpu_that_cannot_be_read_is_not_called_applied(bench):
     assert state(bench) == "applied"
     bench.sees(WHOLE)
     assert state(bench) == "pending"
-    assert "GPU-1 to answer" in bench.node.metadata[WAITING_KEY]
+    assert "GPU-1 to answer" in bench.nomad.metadata[WAITING_KEY]
 
 
 def test_renumbered_gpus_are_reported_and_not_repartitioned(bench):
     bench.sees(WHOLE, SECOND)
-    bench.node.metadata[f"{LAYOUT_KEY}.gpu1"] = "OFF"
+    bench.nomad.metadata[f"{LAYOUT_KEY}.gpu1"] = "OFF"
     assert touched(bench) == ["GPU-0", "GPU-1"]
     bench.sees(replace(SECOND, index=0), replace(WHOLE, index=1))
     assert touched(bench) == []
@@ -149,10 +150,10 @@ def test_removing_the_key_drops_a_stalled_record_but_not_that_of_a_live_run(benc
                     None, None, frozenset(), 1, "", unattended=True, run=Run(run_id, request)
                 )
         bench.sees(WHOLE, intent=store.read_intent())
-        del bench.node.metadata[LAYOUT_KEY]
+        del bench.nomad.metadata[LAYOUT_KEY]
         bench.run(60)
         assert list(store.read_intent().changes) == ["live"]
-    assert bench.node.metadata == {}
+    assert bench.nomad.metadata == {}
 
 
 def test_a_run_that_cannot_start_is_tried_less_and_less_often(bench):

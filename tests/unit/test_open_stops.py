@@ -4,37 +4,38 @@ from dataclasses import replace
 
 import pytest
 from support.controllers import Bench, allocation
+from support.stand_in import DENIED, TIMEOUT
 
 from nomad_gpu.core.allocations import Cause
 from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
 from nomad_gpu.daemon.facts import SystemJobEnded
-from nomad_gpu.errors import CalledOffError, ForbiddenError, NomadError
+from nomad_gpu.errors import CalledOffError, NomadError
 from nomad_gpu.workflows import stops
 
 ORDER = stops.Order(Cause.DRAIN, "draining GPU 0", lambda: True)
-LOST = NomadError("timed out", is_transient=True)
 
 
 @pytest.fixture
 def bench(tmp_path):
     bench = Bench(tmp_path, OpenStopsController)
-    bench.node.running = [allocation("agent", kind="system")]
+    bench.nomad.running = [allocation("agent", kind="system")]
     return bench
 
 
 def stop(bench, error=None, order=ORDER):
-    bench.node.errors["stop"] = [error] if error else []
+    if error:
+        bench.nomad.fail(bench.nomad.STOP, error)
     return stops.stop(bench.local.store, bench.node, allocation("agent", kind="system"), order)
 
 
 def becomes(bench, **state):
-    bench.node.running = [allocation("agent", kind="system", **state)]
+    bench.nomad.running = [allocation("agent", kind="system", **state)]
     bench.run(10)
 
 
 def test_a_lost_answer_is_made_good_and_the_system_job_comes_back_once_it_has_ended(bench):
     with pytest.raises(NomadError):
-        stop(bench, LOST)
+        stop(bench, TIMEOUT)
     becomes(bench)
     assert bench.history("stop") == []
     becomes(bench, moved=True)
@@ -46,7 +47,7 @@ def test_a_lost_answer_is_made_good_and_the_system_job_comes_back_once_it_has_en
 
 def test_a_stop_that_never_arrived_is_written_down_as_that(bench):
     with pytest.raises(NomadError):
-        stop(bench, LOST)
+        stop(bench, TIMEOUT)
     (record,) = bench.local.store.stops.all()
     bench.local.store.stops.put(replace(record, sent_at=record.sent_at - 61))
     becomes(bench)
@@ -55,11 +56,7 @@ def test_a_stop_that_never_arrived_is_written_down_as_that(bench):
 
 
 def test_a_refusal_leaves_no_record_unless_an_earlier_try_may_have_worked(bench):
-    for error, open_stops in (
-        (ForbiddenError("denied", 403), 0),
-        (LOST, 1),
-        (ForbiddenError("no", 403), 1),
-    ):
+    for error, open_stops in ((DENIED, 0), (TIMEOUT, 1), (DENIED, 1)):
         with pytest.raises(NomadError):
             stop(bench, error)
         assert len(bench.local.store.stops.all()) == open_stops
@@ -70,7 +67,7 @@ def test_what_is_no_longer_wanted_or_no_longer_running_is_not_stopped(bench):
         stop(bench, order=replace(ORDER, still_wanted=lambda: False))
     becomes(bench, alive=False)
     assert stop(bench) is False
-    assert (bench.node.stopped, bench.local.store.stops.all()) == ([], [])
+    assert (bench.nomad.stopped, bench.local.store.stops.all()) == ([], [])
 
 
 def test_a_damaged_record_hides_no_other_and_an_unwritable_folder_blocks_no_stop(
@@ -87,8 +84,8 @@ def test_a_damaged_record_hides_no_other_and_an_unwritable_folder_blocks_no_stop
 
 def test_a_stop_that_this_token_may_not_ask_about_holds_nothing_up(bench):
     with pytest.raises(NomadError):
-        stop(bench, LOST)
-    bench.node.errors["status_of"] = [ForbiddenError("denied", 403)] * 100
+        stop(bench, TIMEOUT)
+    bench.nomad.fail(bench.nomad.STATUS, *[DENIED] * 100)
     stops.settle(bench.local.store, bench.node)
     (record,) = bench.local.store.stops.unconfirmed()
     bench.local.store.stops.put(replace(record, sent_at=record.sent_at - 61))

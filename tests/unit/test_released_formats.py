@@ -2,12 +2,12 @@
 
 import base64
 import json
-import time
 import zlib
 
 import msgspec
 import pytest
 from support.released import RELEASED, missing_from
+from support.stand_in import NomadStandIn
 
 from nomad_gpu.cluster.fleet.targets import Targets
 from nomad_gpu.cluster.remote import paths
@@ -20,7 +20,6 @@ from nomad_gpu.core.on_demand import messages
 from nomad_gpu.core.on_demand.messages import Board, NodeReport, Orders
 from nomad_gpu.core.records import Intent, Observed, PluginStatus
 from nomad_gpu.core.usage.activity import holder_key
-from nomad_gpu.errors import NotFoundError
 from nomad_gpu.nomad.election import Election
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.variables import Variables, decoded
@@ -73,27 +72,17 @@ def sent_to(prefix):
     return found
 
 
-class Http:
-    """Stands in for Nomad's API. It has the recorded variables, and keeps what is written."""
+def nomad_with(*recorded):
+    nomad = NomadStandIn()
+    for each in recorded:
+        nomad.variables.store(each["path"], each["body"]["Items"])
+    return nomad
 
-    def __init__(self, *recorded):
-        self.variables = {f"/v1/var/{each['path']}": each["body"] for each in recorded}
-        self.written = []
 
-    def get(self, path, answer, **query):
-        if path == "/v1/agent/self":
-            return {"stats": {"client": {"node_id": "node"}}}
-        if path not in self.variables:
-            raise NotFoundError("no such variable", status=404)
-        stamps = {"Path": path, "ModifyIndex": 1, "ModifyTime": time.time_ns()}
-        return msgspec.convert(self.variables[path] | stamps, answer)
-
-    def each(self, path, item, page_size, **query):
-        return []
-
-    def write(self, path, body=None, method="POST", **query):
-        self.written.append({"path": path.removeprefix("/v1/var/"), "body": body})
-        return {"Lock": {"ID": "lock"}, "ModifyTime": time.time_ns()}
+def written_to(nomad):
+    """The writes of variables, in the form in which they were recorded."""
+    writes = nomad.asked("PUT /v1/var/*")
+    return [{"path": each.path.removeprefix("/v1/var/"), "body": each.body} for each in writes]
 
 
 @pytest.mark.parametrize(
@@ -131,9 +120,9 @@ def test_the_whole_history_is_read(folder):
 @pytest.mark.parametrize("prefix", SENT)
 def test_no_field_of_a_message_is_lost_or_changed(prefix):
     for sent in sent_to(prefix):
-        http, path = Http(sent), sent["path"].removeprefix("nomad-gpu/")
-        Variables(http).write(path, decoded(Variables(http).read(path), SENT[prefix]))
-        (again,) = http.written
+        nomad, path = nomad_with(sent), sent["path"].removeprefix("nomad-gpu/")
+        Variables(nomad.http).write(path, decoded(Variables(nomad.http).read(path), SENT[prefix]))
+        (again,) = written_to(nomad)
         assert again["path"] == sent["path"]
         now, then = (document_in(each["body"]["Items"]) for each in (again, sent))
         assert missing_from(now, then) == []
@@ -149,7 +138,7 @@ def test_a_request_gains_no_field_that_its_command_does_not_use():
 def test_the_fields_that_are_sent_as_arrays_keep_their_places():
     sent = sent_to("on-demand/board")[0]
     first = document_in(sent["body"]["Items"])["notes"][0]
-    note = read_board(Http(sent)).board.notes[0]
+    note = read_board(nomad_with(sent).http).board.notes[0]
     names = ["namespace", "job", "group", "queued", "since", "state", "text", "served", "fix"]
     assert as_written([getattr(note, name) for name in names]) == first
     piece = msgspec.convert([1, 4, "MIG-a"], messages.CardDevice)
@@ -159,11 +148,14 @@ def test_the_fields_that_are_sent_as_arrays_keep_their_places():
 @pytest.mark.parametrize("sent", sent_to("history/") + sent_to("stops/"))
 def test_a_reported_history_is_read_and_written_the_same(sent):
     # Both kinds of report have one format, so the reader of one will do for both.
-    http = Http(sent | {"path": "nomad-gpu/stops/default/node"})
-    entries, then = history.read_stops(http, "default", "node"), document_in(sent["body"]["Items"])
+    nomad = nomad_with(sent | {"path": "nomad-gpu/stops/default/node"})
+    entries, then = (
+        history.read_stops(nomad.http, "default", "node"),
+        document_in(sent["body"]["Items"]),
+    )
     left_out = [] if then["is_whole"] else entries[:1]
-    history.publish(Variables(http), "history/node", left_out + entries)
-    items = http.written[0]["body"]["Items"]
+    history.publish(Variables(nomad.http), "history/node", left_out + entries)
+    items = written_to(nomad)[0]["body"]["Items"]
     assert items.keys() == sent["body"]["Items"].keys()
     assert missing_from(document_in(items), then) == []
 
@@ -190,15 +182,15 @@ def test_each_variable_is_where_it_was():
 def test_an_unfinished_rollout_of_resets_is_taken_up():
     (sent,) = sent_to("rollouts/")
     command, targets = Command(Action.RESET, ("0",)), Targets(("gpu-node-*",))
-    rollout = RolloutRecord(Variables(Http(sent)), command, targets, node_count=2)
+    rollout = RolloutRecord(Variables(nomad_with(sent).http), command, targets, node_count=2)
     assert {"id": rollout.id} == document_in(sent["body"]["Items"])
 
 
 def test_both_releases_contend_for_the_same_locks():
-    http = Http()
-    assert Election(Variables(http), messages.LOCK).is_won()
-    with NomadNode(http).turn_to_move("default"):
-        claim, turn = http.written
+    nomad = nomad_with()
+    assert Election(Variables(nomad.http), messages.LOCK).is_won()
+    with NomadNode(nomad.http).turn_to_move("default"):
+        claim, turn = written_to(nomad)
     (earlier_claim,), (earlier_turn,) = sent_to("on-demand/planner"), sent_to("drain")
     assert (claim["path"], turn["path"]) == (earlier_claim["path"], earlier_turn["path"])
     kinds = {type(document_in(each["body"]["Items"])) for each in (claim, earlier_claim)}

@@ -4,23 +4,23 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from support.controllers import Bench, allocation
+from support.controllers import allocation
+from support.stand_in import NomadStandIn
 
 from nomad_gpu.cluster.deadline import Deadline
 from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast
-from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
 from nomad_gpu.errors import RefusedError
-from nomad_gpu.nomad.job_answer import GroupAnswer
 from nomad_gpu.workflows.service_moves import Policy, ServiceMoves
 
 
 @pytest.mark.parametrize("unattended", [True, False])
-def test_only_an_operator_may_stop_the_rest(tmp_path, unattended):
-    node = Bench(tmp_path, OpenStopsController).node
+def test_only_an_operator_may_stop_the_rest(unattended):
+    nomad = NomadStandIn()
+    node = nomad.node
     web = allocation("web", node=node.id)
     lost = replace(web, id="lost", name="web.g[1]", node="there", moved=True, alive=False)
-    node.running, stopped = [web, lost], []
-    node.settings_of = lambda member, stale: GroupAnswer("g", Count=2)
+    nomad.running, stopped = [web, lost], []
+    nomad.counts["web"] = 2
     outlook = {web.id: Forecast(web, Destination.NEW_LAYOUT)}
     lookout = SimpleNamespace(has_new_layout=True, look_again=lambda earlier, movers: earlier)
     policy = Policy(lookout, Deadline(600, is_chosen=not unattended), outlook, unattended)

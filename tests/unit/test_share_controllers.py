@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 from support.controllers import WHOLE, Bench, allocation
+from support.stand_in import TIMEOUT
 
 from nomad_gpu.core.allocations import Grant
 from nomad_gpu.core.records import MpsStatus, Observed, Offence
@@ -11,7 +12,7 @@ from nomad_gpu.core.sharing.modes import ShareMode
 from nomad_gpu.daemon.controllers import budgets
 from nomad_gpu.daemon.controllers.mps import MpsController
 from nomad_gpu.daemon.facts import OffencesChanged
-from nomad_gpu.errors import DriverError, NomadError, RefusedError
+from nomad_gpu.errors import DriverError, RefusedError
 from nomad_gpu.model import Process
 from nomad_gpu.workflows import mps
 
@@ -25,7 +26,7 @@ def hog(tmp_path, monkeypatch):
     def make(stored=None):
         share = [{"replicas": 2, "over_budget": "stop"}]
         bench = Bench(tmp_path, budgets.BudgetController, stored, share=share)
-        bench.node.running = [allocation("hog", HALF)]
+        bench.nomad.running = [allocation("hog", HALF)]
         bench.sees(WHOLE)
         return bench
 
@@ -47,27 +48,27 @@ def test_only_staying_over_budget_for_the_whole_grace_counts(hog):
     use(bench, 30000, 9)
     bench.now += 60  # with no readings, nothing is known of this time
     use(bench, 30000, 10)
-    assert bench.node.stopped == []
+    assert bench.nomad.stopped == []
     use(bench, 30000, 1)
-    assert bench.node.stopped == ["hog"]
+    assert bench.nomad.stopped == ["hog"]
     assert OffencesChanged({"default/hog.g[0]": Offence(1, bench.now)}) in bench.facts
 
 
 def test_an_offence_from_before_a_restart_still_gives_its_respite(hog):
     bench = hog(Observed(offences={"default/hog.g[0]": Offence(1, 1000.0)}))
     use(bench, 30000, 59)
-    assert (bench.node.stopped, len(bench.history("over-budget"))) == ([], 1)
+    assert (bench.nomad.stopped, len(bench.history("over-budget"))) == ([], 1)
     use(bench, 30000, 1)
-    assert bench.node.stopped == ["hog"]
+    assert bench.nomad.stopped == ["hog"]
 
 
 def test_a_stop_that_fails_is_no_offence_and_is_tried_again(hog):
     bench = hog()
-    bench.node.errors["stop"] = [NomadError("timed out")]
+    bench.nomad.fail(bench.nomad.STOP, TIMEOUT)
     use(bench, 30000, 11)
     assert not [fact for fact in bench.facts if isinstance(fact, OffencesChanged)]
     use(bench, 30000, 1)
-    assert bench.node.stopped == ["hog"]
+    assert bench.nomad.stopped == ["hog"]
 
 
 def test_a_daemon_that_cannot_start_is_reported_and_tried_every_five_seconds(tmp_path, monkeypatch):

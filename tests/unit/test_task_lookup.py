@@ -6,6 +6,7 @@ import struct
 import threading
 
 import pytest
+from support.stand_in import NomadStandIn
 
 from nomad_gpu.agent.client_state import stored_task_with
 from nomad_gpu.errors import NomadGpuError, StateError
@@ -28,12 +29,9 @@ def test_a_damaged_or_unknown_database_is_an_error_and_no_answer(tmp_path, conte
 
 
 def test_an_api_that_hangs_is_given_up_on(monkeypatch):
-    class HungNode:
-        def task_with(self, ids):
-            released.wait()
-
-    released = threading.Event()
+    nomad, released = NomadStandIn(), threading.Event()
+    nomad.serve(nomad.ALLOCATIONS, lambda request: released.wait() and [])
     monkeypatch.setattr(task_lookup, "_API_WAIT", 0.1)
     with pytest.raises(NomadGpuError, match="the API did not answer"):
-        task_lookup.find_task(["GPU-1"], HungNode())
+        task_lookup.find_task(["GPU-1"], nomad.node)
     released.set()

@@ -1,16 +1,14 @@
 """Who is turned away from kept room, and what happens when Nomad does not play its part."""
 
 import time
-from dataclasses import replace
 from datetime import datetime, timezone
-from types import SimpleNamespace
 
 import msgspec
 import pytest
+from support.stand_in import DENIED, NO_LEADER, NomadStandIn, answers
 
 from nomad_gpu.core.on_demand.kept_room import Rooms, free_parts
 from nomad_gpu.core.on_demand.messages import Kept
-from nomad_gpu.errors import ForbiddenError, NomadError
 from nomad_gpu.nomad.responses import AllocationAnswer
 from nomad_gpu.nomad.retries import Evaluation, RetryReader
 from nomad_gpu.state.history import History
@@ -121,60 +119,45 @@ def test_only_what_nobody_holds_is_withdrawn():
     assert withdrawn == {"idle", "shared::2", "unused"}
 
 
-class Node:
-    """Answers each stop with the next of `errors`, and then carries one out."""
-
-    def __init__(self, holder, *errors):
-        self.holder, self.errors, self.stops = holder, list(errors), 0
-
-    def allocations(self):
-        return [self.holder]
-
-    def stop(self, allocation, skip_delay):
-        self.stops += 1
-        if self.errors:
-            raise self.errors.pop(0)
-        self.holder = replace(self.holder, moved=True)
-
-    def status_of(self, allocation_id, namespace):
-        """The scheduler takes one look's time."""
-        before, self.holder = self.holder, replace(self.holder, wanted=not self.holder.moved)
-        return before
-
-    def view(self):
-        return SimpleNamespace(schedulable=frozenset)
-
-
 @pytest.mark.parametrize(
-    ("node", "withdrawn", "expected"),
+    ("holder", "troubles", "withdrawn", "expected"),
     [
-        (Node(allocation()), [], True),
-        (Node(allocation(), NomadError("no leader", 500, is_transient=True)), [], True),
-        (Node(allocation(), ForbiddenError("Permission denied", 403)), [], False),
-        (Node(allocation(PreviousAllocation="y")), ["MIG-a"], True),
-        (Node(allocation(PreviousAllocation="y")), [], False),
+        (allocation(), [], [], True),
+        (allocation(), [NO_LEADER], [], True),
+        (allocation(), [DENIED], [], False),
+        (allocation(PreviousAllocation="y"), [], ["MIG-a"], True),
+        (allocation(PreviousAllocation="y"), [], [], False),
     ],
 )
-def test_reserve_fails_only_once_the_servers_have_stopped_it(tmp_path, node, withdrawn, expected):
+def test_reserve_fails_only_once_the_servers_have_stopped_it(
+    tmp_path, holder, troubles, withdrawn, expected
+):
+    def status(request):
+        """The scheduler takes one look's time."""
+        (before,) = nomad.running
+        nomad.change(before.id, wanted=not before.moved)
+        return [answers.listed(before)]
+
+    nomad = NomadStandIn()
+    nomad.running = [holder]
+    nomad.serve(nomad.STATUS, status)
+    nomad.fail(nomad.STOP, *troubles)
     history = History(tmp_path / "history.jsonl")
-    after_an_election = iter([None, node]).__next__
+    after_an_election = iter([None, nomad.node]).__next__
     assert turn_away(["MIG-a"], ROOMS, withdrawn, after_an_election, history) is expected
-    assert node.holder.wanted is not expected
+    assert nomad.running[0].wanted is not expected
     assert [entry.action for entry in history.entries()] == ["turned-away"] * expected
 
 
 def test_a_long_delay_counts_as_a_demand_only_in_its_last_minute_by_our_own_clock():
     names = {"Namespace": "default", "JobID": "j"}
     due = datetime.fromtimestamp(1600, timezone.utc).isoformat()
-    lists = {
-        "/v1/evaluations": [{"ID": "e", "CreateTime": 1000 * 10**9, "WaitUntil": due, **names}],
-        "/v1/allocations": [{"TaskGroup": "g", "FollowupEvalID": id_, **names} for id_ in "eex"],
-    }
-    http = SimpleNamespace(
-        each=lambda path, kind, *_, **__: msgspec.convert(lists[path], list[kind])
-    )
-    now, pending = 7.0, http.each("/v1/evaluations", Evaluation)
-    reader = RetryReader(http, lambda: now)
+    nomad = NomadStandIn()
+    evaluation = {"ID": "e", "CreateTime": 1000 * 10**9, "WaitUntil": due, **names}
+    failed = [{"TaskGroup": "g", "FollowupEvalID": id_, **names} for id_ in "eex"]
+    nomad.serve("GET /v1/allocations", failed)
+    now, pending = 7.0, msgspec.convert([evaluation], list[Evaluation])
+    reader = RetryReader(nomad.http, lambda: now)
     assert not reader.due_soon(pending)
     now += 539
     assert not reader.has_news

@@ -1,5 +1,6 @@
 """One client agent and its servers, which have what a test says and schedule nothing."""
 
+import time
 from dataclasses import replace
 
 from nomad_gpu.nomad.node import NomadNode
@@ -52,6 +53,8 @@ class NomadStandIn(Routes):
         }.items():
             self.serve(route, answer)
         self.node = NomadNode(self.http)
+        self.node.view()  # which sets its clock, as to prove it does
+        self.requests.clear()
 
     def change(self, allocation_id, **state):
         """Gives one allocation new values, such as `alive=False`."""
@@ -76,6 +79,7 @@ class NomadStandIn(Routes):
             "NodeResources": {"Devices": devices},
             "DrainStrategy": {"Deadline": 0} if self.draining else None,
             "LastDrain": self.last_drain,
+            "StatusUpdatedAt": int(time.time()),
         }
 
     def _node_allocations(self, request):

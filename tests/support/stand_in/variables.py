@@ -11,7 +11,7 @@ class StoredVariables:
 
     def __init__(self, routes):
         self.by_path, self._routes = {}, routes
-        routes.serve("GET /v1/vars", self._list)
+        routes.serve("GET /v1/vars", self.listed)
         routes.serve("GET /v1/var/*", lambda request, path: self._get(path))
         routes.serve("PUT /v1/var/*", self._put)
         routes.serve("DELETE /v1/var/*", self._delete)
@@ -22,7 +22,7 @@ class StoredVariables:
         self.by_path[path] = {"Path": path, "Items": items, "Lock": lock, **stamps}
         return self.by_path[path]
 
-    def _list(self, request):
+    def listed(self, request):
         paths = sorted(p for p in self.by_path if p.startswith(request.query.get("prefix", "")))
         return [self.by_path[path] | {"Items": None} for path in paths]
 
