@@ -36,8 +36,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--fast",
         action="store_true",
-        help="Run only the unit and cli tests that need neither Nomad nor Prometheus, with the CLI "
-        "in process and few examples of the state machines.",
+        help="Run only the unit and cli tests that need neither Nomad nor Prometheus, with few "
+        "examples of the state machines.",
     )
 
 
@@ -95,11 +95,9 @@ def _away_from_real_clusters():
 
 
 @pytest.fixture(autouse=True)
-def _cli_in_process_if_fast(request, monkeypatch):
-    """Beside a running plugin the CLI stays a process, since the two take turns at state_dir."""
-    stays = request.node.get_closest_marker("own_process") or "launch" in request.fixturenames
-    if request.config.getoption("fast") and not stays:
-        monkeypatch.setattr(processes, "run_cli", processes.run_cli_in_process)
+def _cli_in_own_process_if_marked(request, monkeypatch):
+    if request.node.get_closest_marker("own_process"):
+        monkeypatch.setattr(processes, "run_cli", processes.run_cli_in_own_process)
 
 
 class OutOfCpuTime(BaseException):

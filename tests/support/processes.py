@@ -1,9 +1,14 @@
 import gc
+import logging
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import threading
+import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 from click.testing import CliRunner
@@ -15,31 +20,55 @@ REPOSITORY = Path(__file__).parents[2]
 
 
 def nomad_gpu(*arguments, env=None, status=0, stdin=""):
-    """Run the CLI, and check its exit status."""
-    result = run_cli(list(map(str, arguments)), env or {}, stdin)
+    """Runs the CLI, and checks its exit status.
+
+    It runs in this process, which saves starting Python, unless the test is marked `own_process`.
+    From a thread it never does, since the environment and stdout are the whole process's.
+    """
+    is_alone = threading.current_thread() is threading.main_thread()
+    run = run_cli if is_alone else run_cli_in_own_process
+    result = run(list(map(str, arguments)), env or {}, stdin)
     assert "Traceback" not in result.stderr, result.stderr
     assert status in (None, result.returncode), result.stdout + result.stderr
     return result
 
 
-def run_cli(arguments, env, stdin):
-    """The result of the CLI in a process of its own."""
+def run_cli_in_own_process(arguments, env, stdin):
     command = [sys.executable, "-m", "nomad_gpu.cli", *arguments]
     return subprocess.run(
         command, env={**os.environ, **env}, input=stdin, capture_output=True, text=True
     )
 
 
-def run_cli_in_process(arguments, env, stdin):
-    """The same result from this process, which saves starting Python. `--fast` uses this."""
+def run_cli(arguments, env, stdin):
+    """The same result, from this process."""
     env = {name: str(value) for name, value in env.items()}
-    thresholds = gc.get_threshold()
+    with _like_a_new_process() as warned:
+        result = CliRunner().invoke(
+            main, arguments, stdin, env, catch_exceptions=False, prog_name="nomad-gpu"
+        )
+    stderr = result.stderr + "".join(f"{each.message}\n" for each in warned)
+    return subprocess.CompletedProcess(arguments, result.exit_code, result.stdout, stderr)
+
+
+@contextmanager
+def _like_a_new_process():
+    """Keeps logs and warnings from pytest, and undoes what a command does for its short life."""
+    root, thresholds = logging.getLogger(), gc.get_threshold()
+    handlers, level, on_sigterm = root.handlers, root.level, signal.getsignal(signal.SIGTERM)
+    root.handlers = []  # so a warning goes to stderr
+    root.setLevel(logging.WARNING)
     try:
-        result = CliRunner().invoke(main, arguments, stdin, env, catch_exceptions=False)
-    finally:  # the CLI tunes the garbage collector for a short life
+        with warnings.catch_warnings(record=True) as warned:
+            for hidden in (DeprecationWarning, PendingDeprecationWarning, ResourceWarning):
+                warnings.simplefilter("ignore", hidden)
+            yield warned
+    finally:
+        root.handlers = handlers
+        root.setLevel(level)
+        signal.signal(signal.SIGTERM, on_sigterm)
         gc.unfreeze()
         gc.set_threshold(*thresholds)
-    return subprocess.CompletedProcess(arguments, result.exit_code, result.stdout, result.stderr)
 
 
 def _live_parent(pid):
