@@ -15,7 +15,8 @@ from nomad_gpu.state.history import History
 from nomad_gpu.workflows.on_demand.turn_away import turn_away
 
 ROOM = Kept("big", priority=50, job_index=100, devices=("MIG-a",))
-ROOMS = Rooms().after([ROOM], [], {}, time.time() - 100)
+NOW = time.time()  # of the cases, which are made long before they run
+ROOMS = Rooms().after([ROOM], [], {}, NOW - 100)
 MAIN = {"Name": "main"}
 
 
@@ -25,7 +26,7 @@ def hooked(hook):
 
 def started(task, seconds_ago):
     """The states of tasks, of which this one has started."""
-    at = datetime.fromtimestamp(time.time() - seconds_ago, timezone.utc)
+    at = datetime.fromtimestamp(NOW - seconds_ago, timezone.utc)
     return {task: {"StartedAt": at.isoformat(), **received(at.timestamp())}}
 
 
@@ -62,7 +63,7 @@ def allocation(tasks=(MAIN,), ids=("MIG-a",), job=None, group=None, with_gpu=("m
     ],
 )
 def test_a_newcomer_that_is_behind_in_the_queue_is_turned_away(how):
-    assert ROOMS.turning_away(allocation(**how), time.time()) == ROOM
+    assert ROOMS.turning_away(allocation(**how), NOW) == ROOM
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ def test_a_newcomer_that_is_behind_in_the_queue_is_turned_away(how):
     ],
 )
 def test_one_that_is_ahead_or_has_anything_to_lose_is_let_in(how):
-    assert ROOMS.turning_away(allocation(**how), time.time()) is None
+    assert ROOMS.turning_away(allocation(**how), NOW) is None
 
 
 def test_one_that_came_before_the_room_was_kept_or_has_been_let_in_is_left_alone():
