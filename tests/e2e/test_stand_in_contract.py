@@ -1,16 +1,20 @@
 """The unit tests' stand-in for Nomad answers as a real agent does: each check runs on both."""
 
 import pytest
-from support.cluster import device, job, only, quick
+from support.cluster import device, job, only
 from support.stand_in import NomadStandIn
 
+from nomad_gpu.cluster.scheduling.forecast import Destination
 from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.acl import require_every_namespace
+from nomad_gpu.nomad.cluster import read_gpu_nodes
 from nomad_gpu.nomad.node import DRAIN_MARK, NomadNode
+from nomad_gpu.nomad.queue import QueueReader
 from nomad_gpu.nomad.token import lifetime
 from nomad_gpu.nomad.variables import ListedVariable, Variables
 from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.workflows.cluster.forecaster import Forecaster
 
 UNKNOWN = "00000000-0000-0000-0000-000000000000"
 
@@ -26,8 +30,8 @@ class Real:
         self.node = NomadNode(cluster.api_of(client))
 
     def run(self, name, kind, gpu):
-        group = quick() if kind == "service" else None
-        self._cluster.run(job(name, device(only(gpu.id)), Type=kind, group=group))
+        """The job asks for any GPU, and that must be the only free one."""
+        self._cluster.run(job(name, device(), Type=kind))
 
     def run_with_a_failed_deployment(self, name, gpu):
         update = {"MaxParallel": 1, "HealthCheck": "manual"}
@@ -82,6 +86,7 @@ def test_a_node_and_its_allocations(agent):
     check_devices(agent)
     check_meta(agent.node)
     check_allocations(agent)
+    check_the_cluster_s_lists(agent)
     check_node_drain(agent.node)
     check_stop(agent)
 
@@ -103,8 +108,8 @@ def check_meta(node):
 
 def check_allocations(agent):
     node, (first, second, _) = agent.node, agent.gpus
-    agent.run("train", "batch", first)
     agent.run_with_a_failed_deployment("web", second)
+    agent.run("train", "batch", first)
     train, web = allocation_of(node, "train"), allocation_of(node, "web")
     assert (train.name, train.kind, train.node) == ("train.main[0]", "batch", node.id)
     assert (train.grants, train.exit_seconds, train.newcomer) == ((first,), 5, None)
@@ -122,6 +127,21 @@ def check_allocations(agent):
     wait_until("web to end", lambda: not allocation_of(node, "web").alive)
     assert not node.status_of(web.id, "default").wanted
     assert [each.id for each in node.every_allocation()] == [train.id]
+
+
+def check_the_cluster_s_lists(agent):
+    node, (first, second, _) = agent.node, agent.gpus
+    train = allocation_of(node, "train")
+    (listed,) = read_gpu_nodes(node.http)
+    assert (listed.id, listed.closed, listed.drivers) == (node.id, "", {"raw_exec"})
+    assert [(each.id, each.grants) for each in listed.allocations] == [(train.id, (first,))]
+    assert QueueReader(node.http).read() == []
+
+    def destination(*leaving):
+        return Forecaster(node, [each.id for each in leaving]).look([train])[train.id].destination
+
+    assert destination(first) is Destination.ELSEWHERE
+    assert destination(first, second) is Destination.NOWHERE
 
 
 def check_node_drain(node):

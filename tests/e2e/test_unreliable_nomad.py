@@ -2,34 +2,32 @@
 
 import json
 import threading
-import traceback
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from support.cluster import HALVES, device, granted, job, only, quick
 from support.faulty_proxy import DELAY, DROP, FAIL, each_once, faulty_proxy
+from support.unreliable import THIRDS, apply_unattended, call_site, run_drain
 
 from nomad_gpu.config import parse_config
-from nomad_gpu.core.requests import Operation, Request, Source
-from nomad_gpu.errors import BusyError
 from nomad_gpu.nomad import http
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.state.store import Store
-from nomad_gpu.workflows import meta_layouts, runner
-from nomad_gpu.workflows.execution import Hooks
 from nomad_gpu.workflows.local_node import LocalNode
 
-THIRDS = dict.fromkeys((0, 2, 4), "2g.10gb")
 STOP = "/stop"
 
 
-@pytest.fixture(params=[FAIL, DROP, DELAY])
-def troubled(request, cluster, monkeypatch):
-    """Makes a LocalNode whose every request is spoilt the first time that its code sends it."""
+@pytest.fixture
+def troubled(cluster, monkeypatch):
+    """Makes a LocalNode whose every request is spoilt the first time that its code sends it.
+
+    tests/unit/test_trouble_with_each_request.py has each operation with each kind of trouble.
+    """
     proxies = []
 
-    def make(node, proxy):
+    def make(node, proxy, trouble):
         for name, value in node.gpus.env.items():
             monkeypatch.setenv(name, value)
         settings = {"state_dir": str(node.folder / "state"), "nomad": {"address": proxy.address}}
@@ -37,12 +35,11 @@ def troubled(request, cluster, monkeypatch):
         send, caller = local.http._send, []
 
         def send_and_note_caller(method, path, body, query, timeout=None):
-            frames = traceback.extract_stack()
-            caller[:] = [(f.filename, f.lineno) for f in frames if "/nomad_gpu/" in f.filename]
-            return send(method, path, body, query, 0.5 if request.param == DELAY else 10)
+            caller[:] = call_site()
+            return send(method, path, body, query, 0.5 if trouble == DELAY else 10)
 
         local.http._send = send_and_note_caller
-        proxy.trouble = each_once(request.param, lambda method, path: tuple(caller))
+        proxy.trouble = each_once(trouble, lambda method, path: tuple(caller))
         proxies.append(proxy)
         return local
 
@@ -69,9 +66,8 @@ def test_a_drain_outlasts_trouble_with_each_of_its_requests(cluster, troubled):
     cluster.command(node, "uncordon", "1")
 
     with faulty_proxy(node) as proxy:
-        local = troubled(node, proxy)
-        request = Request(Operation.DRAIN, (node.gpus.uuid(0),), Source.OPERATOR, True, 600)
-        runner.run(local, request, local.current_gpus(), Hooks())
+        local = troubled(node, proxy, DELAY)
+        run_drain(local, node.gpus.uuid(0))
     assert stopped(cluster, node) == ids(web + system)
     new = cluster.running("web", 2, besides=web) + cluster.running("system", besides=system)
     assert {granted(each)[0] for each in new} == set(node.gpus.mig_uuids(1))
@@ -84,13 +80,7 @@ def test_an_unattended_layout_outlasts_trouble_with_each_of_its_requests(cluster
     web = cluster.run(job("web", device(), count=2, group=quick()))
 
     with faulty_proxy(node) as proxy:
-        local, texts = troubled(node, proxy), {node.gpus.uuid(0): "2g.10gb:3"}
-        for _ in range(50):  # as the plugin comes back to a run that had to wait
-            try:
-                (result,) = meta_layouts.apply(local, local.current_gpus(), texts, Hooks()).values()
-                break
-            except BusyError as error:
-                print(error)
+        result = apply_unattended(troubled(node, proxy, DROP), node.gpus.uuid(0), "2g.10gb:3")
     assert (result.failure, len(result.layout)) == ("", 3)
     assert stopped(cluster, node) == ids(web)
     cluster.running("web", 2, besides=web)

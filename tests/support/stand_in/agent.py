@@ -8,6 +8,8 @@ from support.stand_in import answers
 from support.stand_in.routes import Refusal, Routes
 from support.stand_in.variables import StoredVariables
 
+_AMOUNTS = {"Cpu": {"CpuShares": 100_000}, "Memory": {"MemoryMB": 10**6}, "Disk": {"DiskMB": 10**6}}
+
 
 class NomadStandIn(Routes):
     """A test sets and reads the attributes, and adds any other route with `serve`.
@@ -38,6 +40,8 @@ class NomadStandIn(Routes):
         for route, answer in {
             "GET /v1/agent/self": self._agent,
             "GET /v1/acl/token/self": {"AccessorID": "acls-disabled"},
+            "GET /v1/nodes": lambda request: [self._node(request)],
+            "GET /v1/evaluations": [],
             self.VIEW: self._node,
             self.ALLOCATIONS: self._node_allocations,
             self.STATUS: self._allocations,
@@ -75,20 +79,30 @@ class NomadStandIn(Routes):
         return {
             "ID": "node",
             "Name": "node",
+            "Datacenter": "dc1",
+            "Status": "ready",
+            "Drivers": {"raw_exec": {"Healthy": True}},
+            "Drain": self.draining,
             "SchedulingEligibility": "eligible" if self.eligible else "ineligible",
-            "NodeResources": {"Devices": devices},
+            "NodeResources": {"Devices": devices, **_AMOUNTS},
             "DrainStrategy": {"Deadline": 0} if self.draining else None,
             "LastDrain": self.last_drain,
             "StatusUpdatedAt": int(time.time()),
         }
 
     def _node_allocations(self, request):
-        return [answers.in_full(each, self._job(each.job)) for each in self._here()]
+        return [
+            answers.with_resources(each) | {"Job": self._job(each.job)} for each in self._here()
+        ]
 
     def _allocations(self, request):
-        prefix = request.query.get("prefix", "")
+        """The only filter that it follows is the one for live allocations."""
+        found, prefix = self._placed(), request.query.get("prefix", "")
+        if "ClientStatus" in request.query.get("filter", ""):
+            found = [each for each in found if each.alive]
+        form = answers.with_resources if "resources" in request.query else answers.listed
         # Real ids are all as long as each other, so a whole one is the prefix of no other.
-        return [answers.listed(each) for each in self._placed() if prefix in ("", each.id)]
+        return [form(each) for each in found if prefix in ("", each.id)]
 
     def _job(self, job):
         if not (members := [each for each in self.running if each.job == job]):

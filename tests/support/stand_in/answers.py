@@ -26,12 +26,16 @@ def job_of(members, count):
     """The job of these allocations, with one task in each group. `count` gives a group's count."""
     first = members[0]
     task = {"Name": "main", "Driver": "raw_exec", "KillTimeout": round(first.exit_seconds * SECOND)}
+    requests = [{"Name": f"nvidia/{each.type}", "Count": 1} for each in first.grants]
+    task["Resources"] = {"Devices": requests}
     groups = dict.fromkeys(each.group for each in members)
     return {
         "ID": first.job,
         "Namespace": first.namespace,
         "Type": first.kind,
         "Version": 0,
+        "Datacenters": ["*"],
+        "NodePool": "default",
         "Priority": first.newcomer.priority if first.newcomer else 50,
         "JobModifyIndex": first.newcomer.job_index if first.newcomer else 1,
         "TaskGroups": [{"Name": name, "Count": count(name), "Tasks": [task]} for name in groups],
@@ -69,9 +73,8 @@ def _task_state(allocation):
     return {"State": "running" if allocation.alive else "dead", **start}
 
 
-def in_full(allocation, job):
-    """An allocation in a node's list."""
+def with_resources(allocation):
     groups = _device_groups(allocation.grants)
     devices = [names | {"DeviceIDs": [each.id for each in grants]} for names, grants in groups]
     resources = {"Tasks": {"main": {"Devices": devices}}}
-    return listed(allocation) | {"Job": job, "AllocatedResources": resources}
+    return listed(allocation) | {"AllocatedResources": resources}

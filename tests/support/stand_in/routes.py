@@ -27,6 +27,7 @@ DENIED = Refusal(403, "Permission denied")
 NO_LEADER = Refusal(500, "rpc error: No cluster leader")
 TIMEOUT = "timeout"  # the request never arrives
 UNANSWERED = "unanswered"  # it is carried out, and the answer is lost
+LATE = "late"  # it times out, and is carried out just after the next request
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Routes:
     def __init__(self):
         self.index = 1  # Raft's. A blocking query is answered at once, whatever it waits for
         self.requests = []
-        self._answers = {}
+        self._answers, self._on_their_way = {}, []
         self._troubles = defaultdict(list)
         self.http = NomadHttp(NomadAccess(address="http://stand-in.invalid"), environ={})
         self.http._connections = self
@@ -71,7 +72,7 @@ class Routes:
         self._answers[route] = answer
 
     def fail(self, route, *troubles):
-        """Spoils the next requests for a route, each by a Refusal, TIMEOUT or UNANSWERED."""
+        """Spoils the next requests for a route, each by a Refusal or one of the three losses."""
         for trouble in troubles:  # after DENIED the client asks again, in case of a restart
             self._troubles[route] += [trouble] * (2 if trouble is DENIED else 1)
 
@@ -95,9 +96,13 @@ class Routes:
         request = Request(method, target.path, query, body and msgspec.json.decode(body))
         self.requests.append(request)
         trouble = self.trouble_for(request)
+        response = self._respond(request) if trouble in (None, UNANSWERED) else None
+        while self._on_their_way:
+            self._respond(self._on_their_way.pop())
+        if trouble is LATE:
+            self._on_their_way.append(request)
         if isinstance(trouble, Refusal):
             return _refusal(trouble)
-        response = None if trouble is TIMEOUT else self._respond(request)
         if trouble:
             raise urllib3.exceptions.ReadTimeoutError(None, url, "timed out")
         return response

@@ -1,4 +1,4 @@
-"""Nomad Variables, with check-and-set and locks. No lock ever expires."""
+"""Nomad Variables, with check-and-set and locks. A lock expires when a test says so."""
 
 import time
 import uuid
@@ -21,6 +21,11 @@ class StoredVariables:
         stamps = {"ModifyIndex": self._routes.index, "ModifyTime": time.time_ns()}
         self.by_path[path] = {"Path": path, "Items": items, "Lock": lock, **stamps}
         return self.by_path[path]
+
+    def expire_locks(self):
+        for path, variable in list(self.by_path.items()):
+            if variable["Lock"]:
+                self.store(path, variable["Items"])
 
     def listed(self, request):
         paths = sorted(p for p in self.by_path if p.startswith(request.query.get("prefix", "")))
