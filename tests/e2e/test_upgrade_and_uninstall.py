@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 from support.cluster import HALVES, device, job
@@ -18,18 +19,40 @@ def pip(python, *arguments):
     subprocess.run([python, "-m", "pip", "--quiet", *map(str, arguments)], check=True)
 
 
+def install_offline(source, venv):
+    """By pip, from a folder of wheels."""
+    wheels = venv.with_name("wheels")
+    pip(sys.executable, "wheel", *["--no-deps"] * wheels.exists(), "--wheel-dir", wheels, source)
+    if not venv.exists():
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    offline = ["--no-index", "--find-links", wheels, "--upgrade"]
+    pip(venv / "bin/python", "install", *offline, "nomad-gpu")
+    return [venv / "bin/nomad-gpu"]
+
+
+def install_by_copying(source, venv):
+    """Into an environment that borrows our libraries, which is far quicker."""
+    if not venv.exists():
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    (packages,) = venv.glob("lib/*/site-packages")
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    shutil.rmtree(packages / "nomad_gpu", ignore_errors=True)
+    shutil.copytree(source / "nomad_gpu", packages / "nomad_gpu")
+    return [venv / "bin/python", "-I", "-m", "nomad_gpu.cli"]
+
+
 @pytest.mark.long
-def test_offline_install_and_upgrade_under_a_running_job(cluster, tmp_path):
-    source, wheels, venv = tmp_path / "source", tmp_path / "wheels", tmp_path / "venv"
+@pytest.mark.parametrize(
+    "install", [install_by_copying, pytest.param(install_offline, marks=pytest.mark.package)]
+)
+def test_install_and_upgrade_under_a_running_job(cluster, tmp_path, install):
+    source, venv = tmp_path / "source", tmp_path / "venv"
     shutil.copytree(REPOSITORY / "nomad_gpu", source / "nomad_gpu")
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(REPOSITORY / name, source)
-    pip(sys.executable, "wheel", "--wheel-dir", wheels, source)
-    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    offline = [venv / "bin/python", "install", "--no-index", "--find-links", wheels, "--upgrade"]
-    pip(*offline, "nomad-gpu")
+    command = install(source, venv)
     node = cluster.node("l4", "a100", start=False, fingerprint_period="1s")
-    subprocess.run([venv / "bin/nomad-gpu", "--config", node.config_dir, "install"], check=True)
+    subprocess.run([*command, "--config", node.config_dir, "install"], check=True)
     cluster.start_client(node)
     (allocation,) = cluster.run(job("steady", device(name="nvidia/gpu/NVIDIA L4")))
     task, store = cluster.on_gpu(allocation), Store(node.folder / "state")
@@ -37,8 +60,7 @@ def test_offline_install_and_upgrade_under_a_running_job(cluster, tmp_path):
 
     mark = source / "nomad_gpu/__init__.py"
     mark.write_text(mark.read_text().replace(__version__, "99.0.0"))
-    pip(sys.executable, "wheel", "--no-deps", "--wheel-dir", wheels, source)
-    pip(*offline, "nomad-gpu")
+    install(source, venv)
     wait_until("the new version", lambda: getattr(store.read_status(), "version", "") == "99.0.0")
     cluster.wait_for_healthy(node, [node.gpus.uuid(1)])
 
