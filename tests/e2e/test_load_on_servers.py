@@ -10,8 +10,10 @@ from nomad_gpu.sim.nomad.agent import wait_until
 MB = 1_000_000
 
 
-def whole_lists(proxy):
-    return [each for each in proxy.requests if "/v1/node/" in each and "/allocations" in each]
+def whole_lists(requests):
+    """How many of these are for the node's allocations, and no blocking queries."""
+    lists = [each for each in requests if "/v1/node/" in each and "/allocations" in each]
+    return sum("index=" not in each for each in lists)
 
 
 def test_churn_and_a_waiting_drain_do_not_download_the_node_s_list_again_and_again(
@@ -34,10 +36,11 @@ def test_churn_and_a_waiting_drain_do_not_download_the_node_s_list_again_and_aga
         assert (proxy.sent - before).total() < 12 * MB + (time.monotonic() - began) * 0.05 * MB
 
         proxy.requests.clear()
+        proxy.given_up.clear()
         drain = cluster.spawn(node, "drain", "0", "--yes")
         wait_until("it to wait", lambda: sum("prefix=" in each for each in proxy.requests) >= 5)
         done.touch()
         output = drain.communicate()[0]
         assert drain.returncode == 0, output
-    assert len([each for each in whole_lists(proxy) if "index=" not in each]) == 3
+    assert whole_lists(proxy.requests) - whole_lists(proxy.given_up) == 3
     assert all("stale" in each for each in proxy.requests if "prefix=" in each)

@@ -37,7 +37,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             proxy.requests.append(f"{self.command} {self.path}")
             if not trouble:
                 headers = {k: v for k, v in answer.getheaders() if k.startswith("X-Nomad")}
-                self._answer(answer.status, data, headers)
+                try:
+                    self._answer(answer.status, data, headers)
+                except OSError:
+                    proxy.given_up.append(f"{self.command} {self.path}")
         return None
 
     do_GET = do_POST = do_PUT = do_DELETE = _serve
@@ -60,6 +63,7 @@ def faulty_proxy(agent):
         proxy.agent_port, proxy.trouble = agent.ports["http"], lambda method, path: None
         proxy.address = f"http://127.0.0.1:{proxy.server_address[1]}"
         proxy.sent, proxy.requests, proxy.spoiled = Counter(), [], []
+        proxy.given_up = []  # the requests whose client left before the answer, to ask again
         threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield proxy
