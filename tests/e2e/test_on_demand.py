@@ -11,6 +11,7 @@ from support.manual import PAGE_WIDTH, assert_shown
 from support.on_demand import (
     H100,
     ON_DEMAND,
+    SOON_GIVEN_BACK,
     assert_no_harm,
     at_least,
     batch,
@@ -23,6 +24,7 @@ from support.on_demand import (
     wait_for_state,
 )
 
+from nomad_gpu.cluster.planner.timers import PlannerTimers
 from nomad_gpu.sim.nomad.agent import free_port, wait_until
 
 
@@ -80,7 +82,10 @@ def test_instances_are_made_packed_and_given_back(cluster):
 @pytest.mark.long
 def test_nothing_is_made_for_a_job_that_could_not_run_and_one_that_refuses_is_dropped(cluster):
     addresses = [f"127.0.0.1:{free_port()}" for _ in range(2)]
-    nodes = [cluster.node("h100", metrics_address=each, **ON_DEMAND) for each in addresses]
+    soon = [PlannerTimers(idle_for=3, takes_within=3)]
+    nodes = [
+        cluster.node("h100", timers=soon, metrics_address=each, **ON_DEMAND) for each in addresses
+    ]
     cluster.api.write("/v1/node/pool/other", {"Name": "other"})
     wants = instance("1g.10gb")
     rack = [{"LTarget": "${meta.rack}", "Operand": "=", "RTarget": "7"}]
@@ -130,8 +135,8 @@ def test_nothing_is_made_for_a_job_that_could_not_run_and_one_that_refuses_is_dr
 def test_shares_pack_onto_few_cards_and_half_a_slice_can_be_had(cluster):
     units = [{"memory_unit": "1GiB", "on_demand": True}]
     halves = [{"match": ["3g.40gb"], "replicas": 2, "on_demand": True}]
-    plain = cluster.node("l40s", "l40s", "l40s", share=units)
-    sliced = cluster.node("h100", share=halves, **ON_DEMAND)
+    plain = cluster.node("l40s", "l40s", "l40s", share=units, **SOON_GIVEN_BACK)
+    sliced = cluster.node("h100", share=halves, **ON_DEMAND, **SOON_GIVEN_BACK)
     cards = [plain.gpus.uuid(index) for index in range(3)]
     assert cluster.healthy(plain) == set(cards)
 

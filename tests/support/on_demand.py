@@ -2,11 +2,13 @@
 
 import json
 
+from nomad_gpu.cluster.planner.timers import PlannerTimers
 from nomad_gpu.sim.nomad.agent import wait_until
 from support.cluster import device, job, rule
 
 H100 = "NVIDIA H100 80GB HBM3"
 ON_DEMAND = {"mig_on_demand": [{}]}
+SOON_GIVEN_BACK = {"timers": [PlannerTimers(idle_for=3)]}
 
 
 def instance(profile, count=1):
