@@ -4,8 +4,10 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from contextlib import closing
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,7 @@ from support.prometheus import find_prometheus
 from support.secured import secured_cluster
 from support.shared_server import SharedServers
 
+from nomad_gpu.installation import try_plugin
 from nomad_gpu.sim.node import SimulatedNode
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nomad.binary import find_nomad
@@ -65,24 +68,31 @@ def _keep_workers_busy(items, workers):
     """Orders the tests so that the cores stay busy, and no slow one is left until the end.
 
     xdist gives each worker an equal run of the list, and idle ones take from the others' ends. All
-    workers but one start with the end-to-end tests, which mostly wait, and the longest of those.
+    workers but one start with the tests that mostly wait, and the longest of those. So the last
+    has those that only compute to itself, until the others have done their waiting.
     """
-    long, end_to_end, others = [], [], []
+    long, end_to_end, plugin, others = [], [], [], []
     for item in items:
         if item.get_closest_marker("long"):
             long.append(item)
         else:
-            (end_to_end if item.path.parent.name == "e2e" else others).append(item)
+            {"e2e": end_to_end, "plugin": plugin}.get(item.path.parent.name, others).append(item)
     unplaced = len(items)
     items.clear()
     for left in range(workers, 0, -1):
         sharers = max(left - 1, 1)
-        waiting = len(end_to_end) // sharers
-        run = long[::sharers] + end_to_end[:waiting]
-        filling = max(unplaced // left - len(run), 0)
-        items += run + others[:filling]
-        unplaced -= len(run + others[:filling])
-        del long[::sharers], end_to_end[:waiting], others[:filling]
+        run = long[::sharers]
+        del long[::sharers]
+        for waiting in (end_to_end, plugin):
+            run += _take(waiting, len(waiting) // sharers)
+        run += _take(others, max(unplaced // left - len(run), 0))
+        items += run
+        unplaced -= len(run)
+
+
+def _take(tests, count):
+    taken, tests[:count] = tests[:count], []
+    return taken
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -98,6 +108,18 @@ def _away_from_real_clusters():
 def _cli_in_own_process_if_marked(request, monkeypatch):
     if request.node.get_closest_marker("own_process"):
         monkeypatch.setattr(processes, "run_cli", processes.run_cli_in_own_process)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _our_plugin_is_tried_once():
+    """`doctor` loads the whole plugin to see that it can, which ours does alike each time."""
+    ours = cache(partial(try_plugin, sys.executable))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "nomad_gpu.workflows.doctor.setup.try_plugin",
+            lambda python: ours() if python == sys.executable else try_plugin(python),
+        )
+        yield
 
 
 class OutOfCpuTime(BaseException):
@@ -185,15 +207,21 @@ def simulate(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def launch(tmp_path):
+def launch(tmp_path, monkeypatch):
     """Launches the plugin as Nomad would, to test what Nomad gives no control over."""
-    hosts = []
+    hosts, run_cli = [], processes.run_cli
+
+    def run_cli_once_stored(*arguments):
+        for host in hosts:
+            host.await_stored()
+        return run_cli(*arguments)
 
     def start(gpus, env=None, **config):
         hosts.append(PluginHost(tmp_path, gpus.env | (env or {}) if gpus else os.environ))
         hosts[-1].set_config({"state_dir": str(tmp_path / "state"), **config})
         return hosts[-1]
 
+    monkeypatch.setattr(processes, "run_cli", run_cli_once_stored)
     yield start
     for host in hosts:
         host.close()

@@ -4,10 +4,11 @@ import sys
 from pathlib import Path
 
 import click
+import pytest
 from support.processes import nomad_gpu
 
 from nomad_gpu import __version__
-from nomad_gpu.cli.main import main
+from nomad_gpu.cli.main import COMMANDS, main
 from nomad_gpu.sim.nomad.agent import wait_until
 
 
@@ -21,6 +22,14 @@ def test_every_command_has_an_example():
     assert [command.name for command in leaves(main) if "Example" not in command.help] == []
 
 
+@pytest.mark.own_process
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_loads_by_itself(name):
+    """Elsewhere, commands share the modules of the tests' process."""
+    assert nomad_gpu(name, "--help").stdout.startswith(f"Usage: nomad-gpu {name} ")
+
+
+@pytest.mark.own_process
 def test_version():
     assert __version__ in nomad_gpu("--version").stdout
 

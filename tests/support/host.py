@@ -13,8 +13,13 @@ import grpc
 import msgspec
 
 from nomad_gpu.agent import launcher
+from nomad_gpu.config import parse_config
+from nomad_gpu.core.offers.inventory import build_inventory
+from nomad_gpu.errors import StateError
 from nomad_gpu.plugin.wire import base_pb2, device_pb2, go_plugin_pb2, health_pb2
 from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.state.store import Store
+from nomad_gpu.waiting import wait_for
 
 HANDSHAKE = {
     "NOMAD_PLUGIN_MAGIC_COOKIE": "e4327c2e01eabfd75a8a67adb114fb34a757d57eee7728d857a8cec6e91a7255",
@@ -59,6 +64,7 @@ class PluginHost:
         )(request)
 
     def set_config(self, config):
+        self._config = config
         self.call("SetConfig", msgpack_config=msgspec.msgpack.encode(config))
 
     def received(self, name, **request):
@@ -92,6 +98,25 @@ class PluginHost:
             lambda: self.devices()[device_id].health_description,
             seconds=70,
         )
+
+    def await_stored(self):
+        """Gives the plugin a moment to store what it has told Nomad, since commands read that.
+
+        A fault goes out before the scan that follows it. A test may also keep it from being stored.
+        """
+        if self.process.poll() is not None or not self._streams.get("Fingerprint"):
+            return
+        config = parse_config(self._config)
+        store = Store(config.state_dir)
+
+        def is_stored():
+            try:
+                stored = build_inventory(store.read_observed(), config, store.read_intent())
+            except StateError:
+                return True
+            return {grant.id for grant in stored.schedulable} == self.healthy()
+
+        wait_for(is_stored, seconds=10)
 
     def was_ever_unhealthy(self, device_id):
         return any(
