@@ -16,7 +16,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from nomad_gpu import installation
@@ -34,6 +34,7 @@ from nomad_gpu.model import Event, Gpu, Process, Profile
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.channel import Channel, Progress
 from nomad_gpu.nvidia.requests import PlainReadings, Requests
+from nomad_gpu.timers import on_this_machine
 
 _Arguments = ParamSpec("_Arguments")
 _Answer = TypeVar("_Answer")
@@ -41,7 +42,16 @@ _Answer = TypeVar("_Answer")
 HUNG = "the driver does not answer"
 _REPLACED = "nomad-gpu was upgraded or removed under this process, which must be started again"
 _DIED = "the process that talks to the driver died"
-QUERY_DEADLINE = 8.0  # a working GPU can stall for the 6 s that the driver gives its firmware
+
+
+@dataclass(frozen=True)
+class DriverTimers:
+    """How long the driver may take, in seconds."""
+
+    query: float = 8.0  # a working GPU can stall for the 6 s that the driver gives its firmware
+
+
+QUERY_DEADLINE = on_this_machine(DriverTimers()).query
 START_DEADLINE = 150.0  # without persistence mode it wakes each GPU in turn, in up to 8 s
 _GREETING_DEADLINE = 35.0
 WRITE_DEADLINE = 120.0  # a mode change can include a reset

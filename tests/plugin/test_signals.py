@@ -8,7 +8,9 @@ import pytest
 from support.cluster import HALVES
 from support.gpus import set_machine, stalled
 from support.processes import is_running, nomad_gpu
+from support.timers import set_timers
 
+from nomad_gpu.nvidia.session import DriverTimers
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nvml.codes import Code
 
@@ -45,20 +47,30 @@ def test_a_gpu_that_needs_a_reset_from_the_start_can_be_reset(simulate, launch):
     plugin.wait_for_healthy([gpus.uuid(0)])
 
 
-def test_a_stall_of_6_seconds_costs_nothing_and_holds_up_no_other_fault(simulate, launch, history):
+def test_a_stall_holds_up_no_other_fault(simulate, launch):
     gpus = simulate("l4", "l4")
+    set_timers(gpus, DriverTimers(query=600))  # so that it lasts, however slow this test is
     plugin = launch(gpus)
     plugin.stats()
 
     def is_stuck():
         return plugin.stats()[gpus.uuid(0)].timestamp.ToMilliseconds() / 1000 < time.time() - 1.5
 
+    gpus.change(0, hung=True)
+    wait_until("the monitor to meet the stall", is_stuck)
+    gpus.xid(1, 48)
+    plugin.wait_for_healthy([gpus.uuid(0)])
+    assert plugin.reserve(gpus.uuid(0)).envs
+    assert is_stuck()
+
+
+def test_a_stall_of_6_seconds_costs_nothing(simulate, launch, history):
+    gpus = simulate("l4", "l4")
+    plugin = launch(gpus)
+    plugin.stats()
     with stalled(gpus, 0, seconds=6):
-        wait_until("the monitor to meet the stall", is_stuck)
         gpus.xid(1, 48)
-        plugin.wait_for_healthy([gpus.uuid(0)])
-        assert plugin.reserve(gpus.uuid(0)).envs
-        assert is_stuck()
+    plugin.wait_for_healthy([gpus.uuid(0)])
     gpus.change(0, kernel_error=Code.UNKNOWN)  # as the driver answers once it has given up
     plugin.await_samples(3)
     gpus.change(0, kernel_error=0)
