@@ -28,7 +28,7 @@ _claimed_ports: list[socket.socket] = []
 
 def wait_until(what: str, probe: Callable[[], T | None], seconds: float = 90) -> T:
     """The probe's first true result. An API that is not up yet counts as not yet."""
-    deadline, cause = time.monotonic() + seconds, ""
+    first, cause = time.monotonic(), ""
     while True:
         began = time.monotonic()
         try:
@@ -36,10 +36,10 @@ def wait_until(what: str, probe: Callable[[], T | None], seconds: float = 90) ->
                 return result
         except NomadError as error:
             cause = f" ({error})"
-        if time.monotonic() >= deadline:
+        if time.monotonic() >= first + seconds:
             raise RefusedError(f"gave up after {seconds:g} s of waiting for {what}{cause}")
-        # A probe that runs a command must leave the agents some of the CPU.
-        time.sleep(0.1 + min(time.monotonic() - began, 1.0))
+        # A slow probe, or a long wait, must leave the agents most of the CPU.
+        time.sleep(0.1 + min(time.monotonic() - began, 1.0) + min((began - first) / 10, 0.5))
 
 
 def free_port() -> int:
