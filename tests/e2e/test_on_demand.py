@@ -184,5 +184,6 @@ def test_room_is_kept_for_a_big_job_while_small_ones_go_on(cluster):
     cluster.stop("ending")
     (urgent,) = cluster.running("urgent")
     assert granted(urgent) == [nodes[1].gpus.uuid(0)]
-    assert "urgent" in cluster.history(nodes[1], "keep-room")[0].reason
+    # The planner may have kept it for the older job, in the moment before the urgent one came.
+    assert any("urgent" in entry.reason for entry in cluster.history(nodes[1], "keep-room"))
     assert_no_harm(cluster)

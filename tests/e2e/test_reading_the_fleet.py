@@ -60,6 +60,7 @@ def test_pages_and_filters_give_what_reading_each_node_does(cluster, monkeypatch
         "!=",
     ]
 
+    monkeypatch.undo()  # the commands run in this process, and are to have their usual limits
     on_rack = [{"LTarget": "${meta.rack}", "Operand": "=", "RTarget": "7"}]
     cluster.submit(job("racked", device(), Constraints=on_rack))
     with faulty_proxy(cluster.server) as proxy:
