@@ -22,6 +22,8 @@ def test_a_drain_has_each_device_made_before_it_stops_a_service(cluster):
     (api,) = cluster.run(job("api", instance("1g.10gb") | {"Name": "nvidia/"}, group=quick()))
     idle = cluster.node("h100", **ON_DEMAND)
     planner(cluster)
+    reports = {"prefix": "nomad-gpu/on-demand/reports"}
+    wait_until("the idle node's report", lambda: cluster.api.get("/v1/vars", list, **reports))
 
     preview = json.loads(cluster.command(fixed, "drain", "all", "--dry-run", "--json").stdout)
     assert [(m["destination"], m["node"]) for m in preview["moves"]] == [

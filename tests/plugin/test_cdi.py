@@ -138,6 +138,8 @@ def test_it_follows_the_toolkit_and_fails_no_reservation_without_it(simulate, la
     assert "is out of date" in podman_check()
 
 
+@pytest.mark.long
+@pytest.mark.own_process  # with Python's usual limit on recursion
 @pytest.mark.parametrize(
     "text", [b"", b"kind: [", b"\xff\xfe", b"[" * 9000, b"#" * (2 << 20)], ids=len
 )

@@ -4,7 +4,7 @@ from functools import partial
 
 from nomad_gpu.cluster.remote import paths
 from nomad_gpu.cluster.remote.commands import Action, Command
-from nomad_gpu.cluster.remote.messages import Reply, Request, Stage
+from nomad_gpu.cluster.remote.messages import RemoteRequest, Reply, Stage
 from nomad_gpu.cluster.remote.previews import Outcome
 from nomad_gpu.nomad.variables import ROOT, Variables, decoded
 from nomad_gpu.workflows.remote.exchange import Exchange
@@ -29,7 +29,7 @@ class AnsweringNodes:
         for path in self.nomad.variables.by_path:
             if path.startswith(ROOT + paths.REQUESTS):
                 node_id, exchange = path.split("/")[-2:]
-                request = decoded(self._variables.read(path.removeprefix(ROOT)), Request)
+                request = decoded(self._variables.read(path.removeprefix(ROOT)), RemoteRequest)
                 if request.serial != self._answered.get(node_id):
                     unanswered[node_id] = request
         to_run = sum(each.ticket is not None for each in unanswered.values())
