@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
+from nomad_gpu.core.on_demand.messages import REPORTS
 from nomad_gpu.core.records import PluginStatus
 from nomad_gpu.core.sharing.modes import MIG_TYPE
 from nomad_gpu.errors import ForbiddenError, NomadError, Problem
 from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.text import plural
 from nomad_gpu.waiting import wait_for
 from nomad_gpu.workflows.cluster.board import read_board
@@ -44,9 +46,9 @@ def check_on_demand(local: LocalNode, status: PluginStatus | None) -> Iterator[C
 
 
 def _check_reports(local: LocalNode) -> Iterator[Check]:
-    node = NomadNode(local.http)
+    node, variables = NomadNode(local.http), Variables(local.http)
     wait_for(
-        lambda: bool(read_report(local.http, node.id) and read_board(local.http).board),
+        lambda: bool(variables.read(REPORTS + node.id) and read_board(local.http).board),
         _START_WAIT,
         0.5,
     )

@@ -9,5 +9,5 @@ from nomad_gpu.text import Timestamp
 
 
 def as_builtins(report: object) -> object:
-    """A report as the lists, dictionaries and plain values of its JSON."""
-    return msgspec.to_builtins(report, enc_hook=Timestamp.__str__)
+    """A report as the lists, dictionaries and plain values of its JSON. A Timestamp becomes text."""
+    return msgspec.to_builtins(report, enc_hook=str)
