@@ -5,9 +5,7 @@ Their field names are JSON output: add fields, but rename and retype none.
 
 import msgspec
 
-from nomad_gpu.text import Timestamp
-
 
 def as_builtins(report: object) -> object:
-    """A report as the lists, dictionaries and plain values of its JSON. A Timestamp becomes text."""
+    """A report as the lists, dictionaries and plain values of its JSON, with times as text."""
     return msgspec.to_builtins(report, enc_hook=str)
