@@ -162,7 +162,7 @@ def test_shares_pack_onto_few_cards_and_half_a_slice_can_be_had(cluster):
 
 @pytest.mark.long
 def test_room_is_kept_for_a_big_job_while_small_ones_go_on(cluster):
-    nodes = [cluster.node("h100", make_room_after="1s", **ON_DEMAND) for _ in range(2)]
+    nodes = [cluster.node("h100", make_room_after="5s", **ON_DEMAND) for _ in range(2)]
     cluster.submit(job("service", instance("3g.40gb"), Constraints=on_node(nodes[0])))
     (ending,) = cluster.run(batch("ending", instance("1g.10gb"), Constraints=on_node(nodes[1])))
     (service,) = cluster.running("service")
@@ -184,6 +184,5 @@ def test_room_is_kept_for_a_big_job_while_small_ones_go_on(cluster):
     cluster.stop("ending")
     (urgent,) = cluster.running("urgent")
     assert granted(urgent) == [nodes[1].gpus.uuid(0)]
-    # The planner may have kept it for the older job, in the moment before the urgent one came.
-    assert any("urgent" in entry.reason for entry in cluster.history(nodes[1], "keep-room"))
+    assert "urgent" in cluster.history(nodes[1], "keep-room")[0].reason
     assert_no_harm(cluster)
