@@ -93,7 +93,8 @@ class Execution:
         self._require_may_stop([each for each in users if each.stoppable])
         if not self.request.unattended:  # the forecasts are only for the question
             devices = self.observed.uuids_of(self.gpus)
-            self.confirm_stops(of_a_drain(nomad, devices, users, self.deadline))
+            is_reset = self.request.operation is Operation.RESET
+            self.confirm_stops(of_a_drain(nomad, devices, users, self.deadline, is_reset))
 
     def confirm_stops(self, forecasts: Forecasts) -> None:
         """Raises unless these may be stopped. Call it before anything is taken out of service."""
@@ -125,7 +126,9 @@ class Execution:
             return is_wanted() and hooks.still_wanted()
 
         order = Order(cause, reason, still_wanted, request.source, skip_delay=request.force)
-        forecaster = (plan and plan.forecaster) or Forecaster(nomad.node, devices)
+        forecaster = (plan and plan.forecaster) or Forecaster(
+            nomad.node, devices, holds_mig_lock=request.operation is not Operation.DRAIN
+        )
         forecasts = plan.forecasts if plan else {}
         policy = Policy(forecaster, self.deadline, forecasts, request.unattended, request.may_stop)
         try:

@@ -212,7 +212,7 @@ def _forecaster(
         if plan.changes_mode and plan.gpu.is_ampere and plan.gpu.vitals.passed_through:
             doubt = f"GPU {plan.gpu.index} is in a VM, where its new MIG mode may need a reboot"
     leaving = {uuid for plan in plans for uuid in plan.leaving}
-    return Forecaster(node, leaving, reshaped, doubt=doubt)
+    return Forecaster(node, leaving, reshaped, doubt=doubt, holds_mig_lock=True)
 
 
 def in_the_way(local: LocalNode, pids: Iterable[int], moving: Sequence[Allocation]) -> list[str]:

@@ -71,3 +71,23 @@ def test_neither_a_finished_prestart_task_nor_an_update_s_own_past_is_in_the_way
         assert group_of(new)[0].endswith("1g.20gb")
     wait_until("the old ones to end", lambda: not any(cluster.untouched(*a) for a in old.values()))
     assert_no_harm(cluster)
+
+
+@pytest.mark.long
+def test_only_a_drain_counts_on_a_device_being_made_on_its_own_node(cluster):
+    """A reset or a re-partition keeps all of the node's GPUs from changing until it ends."""
+    node = cluster.node("h100", "h100", mig={0: {0: "1g.10gb"}}, **ON_DEMAND)
+    (old,) = cluster.run(job("api", instance("1g.10gb"), group=quick()))
+    planner(cluster)
+    wait_until(
+        "its report", lambda: cluster.api.get("/v1/vars", list, prefix="nomad-gpu/on-demand/rep")
+    )
+
+    for command in (("reset", "0"), ("mig", "apply", "--gpu", "0", "--layout", "7g.80gb")):
+        refused = cluster.command(node, *command, "--yes", status=1)
+        assert "Nothing was changed" in " ".join(refused.stderr.split())
+    assert cluster.untouched(old)
+
+    cluster.command(node, "drain", "0", "--yes")
+    cluster.running("api", besides=[old])
+    assert not was_ever_blocked(cluster, "api")

@@ -35,6 +35,7 @@ class Forecaster:
     as it is into this node as it will be, and `doubt` says why that may not come about. With
     `whole_node`, nothing can be placed here until then. Only with `on_demand` does a device that
     could be made count as a place, which the caller must then have made with `order_place`.
+    None can be made on this node for a caller that `holds_mig_lock`.
     """
 
     def __init__(
@@ -46,10 +47,11 @@ class Forecaster:
         doubt: str = "",
         whole_node: bool = False,
         on_demand: bool = True,
+        holds_mig_lock: bool = False,
     ) -> None:
         self._node, self._leaving, self._reshaped = node, leaving, reshaped
         self._doubt, self._whole_node, self._on_demand = doubt, whole_node, on_demand
-        self._may_order = True
+        self._may_order, self._locked = True, {node.id} if holds_mig_lock else set()
 
     @property
     def has_new_layout(self) -> bool:
@@ -61,7 +63,7 @@ class Forecaster:
             return {}
         http = self._node.http
         asks, unjudged = self._asks(allocations, stale)
-        reporting = reporting_nodes(http) if self._on_demand else set()
+        reporting = reporting_nodes(http) - self._locked if self._on_demand else set()
         needs_no_gpu = any(not ask.group.requests for ask in asks)
         nodes = read_gpu_nodes(http, stale, lambda node: needs_no_gpu or node.id in reporting)
         nodes = with_verdicts(
@@ -209,12 +211,14 @@ def of_a_drain(
     devices: Collection[str],
     users: Sequence[Allocation],
     deadline: Deadline,
+    is_reset: bool,
 ) -> Forecasts:
     """Where the users of those devices would go, as far as they can be seen."""
     if nomad.node is None:
         return {}
     stoppable = [each for each in users if each.stoppable]
-    return first_look(nomad, Forecaster(nomad.node, devices), stoppable, deadline)
+    forecaster = Forecaster(nomad.node, devices, holds_mig_lock=is_reset)
+    return first_look(nomad, forecaster, stoppable, deadline)
 
 
 def require_leave_to_stop(forecasts: Forecasts, deadline: Deadline) -> None:

@@ -97,11 +97,12 @@ def _emptying(
     devices = selection.observed.uuids_of(selection.gpus)
     users = nomad.users_of(devices)
     deadline = deadline_of(local, selection.command, selection.observed)
-    forecasts = of_a_drain(nomad, devices, users, deadline)
+    is_reset = selection.command.action is Action.RESET
+    forecasts = of_a_drain(nomad, devices, users, deadline, is_reset)
     result = Preview(selection.names, moves=moves_of(forecasts), nomad_problem=nomad.problem)
     try:
         nomad.require_all(selection.command.force)
-        if selection.command.action is Action.RESET:
+        if is_reset:
             require_leave_to_stop(forecasts, deadline)
     except RefusedError as error:
         result = replace(result, obstacle=str(error))
