@@ -91,3 +91,18 @@ def test_only_a_drain_counts_on_a_device_being_made_on_its_own_node(cluster):
     cluster.command(node, "drain", "0", "--yes")
     cluster.running("api", besides=[old])
     assert not was_ever_blocked(cluster, "api")
+
+
+@pytest.mark.long
+def test_a_device_is_made_for_a_service_with_one_try_whose_node_has_none_left(cluster):
+    node = cluster.node("h100", mig={0: {0: "2g.20gb"}})
+    update = {"HealthCheck": "task_states", "MinHealthyTime": 250 * 10**9, "MaxParallel": 1}
+    wants = instance("2g.20gb") | {"Name": "nvidia/"}
+    old = cluster.run(job("web", wants, group=quick() | {"Update": update}))
+    deployment = cluster.api.get("/v1/job/web/deployment", dict)
+    cluster.cli("deployment", "fail", "-detach", deployment["ID"])
+    cluster.node("h100", **ON_DEMAND)
+    planner(cluster)
+
+    node.gpus.partition(0, {})
+    cluster.running("web", besides=old)

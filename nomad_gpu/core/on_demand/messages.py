@@ -18,7 +18,7 @@ FORMAT = 1
 
 LOCK, BOARD = "on-demand/planner", "on-demand/board"
 REPORTS, ORDERS = "on-demand/reports/", "on-demand/orders/"  # each is followed by a node's id
-MOVES = "on-demand/moves/"  # followed by the id of an allocation that a drain needs a place for
+MOVES = "on-demand/moves/"  # followed by NODE/ALLOCATION, for one that a drain needs a place for
 
 # A whole GPU is treated as one more profile, which takes up every place on its card.
 PLACES = 64

@@ -95,7 +95,8 @@ class Forecaster:
         If the token may not ask, such devices no longer count as places.
         """
         try:
-            Variables(self._node.http).write(MOVES + allocation.id, {"node": self._node.id})
+            path = f"{MOVES}{self._node.id}/{allocation.id}"
+            Variables(self._node.http).write(path, {"allocation": allocation.name})
         except ForbiddenError:
             self._may_order = False
 

@@ -64,7 +64,7 @@ class PlannerSurvey:
             self.clock.note(lock.written_at)
         self._reader = QueueReader(http, _MOST_READS, self.clock.now)
         self._report_ages, self._move_ages = _Ages(), _Ages()
-        self._moves: dict[tuple[str, int], list[Ask]] = {}  # by allocation id and the move's index
+        self._moves: dict[tuple[str, int], list[Ask]] = {}  # by the move's name and index
         self._reports: dict[str, tuple[int, NodeReport | None]] = {}  # with the variable's index
         self._report_problems: dict[str, UnjudgedError] = {}  # by node
         self._node_warnings: list[str] = []
@@ -94,7 +94,8 @@ class PlannerSurvey:
         reports = {node: report for node, (_, report) in self._reports.items() if report}
         if not (self._asks or moves) and all(map(_is_at_rest, reports.values())):
             return [], []
-        if self._read_nodes(reports):
+        # A node whose last device is gone offers none, but may have a service to move.
+        if self._read_nodes({*reports, *(name.partition("/")[0] for name in moves)}):
             # An allocation that is newly placed must not also be counted as queued.
             self._read_asks()
         asks = self._asks + self._asks_to_move(moves)
@@ -112,15 +113,18 @@ class PlannerSurvey:
     def _asks_to_move(self, moves: Mapping[str, ListedVariable]) -> list[Ask]:
         """An ask for each group whose allocations a drain waits to move, unless it already waits.
 
-        A move counts only while its allocation runs on a device that is out of service.
+        A move counts only while its allocation runs on a device that is out of service, or gone.
         """
         before, self._moves = self._moves, {}
         asks: dict[GroupKey, Ask] = {}
         for node in self._nodes if moves else ():
-            for old in (each for each in node.allocations if each.id in moves and each.stoppable):
+            for old in node.allocations:
+                name = f"{node.id}/{old.id}"
+                if name not in moves or not old.stoppable:
+                    continue
                 if all(grant.uuid in node.on_offer for grant in old.grants):
                     continue
-                key = old.id, moves[old.id].ModifyIndex
+                key = name, moves[name].ModifyIndex
                 self._moves[key] = before[key] if key in before else self._replacement(old)
                 for ask in self._moves[key]:
                     olds = (*asks[ask.key].replaces, old) if ask.key in asks else (old,)
