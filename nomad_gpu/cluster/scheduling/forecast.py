@@ -16,7 +16,7 @@ from nomad_gpu.cluster.scheduling.node_draft import Lack
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.errors import Problem
 
-_FIRST_CLAIMS = ("service", "system", "batch")
+_KIND_RANKS = {"service": 0, "system": 1, "batch": 2}
 
 
 class Destination(Enum):
@@ -79,8 +79,11 @@ def forecast(
     In `nodes`, the devices that go are unavailable. `future` is the allocations' own node with its
     new layout, if it is getting one, and the `queue` competes for that.
     """
-    draft = Draft(nodes)
-    ordered = [ask for members in _by_group(asks) for ask in members]
+    draft, ordered = Draft(nodes), sorted(asks, key=_rank)
+    if draft.shapes:  # what is free is given out first, before it can be made into something else
+        as_it_is = Draft([replace(node, report=None) for node in nodes])
+        served = {_old(ask).id for ask in ordered if _elsewhere(ask, as_it_is).has_place}
+        ordered.sort(key=lambda ask: (_rank(ask), _old(ask).id not in served))
     found = {_old(ask).id: _elsewhere(ask, draft) for ask in ordered}
     if future:
         for ask in asks:
@@ -104,21 +107,20 @@ def _old(ask: Ask) -> Allocation:
     return ask.replaces[0]
 
 
-def _by_group(asks: Sequence[Ask]) -> list[list[Ask]]:
-    """The asks by task group, in the order in which they get their places.
+def _rank(ask: Ask) -> tuple[bool, bool, int]:
+    """The key by which asks get their places.
 
     A replacement that already waits takes the first, and those that get only one try go next.
     """
+    old = _old(ask)
+    return not old.moved, not ask.deployment_problem, _KIND_RANKS.get(old.kind, len(_KIND_RANKS))
+
+
+def _by_group(asks: Sequence[Ask]) -> list[list[Ask]]:
     groups = defaultdict(list)
     for ask in asks:
         groups[ask.key].append(ask)
-    ranks = {kind: rank for rank, kind in enumerate(_FIRST_CLAIMS)}
-
-    def rank(members: Sequence[Ask]) -> tuple[bool, bool, int]:
-        old, problem = _old(members[0]), members[0].deployment_problem
-        return not old.moved, not problem, ranks.get(old.kind, len(ranks))
-
-    return sorted(groups.values(), key=rank)
+    return list(groups.values())
 
 
 def _elsewhere(ask: Ask, draft: Draft) -> Forecast:

@@ -1,0 +1,24 @@
+"""Forecasts and moves of services, beside cards whose devices are made on demand."""
+
+from dataclasses import replace
+
+from support.controllers import allocation
+from support.planning import WHOLE_GPU, demand, gpu, instance, offering
+
+from nomad_gpu.cluster.job import Phase
+from nomad_gpu.cluster.scheduling.forecast import forecast
+
+
+def moving(name, request):
+    wanted = demand(name, request, phase=Phase.PROPOSED, kind="service")
+    return replace(wanted, replaces=(allocation(name),))
+
+
+def test_a_free_device_is_not_cut_up_for_one_service_when_another_needs_it_as_it_is():
+    nodes = [offering("a", [gpu("GPU-a")]), offering("b", [gpu("GPU-b", kind="a100-80gb")])]
+    whole_h100 = replace(WHOLE_GPU, name=nodes[0].device_groups[0].full_name)
+    asks = [moving("small", instance("1g.10gb")), moving("large", whole_h100)]
+    found = [
+        (each.node and each.node.name, each.needs_making) for each in forecast(asks, nodes, None)
+    ]
+    assert found == [("b", True), ("a", False)]
