@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from support.controllers import allocation
 from support.planning import WHOLE_GPU, demand, gpu, instance, offering
+from support.pools import ask, rule
 
-from nomad_gpu.cluster.job import Phase
+from nomad_gpu.cluster.job import Constraint, Phase
 from nomad_gpu.cluster.scheduling.forecast import forecast
 
 
@@ -22,3 +23,10 @@ def test_a_free_device_is_not_cut_up_for_one_service_when_another_needs_it_as_it
         (each.node and each.node.name, each.needs_making) for each in forecast(asks, nodes, None)
     ]
     assert found == [("b", True), ("a", False)]
+
+
+def test_an_idle_instance_that_nomad_would_not_give_it_is_no_reason_to_stop_a_service():
+    node = offering("a", [gpu("GPU-a", layout={0: "1g.10gb"})])
+    avoided = Constraint("${device.ids}", "!=", "MIG-GPU-a-0")
+    wants = ask(rule("mig_profile", "=", "1g.10gb"), avoided, name="nvidia/gpu-mig")
+    assert not forecast([moving("web", wants)], [node], None)[0].has_place_now

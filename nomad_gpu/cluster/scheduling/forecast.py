@@ -135,7 +135,7 @@ def _elsewhere(ask: Ask, draft: Draft) -> Forecast:
             return Forecast(old, Destination.UNKNOWN, why="its own node was not found")
     found, refusal = draft.place(ask, only_on=own)
     if found:
-        making = not found[0].is_on_offer
+        making = bool(found[0].steps)  # a report cannot show that Nomad would give it a device
         return Forecast(old, Destination.ELSEWHERE, found[0].node, needs_making=making)
     destination, why = Destination.NOWHERE, str(refusal)
     if old.is_system:
