@@ -95,6 +95,11 @@ class ServiceMoves:
         if homeless and overdue:
             cause = f"{self._forecasts[homeless[0].id]}. It was left running"
             raise OverdueError(cause, fix=f"make room, {TO_STOP_IT}")
+        if any(
+            a.group_key in self._one_try and self._forecasts[a.id].needs_making for a in homeless
+        ):
+            # One that was stopped with no place would queue, and be given that device first.
+            homeless = [each for each in services if not self._forecasts[each.id].has_place_now]
         waits = [f"a place for {a}, which {self._forecasts[a.id].verdict}" for a in homeless]
         last = [each for each in services if self._awaits_layout(each)]
         groups = _by_group([each for each in services if each not in (*last, *homeless)])

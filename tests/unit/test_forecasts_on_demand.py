@@ -1,13 +1,18 @@
 """Forecasts and moves of services, beside cards whose devices are made on demand."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
-from support.controllers import allocation
+from support.controllers import Bench, allocation
 from support.planning import WHOLE_GPU, demand, gpu, instance, offering
 from support.pools import ask, rule
 
+from nomad_gpu.cluster.deadline import Deadline
 from nomad_gpu.cluster.job import Constraint, Phase
-from nomad_gpu.cluster.scheduling.forecast import forecast
+from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast, forecast
+from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
+from nomad_gpu.errors import Problem
+from nomad_gpu.workflows.service_moves import Policy, ServiceMoves
 
 
 def moving(name, request):
@@ -30,3 +35,18 @@ def test_an_idle_instance_that_nomad_would_not_give_it_is_no_reason_to_stop_a_se
     avoided = Constraint("${device.ids}", "!=", "MIG-GPU-a-0")
     wants = ask(rule("mig_profile", "=", "1g.10gb"), avoided, name="nvidia/gpu-mig")
     assert not forecast([moving("web", wants)], [node], None)[0].has_place_now
+
+
+def test_a_service_with_no_place_does_not_queue_for_the_device_of_one_with_a_single_try(tmp_path):
+    node = Bench(tmp_path, OpenStopsController).node
+    node.running = one_try, other = [allocation("one-try"), allocation("other")]
+    node.deployment_problem = lambda each, stale=False: each == one_try and Problem("it has failed")
+    forecasts = {
+        one_try.id: Forecast(one_try, Destination.ELSEWHERE, needs_making=True),
+        other.id: Forecast(other, Destination.NOWHERE),
+    }
+    ordered = []
+    forecaster = SimpleNamespace(has_new_layout=False, order_place=ordered.append)
+    policy = Policy(forecaster, Deadline(600, is_chosen=True), forecasts)
+    ServiceMoves(node, policy, False, node.stop, lambda: 0).step(node.running, False, ())
+    assert (ordered, node.stopped) == ([one_try], [])
