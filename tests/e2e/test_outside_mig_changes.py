@@ -169,3 +169,19 @@ def test_an_address_that_leads_to_another_node_stops_nothing(cluster):
     assert "none of this machine's" in cluster.command(node, "drain", "0", "--yes", status=1).stderr
     assert cluster.untouched(theirs)
     assert cluster.untouched(ours)
+
+
+def test_drain_node_counts_the_room_on_nodes_without_gpus(cluster):
+    node = cluster.node("a100", on_mig_change="drain_node")
+    (stranded,) = cluster.run(job("stranded", device()))
+    plain = job("plain", None)
+    plain["TaskGroups"][0]["Tasks"][0]["Resources"]["Devices"] = None
+    (bystander,) = cluster.run(plain)
+    cluster.run(plain | {"ID": "slow", "Type": "batch"})
+    other = cluster.node()
+    node.gpus.partition(0, HALVES)
+
+    (moved,) = cluster.running("plain", besides=[bystander])
+    assert moved["NodeID"] == other.node_id
+    wait_until("the stop", lambda: not cluster.untouched(stranded))
+    assert not cluster.history(node, "drain-node-skipped")
