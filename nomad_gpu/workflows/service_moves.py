@@ -134,11 +134,21 @@ class ServiceMoves:
         return forecast.needs_making or (self._needs_place(allocation) and not forecast.has_place)
 
     def _order_places(self, services: Sequence[Allocation]) -> None:
-        """Has the planner make the devices that these need, and keep them until their turn."""
+        """Has the planner make the devices that these need, and keep them until their turn.
+
+        It could make them from an idle card that another counts on, so that one goes first.
+        """
         now = self._monotonic()
-        for each in services:
-            forecast, at = self._forecasts.get(each.id), self._ordered_at.get(each.id)
-            is_new = at is None and forecast is not None and forecast.needs_making
+        known = [self._forecasts[each.id] for each in services if each.id in self._forecasts]
+        must_wait = any(
+            each.node and each.node.report and each.allocation.id not in self._ordered_at
+            for each in known
+            if each.destination is Destination.ELSEWHERE and not each.needs_making
+        )
+        for forecast in known:
+            each, at = forecast.allocation, self._ordered_at.get(forecast.allocation.id)
+            may_order = each.group_key in self._one_try or not must_wait
+            is_new = at is None and forecast.needs_making and may_order
             if is_new or (at is not None and now > at + _ORDER_LIFE):
                 self._policy.forecaster.order_place(each)
                 self._ordered_at[each.id] = now

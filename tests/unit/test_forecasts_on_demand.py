@@ -9,6 +9,8 @@ from support.pools import ask, rule
 
 from nomad_gpu.cluster.deadline import Deadline
 from nomad_gpu.cluster.job import Constraint, Phase
+from nomad_gpu.cluster.planner.memory import PlannerMemory
+from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast, forecast
 from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
 from nomad_gpu.errors import Problem
@@ -50,3 +52,23 @@ def test_a_service_with_no_place_does_not_queue_for_the_device_of_one_with_a_sin
     policy = Policy(forecaster, Deadline(600, is_chosen=True), forecasts)
     ServiceMoves(node, policy, False, node.stop, lambda: 0).step(node.running, False, ())
     assert (ordered, node.stopped) == ([one_try], [])
+
+
+def test_nothing_is_ordered_while_another_service_counts_on_an_idle_card(tmp_path):
+    """The planner knows only of what is ordered, and would cut up that very card."""
+    nodes = [offering("a", [gpu("GPU-a")]), offering("b", [gpu("GPU-b", kind="a100-80gb")])]
+    whole_h100 = replace(WHOLE_GPU, name=nodes[0].device_groups[0].full_name)
+    asks = [moving("small", instance("1g.10gb")), moving("large", whole_h100)]
+    alone = plan(nodes, [replace(asks[0], phase=Phase.MOVING)], PlannerMemory(), 0)
+    assert list(alone.orders) == ["a"]
+
+    node, ordered = Bench(tmp_path, OpenStopsController).node, []
+    node.running = small, large = [each.replaces[0] for each in asks]
+    forecasts = {each.allocation.id: each for each in forecast(asks, nodes, None)}
+    forecaster = SimpleNamespace(has_new_layout=False, order_place=ordered.append)
+    policy = Policy(forecaster, Deadline(600, is_chosen=True), forecasts)
+    moves = ServiceMoves(node, policy, False, node.stop, lambda: 0)
+    moves.step(node.running, False, ())
+    assert (ordered, node.stopped) == ([], [large.id])
+    moves.step(node.running, False, ())
+    assert ordered == [small]
