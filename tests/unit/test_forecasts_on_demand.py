@@ -3,17 +3,16 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-from support.controllers import Bench, allocation
+from support.controllers import allocation
 from support.planning import WHOLE_GPU, demand, gpu, instance, offering
 from support.pools import ask, rule
+from support.stand_in import NomadStandIn
 
 from nomad_gpu.cluster.deadline import Deadline
 from nomad_gpu.cluster.job import Constraint, Phase
 from nomad_gpu.cluster.planner.memory import PlannerMemory
 from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast, forecast
-from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
-from nomad_gpu.errors import Problem
 from nomad_gpu.workflows.service_moves import Policy, ServiceMoves
 
 
@@ -39,10 +38,10 @@ def test_an_idle_instance_that_nomad_would_not_give_it_is_no_reason_to_stop_a_se
     assert not forecast([moving("web", wants)], [node], None)[0].has_place_now
 
 
-def test_a_service_with_no_place_does_not_queue_for_the_device_of_one_with_a_single_try(tmp_path):
-    node = Bench(tmp_path, OpenStopsController).node
-    node.running = one_try, other = [allocation("one-try"), allocation("other")]
-    node.deployment_problem = lambda each, stale=False: each == one_try and Problem("it has failed")
+def test_a_service_with_no_place_does_not_queue_for_the_device_of_one_with_a_single_try():
+    nomad = NomadStandIn()
+    nomad.running = one_try, other = [allocation("one-try"), allocation("other")]
+    nomad.deployments = {"one-try": "failed"}
     forecasts = {
         one_try.id: Forecast(one_try, Destination.ELSEWHERE, needs_making=True),
         other.id: Forecast(other, Destination.NOWHERE),
@@ -50,11 +49,13 @@ def test_a_service_with_no_place_does_not_queue_for_the_device_of_one_with_a_sin
     ordered = []
     forecaster = SimpleNamespace(has_new_layout=False, order_place=ordered.append)
     policy = Policy(forecaster, Deadline(600, is_chosen=True), forecasts)
-    ServiceMoves(node, policy, False, node.stop, lambda: 0).step(node.running, False, ())
-    assert (ordered, node.stopped) == ([one_try], [])
+    ServiceMoves(nomad.node, policy, False, nomad.node.stop, lambda: 0).step(
+        nomad.running, False, ()
+    )
+    assert (ordered, nomad.stopped) == ([one_try], [])
 
 
-def test_nothing_is_ordered_while_another_service_counts_on_an_idle_card(tmp_path):
+def test_nothing_is_ordered_while_another_service_counts_on_an_idle_card():
     """The planner knows only of what is ordered, and would cut up that very card."""
     nodes = [offering("a", [gpu("GPU-a")]), offering("b", [gpu("GPU-b", kind="a100-80gb")])]
     whole_h100 = replace(WHOLE_GPU, name=nodes[0].device_groups[0].full_name)
@@ -62,13 +63,13 @@ def test_nothing_is_ordered_while_another_service_counts_on_an_idle_card(tmp_pat
     alone = plan(nodes, [replace(asks[0], phase=Phase.MOVING)], PlannerMemory(), 0)
     assert list(alone.orders) == ["a"]
 
-    node, ordered = Bench(tmp_path, OpenStopsController).node, []
-    node.running = small, large = [each.replaces[0] for each in asks]
+    nomad, ordered = NomadStandIn(), []
+    nomad.running = small, large = [each.replaces[0] for each in asks]
     forecasts = {each.allocation.id: each for each in forecast(asks, nodes, None)}
     forecaster = SimpleNamespace(has_new_layout=False, order_place=ordered.append)
     policy = Policy(forecaster, Deadline(600, is_chosen=True), forecasts)
-    moves = ServiceMoves(node, policy, False, node.stop, lambda: 0)
-    moves.step(node.running, False, ())
-    assert (ordered, node.stopped) == ([], [large.id])
-    moves.step(node.running, False, ())
+    moves = ServiceMoves(nomad.node, policy, False, nomad.node.stop, lambda: 0)
+    moves.step(nomad.running, False, ())
+    assert (ordered, nomad.stopped) == ([], [large.id])
+    moves.step(nomad.running, False, ())
     assert ordered == [small]
