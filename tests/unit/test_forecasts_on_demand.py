@@ -4,15 +4,18 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from support.controllers import allocation
-from support.planning import WHOLE_GPU, demand, gpu, instance, offering
+from support.planning import WHOLE_GPU, at_least, demand, gpu, instance, offering
 from support.pools import ask, rule
-from support.stand_in import NomadStandIn
+from support.stand_in import NomadStandIn, Refusal
 
 from nomad_gpu.cluster.deadline import Deadline
 from nomad_gpu.cluster.job import Constraint, Phase
 from nomad_gpu.cluster.planner.memory import PlannerMemory
 from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast, forecast
+from nomad_gpu.core.on_demand.messages import MOVES
+from nomad_gpu.nomad.variables import Variables
+from nomad_gpu.workflows.cluster.survey import PlannerSurvey
 from nomad_gpu.workflows.service_moves import Policy, ServiceMoves
 
 
@@ -73,3 +76,21 @@ def test_nothing_is_ordered_while_another_service_counts_on_an_idle_card():
     assert (ordered, nomad.stopped) == ([], [large.id])
     moves.step(nomad.running, False, ())
     assert ordered == [small]
+
+
+def test_a_moving_service_s_instance_is_not_withheld_for_ever():
+    nodes, small = [offering("a", [gpu("GPU-a")])], demand("small", at_least(9), since=1)
+    web = replace(moving("web", at_least(39)), phase=Phase.MOVING)
+    for now, is_withheld in ((1, True), (61, False)):
+        order = plan(nodes, [web, small], PlannerMemory(), now).orders["a"].cards["GPU-a"]
+        assert bool(order.withhold) is is_withheld
+
+
+def test_a_move_whose_deployment_cannot_be_read_does_not_fail_the_planner_s_look():
+    nomad = NomadStandIn()
+    nomad.running = (web,) = [allocation("web")]
+    Variables(nomad.http).write(f"{MOVES}node/{web.id}", {})
+    nomad.fail("GET /v1/job/*/deployments", *[Refusal(500, "it is damaged")] * 9)
+    nodes, asks = PlannerSurvey(nomad.http).look()
+    assert (len(nodes), asks) == (1, [])
+    assert nomad.asked("GET /v1/job/*/deployments")

@@ -113,7 +113,8 @@ class _Pass:
         wait = wait.after_pass(could_start, is_offered, self._now, self._timers)
         if self._now < wait.ignored_until and not served:
             return note(State.BACKED_OFF, wording.backed_off(wait)), wait
-        seconds = 0.0 if wait.served_at is None else self._now - wait.served_at
+        began = ask.since if ask.phase is Phase.MOVING else wait.served_at
+        seconds = 0.0 if began is None else self._now - began
         turn, kept = Turn(ask, self._draft.exclusions(ask), steps, seconds), []
         is_due = ask.phase in (Phase.BLOCKED, Phase.RETRYING)
         if refusal and is_due and self._now - ask.since >= self._soonest_room:

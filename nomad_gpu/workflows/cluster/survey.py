@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from nomad_gpu.cluster.job import Ask, Constraint, GroupKey, Phase
 from nomad_gpu.cluster.node import Node, unreadable_nodes
@@ -23,6 +24,7 @@ from nomad_gpu.nomad.clock import ServersClock
 from nomad_gpu.nomad.cluster import read_gpu_nodes
 from nomad_gpu.nomad.deployments import read_replacements
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.isolation import by_itself
 from nomad_gpu.nomad.node_filters import needs_verdict, with_verdicts
 from nomad_gpu.nomad.queue import QueueReader
 from nomad_gpu.nomad.variables import ListedVariable, Variables
@@ -134,7 +136,7 @@ class PlannerSurvey:
 
     def _replacement(self, allocation: Allocation) -> list[Ask]:
         with suppress(RefusedError):  # its drain cannot judge it either, and says so
-            asks = read_replacements(self._http, [allocation], stale=True)
+            asks = by_itself(self._http, partial(read_replacements, self._http, [allocation], True))
             return [ask for ask in asks if ask.group.requests]
         return []
 
