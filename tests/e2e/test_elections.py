@@ -10,6 +10,7 @@ from support.laptop import Laptop, read_until, wait_until_listening
 from support.on_demand import assert_no_harm, instance, layouts
 
 from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.state.store import Store
 
 WAITING = "for Nomad's leader"
 
@@ -40,6 +41,9 @@ def test_commands_outlast_a_leader_that_is_killed_or_falls_silent(three_servers,
     cluster.start()
     assert f"Cordoned GPU {used}" in finished(cordon)
     finished(explain)
+    # Or the plugin would take the next election for more of the same outage, and report it.
+    store = Store(node.folder / "state")
+    wait_until("the plugin to reach Nomad again", lambda: not store.read_status().api_problem)
 
     drain = laptop.spawn(f"drain {used} --yes --node {node.name}")
     read_until(drain, "Cordoned")
