@@ -18,6 +18,11 @@ pytestmark = pytest.mark.package
 RELEASE = "e35fee1"
 
 
+def of_any_type(profile):
+    """A request that suits both, though the release offers its instances as `nvidia/gpu`."""
+    return instance(profile) | {"Name": "nvidia/"}
+
+
 def install_release(cluster, folder):
     """A client whose plugin is the release, in an environment that borrows our libraries."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
@@ -25,6 +30,8 @@ def install_release(cluster, folder):
     (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     archive = subprocess.check_output(["git", "archive", RELEASE, "nomad_gpu"], cwd=REPOSITORY)
     subprocess.run(["tar", "-xC", packages], input=archive, check=True)
+    # The simulated cards outlast the upgrade, so both versions need the same simulator.
+    shutil.copytree(REPOSITORY / "nomad_gpu/sim", packages / "nomad_gpu/sim", dirs_exist_ok=True)
     node = cluster.node("h100", "h100", start=False, **ON_DEMAND)
     launcher = node.plugin_dir / "nomad-gpu"
     launcher.write_text(launcher.read_text().replace(sys.executable, str(folder / "bin/python")))
@@ -49,7 +56,7 @@ def test_no_job_is_stopped_and_jobs_are_served_throughout(cluster, tmp_path):
     def start_on_each(stage, profile):
         for node in nodes:
             cluster.submit(
-                batch(f"{stage}-{node.name}", instance(profile), Constraints=on_node(node))
+                batch(f"{stage}-{node.name}", of_any_type(profile), Constraints=on_node(node))
             )
         running.extend(each for node in nodes for each in cluster.running(f"{stage}-{node.name}"))
 
@@ -59,7 +66,7 @@ def test_no_job_is_stopped_and_jobs_are_served_throughout(cluster, tmp_path):
 
     start_on_each("before", "1g.10gb")
     running += cluster.run(
-        job("web", instance("4g.40gb"), group=quick(), Constraints=on_node(first))
+        job("web", of_any_type("4g.40gb"), group=quick(), Constraints=on_node(first))
     )
     tasks = list(map(cluster.on_gpu, running))
     assert behind() == {first.name, last.name}
