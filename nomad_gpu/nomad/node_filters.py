@@ -28,9 +28,9 @@ _FACT = re.compile(r"\$\{((?:attr|meta)\..*)\}", re.DOTALL)
 def with_verdicts(
     http: NomadHttp, nodes: Sequence[Node], rules: Iterable[Constraint], stale: bool = True
 ) -> list[Node]:
-    """The hosts with a verdict on each rule that turns on their attributes or meta.
+    """The nodes with a verdict on each rule that turns on their attributes or meta.
 
-    Past MOST_VALUES different values, the remaining hosts get no verdict on that rule. Nor does one
+    Past MOST_VALUES different values, the remaining nodes get no verdict on that rule. Nor does one
     that cannot be read.
     """
     verdicts = {
@@ -52,7 +52,7 @@ def needs_verdict(rule: Constraint) -> bool:
 
 
 def unjudged(nodes: Sequence[Node], rules: Iterable[Constraint]) -> list[Constraint]:
-    """The rules on which `with_verdicts` gave up for some of these hosts."""
+    """The rules on which `with_verdicts` gave up for some of these nodes."""
     judged = {rule for node in nodes for rule in node.verdicts}
     return [
         rule

@@ -91,18 +91,18 @@ class ServiceMoves:
         ):
             self._keep_forecasts(stoppable, overdue)
         self._order_places(services)
-        homeless = [each for each in services if self._lacks_place(each)]
-        if homeless and overdue:
-            cause = f"{self._forecasts[homeless[0].id]}. It was left running"
+        unplaced = [each for each in services if self._lacks_place(each)]
+        if unplaced and overdue:
+            cause = f"{self._forecasts[unplaced[0].id]}. It was left running"
             raise OverdueError(cause, fix=f"make room, {TO_STOP_IT}")
         if any(
-            a.group_key in self._one_try and self._forecasts[a.id].needs_making for a in homeless
+            a.group_key in self._one_try and self._forecasts[a.id].needs_making for a in unplaced
         ):
             # One that was stopped with no place would queue, and be given that device first.
-            homeless = [each for each in services if not self._forecasts[each.id].has_place_now]
-        waits = [f"a place for {a}, which {self._forecasts[a.id].verdict}" for a in homeless]
+            unplaced = [each for each in services if not self._forecasts[each.id].has_place_now]
+        waits = [f"a place for {a}, which {self._forecasts[a.id].verdict}" for a in unplaced]
         last = [each for each in services if self._awaits_layout(each)]
-        groups = _by_group([each for each in services if each not in (*last, *homeless)])
+        groups = _by_group([each for each in services if each not in (*last, *unplaced)])
         first = [key for key in groups if key in self._one_try and self._can_go(key, stoppable)]
         for key in first or groups:
             waits += self._move_some(groups[key], stoppable, overdue)

@@ -88,10 +88,10 @@ def forecast(
     if future:
         for ask in asks:
             draft.remove(_old(ask))
-        homeless = [ask for ask in asks if not found[_old(ask).id].has_place]
-        lasting = [a for a in homeless if not (a.deployment_problem or _old(a).is_batch)]
+        unplaced = [ask for ask in asks if not found[_old(ask).id].has_place]
+        lasting = [a for a in unplaced if not (a.deployment_problem or _old(a).is_batch)]
         # A batch job usually finishes before it is stopped, so it gets only what is left.
-        for some in (lasting, [ask for ask in homeless if _old(ask).kind == "batch"]):
+        for some in (lasting, [ask for ask in unplaced if _old(ask).kind == "batch"]):
             found |= {f.allocation.id: f for f in _on_new_layout(some, future, draft, queue)}
     results = []
     for ask in asks:

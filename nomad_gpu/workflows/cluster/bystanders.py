@@ -26,20 +26,20 @@ def why_not_drain(node: NomadNode, victims: Collection[str]) -> str:
     forecasts = Forecaster(node, (), lambda same: same, whole_node=True, on_demand=False).look(
         services, stale=False
     )
-    homeless = [a for a in services if forecasts[a.id].destination is not Destination.ELSEWHERE]
-    bystanders = [each for each in homeless if each.id not in victims]
+    unplaced = [a for a in services if forecasts[a.id].destination is not Destination.ELSEWHERE]
+    bystanders = [each for each in unplaced if each.id not in victims]
     for each in bystanders:
         if not forecasts[each.id].has_place:
             return f"{each} has no room elsewhere, and might not get its place here back"
     if not bystanders:
         return ""
     slow = [each for each in running if each.is_batch and each.id not in victims]
-    slow += [each for each in homeless if not _leaves_at_once(node, each, homeless)]
+    slow += [each for each in unplaced if not _leaves_at_once(node, each, unplaced)]
     if slow:
         return f"{bystanders[0]} has no room elsewhere, and {slow[0]} would hold the drain open"
     return ""
 
 
-def _leaves_at_once(node: NomadNode, member: Allocation, homeless: Collection[Allocation]) -> bool:
-    ids = {each.id for each in homeless if each.group_key == member.group_key}
+def _leaves_at_once(node: NomadNode, member: Allocation, unplaced: Collection[Allocation]) -> bool:
+    ids = {each.id for each in unplaced if each.group_key == member.group_key}
     return drain_pace.room(node.service_of(member), ids) >= len(ids)
