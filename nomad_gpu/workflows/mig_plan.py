@@ -194,8 +194,8 @@ def make_plan(local: LocalNode, choose: Chooser, seconds: float, deadline: Deadl
     if nomad.node is None:
         return MigPlan(plans, nomad)
     forecaster = _forecaster(local, nomad.node, observed, plans)
-    moving = {user.id: user for plan in plans for user in plan.moving if user.stoppable}
-    forecasts = first_look(nomad, forecaster, list(moving.values()), deadline)
+    stopping = {user.id: user for plan in plans for user in plan.moving if user.stoppable}
+    forecasts = first_look(nomad, forecaster, list(stopping.values()), deadline)
     return MigPlan(plans, nomad, forecaster, forecasts)
 
 
