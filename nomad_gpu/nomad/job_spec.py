@@ -93,7 +93,7 @@ class LifecycleSpec(msgspec.Struct):
         return TaskAmounts(cpu_mhz, memory_mb, self.Hook or "", bool(self.Sidecar))
 
 
-class _Template(msgspec.Struct):
+class _TemplateBlock(msgspec.Struct):
     """A `template` block, which can set a task's environment variables."""
 
     EmbeddedTmpl: str | None = None
@@ -108,7 +108,7 @@ class _Task(_Constrained):
     Config: dict[str, Any] | None = None
     Env: dict[str, str] | None = None
     Resources: _Resources | None = None
-    Templates: list[_Template] | None = None
+    Templates: list[_TemplateBlock] | None = None
     VolumeMounts: list[Any] | None = None
     Lifecycle: LifecycleSpec | None = None
 
