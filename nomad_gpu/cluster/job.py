@@ -5,11 +5,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 
-from nomad_gpu.core.allocations import Allocation, Amounts, with_namespace
+from nomad_gpu.core.allocations import Allocation, Amounts, GroupKey, with_namespace
 from nomad_gpu.core.sharing.modes import MEMORY
 from nomad_gpu.errors import Problem
-
-GroupKey = tuple[str, str, str]  # a task group's namespace, job and name
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 SHARE_SEPARATOR = "::"
 
+GroupKey = tuple[str, str, str]  # a task group's namespace, job and name
+
 
 def uuid_in(device_id: str) -> str:
     """The UUID of the device that an id stands for, or is a share of."""
@@ -110,7 +112,7 @@ class Allocation:
     job_version: int = 0
 
     @property
-    def group_key(self) -> tuple[str, str, str]:
+    def group_key(self) -> GroupKey:
         """What all the allocations of one task group have in common."""
         return self.namespace, self.job, self.group
 
@@ -141,3 +143,11 @@ class Allocation:
 
     def __str__(self) -> str:
         return f"{with_namespace(self.namespace, self.name)} ({self.id[:8]})"
+
+
+def by_group(allocations: Sequence[Allocation]) -> dict[GroupKey, list[Allocation]]:
+    """The allocations of each task group, in the order given."""
+    groups: dict[GroupKey, list[Allocation]] = {}
+    for allocation in allocations:
+        groups.setdefault(allocation.group_key, []).append(allocation)
+    return groups

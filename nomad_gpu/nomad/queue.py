@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from nomad_gpu.cluster.job import Ask, GroupKey, Job, Phase
+from nomad_gpu.cluster.job import Ask, Job, Phase
 from nomad_gpu.cluster.scheduling.limits import Unjudged, UnjudgedError, require_within_limits
+from nomad_gpu.core.allocations import GroupKey
 from nomad_gpu.errors import NomadError, NotFoundError, Problem, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.isolation import by_itself, is_silence

@@ -7,7 +7,7 @@ from datetime import datetime
 
 import msgspec
 
-from nomad_gpu.cluster.job import GroupKey
+from nomad_gpu.core.allocations import GroupKey
 from nomad_gpu.nomad.http import NomadHttp
 
 _NOTICE = 60.0  # enough to make a device in; a longer `delay` does not tie one up throughout

@@ -9,7 +9,6 @@ goes before the others, which could take it. Where its device has to be made on 
 done first, so that the service is down no longer than for any other move.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -17,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from nomad_gpu.cluster.deadline import TO_STOP_IT, Deadline
 from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast
 from nomad_gpu.core import drain_pace
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.allocations import Allocation, GroupKey, by_group
 from nomad_gpu.core.drain_pace import Service
 from nomad_gpu.core.on_demand.messages import ORDERS_LAST
 from nomad_gpu.errors import NomadError, OverdueError, RefusedError
@@ -30,8 +29,6 @@ _FORECAST_LIFE = 120.0
 _SETTINGS_LIFE = 30.0
 _ORDER_LIFE = ORDERS_LAST / 5  # after which a place is asked for again
 _FIRST_LOOK_FOR_ROOM, _LONGEST_LOOK_FOR_ROOM = 3.0, 60.0  # the pause between two grows
-
-_Key = tuple[str, str, str]
 
 
 @dataclass(frozen=True)
@@ -59,9 +56,9 @@ class ServiceMoves:
         self._node, self._policy, self._stop, self._monotonic = node, policy, stop, monotonic
         self._room = drain_pace.room_off_a_fault if off_a_fault else drain_pace.room
         self._forecasts, self._looked_at = policy.forecasts, monotonic()
-        self._services: dict[_Key, Service] = {}  # as the latest step read them
-        self._settings: dict[_Key, tuple[float, GroupAnswer]] = {}  # with when they were read
-        self._one_try: set[_Key] = set()  # the groups whose deployment has a problem
+        self._services: dict[GroupKey, Service] = {}  # as the latest step read them
+        self._settings: dict[GroupKey, tuple[float, GroupAnswer]] = {}  # with when they were read
+        self._one_try: set[GroupKey] = set()  # the groups whose deployment has a problem
         self._room_pause = _FIRST_LOOK_FOR_ROOM
         self._moved: dict[str, Allocation] = {}  # by us, by id
         self._ordered_at: dict[str, float] = {}  # when a place was last asked for, by allocation id
@@ -83,7 +80,7 @@ class ServiceMoves:
         services.sort(key=lambda each: (each.id not in sent, each.judged))
         self._services = {
             key: self._read(members[0], stale=not overdue)
-            for key, members in _by_group(services).items()
+            for key, members in by_group(services).items()
         }
         policy = self._policy
         if any(policy.forecaster.has_new_layout or self._may_wait(each) for each in services) or (
@@ -102,7 +99,7 @@ class ServiceMoves:
             unplaced = [each for each in services if not self._forecasts[each.id].has_place_now]
         waits = [f"a place for {a}, which {self._forecasts[a.id].verdict}" for a in unplaced]
         last = [each for each in services if self._awaits_layout(each)]
-        groups = _by_group([each for each in services if each not in (*last, *unplaced)])
+        groups = by_group([each for each in services if each not in (*last, *unplaced)])
         first = [key for key in groups if key in self._one_try and self._can_go(key, stoppable)]
         for key in first or groups:
             waits += self._move_some(groups[key], stoppable, overdue)
@@ -153,7 +150,7 @@ class ServiceMoves:
                 self._policy.forecaster.order_place(each)
                 self._ordered_at[each.id] = now
 
-    def _can_go(self, key: _Key, stoppable: Sequence[Allocation]) -> bool:
+    def _can_go(self, key: GroupKey, stoppable: Sequence[Allocation]) -> bool:
         """Whether a group's pace allows a stop now, or soon will."""
         service, ids = self._services[key], {each.id for each in stoppable}
         return self._room(service, ids) > 0 or bool(self._on_their_way(service, ids))
@@ -188,7 +185,7 @@ class ServiceMoves:
     def _in_need(self, stoppable: Sequence[Allocation]) -> list[Allocation]:
         """All that need a place: those still here, and those that we moved and that have none."""
         owed = []
-        for key, members in _by_group(list(self._moved.values())).items():
+        for key, members in by_group(list(self._moved.values())).items():
             service = self._services.get(key) or self._read(members[0], stale=True)
             owed += drain_pace.unreplaced(service, members)
         return owed + [each for each in stoppable if each.id not in self._moved]
@@ -242,7 +239,7 @@ class ServiceMoves:
             for namespace in sorted({each.namespace for each in last}):
                 if not turns.enter_context(self._node.turn_to_move(namespace)):
                     return []
-            for key, members in _by_group(last).items():
+            for key, members in by_group(last).items():
                 self._services[key] = self._read(members[0], stale=False)
             if waits := self._waits_of(last, overdue):
                 return waits
@@ -252,7 +249,7 @@ class ServiceMoves:
 
     def _waits_of(self, last: Sequence[Allocation], overdue: bool) -> list[str]:
         waits = []
-        for key, members in _by_group(last).items():
+        for key, members in by_group(last).items():
             service = self._services[key]
             names = self._on_their_way(service, {each.id for each in last})
             if self._policy.unattended and not names:
@@ -291,13 +288,6 @@ class ServiceMoves:
                 f"not place it later, since {problem.cause}",
                 fix=problem.fix,
             )
-
-
-def _by_group(allocations: Sequence[Allocation]) -> dict[_Key, list[Allocation]]:
-    groups = defaultdict(list)
-    for allocation in allocations:
-        groups[allocation.group_key].append(allocation)
-    return groups
 
 
 def _why_stuck(allocation: Allocation, service: Service) -> str:

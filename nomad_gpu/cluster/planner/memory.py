@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from nomad_gpu.cluster.job import Ask, GroupKey
+from nomad_gpu.cluster.job import Ask
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.planner.timers import PlannerTimers
+from nomad_gpu.core.allocations import GroupKey
 from nomad_gpu.core.on_demand.messages import CardDevice, NodeReport, Orders
 
 _CHANCES = 5  # that a job gets to take its room; Nomad's schedulers race, so it may lose some

@@ -89,10 +89,7 @@ class _Pass:
         self.last_served: dict[tuple[CardModel, int], Job] = {}
         self._draft, self._now, self._timers = draft, now, timers
         self._reasons = wording.Reasons(draft)
-        cards = Counter(card.model for card in draft.shapes)
-        makes: Counter[str] = Counter()
-        for model, count in cards.items():
-            makes[model.name] += count
+        makes = Counter(card.model.name for card in draft.shapes)
         self._to_keep = {name: max(1, n // _CARDS_FOR_EACH_KEPT) for name, n in makes.items()}
         delays = (node.report.make_room_after for node in draft.nodes if node.report)
         self._soonest_room = min(delays, default=0.0)

@@ -1,6 +1,5 @@
 """Asks Nomad where the allocations on some of this node's devices would go."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ from nomad_gpu.cluster.node import Node, unreadable_nodes
 from nomad_gpu.cluster.scheduling import future
 from nomad_gpu.cluster.scheduling.forecast import Destination, Forecast, forecast
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.allocations import Allocation, by_group
 from nomad_gpu.core.on_demand.messages import MOVES
 from nomad_gpu.errors import ForbiddenError, NomadError, Problem, RefusedError
 from nomad_gpu.nomad.cluster import read_attributes, read_gpu_nodes, read_some_nodes
@@ -104,12 +103,9 @@ class Forecaster:
         self, allocations: Sequence[Allocation], stale: bool
     ) -> tuple[list[Ask], dict[str, Forecast]]:
         """The asks for their replacements, and the forecasts of those that cannot be judged."""
-        by_group = defaultdict(list)
-        for allocation in allocations:
-            by_group[allocation.group_key].append(allocation)
         asks: list[Ask] = []
         unjudged: dict[str, Forecast] = {}
-        for members in by_group.values():
+        for members in by_group(allocations).values():
             try:
                 asks += read_replacements(self._node.http, members, stale)
             except UnjudgedError as error:

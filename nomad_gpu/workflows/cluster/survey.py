@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from nomad_gpu.cluster.job import Ask, Constraint, GroupKey, Phase
+from nomad_gpu.cluster.job import Ask, Constraint, Phase
 from nomad_gpu.cluster.node import Node, unreadable_nodes
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.allocations import Allocation, GroupKey
 from nomad_gpu.core.on_demand.messages import (
     LOCK,
     MOVES,
