@@ -269,6 +269,16 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class HostCard:
+    """An NVIDIA GPU that the kernel has, whether or not the driver can start it."""
+
+    address: str  # on PCI
+    uuid: str | None = None
+    has_driver: bool = True  # the NVIDIA kernel module has taken it
+    may_open: bool = True  # this process has access to its /dev node
+
+
+@dataclass(frozen=True)
 class Scan:
     """The result of asking the driver for every GPU. Indexes are in the host's own numbering."""
 
@@ -282,6 +292,13 @@ class Scan:
     kept_open: bool = False  # whether the session that read them stays
     large_processes: tuple[Process, ...] = ()  # those on devices that are over half full
     hiding_problem: str = ""  # what it costs here that a GPU cannot be closed on its own
+    host_cards: tuple[HostCard, ...] | None = None  # None unless a session was compared with them
+    twins: tuple[Gpu, ...] = ()  # the cards that gave the UUID of one in `gpus`
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the driver answered for every GPU that it lists."""
+        return not (self.outage or self.failures)
 
 
 class Readings(NamedTuple):

@@ -15,7 +15,6 @@ WAIT_AFTER_REBOOT = 120.0
 ERRORS_PERSIST_AFTER = 10.0  # the driver answers 999 after a 6 s stall of a working GPU too
 
 _UNLISTED = "the driver no longer lists it"
-_MISSING = "it was here before the reboot, and is now missing"
 
 _Record = TypeVar("_Record", Gpu, MigDevice)
 
@@ -41,6 +40,8 @@ class KnownGpu:
     erring_since: float | None = None  # from when some of those have given error 999
     errors_persist: bool = False
     failed_in: Epoch | None = None  # the epoch of the latest failure to read it
+    is_new: bool = False  # it was first read in this boot, and has taken no card's place
+    predecessor: str = ""  # the UUID of the card whose place it took in this boot
 
     @property
     def last_epoch(self) -> Epoch:
@@ -100,8 +101,10 @@ def with_silences(cards: Sequence[KnownGpu], failures: Sequence[Failure]) -> tup
 
 def _seen(gpu: Gpu, earlier: KnownGpu | None, scan: Scan, now: float, changing: bool) -> KnownGpu:
     if earlier is None or not earlier.gpu.described:
-        return KnownGpu(gpu, epoch=scan.epoch, answered=gpu.vitals.answering)
+        return KnownGpu(gpu, epoch=scan.epoch, answered=gpu.vitals.answering, is_new=True)
     card = KnownGpu(_completed(gpu, earlier.gpu), epoch=scan.epoch, answered=gpu.vitals.answering)
+    if earlier.epoch.boot == scan.epoch.boot:
+        card = replace(card, is_new=earlier.is_new, predecessor=earlier.predecessor)
     until = earlier.withheld_until
     if earlier.epoch == scan.epoch:
         card = _with_errors(card, earlier, now)
@@ -198,13 +201,17 @@ def _unseen(card: KnownGpu, scan: Scan) -> KnownGpu:
     if scan.outage:
         return replace(unread, problem=str(scan.outage), silent=False)
     nameless = [failure for failure in scan.failures if failure.uuid is None]
-    if nameless and not card.unlisted:
+    address, has_rebooted = card.gpu.pci_bus_id, card.epoch.boot != scan.epoch.boot
+    is_displaced = has_rebooted and address and any(g.pci_bus_id == address for g in scan.gpus)
+    if nameless and not (card.unlisted or is_displaced):
         silent = all(failure.is_silence for failure in nameless)
         hung = any(failure.hung for failure in nameless)
         problem = "it is not among the GPUs that answer"
         return replace(unread, problem=problem, silent=silent, hung=hung)
-    if card.last_epoch.boot != scan.epoch.boot:
-        return replace(unread, problem=_MISSING, silent=True, unlisted=True, missing=True)
+    if has_rebooted:
+        place = f"at {address}" if address else "here"
+        problem = f"it was {place} before the reboot, and is now missing"
+        return replace(unread, problem=problem, silent=True, unlisted=True, missing=True)
     return replace(unread, problem=_UNLISTED, silent=True, unlisted=True)
 
 

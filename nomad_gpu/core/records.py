@@ -9,11 +9,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
+from nomad_gpu.core.card_count import UncountedCard, uncounted_in
 from nomad_gpu.core.health.faults import Health
 from nomad_gpu.core.known_gpus import KnownGpu, merge_scan
 from nomad_gpu.core.requests import Run, Source
 from nomad_gpu.core.sharing.modes import ShareMode
+from nomad_gpu.core.successors import with_successors
 from nomad_gpu.core.topology.sets import Topology
 from nomad_gpu.core.topology.wiring import Wire, wires_after
 from nomad_gpu.errors import Problem
@@ -103,6 +106,7 @@ class AppliedLayout:
 
     layout: Layout
     epoch: Epoch
+    is_inherited: bool = False  # from the slot's last card, and not yet tried on this one
 
 
 @dataclass(frozen=True)
@@ -144,6 +148,17 @@ class Intent:
     def applied_layout(self, uuid: str) -> Layout:
         """The layout that was last made on a GPU. None if there is none, as after MIG off."""
         return self.layouts[uuid].layout if uuid in self.layouts else None
+
+    def has_records_of(self, uuid: str) -> bool:
+        return any(uuid in records for records in self._by_gpu())
+
+    def forget(self, uuid: str) -> None:
+        """Drops all that was asked of a GPU that is gone for good."""
+        for records in self._by_gpu():
+            records.pop(uuid, None)
+
+    def _by_gpu(self) -> list[dict[str, Any]]:
+        return [self.cordons, self.changes, self.layouts, self.resets, self.repairs]
 
     def is_released(self, uuid: str) -> bool:
         """Whether a drain or a change of MIG mode needs the GPU closed."""
@@ -282,14 +297,18 @@ class Observed:
     # By `holder_key`: since when each holder has been idle, by the wall clock, once that is
     # `idle_after` ago. It holds only while the plugin that stored it runs.
     idle: dict[str, int] = field(default_factory=dict)
+    uncounted: tuple[UncountedCard, ...] | None = None  # None if the kernel has not said
 
     def with_scan(self, scan: Scan, intent: Intent, now: float) -> Observed:
         drained = [uuid for uuid in intent.cordons if intent.is_drained(uuid)]
-        cards = merge_scan(self.cards, scan, now, intent.changing, drained)
-        return replace(self.with_cards(cards), wires=wires_after(self.wires, cards, now))
+        cards = with_successors(merge_scan(self.cards, scan, now, intent.changing, drained), now)
+        is_all_closed = scan.closed and not (scan.gpus or scan.outage)
+        uncounted = self.uncounted if is_all_closed else uncounted_in(scan, cards)
+        wires = wires_after(self.wires, cards, now)
+        return replace(self.with_cards(cards), wires=wires, uncounted=uncounted)
 
     def with_cards(self, cards: tuple[KnownGpu, ...]) -> Observed:
-        here = {card.gpu.uuid for card in cards}
+        here = {card.gpu.uuid for card in cards} | {card.predecessor for card in cards}
         parents = {mig: parent for mig, parent in self.parents.items() if parent in here}
         parents |= {mig.uuid: card.gpu.uuid for card in cards for mig in card.gpu.mig_devices}
         return replace(self, cards=cards, parents=parents)
@@ -301,6 +320,14 @@ class Observed:
     def time_at(self, monotonic: float) -> float:
         """A reading of the monotonic clock, as the times in these records are counted."""
         return monotonic + (self.clock.offset if self.clock else 0.0)
+
+    @property
+    def successors(self) -> dict[str, KnownGpu]:
+        """The cards that took another's place in this boot, by the UUID of that one."""
+        known = {card.gpu.uuid for card in self.cards}
+        return {
+            c.predecessor: c for c in self.cards if c.predecessor and c.predecessor not in known
+        }
 
     def gpu(self, uuid: str) -> Gpu:
         """The GPU with that UUID, which must be a known one."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.mig.restore import LayoutVerdict, judge
-from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.core.records import AppliedLayout, Intent, Observed
 from nomad_gpu.core.requests import Operation, Request, Source
 from nomad_gpu.errors import BusyError
 from nomad_gpu.model import Epoch
@@ -29,6 +29,18 @@ class AppliedLayouts:
     def __init__(self, local: LocalNode, close: OnGpus, read_back: OnGpus) -> None:
         self._local, self._close, self._read_back = local, close, read_back
         self._given_up: set[tuple[str, Epoch]] = set()  # failures that could not be stored
+
+    def hand_over(self, observed: Observed, intent: Intent) -> bool:
+        """Gives each successor its slot's layout, and forgets the old card. True if it did."""
+        due = {old: card for old, card in observed.successors.items() if intent.has_records_of(old)}
+        if due:
+            with self._local.store.edit_intent() as edited:
+                for old, card in due.items():
+                    if applied := edited.layouts.get(old):
+                        inherited = replace(applied, is_inherited=True)
+                        edited.layouts.setdefault(card.gpu.uuid, inherited)
+                    edited.forget(old)
+        return bool(due)
 
     def check(self, observed: Observed, intent: Intent) -> None:
         cards = [card for card in observed.cards if not card.closed]
@@ -72,7 +84,9 @@ class AppliedLayouts:
             if intent.revision != revision:
                 return  # the verdict is about an older intent; it is made again at the next change
             if verdict is LayoutVerdict.CONFIRM:
-                intent.layouts[gpu.uuid] = replace(intent.layouts[gpu.uuid], epoch=card.epoch)
+                intent.layouts[gpu.uuid] = AppliedLayout(
+                    intent.applied_layout(gpu.uuid), card.epoch
+                )
                 return
             applied = describe(intent.layouts.pop(gpu.uuid).layout)
         reason = f"it was {applied}, and is now {describe(gpu.layout)}"

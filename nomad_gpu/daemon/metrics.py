@@ -14,6 +14,7 @@ from nomad_gpu import __version__
 from nomad_gpu.config import Config, host_and_port
 from nomad_gpu.core.allocations import Cause
 from nomad_gpu.core.offers.inventory import one_for_each_device
+from nomad_gpu.core.offers.warnings import count_problems
 from nomad_gpu.core.readings import READINGS
 from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.usage.activity import LONGEST_WINDOW, Tally
@@ -112,7 +113,8 @@ class Exporter(Collector):
     def _samples(self) -> Iterator[Sample]:
         snapshot, nomad = self._snapshot(), self._nomad_view()
         yield "build_info", {"version": __version__}, 1
-        yield "driver_up", {}, snapshot.complete
+        lacks_cards = bool(count_problems(snapshot.observed, self._config))
+        yield "driver_up", {}, snapshot.complete and not lacks_cards
         yield "readings_timestamp_seconds", {}, snapshot.sampled_at or None
         yield "api_usable", {}, nomad.all_visible and snapshot.has_all_holdings
         self._read_history()

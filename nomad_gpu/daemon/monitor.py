@@ -19,7 +19,7 @@ from nomad_gpu.core.known_gpus import with_silences
 from nomad_gpu.core.mig.old_names import has_added_suffix, with_old_names
 from nomad_gpu.core.offers.inventory import Inventory, build_inventory, one_for_each_device
 from nomad_gpu.core.offers.summary import summarize
-from nomad_gpu.core.offers.warnings import warnings_about
+from nomad_gpu.core.offers.warnings import count_problems, warnings_about
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import EXCLUSIVE
 from nomad_gpu.daemon.applied_layouts import AppliedLayouts
@@ -171,6 +171,8 @@ class Monitor:
         else:
             self._advance(intent)
         with self._warning_log.attempt("cannot keep track of the applied MIG layouts"):
+            if self._layouts.hand_over(self._observed, self._intent):
+                self._rescan(self._follow_intent())
             self._layouts.check(self._observed, self._intent)
         # A drain is acknowledged only with every MPS daemon that has begun to start meanwhile.
         self._take_facts()
@@ -200,6 +202,7 @@ class Monitor:
         self._advance(intent, scan)
         self._scanner.scanned(scan, self._observed)
         self._warning_log.update("config", *warnings_about(self._observed.cards, self._config))
+        self._warning_log.update("count", *count_problems(self._observed, self._config).values())
 
     def _advance(self, intent: Intent, scan: Scan | None = None) -> None:
         """Gathers the news, and makes the pass. Without a scan it asks nothing of the driver."""
@@ -284,7 +287,7 @@ class Monitor:
 
     def _publish(self) -> None:
         old, observed, intent = self.snapshot, self._observed, self._intent
-        complete = not (self._scan.outage or self._scan.failures)
+        complete = self._scan.is_complete
         is_same = (observed, intent, complete) == (old.observed, old.intent, old.complete)
         if is_same and self.ready.is_set():
             return

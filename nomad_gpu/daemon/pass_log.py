@@ -33,6 +33,12 @@ class PassLog:
         for was, gpu in (each for each in outcome.relaid if each[1].uuid not in planned):
             reason = f"it was {describe(was.layout)}, and is now {describe(gpu.layout)}"
             record("layout-seen", f"GPU {gpu.index}", reason, gpu=gpu.uuid)
+        for old, card in outcome.observed.successors.items():
+            if old in gpus:
+                reason = (
+                    f"{card.gpu.uuid} has taken the place of {old}, without its faults or cordon"
+                )
+                record("card-replaced", card.name, reason, logging.WARNING, gpu=card.gpu.uuid)
         for fault, evidence in outcome.cleared:
             reason = f"{fault.reason}: {evidence}"
             record("fault-cleared", f"GPU {gpus[fault.gpu].index}", reason, gpu=fault.gpu)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from nomad_gpu import installation
 from nomad_gpu.config import Config
 from nomad_gpu.core.closing import Closing, to_close, waiting_for_others
+from nomad_gpu.core.offers.warnings import count_problems
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.daemon.schedule import ScanSchedule
 from nomad_gpu.daemon.warnings import WarningLog
@@ -64,6 +65,8 @@ class Scanner:
     def scanned(self, scan: Scan, observed: Observed) -> None:
         """Sets the time of the next scan by what came of this one."""
         self.schedule.scanned(scan, observed.cards, call_failed=self._after_failure)
+        if count_problems(observed, self._config):  # only a new session tries that card again
+            self.schedule.confirmations_left = 0
 
     def park_what_others_need(self, observed: Observed, intent: Intent) -> None:
         """Closes the GPUs that wait for a reset or a new MIG mode, lest we block that."""

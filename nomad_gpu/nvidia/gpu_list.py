@@ -18,6 +18,7 @@ _DEADLINE = 2.0
 _NO_ANSWER = b"\xff" * 12
 _UUID = re.compile(r"^GPU UUID:\s*(GPU-[0-9a-f-]+)$", re.MULTILINE)
 _MINOR = re.compile(r"^Device Minor:\s*(\d+)$", re.MULTILINE)
+_EXCLUDED = re.compile(r"^(?:GPU Excluded|Blacklisted):\s*Yes$", re.MULTILINE)
 
 _reading = threading.Lock()
 
@@ -29,6 +30,7 @@ class ListedGpu:
     bus_id: str
     minor: int
     uuid: str | None  # the kernel knows it only once the GPU has been opened
+    is_excluded: bool = False  # by the module's NVreg_ExcludedGpus
 
 
 def read_list() -> list[ListedGpu] | None:
@@ -49,9 +51,15 @@ def _entries() -> list[ListedGpu]:
     for folder in sorted(on_host(GPU_LIST).iterdir()):
         text = (folder / "information").read_text(errors="replace")
         if minor := _MINOR.search(text):
-            uuid = _UUID.search(text)
-            entries.append(ListedGpu(folder.name, int(minor[1]), uuid[1] if uuid else None))
+            uuid = match[1] if (match := _UUID.search(text)) else None
+            is_excluded = bool(_EXCLUDED.search(text))
+            entries.append(ListedGpu(folder.name, int(minor[1]), uuid, is_excluded))
     return entries
+
+
+def by_uuid(entries: Sequence[ListedGpu] | None) -> dict[str | None, ListedGpu]:
+    """The entries by UUID. Of two that have the same one, the first is the one that is offered."""
+    return {entry.uuid: entry for entry in reversed(entries or ())}
 
 
 def locate(
@@ -61,11 +69,11 @@ def locate(
 
     A minor number is trusted only within its own epoch, and an address within its own boot.
     """
-    by_uuid = {entry.uuid: entry for entry in entries or ()}
+    named = by_uuid(entries)
     nameless = {pci_address(entry.bus_id): entry for entry in entries or () if entry.uuid is None}
     located = {}
     for card in cards:
-        gpu, entry = card.gpu, by_uuid.get(card.gpu.uuid)
+        gpu, entry = card.gpu, named.get(card.gpu.uuid)
         if entry is None and card.last_epoch.boot == epoch.boot:
             entry = nameless.get(pci_address(gpu.pci_bus_id))
         if is_dead(card):

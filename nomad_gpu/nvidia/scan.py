@@ -22,6 +22,7 @@ from nomad_gpu.errors import (
 )
 from nomad_gpu.model import GPU_IS_LOST, Failure, Gpu, Process, Scan
 from nomad_gpu.nvidia import driver_files, gpu_list
+from nomad_gpu.nvidia.host_cards import host_cards
 from nomad_gpu.nvidia.session import START_DEADLINE, Session
 
 _ALL_CLOSED = (
@@ -85,7 +86,7 @@ def silence_of(card: KnownGpu) -> Failure:
 
 def open_only(gpus: Sequence[Gpu]) -> Session:
     """A session for work on these GPUs. It opens the others only if they cannot be hidden."""
-    listed = {entry.uuid: entry.minor for entry in gpu_list.read_list() or ()}
+    listed = {uuid: entry.minor for uuid, entry in gpu_list.by_uuid(gpu_list.read_list()).items()}
     others = driver_files.minors_with_nodes() - {listed.get(gpu.uuid, gpu.minor) for gpu in gpus}
     with suppress(CannotHideError):
         session = Session(others)
@@ -122,7 +123,7 @@ class _ScanInProgress:
             pci_address(entry.bus_id)
             for entry in self._entries or ()
             if pci_address(entry.bus_id) not in ours | dead
-            if not gpu_list.is_off_the_bus(entry.bus_id)
+            if not (entry.is_excluded or gpu_list.is_off_the_bus(entry.bus_id))
         ]
         stored = [silence_of(card) for card in self._cards if card.gpu.uuid in closing.silent]
         self._avoid = [*options.avoid, *stored]
@@ -228,13 +229,18 @@ class _ScanInProgress:
                     break  # the session went with it: start again without this GPU
             else:
                 scan = self._numbered(found, hidden)
+                scan = replace(scan, host_cards=host_cards(self._entries))
                 return session, replace(scan, large_processes=tuple(processes))
 
     def _numbered(self, found: Sequence[Gpu | Failure], hidden: Sequence[Gpu]) -> Scan:
         """What a session found, in its own order, as a scan in the host's numbering."""
         indexes, hidden_indexes = host_indexes([self._address(each) for each in found], hidden)
         numbered = [replace(each, index=index) for each, index in zip(found, indexes, strict=True)]
-        gpus = [self._with_address(each) for each in numbered if isinstance(each, Gpu)]
+        gpus: dict[str, Gpu] = {}
+        twins = []
+        for gpu in (self._with_address(each) for each in numbered if isinstance(each, Gpu)):
+            if gpus.setdefault(gpu.uuid, gpu) is not gpu:
+                twins.append(gpu)
         failures = [each for each in numbered if isinstance(each, Failure)]
         silences = {failure.uuid: failure for failure in self._avoid}
         closed: dict[str, int | None] = {}
@@ -243,11 +249,12 @@ class _ScanInProgress:
                 failures.append(replace(silences[uuid], index=index))
             else:
                 closed[uuid] = index
-        named = {each.uuid: each.index for each in numbered if each.uuid} | hidden_indexes
+        named = {each.uuid: each.index for each in reversed(numbered) if each.uuid} | hidden_indexes
         named_failures = name_failures(failures, named, [card.gpu for card in self._cards])
         for uuid in self._closing.all - named.keys() - {each.uuid for each in named_failures}:
             closed[uuid] = None
-        return Scan(tuple(gpus), named_failures, None, closed, self._epoch)
+        scan = Scan(tuple(gpus.values()), named_failures, None, closed, self._epoch)
+        return replace(scan, twins=tuple(twins))
 
     def _address(self, found: Gpu | Failure) -> Address | None:
         if isinstance(found, Gpu) and found.pci_bus_id:

@@ -83,15 +83,29 @@ def write_changing_files(root: Path, machine: Machine) -> None:
     _write(root / "proc/devices", majors)
     for node, cpus in machine.cpus.items():
         _write(root / f"sys/devices/system/node/node{node}/cpulist", f"{cpus}\n")
-    for card in machine.cards:
-        _write(root / f"sys/bus/pci/devices/{card.address}.0/numa_node", f"{card.numa_node}\n")
-        header = root / f"sys/bus/pci/devices/{card.address}.0/config"
-        if card.off_the_bus:
-            header.write_bytes(b"\xff" * 64)
-        else:
-            header.unlink(missing_ok=True)
+    _write_pci_bus(root, machine)
     _write_gpu_list(root, machine)
     _write_mig_files(root, machine)
+
+
+def _write_pci_bus(root: Path, machine: Machine) -> None:
+    bus = root / "sys/bus/pci/devices"
+    wanted = {bus / f"{card.address}.0": card for card in machine.cards}
+    for folder, card in wanted.items():
+        device = hex(card.model.pci_device)
+        facts = {"vendor": "0x10de", "class": "0x030200", "device": device}
+        for name, value in (facts | {"numa_node": str(card.numa_node)}).items():
+            _write(folder / name, f"{value}\n")
+        if card.off_the_bus:
+            (folder / "config").write_bytes(b"\xff" * 64)
+        else:
+            (folder / "config").unlink(missing_ok=True)
+        if not card.kernel_driver:
+            (folder / "driver").unlink(missing_ok=True)
+        elif not (folder / "driver").is_symlink():
+            (folder / "driver").symlink_to(f"../../drivers/{card.kernel_driver}")
+    for folder in set(bus.glob("*")) - wanted.keys():
+        shutil.rmtree(folder)
 
 
 def write_drm_files(root: Path, machine: Machine) -> None:
@@ -108,9 +122,12 @@ def _write_gpu_list(root: Path, machine: Machine) -> None:
     if not (machine.proc_gpus and machine.cards):
         shutil.rmtree(folder, ignore_errors=True)
         return
-    wanted = {folder / f"{card.address}.0": card for card in machine.cards}
+    folder.mkdir(parents=True, exist_ok=True)
+    wanted = {folder / f"{c.address}.0": c for c in machine.cards if c.kernel_driver == "nvidia"}
     for entry, card in wanted.items():
-        facts = {"Model": card.model.name, "GPU UUID": card.uuid, "Device Minor": card.minor}
+        facts = {"Model": card.model.name, "Device Minor": card.minor}
+        if not card.fails_to_start:  # the kernel learns the UUID as it starts the GPU
+            facts["GPU UUID"] = card.told_uuid or card.uuid
         _write(entry / "information", "".join(f"{k}: \t {v}\n" for k, v in facts.items()))
     for entry in set(folder.iterdir()) - wanted.keys():
         shutil.rmtree(entry)

@@ -64,6 +64,9 @@ class SimulatedCard:
     hung: bool = False
     hanging_calls: list[str] = field(default_factory=list)  # by C symbol, while the rest answer
     off_the_bus: bool = False  # the kernel still lists it, but it cannot be opened
+    fails_to_start: bool = False  # likewise, though it answers on PCI
+    kernel_driver: str = "nvidia"  # or another, such as vfio-pci, or nothing if its probe failed
+    told_uuid: str = ""  # what it reports in place of its own
     persistence: bool = True
     wake_seconds: float = 0.0  # without persistence mode, for the first process that opens it
     wakes: int = 0

@@ -197,6 +197,19 @@ class SimulatedNode:
         for folder in ("run", "var/run"):
             shutil.rmtree(self.root / folder, ignore_errors=True)
 
+    def replace_cards(self, *indexes: int) -> None:
+        """Reboots with new cards of the same models in these slots, like a VM on a new host."""
+        with self.edit() as machine:
+            new = {machine.cards[index].uuid: f"GPU-{uuid.uuid4()}" for index in indexes}
+            for index, old in enumerate(machine.cards):
+                old.links = [new.get(end, end) for end in old.links]
+                if old.uuid in new:
+                    card = SimulatedCard(old.kind, new[old.uuid], old.minor, bus=old.bus)
+                    card.links, card.numa_node = old.links, old.numa_node
+                    card.passthrough = old.passthrough
+                    machine.cards[index] = card
+        self.reboot()
+
     def load_drm(self) -> None:
         """Gives each GPU its nodes in /dev/dri, as nvidia_drm does with modeset=0."""
         files.write_drm_files(self.root, self.read())

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nomad_gpu.core.offers.warnings import count_problems
 from nomad_gpu.core.records import Observed
 from nomad_gpu.model import Gpu
 from nomad_gpu.state.store import CANNOT_STORE
@@ -16,9 +17,8 @@ def present(local: LocalNode) -> tuple[Observed, list[str]]:
     if status and status.state_problem:
         notes = [str(status.state_problem.within(CANNOT_STORE))]
     known = {gpu.index for gpu in observed.listed}
-    return observed, notes + [
-        f"GPU {i} cannot be read: {why}" for i, why in failures.items() if i not in known
-    ]
+    notes = notes + [f"GPU {i} cannot be read: {w}" for i, w in failures.items() if i not in known]
+    return observed, [*notes, *map(str, count_problems(observed, local.config).values())]
 
 
 def clear(local: LocalNode, observed: Observed, gpus: Sequence[Gpu]) -> Observed:
@@ -34,14 +34,7 @@ def clear(local: LocalNode, observed: Observed, gpus: Sequence[Gpu]) -> Observed
             fault.key: fault.since for gpu in gpus for fault in observed.health.of(gpu)
         }
         for uuid in missing:
-            for records in (
-                intent.cordons,
-                intent.changes,
-                intent.layouts,
-                intent.resets,
-                intent.repairs,
-            ):
-                records.pop(uuid, None)
+            intent.forget(uuid)
     with local.store.stops.locked():  # so that no job is stopped for these faults from here on
         pass
     local.await_plugin()

@@ -1,11 +1,12 @@
 """Makes the last applied layouts again, after a reboot, a driver reload or a reset by hand."""
 
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe
-from nomad_gpu.errors import DriverError, StateError
-from nomad_gpu.model import Layout
+from nomad_gpu.core.records import AppliedLayout
+from nomad_gpu.errors import DriverError, ModePendingError, StateError
 from nomad_gpu.nvidia.reshape import rebuild, reshape
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.nvidia.session import Session
@@ -30,19 +31,25 @@ def restore(execution: Execution) -> dict[str, str]:
         for card in execution.cards:
             try:
                 if card.gpu.uuid in applied:
-                    _restore_one(store, session, card, applied[card.gpu.uuid].layout)
+                    _restore_one(store, session, card, applied[card.gpu.uuid])
             except StateError as error:
                 failures[card.name] = f"it was neither restored nor cordoned: {error}"
         execution.hooks.after_restoring()
     return failures
 
 
-def _restore_one(store: Store, session: Session | None, card: KnownGpu, layout: Layout) -> None:
-    gpu = card.gpu
+def _restore_one(
+    store: Store, session: Session | None, card: KnownGpu, applied: AppliedLayout
+) -> None:
+    gpu, layout = card.gpu, applied.layout
     try:
         if session is None or session.is_closed or not rebuild(session, gpu, layout, _quietly):
             reshape(gpu, layout, (), _quietly)
     except DriverError as error:
+        if isinstance(error, ModePendingError) and applied.is_inherited and gpu.is_ampere:
+            with store.edit_intent() as intent:  # it is made once a reset has turned MIG on
+                intent.layouts[gpu.uuid] = replace(applied, is_inherited=False)
+            return
         reason = f"could not restore {describe(layout)}: {error}"
         cordon(store, [gpu], reason)
         store.history.record("layout-failed", f"GPU {gpu.index}", reason, gpu=gpu.uuid)
@@ -50,6 +57,7 @@ def _restore_one(store: Store, session: Session | None, card: KnownGpu, layout: 
             intent.layouts.pop(gpu.uuid, None)
     else:
         cause = "a reset" if card.emptied else "a reboot or driver reload"
+        cause = "a change of card" if applied.is_inherited else cause
         reason = f"made {describe(layout)} again after {cause}"
         store.history.record("restore", f"GPU {gpu.index}", reason, gpu=gpu.uuid)
 

@@ -9,7 +9,7 @@ from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.closing import Closing
 from nomad_gpu.core.offers.inventory import Inventory, build_inventory
 from nomad_gpu.core.offers.summary import GpuSummary, summary_of
-from nomad_gpu.core.offers.warnings import unfinished_changes, warnings_about
+from nomad_gpu.core.offers.warnings import count_problems, unfinished_changes, warnings_about
 from nomad_gpu.core.records import Intent, Observed, PluginStatus
 from nomad_gpu.core.sharing import budgets
 from nomad_gpu.core.sharing.budgets import Usage
@@ -75,6 +75,7 @@ class Observer:
         problems += [
             f"GPU {f.index} cannot be read: {f.why}" for f in scan.failures if f.uuid not in known
         ]
+        problems += map(str, count_problems(observed, config).values())
         warnings += map(str, warnings_about(observed.cards, config))
         warnings += map(str, unfinished_changes(observed.gpus, intent))
         if hiding_problem := (status and status.hiding_problem) or scan.hiding_problem:

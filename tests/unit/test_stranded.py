@@ -6,6 +6,7 @@ import pytest
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Allocation, Grant
+from nomad_gpu.core.card_count import UncountedCard
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.stranded import stranded
 from nomad_gpu.core.records import Cordon, Intent, LastReservation, Observed, Repartition
@@ -62,6 +63,28 @@ def test_what_is_no_evidence():
     assert not verdict("GPU-other", "A", [card()])
     assert not verdict("MIG-z", "A MIG 3g.20gb", [card()], complete=False)
     assert not verdict("GPU-0", "A", [card()], Intent(cordons={"GPU-0": Cordon("", 0)}))
+
+
+OLD = "GPU-00000000-1111-2222-3333-444444444444"
+
+
+@pytest.mark.parametrize("device_id", [OLD, f"{OLD}::2", "MIG-old"])
+def test_a_gpu_that_went_with_a_reboot_is_gone_whatever_else_is_wrong(device_id):
+    lost = KnownGpu(Gpu(OLD, 1, "A"), problem="gone", silent=True, unlisted=True)
+    known = {"parents": {"MIG-old": OLD}, "complete": False}
+    for cards in ([card(), replace(lost, missing=True)], [card(predecessor=OLD)]):
+        assert "no longer in this machine" in verdict(device_id, "A", cards, **known)
+        out_of_reach = (UncountedCard("0000:08:00.0", None, ""),)
+        assert not verdict(device_id, "A", cards, uncounted=out_of_reach, **known)
+    assert not verdict(device_id, "A", [card(), lost], uncounted=(), parents={"MIG-old": OLD})
+
+
+def test_an_unknown_gpu_is_gone_only_if_every_card_is_accounted_for():
+    assert verdict(OLD, "A", [card()], uncounted=())
+    assert not verdict(OLD, "A", [card()], uncounted=None)
+    assert not verdict(OLD, "A", [card()], uncounted=(), complete=False)
+    assert not verdict(OLD, "A", [card()], uncounted=(UncountedCard("0000:08:00.0", None, "dead"),))
+    assert not verdict(f"{OLD}-3", "A", [card()], uncounted=())  # another plugin's share
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from enum import Enum
 from nomad_gpu.model import Device, Epoch, Gpu
 
 # The signals: what a fault was noticed by.
+CARD_COUNT = "card_count"  # of a GPU that never came up, and so has no Fault
 SILENCE = "silence"
 FORGOTTEN = "forgotten"
 MISSING = "missing"

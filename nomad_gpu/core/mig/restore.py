@@ -25,7 +25,10 @@ def judge(card: KnownGpu, intent: Intent, config: Config) -> LayoutVerdict | Non
         return None
     if not steps_towards(gpu, applied.layout):
         return None if applied.epoch == card.epoch else LayoutVerdict.CONFIRM
-    turned_off = gpu.is_ampere and not gpu.mig_enabled  # no reboot does that: someone chose it
+    is_off = gpu.is_ampere and not gpu.mig_enabled
+    if is_off and gpu.mig_pending:
+        return None  # it is judged after the reset or reboot that turns MIG on
+    turned_off = is_off and not applied.is_inherited  # no reboot does that: someone chose it
     wiped = applied.epoch != card.epoch or card.emptied  # by a reboot or reload, or by a reset
     if wiped and config.mig_restore and _only_adds(gpu, applied.layout) and not turned_off:
         return LayoutVerdict.RESTORE
@@ -55,4 +58,5 @@ def layout_after_reset(stored: Gpu, fresh: Gpu | None, noted: Layout, intent: In
 
 
 def awaits_restore(card: KnownGpu, intent: Intent, config: Config) -> bool:
-    return judge(card, intent, config) is LayoutVerdict.RESTORE
+    is_owed_one = config.mig_restore and card.predecessor in intent.layouts
+    return is_owed_one or judge(card, intent, config) is LayoutVerdict.RESTORE

@@ -1,9 +1,10 @@
 """Finds the allocations that have lost their device.
 
-Only positive evidence counts: a settled card, read without error, that lacks the device. Not
-knowing is never a reason to stop a job.
+Only positive evidence counts: a settled card, read without error, that lacks the device, or a GPU
+that is on no card since a reboot. Not knowing is never a reason to stop a job.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 
 from nomad_gpu.config import Config
@@ -13,6 +14,8 @@ from nomad_gpu.core.offers.availability import is_settled
 from nomad_gpu.core.offers.groups import profile_in
 from nomad_gpu.core.records import Intent, LastReservation, Observed
 from nomad_gpu.model import Device
+
+_GPU_UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def stranded(
@@ -28,6 +31,9 @@ def stranded(
     all_settled = complete and bool(settled) and len(settled) == len(observed.cards)
 
     def evidence(allocation: Allocation, grant: Grant) -> str | None:
+        gpu_uuid = observed.parents.get(grant.uuid, grant.uuid)
+        if _is_on_no_card(gpu_uuid, observed, complete):
+            return f"{grant.uuid} is no longer in this machine"
         if device := present.get(grant.uuid):
             if device.gpu.uuid in settled:
                 return _altered(
@@ -35,7 +41,7 @@ def stranded(
                 )
         elif gpu := settled.get(grant.uuid):
             return f"GPU {gpu.index} ({gpu.uuid}) is now in MIG mode"
-        elif gpu := settled.get(observed.parents.get(grant.uuid, "")):
+        elif gpu := settled.get(gpu_uuid):
             return f"{grant.uuid} is no longer on GPU {gpu.index}"
         elif all_settled and grant.uuid.startswith("MIG-") and grant.uuid not in observed.parents:
             return f"{grant.uuid} is on none of this node's GPUs"
@@ -48,6 +54,21 @@ def stranded(
         for grant in allocation.grants
         if (reason := evidence(allocation, grant))
     }
+
+
+def _is_on_no_card(uuid: str, observed: Observed, complete: bool) -> bool:
+    """Whether a GPU is certainly gone. One that was lost in this boot is a fault instead."""
+    could_be_it = [each for each in observed.uncounted or () if each.uuid in (None, uuid)]
+    if any(not each.why for each in could_be_it):
+        return False  # a task may be able to open what the plugin cannot
+    for card in observed.cards:
+        if card.gpu.uuid == uuid:
+            return card.missing
+    if uuid in observed.successors:
+        return True
+    # It was written off, or is from before the plugin kept records.
+    is_all_counted = complete and observed.uncounted is not None and not could_be_it
+    return is_all_counted and bool(_GPU_UUID.fullmatch(uuid))
 
 
 def _last_reservation(

@@ -7,10 +7,12 @@ from fnmatch import fnmatchcase
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.health.cautions import cautions
+from nomad_gpu.core.health.faults import CARD_COUNT
 from nomad_gpu.core.known_gpus import KnownGpu
+from nomad_gpu.core.numbering import pci_address
 from nomad_gpu.core.offers.inventory import misfit_devices
 from nomad_gpu.core.on_demand.ownership import mig_rule_for
-from nomad_gpu.core.records import Intent
+from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import is_shared_on_demand, matches, rule_for
 from nomad_gpu.errors import Problem
 from nomad_gpu.model import UNNAMED, Device, Gpu
@@ -40,6 +42,23 @@ def unfinished_changes(gpus: Sequence[Gpu], intent: Intent) -> list[Problem]:
         for gpu in gpus
         if gpu.uuid in intent.changes and intent.changes[gpu.uuid].stalled
     ]
+
+
+def count_problems(observed: Observed, config: Config) -> dict[str, Problem]:
+    """The host's GPUs that the driver lacks, by address. One that was known has a fault instead."""
+    if CARD_COUNT in config.health.ignore_signals:
+        return {}
+    fix = (
+        "see what dmesg says of NVRM, and power-cycle the node or replace the card; if it is not "
+        f'meant to be used, add "{CARD_COUNT}" to health.ignore_signals'
+    )
+    known = {pci_address(card.gpu.pci_bus_id) for card in observed.cards if card.unlisted}
+    return {
+        each.address: Problem(f"the GPU at {each.address} is not offered: {each.why}", fix)
+        for each in observed.uncounted or ()
+        if each.why and each.uuid not in config.ignored_gpu_ids
+        if pci_address(each.address) not in known
+    }
 
 
 def mig_warnings(cards: Sequence[KnownGpu], config: Config) -> list[Problem]:

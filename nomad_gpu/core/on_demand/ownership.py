@@ -101,9 +101,20 @@ def _is_someone_elses(card: KnownGpu, made: tuple[Partition, ...] | None, before
     return made is None or not all(_is_among(part, made) for part in gpu.partitions)
 
 
+def _handed_over(observed: Observed) -> OnDemand:
+    """The last record, in which each card that has a successor stands for that one."""
+    before, heirs = observed.on_demand, {u: c.gpu.uuid for u, c in observed.successors.items()}
+    return replace(
+        before,
+        gpus=frozenset(heirs.get(uuid, uuid) for uuid in before.gpus),
+        left_alone=frozenset(heirs.get(uuid, uuid) for uuid in before.left_alone),
+        made=before.made and {heirs.get(uuid, uuid): each for uuid, each in before.made.items()},
+    )
+
+
 def with_on_demand(observed: Observed, intent: Intent, config: Config) -> Observed:
     """Notes which GPUs are the planner's, and which devices are shared on demand in this boot."""
-    before = observed.on_demand
+    before = _handed_over(observed)
     gpus, left_alone, made = set(), set(), {}
     for card in (card for card in observed.cards if mig_rule_for(card.gpu, config)):
         ours = _made_on(card, before, intent)

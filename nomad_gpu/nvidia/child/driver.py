@@ -126,6 +126,8 @@ class Driver(Requests):
         # Listening comes before reading, so that no change falls between the two.
         event_types = self._events.listen(handle) if listen else set()
         gpu, mig_handles = reader.read_gpu(position, handle)
+        if (first := self._opened.get(gpu.uuid)) and first.gpu.index < position:
+            return gpu  # a second card with that UUID, which is not offered
         sees_mig_changes = EventType.MIG_CHANGE in event_types or any(
             driver_files.mig_tree([gpu.minor or 0]).values()
         )

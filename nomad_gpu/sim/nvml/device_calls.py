@@ -17,7 +17,7 @@ _DEVICE_MEMORY = 2  # the place of an ECC error
 def _uuid(target: Target, buffer: Any, size: int) -> None:
     card, handle = target.card, target.handle
     mig = card.mig_uuid(handle.gpu_instance, handle.compute_instance)
-    put_text(buffer, mig if target.is_mig else card.uuid)
+    put_text(buffer, mig if target.is_mig else card.told_uuid or card.uuid)
 
 
 @symbol("nvmlDeviceGetName", Kind.GPU, Kind.MIG)

@@ -28,7 +28,9 @@ def _init(library: Library, flags: int) -> None:
     barred = _nodev_mount_points()
     for card in machine.cards:
         path = (node.root / f"dev/nvidia{card.minor}").resolve()
-        if str(path) in barred or card.off_the_bus:
+        if str(path) in barred or card.off_the_bus or card.fails_to_start:
+            continue
+        if card.kernel_driver != "nvidia":
             continue
         asleep = not (card.persistence or node.is_open(card.uuid))
         library.handles_open[card.uuid] = node.open_handle(card.uuid)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from nomad_gpu.agent.config import AgentConfig
 from nomad_gpu.agent.plugin_block import config_of, find_block, usable_config
 from nomad_gpu.config import Config
+from nomad_gpu.core.offers.warnings import count_problems
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.errors import ConfigError, StateError
 from nomad_gpu.nvidia.scan import scan_once
@@ -31,6 +32,7 @@ def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
         scan, intent, status = scan_once(), Intent(), None
         observed = local.with_scan(Observed(), scan, intent, plugin_runs=False)
     yield from machine.check_driver(scan)
+    yield from (failed("driver", each) for each in count_problems(observed, local.config).values())
     yield from setup_checks
     if observed.cards:
         yield from machine.check_gpus(observed, intent, local.config)
@@ -48,7 +50,7 @@ def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
         return
     yield machine.check_state(local.store, status)
     try:
-        yield from check_running(local, observed, status)
+        yield from check_running(local, observed, status, scan.is_complete)
         yield from check_on_demand(local, status)
     except StateError:
         yield Check("servers", Result.SKIP, "the stored state cannot be read")

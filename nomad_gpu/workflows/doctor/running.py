@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from nomad_gpu import __version__
 from nomad_gpu.cluster.remote import paths
 from nomad_gpu.core.allocations import Grant
+from nomad_gpu.core.mig.stranded import stranded
 from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.records import Observed, PluginStatus
 from nomad_gpu.errors import ForbiddenError, NomadError
@@ -23,8 +24,9 @@ _ADDRESS = "set the nomad block that `nomad-gpu install` prints"
 
 
 def check_running(
-    local: LocalNode, observed: Observed, status: PluginStatus | None
+    local: LocalNode, observed: Observed, status: PluginStatus | None, complete: bool
 ) -> Iterator[Check]:
+    """Checks the agent and its plugin. `complete` says that the driver answered for every GPU."""
     try:
         node = NomadNode(local.http)
         if observed.cards:
@@ -45,6 +47,7 @@ def check_running(
     try:
         yield _token(local, node, status)
         yield from _servers(local, node, observed, wait=status is not None)
+        yield from _stranded_allocations(local, node, observed, complete)
     except NomadError as error:
         yield failed("api", error.problem, "check that the agent reaches its servers")
 
@@ -121,6 +124,17 @@ def _servers(local: LocalNode, node: NomadNode, observed: Observed, wait: bool) 
         undo = "drain -disable" if view.DrainStrategy else "eligibility -enable"
         fix = f"run `nomad node {undo} {node.id[:8]}`"
         yield Check("servers", Result.WARN, "they place no work on this node", fix)
+
+
+def _stranded_allocations(
+    local: LocalNode, node: NomadNode, observed: Observed, complete: bool
+) -> Iterator[Check]:
+    allocations, intent = node.allocations(), local.store.read_intent()
+    evidence = stranded(allocations, observed, intent, local.config, complete)
+    for each in (each for each in allocations if each.id in evidence):
+        finding = f"{each} has lost its device: {evidence[each.id]}"
+        fix = f"run `nomad alloc stop -namespace={each.namespace} {each.id}` to have it replaced"
+        yield Check("jobs", Result.FAIL, finding, fix)
 
 
 def _expected(local: LocalNode, observed: Observed) -> dict[Grant, bool]:
