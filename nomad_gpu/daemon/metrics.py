@@ -30,7 +30,7 @@ Sample = tuple[str, dict[str, str], float | None]
 
 HELP = {
     "build_info": "The running plugin's version.",
-    "driver_up": "Whether the latest scan read every GPU that it tried.",
+    "driver_up": "Whether the latest scan read every GPU, apart from the closed ones.",
     "readings_timestamp_seconds": "When the readings were taken.",
     "api_usable": "Whether the plugin can see every allocation through Nomad's API.",
     "evictions_total": "Allocations stopped on this node since the plugin started.",
