@@ -4,7 +4,7 @@ One GPU's failure never hides the others. Where a single GPU cannot be kept clos
 whether to open all of them or none.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -236,12 +236,14 @@ class _ScanInProgress:
         """What a session found, in its own order, as a scan in the host's numbering."""
         indexes, hidden_indexes = host_indexes([self._address(each) for each in found], hidden)
         numbered = [replace(each, index=index) for each, index in zip(found, indexes, strict=True)]
-        gpus: dict[str, Gpu] = {}
-        twins = []
-        for gpu in (self._with_address(each) for each in numbered if isinstance(each, Gpu)):
-            if gpus.setdefault(gpu.uuid, gpu) is not gpu:
-                twins.append(gpu)
-        failures = [each for each in numbered if isinstance(each, Failure)]
+        gpus, twins = _first_of_each_uuid(
+            self._with_address(each) for each in numbered if isinstance(each, Gpu)
+        )
+        failures = [
+            replace(each, uuid=None) if each.uuid in gpus else each
+            for each in numbered
+            if isinstance(each, Failure)
+        ]
         silences = {failure.uuid: failure for failure in self._avoid}
         closed: dict[str, int | None] = {}
         for uuid, index in hidden_indexes.items():
@@ -249,12 +251,12 @@ class _ScanInProgress:
                 failures.append(replace(silences[uuid], index=index))
             else:
                 closed[uuid] = index
-        named = {each.uuid: each.index for each in reversed(numbered) if each.uuid} | hidden_indexes
+        named = {each.uuid: each.index for each in (*failures, *gpus.values()) if each.uuid}
+        named |= hidden_indexes
         named_failures = name_failures(failures, named, [card.gpu for card in self._cards])
         for uuid in self._closing.all - named.keys() - {each.uuid for each in named_failures}:
             closed[uuid] = None
-        scan = Scan(tuple(gpus.values()), named_failures, None, closed, self._epoch)
-        return replace(scan, twins=tuple(twins))
+        return Scan(tuple(gpus.values()), named_failures, None, closed, self._epoch, twins=twins)
 
     def _address(self, found: Gpu | Failure) -> Address | None:
         if isinstance(found, Gpu) and found.pci_bus_id:
@@ -268,6 +270,18 @@ class _ScanInProgress:
             if gpu.pci_bus_id is None and entry.uuid == gpu.uuid:
                 return replace(gpu, pci_bus_id=entry.bus_id.upper().zfill(len("00000000:00:00.0")))
         return gpu
+
+
+def _first_of_each_uuid(found: Iterable[Gpu]) -> tuple[dict[str, Gpu], tuple[Gpu, ...]]:
+    """The GPUs by UUID, and the later cards that gave the same UUID as one of those."""
+    gpus: dict[str, Gpu] = {}
+    twins = []
+    for gpu in found:
+        if gpu.uuid in gpus:
+            twins.append(gpu)
+        else:
+            gpus[gpu.uuid] = gpu
+    return gpus, tuple(twins)
 
 
 def _is_numbered_afresh(gpu: Gpu) -> bool:
