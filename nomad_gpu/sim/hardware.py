@@ -186,6 +186,7 @@ class Machine:
     driver_version: str = "580.95.05"
     start_error: int = 0  # what nvmlInit answers
     missing_symbols: list[str] = field(default_factory=list)  # as with an older driver
+    retired_symbols: list[str] = field(default_factory=list)  # they answer "deprecated"
     mig_events: bool = True  # whether the driver reports MIG changes as events
     proc_tree: bool = True  # whether it lists MIG instances under /proc
     makes_caps_nodes: bool = True  # whether its library makes their nodes as it lists them

@@ -1,28 +1,31 @@
 """A card's slow figures: its clocks, its energy, the time it was held back, and its link errors."""
 
+import re
 import time
 from collections.abc import Sequence
 
 import pynvml
 
 from nomad_gpu.model import Gpu
-from nomad_gpu.nvidia.child.calls import ABSENT, Queries
+from nomad_gpu.nvidia.child.calls import ABSENT_OR_RETIRED, Queries
 from nomad_gpu.nvidia.child.links import USUAL_LINKS
 from nomad_gpu.nvidia.child.vitals import number_in
 
 Field = tuple[int, int]  # its id, and its scope
 
 # The ids of fields. The times are in nanoseconds.
-_POWER_CAP, _POWER_BRAKE, _MEMORY_TEMPERATURE, _PCIE_REPLAYS = 74, 271, 82, 94
-_HEAT = (269, 270)  # by software, and by hardware
+_POWER_CAP, _MEMORY_TEMPERATURE, _PCIE_REPLAYS = 74, 82, 94
 _HEAT_ON_OLDER_DRIVERS = 75
+# From each driver version on, the newest first: heat (by software and by hardware), and the power
+# brake. NVIDIA renumbered them, and on other drivers the same ids are settings of power smoothing.
+_HEAT_AND_BRAKE = {(580, 82): ((269, 270), (271,)), (575, 0): ((251, 252), (253,))}
 # NVLink's errors. A GPU has one of these families.
 _ERRORS_BY_LINK = (161, 162, 163)  # replays, recoveries and CRC errors, up to Hopper
 _BLACKWELL_ERRORS_BY_LINK = (208, 211, 213, 214)  # bad packets, lost integrity and recoveries
 _ERRORS_OF_ALL_LINKS = (38, 45, 52, 59)  # on older drivers
 _LINK_PERIOD = 59.0  # each link's counter may be a request of its own to the GPU
 # The library answers "invalid" for a field that is newer than it is.
-_NO_SUCH_FIELD = (*ABSENT, pynvml.NVML_ERROR_INVALID_ARGUMENT)
+_NO_SUCH_FIELD = (*ABSENT_OR_RETIRED, pynvml.NVML_ERROR_INVALID_ARGUMENT)
 
 
 class _Fields:
@@ -58,8 +61,9 @@ class Counters:
 
     def __init__(self, gpu: Gpu, card: Queries) -> None:
         self._card = card
-        own = (_POWER_CAP, _POWER_BRAKE, _MEMORY_TEMPERATURE, _PCIE_REPLAYS)
-        self._own = _Fields(card, [(each, 0) for each in (*own, *_HEAT, _HEAT_ON_OLDER_DRIVERS)])
+        self._heat, self._brake = _heat_and_brake(gpu.driver_version)
+        own = (_POWER_CAP, _MEMORY_TEMPERATURE, _PCIE_REPLAYS, _HEAT_ON_OLDER_DRIVERS)
+        self._own = _Fields(card, [(each, 0) for each in (*own, *self._heat, *self._brake)])
         self._links = _Fields(card, _link_fields(gpu))
         self._links_due = 0.0
 
@@ -67,7 +71,7 @@ class Counters:
         """The figures, by their fields in Readings."""
         card, own = self._card, self._own
         own.read()
-        heat = own.total(*_HEAT) if own.has(*_HEAT) else own.total(_HEAT_ON_OLDER_DRIVERS)
+        heat = own.total(*self._heat) if own.has(*self._heat) else own.total(_HEAT_ON_OLDER_DRIVERS)
         energy_mj = card.get("TotalEnergyConsumption")
         return {
             "sm_clock_mhz": card.get("ClockInfo", pynvml.NVML_CLOCK_SM),
@@ -76,7 +80,7 @@ class Counters:
             "energy_j": energy_mj and energy_mj // 1000,
             "throttled_by_power_ms": _milliseconds(own.total(_POWER_CAP)),
             "throttled_by_heat_ms": _milliseconds(heat),
-            "throttled_by_brake_ms": _milliseconds(own.total(_POWER_BRAKE)),
+            "throttled_by_brake_ms": _milliseconds(own.total(*self._brake)),
             "nvlink_errors": self._nvlink_errors(),
             "pcie_replays": own.total(_PCIE_REPLAYS),
         }
@@ -89,6 +93,12 @@ class Counters:
             if self._links.has(*family):
                 return self._links.total(*family)
         return None
+
+
+def _heat_and_brake(driver_version: str | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The ids of those fields on a driver. It has none if it is older, or hides its version."""
+    version = tuple(map(int, re.findall(r"\d+", driver_version or "")))
+    return next((ids for since, ids in _HEAT_AND_BRAKE.items() if version >= since), ((), ()))
 
 
 def _link_fields(gpu: Gpu) -> list[Field]:

@@ -6,7 +6,7 @@ from collections import defaultdict
 import pynvml
 
 from nomad_gpu.model import ProcessWork
-from nomad_gpu.nvidia.child.calls import Handle
+from nomad_gpu.nvidia.child.calls import Handle, device_get
 
 _FIRST_LOOK_SECONDS = 5.0
 # The driver's "not found", and the binding's error when the call succeeds with nothing to report.
@@ -17,6 +17,7 @@ class ProcessMeter:
     """The reader of one GPU's buffer of samples, which goes on from where it stopped."""
 
     def __init__(self, handle: Handle) -> None:
+        self.refusal: int | None = None  # the code with which the driver last failed to say
         self._handle = handle
         self._read_at: float | None = None  # by the monotonic clock
 
@@ -32,11 +33,14 @@ class ProcessMeter:
         self._read_at = now
         try:
             since_us = int((time.time() - seconds) * 10**6)
-            samples = pynvml.nvmlDeviceGetProcessUtilization(self._handle, since_us)
+            samples = device_get("ProcessUtilization", self._handle, since_us)
         except pynvml.NVMLError as error:
             if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
                 raise
-            return [] if error.value in _NO_SAMPLES else None
+            if error.value in _NO_SAMPLES:
+                return []
+            self.refusal = error.value
+            return None
         percents = defaultdict(list)
         for sample in samples:
             percents[sample.pid].append(max(sample.smUtil, sample.encUtil, sample.decUtil))

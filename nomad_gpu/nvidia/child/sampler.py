@@ -46,7 +46,7 @@ class Sampler:
             self._read_slow()
         if now >= self._activity_due:
             self._activity_due = now + _ACTIVITY_PERIOD
-            self._read_temperature()
+            self._temperature = card.get("Temperature", pynvml.NVML_TEMPERATURE_GPU)
             if self._whole:
                 self._read_video()
         power_mw = card.get("PowerUsage")
@@ -110,11 +110,6 @@ class Sampler:
             bar1 = device.get("BAR1MemoryInfo")
             used, total = bar1 and bar1.bar1Used // MIB, bar1 and bar1.bar1Total // MIB
             self._keep(uuid, bar1_used_mib=used, bar1_mib=total, **errors)
-
-    def _read_temperature(self) -> None:
-        self._temperature = self._card.get("TemperatureV", pynvml.NVML_TEMPERATURE_GPU)
-        if self._temperature is None:
-            self._temperature = self._card.get("Temperature", pynvml.NVML_TEMPERATURE_GPU)
 
     def _read_video(self) -> None:
         answers = {name: self._card.get(name) for name in _VIDEO_QUERIES}

@@ -55,7 +55,9 @@ _SINCE = {
     "nvmlGpmQueryDeviceSupport": 520,
     "nvmlDeviceGetGpuFabricInfo": 525,
     "nvmlGpuInstanceCreateComputeInstanceWithPlacement": 525,
+    "nvmlDeviceGetCurrentClocksEventReasons": 535,
     "nvmlDeviceGetGpuFabricInfoV": 550,
+    "nvmlDeviceGetProcessesUtilizationInfo": 550,
     "nvmlDeviceGetTemperatureV": 565,
 }
 
@@ -185,6 +187,7 @@ class Library:
         if self._tally:
             self._tally.write(b".")
         require(self.handles_open or name == "nvmlInitWithFlags", Code.UNINITIALIZED)
+        require(name not in self.node.read().retired_symbols, Code.DEPRECATED)
         if not kinds:
             call(self, *arguments)
             return

@@ -49,18 +49,34 @@ def _decoder_utilization(target: Target, out: Pointer, period: Pointer) -> None:
     put(period, 167_000)
 
 
-@symbol("nvmlDeviceGetProcessUtilization", Kind.GPU, Kind.MIG)
-def _process_utilization(target: Target, out: Any, count: Pointer, since: int) -> None:
+def _busy_processes(target: Target) -> list[SimulatedProcess]:
     running = _running_on_whole(target)
     busy = [p for p in running if p.gpu_percent or p.encoder_percent or p.decoder_percent]
     require(busy, Code.NOT_FOUND)
-    room = pointee(count).value
-    put(count, len(busy))
-    require(out is not None and len(busy) <= room, Code.INSUFFICIENT_SIZE)
-    for entry, process in zip(out, busy, strict=False):
+    return busy
+
+
+def _put_samples(busy: Sequence[SimulatedProcess], out: Any, room: int) -> None:
+    require(out and len(busy) <= room, Code.INSUFFICIENT_SIZE)
+    for at, process in enumerate(busy):
+        entry = out[at]
         entry.pid = _MPS_SERVER_PID if process.mps_client else process.pid
         entry.timeStamp, entry.smUtil = int(time.time() * 10**6), int(process.gpu_percent)
         entry.encUtil, entry.decUtil = process.encoder_percent, process.decoder_percent
+
+
+@symbol("nvmlDeviceGetProcessUtilization", Kind.GPU, Kind.MIG)
+def _process_utilization(target: Target, out: Any, count: Pointer, since: int) -> None:
+    busy, room = _busy_processes(target), pointee(count).value
+    put(count, len(busy))
+    _put_samples(busy, out, room)
+
+
+@symbol("nvmlDeviceGetProcessesUtilizationInfo", Kind.GPU, Kind.MIG)
+def _processes_utilization(target: Target, out: Pointer) -> None:
+    busy, room = _busy_processes(target), pointee(out).processSamplesCount
+    fill(out, processSamplesCount=len(busy))
+    _put_samples(busy, pointee(out).procUtilArray, room)
 
 
 def _has_gpm(target: Target) -> bool:

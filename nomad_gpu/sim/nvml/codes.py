@@ -20,6 +20,7 @@ class Code(IntEnum):
     LIB_RM_VERSION_MISMATCH = 18
     IN_USE = 19
     INSUFFICIENT_RESOURCES = 23
+    DEPRECATED = 26
     UNKNOWN = 999
 
 

@@ -14,7 +14,8 @@ _PASSTHROUGH, _VGPU_GUEST = 1, 2
 # The ids of fields, which nvmlDeviceGetFieldValues takes.
 _RETIRED_SINGLE_BIT, _RETIRED_DOUBLE_BIT, _REMAP_PENDING, _RECOVERY_ACTION = 29, 30, 144, 230
 _POWER_CAP_NS, _THERMAL_POLICY_NS, _MEMORY_TEMPERATURE, _PCIE_REPLAYS = 74, 75, 82, 94
-_SOFTWARE_THERMAL_NS, _HARDWARE_THERMAL_NS, _POWER_BRAKE_NS = 269, 270, 271
+# Software thermal, hardware thermal and power brake, and as R575 and the first R580 number them.
+_SLOWDOWN_NS, _EARLY_SLOWDOWN_NS = (269, 270, 271), (251, 252, 253)
 _LAST_OLD_FIELD = 200  # up to R550, the library calls a later id invalid
 
 
@@ -27,7 +28,7 @@ def _remaps_rows(target: Target) -> bool:
 def _fields(target: Target, count: int, out: Pointer) -> None:
     card = target.card
     branch = target.library.node.read().branch
-    values = _counters(card, branch)
+    values = _counters(card, target.library.node.read().driver_version)
     if branch >= 570:
         values[_RECOVERY_ACTION] = card.recovery_action
     if _remaps_rows(target):
@@ -45,7 +46,7 @@ def _fields(target: Target, count: int, out: Pointer) -> None:
             field.valueType, field.value.uiVal = _UNSIGNED_INT, 0xBAD if value is None else value
 
 
-def _counters(card: SimulatedCard, branch: int) -> dict[int, int]:
+def _counters(card: SimulatedCard, driver_version: str) -> dict[int, int]:
     """The fields that are readings, by their ids."""
 
     def nanoseconds(cause: str) -> int:
@@ -57,12 +58,12 @@ def _counters(card: SimulatedCard, branch: int) -> dict[int, int]:
         _MEMORY_TEMPERATURE: 41 if card.model.profiles else 0,
         _PCIE_REPLAYS: card.pcie_replays,
     }
-    if branch >= 575:
-        values |= {
-            _SOFTWARE_THERMAL_NS: nanoseconds("heat"),
-            _HARDWARE_THERMAL_NS: 0,
-            _POWER_BRAKE_NS: nanoseconds("brake"),
-        }
+    version = tuple(map(int, driver_version.split(".")))
+    if version >= (570,) and card.model.capability >= (10, 0):  # settings of power smoothing
+        values |= dict.fromkeys(_EARLY_SLOWDOWN_NS + (_SLOWDOWN_NS if version >= (575,) else ()), 0)
+    if version >= (575,):
+        ids = _SLOWDOWN_NS if version >= (580, 82) else _EARLY_SLOWDOWN_NS
+        values |= zip(ids, (nanoseconds("heat"), 0, nanoseconds("brake")), strict=True)
     return values
 
 
@@ -90,6 +91,7 @@ def _fabric(target: Target, out: Pointer) -> None:
         ctypes.memmove(place, uuid.UUID(card.cluster_uuid).bytes, 16)
 
 
+@symbol("nvmlDeviceGetCurrentClocksEventReasons", Kind.GPU)
 @symbol("nvmlDeviceGetCurrentClocksThrottleReasons", Kind.GPU)
 def _slowdowns(target: Target, out: Pointer) -> None:
     put(out, _POWER_BRAKE if target.card.power_brake else 0)
