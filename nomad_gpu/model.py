@@ -333,6 +333,7 @@ class Readings(NamedTuple):
     pcie_replays: int | None = None
     # Whether it computed, encoded or decoded, however little. None if that is not certain.
     working: bool | None = None
+    stuck_percent: int | None = None  # the driver's utilization, where nothing bears it out
 
     @property
     def busy_percent(self) -> int | None:

@@ -82,6 +82,7 @@ class SimulatedCard:
     fabric_state: int = 3  # 0 no fabric, 1 not started, 2 in progress, 3 completed
     fabric_error: int = 0
     power_brake: bool = False
+    stuck_percent: int = 0  # the least utilization that it and its instances report
     energy_j: int = 7_200_000
     throttled_seconds: dict[str, float] = field(default_factory=dict)  # power, heat or brake
     errors_per_link: int = 0
@@ -200,6 +201,7 @@ class Machine:
     hanging_write: int | None = None
     hanging_start: bool = False
     cpus: dict[int, str] = field(default_factory=dict)  # by NUMA node
+    hides_processes: bool = False  # as from a reader in another pid namespace
     hides_far_ends: bool = False  # as a VM can, which gives a link no PCI address
     latency: float = 0.0  # seconds, of each call about a GPU, during which it holds its instance
 

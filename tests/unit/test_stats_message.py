@@ -80,5 +80,6 @@ def test_units_are_reported_once_for_each_holder_and_once_for_the_free_part():
 
 
 def test_the_table_has_every_reading_and_each_has_a_metric():
-    assert {row.name for row in READINGS} == set(Readings._fields) - {"bar1_mib", "working"}
+    without_a_row = {"bar1_mib", "working", "stuck_percent"}
+    assert {row.name for row in READINGS} == set(Readings._fields) - without_a_row
     assert {row.metric for row in READINGS} <= set(HELP)

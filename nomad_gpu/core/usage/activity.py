@@ -128,6 +128,10 @@ def _of_device(window: Window, uuid: str) -> Conduct:
         return Conduct(Verdict.WORKED, sum(percents) / len(percents) if percents else None)
     if len(known) < sum(each.gpu_percent is not None for each in samples):
         return Conduct(Verdict.PERHAPS_WORKED)  # an engine could not be read, or is not its alone
+    if uuid not in window.work and any(
+        each.stuck_percent and each.sm_percent is None for each in known
+    ):
+        return Conduct(Verdict.PERHAPS_WORKED)  # nothing would show a process between two samples
     if known:
         return Conduct(Verdict.RESTED, 0, seen=len(known) / len(window.samples))
     return Conduct(Verdict.UNSEEN)

@@ -35,6 +35,7 @@ class Activity(NamedTuple):
     encoder: int | None = None
     decoder: int | None = None
     working: bool | None = None  # None unless it was, or every engine is known to have rested
+    engines_may_have_run: bool = False  # by every metric but `gpu`, which can stick
 
 
 class Gpm:
@@ -58,6 +59,10 @@ class Gpm:
     def read(self) -> dict[int | None, Activity]:
         """What each prepared one did since the last call, which must be over 100 ms ago."""
         return {key: meter.read() for key, meter in self._meters.items() if meter.is_prepared}
+
+    @property
+    def is_supported(self) -> bool:
+        return bool(self._meters)
 
     @cached_property
     def _meters(self) -> dict[int | None, "_Meter"]:
@@ -162,4 +167,5 @@ def _activity_of(values: dict[int, float], has_failure: bool) -> Activity:
         max((value for key, value in percent.items() if key in _ENCODERS), default=None),
         max((value for key, value in percent.items() if key in _DECODERS), default=None),
         working,
+        has_failure or any(values[key] for key in values.keys() - {_ANY_WORK, _BANDWIDTH}),
     )

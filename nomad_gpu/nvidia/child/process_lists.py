@@ -1,13 +1,14 @@
 """The processes that run on a GPU or MIG instance."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import product
 from typing import Any
 
 import pynvml
 
 from nomad_gpu.model import MIB, Process
-from nomad_gpu.nvidia.child.calls import Handle, optional
+from nomad_gpu.nvidia.child.calls import ABSENT, Handle, optional
 
 _KINDS = ("Graphics", "Compute", "MPSCompute")
 
@@ -57,6 +58,21 @@ def read_processes(handles: Mapping[str, Handle], driver_version: str | None) ->
         for entry in optional(_entries, kind, handle) or ()
     }
     return list(found.values())
+
+
+def has_process(handles: Iterable[Handle], driver_version: str | None) -> bool | None:
+    """Whether any process is listed on these devices. None if a list that may have one fails."""
+    if _garbles_lists(driver_version):
+        return None
+    answer: bool | None = False
+    for handle, kind in product(handles, _KINDS):
+        try:
+            if _entries(kind, handle):
+                return True
+        except pynvml.NVMLError as error:
+            if kind == "Compute" or error.value not in ABSENT:
+                answer = None
+    return answer
 
 
 def is_over_half_full(handle: Handle) -> bool:

@@ -4,11 +4,13 @@ import time
 
 import pynvml
 
-from nomad_gpu.model import MIB, Device, Gpu, Readings
+from nomad_gpu.core.usage.stuck import Evidence, StuckCheck
+from nomad_gpu.model import MIB, UNKNOWN_ERROR, Device, Gpu, Readings
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.child.calls import Handle, Queries
 from nomad_gpu.nvidia.child.counters import Counters
 from nomad_gpu.nvidia.child.gpm import Activity, Gpm
+from nomad_gpu.nvidia.child.process_lists import has_process
 from nomad_gpu.nvidia.requests import PlainReadings
 
 _ACTIVITY_PERIOD = 4.5  # of the temperature, and a whole card's video engines
@@ -20,6 +22,9 @@ _ECC_LOCATIONS = {
     "ecc_memory": pynvml.NVML_MEMORY_LOCATION_DEVICE_MEMORY,
 }
 _VIDEO_QUERIES = ("EncoderUtilization", "DecoderUtilization")
+# What a whole GPU, or each slice of an instance, can show as used with no process on it. Real cards
+# show up to 4 and 12 MiB, and a CUDA context takes several times more.
+_EMPTY_MIB = 16
 
 
 class Sampler:
@@ -32,6 +37,7 @@ class Sampler:
         self._devices = {gpu.uuid: self._card} if self._whole else migs
         self._counters, self._gpm = Counters(gpu, self._card), Gpm(gpu, handle)
         self._kept = dict.fromkeys(self._devices, Readings())
+        self._stuck_checks = {uuid: StuckCheck() for uuid in self._devices}
         self._temperature: int | None = None
         self._slow_due = self._activity_due = self._extras_due = 0.0
         self._gpm_samples = 0
@@ -59,8 +65,21 @@ class Sampler:
                 temperature_c=self._temperature,
                 power_w=power_w,
             )
-            samples[uuid] = tuple(readings)
+            evidence = self._evidence(uuid, readings) if readings.busy_percent else Evidence()
+            samples[uuid] = tuple(self._stuck_checks[uuid].checked(readings, evidence, now))
         return samples
+
+    def refusals(self) -> dict[str, int]:
+        """NVML's code for each of the card's queries that has failed, by name. GPM is one."""
+        found = dict(self._card.refusals)
+        for name in filter(self._card.lacks, (*_VIDEO_QUERIES, "MemoryInfo")):
+            del found[name]  # it has no such engine, or its memory is the system's
+        if any(each.throttled_by_heat_ms is None for each in self._kept.values()):
+            found.setdefault("FieldValues", pynvml.NVML_ERROR_NOT_SUPPORTED)
+        if not self._whole and any(each.gpu_percent is None for each in self._kept.values()):
+            is_failing = self._gpm.is_supported
+            found["Gpm"] = UNKNOWN_ERROR if is_failing else pynvml.NVML_ERROR_NOT_SUPPORTED
+        return found
 
     def prepare_gpm(self) -> bool:
         return self._gpm.prepare()
@@ -80,6 +99,27 @@ class Sampler:
         if self._whole and device.lacks("MemoryInfo"):  # it has unified memory
             return driver_files.system_memory_mib()[1]
         return None
+
+    def _evidence(self, uuid: str, readings: Readings) -> Evidence:
+        """What else shows whether a device is in use. Listing its processes is slow, so is last."""
+        gpu, used_mib = self._gpu, readings.memory_used_mib
+        instance = next((mig.gpu_instance_id for mig in gpu.mig_devices if mig.uuid == uuid), None)
+        # The compute instances of a GPU instance have its memory and its figures in common.
+        migs = [mig for mig in gpu.mig_devices if mig.gpu_instance_id == instance]
+        if self._whole:
+            empty_mib = (gpu.reserved_mib or 0) + _EMPTY_MIB
+        else:
+            empty_mib = _EMPTY_MIB * sum(mig.compute_slices or 1 for mig in migs)
+        is_memory_known = used_mib is not None and not self._devices[uuid].lacks("MemoryInfo")
+        if is_memory_known and (used_mib or 0) > empty_mib:
+            return Evidence(has_memory_in_use=True)
+        handles = [self._devices[mig.uuid].handle for mig in migs] or [self._card.handle]
+        by_gpm = self._activities.get(instance, Activity()).engines_may_have_run
+        return Evidence(
+            has_memory_in_use=False if is_memory_known else None,
+            has_process=has_process(handles, gpu.driver_version),
+            engines_may_have_run=by_gpm or (self._whole and not self._is_video_known),
+        )
 
     def _with_load(self) -> Readings:
         """A whole card's kept readings, with how busy it is at this moment."""

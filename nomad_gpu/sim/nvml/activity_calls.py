@@ -33,7 +33,7 @@ def _running_on_whole(target: Target) -> list[SimulatedProcess]:
 
 @symbol("nvmlDeviceGetUtilizationRates", Kind.GPU, Kind.MIG)
 def _utilization(target: Target, out: Pointer) -> None:
-    busy = int(_load(_running_on_whole(target), "gpu"))
+    busy = max(int(_load(_running_on_whole(target), "gpu")), target.card.stuck_percent)
     fill(out, gpu=busy, memory=busy * 4 // 9)
 
 
@@ -52,7 +52,7 @@ def _decoder_utilization(target: Target, out: Pointer, period: Pointer) -> None:
 def _busy_processes(target: Target) -> list[SimulatedProcess]:
     running = _running_on_whole(target)
     busy = [p for p in running if p.gpu_percent or p.encoder_percent or p.decoder_percent]
-    require(busy, Code.NOT_FOUND)
+    require(busy and not target.library.node.read().hides_processes, Code.NOT_FOUND)
     return busy
 
 
@@ -104,7 +104,7 @@ def _take_sample(target: Target, processes: Sequence[SimulatedProcess], sample: 
     require(_address(sample) in target.library.gpm_samples, Code.INVALID_ARGUMENT)
     busy = _load(processes, "gpu")
     metrics = {
-        _ANY_WORK: busy,
+        _ANY_WORK: max(busy, target.card.stuck_percent),
         _SMS: busy * 8 / 9,
         _TENSOR_CORES: busy * 5 / 9,
         _BANDWIDTH: busy * 3 / 9,

@@ -120,6 +120,8 @@ def _list_processes(target: Target, count: Pointer, out: Any, mps_clients: bool)
     compute = target.handle.compute_instance
     here = [p for p in processes_on(target) if not target.is_mig or p.compute_instance == compute]
     found = [process for process in here if process.mps_client == mps_clients]
+    if target.library.node.read().hides_processes:
+        found = []
     room = pointee(count).value
     put(count, len(found))
     require(len(found) <= room, Code.INSUFFICIENT_SIZE)
