@@ -57,6 +57,9 @@ class Requests(Protocol):
     def process_work(self, uuid: str) -> tuple[str, list[ProcessWork] | None]:
         """A whole GPU's UUID, and the processes that have worked on it since it was last asked."""
 
+    def refusals(self, uuid: str) -> dict[str, int]:
+        """NVML's code for each query that has failed in the GPU's readings so far, by its name."""
+
     def processes(self, uuid: str) -> list[Process]:
         """The processes that run work on the GPU's devices."""
 

@@ -164,6 +164,13 @@ class Driver(Requests):
     def process_work(self, uuid: str) -> tuple[str, list[ProcessWork] | None]:
         return uuid, self._opened[uuid].process_meter.read()
 
+    def refusals(self, uuid: str) -> dict[str, int]:
+        opened = self._opened[uuid]
+        found = opened.sampler.refusals()
+        if opened.process_meter.refusal is not None:
+            found["ProcessUtilization"] = opened.process_meter.refusal
+        return found
+
     def processes(self, uuid: str) -> list[Process]:
         opened = self._opened[uuid]
         return process_lists.read_processes(opened.devices, opened.gpu.driver_version)

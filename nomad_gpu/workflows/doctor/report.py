@@ -1,20 +1,19 @@
 """Makes the file of `doctor --report`, by recording the driver's answers. It only reads."""
 
 import platform
-import time
 from collections.abc import Collection
 from contextlib import suppress
 from importlib.metadata import version
 
 from nomad_gpu import __version__
 from nomad_gpu.errors import CannotHideError, DriverError
-from nomad_gpu.model import GPM_INTERVAL, Gpu
+from nomad_gpu.model import Gpu
 from nomad_gpu.nvidia import driver_files, gpu_list
-from nomad_gpu.nvidia.requests import Requests
-from nomad_gpu.nvidia.session import QUERY_DEADLINE, Session
+from nomad_gpu.nvidia.session import Session
 from nomad_gpu.sim.nvml.codes import Code
 from nomad_gpu.sim.nvml.recording import Recording
 from nomad_gpu.sim.report import FORMAT, Report, anonymous
+from nomad_gpu.workflows.doctor.readings import take_readings
 from nomad_gpu.workflows.local_node import LocalNode
 
 
@@ -49,12 +48,7 @@ def _ask_everything(session: Session, position: int, seen: list[Gpu]) -> None:
     with suppress(DriverError):
         session.identify(position)
         seen.append(gpu := session.read_gpu(position))
-        while session.ask(QUERY_DEADLINE, Requests.prepare_gpm, gpu.uuid):
-            pass
-        for _ in range(2):
-            session.ask(QUERY_DEADLINE, Requests.sample_with_extras, gpu.uuid)
-            time.sleep(GPM_INTERVAL)
-        session.ask(QUERY_DEADLINE, Requests.process_work, gpu.uuid)
+        take_readings(session, gpu)
         session.processes(gpu.uuid)
         if gpu.mig_capable:
             session.profiles(gpu.uuid)

@@ -15,6 +15,7 @@ from nomad_gpu.workflows.doctor.check import Check, Result, failed
 from nomad_gpu.workflows.doctor.docker import check_docker
 from nomad_gpu.workflows.doctor.on_demand import check_on_demand
 from nomad_gpu.workflows.doctor.podman import check_podman
+from nomad_gpu.workflows.doctor.readings import check_readings
 from nomad_gpu.workflows.doctor.running import check_running
 from nomad_gpu.workflows.local_node import LocalNode
 
@@ -38,6 +39,7 @@ def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
         yield from machine.check_gpus(observed, intent, local.config)
         hiding_problem = status.hiding_problem if status else scan.hiding_problem
         yield from fitness.check_fitness(observed, hiding_problem, local.config)
+        yield from check_readings(scan, intent, local.config)
         yield from task_drivers.check_exec_nodes(observed, local.config, status is not None)
         yield from task_drivers.check_task_lookup(status)
         yield from delivery.check_links(observed, local.config)
