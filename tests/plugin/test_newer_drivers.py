@@ -64,11 +64,10 @@ def test_a_retired_call_without_a_successor_is_no_fault_and_no_idleness(simulate
     assert (whole["memory_used_mib"], whole["gpu_percent"], whole["working"]) == (None, 0, None)
     assert doctor_says() == (
         Result.WARN,
-        "GPU 0: no encoder utilization, because the driver has retired the call, so "
-        "holders are never marked idle. GPU 0: no memory use or temperature or power, because "
-        "the driver has retired the call, so that is missing from the stats and metrics. GPU 1: "
-        "no temperature or power, because the driver has retired the call, so that is "
-        "missing from the stats and metrics",
+        "GPU 0: no encoder utilization, because the driver has retired the call, so holders are "
+        "never marked idle. "
+        "GPU 0: no memory use or temperature or power, because the driver has retired the call. "
+        "GPU 1: no temperature or power, because the driver has retired the call",
     )
 
 

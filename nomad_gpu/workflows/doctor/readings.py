@@ -23,7 +23,7 @@ class _Cost(Enum):
     UNMEASURED = "holders are never marked idle, and their hours are unmeasured"
     NEVER_IDLE = "holders are never marked idle"
     NOT_TOLD_APART = "holders of shares cannot be told apart for used hours or idleness"
-    NOT_SHOWN = "that is missing from the stats and metrics"
+    NOT_SHOWN = ""  # only the figure itself
 
 
 # By NVML's query: the figure in a user's words, and what it costs to be without it.
@@ -42,7 +42,7 @@ _FIGURES = {
 }
 _NOT_SUPPORTED, _FUNCTION_NOT_FOUND, _DEPRECATED = 3, 13, 26  # NVML's codes
 _REASONS = {
-    _NOT_SUPPORTED: "the driver does not offer that on this model or in this mode",
+    _NOT_SUPPORTED: "the driver does not support that on this card",
     _FUNCTION_NOT_FOUND: "the driver has no such call",
     _DEPRECATED: "the driver has retired the call",
 }
@@ -107,6 +107,7 @@ def _gaps(gpu: Gpu, refusals: dict[str, int], config: Config) -> dict[_Gap, list
 def _sentences(gaps: dict[_Gap, list[str]], readings: list[Readings]) -> Iterator[str]:
     for gap, figures in gaps.items():
         reason = _REASONS.get(gap.code, "the driver's query fails")
-        yield f"no {' or '.join(figures)}, because {reason}, so {gap.cost.value}"
+        cost = f", so {gap.cost.value}" if gap.cost.value else ""
+        yield f"no {' or '.join(figures)}, because {reason}{cost}"
     if stuck := max((each.stuck_percent or 0 for each in readings), default=0):
         yield f"utilization is {stuck}% with no process in sight, which is not counted as use"
