@@ -53,5 +53,5 @@ class StuckCheck:
         return readings._replace(
             stuck_percent=readings.busy_percent,
             working=False if is_certain else None,
-            **figures,  # type: ignore[arg-type]
+            **figures,
         )
