@@ -251,8 +251,8 @@ class _ScanInProgress:
                 failures.append(replace(silences[uuid], index=index))
             else:
                 closed[uuid] = index
-        named = {each.uuid: each.index for each in (*failures, *gpus.values()) if each.uuid}
-        named |= hidden_indexes
+        named = {each.uuid: each.index for each in failures if each.uuid}
+        named |= {uuid: gpu.index for uuid, gpu in gpus.items()} | hidden_indexes
         named_failures = name_failures(failures, named, [card.gpu for card in self._cards])
         for uuid in self._closing.all - named.keys() - {each.uuid for each in named_failures}:
             closed[uuid] = None
