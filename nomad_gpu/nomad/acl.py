@@ -26,10 +26,10 @@ def require_every_namespace(http: NomadHttp) -> None:
                 http.get("/v1/job/-", object, namespace=pattern.replace("*", secrets.token_hex(8)))
         except ForbiddenError as error:
             raise ForbiddenError(
-                f"the Nomad token cannot read jobs in {_named(pattern)}, so allocations may be "
+                f"{http.token} cannot read jobs in {_named(pattern)}, so allocations may be "
                 "hidden from it",
                 error.status,
-                fix="give it the policy that `nomad-gpu policy` prints",
+                fix="use a token with the policy that `nomad-gpu policy` prints",
                 answer=error.answer,
             ) from None
 

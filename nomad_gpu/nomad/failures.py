@@ -6,6 +6,7 @@ import ssl
 import urllib3
 
 from nomad_gpu.errors import ForbiddenError, NomadError, NotFoundError, Problem
+from nomad_gpu.nomad.settings import Token
 from nomad_gpu.nomad.transport import Route
 from nomad_gpu.text import hide_password, printable
 
@@ -31,16 +32,21 @@ _TUNNEL_REFUSED = re.compile(r"Tunnel connection failed: (\d+)")  # as http.clie
 
 
 def refusal(
-    request: str, response: urllib3.BaseHTTPResponse, route: Route, region: str, token_fix: str
+    request: str,
+    response: urllib3.BaseHTTPResponse,
+    route: Route,
+    region: str,
+    token: Token,
+    token_fix: str,
 ) -> NomadError:
     """The error for an answer with a status of 300 or more."""
     status, answer = response.status, _answer_of(response)
     who, said, fix = "Nomad", answer or f"status {status}", ""
     if status in (403, 500) and any(words in answer for words in _BAD_TOKEN):
         status, fix = 403, token_fix
-        said = "the token has expired" if says_expired(answer) else "the token is not a valid one"
+        said = f"{token} has expired" if says_expired(answer) else f"{token} is not a valid one"
     elif status == 403:
-        fix = token_fix
+        said, fix = f"{said} for {token}" if token.file else said, token_fix
         if request.startswith(_NODE_WRITES):
             fix += "; to change a node, the policy needs --node-write"
     elif status == 401:

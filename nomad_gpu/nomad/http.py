@@ -15,14 +15,14 @@ from nomad_gpu.config import NomadAccess
 from nomad_gpu.errors import ConfigError, ForbiddenError, NomadError
 from nomad_gpu.nomad import failures
 from nomad_gpu.nomad.leader_wait import after_election, is_harmless_twice
-from nomad_gpu.nomad.settings import DEFAULT_ADDRESS, read_token, shown_address
+from nomad_gpu.nomad.settings import DEFAULT_ADDRESS, Token, read_token, shown_address
 from nomad_gpu.nomad.transport import Connections, read_route
 from nomad_gpu.text import printable
 from nomad_gpu.waiting import Retry
 
 T = TypeVar("T")
 
-_TOKEN_FIX = "set nomad.token_file to a token with the policy from `nomad-gpu policy`"
+_NODE_TOKEN = "a token with the policy from `nomad-gpu policy`"
 _OWN_TOKEN = "/v1/acl/token/self"
 _PEERS = "/v1/status/peers"  # which only the leader answers, and to any token
 _TIMEOUT = 10.0
@@ -58,9 +58,14 @@ class NomadHttp:
         self,
         access: NomadAccess,
         environ: Mapping[str, str] = os.environ,
-        token_fix: str = _TOKEN_FIX,
+        token_fix: str = "",
     ) -> None:
-        self._token_fix = token_fix
+        self._token_fix = token_fix or (
+            f"put the Secret ID of {_NODE_TOKEN} in that file"
+            if access.token_file
+            else f"set nomad.token_file to {_NODE_TOKEN}"
+        )
+        self.token = Token()  # that of the latest request, for messages
         self._access = access
         self._environ = environ
         self._region = ""
@@ -181,13 +186,13 @@ class NomadHttp:
         try:
             route = read_route(self._access, self._environ)
             pool = self._connections.along(route)
-            token = read_token(self._access, self._environ)
+            token = self.token = read_token(self._access, self._environ)
         except ConfigError as error:
             raise NomadError(printable(error.cause), fix=error.fix) from None
         except OSError as error:
             cause = printable(f"cannot read {error.filename}: {error.strerror}")
             raise NomadError(cause, fix=_fix_for_file(error, self._access)) from None
-        headers = {"X-Nomad-Token": token, "Authorization": route.endpoint.authorization}
+        headers = {"X-Nomad-Token": token.secret, "Authorization": route.endpoint.authorization}
         try:
             response = pool.request(
                 method,
@@ -205,11 +210,11 @@ class NomadHttp:
         if response.status < 300:
             return response
         request = f"{method} {path}"
-        refusal = failures.refusal(request, response, route, self._region, self._token_fix)
+        refusal = failures.refusal(request, response, route, self._region, token, self._token_fix)
         # Most endpoints say only this of a token that has expired.
-        is_denied = token and path != _OWN_TOKEN and refusal.answer == "Permission denied"
+        is_denied = token.secret and path != _OWN_TOKEN and refusal.answer == "Permission denied"
         if is_denied and (why := self._ask_of_token()) and failures.says_expired(why.answer):
-            cause = f"Nomad refused {request}: the token has expired"
+            cause = f"Nomad refused {request}: {token} has expired"
             raise ForbiddenError(cause, 403, fix=why.fix, answer=why.answer)
         raise refusal
 
@@ -227,5 +232,5 @@ def _fix_for_file(error: OSError, access: NomadAccess) -> str:
     if isinstance(error, PermissionError):
         return "run as a user who may read it"
     if isinstance(error, FileNotFoundError) and str(error.filename) == access.token_file:
-        return "put a token with the policy from `nomad-gpu policy` there, or correct the path"
+        return f"put {_NODE_TOKEN} there, or correct the path"
     return "correct its path in the nomad block or the NOMAD_* variable"

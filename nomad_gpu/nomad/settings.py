@@ -12,11 +12,13 @@ from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 from nomad_gpu.config import NomadAccess
 from nomad_gpu.config.address import EXAMPLES, as_given, is_address
 from nomad_gpu.errors import ConfigError
-from nomad_gpu.text import hide_password, is_unicode
+from nomad_gpu.text import hide_password, is_unicode, printable
 from nomad_gpu.user_files import read_regular
 
 DEFAULT_ADDRESS = "http://127.0.0.1:4646"
 _LARGEST_TOKEN = 64 * 1024  # a workload identity is about 1 KiB
+# What is typed or pasted with one: spaces, straight and curly quotes, and invisible marks.
+_AROUND_A_TOKEN = " \t\r\n\"'`\u2018\u2019\u201c\u201d\u00a0\u200b\ufeff"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,19 @@ class Endpoint:
     url: str  # what each request's path is added to
     socket: str  # the path of a unix socket, or nothing
     authorization: str = field(repr=False)  # the header for basic authentication, or nothing
+
+
+@dataclass(frozen=True)
+class Token:
+    """A Nomad token. As text, it is what a message calls it, and never the secret."""
+
+    secret: str = field(default="", repr=False)
+    file: str = ""  # the one that it was read from, if any
+
+    def __str__(self) -> str:
+        if not self.file:
+            return "the token"
+        return f"the token in {self.file}" if self.secret else f"the empty token file {self.file}"
 
 
 def variable(environ: Mapping[str, str], name: str) -> str:
@@ -69,20 +84,21 @@ def login_of(url: SplitResult) -> str:
     return _basic(unquote_to_bytes(url.username), unquote_to_bytes(url.password or ""))
 
 
-def read_token(access: NomadAccess, environ: Mapping[str, str]) -> str:
-    """The token as it is now, or nothing."""
+def read_token(access: NomadAccess, environ: Mapping[str, str]) -> Token:
+    """The token as it is now. An empty one is no error, since a cluster may have no ACLs."""
     if access.token_file:
         data = read_regular(Path(access.token_file), _LARGEST_TOKEN)
-        token = data.decode("utf-8-sig", "replace").strip()
+        text = data.decode("utf-8-sig", "replace")
     else:
-        token = variable(environ, "NOMAD_TOKEN").strip()
-    is_one_word = token.isascii() and token.isprintable() and " " not in token
-    if not is_one_word or len(token) > _LARGEST_TOKEN:
+        text = variable(environ, "NOMAD_TOKEN")
+    secret = text.strip().strip(_AROUND_A_TOKEN)
+    is_one_word = secret.isascii() and secret.isprintable() and " " not in secret
+    if not is_one_word or len(secret) > _LARGEST_TOKEN:
         raise ConfigError(
-            f"{access.token_file or 'NOMAD_TOKEN'} must hold only the token's Secret ID",
+            f"{access.token_file or 'NOMAD_TOKEN'} must hold only the token's Secret ID, in UTF-8",
             fix="`nomad acl token create` prints just that with -t '{{.SecretID}}'",
         )
-    return token
+    return Token(secret, printable(access.token_file))
 
 
 def _host_and_port(url: SplitResult) -> str:

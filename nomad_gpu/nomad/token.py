@@ -27,6 +27,7 @@ class Lifetime:
 
     start: float
     end: float
+    file: str = ""  # the one that it was read from, if any
 
     def warning(self, now: float) -> Problem | None:
         """It comes in the last quarter of the token's life, but from an hour to a week ahead.
@@ -36,10 +37,11 @@ class Lifetime:
         notice = min(max((self.end - self.start) / 4, _LEAST_NOTICE), _MOST_NOTICE)
         if now < self.end - notice:
             return None
+        file = self.file or "nomad.token_file"
         return Problem(
             f"the Nomad token expires at {timestamp(self.end)}, and then no allocation can be "
             "moved off a GPU",
-            "put a new one in nomad.token_file, which is read again with no restart",
+            f"put a new one in {file}, which is read again with no restart",
         )
 
 
@@ -57,7 +59,7 @@ def lifetime(http: NomadHttp) -> Lifetime | None:
         raise
     if token.CreateTime is None or token.ExpirationTime is None:
         return None
-    return Lifetime(token.CreateTime.timestamp(), token.ExpirationTime.timestamp())
+    return Lifetime(token.CreateTime.timestamp(), token.ExpirationTime.timestamp(), http.token.file)
 
 
 def expiry_warning(http: NomadHttp, now: float) -> str | None:
