@@ -46,6 +46,9 @@ def health(ctx: click.Context, cluster: bool, targets: Targets, as_json: bool) -
     show(report, as_json, (line for gpu in report.gpus for line in _lines(gpu)), report.warnings)
     if report.on_fault == "report" and any(gpu.faults for gpu in report.gpus) and not as_json:
         warn('faulty GPUs stay in service, because on_fault = "report"')
+    status = context.local.store.read_status()
+    if status and status.api_problem and context.config.nomad.token_file:
+        warn(status.api_problem)  # it is no fault of a GPU, so it does not change the exit status
     if report.warnings or not all(gpu.healthy for gpu in report.gpus):
         raise SystemExit(1)
 

@@ -4,7 +4,7 @@ Only what is wrong on any hardware is an error here, because an error stops the 
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nomad_gpu.config import schema
 from nomad_gpu.config.address import ADDRESS
@@ -36,6 +36,9 @@ _LISTEN = text_that(
 )
 _PATH = text_that("an absolute path", lambda text: text.startswith("/"))
 _OPTIONAL_PATH = text_that("an absolute path", lambda text: not text or text.startswith("/"))
+_TOKEN_PATH = replace(
+    _OPTIONAL_PATH, allowed="an absolute path, of a file that holds the token", may_be_secret=True
+)
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class NomadAccess:
     """
 
     address: str = setting(ADDRESS, "")
-    token_file: str = setting(_OPTIONAL_PATH, "")
+    token_file: str = setting(_TOKEN_PATH, "")
     ca_file: str = setting(_OPTIONAL_PATH, "")
     cert_file: str = setting(_OPTIONAL_PATH, "")
     key_file: str = setting(_OPTIONAL_PATH, "")

@@ -23,6 +23,7 @@ class ValueKind:
     hcl_type: str
     allowed: str
     convert: Callable[[object], object]
+    may_be_secret: bool = False  # so a message does not repeat a wrong value
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ def _parse_one(kind: ValueKind | BlockKind, raw: object, key: str) -> object:
         try:
             return kind.convert(raw)
         except ValueError:
-            raise ConfigError(f"{key} = {_shown(raw)}: must be {kind.allowed}") from None
+            given = key if kind.may_be_secret else f"{key} = {_shown(raw)}"
+            raise ConfigError(f"{given}: must be {kind.allowed}") from None
     bodies = raw if isinstance(raw, list) else [raw]
     if kind.repeatable:
         return tuple(parse(kind.settings, body, f"{key}.") for body in bodies)

@@ -69,7 +69,7 @@ def _token(local: LocalNode, node: NomadNode, status: PluginStatus | None) -> Ch
     writes_nodes = config.mig_from_meta or config.on_mig_change == "drain_node"
     command = "nomad-gpu policy --node-write" if writes_nodes else "nomad-gpu policy"
     fix = f"run `{command} | nomad acl policy apply nomad-gpu -`, "
-    fix += "and put a token that has it in nomad.token_file"
+    fix += f"and put a token that has it in {local.http.token.file or 'nomad.token_file'}"
     try:
         acl.require_every_namespace(local.http)
     except NomadError as error:
