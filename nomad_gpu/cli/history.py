@@ -7,17 +7,22 @@ from nomad_gpu.cli.options import target_options
 from nomad_gpu.cli.views.history import history_lines
 from nomad_gpu.cli.views.output import say, show, warn
 from nomad_gpu.cluster.fleet.targets import Targets
+from nomad_gpu.text import plural
 from nomad_gpu.workflows.cluster.fleet import find_nodes
-from nomad_gpu.workflows.reports.history import history_row, read_fleet_history
+from nomad_gpu.workflows.reports.history import history_row, read_fleet_history, rows_for_table
 
 
 @click.command()
-@click.option("--last", type=click.IntRange(min=1), metavar="N", help="Only the newest N entries.")
+@click.option(
+    "--last", type=click.IntRange(min=1), metavar="N", help="Only N of the newest entries."
+)
 @target_options
 @json_option
 @pass_context
 def history(context: Context, last: int | None, targets: Targets, as_json: bool) -> None:
     """Show what was stopped, cordoned or changed, and why. --json adds the evidence.
+
+    The table skips older routine entries of on-demand GPUs and MPS, so that they bury no others.
 
     \b
     Examples:
@@ -35,8 +40,11 @@ def history(context: Context, last: int | None, targets: Targets, as_json: bool)
                 "nomad-gpu has not run on this machine, so it has no history. For another node's, "
                 "run `nomad-gpu history --node NAME`"
             )
-    rows = rows[-last if last else 0 :]
-    show(rows, as_json, history_lines(rows, with_nodes=len(nodes) > 1), ())
+    in_table, skipped = rows_for_table(rows, last)
+    lines = history_lines(in_table, with_nodes=len(nodes) > 1)
+    show(rows[-last if last else 0 :], as_json, lines, ())
+    if skipped and not as_json:
+        say(f"This skips {plural(skipped, 'routine line')}. A large --last shows more.")
     if not (as_json or rows or warnings):
         say("Nothing has been stopped or changed.")
     for warning in warnings:  # the JSON is a list, and has no place for them

@@ -16,7 +16,10 @@ log = logging.getLogger(__name__)
 
 LARGEST_FILE = 512 * 1024  # each ring has two: the current one and the one before
 # On-demand GPUs can write thousands of these in a day, so they have a ring of their own.
-_ROUTINE = ("on-demand", "on-demand-dropped", "keep-room", "turned-away", "mps-start", "mps-stop")
+ROUTINE = (
+    *("on-demand", "on-demand-dropped", "on-demand-failed", "keep-room", "turned-away", "retry"),
+    *("mps-start", "mps-stop"),
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Entry:
     @property
     def is_routine(self) -> bool:
         """Whether it is of a kind that is too frequent to displace any other."""
-        return self.action in _ROUTINE
+        return self.action in ROUTINE
 
 
 class History:

@@ -16,6 +16,7 @@ from nomad_gpu.core.records import Cordon
 from nomad_gpu.nomad.variables import TooLargeError, Variables, decoded
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.state.history import Entry
+from nomad_gpu.state.store import Store
 from nomad_gpu.workflows.local_node import LocalNode
 from nomad_gpu.workflows.remote import exchange, history
 from nomad_gpu.workflows.remote.responder import Responder
@@ -192,3 +193,22 @@ def test_an_idle_node_is_not_woken_by_other_variables(cluster):
                 Variables(cluster.api).write(f"{prefix}other-{number}", {})
         Laptop(cluster).run("nodes")
         assert len(sent) == before
+        check_that_on_demand_entries_bury_no_fault(cluster, node)
+
+
+def check_that_on_demand_entries_bury_no_fault(cluster, node):
+    def shown(*options):
+        return cluster.command(node, "history", *options).stdout
+
+    node.gpus.xid(0, 48)
+    wait_until("the fault", lambda: "Xid 48" in shown())
+    log = Store(node.folder / "state").history
+    for number in range(3000):  # over both files of a ring, and over a variable
+        action = ("on-demand", "on-demand-failed")[number % 2]
+        log.record(action, "GPU 0", f"change-{number}", jobs=secrets.token_hex(400))
+    wait_until("the copy", lambda: "change-2999" in shown("--node", node.name))
+    for where in ([], ["--node", node.name]):
+        for limit in ([], ["--last", "10"]):
+            table = shown(*where, *limit)
+            assert "Xid 48" in table and "change-2999" in table and "This skips" in table
+            assert table.count("change-") <= 20

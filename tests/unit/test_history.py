@@ -8,8 +8,10 @@ from nomad_gpu.state import history
 from nomad_gpu.state.history import Entry
 from nomad_gpu.state.store import Store
 from nomad_gpu.workflows.remote.history import publish
+from nomad_gpu.workflows.reports.history import history_row, rows_for_table
 
 ROUTINE = ("on-demand", "keep-room", "turned-away", "on-demand-dropped", "mps-start", "mps-stop")
+ROUTINE += ("on-demand-failed", "retry")
 
 
 def test_routine_entries_push_out_only_each_other(tmp_path, monkeypatch):
@@ -18,7 +20,7 @@ def test_routine_entries_push_out_only_each_other(tmp_path, monkeypatch):
     log.add(Entry(0, "stop", "web", "drained", {"allocation": "a1"}))
     for second in range(1, 600):
         stamp = log.stamp()
-        log.add(Entry(second, "fault" if second == 595 else ROUTINE[second % 6], "GPU 0", "why"))
+        log.add(Entry(second, "fault" if second == 595 else ROUTINE[second % 8], "GPU 0", "why"))
         assert log.stamp() != stamp
     times = [entry.time for entry in log.entries()]
     assert times == [0, *range(601 - len(times), 600)]
@@ -47,3 +49,21 @@ def test_other_machines_see_old_stops_beside_the_newest_routine_entries(most, ro
     times = [each["time"] for each in variables.written["entries"]]
     assert times == [0, 1, *range(5000 - routine, 5000)]
     assert not variables.written["is_whole"]
+
+
+@pytest.mark.parametrize(
+    ("kinds", "last", "shown", "skipped"),
+    [
+        ("SS" + "r" * 30, None, [0, 1, *range(12, 32)], 10),
+        ("SS" + "r" * 30, 5, [0, 1, 29, 30, 31], 27),
+        ("SSSrrrr", 4, [1, 2, 5, 6], 2),
+        ("SSSrrrr", 1, [6], 0),
+        ("rrrrSSS", 2, [5, 6], 0),
+        ("SrSr", 100, [0, 1, 2, 3], 0),
+        ("", None, [], 0),
+    ],
+)
+def test_routine_entries_leave_room_in_the_table(kinds, last, shown, skipped):
+    actions = ["stop" if kind == "S" else "on-demand" for kind in kinds]
+    rows = [history_row(Entry(second, action, "", "")) for second, action in enumerate(actions)]
+    assert rows_for_table(rows, last) == ([rows[at] for at in shown], skipped)

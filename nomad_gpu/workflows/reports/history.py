@@ -11,11 +11,12 @@ from nomad_gpu.errors import ForbiddenError
 from nomad_gpu.nomad.cluster import read_moved
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.variables import Variables
-from nomad_gpu.state.history import Entry
+from nomad_gpu.state.history import ROUTINE, Entry
 from nomad_gpu.text import Timestamp
 from nomad_gpu.workflows.remote.history import read_reported
 
 _MOVED = "Nomad was asked to move it, and keeps no reason"
+_USUAL_ROUTINE = 20  # entries in a table for which no length is asked
 
 
 class HistoryRow(Struct, omit_defaults=True):
@@ -33,6 +34,19 @@ class HistoryRow(Struct, omit_defaults=True):
 def history_row(entry: Entry, node: Node | None = None) -> HistoryRow:
     what = entry.action, entry.subject, entry.reason, entry.evidence
     return HistoryRow(Timestamp(entry.time), *what, *((node.name, node.id) if node else ()))
+
+
+def rows_for_table(rows: Sequence[HistoryRow], last: int | None) -> tuple[list[HistoryRow], int]:
+    """The rows that a table shows, and how many routine ones it skips to make room for others.
+
+    Of the `last` rows, routine ones take more than half only if there are too few others.
+    """
+    routine = [at for at, row in enumerate(rows) if row.action in ROUTINE]
+    others = [at for at, row in enumerate(rows) if row.action not in ROUTINE]
+    most_routine = _USUAL_ROUTINE if last is None else max((last + 1) // 2, last - len(others))
+    shown = sorted(others + routine[-most_routine:])[-(last or len(rows)) :]
+    oldest = shown[0] if last and shown else 0
+    return [rows[at] for at in shown], len(rows) - oldest - len(shown)
 
 
 def read_fleet_history(
