@@ -3,7 +3,9 @@
 import json
 import shutil
 import subprocess
+from collections import defaultdict
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
@@ -41,6 +43,11 @@ def values(port, name, **labels):
     return [sample.value for sample in wanted if labels.items() <= sample.labels.items()]
 
 
+def series_name(name, **labels):
+    pairs = (f"{label}={json.dumps(value, ensure_ascii=False)}" for label, value in labels.items())
+    return f"{name}{{{','.join(pairs)}}}"
+
+
 def rules_in(name):
     groups = yaml.safe_load((MONITORING / name).read_text())["groups"]
     return [rule for group in groups for rule in group["rules"]]
@@ -69,6 +76,17 @@ class Prometheus:
         command = [self._programs / "promtool", *command, "past.txt", "data"]
         subprocess.run(command, cwd=self._folder, check=True, capture_output=True)
 
+    def record(self, rules, periods, interval):
+        """Stores what some recording rules would have recorded in the past, and starts again."""
+        recorded = defaultdict(list)
+        for rule, (start, end) in product(rules, periods):
+            times = {"start": start, "end": end, "step": interval}
+            for series in self.api("query_range", query=rule["expr"], **times)["result"]:
+                recorded[series_name(rule["record"], **series["metric"])] += series["values"]
+        self.close()
+        self.backfill(recorded)
+        self.start()
+
     def start(self):
         listen = self.address.removeprefix("http://")
         flags = [f"--web.listen-address={listen}", "--storage.tsdb.retention.time=10y"]
@@ -91,10 +109,10 @@ class Prometheus:
     def api(self, path, **fields):
         return json.loads(_get(f"{self.address}/api/v1/{path}?{urlencode(fields)}"))["data"]
 
-    def query(self, query, *labels):
+    def query(self, query, *labels, **fields):
         """The value of each series, by its value of one label or by those of several."""
         found = {}
-        for series in self.api("query", query=query)["result"]:
+        for series in self.api("query", query=query, **fields)["result"]:
             key = tuple(series["metric"].get(label, "") for label in labels)
             assert key not in found, (query, key)
             found[key[0] if len(key) == 1 else key] = float(series["value"][1])

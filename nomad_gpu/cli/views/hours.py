@@ -18,7 +18,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 def table_lines(account: Account) -> Iterator[Text]:
     rows = account.usage
-    yield Text(f"GPU-hours from {account.since} to {account.until}", "bold")
+    yield Text(_heading(account), "bold")
     yield from table([_row(row, places=2 if rows[0].hours_held >= 1 else 4) for row in rows])
     if any(row.hours_unmeasured >= row.hours_held / 100 for row in rows):
         yield from prose("USED and USE leave out the UNMEASURED hours, whose use is not known.")
@@ -26,6 +26,19 @@ def table_lines(account: Account) -> Iterator[Text]:
         yield Text("No allocation is known to have held a GPU.")
     yield from prose(account.coverage, hang=0)
     yield from (line for each in _gap_sentences(account) for line in prose(each, "yellow"))
+
+
+def _heading(account: Account) -> str:
+    """The period that the data covers, and its length if more was asked for."""
+    since, until = account.data_since, account.data_until
+    if since is None or until is None:
+        return f"No data from {account.since} to {account.until}"
+    heading = f"GPU-hours from {since} to {until}"
+    if (since, until) != (account.since, account.until):
+        heading += (
+            f" ({span(until - since)} of the {span(account.until - account.since)} asked for)"
+        )
+    return heading
 
 
 def _row(row: UsageRow, places: int) -> Row:
@@ -44,7 +57,7 @@ def show_csv(account: Account) -> None:
     writer.writerow(names)
     writer.writerows([_csv_cell(getattr(row, name)) for name in names] for row in account.usage)
     if account.source == "nomad":
-        warn(account.coverage)
+        warn(f"{_heading(account)}. {account.coverage}")
     for warning in (*_gap_sentences(account), *account.warnings):
         warn(warning)
 

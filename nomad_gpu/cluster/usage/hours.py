@@ -67,8 +67,10 @@ class Account(msgspec.Struct):
     """All that one source knows of a period."""
 
     source: str  # "prometheus" or "nomad"
-    since: Timestamp
+    since: Timestamp  # as asked for, as is the next
     until: Timestamp
+    data_since: Timestamp | None  # the part of that which the data covers. None if there is none
+    data_until: Timestamp | None
     by: str  # "job" or "namespace"
     usage: list[UsageRow]
     coverage: str  # what the figures take in, as sentences

@@ -25,7 +25,11 @@ def read_account(http: NomadHttp, period: Period, by: str) -> Account:
     if hidden_allocations(http):
         warnings.append("the token cannot read every namespace, so some may be left out")
     rows = usage_rows(hours, by)
-    return Account("nomad", *period.ends, by, rows, _coverage(spans), [], warnings + guesses)
+    # Nomad knows all that is held now, and nothing from before its oldest allocation.
+    oldest = max(min((each.began for each in spans), default=period.end), period.start)
+    since, until = Period(oldest, period.end).ends if oldest < period.end else (None, None)
+    warnings += guesses
+    return Account("nomad", *period.ends, since, until, by, rows, _coverage(spans), [], warnings)
 
 
 def _time_used(http: NomadHttp, nodes: Sequence[Node]) -> tuple[dict[str, TimeUsed], list[str]]:

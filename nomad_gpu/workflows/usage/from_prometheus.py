@@ -1,17 +1,18 @@
 """GPU-hours from the plugin's metrics, as a Prometheus server has kept them.
 
 The period is cut into steps, and what is held at a step counts for its length. That needs no
-recording rule, and works with any scrape interval.
+recording rule.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from nomad_gpu.cluster.usage.hours import Account, Hours, Period, summed, usage_rows
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.text import span, timestamp
-from nomad_gpu.workflows.usage.gaps import LOOKBACK, NODES, GapFinder, node_of
-from nomad_gpu.workflows.usage.prometheus import Prometheus
+from nomad_gpu.workflows.usage.gaps import LOOKBACK, GapFinder, node_of
+from nomad_gpu.workflows.usage.prometheus import NODES, Prometheus
+from nomad_gpu.workflows.usage.sparse_scrapes import SparseScrapes, find_sparse_scrapes
 from nomad_gpu.workflows.usage.steps import Steps
 
 _HELD, _USED = "nomad_gpu_allocation_gpus", "nomad_gpu_allocation_used_gpus"
@@ -26,29 +27,43 @@ def read_account(server: Prometheus, period: Period, by: str) -> Account:
     # A node that has been down for weeks is still one of ours.
     known = server.labels_of(NODES, period.start - _MONTH, period.end)
     is_large = len(set(map(node_of, known))) > _LARGE_FLEET
+    sparse = find_sparse_scrapes(server, {labels.get("job", "") for labels in known}, period)
     steps = _steps_with_data(
-        server, period, _LONGEST_IN_A_LARGE_FLEET if is_large else _LONGEST_STEP
+        server, period, sparse, _LONGEST_IN_A_LARGE_FLEET if is_large else _LONGEST_STEP
     )
-    finder = GapFinder(server, known, steps.length)
+    finder = GapFinder(server, known, sparse, steps.length)
+    reported: list[int] = []  # the first and the last step of each batch at which any node did
     hours: list[Hours] = []
     for batch in steps.batches():
         finder.add(batch)
-        hours = summed([*hours, *_hours_in(server, batch, finder)], by_job=True)
+        hours = summed([*hours, *_hours_in(server, batch, finder, sparse)], by_job=True)
+        found = batch.with_value(server, f"count({finder.fresh(NODES)})")
+        reported += found[:1] + found[-1:]
     coverage = (
         f"This is from {server.address}, in steps of {span(steps.length)}. "
         "What went unreported in a gap is in no row."
     )
     rows, gaps = usage_rows(hours, by), finder.gaps(period)
-    return Account("prometheus", *period.ends, by, rows, coverage, gaps, list(server.warnings))
+    since, until = _covered(period, reported, steps.length).ends if reported else (None, None)
+    warnings = list(server.warnings)
+    return Account("prometheus", *period.ends, since, until, by, rows, coverage, gaps, warnings)
 
 
-def _steps_with_data(server: Prometheus, period: Period, longest: int) -> Steps:
+def _covered(period: Period, reported: Sequence[int], length: int) -> Period:
+    """The part of the period from the first report to the last. Less than a step is no loss."""
+    start, end = reported[0] - length, reported[-1]
+    return Period(max(start, period.start), end if end + length <= period.end else period.end)
+
+
+def _steps_with_data(
+    server: Prometheus, period: Period, sparse: SparseScrapes, longest: int
+) -> Steps:
     """The steps over the part of the period that has data. They are finer if that is short."""
     first = (math.floor(period.start / _SURVEY_STEP) + 1) * _SURVEY_STEP
     survey = Steps(
         first, max(first, math.ceil(period.end / _SURVEY_STEP) * _SURVEY_STEP), _SURVEY_STEP
     )
-    query = f"count(last_over_time({NODES}[{_SURVEY_STEP}s]))"
+    query = f"count(last_over_time({NODES}[{_SURVEY_STEP + sparse.longest}s]))"
     heard = [time for batch in survey.batches() for time in batch.with_value(server, query)]
     if not heard:
         raise RefusedError(
@@ -65,12 +80,14 @@ def _steps_with_data(server: Prometheus, period: Period, longest: int) -> Steps:
     )
 
 
-def _hours_in(server: Prometheus, steps: Steps, finder: GapFinder) -> Iterator[Hours]:
+def _hours_in(
+    server: Prometheus, steps: Steps, finder: GapFinder, sparse: SparseScrapes
+) -> Iterator[Hours]:
     """The hours of one batch. Held, measured and used each come in a row of their own."""
-    held, used = _HELD, _USED
+    held, used = sparse.held_over(_HELD), sparse.held_over(_USED)
     if finder.may_be_stale(steps):  # this doubles the server's work
         held, used = finder.fresh(_HELD), finder.fresh(_USED)
-    queries = {"held": held, "measured": f"({held}) and {_USED}", "used": used}
+    queries = {"held": held, "measured": f"{held} and {sparse.held_over(_USED)}", "used": used}
     for name, query in queries.items():
         # A device's index can change, and a node can be scraped twice, as by a pair of servers.
         each = f"sum without (gpu, device) ({steps.folded('sum_over_time', query)})"

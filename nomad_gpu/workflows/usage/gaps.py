@@ -4,7 +4,6 @@ A step for which a node has no fresh sample is a gap, although Prometheus would 
 sample on for five minutes.
 """
 
-import json
 import math
 import re
 from collections import defaultdict
@@ -13,10 +12,10 @@ from itertools import pairwise
 from statistics import median
 
 from nomad_gpu.cluster.usage.hours import Gap, Period, gap
-from nomad_gpu.workflows.usage.prometheus import Labels, Prometheus
+from nomad_gpu.workflows.usage.prometheus import NODES, Labels, Prometheus, quoted
+from nomad_gpu.workflows.usage.sparse_scrapes import SparseScrapes
 from nomad_gpu.workflows.usage.steps import Steps
 
-NODES = "nomad_gpu_api_usable"  # every release has it, on every node
 LOOKBACK = 300.0  # for how long Prometheus carries a sample on
 _COUNTS_GPUS = "nomad_gpu_idle_after_seconds"  # only on a node whose release counts GPU-hours
 _MISSED_SCRAPES = 2.5  # after which a sample is too old
@@ -26,8 +25,10 @@ _MOST_NAMED = 50  # nodes in one query, which has to fit in a URL
 class GapFinder:
     """The record of when each node reported, to which one batch of steps after another is added."""
 
-    def __init__(self, server: Prometheus, known: Sequence[Labels], length: int) -> None:
-        self._server, self._length = server, length
+    def __init__(
+        self, server: Prometheus, known: Sequence[Labels], sparse: SparseScrapes, length: int
+    ) -> None:
+        self._server, self._sparse, self._length = server, sparse, length
         self._heard: list[int] = []  # the steps at which any node reported
         self._oldest = LOOKBACK  # the age up to which a sample is fresh
         self._stale_until = 0.0  # after a gap, Prometheus may carry old samples on until then
@@ -51,7 +52,8 @@ class GapFinder:
 
     def fresh(self, metric: str) -> str:
         """The query for a metric without the samples that are too old."""
-        return f"{metric} and last_over_time({metric}[{math.ceil(self._oldest * 1000)}ms])"
+        recent = f"{metric} and last_over_time({metric}[{math.ceil(self._oldest * 1000)}ms])"
+        return self._sparse.held_over(metric, recent)
 
     def _learn_scrape_interval(self, steps: Steps) -> None:
         """Learns from the latest samples how old a fresh one can be. With none, it stays."""
@@ -64,8 +66,9 @@ class GapFinder:
         """The query for the nodes, of those or of all, that report all their allocations."""
         metric = NODES
         if 0 < len(nodes) <= _MOST_NAMED:
-            metric += f"{{instance=~{_quoted('|'.join(map(re.escape, nodes)))}}}"
-        is_usable = f"({self.fresh(metric)}) == 1 and on (job, instance) {_COUNTS_GPUS}"
+            metric += f"{{instance=~{quoted('|'.join(map(re.escape, nodes)))}}}"
+        counts_gpus = self._sparse.held_over(_COUNTS_GPUS)
+        is_usable = f"{self.fresh(metric)} == 1 and on (job, instance) {counts_gpus}"
         return f"max by (instance) ({is_usable})"
 
     def _add_silences(self, steps: Steps) -> bool:
@@ -88,7 +91,7 @@ class GapFinder:
 
     def _add_targets(self, steps: Steps) -> None:
         """Notes when each node was a target. Prometheus has `up` whether it answers or not."""
-        targets = " or ".join([NODES, *(f"up{{job={_quoted(job)}}}" for job in self._scrape_jobs)])
+        targets = " or ".join([NODES, *(f"up{{job={quoted(job)}}}" for job in self._scrape_jobs)])
         times = f"0 * max by (instance) ({targets}) + time()"
         ends = [steps.fold(self._server, f"{which}_over_time", times) for which in ("min", "max")]
         for labels, time in ends[0] + ends[1]:
@@ -118,8 +121,3 @@ def _gaps_of_all(heard: Sequence[int], period: Period, length: int) -> Iterator[
 
 def node_of(labels: Labels) -> str:
     return labels.get("instance", "")
-
-
-def _quoted(text: str) -> str:
-    """The text as a string in a query, which has Go's escapes."""
-    return json.dumps(text, ensure_ascii=False)

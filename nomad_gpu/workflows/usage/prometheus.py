@@ -1,5 +1,6 @@
 """A client of Prometheus's query API."""
 
+import json
 import os
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
@@ -19,10 +20,16 @@ from nomad_gpu.text import hide_password, quoted_output
 T = TypeVar("T")
 Labels = Mapping[str, str]
 
+NODES = "nomad_gpu_api_usable"  # every release has it, on every node
 TOKEN_VARIABLE = "PROMETHEUS_TOKEN"
 _EXAMPLE = "http://prometheus.example.com:9090"
 _TIMEOUT = urllib3.Timeout(connect=5, read=130)  # Prometheus gives a query two minutes
 _RETRY = urllib3.Retry(total=2, read=0, backoff_factor=0.2, redirect=False)
+
+
+def quoted(text: str) -> str:
+    """The text as a string in a query, which has Go's escapes."""
+    return json.dumps(text, ensure_ascii=False)
 
 
 class Series(msgspec.Struct):
