@@ -41,6 +41,7 @@ SETTINGS: dict[tuple[str, ...], Callable[[HclValue, str], Any]] = {
     ("client", "enabled"): as_flag,
     ("client", "state_dir"): _as_path,
     ("data_dir",): _as_path,
+    ("name",): as_text,
     ("plugin_dir",): _as_path,
     ("ports", "http"): as_integer,
     ("region",): as_text,

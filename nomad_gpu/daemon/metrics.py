@@ -1,5 +1,6 @@
 """Prometheus metrics. A scrape reads the latest snapshot, and so never waits for the driver."""
 
+import os
 import threading
 import time
 from collections import Counter
@@ -11,6 +12,7 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from nomad_gpu import __version__
+from nomad_gpu.agent.node_name import node_name_of
 from nomad_gpu.config import Config, host_and_port
 from nomad_gpu.core.allocations import Cause
 from nomad_gpu.core.offers.inventory import one_for_each_device
@@ -30,6 +32,7 @@ Sample = tuple[str, dict[str, str], float | None]
 
 HELP = {
     "build_info": "The running plugin's version.",
+    "node_info": "The node's name in Nomad.",
     "driver_up": "Whether the latest scan read every GPU, apart from the closed ones.",
     "readings_timestamp_seconds": "When the readings were taken.",
     "api_usable": "Whether the plugin can see every allocation through Nomad's API.",
@@ -80,6 +83,7 @@ class Exporter(Collector):
         config: Config,
     ) -> None:
         self._config = config
+        self._node_name = node_name_of(os.getppid())  # until Nomad's API says
         self._layout_failed_at: float | None = None
         self._snapshot, self._nomad_view, self._history = snapshot, nomad_view, history
         self._stops: Counter[str] = Counter()
@@ -113,6 +117,9 @@ class Exporter(Collector):
     def _samples(self) -> Iterator[Sample]:
         snapshot, nomad = self._snapshot(), self._nomad_view()
         yield "build_info", {"version": __version__}, 1
+        if nomad.node:
+            self._node_name = nomad.node.name
+        yield "node_info", {"nomad_node": self._node_name}, 1 if self._node_name else None
         lacks_cards = bool(count_problems(snapshot.observed, self._config))
         yield "driver_up", {}, snapshot.complete and not lacks_cards
         yield "readings_timestamp_seconds", {}, snapshot.sampled_at or None

@@ -48,6 +48,7 @@ class NomadNode:
                 fix="set nomad.address to this node's own",
             )
         self.id: str = node_id
+        self.name = ""  # until prove() has asked the servers
         config = agent.get("config", {})
         self.version: str = config.get("Version", {}).get("Version", "")
         self.lost_batch_problem = lost_batch_problem(self.version)
@@ -59,6 +60,7 @@ class NomadNode:
     def prove(self, uuids_here: Collection[str]) -> None:
         """Raises NotProvenError unless Nomad knows one of this machine's GPUs on the node."""
         node = self.view()
+        self.name = node.Name
         grants = list(node.health())
         if not any(grant.uuid in uuids_here for grant in grants):
             grants += [grant for each in self.allocations() if each.alive for grant in each.grants]

@@ -6,13 +6,14 @@ import time
 import trustme
 from support.cluster import HALVES, device, job, quick, rule
 from support.processes import REPOSITORY, nomad_gpu
+from support.prometheus import values
 from support.secured import issue, printed_block, token
 
 from nomad_gpu.config import NomadAccess
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.token import expiry_warning
-from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.sim.nomad.agent import free_port, wait_until
 
 # An older Nomad still describes a token that has expired, and its servers say "Permission denied".
 REFUSES_EXPIRED = (1, 10, 1)
@@ -20,19 +21,31 @@ REFUSES_EXPIRED = (1, 10, 1)
 
 def test_the_default_policy_evicts_and_drains_after_token_and_certificate_rotate(secured, tmp_path):
     cluster, token_file = secured, tmp_path / "token"
-    node = cluster.node("a100", "a100", start=False)
-    token_file.write_text("00000000-0000-0000-0000-000000000000\n")
+    node, port = cluster.node("a100", "a100", start=False), free_port()
+    token_file.write_text("\n")
     access = printed_block(cluster, node, token_file) | issue(trustme.CA(), tmp_path, "plugin")
-    node.configure_plugin({"nomad": access})
+    node.configure_plugin({"nomad": access, "metrics_address": f"127.0.0.1:{port}"})
     cluster.start_client(node)
     (system,) = cluster.run(job("system", device(), Type="system", Namespace="secret"))
     (web,) = cluster.run(job("web", device(), group=quick()))
 
     issue(cluster.authority, tmp_path, "plugin")
-    cluster.wait_for_log(node, "set nomad.token_file to a token with the policy")
-    wait_until("devices to say so", lambda: "token_file" in cluster.command(node, "devices").stderr)
+    cluster.wait_for_log(node, f"the empty token file {token_file}; put the Secret ID of a token")
+    assert values(port, "node_info", nomad_node=node.name) == [1]
+    for command in ("devices", "health"):
+        wait_until(command, lambda c=command: str(token_file) in cluster.command(node, c).stderr)
 
-    token_file.write_text(token(cluster, evict=nomad_gpu("policy").stdout) + "\r\n")
+    unknown = "5ec4e700-0000-0000-0000-000000000000"
+    for text in (unknown, f"NOMAD_TOKEN={unknown}", f"Secret ID = {unknown}", ""):
+        token_file.write_text(text)
+        for command in (["doctor", "--json"], ["nodes"], ["drain", "all", "--yes"]):
+            result = cluster.command(node, *command, status=1, env={"NOMAD_TOKEN": ""})
+            said = result.stdout + result.stderr
+            assert str(token_file) in said and unknown not in said, said
+    assert unknown not in node.log.read_text()
+
+    secret = token(cluster, evict=nomad_gpu("policy").stdout)
+    token_file.write_text(f'\ufeff\r\n"{secret}"\r\n\r\n')
     for index in (0, 1):
         node.gpus.partition(index, HALVES)
     cluster.running("system", besides=[system])
@@ -110,7 +123,7 @@ def test_doctor_and_explain_say_what_a_token_may_do(secured, tmp_path):
     token_file.write_text(token(cluster, reader=policy.replace('"alloc-lifecycle", ', "")))
     assert "cannot stop allocations" in cluster.command(node, "doctor", status=1).stdout
     token_file.write_text("")
-    assert "set nomad.token_file" in cluster.command(node, "doctor", status=1).stdout
+    assert "the empty token file" in cluster.command(node, "doctor", "--json", status=1).stdout
     token_file.unlink()
     assert "put a token with the policy" in cluster.command(node, "doctor", status=1).stdout
 
@@ -137,7 +150,7 @@ def test_a_token_is_warned_of_then_expires_and_then_is_renewed(secured, tmp_path
 
     assert expiry_warning(cluster.api, now + 10**9) is None
     assert expiry_warning(http, now + 17 * 3600) is None
-    assert "put a new one in nomad.token_file" in expiry_warning(http, now + 19 * 3600)
+    assert f"put a new one in {token_file}" in expiry_warning(http, now + 19 * 3600)
     assert "every allocation, until 20" in token_check()["finding"]
 
     token_file.write_text(lasting(cluster, "30m"))
@@ -147,9 +160,14 @@ def test_a_token_is_warned_of_then_expires_and_then_is_renewed(secured, tmp_path
 
     token_file.write_text(lasting(cluster, "1s"))
     cluster.run(job("wakes-the-watch", device()))
-    cluster.wait_for_log(node, "the token has expired; set nomad.token_file")
-    assert "the token has expired" in cluster.command(node, "doctor", "--json", status=1).stdout
-    assert (expiry_warning(http, time.time()) is None) == (cluster.version() >= REFUSES_EXPIRED)
+    cluster.wait_for_log(node, f"the token in {token_file} has expired; put the Secret ID")
+    assert f"{token_file} has expired" in cluster.command(node, "doctor", "--json", status=1).stdout
+    wait_until(  # a client takes a token for expired two seconds before the servers do
+        "the servers to agree",
+        lambda: (
+            (expiry_warning(http, time.time()) is None) == (cluster.version() >= REFUSES_EXPIRED)
+        ),
+    )
 
     token_file.write_text(lasting(cluster, "24h"))
     cluster.wait_for_log(node, "Nomad's API can be used again")
