@@ -59,3 +59,34 @@ tests:
       - expr: ALERTS{alertstate="firing"}
         eval_time: 60m
         exp_samples: []
+
+  - name: a summary has the node's latest name, even once it is down, or else its address
+    interval: 1m
+    input_series:
+      - {series: 'nomad_gpu_driver_up{instance="a:9835"}', values: 0x19 stale}
+      - {series: 'nomad_gpu_node_info{instance="a:9835", nomad_node="before"}', values: _x8 1 1 stale}
+      - {series: 'nomad_gpu_node_info{instance="a:9835", nomad_node="{{ \"x\" }}"}', values: _x10 1x9 stale}
+      - {series: 'nomad_gpu_build_info{job="gpu", instance="a:9835"}', values: 1x19 stale}
+      - {series: 'up{job="gpu", instance="a:9835"}', values: 1x19 0x60}
+    alert_rule_test:
+      - alertname: NomadGpuDriverDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: "a:9835"}
+            exp_annotations:
+              summary: The driver on a:9835 does not answer for every GPU
+              description: Run `nomad-gpu doctor` there.
+      - alertname: NomadGpuDriverDown
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: "a:9835"}
+            exp_annotations:
+              summary: The driver on {{ "x" }} does not answer for every GPU
+              description: Run `nomad-gpu doctor` there.
+      - alertname: NomadGpuPluginDown
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gpu, instance: "a:9835"}
+            exp_annotations:
+              summary: nomad-gpu on {{ "x" }} cannot be scraped
+              description: Run `nomad-gpu doctor` there.

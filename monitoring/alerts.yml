@@ -1,3 +1,5 @@
+# Each summary looks up the node's name in Nomad, and falls back on its address. The name is not a
+# label of the alert, which would start again whenever the name was learnt or changed.
 groups:
   - name: nomad-gpu
     rules:
@@ -7,7 +9,11 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is faulty: {{ $labels.signal }}"
+          summary: >-
+            GPU {{ $labels.gpu }} on
+            {{ with printf "nomad_gpu_node_info{instance=%q}" $labels.instance | query -}}
+            {{ . | first | label "nomad_node" }}{{ else }}{{ $labels.instance }}{{ end }}
+            is faulty: {{ $labels.signal }}
           description: Run `nomad-gpu health` there for the remedy.
 
       - alert: NomadGpuDriverDown
@@ -16,7 +22,11 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "The driver on {{ $labels.instance }} does not answer for every GPU"
+          summary: >-
+            The driver on
+            {{ with printf "nomad_gpu_node_info{instance=%q}" $labels.instance | query -}}
+            {{ . | first | label "nomad_node" }}{{ else }}{{ $labels.instance }}{{ end }}
+            does not answer for every GPU
           description: Run `nomad-gpu doctor` there.
 
       - alert: NomadGpuPluginDown
@@ -25,7 +35,11 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "nomad-gpu on {{ $labels.instance }} cannot be scraped"
+          summary: >-
+            nomad-gpu on
+            {{ with printf "topk(1, max_over_time(timestamp(nomad_gpu_node_info{instance=%q})[1d:1m]))" $labels.instance | query -}}
+            {{ . | first | label "nomad_node" }}{{ else }}{{ $labels.instance }}{{ end }}
+            cannot be scraped
           description: Run `nomad-gpu doctor` there.
 
       - alert: NomadGpuApiUnusable
@@ -34,7 +48,11 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "nomad-gpu on {{ $labels.instance }} cannot move allocations or check budgets"
+          summary: >-
+            nomad-gpu on
+            {{ with printf "nomad_gpu_node_info{instance=%q}" $labels.instance | query -}}
+            {{ . | first | label "nomad_node" }}{{ else }}{{ $labels.instance }}{{ end }}
+            cannot move allocations or check budgets
           description: Run `nomad-gpu doctor` there.
 
       - alert: NomadGpuEvictions
@@ -42,7 +60,11 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Allocations on {{ $labels.instance }} were stopped: {{ $labels.cause }}"
+          summary: >-
+            Allocations on
+            {{ with printf "topk(1, max_over_time(timestamp(nomad_gpu_node_info{instance=%q})[1d:1m]))" $labels.instance | query -}}
+            {{ . | first | label "nomad_node" }}{{ else }}{{ $labels.instance }}{{ end }}
+            were stopped: {{ $labels.cause }}
           description: Run `nomad-gpu history` there.
 
       - alert: NomadGpuOverBudget
@@ -60,7 +82,11 @@ groups:
         labels:
           severity: info
         annotations:
-          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} has been cordoned for a day"
+          summary: >-
+            GPU {{ $labels.gpu }} on
+            {{ with printf "nomad_gpu_node_info{instance=%q}" $labels.instance | query -}}
+            {{ . | first | label "nomad_node" }}{{ else }}{{ $labels.instance }}{{ end }}
+            has been cordoned for a day
           description: Run `nomad-gpu devices` there for the reason.
 
       - alert: NomadGpuIdleAllocation
@@ -71,8 +97,10 @@ groups:
           severity: info
         annotations:
           summary: >-
-            {{ $labels.namespace }}/{{ $labels.job_id }} has done nothing with GPU {{ $labels.device }}
-            on {{ $labels.instance }} for {{ $value | humanizeDuration }}
+            {{ $labels.namespace }}/{{ $labels.job_id }} has done nothing with GPU {{ $labels.device }} on
+            {{ with printf "nomad_gpu_node_info{instance=%q}" $labels.instance | query -}}
+            {{ . | first | label "nomad_node" }}{{ else }}{{ $labels.instance }}{{ end }}
+            for {{ $value | humanizeDuration }}
           description: Ask its owner whether it still needs the device, or whether a smaller one would do.
 
       - alert: NomadGpuLayoutFailed
@@ -84,7 +112,11 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "A change of MIG layout on {{ $labels.instance }} has failed, or is unfinished"
+          summary: >-
+            A change of MIG layout on
+            {{ with printf "nomad_gpu_node_info{instance=%q}" $labels.instance | query -}}
+            {{ . | first | label "nomad_node" }}{{ else }}{{ $labels.instance }}{{ end }}
+            has failed, or is unfinished
           description: Run `nomad-gpu history` there for the cause.
 
       - alert: NomadGpuLongWait
@@ -104,8 +136,10 @@ groups:
           severity: warning
         annotations:
           summary: >-
-            GPU {{ $labels.gpu }} on {{ $labels.instance }} is slowed by {{ $labels.cause }}
-            for {{ $value | humanizePercentage }} of the time
+            GPU {{ $labels.gpu }} on
+            {{ with printf "nomad_gpu_node_info{instance=%q}" $labels.instance | query -}}
+            {{ . | first | label "nomad_node" }}{{ else }}{{ $labels.instance }}{{ end }}
+            is slowed by {{ $labels.cause }} for {{ $value | humanizePercentage }} of the time
           description: Check its cooling or, for the power brake, its power supply.
 
       # A busy GPU often touches its power limit, so this needs more, and for longer.
@@ -116,6 +150,8 @@ groups:
           severity: info
         annotations:
           summary: >-
-            GPU {{ $labels.gpu }} on {{ $labels.instance }} is held back by its power limit
-            for {{ $value | humanizePercentage }} of the time
+            GPU {{ $labels.gpu }} on
+            {{ with printf "nomad_gpu_node_info{instance=%q}" $labels.instance | query -}}
+            {{ . | first | label "nomad_node" }}{{ else }}{{ $labels.instance }}{{ end }}
+            is held back by its power limit for {{ $value | humanizePercentage }} of the time
           description: Run `nvidia-smi -q -d POWER` there to see whether the limit can be raised.

@@ -40,6 +40,11 @@ groups:
             "job_id", "$1", "job_id", "(.+?)/(?:periodic|dispatch)-.+"
           ))
 
+      # The time for which each sample of these rules stands, whatever the evaluation_interval is.
+      # It turns a sum of samples into GPU-seconds.
+      - record: rules:nomad_gpu_evaluation_interval:seconds
+        expr: time() - max(timestamp(model:nomad_gpu_cards:count offset 1ms))
+
       - record: model:nomad_gpu_cards:count
         expr: count by (model) (max by (model, gpu_uuid) (nomad_gpu_healthy))
 

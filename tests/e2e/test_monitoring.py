@@ -8,11 +8,13 @@ from contextlib import closing
 import pytest
 from pytest import approx
 from support.cluster import device, job, only, rule
+from support.grafana import PANELS, VARIABLES, node_choices, queries_of
 from support.on_demand import H100, ON_DEMAND
-from support.prometheus import MONITORING, Prometheus, rules_in
+from support.prometheus import Prometheus, rules_in
 
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.sim.nomad.agent import free_port, wait_until
+from nomad_gpu.text import timestamp
 
 L4, A100 = "NVIDIA L4", "NVIDIA A100-SXM4-40GB"
 SEVENTH, TEN_GIB = 1 / 7, 10 / 22  # an L4 has 22 units of 1 GiB
@@ -37,6 +39,7 @@ class Fleet:
             metrics_address=self.instances[0],
         )
         self.second = cluster.node("h100", "h100", metrics_address=self.instances[1], **ON_DEMAND)
+        self.names = dict(zip(self.instances, [self.first.name, self.second.name], strict=True))
         self.allocations = {}
 
     def start_jobs(self):
@@ -75,24 +78,9 @@ class Fleet:
         return self.cluster.command(self.first, *arguments).stdout
 
 
-def dashboard_queries(node):
-    """Each panel's queries, by its title, with the variables filled in as Grafana does."""
-    variables = {"node": node.replace(".", r"\\."), "namespace": ".*", "__interval_ms": "1000"}
-    variables |= {"__interval": "1s", "__rate_interval": "30s", "__range": "10m"}
-    panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
-    return {
-        panel["title"]: [
-            re.sub(r"\$(\w+)", lambda name: variables[name[1]], target["expr"])
-            for target in panel["targets"]
-        ]
-        for panel in panels
-        if panel["type"] != "row"
-    }
-
-
 def expected_panels(fleet):
     """For each panel's queries: the labels to go by, and the values or just the series."""
-    first, second = fleet.instances
+    first, second = fleet.first.name, fleet.second.name
     cards, all_devices = {"0", "1", "2"}, {"0:0", "0:1", "0:2", "1", "2:0"}
     busy = {"0:0": 0.9, "0:1": 0, "0:2": 0}
     held = {H100: 4 * SEVENTH, L4: 2 * TEN_GIB, A100: SEVENTH}
@@ -128,8 +116,8 @@ def expected_panels(fleet):
         "Cordoned GPUs": one(0),
         "Nodes in trouble": one(0),
         "Failed layouts": one(1),
-        "Faults": [(("instance", "gpu"), {(second, "1"): 1})],
-        "Xids": [(("instance", "xid"), {(first, "13"): 1, (second, "48"): 1})],
+        "Faults": [(("nomad_node", "gpu"), {(second, "1"): 1})],
+        "Xids": [(("nomad_node", "xid"), {(first, "13"): 1, (second, "48"): 1})],
         "Throttling": [(("gpu", "cause"), {("0", "heat"), ("0", "power")})],
         "Link and memory errors": [("link", {"pcie"}), (("gpu", "location"), {("1", "memory")})],
         "Allocations stopped": [
@@ -169,13 +157,18 @@ def expected_panels(fleet):
 
 
 def mismatches(server, fleet):
-    queries, expected = dashboard_queries(fleet.instances[0]), expected_panels(fleet)
+    queries = {title: queries_of(title, 30 * 86400, fleet.instances[:1]) for title in PANELS}
+    expected = expected_panels(fleet)
     assert queries.keys() == expected.keys()
     for title in queries:
         for query, (labels, wanted) in zip(queries[title], expected[title], strict=True):
             found = server.query(query, *([labels] if isinstance(labels, str) else labels))
             if (set(found) if isinstance(wanted, set) else approx(found, abs=1e-6)) != wanted:
                 yield title, found, wanted
+            if re.search(r'"Node"|{{nomad_node}}', json.dumps(PANELS[title])):
+                rows = server.api("query", query=query)["result"]
+                named = {row["metric"]["instance"]: row["metric"]["nomad_node"] for row in rows}
+                assert named.items() <= fleet.names.items(), title
 
 
 def check_the_dashboard(server, fleet):
@@ -188,12 +181,10 @@ def check_the_dashboard(server, fleet):
         wait_until("the dashboard", is_as_expected)
     except RefusedError:
         assert list(mismatches(server, fleet)) == []
-    for variable in json.loads((MONITORING / "dashboard.json").read_text())["templating"]["list"][
-        1:
-    ]:
-        metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
-        found = server.api(f"label/{label}/values", **{"match[]": metric})
-        assert set(found) in ({"default", "team"}, set(fleet.instances))
+    assert node_choices(server, 600) == fleet.names
+    query = VARIABLES["namespace"]["query"]
+    metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", query).groups()
+    assert set(server.api(f"label/{label}/values", **{"match[]": metric})) == {"default", "team"}
 
 
 def check_the_rules(server):
@@ -203,6 +194,8 @@ def check_the_rules(server):
     for recording in rules_in("recording-rules.yml"):
         assert server.api("query", query=recording["record"])["result"], recording
     assert set(server.query('ALERTS{alertname="NomadGpuIdleAllocation"}', "job_id")) == IDLE
+    summaries = [alert["annotations"]["summary"] for alert in server.api("alerts")["alerts"]]
+    assert all(re.search(r" on gpu-node-[12] \w", each) for each in summaries), summaries
     raised = {"NomadGpuIdleAllocation", "NomadGpuFault", "NomadGpuLayoutFailed"}
     slowed = {"NomadGpuThrottled", "NomadGpuPowerCapped"}  # once enough of five minutes has passed
     assert (
@@ -272,7 +265,14 @@ def check_usage(server, fleet):
         measured = rows["train"]["hours_held"] - rows["train"]["hours_unmeasured"]
         # It rested until it was loaded, and Nomad's stats are in whole seconds.
         assert measured * 0.4 < rows["train"]["hours_used"] <= measured * 0.9 + 1 / 3600
+        assert report["since"] < timestamp(before - 29 * 86400)
+        assert timestamp(before - 600) < report["data_since"] < report["data_until"]
+        assert re.match(r".* \([\dms]+ of the 30d asked for\)\n", fleet.command("usage", *source))
         if source:
+            now = time.time()
+            held = server.query(queries_of("GPU-hours by job", 30 * 86400)[0], "job_id")
+            in_usage = {name: row["hours_held"] for name, row in rows.items()}
+            assert held == approx(in_usage, abs=(now - before + 6) / 3600)
             assert report["gaps"][0]["seconds"] == approx(30 * 86400, abs=600)
         else:
             assert "5 running and 1 ended" in report["coverage"]
