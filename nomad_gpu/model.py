@@ -23,6 +23,7 @@ UNNAMED = "N/A"  # the group name that HashiCorp's plugin uses for a GPU without
 SWITCH, UNTOLD = "switch", ""  # the far end of an NVLink, where that is not a PCI address
 GPU_IS_LOST, RESET_REQUIRED, IN_USE, UNKNOWN_ERROR = 15, 16, 19, 999  # NVML's error codes
 DEFAULT_MODE, PROHIBITED, EXCLUSIVE_PROCESS = 0, 2, 3  # NVML's compute modes
+DRAIN_P2P, DRAIN_AND_RESET, RECOVER_IMEX = 3, 4, 5  # the recovery actions that let work go on
 
 
 @dataclass(frozen=True)
@@ -249,6 +250,8 @@ class Event:
     epoch: Epoch | None = None  # set for the kernel log, which also speaks of closed GPUs
     log_number: int | None = None  # its place in that log
     replayed: bool = False  # it was logged while nobody read, so a reset may have followed it
+    says_fatal: bool = False  # its line in that log has the word "Fatal"
+    is_repeat: bool = False  # the same Xid has already come as an event, which lacks that word
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,9 @@ _MOST_READS = 200_000  # at a time, so that a flood cannot keep the reader for e
 _RECORD = re.compile(rb"\d+,(\d+),(\d+),[^;]*;(.*)")
 # Anchored, since other lines can quote text that a user chose.
 _XID = re.compile(r"NVRM: Xid \((?:PCI:)?([0-9a-fA-F:.]+)(?: GPU-I:(\d+))?[^)]*\): (\d{1,4})\b")
+# A user chooses this name too. It has up to 15 characters, which can include commas.
+_PROCESS_NAME = re.compile(r"name=.{0,15}(,|$)")
+_FATAL = re.compile(r"(?<!Non)[ ,]Fatal\b")
 _DRIVER_LOADED = "NVRM: loading NVIDIA UNIX"
 
 
@@ -31,6 +34,7 @@ class LoggedXid:
     address: Address | None
     xid: int
     gpu_instance_id: int | None
+    says_fatal: bool = False
 
 
 class KernelLog:
@@ -54,7 +58,8 @@ class KernelLog:
             elif match := _XID.match(text):
                 instance = int(match[2]) if match[2] else None
                 at, address = int(record[2]) / 1e6, pci_address(match[1])
-                found.append(LoggedXid(self.last_number, at, address, int(match[3]), instance))
+                xid, fatal = int(match[3]), bool(_FATAL.search(_PROCESS_NAME.sub("", text, 1)))
+                found.append(LoggedXid(self.last_number, at, address, xid, instance, fatal))
         return found
 
     def _lines(self) -> list[bytes]:

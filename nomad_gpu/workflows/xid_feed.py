@@ -54,7 +54,7 @@ class XidFeed:
         return bool(self._waiting)
 
     def take(self, events: Sequence[Event], observed: Observed) -> list[Event]:
-        """The driver's events and the log's new Xids, less the repeats."""
+        """The driver's events and the log's new Xids, less the repeats that add nothing."""
         found = []
         for event in events:
             if event.type in (EventType.XID, EventType.UNAVAILABLE) and event.data:
@@ -63,7 +63,12 @@ class XidFeed:
                     found.append(xid)
             else:
                 found.append(event)
-        return found + [each for each in self._logged(observed) if self._is_new(each, _KERNEL_LOG)]
+        for logged in self._logged(observed):
+            if self._is_new(logged, _KERNEL_LOG):
+                found.append(logged)
+            elif logged.says_fatal:
+                found.append(replace(logged, is_repeat=True))
+        return found
 
     def position(self, stored: LogPosition | None, moved: bool) -> LogPosition | None:
         """What to store after `take`. Other lines do not move it, which spares the disk."""
@@ -92,6 +97,7 @@ class XidFeed:
                 epoch,
                 each.number,
                 replayed=each.number <= self._replayed_until,
+                says_fatal=each.says_fatal,
             )
             for each in waiting
             if each.address in uuids

@@ -80,7 +80,24 @@ def to_evacuate(observed: Observed, policy: HealthPolicy, now: float) -> dict[st
         for fault in observed.health.of(card.gpu)
         for device in card.gpu.devices
         if fault.struck(device) and is_certain(fault, card, now)
+        if not _may_be_contained(fault, card, observed.health, now)
     }
+
+
+def _may_be_contained(fault: Fault, card: KnownGpu, health: Health, now: float) -> bool:
+    """Whether the driver's recovery action lets work outlast this error, or may be about to.
+
+    An error that names no instance says nothing of which jobs it struck. If it struck them all,
+    the driver asks for a reset or a reboot, and that fault moves them.
+    """
+    is_open_ended = fault.signal == _ECC or fault.xid == xids.DOUBLE_BIT_ERROR or fault.said_fatal
+    if not is_open_ended or fault.gpu_instance_id is not None:
+        return False
+    action = card.gpu.vitals.recovery_action
+    if action is None:  # an old driver gives none, and a query that fails changes nothing
+        return any(f.signal == conditions.RECOVERY and f.spares_jobs for f in health.of(card.gpu))
+    wait = _WAIT_FOR_LOST if card.closed else _SAME_INCIDENT  # a closed GPU is read less often
+    return action in conditions.GENTLE_ACTIONS or (action == 0 and now < fault.since + wait)
 
 
 class _GpuAssessment:
@@ -142,7 +159,7 @@ class _GpuAssessment:
                 self._clear(fault, "on request")
                 self.history = replace(self.history, relapses=0, recovered_at=0.0)
                 self.written_off |= card.missing and fault.signal == faults.MISSING
-            elif xid and xids.judge(xid, self._policy)[0] is None:
+            elif xid and xids.judge(xid, self._policy, fault.said_fatal)[0] is None:
                 self._clear(fault, "the config no longer counts this Xid")
             elif fault.signal in self._policy.ignore_signals:
                 self._clear(fault, "it is in ignore_signals")
@@ -166,8 +183,8 @@ class _GpuAssessment:
         if card.problem or card.closed or card.needs_reset or card.erring_since:
             return ""
         signals = {fault.signal for fault in self.faults if fault.remedy is not Remedy.FABRIC}
-        withdrawn = conditions.RECOVERY in signals and vitals.recovery_action == 0
-        if withdrawn or faults.RESET_REQUIRED in signals:
+        asks_nothing = vitals.recovery_action in conditions.NO_FAULT_ACTIONS
+        if (conditions.RECOVERY in signals and asks_nothing) or faults.RESET_REQUIRED in signals:
             return "the driver no longer asks for a reset"
         errors = vitals.uncorrectable_errors
         # Without persistence mode the count also restarts whenever the GPU falls idle.
@@ -203,13 +220,13 @@ class _GpuAssessment:
             self.history = replace(self.history, counted=False)
 
     def _take_xid(self, event: Event) -> None:
-        remedy, meaning = xids.judge(event.data, self._policy)
+        remedy, meaning = xids.judge(event.data, self._policy, event.says_fatal)
         if remedy:
             signal, reason = faults.xid_signal(event.data), f"Xid {event.data}: {meaning}"
             fault = self._fault(signal, reason, remedy, event.gpu_instance_id)
-            self._raise(
-                replace(fault, epoch=event.epoch or fault.epoch, spares_jobs=event.replayed)
-            )
+            fault = replace(fault, epoch=event.epoch or fault.epoch, spares_jobs=event.replayed)
+            counts_anyway = xids.judge(event.data, self._policy)[0] is not None
+            self._raise(replace(fault, said_fatal=not counts_anyway))
         if event.data in xids.MEMORY_ERRORS:
             for fault in [f for f in self.faults if f.signal == _ECC]:
                 fresh = self._now < fault.since + _SAME_INCIDENT
@@ -267,6 +284,8 @@ class _GpuAssessment:
             return
         if known and (known.probation_until or known.remedy is not new.remedy):
             self.faults.remove(known)
+        elif known and condition.spares_jobs and not known.spares_jobs:
+            self.faults.remove(known)  # the driver relented, or an earlier release was stricter
         elif known and known.spares_jobs and known.reason != new.reason:
             self.faults.remove(known)  # such as another process
         self._raise(replace(new, spares_jobs=condition.spares_jobs))

@@ -6,7 +6,7 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, is_ignored, share_mode_for
 from nomad_gpu.errors import Problem
-from nomad_gpu.model import Gpu
+from nomad_gpu.model import RECOVER_IMEX, Gpu
 
 # The oldest driver branch for each feature.
 OLDEST_DRIVER = 450
@@ -39,6 +39,9 @@ def cautions_of(card: KnownGpu, config: Config) -> Iterator[Problem]:
     if gpu.vitals.remap_pending:
         fix = f"run `nomad-gpu reset {gpu.index}` when it suits"
         yield Problem(f"{name} has a row remap pending, which takes effect at a reset", fix)
+    if gpu.vitals.recovery_action == RECOVER_IMEX:
+        cause = "the driver asks for a recovery of the IMEX domain, so nodes cannot share memory"
+        yield Problem(cause, "check nvidia-imex")
     if gpu.vitals.unlicensed:
         fix = "check nvidia-gridd"
         yield Problem(f"{name} is a vGPU without a licence, and so is slowed down", fix)

@@ -9,18 +9,29 @@ from nomad_gpu.core.health.faults import Remedy
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.records import Observed
 from nomad_gpu.core.sharing.modes import is_ignored, offered_mode
-from nomad_gpu.model import DEFAULT_MODE, PROHIBITED, Device, Vitals
+from nomad_gpu.model import (
+    DEFAULT_MODE,
+    DRAIN_AND_RESET,
+    DRAIN_P2P,
+    PROHIBITED,
+    RECOVER_IMEX,
+    Device,
+    Vitals,
+)
 
 RECOVERY = "recovery"
 FABRIC_WAIT = 30.0  # Fabric Manager takes a while after a boot or a reset
+
+GENTLE_ACTIONS = (DRAIN_P2P, DRAIN_AND_RESET, RECOVER_IMEX)  # running work may go on to its end
+# RECOVER_IMEX is given for every GPU of a node at once, and only bars memory that nodes share.
+NO_FAULT_ACTIONS = (0, RECOVER_IMEX)
 
 _MOST_RETIRED_PAGES = 60  # NVIDIA's threshold for replacement; the table holds 64
 _RECOVERY_ACTIONS = {
     1: (Remedy.RESET, "a reset"),
     2: (Remedy.REBOOT, "a reboot"),
-    3: (Remedy.FABRIC, "an end to peer-to-peer traffic"),
-    4: (Remedy.RESET, "a drain and reset"),
-    5: (Remedy.FABRIC, "a recovery of the IMEX domain"),
+    DRAIN_P2P: (Remedy.FABRIC, "an end to peer-to-peer traffic"),
+    DRAIN_AND_RESET: (Remedy.RESET, "a reset once the running work has ended"),
     6: (Remedy.REBOOT, "a bus reset"),
     7: (Remedy.REBOOT, "a reboot"),
 }
@@ -59,7 +70,8 @@ def of_hardware(card: KnownGpu) -> Iterator[Condition]:
 def _of_vitals(vitals: Vitals) -> Iterator[Condition]:
     if (action := vitals.recovery_action) is not None:
         remedy, what = _RECOVERY_ACTIONS.get(action, (Remedy.RESET, f"recovery action {action}"))
-        yield Condition(RECOVERY, remedy, bool(action), f"the driver asks for {what}")
+        present, reason = action not in NO_FAULT_ACTIONS, f"the driver asks for {what}"
+        yield Condition(RECOVERY, remedy, present, reason, spares_jobs=action in GENTLE_ACTIONS)
     if vitals.remap_failed is not None:
         yield Condition("remap", Remedy.REPLACE, vitals.remap_failed, "row remapping failed")
     if (pages := vitals.retired_pages) is not None:

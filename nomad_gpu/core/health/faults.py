@@ -107,6 +107,7 @@ class Fault:
     probation_until: float | None = None  # the signal is gone, but it has flapped
     neighbours: frozenset[int | None] = frozenset()  # the other GPU instances at the time
     spares_jobs: bool = False  # it keeps new work away, but is no evidence against running work
+    said_fatal: bool = False  # its Xid counts only because the kernel log called it fatal
 
     @property
     def key(self) -> str:
