@@ -102,7 +102,7 @@ def _xid_counts(observed: Observed, events: Sequence[Event]) -> dict[str, dict[i
     """The stored counts with these events' Xids, for the GPUs that are still known."""
     counts = {gpu.uuid: Counter(observed.xid_counts.get(gpu.uuid)) for gpu in observed.gpus}
     for event in events:
-        if event.type == EventType.XID and event.gpu in counts:
+        if event.type == EventType.XID and event.gpu in counts and not event.is_repeat:
             counts[event.gpu][event.data] += 1
     return {uuid: dict(of_gpu) for uuid, of_gpu in counts.items() if of_gpu}
 

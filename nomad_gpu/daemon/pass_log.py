@@ -54,7 +54,7 @@ class PassLog:
                 self._log_if_harmless(gpus[event.gpu].index, event)
 
     def _log_if_harmless(self, index: int, event: Event) -> None:
-        remedy, meaning = xids.judge(event.data, self._policy)
+        remedy, meaning = xids.judge(event.data, self._policy, event.says_fatal)
         key, now = (event.gpu, event.data), time.monotonic()
         if not remedy and now >= self._logged_at.get(key, -_REPEAT_PERIOD) + _REPEAT_PERIOD:
             self._logged_at[key] = now

@@ -17,10 +17,12 @@ import msgspec
 
 from nomad_gpu.core.mig.profiles import split_profile
 from nomad_gpu.errors import ConfigError
+from nomad_gpu.model import DRAIN_AND_RESET
 from nomad_gpu.paths import SIMULATOR_VARIABLE
 from nomad_gpu.sim import files
 from nomad_gpu.sim.boards import BOARDS
 from nomad_gpu.sim.hardware import (
+    ECC_EVENT,
     MIG_EVENT,
     UNAVAILABLE_EVENT,
     XID_EVENT,
@@ -138,13 +140,14 @@ class SimulatedNode:
             card.instances.remove(instance)
             machine.emit(index, MIG_EVENT)
 
-    def xid(self, index: int, xid: int, slot: int | None = None) -> None:
+    def xid(self, index: int, xid: int, slot: int | None = None, text: str = "") -> None:
         """Report an Xid as the driver does: in the kernel log, and mostly as an event too."""
         with self.edit() as machine:
             card = machine.cards[index]
             instance = None if slot is None else card.slots()[slot][0]
             place = card.address if instance is None else f"{card.address} GPU-I:{instance:02}"
-            files.log_in_kernel(self.root, f"NVRM: Xid (PCI:{place}): {xid}, pid=1, name=simulated")
+            text = text or "pid=1, name=simulated"
+            files.log_in_kernel(self.root, f"NVRM: Xid (PCI:{place}): {xid}, {text}")
             if xid != _FIRMWARE_TIMEOUT:
                 machine.emit(index, XID_EVENT, xid, instance)
             elif machine.branch >= 570:
@@ -154,6 +157,19 @@ class SimulatedNode:
         """Xid 119, after which the GPU's readings answer that it needs a reset."""
         self.xid(index, _FIRMWARE_TIMEOUT)
         self.change(index, kernel_error=Code.RESET_REQUIRED, recovery_action=1)
+
+    def contain_memory_error(self, index: int, slot: int | None = None) -> None:
+        """A double-bit error that the driver confines to one process, as it reports that.
+
+        Only Xid 94 names the instance. From R570, the driver then asks for a drain and reset.
+        """
+        with self.edit() as machine:
+            machine.cards[index].uncorrectable_errors += 1
+            machine.emit(index, ECC_EVENT)
+        self.xid(index, 48)
+        self.xid(index, 63)
+        self.xid(index, 94, slot)
+        self.change(index, remap_pending=True, recovery_action=DRAIN_AND_RESET)
 
     def unplug(self, index: int) -> SimulatedCard:
         """Take a GPU off the bus. The later ones move down an index."""

@@ -115,6 +115,7 @@ def require_no_xids(
     """
     known = {fault.xid for fault in observed.health.of(card.gpu)} | {_FIRMWARE_TIMEOUT}
     for each in [*(each for each in during if each.xid not in known), *after]:
-        remedy, meaning = xids.judge(each.xid, policy)
+        # A reset takes the links down, which the driver may call fatal.
+        remedy, meaning = xids.judge(each.xid, policy, each.says_fatal and each in after)
         if remedy and each.address == pci_address(card.gpu.pci_bus_id):
             raise DriverError(f"the reset did not help, as Xid {each.xid} followed: {meaning}")
