@@ -24,6 +24,7 @@ SWITCH, UNTOLD = "switch", ""  # the far end of an NVLink, where that is not a P
 GPU_IS_LOST, RESET_REQUIRED, IN_USE, UNKNOWN_ERROR = 15, 16, 19, 999  # NVML's error codes
 DEFAULT_MODE, PROHIBITED, EXCLUSIVE_PROCESS = 0, 2, 3  # NVML's compute modes
 DRAIN_P2P, DRAIN_AND_RESET, RECOVER_IMEX = 3, 4, 5  # the recovery actions that let work go on
+CUDA_STARTS, CUDA_NOT_READY, CUDA_UNTOLD = 0, 802, -1  # what cuInit answers, or that it did not
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,11 @@ class Vitals:
     reset_required: bool = False  # one gave NVML error 16
     answering: tuple[str, ...] = ()  # these succeeded
     erring: tuple[str, ...] = ()  # these gave NVML error 999
+    # What the fabric says of its own health, once the GPU is registered.
+    fabric_unhealthy: bool | None = None
+    fabric_misconfigured: bool | None = None
+    fabric_degraded: bool | None = None  # in bandwidth
+    cuda_start: int | None = None  # what came of trying cuInit, which is done while it is pending
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,14 @@ _XIDS = ValueKind(
     list_of(whole_number(1, 999).convert),
 )
 # The signals that can be wrong on an unusual machine, and so can be turned off.
-OPTIONAL_SIGNALS = ("fabric", "compute_mode", "foreign_process", "query_errors", "card_count")
+OPTIONAL_SIGNALS = (
+    "fabric",
+    "links",
+    "compute_mode",
+    "foreign_process",
+    "query_errors",
+    "card_count",
+)
 _SIGNAL = one_of(*OPTIONAL_SIGNALS)
 _SIGNALS = ValueKind("list(string)", f"a list of {_SIGNAL.allowed}", list_of(_SIGNAL.convert))
 

@@ -81,6 +81,8 @@ class SimulatedCard:
     retired_pages: int = 0
     fabric_state: int = 3  # 0 no fabric, 1 not started, 2 in progress, 3 completed
     fabric_error: int = 0
+    fabric_health: int = 0  # NVML's mask
+    fabric_summary: int = 0  # 1 healthy, 2 unhealthy, 3 of limited capacity
     power_brake: bool = False
     stuck_percent: int = 0  # the least utilization that it and its instances report
     energy_j: int = 7_200_000
@@ -93,6 +95,7 @@ class SimulatedCard:
     bus: int = 7  # on PCI. The driver numbers GPUs in this order
     links: list[str] = field(default_factory=list)  # the far end of each NVLink: a UUID, or SWITCH
     link_state: int = 1  # 0 down, 1 up, 2 asleep
+    dead_links: int = 0  # how many of them, from the first, are down whatever that says
     numa_node: int = -1
     cluster_uuid: str = ""  # of a multi-node fabric, with the next
     clique: int = 0
@@ -203,6 +206,8 @@ class Machine:
     cpus: dict[int, str] = field(default_factory=dict)  # by NUMA node
     hides_processes: bool = False  # as from a reader in another pid namespace
     hides_far_ends: bool = False  # as a VM can, which gives a link no PCI address
+    cuda_needs_fabric: bool = True  # in some virtual machines, it starts without
+    hanging_cuda: bool = False
     latency: float = 0.0  # seconds, of each call about a GPU, during which it holds its instance
 
     @property

@@ -115,7 +115,7 @@ def test_a_hung_gpu_gets_as_long_as_the_driver_gives_its_firmware():
 
 
 def test_what_is_no_evidence_against_running_work_stops_none():
-    unregistered = card(fabric_pending=True, compute_mode=2)
+    unregistered = card(fabric_pending=True, cuda_start=802, compute_mode=2)
     health = after(Health(), unregistered, now=1)
     old_xid = Event("GPU-0", EventType.XID, 48, replayed=True)
     observed = Observed((unregistered,), health=health, foreign={"GPU-0": "python holds it"})

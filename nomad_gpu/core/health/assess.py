@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from nomad_gpu.backoff import Backoff
 from nomad_gpu.config import Config
 from nomad_gpu.config.health import HealthPolicy
-from nomad_gpu.core.health import conditions, faults, xids
+from nomad_gpu.core.health import conditions, faults, links, xids
 from nomad_gpu.core.health.conditions import Condition
 from nomad_gpu.core.health.faults import Fault, GpuHistory, Health, Remedy
 from nomad_gpu.core.known_gpus import KnownGpu
@@ -19,6 +19,7 @@ from nomad_gpu.model import Event, EventType
 _ECC, _ECC_ERROR = "ecc", "uncorrectable ECC error"
 _UNREADABLE = "its stored faults could not be read"
 _SAME_INCIDENT = 10.0  # an Xid, an ECC event and the counter can arrive in any order
+_SEEN_TO_CLEAR = (faults.FABRIC, faults.LINKS)  # a reset may not have helped with these
 _PROBATION = Backoff(30.0, 3600.0)
 _RELAPSE_WINDOW = 3600.0
 _WAIT_FOR_LOST = 30.0
@@ -44,6 +45,8 @@ class Assessment:
 def assess(
     observed: Observed, events: Sequence[Event], intent: Intent, config: Config, now: float
 ) -> Assessment:
+    if any(links.is_registered(gpu.vitals) for gpu in observed.gpus):
+        observed = replace(observed, health=replace(observed.health, has_registered=True))
     assessments = [_GpuAssessment(card, observed, intent, config, now) for card in observed.cards]
     for assessment in assessments:
         assessment.clear_on_evidence()
@@ -54,8 +57,9 @@ def assess(
     found = tuple(fault for assessment in kept for fault in assessment.faults)
     histories = {assessment.card.gpu.uuid: assessment.history for assessment in kept}
     known = {(fault.key, fault.since) for fault in observed.health.faults}
+    forgotten = observed.health.forgotten and not assessments
     return Assessment(
-        Health(found, histories, observed.health.forgotten and not assessments),
+        replace(observed.health, faults=found, charts=histories, forgotten=forgotten),
         [fault for fault in found if (fault.key, fault.since) not in known],
         [each for assessment in assessments for each in assessment.cleared],
         {assessment.card.gpu.uuid for assessment in assessments if assessment.written_off},
@@ -165,7 +169,7 @@ class _GpuAssessment:
                 self._clear(fault, "it is in ignore_signals")
             elif fault.remedy is Remedy.REPLACE:
                 continue
-            elif by_command and fault.signal != faults.FABRIC:  # that must be seen to register
+            elif by_command and fault.signal not in _SEEN_TO_CLEAR:
                 self._clear(fault, "the GPU was reset")
             elif card.missing and fault.signal == faults.SILENCE:
                 self._clear(fault, "it is missing since the reboot")
@@ -241,9 +245,12 @@ class _GpuAssessment:
             self._clear_ended_processes(found)
         if not (card.problem or card.closed):
             self._take_error_count()
-            found += conditions.of_fabric(card.gpu.vitals, self._time_unregistered())
+            has_registered = self._observed.health.has_registered
+            found += links.of_fabric(card.gpu.vitals, self._time_unregistered(), has_registered)
+            found += links.of_links(card, self._observed, self.history.had_links, self._now)
         else:
             self.history = replace(self.history, unregistered_since=None)
+        self.history = replace(self.history, had_links=links.shows_links(card))
         for condition in found:
             if condition.signal not in self._policy.ignore_signals:
                 self._take_condition(condition)

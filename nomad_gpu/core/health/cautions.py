@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from nomad_gpu.config import Config
+from nomad_gpu.core.health.faults import FABRIC
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, is_ignored, share_mode_for
 from nomad_gpu.errors import Problem
-from nomad_gpu.model import RECOVER_IMEX, Gpu
+from nomad_gpu.model import CUDA_NOT_READY, CUDA_STARTS, RECOVER_IMEX, Gpu, Vitals
 
 # The oldest driver branch for each feature.
 OLDEST_DRIVER = 450
@@ -39,6 +40,8 @@ def cautions_of(card: KnownGpu, config: Config) -> Iterator[Problem]:
     if gpu.vitals.remap_pending:
         fix = f"run `nomad-gpu reset {gpu.index}` when it suits"
         yield Problem(f"{name} has a row remap pending, which takes effect at a reset", fix)
+    if FABRIC not in config.health.ignore_signals and (trouble := _of_fabric(gpu.vitals)):
+        yield Problem(f"{name} {trouble}", "check nvidia-fabricmanager")
     if gpu.vitals.recovery_action == RECOVER_IMEX:
         cause = "the driver asks for a recovery of the IMEX domain, so nodes cannot share memory"
         yield Problem(cause, "check nvidia-imex")
@@ -53,6 +56,17 @@ def cautions_of(card: KnownGpu, config: Config) -> Iterator[Problem]:
         feature = "MPS for tasks of different users at once"
         if cause := too_old(gpu, OLDEST_FOR_MPS_ACROSS_USERS, feature):
             yield Problem(cause, "upgrade it, or run the tasks as one user")
+
+
+def _of_fabric(vitals: Vitals) -> str:
+    """The rest of a sentence about a GPU whose fabric is in doubt. Nothing if it is not."""
+    if vitals.fabric_error:
+        return f"could not register with its NVLink fabric (NVML error {vitals.fabric_error})"
+    if vitals.fabric_pending and vitals.cuda_start == CUDA_STARTS:
+        return "is not registered with its NVLink fabric: CUDA starts, but may not use NVLink"
+    if vitals.fabric_pending and vitals.cuda_start != CUDA_NOT_READY:  # which is a fault
+        return "is not registered with its NVLink fabric, so CUDA may fail to start"
+    return "has less than its NVLink fabric's full bandwidth" if vitals.fabric_degraded else ""
 
 
 def xid_gaps(

@@ -20,8 +20,6 @@ from nomad_gpu.model import (
 )
 
 RECOVERY = "recovery"
-FABRIC_WAIT = 30.0  # Fabric Manager takes a while after a boot or a reset
-
 GENTLE_ACTIONS = (DRAIN_P2P, DRAIN_AND_RESET, RECOVER_IMEX)  # running work may go on to its end
 # RECOVER_IMEX is given for every GPU of a node at once, and only bars memory that nodes share.
 NO_FAULT_ACTIONS = (0, RECOVER_IMEX)
@@ -77,17 +75,6 @@ def _of_vitals(vitals: Vitals) -> Iterator[Condition]:
     if (pages := vitals.retired_pages) is not None:
         reason = f"page retirement is used up ({pages} pages)"
         yield Condition("pages", Remedy.REPLACE, pages >= _MOST_RETIRED_PAGES, reason)
-
-
-def of_fabric(vitals: Vitals, unregistered_for: float) -> Iterator[Condition]:
-    if vitals.fabric_pending:
-        if unregistered_for >= FABRIC_WAIT:
-            # Some virtual machines stay so and work, so this stops no job.
-            reason = "it is not registered with its NVLink fabric, so CUDA cannot start"
-            yield Condition(faults.FABRIC, Remedy.FABRIC, True, reason, spares_jobs=True)
-    elif vitals.fabric_pending is not None or vitals.fabric_error is not None:
-        reason = f"NVLink fabric registration failed with NVML error {vitals.fabric_error}"
-        yield Condition(faults.FABRIC, Remedy.FABRIC, bool(vitals.fabric_error), reason)
 
 
 def of_use(card: KnownGpu, observed: Observed, config: Config) -> Iterator[Condition]:

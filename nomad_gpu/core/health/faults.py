@@ -13,6 +13,7 @@ MISSING = "missing"
 RESET_REQUIRED = "reset_required"
 QUERY_ERRORS = "query_errors"
 FABRIC = "fabric"
+LINKS = "links"
 COMPUTE_MODE = "compute_mode"
 FOREIGN_PROCESS = "foreign_process"
 _XID = "xid "  # and its number
@@ -78,6 +79,11 @@ _OWN_ADVICE = {
         "look for it with lspci and in dmesg; if it was taken out or replaced, run "
         "`nomad-gpu health clear {1}`",
         "when it is back, or on `nomad-gpu health clear {1}`",
+    ),
+    LINKS: Advice(
+        "run `nomad-gpu health`",
+        "see `nvidia-smi nvlink -s -i {0}`, and try `nomad-gpu reset {0}`",
+        "when a link is up again",
     ),
     COMPUTE_MODE: Advice(
         "set it to DEFAULT",
@@ -164,6 +170,7 @@ class GpuHistory:
     unregistered_since: float | None = None  # with its fabric
     reset_seen: float | None = None  # the time of the latest `reset` that was taken into account
     epoch: Epoch | None = None
+    had_links: bool = False  # at its latest reading, so that they cannot be still in training
 
 
 @dataclass(frozen=True)
@@ -173,6 +180,7 @@ class Health:
     faults: tuple[Fault, ...] = ()
     charts: dict[str, GpuHistory] = field(default_factory=dict)  # by the GPU's UUID
     forgotten: bool = False  # the stored faults could not be read
+    has_registered: bool = False  # one of them has been registered with a fabric, in any boot
 
     def of(self, gpu: Gpu) -> list[Fault]:
         return [fault for fault in self.faults if fault.gpu == gpu.uuid]

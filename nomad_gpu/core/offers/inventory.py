@@ -5,13 +5,18 @@ Names and ids of exclusive devices are those of HashiCorp's plugin, so allocatio
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Grant
-from nomad_gpu.core.offers.availability import OutOfService, why_out_of_service, why_withdrawn
+from nomad_gpu.core.offers.availability import (
+    OutOfService,
+    is_out_until_mended,
+    why_out_of_service,
+    why_withdrawn,
+)
 from nomad_gpu.core.offers.groups import group_name, set_of
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import (
@@ -157,13 +162,26 @@ def build_inventory(observed: Observed, config: Config, intent: Intent) -> Inven
                 why = out_of_service or why_withdrawn(device_id, observed)
                 offer = Offer(device_id, device, why, share_mode, number)
                 members[kind, group_name(device, share_mode, number, set_name)].append(offer)
-    gone = {card.gpu.uuid for card in observed.cards if card.unlisted}
-    return Inventory(
-        tuple(
-            Group(kind, name, tuple(offers), attributes_of(offers, observed.topology, config, gone))
-            for (kind, name), offers in sorted(members.items())
-        )
-    )
+    groups = []
+    for (kind, name), offers in sorted(members.items()):
+        devices = [offer.device for offer in one_for_each_device(offers)]
+        deciding = deciding_devices(devices, observed, intent, config)
+        attributes = attributes_of(offers, deciding, observed.topology, config)
+        groups.append(Group(kind, name, tuple(offers), attributes))
+    return Inventory(tuple(groups))
+
+
+def deciding_devices(
+    devices: Sequence[Device], observed: Observed, intent: Intent, config: Config
+) -> Sequence[Device]:
+    """The devices of a group that its attributes must be true of: all that a job could soon get.
+
+    One that is faulty, cordoned or gone has no say, or it would keep jobs off the good ones. One
+    that is only set aside on demand keeps its say, so that the attributes do not come and go.
+    """
+    usable = [each for each in devices if not is_out_until_mended(each, observed, intent, config)]
+    listed = {gpu.uuid for gpu in observed.listed}
+    return usable or [each for each in devices if each.gpu.uuid in listed] or devices
 
 
 def misfit_devices(devices: Sequence[Device], config: Config) -> dict[str, Problem]:
@@ -203,15 +221,10 @@ def _larger_unit(modes: Mapping[Device, ShareMode]) -> str:
 
 
 def attributes_of(
-    offers: Sequence[Offer], topology: Topology, config: Config, gone: Collection[str] = ()
+    offers: Sequence[Offer], devices: Sequence[Device], topology: Topology, config: Config
 ) -> dict[str, Attribute]:
-    """A group's attributes.
-
-    A GPU that is gone has no say in them: its old driver version would hide the present one.
-    """
+    """The attributes of the group with those offers. `devices` are its `deciding_devices`."""
     share_mode, first = offers[0].share_mode, offers[0].device
-    present = [offer for offer in offers if offer.device.gpu.uuid not in gone] or offers
-    devices = [offer.device for offer in one_for_each_device(present)]
     readers = _ATTRIBUTES | {"memory": ("MiB", share_mode.worth_mib)}
     attributes = {
         name: Attribute(value, unit)

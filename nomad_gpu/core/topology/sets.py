@@ -32,6 +32,7 @@ class Topology:
         self._gpus = _in_order(cards)
         self._wires = {frozenset(wire.ends): wire for wire in wires}
         self._wired = {end for wire in wires for end in wire.ends}
+        self._linked = {end for wire in wires if not wire.is_down for end in wire.ends}
         self.islands = self._find_islands()  # by UUID. A GPU of a model with no links has none
 
     def wire(self, one: str, other: str) -> Wire | None:
@@ -76,7 +77,7 @@ class Topology:
 
     def _are_linked(self, uuids: Collection[str]) -> bool:
         paths = (self.path(one, other) for one, other in combinations(uuids, 2))
-        return all(uuid in self._wired for uuid in uuids) and all(
+        return all(uuid in self._linked for uuid in uuids) and all(
             path and not any(wire.is_down for wire in path) for path in paths
         )
 

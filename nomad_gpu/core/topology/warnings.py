@@ -1,29 +1,46 @@
-"""Warnings that a job for several GPUs could get some that have no NVLink between them."""
+"""Warnings of NVLinks that are down, and of groups in which only some GPUs are linked."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from nomad_gpu.config import Config
+from nomad_gpu.core.health.faults import LINKS
 from nomad_gpu.core.records import Observed
 from nomad_gpu.core.topology.sets import Topology
+from nomad_gpu.core.topology.wiring import TRAINING_WAIT, Wire
 from nomad_gpu.errors import Problem
 from nomad_gpu.model import SWITCH, Gpu
 
+_SEE_LINKS = "see `nvidia-smi nvlink -s`; after a reset or a change of MIG mode, wait a minute"
+
 
 def link_problems(observed: Observed, config: Config) -> list[Problem]:
-    names = {card.gpu.uuid: card.name for card in observed.cards} | {SWITCH: "the switches"}
-    problems = [
-        Problem(
-            f"NVLink is down between {' and '.join(names[end] for end in wire.ends)}",
-            "see `nvidia-smi nvlink -s`; after a change of MIG mode, wait a minute",
-        )
-        for wire in observed.wires
-        if wire.is_down and set(wire.ends) <= names.keys()
-    ]
+    problems = list(links_down(observed, config))
     offered = [gpu for gpu in observed.listed if gpu.uuid not in config.ignored_gpu_ids]
     for model in dict.fromkeys(gpu.name for gpu in offered):
         alike = [gpu for gpu in offered if gpu.name == model]
         problems += _of_one_model(alike, observed.topology, config)
     return problems
+
+
+def links_down(observed: Observed, config: Config, now: float = math.inf) -> Iterator[Problem]:
+    """The wires that lack links. Given the time, it leaves out those that may still be training."""
+    if LINKS in config.health.ignore_signals:
+        return
+    names = {card.gpu.uuid: card.name for card in observed.cards} | {SWITCH: "the switches"}
+    for wire in observed.wires:
+        may_be_training = wire.down_since is not None and now < wire.down_since + TRAINING_WAIT
+        if set(wire.ends) <= names.keys() and not may_be_training and (what := _what_is_down(wire)):
+            cause = f"{what} down between {' and '.join(names[end] for end in wire.ends)}"
+            yield Problem(cause, _SEE_LINKS)
+
+
+def _what_is_down(wire: Wire) -> str:
+    """The start of a sentence on the links that a wire lacks. Nothing if it has them all."""
+    if wire.is_down:
+        return "NVLink is"
+    down = wire.most_links - wire.links
+    return f"{down} of {wire.most_links} NVLinks {'is' if down == 1 else 'are'}" if down > 0 else ""
 
 
 def _of_one_model(gpus: Sequence[Gpu], topology: Topology, config: Config) -> Iterator[Problem]:

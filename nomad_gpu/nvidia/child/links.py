@@ -1,17 +1,15 @@
-"""Reads a GPU's NVLinks, its NUMA node and its clique. Every query is optional.
+"""Reads a GPU's NVLinks and its NUMA node. Every query is optional.
 
 Only the GPU itself is asked. A query about a pair would need the neighbour open, and could hang
 with it.
 """
-
-import uuid
 
 import pynvml
 
 from nomad_gpu.model import SWITCH, UNTOLD
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.child.calls import ABSENT, Handle, Queries, optional
-from nomad_gpu.nvidia.child.vitals import FABRIC_COMPLETED, fabric_info, number_in, read_fields
+from nomad_gpu.nvidia.child.vitals import number_in, read_fields
 from nomad_gpu.text import printable
 
 _LINK_COUNT, _SWITCH_LINKS, _LINK_STATE = 91, 147, 165  # the ids of fields
@@ -24,20 +22,20 @@ _MASK_WORDS, _WORD_BITS = 16, 64  # Linux has at most 1,024 NUMA nodes
 def read_links(handle: Handle) -> tuple[str, ...] | None:
     """The far end of each link that is up or asleep. None if the driver fails to say."""
     card = Queries(handle)
-    counts = read_fields(card, _LINK_COUNT, _SWITCH_LINKS)
-    if counts.get(_LINK_COUNT) == 0:
-        return ()
-    # A card with only some of its chip's links may number them with gaps.
-    live = _live_links(card, min(max(counts.get(_LINK_COUNT, 0), USUAL_LINKS), _MOST_LINKS))
-    if live is None:
-        return None
-    if counts.get(_SWITCH_LINKS, 0) >= len(live):
+    if not (live := live_links(card)):
+        return None if live is None else ()
+    if read_fields(card, _SWITCH_LINKS).get(_SWITCH_LINKS, 0) >= len(live):
         return (SWITCH,) * len(live)
     return tuple(_far_end(card, link) for link in live)
 
 
-def _live_links(card: Queries, count: int) -> list[int] | None:
+def live_links(card: Queries) -> list[int] | None:
     """The links that are up or asleep. Only the field shows sleep, and older drivers lack it."""
+    present = read_fields(card, _LINK_COUNT).get(_LINK_COUNT)
+    if present == 0:
+        return []
+    # A card with only some of its chip's links may number them with gaps.
+    count = min(max(present or 0, USUAL_LINKS), _MOST_LINKS)
     asked = tuple((_LINK_STATE, link) for link in range(count))
     fields = card.get("FieldValues", asked)
     states = {at: number_in(each) for at, each in enumerate(fields or ()) if not each.nvmlReturn}
@@ -67,15 +65,3 @@ def read_numa_node(handle: Handle, bus_id: str | None) -> int | None:
     if (node := driver_files.numa_node(bus_id)) is not None:
         return node
     return mask.bit_length() - 1 if mask.bit_count() == 1 else None
-
-
-def read_clique(handle: Handle) -> str | None:
-    """The GPU's clique, as in NVIDIA's label: the cluster's UUID, a dot, and a number."""
-    if (info := fabric_info(handle)) is None:
-        return None
-    # Read from memory, since older releases of the binding cut it at its first zero byte.
-    start = type(info).clusterUuid.offset
-    cluster = uuid.UUID(bytes=bytes(info)[start : start + 16])
-    if info.state != FABRIC_COMPLETED or info.status or not cluster.int:
-        return ""
-    return f"{cluster}.{info.cliqueId}"

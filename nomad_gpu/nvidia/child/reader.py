@@ -13,7 +13,7 @@ import pynvml
 from nomad_gpu.core.mig.profiles import device_profile
 from nomad_gpu.model import MIB, Gpu, MigDevice, Partition
 from nomad_gpu.nvidia import driver_files
-from nomad_gpu.nvidia.child import links, mig_tables
+from nomad_gpu.nvidia.child import fabric, links, mig_tables
 from nomad_gpu.nvidia.child.calls import ABSENT, Handle, Queries, optional, optional_text
 from nomad_gpu.nvidia.child.process_lists import list_problem
 from nomad_gpu.nvidia.child.vitals import read_vitals
@@ -70,7 +70,7 @@ def read_gpu(index: int, handle: Handle) -> tuple[Gpu, dict[str, Handle]]:
         process_problem=list_problem(next(iter(slots.values()), handle), driver_version),
         links=None if mig_enabled else links.read_links(handle),  # MIG mode shuts them
         numa_node=links.read_numa_node(handle, bus_id),
-        clique=links.read_clique(handle),
+        clique=fabric.read_clique(handle),
         slices=optional(mig_tables.count_slices, handle) if mode else None,
     )
     return gpu, {mig.uuid: slots[mig.slot] for mig in migs}

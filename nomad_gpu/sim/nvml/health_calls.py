@@ -1,10 +1,10 @@
 """Simulated NVML: signs of faults, and the fields, which include a card's counters."""
 
-import ctypes
+import time
 import uuid
 
 from nomad_gpu.sim.hardware import SimulatedCard
-from nomad_gpu.sim.nvml.abi import Kind, Pointer, Target, fill, pointee, put, symbol
+from nomad_gpu.sim.nvml.abi import Kind, Library, Pointer, Target, fill, pointee, put, symbol
 from nomad_gpu.sim.nvml.codes import Code, require
 from nomad_gpu.sim.nvml.link_calls import link_field
 
@@ -85,10 +85,25 @@ def _total_errors(target: Target, uncorrected: int, counter: int, out: Pointer) 
 def _fabric(target: Target, out: Pointer) -> None:
     require((9, 0) <= target.card.model.capability < (11, 0), Code.NOT_SUPPORTED)
     card, info = target.card, pointee(out)
+    version = getattr(info, "version", 1 << 24) >> 24
+    require(version < 3 or target.library.node.read().branch >= 580, Code.VERSION_MISMATCH)
     fill(out, state=card.fabric_state, status=card.fabric_error, cliqueId=card.clique)
+    if version >= 2:
+        fill(out, healthMask=card.fabric_health)
+    if version >= 3:
+        fill(out, healthSummary=card.fabric_summary)
     if card.cluster_uuid:
-        place = ctypes.addressof(info) + type(info).clusterUuid.offset
-        ctypes.memmove(place, uuid.UUID(card.cluster_uuid).bytes, 16)
+        info.clusterUuid[:] = uuid.UUID(card.cluster_uuid).bytes
+
+
+@symbol("cuInit")
+def _start_cuda(library: Library, flags: int) -> None:
+    """Fails if any GPU that the process has open is unregistered. NVIDIA's first waits 30 s."""
+    library.handles_open["cuda"] = library.node.open_handle("cuda")
+    while (machine := library.node.read()).hanging_cuda:
+        time.sleep(0.05)
+    pending = [each for each in library.gpus if machine.card(each).fabric_state in (1, 2)]
+    require(not (pending and machine.cuda_needs_fabric), Code.CUDA_NOT_READY)
 
 
 @symbol("nvmlDeviceGetCurrentClocksEventReasons", Kind.GPU)

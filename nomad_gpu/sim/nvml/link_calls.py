@@ -20,6 +20,8 @@ def _state_of(target: Target, link: int) -> int:
     card = target.card
     require(card.links, Code.NOT_SUPPORTED)
     require(link < len(card.links), Code.INVALID_ARGUMENT)
+    if link < card.dead_links:
+        return _DOWN
     if card.links[link] == SWITCH:
         return _DOWN if card.mig else card.link_state
     ends = [c for c in target.library.node.read().cards if c.uuid in (card.uuid, card.links[link])]
