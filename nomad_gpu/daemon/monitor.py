@@ -22,6 +22,7 @@ from nomad_gpu.core.offers.summary import summarize
 from nomad_gpu.core.offers.warnings import count_problems, warnings_about
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import EXCLUSIVE
+from nomad_gpu.core.topology.warnings import links_down
 from nomad_gpu.daemon.applied_layouts import AppliedLayouts
 from nomad_gpu.daemon.facts import Inbox, PassingFact, ReadingsWanted, Reserved
 from nomad_gpu.daemon.pass_log import PassLog
@@ -225,6 +226,7 @@ class Monitor:
         self._intent, self._scan, self._nomad = intent, scan or self._scan, nomad
         self._observed = self._last_result = outcome.observed
         self._pass_log.write(before, outcome, news.events)
+        self._warning_log.update("links", *links_down(self._observed, self._config, now))
         problems = dict.fromkeys(self._observed.node_problems.values())
         self._warning_log.update(
             "nodes", *(p.within("devices are out of service") for p in problems)

@@ -6,12 +6,14 @@ from dataclasses import replace
 from nomad_gpu import installation
 from nomad_gpu.config import Config
 from nomad_gpu.core.closing import Closing, to_close, waiting_for_others
+from nomad_gpu.core.health.faults import FABRIC
 from nomad_gpu.core.offers.warnings import count_problems
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.daemon.schedule import ScanSchedule
 from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.model import Scan
 from nomad_gpu.nvidia import driver_files
+from nomad_gpu.nvidia.cuda_trial import CudaTrials
 from nomad_gpu.nvidia.device_nodes import mend_dev_files
 from nomad_gpu.nvidia.watcher import Watcher
 
@@ -22,6 +24,7 @@ class Scanner:
     def __init__(self, config: Config, watcher: Watcher, warning_log: WarningLog) -> None:
         self.schedule = ScanSchedule(config.fingerprint_period)
         self._config, self._watcher, self._warning_log = config, watcher, warning_log
+        self._cuda = CudaTrials()
         # What the latest scan was made under.
         self._closing = Closing()
         self._could_not_hide = False
@@ -41,6 +44,7 @@ class Scanner:
         return (
             (self.schedule.is_due and not installation.is_replaced())
             or watcher.stale
+            or self._cuda.has_news
             or (watcher.failure is not None and self.schedule.may_retry)
             or closing.all != self._closing.all
             or (self._could_not_hide and closing.may_look and not self._closing.may_look)
@@ -54,6 +58,8 @@ class Scanner:
             closing = replace(closing, needed=closing.needed | set(also_close), busy=True)
         self._closing, self._under_mps = closing, set(observed.mps)
         scan = self._watcher.rescan(observed.cards, closing)
+        if FABRIC not in self._config.health.ignore_signals:
+            scan = self._cuda.added_to(scan)
         self._could_not_hide, self._after_failure = bool(scan.hiding_problem), bool(failure)
         self._warning_log.update("call", f"a driver call failed: {failure}" if failure else "")
         self._warning_log.update("hardware", *_troubles(scan))

@@ -43,7 +43,7 @@ class Requests(Protocol):
         """Whether a full new reading is the same. False too if only a new session can tell."""
 
     def has_changed(self, uuid: str) -> bool:
-        """Whether a few cheap queries show a change in the GPU's vitals or MIG mode."""
+        """Whether a few cheap queries show a change in the GPU's vitals, links or MIG mode."""
 
     def sample(self, uuid: str) -> dict[str, PlainReadings]:
         """The readings of the GPU's devices, by UUID."""
@@ -71,6 +71,9 @@ class Requests(Protocol):
 
     def events_are_failing(self) -> bool:
         """Whether the driver took the registrations, but fails every wait for an event."""
+
+    def start_cuda(self) -> int:
+        """What cuInit answers. It can take half a minute, so it needs a session of its own."""
 
     def compute_mode(self, uuid: str) -> int:
         """The compute mode, by NVML's number for it."""

@@ -60,6 +60,17 @@ def faults_in_force(observed: Observed, config: Config) -> tuple[Fault, ...]:
     return () if config.health.on_fault == "report" else observed.health.faults
 
 
+def is_out_until_mended(device: Device, observed: Observed, intent: Intent, config: Config) -> bool:
+    """Whether a fault, a cordon or its card's absence keeps a device out of service.
+
+    Unlike the other causes, these do not pass by themselves in the course of the day's work.
+    """
+    card = next(card for card in observed.cards if card.gpu.uuid == device.gpu.uuid)
+    if card.gpu.uuid in intent.cordons or (card.problem and not _only_reported(card, config)):
+        return True
+    return any(fault.covers(device) for fault in faults_in_force(observed, config))
+
+
 def withdrawal(mark: str) -> str:
     """The reason shown for a withdrawn device. The mark lets the node see the servers have it."""
     return f"{SET_ASIDE} (mark {mark})"

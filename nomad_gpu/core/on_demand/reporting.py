@@ -20,6 +20,7 @@ from nomad_gpu.core.offers.inventory import (
     Inventory,
     Offer,
     attributes_of,
+    deciding_devices,
     misfit_devices,
 )
 from nomad_gpu.core.on_demand.messages import (
@@ -80,7 +81,7 @@ def report_of(
         gpu = card.gpu
         if not is_on_demand(gpu, config) or card.unlisted:
             continue
-        kinds = _KindList(observed, config, limits)
+        kinds = _KindList(observed, intent, config, limits)
         limit = _why_not_reshaped(gpu, observed, intent, config, limits)
         if limit or gpu.uuid not in observed.on_demand.gpus:
             devices = kinds.of_fixed_card(gpu)
@@ -98,8 +99,8 @@ def report_of(
                 tuple(each.uuid for each in devices if each.uuid in withdrawn),
                 _obstacle(card, observed, intent, inventory, limits),
                 limit or kinds.limit,
-                _locality(Device(gpu), observed, config),
-                _locality(Device(gpu, MigDevice(_PLANNED, -1)), observed, config),
+                _locality(Device(gpu), observed, intent, config),
+                _locality(Device(gpu, MigDevice(_PLANNED, -1)), observed, intent, config),
             )
         )
     edition = f"{life}-{zlib.crc32(msgspec.json.encode(list(models))):08x}"
@@ -117,24 +118,27 @@ def gone_from(gpu: Gpu, observed: Observed) -> set[str]:
     return observed.uuids_of([gpu]) - {device.uuid for device in gpu.devices}
 
 
-def _locality(device: Device, observed: Observed, config: Config) -> Locality:
-    shown = _of_its_set(device, observed, config)
+def _locality(device: Device, observed: Observed, intent: Intent, config: Config) -> Locality:
+    shown = _of_its_set(device, observed, intent, config)
     return Locality(
         observed.topology.set_name(device, config.group_by),
         tuple((name, shown[name]) for name in PLACE_ATTRIBUTES if name in shown),
     )
 
 
-def _of_its_set(device: Device, observed: Observed, config: Config) -> dict[str, Attribute]:
+def _of_its_set(
+    device: Device, observed: Observed, intent: Intent, config: Config
+) -> dict[str, Attribute]:
     """The topology's attributes, for a group with such a device of every card that can be in it."""
     topology = observed.topology
     own = topology.set_name(device, config.group_by)
-    gpus = [
-        gpu
+    devices = [
+        Device(gpu, device.mig)
         for gpu in topology.same_model(device.gpu)
         if topology.set_name(Device(gpu, device.mig), config.group_by) == own
         if gpu.uuid not in config.ignored_gpu_ids
     ]
+    gpus = [each.gpu for each in deciding_devices(devices, observed, intent, config)]
     shown = topology.attributes(gpus, are_whole=not device.mig)
     return {name: Attribute(value) for name, value in shown.items()}
 
@@ -226,10 +230,12 @@ def _is_held_under_old_name(offer: Offer, observed: Observed, limits: CardLimits
 class _KindList:
     """The kinds of device that one card can have. Each `of_` method fills it for a sort of card."""
 
-    def __init__(self, observed: Observed, config: Config, limits: CardLimits) -> None:
+    def __init__(
+        self, observed: Observed, intent: Intent, config: Config, limits: CardLimits
+    ) -> None:
         self.listed: list[DeviceKind] = []
         self.limit = ""
-        self._observed, self._config, self._limits = observed, config, limits
+        self._observed, self._intent, self._config, self._limits = observed, intent, config, limits
 
     def of_fixed_card(self, gpu: Gpu) -> list[CardDevice]:
         """The present devices of a card on which only the sharing can change."""
@@ -301,8 +307,8 @@ class _KindList:
         self, device: Device, profile: Profile, mode: ShareMode, can_be_made: bool
     ) -> DeviceKind:
         observed, offer = self._observed, Offer(device.uuid, device, None, mode)
-        attributes = attributes_of([offer], observed.topology, self._config)
-        attributes |= _of_its_set(device, observed, self._config)
+        attributes = attributes_of([offer], [device], observed.topology, self._config)
+        attributes |= _of_its_set(device, observed, self._intent, self._config)
         return DeviceKind(
             profile,
             device.name,

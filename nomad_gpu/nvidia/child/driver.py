@@ -14,12 +14,12 @@ from nomad_gpu.errors import CannotHideError, DriverError, NomadGpuError, Proble
 from nomad_gpu.model import Event, EventType, Gpu, Process, ProcessWork, Profile
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.channel import Channel, Progress
-from nomad_gpu.nvidia.child import mig_tables, mig_writer, process_lists, reader
+from nomad_gpu.nvidia.child import fabric, mig_tables, mig_writer, process_lists, reader
 from nomad_gpu.nvidia.child.calls import Handle, optional
+from nomad_gpu.nvidia.child.changes import ChangeDetector
 from nomad_gpu.nvidia.child.events import Events
 from nomad_gpu.nvidia.child.process_work import ProcessMeter
 from nomad_gpu.nvidia.child.sampler import Sampler
-from nomad_gpu.nvidia.child.vitals import ChangeDetector
 from nomad_gpu.nvidia.requests import PlainReadings, Requests
 from nomad_gpu.paths import simulator_folder
 from nomad_gpu.text import printable
@@ -194,6 +194,9 @@ class Driver(Requests):
 
     def events_are_failing(self) -> bool:
         return self._events.are_failing
+
+    def start_cuda(self) -> int:
+        return fabric.start_cuda()
 
     def compute_mode(self, uuid: str) -> int:
         return int(pynvml.nvmlDeviceGetComputeMode(self._opened[uuid].handle))

@@ -20,7 +20,9 @@ class Code(IntEnum):
     LIB_RM_VERSION_MISMATCH = 18
     IN_USE = 19
     INSUFFICIENT_RESOURCES = 23
+    VERSION_MISMATCH = 25  # of a structure
     DEPRECATED = 26
+    CUDA_NOT_READY = 802  # from cuInit
     UNKNOWN = 999
 
 
