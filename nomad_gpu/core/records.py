@@ -324,10 +324,7 @@ class Observed:
     @property
     def successors(self) -> dict[str, KnownGpu]:
         """The cards that took another's place in this boot, by the UUID of that one."""
-        known = {card.gpu.uuid for card in self.cards}
-        return {
-            c.predecessor: c for c in self.cards if c.predecessor and c.predecessor not in known
-        }
+        return {card.predecessor: card for card in self.cards if card.predecessor}
 
     def gpu(self, uuid: str) -> Gpu:
         """The GPU with that UUID, which must be a known one."""

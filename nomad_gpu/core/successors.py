@@ -12,6 +12,8 @@ from nomad_gpu.core.known_gpus import WAIT_AFTER_REBOOT, KnownGpu
 
 def with_successors(cards: Sequence[KnownGpu], now: float) -> tuple[KnownGpu, ...]:
     """The cards, less each missing one that has a successor, which then names it."""
+    known = {card.gpu.uuid for card in cards}  # a predecessor among them was only late
+    cards = [replace(c, predecessor="") if c.predecessor in known else c for c in cards]
     sound = [card for card in cards if not (card.problem or card.needs_reset)]
     old = [card for card in cards if card.missing and _is_slot_filled(card, sound)]
     new = [card for card in sound if card.is_new]

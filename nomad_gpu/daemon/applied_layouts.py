@@ -4,11 +4,10 @@ This runs in the monitor's thread, so that the first fingerprint after a reboot 
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe
-from nomad_gpu.core.mig.restore import LayoutVerdict, judge
+from nomad_gpu.core.mig.restore import LayoutVerdict, applied_to, judge
 from nomad_gpu.core.records import AppliedLayout, Intent, Observed
 from nomad_gpu.core.requests import Operation, Request, Source
 from nomad_gpu.errors import BusyError
@@ -30,17 +29,14 @@ class AppliedLayouts:
         self._local, self._close, self._read_back = local, close, read_back
         self._given_up: set[tuple[str, Epoch]] = set()  # failures that could not be stored
 
-    def hand_over(self, observed: Observed, intent: Intent) -> bool:
-        """Gives each successor its slot's layout, and forgets the old card. True if it did."""
-        due = {old: card for old, card in observed.successors.items() if intent.has_records_of(old)}
-        if due:
+    def hand_over(self, observed: Observed, intent: Intent) -> None:
+        """Stores each successor's layout as its own, and forgets the old card."""
+        if any(map(intent.has_records_of, observed.successors)):
             with self._local.store.edit_intent() as edited:
-                for old, card in due.items():
-                    if applied := edited.layouts.get(old):
-                        inherited = replace(applied, is_inherited=True)
-                        edited.layouts.setdefault(card.gpu.uuid, inherited)
+                for old, card in observed.successors.items():
+                    if applied := applied_to(card, edited):
+                        edited.layouts[card.gpu.uuid] = applied
                     edited.forget(old)
-        return bool(due)
 
     def check(self, observed: Observed, intent: Intent) -> None:
         cards = [card for card in observed.cards if not card.closed]
@@ -54,7 +50,8 @@ class AppliedLayouts:
         if due and self._restore(observed, due):
             return  # the other verdicts are about an older scan now
         for card, verdict in verdicts:
-            if verdict in (LayoutVerdict.CONFIRM, LayoutVerdict.FORGET):
+            is_own = card.gpu.uuid in intent.layouts
+            if is_own and verdict in (LayoutVerdict.CONFIRM, LayoutVerdict.FORGET):
                 self._update(card, verdict, intent.revision)
 
     def _restore(self, observed: Observed, due: Sequence[KnownGpu]) -> bool:

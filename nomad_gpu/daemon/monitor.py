@@ -171,9 +171,9 @@ class Monitor:
             self._rescan(intent)
         else:
             self._advance(intent)
+        with self._warning_log.attempt("cannot store that a card was replaced"):
+            self._layouts.hand_over(self._observed, self._intent)
         with self._warning_log.attempt("cannot keep track of the applied MIG layouts"):
-            if self._layouts.hand_over(self._observed, self._intent):
-                self._rescan(self._follow_intent())
             self._layouts.check(self._observed, self._intent)
         # A drain is acknowledged only with every MPS daemon that has begun to start meanwhile.
         self._take_facts()

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe
+from nomad_gpu.core.mig.restore import applied_to
 from nomad_gpu.core.records import AppliedLayout
 from nomad_gpu.errors import DriverError, ModePendingError, StateError
 from nomad_gpu.nvidia.reshape import rebuild, reshape
@@ -21,7 +22,7 @@ def restore(execution: Execution) -> dict[str, str]:
     One session does it all, and stays open to the end, so that no GPU is woken twice.
     """
     store = execution.local.store
-    applied = store.read_intent().layouts
+    intent = store.read_intent()
     failures = {}
     with ExitStack() as stack:
         session = None
@@ -30,8 +31,8 @@ def restore(execution: Execution) -> dict[str, str]:
         execution.hooks.before_touching()
         for card in execution.cards:
             try:
-                if card.gpu.uuid in applied:
-                    _restore_one(store, session, card, applied[card.gpu.uuid])
+                if applied := applied_to(card, intent):
+                    _restore_one(store, session, card, applied)
             except StateError as error:
                 failures[card.name] = f"it was neither restored nor cordoned: {error}"
         execution.hooks.after_restoring()

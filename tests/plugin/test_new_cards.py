@@ -10,6 +10,7 @@ from nomad_gpu.nvidia.gpu_list import read_list
 from nomad_gpu.nvidia.host_cards import host_cards
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nvml.codes import Code
+from nomad_gpu.state.store import Store
 
 pytestmark = pytest.mark.usefixtures("config_file")
 
@@ -60,6 +61,24 @@ def test_an_a100_in_a_vm_gets_its_layout_after_one_more_reboot(simulate, launch)
     plugin = launch(gpus)
     assert len(plugin.healthy()) == 2
     assert plugin.healthy() == set(gpus.mig_uuids(0))
+
+
+def test_layouts_are_made_though_the_change_of_card_cannot_be_stored(simulate, launch, tmp_path):
+    gpus = simulate("h100", "h100")
+    plugin = launch(gpus)
+    plugin.devices()
+    nomad_gpu("mig", "apply", "--gpu", "all", "--layout", "3g.40gb:2", "--yes", "--force")
+    power_off(plugin, gpus)
+    gpus.replace_cards(0)
+    lock = tmp_path / "state/state.lock"
+    lock.unlink()
+    lock.mkdir()  # no edit of the intent can succeed, as on a full disk
+    plugin = launch(gpus)
+    assert len(plugin.healthy()) == 4
+    assert plugin.healthy() == {*gpus.mig_uuids(0), *gpus.mig_uuids(1)}
+    lock.rmdir()
+    store = Store(tmp_path / "state")
+    wait_until("the layouts", lambda: set(store.read_intent().layouts) == {*map(gpus.uuid, (0, 1))})
 
 
 def test_one_lost_card_does_not_keep_the_others_from_their_slots(simulate, launch):

@@ -52,6 +52,13 @@ def test_who_succeeds_whom(boots, successors, missing):
     assert "".join(fault.gpu for fault in observed.health.faults) == missing
 
 
+def test_a_card_that_was_only_late_has_no_successor():
+    observed = after("a1", "c3")
+    late = Gpu("a", 1, "H100", pci_bus_id="0000:01:00.0")
+    scan = Scan((*observed.gpus, late), epoch=Epoch("1"))
+    assert [card.predecessor for card in observed.with_scan(scan, Intent(), 3).cards] == ["", ""]
+
+
 def boots():
     cards = st.lists(st.sampled_from("abcdefxyz"), unique=True, max_size=4)
     slots = st.permutations("12345")

@@ -1,11 +1,12 @@
 """Decides which MIG layout to make again on a GPU that has lost its instances."""
 
+from dataclasses import replace
 from enum import Enum, auto
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.steps import AddCompute, AddInstance, SetMode, steps_towards
-from nomad_gpu.core.records import Intent
+from nomad_gpu.core.records import AppliedLayout, Intent
 from nomad_gpu.model import Gpu, Layout
 
 
@@ -17,8 +18,16 @@ class LayoutVerdict(Enum):
     FORGET = auto()
 
 
+def applied_to(card: KnownGpu, intent: Intent) -> AppliedLayout | None:
+    """The card's applied layout or, until that is stored as its own, its predecessor's."""
+    if own := intent.layouts.get(card.gpu.uuid):
+        return own
+    inherited = intent.layouts.get(card.predecessor)
+    return replace(inherited, is_inherited=True) if inherited else None
+
+
 def judge(card: KnownGpu, intent: Intent, config: Config) -> LayoutVerdict | None:
-    gpu, applied = card.gpu, intent.layouts.get(card.gpu.uuid)
+    gpu, applied = card.gpu, applied_to(card, intent)
     unsure = card.problem or card.needs_reset or gpu.mode_guessed or not gpu.partitions_known
     taken = gpu.uuid in intent.changes or intent.is_drained(gpu.uuid)
     if applied is None or unsure or taken or gpu.uuid in config.ignored_gpu_ids:
@@ -58,5 +67,4 @@ def layout_after_reset(stored: Gpu, fresh: Gpu | None, noted: Layout, intent: In
 
 
 def awaits_restore(card: KnownGpu, intent: Intent, config: Config) -> bool:
-    is_owed_one = config.mig_restore and card.predecessor in intent.layouts
-    return is_owed_one or judge(card, intent, config) is LayoutVerdict.RESTORE
+    return judge(card, intent, config) is LayoutVerdict.RESTORE
