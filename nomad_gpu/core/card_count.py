@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nomad_gpu.core.known_gpus import KnownGpu
-from nomad_gpu.core.numbering import pci_address
+from nomad_gpu.core.numbering import pci_address, pci_name
 from nomad_gpu.model import HostCard, Scan
 
 
@@ -36,7 +36,8 @@ def uncounted_in(scan: Scan, cards: Sequence[KnownGpu]) -> tuple[UncountedCard, 
     found = [UncountedCard(each.address, each.uuid, _why(each)) for each in left]
     for twin in scan.twins:
         why = f"it has the UUID of another card, {twin.uuid}, so only that one is offered"
-        found.append(UncountedCard(twin.pci_bus_id or f"index {twin.index}", twin.uuid, why))
+        place = pci_name(twin.pci_bus_id) if twin.pci_bus_id else f"index {twin.index}"
+        found.append(UncountedCard(place, twin.uuid, why))
     return tuple(found)
 
 

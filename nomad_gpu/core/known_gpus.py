@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields, replace
 from typing import TypeVar
 
 from nomad_gpu.core.mig.profiles import without_suffix
+from nomad_gpu.core.numbering import pci_name
 from nomad_gpu.model import RESET_REQUIRED, UNKNOWN_ERROR, Epoch, Failure, Gpu, MigDevice, Scan
 
 WAIT_AFTER_REBOOT = 120.0
@@ -105,6 +106,8 @@ def _seen(gpu: Gpu, earlier: KnownGpu | None, scan: Scan, now: float, changing: 
     card = KnownGpu(_completed(gpu, earlier.gpu), epoch=scan.epoch, answered=gpu.vitals.answering)
     if earlier.epoch.boot == scan.epoch.boot:
         card = replace(card, is_new=earlier.is_new, predecessor=earlier.predecessor)
+    elif earlier.needs_reset and earlier.gpu.name is None:  # it has never been sound
+        card = replace(card, is_new=True)
     until = earlier.withheld_until
     if earlier.epoch == scan.epoch:
         card = _with_errors(card, earlier, now)
@@ -209,7 +212,7 @@ def _unseen(card: KnownGpu, scan: Scan) -> KnownGpu:
         problem = "it is not among the GPUs that answer"
         return replace(unread, problem=problem, silent=silent, hung=hung)
     if has_rebooted:
-        place = f"at {address}" if address else "here"
+        place = f"at {pci_name(address)}" if address else "here"
         problem = f"it was {place} before the reboot, and is now missing"
         return replace(unread, problem=problem, silent=True, unlisted=True, missing=True)
     return replace(unread, problem=_UNLISTED, silent=True, unlisted=True)

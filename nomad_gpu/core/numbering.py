@@ -21,6 +21,12 @@ def pci_address(text: str | None) -> Address | None:
     return (int(match[1], 16), int(match[2], 16), int(match[3], 16)) if match else None
 
 
+def pci_name(text: str) -> str:
+    """A PCI address as the kernel and lspci write it, such as `0000:3b:00.0`."""
+    address = pci_address(text)
+    return "{:04x}:{:02x}:{:02x}.0".format(*address) if address else text
+
+
 def host_indexes(
     visible: Sequence[Address | None], hidden: Sequence[Gpu]
 ) -> tuple[list[int], dict[str, int]]:

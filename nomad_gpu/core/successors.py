@@ -27,10 +27,13 @@ def with_successors(cards: Sequence[KnownGpu], now: float) -> tuple[KnownGpu, ..
     return tuple(kept.values())
 
 
-def _is_same_model(one: KnownGpu, other: KnownGpu) -> bool:
-    """Whether they have one name or one PCI device id, since a new driver can rename a model."""
-    has_same_id = one.gpu.pci_device_id and one.gpu.pci_device_id == other.gpu.pci_device_id
-    return bool(has_same_id) or one.gpu.name == other.gpu.name
+def _is_same_model(was: KnownGpu, card: KnownGpu) -> bool:
+    """Whether they have one name or one PCI device id, since a new driver can rename a model.
+
+    A card that was never sound enough to tell its model may be of any.
+    """
+    has_same_id = was.gpu.pci_device_id and was.gpu.pci_device_id == card.gpu.pci_device_id
+    return bool(has_same_id) or was.gpu.name in (None, card.gpu.name)
 
 
 def _is_same_slot(one: KnownGpu, other: KnownGpu) -> bool:

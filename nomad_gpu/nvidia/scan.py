@@ -120,7 +120,7 @@ class _ScanInProgress:
         ours = {pci_address(gpu.pci_bus_id) for gpu in self._located.values()}
         # The GPUs in the kernel's list that no record accounts for.
         self._strangers = [
-            pci_address(entry.bus_id)
+            entry
             for entry in self._entries or ()
             if pci_address(entry.bus_id) not in ours | dead
             if not (entry.is_excluded or gpu_list.is_off_the_bus(entry.bus_id))
@@ -138,7 +138,9 @@ class _ScanInProgress:
         """A scan that opens nothing. Only the kernel's list can show that a GPU has gone."""
         closed: dict[str, int | None] = {card.gpu.uuid: card.gpu.index for card in self._cards}
         if self._entries is not None:
-            _, indexes = host_indexes(self._strangers, list(self._located.values()))
+            # One that has never started has no UUID, and takes no index.
+            started = [pci_address(each.bus_id) for each in self._strangers if each.uuid]
+            _, indexes = host_indexes(started, list(self._located.values()))
             closed = {uuid: indexes.get(uuid) for uuid in closed.keys() | indexes.keys()}
         return Scan(closed=dict.fromkeys(self._closing.all) | closed, epoch=self._epoch)
 

@@ -6,6 +6,7 @@ import pytest
 from support.gpus import needs_hiding
 from support.processes import nomad_gpu
 
+from nomad_gpu.core.offers.summary import summary_in
 from nomad_gpu.nvidia.gpu_list import read_list
 from nomad_gpu.nvidia.host_cards import host_cards
 from nomad_gpu.sim.nomad.agent import wait_until
@@ -81,6 +82,23 @@ def test_layouts_are_made_though_the_change_of_card_cannot_be_stored(simulate, l
     wait_until("the layouts", lambda: set(store.read_intent().layouts) == {*map(gpus.uuid, (0, 1))})
 
 
+@pytest.mark.parametrize("unsound", ["old", "new"])
+def test_a_card_that_came_up_unsound_leaves_no_phantom(simulate, launch, unsound):
+    gpus = simulate("l4", "l4")
+    for card in ("old", "new"):
+        if card == "new":
+            gpus.replace_cards(0)
+        if card == unsound:
+            gpus.change(0, kernel_error=Code.RESET_REQUIRED)
+        plugin = launch(gpus)
+        plugin.devices()
+        power_off(plugin, gpus)
+    gpus.reboot()
+    plugin = launch(gpus)
+    assert set(plugin.devices()) == plugin.healthy() == {gpus.uuid(0), gpus.uuid(1)}
+    nomad_gpu("health")
+
+
 def test_one_lost_card_does_not_keep_the_others_from_their_slots(simulate, launch):
     gpus = simulate("l4", "l4")
     plugin = launch(gpus)
@@ -124,6 +142,33 @@ def test_a_late_card_is_offered_once_it_starts(simulate, launch):
     gpus.change(1, fails_to_start=False)
     plugin.wait_for_healthy([gpus.uuid(0), gpus.uuid(1)])
     nomad_gpu("health")
+
+
+def test_a_new_card_that_cannot_start_is_named_and_tried_again(simulate, launch):
+    gpus = simulate("l4", "l4")
+    plugin = launch(gpus)
+    plugin.devices()
+    power_off(plugin, gpus)
+    gpus.replace_cards(0, 1)
+    gpus.change(1, fails_to_start=True)
+    plugin = launch(gpus, fingerprint_period="1s")
+    attributes = plugin.groups()["NVIDIA L4"].attributes.values()
+    (summary,) = filter(None, (summary_in(each.string_val) for each in attributes))
+    assert len(summary.gpus) == 2
+    said = nomad_gpu("health", status=1)
+    assert "it was at 0000:08:00.0 before the reboot" in said.stdout
+    assert "the driver could not start it" in " ".join(said.stderr.split())
+    gpus.change(1, fails_to_start=False)
+    plugin.wait_for_healthy([gpus.uuid(0), gpus.uuid(1)])
+    nomad_gpu("health")
+
+
+def test_a_drained_gpu_keeps_its_index_beside_one_that_never_came_up(simulate, launch):
+    gpus = simulate("l4", "l4")
+    gpus.change(0, fails_to_start=True)
+    launch(gpus).devices()
+    nomad_gpu("drain", "0", "--force", status=1)
+    assert "Uncordoned GPU 0" in nomad_gpu("uncordon", "0").stdout
 
 
 def test_cards_that_are_not_meant_for_the_driver_are_no_alarm(simulate):
@@ -177,7 +222,7 @@ def test_two_cards_with_one_uuid_are_offered_once(simulate, launch):
     assert [plugin.docker_string(gpus.uuid(at)) for at in (0, 2)] == ["device=0", "device=2"]
     report = json.loads(nomad_gpu("health", "--json", status=1).stdout)
     (warning,) = report["warnings"]
-    assert "0000:08:00.0" in warning
+    assert "at 0000:08:00.0" in warning
     assert "the UUID of another card" in warning
     gpus.change(0, recovery_action=1)  # the card that is offered is the one that is watched
     plugin.wait_for_healthy([gpus.uuid(2)])

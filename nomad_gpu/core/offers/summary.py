@@ -16,6 +16,7 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.health.faults import Fault
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe_devices
+from nomad_gpu.core.numbering import pci_address
 from nomad_gpu.core.offers.inventory import Inventory
 from nomad_gpu.core.offers.status import Status, activity_of, status_of
 from nomad_gpu.core.offers.warnings import count_problems
@@ -104,9 +105,11 @@ def summarize(
     for failure in (each for each in failures if each.index not in known):
         trouble = Trouble(f"it cannot be read: {failure.why}", "see dmesg")
         gpus.append(GpuSummary("", failure.index, "GPU", "off", "", Status.UNKNOWN, trouble))
+    missing = {pci_address(card.gpu.pci_bus_id) for card in observed.cards if card.missing}
     for address, problem in count_problems(observed, config).items():
-        trouble = Trouble(problem.cause, problem.fix)
-        gpus.append(GpuSummary("", None, "GPU", "off", address.lower(), Status.UNKNOWN, trouble))
+        if pci_address(address) not in missing:  # or its slot would be counted twice
+            trouble = Trouble(problem.cause, problem.fix)
+            gpus.append(GpuSummary("", None, "GPU", "off", address, Status.UNKNOWN, trouble))
     plugin = FORMAT, __version__, config.remote_control
     summary = NodeSummary(*plugin, tuple(gpus), config.has_on_demand, observed.idle, REVISION)
     return msgspec.json.encode(summary).decode()

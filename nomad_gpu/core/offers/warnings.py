@@ -45,19 +45,19 @@ def unfinished_changes(gpus: Sequence[Gpu], intent: Intent) -> list[Problem]:
 
 
 def count_problems(observed: Observed, config: Config) -> dict[str, Problem]:
-    """The host's GPUs that the driver lacks, by address. One that was known has a fault instead."""
+    """The host's GPUs that the driver lacks, by address, less those lost in this boot."""
     if CARD_COUNT in config.health.ignore_signals:
         return {}
     fix = (
         "see what dmesg says of NVRM, and power-cycle the node or replace the card; if it is not "
         f'meant to be used, add "{CARD_COUNT}" to health.ignore_signals'
     )
-    known = {pci_address(card.gpu.pci_bus_id) for card in observed.cards if card.unlisted}
+    lost = {pci_address(c.gpu.pci_bus_id) for c in observed.cards if c.unlisted and not c.missing}
     return {
         each.address: Problem(f"the GPU at {each.address} is not offered: {each.why}", fix)
         for each in observed.uncounted or ()
         if each.why and each.uuid not in config.ignored_gpu_ids
-        if pci_address(each.address) not in known
+        if pci_address(each.address) not in lost
     }
 
 
