@@ -40,8 +40,8 @@ groups:
             "job_id", "$1", "job_id", "(.+?)/(?:periodic|dispatch)-.+"
           ))
 
-      # The time for which each sample of these rules stands, whatever the evaluation_interval is.
-      # It turns a sum of samples into GPU-seconds.
+      # The time for which each sample of these rules stands, which turns their sum into GPU-seconds.
+      # The dashboard measures that from the next rule's samples, and uses this while they are few.
       - record: rules:nomad_gpu_evaluation_interval:seconds
         expr: time() - max(timestamp(model:nomad_gpu_cards:count offset 1ms))
 

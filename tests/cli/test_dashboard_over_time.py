@@ -96,6 +96,19 @@ def test_gpu_hours_are_those_of_usage_over_any_range(server, evaluation_interval
         assert {row["job"]: row[name] for row in rows} == approx(column, abs=MINUTE / HOUR)
 
 
+@pytest.mark.parametrize("is_federated", [False, True])
+def test_gpu_hours_go_by_the_samples_that_are_stored(server, is_federated):
+    """The interval's own rule was not loaded yet, or only some of the samples were federated."""
+    rules = [rule for rule in rules_in("recording-rules.yml") if ":nomad_gpu" not in rule["expr"]]
+    if is_federated:
+        rules.append({"record": "rules:nomad_gpu_evaluation_interval:seconds", "expr": "15"})
+    server.record(rules, [(START + 11, START + 200 * MINUTE), (START + 215 * MINUTE + 11, END)], 60)
+    minutes = {"on-a-step": 5, "between-steps": 5, "long": 225, "last": 5}
+    for length in (6 * HOUR, 7 * DAY, 30 * DAY):
+        held = server.query(queries_of("GPU-hours by job", length)[0], "job_id", time=END)
+        assert held == approx({job: each / 60 for job, each in minutes.items()})
+
+
 def test_counters_and_names_outlast_restarts_and_changes(server):
     def graph(title, length):
         step, (query,) = interval_of(PANELS[title], length), queries_of(title, length, NODES)
