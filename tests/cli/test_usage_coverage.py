@@ -78,6 +78,21 @@ def test_nine_minutes_of_data_are_not_headed_thirty_days(past):
     assert heading.endswith("s of the 30d asked for)")
 
 
+def test_a_gap_has_the_node_s_name_unless_its_address_had_several(past):
+    for second in range(0, 3 * HOUR, 30):
+        past.scrape("a", second, ["ml"])
+        for node, name in (("b", "gpu-\x1b[2J"), ("c", f"reused-{second // HOUR}")):
+            past.scrape(node, second, [], answers=second // HOUR != 1)
+            key = f'nomad_gpu_node_info{{instance="{node}",nomad_node="{name}"}}'
+            past.series[key].append((START + second, 1))
+    past.serve()
+    gaps = json.loads(past.usage("--json"))["gaps"]
+    names = {gap["node"]: gap["node_name"] for gap in gaps}
+    assert names == {None: None, "b": "gpu-\x1b[2J", "c": None}
+    table = past.usage()
+    assert "Gap: gpu-\\x1b[2J (b) was silent" in table and "Gap: c was silent" in table
+
+
 @pytest.mark.parametrize("minutes", [5, 6, 15, 60])
 def test_sparse_scrapes_count_in_full_and_hide_no_gap(past, minutes):
     """Prometheus is down for hour 4, and node b for hour 7. Node c is scraped every 30 s."""

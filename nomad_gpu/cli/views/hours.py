@@ -72,8 +72,8 @@ def _csv_cell(value: object) -> object:
 
 def _gap_sentences(account: Account) -> Iterator[str]:
     for gap in sorted(account.gaps, key=lambda gap: -gap.seconds)[:_MOST_GAPS]:
-        what = f"{gap.node} was silent or missed allocations"
-        what = "no node reported" if gap.node is None else what
+        node = f"{gap.node_name} ({gap.node})" if gap.node_name else gap.node
+        what = "no node reported" if node is None else f"{node} was silent or missed allocations"
         yield f"Gap: {what} for {span(gap.seconds)}, from {gap.since} to {gap.until}."
     if (more := len(account.gaps) - _MOST_GAPS) > 0:
         yield f"--json lists {plural(more, 'shorter gap')} too."

@@ -46,10 +46,11 @@ class Hours:
 class Gap(msgspec.Struct):
     """Time for which not all that was held is known, so that the rows may be too low."""
 
-    node: str | None  # the one that did not report, or None for all of them
+    node: str | None  # the `instance` label of the one that did not report, or None for all
     since: Timestamp
     until: Timestamp
     seconds: int
+    node_name: str | None = None  # its name in Nomad, if that is known
 
 
 class UsageRow(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -78,8 +79,8 @@ class Account(msgspec.Struct):
     warnings: list[str]
 
 
-def gap(node: str | None, start: float, end: float) -> Gap:
-    return Gap(node, Timestamp(start), Timestamp(end), round(end - start))
+def gap(node: str | None, start: float, end: float, node_name: str | None = None) -> Gap:
+    return Gap(node, Timestamp(start), Timestamp(end), round(end - start), node_name)
 
 
 def usage_rows(hours: Iterable[Hours], by: str) -> list[UsageRow]:

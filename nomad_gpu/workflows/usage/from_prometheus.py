@@ -5,6 +5,7 @@ recording rule.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from nomad_gpu.cluster.usage.hours import Account, Hours, Period, summed, usage_rows
@@ -43,10 +44,18 @@ def read_account(server: Prometheus, period: Period, by: str) -> Account:
         f"This is from {server.address}, in steps of {span(steps.length)}. "
         "What went unreported in a gap is in no row."
     )
-    rows, gaps = usage_rows(hours, by), finder.gaps(period)
+    rows, gaps = usage_rows(hours, by), finder.gaps(period, _node_names(server, period))
     since, until = _covered(period, reported, steps.length).ends if reported else (None, None)
     warnings = list(server.warnings)
     return Account("prometheus", *period.ends, since, until, by, rows, coverage, gaps, warnings)
+
+
+def _node_names(server: Prometheus, period: Period) -> dict[str, str]:
+    """Each node's name in Nomad, by its `instance` label. One that had several is left out."""
+    names = defaultdict(set)
+    for labels in server.labels_of("nomad_gpu_node_info", period.start - _MONTH, period.end):
+        names[node_of(labels)].add(labels.get("nomad_node", ""))
+    return {node: each.pop() for node, each in names.items() if len(each) == 1}
 
 
 def _covered(period: Period, reported: Sequence[int], length: int) -> Period:

@@ -7,7 +7,7 @@ sample on for five minutes.
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from statistics import median
 
@@ -43,8 +43,8 @@ class GapFinder:
             self._stale_until = steps.last + LOOKBACK
         self._add_targets(steps)
 
-    def gaps(self, period: Period) -> list[Gap]:
-        return [*_gaps_of_all(self._heard, period, self._length), *self._gaps_of_nodes()]
+    def gaps(self, period: Period, names: Mapping[str, str]) -> list[Gap]:
+        return [*_gaps_of_all(self._heard, period, self._length), *self._gaps_of_nodes(names)]
 
     def may_be_stale(self, steps: Steps) -> bool:
         """Whether Prometheus may carry old samples on into the batch that was last added."""
@@ -99,14 +99,14 @@ class GapFinder:
                 known = self._scraped.get(node, Period(time, time))
                 self._scraped[node] = Period(min(known.start, time), max(known.end, time))
 
-    def _gaps_of_nodes(self) -> list[Gap]:
+    def _gaps_of_nodes(self, names: Mapping[str, str]) -> list[Gap]:
         """When a node did not report, between its first and its last time as a target."""
         gaps = []
         for node, scraped in sorted(self._scraped.items()):
             for missed in self._missed[node]:
                 start = max(missed.start, scraped.start - self._length)
                 if start < (end := min(missed.end, scraped.end)):
-                    gaps.append(gap(node, start, end))
+                    gaps.append(gap(node, start, end, names.get(node)))
         return gaps
 
 
