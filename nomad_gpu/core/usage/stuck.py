@@ -1,8 +1,11 @@
 """Tells a utilization figure that has stuck from one that shows work.
 
 After a process dies in the middle of a kernel, the driver can go on reporting the same figure for
-days. Calling a working holder idle is the worse mistake, so a figure counts as 0 only when it stays
-the same, no process is listed, no memory is in use, and GPM sees no engine at work.
+days. Calling a working holder idle is the worse mistake, so each figure gets one of three answers:
+
+- It is believed if something is on the device, or if it or the evidence has lately changed.
+- It counts as 0 once it has stayed the same on a device that is certainly empty.
+- Otherwise it is unknown, so the holder is neither charged nor idle.
 """
 
 from typing import NamedTuple
@@ -21,37 +24,52 @@ class Evidence(NamedTuple):
     # GPM, which misses no process between two samples, saw an engine work, or one cannot be read.
     engines_may_have_run: bool = False
 
+    @property
+    def looks_empty(self) -> bool:
+        """Whether the memory or the process list shows nothing, and neither shows anything."""
+        if self.has_memory_in_use or self.has_process:
+            return False
+        return self.has_memory_in_use is False or self.has_process is False
+
+    @property
+    def is_certainly_empty(self) -> bool:
+        both_show_nothing = self.has_memory_in_use is False and self.has_process is False
+        return both_show_nothing and not self.engines_may_have_run
+
 
 class StuckCheck:
     """The check of one device's samples, which must be given to it in order."""
 
     def __init__(self) -> None:
-        self._seen: object = None  # the latest sample's figures and evidence
-        self._since = 0.0  # when those last changed
-        self._is_believed = False  # the first sample has nothing to be compared with
+        self._latest: object = None  # the latest sample's figures and evidence
+        self._same_since = 0.0  # the time of the first sample that had those
+        self._has_ever_changed = False
+        self._is_doubted = False  # whether the latest figure was not believed
 
     def checked(self, readings: Readings, evidence: Evidence, now: float) -> Readings:
         """The readings, with a stuck figure as 0, or as unknown while that is not certain."""
         if readings.busy_percent is None:
             return readings
-        seen = readings.gpu_percent, readings.encoder_percent, readings.decoder_percent, evidence
-        signs = evidence.has_memory_in_use, evidence.has_process
-        is_suspect = bool(readings.busy_percent) and False in signs and True not in signs
-        was_doubted = self._seen is not None and not self._is_believed
-        if seen != self._seen or not is_suspect:
-            self._is_believed = self._seen is not None or not is_suspect
-            self._seen, self._since = seen, now
-        has_stayed = now >= self._since + _STUCK_AFTER
-        if has_stayed:
-            self._is_believed = False
-        if self._is_believed:
-            if was_doubted and readings.working is False:  # it took a process to move the figure
-                return readings._replace(working=True)
-            return readings
-        is_certain = has_stayed and None not in signs and not evidence.engines_may_have_run
-        figures = {name: 0 if is_certain else None for name in _FIGURES if getattr(readings, name)}
-        return readings._replace(
-            stuck_percent=readings.busy_percent,
-            working=False if is_certain else None,
-            **figures,
-        )
+        sample = readings.gpu_percent, readings.encoder_percent, readings.decoder_percent, evidence
+        if sample != self._latest:
+            self._has_ever_changed = self._latest is not None
+            self._latest, self._same_since = sample, now
+        has_stayed = now >= self._same_since + _STUCK_AFTER
+        has_lately_changed = self._has_ever_changed and not has_stayed
+
+        if readings.busy_percent and evidence.looks_empty and not has_lately_changed:
+            self._is_doubted = True
+            if has_stayed and evidence.is_certainly_empty:
+                return _overruled(readings, percent=0, working=False)
+            return _overruled(readings, percent=None, working=None)
+
+        was_doubted, self._is_doubted = self._is_doubted, False
+        if was_doubted and readings.working is False:  # it took a process to move the figure
+            return readings._replace(working=True)
+        return readings
+
+
+def _overruled(readings: Readings, percent: int | None, working: bool | None) -> Readings:
+    """The readings with `percent` in place of each figure that is up."""
+    figures = {name: percent for name in _FIGURES if getattr(readings, name)}
+    return readings._replace(stuck_percent=readings.busy_percent, working=working, **figures)
