@@ -9,6 +9,7 @@ from nomad_gpu.core.sharing.budgets import Usage
 from nomad_gpu.core.usage.activity import Verdict, Window, conducts_in
 from nomad_gpu.core.usage.stuck import Evidence, StuckCheck
 from nomad_gpu.model import Device, Gpu, ProcessWork, Readings
+from nomad_gpu.nvidia.child.gpm import _activity_of
 
 EMPTY = Evidence(has_memory_in_use=False, has_process=False)
 QUIET, FULL = Readings(gpu_percent=0, working=False), Readings(gpu_percent=100, working=True)
@@ -87,3 +88,10 @@ def test_a_stuck_card_is_idle_only_if_a_short_process_would_show(sm_percent, wor
     usage = Usage(allocation("a"), Device(Gpu("GPU-0", 0)), ("GPU-0",), 0, None)
     (conduct,) = conducts_in(Window(0, 5, [{"GPU-0": sample}], work), [usage], True, {})
     assert conduct.verdict is expected and not conduct.percent
+
+
+@pytest.mark.parametrize(("sm_percent", "expected"), [(0.001, False), (0.02, True)])
+def test_noise_from_gpm_does_not_bear_a_stuck_figure_out(sm_percent, expected):
+    any_work, sms = 1, 2  # the ids of GPM's metrics
+    activity = _activity_of({any_work: 100, sms: sm_percent}, has_failure=False)
+    assert activity.engines_may_have_run is expected

@@ -153,8 +153,9 @@ class _Meter:
 
 
 def _activity_of(values: dict[int, float], has_failure: bool) -> Activity:
+    busy = {key for key, value in values.items() if value >= _NOISE_PERCENT} - {_BANDWIDTH}
     working = None
-    if any(value >= _NOISE_PERCENT for key, value in values.items() if key != _BANDWIDTH):
+    if busy:
         working = True
     elif _ANY_WORK in values and not has_failure:
         working = False
@@ -167,5 +168,5 @@ def _activity_of(values: dict[int, float], has_failure: bool) -> Activity:
         max((value for key, value in percent.items() if key in _ENCODERS), default=None),
         max((value for key, value in percent.items() if key in _DECODERS), default=None),
         working,
-        has_failure or any(values[key] for key in values.keys() - {_ANY_WORK, _BANDWIDTH}),
+        has_failure or bool(busy - {_ANY_WORK}),
     )
