@@ -6,7 +6,7 @@ import pytest
 from support.gpus import set_machine
 from support.processes import nomad_gpu
 
-from nomad_gpu.config import Config
+from nomad_gpu.config import parse_config
 from nomad_gpu.core.closing import Closing
 from nomad_gpu.core.records import Intent
 from nomad_gpu.nvidia.scan import scan_once
@@ -30,8 +30,8 @@ def readings():
     return [device["readings"] for gpu in gpus for device in gpu["devices"]]
 
 
-def doctor_says():
-    (check,) = check_readings(scan_once(), Intent(), Config())
+def doctor_says(**settings):
+    (check,) = check_readings(scan_once(), Intent(), parse_config(settings))
     return check.result, check.finding
 
 
@@ -92,8 +92,20 @@ def test_throttled_time_is_read_at_the_driver_s_own_ids(simulate, version, brake
 
 
 def test_doctor_does_not_warn_of_what_is_normal(simulate):
-    simulate("3090ti", "h100", "h100", mig={1: {0: "1g.10gb"}})
+    simulate("3090ti", "h100", "h100", "gb10", mig={1: {0: "1g.10gb"}})
     assert doctor_says() == (Result.OK, "use and idleness can be measured")
+
+
+def test_doctor_says_whose_shares_cannot_be_told_apart(simulate):
+    gpus = simulate("l4", "t4", "h100", mig={2: {0: "1g.10gb"}})
+    # NVIDIA's library can answer this for a GPU with MIG on, as if nothing had run.
+    gpus.change(2, errors={"nvmlDeviceGetProcessUtilization": Code.NOT_FOUND})
+    share = [{"match": ["*T4"], "replicas": 2, "mps": True}, {"replicas": 2}]
+    assert doctor_says(share=share) == (
+        Result.OK,
+        "GPU 1, 2: no utilization by process, because the driver does not support that here, "
+        "so holders of shares cannot be told apart for used hours or idleness",
+    )
 
 
 def test_doctor_tells_instances_that_have_no_figures_from_figures_that_fail(simulate):

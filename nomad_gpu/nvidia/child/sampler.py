@@ -74,6 +74,8 @@ class Sampler:
         found = dict(self._card.refusals)
         for name in filter(self._card.lacks, (*_VIDEO_QUERIES, "MemoryInfo")):
             del found[name]  # it has no such engine, or its memory is the system's
+        if any(each.sm_clock_mhz is not None for each in self._kept.values()):
+            found.pop("ClockInfo", None)  # memory that is the system's has no clock here
         if any(each.throttled_by_heat_ms is None for each in self._kept.values()):
             found.setdefault("FieldValues", pynvml.NVML_ERROR_NOT_SUPPORTED)
         if not self._whole and any(each.gpu_percent is None for each in self._kept.values()):

@@ -42,7 +42,7 @@ _FIGURES = {
 }
 _NOT_SUPPORTED, _FUNCTION_NOT_FOUND, _DEPRECATED = 3, 13, 26  # NVML's codes
 _REASONS = {
-    _NOT_SUPPORTED: "the driver does not support that on this card",
+    _NOT_SUPPORTED: "the driver does not support that here",
     _FUNCTION_NOT_FOUND: "the driver has no such call",
     _DEPRECATED: "the driver has retired the call",
 }
@@ -96,7 +96,10 @@ def take_readings(session: Session, gpu: Gpu) -> list[Readings]:
 
 def _gaps(gpu: Gpu, refusals: dict[str, int], config: Config) -> dict[_Gap, list[str]]:
     """The missing figures that matter on this GPU."""
-    is_shared = any(share_mode_for(each, config).type != EXCLUSIVE for each in gpu.devices)
+    modes = [share_mode_for(each, config) for each in gpu.devices]
+    is_shared = any(mode.type != EXCLUSIVE for mode in modes)
+    if gpu.mig_enabled or any(mode.mps for mode in modes):  # whatever the query answers there
+        refusals = refusals | {"ProcessUtilization": _NOT_SUPPORTED}
     gaps = defaultdict(list)
     for query, (figure, cost) in _FIGURES.items():
         if query in refusals and (is_shared or cost is not _Cost.NOT_TOLD_APART):
