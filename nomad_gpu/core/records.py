@@ -298,6 +298,7 @@ class Observed:
     # `idle_after` ago. It holds only while the plugin that stored it runs.
     idle: dict[str, int] = field(default_factory=dict)
     uncounted: tuple[UncountedCard, ...] | None = None  # None if the kernel has not said
+    finishing: frozenset[str] = frozenset()  # the faulty GPUs on which sound work goes on
 
     def with_scan(self, scan: Scan, intent: Intent, now: float) -> Observed:
         drained = [uuid for uuid in intent.cordons if intent.is_drained(uuid)]

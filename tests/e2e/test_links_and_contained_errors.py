@@ -4,7 +4,9 @@ import pytest
 from support.cluster import device, granted, job, only, rule
 from support.gpus import needs_hiding, set_machine
 
+from nomad_gpu.nvidia.mps_control import Daemon
 from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.state.store import Store
 
 LINKED = rule("nvlink", "=", "true")
 QUARTERS = {0: "1g.20gb", 2: "1g.20gb", 4: "1g.20gb"}
@@ -83,3 +85,27 @@ def test_a_contained_error_lets_work_finish_and_a_worse_one_does_not(cluster):
     cluster.wait_for_healthy(node, [*instances, gpus.uuid(1), gpus.uuid(2)])
     assert [card.resets for card in gpus.read().cards] == [1, 1, 1]
     assert len(cluster.history(node, "stop")) == 2
+
+
+@needs_hiding
+def test_a_holder_between_two_processes_keeps_its_gpu_after_a_contained_error(cluster):
+    share = [{"match": ["0"], "replicas": 2, "mps": True}]
+    node = cluster.node(*["h100"] * 3, share=share, health={"on_fault": "repair"})
+    gpus, daemon = node.gpus, Daemon(str(node.folder / "state"), node.gpus.uuid(0))
+    holders = cluster.run(job("shared", device(name="nvidia/gpu-shared")))
+    holders += cluster.run(job("whole", device(only(gpus.uuid(1)))))
+    gpus.contain_memory_error(0)
+    gpus.contain_memory_error(1)
+    cluster.wait_for_log(node, "the repair of GPU 1 waits for whole")
+
+    gpus.contain_memory_error(2)  # which nobody holds
+    wait_until("its repair", lambda: cluster.history(node, "repair"))
+    assert daemon.is_running()
+    assert not any(card.closed for card in Store(node.folder / "state").read_observed().cards[:2])
+    assert all(map(cluster.untouched, holders))
+    assert [card.resets for card in gpus.read().cards] == [0, 0, 1]
+
+    cluster.stop("shared")
+    cluster.stop("whole")
+    cluster.wait_for_healthy(node, cluster.instances(node))
+    assert [card.resets for card in gpus.read().cards] == [1, 1, 1]

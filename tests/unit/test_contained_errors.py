@@ -8,12 +8,15 @@ import pytest
 from nomad_gpu.config import parse_config
 from nomad_gpu.config.health import HealthPolicy
 from nomad_gpu.core.advance import News, advance
+from nomad_gpu.core.allocations import Allocation, Grant
+from nomad_gpu.core.closing import waiting_for_others
 from nomad_gpu.core.health import xids
 from nomad_gpu.core.health.assess import to_evacuate
 from nomad_gpu.core.health.cautions import cautions
 from nomad_gpu.core.health.repair import faults_to_repair
 from nomad_gpu.core.offers.inventory import build_inventory
-from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.core.records import Intent, LastReservation, MpsStatus, Observed
+from nomad_gpu.core.sharing.modes import ShareMode
 from nomad_gpu.model import Event, EventType, Gpu, MigDevice, Scan, Vitals
 
 BOTH = {"MIG-1", "MIG-2"}
@@ -31,6 +34,7 @@ class Node:
         self.observed, self.now = Observed(), 1.0
         self.config = parse_config({"health": {"on_fault": "repair"}})
         self.vitals = Vitals(recovery_action, uncorrectable_errors=0)
+        self.allocations = None
         self.see()
 
     def see(self, *events, seconds=1, **vitals):
@@ -38,7 +42,8 @@ class Node:
         self.vitals = replace(self.vitals, **vitals)
         migs = tuple(MigDevice(f"MIG-{n}", n - 1, gpu_instance_id=n) for n in (1, 2))
         gpu = Gpu("GPU-0", 0, mig_enabled=True, mig_devices=migs, vitals=self.vitals)
-        news = News(Scan((gpu,)), events=events)
+        held = {"allocations": self.allocations, "all_visible": self.allocations is not None}
+        news = News(Scan((gpu,)), events=events, **held)
         self.observed = advance(self.observed, Intent(), news, self.config, self.now).observed
         self.now += seconds
         return set(to_evacuate(self.observed, self.config.health, self.now))
@@ -93,6 +98,32 @@ def test_only_worse_news_moves_work_after_a_contained_error(events, vitals, move
     node = Node()
     assert not node.see(xid(48), recovery_action=4, seconds=60)
     assert node.see(*events, **vitals) == moved
+
+
+HOLDER = Allocation("a", "default", "job", "main", "job.main[0]", grants=(Grant("", "", "MIG-2"),))
+
+
+@pytest.mark.parametrize(
+    ("allocations", "has_mps", "action", "is_let_go"),
+    [
+        ([HOLDER], False, 4, False),
+        ([HOLDER], False, 0, False),  # the action may yet come
+        ([HOLDER], True, 1, True),
+        ([replace(HOLDER, alive=False)], True, 4, True),
+        (None, True, 4, False),
+        (None, False, 4, True),
+    ],
+)
+def test_a_card_is_let_go_for_its_reset_only_after_its_sound_work(
+    allocations, has_mps, action, is_let_go
+):
+    node = Node()
+    node.allocations = allocations
+    daemons = {"MIG-2": MpsStatus("GPU-0", ShareMode())} if has_mps else {}
+    handovers = {"MIG-2::1": LastReservation(0, None, None)}
+    node.observed = replace(node.observed, mps=daemons, handovers=handovers)
+    node.see(xid(48), recovery_action=action)
+    assert bool(waiting_for_others(node.observed, node.config)) == is_let_go
 
 
 def test_a_stored_fault_that_would_stop_jobs_is_judged_again():

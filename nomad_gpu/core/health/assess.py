@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from nomad_gpu.backoff import Backoff
 from nomad_gpu.config import Config
 from nomad_gpu.config.health import HealthPolicy
+from nomad_gpu.core.allocations import Allocation, uuid_in
 from nomad_gpu.core.health import conditions, faults, links, xids
 from nomad_gpu.core.health.conditions import Condition
 from nomad_gpu.core.health.faults import Fault, GpuHistory, Health, Remedy
@@ -100,8 +101,20 @@ def _may_be_contained(fault: Fault, card: KnownGpu, health: Health, now: float) 
     action = card.gpu.vitals.recovery_action
     if action is None:  # an old driver gives none, and a query that fails changes nothing
         return any(f.signal == conditions.RECOVERY and f.spares_jobs for f in health.of(card.gpu))
-    wait = _WAIT_FOR_LOST if card.closed else _SAME_INCIDENT  # a closed GPU is read less often
-    return action in conditions.GENTLE_ACTIONS or (action == 0 and now < fault.since + wait)
+    may_yet_come = action == 0 and now < fault.since + _SAME_INCIDENT
+    return action in conditions.GENTLE_ACTIONS or may_yet_come
+
+
+def with_sound_work(
+    observed: Observed, allocations: Sequence[Allocation], all_visible: bool, now: float
+) -> frozenset[str]:
+    """The faulty GPUs with a holder that no fault has struck, whether or not it has a process."""
+    held = {grant.uuid for each in allocations if each.alive for grant in each.grants}
+    if not all_visible:  # a holder that is hidden would lose its limits with its MPS daemon
+        held |= observed.mps.keys() & map(uuid_in, observed.handovers)
+    held -= to_evacuate(observed, HealthPolicy(on_fault="evict"), now).keys()
+    faulty = {fault.gpu for fault in observed.health.faults}
+    return frozenset(faulty & {each.gpu.uuid for each in observed.devices if each.uuid in held})
 
 
 class _GpuAssessment:

@@ -201,5 +201,7 @@ def is_settled(card: KnownGpu, intent: Intent, config: Config) -> bool:
 
 
 def awaits_reset(card: KnownGpu, observed: Observed, config: Config) -> bool:
-    """Whether faults keep all of the card out of service until it is reset."""
-    return config.health.on_fault != "report" and observed.health.awaits_reset(card.gpu)
+    """Whether faults keep all of the card out of service until it is reset, which is due now."""
+    if config.health.on_fault == "report" or card.gpu.uuid in observed.finishing:
+        return False
+    return observed.health.awaits_reset(card.gpu)
