@@ -1,6 +1,9 @@
 """The fabric's health, CUDA's word on it, and fatal NVLink Xids, as the plugin reads them."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 from support.gpus import needs_hiding, set_machine
@@ -39,6 +42,25 @@ def test_the_fabric_s_health_is_read_as_far_as_the_driver_tells(simulate, driver
     found = said()
     assert [index for index, (faults, _) in enumerate(found) if faults] == faulty
     assert [index for index, (_, warnings) in enumerate(found) if warnings] == warned
+
+
+WITH_A_LATER_BINDING = """
+import pynvml
+from nomad_gpu.nvidia.child.reader import read_gpu
+from nomad_gpu.paths import simulator_folder
+from nomad_gpu.sim.nvml.library import load
+
+for name in ("GpuFabricInfo", "Temperature", "CurrentClocksThrottleReasons"):
+    vars(pynvml).pop(f"nvmlDeviceGet{name}", None)
+pynvml.nvmlLib = load(simulator_folder())
+pynvml.nvmlInit()
+print(read_gpu(0, pynvml.nvmlDeviceGetHandleByIndex(0))[0].vitals.fabric_error)
+"""
+
+
+def test_a_binding_may_drop_the_calls_that_nvidia_has_deprecated(simulate):
+    command, env = [sys.executable, "-c", WITH_A_LATER_BINDING], os.environ | simulate("h100").env
+    assert subprocess.check_output(command, env=env, text=True) == "0\n"
 
 
 def test_an_unregistered_gpu_is_a_warning_where_cuda_cannot_be_tried(simulate, launch, tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 import pynvml
 
 from nomad_gpu.model import CUDA_UNTOLD, Vitals
-from nomad_gpu.nvidia.child.calls import Handle, optional
+from nomad_gpu.nvidia.child.calls import Handle, device_get, optional
 from nomad_gpu.paths import simulator_folder
 
 _PENDING, _COMPLETED = (1, 2), 3  # states
@@ -36,11 +36,11 @@ _STRUCTURES = {
 def _fabric_info(handle: Handle) -> Any:
     """The newest of the structures that the driver fills in, or None."""
     for version, structure in _STRUCTURES.items():
-        info, query = structure(), pynvml.nvmlDeviceGetGpuFabricInfo
+        info, query = structure(), "GpuFabricInfo"
         if version > 1:
             info.version = version << 24 | ctypes.sizeof(info)
-            query = pynvml.nvmlDeviceGetGpuFabricInfoV
-        if optional(query, handle, ctypes.byref(info)) is not None:
+            query = "GpuFabricInfoV"
+        if optional(device_get, query, handle, ctypes.byref(info)) is not None:
             return info
     return None
 
