@@ -33,7 +33,8 @@ def said():
     [("535.183.01", [], []), ("570.86.15", [1, 2], [3]), ("580.95.05", [1, 2, 4], [3, 5])],
 )
 def test_the_fabric_s_health_is_read_as_far_as_the_driver_tells(simulate, driver, faulty, warned):
-    gpus = simulate(*["b200"] * 6)
+    gpus = simulate(*["b200"] * 7, mig={6: {0: "7g.180gb"}})
+    gpus.change(6, fabric_health=0x15A9, fabric_summary=2)  # too few links, as MIG mode shuts them
     set_machine(gpus, driver_version=driver)
     for index, mask in enumerate([ALL_WELL, 0x119A, 0x14AA, 0x11A9]):
         gpus.change(index, fabric_health=mask)

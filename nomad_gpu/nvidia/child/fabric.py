@@ -45,17 +45,18 @@ def _fabric_info(handle: Handle) -> Any:
     return None
 
 
-def with_fabric(vitals: Vitals, handle: Handle) -> Vitals:
+def with_fabric(vitals: Vitals, handle: Handle, mig_enabled: bool) -> Vitals:
     """Adds the fabric's state. Its status and health mean something only once it is completed."""
     if (info := _fabric_info(handle)) is None:
         return vitals
     if info.state != _COMPLETED:
         return replace(vitals, fabric_pending=info.state in _PENDING)
+    vitals = replace(vitals, fabric_pending=False, fabric_error=info.status)
+    if mig_enabled:  # which shuts the links on purpose, and uses no fabric
+        return vitals
     summary = getattr(info, "healthSummary", 0)
     return replace(
         vitals,
-        fabric_pending=False,
-        fabric_error=info.status,
         fabric_unhealthy=_health(info, *_ROUTE_UNHEALTHY) == _TRUE or summary == _UNHEALTHY,
         fabric_misconfigured=_health(info, *_CONFIGURATION) > _CORRECT,
         fabric_degraded=_health(info, *_DEGRADED) == _TRUE or summary == _LIMITED,

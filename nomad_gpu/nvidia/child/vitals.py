@@ -44,7 +44,7 @@ def read_vitals(card: Queries, mig_enabled: bool) -> Vitals:
         unlicensed=_is_unlicensed(card) if virtualization == _VGPU else None,
         passed_through=virtualization == _PASSTHROUGH,
     )
-    return _with_witnesses(with_fabric(vitals, card.handle), card)
+    return _with_witnesses(with_fabric(vitals, card.handle, mig_enabled), card)
 
 
 def _with_witnesses(vitals: Vitals, card: Queries) -> Vitals:
