@@ -112,6 +112,14 @@ def test_links_get_time_to_train(before):
     assert node.see(board((), UP), 1, boot) == [0]
 
 
+def test_links_that_come_up_late_and_card_by_card_get_time_to_train():
+    node = Node(board(UP, UP, UP))
+    assert node.see(board((), (), ()), boot="second") == []
+    assert node.see(board(UP, (), ()), LONG, "second") == []
+    assert node.see(board(UP, UP, ()), TRAINING_WAIT - 1, "second") == []
+    assert node.see(board(UP, UP, ()), 1, "second") == [2]
+
+
 MESH = list(combinations(range(4), 2))
 TWO_MODELS = [replace(gpu, name=gpu.uuid) for gpu in board(UP, ())]
 

@@ -46,13 +46,15 @@ def wires_after(earlier: Sequence[Wire], cards: Sequence[KnownGpu], now: float) 
         is_exact = not any(None in far_ends.get(end, ()) for end in wire.ends)
         wires[wire.ends] = replace(wire, links=wire.links if is_exact else most, most_links=most)
     implied = {wire.ends: wire for wire in _implied(shown, far_ends, by_uuid)}
+    # If the first links have only just come up, as when Fabric Manager starts, the rest may follow.
+    is_training = bool(shown) and all(w.ends in before and before[w.ends].is_down for w in shown)
     for wire in (implied | before).values():
         gpus = [end for end in wire.ends if end != SWITCH]
         if wire.ends in wires or not all(uuid in by_uuid for uuid in gpus):
             continue
         since = None
         if all(uuid in far_ends and None not in far_ends[uuid] for uuid in gpus):
-            since = now if wire.down_since is None else wire.down_since
+            since = now if wire.down_since is None or is_training else wire.down_since
         has_rebooted = all(by_uuid[uuid].epoch.boot != wire.boot for uuid in gpus)
         is_gone = has_rebooted and since is not None and now >= since + GONE_AFTER
         if not is_gone or SWITCH in wire.ends:
