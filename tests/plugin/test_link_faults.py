@@ -45,6 +45,17 @@ def test_the_fabric_s_health_is_read_as_far_as_the_driver_tells(simulate, driver
     assert [index for index, (_, warnings) in enumerate(found) if warnings] == warned
 
 
+def test_health_warns_of_dead_links_at_the_cards_that_they_join(simulate, launch):
+    gpus = simulate("pairs")
+    launch(gpus).devices()
+    gpus.change(2, link_state=0)
+    wait_until("the warning", lambda: said()[2] == said()[3] != ([], []))
+    found = said()
+    assert found[:2] == [([], [])] * 2
+    assert not found[2][0]
+    assert "NVLink is down between GPU 2 and GPU 3" in found[2][1][0]
+
+
 WITH_A_LATER_BINDING = """
 import pynvml
 from nomad_gpu.nvidia.child.reader import read_gpu

@@ -31,7 +31,7 @@ def links_down(observed: Observed, config: Config, now: float = math.inf) -> Ite
     for wire in observed.wires:
         may_be_training = wire.down_since is not None and now < wire.down_since + TRAINING_WAIT
         if set(wire.ends) <= names.keys() and not may_be_training and (what := _what_is_down(wire)):
-            cause = f"{what} down between {' and '.join(names[end] for end in wire.ends)}"
+            cause = f"{what} down between {' and '.join(sorted(names[end] for end in wire.ends))}"
             yield Problem(cause, _SEE_LINKS)
 
 

@@ -1,11 +1,14 @@
 """The report of this node's faults."""
 
+from dataclasses import replace
+
 from msgspec import Struct
 
 from nomad_gpu.core.health.cautions import cautions_of
 from nomad_gpu.core.health.faults import Fault
 from nomad_gpu.core.offers.status import activity_of
 from nomad_gpu.core.records import Observed
+from nomad_gpu.core.topology.warnings import links_down
 from nomad_gpu.model import Device, Gpu
 from nomad_gpu.text import Timestamp
 from nomad_gpu.workflows.clock import on_the_wall
@@ -55,7 +58,10 @@ def read_health(local: LocalNode) -> LocalHealth:
         faults = [_fault_report(fault, gpu, observed) for fault in observed.health.of(gpu)]
         state = not (faults or card.problem), None if card.silent else card.problem
         activity = activity_of(gpu, observed, intent) or None
-        cautions = list(map(str, cautions_of(card, local.config)))
+        own = replace(observed, wires=tuple(w for w in observed.wires if gpu.uuid in w.ends))
+        cautions = list(
+            map(str, [*cautions_of(card, local.config), *links_down(own, local.config)])
+        )
         gpus.append(GpuHealth(*names, *state, activity, faults, cautions))
     return LocalHealth(local.config.health.on_fault, gpus, warnings)
 
