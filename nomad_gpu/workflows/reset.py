@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from nomad_gpu.core.cordons import BEING_RESET, after_reset
+from nomad_gpu.core.health.faults import OUTLAST_A_RESET
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.mig.restore import layout_after_reset
@@ -159,6 +160,11 @@ def _finish(execution: Execution, gpu: Gpu, done: Reset) -> None:
     elif gpu.uuid in intent.changes:
         local.report(
             f"GPU {gpu.index} was reset. Run `mig apply` again to finish its re-partition."
+        )
+    elif any(fault.signal in OUTLAST_A_RESET for fault in execution.observed.health.of(gpu)):
+        local.report(
+            f"GPU {gpu.index} was reset. It returns to service once its NVLinks work, "
+            "which can take a minute."
         )
     else:
         local.report(f"GPU {gpu.index} was reset, and is back in service.")

@@ -100,6 +100,19 @@ def test_a_trial_of_cuda_that_hangs_holds_up_no_drain(simulate, launch):
     plugin.wait_for_healthy([gpus.uuid(1)])
 
 
+@needs_hiding
+def test_a_reset_does_not_call_a_card_with_no_links_back_in_service(simulate, launch):
+    gpus = simulate("hgx")
+    plugin = launch(gpus)
+    plugin.devices()
+    gpus.change(7, link_state=0)
+    wait_until("the fault", lambda: said()[7][0])
+    printed = nomad_gpu("reset", "7", "--force", status=1).stdout
+    assert "returns to service once its NVLinks work" in printed
+    gpus.change(7, link_state=1)
+    plugin.wait_for_healthy([gpus.uuid(index) for index in range(8)])
+
+
 @pytest.mark.parametrize(
     ("text", "is_fatal"),
     [

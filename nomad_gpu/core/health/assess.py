@@ -20,7 +20,6 @@ from nomad_gpu.model import Event, EventType
 _ECC, _ECC_ERROR = "ecc", "uncorrectable ECC error"
 _UNREADABLE = "its stored faults could not be read"
 _SAME_INCIDENT = 10.0  # an Xid, an ECC event and the counter can arrive in any order
-_SEEN_TO_CLEAR = (faults.FABRIC, faults.LINKS)  # a reset may not have helped with these
 _PROBATION = Backoff(30.0, 3600.0)
 _RELAPSE_WINDOW = 3600.0
 _WAIT_FOR_LOST = 30.0
@@ -182,7 +181,7 @@ class _GpuAssessment:
                 self._clear(fault, "it is in ignore_signals")
             elif fault.remedy is Remedy.REPLACE:
                 continue
-            elif by_command and fault.signal not in _SEEN_TO_CLEAR:
+            elif by_command and fault.signal not in faults.OUTLAST_A_RESET:
                 self._clear(fault, "the GPU was reset")
             elif card.missing and fault.signal == faults.SILENCE:
                 self._clear(fault, "it is missing since the reboot")

@@ -16,6 +16,7 @@ FABRIC = "fabric"
 LINKS = "links"
 COMPUTE_MODE = "compute_mode"
 FOREIGN_PROCESS = "foreign_process"
+OUTLAST_A_RESET = (FABRIC, LINKS)  # it may not have helped, so these must be seen to end
 _XID = "xid "  # and its number
 
 
