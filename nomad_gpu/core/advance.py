@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.core.health.assess import assess, with_sound_work
+from nomad_gpu.core.health.assess import assess, gpus_with_sound_work
 from nomad_gpu.core.health.faults import Fault
 from nomad_gpu.core.known_gpus import with_silences
 from nomad_gpu.core.on_demand.ownership import with_on_demand
@@ -71,7 +71,7 @@ def advance(
     health = assess(seen, news.events, intent, config, now)
     seen = replace(health.applied_to(seen), kernel_log=news.kernel_log or seen.kernel_log)
     seen = replace(seen, xid_counts=_xid_counts(seen, news.events))
-    finishing = with_sound_work(seen, news.allocations or (), news.all_visible, now)
+    finishing = gpus_with_sound_work(seen, news.allocations or (), news.all_visible, now)
     seen = replace(seen, finishing=finishing)
 
     # 4. Who still has them under a grant that is no longer offered.

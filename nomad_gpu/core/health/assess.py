@@ -104,7 +104,7 @@ def _may_be_contained(fault: Fault, card: KnownGpu, health: Health, now: float) 
     return action in conditions.GENTLE_ACTIONS or may_yet_come
 
 
-def with_sound_work(
+def gpus_with_sound_work(
     observed: Observed, allocations: Sequence[Allocation], all_visible: bool, now: float
 ) -> frozenset[str]:
     """The faulty GPUs with a holder that no fault has struck, whether or not it has a process."""

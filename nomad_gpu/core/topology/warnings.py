@@ -23,12 +23,17 @@ def link_problems(observed: Observed, config: Config) -> list[Problem]:
     return problems
 
 
-def links_down(observed: Observed, config: Config, now: float = math.inf) -> Iterator[Problem]:
-    """The wires that lack links. Given the time, it leaves out those that may still be training."""
+def links_down(
+    observed: Observed, config: Config, now: float = math.inf, uuid: str | None = None
+) -> Iterator[Problem]:
+    """The wires that lack links, of one GPU or of all.
+
+    Given the time, it leaves out those that may still be training.
+    """
     if LINKS in config.health.ignore_signals:
         return
     names = {card.gpu.uuid: card.name for card in observed.cards} | {SWITCH: "the switches"}
-    for wire in observed.wires:
+    for wire in (each for each in observed.wires if uuid is None or uuid in each.ends):
         may_be_training = wire.down_since is not None and now < wire.down_since + TRAINING_WAIT
         if set(wire.ends) <= names.keys() and not may_be_training and (what := _what_is_down(wire)):
             cause = f"{what} down between {' and '.join(sorted(names[end] for end in wire.ends))}"

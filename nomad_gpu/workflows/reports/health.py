@@ -1,7 +1,5 @@
 """The report of this node's faults."""
 
-from dataclasses import replace
-
 from msgspec import Struct
 
 from nomad_gpu.core.health.cautions import cautions_of
@@ -58,10 +56,8 @@ def read_health(local: LocalNode) -> LocalHealth:
         faults = [_fault_report(fault, gpu, observed) for fault in observed.health.of(gpu)]
         state = not (faults or card.problem), None if card.silent else card.problem
         activity = activity_of(gpu, observed, intent) or None
-        own = replace(observed, wires=tuple(w for w in observed.wires if gpu.uuid in w.ends))
-        cautions = list(
-            map(str, [*cautions_of(card, local.config), *links_down(own, local.config)])
-        )
+        links = links_down(observed, local.config, uuid=gpu.uuid)
+        cautions = list(map(str, [*cautions_of(card, local.config), *links]))
         gpus.append(GpuHealth(*names, *state, activity, faults, cautions))
     return LocalHealth(local.config.health.on_fault, gpus, warnings)
 
