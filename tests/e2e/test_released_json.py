@@ -90,8 +90,12 @@ def add_second_node(cluster):
     cluster.submit(job("faulted", device(only(gpus.uuid(4)))))
     cluster.submit(job("moved", device(name=f"nvidia/gpu/{A100}"), group=MISPLACED))
     cluster.submit(job("unsuited", instance("2g.5gb")))
+    # The use of an allocation that has ended is unknown, so `usage` has a row without any.
+    h100 = device(only(gpus.uuid(3)))
+    cluster.submit(job("ended", h100, script="sleep 1", Type="batch"))
     for name in ("first", "second", "faulted", "moved"):
         cluster.running(name)
+    cluster.wait_until_complete("ended", 1)
     cluster.on_gpu(cluster.running("budgeted")[0])
     gpus.xid(4, 48)
     cluster.command(node, "uncordon", "5")
