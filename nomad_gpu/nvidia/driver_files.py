@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from nomad_gpu.core.numbering import pci_address
+from nomad_gpu.core.numbering import pci_address, pci_name
 from nomad_gpu.model import Epoch, Gpu
 from nomad_gpu.paths import name_on_host, on_host
 from nomad_gpu.processes import all_pids, describe_process, read_proc
@@ -89,9 +89,9 @@ def minors_with_nodes() -> set[int]:
 
 def pci_folder(bus_id: str | None) -> Path | None:
     """Where /sys describes the device with that PCI address."""
-    if (address := pci_address(bus_id)) is None:
+    if not (bus_id and pci_address(bus_id)):
         return None
-    return on_host("/sys/bus/pci/devices/{:04x}:{:02x}:{:02x}.0".format(*address))
+    return on_host(f"/sys/bus/pci/devices/{pci_name(bus_id)}")
 
 
 def numa_node(bus_id: str | None) -> int | None:

@@ -22,6 +22,13 @@ def power_off(plugin, gpus):
     wait_until("the driver to be free", lambda: not gpus.is_open("driver"))
 
 
+def boot_once(launch, gpus):
+    """Lets a plugin store what it sees, and powers the machine off."""
+    plugin = launch(gpus)
+    plugin.devices()
+    power_off(plugin, gpus)
+
+
 def actions():
     return [each["action"] for each in json.loads(nomad_gpu("history", "--json").stdout)]
 
@@ -101,9 +108,7 @@ def test_a_card_that_came_up_unsound_leaves_no_phantom(simulate, launch, unsound
 
 def test_one_lost_card_does_not_keep_the_others_from_their_slots(simulate, launch):
     gpus = simulate("l4", "l4")
-    plugin = launch(gpus)
-    plugin.devices()
-    power_off(plugin, gpus)
+    boot_once(launch, gpus)
     unsettled = gpus.uuid(1)
     gpus.replace_cards(0, 1)
     gpus.change(1, errors={"*": Code.GPU_IS_LOST})
@@ -146,9 +151,7 @@ def test_a_late_card_is_offered_once_it_starts(simulate, launch):
 
 def test_a_new_card_that_cannot_start_is_named_and_tried_again(simulate, launch):
     gpus = simulate("l4", "l4")
-    plugin = launch(gpus)
-    plugin.devices()
-    power_off(plugin, gpus)
+    boot_once(launch, gpus)
     gpus.replace_cards(0, 1)
     gpus.change(1, fails_to_start=True)
     plugin = launch(gpus, fingerprint_period="1s")

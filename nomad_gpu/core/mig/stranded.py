@@ -13,9 +13,9 @@ from nomad_gpu.core.mig.profiles import without_suffix
 from nomad_gpu.core.offers.availability import is_settled
 from nomad_gpu.core.offers.groups import profile_in
 from nomad_gpu.core.records import Intent, LastReservation, Observed
-from nomad_gpu.model import Device
+from nomad_gpu.model import UUID_PATTERN, Device
 
-_GPU_UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_GPU_UUID = re.compile(f"GPU-{UUID_PATTERN}")
 
 
 def stranded(

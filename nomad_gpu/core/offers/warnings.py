@@ -15,11 +15,10 @@ from nomad_gpu.core.on_demand.ownership import mig_rule_for
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import is_shared_on_demand, matches, rule_for
 from nomad_gpu.errors import Problem
-from nomad_gpu.model import UNNAMED, Device, Gpu
+from nomad_gpu.model import UNNAMED, UUID_PATTERN, Device, Gpu
 
-_UUID = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 # Drivers before R470 name a MIG instance by its GPU and two numbers.
-_DEVICE_ID = re.compile(f"(?:GPU|MIG)-{_UUID}|MIG-GPU-{_UUID}/[0-9]+/[0-9]+")
+_DEVICE_ID = re.compile(f"(?:GPU|MIG)-{UUID_PATTERN}|MIG-GPU-{UUID_PATTERN}/[0-9]+/[0-9]+")
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,7 @@ def impossible_ignored_ids(config: Config) -> list[Problem]:
     problems = []
     for entry in dict.fromkeys(config.ignored_gpu_ids):
         cause = f'ignored_gpu_ids entry "{entry[:200]}" can never match'
-        if re.fullmatch(_UUID, entry):
+        if re.fullmatch(UUID_PATTERN, entry):
             cause += ", except on a Jetson, whose UUID has no prefix"
         if not _DEVICE_ID.fullmatch(entry):
             problems.append(Problem(cause, _fix_for_id(entry)))

@@ -10,7 +10,15 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.records import Intent
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, is_ignored, share_mode_for
 from nomad_gpu.errors import NomadGpuError
-from nomad_gpu.model import GPM_INTERVAL, Gpu, Readings, Scan
+from nomad_gpu.model import (
+    DEPRECATED,
+    FUNCTION_NOT_FOUND,
+    GPM_INTERVAL,
+    NOT_SUPPORTED,
+    Gpu,
+    Readings,
+    Scan,
+)
 from nomad_gpu.nvidia.requests import Requests
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.nvidia.session import QUERY_DEADLINE, Session
@@ -40,11 +48,10 @@ _FIGURES = {
     "ClockInfo": ("clocks", _Cost.NOT_SHOWN),
     "FieldValues": ("throttled time", _Cost.NOT_SHOWN),
 }
-_NOT_SUPPORTED, _FUNCTION_NOT_FOUND, _DEPRECATED = 3, 13, 26  # NVML's codes
 _REASONS = {
-    _NOT_SUPPORTED: "the driver does not support that here",
-    _FUNCTION_NOT_FOUND: "the driver has no such call",
-    _DEPRECATED: "the driver has retired the call",
+    NOT_SUPPORTED: "the driver does not support that here",
+    FUNCTION_NOT_FOUND: "the driver has no such call",
+    DEPRECATED: "the driver has retired the call",
 }
 _FIX = "upgrade nomad-gpu or the driver, or else report a bug with `nomad-gpu doctor --report`"
 
@@ -72,7 +79,7 @@ def check_readings(scan: Scan, intent: Intent, config: Config) -> Iterator[Check
                 for sentence in _sentences(gaps, readings):
                     found[sentence].append(str(gpu.index))
                 if any(
-                    gap.code != _NOT_SUPPORTED and gap.cost is not _Cost.NOT_SHOWN for gap in gaps
+                    gap.code != NOT_SUPPORTED and gap.cost is not _Cost.NOT_SHOWN for gap in gaps
                 ):
                     result = Result.WARN
     except NomadGpuError as error:
@@ -99,7 +106,7 @@ def _gaps(gpu: Gpu, refusals: dict[str, int], config: Config) -> dict[_Gap, list
     modes = [share_mode_for(each, config) for each in gpu.devices]
     is_shared = any(mode.type != EXCLUSIVE for mode in modes)
     if gpu.mig_enabled or any(mode.mps for mode in modes):  # whatever the query answers there
-        refusals = refusals | {"ProcessUtilization": _NOT_SUPPORTED}
+        refusals = refusals | {"ProcessUtilization": NOT_SUPPORTED}
     gaps = defaultdict(list)
     for query, (figure, cost) in _FIGURES.items():
         if query in refusals and (is_shared or cost is not _Cost.NOT_TOLD_APART):
