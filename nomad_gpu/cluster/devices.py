@@ -11,7 +11,8 @@ import msgspec
 from nomad_gpu.core.allocations import Allocation, uuid_in, with_namespace
 from nomad_gpu.core.offers.groups import hardware_name, model_in, profile_in, set_in, without_set
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
-from nomad_gpu.core.sharing.modes import UNSHARED_TYPES, share_mode_in
+from nomad_gpu.core.sharing.modes import UNSHARED_TYPES, ShareMode, share_mode_in
+from nomad_gpu.core.sized_types import SizedType, sized_type
 from nomad_gpu.core.topology.sets import NUMA
 from nomad_gpu.core.usage.activity import holder_key
 from nomad_gpu.text import Timestamp
@@ -50,7 +51,14 @@ class DeviceGroup:
         return f"{VENDOR}/{self.type}/{self.name}"
 
     @property
+    def sized(self) -> SizedType | None:
+        """Its size and label, if its devices were made to order."""
+        return sized_type(self.type)
+
+    @property
     def is_shared(self) -> bool:
+        if self.sized:
+            return any(share_mode_in(each.id) != ShareMode() for each in self.ids)
         return self.type not in UNSHARED_TYPES
 
     @cached_property
@@ -60,7 +68,7 @@ class DeviceGroup:
     @cached_property
     def unit_mib(self) -> int:
         """What one id stands for, in a group of memory units. Otherwise 0."""
-        return share_mode_in(self.ids[0].id).unit_mib if self.ids else 0
+        return share_mode_in(self.ids[0].id).unit_mib if self.ids and not self.sized else 0
 
     @property
     def worth_mib(self) -> int:
@@ -79,7 +87,7 @@ class DeviceGroup:
     @property
     def kind(self) -> str:
         """The hardware, without what makes each set, or each group of shares, unique."""
-        if not self.is_shared:
+        if not (self.is_shared or self.sized):
             return without_set(self.name)
         return hardware_name(self.model, self.profile)
 

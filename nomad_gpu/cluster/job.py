@@ -7,6 +7,7 @@ from functools import cached_property
 
 from nomad_gpu.core.allocations import Allocation, Amounts, GroupKey, with_namespace
 from nomad_gpu.core.sharing.modes import MEMORY
+from nomad_gpu.core.sized_types import SizedType, sized_type
 from nomad_gpu.errors import Problem
 
 
@@ -55,6 +56,11 @@ class DeviceRequest:
         if len(words) == 2:
             return words[0], words[1], ""
         return words[0], words[1], words[2]
+
+    @property
+    def sized(self) -> SizedType | None:
+        """Its size and label, if its device has to be made to order."""
+        return sized_type(self.parts[1])
 
     @property
     def device_count(self) -> int:

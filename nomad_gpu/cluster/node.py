@@ -26,6 +26,8 @@ from nomad_gpu.core.offers.summary import (
     summary_in,
 )
 from nomad_gpu.core.on_demand.messages import CardDevice, CardModel, CardReport, NodeReport, places
+from nomad_gpu.core.sharing.modes import naming_in
+from nomad_gpu.core.sharing.naming import Naming
 
 HASHICORP = "HashiCorp"
 _OUR_ATTRIBUTE = "healthy_devices"  # every release has it, and HashiCorp's plugin does not
@@ -171,6 +173,16 @@ class Node:
     def on_offer(self) -> set[str]:
         """The UUIDs of the devices on which the servers would place work."""
         return {i.uuid for group in self.device_groups for i in group.ids if not i.unavailable}
+
+    @cached_property
+    def namings(self) -> dict[str, Naming]:
+        """What the servers have each device as, by its UUID."""
+        devices = devices_in(self.device_groups)
+        return {each.uuid: naming_in([own.id for own in each.ids]) for each in devices}
+
+    def offers(self, device: CardDevice) -> bool:
+        """Whether the servers would place work on a device, under the names in its report."""
+        return device.uuid in self.on_offer and self.namings[device.uuid] == device.naming
 
     @property
     def troubles(self) -> list[tuple[Card, Trouble]]:

@@ -6,21 +6,25 @@ and anything else a migration. GPUs and devices are keyed by UUID.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
+from nomad_gpu.core.allocations import uuid_in
 from nomad_gpu.core.card_count import UncountedCard, uncounted_in
 from nomad_gpu.core.health.faults import Health
 from nomad_gpu.core.known_gpus import KnownGpu, merge_scan
 from nomad_gpu.core.requests import Run, Source
-from nomad_gpu.core.sharing.modes import ShareMode
+from nomad_gpu.core.sharing.modes import ShareMode, name_in
+from nomad_gpu.core.sharing.naming import NO_NAMES, Naming
 from nomad_gpu.core.successors import with_successors
 from nomad_gpu.core.topology.sets import Topology
 from nomad_gpu.core.topology.wiring import Wire, wires_after
 from nomad_gpu.errors import Problem
 from nomad_gpu.model import Device, Epoch, Gpu, Layout, Scan
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -120,6 +124,15 @@ class MetaResult:
     failed_with: tuple[str, ...] = ()  # the GPUs of a run that failed as a whole
 
 
+@dataclass(frozen=True)
+class MadeToOrder:
+    """The names that a device was given. They hold in that boot, and under that share mode."""
+
+    naming: Naming
+    share_mode: ShareMode
+    boot: str
+
+
 @dataclass
 class Intent:
     """What was asked for, as state.json has it. It changes only in `Store.edit_intent`."""
@@ -141,6 +154,7 @@ class Intent:
     repairs: dict[str, Repairs] = field(default_factory=dict)
     # The devices that are shared on demand, each with the boot in which that began and ends.
     shared_on_demand: dict[str, str] = field(default_factory=dict)
+    made_to_order: dict[str, MadeToOrder] = field(default_factory=dict)  # by device
 
     def is_cleared(self, key: str, since: float | None) -> bool:
         return since is not None and self.cleared.get(key) == since
@@ -214,6 +228,7 @@ class ActiveMode:
     mig_switched: bool = False  # because they have the GPU from before its MIG mode changed
     has_mig_type: bool = False  # they have it as "gpu-mig"
     set_name: str = ""  # what `group_by` added to the name of their group
+    is_named: bool = False  # they may have it under a sized or labelled type
 
 
 @dataclass(frozen=True)
@@ -263,6 +278,15 @@ class OnDemand:
     # For each of `gpus` that has MIG on, the instances that were made on demand. None is from a
     # release that took every instance on those GPUs for its own.
     made: dict[str, AppliedLayout] | None = None
+    named: dict[str, Naming] = field(default_factory=dict)  # the devices that were made to order
+
+    def naming_of(self, uuid: str) -> Naming:
+        return self.named.get(uuid, NO_NAMES)
+
+    def without_lost_names(self, by_id: Mapping[str, T], uuid: str) -> dict[str, T]:
+        """Some records by id, less those of a device's earlier names, which would pile up."""
+        kept = (None, *self.naming_of(uuid).names)
+        return {i: each for i, each in by_id.items() if uuid_in(i) != uuid or name_in(i) in kept}
 
 
 @dataclass(frozen=True)

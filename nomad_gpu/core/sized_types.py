@@ -10,7 +10,7 @@ asked for. That text is a user's, and goes into ids, so its length and character
 
 import re
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from nomad_gpu.text import parse_mebibytes
 
@@ -28,7 +28,7 @@ class SizedType:
     size: str  # as it was written, or WHOLE_GPU
     label: str = ""
 
-    @property
+    @cached_property
     def mib(self) -> int:
         """The least memory that its device has, or 0 for a whole GPU of any size."""
         return 0 if self.size == WHOLE_GPU else parse_mebibytes(self.size)

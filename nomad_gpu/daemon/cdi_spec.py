@@ -11,7 +11,7 @@ from contextlib import suppress
 from nomad_gpu.core.driver_edits import DriverEdits
 from nomad_gpu.core.offers.inventory import Offer
 from nomad_gpu.core.offers.reservation import cdi_name, devices_of
-from nomad_gpu.core.records import Observed
+from nomad_gpu.core.records import Observed, OnDemand
 from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Device
@@ -32,6 +32,7 @@ class CdiSpec:
         self._lock = threading.Lock()
         self._warning_log = WarningLog()
         self._devices: dict[str, Device] = {}
+        self._on_demand = OnDemand()
         # By the first id of each reservation. Once that id is reserved again, its task has ended.
         self._sets: dict[str, list[str]] = {}
         self._kept: DriverEdits | None = None  # what is in state_dir
@@ -49,6 +50,7 @@ class CdiSpec:
         cards = [card for card in observed.cards if card.epoch == epoch and not card.unlisted]
         with self._lock:
             self._devices = {each.uuid: each for card in cards for each in card.gpu.devices}
+            self._on_demand = observed.on_demand
             self._write()
 
     def add(self, offers: Sequence[Offer]) -> None:
@@ -56,6 +58,7 @@ class CdiSpec:
         uuids = [device.uuid for device in devices_of(offers)]
         with self._lock:
             if len(uuids) > 1 and self._sets.get(offers[0].id) != uuids:
+                self._sets = self._on_demand.without_lost_names(self._sets, uuids[0])
                 self._sets[offers[0].id] = uuids
                 with self._warning_log.attempt("cannot store which GPUs a task was given"):
                     self._store.write_cdi_sets(self._sets)

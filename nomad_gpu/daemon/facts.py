@@ -40,6 +40,7 @@ class Reserved(StoredFact):
         reservations, names = dict(observed.handovers), dict(observed.names)
         for offer in one_for_each_device(self.offers):
             device = offer.device
+            reservations = observed.on_demand.without_lost_names(reservations, device.uuid)
             reservations[offer.id] = LastReservation(
                 self.at,
                 device.profile,

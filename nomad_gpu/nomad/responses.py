@@ -109,11 +109,12 @@ class NodeAnswer(msgspec.Struct):
         }
 
     def reasons(self) -> dict[str, list[str]]:
-        """By a device's UUID, why each of its ids is out of service, or nothing if it is not."""
+        """By an id, or a device's UUID, why each such id is out of service, or nothing if not."""
         found = defaultdict(list)
         for group in self.NodeResources.ours():
             for each in group.Instances or ():
-                found[uuid_in(each.ID)].append("" if each.Healthy else each.HealthDescription)
+                for key in {each.ID, uuid_in(each.ID)}:
+                    found[key].append("" if each.Healthy else each.HealthDescription)
         return dict(found)
 
     def schedulable(self) -> frozenset[Grant]:

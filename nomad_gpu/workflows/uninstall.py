@@ -5,6 +5,7 @@ from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.offers.groups import set_in
 from nomad_gpu.core.records import Observed
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MIG_TYPE, is_ignored
+from nomad_gpu.core.sized_types import sized_type
 from nomad_gpu.errors import DriverError, NomadError, RefusedError
 from nomad_gpu.nvidia.mps_control import Daemon
 from nomad_gpu.waiting import SHORT_OUTAGE, wait_for
@@ -15,6 +16,7 @@ _MPS_WAIT = 60.0
 _SHARING = "holds a share, and its GPU would also be given whole to another job"
 _REGROUPED = "has a GPU in a group made by group_by, so that GPU would be given out again"
 _RETYPED = f'holds a "{MIG_TYPE}" instance, which would also be given to another job as "gpu"'
+_MADE_TO_ORDER = "holds a sized or labelled device, whose GPU would also be given to another job"
 _HASHICORP_KEYS = ("enabled", "ignored_gpu_ids", "fingerprint_period")
 
 
@@ -54,7 +56,10 @@ def hazards(local: LocalNode) -> list[str]:
 
 
 def _share_hazards(local: LocalNode, observed: Observed) -> list[str]:
-    is_renamed = any(known.has_mig_type or known.set_name for known in observed.schemes.values())
+    is_renamed = any(
+        known.has_mig_type or known.set_name or known.is_named
+        for known in observed.schemes.values()
+    )
     if not (observed.shared or local.config.share or is_renamed):
         return []
     nomad, holders = local.check_nomad_access(observed, SHORT_OUTAGE), []
@@ -76,6 +81,8 @@ def _share_hazards(local: LocalNode, observed: Observed) -> list[str]:
 def _why_not_counted(allocation: Allocation) -> str:
     """Why Nomad would not count an allocation against the devices of HashiCorp's plugin."""
     types = {grant.type for grant in allocation.grants} - {EXCLUSIVE}
+    if any(map(sized_type, types)):
+        return _MADE_TO_ORDER
     if types:
         return _RETYPED if MIG_TYPE in types else _SHARING
     return _REGROUPED if any(set_in(grant.group) for grant in allocation.grants) else ""

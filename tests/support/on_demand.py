@@ -8,6 +8,7 @@ from support.cluster import device, job, rule
 
 H100 = "NVIDIA H100 80GB HBM3"
 ON_DEMAND = {"mig_on_demand": [{}]}
+UNITS_ON_DEMAND = {"share": [{"match": ["NVIDIA L4"], "memory_unit": "1GiB", "on_demand": True}]}
 SOON_GIVEN_BACK = {"timers": [PlannerTimers(idle_for=3)]}
 
 
@@ -18,6 +19,10 @@ def instance(profile, count=1):
 def at_least(gib):
     rules = rule("mig", "=", "true"), rule("memory", ">=", f"{gib} GiB")
     return device(*rules, name="nvidia/gpu-mig")
+
+
+def sized(text, *rules, count=1, affinities=()):
+    return device(*rules, name=f"nvidia/{text}", count=count, affinities=affinities)
 
 
 def batch(name, wants, count=1, **more):

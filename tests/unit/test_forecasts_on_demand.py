@@ -25,9 +25,9 @@ def moving(name, request):
 
 
 def test_a_free_device_is_not_cut_up_for_one_service_when_another_needs_it_as_it_is():
-    nodes = [offering("a", [gpu("GPU-a")]), offering("b", [gpu("GPU-b", kind="a100-80gb")])]
-    whole_h100 = replace(WHOLE_GPU, name=nodes[0].device_groups[0].full_name)
-    asks = [moving("small", instance("1g.10gb")), moving("large", whole_h100)]
+    nodes = [offering("a", [gpu("GPU-a", kind="a100-80gb")]), offering("b", [gpu("GPU-b")])]
+    whole_a100 = replace(WHOLE_GPU, name=nodes[0].device_groups[0].full_name)
+    asks = [moving("small", instance("1g.10gb")), moving("large", whole_a100)]
     found = [
         (each.node and each.node.name, each.needs_making) for each in forecast(asks, nodes, None)
     ]
@@ -60,9 +60,9 @@ def test_a_service_with_no_place_does_not_queue_for_the_device_of_one_with_a_sin
 
 def test_nothing_is_ordered_while_another_service_counts_on_an_idle_card():
     """The planner knows only of what is ordered, and would cut up that very card."""
-    nodes = [offering("a", [gpu("GPU-a")]), offering("b", [gpu("GPU-b", kind="a100-80gb")])]
-    whole_h100 = replace(WHOLE_GPU, name=nodes[0].device_groups[0].full_name)
-    asks = [moving("small", instance("1g.10gb")), moving("large", whole_h100)]
+    nodes = [offering("a", [gpu("GPU-a", kind="a100-80gb")]), offering("b", [gpu("GPU-b")])]
+    whole_a100 = replace(WHOLE_GPU, name=nodes[0].device_groups[0].full_name)
+    asks = [moving("small", instance("1g.10gb")), moving("large", whole_a100)]
     alone = plan(nodes, [replace(asks[0], phase=Phase.MOVING)], PlannerMemory(), 0)
     assert list(alone.orders) == ["a"]
 

@@ -11,8 +11,8 @@ from nomad_gpu.cluster.explain.task_drivers import of_the_driver
 from nomad_gpu.cluster.job import Constraint, DeviceRequest, Task
 from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, DIFFERS, IDS, MIG
 from nomad_gpu.cluster.scheduling.matching import large_enough, matching
-from nomad_gpu.core.offers.inventory import SMALLEST_MPS_BUDGET_MIB
 from nomad_gpu.core.sharing.modes import MEMORY
+from nomad_gpu.core.sharing.naming import SMALLEST_SHARE_MIB
 
 _NO_MPS = Constraint(f"{ATTRIBUTE}mps}}", "=", "false")
 _NO_MIG = Constraint(MIG, "=", "false")
@@ -60,11 +60,11 @@ def _of_mps(task: Task, request: DeviceRequest, groups: Sequence[DeviceGroup]) -
         return
     nodes = some(group.node for group in under_mps)
     if under_mps[0].type == MEMORY:
-        unit = min(int(group.text("memory") or SMALLEST_MPS_BUDGET_MIB) for group in under_mps)
-        if unit * request.count < SMALLEST_MPS_BUDGET_MIB:
+        unit = min(int(group.text("memory") or SMALLEST_SHARE_MIB) for group in under_mps)
+        if unit * request.count < SMALLEST_SHARE_MIB:
             yield Finding(
                 f"It fails to start on {nodes}: {unit * request.count} MiB is too little for MPS.",
-                f"Ask for at least {SMALLEST_MPS_BUDGET_MIB} MiB.",
+                f"Ask for at least {SMALLEST_SHARE_MIB} MiB.",
                 changes="It then holds more memory.",
             )
     elif request.count > 1:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nomad_gpu.cluster.job import Ask, Job
+from nomad_gpu.cluster.scheduling.choices import Choice
 from nomad_gpu.cluster.scheduling.matching import Exclusions
 from nomad_gpu.cluster.scheduling.packing import Step
-from nomad_gpu.cluster.scheduling.shapes import Choice
 
 
 class Turn(NamedTuple):

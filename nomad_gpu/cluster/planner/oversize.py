@@ -35,7 +35,7 @@ def keep_from_smaller(
     for card, shape in shapes.items() if turns else ():
         for device in shape.devices:
             region, report = device.region, card.node.report
-            if device.use is not Use.BATCH or region & shape.kept or report is None:
+            if device.use is not Use.BATCH or device.names or region & shape.kept or not report:
                 continue
             smaller = [
                 turn.ask.job
@@ -49,7 +49,7 @@ def keep_from_smaller(
 def _too_large(ask: Ask, model: CardModel) -> list[int]:
     """The unshared kinds that a job with one request would take, though less room would do."""
     request, *others = ask.group.requests
-    fit = None if others else fit_of(request, model)
+    fit = None if others or request.sized else fit_of(request, model)
     if fit is None or fit.make is None:
         return []
     needed = model.kinds[fit.make].profile.size

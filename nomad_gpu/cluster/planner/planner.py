@@ -4,7 +4,8 @@ Every pass plans afresh from the cards as they are, so it needs no answer to its
 It can only rearrange what is idle, and a node checks that again before it acts.
 
 1. Task groups are taken in order: by default by priority, and then by age.
-2. Each allocation claims a device that is there, or has one made where that costs least room.
+2. Each allocation claims a device that is there, or has one made where that costs least: on a
+   model that it prefers, with little waste, sparing scarce models, and using the least room.
 3. For one that finds no room and has waited long, batch work is left to run out in one place.
 4. A new instance that a smaller job might take is offered once that job has its own.
 5. While the queue is long, large instances are kept from the jobs that need less.
@@ -54,7 +55,8 @@ def plan(
 ) -> Plan:
     """The plan of one pass. `now` is by the clock that has dated the asks."""
     left_alone = {node.id: _UNRESPONSIVE for node in nodes if memory.is_unresponsive(node, now)}
-    draft = Draft(nodes, memory.kept, left_alone)
+    waiting = (request for ask in asks for request in ask.group.requests)
+    draft = Draft(nodes, memory.kept, left_alone, waiting)
     queue, notes = _Pass(draft, now, timers), []
     waits = {ask.key: memory.wait_of(ask) for ask in asks}
     for ask in in_order([replace(a, since=waits[a.key].since) for a in with_replaced(asks, nodes)]):

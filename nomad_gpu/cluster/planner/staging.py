@@ -1,7 +1,8 @@
 """Decides which new instances are offered later, so that each reaches the job it was made for.
 
 Nomad picks at random among the devices that suit a job, so a small job may take a large job's
-instance and leave it nothing. Such an instance is withheld until the small job has its own.
+instance and leave it nothing. Such an instance is withheld until the small job has its own. A
+device that is made to order needs none of this, since only its own jobs ask for its name.
 """
 
 from collections import defaultdict
@@ -12,8 +13,8 @@ from nomad_gpu.cluster.job import Ask, Phase
 from nomad_gpu.cluster.node import Card
 from nomad_gpu.cluster.planner.card_plans import CardPlan, Turn
 from nomad_gpu.cluster.planner.timers import PlannerTimers
+from nomad_gpu.cluster.scheduling.choices import Choice
 from nomad_gpu.cluster.scheduling.kinds import fit_of
-from nomad_gpu.cluster.scheduling.shapes import Choice
 from nomad_gpu.core.on_demand.messages import CardModel
 
 _Kind = tuple[CardModel, int]  # a kind of device, by its number in a model
@@ -66,14 +67,14 @@ def _suiting(ask: Ask, kinds: set[_Kind]) -> frozenset[_Kind]:
         (model, kind)
         for model, kind in kinds
         for request in ask.group.requests
-        if (fit := fit_of(request, model)) and fit.groups[kind]
+        if not request.sized and (fit := fit_of(request, model)) and fit.groups[kind]
     )
 
 
 def _is_new_instance(card: Card, choice: Choice) -> bool:
-    """Whether it is an unshared MIG instance that the servers do not offer yet."""
+    """Whether it is an unshared and unnamed MIG instance that the servers do not offer yet."""
     kind = card.model.kinds[choice.kind]
-    if kind.is_whole or kind.ids > 1:
+    if kind.is_whole or kind.ids > 1 or choice.name:
         return False
     same = [device for device in card.reported_in(choice.region) if device.kind == choice.kind]
     return not any(device.uuid in card.node.on_offer for device in same)

@@ -7,6 +7,8 @@ from nomad_gpu.cluster.node import Card
 from nomad_gpu.cluster.planner.card_plans import CardPlan
 from nomad_gpu.cluster.scheduling.shapes import PlannedDevice, Shape, Use, new_device
 from nomad_gpu.core.on_demand.messages import CardDevice, CardModel, CardOrder, Kept
+from nomad_gpu.core.sharing.modes import MEMORY, number_in
+from nomad_gpu.core.sharing.naming import NO_NAMES, Naming
 
 _MOST_JOBS_NAMED = 16
 
@@ -30,12 +32,18 @@ def order_for(
         if each.use is Use.IDLE and not each.region & shape.kept
         if present[each.start, each.kind] in long_idle
     ]
-    # A device that is planned where the very same one is, is that one.
     wanted = {(each.start, each.kind): each for each in _without(shape, expired)}
-    is_change = wanted.keys() != present.keys()
+    namings = {at: _naming(card, each, present.get(at)) for at, each in wanted.items()}
+    # A device that is planned where the very same one is, is that one.
+    same = {at for at, device in present.items() if namings.get(at) == device.naming}
+    is_change = not same == wanted.keys() == present.keys()
     return CardOrder(
-        remove=tuple(device for place, device in present.items() if place not in wanted),
-        make=tuple(CardDevice(kind, at) for at, kind in wanted if (at, kind) not in present),
+        remove=tuple(device for at, device in present.items() if at not in same),
+        make=tuple(
+            CardDevice(kind, start, naming=namings[start, kind])
+            for start, kind in wanted
+            if (start, kind) not in same
+        ),
         withhold=tuple(
             present.get((at, kind), CardDevice(kind, at))
             for (at, kind), device in wanted.items()
@@ -45,6 +53,20 @@ def order_for(
         room_for=plan.kept[0][0].name if plan.kept else "",
         keep=_rooms(card, plan, last),
     )
+
+
+def _naming(card: Card, planned: PlannedDevice, present: CardDevice | None) -> Naming:
+    """A planned device's naming. Its units are those that are held, and then those on offer."""
+    if not planned.names:
+        return NO_NAMES
+    units: list[int] = []
+    if planned.units:
+        grants = (grant for each in card.node.allocations for grant in each.grants)
+        uuid, offered = (present.uuid, present.naming.units) if present else ("", ())
+        held = sorted(number_in(g.id) for g in grants if (g.uuid, g.type) == (uuid, MEMORY))
+        every = range(1, card.model.kinds[planned.kind].ids + 1)
+        units = list(dict.fromkeys([*held, *offered, *every]))[: planned.units]
+    return Naming(tuple(each.name for each in planned.names), tuple(sorted(units)))
 
 
 def _rooms(card: Card, plan: CardPlan, last_served: _ByKind) -> tuple[Kept, ...]:
@@ -76,6 +98,8 @@ def _without(shape: Shape, expired: list[PlannedDevice]) -> list[PlannedDevice]:
         kind = model.kinds[device.kind]
         if device in expired and kind.is_shared_on_demand and kind.twin is not None:
             devices.append(new_device(model, kind.twin, device.start))
+        elif device in expired and not kind.can_be_made:  # it loses any name
+            devices.append(new_device(model, device.kind, device.start))
         else:  # an instance stays for the next job of its size
             devices.append(device)
     return devices

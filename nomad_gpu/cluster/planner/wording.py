@@ -45,8 +45,11 @@ def served(ask: Ask, placements: Sequence[Placement]) -> str:
 
 def _devices(steps: Sequence[Step]) -> str:
     """The names of the steps' devices, such as `3 of 1g.10gb on GPU 0 of gpu-07`."""
-    devices = dict.fromkeys((card, choice.kind, choice.region) for card, choice in steps)
-    counts = Counter(f"{card.model.kinds[kind]} on {card}" for card, kind, _ in devices)
+    devices = dict.fromkeys((card, each.kind, each.name, each.region) for card, each in steps)
+    counts = Counter(
+        f"{card.model.kinds[kind].described(name.type if name else '')} on {card}"
+        for card, kind, name, _ in devices
+    )
     return some((name if n == 1 else f"{n} of {name}" for name, n in counts.items()), _MOST_NAMED)
 
 

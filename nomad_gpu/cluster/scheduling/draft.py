@@ -16,13 +16,16 @@ from functools import cached_property
 from typing import NamedTuple
 
 from nomad_gpu.cluster.devices import DeviceGroup
-from nomad_gpu.cluster.job import Ask, DeviceRequest, Phase
+from nomad_gpu.cluster.job import Affinity, Ask, DeviceRequest, Phase
 from nomad_gpu.cluster.node import Card, Node
+from nomad_gpu.cluster.scheduling.choices import Aim
+from nomad_gpu.cluster.scheduling.constraints import node_meets
 from nomad_gpu.cluster.scheduling.kinds import fit_of, size_of, suits_card, whichever_nomad_picks
 from nomad_gpu.cluster.scheduling.matching import Exclusions
 from nomad_gpu.cluster.scheduling.node_draft import Lack, NodeDraft, Refusal
 from nomad_gpu.cluster.scheduling.packing import Packing, ShapeIndex, Step
-from nomad_gpu.cluster.scheduling.shapes import Aim, Shape, shape_of, with_change
+from nomad_gpu.cluster.scheduling.scarcity import Scarcity
+from nomad_gpu.cluster.scheduling.shapes import Shape, shape_of, with_change
 from nomad_gpu.core.allocations import Allocation
 
 _NO_DEVICE = Refusal(Lack.DEVICE)
@@ -38,8 +41,7 @@ class Placement(NamedTuple):
     def is_on_offer(self) -> bool:
         """Whether the servers have all of its devices, so that Nomad could place it now."""
         return all(
-            not choice.cost.step
-            and all(each.uuid in self.node.on_offer for each in card.reported_in(choice.region))
+            not choice.cost.step and all(map(self.node.offers, card.reported_in(choice.region)))
             for card, choice in self.steps
         )
 
@@ -73,11 +75,16 @@ class Draft:
     """Some nodes, and what has been removed from them and placed on them.
 
     `kept` has the regions in which the previous plan kept room, by a card's UUID. `obstacles` says
-    why all the on-demand cards of a node must be left alone, by its id.
+    why all the on-demand cards of a node must be left alone, by its id. A model of card is spared
+    for those of the `waiting` requests that have less choice.
     """
 
     def __init__(
-        self, nodes: Sequence[Node], kept: Mapping[str, int] = {}, obstacles: Mapping[str, str] = {}
+        self,
+        nodes: Sequence[Node],
+        kept: Mapping[str, int] = {},
+        obstacles: Mapping[str, str] = {},
+        waiting: Iterable[DeviceRequest] = (),
     ) -> None:
         self.nodes = nodes
         self.shapes: dict[Card, Shape] = {}  # of the on-demand cards that can be used
@@ -93,6 +100,8 @@ class Draft:
                     self.shapes[card] = shape_of(card, holdings, kept.get(card.gpu.uuid, 0))
                     self._cards[node.id].append(card)
         self._models = list(dict.fromkeys(card.model for card in self.shapes))
+        self._fits_for = Scarcity(self._models, waiting).fits_for
+        self._passed_over: dict[tuple[Affinity, ...], list[frozenset[Node]]] = {}
         self._fixed: dict[Node, list[DeviceGroup]] = {}
         self._exclusions: dict[object, Exclusions] = {}
         # The nodes, or sets of cards, that lack the devices for some requests until a removal.
@@ -192,7 +201,24 @@ class Draft:
         return None
 
     def _on_demand(self, search: _Search) -> Placement | None:
-        """Places one allocation where it costs least to make its devices."""
+        """Places one allocation where its devices cost least, on the nodes that it likes best."""
+        tries = self._by_affinity(search.ask.group.affinities)
+        return next(filter(None, (self._on_demand_but(nodes, search) for nodes in tries)), None)
+
+    def _by_affinity(self, affinities: tuple[Affinity, ...]) -> list[frozenset[Node]]:
+        """For each score that nodes have, from the best, the nodes that have another."""
+        if affinities not in self._passed_over:
+            scores = {
+                node: sum(each.weight for each in affinities if node_meets(node, each.rule))
+                for node in self.nodes
+            }
+            self._passed_over[affinities] = [
+                frozenset(node for node in scores if scores[node] != score)
+                for score in sorted(set(scores.values()), reverse=True)
+            ]
+        return self._passed_over[affinities]
+
+    def _on_demand_but(self, passed_over: frozenset[Node], search: _Search) -> Placement | None:
         requests = whichever_nomad_picks(search.ask.group.requests, self._models)
         if len(requests) > 1:
             requests.sort(key=self._size, reverse=True)
@@ -201,10 +227,12 @@ class Draft:
             others = list(requests)
             others.remove(lead)
             short = self._short[lead, tuple(others), search.aim, search.old and search.old.id]
-            for card in self._candidates(lead, search, short):
+            for card in self._candidates(lead, search, short, passed_over):
                 node, fixed = card.node, self._fixed_on(card.node)
                 draft, cards = self._drafts[node.id], self._cards[node.id]
-                packing = Packing(draft, cards, fixed, self.shapes, search.old, search.aim)
+                packing = Packing(
+                    draft, cards, fixed, self.shapes, search.old, search.aim, self._fits_for
+                )
                 if not packing.meet_all(card, lead, others):
                     short.add((node, card.report.whole.set_name))
                 elif self._commit(packing, search):
@@ -223,14 +251,22 @@ class Draft:
         return max(sizes, default=())
 
     def _candidates(
-        self, request: DeviceRequest, search: _Search, short: Collection[object]
+        self,
+        request: DeviceRequest,
+        search: _Search,
+        short: Collection[object],
+        passed_over: Collection[Node],
     ) -> Iterator[Card]:
         """The cards that could give the request a device, the best first, until one is used."""
-        fits = {m: None if m.name in search.barred else fit_of(request, m) for m in self._models}
+        fits = {
+            m: None if m.name in search.barred else f for m, f in self._fits_for(request).items()
+        }
         refused = search.refused
         for cards in self._index.ranked(fits, search.aim):
             for card in cards:
-                if card.node in refused or (card.node, card.report.whole.set_name) in short:
+                if card.node in refused or card.node in passed_over:
+                    continue
+                if (card.node, card.report.whole.set_name) in short:
                     continue
                 if search.excluded[card.node]:
                     refused.add(card.node)

@@ -10,11 +10,19 @@ from typing import NamedTuple
 
 from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.job import Constraint, DeviceRequest
-from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, DIFFERS, GROUP_NAME, IDS, PLACES
+from nomad_gpu.cluster.scheduling.constraints import (
+    ATTRIBUTE,
+    DIFFERS,
+    GROUP_NAME,
+    IDS,
+    PLACES,
+    group_meets,
+)
 from nomad_gpu.cluster.scheduling.matching import allowed_ids, matching
-from nomad_gpu.core.offers.groups import group_name, without_set
-from nomad_gpu.core.offers.inventory import Attribute
+from nomad_gpu.core.offers.groups import group_name, named_group_name, without_set
+from nomad_gpu.core.offers.inventory import Attribute, named_attributes
 from nomad_gpu.core.on_demand.messages import CardModel, CardReport, DeviceKind, Locality
+from nomad_gpu.core.sharing.naming import DeviceName, Naming
 from nomad_gpu.model import Device, Gpu
 
 _OF_ONE_DEVICE = (IDS, f"{ATTRIBUTE}uuid}}", f"{ATTRIBUTE}index}}")
@@ -31,6 +39,10 @@ class Fit(NamedTuple):
     groups: tuple[tuple[int, ...], ...]  # for each kind of device, the numbers of those that suit
     ids: int  # that the request takes from one group
     make: int | None  # the kind of device to make for it
+    name: str = ""  # the type under which the device is to be offered, if it is made to order
+    number: int = 0  # of that name, where it has to be in one group with another device
+    liking: tuple[int, ...] = ()  # for each kind, the weights of the affinities that it meets
+    scarcity: tuple[float, ...] = ()  # of the model, beside the others that would do
 
 
 def group_sizes(kind: DeviceKind) -> tuple[int, ...]:
@@ -39,10 +51,18 @@ def group_sizes(kind: DeviceKind) -> tuple[int, ...]:
 
 
 def would_be_groups(
-    kind: DeviceKind, uuid: str = "", index: int = -1, place: Locality = _ANYWHERE
+    kind: DeviceKind, uuid: str = "", index: int = -1, place: Locality = _ANYWHERE, sized: str = ""
 ) -> list[DeviceGroup]:
-    """The groups that a device of that kind would be in."""
+    """The groups that a device of that kind would be in, under its usual type or a `sized` one."""
     device, mode = Device(Gpu(uuid, index, kind.name)), kind.share_mode
+    set_name = "" if mode.unit_mib else place.set_name
+    if sized:
+        if not kind.can_have(Naming((named := DeviceName(sized),))):
+            return []
+        own = {"healthy_devices": Attribute(1), **dict(place.attributes), **dict(kind.attributes)}
+        own |= named_attributes(named, mode, kind.is_whole)
+        name = named_group_name(device, mode, named, set_name)
+        return [DeviceGroup("", sized, name, own, (DeviceId(mode.named_id(device, named)),))]
     groups = []
     for number, ids in enumerate(group_sizes(kind), 1):
         own = {"healthy_devices": Attribute(ids), **dict(place.attributes)}
@@ -51,15 +71,17 @@ def would_be_groups(
         if mode.unit_mib:
             own |= {"uuid": Attribute(uuid), "index": Attribute(index)}
         device_ids = tuple(DeviceId(mode.id(device, number + more)) for more in range(ids))
-        name = group_name(device, mode, number, "" if mode.unit_mib else place.set_name)
+        name = group_name(device, mode, number, set_name)
         groups.append(DeviceGroup("", kind.type, name, dict(kind.attributes) | own, device_ids))
     return groups
 
 
-@lru_cache(maxsize=256)
-def groups_by_kind(model: CardModel, place: Locality = _ANYWHERE) -> list[list[DeviceGroup]]:
+@lru_cache(maxsize=1024)
+def groups_by_kind(
+    model: CardModel, place: Locality = _ANYWHERE, sized: str = ""
+) -> list[list[DeviceGroup]]:
     """The would-be groups of each kind, for a device that has no UUID or index."""
-    return [would_be_groups(kind, place=place) for kind in model.kinds]
+    return [would_be_groups(kind, place=place, sized=sized) for kind in model.kinds]
 
 
 @lru_cache(maxsize=8192)
@@ -73,14 +95,55 @@ def fit_of(request: DeviceRequest, model: CardModel) -> Fit | None:
         *general.constraints,
         *avoided,
     }
-    ids = request.count if request.device_count == 1 else 1
-    suiting = []
-    for kind, groups in zip(model.kinds, groups_by_kind(model), strict=True):
+    ids, name = request.count if request.device_count == 1 else 1, str(request.sized or "")
+    by_kind, suiting = groups_by_kind(model, sized=name), []
+    for kind, groups in zip(model.kinds, by_kind, strict=True):
         matched = matching(groups, general) if kind.is_whole or names_none else []
         suiting.append(tuple(n for n, g in enumerate(groups) if g in matched and len(g.ids) >= ids))
+    if name:
+        suiting = _worth_naming(request, model, suiting)
     if request.count < 1 or not any(suiting):
         return None
-    return Fit(tuple(suiting), ids, _kind_to_make(request, model, suiting))
+    make = _kind_to_name(model, suiting) if name else _kind_to_make(request, model, suiting)
+    liking = tuple(_liking(request, groups) for groups in by_kind) if request.affinities else ()
+    return Fit(tuple(suiting), ids, make, name, liking=liking)
+
+
+def _liking(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> int:
+    met = (each for each in request.affinities if any(group_meets(g, each.rule) for g in groups))
+    return sum(each.weight for each in met)
+
+
+def _worth_naming(
+    request: DeviceRequest, model: CardModel, suiting: list[tuple[int, ...]]
+) -> list[tuple[int, ...]]:
+    """The suiting groups for a sized request, with each piece of hardware shared or not, not both.
+
+    A card is shared if the share fits. An instance is shared only if there is room for two.
+    """
+    if not model.takes_names:
+        return []
+    kinds, left = model.kinds, list(suiting)
+    share_mib = DeviceName(str(request.sized)).share_mib
+    for at, kind in enumerate(kinds):
+        if kind.share_mode.mps and request.count > 1:  # a task can use only one such device
+            left[at] = ()
+        if kind.is_shared_on_demand and kind.twin is not None and left[at] and left[kind.twin]:
+            is_shared = kind.is_whole or 2 * share_mib <= kind.ids * kind.share_mode.unit_mib
+            left[kind.twin if is_shared else at] = ()
+    return left
+
+
+def _kind_to_name(model: CardModel, groups: list[tuple[int, ...]]) -> int | None:
+    """The smallest kind that suits. An instance that fills the card comes after the card."""
+    kinds = model.kinds
+    possible = [at for at, found in enumerate(groups) if found and kinds[at].can_be_made]
+    fullest = max((kind.profile.slices for kind in kinds if not kind.is_whole), default=0)
+
+    def order(at: int) -> tuple[bool, tuple[int, int, int]]:
+        return kinds[at].profile.slices == fullest, size_of(kinds[at])
+
+    return min(possible, key=order, default=None)
 
 
 def _kind_to_make(
@@ -125,7 +188,7 @@ def _could_take(request: DeviceRequest, other: DeviceRequest, model: CardModel) 
     if not own or not theirs or own.make is None or theirs.make is None:
         return False
     is_larger = size_of(model.kinds[theirs.make]) > size_of(model.kinds[own.make])
-    return is_larger and bool(own.groups[theirs.make])
+    return is_larger and own.name == theirs.name and bool(own.groups[theirs.make])
 
 
 def size_of(kind: DeviceKind) -> tuple[int, int, int]:
@@ -167,7 +230,11 @@ def suits_card(request: DeviceRequest, card: CardReport, model: CardModel) -> bo
         if groups
         for group in matching(
             _groups_of_card(
-                kind, card.uuid if kind.is_whole else "MIG", card.index, card.place_of(kind)
+                kind,
+                card.uuid if kind.is_whole else "MIG",
+                card.index,
+                card.place_of(kind),
+                fit.name,
             ),
             request,
         )

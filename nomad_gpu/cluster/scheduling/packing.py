@@ -2,16 +2,17 @@
 
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.job import DeviceRequest
 from nomad_gpu.cluster.node import Card
-from nomad_gpu.cluster.scheduling.kinds import Fit, fit_of, groups_by_kind, is_pinned, suits_card
+from nomad_gpu.cluster.scheduling.choices import Aim, Choice, Cost, best_choice
+from nomad_gpu.cluster.scheduling.kinds import Fit, groups_by_kind, is_pinned, suits_card
 from nomad_gpu.cluster.scheduling.matching import matching
 from nomad_gpu.cluster.scheduling.node_draft import NodeDraft
-from nomad_gpu.cluster.scheduling.shapes import Aim, Choice, Cost, Shape, best_choice
+from nomad_gpu.cluster.scheduling.shapes import Shape, Use
 from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.core.on_demand.messages import CardModel, DeviceKind
 
@@ -66,6 +67,7 @@ class Packing:
     shapes: Mapping[Card, Shape]
     old: Allocation | None
     aim: Aim
+    fits_for: Callable[[DeviceRequest], Fits]
     steps: list[Step] = field(default_factory=list)
     grants: set[Grant] = field(default_factory=set)  # of the devices that are not on demand
     only_smallest: bool = False
@@ -111,36 +113,60 @@ class Packing:
     ) -> bool:
         """Takes a device from the best of `firsts`, and the rest from `cards`, in its group."""
         fits = {model: self._fit(request, model) for model in {card.model for card in cards}}
-        if not self._step(firsts, fits):
-            return False
-        if (more := request.device_count - 1) == 0:
-            return True
+        if request.device_count == 1:
+            return self._step(firsts, fits)
+        for number in self._numbers(request, cards):
+            before = list(self.steps), set(self.grants)
+            numbered = {model: fit and fit._replace(number=number) for model, fit in fits.items()}
+            if self._step(firsts, numbered) and self._complete_group(request, cards, numbered):
+                return True
+            self.steps, self.grants = before
+        return False
+
+    def _numbers(self, request: DeviceRequest, cards: Sequence[Card]) -> list[int]:
+        """The numbers that a sized request's group could have: each that is free, and a new one."""
+        if not (sized := request.sized):
+            return [0]
+        devices = (device for card in cards for device in self._shape(card).devices)
+        names = [
+            each for device in devices for each in device.names if each.name.type == str(sized)
+        ]
+        free = {each.name.number for each in names if each.use is Use.IDLE}
+        return [*sorted(free), min({*range(1, len(names) + 2)} - {n.name.number for n in names})]
+
+    def _complete_group(self, request: DeviceRequest, cards: Sequence[Card], fits: Fits) -> bool:
+        """Takes the request's other devices, in the group of the one that was taken last."""
         card, choice = self.steps[-1]
-        chosen, fit = card.model.kinds[choice.kind], fits[card.model]
+        chosen, fit, more = card.model.kinds[choice.kind], fits[card.model], request.count - 1
         self.took_larger |= fit is not None and fit.make != choice.kind
         place = card.report.place_of(chosen)
-        group = groups_by_kind(card.model, place)[choice.kind][choice.group]
-        more -= self._take_fixed(replace(request, name=group.full_name), 1, more)
+        if not request.sized:
+            group = groups_by_kind(card.model, place)[choice.kind][choice.group]
+            more -= self._take_fixed(replace(request, name=group.full_name), 1, more)
         fits = {m: fit and _in_one_group(fit, m, chosen, choice.group) for m, fit in fits.items()}
         if self._has_sets:
             cards = [c for c in cards if c.report.place_of(chosen).set_name == place.set_name]
         return all(self._step(cards, fits) for _ in range(more))
 
     def _fit(self, request: DeviceRequest, model: CardModel) -> Fit | None:
-        fit = fit_of(request, model)
+        fit = self.fits_for(request)[model]
         if fit and fit.make is not None and self.only_smallest:
             groups = tuple(own if at == fit.make else () for at, own in enumerate(fit.groups))
             return fit._replace(groups=groups)
         return fit
 
+    def _shape(self, card: Card) -> Shape:
+        """A card's shape after the steps so far."""
+        changed = (choice.shape for each, choice in reversed(self.steps) if each is card)
+        return next(changed, self.shapes[card])
+
     def _step(self, cards: Sequence[Card], fits: Fits) -> bool:
         """Takes one more device, from the best of those cards."""
-        changed = {card: choice.shape for card, choice in self.steps}
         options = [
             (card, choice)
             for card in cards
             if (fit := fits[card.model])
-            if (choice := best_choice(changed.get(card) or self.shapes[card], fit, self.aim))
+            if (choice := best_choice(self._shape(card), fit, self.aim))
         ]
         if options:
             self.steps.append(min(options, key=lambda option: option[1].cost))
@@ -165,4 +191,5 @@ def _in_one_group(fit: Fit, model: CardModel, chosen: DeviceKind, group: int) ->
         and (kind.name, kind.share_mode) == (chosen.name, chosen.share_mode)
     ]
     groups = tuple((group,) if at in same else () for at in range(len(model.kinds)))
-    return Fit(groups, fit.ids, next((at for at in same if model.kinds[at].can_be_made), None))
+    make = next((at for at in same if model.kinds[at].can_be_made), None)
+    return fit._replace(groups=groups, make=make)

@@ -154,6 +154,11 @@ def _old_holders_problem(device: Device, observed: Observed, config: Config) -> 
     known, wanted = observed.schemes.get(device.uuid), wanted_mode(device, observed, config)
     if known and known.mig_switched:
         return "its MIG mode changed: waiting for jobs that have the GPU from before that to end"
+    if known and known.is_named and known.outdated_since is not None:
+        return (
+            "it was made to order: waiting for jobs that have it under an earlier name to end "
+            "(without Nomad's API, uncordon it then)"
+        )
     if known and known.renamed:
         return (
             "the driver renamed it: waiting for jobs that have it under the old name to end "

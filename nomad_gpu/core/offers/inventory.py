@@ -5,7 +5,7 @@ Names and ids of exclusive devices are those of HashiCorp's plugin, so allocatio
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,7 +17,7 @@ from nomad_gpu.core.offers.availability import (
     why_out_of_service,
     why_withdrawn,
 )
-from nomad_gpu.core.offers.groups import group_name, set_of
+from nomad_gpu.core.offers.groups import group_name, named_group_name, set_of
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import (
     EXCLUSIVE,
@@ -29,6 +29,7 @@ from nomad_gpu.core.sharing.modes import (
     share_mode_for,
     usable_mib,
 )
+from nomad_gpu.core.sharing.naming import SMALLEST_SHARE_MIB, DeviceName
 from nomad_gpu.core.topology.sets import Topology
 from nomad_gpu.errors import Problem
 from nomad_gpu.model import Device, Gpu
@@ -38,7 +39,6 @@ VENDOR = "nvidia"
 # Nomad leaves an attribute with this prefix out of the class by which it treats nodes alike.
 SUMMARY_ATTRIBUTE = "unique.nomad_gpu"
 MOST_IDS = 4096  # on a node: each one is in every fingerprint and every stats message
-SMALLEST_MPS_BUDGET_MIB = 512  # a CUDA context alone takes a few hundred
 
 Scalar = bool | int | float | str
 
@@ -52,6 +52,7 @@ class Offer:
     out_of_service: OutOfService | None = None
     share_mode: ShareMode = ShareMode()
     number: int = 1  # which replica or unit
+    name: DeviceName | None = None  # if it was made to order
 
     @property
     def unavailable(self) -> str | None:
@@ -146,22 +147,12 @@ def build_inventory(observed: Observed, config: Config, intent: Intent) -> Inven
     members: dict[tuple[str, str], list[Offer]] = defaultdict(list)
     misfits = misfit_devices(observed.devices, config)
     for card in observed.cards:
-        for device in card.gpu.devices:
-            if is_ignored(device, config):
-                continue
-            share_mode = offered_mode(device, config, observed.on_demand.shared)
-            kind = device_type(device, share_mode, config)
-            out_of_service = why_out_of_service(card, device, observed, intent, config)
-            count = share_mode.count(device)
-            set_name = set_of(device, share_mode, observed.topology, config)
-            if device.uuid in misfits and share_mode.type != EXCLUSIVE:
-                # One id remains, to carry the reason.
-                out_of_service, count = OutOfService(str(misfits[device.uuid])), 1
-            for number in range(1, count + 1):
-                device_id = share_mode.id(device, number)
-                why = out_of_service or why_withdrawn(device_id, observed)
-                offer = Offer(device_id, device, why, share_mode, number)
-                members[kind, group_name(device, share_mode, number, set_name)].append(offer)
+        for device in (each for each in card.gpu.devices if not is_ignored(each, config)):
+            why = why_out_of_service(card, device, observed, intent, config)
+            for kind, name, offer in _offers(
+                device, why, misfits.get(device.uuid), observed, config
+            ):
+                members[kind, name].append(offer)
     groups = []
     for (kind, name), offers in sorted(members.items()):
         devices = [offer.device for offer in one_for_each_device(offers)]
@@ -169,6 +160,35 @@ def build_inventory(observed: Observed, config: Config, intent: Intent) -> Inven
         attributes = attributes_of(offers, deciding, observed.topology, config)
         groups.append(Group(kind, name, tuple(offers), attributes))
     return Inventory(tuple(groups))
+
+
+def _offers(
+    device: Device,
+    out_of_service: OutOfService | None,
+    misfit: Problem | None,
+    observed: Observed,
+    config: Config,
+) -> Iterator[tuple[str, str, Offer]]:
+    """A device's ids, each after the type and the name of its group."""
+    mode = offered_mode(device, config, observed.on_demand.shared)
+    naming = observed.on_demand.naming_of(device.uuid)
+    kind, set_name = (
+        device_type(device, mode, config),
+        set_of(device, mode, observed.topology, config),
+    )
+    numbers, names = mode.numbers(device, naming), naming.names
+    if misfit and mode.type != EXCLUSIVE:  # one id remains, to carry the reason
+        out_of_service, numbers, names = OutOfService(str(misfit)), [1], ()
+    for number in numbers:
+        device_id = mode.id(device, number)
+        why = out_of_service or why_withdrawn(device_id, observed)
+        group = group_name(device, mode, number, set_name)
+        yield kind, group, Offer(device_id, device, why, mode, number)
+    for name in names:
+        device_id = mode.named_id(device, name)
+        why = out_of_service or why_withdrawn(device_id, observed)
+        group = named_group_name(device, mode, name, set_name)
+        yield name.type, group, Offer(device_id, device, why, mode, name=name)
 
 
 def deciding_devices(
@@ -195,7 +215,7 @@ def misfit_devices(devices: Sequence[Device], config: Config) -> dict[str, Probl
             cause, fix = "the driver does not report its memory", "share it by replicas"
         elif count == 0:
             cause, fix = f"memory_unit is more than its {usable_mib(device)} MiB", "lower it"
-        elif mode.mps and mode.replicas and 0 < worth < SMALLEST_MPS_BUDGET_MIB:
+        elif mode.mps and mode.replicas and 0 < worth < SMALLEST_SHARE_MIB:
             cause = f"under MPS, {worth} MiB each is too little to start CUDA"
             fix = "use fewer replicas"
         elif count > room:
@@ -243,7 +263,9 @@ def attributes_of(
         more["device_delivery"] = config.device_delivery
     if config.mig_device_type == MIG_TYPE:
         more["mig_device_type"] = MIG_TYPE
-    if share_mode.replicas:
+    if made_to_order := offers[0].name:
+        attributes |= named_attributes(made_to_order, share_mode, is_whole=not first.mig)
+    elif share_mode.replicas:
         more |= {
             "mps": share_mode.mps,
             "replica": offers[0].number,
@@ -254,6 +276,17 @@ def attributes_of(
         index = first.selector if first.mig else first.gpu.index
         more |= {"mps": share_mode.mps, "uuid": first.uuid, "index": index}
     return attributes | {name: Attribute(value) for name, value in more.items()}
+
+
+def named_attributes(
+    name: DeviceName, share_mode: ShareMode, is_whole: bool
+) -> dict[str, Attribute]:
+    """The attributes that a group has for being made to order."""
+    own = {"mps": Attribute(share_mode.mps)}
+    if share_mode.unit_mib:
+        own["memory"] = Attribute(name.share_mib, "MiB")
+        return own | {"isolation": Attribute("mps" if share_mode.mps else "none")}
+    return own | {"isolation": Attribute("whole" if is_whole else "mig")}
 
 
 def _true_of_all(values: Iterable[Scalar | None]) -> Scalar | None:

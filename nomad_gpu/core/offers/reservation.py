@@ -5,12 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from nomad_gpu.config import Config
-from nomad_gpu.core.offers.inventory import (
-    SMALLEST_MPS_BUDGET_MIB,
-    Inventory,
-    Offer,
-    one_for_each_device,
-)
+from nomad_gpu.core.offers.inventory import Inventory, Offer, one_for_each_device
 from nomad_gpu.core.offers.tasks import (
     CHROOT_DRIVERS,
     CONTAINER_DRIVERS,
@@ -19,7 +14,8 @@ from nomad_gpu.core.offers.tasks import (
     is_confined,
 )
 from nomad_gpu.core.records import Intent, Observed
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, rule_for
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, counts_as, rule_for, usable_mib, worth_of
+from nomad_gpu.core.sharing.naming import SMALLEST_SHARE_MIB
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Device
 
@@ -59,10 +55,10 @@ def _check_mps(offers: Sequence[Offer], task: DeviceTask) -> None:
             "a task can use only one device under MPS",
             fix="ask for count = 1, or add the constraint ${device.attr.mps} = false",
         )
-    if (budget := budget_of(offers)) and budget[0] < SMALLEST_MPS_BUDGET_MIB:
+    if (budget := budget_of(offers)) and budget[0] < SMALLEST_SHARE_MIB:
         raise RefusedError(
             f"under MPS, {budget[0]} MiB is too little to start CUDA",
-            fix=f"ask for at least {SMALLEST_MPS_BUDGET_MIB} MiB",
+            fix=f"ask for at least {SMALLEST_SHARE_MIB} MiB",
         )
 
 
@@ -71,15 +67,18 @@ def devices_of(offers: Sequence[Offer]) -> list[Device]:
 
 
 def budget_of(offers: Sequence[Offer]) -> tuple[int, float] | None:
-    """The MiB, and the part of a device's memory, that are safe on each shared device."""
+    """The MiB, and the part of a device's memory, that are safe on each shared or sized device."""
     budgets = []
-    offers = [offer for offer in offers if offer.share_mode.type != EXCLUSIVE]
+    offers = [offer for offer in offers if offer.share_mode.type != EXCLUSIVE or offer.name]
     for device in devices_of(offers):
-        shares = [offer for offer in offers if offer.device.uuid == device.uuid]
-        worth = shares[0].share_mode.worth_mib(device)
-        if not worth or not device.memory_mib:
+        own = [offer for offer in offers if offer.device.uuid == device.uuid]
+        if own[0].share_mode.type == EXCLUSIVE:
+            mib = usable_mib(device)
+        else:
+            mib = worth_of([offer.id for offer in own], device)
+        if not mib or not device.memory_mib:
             return None
-        budgets.append((worth * len(shares), worth * len(shares) / device.memory_mib))
+        budgets.append((mib, mib / device.memory_mib))
     if not budgets:
         return None
     return min(mib for mib, _ in budgets), min(part for _, part in budgets)
@@ -164,7 +163,8 @@ def _budget_variables(offers: Sequence[Offer]) -> dict[str, str]:
         env["NOMAD_GPU_MEMORY_MIB"] = str(budget[0])
         env["NOMAD_GPU_MEMORY_FRACTION"] = f"{int(budget[1] * 10_000) / 10_000:g}"
     if first.share_mode.mps:
-        percent = first.share_mode.thread_percentage(first.device, len(offers))
+        ids = sum(counts_as(offer.id) for offer in offers)
+        percent = first.share_mode.thread_percentage(first.device, ids)
         env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(percent)
         if budget:  # the daemon sees one device, so it is 0
             env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={budget[0]}M"

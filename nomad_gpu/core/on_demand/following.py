@@ -14,13 +14,20 @@ from nomad_gpu.core.on_demand.messages import (
     CardModel,
     CardOrder,
     CardReport,
-    DeviceKind,
     places,
 )
+from nomad_gpu.core.on_demand.ownership import may_be_named
 from nomad_gpu.core.on_demand.reporting import gone_from
-from nomad_gpu.core.records import Intent, Observed
-from nomad_gpu.core.sharing.modes import is_shared_on_demand, share_mode_for
-from nomad_gpu.model import Gpu, Layout, Partition
+from nomad_gpu.core.records import Intent, MadeToOrder, Observed
+from nomad_gpu.core.sharing.modes import (
+    ShareMode,
+    is_shared_on_demand,
+    naming_in,
+    share_mode_for,
+    share_mode_in,
+)
+from nomad_gpu.core.sharing.naming import MOST_NAMES, Naming
+from nomad_gpu.model import Device, Gpu, Layout, Partition
 
 
 def set_aside(card: CardReport, order: CardOrder) -> set[str]:
@@ -64,13 +71,13 @@ def left_unfinished(observed: Observed, intent: Intent) -> list[Change]:
 def needs_no_look(change: Change, observed: Observed) -> bool:
     """Whether a change neither removes a device nor makes an instance, and so needs no Nomad."""
     gpu = observed.gpu(change.gpu)
-    return not change.leaving and set(change.target or ()) <= set(gpu.partitions)
+    return not change.to_withdraw and set(change.target or ()) <= set(gpu.partitions)
 
 
 def in_the_way(
     change: Change, observed: Observed, allocations: Sequence[Allocation]
 ) -> Allocation | None:
-    """An allocation that has a device which leaves, or one of the card's that is already gone.
+    """An allocation that has a device or an id which goes, or a device that is already gone.
 
     The UUID of an instance that is gone could return as that of a new one.
     """
@@ -78,61 +85,103 @@ def in_the_way(
         return None
     gpu = observed.gpu(change.gpu)
     uuids = change.leaving | gone_from(gpu, observed)
-    return next((each for each in allocations if each.alive and each.uses(uuids)), None)
+    for each in (each for each in allocations if each.alive):
+        if each.uses(uuids) or any(grant.id in change.ending for grant in each.grants):
+            return each
+    return None
 
 
-def held_as_shares(
+def held_as_before(
     observed: Observed, allocations: Sequence[Allocation], config: Config
-) -> dict[str, str]:
-    """The devices that are not shared now, though all who have them have shares. With the boot."""
+) -> dict[str, MadeToOrder]:
+    """The devices whose holders all have shares or names that have lapsed, as in a reboot.
+
+    Each comes with the sharing and the names that would put those grants on offer again.
+    """
     grants = [grant for each in allocations if each.alive for grant in each.grants]
-    return {
-        device.uuid: card.epoch.boot
-        for card in observed.cards
-        for device in card.gpu.devices
-        if is_shared_on_demand(device, config) and device.uuid not in observed.on_demand.shared
-        if (own := [grant for grant in grants if grant.uuid == device.uuid])
-        if all(
-            is_offered(grant, device, share_mode_for(device, config), observed.topology, config)
-            for grant in own
-        )
-    }
+    on_demand, found = observed.on_demand, {}
+    for card in observed.cards:
+        for device in card.gpu.devices:
+            own = [grant for grant in grants if grant.uuid == device.uuid]
+            if not own or device.uuid in on_demand.named:
+                continue
+            mode, naming = share_mode_in(own[0].id), naming_in([grant.id for grant in own])
+            is_unshared = mode != ShareMode() and device.uuid not in on_demand.shared
+            if not (is_unshared or naming.names):
+                continue
+            if _may_have(device, mode, naming, observed, config) and all(
+                is_offered(grant, device, mode, observed.topology, config, naming) for grant in own
+            ):
+                found[device.uuid] = MadeToOrder(naming, mode, card.epoch.boot)
+    return found
+
+
+def _may_have(
+    device: Device, mode: ShareMode, naming: Naming, observed: Observed, config: Config
+) -> bool:
+    """Whether the config lets the planner share and name a device in that way."""
+    if is_shared_on_demand(device, config):
+        is_allowed = mode in (ShareMode(), share_mode_for(device, config))
+    else:
+        is_allowed = mode == share_mode_for(device, config) == ShareMode()
+    has = mode.count(device), device.memory_mib or 0, not device.mig
+    is_ours = may_be_named(device, observed.on_demand.gpus, config)
+    return is_allowed and is_ours and mode.can_have(naming, *has)
 
 
 def change_for(gpu: Gpu, card: CardReport, model: CardModel, order: CardOrder) -> Change | None:
     """The change that an order asks for. None if it is empty, is done or no longer fits."""
-    staying = [device for device in card.devices if device not in order.remove]
-    if not (order.remove or order.make) or not set(order.remove) <= set(card.devices):
+    kinds, going = model.kinds, {device.hardware for device in order.remove}
+    removed = [device for device in card.devices if device.hardware in going]
+    staying = [device for device in card.devices if device.hardware not in going]
+    if len(removed) < len(going) or not _are_sound(model, staying, order.make):
         return None
-    if any(device.kind >= len(model.kinds) for device in order.make):
-        return None
-    kinds = model.kinds
-    twins = {
-        CardDevice(t, p.start): p for p in order.remove if (t := kinds[p.kind].twin) is not None
-    }
-    flipped = {twins[device]: kinds[device.kind] for device in order.make if device in twins}
-    new = [device for device in order.make if device not in twins]
-    target, leaving = gpu.layout, order.remove
-    share = [device for device, kind in flipped.items() if kind.is_shared_on_demand]
-    if new or len(flipped) < len(order.remove):
-        if not (gpu.mig_enabled or new) or not _is_allowed(model, [*staying, *flipped], new):
+    # What is made where the same hardware is removed is only shared or named in another way.
+    same = {(at, p.start): p for p in removed for at in (p.kind, kinds[p.kind].twin)}
+    altered = {same[p.kind, p.start]: p for p in order.make if (p.kind, p.start) in same}
+    new = [device for device in order.make if (device.kind, device.start) not in same]
+    # Shares come and go on a device that stays shared, while its other shares are in use.
+    recut = [
+        p for p, q in altered.items() if p.kind == q.kind and kinds[p.kind].share_mode.unit_mib
+    ]
+    target, leaving = gpu.layout, [device for device in removed if device not in recut]
+    if new or len(altered) < len(removed):
+        if not (gpu.mig_enabled or new) or not _is_allowed(model, [*staying, *altered], new):
             return None
-        target = _layout(model, [*staying, *flipped, *new])
+        target = _layout(model, [*staying, *altered, *new])
         if model.renumbers:  # a task would find another instance at its index
-            leaving = card.devices
-            share += [device for device in staying if kinds[device.kind].is_shared_on_demand]
-    summary = _summary([kinds[p.kind] for p in order.remove], [kinds[p.kind] for p in order.make])
+            leaving, recut = list(card.devices), []
+    elif all((p.kind, p.naming) == (q.kind, q.naming) for p, q in altered.items()):
+        return None
+    after = {device: device for device in staying if device in leaving} | altered
     return Change(
         gpu.uuid,
         target,
-        summary,
+        _summary(model, removed, order.make),
         leaving=frozenset(device.uuid for device in leaving),
-        share=frozenset(device.uuid for device in share),
-        share_at=frozenset(
-            device.start for device in new if kinds[device.kind].is_shared_on_demand
-        ),
+        share=frozenset(p.uuid for p, q in after.items() if kinds[q.kind].is_shared_on_demand),
+        share_at=frozenset(p.start for p in new if kinds[p.kind].is_shared_on_demand),
         jobs=order.made_for,
+        named=tuple((p.uuid, q.naming) for p, q in after.items()),
+        named_at=tuple((p.start, p.naming) for p in new),
+        ending=frozenset(i for p in recut for i in _ids_ending(gpu, model, p, altered[p].naming)),
     )
+
+
+def _are_sound(model: CardModel, staying: Sequence[CardDevice], made: Sequence[CardDevice]) -> bool:
+    """Whether each device to make is of one of the card's kinds, and can have its names."""
+    kinds = model.kinds
+    if not all(p.kind < len(kinds) and kinds[p.kind].can_have(p.naming) for p in made):
+        return False
+    names = [name for device in (*staying, *made) for name in device.naming.names]
+    return len(set(names)) == len(names) <= MOST_NAMES and len({p.start for p in made}) == len(made)
+
+
+def _ids_ending(gpu: Gpu, model: CardModel, before: CardDevice, naming: Naming) -> set[str]:
+    """The ids that a shared device loses by getting that naming."""
+    (device,) = (each for each in gpu.devices if each.uuid == before.uuid)
+    mode = model.kinds[before.kind].share_mode
+    return set(mode.ids(device, before.naming)) - set(mode.ids(device, naming))
 
 
 def _is_allowed(model: CardModel, staying: Sequence[CardDevice], new: Sequence[CardDevice]) -> bool:
@@ -159,18 +208,23 @@ def _layout(model: CardModel, devices: Sequence[CardDevice]) -> Layout:
     return tuple(sorted(Partition(at, p.size, p.id, (p.slices,), p.name) for at, p in placed))
 
 
-def _summary(removed: Sequence[DeviceKind], made: Sequence[DeviceKind]) -> str:
+def _summary(model: CardModel, removed: Sequence[CardDevice], made: Sequence[CardDevice]) -> str:
     if not made:
-        return f"removed {_listed(removed)}"
+        return f"removed {_listed(model, removed)}"
     if not removed:
-        return f"made {_listed(made)}"
-    if len(made) == len(removed) == 1 and made[0].profile == removed[0].profile:
-        if made[0].is_shared_on_demand:
-            return f"shared {removed[0]} as {made[0].share_mode}"
-        return f"ended the sharing of {made[0]}"
-    return f"made {_listed(made)} in place of {_listed(removed)}"
+        return f"made {_listed(model, made)}"
+    before, after = model.kinds[removed[0].kind], model.kinds[made[0].kind]
+    if len(made) == len(removed) == 1 and before.profile == after.profile:
+        if made[0].naming.names:
+            return f"offered {_listed(model, made)}"
+        if before == after:
+            return f"took the name {removed[0].naming} from {before.profile.name or 'a whole GPU'}"
+        if after.is_shared_on_demand:
+            return f"shared {before} as {after.share_mode}"
+        return f"ended the sharing of {after}"
+    return f"made {_listed(model, made)} in place of {_listed(model, removed)}"
 
 
-def _listed(kinds: Sequence[DeviceKind]) -> str:
-    counts = Counter(map(str, kinds))
+def _listed(model: CardModel, devices: Sequence[CardDevice]) -> str:
+    counts = Counter(model.kinds[each.kind].described(str(each.naming)) for each in devices)
     return " and ".join(name if n == 1 else f"{n} of {name}" for name, n in counts.items())

@@ -88,13 +88,13 @@ def _must_leave(newcomer: Newcomer, room: Kept) -> bool:
 
 
 def free_parts(
-    uuids: Collection[str], ids: Collection[str], holders: Sequence[Allocation]
+    keys: Collection[str], ids: Collection[str], holders: Sequence[Allocation]
 ) -> set[str]:
-    """What may be withdrawn of some devices: each that has no holder, and the others' free shares.
+    """What may be withdrawn of some devices and ids: all that has no holder, and free shares.
 
     `ids` are all that the node offers.
     """
     held = {grant.id for each in holders for grant in each.grants}
-    in_use = {uuid_in(each) for each in held}.intersection(uuids)
+    in_use = {uuid_in(each) for each in held}.intersection(keys)
     shares = {each for each in ids if uuid_in(each) in in_use and each != uuid_in(each)}
-    return (set(uuids) - in_use) | (shares - held)
+    return (set(keys) - in_use | shares) - held

@@ -12,6 +12,7 @@ import msgspec
 from nomad_gpu.core.offers.groups import model_in
 from nomad_gpu.core.offers.inventory import Attribute
 from nomad_gpu.core.sharing.modes import ShareMode
+from nomad_gpu.core.sharing.naming import NO_NAMES, Naming
 from nomad_gpu.model import Profile
 
 FORMAT = 1
@@ -54,6 +55,25 @@ class DeviceKind(msgspec.Struct, frozen=True):
     def is_whole(self) -> bool:
         return not self.profile.name
 
+    @property
+    def memory_mib(self) -> int:
+        """The memory of one of its ids, or 0 if the driver does not say."""
+        memory = dict(self.attributes).get("memory")
+        return memory.value if memory and isinstance(memory.value, int) else 0
+
+    def can_have(self, naming: Naming) -> bool:
+        """Whether such a device can be offered under those names."""
+        if self.share_mode != ShareMode() and not self.is_shared_on_demand:
+            return naming == NO_NAMES
+        return self.share_mode.can_have(naming, self.ids, self.memory_mib, self.is_whole)
+
+    def described(self, types: str) -> str:
+        """Such a device in words, when it is offered under those sized types, if any."""
+        if not types:
+            return str(self)
+        name = self.profile.name or "a whole GPU"
+        return f"part of {name} as {types}" if self.share_mode.unit_mib else f"{name} as {types}"
+
     def __str__(self) -> str:
         name = self.profile.name or "a whole GPU"
         return f"{name} shared as {self.share_mode}" if self.ids > 1 else name
@@ -64,6 +84,7 @@ class CardModel(msgspec.Struct, frozen=True, cache_hash=True, rename={"kinds": "
 
     kinds: tuple[DeviceKind, ...]
     renumbers: bool = False  # tasks know its instances by index, so it changes only when all idle
+    takes_names: bool = False  # its node's release can offer sized and labelled devices
 
     @property
     def name(self) -> str:
@@ -77,6 +98,12 @@ class CardDevice(msgspec.Struct, frozen=True, array_like=True):
     kind: _Position  # in the card's model
     start: _Place
     uuid: str = ""  # nothing if it is still to be made
+    naming: Naming = NO_NAMES
+
+    @property
+    def hardware(self) -> tuple[int, int, str]:
+        """What it is, whatever its names are."""
+        return self.kind, self.start, self.uuid
 
 
 class Locality(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -148,7 +175,10 @@ class Kept(msgspec.Struct, frozen=True):
 
 
 class CardOrder(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What is to become of one card. The change in it does nothing once it has been made."""
+    """What is to become of one card. The change in it does nothing once it has been made.
+
+    To rename a device, or to change its sharing, is to remove it and to make it at the same start.
+    """
 
     remove: tuple[CardDevice, ...] = ()
     make: tuple[CardDevice, ...] = ()

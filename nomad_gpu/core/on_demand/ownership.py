@@ -4,6 +4,7 @@ Such a GPU is left alone until its MIG mode is off, and not only until it is emp
 empties a GPU on the way to its next layout.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from nomad_gpu.config import Config
@@ -12,7 +13,8 @@ from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig import meta
 from nomad_gpu.core.mig.profiles import slices_of
 from nomad_gpu.core.records import AppliedLayout, Intent, Observed, OnDemand
-from nomad_gpu.core.sharing.modes import matches
+from nomad_gpu.core.sharing.modes import is_shared_on_demand, matches, offered_mode
+from nomad_gpu.core.sharing.naming import Naming
 from nomad_gpu.model import Device, Gpu, Partition
 
 
@@ -112,8 +114,32 @@ def _handed_over(observed: Observed) -> OnDemand:
     )
 
 
+def may_be_named(device: Device, gpus: Collection[str], config: Config) -> bool:
+    """Whether the planner could take a device's names away again. `gpus` are the planner's."""
+    return device.gpu.uuid in gpus or is_shared_on_demand(device, config)
+
+
+def _named(
+    observed: Observed, intent: Intent, config: Config, gpus: set[str], shared: Collection[str]
+) -> dict[str, Naming]:
+    """The stored names that still hold, by device. None promises more than its device has."""
+    named = {}
+    for card in observed.cards:
+        for device in card.gpu.devices:
+            stored, mode = (
+                intent.made_to_order.get(device.uuid),
+                offered_mode(device, config, shared),
+            )
+            if not stored or (stored.boot, stored.share_mode) != (card.epoch.boot, mode):
+                continue
+            has = mode.count(device), device.memory_mib or 0, not device.mig
+            if may_be_named(device, gpus, config) and mode.can_have(stored.naming, *has):
+                named[device.uuid] = stored.naming
+    return named
+
+
 def with_on_demand(observed: Observed, intent: Intent, config: Config) -> Observed:
-    """Notes which GPUs are the planner's, and which devices are shared on demand in this boot."""
+    """Notes which GPUs are the planner's, and which devices are shared or named in this boot."""
     before = _handed_over(observed)
     gpus, left_alone, made = set(), set(), {}
     for card in (card for card in observed.cards if mig_rule_for(card.gpu, config)):
@@ -135,5 +161,8 @@ def with_on_demand(observed: Observed, intent: Intent, config: Config) -> Observ
         replace(card, withheld_until=None) if card.gpu.uuid in gpus else card
         for card in observed.cards
     )
-    on_demand = OnDemand(frozenset(gpus), shared, before.withdrawn, frozenset(left_alone), made)
+    named = _named(observed, intent, config, gpus, shared)
+    on_demand = OnDemand(
+        frozenset(gpus), shared, before.withdrawn, frozenset(left_alone), made, named
+    )
     return replace(observed, cards=cards, on_demand=on_demand)

@@ -88,7 +88,7 @@ def report_of(
         else:
             limit = _why_mode_is_stuck(gpu, limits)
             devices = kinds.of_changing_card(gpu, can_switch=not limit)
-        model = CardModel(tuple(kinds.listed), _renumbers(gpu, observed, config))
+        model = CardModel(tuple(kinds.listed), _renumbers(gpu, observed, config), takes_names=True)
         withdrawn = withdrawn_devices(gpu, observed)
         cards.append(
             CardReport(
@@ -272,7 +272,7 @@ class _KindList:
         twin = self.listed[kind].twin
         if twin is not None and device.uuid in self._observed.on_demand.shared:
             kind = twin
-        return CardDevice(kind, start, device.uuid)
+        return CardDevice(kind, start, device.uuid, self._observed.on_demand.naming_of(device.uuid))
 
     def _add(self, device: Device, profile: Profile, can_be_made: bool) -> int:
         """Adds the device's usual kind and any that is shared on demand. Returns the usual one."""

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from nomad_gpu.backoff import Backoff
-from nomad_gpu.core.allocations import SHARE_SEPARATOR, Allocation
+from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.records import Offence
-from nomad_gpu.core.sharing.modes import EXCLUSIVE, share_mode_in
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, share_mode_in, worth_of
 from nomad_gpu.model import Device, Process
 
 GRACE_SECONDS = 10.0
@@ -30,7 +30,7 @@ class Usage:
 
     @property
     def is_share(self) -> bool:
-        return SHARE_SEPARATOR in self.ids[0]
+        return share_mode_in(self.ids[0]).type != EXCLUSIVE
 
     @property
     def over(self) -> bool:
@@ -53,9 +53,7 @@ def usages(
         for uuid, grants in allocation.grants_by_device.items():
             if device := by_uuid.get(uuid):
                 ids = tuple(grant.id for grant in grants)
-                share_mode = share_mode_in(ids[0])
-                worth = None if share_mode.type == EXCLUSIVE else share_mode.worth_mib(device)
-                budget = worth * len(ids) if worth else None
+                budget = None if share_mode_in(ids[0]).type == EXCLUSIVE else worth_of(ids, device)
                 found.append(Usage(allocation, device, ids, used[allocation.id, uuid], budget))
     return found
 

@@ -1,8 +1,8 @@
 """Keeps a device out of service while its hardware is held under a grant that is not offered now.
 
 Nomad counts use by type, group name and id. So after a change of `share`, `group_by` or
-`mig_device_type`, a rename by the driver or a switch of MIG mode, it would give the same hardware
-to a second job.
+`mig_device_type`, a rename by the driver, a switch of MIG mode or the loss of a device's sized
+name, it would give the same hardware to a second job.
 """
 
 from collections.abc import Collection, Sequence
@@ -18,6 +18,7 @@ from nomad_gpu.core.sharing.modes import (
     ShareMode,
     device_type,
     is_ignored,
+    name_in,
     offered_mode,
     share_mode_in,
 )
@@ -37,6 +38,7 @@ def wanted_mode(device: Device, observed: Observed, config: Config) -> ActiveMod
         mode,
         has_mig_type=device_type(device, mode, config) == MIG_TYPE,
         set_name=set_of(device, mode, observed.topology, config),
+        is_named=device.uuid in observed.on_demand.named,
     )
 
 
@@ -60,7 +62,9 @@ def with_config(
             continue
         if known is None:
             known = ActiveMode(ShareMode()) if device.uuid in in_use else wanted
-        is_current = replace(known, outdated_since=None) == wanted
+        # A device gets a name only once it has no holder who lacks one.
+        is_named = known.is_named or wanted.is_named
+        is_current = replace(known, outdated_since=None, is_named=is_named) == wanted
         if is_current or intent.is_cleared(device.uuid, known.outdated_since):
             modes[device.uuid] = wanted
         else:
@@ -78,14 +82,13 @@ def old_holders(
     found: dict[str, list[HeldGrant]] = {}
     for allocation in (each for each in allocations if each.alive):
         for grant in allocation.grants:
-            if grant.uuid not in devices:
+            own, naming = devices.get(grant.uuid), observed.on_demand.naming_of(grant.uuid)
+            if own is None:
                 overlapping = _across_mig_switch(grant, observed)
-            elif is_offered(
-                grant, devices[grant.uuid], modes[grant.uuid], observed.topology, config
-            ):
+            elif is_offered(grant, own, modes[own.uuid], observed.topology, config, naming):
                 overlapping = []
             else:
-                overlapping = [devices[grant.uuid]]
+                overlapping = [own]
             for device in overlapping:
                 found.setdefault(device.uuid, []).append((allocation, grant))
     return found
@@ -127,7 +130,10 @@ def with_holders(
                 share_mode_in(grant.id),
                 has_mig_type=grant.type == MIG_TYPE,
                 set_name=set_in(grant.group),
+                is_named=wanted.is_named or bool(name_in(grant.id)),
             )
+            if name_in(grant.id):  # which hides the type that it would otherwise have
+                theirs = replace(theirs, has_mig_type=wanted.has_mig_type)
             if switched:
                 theirs = wanted
             since = modes[device.uuid].outdated_since or now

@@ -12,7 +12,7 @@ from fractions import Fraction
 
 from nomad_gpu.core.mig.profiles import PROFILE
 from nomad_gpu.core.sharing.budgets import Usage
-from nomad_gpu.core.sharing.modes import share_mode_in
+from nomad_gpu.core.sharing.modes import counts_as, share_mode_in
 from nomad_gpu.model import Device
 
 USUAL_SLICES = 7  # for a card whose driver does not say
@@ -54,8 +54,8 @@ def parts_held(usages: Sequence[Usage]) -> list[float]:
 
 def part_of_device(ids: Iterable[str], device: Device) -> Fraction:
     """The part of a device that some of its ids are."""
-    counts = (max(share_mode_in(each).count(device), 1) for each in ids)
-    return sum((Fraction(1, count) for count in counts), Fraction())
+    parts = (counts_as(each) / max(share_mode_in(each).count(device), 1) for each in ids)
+    return sum(parts, Fraction())
 
 
 def as_float(part: Fraction) -> float:

@@ -22,6 +22,7 @@ from nomad_gpu.core.on_demand.messages import (
 )
 from nomad_gpu.core.on_demand.reporting import report_of
 from nomad_gpu.core.requests import Operation, Request, Source
+from nomad_gpu.core.sharing.modes import ShareMode
 from nomad_gpu.daemon.controller import Tools, retry_pause
 from nomad_gpu.daemon.facts import RoomsKept
 from nomad_gpu.daemon.on_demand.card_trials import CardTrials
@@ -64,7 +65,7 @@ class OnDemandController:
             return _WHILE_CHANGING  # what was withdrawn stays so until the monitor has caught up
         if nomad.problem:  # its orders lapse, and its next report tells the planner that it is back
             self._life = secrets.token_hex(4)
-        self._adopt_shares(snapshot, nomad.allocations or ())
+        self._adopt_holders(snapshot, nomad.allocations or ())
         limits = self._trials.limits(snapshot, nomad.allocations or ())
         report = report_of(
             snapshot.observed,
@@ -80,8 +81,8 @@ class OnDemandController:
             self._keep_rooms(snapshot, report, orders, nomad)
         changes, set_aside = self._wanted(snapshot, report, orders)
         holders = self._rooms.going_on(self._allocations, time.time())
-        uuids = set_aside.union(*(change.leaving for change in changes))
-        self._withdrawals.set(kept_room.free_parts(uuids, snapshot.inventory.offers, holders))
+        keys = set_aside.union(*(change.to_withdraw for change in changes))
+        self._withdrawals.set(kept_room.free_parts(keys, snapshot.inventory.offers, holders))
         if nomad.node and nomad.all_visible and self._config.has_on_demand:
             self._orders.follow(nomad.node.id)
             self._send_report(nomad.node, report)
@@ -95,11 +96,16 @@ class OnDemandController:
             return _WHILE_WAITING
         return _WHILE_WAITING if set_aside or self._reported is None else _AT_REST
 
-    def _adopt_shares(self, snapshot: Snapshot, allocations: Sequence[Allocation]) -> None:
-        """Keeps sharing a device whose shares are held, as when `on_demand` has been turned on."""
-        if held := following.held_as_shares(snapshot.observed, allocations, self._config):
+    def _adopt_holders(self, snapshot: Snapshot, allocations: Sequence[Allocation]) -> None:
+        """Keeps offering the shares and names that are held, as after a reboot."""
+        if held := following.held_as_before(snapshot.observed, allocations, self._config):
             with suppress(StateError), self._local.store.edit_intent() as intent:
-                intent.shared_on_demand |= held
+                for uuid, before in held.items():
+                    intent.shared_on_demand.pop(uuid, None)
+                    if before.share_mode != ShareMode():
+                        intent.shared_on_demand[uuid] = before.boot
+                    if before.naming.names:
+                        intent.made_to_order[uuid] = before
 
     def _keep_rooms(
         self, snapshot: Snapshot, report: NodeReport, orders: Orders, nomad: NomadView
@@ -174,9 +180,9 @@ class OnDemandController:
         node, observed = nomad.node, snapshot.observed
         if node is None or not nomad.all_visible:
             return [each for each in changes if following.needs_no_look(each, observed)]
-        if not all(self._withdrawals.are_heard(each.leaving) for each in changes):
+        if not all(self._withdrawals.are_heard(each.to_withdraw) for each in changes):
             self._withdrawals.ask_servers(node)
-        final = [each for each in changes if self._withdrawals.are_final(each.leaving)]
+        final = [each for each in changes if self._withdrawals.are_final(each.to_withdraw)]
         if not final and not any(following.in_the_way(each, observed, holders) for each in changes):
             return []
         allocations, ready = node.allocations(), []

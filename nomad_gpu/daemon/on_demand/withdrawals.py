@@ -31,18 +31,18 @@ class Withdrawals:
             self._heard_at = {key: at for key, at in self._heard_at.items() if key in keys}
             self._tools.post(WithdrawalsChanged(dict(self._marks)))
 
-    def are_heard(self, uuids: Collection[str]) -> bool:
-        return all(uuid in self._heard_at for uuid in uuids)
+    def are_heard(self, keys: Collection[str]) -> bool:
+        return all(key in self._heard_at for key in keys)
 
     def ask_servers(self, node: NomadNode) -> None:
         reasons, now = node.view().reasons(), self._tools.monotonic()
-        for uuid, mark in self._marks.items():
-            if uuid in reasons and all(withdrawal(mark) in reason for reason in reasons[uuid]):
-                self._heard_at.setdefault(uuid, now)
+        for key, mark in self._marks.items():
+            if key in reasons and all(withdrawal(mark) in reason for reason in reasons[key]):
+                self._heard_at.setdefault(key, now)
             else:
-                self._heard_at.pop(uuid, None)
+                self._heard_at.pop(key, None)
 
-    def are_final(self, uuids: Collection[str]) -> bool:
-        """Whether nothing more can be placed on these devices."""
+    def are_final(self, keys: Collection[str]) -> bool:
+        """Whether nothing more can be placed on these devices or ids."""
         latest = self._tools.monotonic() - LATE_PLACEMENTS
-        return all(uuid in self._heard_at and self._heard_at[uuid] <= latest for uuid in uuids)
+        return all(key in self._heard_at and self._heard_at[key] <= latest for key in keys)

@@ -208,15 +208,22 @@ class PlannerSurvey:
 
 
 def _node_rules(ask: Ask) -> list[Constraint]:
-    return list(filter(needs_verdict, ask.group.constraints))
+    rules = (*ask.group.constraints, *(each.rule for each in ask.group.affinities))
+    return list(filter(needs_verdict, rules))
 
 
 def _is_at_rest(report: NodeReport) -> bool:
-    """Whether there is nothing to give back: no instance, no sharing and no withdrawal."""
+    """Whether there is nothing to give back: no instance, sharing, name or withdrawal."""
     for card in report.cards:
         kinds = report.models[card.model].kinds
         present = [kinds[device.kind] for device in card.devices]
         is_cut_up = any(f.can_be_made for f in kinds) and not all(f.is_whole for f in present)
-        if card.withdrawn or is_cut_up or any(kind.is_shared_on_demand for kind in present):
+        is_named = any(device.naming.names for device in card.devices)
+        if (
+            card.withdrawn
+            or is_named
+            or is_cut_up
+            or any(kind.is_shared_on_demand for kind in present)
+        ):
             return False
     return True

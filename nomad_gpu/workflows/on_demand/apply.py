@@ -8,7 +8,8 @@ from dataclasses import replace
 from nomad_gpu.config import Config
 from nomad_gpu.core.on_demand.change import Change, tidied
 from nomad_gpu.core.on_demand.ownership import why_fixed
-from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.core.records import Intent, MadeToOrder, Observed
+from nomad_gpu.core.sharing.modes import offered_mode
 from nomad_gpu.errors import BusyError, DriverError, ModePendingError, NomadGpuError, RefusedError
 from nomad_gpu.model import IN_USE, Gpu
 from nomad_gpu.nvidia import driver_files
@@ -22,17 +23,20 @@ from nomad_gpu.workflows.mig_plan import GpuPlan, in_use
 def change_on_demand(execution: Execution) -> dict[str, str]:
     """Makes the request's changes. It returns no failures, as each goes to `on_failure`."""
     local, gpus = execution.local, {gpu.uuid: gpu for gpu in execution.gpus}
-    begun = []
+    begun, released = [], []
     with local.store.edit_intent() as intent:
         for change in execution.request.changes:
             gpu = gpus[change.gpu]
             kept = frozenset(device.uuid for device in gpu.devices) - change.leaving
             plan = GpuPlan(gpu, change.target, kept, change.leaving)
-            if _is_still_ours(plan, execution.observed, intent, local.config):
+            if not _is_still_ours(plan, execution.observed, intent, local.config):
+                continue
+            begun.append((plan, change))
+            if change.leaving or _changes_hardware(plan):  # shares are cut while the card serves
                 record = mig_apply.record_of(execution, plan, None)
                 intent.changes[change.gpu] = replace(record, released=True)
-                begun.append((plan, change))
-    local.await_plugin(released=[change.gpu for _, change in begun])
+                released.append(change.gpu)
+    local.await_plugin(released=released)
     for plan, change in begun:
         try:
             _finish(execution, plan.gpu, change, _reshaped(execution, plan))
@@ -70,21 +74,28 @@ def _reshaped(execution: Execution, plan: GpuPlan) -> Gpu:
 
 
 def _finish(execution: Execution, before: Gpu, change: Change, after: Gpu) -> None:
-    """Removes the record and sets the sharing in one edit, so no device is offered half way."""
-    shared = set(change.share)
+    """Removes the record and sets the sharing and names in one edit, so nothing is half offered."""
+    shared, named, named_at = set(change.share), dict(change.named), dict(change.named_at)
     starts = {part.id: part.start for part in after.partitions}
     for device in after.devices:
         start = starts.get(device.mig.gpu_instance_id) if device.mig else 0
         if start in change.share_at:
             shared.add(device.uuid)
+        if start in named_at:
+            named[device.uuid] = named_at[start]
     # An instance's UUID can return as another's, so what has gone leaves no entry behind.
     new = {device.uuid for device in after.devices} - {device.uuid for device in before.devices}
-    store = execution.local.store
+    store, boot = execution.local.store, driver_files.epoch().boot
     with store.edit_intent() as intent:
         intent.changes.pop(change.gpu, None)
-        for uuid in change.leaving | new:
+        for uuid in change.leaving | new | named.keys():
             intent.shared_on_demand.pop(uuid, None)
-        intent.shared_on_demand |= dict.fromkeys(shared, driver_files.epoch().boot)
+            intent.made_to_order.pop(uuid, None)
+        intent.shared_on_demand |= dict.fromkeys(shared, boot)
+        for device in after.devices:
+            if (naming := named.get(device.uuid)) and naming.names:
+                mode = offered_mode(device, execution.local.config, shared)
+                intent.made_to_order[device.uuid] = MadeToOrder(naming, mode, boot)
     reason = change.summary + (f", for {', '.join(change.jobs)}" if change.jobs else "")
     evidence = {"gpu": change.gpu, "jobs": ",".join(change.jobs)}
     store.history.record("on-demand", f"GPU {before.index}", reason, **evidence)
