@@ -13,7 +13,7 @@ from replay.cluster import Planner, Replay
 
 CARDS_EACH = 8
 MIXES = {"steady": workloads.STEADY, "shifting": workloads.SHIFTING}
-REQUESTS = {"exact": workloads.EXACT, "at least": workloads.AT_LEAST}
+REQUESTS = {"sized": workloads.SIZED, "exact": workloads.EXACT, "at least": workloads.AT_LEAST}
 HEADING = """\
 | Load | Mix | Requests | Planner | Best fixed | Times shorter (range) | First fit | Ideal pool |
 |---|---|---|---|---|---|---|---|"""
@@ -21,10 +21,11 @@ HEADING = """\
 
 def compare(tasks, kind, seed, gpus):
     """The mean waits of the planner, the best fixed layout, first fit and the ideal pool."""
-    requests = REQUESTS[kind]
+    # Only the planner makes devices to order, so the others get the matching exact requests.
+    requests = workloads.EXACT if kind == "sized" else REQUESTS[kind]
     planner, first = (
-        statistics.mean(Replay(policy, requests, seed, gpus // CARDS_EACH, CARDS_EACH).run(tasks))
-        for policy in (Planner(), first_fit)
+        statistics.mean(Replay(policy, asked, seed, gpus // CARDS_EACH, CARDS_EACH).run(tasks))
+        for policy, asked in ((Planner(), REQUESTS[kind]), (first_fit, requests))
     )
     fixed, _ = best_fixed(tasks, requests, gpus, is_at_least=kind == "at least")
     return planner, fixed, first, ideal_pool(tasks, gpus)
@@ -44,17 +45,19 @@ def main():
     parser.add_argument("--days", type=int, default=3, choices=range(1, 101), metavar="N")
     parser.add_argument("--gpus", type=int, default=16, choices=range(8, 129, 8), metavar="N")
     parser.add_argument("--trace", type=Path, help="a CSV file of tasks, in place of the mixes")
+    parser.add_argument("--requests", choices=REQUESTS, action="append", help="only these")
     options = parser.parse_args()
     seeds, gpus, cases = range(1, options.seeds + 1), options.gpus, {}
+    kinds = options.requests or REQUESTS
     if options.trace:
         try:
             tasks = workloads.from_trace(options.trace)
         except (OSError, ValueError, csv.Error) as error:
             parser.error(f"cannot use {options.trace}: {error}")
         print(f"{len(tasks)} tasks on {gpus} GPUs")
-        cases = {("", "trace", kind): [tasks for _ in seeds] for kind in REQUESTS}
+        cases = {("", "trace", kind): [tasks for _ in seeds] for kind in kinds}
     else:
-        for load, kind, mix in itertools.product((0.6, 0.75), REQUESTS, MIXES):
+        for load, kind, mix in itertools.product((0.6, 0.75), kinds, MIXES):
             cases[f"{load:.0%}", mix, kind] = [
                 workloads.drawn(seed, MIXES[mix], load, gpus, options.days * 86400)
                 for seed in seeds

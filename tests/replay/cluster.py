@@ -21,6 +21,8 @@ from nomad_gpu.core.allocations import Newcomer
 from nomad_gpu.core.on_demand.following import change_for, set_aside
 from nomad_gpu.core.on_demand.kept_room import Rooms
 from nomad_gpu.core.on_demand.messages import CardDevice, CardOrder, CardReport, NodeReport
+from nomad_gpu.core.sharing.modes import ShareMode
+from nomad_gpu.model import Device, Gpu
 from nomad_gpu.workflows.migrate import LATE_PLACEMENTS
 
 # In seconds, as seen under real Nomad on simulated GPUs.
@@ -30,6 +32,17 @@ _ONE = gpu("GPU-0", layout={})
 TEMPLATE = report([_ONE])
 (MODEL,) = TEMPLATE.models
 _NO_ORDER = CardOrder()
+
+
+def _type(piece):
+    """The sized type of a device, if it has one."""
+    return piece.naming.names[0].type if piece.naming.names else ""
+
+
+def _id(piece):
+    if not piece.naming.names:
+        return piece.uuid
+    return ShareMode().named_id(Device(Gpu(piece.uuid, 0, "")), piece.naming.names[0])
 
 
 class Planner:
@@ -71,9 +84,10 @@ class Replay:
     def __init__(self, policy, requests, seed, nodes, cards_each):
         self.changes = self.turned_away = 0
         self._policy, self._requests, self._chance = policy, requests, random.Random(seed)
+        fits = {size: fit_of(request, MODEL) for size, request in requests.items()}
         self._suits = {
-            size: {at for at, lanes in enumerate(fit_of(request, MODEL).groups) if lanes}
-            for size, request in requests.items()
+            size: {(at, fit.name) for at, groups in enumerate(fit.groups) if groups}
+            for size, fit in fits.items()
         }
         self._nodes = [self._new_node(f"node-{n}", cards_each) for n in range(nodes)]
         self._events, self._numbers, self._now = [], itertools.count(), 0.0
@@ -120,12 +134,15 @@ class Replay:
     def _schedule(self):
         free = [(n, p) for n in self._nodes for p in n.offered if p.uuid not in n.holders]
         for name, (task, waiting) in list(self._waiting.items()):
-            groups = {(n.name, p.kind): (n, p) for n, p in free if p.kind in self._suits[task.size]}
+            suits = self._suits[task.size]
+            groups = {(n.name, p.kind): (n, p) for n, p in free if (p.kind, _type(p)) in suits}
             if groups:
                 node, piece = self._chance.choice(list(groups.values()))
                 assert any(piece in card.devices for card in node.cards), "it would fail to start"
                 free = [each for each in free if each[1] is not piece]
-                node.holders[piece.uuid] = holder(piece.uuid, "batch", MODEL.kinds[piece.kind].type)
+                node.holders[piece.uuid] = holder(
+                    _id(piece), "batch", _type(piece) or MODEL.kinds[piece.kind].type
+                )
                 node.site = None
                 del self._waiting[name]
                 rooms = Rooms().after(
@@ -169,7 +186,7 @@ class Replay:
         if node.site is None:
             cards = tuple(self._report(node, card) for card in node.cards)
             pool = DeviceGroup(
-                node.name, "", "", {}, tuple(DeviceId(piece.uuid) for piece in node.offered)
+                node.name, "", "", {}, tuple(DeviceId(_id(piece)) for piece in node.offered)
             )
             own = NodeReport(TEMPLATE.format, "", TEMPLATE.make_room_after, TEMPLATE.models, cards)
             node.site = host(node.name, node.holders.values(), [pool], report=own)
@@ -209,7 +226,9 @@ class Replay:
     def _change(self, node, card, order):
         assert not any(piece.uuid in node.holders for piece in order.remove), "it is in use"
         made = [
-            CardDevice(p.kind, p.start, f"MIG-{next(self._numbers)}" if p.kind else card.uuid)
+            CardDevice(
+                p.kind, p.start, f"MIG-{next(self._numbers)}" if p.kind else card.uuid, p.naming
+            )
             for p in order.make
         ]
         pieces = [piece for piece in card.devices if piece not in order.remove] + made

@@ -5,7 +5,7 @@ import math
 import random
 from typing import NamedTuple
 
-from support.planning import WHOLE_GPU, at_least, instance
+from support.planning import WHOLE_GPU, at_least, instance, sized
 
 SIZES = (10, 20, 40, 80)  # GB
 STEADY = [(40, 25, 20, 15)]
@@ -14,6 +14,7 @@ EXACT = dict(
     zip(SIZES, [*map(instance, ["1g.10gb", "2g.20gb", "3g.40gb"]), WHOLE_GPU], strict=True)
 )
 AT_LEAST = {size: at_least(size - 1) for size in SIZES}  # an instance has less than its name says
+SIZED = {size: sized(f"{size}GB") for size in SIZES}
 
 _SHIFT = 8 * 3600
 _MEDIAN, _SPREAD, _LONGEST = 660, 1.89, 4 * 3600  # log-normal, with a 90th percentile of 2 hours

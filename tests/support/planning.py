@@ -28,6 +28,10 @@ def at_least(gib):
     return ask(rule("mig", "=", "true"), rule("memory", ">=", f"{gib} GiB"), name="nvidia/gpu-mig")
 
 
+def sized(text, *rules, count=1):
+    return ask(*rules, name=f"nvidia/{text}", count=count)
+
+
 def profiles_of(kind):
     return [
         Profile(p.name, p.id, p.slices, p.most, p.starts, p.size, p.memory_mib)

@@ -7,6 +7,7 @@ place work by what they knew a second ago, as real ones do.
 import os
 import tempfile
 import time
+from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -24,6 +25,7 @@ from support.planning import (
     host,
     instance,
     limits_of,
+    sized,
 )
 from support.stand_in import NomadStandIn
 
@@ -40,8 +42,11 @@ from nomad_gpu.core.offers.reservation import claim
 from nomad_gpu.core.offers.tasks import DeviceTask
 from nomad_gpu.core.on_demand.kept_room import Rooms
 from nomad_gpu.core.on_demand.messages import Orders
+from nomad_gpu.core.on_demand.recording import note_done
 from nomad_gpu.core.records import Cordon, Intent, Observed, Repartition
 from nomad_gpu.core.requests import Operation, Request, Run, Source
+from nomad_gpu.core.sharing.modes import worth_of
+from nomad_gpu.core.usage.parts import part_of_device
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.controllers.on_demand import OnDemandController
 from nomad_gpu.daemon.facts import RoomsKept, WithdrawalsChanged
@@ -52,6 +57,7 @@ from nomad_gpu.workflows.local_node import LocalNode
 # It only computes, so it is limited by CPU time and not by the clock.
 pytestmark = [pytest.mark.timeout(0), pytest.mark.usefixtures("cpu_time_limit")]
 
+CARDS = {"GPU-0": "h100", "GPU-1": "h100", "GPU-2": "l4"}
 HALF = pools.ask(pools.rule("mig_profile", "=", "3g.40gb"), name="nvidia/gpu-shared")
 REQUESTS = st.sampled_from(
     [
@@ -60,6 +66,8 @@ REQUESTS = st.sampled_from(
         WHOLE_GPU,
         pools.ask(name="nvidia/gpu-shared"),
         HALF,
+        *map(sized, ["5GB", "5GB@a", "10GB", "20GB", "20GB@a", "70GB", "gpu@a"]),
+        pools.ask(name="nvidia/gpu-memory"),
     ]
 )
 
@@ -76,6 +84,14 @@ class Controller(OnDemandController):
     def _send_report(self, node, report):
         self._world.reports = [*self._world.reports[-5:], report]
 
+    def stored_intent(self, intent):
+        """The world's intent, with what the controller has adopted, which is then forgotten."""
+        stored = self._local.store.read_intent()
+        with self._local.store.edit_intent() as own:
+            own.shared_on_demand, own.made_to_order = {}, {}
+        kept = {"shared_on_demand": stored.shared_on_demand, "made_to_order": stored.made_to_order}
+        return replace(intent, revision=self._local.store.read_intent().revision, **kept)
+
     def _make(self, changes, snapshot):
         for change in changes:
             self._world.change(change)
@@ -85,10 +101,13 @@ class World(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.folder = tempfile.TemporaryDirectory()
-        share = [{"replicas": 2, "on_demand": True}]
+        share = [
+            {"match": ["NVIDIA L4"], "memory_unit": "4GiB", "on_demand": True},
+            {"replicas": 2, "on_demand": True},
+        ]
         more = {"state_dir": self.folder.name, "share": share, "make_room_after": "20s"}
         self.config = parse_config(ON_DEMAND | more)
-        self.layouts = {"GPU-0": None, "GPU-1": None}
+        self.layouts = dict.fromkeys(CARDS)
         self.observed, self.intent, self.now = Observed(), Intent(), 1.0
         self.held, self.waiting, self.jobs = [], [], 0
         self.reports, self.orders, self.memory = [], Orders(), PlannerMemory()
@@ -103,14 +122,16 @@ class World(RuleBasedStateMachine):
         local = LocalNode(self.config, report=lambda progress: None)
         self.controller = Controller(Tools(local, self.post, None, None, lambda: self.now), self)
 
+    def gpus(self):
+        return tuple(gpu(uuid, n, CARDS[uuid], self.layouts[uuid]) for n, uuid in enumerate(CARDS))
+
     def post(self, fact=None):
         """The monitor's pass."""
         if isinstance(fact, RoomsKept):
             self.rooms = fact.rooms
             return
-        gpus = tuple(gpu(uuid, n, layout=own) for n, (uuid, own) in enumerate(self.layouts.items()))
         observed = fact.applied_to(self.observed) if fact else self.observed
-        news = News(Scan(gpus), allocations=self.held, all_visible=True)
+        news = News(Scan(self.gpus()), allocations=self.held, all_visible=True)
         self.observed = advance(observed, self.intent, news, self.config, self.now).observed
         inventory = build_inventory(self.observed, self.config, self.intent)
         self.snapshot = Snapshot(inventory, self.observed, self.intent, complete=True)
@@ -130,6 +151,7 @@ class World(RuleBasedStateMachine):
 
     def change(self, change):
         assert not any(each.uses(change.leaving) for each in self.held), "it is in use"
+        assert change.ending.isdisjoint(each.grants[0].id for each in self.held)
         (before,) = (each for each in self.observed.gpus if each.uuid == change.gpu)
         target = change.target and {part.start: part.profile for part in change.target}
         target = None if change.target is None else dict(target)
@@ -146,10 +168,8 @@ class World(RuleBasedStateMachine):
             self.dies_in_change = False
             raise ProcessLookupError
         self.layouts[change.gpu] = target
-        self.intent.changes.pop(change.gpu, None)
-        new = {f"MIG-{change.gpu}-{start}" if target else change.gpu for start in change.share_at}
-        shared = self.intent.shared_on_demand.keys() - change.leaving | change.share | new
-        self.intent.shared_on_demand = dict.fromkeys(shared, "")
+        (after,) = (each for each in self.gpus() if each.uuid == change.gpu)
+        note_done(self.intent, change, before, after, "", self.config)
         self.post()
 
     def groups_of(self, inventory):
@@ -267,7 +287,21 @@ class World(RuleBasedStateMachine):
         if not in_change:
             self.start_plugin()
 
-    @rule(uuid=st.sampled_from(["GPU-0", "GPU-1"]))
+    @rule()
+    def lose_the_names_and_shares_as_in_a_reboot(self):
+        """The first fingerprint, made without Nomad's word, offers nothing that is held."""
+        self.intent.made_to_order, self.intent.shared_on_demand = {}, {}
+        first = advance(self.observed, self.intent, News(Scan(self.gpus())), self.config, self.now)
+        offered = build_inventory(first.observed, self.config, self.intent).schedulable
+        held = {each.grants[0] for each in self.held}
+        assert {grant.uuid for grant in offered - held}.isdisjoint(grant.uuid for grant in held)
+        self.start_plugin()
+        self.controller.step(self.snapshot, self.nomad_view())
+        self.intent = self.controller.stored_intent(self.intent)
+        self.post()
+        self.at_servers = self.a_second_ago = self.snapshot.inventory
+
+    @rule(uuid=st.sampled_from(list(CARDS)))
     def toggle_cordon(self, uuid):
         if not self.intent.cordons.pop(uuid, None):
             self.intent.cordons[uuid] = Cordon("why", self.now)
@@ -278,6 +312,14 @@ class World(RuleBasedStateMachine):
         assert stranded(self.held, self.observed, self.intent, self.config, True) == {}
         # So it has its device, and nothing else has that hardware under another name.
         assert all(each.grants[0] in self.snapshot.inventory.health for each in self.held)
+
+    @invariant()
+    def nothing_is_offered_twice_or_smaller_than_its_name(self):
+        parts = Counter()
+        for offer in self.snapshot.inventory.offers.values():
+            parts[offer.device.uuid] += part_of_device([offer.id], offer.device)
+            assert not offer.name or worth_of([offer.id], offer.device) >= offer.name.least_mib
+        assert all(part <= 1 for part in parts.values())
 
     def teardown(self):
         """Once the jobs have ended, every card is whole and in service."""

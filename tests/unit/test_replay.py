@@ -6,7 +6,7 @@ import pytest
 from replay import workloads
 from replay.baselines import best_fixed, first_fit, ideal_pool
 from replay.cluster import STARTING, Planner, Replay
-from replay.workloads import AT_LEAST, EXACT, Task
+from replay.workloads import AT_LEAST, EXACT, SIZED, Task
 
 HEADING = "num_gpu,gpu_milli,creation_time,scheduled_time,deletion_time\n"
 
@@ -18,6 +18,12 @@ def test_a_shifting_mix_waits_less_under_the_planner_than_on_any_fixed_layout(re
     assert len(planned) == len(first) == len(tasks)
     fixed, _ = best_fixed(tasks, requests, 8, is_at_least=requests is AT_LEAST)
     assert ideal_pool(tasks, 8) < statistics.mean(planned) < fixed
+
+
+def test_sized_requests_wait_no_longer_than_exact_ones():
+    tasks = workloads.drawn(1, workloads.STEADY, 0.7, 8, 86400)
+    sized, exact = (Replay(Planner(), each, 1, 1, 8).run(tasks) for each in (SIZED, EXACT))
+    assert statistics.mean(sized) <= statistics.mean(exact)
 
 
 def test_the_baselines_on_one_card():

@@ -3,11 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.mig.layout import can_coexist
 from nomad_gpu.core.offers.availability import place_key
-from nomad_gpu.core.offers.groups import is_offered
 from nomad_gpu.core.on_demand.change import Change, tidied
 from nomad_gpu.core.on_demand.messages import (
     CardDevice,
@@ -16,18 +14,10 @@ from nomad_gpu.core.on_demand.messages import (
     CardReport,
     places,
 )
-from nomad_gpu.core.on_demand.ownership import may_be_named
 from nomad_gpu.core.on_demand.reporting import gone_from
-from nomad_gpu.core.records import Intent, MadeToOrder, Observed
-from nomad_gpu.core.sharing.modes import (
-    ShareMode,
-    is_shared_on_demand,
-    naming_in,
-    share_mode_for,
-    share_mode_in,
-)
+from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.naming import MOST_NAMES, Naming
-from nomad_gpu.model import Device, Gpu, Layout, Partition
+from nomad_gpu.model import Gpu, Layout, Partition
 
 
 def set_aside(card: CardReport, order: CardOrder) -> set[str]:
@@ -89,44 +79,6 @@ def in_the_way(
         if each.uses(uuids) or any(grant.id in change.ending for grant in each.grants):
             return each
     return None
-
-
-def held_as_before(
-    observed: Observed, allocations: Sequence[Allocation], config: Config
-) -> dict[str, MadeToOrder]:
-    """The devices whose holders all have shares or names that have lapsed, as in a reboot.
-
-    Each comes with the sharing and the names that would put those grants on offer again.
-    """
-    grants = [grant for each in allocations if each.alive for grant in each.grants]
-    on_demand, found = observed.on_demand, {}
-    for card in observed.cards:
-        for device in card.gpu.devices:
-            own = [grant for grant in grants if grant.uuid == device.uuid]
-            if not own or device.uuid in on_demand.named:
-                continue
-            mode, naming = share_mode_in(own[0].id), naming_in([grant.id for grant in own])
-            is_unshared = mode != ShareMode() and device.uuid not in on_demand.shared
-            if not (is_unshared or naming.names):
-                continue
-            if _may_have(device, mode, naming, observed, config) and all(
-                is_offered(grant, device, mode, observed.topology, config, naming) for grant in own
-            ):
-                found[device.uuid] = MadeToOrder(naming, mode, card.epoch.boot)
-    return found
-
-
-def _may_have(
-    device: Device, mode: ShareMode, naming: Naming, observed: Observed, config: Config
-) -> bool:
-    """Whether the config lets the planner share and name a device in that way."""
-    if is_shared_on_demand(device, config):
-        is_allowed = mode in (ShareMode(), share_mode_for(device, config))
-    else:
-        is_allowed = mode == share_mode_for(device, config) == ShareMode()
-    has = mode.count(device), device.memory_mib or 0, not device.mig
-    is_ours = may_be_named(device, observed.on_demand.gpus, config)
-    return is_allowed and is_ours and mode.can_have(naming, *has)
 
 
 def change_for(gpu: Gpu, card: CardReport, model: CardModel, order: CardOrder) -> Change | None:

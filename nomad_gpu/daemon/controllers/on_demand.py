@@ -20,6 +20,7 @@ from nomad_gpu.core.on_demand.messages import (
     NodeReport,
     Orders,
 )
+from nomad_gpu.core.on_demand.recording import held_as_before
 from nomad_gpu.core.on_demand.reporting import report_of
 from nomad_gpu.core.requests import Operation, Request, Source
 from nomad_gpu.core.sharing.modes import ShareMode
@@ -98,7 +99,7 @@ class OnDemandController:
 
     def _adopt_holders(self, snapshot: Snapshot, allocations: Sequence[Allocation]) -> None:
         """Keeps offering the shares and names that are held, as after a reboot."""
-        if held := following.held_as_before(snapshot.observed, allocations, self._config):
+        if held := held_as_before(snapshot.observed, allocations, self._config):
             with suppress(StateError), self._local.store.edit_intent() as intent:
                 for uuid, before in held.items():
                     intent.shared_on_demand.pop(uuid, None)

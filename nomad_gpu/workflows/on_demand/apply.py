@@ -8,8 +8,8 @@ from dataclasses import replace
 from nomad_gpu.config import Config
 from nomad_gpu.core.on_demand.change import Change, tidied
 from nomad_gpu.core.on_demand.ownership import why_fixed
-from nomad_gpu.core.records import Intent, MadeToOrder, Observed
-from nomad_gpu.core.sharing.modes import offered_mode
+from nomad_gpu.core.on_demand.recording import note_done
+from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.errors import BusyError, DriverError, ModePendingError, NomadGpuError, RefusedError
 from nomad_gpu.model import IN_USE, Gpu
 from nomad_gpu.nvidia import driver_files
@@ -74,28 +74,10 @@ def _reshaped(execution: Execution, plan: GpuPlan) -> Gpu:
 
 
 def _finish(execution: Execution, before: Gpu, change: Change, after: Gpu) -> None:
-    """Removes the record and sets the sharing and names in one edit, so nothing is half offered."""
-    shared, named, named_at = set(change.share), dict(change.named), dict(change.named_at)
-    starts = {part.id: part.start for part in after.partitions}
-    for device in after.devices:
-        start = starts.get(device.mig.gpu_instance_id) if device.mig else 0
-        if start in change.share_at:
-            shared.add(device.uuid)
-        if start in named_at:
-            named[device.uuid] = named_at[start]
-    # An instance's UUID can return as another's, so what has gone leaves no entry behind.
-    new = {device.uuid for device in after.devices} - {device.uuid for device in before.devices}
-    store, boot = execution.local.store, driver_files.epoch().boot
+    """Stores the result in one edit, so that no device is offered half way."""
+    store = execution.local.store
     with store.edit_intent() as intent:
-        intent.changes.pop(change.gpu, None)
-        for uuid in change.leaving | new | named.keys():
-            intent.shared_on_demand.pop(uuid, None)
-            intent.made_to_order.pop(uuid, None)
-        intent.shared_on_demand |= dict.fromkeys(shared, boot)
-        for device in after.devices:
-            if (naming := named.get(device.uuid)) and naming.names:
-                mode = offered_mode(device, execution.local.config, shared)
-                intent.made_to_order[device.uuid] = MadeToOrder(naming, mode, boot)
+        note_done(intent, change, before, after, driver_files.epoch().boot, execution.local.config)
     reason = change.summary + (f", for {', '.join(change.jobs)}" if change.jobs else "")
     evidence = {"gpu": change.gpu, "jobs": ",".join(change.jobs)}
     store.history.record("on-demand", f"GPU {before.index}", reason, **evidence)
