@@ -66,9 +66,7 @@ def plan(
     withhold_larger(queue.served, queue.plans, timers)
     keep_from_smaller(queue.overdue, draft.shapes, queue.plans, now)
 
-    idle = (each for card, shape in draft.shapes.items() for each in idle_devices(card, shape))
-    idle_since = {each: memory.idle_since.get(each, now) for each in idle}
-    expired = {each for each, since in idle_since.items() if now >= since + timers.idle_for}
+    idle_since, expired = idle_devices(draft, memory.idle_since, now, timers)
     by_node: dict[str, Orders] = {}
     for card, shape in draft.shapes.items():
         order = order_for(card, shape, queue.plans.get(card, _NO_PLAN), expired, queue.last_served)

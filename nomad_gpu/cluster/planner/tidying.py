@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping
 from nomad_gpu.cluster.job import Job
 from nomad_gpu.cluster.node import Card
 from nomad_gpu.cluster.planner.card_plans import CardPlan
+from nomad_gpu.cluster.planner.timers import PlannerTimers
+from nomad_gpu.cluster.scheduling.draft import Draft
 from nomad_gpu.cluster.scheduling.shapes import PlannedDevice, Shape, Use, new_device
 from nomad_gpu.core.on_demand.messages import CardDevice, CardModel, CardOrder, Kept
 from nomad_gpu.core.sharing.modes import MEMORY, number_in
@@ -15,10 +17,27 @@ _MOST_JOBS_NAMED = 16
 _ByKind = Mapping[tuple[CardModel, int], Job]
 
 
-def idle_devices(card: Card, shape: Shape) -> list[CardDevice]:
-    """The card's devices that nobody holds, and that no job is waiting for."""
-    busy = {(each.start, each.kind) for each in shape.devices if each.use is not Use.IDLE}
-    return [each for each in card.report.devices if (each.start, each.kind) not in busy]
+def idle_devices(
+    draft: Draft, earlier: Mapping[CardDevice, float], now: float, timers: PlannerTimers
+) -> tuple[dict[CardDevice, float], set[CardDevice]]:
+    """Since when each device that nobody holds or waits for has been idle, and those to give back.
+
+    A whole GPU keeps its name for longer while that is in use, since naming it again takes as long
+    as dividing it.
+    """
+    allocations = (each for node in draft.nodes for each in node.allocations)
+    in_use = {grant.type for each in allocations for grant in each.grants}
+    idle_since, expired = {}, set()
+    for card, shape in draft.shapes.items():
+        busy = {(each.start, each.kind) for each in shape.devices if each.use is not Use.IDLE}
+        for device in (each for each in card.report.devices if (each.start, each.kind) not in busy):
+            kind, since = card.model.kinds[device.kind], earlier.get(device, now)
+            is_wanted = any(name.type in in_use for name in device.naming.names)
+            is_kept = is_wanted and kind.is_whole and not kind.share_mode.unit_mib
+            idle_since[device] = since
+            if now >= since + (timers.idle_named_for if is_kept else timers.idle_for):
+                expired.add(device)
+    return idle_since, expired
 
 
 def order_for(

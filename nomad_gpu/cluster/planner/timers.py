@@ -8,6 +8,7 @@ class PlannerTimers:
     """The planner's timers, in seconds."""
 
     idle_for: float = 20.0  # before a device is given back; a series' next job usually comes sooner
+    idle_named_for: float = 600.0  # likewise, for a whole GPU whose name other jobs are using
     longest_withheld: float = 60.0  # of a planned instance, however many small jobs keep coming
     takes_within: float = 30.0  # from when the servers offer all that an allocation needs
     served_within: float = 180.0  # from when the first thing was ordered for it
