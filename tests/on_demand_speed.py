@@ -160,8 +160,11 @@ def large_fleet(chance, busy):
     return sites
 
 
-def long_queue(chance):
-    """2,000 groups of 1 to 3 allocations. Each has its own amounts, and a fifth a constraint."""
+def long_queue(chance, labels):
+    """2,000 groups of 1 to 3 allocations. Each has its own amounts, and a fifth a constraint.
+
+    With any `labels`, all ask for a size, and for one of that many labels.
+    """
     demands = []
     for number in range(2000):
         request = chance.choice(
@@ -172,6 +175,8 @@ def long_queue(chance):
                 planning.ask(name="nvidia/gpu-memory", count=chance.choice([4, 10, 24, 40])),
             ]
         )
+        if labels:
+            request = planning.sized(f"{chance.choice(workloads.SIZES)}GB@{number % labels}")
         rack = (Constraint("${meta.rack}", "=", str(chance.randrange(20))),)
         demands.append(
             planning.demand(
@@ -187,9 +192,9 @@ def long_queue(chance):
     return demands
 
 
-def one_pass(busy):
+def one_pass(busy, labels):
     chance = random.Random(1)
-    sites, demands = large_fleet(chance, busy), long_queue(chance)
+    sites, demands = large_fleet(chance, busy), long_queue(chance, labels)
     began = time.perf_counter()
     with collection_paused():
         planned = plan(sites, demands, PlannerMemory(), 0.0)
@@ -205,10 +210,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=[*MEASURES, "pass"])
     parser.add_argument("--busy", type=float, default=0.9, help="for `pass`, from 0 to 1")
+    parser.add_argument("--labels", type=int, default=0, help="for `pass`, with sized requests")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if options.measure == "pass":
-        one_pass(options.busy)
+        one_pass(options.busy, options.labels)
     else:
         with TestCluster(find_nomad(print)) as cluster:
             cluster.start()

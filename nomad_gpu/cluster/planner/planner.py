@@ -28,10 +28,12 @@ from nomad_gpu.cluster.planner.tidying import idle_devices, order_for
 from nomad_gpu.cluster.planner.timers import USUAL_TIMERS, PlannerTimers
 from nomad_gpu.cluster.planner.updates import with_replaced
 from nomad_gpu.cluster.scheduling.draft import Draft
+from nomad_gpu.cluster.scheduling.kinds import fit_of
 from nomad_gpu.cluster.scheduling.packing import Step
 from nomad_gpu.core.on_demand.messages import FORMAT, CardModel, CardOrder, Note, Orders, State
 
 _CARDS_FOR_EACH_KEPT = 4  # of one make; small jobs go on in the other three
+_MOST_SIZES = 64  # different ones in a pass, since each has every shape of card judged again
 _NO_ORDER, _NO_PLAN = CardOrder(), CardPlan()
 _UNRESPONSIVE = "is on a node that does not follow orders; run `nomad-gpu doctor` there"
 
@@ -89,6 +91,8 @@ class _Pass:
         self.last_served: dict[tuple[CardModel, int], Job] = {}
         self._draft, self._now, self._timers = draft, now, timers
         self._reasons = wording.Reasons(draft)
+        self._sizes: set[str] = set()  # those that have had a turn
+        self._models = {card.model for card in draft.shapes}
         makes = Counter(card.model.name for card in draft.shapes)
         self._to_keep = {name: max(1, n // _CARDS_FOR_EACH_KEPT) for name, n in makes.items()}
         delays = (node.report.make_room_after for node in draft.nodes if node.report)
@@ -102,6 +106,8 @@ class _Pass:
 
         if self._now < wait.ignored_until:
             return note(State.BACKED_OFF, wording.backed_off(wait)), wait
+        if not self._admits(ask):
+            return note(State.NO_ROOM, wording.too_many_sizes(_MOST_SIZES)), wait
         served, refusal = self._draft.place(ask)
         steps = [step for placement in served for step in placement.steps]
         self._note_served(ask.job, steps, wait.had_room_kept)
@@ -126,6 +132,14 @@ class _Pass:
             return note(State.KEEPING_ROOM, wording.keeping_room(kept)), wait
         state, problem = self._reasons.why_not(ask, refusal)
         return note(state, problem.cause, fix=problem.fix), wait
+
+    def _admits(self, ask: Ask) -> bool:
+        """Whether the ask's sizes are within the limit. One that no card suits is not counted."""
+        requests = (r for r in ask.group.requests if any(fit_of(r, m) for m in self._models))
+        sizes = self._sizes | {each.sized.size for each in requests if each.sized}
+        if len(sizes) <= _MOST_SIZES:
+            self._sizes = sizes
+        return len(sizes) <= _MOST_SIZES
 
     def _note_served(self, job: Job, steps: Sequence[Step], had_room_kept: bool) -> None:
         for card, choice in steps:

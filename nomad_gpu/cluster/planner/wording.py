@@ -58,6 +58,10 @@ def keeping_room(steps: Sequence[Step]) -> str:
     return f"keeping room on {cards}, where batch work is left to finish"
 
 
+def too_many_sizes(most: int) -> str:
+    return f"the jobs before it ask for {most} other sizes, which is as many as are planned at once"
+
+
 def backed_off(wait: WaitRecord) -> str:
     until = timestamp(wait.ignored_until)
     return f"it did not take what was made for it, so it is left alone until {until}"

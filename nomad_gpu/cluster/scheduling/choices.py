@@ -122,7 +122,7 @@ def _claimed(
 
 def _has_free(device: PlannedDevice, kind: DeviceKind, fit: Fit) -> bool:
     if fit.name:
-        return _free_name(device, kind, fit) is not None
+        return not fit.is_anonymous and _free_name(device, kind, fit) is not None
     return _free_group(device, fit) is not None
 
 
@@ -298,7 +298,7 @@ def _keeping(shape: Shape, fit: Fit, aim: Aim) -> Iterator[Choice]:
 
 def _suits_as_it_is(device: PlannedDevice, fit: Fit) -> bool:
     if fit.name:
-        is_offered_so = any(each.name.type == fit.name for each in device.names)
+        is_offered_so = not fit.is_anonymous and any(n.name.type == fit.name for n in device.names)
     else:
         is_offered_so = not device.names
     return is_offered_so and bool(fit.groups[device.kind])

@@ -23,8 +23,9 @@ from nomad_gpu.cluster.scheduling.constraints import node_meets
 from nomad_gpu.cluster.scheduling.kinds import fit_of, size_of, suits_card, whichever_nomad_picks
 from nomad_gpu.cluster.scheduling.matching import Exclusions
 from nomad_gpu.cluster.scheduling.node_draft import Lack, NodeDraft, Refusal
-from nomad_gpu.cluster.scheduling.packing import Packing, ShapeIndex, Step
+from nomad_gpu.cluster.scheduling.packing import Packing, Step
 from nomad_gpu.cluster.scheduling.scarcity import Scarcity
+from nomad_gpu.cluster.scheduling.shape_index import ShapeIndex
 from nomad_gpu.cluster.scheduling.shapes import Shape, shape_of, with_change
 from nomad_gpu.core.allocations import Allocation
 

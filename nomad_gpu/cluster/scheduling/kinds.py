@@ -3,7 +3,7 @@
 Each kind is turned into the device groups that Nomad would see, which are matched like any other.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -43,6 +43,10 @@ class Fit(NamedTuple):
     number: int = 0  # of that name, where it has to be in one group with another device
     liking: tuple[int, ...] = ()  # for each kind, the weights of the affinities that it meets
     scarcity: tuple[float, ...] = ()  # of the model, beside the others that would do
+    is_anonymous: bool = False  # it stands for any name of that size which the card does not have
+
+
+Fits = Mapping[CardModel, Fit | None]
 
 
 def group_sizes(kind: DeviceKind) -> tuple[int, ...]:

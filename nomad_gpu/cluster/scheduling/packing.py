@@ -1,15 +1,13 @@
 """Finds the on-demand cards that can give one allocation its devices, the cheapest first."""
 
-from bisect import insort
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.job import DeviceRequest
 from nomad_gpu.cluster.node import Card
-from nomad_gpu.cluster.scheduling.choices import Aim, Choice, Cost, best_choice
-from nomad_gpu.cluster.scheduling.kinds import Fit, groups_by_kind, is_pinned, suits_card
+from nomad_gpu.cluster.scheduling.choices import Aim, Choice, best_choice
+from nomad_gpu.cluster.scheduling.kinds import Fit, Fits, groups_by_kind, is_pinned, suits_card
 from nomad_gpu.cluster.scheduling.matching import matching
 from nomad_gpu.cluster.scheduling.node_draft import NodeDraft
 from nomad_gpu.cluster.scheduling.shapes import Shape, Use
@@ -17,44 +15,6 @@ from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.core.on_demand.messages import CardModel, DeviceKind
 
 Step = tuple[Card, Choice]  # one device for an allocation
-Fits = Mapping[CardModel, Fit | None]
-
-
-@dataclass
-class _Ranking:
-    """The shapes that can serve one kind of request, the cheapest first."""
-
-    seen: int = 0  # how many of the fleet's shapes have been looked at
-    entries: list[tuple[Cost, int, dict[Card, None]]] = field(default_factory=list)
-
-
-class ShapeIndex:
-    """Cards filed by their shapes, so that each different shape is judged only once."""
-
-    def __init__(self, shapes: Mapping[Card, Shape]) -> None:
-        self._cards: dict[Shape, dict[Card, None]] = {}
-        self._shapes: list[Shape] = []  # in the order of their first appearance
-        self._rankings: dict[object, _Ranking] = defaultdict(_Ranking)
-        for card, shape in shapes.items():
-            self.file(card, shape)
-
-    def file(self, card: Card, shape: Shape, before: Shape | None = None) -> None:
-        if before:
-            del self._cards[before][card]
-        if shape not in self._cards:
-            self._cards[shape] = {}
-            self._shapes.append(shape)
-        self._cards[shape][card] = None
-
-    def ranked(self, fits: Fits, aim: Aim) -> Iterator[dict[Card, None]]:
-        """The cards that could give a request a device, by shape, the cheapest shape first."""
-        ranking = self._rankings[tuple(fits.values()), aim]
-        for number in range(ranking.seen, len(self._shapes)):
-            shape = self._shapes[number]
-            if (fit := fits[shape.model]) and (choice := best_choice(shape, fit, aim)):
-                insort(ranking.entries, (choice.cost, number, self._cards[shape]))
-        ranking.seen = len(self._shapes)
-        return (cards for _, _, cards in ranking.entries if cards)
 
 
 @dataclass

@@ -1,10 +1,10 @@
 """Ranks the models of card that would do for a request, so that the scarce ones are spared."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from nomad_gpu.cluster.job import DeviceRequest
-from nomad_gpu.cluster.scheduling.kinds import Fit, fit_of
+from nomad_gpu.cluster.scheduling.kinds import Fits, fit_of
 from nomad_gpu.core.on_demand.messages import CardModel
 
 _MEMORY_STEP_MIB = 4096  # cards that are sold with the same memory differ by less
@@ -20,9 +20,9 @@ class Scarcity:
     def __init__(self, models: Sequence[CardModel], waiting: Iterable[DeviceRequest]) -> None:
         self._models = models
         self._needs = {self._makes_for(request) for request in set(waiting)}
-        self._fits: dict[DeviceRequest, Mapping[CardModel, Fit | None]] = {}
+        self._fits: dict[DeviceRequest, Fits] = {}
 
-    def fits_for(self, request: DeviceRequest) -> Mapping[CardModel, Fit | None]:
+    def fits_for(self, request: DeviceRequest) -> Fits:
         """How each model suits the request, with its scarcity."""
         if request not in self._fits:
             own = self._makes_for(request)
