@@ -1,7 +1,11 @@
-# Ollama, on the smallest MIG instance that has 16 GiB. The instance is made when the job arrives.
+# Ollama, on 16 GiB of any on-demand GPU. The instance or share is made when the job arrives.
 #
-# In the plugin's config:
+# In the plugin's config, for GPUs with MIG and for those without:
 #   mig_on_demand {}
+#   share {
+#     memory_unit = "1GiB"
+#     on_demand   = true
+#   }
 job "ollama-on-demand" {
   group "server" {
     network {
@@ -45,13 +49,7 @@ job "ollama-on-demand" {
         cpu    = 2000
         memory = 8192
 
-        device "nvidia/gpu-mig" {
-          constraint {
-            attribute = "${device.attr.memory}"
-            operator  = ">="
-            value     = "16 GiB"
-          }
-        }
+        device "nvidia/16GiB" {}
       }
     }
   }

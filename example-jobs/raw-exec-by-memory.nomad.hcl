@@ -1,4 +1,4 @@
-# Any device with enough memory, and a MIG instance if one fits, to keep whole GPUs free.
+# For plain GPUs and fixed MIG layouts: any device with enough memory, and an instance if one fits.
 # raw_exec tasks are not confined: CUDA_VISIBLE_DEVICES points CUDA at the right one.
 job "raw-exec-by-memory" {
   type = "batch"

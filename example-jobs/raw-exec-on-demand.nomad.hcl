@@ -1,5 +1,5 @@
-# The smallest MIG instance with 4 GiB, which is made for this job if none is free.
-# The node needs `mig_on_demand {}`.
+# At least 4 GB of one GPU: an instance, a share or a card, which is made for this job if none is
+# free. The node needs `mig_on_demand {}`, or a `share` block with `on_demand = true`.
 job "raw-exec-on-demand" {
   type = "batch"
 
@@ -13,13 +13,7 @@ job "raw-exec-on-demand" {
       }
 
       resources {
-        device "nvidia/gpu-mig" {
-          constraint {
-            attribute = "${device.attr.memory}"
-            operator  = ">="
-            value     = "4 GiB"
-          }
-        }
+        device "nvidia/4GB" {}
       }
     }
   }

@@ -22,6 +22,9 @@ from support.on_demand import H100, group_of, layouts
 from support.owners import ON_H100, Owners
 from support.processes import children, is_running
 
+from nomad_gpu.core.allocations import uuid_in
+from nomad_gpu.core.offers.groups import hardware_in
+from nomad_gpu.core.sharing.modes import ShareMode, counts_as, share_mode_in
 from nomad_gpu.nomad.leader_wait import LONGEST_ELECTION
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nomad.binary import find_nomad
@@ -38,7 +41,11 @@ SHARES = [
     [{"match": ["NVIDIA L4", "3g.20gb"], "replicas": 3}],
 ]
 ON_DEMAND = (5, 6)
-SHARES = [[*each, {"match": ["NVIDIA H100*"], "replicas": 2, "on_demand": True}] for each in SHARES]
+SHARED_ON_DEMAND = [
+    {"match": ["1g.20gb"], "memory_unit": "2GiB", "on_demand": True},
+    {"match": ["NVIDIA H100*"], "replicas": 2, "on_demand": True},
+]
+SHARES = [[*each, *SHARED_ON_DEMAND] for each in SHARES]
 CONFIG = {
     "health": {"on_fault": "evict"},
     "drain_deadline": "15s",
@@ -212,7 +219,7 @@ class Subject:
         return len(stops)
 
     def check_on_demand(self):
-        """Every job on those cards has a device that is there, and that nobody else has whole."""
+        """Every job on those cards has a device that is there, and that is not booked twice."""
         before = self.on_demand_holders()
         cards = [self.gpus.read().cards[index] for index in ON_DEMAND]
         present = {card.uuid: H100 for card in cards if not card.mig}
@@ -227,9 +234,16 @@ class Subject:
         wanted = [granted(each)[0] for each in held if each["DesiredStatus"] == "run"]
         assert len(wanted) == len(set(wanted)), held
         for each, name in zip(held, ids, strict=True):
-            uuid = name.partition("::")[0]
-            assert group_of(each)[0].partition(" replica")[0] == present.get(uuid), each
-            assert uuid == name or uuid not in ids, each
+            uuid = uuid_in(name)
+            assert hardware_in(group_of(each)[0]) == present.get(uuid), each
+            beside = {share_mode_in(other) for other in ids if uuid_in(other) == uuid}
+            assert beside == {share_mode_in(name)}, each
+            if beside == {ShareMode()}:
+                assert {other for other in ids if uuid_in(other) == uuid} == {name}, each
+        units = Counter()
+        for name in {name for each in held for name in granted(each)}:
+            units[uuid_in(name)] += counts_as(name) * share_mode_in(name).unit_mib
+        assert all(mib <= 20 * 1024 for mib in units.values()), held
 
     def on_demand_holders(self):
         everything = self.cluster.api.get("/v1/allocations", list, resources="true")

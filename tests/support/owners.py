@@ -12,7 +12,7 @@ from functools import partial
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.state.store import Store
 from support.cluster import device, granted, job, quick, rule
-from support.on_demand import H100
+from support.on_demand import H100, sized
 from support.processes import is_running
 
 ON_H100 = {"LTarget": "${device.attr.model}", "Operand": "=", "RTarget": H100}
@@ -21,11 +21,17 @@ SMALL = [
     _INSTANCE(rule("mig_profile", "=", "1g.10gb")),
     _INSTANCE(rule("mig_profile", "=", "2g.20gb")),
     _INSTANCE(rule("memory", ">=", "9 GiB")),
+    sized("10GB"),
+    sized("10GB@sweep"),
+    sized("6GB", rule("isolation", "=", "none")),
+    sized("8GB", rule("isolation", "=", "none")),
 ]
 ANY_SIZE = [
     *SMALL,
     _INSTANCE(rule("mig_profile", "=", "3g.40gb")),
     _INSTANCE(rule("memory", ">=", "19 GiB")),
+    *map(sized, ["20GB", "40GB", "80GB", "gpu@train"]),
+    device(ON_H100, name="nvidia/gpu-memory", count=2),
     device(ON_H100),
     device(ON_H100, rule("mig", "=", "false"), name="nvidia/gpu-shared"),
     device(ON_H100, rule("mig_profile", "=", "3g.40gb"), name="nvidia/gpu-shared"),
