@@ -18,8 +18,10 @@ from support.on_demand import (
     ON_DEMAND,
     assert_no_harm,
     batch,
+    group_of,
     instance,
     planner,
+    sized,
     withdrawn_here,
 )
 
@@ -28,6 +30,7 @@ from nomad_gpu.cluster.job import Constraint
 from nomad_gpu.cluster.planner.memory import PlannerMemory
 from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.core.allocations import Amounts
+from nomad_gpu.core.offers.groups import profile_in
 from nomad_gpu.core.on_demand.messages import CardDevice, NodeReport, places
 from nomad_gpu.daemon.controllers.planner import collection_paused
 from nomad_gpu.sim.nomad.agent import wait_until
@@ -88,6 +91,32 @@ def burst(cluster):
     wait_until("all to run", lambda: len(cluster.api.get("/v1/allocations", list, **query)) == 56)
     print(f"56 jobs: all running after {time.monotonic() - began:.1f} s")
     assert_no_harm(cluster)
+
+
+def mixed_sizes(cluster):
+    """100 jobs of four sizes and several priorities, which queue for four H100s."""
+    chance = random.Random(1)
+    for _ in range(2):
+        cluster.node("h100", "h100", make_room_after="30s", **ON_DEMAND)
+    planner(cluster)
+    sizes = chance.choices(workloads.SIZES, workloads.STEADY[0], k=100)
+    for number, size in enumerate(sizes):
+        more = {"script": f"sleep {chance.randint(3, 15)}", "Priority": chance.choice([30, 50, 70])}
+        cluster.submit(batch(f"job-{number}", sized(f"{size}GB"), **more))
+        time.sleep(chance.uniform(0, 2))
+
+    def finished():
+        everything = cluster.api.get("/v1/allocations", list, resources="true")
+        done = [each for each in everything if each["ClientStatus"] == "complete"]
+        done = [each for each in done if each["TaskStates"]["main"]["StartedAt"][0] != "0"]
+        return len(done) == len(sizes) and done
+
+    least = {10: "1g.10gb", 20: "1g.20gb", 40: "3g.40gb", 80: ""}
+    larger = sum(
+        profile_in(group_of(each)[0]) != least[sizes[int(each["JobID"].removeprefix("job-"))]]
+        for each in wait_until("all to finish", finished, 900)
+    )
+    print(f"{larger} of {len(sizes)} jobs got a larger device than their size needs")
 
 
 def check_replay(cluster):
@@ -204,7 +233,7 @@ def one_pass(busy, labels):
     print(f"{busy:.0%} of the devices in use: {seconds:.2f} s and {peak:.0f} MiB; {served} served")
 
 
-MEASURES = {"starts": starts, "burst": burst, "replay": check_replay}
+MEASURES = {"starts": starts, "burst": burst, "mixed": mixed_sizes, "replay": check_replay}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -216,6 +245,7 @@ if __name__ == "__main__":
     if options.measure == "pass":
         one_pass(options.busy, options.labels)
     else:
-        with TestCluster(find_nomad(print)) as cluster:
+        servers = 3 if options.measure == "mixed" else 1  # one would hide the schedulers' races
+        with TestCluster(find_nomad(print), servers=servers) as cluster:
             cluster.start()
             MEASURES[options.measure](cluster)

@@ -16,6 +16,7 @@ from support.on_demand import (
 )
 
 from nomad_gpu.core.allocations import uuid_in
+from nomad_gpu.core.offers.groups import profile_in
 from nomad_gpu.sim.nomad.agent import wait_until
 
 LIKES_H100 = [rule("model", "regexp", "H100", Weight=50)]
@@ -64,6 +65,20 @@ def test_one_request_gets_an_instance_a_share_or_a_card_and_each_is_given_back(c
         cluster.stop(name)
     cluster.wait_for_healthy(big, [big.gpus.uuid(0), big.gpus.uuid(1)])
     cluster.wait_for_healthy(small, [small.gpus.uuid(0)])
+    assert_no_harm(cluster)
+
+
+@pytest.mark.long
+def test_no_job_takes_a_device_of_another_size_though_schedulers_race(three_servers):
+    cluster = three_servers
+    for _ in range(2):
+        cluster.node("h100", "h100", **ON_DEMAND)
+    least = {"10GB": "1g.10gb", "20GB": "1g.20gb", "40GB": "3g.40gb", "80GB": ""}
+    sizes = ["80GB", *["10GB", "20GB", "10GB", "40GB"] * 2, "20GB", "10GB"]
+    for number, size in enumerate(sizes):
+        cluster.submit(batch(f"job-{number}", sized(size), Priority=90 if size == "10GB" else 10))
+    for number, size in enumerate(sizes):
+        assert profile_in(group_of(cluster.running(f"job-{number}")[0])[0]) == least[size]
     assert_no_harm(cluster)
 
 
