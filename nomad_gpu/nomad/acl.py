@@ -12,6 +12,7 @@ from nomad_gpu.nomad.http import NomadHttp
 Rules = dict[str, Any]
 
 ACLS_ARE_OFF = "ACL support disabled"  # as Nomad words it
+USER_POLICY_FIX = "use a token with the policy from `nomad-gpu policy user NAMESPACE`"
 
 
 def require_every_namespace(http: NomadHttp) -> None:

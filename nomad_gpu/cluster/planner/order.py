@@ -1,8 +1,9 @@
 """The order in which the planner serves the waiting task groups."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from nomad_gpu.cluster.job import Ask, Phase
+from nomad_gpu.core.allocations import GroupKey
 
 QueueOrder = Callable[[Sequence[Ask]], list[Ask]]
 
@@ -14,3 +15,9 @@ def by_priority_and_age(asks: Sequence[Ask]) -> list[Ask]:
     placed, so a device that was held for it instead of that job would stop the queue.
     """
     return sorted(asks, key=lambda a: (a.phase is Phase.PENDING, -a.job.priority, a.since, a.key))
+
+
+def positions(in_order: Iterable[GroupKey]) -> dict[GroupKey, int]:
+    """The place of each task group's job in a queue, from 1. A job's groups share a place."""
+    jobs: dict[tuple[str, str], int] = {}
+    return {key: jobs.setdefault(key[:2], len(jobs) + 1) for key in in_order}

@@ -4,7 +4,7 @@ An `exchange` is the random id of one run of one command.
 """
 
 DOORBELLS, REQUESTS, REPLIES, ROLLOUTS = "doorbells/", "requests/", "replies/", "rollouts/"
-_LONGEST_NAMESPACE = 64  # a path has at most 128 characters
+LONGEST_NAMESPACE = 64  # a path has at most 128 characters
 
 
 def doorbell(node_id: str) -> str:
@@ -30,4 +30,4 @@ def history(node_id: str) -> str:
 
 def stops(namespace: str, node_id: str) -> str:
     """The part of a node's history that the owners of one namespace's jobs may be let read."""
-    return f"stops/{namespace[:_LONGEST_NAMESPACE]}/{node_id}"
+    return f"stops/{namespace[:LONGEST_NAMESPACE]}/{node_id}"

@@ -8,19 +8,16 @@ from nomad_gpu.cluster.explain.finding import Finding
 from nomad_gpu.cluster.explain.report import Explanation, GroupVerdict, OnDemandVerdict
 from nomad_gpu.cluster.explain.verdicts import explain, unplaced
 from nomad_gpu.cluster.job import Ask, Job, TaskGroup
-from nomad_gpu.cluster.node import Node, unreadable_nodes
-from nomad_gpu.cluster.scheduling.limits import UnjudgedError, require_within_limits
+from nomad_gpu.cluster.node import Node
+from nomad_gpu.cluster.scheduling.limits import UnjudgedError
 from nomad_gpu.core.on_demand.messages import Note, State
 from nomad_gpu.errors import ForbiddenError, Problem, RefusedError
 from nomad_gpu.nomad import jobs
-from nomad_gpu.nomad.acl import hidden_allocations
-from nomad_gpu.nomad.cluster import read_gpu_nodes
 from nomad_gpu.nomad.deployments import Deployments
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.job_spec import Spec, translated
-from nomad_gpu.nomad.node_filters import MOST_VALUES, unjudged, with_verdicts
 from nomad_gpu.workflows.cluster.board import PlannerNews, read_board
-from nomad_gpu.workflows.cluster.card_reports import reporting_nodes, with_reports
+from nomad_gpu.workflows.cluster.snapshot import read_cluster
 from nomad_gpu.workflows.remote.stop_reasons import recent_stops
 
 _ENDED = "Nomad counts the job as ended, and will not place it unless it is run again"
@@ -134,31 +131,14 @@ def _read_nodes(
     http: NomadHttp, job: Job, notes: list[str], with_cards: bool
 ) -> tuple[list[Node], Problem | None]:
     """The GPU nodes, or else why the job cannot be judged on them. It adds to the `notes`."""
-    reporting = reporting_nodes(http)
     try:
-        require_within_limits(job.groups)
-        nodes = read_gpu_nodes(http, also=lambda node: node.id in reporting)
+        cluster = read_cluster(http, [Ask(job, group) for group in job.groups], with_cards)
     except UnjudgedError as error:
         return [], Problem(f"the job was not judged, as {error.cause}", error.fix)
     except ForbiddenError:
         return [], Problem("the token lacks node:read", "set NOMAD_TOKEN to one that has node:read")
-    rules = [rule for group in job.groups for rule in group.constraints]
-    rules += [affinity.rule for group in job.groups for affinity in group.affinities]
-    nodes = with_verdicts(http, nodes, rules)
-    assumed = dict.fromkeys(unjudged(nodes, rules), True)
-    nodes = [replace(node, verdicts={**assumed, **node.verdicts}) for node in nodes]
-    notes += [*hidden_allocations(http), *unreadable_nodes(nodes)]
-    too_many = f"the nodes have over {MOST_VALUES} values"
-    notes += (f"{too_many} for {rule}, so some were taken to meet it" for rule in assumed)
-    if with_cards and not reporting and any(node.has_on_demand for node in nodes):
-        notes.append("some GPUs are made on demand, but the token may not read what could be made")
-    elif with_cards and reporting and job.runs_everywhere:
-        notes.append("nothing is made on demand for a system job")
-    elif with_cards:
-        asks = [Ask(job, group) for group in job.groups if group.requests]
-        nodes, unread = with_reports(http, nodes, reporting, asks)
-        notes += unread
-    return nodes, None
+    notes += cluster.warnings
+    return cluster.nodes, None
 
 
 def _in_view_of(group: GroupVerdict, nomad: _GroupStanding, note: Note | None) -> GroupVerdict:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from msgspec import Struct
 
 from nomad_gpu.cluster.job import Ask, Constraint, DeviceRequest
-from nomad_gpu.cluster.planner.order import by_priority_and_age
+from nomad_gpu.cluster.planner.order import by_priority_and_age, positions
 from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, EQUALS, MIG_PROFILE
 from nomad_gpu.core.on_demand.messages import BOARD_PERIOD, Note, State
 from nomad_gpu.nomad.acl import hidden_allocations
@@ -39,6 +39,7 @@ class WaitingGroup(Struct):
     devices: list[WantedDevices]
     state: State
     status: str
+    position: int | None = None  # of its job in the queue, from 1; None if that is not known yet
 
 
 class UnjudgedJob(Struct):
@@ -59,8 +60,8 @@ class QueueReport(Struct):
     warnings: list[str]
 
 
-def read_queue(http: NomadHttp) -> QueueReport:
-    """The groups that wait, each with the planner's word on it."""
+def read_queue(http: NomadHttp, namespace: str | None = None) -> QueueReport:
+    """The groups that wait, in one namespace or in all, each with the planner's word on it."""
     news, reader = read_board(http), QueueReader(http)
     board, now, waiting = news.board, time.time(), []
     if board:  # it was written lately, whatever this machine's clock says
@@ -68,9 +69,12 @@ def read_queue(http: NomadHttp) -> QueueReport:
     notes = {note.key: note for note in board.notes} if board else {}
     asks = [replace(a, since=notes[a.key].since) if a.key in notes else a for a in reader.read()]
     text = "the planner has not said yet" if board else "no planner is at work"
-    for ask in by_priority_and_age(asks):
+    asks = by_priority_and_age(asks)
+    places = positions(ask.key for ask in asks)
+    for ask in (ask for ask in asks if namespace in (None, ask.job.namespace)):
         note = notes.get(ask.key) or Note(*ask.key, ask.count, ask.since, State.UNPLANNED, text)
         waiting.append(_waiting(ask, note))
+        waiting[-1].position = places[ask.key]
     warnings = [str(each) for each in (news.problem, *reader.unjudged) if each]
     if hidden_allocations(http):
         warnings.append("the token cannot read every namespace, so more jobs may be waiting")

@@ -1,0 +1,50 @@
+"""Reads the GPU nodes with all that a draft needs to place some asks, as one token may know it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from nomad_gpu.cluster.job import Ask
+from nomad_gpu.cluster.node import Node, unreadable_nodes
+from nomad_gpu.cluster.scheduling.limits import require_within_limits
+from nomad_gpu.nomad.acl import USER_POLICY_FIX, hidden_allocations
+from nomad_gpu.nomad.cluster import read_gpu_nodes
+from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.node_filters import MOST_VALUES, unjudged, with_verdicts
+from nomad_gpu.workflows.cluster.card_reports import reporting_nodes, with_reports
+
+
+@dataclass(frozen=True)
+class ClusterSnapshot:
+    """The GPU nodes, and a warning for each thing that could not be learned of them."""
+
+    nodes: list[Node]
+    warnings: list[str]
+    lacks_reports: bool = False  # some GPUs are made on demand, and the token may not read how
+
+
+def read_cluster(http: NomadHttp, asks: Sequence[Ask], with_cards: bool = True) -> ClusterSnapshot:
+    """The GPU nodes with their allocations, and with verdicts on the asks' rules about nodes.
+
+    With `with_cards`, nodes where the asks may run have their reports of on-demand cards. Raises
+    ForbiddenError if the token lacks node:read, and UnjudgedError if the asks are past a limit.
+    """
+    groups, reporting = [ask.group for ask in asks], reporting_nodes(http)
+    require_within_limits(groups)
+    nodes = read_gpu_nodes(http, also=lambda node: node.id in reporting)
+    rules = [rule for group in groups for rule in group.constraints]
+    rules += [affinity.rule for group in groups for affinity in group.affinities]
+    nodes = with_verdicts(http, nodes, rules)
+    assumed = dict.fromkeys(unjudged(nodes, rules), True)
+    nodes = [replace(node, verdicts={**assumed, **node.verdicts}) for node in nodes]
+    warnings = [*hidden_allocations(http), *unreadable_nodes(nodes)]
+    too_many = f"the nodes have over {MOST_VALUES} values"
+    warnings += (f"{too_many} for {rule}, so some were taken to meet it" for rule in assumed)
+    if not with_cards:
+        return ClusterSnapshot(nodes, warnings)
+    if not reporting and any(node.has_on_demand for node in nodes):
+        cause = "some GPUs are made on demand, but the token may not read what could be made"
+        return ClusterSnapshot(nodes, [*warnings, f"{cause}; {USER_POLICY_FIX}"], True)
+    if reporting and any(ask.job.runs_everywhere for ask in asks):
+        return ClusterSnapshot(nodes, [*warnings, "nothing is made on demand for a system job"])
+    nodes, unread = with_reports(http, nodes, reporting, [a for a in asks if a.group.requests])
+    return ClusterSnapshot(nodes, warnings + unread)
