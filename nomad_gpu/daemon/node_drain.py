@@ -40,7 +40,8 @@ class NodeDrain:
         self._began_at = self._tools.monotonic()
         self._record_once("drain-node", node, view, reason, logging.INFO)
         self._may_start_until = self._began_at + _LONGEST_IN_FLIGHT
-        node.start_drain(f"MIG changed: {reason}"[:500])
+        # Anyone who may read nodes can read this, so it names no job.
+        node.start_drain("MIG changed: see `nomad-gpu history` on the node")
         self._may_start_until = 0.0
 
     def record_skipped(self, node: NomadNode, view: NodeAnswer, why: str) -> None:
