@@ -13,6 +13,7 @@ from nomad_gpu.agent.config import DEFAULT_CONFIG, AgentConfig, PluginBlock, rea
 from nomad_gpu.cli.views.output import say, warn
 from nomad_gpu.config import Config, NomadAccess
 from nomad_gpu.errors import ConfigError
+from nomad_gpu.nomad.acl import USER_POLICIES
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.leader_wait import LONGEST_ELECTION
 from nomad_gpu.nomad.settings import DEFAULT_ADDRESS, shown_address, variable
@@ -50,12 +51,14 @@ class Context:
     @cached_property
     def cluster(self) -> NomadHttp:
         """The API for questions about jobs."""
-        return self._api("may read nodes and jobs, and has parse-job for job files")
+        return self._api(
+            f"may read nodes and jobs, and has parse-job for job files, as with {USER_POLICIES}"
+        )
 
     @cached_property
     def viewer(self) -> NomadHttp:
         """The API for looking at other nodes."""
-        return self._api("has the policy from `nomad-gpu policy viewer`")
+        return self._api(f"has {USER_POLICIES}")
 
     @cached_property
     def operator(self) -> NomadHttp:

@@ -75,6 +75,8 @@ def _capacity_lines(sums: Sequence[Capacity], idle: str) -> Iterator[Text]:
         for each in members:
             amounts = {"TOTAL": each.total, "USED": each.used, "FREE": each.free}
             amounts |= {"ASIDE": each.set_aside, "OUT": each.out_of_service}
+            if any(other.unknown for other in sums):
+                amounts["UNKNOWN"] = each.unknown
             cells = {title: f"  {each.name:<{width}}", "NODES": str(each.nodes)}
             cells |= {heading: _amount(each, amount) for heading, amount in amounts.items()}
             rows.append(Row(cells))

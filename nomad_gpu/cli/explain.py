@@ -139,7 +139,8 @@ def _show_group(group: GroupVerdict) -> None:
         say(f'  Task "{block.task}": device "{block.name}", count = {block.count}')
         for fit in block.fits[:_MOST_FITS]:
             name = fit.group.split("/", 2)[2]
-            say_wrapped(f"Fits {name} on {fit.node}: {fit.free} of {fit.total} free", 4, 2, "green")
+            free = f"{fit.free} of {fit.total} {'may be free' if fit.may_be_held else 'free'}"
+            say_wrapped(f"Fits {name} on {fit.node}: {free}", 4, 2, "green")
         if len(block.fits) > _MOST_FITS:
             say(f"    and {plural(len(block.fits) - _MOST_FITS, 'more group')}", "green")
         for finding in block.problems:

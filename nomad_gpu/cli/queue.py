@@ -1,5 +1,8 @@
 """The `queue` command, which lists the jobs that wait for GPUs, and what is done about each."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 import click
 
 from nomad_gpu.cli.context import Context, json_option, pass_context
@@ -7,42 +10,75 @@ from nomad_gpu.cli.views.output import prose, show
 from nomad_gpu.cli.views.table import Row, table
 from nomad_gpu.core.allocations import with_namespace
 from nomad_gpu.core.on_demand.messages import State
-from nomad_gpu.text import age, cut_short
-from nomad_gpu.workflows.reports.queue import WaitingGroup, read_queue
+from nomad_gpu.text import age, cut_short, plural
+from nomad_gpu.workflows.reports.queue import QueueReport, WaitingGroup, folded, read_queue
 
 _STYLES = {State.MAKING: "green", State.UNSUITED: "red", State.BACKED_OFF: "red"}
 
 
 @click.command()
+@click.option(
+    "--namespace",
+    envvar="NOMAD_NAMESPACE",
+    help="Only this one's jobs, or * for all.  [default: NOMAD_NAMESPACE, or all]",
+)
 @json_option
 @pass_context
-def queue(context: Context, as_json: bool) -> None:
+def queue(context: Context, namespace: str | None, as_json: bool) -> None:
     """List the task groups that wait for GPUs: what each needs, and what is being done about it.
 
-    They are in the order in which on-demand GPUs serve them: by priority, and then by age. It
-    works wherever NOMAD_ADDR and NOMAD_TOKEN reach the cluster.
+    They are in the order in which on-demand GPUs serve them: by priority, and then by age. The
+    children of one job that wait for the same thing share a row. It works wherever
+    NOMAD_ADDR and NOMAD_TOKEN reach the cluster.
 
     \b
     Examples:
       nomad-gpu queue
-      nomad-gpu queue --json
+      nomad-gpu queue --namespace research --json
     """
-    report = read_queue(context.viewer)
-    rows = [_row(group, report.now) for group in report.waiting]
+    only = None if namespace in ("", "*") else namespace
+    report = read_queue(context.viewer, only)
+    rows = [_row(sweep, report.now) for sweep in folded(report.waiting)]
     lines = list(table(rows, to_spill=["NEEDS", "GROUP", "JOB"]))
     if not (rows or report.unjudged):
-        lines = prose("No job is waiting for a GPU.")
+        lines = prose(f"No job{_scope(report, only)} is waiting for a GPU.")
     show(report, as_json, lines, report.warnings)
 
 
-def _row(group: WaitingGroup, now: float) -> Row:
+def _scope(report: QueueReport, namespace: str | None) -> str:
+    if namespace:
+        return f' in namespace "{cut_short(namespace)}"'
+    return "" if report.sees_every_namespace else " that this token can see"
+
+
+def _row(sweep: Sequence[WaitingGroup], now: float) -> Row:
+    """The row of one group, or of the same group in several children of one job."""
+    first = sweep[0]
+    job = first.job if len(sweep) == 1 else f"{first.parent} ({len(sweep)} jobs)"
     cells = {
-        "JOB": with_namespace(group.namespace, group.job),
-        "GROUP": group.group,
-        "PRIORITY": str(group.priority),
-        "QUEUED": str(group.queued),
-        "WAITED": age(now - group.since),
-        "NEEDS": cut_short(" + ".join(each.in_brief for each in group.devices)),
-        "STATUS": group.status,
+        "POS": _positions(sweep),
+        "JOB": with_namespace(first.namespace, job),
+        "GROUP": first.group,
+        "PRIORITY": str(first.priority),
+        "QUEUED": str(sum(each.queued for each in sweep)),
+        "WAITED": age(now - min(each.since for each in sweep)),
+        "NEEDS": cut_short(" + ".join(each.in_brief for each in first.devices)),
+        "STATUS": _status(sweep),
     }
-    return Row(cells, _STYLES.get(group.state, "yellow"))
+    return Row(cells, _STYLES.get(first.state, "yellow"))
+
+
+def _positions(sweep: Sequence[WaitingGroup]) -> str:
+    """The first and the last place, as in `3-58`, with `?` for one that is not known."""
+    ends = (str(each.position or "?") for each in (sweep[0], sweep[-1]))
+    return "-".join(dict.fromkeys(ends))
+
+
+def _status(sweep: Sequence[WaitingGroup]) -> str:
+    """The status of the first job in each state."""
+    by_state = defaultdict(list)
+    for each in sweep:
+        by_state[each.state].append(each.status)
+    if len(by_state) == 1:
+        return sweep[0].status
+    return ". ".join(f"{plural(len(some), 'job')}: {some[0]}" for some in by_state.values())

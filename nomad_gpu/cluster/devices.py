@@ -26,6 +26,7 @@ class DeviceId:
     unavailable: str | None = None
     holder: Allocation | None = None
     pci_bus_id: str = ""
+    may_be_held: bool = False  # by an allocation that is hidden from the token
 
     @property
     def uuid(self) -> str:

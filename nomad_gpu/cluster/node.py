@@ -215,7 +215,7 @@ class Node:
 
         def held(group: DeviceGroup, own: DeviceId) -> DeviceId:
             holder = holders.get((group.type, group.name, own.id))
-            return DeviceId(own.id, own.unavailable, holder, own.pci_bus_id)
+            return DeviceId(own.id, own.unavailable, holder, own.pci_bus_id, own.may_be_held)
 
         return replace(self.with_ids(held), allocations=tuple(allocations))
 

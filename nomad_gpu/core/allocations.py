@@ -17,7 +17,7 @@ def uuid_in(device_id: str) -> str:
 
 def with_namespace(namespace: str, name: str) -> str:
     """A job's or an allocation's name in a message, after its namespace unless that is default."""
-    return name if namespace == "default" else f"{namespace}/{name}"
+    return name if namespace in ("default", "") else f"{namespace}/{name}"
 
 
 class Cause(Enum):
@@ -85,7 +85,7 @@ class Allocation:
     """One allocation, with the devices that Nomad has given it."""
 
     id: str
-    namespace: str
+    namespace: str  # nothing if it is hidden from the token
     job: str
     group: str
     name: str  # job.group[n]: a replacement has the same one

@@ -323,6 +323,7 @@ class Observed:
     idle: dict[str, int] = field(default_factory=dict)
     uncounted: tuple[UncountedCard, ...] | None = None  # None if the kernel has not said
     finishing: frozenset[str] = frozenset()  # the faulty GPUs on which sound work goes on
+    reports_held: bool = False  # the variable of core/held.py is kept current
 
     def with_scan(self, scan: Scan, intent: Intent, now: float) -> Observed:
         drained = [uuid for uuid in intent.cordons if intent.is_drained(uuid)]

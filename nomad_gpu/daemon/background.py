@@ -21,6 +21,7 @@ from nomad_gpu.daemon.controllers.activity import ActivityController
 from nomad_gpu.daemon.controllers.budgets import BudgetController
 from nomad_gpu.daemon.controllers.dropped_retries import DroppedRetriesController
 from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
+from nomad_gpu.daemon.controllers.held_report import HeldReportController
 from nomad_gpu.daemon.controllers.history_report import HistoryReportController
 from nomad_gpu.daemon.controllers.mig_change import MigChangeController
 from nomad_gpu.daemon.controllers.mps import MpsController
@@ -51,6 +52,7 @@ def controllers_for(config: Config, intent: Intent) -> list[Callable[[Tools], Co
         BudgetController,
         ActivityController,
         MpsController,
+        HeldReportController,
     ]
     if config.health.evicts:
         chosen.append(FaultDrainController)

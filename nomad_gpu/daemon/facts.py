@@ -97,6 +97,13 @@ class IdleHoldersChanged(StoredFact):
 
 
 @dataclass(frozen=True)
+class HeldReported(StoredFact):
+    """The variable that tells teams what is held here is now kept current, or no longer is."""
+
+    reports_held: bool
+
+
+@dataclass(frozen=True)
 class QueuePlanned(PassingFact):
     """This node, as the planner, has made a pass."""
 

@@ -6,13 +6,14 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
-from nomad_gpu.errors import ForbiddenError, NomadError, NotFoundError
+from nomad_gpu.errors import ForbiddenError, NomadError, NotFoundError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
 
 Rules = dict[str, Any]
 
 ACLS_ARE_OFF = "ACL support disabled"  # as Nomad words it
-USER_POLICY_FIX = "use a token with the policy from `nomad-gpu policy user NAMESPACE`"
+USER_POLICIES = "the policy from `nomad-gpu policy viewer` or `nomad-gpu policy user NAMESPACE`"
+USER_POLICY_FIX = f"use a token with {USER_POLICIES}"
 
 
 def require_every_namespace(http: NomadHttp) -> None:
@@ -35,15 +36,36 @@ def require_every_namespace(http: NomadHttp) -> None:
             ) from None
 
 
-def hidden_allocations(http: NomadHttp) -> list[str]:
-    """A warning if the token cannot see every allocation, for commands that change nothing."""
+def sees_every_namespace(http: NomadHttp) -> bool:
+    """Whether Nomad's lists show the token every job and allocation."""
     try:
         require_every_namespace(http)
     except NomadError as error:
         if error.status is None or error.is_transient:
             raise
-        return ["the token cannot read every namespace, so devices that look free may be in use"]
-    return []
+        return False
+    return True
+
+
+def require_namespace(http: NomadHttp, namespace: str) -> None:
+    """Raises RefusedError unless the token can read jobs in that namespace."""
+    try:
+        with suppress(NotFoundError):
+            http.get("/v1/job/-", object, namespace=namespace)
+    except ForbiddenError:
+        cause = f'the token may not read jobs in namespace "{namespace}"'
+        raise RefusedError(cause, fix=USER_POLICY_FIX) from None
+
+
+def acls_are_on(http: NomadHttp) -> bool:
+    """Whether the cluster has ACLs. Without them, nothing is hidden from anyone."""
+    try:
+        token = http.get("/v1/acl/token/self", dict[str, Any])
+    except NomadError as error:
+        if error.status is None or (error.is_transient and ACLS_ARE_OFF not in error.answer):
+            raise
+        return ACLS_ARE_OFF not in error.answer
+    return token.get("AccessorID") != "acls-disabled"
 
 
 def policies(http: NomadHttp) -> list[Rules] | None:

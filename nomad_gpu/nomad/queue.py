@@ -30,6 +30,11 @@ _TICK = 1e-5  # seconds between the dates of two evaluations that would have the
 _CHILD_SUFFIX = re.compile(r"/(dispatch|periodic)-[^/]*$")
 
 
+def parent_of(job_id: str) -> str | None:
+    """The id of the parameterized or periodic job that launched this one, if any did."""
+    return _CHILD_SUFFIX.sub("", job_id) if _CHILD_SUFFIX.search(job_id) else None
+
+
 class _GroupSummary(msgspec.Struct):
     """How one task group's allocations stand."""
 
@@ -125,7 +130,7 @@ class QueueReader:
         """What is the same for the jobs that one is to stand for."""
         if not self._folds_sweeps:
             return evaluation.job_key
-        return evaluation.Namespace, _CHILD_SUFFIX.sub("", evaluation.JobID)
+        return evaluation.Namespace, parent_of(evaluation.JobID) or evaluation.JobID
 
     def _dates_of(self, waiting: Sequence[Evaluation]) -> dict[str, float]:
         """When each evaluation was made, in the order of Nomad's log.

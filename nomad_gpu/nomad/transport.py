@@ -14,7 +14,7 @@ from nomad_gpu.nomad.proxy import Proxy, as_ip, proxy_for
 from nomad_gpu.nomad.settings import Endpoint, endpoint_of
 from nomad_gpu.nomad.tls import Tls, context_for, read_tls
 
-_KEPT_OPEN = 4
+KEPT_OPEN = 4
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Connections:
 def _pool_for(route: Route) -> urllib3.PoolManager:
     if route.endpoint.socket:
         return _UnixPoolManager(route.endpoint.socket)
-    options: dict[str, Any] = {"maxsize": _KEPT_OPEN}
+    options: dict[str, Any] = {"maxsize": KEPT_OPEN}
     context = context_for(route.tls) if route.tls else None
     if route.tls and context and route.endpoint.url.startswith("https"):
         options["ssl_context"] = context
@@ -92,7 +92,7 @@ class _UnixPoolManager(urllib3.PoolManager):
 
     def __init__(self, path: str) -> None:
         super().__init__()
-        self._pool = _UnixPool("127.0.0.1", maxsize=_KEPT_OPEN, socket_path=path)
+        self._pool = _UnixPool("127.0.0.1", maxsize=KEPT_OPEN, socket_path=path)
 
     def connection_from_host(self, *_: Any, **__: Any) -> urllib3.HTTPConnectionPool:
         return self._pool

@@ -10,6 +10,7 @@ from support.prometheus import values
 from support.secured import issue, printed_block, token
 
 from nomad_gpu.config import NomadAccess
+from nomad_gpu.core.held import HELD
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.token import expiry_warning
@@ -52,11 +53,15 @@ def test_the_default_policy_evicts_and_drains_after_token_and_certificate_rotate
     (web,) = cluster.running("web", besides=[web])
     assert cluster.command(node, "devices").stderr == ""
 
-    with_lock = cluster.api.get("/v1/vars", list, namespace="*")
+    def variables():
+        paths = (each["Path"] for each in cluster.api.get("/v1/vars", list, namespace="*"))
+        return [path for path in paths if path != f"nomad-gpu/{HELD}{node.node_id}"]
+
+    with_lock = variables()
     assert "deployment" not in cluster.command(node, "drain", "all", "--dry-run").stdout
     cluster.command(node, "drain", "all", "--yes", "--deadline", "1h")
     assert cluster.refreshed(web)["ClientStatus"] == "complete"
-    assert cluster.api.get("/v1/vars", list, namespace="*") == with_lock == []
+    assert variables() == with_lock == []
     assert not cluster.failures()
 
 

@@ -150,7 +150,9 @@ def _holders(device: DeviceReport) -> Iterator[Text]:
         yield Text("ignored", "dim")
     if device.shared_as:
         free = "" if device.allocations is None else f": {device.counts.free} of {device.ids} free"
-        yield Text(f"shared as {device.shared_as}{free}")
+        yield Text(f"shared as {device.shared_as}{'' if device.counts.unknown else free}")
+    if device.counts.unknown:
+        yield Text("another team may hold it", "dim")
     for holder in device.allocations or ():
         name, use = Text(printable(str(holder)), "cyan"), _memory_use(device, holder)
         if holder.idle_since and not holder.busy_percent:

@@ -17,6 +17,7 @@ from nomad_gpu.text import plural
 from nomad_gpu.workflows.reports.fleet import NodeRow
 
 LEGEND = "[ ] GPU:  # used  + part used  . free  z idle  ~ aside  x out  X out, and used"
+_RARE_AMOUNTS = ["ASIDE", "OUT", "UNKNOWN"]
 
 ShownNodes = Sequence[tuple[Node, NodeRow]]
 
@@ -35,12 +36,12 @@ def nodes_table(shown: ShownNodes) -> Iterator[Text]:
             "REMOTE": "yes" if row.remote_control else "no",
             "LAYOUTS": "; ".join(layouts) or "-",
             **_amounts(row),
-            "LARGEST FIT": _fit(row.largest_fit),
+            "LARGEST FIT": "?" if any(row.unknown.values()) else _fit(row.largest_fit),
             "IDLE": idle_jobs([node]) or "-",
         }
         rows.append(_row(row, cells))
     to_spill = ["IDLE", "LAYOUTS", "REMOTE", "DRIVER", "PLUGIN", "LARGEST FIT", "GPUS"]
-    yield from table(rows, [*to_spill, "ASIDE", "OUT"], optional=["ASIDE", "OUT", "IDLE"])
+    yield from table(rows, [*to_spill, *_RARE_AMOUNTS], optional=[*_RARE_AMOUNTS, "IDLE"])
     for _, row in shown:
         yield from (line for each in row.activity for line in prose(f"{row.name}: {each}"))
 
@@ -52,7 +53,7 @@ def top_table(shown: ShownNodes, with_jobs: bool) -> Iterator[Text]:
         marks = (f"[{''.join(_mark(d, card) for d in card.devices)}]" for card in _usable(node))
         jobs = jobs_on(node) if with_jobs else "-"
         rows.append(_row(row, {"GPUS": "".join(marks), **_amounts(row), "JOBS": jobs}))
-    optional = ["JOBS", "ASIDE", "OUT"]
+    optional = ["JOBS", *_RARE_AMOUNTS]
     return table(rows, [*optional, "USED", "FREE", "GPUS"], optional)
 
 
@@ -80,6 +81,7 @@ def _usable(node: Node) -> list[Card]:
 
 def _amounts(row: NodeRow) -> dict[str, str]:
     cells = {"USED": row.used, "FREE": row.free, "ASIDE": row.set_aside, "OUT": row.out_of_service}
+    cells["UNKNOWN"] = row.unknown
     return {heading: _amount(by_unit) for heading, by_unit in cells.items()}
 
 
@@ -112,6 +114,8 @@ def _mark(device: OfferedDevice, card: Card) -> str:
     counts = room.counts_of(device.ids, card.gpu, card.node.closed)
     if counts.out_of_service:
         return "X" if counts.used else "x"
+    if counts.unknown and not counts.used:
+        return "?"
     if not counts.used:
         return "." if counts.free else "~"
     if all(each.idle for each in card.node.holders[device.uuid]):

@@ -15,6 +15,7 @@ class FreeGroup:
     group: str
     free: int
     total: int
+    may_be_held: bool = False  # by allocations that are hidden from the token
 
 
 @dataclass(frozen=True)

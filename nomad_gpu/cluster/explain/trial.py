@@ -152,5 +152,6 @@ class Trial:
             holders = (each.holder for each in allowed_ids(group, request) if not each.unavailable)
             free = sum(holder is None or holder.id in replaced for holder in holders)
             if free >= request.count > 0:
-                found.append(FreeGroup(group.node, group.full_name, free, len(group.ids)))
+                in_doubt = any(each.may_be_held for each in group.ids)
+                found.append(FreeGroup(group.node, group.full_name, free, len(group.ids), in_doubt))
         return found

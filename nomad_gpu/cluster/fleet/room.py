@@ -22,6 +22,7 @@ class IdCounts(msgspec.Struct, kw_only=True):
     set_aside: int = 0  # for a change of layout or a job that waits, with nothing wrong
     out_of_service: int = 0
     out_of_service_in_use: int = 0
+    unknown: int = 0  # free, unless an allocation that is hidden from the token holds them
 
     def add(self, ids: Iterable[DeviceId], gpu: GpuSummary, closed: str, worth: int = 1) -> None:
         """Counts some ids of a GPU. `closed` is why its node takes no work, if it takes none."""
@@ -37,6 +38,8 @@ class IdCounts(msgspec.Struct, kw_only=True):
                 self.out_of_service += worth
             elif each.unavailable:
                 self.set_aside += worth
+            elif each.may_be_held:
+                self.unknown += worth
             else:
                 self.free += worth
 
@@ -85,7 +88,7 @@ def largest_fit(node: Node) -> LargestFit | None:
     """The largest request that fits. MIG instances count singly, since CUDA uses only one."""
     fits = []
     for group in () if node.closed else node.device_groups:
-        if free := sum(device_id.is_free for device_id in group.ids):
+        if free := sum(each.is_free and not each.may_be_held for each in group.ids):
             count = 1 if group.profile and not group.unit_mib else free
             mib, profile = count * group.worth_mib, group.profile or None
             fits.append(LargestFit(group.full_name, count, mib, _unit_of(group), profile))

@@ -66,6 +66,7 @@ class NodeSummary(msgspec.Struct, frozen=True):
     on_demand: bool = False
     idle: dict[str, WallTime] = {}  # since when each idle holder has been so, by its `holder_key`
     revision: int = 0
+    reports_held: bool = False  # the node keeps the variable of core/held.py current
 
 
 class _AnySummary(msgspec.Struct):
@@ -111,7 +112,8 @@ def summarize(
             trouble = Trouble(problem.cause, problem.fix)
             gpus.append(GpuSummary("", None, "GPU", "off", address, Status.UNKNOWN, trouble))
     plugin = FORMAT, __version__, config.remote_control
-    summary = NodeSummary(*plugin, tuple(gpus), config.has_on_demand, observed.idle, REVISION)
+    more = observed.idle, REVISION, observed.reports_held
+    summary = NodeSummary(*plugin, tuple(gpus), config.has_on_demand, *more)
     return msgspec.json.encode(summary).decode()
 
 

@@ -19,6 +19,8 @@ FORMAT = 1
 
 LOCK, BOARD = "on-demand/planner", "on-demand/board"
 REPORTS, ORDERS = "on-demand/reports/", "on-demand/orders/"  # each is followed by a node's id
+# For teams' tokens, under ACLs: a board with no notes, and one for each namespace that has some.
+AT_WORK, BOARDS = "on-demand/at-work", "on-demand/boards/"
 MOVES = "on-demand/moves/"  # followed by NODE/ALLOCATION, for one that a drain needs a place for
 
 # A whole GPU is treated as one more profile, which takes up every place on its card.
@@ -219,6 +221,7 @@ class Note(msgspec.Struct, frozen=True, array_like=True):
     text: str
     served: int = 0  # how many of its allocations are getting devices
     fix: str = ""
+    position: int = 0  # of its job in the whole queue, from 1; set when it is put on a board
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -233,5 +236,5 @@ class Board(msgspec.Struct, frozen=True):
 
     format: int
     node: str  # the name of the one that it runs on
-    notes: tuple[Note, ...]  # the first in the queue, as many as fit in a variable
+    notes: tuple[Note, ...]  # the first of each namespace, as many as fit in a variable
     revision: int = 0  # of the planner's formats; from 1, it makes places for moves

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.planner.planner import Plan, plan
 from nomad_gpu.cluster.planner.timers import USUAL_TIMERS
-from nomad_gpu.core.on_demand.messages import BOARD_PERIOD, LOCK, ORDERS, ORDERS_LAST, Note, Orders
+from nomad_gpu.core.on_demand.messages import LOCK, ORDERS, ORDERS_LAST, Orders
 from nomad_gpu.daemon.controller import SOON, Tools, retry_pause
 from nomad_gpu.daemon.facts import QueuePlanned
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
@@ -20,14 +20,13 @@ from nomad_gpu.nomad.election import Election
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.timers import on_this_machine
-from nomad_gpu.workflows.cluster.board import write_board
+from nomad_gpu.workflows.cluster.board_writer import BoardWriter
 from nomad_gpu.workflows.cluster.survey import PlannerSurvey
 
 log = logging.getLogger(__name__)
 
 _LONGEST_STEP = 3.0  # so that the lock is renewed in time
 _RESTS_FOR = 3  # times as long as a pass took, which bounds what a large cluster costs its servers
-_BOARD_PAUSE = 1.0  # at the least, between two writes
 _MOST_WRITES = 300  # of orders in one pass
 
 
@@ -90,11 +89,11 @@ class _Term:
     """One spell as the planner."""
 
     def __init__(self, tools: Tools, node_name: str) -> None:
-        self._tools, self._node_name = tools, node_name
+        self._tools = tools
         self._survey, self._variables = PlannerSurvey(tools.local.http), Variables(tools.local.http)
         self._plan, self._timers = Plan(), on_this_machine(USUAL_TIMERS)
         self._sent: dict[str, tuple[Orders, float]] = {}  # by node, with when
-        self._shown: tuple[list[Note], float] = ([], -BOARD_PERIOD)
+        self._boards = BoardWriter(tools.local.http, node_name)
         self._pass_due = 0.0
 
     def step(self) -> float:
@@ -111,7 +110,7 @@ class _Term:
             self._tools.post(QueuePlanned(self._plan.notes, self._survey.clock.now()))
             self._send_orders(nodes)
             self._pass_due = monotonic() + max(SOON, (monotonic() - began) * _RESTS_FOR)
-        self._show()
+        self._boards.show(self._plan.notes, monotonic())
         return min(self._pass_due - monotonic(), _LONGEST_STEP)
 
     def _send_orders(self, nodes: Sequence[Node]) -> None:
@@ -133,9 +132,3 @@ class _Term:
         for node in longest_unwritten[:_MOST_WRITES]:
             self._variables.write(ORDERS + node, due[node])
             self._sent[node] = due[node], now
-
-    def _show(self) -> None:
-        (shown, shown_at), now = self._shown, self._tools.monotonic()
-        if now >= shown_at + (BOARD_PERIOD if shown == self._plan.notes else _BOARD_PAUSE):
-            write_board(self._variables, self._node_name, self._plan.notes)
-            self._shown = self._plan.notes, now

@@ -8,16 +8,16 @@ from nomad_gpu.cluster.explain.finding import Finding
 from nomad_gpu.cluster.explain.report import Explanation, GroupVerdict, OnDemandVerdict
 from nomad_gpu.cluster.explain.verdicts import explain, unplaced
 from nomad_gpu.cluster.job import Ask, Job, TaskGroup
-from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
 from nomad_gpu.core.on_demand.messages import Note, State
 from nomad_gpu.errors import ForbiddenError, Problem, RefusedError
 from nomad_gpu.nomad import jobs
+from nomad_gpu.nomad.acl import USER_POLICIES
 from nomad_gpu.nomad.deployments import Deployments
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.job_spec import Spec, translated
-from nomad_gpu.workflows.cluster.board import PlannerNews, read_board
-from nomad_gpu.workflows.cluster.snapshot import read_cluster
+from nomad_gpu.workflows.cluster.board import PlannerNews, read_board_for
+from nomad_gpu.workflows.cluster.snapshot import ClusterSnapshot, read_cluster
 from nomad_gpu.workflows.remote.stop_reasons import recent_stops
 
 _ENDED = "Nomad counts the job as ended, and will not place it unless it is run again"
@@ -61,7 +61,9 @@ def explain_job(http: NomadHttp, spec: Spec, registered: bool) -> Explanation:
     notes += dict.fromkeys(f"{_ONE_TRY}, since {problem}" for problem in unheld)
 
     is_met = all(each.is_met for each in nomad.values())
-    nodes, unseen = _read_nodes(http, job, notes, with_cards=not is_met or bool(plan.in_steps))
+    cluster, unseen = _read_nodes(http, job, with_cards=not is_met or bool(plan.in_steps))
+    nodes = cluster.nodes
+    notes += cluster.warnings
     stops = recent_stops(http, job, moved, nodes) if registered else []
     if not unseen:
         needed = {name: each.needed for name, each in nomad.items()}
@@ -78,13 +80,17 @@ def explain_job(http: NomadHttp, spec: Spec, registered: bool) -> Explanation:
     else:
         raise RefusedError(f"Nomad's scheduler gave no verdict, and {unseen.cause}", fix=unseen.fix)
 
-    planner = read_board(http) if any(node.report for node in nodes) else PlannerNews()
+    has_reports = any(node.report for node in nodes)
+    planner = read_board_for(http, [job.namespace]) if has_reports else PlannerNews()
     notes += [str(planner.problem)] if planner.problem else []
     said = {n.key: n for n in planner.board.notes} if planner.board and is_live else {}
     groups = [
         _in_view_of(g, nomad[g.name], said.get((job.namespace, job.id, g.name))) for g in groups
     ]
     placeable, how = _verdict(groups, nomad, plan, has_planner=planner.board is not None)
+    is_hidden = cluster.lacks_reports or (planner.is_hidden and any(g.on_demand for g in groups))
+    if is_hidden and not placeable and _may_be_served(job, nomad):
+        how = "has no place now, and this token cannot see whether one would be made on demand"
     fit = None if unseen else all(group.room_for == group.to_place for group in groups)
     summary = f'Job "{job.id}" {how}.'
     return Explanation(job.id, job.namespace, placeable, summary, fit, groups, stops, notes)
@@ -128,17 +134,26 @@ def _standing(
 
 
 def _read_nodes(
-    http: NomadHttp, job: Job, notes: list[str], with_cards: bool
-) -> tuple[list[Node], Problem | None]:
-    """The GPU nodes, or else why the job cannot be judged on them. It adds to the `notes`."""
+    http: NomadHttp, job: Job, with_cards: bool
+) -> tuple[ClusterSnapshot, Problem | None]:
+    """The GPU nodes, or else why the job cannot be judged on them."""
     try:
-        cluster = read_cluster(http, [Ask(job, group) for group in job.groups], with_cards)
+        return read_cluster(http, [Ask(job, group) for group in job.groups], with_cards), None
     except UnjudgedError as error:
-        return [], Problem(f"the job was not judged, as {error.cause}", error.fix)
+        problem = Problem(f"the job was not judged, as {error.cause}", error.fix)
+        return ClusterSnapshot([], []), problem
     except ForbiddenError:
-        return [], Problem("the token lacks node:read", "set NOMAD_TOKEN to one that has node:read")
-    notes += cluster.warnings
-    return cluster.nodes, None
+        fix = f"set NOMAD_TOKEN to one that has node:read, as with {USER_POLICIES}"
+        return ClusterSnapshot([], [], lacks_reports=True), Problem(
+            "the token lacks node:read", fix
+        )
+
+
+def _may_be_served(job: Job, nomad: Mapping[str, _GroupStanding]) -> bool:
+    """Whether a planner would look at each of the job's groups that has no place."""
+    short = [group for group in job.groups if not nomad[group.name].is_met]
+    is_held_back = any(each.held_back for each in nomad.values())
+    return all(group.requests for group in short) and not (job.runs_everywhere or is_held_back)
 
 
 def _in_view_of(group: GroupVerdict, nomad: _GroupStanding, note: Note | None) -> GroupVerdict:

@@ -1,4 +1,4 @@
-"""Reads the fleet, in a number of requests that does not grow with each node."""
+"""Reads the fleet. Only a team's token needs a request for each node."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,11 +7,11 @@ from nomad_gpu.cluster.fleet.targets import Targets, choose
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.remote import paths
 from nomad_gpu.errors import ForbiddenError
-from nomad_gpu.nomad.acl import hidden_allocations
 from nomad_gpu.nomad.cluster import read_nodes, with_holders
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.text import cut_short
+from nomad_gpu.workflows.cluster.hidden import with_hidden
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,12 @@ def survey(
     """The nodes that are meant. Each that `matters` comes with the holders of its devices."""
     nodes = find_nodes(http, targets)
     wanted = [node for node in nodes if matters(node)]
-    filled = {node.id: node for node in with_holders(http, wanted)}
+    wanted, unknown = with_hidden(http, with_holders(http, wanted), only_holders=True)
+    filled = {node.id: node for node in wanted}
     nodes = [filled.get(node.id, node) for node in nodes]
     if not nodes:
         return FleetSurvey([], ["no node offers an NVIDIA GPU"])
-    return FleetSurvey(nodes, (hidden_allocations(http) if wanted else []) + too_new(nodes))
+    return FleetSurvey(nodes, unknown + too_new(nodes))
 
 
 def too_new(nodes: Sequence[Node]) -> list[str]:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from nomad_gpu.cluster.job import Ask
 from nomad_gpu.cluster.node import Node, unreadable_nodes
 from nomad_gpu.cluster.scheduling.limits import require_within_limits
-from nomad_gpu.nomad.acl import USER_POLICY_FIX, hidden_allocations
+from nomad_gpu.nomad.acl import USER_POLICY_FIX
 from nomad_gpu.nomad.cluster import read_gpu_nodes
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.node_filters import MOST_VALUES, unjudged, with_verdicts
 from nomad_gpu.workflows.cluster.card_reports import reporting_nodes, with_reports
+from nomad_gpu.workflows.cluster.hidden import with_hidden
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,14 @@ class ClusterSnapshot:
 
     nodes: list[Node]
     warnings: list[str]
-    lacks_reports: bool = False  # some GPUs are made on demand, and the token may not read how
+    lacks_reports: bool = False  # the token may not read what could be made on demand
 
 
 def read_cluster(http: NomadHttp, asks: Sequence[Ask], with_cards: bool = True) -> ClusterSnapshot:
     """The GPU nodes with their allocations, and with verdicts on the asks' rules about nodes.
+
+    Allocations that Nomad hides from the token are there without their names. Where a node does
+    not tell of those, its ids are marked `may_be_held`, and a draft takes them for free.
 
     With `with_cards`, nodes where the asks may run have their reports of on-demand cards. Raises
     ForbiddenError if the token lacks node:read, and UnjudgedError if the asks are past a limit.
@@ -31,12 +35,13 @@ def read_cluster(http: NomadHttp, asks: Sequence[Ask], with_cards: bool = True) 
     groups, reporting = [ask.group for ask in asks], reporting_nodes(http)
     require_within_limits(groups)
     nodes = read_gpu_nodes(http, also=lambda node: node.id in reporting)
+    nodes, warnings = with_hidden(http, nodes)
     rules = [rule for group in groups for rule in group.constraints]
     rules += [affinity.rule for group in groups for affinity in group.affinities]
     nodes = with_verdicts(http, nodes, rules)
     assumed = dict.fromkeys(unjudged(nodes, rules), True)
     nodes = [replace(node, verdicts={**assumed, **node.verdicts}) for node in nodes]
-    warnings = [*hidden_allocations(http), *unreadable_nodes(nodes)]
+    warnings += unreadable_nodes(nodes)
     too_many = f"the nodes have over {MOST_VALUES} values"
     warnings += (f"{too_many} for {rule}, so some were taken to meet it" for rule in assumed)
     if not with_cards:

@@ -50,6 +50,7 @@ class NodeRow(Struct):
     free: dict[str, int]
     set_aside: dict[str, int]
     out_of_service: dict[str, int]
+    unknown: dict[str, int]
     largest_fit: LargestFit | None
     idle: list[DeviceHolder]
     faulty: bool
@@ -104,12 +105,13 @@ def node_rows(found: FleetSurvey) -> NodeList[NodeRow]:
 def node_row(node: Node) -> NodeRow:
     gpus = [card.gpu for card in node.cards if card.gpu.status is not Status.IGNORED]
     drivers = {group.text("driver_version") for group in node.device_groups} - {""}
-    used, free, set_aside, out = (dict.fromkeys(UNITS, 0) for _ in range(4))
+    used, free, set_aside, out, unknown = (dict.fromkeys(UNITS, 0) for _ in range(5))
     for row in capacities([node]):
         used[row.counted_as] += row.used
         free[row.counted_as] += row.free
         set_aside[row.counted_as] += row.set_aside
         out[row.counted_as] += row.out_of_service
+        unknown[row.counted_as] += row.unknown
     trouble = [f"the node {node.closed}"] if node.closed else []
     trouble += [] if node.device_groups else ["it offers no device"]
     return NodeRow(
@@ -130,6 +132,7 @@ def node_row(node: Node) -> NodeRow:
         free=free,
         set_aside=set_aside,
         out_of_service=out,
+        unknown=unknown,
         largest_fit=largest_fit(node),
         idle=node.idlers,
         faulty=any(gpu.status.is_fault for gpu in gpus),

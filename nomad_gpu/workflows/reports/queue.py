@@ -2,6 +2,8 @@
 
 import shlex
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 from msgspec import Struct
@@ -10,11 +12,16 @@ from nomad_gpu.cluster.job import Ask, Constraint, DeviceRequest
 from nomad_gpu.cluster.planner.order import by_priority_and_age, positions
 from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, EQUALS, MIG_PROFILE
 from nomad_gpu.core.on_demand.messages import BOARD_PERIOD, Note, State
-from nomad_gpu.nomad.acl import hidden_allocations
+from nomad_gpu.nomad.acl import require_namespace, sees_every_namespace
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.queue import QueueReader
+from nomad_gpu.nomad.queue import QueueReader, parent_of
 from nomad_gpu.text import Timestamp
-from nomad_gpu.workflows.cluster.board import read_board
+from nomad_gpu.workflows.cluster.board import PlannerNews, read_board_for
+
+_OWN_JOBS_ONLY = (
+    "the token cannot read every namespace, and no planner counts the others' jobs for it, so "
+    "more may be waiting ahead of these"
+)
 
 
 class WantedDevices(Struct):
@@ -40,6 +47,7 @@ class WaitingGroup(Struct):
     state: State
     status: str
     position: int | None = None  # of its job in the queue, from 1; None if that is not known yet
+    parent: str | None = None  # the parameterized or periodic job that launched it
 
 
 class UnjudgedJob(Struct):
@@ -58,37 +66,75 @@ class QueueReport(Struct):
     waiting: list[WaitingGroup]
     unjudged: list[UnjudgedJob]
     warnings: list[str]
+    sees_every_namespace: bool = True
+    positions_count_all: bool = True  # or else they leave out the jobs that the token cannot see
 
 
-def read_queue(http: NomadHttp, namespace: str | None = None) -> QueueReport:
-    """The groups that wait, in one namespace or in all, each with the planner's word on it."""
-    news, reader = read_board(http), QueueReader(http)
+def read_queue(
+    http: NomadHttp, namespace: str | None = None, reader: QueueReader | None = None
+) -> QueueReport:
+    """The groups that wait, in one namespace or in all, each with the planner's word on it.
+
+    A caller that asks again and again passes the same `reader`, which then reads each job once.
+    """
+    reader = reader or QueueReader(http)
+    asks, sees_all = reader.read(), sees_every_namespace(http)
+    if namespace and not sees_all:
+        require_namespace(http, namespace)
+    news = read_board_for(
+        http, {a.job.namespace for a in asks if namespace in (None, a.job.namespace)}
+    )
     board, now, waiting = news.board, time.time(), []
     if board:  # it was written lately, whatever this machine's clock says
         now = min(max(now, news.written_at), news.written_at + BOARD_PERIOD)
     notes = {note.key: note for note in board.notes} if board else {}
-    asks = [replace(a, since=notes[a.key].since) if a.key in notes else a for a in reader.read()]
-    text = "the planner has not said yet" if board else "no planner is at work"
-    asks = by_priority_and_age(asks)
+    asks = by_priority_and_age(
+        [replace(a, since=notes[a.key].since) if a.key in notes else a for a in asks]
+    )
     places = positions(ask.key for ask in asks)
+    if board and not sees_all:  # only the planner can count the jobs that are hidden
+        places = {key: note.position for key, note in notes.items()}
+    text = _without_a_note(news)
     for ask in (ask for ask in asks if namespace in (None, ask.job.namespace)):
         note = notes.get(ask.key) or Note(*ask.key, ask.count, ask.since, State.UNPLANNED, text)
-        waiting.append(_waiting(ask, note))
-        waiting[-1].position = places[ask.key]
-    warnings = [str(each) for each in (news.problem, *reader.unjudged) if each]
-    if hidden_allocations(http):
-        warnings.append("the token cannot read every namespace, so more jobs may be waiting")
-    unjudged = [UnjudgedJob(u.namespace, u.job, str(u.problem)) for u in reader.unjudged]
-    return QueueReport(board.node if board else None, Timestamp(now), waiting, unjudged, warnings)
+        waiting.append(_waiting(ask, note, places.get(ask.key)))
+    left_out = [each for each in reader.unjudged if namespace in (None, each.namespace)]
+    warnings = [str(each) for each in (news.problem, *left_out) if each]
+    counts_all = sees_all or board is not None
+    if waiting and not counts_all:
+        warnings.append(_OWN_JOBS_ONLY)
+    unjudged = [UnjudgedJob(u.namespace, u.job, str(u.problem)) for u in left_out]
+    planner = board.node if board else None
+    return QueueReport(planner, Timestamp(now), waiting, unjudged, warnings, sees_all, counts_all)
 
 
-def _waiting(ask: Ask, note: Note) -> WaitingGroup:
+def folded(waiting: Sequence[WaitingGroup]) -> list[list[WaitingGroup]]:
+    """The groups in order, with those of one parent's children that wait for the same together."""
+    sweeps = defaultdict(list)
+    for each in waiting:
+        job = (each.parent, None) if each.parent else (None, each.job)
+        needs = tuple((d.name, d.count, *d.constraints) for d in each.devices)
+        sweeps[each.namespace, job, each.group, each.priority, needs].append(each)
+    return list(sweeps.values())
+
+
+def _without_a_note(news: PlannerNews) -> str:
+    """The status of a group of which no planner has said anything."""
+    if news.board:
+        return "the planner has not said yet"
+    if news.problem and not news.is_hidden:
+        return "no planner is at work"
+    return "Nomad has not placed it yet"
+
+
+def _waiting(ask: Ask, note: Note, position: int | None) -> WaitingGroup:
     devices = [_wanted(task.name, each) for task in ask.group.tasks for each in task.requests]
     status, since = str(note), Timestamp(note.since)
     if not note.fix and note.state in (State.UNSUITED, State.BACKED_OFF, State.UNPLANNED):
         namespace = [] if note.namespace == "default" else ["--namespace", note.namespace]
         status += f"; see `{shlex.join(['nomad-gpu', 'explain', note.job, *namespace])}`"
-    return WaitingGroup(*note.key, ask.job.priority, ask.count, since, devices, note.state, status)
+    standing = ask.job.priority, ask.count, since, devices, note.state, status
+    return WaitingGroup(*note.key, *standing, position, parent_of(note.job))
 
 
 def _wanted(task: str, request: DeviceRequest) -> WantedDevices:

@@ -7,7 +7,7 @@ from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.usage.from_allocations import HardwareSizes, HeldSpan, TimeUsed, hours_of
 from nomad_gpu.cluster.usage.hours import Account, Period, usage_rows
 from nomad_gpu.errors import NomadError
-from nomad_gpu.nomad.acl import hidden_allocations
+from nomad_gpu.nomad.acl import sees_every_namespace
 from nomad_gpu.nomad.cluster import read_held_spans, read_nodes
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.readings import read_time_used
@@ -22,7 +22,7 @@ def read_account(http: NomadHttp, period: Period, by: str) -> Account:
     asked = [node for node in nodes if node.id in busy and node.status == "ready"]
     time_used, warnings = _time_used(http, asked)
     hours, guesses = hours_of(spans, period, HardwareSizes(nodes), time_used)
-    if hidden_allocations(http):
+    if not sees_every_namespace(http):
         warnings.append("the token cannot read every namespace, so some may be left out")
     rows = usage_rows(hours, by)
     # Nomad knows all that is held now, and nothing from before its oldest allocation.
