@@ -144,6 +144,8 @@ def test_a_teams_token_gets_true_answers_and_no_other_teams_jobs(secured, tmp_pa
 
     wait_until("the positions", lambda: list(user.positions().values()) == [2, 3, 4, 5])
     assert user.positions() == viewer.positions("--namespace", "ml")
+    both = cluster.api.write("/v1/acl/token", {"Type": "client", "Policies": ["viewer", "ml"]})
+    assert Person(cluster, both["SecretID"]).positions() == viewer.positions()
     assert viewer.positions("--namespace", "secret") == {"rival-waiting": 1}
     said = user.says("queue")
     assert re.search(r"2 ml/mine-waiting main 60 1 .* 3-5 ml/sweep \(3 jobs\) main 40 3 ", said)
@@ -156,6 +158,7 @@ def test_a_teams_token_gets_true_answers_and_no_other_teams_jobs(secured, tmp_pa
     assert "rival" not in user.has_read
     shown, everything = (all_that_is_shown(api, cluster.api) for api in (user.api, cluster.api))
     assert [request for request, answer in shown.items() if "rival" in answer] == []
+    assert "secret" not in shown["/v1/namespaces *"]
     assert "mine-waiting" in shown["/v1/var/nomad-gpu/on-demand/boards/ml default"]
     assert "rival" in everything["/v1/var/nomad-gpu/on-demand/board default"]
 

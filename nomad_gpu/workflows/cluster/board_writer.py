@@ -23,6 +23,9 @@ from nomad_gpu.nomad.variables import TooLargeError, Variables
 _PAUSE = 1.0  # at the least, between two rounds of writes
 _MOST_NAMESPACES = 10  # in one round; when a job leaves, the positions of all behind it change
 
+_Written = tuple[list[Note] | None, float]  # a board's notes, if they are known, and since when
+_UNKNOWN: _Written = None, -math.inf
+
 
 class BoardWriter:
     """The boards of one spell as the planner.
@@ -36,10 +39,9 @@ class BoardWriter:
         self._shown: Sequence[Note] = ()
         self._round_at = self._shown_at = self._at_work_at = -math.inf
         self._wanted: dict[str, list[Note]] = {}  # by namespace
-        # Likewise, with when. None is whatever an earlier planner has left.
-        self._written: dict[str, tuple[list[Note] | None, float]] = {}
+        self._written: dict[str, _Written] = {}  # likewise
         if self._has_teams:
-            self._written = dict.fromkeys(self._variables.under(BOARDS), (None, -math.inf))
+            self._written = dict.fromkeys(self._variables.under(BOARDS), _UNKNOWN)
 
     def show(self, notes: Sequence[Note], now: float) -> None:
         """Writes what is due. The notes are in the queue's order."""
@@ -57,8 +59,8 @@ class BoardWriter:
         if now >= self._at_work_at + BOARD_PERIOD:
             self._write(AT_WORK, ())
             self._at_work_at = now
-        written = {name: ([], -math.inf) for name in self._wanted} | self._written
-        due = [name for name, (notes, _) in written.items() if notes != self._wanted.get(name, [])]
+        written = dict.fromkeys(self._wanted, _UNKNOWN) | self._written
+        due = [name for name, (notes, _) in written.items() if notes != self._wanted.get(name, ())]
         for name in sorted(due, key=lambda name: written[name][1])[:_MOST_NAMESPACES]:
             self._round_at, self._written[name] = now, (None, now)  # in case no answer comes
             if name in self._wanted:

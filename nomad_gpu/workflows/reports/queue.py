@@ -133,8 +133,10 @@ def _waiting(ask: Ask, note: Note, position: int | None) -> WaitingGroup:
     if not note.fix and note.state in (State.UNSUITED, State.BACKED_OFF, State.UNPLANNED):
         namespace = [] if note.namespace == "default" else ["--namespace", note.namespace]
         status += f"; see `{shlex.join(['nomad-gpu', 'explain', note.job, *namespace])}`"
-    standing = ask.job.priority, ask.count, since, devices, note.state, status
-    return WaitingGroup(*note.key, *standing, position, parent_of(note.job))
+    rank, parent = ask.job.priority, parent_of(note.job)
+    return WaitingGroup(
+        *note.key, rank, ask.count, since, devices, note.state, status, position, parent
+    )
 
 
 def _wanted(task: str, request: DeviceRequest) -> WantedDevices:
