@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+from nomad_gpu.core.run_limits import RunLimits
+
 SHARE_SEPARATOR = "::"
 
 GroupKey = tuple[str, str, str]  # a task group's namespace, job and name
@@ -110,6 +112,7 @@ class Allocation:
     amounts: Amounts = field(default_factory=Amounts)
     ports: frozenset[int] = frozenset()
     job_version: int = 0
+    limits: RunLimits | None = None  # known only on its node, and while it runs
 
     @property
     def group_key(self) -> GroupKey:

@@ -29,6 +29,7 @@ from nomad_gpu.daemon.controllers.node_meta import NodeMetaController
 from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
 from nomad_gpu.daemon.controllers.remote_control import RemoteControlController
 from nomad_gpu.daemon.controllers.repair import RepairController
+from nomad_gpu.daemon.controllers.run_limits import RunLimitsController
 from nomad_gpu.daemon.facts import Inbox
 from nomad_gpu.daemon.monitor import Monitor
 from nomad_gpu.daemon.signal import Signal
@@ -51,6 +52,7 @@ def controllers_for(config: Config, intent: Intent) -> list[Callable[[Tools], Co
         MigChangeController,
         BudgetController,
         ActivityController,
+        RunLimitsController,
         MpsController,
         HeldReportController,
     ]

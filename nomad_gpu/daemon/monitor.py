@@ -85,6 +85,7 @@ class Monitor:
         self._observed = self._last_result = Observed()
         self._round_due = self._review_due = 0.0
         self._is_unsettled = True
+        self._had_api = True  # as the latest summary says
 
     def run(self) -> NoReturn:
         self._load()
@@ -291,16 +292,16 @@ class Monitor:
         old, observed, intent = self.snapshot, self._observed, self._intent
         complete = self._scan.is_complete
         is_same = (observed, intent, complete) == (old.observed, old.intent, old.complete)
-        if is_same and self.ready.is_set():
+        has_api = not self._nomad.problem
+        if is_same and has_api == self._had_api and self.ready.is_set():
             return
+        self._had_api = has_api
         self._prepare(observed)
         inventory = build_inventory(observed, self._config, intent)
         step = clock.on_the_wall(observed, 0.0)
-        inventory = replace(
-            inventory,
-            summary=summarize(observed, intent, inventory, self._config, self._scan.failures, step),
-            evaluation_asked=observed.evaluation_asked,
-        )
+        failures = self._scan.failures
+        summary = summarize(observed, intent, inventory, self._config, failures, step, has_api)
+        inventory = replace(inventory, summary=summary, evaluation_asked=observed.evaluation_asked)
         if inventory == old.inventory:
             inventory = old.inventory  # readers tell a change by identity
         elif inventory.health != old.inventory.health:

@@ -72,6 +72,7 @@ class JobAnswer(msgspec.Struct):
     Priority: int = 0
     Version: int = 0
     JobModifyIndex: int = 0
+    Meta: dict[str, str] | None = None
 
     def group(self, name: str) -> GroupAnswer:
         """That task group, or one with a count of 0 if the job no longer has it."""

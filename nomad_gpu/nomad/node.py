@@ -160,6 +160,17 @@ class NomadNode:
         no_delay = "true" if skip_delay else "false"
         self.http.write(path, namespace=allocation.namespace, no_shutdown_delay=no_delay)
 
+    def signal(self, allocation: Allocation, name: str) -> bool:
+        """Sends a signal to each task that the leader says is running. False if there is none."""
+        query = {"prefix": allocation.id, "namespace": allocation.namespace}
+        found = self.http.get("/v1/allocations", list[AllocationAnswer], **query)
+        states = found[0].TaskStates or {} if found else {}
+        running = [task for task, state in states.items() if state.State == "running"]
+        for task in running:
+            path = f"/v1/client/allocation/{quote(allocation.id, safe='')}/signal"
+            self.http.write(path, {"Task": task, "Signal": name}, namespace=allocation.namespace)
+        return bool(running)
+
     @contextmanager
     def turn_to_move(self, namespace: str) -> Iterator[bool]:
         """Takes the cluster's drain lock, and gives False while another node has it.

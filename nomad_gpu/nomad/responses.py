@@ -20,6 +20,7 @@ from nomad_gpu.core.allocations import (
 )
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.offers.tasks import DeviceTask, is_confined
+from nomad_gpu.core.run_limits import IDLE_LIMIT, TIME_LIMIT, RunLimits, limit_in
 from nomad_gpu.nomad.job_answer import JobAnswer
 from nomad_gpu.nomad.job_spec import LifecycleSpec, PortSpec
 
@@ -293,7 +294,17 @@ class AllocationAnswer(AllocationTasks):
             amounts=allocated.amounts(),
             ports=frozenset(port.Value for port in allocated.Shared.Ports or () if port.Value),
             job_version=self.Job.Version if self.Job else self.JobVersion,
+            limits=self._limits(),
         )
+
+    def _limits(self) -> RunLimits | None:
+        """None unless it is of a batch job that has limits, and one of its tasks runs."""
+        if self.Job is None or self.Job.Type != "batch" or not self.Job.Meta:
+            return None
+        limits = limit_in(self.Job.Meta, TIME_LIMIT), limit_in(self.Job.Meta, IDLE_LIMIT)
+        running = (task for task in (self.TaskStates or {}).values() if task.State == "running")
+        starts = [task.StartedAt.timestamp() for task in running if task.StartedAt]
+        return RunLimits(*limits, max(starts)) if any(limits) and starts else None
 
     def _has_lost_retry(self) -> bool:
         """Whether its first reschedule found no place, and it has a limited number of attempts."""

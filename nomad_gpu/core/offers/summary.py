@@ -67,6 +67,7 @@ class NodeSummary(msgspec.Struct, frozen=True):
     idle: dict[str, WallTime] = {}  # since when each idle holder has been so, by its `holder_key`
     revision: int = 0
     reports_held: bool = False  # the node keeps the variable of core/held.py current
+    keeps_limits: bool = False  # it can hold jobs to the limits in their meta
 
 
 class _AnySummary(msgspec.Struct):
@@ -99,6 +100,7 @@ def summarize(
     config: Config,
     failures: Sequence[Failure],
     clock_step: float,
+    has_api: bool = True,
 ) -> str:
     """The attribute's value. `clock_step` turns a time in Observed into one on the wall clock."""
     gpus = [summary_of(c, observed, intent, inventory, config, clock_step) for c in observed.cards]
@@ -113,7 +115,7 @@ def summarize(
             gpus.append(GpuSummary("", None, "GPU", "off", address, Status.UNKNOWN, trouble))
     plugin = FORMAT, __version__, config.remote_control
     more = observed.idle, REVISION, observed.reports_held
-    summary = NodeSummary(*plugin, tuple(gpus), config.has_on_demand, *more)
+    summary = NodeSummary(*plugin, tuple(gpus), config.has_on_demand, *more, keeps_limits=has_api)
     return msgspec.json.encode(summary).decode()
 
 
