@@ -34,6 +34,7 @@ COMMANDS = (
     "queue",
     "reset",
     "resume",
+    "run",
     "top",
     "topology",
     "uncordon",
@@ -121,6 +122,7 @@ def main(ctx: click.Context, paths: tuple[Path, ...]) -> None:
 
     \b
     Examples:
+      nomad-gpu run COMMAND       # run it on a GPU
       nomad-gpu doctor            # why does Nomad show no GPU?
       nomad-gpu explain JOB       # why is my job pending?
       nomad-gpu queue             # who waits, and what is being made for them?
@@ -128,7 +130,7 @@ def main(ctx: click.Context, paths: tuple[Path, ...]) -> None:
       nomad-gpu usage             # who holds GPUs, and uses how much of them?
       nomad-gpu nodes             # how is the whole fleet?
 
-    Exit status: 0 done, 1 failed or found a problem, 2 wrong usage.
+    Exit status: 0 done, 1 failed or found a problem, 2 wrong usage. `run` passes on its command's.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # a job's name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -76,8 +76,11 @@ class NomadHttp:
         address = access.address or environ.get("NOMAD_ADDR") or DEFAULT_ADDRESS
         self.address = printable(shown_address(address))
 
-    def get(self, path: str, answer: type[T], **query: object) -> T:
+    def get(self, path: str, answer: type[T], /, **query: object) -> T:
         return self._decode(path, self._send("GET", path, None, query), answer)
+
+    def get_bytes(self, path: str, /, **query: object) -> bytes:
+        return self._send("GET", path, None, query).data
 
     def each(self, path: str, item: type[T], page_size: int, **query: object) -> Iterator[T]:
         """The items of a long list, which is read a page at a time. One may come twice."""

@@ -27,7 +27,8 @@ def is_harmless_twice(method: str, path: str, query: Mapping[str, object]) -> bo
     if path.startswith("/v1/var/"):  # one with a condition would be refused for its own success
         return not any(name in query for name in _CONDITIONS)
     is_plan = path.startswith("/v1/job/") and path.endswith("/plan")
-    return method == "POST" and (is_plan or path == "/v1/jobs/parse")
+    # Nomad takes a job that it already has, unchanged, for the same one.
+    return method == "POST" and (is_plan or path in ("/v1/jobs/parse", "/v1/jobs"))
 
 
 def after_election(

@@ -1,0 +1,221 @@
+"""Chooses the request that starts a wish soonest without wasting a card.
+
+For some memory, it takes the first of these that there is:
+
+1. A free device of the right size, which is near the least that any card could give.
+2. A device of that size which an on-demand card can make now.
+3. The smallest free device that is larger. Where part of a card would do, that is no whole card.
+4. The same, once batch jobs have ended.
+5. Where services hold all of those, a whole card that is free, or else a wait for the services.
+
+Each request is tried on a draft, so CPU, memory, ports and nodes that take no work all count.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from nomad_gpu.cluster.job import Constraint, DeviceRequest
+from nomad_gpu.cluster.node import Node
+from nomad_gpu.cluster.run.nodes import Where, where_to_run
+from nomad_gpu.cluster.run.sources import Source, is_model, sources_on
+from nomad_gpu.cluster.run.wish import Choice, Wish
+from nomad_gpu.cluster.scheduling.constraints import MEMORY_SIZE, MIG, MODEL
+from nomad_gpu.cluster.scheduling.draft import Draft
+from nomad_gpu.cluster.scheduling.node_draft import Lack
+from nomad_gpu.core.offers.inventory import VENDOR
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY
+from nomad_gpu.errors import RefusedError
+from nomad_gpu.text import parse_mebibytes, plural, size
+
+_RIGHT_SIZE = 1.5  # times the least that would serve
+_FOR_GPU_JOBS = 0.8  # of a node's CPU and memory; the rest is left for jobs that have no GPU
+_SCALES = (1.0, 0.5, 0.25)  # of its part of those, with which a job would rather start than wait
+_LEAST_MHZ, _LEAST_MIB = 100, 300  # what Nomad gives a task that does not say
+
+
+class _Option(NamedTuple):
+    """A request, with the sources that could meet it."""
+
+    request: DeviceRequest
+    sources: Sequence[Source]
+    mib: int = 0  # that the job needs of one
+    cost: int = 0  # the most memory that it would keep from others
+    cards: int = 1
+
+
+def choose(wish: Wish, gpu_nodes: Sequence[Node]) -> Choice:
+    """Raises RefusedError if nothing could ever serve the wish."""
+    where = where_to_run(wish, gpu_nodes)
+    try:
+        return _choose(wish, where)
+    except RefusedError as error:
+        if len(where.nodes) == len(gpu_nodes):
+            raise
+        some = f"{len(where.nodes)} of {len(gpu_nodes)} GPU nodes"
+        needs = f'node pool "{where.node_pool}", the {where.driver} driver and its other flags'
+        raise error.within(f"on the {some} that suit the job's {needs}") from None
+
+
+def _choose(wish: Wish, where: Where) -> Choice:
+    everything = list(sources_on(where.nodes))
+    sources, trial = _of_model(wish.model, everything), _Trial(wish, where)
+    if wish.gpus or (not wish.memory and any(each.is_whole for each in sources)):
+        option = _whole_gpus(wish.gpus or 1, sources, everything)
+        return trial.first([option], Draft(where.nodes)) or trial.choice(option)
+
+    most = max(each.most_mib for each in sources)
+    mib = parse_mebibytes(wish.memory) if wish.memory else most
+    if mib > most or not most:
+        cause = f"no GPU can give a job {wish.memory or 'a known amount of memory'}"
+        fix = f"the most is {size(most)}. For several whole GPUs, use --gpus"
+        raise RefusedError(cause, fix=fix)
+    large = [each for each in everything if each.most_mib >= mib]
+    sources = [each for each in sources if each.most_mib >= mib]
+    if wish.idle_limit:
+        sources = _measured(sources)
+    rules = _only_models(sources, large)
+    return _for_memory(wish.memory or size(mib), sources, rules, trial, where.nodes)
+
+
+def _for_memory(
+    memory: str,
+    sources: Sequence[Source],
+    rules: tuple[Constraint, ...],
+    trial: "_Trial",
+    nodes: Sequence[Node],
+) -> Choice:
+    mib = parse_mebibytes(memory)
+    right = _RIGHT_SIZE * min(each.cost_for(mib) for each in sources)
+    parts = [each.cost_for(mib) for each in sources if not each.is_whole]
+    fair = max(right, *parts) if parts else max(each.cost_for(mib) for each in sources)
+    options = sorted(_exact(mib, sources, rules), key=lambda option: option.cost)
+    sized = list(_sized(memory, [e for e in sources if e.cost_for(mib) <= fair], rules, nodes))
+    # The more devices a request can draw on, the less it matters who else wants one of them.
+    widest = sorted(options, key=lambda option: -len(option.sources))
+    parts_first = sorted(widest, key=lambda option: any(e.is_whole for e in option.sources))
+    fitting = [each for each in (*sized, *parts_first) if each.cost <= right]
+    larger = [each for each in options if right < each.cost <= fair]
+    awaited = [*sized[:1], *(each for each in widest if each.cost <= fair)]
+    now = Draft(nodes)
+    return (
+        trial.first(fitting, now, on_offer=True)
+        or trial.first([*sized[:1], *fitting], now)
+        or trial.first(larger, now, on_offer=True)
+        or trial.first(awaited, _without_batch(now))
+        or trial.first(options, now)
+        or trial.choice(awaited[0])
+    )
+
+
+def _of_model(glob: str, sources: Sequence[Source]) -> list[Source]:
+    if found := [each for each in sources if not glob or is_model(glob, each.model)]:
+        return found
+    if not sources:
+        raise RefusedError("no node offers a GPU", fix="see `nomad-gpu nodes`")
+    models = ", ".join(sorted({each.model for each in sources}))
+    raise RefusedError(f'no GPU is of the model "{glob}"', fix=f"there are: {models}")
+
+
+def _measured(sources: Sequence[Source]) -> list[Source]:
+    """The sources of those models on which a job's idleness would always show."""
+    blind = {each.model for each in sources if not each.shows_idleness}
+    if found := [each for each in sources if each.model not in blind]:
+        return found
+    cause = f"the driver does not say whether a MIG instance of an {min(blind)} is idle"
+    raise RefusedError(cause, fix="use --time in place of --idle-limit, or take it whole by --gpus")
+
+
+def _only_models(wanted: Sequence[Source], others: Sequence[Source]) -> tuple[Constraint, ...]:
+    """The constraint, if any is needed, that keeps a request off the others' models."""
+    models = {each.model for each in wanted}
+    if models >= {each.model for each in others}:
+        return ()
+    operator = "=" if len(models) == 1 else "set_contains_any"
+    return (Constraint(MODEL, operator, ",".join(sorted(models))),)
+
+
+def _whole_gpus(count: int, sources: Sequence[Source], others: Sequence[Source]) -> _Option:
+    """Nomad takes them all from one device group, and so of one model on one node."""
+    by_card = {each.card: each for each in sources if each.is_whole}
+    alike = Counter((card.node, each.model) for card, each in by_card.items())
+    if (most := max(alike.values(), default=0)) < count:
+        cause = f"no node has {plural(count, 'whole GPU')} of one model"
+        fix = f"the most is {most}" if most else "ask for part of one, with --memory"
+        raise RefusedError(cause, fix=fix)
+    enough = [each for card, each in by_card.items() if alike[card.node, each.model] >= count]
+    rules = Constraint(MIG, "=", "false"), *_only_models(sources, others)
+    return _Option(DeviceRequest(f"{VENDOR}/{EXCLUSIVE}", count, rules), enough, cards=count)
+
+
+def _exact(mib: int, sources: Sequence[Source], rules: tuple[Constraint, ...]) -> Iterator[_Option]:
+    """For each type and size of device, the request that Nomad meets with none that is larger."""
+    by_type = defaultdict(list)
+    for each in sources:
+        by_type[each.type].append(each)
+    for kind, of_type in by_type.items():
+        for id_mib, first in {each.id_mib: each for each in of_type}.items():
+            least = id_mib if kind == MEMORY else mib
+            own = [each for each in of_type if least <= each.id_mib <= id_mib]
+            bounds = [Constraint(MEMORY_SIZE, "=", f"{id_mib} MiB")]
+            if kind != MEMORY:
+                limits = (">=", mib), ("<=", id_mib)
+                bounds = [Constraint(MEMORY_SIZE, how, f"{value} MiB") for how, value in limits]
+            request = DeviceRequest(f"{VENDOR}/{kind}", first.count_for(mib), (*bounds, *rules))
+            yield _Option(request, own, mib, first.cost_for(mib))
+
+
+def _sized(
+    memory: str, sources: Sequence[Source], rules: tuple[Constraint, ...], nodes: Sequence[Node]
+) -> Iterator[_Option]:
+    """The request for a device that is made to order, and then those for others' that would do."""
+    mib = parse_mebibytes(memory)
+    makers = [each for each in sources if each.takes_names]
+    if not makers:
+        return
+    cost = min(each.cost_for(mib) for each in makers)
+    yield _Option(DeviceRequest(f"{VENDOR}/{memory}", 1, rules), makers, mib, cost)
+    costs: dict[str, int] = defaultdict(int)
+    for group in (group for node in nodes for group in node.device_groups):
+        if (made := group.sized) and not made.label and made.mib >= mib:
+            costs[group.type] = max(costs[group.type], group.worth_mib)
+    for name in sorted(costs, key=costs.__getitem__):
+        yield _Option(DeviceRequest(f"{VENDOR}/{name}", 1, rules), makers, mib, costs[name])
+
+
+def _without_batch(draft: Draft) -> Draft:
+    later = draft.fork()
+    for allocation in (each for node in draft.nodes for each in node.allocations if each.is_batch):
+        later.remove(allocation)
+    return later
+
+
+class _Trial:
+    """Makes choices of options, and tries them on drafts."""
+
+    def __init__(self, wish: Wish, where: Where) -> None:
+        self._wish, self._where = wish, where
+
+    def first(
+        self, options: Sequence[_Option], draft: Draft, on_offer: bool = False
+    ) -> Choice | None:
+        """The first that the draft has a place for and, if `on_offer`, that needs nothing made."""
+        for option in options:
+            for scale in _SCALES:
+                choice = self.choice(option, scale)
+                found, refusal = draft.fork().place(choice.ask(self._wish))
+                if found and (found[0].is_on_offer or not on_offer):
+                    return choice
+                if refusal is None or refusal.lack is not Lack.AMOUNTS:
+                    break
+        return None
+
+    def choice(self, option: _Option, scale: float = 1.0) -> Choice:
+        """The option, with no more than its part of the CPU and memory wherever it runs."""
+        wish, where = self._wish, self._where
+        parts = [(each.card.node.amounts, each.part_for(option.mib)) for each in option.sources]
+        scale *= option.cards * _FOR_GPU_JOBS
+        cpu = max(int(scale * min(has.cpu_mhz * part for has, part in parts)), _LEAST_MHZ)
+        ram = max(int(scale * min(has.memory_mb * part for has, part in parts)), _LEAST_MIB)
+        amounts = 0 if wish.cores else cpu, wish.ram_mib or ram
+        return Choice(where.driver, where.node_pool, option.request, *amounts, where.constraints)

@@ -1,0 +1,169 @@
+"""Writes the job as HCL, which is both what `run` submits and what `--print` prints.
+
+A user's words pass two readers that would expand them. The first parses the file. The second runs
+on the node, where it reads `config` as templates and looks up each `${name}` in `env`.
+"""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+
+from nomad_gpu.cluster.job import Constraint
+from nomad_gpu.cluster.run.shell import KEEPER
+from nomad_gpu.cluster.run.wish import GROUP, TASK, Choice, Port, Wish
+from nomad_gpu.core.run_limits import IDLE_LIMIT, TIME_LIMIT
+from nomad_gpu.errors import RefusedError
+from nomad_gpu.text import cut_short, printable
+
+RUN_BY = "gpu_run_by"  # a key in the job's meta
+_DOLLAR = "gpu_dollar"  # likewise; `env` has no escape, but can look a dollar sign up
+_SILENCE = "24h"  # for which a node may be cut off, and its command still carry on
+_LOG_FILES = 28  # of 10 MB: as many as the default ephemeral disk allows
+_ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\t": "\\t"}
+
+_Value = str | int | bool | Sequence[str] | None  # None leaves the attribute out
+
+
+class _Reference(str):
+    """A value that is one `${...}`, for Nomad to fill in."""
+
+
+def job_file(wish: Wish, choice: Choice, job_id: str, run_by: str, is_for_1_7: bool = False) -> str:
+    """Raises RefusedError for text that cannot arrive unchanged."""
+    meta = {
+        RUN_BY: run_by,
+        TIME_LIMIT: wish.time or None,
+        IDLE_LIMIT: wish.idle_limit or None,
+        _DOLLAR: "$" if any("${" in value for value in wish.env.values()) else None,
+    }
+    settings = {
+        "type": "batch",
+        "namespace": wish.namespace,
+        "node_pool": choice.node_pool,
+        "priority": wish.priority or None,
+    }
+    rules = map(_constraint, choice.constraints)
+    group = _group(wish, choice, is_for_1_7)
+    lines = _block(f"job {_quoted(job_id)}", settings, _block("meta", meta), *rules, group)
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _group(wish: Wish, choice: Choice, is_for_1_7: bool) -> list[str]:
+    once = [
+        "# The command is not run again if it fails, or while its node is silent.",
+        *_block("restart", {"attempts": 0, "mode": "fail"}),
+        *_block("reschedule", {"attempts": 0}),
+    ]
+    if is_for_1_7:
+        once += [f'max_client_disconnect = "{_SILENCE}"', "prevent_reschedule_on_lost = true"]
+    else:
+        once += _block("disconnect", {"lost_after": _SILENCE, "replace": False})
+    ports = []
+    for port in wish.node_ports:
+        mapping = {"static": port.on_node or None, "to": port.inside if wish.image else None}
+        ports.append(_block(f'port "{_label(port)}"', mapping))
+    volumes = []
+    for name in sorted(wish.host_volumes):
+        is_read_only = all(each.is_read_only for each in wish.volumes if each.source == name)
+        settings: dict[str, _Value] = {"type": "host", "source": name, "read_only": is_read_only}
+        volumes.append(_block(f"volume {_quoted(name)}", settings))
+    network = _block("network", {}, *ports)
+    return _block(f'group "{GROUP}"', {}, once, network, *volumes, _task(wish, choice))
+
+
+def _task(wish: Wish, choice: Choice) -> list[str]:
+    env = {
+        name: text.replace("${", f"${{NOMAD_META_{_DOLLAR}}}{{") for name, text in wish.env.items()
+    }
+    mounts = [
+        _block("volume_mount", {"volume": name, "destination": target, "read_only": is_read_only})
+        for name, target, is_read_only in wish.volumes
+        if name in wish.host_volumes
+    ]
+    request = choice.request
+    rules = map(_constraint, request.constraints)
+    device = _block(f"device {_quoted(request.name)}", {"count": request.count}, *rules)
+    amounts = {"cpu": choice.cpu_mhz or None, "cores": wish.cores or None, "memory": choice.ram_mib}
+    return _block(
+        f'task "{TASK}"',
+        {"driver": choice.driver},
+        _block("config", _config(wish, choice)),
+        _block("env", env),
+        *mounts,
+        _block("resources", amounts, device),
+        _block("logs", {"max_files": _LOG_FILES}),
+    )
+
+
+def _config(wish: Wish, choice: Choice) -> dict[str, _Value]:
+    words = [_as_template(word) for word in wish.command or KEEPER]
+    if not wish.image:
+        return {"command": words[0], "args": words[1:] or None}
+    paths = [
+        _as_template(f"{each.source}:{each.target}{':ro' if each.is_read_only else ''}")
+        for each in wish.volumes
+        if each.is_path
+    ]
+    config: dict[str, _Value] = {
+        "image": _as_template(wish.image),
+        "args" if wish.command else "entrypoint": words,
+        "ports": [_label(port) for port in wish.ports] or None,
+        "volumes": paths or None,
+    }
+    # A container's usual 64 MB of shared memory is too little for PyTorch's loaders and for NCCL.
+    shared_mib = choice.ram_mib // 2
+    if choice.driver != "podman":
+        return config | {"shm_size": shared_mib * 1024**2}
+    return config | {
+        "shm_size": f"{shared_mib}m",
+        "devices": [_Reference("${NOMAD_GPU_CDI_DEVICE}")],
+        "selinux_opts": ["disable"],
+    }
+
+
+def _label(port: Port) -> str:
+    return f"port_{port.inside}"
+
+
+def _constraint(rule: Constraint) -> list[str]:
+    left = _Reference(rule.left)
+    return _block("constraint", {"attribute": left, "operator": rule.operator, "value": rule.right})
+
+
+def _block(title: str, settings: Mapping[str, _Value], *blocks: Sequence[str]) -> list[str]:
+    """The lines of a block, or none if it would be empty."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    width = max(map(len, given), default=0)
+    lines = [f"{name:<{width}} = {_written(value)}" for name, value in given.items()]
+    for block in filter(None, blocks):
+        lines += ["", *block] if lines else block
+    return [f"{title} {{", *(line and f"  {line}" for line in lines), "}"] if lines else []
+
+
+def _written(value: str | int | Sequence[str]) -> str:
+    if isinstance(value, _Reference):
+        return f'"{value}"'
+    if isinstance(value, str):
+        return _quoted(value)
+    if isinstance(value, int):
+        return str(value).lower()
+    return f"[{', '.join(map(_written, value))}]"
+
+
+def _quoted(text: str) -> str:
+    """The HCL string that stands for exactly that text."""
+    if not unicodedata.is_normalized("NFC", text):
+        raise RefusedError(
+            f'Nomad would respell "{printable(cut_short(text, 60))}" in Unicode\'s composed form',
+            fix="give it in that form (NFC), or have the command read it from a file",
+        )
+    characters = (
+        _ESCAPES.get(each) or (each if each.isprintable() else f"\\U{ord(each):08x}")
+        for each in _as_template(text)
+    )
+    return f'"{"".join(characters)}"'
+
+
+def _as_template(text: str) -> str:
+    """The HCL template that gives exactly that text."""
+    return re.sub(r"([$%])\{", r"\1\1{", text)

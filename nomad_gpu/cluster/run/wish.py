@@ -1,0 +1,111 @@
+"""What a user wants to run, and on what."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nomad_gpu.cluster.job import Ask, Constraint, DeviceRequest, Job, Task, TaskGroup
+from nomad_gpu.core.allocations import Amounts
+from nomad_gpu.text import plural, size
+
+GROUP, TASK = "run", "main"
+DISK_MB = 300  # what Nomad sets aside for a group that does not say
+_LONGEST_PART = 24  # of a job's id
+
+
+class Volume(NamedTuple):
+    """A folder to mount: a path on the node, or the name of one of Nomad's host volumes."""
+
+    source: str
+    target: str
+    is_read_only: bool = False
+
+    @property
+    def is_path(self) -> bool:
+        return self.source.startswith("/")
+
+
+class Port(NamedTuple):
+    """A port that the command listens on, and the node's port for it, or 0 for any."""
+
+    inside: int
+    on_node: int = 0
+
+
+@dataclass(frozen=True)
+class Wish:
+    """The flags of `run`. Those that are empty or 0 were not given."""
+
+    command: tuple[str, ...] = ()  # none for a shell
+    memory: str = ""  # a size
+    gpus: int = 0
+    model: str = ""
+    image: str = ""
+    driver: str = ""
+    cores: int = 0
+    ram_mib: int = 0
+    env: Mapping[str, str] = field(default_factory=dict)
+    volumes: tuple[Volume, ...] = ()
+    ports: tuple[Port, ...] = ()
+    time: str = ""  # a duration, like the next
+    idle_limit: str = ""
+    priority: int = 0
+    name: str = ""
+    namespace: str = "default"
+    node_pool: str = ""
+
+    @property
+    def drivers(self) -> list[str]:
+        """The task drivers that would do, the best first."""
+        if self.driver:
+            return [self.driver]
+        return ["docker", "podman"] if self.image else ["exec", "raw_exec"]
+
+    @property
+    def host_volumes(self) -> frozenset[str]:
+        return frozenset(each.source for each in self.volumes if not each.is_path)
+
+    @property
+    def node_ports(self) -> list[Port]:
+        """Its ports. Outside a container none can be mapped, so each is the node's own."""
+        return [each if self.image else Port(each.inside, each.inside) for each in self.ports]
+
+    def job_id(self, user: str, unique: str) -> str:
+        """Such as `ann-python-k3x9d2mq`, so that every view of a job says who ran it."""
+        program = self.command[0].rpartition("/")[2] if self.command else "shell"
+        parts = (re.sub(r"[^\w.]+", "-", each) for each in (user, self.name or program, unique))
+        return "-".join(filter(None, (part[:_LONGEST_PART].strip("-.") for part in parts)))
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the job asks Nomad for."""
+
+    driver: str
+    node_pool: str
+    request: DeviceRequest
+    cpu_mhz: int = 0  # unless the user has asked for cores
+    ram_mib: int = 0
+    constraints: tuple[Constraint, ...] = ()  # on nodes
+
+    def described(self, wish: Wish) -> str:
+        """Such as `nvidia/20GB, with 2 cores and 8GiB of RAM, under docker`."""
+        count = f"{self.request.count} of " if self.request.count > 1 else ""
+        cpu = plural(wish.cores, "core") if wish.cores else f"{self.cpu_mhz} MHz"
+        amounts = f"{cpu} and {size(self.ram_mib)} of RAM"
+        return f"{count}{self.request.name}, with {amounts}, under {self.driver}"
+
+    def ask(self, wish: Wish) -> Ask:
+        """The job, as a draft places it."""
+        group = TaskGroup(
+            GROUP,
+            1,
+            (Task(TASK, self.driver, (self.request,)),),
+            self.constraints,
+            amounts=Amounts(self.cpu_mhz, self.ram_mib, DISK_MB),
+            cores=wish.cores,
+            ports=frozenset(port.on_node for port in wish.node_ports if port.on_node),
+            volumes=wish.host_volumes,
+        )
+        return Ask(Job("", wish.namespace, "batch", ("*",), self.node_pool, (group,)), group)

@@ -1,0 +1,166 @@
+"""Stays with a job: says why it waits, copies its output, and finds out how it ended.
+
+An allocation that is stopped before its task starts is followed to its replacement. Once a task has
+started, no other is to run, since its output would follow the first one's as if it were more.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import wait
+from contextlib import suppress
+from functools import partial
+
+from nomad_gpu.cluster.scheduling.draft import Draft
+from nomad_gpu.core.on_demand.messages import State
+from nomad_gpu.errors import NomadError, RefusedError
+from nomad_gpu.nomad.http import Watched
+from nomad_gpu.nomad.own_job import Attempt
+from nomad_gpu.nomad.queue import QueueReader
+from nomad_gpu.waiting import Retry, in_a_thread
+from nomad_gpu.workflows.cluster.snapshot import read_cluster
+from nomad_gpu.workflows.reports.queue import read_queue
+from nomad_gpu.workflows.run.output import Output
+from nomad_gpu.workflows.run.submit import Prepared
+
+_LONGEST_QUERY = 30.0  # a purge may not wake one
+_QUEUE_PAUSES = 1.0, 60.0  # the shortest and the longest between two readings, like the next
+_OUTPUT_PAUSES = 0.05, 2.0
+_PAUSE_PER_WAIT = 0.25  # a pause is this part of the time for which nothing has happened
+_LAST_FLUSH = 0.2  # Nomad writes a task's output to its file every 0.1 s
+_LONGEST_LAST_READ = 60.0
+_GLITCH = 5.0  # output that cannot be read for no longer is not worth a message
+
+
+class Follower:
+    """Follows one job. It bears with any outage of Nomad's, since the job runs on meanwhile."""
+
+    def __init__(self, prepared: Prepared, say: Callable[[str], None]) -> None:
+        self._prepared, self._job, self._say = prepared, prepared.job, say
+        self._retry = Retry(math.inf, say, has_answered=True)
+        self._said: set[str] = set()
+        self._has_seen_stop = False
+        self._queue = QueueReader(self._job.http)
+        self._attempts = Watched[list[Attempt]]([], 0, 0)
+        self._query = in_a_thread(self._next)
+
+    def await_start(self) -> Attempt:
+        """The allocation whose task has started. Raises RefusedError if none ever will."""
+        began = time.monotonic()
+        next_look, said = began + _QUEUE_PAUSES[0], ""
+        while True:
+            attempts = self._latest(next_look - time.monotonic())
+            if started := [each for each in attempts if each.started_at]:
+                return started[0]
+            placed = next((e for e in attempts if e.is_wanted and e.ClientStatus != "lost"), None)
+            if placed and placed.has_ended:
+                raise RefusedError(f"it could not start on {placed.NodeName}: {_failure(placed)}")
+            for event in placed.events if placed else ():
+                if event.Type == "Driver":  # such as the pull of an image
+                    self._say_once(event.DisplayMessage)
+            if time.monotonic() >= next_look:
+                if not placed:
+                    self._keep_in_queue()
+                    if (why := self._why_waiting()) and why != said:
+                        self._say(said := why)
+                next_look = time.monotonic() + _pause(began, _QUEUE_PAUSES)
+
+    def copy_output(self, attempt: Attempt, output: Output) -> Attempt:
+        """Copies output until the allocation ends, and returns it as it is then."""
+        heard_at = read_at = time.monotonic()
+        attempt = self.refreshed(attempt, 0)
+        while not attempt.has_ended:
+            pause = _pause(heard_at, _OUTPUT_PAUSES)
+            try:
+                if attempt.ClientStatus != "unknown" and output.copy():
+                    heard_at, pause = time.monotonic(), 0.0
+                read_at = time.monotonic()
+            except NomadError as error:
+                if time.monotonic() > read_at + _GLITCH:
+                    self._say_once(f"its output cannot be read for now: {error}")
+            attempt = self.refreshed(attempt, pause)
+        if attempt.ClientStatus != "lost":
+            time.sleep(_LAST_FLUSH)
+            try:
+                while Retry(_LONGEST_LAST_READ, has_answered=True).ask(output.copy):
+                    pass
+            except NomadError as error:
+                output.is_whole = False
+                self._say(f"the rest of its output cannot be read: {error}")
+        return attempt
+
+    def refreshed(self, attempt: Attempt, seconds: float) -> Attempt:
+        """The allocation that has started, after waiting up to that long for news."""
+        now = next((each for each in self._latest(seconds) if each.ID == attempt.ID), None)
+        if now is None:
+            raise RefusedError("the job was purged")
+        if not now.is_wanted and not self._has_seen_stop:
+            self._stop_replacement(now)
+        if now.ClientStatus == "unknown" != attempt.ClientStatus:
+            self._say(f"{now.NodeName} has fallen silent; waiting for it, and Ctrl-C gives up")
+        return now
+
+    def _stop_replacement(self, attempt: Attempt) -> None:
+        self._has_seen_stop = True
+        if not self._retry.ask(self._job.standing).Stop:
+            self._retry.ask(self._job.stop)
+            why = attempt.DesiredDescription
+            self._say(f"Nomad has stopped it ({why}), and it is not run again")
+
+    def _keep_in_queue(self) -> None:
+        """Raises RefusedError if someone has stopped the job, and queues it again if Nomad has.
+
+        Nomad 1.11 does not replace a batch allocation that a node's drain has stopped.
+        """
+        standing = self._retry.ask(self._job.standing)
+        if not standing.Stop and standing.Status != "dead":
+            return
+        attempts = self._retry.ask(partial(self._job.attempts, 0, 0)).value
+        if any(each.started_at for each in attempts):  # as the blocking query is about to say
+            return
+        if standing.Stop:
+            raise RefusedError("the job was stopped before it had started")
+        if attempts and all(each.has_ended and not each.is_wanted for each in attempts):
+            self._say("it was moved off its node before it had started, and is queued again")
+            self._retry.ask(self._job.stop)  # so that the same job counts as a new version
+            self._prepared.submit()
+
+    def _why_waiting(self) -> str:
+        with suppress(NomadError):  # the job is no worse off without it
+            report = read_queue(self._job.http, self._job.namespace, self._queue)
+            for each in (each for each in report.waiting if each.job == self._job.id):
+                place = f"number {each.position} in the queue" if each.position else "waiting"
+                if each.state in (State.UNPLANNED, State.UNSUITED):  # not the planner's to serve
+                    return f"{place}: {self._why_no_place() or each.status}"
+                return f"{place}: {each.status}"
+        return ""
+
+    def _why_no_place(self) -> str:
+        ask = self._prepared.choice.ask(self._prepared.wish)
+        return str(Draft(read_cluster(self._job.http, [ask]).nodes).place(ask).refusal or "")
+
+    def _latest(self, seconds: float) -> list[Attempt]:
+        """The allocations, the oldest first, after waiting up to that long for news."""
+        if wait([self._query], max(seconds, 0)).done:
+            self._attempts = self._query.result()
+            self._query = in_a_thread(self._next)
+        return sorted(self._attempts.value, key=lambda each: each.CreateIndex)
+
+    def _next(self) -> Watched[list[Attempt]]:
+        return self._retry.ask(partial(self._job.attempts, self._attempts.index, _LONGEST_QUERY))
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._say(text)
+
+
+def _pause(since: float, limits: tuple[float, float]) -> float:
+    shortest, longest = limits
+    return min(max((time.monotonic() - since) * _PAUSE_PER_WAIT, shortest), longest)
+
+
+def _failure(attempt: Attempt) -> str:
+    """Nomad's words for why a task did not start."""
+    failures = (e for e in attempt.events if "Fail" in e.Type)
+    return next((each.DisplayMessage for each in failures), "Nomad does not say why")

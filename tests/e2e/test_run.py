@@ -1,0 +1,282 @@
+"""`nomad-gpu run` against real agents."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from subprocess import PIPE
+
+import pytest
+from support.cluster import HALVES, granted
+from support.drivers import needs_root, with_exec
+from support.faulty_proxy import DROP, faulty_proxy
+from support.on_demand import ON_DEMAND
+from support.processes import nomad_gpu
+from support.secured import printed_block, token
+
+from nomad_gpu.cluster.run import job_file, shell
+from nomad_gpu.sim.nomad.agent import wait_until
+
+WORDS = [
+    *("${x}", "$${x}", "$$${HOME}", "${NOMAD_ALLOC_ID}", "${attr.kernel.name}", "$", "$$", "${"),
+    *("{{x}}", '{{ env "HOME" }}', "%{x}", "%%{ if x }", "%", "$%{${}}"),
+    *("'a' \"b\"", "one\ntwo\r\n", "", " ", "\\n\\", "é 漢 😀", "\x1b[31m\x7f\u200b", "--gpus"),
+]
+ECHO = 'printf "<%s>" "$@" "$V"'
+VALUE = "|".join(WORDS)
+ECHOED = "".join(f"<{word}>" for word in (*WORDS, VALUE)).encode()
+
+
+class User:
+    """Someone at a machine with only Nomad's variables and its CLI."""
+
+    def __init__(self, cluster, **env):
+        programs = Path(tempfile.mkdtemp(dir=cluster.folder))
+        (programs / "nomad").symlink_to(cluster.nomad)
+        path = f"{programs}:{os.environ['PATH']}"
+        own = {"PATH": path, "LOGNAME": "ann", "SUDO_USER": ""}
+        self.env = {**os.environ, **cluster.env, **own, "NOMAD_GPU_CLUSTER": str(cluster.folder)}
+        self.env |= env
+
+    def start(self, flags, *command, **options):
+        line = [sys.executable, "-m", "nomad_gpu.cli", "run", *flags.split(), *command]
+        pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, "bufsize": 0}
+        return subprocess.Popen(line, env=self.env, **pipes | options)
+
+    def run(self, flags, *command, status=0, stdin=b""):
+        """Its standard output, and its standard error as text."""
+        return finish(self.start(flags, *command), status, stdin)
+
+    def echo(self, flags):
+        return self.run(flags, "--env", f"V={VALUE}", "--", "/bin/sh", "-c", ECHO, "sh", *WORDS)[0]
+
+
+def finish(process, status, stdin=b""):
+    out, err = process.communicate(stdin, timeout=120)
+    said = err.decode(errors="replace")
+    assert (process.returncode, "Traceback" in said) == (status, False), said
+    return out, said
+
+
+def read_until(pipe, text):
+    seen = ""
+    while text not in seen:
+        line = pipe.readline().decode()
+        assert line, f"it ended without saying {text!r}:\n{seen}"
+        seen += line
+    return seen
+
+
+def job_in(said):
+    return re.search(r"job (\S+) asks for", said)[1]
+
+
+def spec_of(cluster, name, namespace="default"):
+    return cluster.api.get(f"/v1/job/{name}", dict, namespace=namespace)
+
+
+def ended(cluster, name):
+    """The job's one allocation, once Nomad has nothing more to do for the job."""
+    (first, *_) = wait_until("an allocation", lambda: cluster.allocations(name))
+    wait_until("the end", lambda: spec_of(cluster, name, first["Namespace"])["Status"] == "dead")
+    (only,) = cluster.allocations(name)
+    return only
+
+
+@needs_root
+def test_words_output_and_status_arrive_unchanged(cluster):
+    node = cluster.node("l40s", "a100", mig={1: HALVES}, settings=with_exec())
+    ann = User(cluster)
+    assert ann.echo("--memory 10GB") == ann.echo("--driver raw_exec") == ECHOED
+
+    printed = ann.echo("--memory 10GB --name kept --print").decode()
+    cluster.cli("job", "run", "-detach", "-", stdin=printed)
+    kept = ended(cluster, re.match(r'job "(ann-kept-\w+)"', printed)[1])
+    log = node.folder / "data/alloc" / kept["ID"] / "alloc/logs/main.stdout.0"
+    assert log.read_bytes() == ECHOED
+    assert granted(kept)[0] in node.gpus.mig_uuids(1)
+    assert spec_of(cluster, kept["JobID"])["Meta"]["gpu_run_by"].startswith("ann@")
+
+    script = r"printf 'a\377\000'; printf 'no newline' >&2; exit 3"
+    out, said = ann.run("--model l40s /bin/sh -c", script, status=3)
+    assert (out, said.splitlines()[-1]) == (b"a\xff\x00", "no newline")
+    failed = ended(cluster, job_in(said))
+    assert failed["TaskStates"]["main"]["Restarts"] == 0
+    assert granted(failed) == [node.gpus.read().cards[0].uuid]
+
+    ann.run("--driver raw_exec /bin/sh -c", "kill -USR1 $$", status=128 + signal.SIGUSR1)
+    _, said = ann.run("no-such-program", status=1)
+    assert re.search(f"could not start on {node.name}: .*no-such-program", said)
+
+    jobs = len(cluster.api.get("/v1/jobs", list))
+    assert "the most is" in ann.run("--memory 100GB true", status=1)[1]
+    assert len(cluster.api.get("/v1/jobs", list)) == jobs
+
+    with faulty_proxy(cluster.server) as proxy:
+        turns = iter(range(10**9))  # four in a row outlast the client's own quick retries
+        proxy.trouble = lambda _, path: DROP if "readat" in path and 1 < next(turns) < 6 else None
+        remote = User(cluster, NOMAD_ADDR=proxy.address)
+        out, said = remote.run("--driver raw_exec seq 3000000")
+    assert out == "".join(f"{number + 1}\n" for number in range(3_000_000)).encode()
+    logs = node.folder / "data/alloc" / ended(cluster, job_in(said))["ID"] / "alloc/logs"
+    assert len(proxy.spoiled) == 4
+    assert (logs / "main.stdout.2").exists()
+
+
+def test_the_job_ends_with_its_user_s_wish_and_not_with_the_terminal(cluster):
+    node, ann = cluster.node("l4"), User(cluster)
+    script = "trap 'echo saved; exit 0' INT; while :; do echo going; sleep 0.2; done"
+
+    def going():
+        process = ann.start("/bin/sh -c", script)
+        read_until(process.stdout, "going")
+        return process
+
+    first = going()
+    first.send_signal(signal.SIGHUP)
+    name = job_in(said := finish(first, -signal.SIGHUP)[1])
+    assert f"nomad alloc logs -f -job {name}" in said
+    (left,) = cluster.running(name)
+    assert name in cluster.command(node, "devices").stdout
+    assert name.startswith("ann-sh-")
+
+    second = ann.start("true")
+    said = read_until(second.stderr, "number 1 in the queue: no node has a free device")
+    second.send_signal(signal.SIGINT)
+    finish(second, -signal.SIGINT)
+    assert spec_of(cluster, job_in(said))["Stop"]
+
+    third = ann.start("true")
+    cluster.stop(job_in(read_until(third.stderr, "in the queue")))
+    assert "stopped before it had started" in finish(third, 1)[1]
+    assert cluster.untouched(left)
+    cluster.stop(name)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        process = going()
+        process.send_signal(number)
+        out, said = finish(process, -number)
+        assert out.endswith(b"saved\n")
+        assert spec_of(cluster, job_in(said))["Stop"]
+
+    piped = going()
+    piped.stdout.close()
+    assert piped.wait() == -signal.SIGPIPE
+    assert spec_of(cluster, job_in(piped.stderr.read().decode()))["Stop"]
+
+    drained = going()
+    cluster.cli("node", "drain", "-enable", "-force", "-detach", node.node_id)
+    _, said = finish(drained, 1)
+    assert "it is not run again" in said
+    assert spec_of(cluster, job_in(said))["Stop"]
+
+
+def test_an_allocation_that_is_moved_before_it_starts_is_followed(cluster):
+    node, ann = cluster.node("l4"), User(cluster)
+
+    def stop(allocation):
+        cluster.api.write(f"/v1/allocation/{allocation['ID']}/stop")
+
+    def drain(allocation):
+        cluster.cli("node", "drain", "-enable", "-force", "-detach", node.node_id)
+
+    def run_moved_by(move):
+        plugin = cluster.plugin_pid(node)
+        os.kill(plugin, signal.SIGSTOP)  # so the task waits for its device
+        try:
+            process = ann.start("echo once")
+            name = job_in(read_until(process.stderr, "asks for"))
+            (first,) = wait_until("an allocation", lambda: cluster.allocations(name))
+            wait_until("the node to have it", lambda: cluster.refreshed(first).get("TaskStates"))
+            move(first)
+            wait_until("the node to hear", lambda: "'Killing'" in str(cluster.refreshed(first)))
+        finally:
+            os.kill(plugin, signal.SIGCONT)
+        wait_until("its end", lambda: cluster.refreshed(first)["ClientStatus"] != "pending")
+        cluster.cli("node", "drain", "-disable", "-detach", node.node_id)
+        out, said = finish(process, 0)
+        assert (out, first["ID"][:8] in said) == (b"once\n", False)
+
+    run_moved_by(stop)
+    run_moved_by(drain)
+
+
+@pytest.mark.long
+def test_a_team_runs_sized_jobs_and_their_node_holds_them_to_their_limits(secured, tmp_path):
+    node = secured.node("h100", start=False, settings=with_exec())
+    policy = lambda *words: secured.command(node, "policy", *words).stdout  # noqa: E731
+    (tmp_path / "token").write_text(token(secured, node=policy()))
+    node.configure_plugin({"nomad": printed_block(secured, node, tmp_path / "token"), **ON_DEMAND})
+    secured.start_client(node)
+    tokenless = secured.node("l4")
+    secured.api.write("/v1/namespace/ml", {"Name": "ml"})
+    ann = User(secured, NOMAD_TOKEN=token(secured, ml=policy("user", "ml")), NOMAD_NAMESPACE="ml")
+    wait_until(
+        "its report", lambda: secured.api.get("/v1/vars", list, prefix="nomad-gpu/on-demand/rep")
+    )
+
+    deaf = "trap '' TERM; sleep 600"
+    flags = "--driver raw_exec --memory 10GB"
+    timed, _ = ann.run(f"{flags} --detach --time 2s /bin/sh -c", deaf)
+    idle = ann.start(f"{flags} --idle-limit 2s --time 1h sleep 600")
+    assert "for its --idle-limit of 2s" in finish(idle, 128 + signal.SIGTERM)[1]
+    allocation = ended(secured, timed.decode().strip())
+    events = allocation["TaskStates"]["main"]["Events"]
+    signals = [each["Details"]["signal"] for each in events if each["Type"] == "Signaling"]
+    assert signals == ["SIGTERM", "SIGKILL"]
+    assert len(secured.history(node, "limit")) == 2
+
+    wait_until(
+        "it to say so", lambda: '\\"keeps_limits\\":false' in json.dumps(secured.groups(tokenless))
+    )
+    _, said = ann.run("--driver raw_exec --model l4 --time 1h true", status=1)
+    assert "on the 1 of 2 GPU nodes" in said
+    assert node.node_id in ann.run("--driver raw_exec --time 1h --print true")[0].decode()
+
+    # The devices that those two had are on offer, under a name that serves.
+    out, said = ann.run("--driver raw_exec --memory 9gb env")
+    assert "asks for nvidia/10GB," in said
+    assert b"NOMAD_GPU_UUIDS=MIG-" in out
+    assert "policy user secret" in ann.run("--namespace secret true", status=1)[1]
+    if os.geteuid() == 0:  # for the exec driver; a shell under raw_exec needs alloc-node-exec
+        out, _ = ann.run("--memory 10GB", stdin=b"echo $NOMAD_GPU_UUIDS; exit 4\n", status=4)
+        assert out.startswith(b"MIG-")
+
+
+def test_a_shell_holds_its_gpu_only_while_run_is_heard_from(cluster, monkeypatch):
+    cluster.node("l4")
+    monkeypatch.setattr(job_file, "KEEPER", shell.keeper(3))
+    monkeypatch.setattr(shell, "SHELL", ("/bin/sh", "-c", "sleep 5; exit 4"))
+    monkeypatch.setattr(shell, "BETWEEN_HEARTBEATS", 0.2)
+    nomad_gpu("run", env=User(cluster).env, status=4)
+
+    monkeypatch.setattr(shell, "SHELL", ("/bin/sh", "-c", "sleep 600"))
+    monkeypatch.setattr(shell, "BETWEEN_HEARTBEATS", 600)
+    said = nomad_gpu("run", env=User(cluster).env, status=None).stderr
+    events = ended(cluster, job_in(said))["TaskStates"]["main"]["Events"]
+    assert [each["Type"] for each in events[:4]] == [
+        "Received",
+        "Task Setup",
+        "Started",
+        "Terminated",
+    ]
+
+
+def test_under_docker(docker, cluster, tmp_path):
+    settings = json.loads(json.dumps(docker.settings))
+    settings["plugin"]["docker"]["config"]["volumes"] = {"enabled": True}
+    settings["client"]["host_volume"] = [{"sets": [{"path": str(tmp_path)}]}]
+    node, ann = cluster.node("l4", settings=settings), User(cluster)
+    (tmp_path / "seen").touch()
+    assert ann.echo(f"--image {docker.image}") == ECHOED
+
+    flags = f"--image {docker.image} -v {tmp_path}:/a:ro -v sets:/b --port 8888 --ram 64MiB"
+    script = b"ls /a/seen /b/seen; echo $NVIDIA_VISIBLE_DEVICES $NOMAD_MEMORY_LIMIT; exit 5\n"
+    out, said = ann.run(flags, stdin=script, status=5)
+    assert out.decode().split() == ["/a/seen", "/b/seen", node.gpus.read().cards[0].uuid, "64"]
+    assert re.search(r"port 8888 is at 127\.0\.0\.1:\d+", said)
+    assert spec_of(cluster, job_in(said))["Stop"]
