@@ -1,13 +1,18 @@
 """Times GPUs that follow the queue. All but `pass` run under real Nomad, on simulated GPUs."""
 
 import argparse
+import os
 import random
 import resource
 import signal
 import statistics
+import subprocess
+import sys
 import time
+from collections import defaultdict
 from dataclasses import replace
 from datetime import datetime
+from subprocess import DEVNULL, PIPE
 
 import msgspec
 from replay import workloads
@@ -33,7 +38,7 @@ from nomad_gpu.core.allocations import Amounts
 from nomad_gpu.core.offers.groups import profile_in
 from nomad_gpu.core.on_demand.messages import CardDevice, NodeReport, places
 from nomad_gpu.daemon.controllers.planner import collection_paused
-from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.sim.nomad.agent import clean_environment, wait_until
 from nomad_gpu.sim.nomad.binary import find_nomad
 
 TIMES = 10
@@ -74,6 +79,45 @@ def starts(cluster):
     show("  of which the withdrawal takes to reach the servers", updates)
     show("In place of an idle instance, which is withdrawn first", replacing)
     assert_no_harm(cluster)
+
+
+def first_output(cluster, memory):
+    """The seconds from starting `run` to the first line of output, and its process."""
+    words = "run", "--memory", memory, "--driver", "raw_exec", "--", "sh", "-c", "echo; sleep 999"
+    env = {**clean_environment(), **cluster.env, "NOMAD_GPU_CONFIG": os.devnull}
+    began = time.monotonic()
+    command = subprocess.Popen(
+        [sys.executable, "-m", "nomad_gpu.cli", *words], env=env, stdout=PIPE, stderr=DEVNULL
+    )
+    assert command.stdout.readline() == b"\n"
+    return time.monotonic() - began, command
+
+
+def runs(cluster):
+    """`run` to first output. Each round fills one card, and frees one of its devices again."""
+    cluster.node(*["h100"] * TIMES, **ON_DEMAND)
+    planner(cluster)
+    times, commands = defaultdict(list), []
+    for _ in range(TIMES):
+        for where, memory in (("idle", "40GB"), ("space", "20GB"), ("space", "20GB")):
+            seconds, command = first_output(cluster, memory)
+            times[where].append(seconds)
+            commands.append(command)
+        end(commands.pop())
+        seconds, command = first_output(cluster, "20GB")
+        times["free"].append(seconds)
+        commands.append(command)
+    for command in commands:
+        end(command)
+    show("On a free device", times["free"])
+    show("Into free space on a divided card", times["space"][::2])
+    show("Onto an idle card, which is withdrawn first", times["idle"])
+    assert_no_harm(cluster)
+
+
+def end(command):
+    command.terminate()
+    command.communicate()
 
 
 def is_alive(cluster, name):
@@ -233,7 +277,13 @@ def one_pass(busy, labels):
     print(f"{busy:.0%} of the devices in use: {seconds:.2f} s and {peak:.0f} MiB; {served} served")
 
 
-MEASURES = {"starts": starts, "burst": burst, "mixed": mixed_sizes, "replay": check_replay}
+MEASURES = {
+    "starts": starts,
+    "run": runs,
+    "burst": burst,
+    "mixed": mixed_sizes,
+    "replay": check_replay,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -337,6 +337,8 @@ def soak(cluster, chance, seconds):
         entries = [entry for node in cluster.clients for entry in cluster.history(node, action)]
         cut_short = sum("cut short" in entry.reason for entry in entries)
         print(f"{action}: {len(entries)}" + (f", {cut_short} after a kill" if cut_short else ""))
+        for entry in entries if action == "on-demand-failed" else ():
+            print(f"  {entry.reason}")
     print(f"{len(samples)} rounds; {steady.check_stops() + victim.check_stops()} stops, all due")
     names = Counter(
         name.read_text().strip() for name in Path(f"/proc/{plugin}").glob("task/*/comm")

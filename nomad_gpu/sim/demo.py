@@ -16,6 +16,7 @@ from nomad_gpu.sim.nomad.cluster import Cluster
 
 _CONFIG = {"remote_control": True}
 _ON_DEMAND = {"mig_on_demand": [{"match": ["NVIDIA H100*"]}]}
+_RUN = "run --memory 10GB --driver raw_exec -- printenv NOMAD_GPU_MEMORY_MIB"
 _JOB = """\
 job "demo" {
   group "demo" {
@@ -26,12 +27,7 @@ job "demo" {
         args    = ["-c", "env | grep -E '^(NVIDIA_VIS|NOMAD_GPU_(UUIDS|DOCKER))'; exec sleep 86400"]
       }
       resources {
-        device "nvidia/gpu-mig" {
-          constraint {
-            attribute = "${device.attr.mig_profile}"
-            value     = "3g.40gb"
-          }
-        }
+        device "nvidia/40GB" {}
       }
     }
   }
@@ -69,13 +65,15 @@ class Demo:
         self._other.start()
         self._cluster.start_client(self._client)
         yield "$ nomad-gpu devices", self._nomad_gpu("devices")
-        yield "A job asks for a 3g.40gb instance, and no GPU has one.", ""
+        yield 'A job asks for device "nvidia/40GB" {}.', ""
         self._cluster.cli("job", "run", "-detach", "-", stdin=_JOB)
         queue = wait_until("the planner", lambda: self._showing("queue", "making"))
         yield "$ nomad-gpu queue", queue
         variables = wait_until("the job", self._task_output)
         yield "The H100 reshapes itself. The task received:", variables
         yield "$ nomad-gpu history", self._nomad_gpu("history")
+        yield "A command needs no job file.", ""
+        yield f"$ nomad-gpu {_RUN}", self._nomad_gpu(*_RUN.split())
         yield "$ nomad node status", wait_until("the stats", lambda: self._node_status("3g.40gb"))
         yield "Now a layout by hand: GPU 0 becomes seven small instances, and the job runs on.", ""
         switch = ("mig", "apply", "--gpu", "0", "--layout", "1g.5gb:max")
@@ -112,12 +110,13 @@ class Demo:
         result = subprocess.run(
             [str(self.tools / "nomad-gpu"), *arguments],
             env={**clean_environment(), **columns, **(env or self.exports())},
-            capture_output=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             text=True,
             check=False,
         )
         if result.returncode != status:
-            raise NomadGpuError(f"nomad-gpu {arguments[0]} failed: {result.stderr}")
+            raise NomadGpuError(f"nomad-gpu {arguments[0]} failed: {result.stdout}")
         return result.stdout
 
     def _node_status(self, showing: str) -> str | None:

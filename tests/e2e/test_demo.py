@@ -48,6 +48,9 @@ def test_demo_shows_a_card_reshaped_for_a_job_a_new_layout_and_the_fleet(scratch
     printed = {command: text.split("\n\n")[0] for command, text in commands_in(output)}
     assert_shown("README.md", "nomad-gpu queue", printed["nomad-gpu queue"])
     assert_shown("README.md", "nomad-gpu history", printed["nomad-gpu history"])
+    (ran,) = (text for command, text in printed.items() if command.startswith("nomad-gpu run"))
+    assert "asks for nvidia/10GB" in ran
+    assert ran.endswith("\n9984")
     faults = printed["nomad-gpu health --cluster"]
     assert_shown("docs/fleet.md", "nomad-gpu health --cluster", faults)
     # A machine that cannot close one GPU alone adds a note that says so.
