@@ -22,6 +22,7 @@ from nomad_gpu.cluster.scheduling.choices import Aim
 from nomad_gpu.cluster.scheduling.constraints import node_meets
 from nomad_gpu.cluster.scheduling.kinds import fit_of, size_of, suits_card, whichever_nomad_picks
 from nomad_gpu.cluster.scheduling.matching import Exclusions
+from nomad_gpu.cluster.scheduling.mps_limits import requests_to_make
 from nomad_gpu.cluster.scheduling.node_draft import Lack, NodeDraft, Refusal
 from nomad_gpu.cluster.scheduling.packing import Packing, Step
 from nomad_gpu.cluster.scheduling.scarcity import Scarcity
@@ -220,7 +221,7 @@ class Draft:
         return self._passed_over[affinities]
 
     def _on_demand_but(self, passed_over: frozenset[Node], search: _Search) -> Placement | None:
-        requests = whichever_nomad_picks(search.ask.group.requests, self._models)
+        requests = whichever_nomad_picks(requests_to_make(search.ask.group), self._models)
         if len(requests) > 1:
             requests.sort(key=self._size, reverse=True)
         # Any one request may be the only one that needs an on-demand card.
