@@ -62,7 +62,10 @@ def with_layouts(
     by_uuid = {gpu.uuid: gpu for gpu in planned}
     staying = {device.uuid for device in observed.devices}
     cards = tuple(replace(c, gpu=by_uuid.get(c.gpu.uuid, c.gpu)) for c in observed.cards)
-    observed = replace(observed, cards=cards)
+    # A card that gets an operator's layout loses its sized names, even on the instances that stay.
+    renamed = {device.uuid for gpu in planned for device in gpu.devices}
+    named = {uuid: each for uuid, each in observed.on_demand.named.items() if uuid not in renamed}
+    observed = replace(observed, cards=cards, on_demand=replace(observed.on_demand, named=named))
     present = {
         device_id.id: device_id
         for device_group in node.device_groups
