@@ -67,6 +67,11 @@ def size(mib: int) -> str:
     return f"{mib}MiB" if mib % 1024 else f"{mib // 1024}GiB"
 
 
+def gib(mib: int) -> str:
+    """An amount of memory for people to read, such as `18.6 GiB`."""
+    return f"{round(mib / 1024, 1):g} GiB"
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A suggestion to append to a message, or nothing."""
     close = difflib.get_close_matches(word, list(choices), n=1)

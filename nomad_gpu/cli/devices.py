@@ -1,8 +1,8 @@
 """The `devices` command, which shows a node's GPUs or the cluster's capacity."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from itertools import groupby
 
 import click
 from rich.text import Text
@@ -16,11 +16,13 @@ from nomad_gpu.cli.views.table import Row, table
 from nomad_gpu.cluster.fleet.room import Capacity
 from nomad_gpu.cluster.fleet.targets import Targets
 from nomad_gpu.core.offers.inventory import VENDOR
+from nomad_gpu.core.sized_types import sized_type
 from nomad_gpu.workflows.cluster.fleet import survey
 from nomad_gpu.workflows.overview import Observer
 from nomad_gpu.workflows.reports.fleet import capacity_report, read_gpus
 from nomad_gpu.workflows.reports.gpus import local_gpus
 
+_SPARE = "SPARE is not held. A job that asks for another name gets it once it is remade."
 _ASIDE = "ASIDE is in good order, and is being reshaped or kept for a job that waits."
 _OUT = (
     "OUT is cordoned, faulty, or on a node that takes no work, and is also USED while a job holds "
@@ -69,22 +71,29 @@ def show_once(context: Context, as_json: bool, with_ids: bool) -> None:
 
 def _capacity_lines(sums: Sequence[Capacity], idle: str) -> Iterator[Text]:
     """A table for each type of device, and what its columns mean."""
-    width = max([28, *(len(each.name) for each in sums)])
-    for (kind, unit), members in groupby(sums, lambda each: (each.type, each.unit)):
-        title, rows = f"{VENDOR}/{kind}, in {unit.replace('MiB', 'GiB')}", []
+    width, tables = max([28, *(len(_name(each)) for each in sums)]), defaultdict(list)
+    for each in sums:
+        kind = "sized and labelled" if sized_type(each.type) else f"{VENDOR}/{each.type}"
+        tables[f"{kind}, in {each.unit.replace('MiB', 'GiB')}"].append(each)
+    for title, members in tables.items():
+        rows = []
         for each in members:
             amounts = {"TOTAL": each.total, "USED": each.used, "FREE": each.free}
+            if any(other.spare for other in sums):
+                amounts["SPARE"] = each.spare
             amounts |= {"ASIDE": each.set_aside, "OUT": each.out_of_service}
             if any(other.unknown for other in sums):
                 amounts["UNKNOWN"] = each.unknown
-            cells = {title: f"  {each.name:<{width}}", "NODES": str(each.nodes)}
+            cells = {title: f"  {_name(each):<{width}}", "NODES": str(each.nodes)}
             cells |= {heading: _amount(each, amount) for heading, amount in amounts.items()}
             rows.append(Row(cells))
         yield from table(rows)
     for each in sums:
         if held := each.out_of_service_in_use:
             amount = _amount(each, held) + (" GiB" if each.unit == "MiB" else "")
-            yield from prose(f"{each.name}: jobs still hold {amount} of what is OUT.", "yellow")
+            yield from prose(f"{_name(each)}: jobs still hold {amount} of what is OUT.", "yellow")
+    if any(each.spare for each in sums):
+        yield from prose(_SPARE)
     if any(each.set_aside for each in sums):
         yield from prose(_ASIDE)
     if any(each.out_of_service for each in sums):
@@ -92,6 +101,10 @@ def _capacity_lines(sums: Sequence[Capacity], idle: str) -> Iterator[Text]:
     if idle:
         note = f"USED includes what these jobs hold idle: {idle}. `nomad-gpu nodes` says where."
         yield from prose(note, "yellow")
+
+
+def _name(row: Capacity) -> str:
+    return f"{row.type} on {row.name}" if sized_type(row.type) else row.name
 
 
 def _amount(row: Capacity, amount: int) -> str:

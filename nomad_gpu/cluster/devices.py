@@ -11,7 +11,16 @@ import msgspec
 from nomad_gpu.core.allocations import Allocation, uuid_in, with_namespace
 from nomad_gpu.core.offers.groups import hardware_name, model_in, profile_in, set_in, without_set
 from nomad_gpu.core.offers.inventory import VENDOR, Attribute
-from nomad_gpu.core.sharing.modes import UNSHARED_TYPES, ShareMode, share_mode_in
+from nomad_gpu.core.offers.summary import GpuSummary
+from nomad_gpu.core.sharing.modes import (
+    MEMORY,
+    UNSHARED_TYPES,
+    ShareMode,
+    name_in,
+    share_mode_in,
+    unit_mib_in,
+    unoffered_mib,
+)
 from nomad_gpu.core.sized_types import SizedType, sized_type
 from nomad_gpu.core.topology.sets import NUMA
 from nomad_gpu.core.usage.activity import holder_key
@@ -120,6 +129,27 @@ class OfferedDevice(NamedTuple):
     @property
     def holders(self) -> list[Allocation]:
         return list({each.holder.id: each.holder for each in self.ids if each.holder}.values())
+
+    @property
+    def ids_by_type(self) -> dict[str, list[DeviceId]]:
+        """Its ids by their device type. Only a device with sized shares has more than one."""
+        usual, found = MEMORY if self.group.sized else self.group.type, defaultdict(list)
+        for each in self.ids:
+            found[name.type if (name := name_in(each.id)) else usual].append(each)
+        return found
+
+    def memory_mib(self, gpu: GpuSummary) -> int | None:
+        """All of its memory. If it is shared and its node does not say, that of all its shares."""
+        if not self.group.is_shared:
+            return self.group.worth_mib or None
+        if known := gpu.size_of(self.group.profile):
+            return known.memory_mib
+        return sum(unit_mib_in(each.id) or self.group.worth_mib for each in self.ids) or None
+
+    def unoffered_mib(self, gpu: GpuSummary) -> int:
+        """The memory that is in none of its ids, beside its sized shares."""
+        known = gpu.size_of(self.group.profile)
+        return unoffered_mib([each.id for each in self.ids], known.usable_mib) if known else 0
 
 
 class DeviceHolder(msgspec.Struct):

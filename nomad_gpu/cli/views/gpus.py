@@ -2,8 +2,8 @@
 
 import shutil
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from rich.text import Text
 
@@ -14,7 +14,7 @@ from nomad_gpu.core.offers.status import Status
 from nomad_gpu.core.readings import in_brief, xids_in_brief
 from nomad_gpu.core.sharing.modes import share_mode_in
 from nomad_gpu.model import Readings
-from nomad_gpu.text import age, plural, printable, size
+from nomad_gpu.text import age, gib, plural, printable, size
 from nomad_gpu.workflows.reports.gpus import DeviceReport, GpuReport, NodeGpus
 
 _STYLES = {
@@ -148,21 +148,40 @@ def _identity(device: DeviceReport) -> Text:
 def _holders(device: DeviceReport) -> Iterator[Text]:
     if device.ignored and device.mig_profile:
         yield Text("ignored", "dim")
+    is_seen = device.allocations is not None and not device.counts.unknown
     if device.shared_as:
-        free = "" if device.allocations is None else f": {device.counts.free} of {device.ids} free"
-        yield Text(f"shared as {device.shared_as}{'' if device.counts.unknown else free}")
+        yield Text(f"shared as {device.shared_as}{_free_part(device) if is_seen else ''}")
     if device.counts.unknown:
         yield Text("another team may hold it", "dim")
     for holder in device.allocations or ():
         name, use = Text(printable(str(holder)), "cyan"), _memory_use(device, holder)
+        if types := _sized_types(device, holder.device_ids):
+            use = Text(printable(f"  {types}")) + use
         if holder.idle_since and not holder.busy_percent:
             use.append(f"  IDLE {age(time.time() - holder.idle_since)}", "bold yellow")
         elif holder.busy_percent is not None:
             use.append(f"  {holder.busy_percent}% busy")
-        room = _columns() - 7 - len(use)
+        room = max(_columns() - 7 - len(use), 24)
         if len(name) > room:  # keep the allocation's id, which is at the end
             name = Text.assemble(name[: room - 14], "...", name[-11:])
         yield name + use
+    if types := _sized_types(device, [each.id for each in device.sized if not each.held]):
+        is_spare = device.counts.spare == sum(not each.held for each in device.sized)
+        yield from prose(
+            f"{'spare, and ' if is_spare and is_seen else ''}offered as {types}", "dim"
+        )
+
+
+def _free_part(device: DeviceReport) -> str:
+    if device.sized and (memory := device.memory):
+        return f": {gib(memory.free)} free and {gib(memory.spare)} spare, of {gib(memory.total)}"
+    return f": {device.counts.free} of {device.ids} free"
+
+
+def _sized_types(device: DeviceReport, ids: Collection[str]) -> str:
+    """The sized and labelled types of those ids, such as `2 x 10GB, 4GB@web`."""
+    counts = Counter(each.type for each in device.sized if each.id in ids)
+    return ", ".join(name if count == 1 else f"{count} x {name}" for name, count in counts.items())
 
 
 def _memory_use(device: DeviceReport, holder: DeviceHolder) -> Text:
@@ -170,10 +189,10 @@ def _memory_use(device: DeviceReport, holder: DeviceHolder) -> Text:
     if holder.budget_mib is None:
         used = device.now.memory_used_mib
         return Text("" if used is None or device.shared_as else f"  {used}/{device.memory_mib} MiB")
-    part = plural(len(holder.device_ids), "replica")
+    part = f"  {plural(len(holder.device_ids), 'replica')}"
     if share_mode_in(holder.device_ids[0]).unit_mib:
-        part = size(holder.budget_mib)
-    use = f"  {part}  {holder.used_mib}/{holder.budget_mib} MiB"
+        part = "" if _sized_types(device, holder.device_ids) else f"  {size(holder.budget_mib)}"
+    use = f"{part}  {holder.used_mib}/{holder.budget_mib} MiB"
     return Text.assemble(use, (" OVER" if holder.is_over_budget else "", "bold red"))
 
 
@@ -195,6 +214,9 @@ def _profile(device: DeviceReport, room: int) -> Text:
 
 
 def _job_names(device: DeviceReport, room: int) -> Text:
+    if not device.allocations and device.sized:
+        types = _sized_types(device, [each.id for each in device.sized])
+        return Text(printable(f"for {types}"), "dim")
     if not device.allocations:
         return Text(_profile(device, room).plain if device.mig_profile else device.name, "dim")
     holders = sorted(device.allocations, key=lambda each: not each.idle)

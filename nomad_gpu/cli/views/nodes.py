@@ -13,11 +13,11 @@ from nomad_gpu.cluster.devices import OfferedDevice
 from nomad_gpu.cluster.fleet import room
 from nomad_gpu.cluster.node import Card, Node
 from nomad_gpu.core.offers.status import Status
-from nomad_gpu.text import plural
+from nomad_gpu.text import gib, plural
 from nomad_gpu.workflows.reports.fleet import NodeRow
 
-LEGEND = "[ ] GPU:  # used  + part used  . free  z idle  ~ aside  x out  X out, and used"
-_RARE_AMOUNTS = ["ASIDE", "OUT", "UNKNOWN"]
+LEGEND = "[ ] GPU: # used  + partly  . free  s spare  z idle  ~ aside  x out  X used, out"
+_RARE_AMOUNTS = ["SPARE", "ASIDE", "OUT", "UNKNOWN"]
 
 ShownNodes = Sequence[tuple[Node, NodeRow]]
 
@@ -80,8 +80,8 @@ def _usable(node: Node) -> list[Card]:
 
 
 def _amounts(row: NodeRow) -> dict[str, str]:
-    cells = {"USED": row.used, "FREE": row.free, "ASIDE": row.set_aside, "OUT": row.out_of_service}
-    cells["UNKNOWN"] = row.unknown
+    cells = {"USED": row.used, "FREE": row.free, "SPARE": row.spare, "ASIDE": row.set_aside}
+    cells |= {"OUT": row.out_of_service, "UNKNOWN": row.unknown}
     return {heading: _amount(by_unit) for heading, by_unit in cells.items()}
 
 
@@ -90,34 +90,34 @@ def _amount(by_unit: Mapping[str, int]) -> str:
         room.GPUS: plural(by_unit[room.GPUS], "GPU"),
         room.INSTANCES: f"{by_unit[room.INSTANCES]} MIG",
         room.REPLICAS: plural(by_unit[room.REPLICAS], "replica"),
-        room.MEMORY_MIB: _gib(by_unit[room.MEMORY_MIB]),
+        room.MEMORY_MIB: gib(by_unit[room.MEMORY_MIB]),
     }
     return " + ".join(words[unit] for unit in room.UNITS if by_unit[unit]) or "-"
-
-
-def _gib(mib: int) -> str:
-    return f"{round(mib / 1024, 1):g} GiB"
 
 
 def _fit(fit: room.LargestFit | None) -> str:
     if fit is None:
         return "none"
+    if fit.on_demand:
+        return f"{gib(fit.memory_mib)} on demand"
     if fit.counted_as == room.INSTANCES:
         return str(fit.mig_profile)
     if fit.counted_as == room.MEMORY_MIB:
-        return f"a {_gib(fit.memory_mib)} share"
-    each = f"{fit.count} x {_gib(fit.memory_mib // fit.count)}"
+        return f"a {gib(fit.memory_mib)} share"
+    each = f"{fit.count} x {gib(fit.memory_mib // fit.count)}"
     return each if fit.counted_as == room.GPUS else f"{each} share"
 
 
 def _mark(device: OfferedDevice, card: Card) -> str:
-    counts = room.counts_of(device.ids, card.gpu, card.node.closed)
+    gpu, closed = card.gpu, card.node.closed
+    counts = room.memory_of(device.ids, device.unoffered_mib(gpu), gpu, closed)
+    counts = counts or room.counts_of(device.ids, gpu, closed)
     if counts.out_of_service:
         return "X" if counts.used else "x"
     if counts.unknown and not counts.used:
         return "?"
     if not counts.used:
-        return "." if counts.free else "~"
+        return "." if counts.free else "s" if counts.spare else "~"
     if all(each.idle for each in card.node.holders[device.uuid]):
         return "z"
     return "#" if counts.used == counts.total else "+"

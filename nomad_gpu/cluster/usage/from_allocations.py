@@ -11,7 +11,7 @@ from typing import NamedTuple
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.usage.hours import Hours, Period
 from nomad_gpu.core.allocations import Allocation, Grant
-from nomad_gpu.core.offers.groups import hardware_in, model_in, profile_in
+from nomad_gpu.core.offers.groups import hardware_in, hardware_name, model_in, profile_in
 from nomad_gpu.core.sharing.modes import share_mode_in
 from nomad_gpu.core.usage.activity import holder_key
 from nomad_gpu.core.usage.parts import USUAL_SLICES, compute_slices, part_of_card, part_of_device
@@ -42,7 +42,15 @@ class HardwareSizes:
         self.slices = {gpu.name: gpu.slices for gpu in gpus if gpu.slices}  # by model
         # By hardware and the MiB of the units that it is cut into. 0 stands for any other unit.
         self._memory_mib: Counter[tuple[str, int]] = Counter()
+        # Where a node says how much can be divided, that holds for units of any size.
+        self._usable_mib = {
+            hardware_name(gpu.name, each.profile): each.usable_mib
+            for gpu in gpus
+            for each in gpu.shared
+        }
         for group in (group for node in nodes for group in node.device_groups if group.ids):
+            if group.sized and group.is_shared:
+                continue
             mode = share_mode_in(group.ids[0].id)
             mib = len(group.ids) * mode.unit_mib or group.worth_mib * (mode.replicas or 1)
             for key in ((group.kind, mode.unit_mib), (group.kind, 0)):
@@ -52,6 +60,7 @@ class HardwareSizes:
         """A device of the size that a grant's is taken to have. Its memory is 0 if none says."""
         hardware, unit = hardware_in(grant.group), share_mode_in(grant.id).unit_mib
         mib = self._memory_mib[hardware, unit] or self._memory_mib[hardware, 0]
+        mib = self._usable_mib.get(hardware, mib)
         if hardware == model_in(hardware):
             return Device(Gpu(grant.uuid, 0, memory_mib=mib))
         own, of_card = compute_slices(profile_in(hardware)), self.slices.get(model_in(hardware))

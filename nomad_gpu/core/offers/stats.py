@@ -16,7 +16,7 @@ from nomad_gpu.core import readings
 from nomad_gpu.core.allocations import SHARE_SEPARATOR
 from nomad_gpu.core.offers.inventory import Inventory, Offer
 from nomad_gpu.core.sharing.budgets import Usage
-from nomad_gpu.core.sharing.modes import EXCLUSIVE
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, name_in, unit_mib_in, unoffered_mib, usable_mib
 from nomad_gpu.core.usage.activity import Holding
 from nomad_gpu.model import Readings
 
@@ -119,8 +119,10 @@ def _of_device(
     own: dict[str, Stats] = {}  # by each id that shows the device: what it adds to the readings
     if offer.share_mode.type != EXCLUSIVE and outline.are_all:
         yield from ((id_, _note("reserved")) for id_ in free if id_ in outline.reserved)
-        if free := [id_ for id_ in free if id_ not in outline.reserved]:
-            own[free[0]] = _free_part(offer, len(free), len(offers))
+        free = [id_ for id_ in free if id_ not in outline.reserved]
+        own = {id_: _spare_share(id_) for id_ in free if name_in(id_)}
+        if free := [id_ for id_ in free if id_ not in own]:
+            own[free[0]] = _free_part(offer, len(free))
     else:
         own = {id_: {} for id_ in free}
     for holder, (first, *others) in held.items():
@@ -132,6 +134,10 @@ def _of_device(
         of_device = _readings(offer, readings.READINGS, known) | _xids(offer, outline)
     else:
         of_device = _readings(offer, _OF_A_LATER_INSTANCE, known)
+    if mib := unoffered_mib([each.id for each in offers], usable_mib(offer.device) or 0):
+        of_device["Not offered"] = Stat(
+            mib, "MiB", "Left beside the sized shares, for more of them"
+        )
     for id_, stats in own.items():
         yield id_, _with_summary(of_device | stats, offer)
         if offer.share_mode.unit_mib:  # it can have dozens of holders, so only one has them all
@@ -178,7 +184,13 @@ def _xids(offer: Offer, outline: Outline) -> Stats:
     return {}
 
 
-def _free_part(offer: Offer, free: int, in_all: int) -> Stats:
+def _spare_share(device_id: str) -> Stats:
+    text = f"{unit_mib_in(device_id)} MiB spare, for this type only"
+    return {_FREE: Stat(text, "", "A sized share that no allocation holds")}
+
+
+def _free_part(offer: Offer, free: int) -> Stats:
+    in_all = max(offer.share_mode.count(offer.device), free)
     noun = "units" if offer.share_mode.unit_mib else "replicas"
     text = f"{free} of {in_all} {noun} free"
     if worth := offer.share_mode.worth_mib(offer.device):

@@ -21,6 +21,7 @@ from nomad_gpu.core.offers.inventory import Inventory
 from nomad_gpu.core.offers.status import Status, activity_of, status_of
 from nomad_gpu.core.offers.warnings import count_problems
 from nomad_gpu.core.records import Intent, Observed
+from nomad_gpu.core.sharing.modes import rule_for, usable_mib
 from nomad_gpu.model import Device, Failure, Gpu
 
 FORMAT = 1
@@ -39,6 +40,14 @@ class Trouble(msgspec.Struct, frozen=True, omit_defaults=True):
     devices: tuple[str, ...] = ()  # the UUIDs of those that it concerns
 
 
+class SharedSize(msgspec.Struct, frozen=True, array_like=True):
+    """The memory of a card's devices of one profile that can be shared. Their ids do not say."""
+
+    profile: str  # nothing for the whole card
+    memory_mib: int
+    usable_mib: int  # that can be divided between shares
+
+
 class GpuSummary(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the summary says of one card."""
 
@@ -54,6 +63,10 @@ class GpuSummary(msgspec.Struct, frozen=True, omit_defaults=True):
     is_changing: bool = False
     slices: int | None = None  # how many compute slices MIG can cut it into
     activity: str = ""  # from `activity_of`
+    shared: tuple[SharedSize, ...] = ()
+
+    def size_of(self, profile: str) -> SharedSize | None:
+        return next((each for each in self.shared if each.profile == profile), None)
 
 
 class NodeSummary(msgspec.Struct, frozen=True):
@@ -138,7 +151,19 @@ def summary_of(
         layout = describe_devices(Counter(mig.profile or "?" for mig in gpu.mig_devices))
     names, activity = (gpu.uuid, index, Device(gpu).name), activity_of(gpu, observed, intent)
     is_changing = intent.is_changing(gpu.uuid)
-    return GpuSummary(*names, layout, bus, status, trouble, is_changing, gpu.slices, activity)
+    shared = _shared_sizes(gpu, config)
+    return GpuSummary(
+        *names, layout, bus, status, trouble, is_changing, gpu.slices, activity, shared
+    )
+
+
+def _shared_sizes(gpu: Gpu, config: Config) -> tuple[SharedSize, ...]:
+    sizes = (
+        SharedSize(device.profile or "", device.memory_mib, usable_mib(device) or 0)
+        for device in (Device(gpu), *gpu.devices)
+        if device.memory_mib and rule_for(device, config) and (device.profile or not device.mig)
+    )
+    return tuple(dict.fromkeys(sizes))
 
 
 def _trouble(

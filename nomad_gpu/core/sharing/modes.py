@@ -10,7 +10,7 @@ Every id spells out its share mode, so an allocation from before a config change
 
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from fractions import Fraction
@@ -168,6 +168,20 @@ def worth_of(ids: Collection[str], device: Device) -> int | None:
     """The MiB that some ids of one device stand for together."""
     worths = [(share_mode_in(each).worth_mib(device) or 0) * counts_as(each) for each in ids]
     return int(sum(worths)) if all(worths) else None
+
+
+@lru_cache(maxsize=1 << 16)
+def unit_mib_in(device_id: str) -> int:
+    """The memory of a unit or a sized share. 0 for any other id."""
+    return int(share_mode_in(device_id).unit_mib * counts_as(device_id))
+
+
+def unoffered_mib(ids: Sequence[str], usable: int) -> int:
+    """The memory in none of a device's ids, if it has sized shares and that much to divide."""
+    unit = share_mode_in(ids[0]).unit_mib
+    if not (unit and any(map(name_in, ids))):
+        return 0
+    return max(usable // unit * unit - sum(map(unit_mib_in, ids)), 0)
 
 
 def usable_mib(device: Device) -> int | None:

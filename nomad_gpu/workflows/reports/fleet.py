@@ -51,6 +51,7 @@ class NodeRow(Struct):
     set_aside: dict[str, int]
     out_of_service: dict[str, int]
     unknown: dict[str, int]
+    spare: dict[str, int]
     largest_fit: LargestFit | None
     idle: list[DeviceHolder]
     faulty: bool
@@ -105,13 +106,14 @@ def node_rows(found: FleetSurvey) -> NodeList[NodeRow]:
 def node_row(node: Node) -> NodeRow:
     gpus = [card.gpu for card in node.cards if card.gpu.status is not Status.IGNORED]
     drivers = {group.text("driver_version") for group in node.device_groups} - {""}
-    used, free, set_aside, out, unknown = (dict.fromkeys(UNITS, 0) for _ in range(5))
+    used, free, set_aside, out, unknown, spare = (dict.fromkeys(UNITS, 0) for _ in range(6))
     for row in capacities([node]):
         used[row.counted_as] += row.used
         free[row.counted_as] += row.free
         set_aside[row.counted_as] += row.set_aside
         out[row.counted_as] += row.out_of_service
         unknown[row.counted_as] += row.unknown
+        spare[row.counted_as] += row.spare
     trouble = [f"the node {node.closed}"] if node.closed else []
     trouble += [] if node.device_groups else ["it offers no device"]
     return NodeRow(
@@ -133,6 +135,7 @@ def node_row(node: Node) -> NodeRow:
         set_aside=set_aside,
         out_of_service=out,
         unknown=unknown,
+        spare=spare,
         largest_fit=largest_fit(node),
         idle=node.idlers,
         faulty=any(gpu.status.is_fault for gpu in gpus),

@@ -6,17 +6,32 @@ from typing import Any
 from msgspec import Struct, field
 
 from nomad_gpu.cluster.devices import DeviceHolder, DeviceId, holder_of
-from nomad_gpu.cluster.fleet.room import IdCounts, counts_of
+from nomad_gpu.cluster.fleet.room import IdCounts, counts_of, memory_of
 from nomad_gpu.cluster.node import Card, Node
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.mig.spans import spans
 from nomad_gpu.core.offers.reservation import docker_string
 from nomad_gpu.core.offers.status import Status
 from nomad_gpu.core.offers.summary import GpuSummary, Trouble
-from nomad_gpu.core.sharing.modes import ShareMode, share_mode_in
+from nomad_gpu.core.sharing.modes import (
+    MEMORY,
+    ShareMode,
+    name_in,
+    share_mode_in,
+    unoffered_mib,
+    usable_mib,
+)
 from nomad_gpu.core.usage.parts import USUAL_SLICES, compute_slices
 from nomad_gpu.model import Device, Readings
 from nomad_gpu.workflows.overview import Overview
+
+
+class SizedDevice(Struct):
+    """A device, or a share of one, that is offered under a sized or labelled type."""
+
+    type: str
+    id: str
+    held: bool | None  # None if that is not known
 
 
 class DeviceReport(Struct):
@@ -37,13 +52,25 @@ class DeviceReport(Struct):
     ids: int = 0
     counts: IdCounts = field(default_factory=IdCounts)
     unavailable: str | None = None  # why it takes no new work, whether or not anything is wrong
+    memory: IdCounts | None = None  # in MiB, if it is shared in memory units
+    sized: list[SizedDevice] = []
 
-    def offered_as(self, kind: str, ids: Sequence[DeviceId], counts: IdCounts) -> None:
-        """Fills in what follows from the ids that Nomad is offered of it."""
-        self.ignored, self.type, self.unavailable = False, kind, ids[0].unavailable
-        self.ids, self.counts = len(ids), counts
+    def offered_as(
+        self, kind: str, ids: Sequence[DeviceId], unoffered: int, gpu: GpuSummary, closed: str = ""
+    ) -> None:
+        """Fills in what follows from the ids that Nomad is offered of it, and the MiB in none."""
+        self.ignored, self.ids = False, len(ids)
+        self.unavailable = next((each.unavailable for each in ids if each.unavailable), None)
+        self.counts = counts_of(ids, gpu, closed)
+        self.memory = memory_of(ids, unoffered, gpu, closed)
+        self.type = MEMORY if self.memory else kind
         if (mode := share_mode_in(ids[0].id)) != ShareMode():
             self.shared_as = str(mode)
+        for each in sorted(ids, key=lambda each: each.id):
+            if name := name_in(each.id):
+                is_known = self.allocations is not None and not each.may_be_held
+                held = bool(each.holder) if is_known else None
+                self.sized.append(SizedDevice(name.type, each.id, held))
 
     @property
     def now(self) -> Readings:
@@ -131,7 +158,8 @@ def _local_device(
     report.docker_device = docker_string([device], now.observed, now.intent)
     offers = (each for each in now.inventory.offers.values() if each.device.uuid == uuid)
     if ids := [DeviceId(each.id, each.unavailable, held.get(each.id)) for each in offers]:
-        report.offered_as(now.inventory.types[uuid], ids, counts_of(ids, gpu))
+        unoffered = unoffered_mib([each.id for each in ids], usable_mib(device) or 0)
+        report.offered_as(now.inventory.types[uuid], ids, unoffered, gpu)
     return report
 
 
@@ -144,15 +172,18 @@ def node_gpus(node: Node, readings: Mapping[str, Readings]) -> NodeGpus:
 def _remote_devices(card: Card, readings: Mapping[str, Readings]) -> Iterator[DeviceReport]:
     """A card's devices. Nomad does not know where each is, so they are drawn in a row."""
     right, in_all = 0.0, card.gpu.slices or USUAL_SLICES
-    for uuid, group, ids in card.devices:
+    for device in card.devices:
+        uuid, group, ids = device
         width = compute_slices(group.profile) / in_all if group.profile else 1.0
         left, right = right, min(right + width, 1.0)
         selector = uuid[:10] if group.profile or card.gpu.index is None else card.name
-        memory_mib = None if group.is_shared else group.worth_mib or None
+        memory_mib = device.memory_mib(card.gpu)
         names, now = (uuid, group.kind, selector, group.profile or None), readings.get(uuid)
         report = DeviceReport(*names, memory_mib, (left, right), (now or Readings())._asdict())
         report.allocations = card.node.holders.get(uuid, [])
-        report.offered_as(group.type, ids, counts_of(ids, card.gpu, card.node.closed))
+        report.offered_as(
+            group.type, ids, device.unoffered_mib(card.gpu), card.gpu, card.node.closed
+        )
         yield report
 
 
