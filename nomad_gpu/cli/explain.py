@@ -13,7 +13,7 @@ from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.job_variables import joined_variables
 from nomad_gpu.cli.views.history import with_sender
 from nomad_gpu.cli.views.output import print_json, say, say_wrapped, warn
-from nomad_gpu.cluster.explain.finding import Finding
+from nomad_gpu.cluster.explain.finding import Finding, quoted
 from nomad_gpu.cluster.explain.report import Explanation, GroupVerdict
 from nomad_gpu.core.allocations import with_namespace
 from nomad_gpu.errors import RefusedError
@@ -136,7 +136,7 @@ def _show(result: Explanation) -> None:
 def _show_group(group: GroupVerdict) -> None:
     say(f'Group "{group.name}": {plural(group.to_place, "allocation")} to place', "bold")
     for block in group.devices:
-        say(f'  Task "{block.task}": device "{block.name}", count = {block.count}')
+        say(f'  Task "{block.task}": device {quoted(block.name)}, count = {block.count}')
         for fit in block.fits[:_MOST_FITS]:
             name = fit.group.split("/", 2)[2]
             free = f"{fit.free} of {fit.total} {'may be free' if fit.may_be_held else 'free'}"

@@ -226,6 +226,11 @@ def _first_copy(model: CardModel) -> CardModel:
     return model
 
 
+def has_unread_cards(nodes: Sequence[Node]) -> bool:
+    """Whether some of the nodes have on-demand cards of which there is no report."""
+    return any(node.has_on_demand and not node.report for node in nodes)
+
+
 def unreadable_nodes(nodes: Sequence[Node]) -> list[str]:
     """A warning for each of those nodes that cannot be read."""
     return [f"node {n.name} was not judged, as it {n.closed}" for n in nodes if n.is_unreadable]

@@ -11,6 +11,7 @@ from dataclasses import replace
 from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain import names, other_types, partitioning, repairs, sets, shortages
 from nomad_gpu.cluster.explain.finding import Finding, shortened, some, use
+from nomad_gpu.cluster.explain.never_served import groups_to_make
 from nomad_gpu.cluster.explain.trial import Suppose, Trial
 from nomad_gpu.cluster.job import DeviceRequest
 from nomad_gpu.cluster.scheduling.constraints import EQUALS, MEMORY_SIZE, MIG_PROFILE
@@ -49,7 +50,7 @@ def causes(trial: Trial, request: DeviceRequest) -> list[Finding]:
     if large_enough(groups, corrected) or not trial.is_hopeless:  # some may be made on demand
         findings = shortages.in_the_way(trial, corrected) + ways_out
     elif large_enough(groups, replace(corrected, count=1)):
-        findings = _tried(trial, corrected, shortages.too_many(corrected, groups)) + ways_out
+        findings = _tried(trial, corrected, _too_many(trial, corrected)) + ways_out
     elif any(way.request is None for way in ways_out):  # a new layout
         findings = ways_out
     elif (other := other_types.advice(corrected, groups)) is None:
@@ -66,11 +67,17 @@ def causes(trial: Trial, request: DeviceRequest) -> list[Finding]:
 def too_high(trial: Trial, request: DeviceRequest) -> list[Finding]:
     """The finding on a count that no group meets, unless a larger group could be made on demand."""
     if large_enough(trial.groups, replace(request, count=1)):
-        finding = shortages.too_many(request, trial.groups)
+        finding = _too_many(trial, request)
         one_more = replace(request, count=(finding.request or request).count + 1)
         if trial.edited(request, one_more).is_hopeless:
             return _tried(trial, request, finding)
     return []
+
+
+def _too_many(trial: Trial, request: DeviceRequest) -> Finding:
+    # A card that has sized shares offers only some of its memory units at a time.
+    more = groups_to_make(request, trial.nodes) if request.parts[1] == MEMORY else []
+    return shortages.too_many(request, trial.groups + more)
 
 
 def _joined(written: DeviceRequest, findings: Sequence[Finding]) -> Finding:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from nomad_gpu.cluster.job import DeviceRequest
 from nomad_gpu.errors import Problem
+from nomad_gpu.text import cut_short, printable
 
 _MOST_DETAILS = 16
 
@@ -33,6 +34,11 @@ def some(items: Iterable[str], most: int = 5) -> str:
     distinct = list(dict.fromkeys(items))
     more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
     return ", ".join(distinct[:most]) + more
+
+
+def quoted(text: str) -> str:
+    """A user's text in quotes, cut short and with its control characters escaped."""
+    return f'"{printable(cut_short(text, 100))}"'
 
 
 def shortened(lines: Sequence[str]) -> tuple[str, ...]:

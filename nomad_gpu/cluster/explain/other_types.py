@@ -49,9 +49,15 @@ def least_mib(request: DeviceRequest) -> int:
 
 
 def suitable(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> list[DeviceGroup]:
-    """The groups of other types whose hardware the request would accept."""
+    """The groups of other types whose hardware the request would accept.
+
+    Sized devices, and the memory units beside them, come and go, so they are not counted on.
+    """
     kind, one = request.parts[1], replace(request, count=1)
-    others = [g for g in groups if g.type != kind and (g.profile or kind != MIG_TYPE)]
+    named = {each.uuid for group in groups if group.sized for each in group.ids}
+    usual = [] if request.sized else [g for g in groups if not g.sized]
+    usual = [g for g in usual if not (g.unit_mib and g.ids[0].uuid in named)]
+    others = [g for g in usual if g.type != kind and (g.profile or kind != MIG_TYPE)]
     return [g for g in others if large_enough([as_if(kind, g)], one)]
 
 

@@ -1,20 +1,22 @@
 """Warnings for a task that is placed, but does not get the GPUs that its author expects."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain.bypasses import bypasses
-from nomad_gpu.cluster.explain.finding import Finding, some
+from nomad_gpu.cluster.explain.finding import Finding, some, use
 from nomad_gpu.cluster.explain.names import one_of
 from nomad_gpu.cluster.explain.sets import of_sets
 from nomad_gpu.cluster.explain.task_drivers import of_the_driver
 from nomad_gpu.cluster.job import Constraint, DeviceRequest, Task
-from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, DIFFERS, IDS, MIG
+from nomad_gpu.cluster.scheduling.constraints import DIFFERS, EQUALS, GROUP_NAME, IDS, MIG, MODEL
 from nomad_gpu.cluster.scheduling.matching import large_enough, matching
+from nomad_gpu.cluster.scheduling.mps_limits import NO_MPS, barred_from_mps
+from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.sharing.modes import MEMORY
 from nomad_gpu.core.sharing.naming import SMALLEST_SHARE_MIB
 
-_NO_MPS = Constraint(f"{ATTRIBUTE}mps}}", "=", "false")
 _NO_MIG = Constraint(MIG, "=", "false")
 
 
@@ -25,8 +27,12 @@ def pitfalls(task: Task, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
     for request in task.requests:
         landing = large_enough(groups, request)
         yield from of_sets(request, groups)
-        yield from _of_slices(request, landing)
-        yield from _of_mps(task, request, landing)
+        if request.sized:
+            yield from _of_sized_under_mps(task, landing)
+            yield from _of_a_group_name(request, landing, groups)
+        else:
+            yield from _of_slices(request, landing)
+            yield from _of_mps(task, request, landing)
 
 
 def of_a_pin(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
@@ -54,6 +60,31 @@ def _of_slices(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Iterato
         )
 
 
+def _of_a_group_name(
+    request: DeviceRequest, landing: Sequence[DeviceGroup], groups: Sequence[DeviceGroup]
+) -> Iterator[Finding]:
+    """The warning for a sized block that names a model in a way that only whole cards meet."""
+    by_name = [r for r in request.constraints if r.left == GROUP_NAME and r.operator in EQUALS]
+    if not (landing and (by_name or request.parts[2])) or landing[0].name != landing[0].model:
+        return
+    rules = [rule for rule in request.constraints if rule not in by_name]
+    rules.append(one_of(MODEL, [landing[0].model]))
+    better = replace(request, name=f"{VENDOR}/{request.parts[1]}", constraints=tuple(rules))
+    if any(group.is_shared or group.profile for group in matching(groups, better)):
+        problem = f"It takes a whole {landing[0].model}, since its parts have other group names."
+        yield Finding(problem, use(better, request), changes="It then gets less than a card.")
+
+
+def _of_sized_under_mps(task: Task, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
+    nodes = some(group.node for group in groups if group.text("mps") == "True")
+    if nodes and (what := barred_from_mps(task)):
+        yield Finding(
+            f"Under MPS a task cannot have {what}, so on {nodes} no share is made for it. "
+            "It fails to start if Nomad gives it a share that another job has left.",
+            f"Add the constraint {NO_MPS}",
+        )
+
+
 def _of_mps(task: Task, request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Iterator[Finding]:
     under_mps = [group for group in groups if group.text("mps") == "True"]
     if not under_mps:
@@ -70,16 +101,16 @@ def _of_mps(task: Task, request: DeviceRequest, groups: Sequence[DeviceGroup]) -
     elif request.count > 1:
         yield Finding(
             f"It fails to start on {nodes}: under MPS a task can use only one device.",
-            f"Add the constraint {_NO_MPS}",
+            f"Add the constraint {NO_MPS}",
             changes="" if len(under_mps) < len(groups) else "No node has such shares now.",
         )
     if len(task.requests) > 1:
         yield Finding(
             f"It can fail to start on {nodes}: under MPS, all its blocks must be of one device.",
-            f"Use one device block, or add the constraint {_NO_MPS}",
+            f"Use one device block, or add the constraint {NO_MPS}",
         )
     if task.mounts_volumes:
         yield Finding(
             f"It fails to start on {nodes}: under MPS a task cannot have a volume_mount.",
-            f"Use the Docker driver's own mount block, or add the constraint {_NO_MPS}",
+            f"Use the Docker driver's own mount block, or add the constraint {NO_MPS}",
         )

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nomad_gpu.cluster.devices import DeviceGroup
-from nomad_gpu.cluster.explain import other_types, partitioning, sets
+from nomad_gpu.cluster.explain import other_types, partitioning, sets, sized_advice
 from nomad_gpu.cluster.explain.finding import Finding, shortened, some
+from nomad_gpu.cluster.explain.never_served import can_give
 from nomad_gpu.cluster.explain.trial import Suppose, Trial, roll_out
 from nomad_gpu.cluster.job import DeviceRequest
 from nomad_gpu.cluster.planner.wording import held_by_predecessor
@@ -15,7 +16,7 @@ from nomad_gpu.cluster.scheduling.matching import allowed_ids, large_enough, mat
 from nomad_gpu.cluster.scheduling.node_draft import Lack
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.offers.status import Status
-from nomad_gpu.core.sharing.modes import MEMORY, SHARED
+from nomad_gpu.core.sharing.modes import MEMORY, SHARED, name_in
 from nomad_gpu.text import plural
 
 
@@ -70,6 +71,9 @@ def in_the_way(trial: Trial, request: DeviceRequest) -> list[Finding]:
         problem = f"There are free devices{to_make} for {part}."
     elif is_free:
         problem = "Each block fits alone, but no node has room for all that the job asks for."
+    elif request.sized:
+        problem = "No such device is free"
+        problem += "." if trial.lacks_reports else ", and no on-demand card has room to make one."
     else:
         problem = " ".join(["No group has enough free.", *sets.scattered(request, trial.groups)])
     parts = [Finding(problem), *(Finding("", fix) for fix in _without_an_edit(trial, refusal.lack))]
@@ -80,19 +84,24 @@ def in_the_way(trial: Trial, request: DeviceRequest) -> list[Finding]:
         parts.append(Finding("", f"allow what is free now: {others}", changes=changes))
     problem = " ".join(each.problem for each in parts if each.problem)
     fix = ", or ".join(each.fix for each in parts if each.fix)
-    holders = _holders(request, trial.groups) if refusal.lack <= Lack.ADMISSION else ()
+    holders = _holders(request, trial) if refusal.lack <= Lack.ADMISSION else ()
     changes = " ".join(each.changes for each in parts if each.changes)
     return [Finding(problem, fix and f"{fix[0].upper()}{fix[1:]}.", holders, changes)]
 
 
-def _holders(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> tuple[str, ...]:
-    """A line for each device that would suit, and is held or out of service."""
+def _holders(request: DeviceRequest, trial: Trial) -> tuple[str, ...]:
+    """A line for each device that would suit, under its own name or another, and is not free."""
+    groups = large_enough(trial.groups, request)
+    ids = [(group.node, each) for group in groups for each in allowed_ids(group, request)]
+    for card in (card for node in trial.nodes for card in node.described_cards):
+        if card.is_on_demand and can_give(request, card.model):
+            on_it = (each for device in card.devices for each in device.ids)
+            ids += ((card.node.name, i) for i in on_it if request.sized or name_in(i.id))
     lines: Counter[str] = Counter()
-    for group in large_enough(groups, request):
-        for each in allowed_ids(group, request):
-            held = f"held by {each.holder}" if each.holder else ""
-            if why := "; ".join(filter(None, [held, each.unavailable])):
-                lines[f"{group.node}  {each.uuid}  {why}"] += 1
+    for (node, _), each in {(node, each.id): each for node, each in ids}.items():
+        held = f"held by {each.holder}" if each.holder else ""
+        if why := "; ".join(filter(None, [held, each.unavailable])):
+            lines[f"{node}  {each.uuid}  {why}"] += 1
     return shortened([line if n == 1 else f"{line} ({n} shares)" for line, n in lines.items()])
 
 
@@ -151,11 +160,23 @@ def ways_out(trial: Trial, request: DeviceRequest) -> list[Finding]:
     return findings
 
 
+def by_other_naming(trial: Trial, request: DeviceRequest) -> list[Finding]:
+    """The sized block for one of the usual types, or the reverse, if that places more."""
+    if request.sized and trial.lacks_reports:
+        return []
+    if request.sized:
+        other = sized_advice.unsized(request, trial.groups)
+        other = other and replace(other, problem="A device that is not made to order is free.")
+    else:
+        other = sized_advice.as_sized(request, trial.groups)
+    return [other] if other and trial.edited(request, other.request).missing < trial.missing else []
+
+
 def _free_alternatives(trial: Trial, request: DeviceRequest) -> list[str]:
     """The hardware that the block rules out, if the group would be placed were that allowed."""
     needs = tuple(rule for rule in request.constraints if rule.left in (MEMORY_SIZE, sets.NVLINK))
     allowed, kinds = set(matching(trial.groups, request)), []
-    for kind in sorted({group.type for group in allowed}):
+    for kind in sorted({group.type for group in allowed if not group.sized}):
         wider = DeviceRequest(f"{VENDOR}/{kind}", request.count, needs)
         if wider != request and not trial.edited(request, wider).missing:
             others = (group for group in trial.groups if group not in allowed)

@@ -10,7 +10,7 @@ import msgspec
 from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain.report import FreeGroup
 from nomad_gpu.cluster.job import Ask, DeviceRequest, TaskGroup
-from nomad_gpu.cluster.node import Node
+from nomad_gpu.cluster.node import Node, has_unread_cards
 from nomad_gpu.cluster.scheduling.draft import Draft, Placement, Placements
 from nomad_gpu.cluster.scheduling.matching import allowed_ids, free_ids, matching
 from nomad_gpu.core.allocations import Allocation, Amounts
@@ -123,8 +123,7 @@ class Trial:
     @property
     def lacks_reports(self) -> bool:
         """Whether more could be made for the group than the draft knows of."""
-        is_unread = any(node.has_on_demand and not node.report for node in self.nodes)
-        return is_unread and not self.ask.job.runs_everywhere
+        return has_unread_cards(self.nodes) and not self.ask.job.runs_everywhere
 
     def as_update(self) -> "Trial":
         """The trial of a rolling update of the whole group."""

@@ -7,6 +7,7 @@ from functools import cache, partial
 from nomad_gpu.cluster.explain import no_effect, shortages
 from nomad_gpu.cluster.explain.causes import causes, too_high
 from nomad_gpu.cluster.explain.finding import Finding
+from nomad_gpu.cluster.explain.never_served import groups_to_make, never_served
 from nomad_gpu.cluster.explain.pitfalls import of_a_pin, pitfalls
 from nomad_gpu.cluster.explain.report import (
     BlockVerdict,
@@ -16,7 +17,7 @@ from nomad_gpu.cluster.explain.report import (
 )
 from nomad_gpu.cluster.explain.trial import JobDraft, Suppose, Trial, roll_out
 from nomad_gpu.cluster.job import Ask, DeviceRequest, Job, TaskGroup
-from nomad_gpu.cluster.node import Node
+from nomad_gpu.cluster.node import Node, has_unread_cards
 from nomad_gpu.cluster.planner import wording
 from nomad_gpu.cluster.planner.updates import in_update_order
 from nomad_gpu.cluster.scheduling.matching import large_enough, why_excluded
@@ -51,7 +52,8 @@ def explain(
     job_draft, verdicts = cache(partial(JobDraft, nodes, asks)), {}
     for ask in asks:
         name, usable = ask.group.name, [n for n in nodes if not why_excluded(n, job, ask.group)]
-        verdicts[name] = _judge(Trial(job_draft, ask, usable, running[name], name in canaries))
+        trial = Trial(job_draft, ask, usable, running[name], name in canaries)
+        verdicts[name] = _judge(trial, nodes)
     return [verdicts.get(g.name) or unplaced(g, needed[g.name], needed[g.name]) for g in job.groups]
 
 
@@ -61,7 +63,7 @@ def unplaced(group: TaskGroup, needed: int, room_for: int | None = None) -> Grou
     return GroupVerdict(group.name, needed, room_for, blocks, _warnings(group, []))
 
 
-def _judge(trial: Trial) -> GroupVerdict:
+def _judge(trial: Trial, nodes: Sequence[Node]) -> GroupVerdict:
     group, count, draft = trial.ask.group, trial.ask.count, trial.fork()
     found, refusal = roll_out(draft, trial.ask)
     to_make = [placement for placement in found if not placement.is_on_offer]
@@ -69,15 +71,28 @@ def _judge(trial: Trial) -> GroupVerdict:
     if to_make or refusal:
         room_for = trial.job_draft(Suppose.DEVICES_ONLY).room[group.name]
     left_over = replace(trial.ask, count=count - len(found) + len(to_make), replaces=())
+    never = {
+        request: [finding]
+        for task in group.tasks
+        for request in task.requests
+        if refusal and (finding := never_served(request, task, trial.ask, nodes))
+    }
     if to_make:
         status = wording.served(left_over, to_make)
         on_demand, is_for_the_planner = OnDemandVerdict(State.MAKING, status, not refusal), True
-    elif refusal and (draft.shapes or draft.obstacles):
+    elif refusal and (draft.shapes or draft.obstacles) and not never:
         state, problem = wording.Reasons(draft).why_not(left_over, refusal)
         on_demand = OnDemandVerdict(state, str(problem))
         is_for_the_planner = state is not State.UNSUITED or bool(problem.fix)
     fits = {request: trial.fits(request) for request in group.requests}
-    unmet = {r: _why_unmet(trial, r, is_for_the_planner) for r in fits if refusal and not fits[r]}
+    unmet = {r: findings for r, findings in never.items() if not fits[r]}
+    if refusal and not unmet:
+        unmet = {
+            request: _why_unmet(trial, request, is_for_the_planner)
+            + shortages.by_other_naming(trial, request)
+            for request in fits
+            if not fits[request]
+        }
     problems = []
     if refusal and not unmet:
         scarcest = min(fits, key=lambda r: sum(fit.free // r.count for fit in fits[r]))
@@ -95,6 +110,8 @@ def _judge(trial: Trial) -> GroupVerdict:
 
 def _why_unmet(trial: Trial, request: DeviceRequest, is_for_the_planner: bool) -> list[Finding]:
     """The findings on a block that fits nowhere. One that the planner can serve has no mistake."""
+    if request.sized:
+        return shortages.in_the_way(trial, request)
     if is_for_the_planner:
         has_holders = large_enough(trial.groups, request) or not trial.is_hopeless
         return shortages.in_the_way(trial, request) if has_holders else too_high(trial, request)
@@ -110,9 +127,13 @@ def _warnings(
     groups = [device_group for node in nodes for device_group in node.device_groups]
     warnings = [TaskWarning(**vars(each)) for each in no_effect.in_group(group, nodes)]
     for task in group.tasks:
-        found = list(pitfalls(task, groups))
+        sized = {request.parts[1]: request for request in task.requests if request.sized}
+        possible = groups + [g for each in sized.values() for g in groups_to_make(each, nodes)]
+        found = list(pitfalls(task, possible))
         for request in task.requests:
             edits = [request, *(each.request for each in unmet.get(request, ()) if each.request)]
-            found += [*no_effect.in_request(request, groups), *of_a_pin(edits[-1], groups)]
+            if not (request.sized and has_unread_cards(nodes)):  # or others may be made for it
+                found += no_effect.in_request(request, possible if request.sized else groups)
+            found += of_a_pin(edits[-1], groups)
         warnings += (TaskWarning(**vars(each), task=task.name) for each in found)
     return warnings

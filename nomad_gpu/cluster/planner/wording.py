@@ -8,13 +8,16 @@ from itertools import islice, product
 
 from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain.finding import some
+from nomad_gpu.cluster.explain.never_served import can_give, why_never_served
 from nomad_gpu.cluster.explain.other_types import least_mib
+from nomad_gpu.cluster.explain.sized_spelling import is_meant_as_sized
 from nomad_gpu.cluster.job import Ask, DeviceRequest, Phase, TaskGroup
-from nomad_gpu.cluster.node import Card
+from nomad_gpu.cluster.node import Card, Node
 from nomad_gpu.cluster.planner.memory import WaitRecord
 from nomad_gpu.cluster.scheduling.draft import Draft, Placement
-from nomad_gpu.cluster.scheduling.kinds import fit_of
+from nomad_gpu.cluster.scheduling.kinds import fit_of, is_pinned
 from nomad_gpu.cluster.scheduling.matching import Exclusions, large_enough
+from nomad_gpu.cluster.scheduling.mps_limits import requests_to_make
 from nomad_gpu.cluster.scheduling.node_draft import Lack, Refusal
 from nomad_gpu.cluster.scheduling.packing import Step
 from nomad_gpu.core.offers.inventory import VENDOR
@@ -91,6 +94,8 @@ class Reasons:
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
         self._fitting: dict[tuple[DeviceRequest, int], bool] = {}
+        self._never: dict[object, Problem | None] = {}
+        self._unlike: dict[int, list[Node]] = {}  # by the id of some Exclusions
         self._on_demand_nodes = {node.id: node for node in draft.nodes if node.report}
         self._cards: dict[CardModel, list[Card]] = defaultdict(list)
         self._hindered: dict[CardModel, list[Card]] = defaultdict(list)
@@ -101,6 +106,8 @@ class Reasons:
 
     def why_not(self, ask: Ask, refusal: Refusal | None) -> tuple[State, Problem]:
         requests, excluded = ask.group.requests, self._draft.exclusions(ask)
+        if any(map(is_meant_as_sized, requests)) and (problem := self._why_never(ask, excluded)):
+            return State.UNSUITED, problem
         suiting = [model for model in self._cards if any(fit_of(r, model) for r in requests)]
         if not suiting:
             cause = "no on-demand GPU can be made to suit it"
@@ -124,7 +131,7 @@ class Reasons:
             return State.NO_ROOM, replace(problem, fix=f"{problem.fix}, and it is down meanwhile")
         hindered = (card for model in usable for card in self._hindered[model])
         reasons = self._hindrances(hindered, excluded)
-        if any(_can_give(request, model) for request in requests for model in usable):
+        if any(can_give(request, model) for request in requests for model in usable):
             first = "no GPU that would suit it has room"
             if refusal and refusal.lack is not Lack.DEVICE:
                 first = str(refusal)
@@ -135,6 +142,18 @@ class Reasons:
             )
         cause = "; ".join(["what would suit it may not be made", *reasons])
         return State.UNSUITED, Problem(cause, "" if reasons else "see mig_on_demand.profiles")
+
+    def _why_never(self, ask: Ask, excluded: Exclusions) -> Problem | None:
+        """`why_never_served`, asked once for a sweep, and of one node of each sort."""
+        if (key := (*requests_to_make(ask.group), id(excluded))) not in self._never:
+            if id(excluded) not in self._unlike:
+                sorts = {(_sort_of(n), bool(excluded[n])): n for n in reversed(self._draft.nodes)}
+                chosen = set(sorts.values())
+                self._unlike[id(excluded)] = [n for n in self._draft.nodes if n in chosen]
+            names_cards = any(map(is_pinned, ask.group.requests))
+            nodes = self._draft.nodes if names_cards else self._unlike[id(excluded)]
+            self._never[key] = why_never_served(ask, nodes)
+        return self._never[key]
 
     def _other_type(self, ask: Ask, requests: Sequence[DeviceRequest]) -> str:
         """The edit for a request that an instance would meet, but for the type that it has here."""
@@ -184,7 +203,9 @@ class Reasons:
         return [f"{card} {self._draft.obstacles.get(card, card.report.limit)}" for card in named]
 
 
-def _can_give(request: DeviceRequest, model: CardModel) -> bool:
-    """Whether a suiting device may be made on such a card, or is part of its fixed layout."""
-    fit, is_fixed = fit_of(request, model), not any(kind.can_be_made for kind in model.kinds)
-    return fit is not None and (fit.make is not None or is_fixed)
+def _sort_of(node: Node) -> object:
+    """What is equal for nodes that could make the same devices, and have the same fixed ones."""
+    on_demand = node.report.uuids if node.report else set()
+    cards = tuple((card.model, card.report.whole) for card in node.described_cards)
+    fixed = (g for g in node.device_groups if g.ids and g.ids[0].uuid not in on_demand)
+    return node.has_on_demand, cards, frozenset((g.type, g.kind, len(g.ids)) for g in fixed)
