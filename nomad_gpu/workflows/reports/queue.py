@@ -17,6 +17,7 @@ from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.queue import QueueReader, parent_of
 from nomad_gpu.text import Timestamp
 from nomad_gpu.workflows.cluster.board import PlannerNews, read_board_for
+from nomad_gpu.workflows.cluster.never_served import notes_of_never_served
 
 _OWN_JOBS_ONLY = (
     "the token cannot read every namespace, and no planner counts the others' jobs for it, so "
@@ -95,6 +96,11 @@ def read_queue(
     if board and not sees_all:  # only the planner can count the jobs that are hidden
         places = {key: note.position for key, note in notes.items()}
     text = _without_a_note(news)
+    # A planner of an older release finds a sized request unsuited, and does not say why.
+    vague = {key for key, note in notes.items() if note.state is State.UNSUITED and not note.fix}
+    unexplained = [a for a in asks if namespace in (None, a.job.namespace)]
+    unexplained = [a for a in unexplained if a.key in vague or not board]
+    notes |= {note.key: note for note in notes_of_never_served(http, unexplained)}
     for ask in (ask for ask in asks if namespace in (None, ask.job.namespace)):
         note = notes.get(ask.key) or Note(*ask.key, ask.count, ask.since, State.UNPLANNED, text)
         waiting.append(_waiting(ask, note, places.get(ask.key)))
