@@ -5,6 +5,7 @@ import json
 from support.processes import REPOSITORY
 
 RELEASED = REPOSITORY / "tests/released"
+_REMOTE_MEMORY = "/nodes[]/gpus[]/devices[]/memory_mib"
 _SETS = ("/kept", "/on_demand/gpus", "/shared", "/leaving", "/share")  # written in any order
 
 
@@ -50,6 +51,9 @@ def lost_shapes(shapes, file):
         readings = {path for path in shapes[command] if "/readings/" in path}
         numbers = {path.replace("NoneType", "int") for path in readings}
         nulls = {path.rpartition(": ")[0] + ": NoneType" for path in readings}
+        # Release 0.2.0 did not know the memory of another node's shared device.
+        if f"{_REMOTE_MEMORY}: int" in shapes[command]:
+            nulls.add(f"{_REMOTE_MEMORY}: NoneType")
         if paths := set(released) - shapes[command] - numbers - nulls:
             lost[command] = sorted(paths)
     return lost
