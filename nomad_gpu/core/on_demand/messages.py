@@ -73,8 +73,9 @@ class DeviceKind(msgspec.Struct, frozen=True):
         """Such a device in words, when it is offered under those sized types, if any."""
         if not types:
             return str(self)
-        name = self.profile.name or "a whole GPU"
-        return f"part of {name} as {types}" if self.share_mode.unit_mib else f"{name} as {types}"
+        if self.share_mode.unit_mib:
+            return f"part of {self.profile.name or 'a GPU'} as {types}"
+        return f"{self.profile.name or 'a whole GPU'} as {types}"
 
     def __str__(self) -> str:
         name = self.profile.name or "a whole GPU"
