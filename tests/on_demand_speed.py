@@ -83,7 +83,17 @@ def starts(cluster):
 
 def first_output(cluster, memory):
     """The seconds from starting `run` to the first line of output, and its process."""
-    words = "run", "--memory", memory, "--driver", "raw_exec", "--", "sh", "-c", "echo; sleep 999"
+    words = (
+        "run",
+        "--memory",
+        memory,
+        "--driver",
+        "raw_exec",
+        "--",
+        "sh",
+        "-c",
+        "echo; exec sleep 999",
+    )
     env = {**clean_environment(), **cluster.env, "NOMAD_GPU_CONFIG": os.devnull}
     began = time.monotonic()
     command = subprocess.Popen(
@@ -99,7 +109,7 @@ def runs(cluster):
     planner(cluster)
     times, commands = defaultdict(list), []
     for _ in range(TIMES):
-        for where, memory in (("idle", "40GB"), ("space", "20GB"), ("space", "20GB")):
+        for where, memory in (("idle", "40GB"), ("space", "20GB"), ("rest", "20GB")):
             seconds, command = first_output(cluster, memory)
             times[where].append(seconds)
             commands.append(command)
@@ -107,17 +117,18 @@ def runs(cluster):
         seconds, command = first_output(cluster, "20GB")
         times["free"].append(seconds)
         commands.append(command)
-    for command in commands:
-        end(command)
+    end(*commands)
     show("On a free device", times["free"])
-    show("Into free space on a divided card", times["space"][::2])
+    show("Into free space on a divided card", times["space"])
     show("Onto an idle card, which is withdrawn first", times["idle"])
     assert_no_harm(cluster)
 
 
-def end(command):
-    command.terminate()
-    command.communicate()
+def end(*commands):
+    for command in commands:
+        command.terminate()
+    for command in commands:
+        command.communicate()
 
 
 def is_alive(cluster, name):
