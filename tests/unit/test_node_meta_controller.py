@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from support.controllers import WHOLE, Bench
+from support.controllers import WHOLE, Bench, allocation
 from support.stand_in import DENIED, TIMEOUT
 
 from nomad_gpu.core.mig.meta import LAYOUT_KEY, RETRY, STATE_FOR_KEY, STATE_KEY, WAITING_KEY
@@ -160,3 +160,20 @@ def test_a_run_that_cannot_start_is_tried_less_and_less_often(bench):
     bench.run_errors = [BusyError("away")] * 1000
     bench.run(600)
     assert 10 <= len(bench.requests) <= 25
+
+
+@pytest.mark.parametrize("job", ["rival", "rival" * 200])
+@pytest.mark.parametrize("has_acls", [True, False])
+def test_under_acls_the_meta_names_no_job(bench, has_acls, job):
+    if has_acls:
+        bench.nomad.serve("GET /v1/acl/token/self", {"AccessorID": "a", "Type": "client"})
+    held = replace(allocation(job), id="0123abcd-rest", namespace="secret")
+    bench.run_errors = [BusyError(f"{held} was placed there"), RefusedError(f"{held} is stuck")]
+    bench.step()
+    waiting, failure = bench.nomad.metadata[WAITING_KEY], state(bench)
+    for text in (waiting, failure):
+        assert ("secret/rival" in text) != has_acls
+        assert "0123abcd" in text or job != "rival"
+    assert failure.startswith("failed: ")
+    (entry,) = bench.history("layout-failed")
+    assert "secret/rival" in entry.reason

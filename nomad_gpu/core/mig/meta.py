@@ -1,5 +1,6 @@
 """The node meta keys for MIG layouts: what they ask of each GPU, and what is true of that."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,7 @@ STATE_FOR_KEY = "gpu.mig.state_for"
 WAITING_KEY = "gpu.mig.waiting_for"
 RETRY = f"set {STATE_KEY}=pending to apply it again"
 _LONGEST_TEXT = 500
+_ALLOCATION = re.compile(r"\[\d+\] \((\w{8})\)")  # the end of `job.group[0] (1234abcd)`
 
 Wanted = Mapping[str, str]  # the layout keys, with their values
 
@@ -151,6 +153,23 @@ def report(wanted: Wanted, state: LayoutState) -> dict[str, str | None]:
         STATE_FOR_KEY: " ".join(values),
         WAITING_KEY: one_line(state.waiting_for) or None,
     }
+
+
+def without_job_names(state: LayoutState) -> LayoutState:
+    """The state with only the id of any allocation in it, as every team can read the meta."""
+    if subject := _allocation_in(state.failure):
+        failure = f"{subject} is in the way, see `nomad-gpu history` on the node; {RETRY}"
+        state = replace(state, failure=failure)
+    if subject := _allocation_in(state.waiting_for):
+        state = replace(state, waiting_for=f"{subject} to move or end")
+    return state
+
+
+def _allocation_in(text: str) -> str:
+    """The first allocation that a text names, without its job. Nothing if it names none."""
+    if found := _ALLOCATION.search(text):
+        return f"allocation {found[1]}"
+    return "something" if len(text) >= _LONGEST_TEXT else ""  # it may have been cut within a name
 
 
 def asks_for_retry(meta: Mapping[str, str]) -> bool:

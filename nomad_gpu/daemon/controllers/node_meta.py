@@ -3,6 +3,7 @@
 import random
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 
 from nomad_gpu.backoff import Backoff
 from nomad_gpu.core.advance import needs_new_scan
@@ -15,6 +16,7 @@ from nomad_gpu.daemon.facts import MetaJudged
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import BusyError, CalledOffError, NomadError, RefusedError
 from nomad_gpu.model import Epoch
+from nomad_gpu.nomad.acl import acls_are_on
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.workflows import meta_layouts
 from nomad_gpu.workflows.execution import Hooks, names_of
@@ -159,10 +161,15 @@ class NodeMetaController:
             intent.meta_results = (intent.meta_results or {}) | results
         return _POLL_PERIOD
 
+    @cached_property
+    def _has_acls(self) -> bool:
+        return acls_are_on(self._local.http)
+
     def _report(self, node: NomadNode, wanted: Wanted, state: LayoutState) -> None:
         """Writes the plugin's keys, if they differ. Each write reaches the servers."""
         self._tools.post(MetaJudged(bool(state.failure)))
-        values = meta.report(wanted, state)
+        nameless = meta.without_job_names(state)
+        values = meta.report(wanted, nameless if nameless != state and self._has_acls else state)
         if all(self._meta.get(key) == value for key, value in values.items()):
             return
         node.set_meta(values)
