@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 import click
+from rich.cells import cell_len
 from rich.text import Text
 
 from nomad_gpu.cli.context import Context, json_option, pass_context
@@ -71,12 +72,14 @@ def show_once(context: Context, as_json: bool, with_ids: bool) -> None:
 
 def _capacity_lines(sums: Sequence[Capacity], idle: str) -> Iterator[Text]:
     """A table for each type of device, and what its columns mean."""
-    width, tables = max([28, *(len(_name(each)) for each in sums)]), defaultdict(list)
+    width, tables = max([28, *(len(each.name) for each in sums)]), defaultdict(list)
     for each in sums:
-        kind = "sized and labelled" if sized_type(each.type) else f"{VENDOR}/{each.type}"
-        tables[f"{kind}, in {each.unit.replace('MiB', 'GiB')}"].append(each)
+        tables[f"{VENDOR}/{each.type}, in {each.unit.replace('MiB', 'GiB')}"].append(each)
     for title, members in tables.items():
-        rows = []
+        rows, heading_of_names = [], title
+        if cell_len(title) > width + 2:  # it has a long label
+            yield from prose(title, "bold")
+            heading_of_names = ""
         for each in members:
             amounts = {"TOTAL": each.total, "USED": each.used, "FREE": each.free}
             if any(other.spare for other in sums):
@@ -84,7 +87,7 @@ def _capacity_lines(sums: Sequence[Capacity], idle: str) -> Iterator[Text]:
             amounts |= {"ASIDE": each.set_aside, "OUT": each.out_of_service}
             if any(other.unknown for other in sums):
                 amounts["UNKNOWN"] = each.unknown
-            cells = {title: f"  {_name(each):<{width}}", "NODES": str(each.nodes)}
+            cells = {heading_of_names: f"  {each.name:<{width}}", "NODES": str(each.nodes)}
             cells |= {heading: _amount(each, amount) for heading, amount in amounts.items()}
             rows.append(Row(cells))
         yield from table(rows)

@@ -194,11 +194,11 @@ def _gpu_samples(snapshot: Snapshot) -> Iterator[Sample]:
 
 def _device_samples(snapshot: Snapshot) -> Iterator[Sample]:
     offers = snapshot.inventory.offers.values()
-    withdrawn = {offer.device.uuid for offer in offers if offer.out_of_service}
+    in_service = {offer.device.uuid for offer in offers if not offer.out_of_service}
     for offer in one_for_each_device(offers):
         labels = _device_labels(offer.device)
         now = snapshot.readings.get(offer.device.uuid, Readings())
-        yield "device_in_service", labels, offer.device.uuid not in withdrawn
+        yield "device_in_service", labels, offer.device.uuid in in_service
         yield "device_gpus", labels, as_float(part_of_card(offer.device))
         yield "device_memory_bytes", labels, _scaled(offer.device.memory_mib, MIB)
         yield from _reading_samples(now, labels, of_card=False)

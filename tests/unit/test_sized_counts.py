@@ -14,9 +14,12 @@ from nomad_gpu.cluster.scheduling import future
 from nomad_gpu.cluster.usage.from_allocations import HardwareSizes, HeldSpan, hours_of
 from nomad_gpu.cluster.usage.hours import Period
 from nomad_gpu.config import parse_config
+from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.offers.stats import SUMMARY, Holder, Outline, stats_by_id
 from nomad_gpu.core.records import Cordon, Intent
 from nomad_gpu.core.usage.parts import parts_held
+from nomad_gpu.daemon.metrics import _device_samples
+from nomad_gpu.daemon.snapshot import Snapshot
 from nomad_gpu.workflows.reports.fleet import node_row
 from nomad_gpu.workflows.reports.gpus import local_gpus, node_gpus
 
@@ -80,7 +83,32 @@ def test_what_is_shown_of_a_card_with_shares_and_units():
     assert "11 GiB 2 GiB 9 GiB 11 GiB on demand" in text_of(nodes_table(shown))
     assert "[+]" in text_of(top_table(shown, with_jobs=False))
     table = text_of(_capacity_lines(capacities([node]), ""))
-    assert "NVIDIA L4 1 3 0 2 1 0 0" in table and "4GiB on NVIDIA L4 1 8 0 0 8 0 0" in table
+    heading = "in GiB NODES TOTAL USED FREE SPARE ASIDE OUT"
+    assert f"nvidia/gpu-memory, {heading} NVIDIA L4 1 3 0 2 1 0 0" in table
+    assert f"nvidia/4GiB, {heading} NVIDIA L4 1 8 0 0 8 0 0" in table
+
+
+@pytest.mark.parametrize("label", ["web", "x" * 40, "\u8a9e" * 25])
+def test_the_views_of_labelled_devices_fit_in_80_columns(monkeypatch, label):
+    monkeypatch.setenv("COLUMNS", "80")
+    named = {0: naming(f"4GiB@{label}", "2GiB"), 1: naming(f"40GB@{label}")}
+    cards = ["l4", ("h100", {0: "3g.40gb"})]
+    here, node = machine("node", cards, BOTH, named, lambda grant: "@" in grant.type)
+    for view in (_capacity_lines(capacities([node]), ""), full(local_gpus(here).gpus, True)):
+        lines = list(view)
+        assert max(line.cell_len for line in lines) <= 80
+        assert f"4GiB@{label}" in text_of(lines) and f"40GB@{label}" in text_of(lines)
+
+
+@pytest.mark.parametrize("aside", [[0], [1], [0, 1]])
+def test_a_card_is_in_service_while_any_of_its_shares_is(aside):
+    here, _ = machine("node", ["l4"], BOTH, {0: naming("4GiB", "2GiB")})
+    ids = list(here.inventory.offers)
+    on_demand = replace(here.observed.on_demand, withdrawn={ids[at]: "mark" for at in aside})
+    observed = replace(here.observed, on_demand=on_demand)
+    inventory = build_inventory(observed, parse_config(BOTH), here.intent)
+    samples = _device_samples(Snapshot(inventory, observed, here.intent))
+    assert [value for name, _, value in samples if name == "device_in_service"] == [aside != [0, 1]]
 
 
 def test_an_idle_labelled_device_is_spare_and_not_free():

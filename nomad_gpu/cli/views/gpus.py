@@ -154,22 +154,30 @@ def _holders(device: DeviceReport) -> Iterator[Text]:
     if device.counts.unknown:
         yield Text("another team may hold it", "dim")
     for holder in device.allocations or ():
-        name, use = Text(printable(str(holder)), "cyan"), _memory_use(device, holder)
-        if types := _sized_types(device, holder.device_ids):
-            use = Text(printable(f"  {types}")) + use
-        if holder.idle_since and not holder.busy_percent:
-            use.append(f"  IDLE {age(time.time() - holder.idle_since)}", "bold yellow")
-        elif holder.busy_percent is not None:
-            use.append(f"  {holder.busy_percent}% busy")
-        room = max(_columns() - 7 - len(use), 24)
-        if len(name) > room:  # keep the allocation's id, which is at the end
-            name = Text.assemble(name[: room - 14], "...", name[-11:])
-        yield name + use
+        yield from _holder_lines(device, holder)
     if types := _sized_types(device, [each.id for each in device.sized if not each.held]):
         is_spare = device.counts.spare == sum(not each.held for each in device.sized)
         yield from prose(
             f"{'spare, and ' if is_spare and is_seen else ''}offered as {types}", "dim"
         )
+
+
+def _holder_lines(device: DeviceReport, holder: DeviceHolder) -> Iterator[Text]:
+    """An allocation and its use, with its sized types beside its name if they fit, or under it."""
+    name, use = Text(printable(str(holder)), "cyan"), _memory_use(device, holder)
+    if holder.idle_since and not holder.busy_percent:
+        use.append(f"  IDLE {age(time.time() - holder.idle_since)}", "bold yellow")
+    elif holder.busy_percent is not None:
+        use.append(f"  {holder.busy_percent}% busy")
+    room = max(_columns() - 7 - len(use), 24)
+    if len(name) > room:  # keep the allocation's id, which is at the end
+        name = Text.assemble(name[: room - 14], "...", name[-11:])
+    types = _sized_types(device, holder.device_ids)
+    beside = Text(printable(f"  {types}" if types else ""))
+    if types and name.cell_len + beside.cell_len > room:
+        yield from (name + use, beside)
+    else:
+        yield name + beside + use
 
 
 def _free_part(device: DeviceReport) -> str:
