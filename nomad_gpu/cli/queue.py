@@ -17,11 +17,7 @@ _STYLES = {State.MAKING: "green", State.UNSUITED: "red", State.BACKED_OFF: "red"
 
 
 @click.command()
-@click.option(
-    "--namespace",
-    envvar="NOMAD_NAMESPACE",
-    help="Only this one's jobs, or * for all.  [default: NOMAD_NAMESPACE, or all]",
-)
+@click.option("--namespace", metavar="NAME", help="Only this one's jobs.  [default: all]")
 @json_option
 @pass_context
 def queue(context: Context, namespace: str | None, as_json: bool) -> None:
@@ -69,9 +65,11 @@ def _row(sweep: Sequence[WaitingGroup], now: float) -> Row:
 
 
 def _positions(sweep: Sequence[WaitingGroup]) -> str:
-    """The first and the last place, as in `3-58`, with `?` for one that is not known."""
-    ends = (str(each.position or "?") for each in (sweep[0], sweep[-1]))
-    return "-".join(dict.fromkeys(ends))
+    """The first and the last place, as in `3-58`, with `?` for those that are not known."""
+    places = [str(each.position) for each in sweep if each.position]
+    if len(places) < len(sweep):
+        places.append("?")
+    return "-".join(dict.fromkeys([places[0], places[-1]]))
 
 
 def _status(sweep: Sequence[WaitingGroup]) -> str:

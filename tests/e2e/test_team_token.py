@@ -146,14 +146,16 @@ def test_a_teams_token_gets_true_answers_and_no_other_teams_jobs(secured, tmp_pa
     assert user.positions() == viewer.positions("--namespace", "ml")
     both = cluster.api.write("/v1/acl/token", {"Type": "client", "Policies": ["viewer", "ml"]})
     assert Person(cluster, both["SecretID"]).positions() == viewer.positions()
+    viewer.env["NOMAD_NAMESPACE"] = "ml"
+    assert "rival-waiting" in viewer.positions()
     assert viewer.positions("--namespace", "secret") == {"rival-waiting": 1}
     said = user.says("queue")
     assert re.search(r"2 ml/mine-waiting main 60 1 .* 3-5 ml/sweep \(3 jobs\) main 40 3 ", said)
     assert user.json("queue")["warnings"] == []
     assert ADVICE in user.says("queue", "--namespace", "secret", status=1)
 
-    for arguments in (["health", "--cluster"], ["top", "--cluster", "--once"], ["usage"]):
-        user.says(*arguments, status=None)
+    for arguments in (["health", "--cluster"], ["top", "--cluster"], ["usage"]):
+        user.says(*arguments)
     user.says("history", "--node", "*")
     assert "rival" not in user.has_read
     shown, everything = (all_that_is_shown(api, cluster.api) for api in (user.api, cluster.api))
