@@ -1,15 +1,18 @@
 """What nodes and the planner tell a team's token, and how the queue is shown."""
 
 import random
+import time
 from dataclasses import replace
 
 import msgspec
 import pytest
 from support.controllers import Bench, allocation
 from support.processes import nomad_gpu
+from support.sized import BOTH, machine
 from support.stand_in import NomadStandIn
 from support.stand_in.routes import DENIED, NO_LEADER
 
+from nomad_gpu.cli.queue import _positions
 from nomad_gpu.cluster.planner.order import positions
 from nomad_gpu.core.allocations import Amounts, Grant
 from nomad_gpu.core.held import HELD, Held, held_by, hidden_in
@@ -17,6 +20,7 @@ from nomad_gpu.core.on_demand.messages import BOARD, BOARDS, FORMAT, LOCK, Board
 from nomad_gpu.core.records import Observed
 from nomad_gpu.daemon.controllers.held_report import HeldReportController
 from nomad_gpu.nomad.variables import Variables, decoded
+from nomad_gpu.workflows.cluster import snapshot
 from nomad_gpu.workflows.cluster.board import read_board, read_board_for
 from nomad_gpu.workflows.cluster.board_writer import BoardWriter
 from nomad_gpu.workflows.reports.queue import WaitingGroup, WantedDevices, folded
@@ -100,6 +104,38 @@ def test_a_node_that_cannot_keep_its_variable_current_says_so(tmp_path):
     assert [fact.reports_held for fact in bench.facts] == [False, True, False]
 
 
+def test_a_token_that_may_not_tell_what_is_held_causes_no_warning(tmp_path, caplog):
+    caplog.set_level("INFO")
+    bench = Bench(tmp_path, HeldReportController)
+    with_acls(bench.nomad).running = [holder(1)]
+    bench.nomad.fail(WRITE, *[DENIED] * 100)
+    bench.run(600)
+    assert [each.levelname for each in caplog.records] == ["INFO"]
+
+
+def test_a_node_that_starts_removes_what_nodes_that_are_long_gone_have_left(tmp_path, monkeypatch):
+    bench = Bench(tmp_path, HeldReportController)
+    variables, now = Variables(with_acls(bench.nomad).http), time.time_ns()
+    for node, hours in {"destroyed": 25, "restarting": 1}.items():
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time_ns", lambda hours=hours: now - hours * 3600 * 10**9)
+            variables.write(HELD + node, held_by([holder(2)]))
+    bench.nomad.running = [holder(1)]
+    bench.step()
+    assert variables.under(HELD).keys() == {"node", "restarting"}
+
+
+@pytest.mark.parametrize("may_read", [True, False])
+def test_a_token_is_not_blamed_for_a_report_that_no_node_has_written(monkeypatch, may_read):
+    nomad, node = NomadStandIn(), replace(machine("node", ["l4"], BOTH).node, report=None)
+    monkeypatch.setattr(snapshot, "read_gpu_nodes", lambda *_, **__: [node])
+    if not may_read:
+        nomad.fail("GET /v1/var/*", DENIED)
+    found = snapshot.read_cluster(nomad.http, [])
+    (warning,) = found.warnings
+    assert found.lacks_reports == ("policy user" in warning) == (not may_read)
+
+
 def test_without_acls_nothing_is_written_for_teams(tmp_path):
     bench = Bench(tmp_path, HeldReportController)
     bench.nomad.running = [holder(1)]
@@ -168,3 +204,12 @@ def test_only_children_of_one_parent_that_wait_for_the_same_are_folded():
     ]
     first, last = waiting("s/dispatch-1", "s"), waiting("s/dispatch-5", "s")
     assert folded([first, *apart, last]) == [[first, last], *([each] for each in apart)]
+
+
+@pytest.mark.parametrize(
+    ("places", "shown"),
+    [([3], "3"), ([3, 4, 9], "3-9"), ([3, None, 9], "3-?"), ([None, 3], "3-?"), ([None] * 2, "?")],
+)
+def test_a_sweep_has_no_last_position_while_any_is_unknown(places, shown):
+    sweep = [WaitingGroup("ml", "s", "g", 50, 1, 0, [], State.NO_ROOM, "", each) for each in places]
+    assert _positions(sweep) == shown

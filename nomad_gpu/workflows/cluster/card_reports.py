@@ -25,6 +25,15 @@ def reporting_nodes(http: NomadHttp) -> set[str]:
     return set()
 
 
+def may_read_report(http: NomadHttp, node_id: str) -> bool:
+    """Whether the token may read a node's report. A list hides what it may not."""
+    try:
+        Variables(http).read(REPORTS + node_id, stale=True)
+    except ForbiddenError:
+        return False
+    return True
+
+
 def read_report(http: NomadHttp, node_id: str) -> NodeReport | None:
     """A node's report, if it has one. Raises UnjudgedError if that cannot be read."""
     document = by_itself(http, partial(Variables(http).read, REPORTS + node_id, stale=True))

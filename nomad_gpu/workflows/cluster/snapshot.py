@@ -10,7 +10,7 @@ from nomad_gpu.nomad.acl import USER_POLICY_FIX
 from nomad_gpu.nomad.cluster import read_gpu_nodes
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.node_filters import MOST_VALUES, unjudged, with_verdicts
-from nomad_gpu.workflows.cluster.card_reports import reporting_nodes, with_reports
+from nomad_gpu.workflows.cluster.card_reports import may_read_report, reporting_nodes, with_reports
 from nomad_gpu.workflows.cluster.hidden import with_hidden
 
 
@@ -46,7 +46,10 @@ def read_cluster(http: NomadHttp, asks: Sequence[Ask], with_cards: bool = True) 
     warnings += (f"{too_many} for {rule}, so some were taken to meet it" for rule in assumed)
     if not with_cards:
         return ClusterSnapshot(nodes, warnings)
-    if not reporting and any(node.has_on_demand for node in nodes):
+    if not reporting and (silent := next((n for n in nodes if n.has_on_demand), None)):
+        if may_read_report(http, silent.id):
+            cause = f"{silent.name} has not reported its on-demand GPUs, so nothing is made yet"
+            return ClusterSnapshot(nodes, [*warnings, f"{cause}; run `nomad-gpu doctor` there"])
         cause = "some GPUs are made on demand, but the token may not read what could be made"
         return ClusterSnapshot(nodes, [*warnings, f"{cause}; {USER_POLICY_FIX}"], True)
     if reporting and any(ask.job.runs_everywhere for ask in asks):
