@@ -15,7 +15,7 @@ from nomad_gpu.daemon.signal import Signal
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.errors import ForbiddenError, NomadError
-from nomad_gpu.nomad.acl import require_every_namespace
+from nomad_gpu.nomad.acl import cannot_stop_in, policies, require_every_namespace
 from nomad_gpu.nomad.http import LONGEST_WAIT
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.token import expiry_warning
@@ -51,6 +51,7 @@ class AllocationWatch:
         self._count = 0  # of the agent's allocations, when it was last asked
         self._answered_at = self._connected_at = self._backoff = 0.0
         self._failing_since: float | None = None
+        self._may_signal = True
         self._gpu_news: object = None  # as it was at the latest query
 
     def run(self, snapshot: Callable[[], Snapshot]) -> NoReturn:
@@ -97,7 +98,7 @@ class AllocationWatch:
                 return
         answer = query.result()
         self._size = answer.size
-        self._publish(NomadView(node, answer.value, problem))
+        self._publish(NomadView(node, answer.value, problem, self._may_signal))
         self._index = 0 if self._has_fewer(node) else answer.index
 
     def _holders(self) -> list[Allocation]:
@@ -116,6 +117,8 @@ class AllocationWatch:
         node, problem = self._local.node(snapshot.observed), ""
         try:
             require_every_namespace(self._local.http)
+            rules = policies(self._local.http)
+            self._may_signal = rules is None or not cannot_stop_in(rules)
         except NomadError as error:
             if error.is_transient:
                 raise
@@ -131,7 +134,7 @@ class AllocationWatch:
         problem = self.view.problem
         if isinstance(error, ForbiddenError) or self._monotonic() > self._failing_since + _GRACE:
             problem = f"no allocation can be moved off a GPU: {error}"
-        self._publish(NomadView(problem=problem))
+        self._publish(NomadView(problem=problem, may_signal=self._may_signal))
 
     def _publish(self, view: NomadView) -> None:
         if self.view.problem and not view.problem:

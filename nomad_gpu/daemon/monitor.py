@@ -292,7 +292,7 @@ class Monitor:
         old, observed, intent = self.snapshot, self._observed, self._intent
         complete = self._scan.is_complete
         is_same = (observed, intent, complete) == (old.observed, old.intent, old.complete)
-        has_api = not self._nomad.problem
+        has_api = self._nomad.keeps_limits
         if is_same and has_api == self._had_api and self.ready.is_set():
             return
         self._had_api = has_api

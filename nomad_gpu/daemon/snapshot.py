@@ -48,6 +48,12 @@ class NomadView:
     node: NomadNode | None = None  # proven to be this machine
     allocations: Sequence[Allocation] | None = None  # None while they cannot be followed
     problem: str = ""  # why some or all of them cannot be seen
+    may_signal: bool = True  # false if the token is known to lack alloc-lifecycle somewhere
+
+    @property
+    def keeps_limits(self) -> bool:
+        """Whether every job can be held to the limits in its meta."""
+        return self.may_signal and not self.problem
 
     @property
     def all_visible(self) -> bool:

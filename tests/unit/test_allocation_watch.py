@@ -61,6 +61,16 @@ def test_one_network_error_is_no_problem_and_hides_nothing_for_long(bench, route
     assert bench.watch.view.all_visible
 
 
+@pytest.mark.parametrize("may", [[], ["alloc-lifecycle"]])
+def test_limits_are_kept_only_with_a_token_that_may_signal_tasks(bench, may):
+    rules = {"Namespaces": [{"Name": "*", "Capabilities": ["read-job", *may]}]}
+    bench.nomad.serve("GET /v1/acl/token/self", {"Type": "client"})
+    bench.nomad.serve("GET /v1/acl/policies", [{"Name": "node"}])
+    bench.nomad.serve("GET /v1/acl/policy/node", {"RulesJSON": rules})
+    bench.step()
+    assert (bench.watch.view.all_visible, bench.watch.view.keeps_limits) == (True, bool(may))
+
+
 def test_a_token_that_is_about_to_expire_is_warned_of_once(bench, caplog):
     caplog.set_level("WARNING")
     bench.run(2000)
