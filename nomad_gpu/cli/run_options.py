@@ -21,7 +21,7 @@ def checked_size(ctx: click.Context, parameter: click.Parameter, text: str | Non
     text = text.replace(" ", "").upper().replace("I", "i")
     text += "B" if text.endswith(("M", "G", "i")) else ""
     if not is_size(text):
-        raise click.BadParameter('give a size with a unit, such as "20GB" or "512MiB"')
+        raise click.BadParameter('give a size with a unit of MB, GB, MiB or GiB, such as "20GB"')
     return text
 
 
@@ -88,7 +88,9 @@ def wish_of(flags: dict[str, Any]) -> Wish:
     wish = Wish(**{name: value for name, value in flags.items() if value is not None})
     is_container = wish.drivers[0] in CONTAINER_DRIVERS
     problem = ""
-    if wish.memory and wish.gpus:
+    if empty := [name for name in ("image", "model", "namespace") if flags[name] == ""]:
+        problem = f"--{empty[0]} is empty; give it a value, or leave it out"
+    elif wish.memory and wish.gpus:
         problem = "--memory is for part of one GPU, and --gpus for whole ones; give only one"
     elif wish.command[:1] == ("",):
         problem = "the command's first word is empty"
@@ -96,6 +98,8 @@ def wish_of(flags: dict[str, Any]) -> Wish:
         problem = f"--driver {wish.driver} {'needs an' if is_container else 'takes no'} --image"
     elif not is_container and any(each.is_path for each in wish.volumes):
         problem = "only a container can mount a path; give --image, or a host volume's name"
+    elif wish.volumes and wish.driver == "raw_exec":
+        problem = "raw_exec can mount no volume; its command has all of the node's files anyway"
     elif not is_container and any(each.on_node not in (0, each.inside) for each in wish.ports):
         problem = "only a container's port can be mapped to another; give --image, or just PORT"
     if problem:

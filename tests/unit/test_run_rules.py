@@ -10,7 +10,7 @@ from support.planning import gpu, host, limits_of
 from support.processes import nomad_gpu
 
 from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
-from nomad_gpu.cluster.run.choice import choose
+from nomad_gpu.cluster.run.choice import choose, choose_again
 from nomad_gpu.cluster.run.job_file import job_file
 from nomad_gpu.cluster.run.sources import is_model
 from nomad_gpu.cluster.run.wish import Port, Volume, Wish
@@ -168,6 +168,68 @@ def test_a_job_with_limits_is_kept_to_the_nodes_that_keep_them():
     assert choose(Wish(), nodes).constraints == ()
 
 
+def test_a_job_with_a_host_volume_is_kept_off_mps():
+    def with_volume(before):
+        return replace(before, volumes=frozenset(["sets"]))
+
+    volumes = (Volume("sets", "/d"),)
+    under_mps = with_volume(node("m", "l4", share=[UNITS | {"mps": True}]))
+    plain = with_volume(node("p", "l40s", share=[UNITS]))
+    assert could_get([under_mps, plain], memory="4GB") == {"L4", "L40S"}
+    assert could_get([under_mps, plain], memory="4GB", volumes=volumes) == {"L40S"}
+    cut = with_volume(node("cut", "l4", share=[UNITS | {"mps": True, "on_demand": True}]))
+    assert asked([cut], memory="4GB", volumes=volumes) == ("nvidia/gpu", 1)
+    with pytest.raises(RefusedError, match="under MPS cannot mount a host volume"):
+        choose(Wish(memory="4GB", volumes=volumes), [under_mps])
+
+
+def test_a_share_under_mps_is_large_enough_to_start_cuda():
+    share = {"match": ["*"], "memory_unit": "256MiB", "mps": True}
+    assert asked([node("m", "l4", share=[share])], memory="100MB") == ("nvidia/gpu-memory", 2)
+
+
+def test_a_printed_job_does_not_depend_on_what_is_free_and_names_no_node():
+    def printed(nodes, **flags):
+        wish = Wish(("true",), only_print=True, **flags)
+        return job_file(wish, choose(wish, nodes), "job", "ann")
+
+    crowded = busy(FIXED, "MIG", "service", amounts=Amounts(0, 68_000))
+    assert printed([FIXED], memory="10GB") == printed([crowded], memory="10GB")
+    assert 'device "nvidia/10GB" {}' in printed([MADE, FIXED], memory="10GB")
+    assert '"<="' not in printed([node("plain", "l4", "h100")], memory="10GB")
+
+    groups = node("theirs", "l4").device_groups
+    groups = [replace(g, attributes={"memory": g.attributes["memory"]}) for g in groups]
+    theirs, ours = host("theirs", (), groups), node("ours", "l40s")
+    assert could_get([theirs, ours], memory="10GB") == {"L40S"}
+    assert "node.unique" not in printed([theirs, ours], memory="10GB")
+
+    nodes = [node("a", "h100", mig_on_demand=[{}], cdi=True), node("b", "l4")]
+    flags = {"memory": "10GB", "driver": "podman", "image": "i"}
+    assert "node.unique" not in printed(nodes, **flags)
+    assert Draft(nodes).place(choose(Wish(**flags), nodes).ask(Wish(**flags))).found
+    assert could_get(nodes, driver="podman", image="i") == {"H100"}
+
+
+def test_a_waiting_job_asks_for_something_else_only_if_that_helps():
+    wish = Wish(memory="10GB")
+
+    def then(before, after, **more):
+        choice = choose_again(wish, choose(wish, before), after, **more)
+        return choice and choice.request.name
+
+    taken, full = busy(FIXED, "1g"), [busy(MADE), busy(FIXED)]
+    assert then([MADE, FIXED], [MADE, FIXED]) is None  # Nomad is about to place it
+    assert then([MADE, FIXED], [MADE, taken]) == "nvidia/10GB"  # another job has come first
+    assert then([MADE, FIXED], full) == "nvidia/10GB"  # it waits as a later job would
+    assert then([MADE, taken], [MADE, FIXED]) is None  # its device is being made
+    assert then([MADE, taken], [MADE, taken], may_make=False) == "nvidia/gpu"  # the larger one
+    assert then([MADE, full[1]], [MADE, full[1]], may_make=False) is None
+    assert then(full, full) is None
+    assert then(full, [busy(MADE), FIXED]) == "nvidia/gpu"
+    assert then([FIXED], []) is None
+
+
 def test_the_pool_and_the_driver_are_those_that_the_gpu_nodes_have():
     attributes = {**FIXED.attributes, "node.pool": "gpu"}
     pooled = replace(FIXED, attributes=attributes, drivers=frozenset(["raw_exec"]))
@@ -233,9 +295,10 @@ def test_a_podman_job_passes_its_gpu_through_cdi():
     assert {'devices = ["${NOMAD_GPU_CDI_DEVICE}"]', "static = 8080", "to = 80"} <= lines
 
 
-def test_text_that_nomad_would_respell_is_refused():
-    wish = Wish(("echo", "e\u0301"))
-    with pytest.raises(RefusedError, match="NFC"):
+@pytest.mark.parametrize(("word", "cause"), [("e\u0301", "NFC"), ("\udcff", "not UTF-8")])
+def test_text_that_would_not_reach_a_container_unchanged_is_refused(word, cause):
+    wish = Wish(("echo", word), image="i")
+    with pytest.raises(RefusedError, match=cause):
         job_file(wish, choose(wish, [FIXED]), "job", "ann")
 
 
@@ -256,6 +319,9 @@ def test_a_job_s_id_has_only_plain_characters():
         ("-e NOT_SET_HERE x", "NOT_SET_HERE is not set"),
         ("-v ./here:/d x", "a full path on the node"),
         ("-v /a:/b x", "only a container can mount a path"),
+        ("--driver raw_exec -v sets:/b x", "raw_exec can mount no volume"),
+        ("--image= x", "--image is empty"),
+        ("--ram 1TB x", "MB, GB, MiB or GiB"),
         ("-p 70000 x", "up to 65535"),
         ("-p 1:2 x", "only a container's port"),
         ("--detach", "need a command"),

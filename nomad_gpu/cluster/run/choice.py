@@ -9,10 +9,12 @@ For some memory, it takes the first of these that there is:
 5. Where services hold all of those, a whole card that is free, or else a wait for the services.
 
 Each request is tried on a draft, so CPU, memory, ports and nodes that take no work all count.
+A job that is printed may be run at any time, so it gets the request with which it would wait.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from nomad_gpu.cluster.job import Constraint, DeviceRequest
@@ -20,7 +22,7 @@ from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.run.nodes import Where, where_to_run
 from nomad_gpu.cluster.run.sources import Source, is_model, sources_on
 from nomad_gpu.cluster.run.wish import Choice, Wish
-from nomad_gpu.cluster.scheduling.constraints import MEMORY_SIZE, MIG, MODEL
+from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, MEMORY_SIZE, MIG, MODEL
 from nomad_gpu.cluster.scheduling.draft import Draft
 from nomad_gpu.cluster.scheduling.node_draft import Lack
 from nomad_gpu.core.offers.inventory import VENDOR
@@ -32,6 +34,7 @@ _RIGHT_SIZE = 1.5  # times the least that would serve
 _FOR_GPU_JOBS = 0.8  # of a node's CPU and memory; the rest is left for jobs that have no GPU
 _SCALES = (1.0, 0.5, 0.25)  # of its part of those, with which a job would rather start than wait
 _LEAST_MHZ, _LEAST_MIB = 100, 300  # what Nomad gives a task that does not say
+_NOT_UNDER_MPS = Constraint(f"{ATTRIBUTE}mps}}", "!=", "true")  # an unshared GPU does not say
 
 
 class _Option(NamedTuple):
@@ -44,11 +47,14 @@ class _Option(NamedTuple):
     cards: int = 1
 
 
-def choose(wish: Wish, gpu_nodes: Sequence[Node]) -> Choice:
-    """Raises RefusedError if nothing could ever serve the wish."""
+def choose(wish: Wish, gpu_nodes: Sequence[Node], may_make: bool = True) -> Choice:
+    """Raises RefusedError if nothing could ever serve the wish.
+
+    Without `may_make`, the free space of on-demand cards is known to be for other jobs.
+    """
     where = where_to_run(wish, gpu_nodes)
     try:
-        return _choose(wish, where)
+        return _choose(wish, where, may_make)
     except RefusedError as error:
         if len(where.nodes) == len(gpu_nodes):
             raise
@@ -57,13 +63,40 @@ def choose(wish: Wish, gpu_nodes: Sequence[Node]) -> Choice:
         raise error.within(f"on the {some} that suit the job's {needs}") from None
 
 
-def _choose(wish: Wish, where: Where) -> Choice:
+def choose_again(
+    wish: Wish, before: Choice, gpu_nodes: Sequence[Node], may_make: bool = True
+) -> Choice | None:
+    """A better choice for a job that has no place yet, if there is one.
+
+    A change loses the job its place in the queue, and any device that is being made for it. So
+    there is one only if the free device that it was after has gone, or if only that lets it start.
+    """
+
+    def could_start(choice: Choice, may_make: bool) -> bool:
+        found = Draft(gpu_nodes).place(choice.ask(wish)).found
+        return any(may_make or each.is_on_offer for each in found)
+
+    if could_start(before, may_make and not before.is_for_free_device):
+        return None
+    try:
+        choice = choose(wish, gpu_nodes, may_make)
+    except RefusedError:  # its nodes may come back
+        return None
+    helps = before.is_for_free_device or could_start(choice, may_make)
+    return choice if helps and choice != before else None
+
+
+def _choose(wish: Wish, where: Where, may_make: bool) -> Choice:
     everything = list(sources_on(where.nodes))
     sources, trial = _of_model(wish.model, everything), _Trial(wish, where)
     if wish.gpus or (not wish.memory and any(each.is_whole for each in sources)):
         option = _whole_gpus(wish.gpus or 1, sources, everything)
-        return trial.first([option], Draft(where.nodes)) or trial.choice(option)
+        at_once = None if wish.only_print else trial.first([option], Draft(where.nodes))
+        return at_once or trial.choice(option)
 
+    rules: tuple[Constraint, ...] = ()
+    if wish.host_volumes and any(each.is_under_mps for each in sources):
+        sources, rules = _outside_mps(sources), (_NOT_UNDER_MPS,)
     most = max(each.most_mib for each in sources)
     mib = parse_mebibytes(wish.memory) if wish.memory else most
     if mib > most or not most:
@@ -74,8 +107,8 @@ def _choose(wish: Wish, where: Where) -> Choice:
     sources = [each for each in sources if each.most_mib >= mib]
     if wish.idle_limit:
         sources = _measured(sources)
-    rules = _only_models(sources, large)
-    return _for_memory(wish.memory or size(mib), sources, rules, trial, where.nodes)
+    rules += _only_models(sources, large)
+    return _for_memory(wish.memory or size(mib), sources, rules, trial, may_make)
 
 
 def _for_memory(
@@ -83,9 +116,9 @@ def _for_memory(
     sources: Sequence[Source],
     rules: tuple[Constraint, ...],
     trial: "_Trial",
-    nodes: Sequence[Node],
+    may_make: bool,
 ) -> Choice:
-    mib = parse_mebibytes(memory)
+    mib, nodes = parse_mebibytes(memory), trial.where.nodes
     right = _RIGHT_SIZE * min(each.cost_for(mib) for each in sources)
     parts = [each.cost_for(mib) for each in sources if not each.is_whole]
     fair = max(right, *parts) if parts else max(each.cost_for(mib) for each in sources)
@@ -97,10 +130,12 @@ def _for_memory(
     fitting = [each for each in (*sized, *parts_first) if each.cost <= right]
     larger = [each for each in options if right < each.cost <= fair]
     awaited = [*sized[:1], *(each for each in widest if each.cost <= fair)]
+    if trial.wish.only_print:
+        return trial.choice(awaited[0])
     now = Draft(nodes)
     return (
         trial.first(fitting, now, on_offer=True)
-        or trial.first([*sized[:1], *fitting], now)
+        or trial.first([*sized[:1], *fitting] if may_make else [], now)
         or trial.first(larger, now, on_offer=True)
         or trial.first(awaited, _without_batch(now))
         or trial.first(options, now)
@@ -115,6 +150,13 @@ def _of_model(glob: str, sources: Sequence[Source]) -> list[Source]:
         raise RefusedError("no node offers a GPU", fix="see `nomad-gpu nodes`")
     models = ", ".join(sorted({each.model for each in sources}))
     raise RefusedError(f'no GPU is of the model "{glob}"', fix=f"there are: {models}")
+
+
+def _outside_mps(sources: Sequence[Source]) -> list[Source]:
+    if found := [each for each in sources if not each.is_under_mps]:
+        return found
+    cause = "a task under MPS cannot mount a host volume, and all of these GPUs are under MPS"
+    raise RefusedError(cause, fix="give --image, and mount the volume's path on the node instead")
 
 
 def _measured(sources: Sequence[Source]) -> list[Source]:
@@ -159,8 +201,9 @@ def _exact(mib: int, sources: Sequence[Source], rules: tuple[Constraint, ...]) -
             own = [each for each in of_type if least <= each.id_mib <= id_mib]
             bounds = [Constraint(MEMORY_SIZE, "=", f"{id_mib} MiB")]
             if kind != MEMORY:
-                limits = (">=", mib), ("<=", id_mib)
-                bounds = [Constraint(MEMORY_SIZE, how, f"{value} MiB") for how, value in limits]
+                bounds = [Constraint(MEMORY_SIZE, ">=", f"{mib} MiB")]
+                if len(own) < len(of_type):
+                    bounds.append(Constraint(MEMORY_SIZE, "<=", f"{id_mib} MiB"))
             request = DeviceRequest(f"{VENDOR}/{kind}", first.count_for(mib), (*bounds, *rules))
             yield _Option(request, own, mib, first.cost_for(mib))
 
@@ -194,7 +237,7 @@ class _Trial:
     """Makes choices of options, and tries them on drafts."""
 
     def __init__(self, wish: Wish, where: Where) -> None:
-        self._wish, self._where = wish, where
+        self.wish, self.where = wish, where
 
     def first(
         self, options: Sequence[_Option], draft: Draft, on_offer: bool = False
@@ -203,19 +246,21 @@ class _Trial:
         for option in options:
             for scale in _SCALES:
                 choice = self.choice(option, scale)
-                found, refusal = draft.fork().place(choice.ask(self._wish))
+                found, refusal = draft.fork().place(choice.ask(self.wish))
                 if found and (found[0].is_on_offer or not on_offer):
-                    return choice
+                    return replace(choice, is_for_free_device=found[0].is_on_offer)
                 if refusal is None or refusal.lack is not Lack.AMOUNTS:
                     break
         return None
 
     def choice(self, option: _Option, scale: float = 1.0) -> Choice:
         """The option, with no more than its part of the CPU and memory wherever it runs."""
-        wish, where = self._wish, self._where
+        wish, where = self.wish, self.where
         parts = [(each.card.node.amounts, each.part_for(option.mib)) for each in option.sources]
         scale *= option.cards * _FOR_GPU_JOBS
         cpu = max(int(scale * min(has.cpu_mhz * part for has, part in parts)), _LEAST_MHZ)
         ram = max(int(scale * min(has.memory_mb * part for has, part in parts)), _LEAST_MIB)
         amounts = 0 if wish.cores else cpu, wish.ram_mib or ram
-        return Choice(where.driver, where.node_pool, option.request, *amounts, where.constraints)
+        rules = (*option.request.constraints, *where.device_rules)
+        request = replace(option.request, constraints=rules)
+        return Choice(where.driver, where.node_pool, request, *amounts, where.constraints)

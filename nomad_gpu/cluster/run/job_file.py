@@ -1,19 +1,22 @@
 """Writes the job as HCL, which is both what `run` submits and what `--print` prints.
 
 A user's words pass two readers that would expand them. The first parses the file. The second runs
-on the node, where it reads `config` as templates and looks up each `${name}` in `env`.
+on the node, where it reads `config` as templates and looks up each `${name}` in `env`. Both
+also put text in Unicode's composed form, NFC, so any other text is left for a shell to spell out.
 """
 
 import re
+import shlex
 import unicodedata
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from nomad_gpu.cluster.job import Constraint
 from nomad_gpu.cluster.run.shell import KEEPER
 from nomad_gpu.cluster.run.wish import GROUP, TASK, Choice, Port, Wish
 from nomad_gpu.core.run_limits import IDLE_LIMIT, TIME_LIMIT
 from nomad_gpu.errors import RefusedError
-from nomad_gpu.text import cut_short, printable
+from nomad_gpu.text import cut_short, is_unicode, printable
 
 RUN_BY = "gpu_run_by"  # a key in the job's meta
 _DOLLAR = "gpu_dollar"  # likewise; `env` has no escape, but can look a dollar sign up
@@ -42,10 +45,35 @@ def job_file(wish: Wish, choice: Choice, job_id: str, run_by: str, is_for_1_7: b
         "node_pool": choice.node_pool,
         "priority": wish.priority or None,
     }
-    rules = map(_constraint, choice.constraints)
-    group = _group(wish, choice, is_for_1_7)
+    why = "# Only these nodes could hold a job to its limits when this was written."
+    rules = [[why, *_constraint(each)] for each in choice.constraints]
+    group = _group(_spelled_out(wish), choice, is_for_1_7)
     lines = _block(f"job {_quoted(job_id)}", settings, _block("meta", meta), *rules, group)
     return "".join(f"{line}\n" for line in lines)
+
+
+def _spelled_out(wish: Wish) -> Wish:
+    """The wish, through a shell if it has text that Nomad would change, and can be sure of one."""
+    odd = {name: text for name, text in wish.env.items() if not _is_kept(text)}
+    if wish.image or not wish.command or (not odd and all(map(_is_kept, wish.command))):
+        return wish
+    steps = [f"export {name}={_in_ascii(text)}" for name, text in odd.items()]
+    steps.append(" ".join(["exec", *map(_in_ascii, wish.command)]))
+    env = {name: text for name, text in wish.env.items() if name not in odd}
+    return replace(wish, command=("/bin/sh", "-c", "; ".join(steps)), env=env)
+
+
+def _is_kept(text: str) -> bool:
+    return is_unicode(text) and unicodedata.is_normalized("NFC", text)
+
+
+def _in_ascii(text: str) -> str:
+    """The word for a shell that gives exactly that text."""
+    word = ""
+    for plain, other in re.findall(r"([\0-\x7f]*)([^\0-\x7f]*)", text):
+        octal = "".join(f"\\{byte:o}" for byte in other.encode(errors="surrogateescape"))
+        word += (plain and shlex.quote(plain)) + (octal and f"\"$(printf '{octal}')\"")
+    return word or "''"
 
 
 def _group(wish: Wish, choice: Choice, is_for_1_7: bool) -> list[str]:
@@ -82,7 +110,8 @@ def _task(wish: Wish, choice: Choice) -> list[str]:
     ]
     request = choice.request
     rules = map(_constraint, request.constraints)
-    device = _block(f"device {_quoted(request.name)}", {"count": request.count}, *rules)
+    title, count = f"device {_quoted(request.name)}", request.count if request.count > 1 else None
+    device = _block(title, {"count": count}, *rules) or [f"{title} {{}}"]
     amounts = {"cpu": choice.cpu_mhz or None, "cores": wish.cores or None, "memory": choice.ram_mib}
     return _block(
         f'task "{TASK}"',
@@ -126,8 +155,8 @@ def _label(port: Port) -> str:
 
 
 def _constraint(rule: Constraint) -> list[str]:
-    left = _Reference(rule.left)
-    return _block("constraint", {"attribute": left, "operator": rule.operator, "value": rule.right})
+    left, right = _Reference(rule.left), rule.right or None
+    return _block("constraint", {"attribute": left, "operator": rule.operator, "value": right})
 
 
 def _block(title: str, settings: Mapping[str, _Value], *blocks: Sequence[str]) -> list[str]:
@@ -152,9 +181,10 @@ def _written(value: str | int | Sequence[str]) -> str:
 
 def _quoted(text: str) -> str:
     """The HCL string that stands for exactly that text."""
-    if not unicodedata.is_normalized("NFC", text):
+    if not _is_kept(text):
+        shown = printable(cut_short(text, 60))
         raise RefusedError(
-            f'Nomad would respell "{printable(cut_short(text, 60))}" in Unicode\'s composed form',
+            f'Nomad would change "{shown}", as it is not UTF-8 text in composed form',
             fix="give it in that form (NFC), or have the command read it from a file",
         )
     characters = (

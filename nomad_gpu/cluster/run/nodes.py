@@ -6,8 +6,12 @@ from typing import NamedTuple
 from nomad_gpu.cluster.job import Constraint
 from nomad_gpu.cluster.node import HASHICORP, Node
 from nomad_gpu.cluster.run.wish import Wish
+from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, MIG
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.text import did_you_mean, size
+
+_IS_OURS = Constraint(MIG, "is_set", "")  # HashiCorp's plugin has no such attribute
+_HAS_CDI = Constraint(f"{ATTRIBUTE}cdi}}", "=", "true")
 
 
 class Where(NamedTuple):
@@ -16,7 +20,8 @@ class Where(NamedTuple):
     nodes: list[Node]
     driver: str
     node_pool: str
-    constraints: tuple[Constraint, ...]
+    constraints: tuple[Constraint, ...]  # on nodes
+    device_rules: tuple[Constraint, ...]
 
 
 def where_to_run(wish: Wish, gpu_nodes: Sequence[Node]) -> Where:
@@ -41,23 +46,28 @@ def where_to_run(wish: Wish, gpu_nodes: Sequence[Node]) -> Where:
     nodes = _only(nodes, lambda n: n.amounts.cpu_mhz >= wish.cores * n.core_mhz, cause, fix)
 
     # Nomad knows of the needs above. It must be told which nodes meet those below.
-    suiting = nodes
+    device_rules: tuple[Constraint, ...] = ()
     if driver == "podman":
         cause, fix = "no GPU node can pass a GPU to Podman", "set cdi = true in the plugin's config"
-        suiting = _only(suiting, _has_cdi, cause, fix)
+        nodes, device_rules = _only(nodes, _has_cdi, cause, fix), (_HAS_CDI,)
+    elif any(node.plugin == HASHICORP and _is_in(pool, node) for node in gpu_nodes):
+        device_rules = (_IS_OURS,)
+    constraints: tuple[Constraint, ...] = ()
     if wish.time or wish.idle_limit:
-        suiting = _only(
-            suiting,
+        keeping = _only(
+            nodes,
             lambda node: node.summary is not None and node.summary.keeps_limits,
             "no GPU node can hold a job to --time or --idle-limit",
-            "its plugin must be of this release, with access to Nomad's API, which "
-            "`nomad-gpu doctor` checks there",
+            "its plugin must be of this release, and able to stop allocations through Nomad's "
+            "API, which `nomad-gpu doctor` checks there",
         )
-    others = (node for node in gpu_nodes if node.plugin == HASHICORP and _is_in(pool, node))
-    if suiting == nodes and not any(others):
-        return Where(suiting, driver, pool, ())
-    ids = ",".join(node.id for node in suiting)
-    return Where(suiting, driver, pool, (Constraint("${node.unique.id}", "set_contains_any", ids),))
+        if keeping != nodes:
+            ids = ",".join(node.id for node in keeping)
+            nodes, constraints = (
+                keeping,
+                (Constraint("${node.unique.id}", "set_contains_any", ids),),
+            )
+    return Where(nodes, driver, pool, constraints, device_rules)
 
 
 def _only(nodes: Sequence[Node], suits: Callable[[Node], bool], cause: str, fix: str) -> list[Node]:

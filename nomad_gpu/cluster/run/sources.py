@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from nomad_gpu.cluster.node import Card, Node
 from nomad_gpu.core.offers.inventory import Attribute
 from nomad_gpu.core.sharing.modes import MEMORY, UNSHARED_TYPES
+from nomad_gpu.core.sharing.naming import SMALLEST_SHARE_MIB
 from nomad_gpu.core.usage.parts import USUAL_SLICES, compute_slices
 
 _FIRST_WITH_GPM = 9.0  # Hopper's compute capability
@@ -42,6 +43,10 @@ class Source:
         return self.type in UNSHARED_TYPES and self._text("mig") != "True"
 
     @property
+    def is_under_mps(self) -> bool:
+        return self._text("mps") == "True"
+
+    @property
     def shows_idleness(self) -> bool:
         """Whether the driver says how busy it is, which before Hopper it does of no instance."""
         capability = float(self._text("compute_capability") or 0)
@@ -49,6 +54,7 @@ class Source:
 
     def count_for(self, mib: int) -> int:
         """How many of its ids a job takes, to have that much memory."""
+        mib = max(mib, SMALLEST_SHARE_MIB) if self.is_under_mps else mib
         return -(-mib // self.id_mib) if self.type == MEMORY else 1
 
     def cost_for(self, mib: int) -> int:

@@ -54,13 +54,16 @@ class Wish:
     name: str = ""
     namespace: str = "default"
     node_pool: str = ""
+    only_print: bool = False
 
     @property
     def drivers(self) -> list[str]:
         """The task drivers that would do, the best first."""
         if self.driver:
             return [self.driver]
-        return ["docker", "podman"] if self.image else ["exec", "raw_exec"]
+        if self.image:
+            return ["docker", "podman"]
+        return ["exec"] if self.volumes else ["exec", "raw_exec"]
 
     @property
     def host_volumes(self) -> frozenset[str]:
@@ -88,6 +91,7 @@ class Choice:
     cpu_mhz: int = 0  # unless the user has asked for cores
     ram_mib: int = 0
     constraints: tuple[Constraint, ...] = ()  # on nodes
+    is_for_free_device: bool = field(default=False, compare=False)  # which another job may take
 
     def described(self, wish: Wish) -> str:
         """Such as `nvidia/20GB, with 2 cores and 8GiB of RAM, under docker`."""
