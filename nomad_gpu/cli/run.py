@@ -6,7 +6,6 @@ import shlex
 import signal
 import sys
 from collections.abc import Iterator
-from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NoReturn, TextIO
@@ -21,7 +20,7 @@ from nomad_gpu.nomad.leader_wait import LONGEST_ELECTION
 from nomad_gpu.nomad.own_job import OwnJob
 from nomad_gpu.nomad.settings import variable
 from nomad_gpu.text import printable
-from nomad_gpu.waiting import SHORT_OUTAGE, Retry, in_a_thread
+from nomad_gpu.waiting import Retry
 from nomad_gpu.workflows.run import shell
 from nomad_gpu.workflows.run.ending import BY_SIGNAL, ending_of
 from nomad_gpu.workflows.run.follow import Follower
@@ -106,7 +105,7 @@ class _Interrupted(BaseException):
 @click.option("--detach", "-d", is_flag=True, help="Print the job's id, and do not follow it.")
 @click.option("--print", "only_print", is_flag=True, help="Print the job as HCL, and run nothing.")
 @click.argument("command", nargs=-1)
-def run(detach: bool, only_print: bool, **flags: Any) -> None:
+def run(detach: bool, **flags: Any) -> None:
     """Run a command on a GPU, or with no command, open a shell there.
 
     It submits a batch job, says why that waits, copies its output, and exits with its status.
@@ -121,14 +120,14 @@ def run(detach: bool, only_print: bool, **flags: Any) -> None:
       nomad-gpu run --memory 20GB --print -- ./serve > serve.nomad.hcl
     """
     wish = run_options.wish_of(flags)
-    if not wish.command and (detach or only_print):
+    if not wish.command and (detach or wish.only_print):
         raise click.UsageError("--detach and --print need a command, after --")
     if not wish.command:
         shell.find_nomad()
     prepared = prepare(_api(wish.namespace), wish)
     for warning in prepared.warnings:
         _say(warning)
-    if only_print:
+    if wish.only_print:
         click.echo(prepared.source.encode(), nl=False)
         return
     job = prepared.job
@@ -154,12 +153,8 @@ def _api(namespace: str) -> NomadHttp:
 
 def _submit_and_stay(prepared: Prepared, detach: bool) -> int:
     job, wish = prepared.job, prepared.wish
-    sending = in_a_thread(prepared.submit)
     try:
-        sending.result()
-    except _Interrupted:
-        wait([sending], SHORT_OUTAGE)  # or the stop could overtake it
-        raise
+        prepared.submit()
     except NomadError as error:
         if error.status is None:
             _say(f"Nomad did not answer, so it may have the job. {_how_to_follow(job)}")
@@ -167,6 +162,7 @@ def _submit_and_stay(prepared: Prepared, detach: bool) -> int:
     _say(f"job {job.id} asks for {prepared.choice.described(wish)}")
     if detach:
         _write(sys.stdout, f"{job.id}\n".encode())
+        Follower(prepared, _say).settle()
         _say(_how_to_follow(job))
         return 0
     try:

@@ -61,6 +61,11 @@ class Attempt(msgspec.Struct):
         return started.timestamp() if started and started.year > 1 else None
 
     @property
+    def was_cut_off(self) -> bool:
+        """Whether its task was gone when its agent started again, as it is after a reboot."""
+        return any(each.Type == "Failed Restoring Task" for each in self.events)
+
+    @property
     def is_wanted(self) -> bool:
         return self.DesiredStatus == "run"
 
@@ -73,6 +78,12 @@ class Standing(msgspec.Struct):
     """Whether a job is still to run."""
 
     Stop: bool
+    Status: str
+
+
+class _Evaluation(msgspec.Struct):
+    """One look that a scheduler takes at a job."""
+
     Status: str
 
 
@@ -130,6 +141,12 @@ class OwnJob:
         with suppress(NotFoundError):
             return self.http.get(job_path(self.id), Standing, namespace=self.namespace)
         return Standing(Stop=True, Status="dead")
+
+    def is_scheduled(self) -> bool:
+        """Whether the scheduler has placed it by now, or has found that it cannot."""
+        path = f"{job_path(self.id)}/evaluations"
+        evaluations = self.http.get(path, list[_Evaluation], namespace=self.namespace)
+        return all(each.Status != "pending" for each in evaluations)
 
     def attempts(self, index: int, seconds: float) -> Watched[list[Attempt]]:
         """Its allocations, once they are newer than `index`, or after that long."""

@@ -7,14 +7,16 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+from functools import partial
 from pathlib import Path
 from subprocess import PIPE
 
 import pytest
-from support.cluster import HALVES, granted
+from support.cluster import HALVES, device, granted
 from support.drivers import needs_root, with_exec
 from support.faulty_proxy import DROP, faulty_proxy
-from support.on_demand import ON_DEMAND
+from support.on_demand import ON_DEMAND, batch, wait_for_state
 from support.processes import nomad_gpu
 from support.secured import printed_block, token
 
@@ -26,9 +28,12 @@ WORDS = [
     *("{{x}}", '{{ env "HOME" }}', "%{x}", "%%{ if x }", "%", "$%{${}}"),
     *("'a' \"b\"", "one\ntwo\r\n", "", " ", "\\n\\", "é 漢 😀", "\x1b[31m\x7f\u200b", "--gpus"),
 ]
+RESPELT = ["e\u0301 '\u212b' ${x}\n", "\u0958"]  # Nomad would put these in another form
 ECHO = 'printf "<%s>" "$@" "$V"'
-VALUE = "|".join(WORDS)
-ECHOED = "".join(f"<{word}>" for word in (*WORDS, VALUE)).encode()
+
+
+def echoed(words=WORDS):
+    return "".join(f"<{word}>" for word in (*words, "|".join(words))).encode()
 
 
 class User:
@@ -51,8 +56,9 @@ class User:
         """Its standard output, and its standard error as text."""
         return finish(self.start(flags, *command), status, stdin)
 
-    def echo(self, flags):
-        return self.run(flags, "--env", f"V={VALUE}", "--", "/bin/sh", "-c", ECHO, "sh", *WORDS)[0]
+    def echo(self, flags, words=WORDS):
+        variable = f"V={'|'.join(words)}"
+        return self.run(flags, "--env", variable, "--", "/bin/sh", "-c", ECHO, "sh", *words)[0]
 
 
 def finish(process, status, stdin=b""):
@@ -91,13 +97,14 @@ def ended(cluster, name):
 def test_words_output_and_status_arrive_unchanged(cluster):
     node = cluster.node("l40s", "a100", mig={1: HALVES}, settings=with_exec())
     ann = User(cluster)
-    assert ann.echo("--memory 10GB") == ann.echo("--driver raw_exec") == ECHOED
+    assert ann.echo("--driver raw_exec") == echoed()
+    assert ann.echo("--memory 10GB", WORDS + RESPELT) == echoed(WORDS + RESPELT)
 
     printed = ann.echo("--memory 10GB --name kept --print").decode()
     cluster.cli("job", "run", "-detach", "-", stdin=printed)
     kept = ended(cluster, re.match(r'job "(ann-kept-\w+)"', printed)[1])
     log = node.folder / "data/alloc" / kept["ID"] / "alloc/logs/main.stdout.0"
-    assert log.read_bytes() == ECHOED
+    assert log.read_bytes() == echoed()
     assert granted(kept)[0] in node.gpus.mig_uuids(1)
     assert spec_of(cluster, kept["JobID"])["Meta"]["gpu_run_by"].startswith("ann@")
 
@@ -168,6 +175,16 @@ def test_the_job_ends_with_its_user_s_wish_and_not_with_the_terminal(cluster):
     assert piped.wait() == -signal.SIGPIPE
     assert spec_of(cluster, job_in(piped.stderr.read().decode()))["Stop"]
 
+    rebooted = ann.start("/bin/sh -c", "echo $PPID $$; exec sleep 600")
+    executor, task = map(int, rebooted.stdout.readline().split())
+    node.stop(signal.SIGKILL)
+    os.kill(executor, signal.SIGKILL)
+    os.kill(task, signal.SIGKILL)
+    cluster.start_client(node)
+    _, said = finish(rebooted, 1)
+    assert "has lost the command" in said
+    assert spec_of(cluster, job_in(said))["Stop"]
+
     drained = going()
     cluster.cli("node", "drain", "-enable", "-force", "-detach", node.node_id)
     _, said = finish(drained, 1)
@@ -175,50 +192,87 @@ def test_the_job_ends_with_its_user_s_wish_and_not_with_the_terminal(cluster):
     assert spec_of(cluster, job_in(said))["Stop"]
 
 
-def test_an_allocation_that_is_moved_before_it_starts_is_followed(cluster):
-    node, ann = cluster.node("l4"), User(cluster)
+def test_runs_that_start_together_do_not_wait_for_one_device_while_others_are_free(cluster):
+    cluster.node("l4", "l40s", "h100")
+    together, turns = threading.Barrier(3, timeout=60), iter(range(10**9))
 
-    def stop(allocation):
-        cluster.api.write(f"/v1/allocation/{allocation['ID']}/stop")
+    def hold_until_all_have_chosen(method, path):
+        if method != "GET" and path.partition("?")[0] == "/v1/jobs" and next(turns) < 3:
+            together.wait()
 
-    def drain(allocation):
+    with faulty_proxy(cluster.server) as proxy:
+        proxy.trouble = hold_until_all_have_chosen
+        ann = User(cluster, NOMAD_ADDR=proxy.address)
+        detached = [ann.start("--memory 10GB --detach sleep 600") for _ in range(3)]
+        names = [finish(each, 0)[0].decode().strip() for each in detached]
+    holders = {granted(each)[0]: name for name in names for each in cluster.running(name)}
+    assert [len(cluster.allocations(name)) for name in holders.values()] == [1, 1, 1]
+
+
+def test_a_job_whose_node_is_drained_before_it_starts_is_followed(cluster):
+    node = cluster.node("l4")
+    plugin = cluster.plugin_pid(node)
+    os.kill(plugin, signal.SIGSTOP)  # so the task waits for its device
+    try:
+        process = User(cluster).start("echo once")
+        name = job_in(read_until(process.stderr, "asks for"))
+        (first,) = wait_until("an allocation", lambda: cluster.allocations(name))
+        wait_until("the node to have it", lambda: cluster.refreshed(first).get("TaskStates"))
         cluster.cli("node", "drain", "-enable", "-force", "-detach", node.node_id)
-
-    def run_moved_by(move):
-        plugin = cluster.plugin_pid(node)
-        os.kill(plugin, signal.SIGSTOP)  # so the task waits for its device
-        try:
-            process = ann.start("echo once")
-            name = job_in(read_until(process.stderr, "asks for"))
-            (first,) = wait_until("an allocation", lambda: cluster.allocations(name))
-            wait_until("the node to have it", lambda: cluster.refreshed(first).get("TaskStates"))
-            move(first)
-            wait_until("the node to hear", lambda: "'Killing'" in str(cluster.refreshed(first)))
-        finally:
-            os.kill(plugin, signal.SIGCONT)
-        wait_until("its end", lambda: cluster.refreshed(first)["ClientStatus"] != "pending")
-        cluster.cli("node", "drain", "-disable", "-detach", node.node_id)
-        out, said = finish(process, 0)
-        assert (out, first["ID"][:8] in said) == (b"once\n", False)
-
-    run_moved_by(stop)
-    run_moved_by(drain)
+        wait_until("the node to hear", lambda: "'Killing'" in str(cluster.refreshed(first)))
+    finally:
+        os.kill(plugin, signal.SIGCONT)
+    wait_until("its end", lambda: cluster.refreshed(first)["ClientStatus"] != "pending")
+    cluster.cli("node", "drain", "-disable", "-detach", node.node_id)
+    out, said = finish(process, 0)
+    assert (out, first["ID"][:8] in said) == (b"once\n", False)
 
 
 @pytest.mark.long
-def test_a_team_runs_sized_jobs_and_their_node_holds_them_to_their_limits(secured, tmp_path):
+def test_a_job_that_is_turned_away_from_kept_room_runs_once_and_wherever_it_can(cluster):
+    units = [{"match": ["*L40S"], "memory_unit": "4GiB", "on_demand": True}]
+    node, ann = cluster.node("l40s", "l4", make_room_after="1s", share=units), User(cluster)
+    (other,) = cluster.run(batch("other", device(name="nvidia/gpu/NVIDIA L4")))
+    for name in ("stays", "leaves"):
+        cluster.submit(batch(name, device(name="nvidia/20GiB")))
+    cluster.running("stays")
+    cluster.running("leaves")
+    cluster.submit(batch("big", device(name="nvidia/gpu/NVIDIA L40S")))
+    wait_for_state(cluster, node, "big", "keeping_room")
+    process = ann.start("--memory 20GiB printenv NOMAD_GPU_UUIDS")
+    assert "asks for nvidia/20GiB," in read_until(process.stderr, "in the queue")
+    cluster.stop("leaves")
+    wait_until("it to be turned away", lambda: cluster.history(node, "turned-away"))
+    cluster.stop("other")
+    assert finish(process, 0)[0].decode().split() == granted(other)
+
+
+@pytest.mark.long
+def test_a_team_runs_sized_jobs_on_two_nodes_and_is_held_to_its_limits(secured, tmp_path, request):
+    docker = request.getfixturevalue("docker") if os.geteuid() == 0 else None
     node = secured.node("h100", start=False, settings=with_exec())
     policy = lambda *words: secured.command(node, "policy", *words).stdout  # noqa: E731
     (tmp_path / "token").write_text(token(secured, node=policy()))
     node.configure_plugin({"nomad": printed_block(secured, node, tmp_path / "token"), **ON_DEMAND})
     secured.start_client(node)
-    tokenless = secured.node("l4")
+    drivers = {"client": {"options": {"driver.allowlist": "raw_exec,docker"}}}
+    weak = secured.node("l4", start=False, settings=docker and docker.settings | drivers)
+    (tmp_path / "weak").write_text(token(secured, weak=policy().replace('"alloc-lifecycle",', "")))
+    units = [{"memory_unit": "1GiB", "on_demand": True}]
+    weak.configure_plugin(
+        {"nomad": printed_block(secured, weak, tmp_path / "weak"), "share": units}
+    )
+    secured.start_client(weak)
     secured.api.write("/v1/namespace/ml", {"Name": "ml"})
     ann = User(secured, NOMAD_TOKEN=token(secured, ml=policy("user", "ml")), NOMAD_NAMESPACE="ml")
+    reports = partial(secured.api.get, "/v1/vars", list, prefix="nomad-gpu/on-demand/rep")
+    wait_until("their reports", lambda: len(reports()) == 2)
     wait_until(
-        "its report", lambda: secured.api.get("/v1/vars", list, prefix="nomad-gpu/on-demand/rep")
+        "it to say so", lambda: '\\"keeps_limits\\":false' in json.dumps(secured.groups(weak))
     )
 
+    where = f"--image {docker.image}" if docker else "--driver raw_exec"
+    share = ann.start(f"{where} --model l4 --memory 4GB env")
     deaf = "trap '' TERM; sleep 600"
     flags = "--driver raw_exec --memory 10GB"
     timed, _ = ann.run(f"{flags} --detach --time 2s /bin/sh -c", deaf)
@@ -230,9 +284,10 @@ def test_a_team_runs_sized_jobs_and_their_node_holds_them_to_their_limits(secure
     assert signals == ["SIGTERM", "SIGKILL"]
     assert len(secured.history(node, "limit")) == 2
 
-    wait_until(
-        "it to say so", lambda: '\\"keeps_limits\\":false' in json.dumps(secured.groups(tokenless))
-    )
+    out, said = finish(share, 0)
+    assert "asks for nvidia/4GB," in said
+    assert f"NOMAD_GPU_UUIDS={weak.gpus.read().cards[0].uuid}" in out.decode()
+
     _, said = ann.run("--driver raw_exec --model l4 --time 1h true", status=1)
     assert "on the 1 of 2 GPU nodes" in said
     assert node.node_id in ann.run("--driver raw_exec --time 1h --print true")[0].decode()
@@ -272,7 +327,7 @@ def test_under_docker(docker, cluster, tmp_path):
     settings["client"]["host_volume"] = [{"sets": [{"path": str(tmp_path)}]}]
     node, ann = cluster.node("l4", settings=settings), User(cluster)
     (tmp_path / "seen").touch()
-    assert ann.echo(f"--image {docker.image}") == ECHOED
+    assert ann.echo(f"--image {docker.image}") == echoed()
 
     flags = f"--image {docker.image} -v {tmp_path}:/a:ro -v sets:/b --port 8888 --ram 64MiB"
     script = b"ls /a/seen /b/seen; echo $NVIDIA_VISIBLE_DEVICES $NOMAD_MEMORY_LIMIT; exit 5\n"

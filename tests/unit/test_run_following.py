@@ -13,7 +13,7 @@ from nomad_gpu.core.run_limits import RunLimits, why_over
 from nomad_gpu.daemon.controllers.run_limits import RunLimitsController
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.own_job import Attempt, OwnJob, TaskEvent, TaskState
-from nomad_gpu.workflows.run.ending import ending_of
+from nomad_gpu.workflows.run.ending import ending_of, why_not_started
 from nomad_gpu.workflows.run.output import Output
 
 
@@ -78,6 +78,7 @@ def event(kind, at, **more):
             1,
             "--time of 1m",
         ),
+        ([event("Failed Restoring Task", 4), event("Terminated", 5)], 1, "a reboot"),
         ([], 1, "no exit status"),
     ],
 )
@@ -88,6 +89,12 @@ def test_only_a_command_that_ran_to_its_end_succeeds(events, status, remark):
         True,
         bool(remark),
     )
+
+
+@pytest.mark.parametrize("kind", ["Driver Failure", "Task hook failed"])
+def test_nomad_s_reason_is_given_for_a_task_that_could_not_start(kind):
+    events = event("Received", 0), event(kind, 1, DisplayMessage="no such thing")
+    assert why_not_started(attempt(*events)).endswith("node: no such thing")
 
 
 class Logs(OwnJob):

@@ -18,6 +18,8 @@ class Ending(NamedTuple):
 
 def ending_of(attempt: Attempt, wish: Wish) -> Ending:
     """A command that was cut short has not succeeded, even if it has then exited with 0."""
+    if attempt.was_cut_off:  # any status is that of a second start
+        return Ending(1, f"{attempt.NodeName} has lost the command, as it would in a reboot")
     end = next((each for each in reversed(attempt.events) if each.Type == "Terminated"), None)
     if end is None:
         return Ending(1, f"it is {attempt.ClientStatus} on {attempt.NodeName}, with no exit status")
@@ -30,6 +32,12 @@ def ending_of(attempt: Attempt, wish: Wish) -> Ending:
     if any(each.Type == "Killing" and each.Time < end.Time for each in attempt.events):
         return Ending(status or 1, "it was stopped")
     return Ending(status)
+
+
+def why_not_started(attempt: Attempt) -> str:
+    """Why an allocation has ended before its task started, in Nomad's words."""
+    failures = (each.DisplayMessage for each in attempt.events if "fail" in each.Type.lower())
+    return f"it could not start on {attempt.NodeName}: {next(failures, 'Nomad does not say why')}"
 
 
 def _limit_reached(attempt: Attempt, wish: Wish) -> str:

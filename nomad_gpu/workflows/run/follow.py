@@ -6,27 +6,31 @@ started, no other is to run, since its output would follow the first one's as if
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
 
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.scheduling.draft import Draft
 from nomad_gpu.core.on_demand.messages import State
 from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad.http import Watched
 from nomad_gpu.nomad.own_job import Attempt
 from nomad_gpu.nomad.queue import QueueReader
-from nomad_gpu.waiting import Retry, in_a_thread
-from nomad_gpu.workflows.cluster.snapshot import read_cluster
-from nomad_gpu.workflows.reports.queue import read_queue
+from nomad_gpu.waiting import Retry, in_a_thread, wait_for
+from nomad_gpu.workflows.reports.queue import WaitingGroup, read_queue
+from nomad_gpu.workflows.run.ending import why_not_started
 from nomad_gpu.workflows.run.output import Output
-from nomad_gpu.workflows.run.submit import Prepared
+from nomad_gpu.workflows.run.submit import Prepared, read_nodes
 
 _LONGEST_QUERY = 30.0  # a purge may not wake one
 _QUEUE_PAUSES = 1.0, 60.0  # the shortest and the longest between two readings, like the next
 _OUTPUT_PAUSES = 0.05, 2.0
 _PAUSE_PER_WAIT = 0.25  # a pause is this part of the time for which nothing has happened
+_LONGEST_SCHEDULING = 5.0
+_MOST_CHANGES = 10  # of the request of a job that is not followed
+_PASSED_OVER = State.NO_ROOM, State.KEEPING_ROOM, State.BACKED_OFF  # by the planner, for now
 _LAST_FLUSH = 0.2  # Nomad writes a task's output to its file every 0.1 s
 _LONGEST_LAST_READ = 60.0
 _GLITCH = 5.0  # output that cannot be read for no longer is not worth a message
@@ -44,6 +48,16 @@ class Follower:
         self._attempts = Watched[list[Attempt]]([], 0, 0)
         self._query = in_a_thread(self._next)
 
+    def settle(self) -> None:
+        """Stays only until Nomad has placed the job, or until no other request would serve it."""
+        with suppress(NomadError):  # the job is no worse off without it
+            for _ in range(_MOST_CHANGES):
+                is_scheduled = wait_for(self._job.is_scheduled, _LONGEST_SCHEDULING)
+                if not (is_scheduled and self._is_waiting()):
+                    return
+                if not self._change_request(read_nodes(self._job.http, self._prepared.wish).nodes):
+                    return
+
     def await_start(self) -> Attempt:
         """The allocation whose task has started. Raises RefusedError if none ever will."""
         began = time.monotonic()
@@ -54,14 +68,14 @@ class Follower:
                 return started[0]
             placed = next((e for e in attempts if e.is_wanted and e.ClientStatus != "lost"), None)
             if placed and placed.has_ended:
-                raise RefusedError(f"it could not start on {placed.NodeName}: {_failure(placed)}")
+                raise RefusedError(why_not_started(placed))
             for event in placed.events if placed else ():
                 if event.Type == "Driver":  # such as the pull of an image
                     self._say_once(event.DisplayMessage)
             if time.monotonic() >= next_look:
                 if not placed:
                     self._keep_in_queue()
-                    if (why := self._why_waiting()) and why != said:
+                    if (why := self._look_at_queue()) and why != said:
                         self._say(said := why)
                 next_look = time.monotonic() + _pause(began, _QUEUE_PAUSES)
 
@@ -94,7 +108,7 @@ class Follower:
         now = next((each for each in self._latest(seconds) if each.ID == attempt.ID), None)
         if now is None:
             raise RefusedError("the job was purged")
-        if not now.is_wanted and not self._has_seen_stop:
+        if (now.was_cut_off or not now.is_wanted) and not self._has_seen_stop:
             self._stop_replacement(now)
         if now.ClientStatus == "unknown" != attempt.ClientStatus:
             self._say(f"{now.NodeName} has fallen silent; waiting for it, and Ctrl-C gives up")
@@ -104,8 +118,11 @@ class Follower:
         self._has_seen_stop = True
         if not self._retry.ask(self._job.standing).Stop:
             self._retry.ask(self._job.stop)
-            why = attempt.DesiredDescription
-            self._say(f"Nomad has stopped it ({why}), and it is not run again")
+            if attempt.was_cut_off:
+                self._say("Nomad would start the command afresh, so the job is stopped")
+            else:
+                why = attempt.DesiredDescription
+                self._say(f"Nomad has stopped it ({why}), and it is not run again")
 
     def _keep_in_queue(self) -> None:
         """Raises RefusedError if someone has stopped the job, and queues it again if Nomad has.
@@ -125,19 +142,37 @@ class Follower:
             self._retry.ask(self._job.stop)  # so that the same job counts as a new version
             self._prepared.submit()
 
-    def _why_waiting(self) -> str:
+    def _look_at_queue(self) -> str:
+        """Changes the job's request if that helps, and otherwise returns why it waits."""
         with suppress(NomadError):  # the job is no worse off without it
             report = read_queue(self._job.http, self._job.namespace, self._queue)
             for each in (each for each in report.waiting if each.job == self._job.id):
-                place = f"number {each.position} in the queue" if each.position else "waiting"
-                if each.state in (State.UNPLANNED, State.UNSUITED):  # not the planner's to serve
-                    return f"{place}: {self._why_no_place() or each.status}"
-                return f"{place}: {each.status}"
+                nodes = read_nodes(self._job.http, self._prepared.wish).nodes
+                if not self._change_request(nodes, may_make=each.state not in _PASSED_OVER):
+                    return self._why_waiting(each, nodes)
         return ""
 
-    def _why_no_place(self) -> str:
-        ask = self._prepared.choice.ask(self._prepared.wish)
-        return str(Draft(read_cluster(self._job.http, [ask]).nodes).place(ask).refusal or "")
+    def _change_request(self, nodes: Sequence[Node], may_make: bool = True) -> bool:
+        """Gives a job that waits a better request, and returns whether there was one."""
+        better = self._prepared.better(nodes, may_make)
+        if better is None or not self._is_waiting():  # Nomad would replace what it has just placed
+            return False
+        better.submit()
+        self._prepared = better
+        self._say(f"other GPUs suit it now, so it asks for {better.choice.described(better.wish)}")
+        return True
+
+    def _is_waiting(self) -> bool:
+        if self._job.standing().Stop:
+            return False
+        return not any(each.is_wanted or each.started_at for each in self._job.attempts(0, 0).value)
+
+    def _why_waiting(self, waiting: WaitingGroup, nodes: Sequence[Node]) -> str:
+        place = f"number {waiting.position} in the queue" if waiting.position else "waiting"
+        if waiting.state in (State.UNPLANNED, State.UNSUITED):  # not the planner's to serve
+            ask = self._prepared.choice.ask(self._prepared.wish)
+            return f"{place}: {Draft(nodes).place(ask).refusal or waiting.status}"
+        return f"{place}: {waiting.status}"
 
     def _latest(self, seconds: float) -> list[Attempt]:
         """The allocations, the oldest first, after waiting up to that long for news."""
@@ -158,9 +193,3 @@ class Follower:
 def _pause(since: float, limits: tuple[float, float]) -> float:
     shortest, longest = limits
     return min(max((time.monotonic() - since) * _PAUSE_PER_WAIT, shortest), longest)
-
-
-def _failure(attempt: Attempt) -> str:
-    """Nomad's words for why a task did not start."""
-    failures = (e for e in attempt.events if "Fail" in e.Type)
-    return next((each.DisplayMessage for each in failures), "Nomad does not say why")
