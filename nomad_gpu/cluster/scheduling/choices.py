@@ -107,17 +107,16 @@ def _claimed(
     shape: Shape, others: Iterable[PlannedDevice], device: PlannedDevice, fit: Fit, cost: Cost
 ) -> Choice:
     """The choice of a device that has what the request takes, beside those others."""
-    start, kind, free, use, readiness, region, names, units = device
-    group, name = 0, None
+    free, names, group, name = device.free, device.names, 0, None
     if fit.name:
-        name = _free_name(device, shape.model.kinds[kind], fit)
+        name = _free_name(device, shape.model.kinds[device.kind], fit)
         names = tuple(n._replace(use=Use.CLAIMED) if n.name == name else n for n in names)
     else:
         group = _free_group(device, fit) or 0
         free = (*free[:group], free[group] - fit.ids, *free[group + 1 :])
-    taken = PlannedDevice(start, kind, free, max(use, Use.CLAIMED), readiness, region, names, units)
+    taken = device._replace(free=free, use=Use.CLAIMED, names=names)
     after = Shape(shape.model, tuple(sorted([*others, taken])), shape.was_kept, shape.kept)
-    return Choice(cost, after, kind, group, region, name)
+    return Choice(cost, after, device.kind, group, device.region, name)
 
 
 def _has_free(device: PlannedDevice, kind: DeviceKind, fit: Fit) -> bool:
@@ -272,16 +271,28 @@ def _room(model: CardModel, busy: int) -> int:
     )
 
 
-def _keeping(shape: Shape, fit: Fit, aim: Aim) -> Iterator[Choice]:
+def _spaces(shape: Shape, fit: Fit) -> Iterator[tuple[PlannedDevice, list[PlannedDevice]]]:
+    """Each device that could serve once batch work has ended, with those that the work is on."""
+    suiting = [device for device in shape.devices if fit.groups[device.kind]]
     # Where the layout is fixed, a device that suits the request is all that can be kept for it.
-    present = [device for device in shape.devices if fit.make is None and fit.groups[device.kind]]
-    for device in (*_candidates(shape, fit), *present):
-        going, region = _in_the_way(shape, device), device.region
+    for device in (*_candidates(shape, fit), *(suiting if fit.make is None else ())):
+        going = _in_the_way(shape, device)
+        if all(each.use <= Use.BATCH for each in going) and _fits_without(shape, device, going):
+            yield device, going
+    for device in (each for each in suiting if each.use is Use.LASTING):
+        kind = shape.model.kinds[device.kind]
+        unit = kind.share_mode.unit_mib
+        needed = DeviceName(fit.name).share_mib if fit.name else fit.ids * unit
+        if unit and device.lasting_mib + needed <= kind.ids * unit:
+            yield device, [device]
+
+
+def _keeping(shape: Shape, fit: Fit, aim: Aim) -> Iterator[Choice]:
+    for device, going in _spaces(shape, fit):
+        region = device.region
         for each in going:
             region |= each.region
-        if region & shape.kept or any(each.use > Use.BATCH for each in going):
-            continue
-        if not _fits_without(shape, device, going):
+        if region & shape.kept:
             continue
         # Nomad itself hands on a device that suits the job, so that one need not be kept.
         if aim is Aim.KEEP_ONE and any(each.use and _suits_as_it_is(each, fit) for each in going):
@@ -298,7 +309,8 @@ def _keeping(shape: Shape, fit: Fit, aim: Aim) -> Iterator[Choice]:
 
 def _suits_as_it_is(device: PlannedDevice, fit: Fit) -> bool:
     if fit.name:
-        is_offered_so = not fit.is_anonymous and any(n.name.type == fit.name for n in device.names)
+        passing = (each.name.type for each in device.names if each.use is not Use.LASTING)
+        is_offered_so = not fit.is_anonymous and fit.name in passing
     else:
         is_offered_so = not device.names
     return is_offered_so and bool(fit.groups[device.kind])

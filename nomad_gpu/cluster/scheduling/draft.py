@@ -106,7 +106,7 @@ class Draft:
         self._passed_over: dict[tuple[Affinity, ...], list[frozenset[Node]]] = {}
         self._fixed: dict[Node, list[DeviceGroup]] = {}
         self._exclusions: dict[object, Exclusions] = {}
-        # The nodes, or sets of cards, that lack the devices for some requests until a removal.
+        # The nodes, or the cards to begin with, that fail some requests until a removal.
         self._short: dict[object, set[object]] = defaultdict(set)
 
     def fork(self) -> "Draft":
@@ -236,12 +236,17 @@ class Draft:
                     draft, cards, fixed, self.shapes, search.old, search.aim, self._fits_for
                 )
                 if not packing.meet_all(card, lead, others):
-                    short.add((node, card.report.whole.set_name))
+                    short.update(each for each in cards if self._are_alike(each, card))
                 elif self._commit(packing, search):
                     return Placement(node, packing.steps)
             if short:
                 search.note(Refusal(Lack.ALL_DEVICES))
         return None
+
+    def _are_alike(self, one: Card, other: Card) -> bool:
+        """Whether it is all the same which of two cards of a node a packing begins with."""
+        is_same_set = one.report.whole.set_name == other.report.whole.set_name
+        return is_same_set and self.shapes[one] == self.shapes[other]
 
     def _size(self, request: DeviceRequest) -> tuple[int, ...]:
         """The key by which large requests are placed first, and those that no card suits last."""
@@ -266,9 +271,7 @@ class Draft:
         refused = search.refused
         for cards in self._index.ranked(fits, search.aim):
             for card in cards:
-                if card.node in refused or card.node in passed_over:
-                    continue
-                if (card.node, card.report.whole.set_name) in short:
+                if card.node in refused or card.node in passed_over or card in short:
                     continue
                 if search.excluded[card.node]:
                     refused.add(card.node)

@@ -105,11 +105,12 @@ class NodeDraft(NamedTuple):
     ) -> Refusal | None:
         """Why one more allocation does not fit, devices aside.
 
-        The `old` one does not count against it, nor do the holders of the `emptied` devices.
+        The `old` one does not count against it, nor does batch work on the `emptied` devices.
         """
         group, staying, left = ask.group, self.allocations, self.left
         if emptied or (old and old.node == self.node.id):
-            staying = tuple(a for a in staying if not (a.uses(emptied) or (old and a.id == old.id)))
+            staying = tuple(a for a in staying if not (a.is_batch and a.uses(emptied)))
+            staying = tuple(a for a in staying if not (old and a.id == old.id))
             left = _less(self.node.amounts, staying)
         if missing := group.volumes - self.node.volumes:
             return Refusal(Lack.VOLUME, self.node, f'has no host volume "{min(missing)}"')

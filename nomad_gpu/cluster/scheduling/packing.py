@@ -53,32 +53,24 @@ class Packing:
         """Finds the request its devices, all in one group. The first is on that card, if given."""
         if first is None and self._take_fixed(request, request.count, request.count):
             return True
-        if first and request.device_count == 1:
-            return self._meet_from([first], request, [first])
-        cards = self.cards
+        cards = [first] if first and request.device_count == 1 else self.cards
         if is_pinned(request) or self._has_sets:
             cards = [card for card in cards if suits_card(request, card.report, card.model)]
-        if first or request.device_count == 1:
-            return self._meet_from([first] if first else cards, request, cards)
-        for set_name in dict.fromkeys(card.report.whole.set_name for card in cards):
-            before = list(self.steps), set(self.grants)
-            in_set = [card for card in cards if card.report.whole.set_name == set_name]
-            if self._meet_from(in_set, request, cards):
-                return True
-            self.steps, self.grants = before
-        return False
-
-    def _meet_from(
-        self, firsts: Sequence[Card], request: DeviceRequest, cards: Sequence[Card]
-    ) -> bool:
-        """Takes a device from the best of `firsts`, and the rest from `cards`, in its group."""
         fits = {model: self._fit(request, model) for model in {card.model for card in cards}}
         if request.device_count == 1:
-            return self._step(firsts, fits)
+            return self._step(cards, fits)
+        # The best card may be of a model, or in a set, that has too few others.
+        firsts = [first] if first else [card for card, _ in self._options(cards, fits)]
+        return any(self._meet_from(each, request, cards, fits) for each in firsts)
+
+    def _meet_from(
+        self, first: Card, request: DeviceRequest, cards: Sequence[Card], fits: Fits
+    ) -> bool:
+        """Takes a device from the `first` card, and the rest from `cards`, in its group."""
         for number in self._numbers(request, cards):
             before = list(self.steps), set(self.grants)
             numbered = {model: fit and fit._replace(number=number) for model, fit in fits.items()}
-            if self._step(firsts, numbered) and self._complete_group(request, cards, numbered):
+            if self._step([first], numbered) and self._complete_group(request, cards, numbered):
                 return True
             self.steps, self.grants = before
         return False
@@ -106,7 +98,12 @@ class Packing:
         fits = {m: fit and _in_one_group(fit, m, chosen, choice.group) for m, fit in fits.items()}
         if self._has_sets:
             cards = [c for c in cards if c.report.place_of(chosen).set_name == place.set_name]
-        return all(self._step(cards, fits) for _ in range(more))
+        for _ in range(more):
+            if request.sized:  # each of its devices is on another card
+                cards = [each for each in cards if each is not self.steps[-1][0]]
+            if not self._step(cards, fits):
+                return False
+        return True
 
     def _fit(self, request: DeviceRequest, model: CardModel) -> Fit | None:
         fit = self.fits_for(request)[model]
@@ -122,15 +119,19 @@ class Packing:
 
     def _step(self, cards: Sequence[Card], fits: Fits) -> bool:
         """Takes one more device, from the best of those cards."""
+        best = self._options(cards, fits)[:1]
+        self.steps += best
+        return bool(best)
+
+    def _options(self, cards: Sequence[Card], fits: Fits) -> list[Step]:
+        """What each of those cards could give, the cheapest first."""
         options = [
             (card, choice)
             for card in cards
             if (fit := fits[card.model])
             if (choice := best_choice(self._shape(card), fit, self.aim))
         ]
-        if options:
-            self.steps.append(min(options, key=lambda option: option[1].cost))
-        return bool(options)
+        return sorted(options, key=lambda option: option[1].cost)
 
     def _take_fixed(self, request: DeviceRequest, least: int, most: int) -> int:
         """Takes free ids of one group from the devices that are not on demand. Returns how many."""

@@ -11,7 +11,7 @@ from nomad_gpu.cluster.node import Card
 from nomad_gpu.cluster.scheduling.kinds import group_sizes
 from nomad_gpu.core.allocations import Grant
 from nomad_gpu.core.on_demand.messages import CardDevice, CardModel, DeviceKind, places
-from nomad_gpu.core.sharing.modes import name_in, number_in, share_mode_in
+from nomad_gpu.core.sharing.modes import name_in, number_in, share_mode_in, unit_mib_in
 from nomad_gpu.core.sharing.naming import DeviceName
 
 
@@ -20,8 +20,8 @@ class Use(IntEnum):
 
     IDLE = 0
     BATCH = 1  # only work that ends by itself
-    CLAIMED = 2  # a job that waits, and so it must stay on offer
-    LASTING = 3
+    LASTING = 2
+    CLAIMED = 3  # a job that waits, and so it must stay on offer
 
 
 class Readiness(IntEnum):
@@ -50,6 +50,7 @@ class PlannedDevice(NamedTuple):
     region: int  # a bit for each of its slices
     names: tuple[PlannedName, ...] = ()
     units: int = 0  # if it has names, the memory units that are offered beside them, free or not
+    lasting_mib: int = 0  # in the memory units and sized shares that have a lasting use
 
 
 class Shape(NamedTuple):
@@ -85,6 +86,7 @@ def _as_reported(card: Card, device: CardDevice, held: Mapping[Grant, Use]) -> P
         places(device.start, kind.profile.size),
         tuple(PlannedName(name, by_name.get(name, Use.IDLE)) for name in naming.names),
         len(naming.units),
+        sum(unit_mib_in(grant.id) for grant, use in held.items() if use is Use.LASTING),
     )
 
 
@@ -112,11 +114,13 @@ def with_change(planned: Shape, before: Shape, after: Shape) -> Shape:
     for device in planned.devices:
         old, new = changed.get((device.start, device.kind), (device, device))
         free = tuple(n + b - a for n, a, b in zip(device.free, old.free, new.free, strict=True))
-        use = new.use if device == old else max(new.use, Use.CLAIMED)
+        use = new.use if device == old else Use.CLAIMED
         # A name that the plan has claimed keeps that use.
         uses = dict(zip(old.names, new.names, strict=True))
         names = tuple(uses.get(each, each) for each in device.names)
-        devices.append(device._replace(free=free, use=use, names=names))
+        devices.append(
+            device._replace(free=free, use=use, names=names, lasting_mib=new.lasting_mib)
+        )
     return planned._replace(devices=tuple(devices))
 
 
