@@ -100,7 +100,8 @@ class Config:
     @property
     def has_own_names(self) -> bool:
         """Whether a device may have another type, group or id than under HashiCorp's plugin."""
-        return bool(self.share) or self.mig_device_type != "gpu" or self.group_by != "model"
+        is_divided = bool(self.share) or self.has_on_demand
+        return is_divided or self.mig_device_type != "gpu" or self.group_by != "model"
 
     @property
     def containers_need_dev_files(self) -> bool:

@@ -131,6 +131,7 @@ class MadeToOrder:
     naming: Naming
     share_mode: ShareMode
     boot: str
+    revision: int = 0  # of the intent, which tells it from an earlier record with the same names
 
 
 @dataclass
@@ -279,6 +280,8 @@ class OnDemand:
     # release that took every instance on those GPUs for its own.
     made: dict[str, AppliedLayout] | None = None
     named: dict[str, Naming] = field(default_factory=dict)  # the devices that were made to order
+    # The stored names that have ceased to hold. They never hold again, as others may have come.
+    lapsed: dict[str, MadeToOrder] = field(default_factory=dict)
 
     def naming_of(self, uuid: str) -> Naming:
         return self.named.get(uuid, NO_NAMES)

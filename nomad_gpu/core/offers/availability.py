@@ -13,7 +13,7 @@ from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.mig.restore import awaits_restore
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import offered_mode
-from nomad_gpu.core.sharing.transition import REGROUPING, wanted_mode
+from nomad_gpu.core.sharing.transition import REGROUPING, UNKNOWN_NAME, wanted_mode
 from nomad_gpu.model import Device, Gpu
 
 SET_ASIDE = "set aside on demand, to be reshaped or kept for a job that waits"
@@ -179,6 +179,8 @@ def _old_holders_problem(device: Device, observed: Observed, config: Config) -> 
             f"group_by gave it a new group: waiting {REGROUPING:g} s, and for any jobs that have "
             "it in the old one to end (without Nomad's API, uncordon it then)"
         )
+    if observed.names.get(device.uuid) == UNKNOWN_NAME:
+        return "a job is using it: asking Nomad under which device type"
     if observed.names.get(device.uuid, device.name) != device.name:
         return "the driver renamed it: asking Nomad whether jobs have it under the old name"
     return ""

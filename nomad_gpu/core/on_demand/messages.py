@@ -11,7 +11,7 @@ import msgspec
 
 from nomad_gpu.core.offers.groups import model_in
 from nomad_gpu.core.offers.inventory import Attribute
-from nomad_gpu.core.sharing.modes import ShareMode
+from nomad_gpu.core.sharing.modes import ShareMode, own_mib
 from nomad_gpu.core.sharing.naming import NO_NAMES, Naming
 from nomad_gpu.model import Profile
 
@@ -67,7 +67,8 @@ class DeviceKind(msgspec.Struct, frozen=True):
         """Whether such a device can be offered under those names."""
         if self.share_mode != ShareMode() and not self.is_shared_on_demand:
             return naming == NO_NAMES
-        return self.share_mode.can_have(naming, self.ids, self.memory_mib, self.is_whole)
+        memory_mib = own_mib(self.profile.name, self.memory_mib)
+        return self.share_mode.can_have(naming, self.ids, memory_mib, self.is_whole)
 
     def described(self, types: str) -> str:
         """Such a device in words, when it is offered under those sized types, if any."""

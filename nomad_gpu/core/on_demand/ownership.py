@@ -12,7 +12,7 @@ from nomad_gpu.config.mig_on_demand import MigOnDemand
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig import meta
 from nomad_gpu.core.mig.profiles import slices_of
-from nomad_gpu.core.records import AppliedLayout, Intent, Observed, OnDemand
+from nomad_gpu.core.records import AppliedLayout, Intent, MadeToOrder, Observed, OnDemand
 from nomad_gpu.core.sharing.modes import is_shared_on_demand, matches, offered_mode
 from nomad_gpu.core.sharing.naming import Naming
 from nomad_gpu.model import Device, Gpu, Partition
@@ -126,16 +126,28 @@ def _named(
     named = {}
     for card in observed.cards:
         for device in card.gpu.devices:
-            stored, mode = (
-                intent.made_to_order.get(device.uuid),
-                offered_mode(device, config, shared),
-            )
-            if not stored or (stored.boot, stored.share_mode) != (card.epoch.boot, mode):
+            stored = intent.made_to_order.get(device.uuid)
+            if not stored or stored == observed.on_demand.lapsed.get(device.uuid):
                 continue
-            has = mode.count(device), device.memory_mib or 0, not device.mig
-            if may_be_named(device, gpus, config) and mode.can_have(stored.naming, *has):
+            mode = offered_mode(device, config, shared)
+            if (stored.boot, stored.share_mode) != (card.epoch.boot, mode):
+                continue
+            if may_be_named(device, gpus, config) and mode.can_name(device, stored.naming):
                 named[device.uuid] = stored.naming
     return named
+
+
+def _lapsed(observed: Observed, intent: Intent, named: Collection[str]) -> dict[str, MadeToOrder]:
+    """The stored names that have lapsed: earlier, or now on a card that has been read."""
+    read = (card for card in observed.cards if not (card.problem or card.outdated))
+    unnamed = {
+        device.uuid for card in read for device in card.gpu.devices if device.uuid not in named
+    }
+    return {
+        uuid: stored
+        for uuid, stored in intent.made_to_order.items()
+        if uuid in unnamed or stored == observed.on_demand.lapsed.get(uuid)
+    }
 
 
 def with_on_demand(observed: Observed, intent: Intent, config: Config) -> Observed:
@@ -162,7 +174,8 @@ def with_on_demand(observed: Observed, intent: Intent, config: Config) -> Observ
         for card in observed.cards
     )
     named = _named(observed, intent, config, gpus, shared)
+    lapsed = _lapsed(observed, intent, named)
     on_demand = OnDemand(
-        frozenset(gpus), shared, before.withdrawn, frozenset(left_alone), made, named
+        frozenset(gpus), shared, before.withdrawn, frozenset(left_alone), made, named, lapsed
     )
     return replace(observed, cards=cards, on_demand=on_demand)

@@ -1,6 +1,7 @@
 """Decides what the intent is to say of the devices that are shared or named on demand."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Allocation
@@ -42,15 +43,26 @@ def note_done(
     for device in after.devices:
         if (naming := named.get(device.uuid)) and naming.names:
             mode = offered_mode(device, config, shared)
-            intent.made_to_order[device.uuid] = MadeToOrder(naming, mode, boot)
+            intent.made_to_order[device.uuid] = MadeToOrder(naming, mode, boot, intent.revision)
+
+
+def note_adopted(intent: Intent, held: Mapping[str, MadeToOrder]) -> None:
+    """Sets the sharing and names that `held_as_before` has found."""
+    for uuid, before in held.items():
+        intent.shared_on_demand.pop(uuid, None)
+        if before.share_mode != ShareMode():
+            intent.shared_on_demand[uuid] = before.boot
+        if before.naming.names:
+            intent.made_to_order[uuid] = replace(before, revision=intent.revision)
 
 
 def held_as_before(
-    observed: Observed, allocations: Sequence[Allocation], config: Config
+    observed: Observed, allocations: Sequence[Allocation], all_visible: bool, config: Config
 ) -> dict[str, MadeToOrder]:
     """The devices whose holders all have shares or names that have lapsed, as in a reboot.
 
-    Each comes with the sharing and the names that would put those grants on offer again.
+    Each comes with the sharing and the names that would put those grants on offer again. Names
+    are taken back all at once, so only when no holder can be hidden.
     """
     grants = [grant for each in allocations if each.alive for grant in each.grants]
     on_demand, found = observed.on_demand, {}
@@ -61,7 +73,7 @@ def held_as_before(
                 continue
             mode, naming = share_mode_in(own[0].id), naming_in([grant.id for grant in own])
             is_unshared = mode != ShareMode() and device.uuid not in on_demand.shared
-            if not (is_unshared or naming.names):
+            if not (all_visible if naming.names else is_unshared):
                 continue
             if _may_have(device, mode, naming, observed, config) and all(
                 is_offered(grant, device, mode, observed.topology, config, naming) for grant in own
@@ -78,6 +90,5 @@ def _may_have(
         is_allowed = mode in (ShareMode(), share_mode_for(device, config))
     else:
         is_allowed = mode == share_mode_for(device, config) == ShareMode()
-    has = mode.count(device), device.memory_mib or 0, not device.mig
     is_ours = may_be_named(device, observed.on_demand.gpus, config)
-    return is_allowed and is_ours and mode.can_have(naming, *has)
+    return is_allowed and is_ours and mode.can_name(device, naming)

@@ -92,6 +92,11 @@ class ShareMode:
         usual = [self.id(device, number) for number in self.numbers(device, naming)]
         return usual + [self.named_id(device, name) for name in naming.names]
 
+    def can_name(self, device: Device, naming: Naming) -> bool:
+        """Whether that device can be offered so."""
+        memory_mib = own_mib(device.profile or "", device.memory_mib or 0)
+        return self.can_have(naming, self.count(device), memory_mib, is_whole=not device.mig)
+
     def can_have(self, naming: Naming, ids: int, memory_mib: int, is_whole: bool) -> bool:
         """Whether a device can be offered so. Without names, it has that many ids."""
         names, units = naming.names, naming.units
@@ -190,11 +195,15 @@ def usable_mib(device: Device) -> int | None:
         return None
     if device.mig is None:
         return device.memory_mib - (device.gpu.reserved_mib or 0)
-    # Compute instances each report the whole memory of the GPU instance that they share.
-    profile = PROFILE.match(device.profile or "")
-    if profile and profile["compute"]:
-        return device.memory_mib * int(profile["compute"]) // int(profile["slices"])
-    return device.memory_mib
+    return own_mib(device.profile or "", device.memory_mib)
+
+
+def own_mib(profile: str, reported_mib: int) -> int:
+    """A device's own memory. A compute instance reports all that its GPU instance has."""
+    parts = PROFILE.match(profile)
+    if parts and parts["compute"]:
+        return reported_mib * int(parts["compute"]) // int(parts["slices"])
+    return reported_mib
 
 
 def matches(pattern: str, device: Device) -> bool:

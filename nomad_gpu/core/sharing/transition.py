@@ -12,12 +12,14 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.core.mig.restore import awaits_restore
 from nomad_gpu.core.offers.groups import is_offered, set_in, set_of
+from nomad_gpu.core.on_demand.ownership import mig_rule_for
 from nomad_gpu.core.records import ActiveMode, Intent, Observed
 from nomad_gpu.core.sharing.modes import (
     MIG_TYPE,
     ShareMode,
     device_type,
     is_ignored,
+    is_shared_on_demand,
     name_in,
     offered_mode,
     share_mode_in,
@@ -29,6 +31,8 @@ HeldGrant = tuple[Allocation, Grant]
 # A device in a new set keeps its id, by which Reserve cannot tell the old group from the new. The
 # servers hand out the old one for up to 10 s, so until then the device is refused to every task.
 REGROUPING = 15.0
+
+UNKNOWN_NAME = ""  # in `Observed.names`, until Nomad has answered or been given up on
 
 
 def wanted_mode(device: Device, observed: Observed, config: Config) -> ActiveMode:
@@ -48,7 +52,9 @@ def with_config(
     """Notes where the config asks for another share mode than a device's holders may have.
 
     A device that has no record yet, and is `in_use` by an allocation, came from another plugin.
+    An on-demand card may instead have lost the record of its shares or names, so Nomad is asked.
     """
+    names = dict(observed.names)
     awaited = {card.gpu.uuid for card in observed.cards if awaits_restore(card, intent, config)}
     modes = {  # instances that are about to be made again keep their records
         uuid: known
@@ -62,6 +68,8 @@ def with_config(
             continue
         if known is None:
             known = ActiveMode(ShareMode()) if device.uuid in in_use else wanted
+            if device.uuid in in_use and _is_on_demand(device, config):
+                names[device.uuid] = UNKNOWN_NAME
         # A device gets a name only once it has no holder who lacks one.
         is_named = known.is_named or wanted.is_named
         is_current = replace(known, outdated_since=None, is_named=is_named) == wanted
@@ -69,7 +77,11 @@ def with_config(
             modes[device.uuid] = wanted
         else:
             modes[device.uuid] = replace(known, outdated_since=known.outdated_since or now)
-    return replace(observed, schemes=modes)
+    return replace(observed, schemes=modes, names=names)
+
+
+def _is_on_demand(device: Device, config: Config) -> bool:
+    return bool(mig_rule_for(device.gpu, config)) or is_shared_on_demand(device, config)
 
 
 def old_holders(
@@ -175,7 +187,8 @@ def with_names_settled(
             names[device.uuid] = old_name
             continue
         names[device.uuid] = device.name
-        if old_name != device.name and observed.nomad_has_answered and not all_visible:
+        is_renamed = old_name not in (device.name, UNKNOWN_NAME)
+        if is_renamed and observed.nomad_has_answered and not all_visible:
             known = modes[device.uuid]
             since = known.outdated_since or now
             modes[device.uuid] = replace(known, outdated_since=since, renamed=True)

@@ -20,10 +20,9 @@ from nomad_gpu.core.on_demand.messages import (
     NodeReport,
     Orders,
 )
-from nomad_gpu.core.on_demand.recording import held_as_before
+from nomad_gpu.core.on_demand.recording import held_as_before, note_adopted
 from nomad_gpu.core.on_demand.reporting import report_of
 from nomad_gpu.core.requests import Operation, Request, Source
-from nomad_gpu.core.sharing.modes import ShareMode
 from nomad_gpu.daemon.controller import Tools, retry_pause
 from nomad_gpu.daemon.facts import RoomsKept
 from nomad_gpu.daemon.on_demand.card_trials import CardTrials
@@ -66,7 +65,7 @@ class OnDemandController:
             return _WHILE_CHANGING  # what was withdrawn stays so until the monitor has caught up
         if nomad.problem:  # its orders lapse, and its next report tells the planner that it is back
             self._life = secrets.token_hex(4)
-        self._adopt_holders(snapshot, nomad.allocations or ())
+        self._adopt_holders(snapshot, nomad)
         limits = self._trials.limits(snapshot, nomad.allocations or ())
         report = report_of(
             snapshot.observed,
@@ -97,16 +96,12 @@ class OnDemandController:
             return _WHILE_WAITING
         return _WHILE_WAITING if set_aside or self._reported is None else _AT_REST
 
-    def _adopt_holders(self, snapshot: Snapshot, allocations: Sequence[Allocation]) -> None:
+    def _adopt_holders(self, snapshot: Snapshot, nomad: NomadView) -> None:
         """Keeps offering the shares and names that are held, as after a reboot."""
-        if held := held_as_before(snapshot.observed, allocations, self._config):
+        allocations = nomad.allocations or ()
+        if held := held_as_before(snapshot.observed, allocations, nomad.all_visible, self._config):
             with suppress(StateError), self._local.store.edit_intent() as intent:
-                for uuid, before in held.items():
-                    intent.shared_on_demand.pop(uuid, None)
-                    if before.share_mode != ShareMode():
-                        intent.shared_on_demand[uuid] = before.boot
-                    if before.naming.names:
-                        intent.made_to_order[uuid] = before
+                note_adopted(intent, held)
 
     def _keep_rooms(
         self, snapshot: Snapshot, report: NodeReport, orders: Orders, nomad: NomadView
