@@ -145,12 +145,15 @@ class TestCluster(Cluster):
         pids = wait_until("the plugin", lambda: children(client.process.pid, "nomad_gpu.plugin"))
         return pids[0]
 
+    def _groups(self, client):
+        return self.api.get(f"/v1/node/{client.node_id}", dict)["NodeResources"]["Devices"] or ()
+
     def groups(self, client):
-        node = self.api.get(f"/v1/node/{client.node_id}", dict)
-        return {group["Name"]: group for group in node["NodeResources"]["Devices"] or ()}
+        """By their names, which groups of different sized types can have in common."""
+        return {group["Name"]: group for group in self._groups(client)}
 
     def instances(self, client):
-        groups = self.groups(client).values()
+        groups = self._groups(client)
         return {each["ID"]: each for group in groups for each in group["Instances"]}
 
     def healthy(self, client):
