@@ -11,6 +11,7 @@ from support.cluster import job, quick
 from support.on_demand import ON_DEMAND, assert_no_harm, batch, instance, on_node, planner
 from support.processes import REPOSITORY, is_running
 
+from nomad_gpu.model import DRAIN_AND_RESET
 from nomad_gpu.sim.nomad.agent import wait_until
 
 pytestmark = pytest.mark.package
@@ -32,6 +33,8 @@ def install_release(cluster, folder):
     subprocess.run(["tar", "-xC", packages], input=archive, check=True)
     # The simulated cards outlast the upgrade, so both versions need the same simulator.
     shutil.copytree(REPOSITORY / "nomad_gpu/sim", packages / "nomad_gpu/sim", dirs_exist_ok=True)
+    with (packages / "nomad_gpu/model.py").open("a") as values:  # that simulator imports this
+        values.write(f"DRAIN_AND_RESET = {DRAIN_AND_RESET}\n")
     node = cluster.node("h100", "h100", start=False, **ON_DEMAND)
     launcher = node.plugin_dir / "nomad-gpu"
     launcher.write_text(launcher.read_text().replace(sys.executable, str(folder / "bin/python")))
