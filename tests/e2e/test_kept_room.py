@@ -15,6 +15,7 @@ from support.on_demand import (
     instance,
     on_node,
     planner,
+    sized,
     wait_for_state,
     withdrawn_here,
 )
@@ -156,3 +157,26 @@ def test_a_freed_instance_is_divided_for_small_jobs_that_have_waited_long(cluste
     for name in ("first", "second"):
         assert group_of(cluster.running(name)[0]) == [f"{H100} MIG 1g.10gb"]
     assert "to divide the instance" in cluster.history(node, "turned-away")[0].reason
+
+
+@pytest.mark.long
+def test_room_is_kept_in_the_memory_that_a_service_leaves(cluster, tmp_path):
+    node, tally = cluster.node("l4", make_room_after="1s", share=UNITS), tmp_path / "tally"
+    cluster.submit(job("web", sized("2GiB")))
+    holders = cluster.run(batch("holders", sized("8GiB"), 2))
+    (web,) = cluster.running("web")
+    cluster.submit(batch("big", sized("16GiB")))
+    wait_for_state(cluster, node, "big", "keeping_room")
+    cluster.submit(counted("small", sized("8GiB"), tally))
+    cluster.wait_until_blocked("small")
+
+    scale(cluster, "holders", 1)
+    wait_until("a newcomer to be turned away", lambda: turned_away(cluster, node))
+    (stays,) = (each for each in holders if cluster.untouched(each))
+    cluster.wait_for_healthy(node, granted(web) + granted(stays))
+    cluster.stop("holders")
+    (big,) = cluster.running("big")
+    cluster.wait_for_healthy(node, granted(web) + granted(big))
+    assert cluster.untouched(web) and not tally.exists()
+    cluster.stop("big")
+    wait_until("the small job", tally.exists)

@@ -1,5 +1,7 @@
 """Devices that are made to order, such as `nvidia/20GB@sweep`, under real Nomad."""
 
+import shutil
+
 import pytest
 from support.cluster import device, granted, job, place_of, rule
 from support.on_demand import (
@@ -103,7 +105,7 @@ def test_a_count_is_of_different_gpus_and_a_constraint_insists_on_isolation(clus
 
 
 @pytest.mark.long
-def test_nothing_is_booked_twice_across_a_restart_a_reboot_or_a_change_of_config(cluster):
+def test_nothing_is_booked_twice_across_a_restart_a_reboot_lost_state_or_a_new_config(cluster):
     config = ON_DEMAND | UNITS_ON_DEMAND
     node = cluster.node("h100", "l4", **config)
     cluster.submit(job("card", sized("gpu@train", rule("model", "regexp", "H100"))))
@@ -123,6 +125,12 @@ def test_nothing_is_booked_twice_across_a_restart_a_reboot_or_a_change_of_config
     node.stop()
     wait_until("the driver to be free", lambda: not node.gpus.is_open("driver"))
     node.gpus.reboot()
+    cluster.start_client(node)
+    assert_still_theirs(is_healthy=True)
+    for each in holders:
+        cluster.on_gpu(each)
+    node.stop()
+    shutil.rmtree(node.folder / "state")
     cluster.start_client(node)
     assert_still_theirs(is_healthy=True)
     cluster.restart(node, share=[{"match": ["NVIDIA L4"], "memory_unit": "1GiB"}])
