@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from support import pools
 from support.planning import (
     ON_DEMAND,
@@ -57,7 +57,7 @@ from nomad_gpu.workflows.local_node import LocalNode
 # It only computes, so it is limited by CPU time and not by the clock.
 pytestmark = [pytest.mark.timeout(0), pytest.mark.usefixtures("cpu_time_limit")]
 
-CARDS = {"GPU-0": "h100", "GPU-1": "h100", "GPU-2": "l4"}
+SECONDS = st.sampled_from([1, 1, 3, 6, 8, 25])
 HALF = pools.ask(pools.rule("mig_profile", "=", "3g.40gb"), name="nvidia/gpu-shared")
 REQUESTS = st.sampled_from(
     [
@@ -69,6 +69,10 @@ REQUESTS = st.sampled_from(
         *map(sized, ["5GB", "5GB@a", "10GB", "20GB", "20GB@a", "70GB", "gpu@a"]),
         pools.ask(name="nvidia/gpu-memory"),
     ]
+)
+
+PARTS_OF_AN_L4 = st.sampled_from(
+    [*map(sized, ["4GB", "8GB", "8GB@a", "12GB", "16GB"]), pools.ask(name="nvidia/gpu-memory")]
 )
 
 
@@ -98,6 +102,8 @@ class Controller(OnDemandController):
 
 
 class World(RuleBasedStateMachine):
+    cards = {"GPU-0": "h100", "GPU-1": "h100", "GPU-2": "l4"}
+
     def __init__(self):
         super().__init__()
         self.folder = tempfile.TemporaryDirectory()
@@ -107,7 +113,7 @@ class World(RuleBasedStateMachine):
         ]
         more = {"state_dir": self.folder.name, "share": share, "make_room_after": "20s"}
         self.config = parse_config(ON_DEMAND | more)
-        self.layouts = dict.fromkeys(CARDS)
+        self.layouts = dict.fromkeys(self.cards)
         self.observed, self.intent, self.now = Observed(), Intent(), 1.0
         self.held, self.waiting, self.jobs = [], [], 0
         self.reports, self.orders, self.memory = [], Orders(), PlannerMemory()
@@ -123,7 +129,8 @@ class World(RuleBasedStateMachine):
         self.controller = Controller(Tools(local, self.post, None, None, lambda: self.now), self)
 
     def gpus(self):
-        return tuple(gpu(uuid, n, CARDS[uuid], self.layouts[uuid]) for n, uuid in enumerate(CARDS))
+        cards = enumerate(self.cards.items())
+        return tuple(gpu(uuid, n, kind, self.layouts[uuid]) for n, (uuid, kind) in cards)
 
     def post(self, fact=None):
         """The monitor's pass."""
@@ -238,7 +245,7 @@ class World(RuleBasedStateMachine):
         offers = self.snapshot.inventory.offers
         assert not any("set aside" in (offers[a.grants[0].id].unavailable or "") for a in self.held)
 
-    @rule(seconds=st.sampled_from([1, 1, 3, 6, 8, 25]))
+    @rule(seconds=SECONDS)
     def wait(self, seconds):
         for _ in range(seconds):
             self.tick()
@@ -301,7 +308,7 @@ class World(RuleBasedStateMachine):
         self.post()
         self.at_servers = self.a_second_ago = self.snapshot.inventory
 
-    @rule(uuid=st.sampled_from(list(CARDS)))
+    @rule(uuid=st.sampled_from(list(cards)))
     def toggle_cordon(self, uuid):
         if not self.intent.cordons.pop(uuid, None):
             self.intent.cordons[uuid] = Cordon("why", self.now)
@@ -332,7 +339,32 @@ class World(RuleBasedStateMachine):
             assert {grant.id for grant in self.at_servers.schedulable} == set(self.layouts)
 
 
-TestWorld = World.TestCase
-TestWorld.settings = settings(
+class SharedCard(World):
+    """One card in sized shares and memory units, which are cut again and again beside holders."""
+
+    cards = {"GPU-2": "l4"}
+
+    @initialize(first=PARTS_OF_AN_L4, second=PARTS_OF_AN_L4)
+    def begin_with_two_jobs(self, first, second):
+        for request in (first, second):
+            self.submit(request, "batch", 20)
+
+    @rule(request=PARTS_OF_AN_L4, kind=st.sampled_from(["batch", "service"]), seconds=SECONDS)
+    def submit(self, request, kind, seconds):
+        super().submit(request, kind, seconds)
+
+    @rule(request=PARTS_OF_AN_L4)
+    def submit_and_race(self, request):
+        super().submit_and_race(request)
+
+    @rule(pick=st.integers(0, 20), request=PARTS_OF_AN_L4, is_raced=st.booleans())
+    def replace_a_job(self, pick, request, is_raced):
+        self.finish(pick)
+        self.is_ambushed = is_raced
+        self.submit(request, "batch", 20)
+
+
+TestWorld, TestSharedCard = World.TestCase, SharedCard.TestCase
+TestWorld.settings = TestSharedCard.settings = settings(
     max_examples=int(os.environ.get("EXAMPLES", 25)), stateful_step_count=40
 )

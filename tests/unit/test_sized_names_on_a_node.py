@@ -3,13 +3,16 @@
 from dataclasses import replace
 
 import pytest
-from support.planning import ON_DEMAND, WHOLE_GPU, gpu, sized
+from support.planning import ON_DEMAND, WHOLE_GPU, demand, gpu, sized
 from support.pools import ask
 from support.sized_planning import UNITS, Machine
 
+from nomad_gpu.cluster.planner.memory import PlannerMemory
+from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.advance import News, advance
 from nomad_gpu.core.offers.inventory import build_inventory
+from nomad_gpu.core.on_demand.following import change_for, in_the_way
 from nomad_gpu.core.on_demand.recording import held_as_before, note_adopted
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.model import MigDevice, Scan
@@ -117,3 +120,15 @@ def test_compute_instances_are_not_each_promised_the_memory_that_they_have_in_co
     machine = Subdivided("h100", **dict.fromkeys(ON_DEMAND, []), share=[UNITS])
     assert machine.run("large", sized("30GB")) is None
     assert machine.run("third", sized("13GB"))
+
+
+def test_a_share_is_not_removed_once_a_job_has_landed_on_it():
+    machine = Machine("l4", share=[UNITS])
+    for job, text in {"stays": "5GB", "late": "15GB"}.items():
+        machine.run(job, sized(text))
+    late, node = machine.held.pop("late"), machine.look()
+    (order,) = (
+        plan([node], [demand("j", sized("9GB"))], PlannerMemory(), 0).orders["n"].cards.values()
+    )
+    change = change_for(machine.gpus()[0], node.report.cards[0], node.report.models[0], order)
+    assert in_the_way(change, machine.observed, [machine.held["stays"], late]) == late
