@@ -83,3 +83,9 @@ def test_no_room_is_kept_beside_a_service_where_it_would_not_help_or_is_being_gi
     assert not plan([machine.look()], [hungry], PlannerMemory(), LATE).memory.kept
     waiting = [demand("urgent", units(1), priority=90), demand("big", sized("15GiB"))]
     assert not plan([machine.look()], waiting, PlannerMemory(), LATE).memory.kept
+
+
+def test_a_count_is_met_by_larger_fixed_instances_where_the_smallest_has_no_fellow():
+    machine = Machine("h100", "h100", mig_on_demand=[], share=[UNITS])
+    machine.layouts = [{0: "1g.10gb", 4: "3g.40gb"}, {0: "2g.20gb", 4: "3g.40gb"}]
+    assert machine.run("pair", sized("2GB", count=2)) == f"{H100} MIG 3g.40gb share 1"

@@ -1,6 +1,6 @@
 """Finds the on-demand cards that can give one allocation its devices, the cheapest first."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nomad_gpu.cluster.devices import DeviceGroup
@@ -61,7 +61,11 @@ class Packing:
             return self._step(cards, fits)
         # The best card may be of a model, or in a set, that has too few others.
         firsts = [first] if first else [card for card, _ in self._options(cards, fits)]
-        return any(self._meet_from(each, request, cards, fits) for each in firsts)
+        return any(
+            self._meet_from(each, request, cards, narrowed)
+            for each in firsts
+            for narrowed in (fits, *_for_each_fixed_kind(fits, each.model))
+        )
 
     def _meet_from(
         self, first: Card, request: DeviceRequest, cards: Sequence[Card], fits: Fits
@@ -141,6 +145,15 @@ class Packing:
                 self.grants.update(free[:most])
                 return len(free[:most])
         return 0
+
+
+def _for_each_fixed_kind(fits: Fits, model: CardModel) -> Iterator[Fits]:
+    """Sized fits, narrowed to each kind that suits in a model's fixed layout, from the smallest."""
+    own = fits[model]
+    if own and own.name and own.make is None:
+        suiting = (kind for kind, groups in zip(model.kinds, own.groups, strict=True) if groups)
+        for kind in sorted(suiting, key=lambda kind: kind.ids * kind.memory_mib):
+            yield {m: fit and _in_one_group(fit, m, kind, 0) for m, fit in fits.items()}
 
 
 def _in_one_group(fit: Fit, model: CardModel, chosen: DeviceKind, group: int) -> Fit:
