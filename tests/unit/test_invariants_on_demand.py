@@ -102,7 +102,7 @@ class Controller(OnDemandController):
 
 
 class World(RuleBasedStateMachine):
-    cards = {"GPU-0": "h100", "GPU-1": "h100", "GPU-2": "l4"}
+    cards = (("GPU-0", "h100"), ("GPU-1", "h100"), ("GPU-2", "l4"))
 
     def __init__(self):
         super().__init__()
@@ -113,7 +113,7 @@ class World(RuleBasedStateMachine):
         ]
         more = {"state_dir": self.folder.name, "share": share, "make_room_after": "20s"}
         self.config = parse_config(ON_DEMAND | more)
-        self.layouts = dict.fromkeys(self.cards)
+        self.layouts = {uuid: None for uuid, _ in self.cards}
         self.observed, self.intent, self.now = Observed(), Intent(), 1.0
         self.held, self.waiting, self.jobs = [], [], 0
         self.reports, self.orders, self.memory = [], Orders(), PlannerMemory()
@@ -129,7 +129,7 @@ class World(RuleBasedStateMachine):
         self.controller = Controller(Tools(local, self.post, None, None, lambda: self.now), self)
 
     def gpus(self):
-        cards = enumerate(self.cards.items())
+        cards = enumerate(self.cards)
         return tuple(gpu(uuid, n, kind, self.layouts[uuid]) for n, (uuid, kind) in cards)
 
     def post(self, fact=None):
@@ -308,7 +308,7 @@ class World(RuleBasedStateMachine):
         self.post()
         self.at_servers = self.a_second_ago = self.snapshot.inventory
 
-    @rule(uuid=st.sampled_from(list(cards)))
+    @rule(uuid=st.sampled_from(list(dict(cards))))
     def toggle_cordon(self, uuid):
         if not self.intent.cordons.pop(uuid, None):
             self.intent.cordons[uuid] = Cordon("why", self.now)
@@ -342,7 +342,7 @@ class World(RuleBasedStateMachine):
 class SharedCard(World):
     """One card in sized shares and memory units, which are cut again and again beside holders."""
 
-    cards = {"GPU-2": "l4"}
+    cards = (("GPU-2", "l4"),)
 
     @initialize(first=PARTS_OF_AN_L4, second=PARTS_OF_AN_L4)
     def begin_with_two_jobs(self, first, second):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from support.planning import ON_DEMAND, WHOLE_GPU, demand, gpu, sized
+from support.planning import WHOLE_GPU, demand, gpu, sized
 from support.pools import ask
 from support.sized_planning import UNITS, Machine
 
@@ -117,7 +117,7 @@ def test_compute_instances_are_not_each_promised_the_memory_that_they_have_in_co
             partitions = (replace(partition, compute=(1, 1, 1)),)
             return (replace(card, mig_devices=tuple(parts), partitions=partitions),)
 
-    machine = Subdivided("h100", **dict.fromkeys(ON_DEMAND, []), share=[UNITS])
+    machine = Subdivided("h100", mig_on_demand=[], share=[UNITS])
     assert machine.run("large", sized("30GB")) is None
     assert machine.run("third", sized("13GB"))
 
