@@ -142,3 +142,20 @@ def test_nothing_is_booked_twice_across_a_restart_a_reboot_lost_state_or_a_new_c
     cluster.running("plain")
     cluster.running("units")
     assert_no_harm(cluster)
+
+
+@pytest.mark.long
+def test_an_instance_that_an_operators_layout_keeps_has_its_name_for_as_long_as_it_is_held(cluster):
+    node = cluster.node("h100", **ON_DEMAND)
+    cluster.submit(job("gone", sized("10GB")))
+    (web,) = cluster.run(job("web", sized("40GB")))
+    cluster.running("gone")
+    cluster.stop("gone")
+    cluster.command(node, "mig", "apply", "--gpu", "0", "--layout", "3g.40gb,2g.20gb", "--yes")
+    instances = node.gpus.mig_uuids(0)
+    cluster.wait_for_healthy(node, {*granted(web), *instances} - set(hardware_of(web)))
+    assert cluster.untouched(web)
+    cluster.stop("web")
+    cluster.wait_for_healthy(node, instances)
+    assert layouts(node) == [["2g.20gb", "3g.40gb"]]
+    assert_no_harm(cluster)

@@ -12,10 +12,11 @@ from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.config import parse_config
 from nomad_gpu.core.advance import News, advance
 from nomad_gpu.core.offers.inventory import build_inventory
-from nomad_gpu.core.on_demand.following import change_for, in_the_way
+from nomad_gpu.core.on_demand.following import change_for, in_the_way, without_old_names
 from nomad_gpu.core.on_demand.recording import held_as_before, note_adopted
-from nomad_gpu.core.records import Intent, Observed
-from nomad_gpu.model import MigDevice, Scan
+from nomad_gpu.core.records import AppliedLayout, Intent, Observed, Repartition
+from nomad_gpu.core.requests import Operation, Request, Run, Source
+from nomad_gpu.model import Epoch, MigDevice, Scan
 
 
 class Plugin:
@@ -132,3 +133,20 @@ def test_a_share_is_not_removed_once_a_job_has_landed_on_it():
     )
     change = change_for(machine.gpus()[0], node.report.cards[0], node.report.models[0], order)
     assert in_the_way(change, machine.observed, [machine.held["stays"], late]) == late
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_name_outlasts_an_operators_layout_only_on_an_instance_that_is_kept(is_kept):
+    machine = Machine("h100")
+    machine.run("holder", sized("40GB"))
+    plugin, (card,), intent = Plugin(machine), machine.gpus(), machine.intent
+    holders = list(machine.held.values()) if is_kept else []
+    kept = frozenset(each.grants[0].uuid for each in holders)
+    run = Run("run", Request(Operation.REPARTITION, (), Source.OPERATOR, False))
+    intent.changes[card.uuid] = Repartition(card.layout, card.layout, kept, 0, "", True, run=run)
+    plugin.offers(allocations=holders)
+    intent.changes, intent.layouts = {}, {card.uuid: AppliedLayout(card.layout, Epoch())}
+    assert plugin.offers(allocations=holders) == {"40GB" if is_kept else "gpu-mig"}
+    assert without_old_names(card, plugin.observed, holders, machine.config) is None
+    change = without_old_names(card, plugin.observed, [], machine.config)
+    assert (change.to_withdraw if change else set()) == kept

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.mig.layout import can_coexist
 from nomad_gpu.core.offers.availability import place_key
@@ -14,6 +15,7 @@ from nomad_gpu.core.on_demand.messages import (
     CardReport,
     places,
 )
+from nomad_gpu.core.on_demand.ownership import may_be_named
 from nomad_gpu.core.on_demand.reporting import gone_from
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.naming import MOST_NAMES, Naming
@@ -41,6 +43,22 @@ def back_to_whole(gpu: Gpu, card: CardReport, model: CardModel) -> Change | None
     if gpu.devices or not any(kind.is_whole and kind.can_be_made for kind in model.kinds):
         return None
     return Change(card.uuid, None, "made a whole GPU")
+
+
+def without_old_names(
+    gpu: Gpu, observed: Observed, allocations: Sequence[Allocation], config: Config
+) -> Change | None:
+    """The change that takes the names from idle devices on a card that has left the planner."""
+    on_demand = observed.on_demand
+    held = {grant.uuid for each in allocations if each.alive for grant in each.grants}
+    idle = frozenset(
+        device.uuid
+        for device in gpu.devices
+        if device.uuid in on_demand.named and device.uuid not in held
+        if not may_be_named(device, on_demand.gpus, config)
+    )
+    summary = "took the names from idle devices, as the card no longer follows the queue"
+    return Change(gpu.uuid, gpu.layout, summary, leaving=idle) if idle else None
 
 
 def left_unfinished(observed: Observed, intent: Intent) -> list[Change]:

@@ -115,24 +115,40 @@ def _handed_over(observed: Observed) -> OnDemand:
 
 
 def may_be_named(device: Device, gpus: Collection[str], config: Config) -> bool:
-    """Whether the planner could take a device's names away again. `gpus` are the planner's."""
+    """Whether the planner gives a device names, and takes them away. `gpus` are the planner's."""
     return device.gpu.uuid in gpus or is_shared_on_demand(device, config)
+
+
+def _keeps_names(
+    device: Device, before: OnDemand, intent: Intent, config: Config, gpus: Collection[str]
+) -> bool:
+    """Whether a device is still one that can have names.
+
+    One that someone else's layout leaves in place is, as a job may hold it. Its node takes the name
+    away once it is idle.
+    """
+    change = intent.changes.get(device.gpu.uuid)
+    if change and change.released and not change.is_on_demand and device.uuid not in change.kept:
+        return False
+    is_left_over = device.uuid in before.named and bool(mig_rule_for(device.gpu, config))
+    return is_left_over or may_be_named(device, gpus, config)
 
 
 def _named(
     observed: Observed, intent: Intent, config: Config, gpus: set[str], shared: Collection[str]
 ) -> dict[str, Naming]:
     """The stored names that still hold, by device. None promises more than its device has."""
-    named = {}
+    named, before = {}, observed.on_demand
     for card in observed.cards:
         for device in card.gpu.devices:
             stored = intent.made_to_order.get(device.uuid)
-            if not stored or stored == observed.on_demand.lapsed.get(device.uuid):
+            if not stored or stored == before.lapsed.get(device.uuid):
                 continue
             mode = offered_mode(device, config, shared)
             if (stored.boot, stored.share_mode) != (card.epoch.boot, mode):
                 continue
-            if may_be_named(device, gpus, config) and mode.can_name(device, stored.naming):
+            may_stay = _keeps_names(device, before, intent, config, gpus)
+            if may_stay and mode.can_name(device, stored.naming):
                 named[device.uuid] = stored.naming
     return named
 

@@ -79,7 +79,7 @@ class OnDemandController:
         if not nomad.is_awaited:  # a short outage, such as an election, changes nothing
             self._allocations = nomad.allocations or ()
             self._keep_rooms(snapshot, report, orders, nomad)
-        changes, set_aside = self._wanted(snapshot, report, orders)
+        changes, set_aside = self._wanted(snapshot, report, orders, nomad.all_visible)
         holders = self._rooms.going_on(self._allocations, time.time())
         keys = set_aside.union(*(change.to_withdraw for change in changes))
         self._withdrawals.set(kept_room.free_parts(keys, snapshot.inventory.offers, holders))
@@ -121,7 +121,7 @@ class OnDemandController:
             self._tools.post(RoomsKept(rooms))
 
     def _wanted(
-        self, snapshot: Snapshot, report: NodeReport, orders: Orders
+        self, snapshot: Snapshot, report: NodeReport, orders: Orders, all_visible: bool
     ) -> tuple[list[Change], set[str]]:
         """The changes to make, and the other devices that are to take no new work."""
         now, gpus = self._tools.monotonic(), {gpu.uuid: gpu for gpu in snapshot.observed.gpus}
@@ -137,6 +137,9 @@ class OnDemandController:
             change = following.change_for(gpu, card, model, order)
             if change and change not in self._dropped:
                 set_aside |= following.withdrawn_once_made(card, model, order)
+            if all_visible and not change:
+                observed, allocations = snapshot.observed, self._allocations
+                change = following.without_old_names(gpu, observed, allocations, self._config)
             if change := change or following.back_to_whole(gpu, card, model):
                 changes += [] if change in self._dropped else [change]
             set_aside |= following.set_aside(card, order)
