@@ -236,17 +236,23 @@ class Draft:
                     draft, cards, fixed, self.shapes, search.old, search.aim, self._fits_for
                 )
                 if not packing.meet_all(card, lead, others):
-                    short.update(each for each in cards if self._are_alike(each, card))
+                    short.update(each for each in cards if self._are_alike(each, card, lead))
                 elif self._commit(packing, search):
                     return Placement(node, packing.steps)
             if short:
                 search.note(Refusal(Lack.ALL_DEVICES))
         return None
 
-    def _are_alike(self, one: Card, other: Card) -> bool:
-        """Whether it is all the same which of two cards of a node a packing begins with."""
-        is_same_set = one.report.whole.set_name == other.report.whole.set_name
-        return is_same_set and self.shapes[one] == self.shapes[other]
+    def _are_alike(self, one: Card, other: Card, lead: DeviceRequest) -> bool:
+        """Whether it is all the same which of two cards of a node a packing begins with.
+
+        A card that is to be made whole is like any other, whatever is on it now.
+        """
+        if (one.model, one.report.whole.set_name) != (other.model, other.report.whole.set_name):
+            return False
+        fit = fit_of(lead, one.model)
+        is_whole = fit and fit.make is not None and one.model.kinds[fit.make].is_whole
+        return bool(is_whole) or self.shapes[one] == self.shapes[other]
 
     def _size(self, request: DeviceRequest) -> tuple[int, ...]:
         """The key by which large requests are placed first, and those that no card suits last."""
