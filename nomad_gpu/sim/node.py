@@ -231,14 +231,22 @@ class SimulatedNode:
         files.write_drm_files(self.root, self.read())
 
     def start_process(
-        self, index: int, pid: int, memory_mib: int, slot: int | None = None, mps: bool = False
+        self,
+        index: int,
+        pid: int,
+        memory_mib: int,
+        slot: int | None = None,
+        mps: bool = False,
+        gpu_percent: float = 90,
     ) -> None:
         """Have a real process count as running on a GPU or MIG device, until it ends."""
         with self.edit() as machine:
             card = machine.cards[index]
             instance, compute = (None, 0) if slot is None else card.slots()[slot]
             card.processes = [other for other in card.running() if other.pid != pid]
-            card.processes.append(SimulatedProcess(pid, memory_mib, instance, compute, mps))
+            card.processes.append(
+                SimulatedProcess(pid, memory_mib, instance, compute, mps, gpu_percent)
+            )
 
     def set_load(self, pid: int, gpu: float = 0, encoder: int = 0, decoder: int = 0) -> None:
         """Set how busy a started process keeps each engine, in percent. By default it rests."""

@@ -59,7 +59,7 @@ class Fleet:
         cluster.submit(job("huge", device(rule("memory", ">", "500 GiB"))))
         for name, load in {"train": 90, "notebook": 0, "web": 20, "=nap": 0, "old": 0}.items():
             (self.allocations[name],) = cluster.running(name)
-            gpus.set_load(cluster.on_gpu(self.allocations[name], 1024), gpu=load)
+            cluster.on_gpu(self.allocations[name], 1024, gpu_percent=load)
 
     def make_trouble(self):
         self.cluster.set_meta(self.first, "gpu.mig.layout=no such layout")

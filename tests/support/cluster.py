@@ -248,12 +248,12 @@ class TestCluster(Cluster):
         lines = self.output(allocation, "PID=").splitlines()
         return dict(line.split("=", 1) for line in lines if "=" in line)
 
-    def on_gpu(self, allocation, memory_mib=100, mps=False):
+    def on_gpu(self, allocation, memory_mib=100, mps=False, **more):
         """Have the task's process count as running on its device. Returns its pid."""
         (client,) = (each for each in self.clients if each.node_id == allocation["NodeID"])
         env = self.environment(allocation)
         index, slot = place_of(client.gpus, env["NOMAD_GPU_UUIDS"])
-        client.gpus.start_process(index, int(env["PID"]), memory_mib, slot, mps)
+        client.gpus.start_process(index, int(env["PID"]), memory_mib, slot, mps, **more)
         return int(env["PID"])
 
     def untouched(self, allocation):
