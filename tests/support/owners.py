@@ -201,7 +201,7 @@ class Owners:
         runs = self._runs()  # again, for the last words of those that have only just gone
         for id_, run in runs.items():
             is_excused = self._was_node_killed(id_, run.started_at)  # before Nomad noted the start
-            assert run.starts == 1 or is_excused, f"{id_} was restarted: {run}"
+            assert run.starts == 1 or is_excused, f"{id_} was restarted: {self._story_of(id_)}"
             assert id_ not in self._entries[TURNED_AWAY], f"{id_} ran, and was turned away: {run}"
             if id_ in gone and not run.ending:
                 assert self._was_cut(id_, run.job, run.index), f"{id_} was killed: {run}"
@@ -213,6 +213,14 @@ class Owners:
             elif doubt := self._doubt_about(each, runs.get(id_)):
                 since = self._unexplained_since.setdefault(id_, time.monotonic())
                 assert time.monotonic() < since + grace, f"{id_} {doubt}: {each}"
+
+    def _story_of(self, id_):
+        """What an allocation's task wrote, and Nomad's events for it."""
+        states = self._allocations.get(id_, {}).get("TaskStates") or {}
+        events = [
+            (e["Time"] / 1e9, e["DisplayMessage"]) for s in states.values() for e in s["Events"]
+        ]
+        return f"{(self._folder / id_).read_text()!r}, {events}"
 
     def _was_cut(self, id_, name, index):
         """Whether its owner has scaled an allocation away, or purged it, since it was placed."""
