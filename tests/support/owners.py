@@ -76,6 +76,7 @@ class Run:
     started_at: float
     starts: int
     ending: str  # "done", "failed", or nothing
+    began_again_at: float = 0.0  # if that was after it had ended by itself
 
 
 def read_run(path):
@@ -86,7 +87,8 @@ def read_run(path):
         return None
     _, name, index, pid, at = starts[0]
     ending = "" if lines[-1] in starts else lines[-1][0]
-    return Run(name, int(index), int(pid), float(at), len(starts), ending)
+    again_at = float(starts[1][-1]) if len(starts) == 2 and lines[1] not in starts else 0.0
+    return Run(name, int(index), int(pid), float(at), len(starts), ending, again_at)
 
 
 class Owners:
@@ -201,6 +203,7 @@ class Owners:
         runs = self._runs()  # again, for the last words of those that have only just gone
         for id_, run in runs.items():
             is_excused = self._was_node_killed(id_, run.started_at)  # before Nomad noted the start
+            is_excused |= self._was_node_killed(id_, run.began_again_at)  # or the end
             assert run.starts == 1 or is_excused, f"{id_} was restarted: {self._story_of(id_)}"
             assert id_ not in self._entries[TURNED_AWAY], f"{id_} ran, and was turned away: {run}"
             if id_ in gone and not run.ending:
