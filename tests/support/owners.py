@@ -72,7 +72,7 @@ class Run:
 
     job: str
     index: int
-    pid: int
+    pid: int  # of its latest start
     started_at: float
     starts: int
     ending: str  # "done", "failed", or nothing
@@ -85,7 +85,7 @@ def read_run(path):
     starts = [line for line in lines if line[0] == "started"]
     if not starts:
         return None
-    _, name, index, pid, at = starts[0]
+    (_, name, index, _, at), pid = starts[0], starts[-1][3]
     ending = "" if lines[-1] in starts else lines[-1][0]
     again_at = float(starts[1][-1]) if len(starts) == 2 and lines[1] not in starts else 0.0
     return Run(name, int(index), int(pid), float(at), len(starts), ending, again_at)
