@@ -20,6 +20,7 @@ from support.on_demand import ON_DEMAND, batch, wait_for_state
 from support.processes import nomad_gpu
 from support.secured import printed_block, token
 
+from nomad_gpu.cluster.planner.timers import PlannerTimers
 from nomad_gpu.cluster.run import job_file, shell
 from nomad_gpu.sim.nomad.agent import wait_until
 
@@ -250,13 +251,16 @@ def test_a_job_that_is_turned_away_from_kept_room_runs_once_and_wherever_it_can(
 @pytest.mark.long
 def test_a_team_runs_sized_jobs_on_two_nodes_and_is_held_to_its_limits(secured, tmp_path, request):
     docker = request.getfixturevalue("docker") if os.geteuid() == 0 else None
-    node = secured.node("h100", start=False, settings=with_exec())
+    kept = [PlannerTimers(idle_for=3600)]  # whichever node plans, freed devices stay on offer
+    node = secured.node("h100", start=False, settings=with_exec(), timers=kept)
     policy = lambda *words: secured.command(node, "policy", *words).stdout  # noqa: E731
     (tmp_path / "token").write_text(token(secured, node=policy()))
     node.configure_plugin({"nomad": printed_block(secured, node, tmp_path / "token"), **ON_DEMAND})
     secured.start_client(node)
     drivers = {"client": {"options": {"driver.allowlist": "raw_exec,docker"}}}
-    weak = secured.node("l4", start=False, settings=docker and docker.settings | drivers)
+    weak = secured.node(
+        "l4", start=False, settings=docker and docker.settings | drivers, timers=kept
+    )
     (tmp_path / "weak").write_text(token(secured, weak=policy().replace('"alloc-lifecycle",', "")))
     units = [{"memory_unit": "1GiB", "on_demand": True}]
     weak.configure_plugin(
