@@ -14,6 +14,7 @@ import click
 
 from nomad_gpu.cli import run_options
 from nomad_gpu.config import NomadAccess
+from nomad_gpu.core.allocations import nomad_command
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.leader_wait import LONGEST_ELECTION
@@ -214,9 +215,8 @@ def _stop(job: OwnJob) -> bool:
 
 
 def _how_to_follow(job: OwnJob) -> str:
-    namespace = [] if job.namespace == "default" else ["-namespace", job.namespace]
-    logs = shlex.join(["nomad", "alloc", "logs", *namespace, "-f", "-job", job.id])
-    stop = shlex.join(["nomad", "job", "stop", *namespace, job.id])
+    logs = nomad_command("alloc logs", job.namespace, "-f", "-job", job.id)
+    stop = nomad_command("job stop", job.namespace, job.id)
     return f"`nomad-gpu queue` shows it while it waits, `{logs}` follows it, and `{stop}` stops it"
 
 

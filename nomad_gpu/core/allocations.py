@@ -1,5 +1,6 @@
 """Nomad's allocations, as far as the rules need them."""
 
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -20,6 +21,12 @@ def uuid_in(device_id: str) -> str:
 def with_namespace(namespace: str, name: str) -> str:
     """A job's or an allocation's name in a message, after its namespace unless that is default."""
     return name if namespace in ("default", "") else f"{namespace}/{name}"
+
+
+def nomad_command(command: str, namespace: str, *arguments: str) -> str:
+    """A command of Nomad's CLI for a message. It names the namespace unless that is the default."""
+    flag = [] if namespace == "default" else ["-namespace", namespace]
+    return shlex.join(["nomad", *command.split(), *flag, *arguments])
 
 
 class Cause(Enum):

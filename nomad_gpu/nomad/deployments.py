@@ -16,7 +16,7 @@ import msgspec
 
 from nomad_gpu.cluster.job import Ask
 from nomad_gpu.cluster.scheduling.limits import require_within_limits
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.allocations import Allocation, nomad_command
 from nomad_gpu.errors import NomadError, NotFoundError, Problem
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.job_spec import Spec, translated
@@ -54,17 +54,18 @@ class _Deployment(msgspec.Struct):
     def problem(self, group: str) -> Problem | None:
         """Why it would keep a replacement in that group from waiting for room."""
         name = f"its deployment {self.ID[:8]}"
-        target = self.ID[:8]
-        if self.Namespace != "default":
-            target = f"-namespace {self.Namespace} {target}"
+
+        def run(action: str) -> str:
+            return f"run `{nomad_command(f'deployment {action}', self.Namespace, self.ID[:8])}`"
+
         if self.Status == "failed":
             return Problem(f"{name} has failed", "run a changed version of the job, or revert it")
         if self.Status == "paused":
-            return Problem(f"{name} is paused", f"run `nomad deployment resume {target}`")
+            return Problem(f"{name} is paused", run("resume"))
         if self.Status in ("pending", "initializing"):
             return Problem(f"{name} is {self.Status}", "wait until that runs")
         if self.Status != "successful" and self.group(group).awaits_promotion:
-            return Problem(f"{name} awaits promotion", f"run `nomad deployment promote {target}`")
+            return Problem(f"{name} awaits promotion", run("promote"))
         return None
 
 

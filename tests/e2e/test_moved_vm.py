@@ -68,7 +68,7 @@ def test_with_no_record_of_the_old_card_doctor_names_the_job_and_the_plugin_move
     wait_until("the report", lambda: cluster.history(node, "stranded"))
     checks = json.loads(cluster.command(node, "doctor", "--json", status=1).stdout)["checks"]
     (failed,) = (each for each in checks if each["name"] == "jobs")
-    assert f"nomad alloc stop -namespace=default {old['ID']}" in failed["fix"]
+    assert f"nomad alloc stop {old['ID']}" in failed["fix"]
 
     cluster.restart(node)
     (new,) = cluster.running("web", besides=[old])

@@ -246,7 +246,7 @@ class _Supply:
         """The finding on a block that would be served if it asked for less."""
         wanted = request.sized.mib if request.sized else 0
         kinds = (kind for model in {card.model for card in self._cards} for kind in model.kinds)
-        sizes = {kind.ids * kind.share_mode.unit_mib or kind.memory_mib for kind in kinds}
+        sizes = {kind.total_mib for kind in kinds}
         for mib in sorted((n for n in sizes if n and (n < wanted or not wanted)), reverse=True):
             less = _resized(request, f"{mib}MiB")
             if cards := self._suiting(replace(less, count=1), self._cards):

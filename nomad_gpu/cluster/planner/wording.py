@@ -20,6 +20,7 @@ from nomad_gpu.cluster.scheduling.matching import Exclusions, large_enough
 from nomad_gpu.cluster.scheduling.mps_limits import requests_to_make
 from nomad_gpu.cluster.scheduling.node_draft import Lack, Refusal
 from nomad_gpu.cluster.scheduling.packing import Step
+from nomad_gpu.core.allocations import nomad_command
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.on_demand.messages import CardModel, State
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MIG_TYPE, SHARED, UNSHARED_TYPES
@@ -80,11 +81,11 @@ def held_by_predecessor(draft: Draft, ask: Ask) -> Problem | None:
     draft.remove(old)
     if not draft.place(replace(one, replaces=())).found:
         return None
-    namespace = "" if old.namespace == "default" else f"-namespace {old.namespace} "
+    stop = nomad_command("alloc stop", old.namespace, old.id[:8])
     return Problem(
         f"its new device can be made only where {old} runs, and Nomad ends that allocation only "
         "once its successor has a device",
-        f"with the new version submitted, run `nomad alloc stop {namespace}{old.id[:8]}`",
+        f"with the new version submitted, run `{stop}`",
     )
 
 

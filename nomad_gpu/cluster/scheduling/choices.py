@@ -283,7 +283,7 @@ def _spaces(shape: Shape, fit: Fit) -> Iterator[tuple[PlannedDevice, list[Planne
         kind = shape.model.kinds[device.kind]
         unit = kind.share_mode.unit_mib
         needed = DeviceName(fit.name).share_mib if fit.name else fit.ids * unit
-        if unit and device.lasting_mib + needed <= kind.ids * unit:
+        if unit and device.lasting_mib + needed <= kind.total_mib:
             yield device, [device]
 
 

@@ -21,7 +21,7 @@ from nomad_gpu.cluster.node import Card, Node
 from nomad_gpu.cluster.scheduling.choices import Aim
 from nomad_gpu.cluster.scheduling.constraints import node_meets
 from nomad_gpu.cluster.scheduling.kinds import fit_of, size_of, suits_card, whichever_nomad_picks
-from nomad_gpu.cluster.scheduling.matching import Exclusions
+from nomad_gpu.cluster.scheduling.matching import Exclusions, node_needs
 from nomad_gpu.cluster.scheduling.mps_limits import requests_to_make
 from nomad_gpu.cluster.scheduling.node_draft import Lack, NodeDraft, Refusal
 from nomad_gpu.cluster.scheduling.packing import Packing, Step
@@ -165,9 +165,7 @@ class Draft:
     def exclusions(self, ask: Ask) -> Exclusions:
         """For each node, why the ask cannot run there, whatever is free."""
         job, group = ask.job, ask.group
-        drivers = frozenset(task.driver for task in group.tasks)
-        alike = job.datacenters, job.node_pool, drivers, group.constraints
-        return self._exclusions.setdefault(alike, Exclusions(job, group))
+        return self._exclusions.setdefault(node_needs(job, group), Exclusions(job, group))
 
     @cached_property
     def _index(self) -> ShapeIndex:

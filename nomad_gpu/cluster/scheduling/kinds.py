@@ -133,7 +133,7 @@ def _worth_naming(
         if kind.share_mode.mps and request.count > 1:  # a task can use only one such device
             left[at] = ()
         if kind.is_shared_on_demand and kind.twin is not None and left[at] and left[kind.twin]:
-            is_shared = kind.is_whole or 2 * share_mib <= kind.ids * kind.share_mode.unit_mib
+            is_shared = kind.is_whole or 2 * share_mib <= kind.total_mib
             left[kind.twin if is_shared else at] = ()
     return left
 

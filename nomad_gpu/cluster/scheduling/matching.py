@@ -31,6 +31,12 @@ def why_excluded(node: Node, job: Job, group: TaskGroup) -> str:
     return f"fails the constraint {rule}"
 
 
+def node_needs(job: Job, group: TaskGroup) -> object:
+    """What is equal for the task groups that `why_excluded` treats alike."""
+    drivers = frozenset(task.driver for task in group.tasks)
+    return job.datacenters, job.node_pool, drivers, group.constraints
+
+
 class Exclusions(dict[Node, str]):
     """For each node that is looked up, why a task group cannot run there, or else nothing."""
 

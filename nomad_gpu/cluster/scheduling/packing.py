@@ -152,7 +152,7 @@ def _for_each_fixed_kind(fits: Fits, model: CardModel) -> Iterator[Fits]:
     own = fits[model]
     if own and own.name and own.make is None:
         suiting = (kind for kind, groups in zip(model.kinds, own.groups, strict=True) if groups)
-        for kind in sorted(suiting, key=lambda kind: kind.ids * kind.memory_mib):
+        for kind in sorted(suiting, key=lambda kind: kind.total_mib):
             yield {m: fit and _in_one_group(fit, m, kind, 0) for m, fit in fits.items()}
 
 

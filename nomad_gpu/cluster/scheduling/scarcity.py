@@ -41,7 +41,7 @@ class Scarcity:
 @lru_cache(maxsize=1024)
 def _worth(model: CardModel) -> tuple[float, float]:
     """A card's memory, in coarse steps, and its compute capability."""
-    memory = max(kind.memory_mib * kind.ids for kind in model.kinds)
+    memory = max(kind.total_mib for kind in model.kinds)
     known = dict(model.kinds[0].attributes).get("compute_capability")
     capability = known.value if known and isinstance(known.value, float) else 0.0
     return round(memory / _MEMORY_STEP_MIB), capability

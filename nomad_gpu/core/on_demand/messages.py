@@ -63,6 +63,11 @@ class DeviceKind(msgspec.Struct, frozen=True):
         memory = dict(self.attributes).get("memory")
         return memory.value if memory and isinstance(memory.value, int) else 0
 
+    @property
+    def total_mib(self) -> int:
+        """The memory of the whole device. Replicas all have the same, and memory units add up."""
+        return self.ids * self.share_mode.unit_mib or self.memory_mib
+
     def can_have(self, naming: Naming) -> bool:
         """Whether such a device can be offered under those names."""
         if self.share_mode != ShareMode() and not self.is_shared_on_demand:

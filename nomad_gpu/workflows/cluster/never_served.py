@@ -6,6 +6,7 @@ from nomad_gpu.cluster.explain.never_served import why_never_served
 from nomad_gpu.cluster.explain.sized_spelling import is_meant_as_sized
 from nomad_gpu.cluster.job import Ask
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
+from nomad_gpu.cluster.scheduling.matching import node_needs
 from nomad_gpu.cluster.scheduling.mps_limits import requests_to_make
 from nomad_gpu.core.on_demand.messages import Note, State
 from nomad_gpu.errors import ForbiddenError
@@ -33,12 +34,4 @@ def notes_of_never_served(http: NomadHttp, asks: Sequence[Ask]) -> list[Note]:
 
 def _needs(ask: Ask) -> object:
     """What is equal for the asks that get the same answer."""
-    job, group = ask.job, ask.group
-    drivers = frozenset(task.driver for task in group.tasks)
-    return (
-        tuple(requests_to_make(group)),
-        group.constraints,
-        drivers,
-        job.datacenters,
-        job.node_pool,
-    )
+    return tuple(requests_to_make(ask.group)), node_needs(ask.job, ask.group)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from nomad_gpu import __version__
 from nomad_gpu.cluster.remote import paths
-from nomad_gpu.core.allocations import Grant
+from nomad_gpu.core.allocations import Grant, nomad_command
 from nomad_gpu.core.mig.stranded import stranded
 from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.records import Observed, PluginStatus
@@ -133,7 +133,7 @@ def _stranded_allocations(
     evidence = stranded(allocations, observed, intent, local.config, complete)
     for each in (each for each in allocations if each.id in evidence):
         finding = f"{each} has lost its device: {evidence[each.id]}"
-        fix = f"run `nomad alloc stop -namespace={each.namespace} {each.id}` to have it replaced"
+        fix = f"run `{nomad_command('alloc stop', each.namespace, each.id)}` to have it replaced"
         yield Check("jobs", Result.FAIL, finding, fix)
 
 
