@@ -37,7 +37,7 @@ from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.core.allocations import Amounts
 from nomad_gpu.core.offers.groups import profile_in
 from nomad_gpu.core.on_demand.messages import CardDevice, NodeReport, places
-from nomad_gpu.daemon.controllers.planner import collection_paused
+from nomad_gpu.daemon.controllers.planner import memory_for_one_pass
 from nomad_gpu.sim.nomad.agent import clean_environment, wait_until
 from nomad_gpu.sim.nomad.binary import find_nomad
 
@@ -280,7 +280,7 @@ def one_pass(busy, labels):
     chance = random.Random(1)
     sites, demands = large_fleet(chance, busy), long_queue(chance, labels)
     began = time.perf_counter()
-    with collection_paused():
+    with memory_for_one_pass():
         planned = plan(sites, demands, PlannerMemory(), 0.0)
     seconds = time.perf_counter() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

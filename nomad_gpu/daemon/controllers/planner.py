@@ -11,7 +11,11 @@ from contextlib import contextmanager
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.planner.planner import Plan, plan
 from nomad_gpu.cluster.planner.timers import USUAL_TIMERS
+from nomad_gpu.cluster.scheduling.choices import best_choice
+from nomad_gpu.cluster.scheduling.kinds import fit_of, groups_by_kind, is_pinned
 from nomad_gpu.core.on_demand.messages import LOCK, ORDERS, ORDERS_LAST, Orders
+from nomad_gpu.core.sharing.modes import name_in, unit_mib_in
+from nomad_gpu.core.sized_types import sized_type
 from nomad_gpu.daemon.controller import SOON, Tools, retry_pause
 from nomad_gpu.daemon.facts import QueuePlanned
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
@@ -28,15 +32,22 @@ log = logging.getLogger(__name__)
 _LONGEST_STEP = 3.0  # so that the lock is renewed in time
 _RESTS_FOR = 3  # times as long as a pass took, which bounds what a large cluster costs its servers
 _MOST_WRITES = 300  # of orders in one pass
+_CACHES = best_choice, fit_of, groups_by_kind, is_pinned, name_in, sized_type, unit_mib_in
 
 
 @contextmanager
-def collection_paused() -> Iterator[None]:
-    """Pauses Python's garbage collector, which would take a third of a pass over a large fleet."""
+def memory_for_one_pass() -> Iterator[None]:
+    """Pauses Python's garbage collector for a pass, and empties the planner's caches after it.
+
+    The collector would take a third of a pass over a large fleet. The caches would go on growing,
+    since each new label makes new requests, ids and shapes.
+    """
     gc.disable()
     try:
         yield
     finally:
+        for cached in _CACHES:
+            cached.cache_clear()
         gc.enable()
 
 
@@ -102,7 +113,7 @@ class _Term:
             if not (self._plan.notes or self._plan.orders):
                 self._survey.await_new_evaluation(_LONGEST_STEP)
             began = monotonic()
-            with collection_paused():
+            with memory_for_one_pass():
                 nodes, asks = self._survey.look()
                 now = self._survey.clock.now()
                 self._plan = plan(nodes, asks, self._plan.memory, now, self._timers)
