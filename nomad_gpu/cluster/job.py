@@ -163,6 +163,7 @@ class Ask:
     since: float = 0.0  # from when it has waited, by the servers' clock
     deployment_problem: Problem | None = None  # why it gets only one try at a place
     doubt: str = ""  # why it might not run, even with a place
+    has_lost_a_race: bool = False  # to another scheduler; Nomad tries again within a minute
 
     @property
     def key(self) -> GroupKey:

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
@@ -116,7 +117,7 @@ class QueueReader:
                 if job := self._job(each, stub.JobModifyIndex if stub else 0):
                     summary = stub.JobSummary if stub else self._summary(job)
                     times = copies[self._family(each)]
-                    asks += _asks(job, summary, each.is_new_batch, retries, times, dates[each.ID])
+                    asks += _asks(job, summary, each, retries, times, dates[each.ID])
             except UnjudgedError as error:
                 self.unjudged.append(Unjudged(*each.job_key, error.problem))
                 self.has_read_all &= not error.may_pass
@@ -219,7 +220,7 @@ class QueueReader:
 def _asks(
     job: Job,
     summary: _JobSummary,
-    is_pending: bool,
+    evaluation: Evaluation,
     retries: Counter[tuple[GroupKey, int]],
     times: int,
     since: float,
@@ -231,8 +232,9 @@ def _asks(
         queued = max(counts.Queued, 0)
         phase = Phase.BLOCKED if queued else Phase.RETRYING
         count = queued + retries[(job.namespace, job.id, group.name), job.version]
-        if is_pending:  # only a scheduler counts what is queued
+        if evaluation.is_new_batch:  # only a scheduler counts what is queued
             phase, count = Phase.PENDING, group.count - counts.Starting - counts.Running
         if count > 0:
-            asks.append(Ask(job, group, count * times, phase=phase, since=since))
+            ask = Ask(job, group, count * times, phase=phase, since=since)
+            asks.append(replace(ask, has_lost_a_race=evaluation.has_lost_a_race))
     return asks

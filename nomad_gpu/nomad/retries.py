@@ -43,6 +43,11 @@ class Evaluation(msgspec.Struct):
         return self.WaitUntil.timestamp() - self.CreateTime / 1e9
 
     @property
+    def has_lost_a_race(self) -> bool:
+        """Whether other jobs took its job's places before its scheduler could have them."""
+        return self.TriggeredBy == "max-plan-attempts"
+
+    @property
     def is_new_batch(self) -> bool:
         """Whether it is the first for a batch job's version, which Nomad's batch queue can hold."""
         return self.Type == "batch" and self.TriggeredBy == "job-register"

@@ -284,6 +284,14 @@ def test_a_job_that_does_not_take_its_device_is_left_alone_for_longer_each_time(
     assert planned.notes[0].state is State.MAKING
 
 
+def test_a_job_that_has_lost_a_race_keeps_its_device_until_nomad_has_tried_it_again():
+    sites, memory = [site({0: "1g.10gb", 1: "1g.10gb"}, held=[(0, 1)])], PlannerMemory()
+    for now in range(0, 130, 10):
+        planned = plan(sites, [replace(demand("j", SMALL), has_lost_a_race=True)], memory, now)
+        memory = planned.memory
+        assert planned.notes[0].state is State.MAKING
+
+
 def test_nodes_that_do_not_follow_their_orders_are_passed_over_and_the_job_is_not_blamed():
     sites, memory, tried = [site(None, None, name=name) for name in "abcde"], PlannerMemory(), []
     for now in range(0, 300, 5):

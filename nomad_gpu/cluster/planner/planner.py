@@ -113,6 +113,7 @@ class _Pass:
         self._note_served(ask.job, steps, wait.had_room_kept)
         could_start = bool(served) and ask.phase is Phase.BLOCKED
         is_offered = could_start and any(placement.is_on_offer for placement in served)
+        is_offered &= not ask.has_lost_a_race  # it has not refused, and is yet to be asked again
         wait = wait.after_pass(could_start, is_offered, self._now, self._timers)
         if self._now < wait.ignored_until and not served:
             return note(State.BACKED_OFF, wording.backed_off(wait)), wait
