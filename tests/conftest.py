@@ -45,8 +45,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # A shell starts a background job with SIGINT ignored, and each child would inherit that.
+    # Each child would inherit a signal that is ignored, as by a background job or under nohup.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     if config.getoption("fast"):
         os.environ.setdefault("EXAMPLES", "5")
 

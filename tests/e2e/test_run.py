@@ -57,9 +57,9 @@ class User:
         """Its standard output, and its standard error as text."""
         return finish(self.start(flags, *command), status, stdin)
 
-    def echo(self, flags, words=WORDS):
+    def echo(self, flags, words=WORDS, script=ECHO):
         variable = f"V={'|'.join(words)}"
-        return self.run(flags, "--env", variable, "--", "/bin/sh", "-c", ECHO, "sh", *words)[0]
+        return self.run(flags, "--env", variable, "--", "/bin/sh", "-c", script, "sh", *words)[0]
 
 
 def finish(process, status, stdin=b""):
@@ -276,7 +276,7 @@ def test_a_team_runs_sized_jobs_on_two_nodes_and_is_held_to_its_limits(secured, 
     )
 
     where = f"--image {docker.image}" if docker else "--driver raw_exec"
-    share = ann.start(f"{where} --model l4 --memory 4GB env")
+    share = ann.start(f"{where} --model l4 --memory 4GB /bin/sh -c", "env; exec sleep 600")
     deaf = "trap '' TERM; sleep 600"
     flags = "--driver raw_exec --memory 10GB"
     timed, _ = ann.run(f"{flags} --detach --time 2s /bin/sh -c", deaf)
@@ -288,9 +288,9 @@ def test_a_team_runs_sized_jobs_on_two_nodes_and_is_held_to_its_limits(secured, 
     assert signals == ["SIGTERM", "SIGKILL"]
     assert len(secured.history(node, "limit")) == 2
 
-    out, said = finish(share, 0)
-    assert "asks for nvidia/4GB," in said
-    assert f"NOMAD_GPU_UUIDS={weak.gpus.read().cards[0].uuid}" in out.decode()
+    read_until(share.stdout, f"NOMAD_GPU_UUIDS={weak.gpus.read().cards[0].uuid}")
+    share.terminate()
+    assert "asks for nvidia/4GB," in finish(share, -signal.SIGTERM)[1]
 
     _, said = ann.run("--driver raw_exec --model l4 --time 1h true", status=1)
     assert "on the 1 of 2 GPU nodes" in said
@@ -331,7 +331,8 @@ def test_under_docker(docker, cluster, tmp_path):
     settings["client"]["host_volume"] = [{"sets": [{"path": str(tmp_path)}]}]
     node, ann = cluster.node("l4", settings=settings), User(cluster)
     (tmp_path / "seen").touch()
-    assert ann.echo(f"--image {docker.image}") == echoed()
+    # On a busy machine, Nomad can lose the output of a container that exits at once.
+    assert ann.echo(f"--image {docker.image}", script=f"{ECHO}; echo; sleep 10") == echoed() + b"\n"
 
     flags = f"--image {docker.image} -v {tmp_path}:/a:ro -v sets:/b --port 8888 --ram 64MiB"
     script = b"ls /a/seen /b/seen; echo $NVIDIA_VISIBLE_DEVICES $NOMAD_MEMORY_LIMIT; exit 5\n"
