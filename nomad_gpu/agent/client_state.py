@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from nomad_gpu.agent.bolt import BoltError, BoltFile
+from nomad_gpu.core.allocations import uuid_in
 from nomad_gpu.core.offers.tasks import DeviceTask
 from nomad_gpu.errors import StateError
 from nomad_gpu.nomad.responses import AllocationTasks, newest_task_with
@@ -26,12 +27,13 @@ class _StoredAllocation(msgspec.Struct):
 
 def stored_task_with(ids: Sequence[str], agent_pid: int) -> DeviceTask | None:
     """The task that was last given these ids, if any. Raises StateError if it cannot tell."""
+    uuids = {uuid_in(each).encode() for each in ids}
     try:
         with _database_of(agent_pid).open("rb") as file:
             database, found = BoltFile(file.fileno()), []
             for allocation_id in database.keys(_ALLOCATIONS):
                 stored = database.value(_ALLOCATIONS, allocation_id, b"alloc")
-                if stored and ids[0].encode() in stored:
+                if stored and any(uuid in stored for uuid in uuids):
                     found.append(msgspec.msgpack.decode(stored, type=_StoredAllocation).Alloc)
     except (OSError, BoltError, msgspec.DecodeError, UnicodeDecodeError) as error:
         raise StateError(f"cannot read the agent's state.db: {error}") from None

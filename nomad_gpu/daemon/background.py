@@ -36,6 +36,7 @@ from nomad_gpu.daemon.signal import Signal
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.daemon.warnings import WarningLog
 from nomad_gpu.nvidia.device_nodes import remove_cdi_spec
+from nomad_gpu.workflows.booked_twice import DoubleBookings
 from nomad_gpu.workflows.local_node import LocalNode
 
 log = logging.getLogger(__name__)
@@ -86,6 +87,7 @@ class Background:
         self.changed = Signal()  # by either publisher, for anything but readings and processes
         self.sampled = Signal()  # for whatever belongs in the stats
         self._watch = AllocationWatch(self._local_node(), self.changed)
+        self.double_bookings = DoubleBookings(self._local_node().store.history)
         self.cdi_spec = None
         if config.cdi and config.enabled:
             # Imported late, so that other nodes do not pay for a YAML parser.

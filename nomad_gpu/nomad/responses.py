@@ -4,7 +4,8 @@ Nomad leaves empty fields out of some answers.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -26,6 +27,7 @@ from nomad_gpu.nomad.job_spec import LifecycleSpec, PortSpec
 
 # The client statuses of an allocation that has not ended. A failed one can have processes too.
 ALIVE_STATUSES = ("pending", "running", "unknown")
+_AT_ONCE = 10.0  # seconds between two placements, of which the leader may have missed the first
 
 
 class _PciLocality(msgspec.Struct):
@@ -191,12 +193,14 @@ class AllocationTasks(msgspec.Struct, kw_only=True):
     """An allocation's tasks and their devices, which a client's database has as the API does."""
 
     TaskGroup: str
+    ID: str = ""
     CreateIndex: int = 0
+    CreateTime: int = 0  # in nanoseconds, by the leader's clock
     Job: JobAnswer | None = None
     AllocatedResources: _Allocated | None = None
 
-    def has(self, device_id: str) -> bool:
-        return any(grant.id == device_id for _, grant in self._grants())
+    def has_any(self, device_ids: Collection[str]) -> bool:
+        return any(grant.id in device_ids for _, grant in self._grants())
 
     def _grants(self) -> list[tuple[str, Grant]]:
         """Each with its task."""
@@ -375,10 +379,14 @@ def newest_task_with(
     ids: Sequence[str], allocations: Sequence[AllocationTasks]
 ) -> DeviceTask | None:
     """The task that has a device block with these ids. Earlier ones with them have ended."""
-    holders = [each for each in allocations if each.has(ids[0])]
-    newest = max(holders, key=lambda each: each.CreateIndex, default=None)
-    tasks = newest.device_tasks() if newest else []
-    return next((task for task in tasks if set(ids) in map(set, task.blocks)), None)
+    holders = sorted((e for e in allocations if e.has_any(ids)), key=lambda e: -e.CreateIndex)
+    for holder in holders:
+        for task in holder.device_tasks():
+            if set(ids) in map(set, task.blocks):
+                gaps = (abs(each.CreateTime - holder.CreateTime) / 1e9 for each in holders)
+                is_shared = sum(gap < _AT_ONCE for gap in gaps) > 1
+                return replace(task, allocation=holder.ID, may_be_booked_twice=is_shared)
+    return None
 
 
 def any_server(is_allowed: bool) -> dict[str, str]:

@@ -22,6 +22,7 @@ from nomad_gpu.nvidia.mps_control import PIPE_VARIABLE, Daemon
 from nomad_gpu.plugin import messages
 from nomad_gpu.plugin.wire import device_pb2
 from nomad_gpu.state.store import Store
+from nomad_gpu.workflows.booked_twice import WHY_BOOKED_TWICE
 from nomad_gpu.workflows.on_demand.turn_away import WHY_TURNED_AWAY, turn_away
 from nomad_gpu.workflows.task_lookup import find_task
 
@@ -39,6 +40,8 @@ def reserve(ids: list[str], background: Background, config: Config) -> device_pb
     if _is_turned_away(ids, background, config):
         raise TurnedAwayError(WHY_TURNED_AWAY)
     task = _task_with(ids, background)
+    if background.double_bookings.turns_away(ids, task, background.nomad_view().node):
+        raise TurnedAwayError(WHY_BOOKED_TWICE)
     snapshot = background.snapshot()
     observed, intent = snapshot.observed, snapshot.intent
     offers = reservation.claim(task, snapshot.inventory)

@@ -80,7 +80,9 @@ def test_no_job_takes_a_device_of_another_size_though_schedulers_race(three_serv
     for number, size in enumerate(sizes):
         cluster.submit(batch(f"job-{number}", sized(size), Priority=90 if size == "10GB" else 10))
     for number, size in enumerate(sizes):
-        assert profile_in(group_of(cluster.running(f"job-{number}")[0])[0]) == least[size]
+        # Nomad tries a job that has lost a race again once a minute, and it may lose again.
+        (allocation,) = cluster.running(f"job-{number}", seconds=240)
+        assert profile_in(group_of(allocation)[0]) == least[size]
     assert_no_harm(cluster)
 
 

@@ -12,6 +12,7 @@ from nomad_gpu.sim.node import SimulatedNode
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nomad.cluster import Cluster
 from nomad_gpu.state.store import Store
+from nomad_gpu.workflows.booked_twice import WHY_BOOKED_TWICE
 from support.processes import REPOSITORY, children, nomad_gpu
 from support.timers import set_timers
 
@@ -214,7 +215,7 @@ class TestCluster(Cluster):
         everything = self.api.get("/v1/allocations", list, namespace="*", resources="true")
         return [allocation for allocation in everything if allocation["JobID"] == name]
 
-    def running(self, name, count=1, besides=()):
+    def running(self, name, count=1, besides=(), seconds=90):
         def probe():
             live = [
                 allocation
@@ -224,7 +225,7 @@ class TestCluster(Cluster):
             ]
             return live if len(live) == count else None
 
-        return wait_until(f"{count} of {name} to run", probe)
+        return wait_until(f"{count} of {name} to run", probe, seconds)
 
     def refreshed(self, allocation):
         path = f"/v1/allocation/{allocation['ID']}"
@@ -262,8 +263,10 @@ class TestCluster(Cluster):
         return (now["DesiredStatus"], now["ClientStatus"]) == ("run", "running") and not moved
 
     def failures(self):
+        """The failed allocations, but for those whose device Nomad had given out twice."""
         everything = self.api.get("/v1/allocations", list, namespace="*")
-        return [each["Name"] for each in everything if each["ClientStatus"] == "failed"]
+        failed = (each for each in everything if each["ClientStatus"] == "failed")
+        return [each["Name"] for each in failed if WHY_BOOKED_TWICE not in str(each["TaskStates"])]
 
     def history(self, client, action):
         entries = Store(client.folder / "state").history.entries()

@@ -23,6 +23,8 @@ class DeviceTask:
     blocks: Sequence[Sequence[str]]  # the ids of each of its device blocks
     driver: str = ""
     mounts_volumes: bool = False
+    allocation: str = ""  # the id
+    may_be_booked_twice: bool = False  # another allocation got one of the ids at about that time
 
     @property
     def ids(self) -> list[str]:

@@ -1,11 +1,6 @@
-"""Sends a new batch allocation back to the queue, when Nomad has placed it in kept room.
-
-It is stopped while its task waits for Reserve, and Reserve fails only once the servers have
-stopped it. Nomad then counts it as moved and not as failed, so it uses no reschedule attempt.
-"""
+"""Sends a new batch allocation back to the queue, when Nomad has placed it in kept room."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -16,8 +11,8 @@ from nomad_gpu.core.on_demand.kept_room import Rooms
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.state.history import History
-from nomad_gpu.waiting import Retry, wait_for
-from nomad_gpu.workflows.stops import is_scheduled
+from nomad_gpu.waiting import Retry
+from nomad_gpu.workflows.send_back import send_back
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +23,7 @@ WHY_TURNED_AWAY = (
     "job again when a device is free"
 )
 
-_POLL = 0.25
-_FOR_EVER = Retry(math.inf, has_answered=True)
+_POLL = 0.5
 _LONGEST_ELECTION = 15.0  # for which a task is held up when the servers do not answer
 _LONGEST_WITHDRAWAL = 20.0  # the servers usually hear of one within 10 s
 
@@ -60,23 +54,9 @@ def turn_away(
     # If the ids are not withdrawn by now, each further replacement would come here too.
     if allocation.newcomer.is_replacement and not kept_ids <= set(withdrawn):
         return False
-    try:
-        # A request with no answer may have been heard, so it is repeated.
-        _FOR_EVER.ask(partial(node.stop, allocation, skip_delay=True))
-    except NomadError as error:
-        log.warning("letting %s into room that is kept: %s", allocation, error)
-        return False
     purpose = "to divide the instance for" if room.too_large_for else "to make room for"
-    history.record(
-        "turned-away",
-        str(allocation),
-        f"its task had not started, and it is queued again, {purpose} {room.job}",
-        allocation=allocation.id,
-        namespace=allocation.namespace,
-        job=allocation.job,
-        devices=",".join(ids),
-    )
-    _await_stop(allocation, node)
+    if not send_back(allocation, ids, f"{purpose} {room.job}", node, history):
+        return False
     _await_withdrawal(kept_ids, node)
     return True
 
@@ -85,18 +65,6 @@ def _look(find_node: Callable[[], NomadNode | None]) -> tuple[NomadNode, list[Al
     if node := find_node():
         return node, node.allocations()
     raise NomadError("Nomad's servers do not answer", is_transient=True)
-
-
-def _await_stop(allocation: Allocation, node: NomadNode) -> None:
-    """Waits until a scheduler has acted on the request, however long that takes.
-
-    To fail the task sooner would use a reschedule attempt, and to start it would run it twice.
-    """
-    try:
-        wait_for(lambda: _FOR_EVER.ask(partial(is_scheduled, node, allocation)), math.inf, _POLL)
-    except NomadError as error:
-        log.warning("cannot see whether Nomad has stopped %s: %s", allocation, error)
-        time.sleep(_LONGEST_ELECTION)
 
 
 def _await_withdrawal(ids: Collection[str], node: NomadNode) -> None:
@@ -110,4 +78,4 @@ def _await_withdrawal(ids: Collection[str], node: NomadNode) -> None:
         with suppress(NomadError):
             if not any(grant.id in ids for grant in node.view().schedulable()):
                 return
-        time.sleep(2 * _POLL)
+        time.sleep(_POLL)
