@@ -32,6 +32,9 @@ WHY_BOOKED_TWICE = (
 
 _POLL = 2.0
 _MOST_REMEMBERED = 2000
+_LONGEST_START = 300.0  # of the first task; two tasks can each be first on one of their devices
+_NEW_FOR = 60.0  # a service's allocation, whose other tasks have then hardly begun
+_BRIEFLY = Retry(15.0, has_answered=True)  # for an election
 _FOR_EVER = Retry(math.inf, has_answered=True)
 
 
@@ -48,7 +51,7 @@ class DoubleBookings:
         holders = []
         if node and task.may_be_booked_twice:
             try:
-                holders = _holders(ids, node)
+                holders = _BRIEFLY.ask(partial(_holders, ids, node))
             except NomadError as error:
                 log.warning("cannot see whether Nomad has given out %s twice: %s", ids[0], error)
         with self._lock:
@@ -64,12 +67,13 @@ class DoubleBookings:
         self, ids: Sequence[str], holders: Sequence[Allocation], node: NomadNode
     ) -> bool:
         """Stops the caller's allocation or, if that might lose it, waits for the other to end."""
-        may_stop = True
+        may_stop, began = True, time.monotonic()
         while len(holders) > 1:
-            waiting = [each for each in holders if not _has_started(each, ids)]
-            own = [each for each in waiting if set(ids) <= {grant.id for grant in each.grants}]
-            is_known = len(waiting) < len(holders) or len(own) == 1
-            if may_stop and own and is_known and all(_is_replaced(each, node) for each in own):
+            # The caller's allocation is among these. Once a rival has started, all are waiting.
+            own = [each for each in holders if _awaits(each, ids)]
+            has_rival = any(each.stoppable and each not in own for each in holders)
+            is_due = has_rival or time.monotonic() > began + _LONGEST_START
+            if may_stop and own and is_due and all(_loses_nothing(each, node) for each in own):
                 why = "as Nomad had given its device to another allocation too"
                 if all(send_back(each, ids, why, node, self._history) for each in own):
                     return True
@@ -84,11 +88,11 @@ class DoubleBookings:
 
 
 def _holders(ids: Sequence[str], node: NomadNode) -> list[Allocation]:
-    """The live allocations that have any of the ids, less any that have run and are ending."""
+    """The live allocations that have any of the ids, less any that have failed or are ending."""
     return [
         each
         for each in node.allocations()
-        if each.alive and any(grant.id in ids for grant in each.grants)
+        if each.alive and not each.has_failed and any(grant.id in ids for grant in each.grants)
         if each.stoppable or not _has_started(each, ids)
     ]
 
@@ -97,11 +101,19 @@ def _has_started(allocation: Allocation, ids: Sequence[str]) -> bool:
     return any(each in allocation.reserved_after for each in ids)
 
 
-def _is_replaced(allocation: Allocation, node: NomadNode) -> bool:
-    """Whether Nomad will place it again once it has been stopped."""
+def _awaits(allocation: Allocation, ids: Sequence[str]) -> bool:
+    """Whether it has all the ids, for a task that has not started."""
+    has_all = set(ids) <= {grant.id for grant in allocation.grants}
+    return has_all and not _has_started(allocation, ids)
+
+
+def _loses_nothing(allocation: Allocation, node: NomadNode) -> bool:
+    """Whether a stop would end no work, and Nomad would place the allocation again."""
     if allocation.kind == "batch":
-        return not node.lost_batch_problem
+        return allocation.newcomer is not None and not node.lost_batch_problem
+    if allocation.kind != "service" or allocation.changed_at > allocation.created_at + _NEW_FOR:
+        return False
     try:
-        return allocation.kind == "service" and not node.deployment_problem(allocation)
+        return not node.deployment_problem(allocation)
     except NomadError:
         return False

@@ -71,7 +71,7 @@ def test_one_id_in_common_is_enough(node):
     assert node.nomad.stopped == ["second"]
 
 
-@pytest.mark.parametrize("gone", [{"alive": False}, {"wanted": False}])
+@pytest.mark.parametrize("gone", [{"alive": False}, {"wanted": False}, {"has_failed": True}])
 def test_the_successor_of_a_short_task_starts(node, gone):
     node.nomad.running = [new("first", newcomer=None, **gone), new("second")]
     assert (node.turns_away("a"), node.nomad.stopped) == (False, [])
@@ -90,11 +90,41 @@ def test_a_task_that_might_be_lost_waits_for_the_other_to_end(node, trouble):
     assert (node.turns_away("a"), node.nomad.stopped, node.later) == (False, [], [])
 
 
-def test_nomad_is_asked_only_on_suspicion_and_its_silence_holds_up_no_task(node):
+def test_nomad_is_asked_only_on_suspicion_and_its_refusal_holds_up_no_task(node):
     assert not node.turns_away("a", is_suspect=False)
     assert not node.nomad.requests
-    node.nomad.fail(node.nomad.ALLOCATIONS, NO_LEADER)
+    node.nomad.fail(node.nomad.ALLOCATIONS, DENIED)
     assert not node.turns_away("a")
+
+
+def test_an_election_lets_no_second_task_in(node):
+    node.nomad.running, node.later = [new("first", newcomer=None), new("second")], [("first", {})]
+    node.nomad.fail(node.nomad.ALLOCATIONS, NO_LEADER)
+    assert node.turns_away("a")
+
+
+def test_no_task_is_stopped_for_an_allocation_that_is_being_stopped(node):
+    node.nomad.running = [new("second", "a", wanted=False)]
+    assert not node.turns_away("a")
+    node.nomad.running.append(new("third", "ab"))
+    node.later = [("second", {"alive": False})]
+    assert (node.turns_away("a", "b"), node.nomad.stopped, node.later) == (False, [], [])
+
+
+def test_two_tasks_that_wait_for_each_other_are_both_queued_again(node, monkeypatch):
+    monkeypatch.setattr(booked_twice, "_LONGEST_START", -1)
+    node.nomad.running = [new("first", "ab"), new("second", "ba")]
+    assert [node.turns_away("a"), node.turns_away("b"), node.turns_away("b")] == [
+        False,
+        False,
+        True,
+    ]
+    assert node.nomad.stopped == ["first", "second"]
+
+
+@pytest.mark.parametrize("state", [{"newcomer": None}, {"kind": "service", "changed_at": 3600}])
+def test_an_allocation_whose_other_tasks_have_work_is_not_stopped(node, state):
+    assert not booked_twice._loses_nothing(new("second", **state), node.nomad.node)
 
 
 @pytest.mark.parametrize(("gap", "is_suspect"), [(0.05, True), (60, False)])
