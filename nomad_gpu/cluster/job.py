@@ -6,6 +6,7 @@ from enum import Enum
 from functools import cached_property
 
 from nomad_gpu.core.allocations import Allocation, Amounts, GroupKey, with_namespace
+from nomad_gpu.core.job_terms import JobTerms, terms_of
 from nomad_gpu.core.sharing.modes import MEMORY
 from nomad_gpu.core.sized_types import SizedType, sized_type
 from nomad_gpu.errors import Problem
@@ -115,6 +116,11 @@ class TaskGroup:
     def requests(self) -> tuple[DeviceRequest, ...]:
         return tuple(request for task in self.tasks for request in task.requests)
 
+    @property
+    def is_labelled(self) -> bool:
+        """Whether it asks for devices, and for all of them under a label."""
+        return bool(self.requests) and all(r.sized and r.sized.label for r in self.requests)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -130,6 +136,11 @@ class Job:
     priority: int = 50
     version: int = 0
     index: int = 0  # Nomad's JobModifyIndex, which is lower for a job that was submitted sooner
+    meta: Mapping[str, str] = field(default_factory=dict, compare=False)  # its keys for GPUs
+
+    @cached_property
+    def terms(self) -> JobTerms:
+        return terms_of(self.kind, self.priority, self.meta)
 
     @property
     def name(self) -> str:

@@ -73,7 +73,10 @@ class Config:
     mig_from_meta: bool = setting(FLAG, False)
     mig_device_type: str = setting(one_of("gpu", "gpu-mig"), "")  # see __post_init__
     group_by: str = setting(one_of("model", "nvlink", "numa"), "model")
+    make_room: str = setting(one_of("wait", "move", "preempt"), "wait")
     make_room_after: float = setting(DURATION, 300.0)
+    min_run_time: float = setting(DURATION, 300.0)
+    queue_only: bool = setting(FLAG, False)
     idle_after: float = setting(DURATION, 1800.0)
     remote_control: bool = setting(FLAG, False)
     drain_deadline: float | None = setting(DURATION, None)  # see drain_seconds

@@ -250,6 +250,7 @@ class _Job(_Constrained):
     JobModifyIndex: int | None = None
     Datacenters: list[str] | None = None
     NodePool: str | None = None
+    Meta: dict[str, str] | None = None
     Update: _Update | None = None
     TaskGroups: list[_Group] | None = None
 
@@ -273,6 +274,7 @@ def translated(spec: Spec) -> ours.Job:
         job.Priority or 50,
         job.Version or 0,
         job.JobModifyIndex or 0,
+        {key: value for key, value in (job.Meta or {}).items() if key.startswith("gpu_")},
     )
 
 

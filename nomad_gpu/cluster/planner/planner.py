@@ -13,7 +13,7 @@ It can only rearrange what is idle, and a node checks that again before it acts.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nomad_gpu.cluster.job import Ask, Job, Phase
@@ -21,20 +21,31 @@ from nomad_gpu.cluster.node import Card, Node
 from nomad_gpu.cluster.planner import wording
 from nomad_gpu.cluster.planner.card_plans import CardPlan, Turn
 from nomad_gpu.cluster.planner.memory import PlannerMemory, WaitRecord
-from nomad_gpu.cluster.planner.order import QueueOrder, by_priority_and_age
+from nomad_gpu.cluster.planner.order import by_priority_and_age
 from nomad_gpu.cluster.planner.oversize import keep_from_smaller
 from nomad_gpu.cluster.planner.staging import withhold_larger
 from nomad_gpu.cluster.planner.tidying import idle_devices, order_for
 from nomad_gpu.cluster.planner.timers import USUAL_TIMERS, PlannerTimers
 from nomad_gpu.cluster.planner.updates import with_replaced
+from nomad_gpu.cluster.room.rules import Running
 from nomad_gpu.cluster.scheduling.draft import Draft
 from nomad_gpu.cluster.scheduling.kinds import fit_of
 from nomad_gpu.cluster.scheduling.packing import Step
-from nomad_gpu.core.on_demand.messages import FORMAT, CardModel, CardOrder, Note, Orders, State
+from nomad_gpu.cluster.teams.settings import Team
+from nomad_gpu.core.on_demand.messages import (
+    FORMAT,
+    CardModel,
+    CardOrder,
+    Note,
+    Orders,
+    RoomRequest,
+    State,
+)
 
 _CARDS_FOR_EACH_KEPT = 4  # of one make; small jobs go on in the other three
 _MOST_SIZES = 64  # different ones in a pass, since each has every shape of card judged again
 _NO_ORDER, _NO_PLAN = CardOrder(), CardPlan()
+_NOTHING_KNOWN = Running()
 _UNRESPONSIVE = "is on a node that does not follow orders; run `nomad-gpu doctor` there"
 
 
@@ -53,7 +64,9 @@ def plan(
     memory: PlannerMemory,
     now: float,
     timers: PlannerTimers = USUAL_TIMERS,
-    in_order: QueueOrder = by_priority_and_age,
+    teams: Mapping[str, Team] = {},
+    running: Running = _NOTHING_KNOWN,
+    requests: Sequence[RoomRequest] = (),
 ) -> Plan:
     """The plan of one pass. `now` is by the clock that has dated the asks."""
     left_alone = {node.id: _UNRESPONSIVE for node in nodes if memory.is_unresponsive(node, now)}
@@ -61,7 +74,9 @@ def plan(
     draft = Draft(nodes, memory.kept, left_alone, waiting)
     queue, notes = _Pass(draft, now, timers), []
     waits = {ask.key: memory.wait_of(ask) for ask in asks}
-    for ask in in_order([replace(a, since=waits[a.key].since) for a in with_replaced(asks, nodes)]):
+    for ask in by_priority_and_age(
+        [replace(a, since=waits[a.key].since) for a in with_replaced(asks, nodes)]
+    ):
         note, waits[ask.key] = queue.serve(ask, waits[ask.key])
         if ask.phase is not Phase.MOVING:
             notes.append(note)

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import msgspec
 
+from nomad_gpu.core.allocations import GroupKey
 from nomad_gpu.core.offers.groups import model_in
 from nomad_gpu.core.offers.inventory import Attribute
 from nomad_gpu.core.sharing.modes import ShareMode, own_mib
@@ -22,6 +23,8 @@ REPORTS, ORDERS = "on-demand/reports/", "on-demand/orders/"  # each is followed 
 # For teams' tokens, under ACLs: a board with no notes, and one for each namespace that has some.
 AT_WORK, BOARDS = "on-demand/at-work", "on-demand/boards/"
 MOVES = "on-demand/moves/"  # followed by NODE/ALLOCATION, for one that a drain needs a place for
+# Followed by an id, for a RoomRequest. It is outside on-demand/, where any node may write.
+ROOM_REQUESTS = "make-room/"
 
 # A whole GPU is treated as one more profile, which takes up every place on its card.
 PLACES = 64
@@ -29,6 +32,7 @@ WHOLE = Profile("", id=-1, slices=PLACES, most=1, starts=(0,), size=PLACES, memo
 
 ORDERS_LAST = 300.0  # seconds for which orders, or a move, count without being written again
 REPORT_PERIOD = 600.0  # the longest that a working node leaves its report unwritten
+ROOM_REQUEST_LASTS = 30.0
 BOARD_PERIOD = 20.0  # the longest that a working planner leaves its board unwritten
 
 _Place = Annotated[int, msgspec.Meta(ge=0, lt=PLACES)]
@@ -147,6 +151,10 @@ class NodeReport(msgspec.Struct, frozen=True):
     make_room_after: float
     models: tuple[CardModel, ...]
     cards: tuple[CardReport, ...]
+    make_room: str = ""  # as in its config; nothing if its release follows no evictions
+    min_run_time: float = 0.0
+    queue_only: bool = False
+    declined: tuple[str, ...] = ()  # the allocations that it has lately refused to evict, by id
 
     @property
     def uuids(self) -> set[str]:
@@ -181,6 +189,7 @@ class Kept(msgspec.Struct, frozen=True):
     is_ready: bool = False  # the room is empty, so they are offered to the job and not withheld
     # If there are any, only the jobs with these indexes are turned away, as they need less.
     too_large_for: tuple[int, ...] = ()
+    is_cleared: bool = False  # work was stopped for the job, so a service is turned away as well
 
 
 class CardOrder(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -197,12 +206,41 @@ class CardOrder(msgspec.Struct, frozen=True, omit_defaults=True):
     keep: tuple[Kept, ...] = ()
 
 
+class Grounds(Enum):
+    """Why an allocation is to give up its devices."""
+
+    MOVE = "move"  # it is a service that stays up, and its replacement's devices are on offer
+    REQUEST = "request"  # likewise, but a RoomRequest names it, and so it may be down meanwhile
+    PRIORITY = "priority"
+    SHARE = "share"  # its team is over its share, and the waiting job's team is under its own
+
+
+class Eviction(msgspec.Struct, frozen=True):
+    """An allocation that its node is asked to stop, for a task group that waits."""
+
+    allocation: str
+    grounds: Grounds
+    waiting: GroupKey
+
+
+class RoomRequest(msgspec.Struct, frozen=True):
+    """An operator's consent to the move of some services, for a job that waits.
+
+    `make-room` writes it again while it runs, and it counts for ROOM_REQUEST_LASTS after that.
+    """
+
+    namespace: str
+    job: str
+    allocations: tuple[str, ...]  # their ids
+
+
 class Orders(msgspec.Struct, frozen=True):
     """The orders for one node, by the cards' UUIDs."""
 
     format: int = FORMAT
     edition: str = ""  # of the report that they answer
     cards: dict[str, CardOrder] = {}
+    evictions: tuple[Eviction, ...] = ()
 
 
 class State(Enum):
@@ -238,6 +276,18 @@ class Note(msgspec.Struct, frozen=True, array_like=True):
         return f"{self.text}; {self.fix}" if self.fix else self.text
 
 
+class Standing(msgspec.Struct, frozen=True):
+    """How one team stands, in cards. Its field names are JSON output."""
+
+    namespace: str
+    held: float
+    waiting: float  # what its waiting jobs want
+    share: float  # what it is due while the cluster is as busy as now
+    weight: float = 1.0
+    limit: float | None = None
+    recent: float = 0.0  # what it has held on average, with the latest hours counting most
+
+
 class Board(msgspec.Struct, frozen=True):
     """What the planner is doing."""
 
@@ -245,3 +295,4 @@ class Board(msgspec.Struct, frozen=True):
     node: str  # the name of the one that it runs on
     notes: tuple[Note, ...]  # the first of each namespace, as many as fit in a variable
     revision: int = 0  # of the planner's formats; from 1, it makes places for moves
+    teams: tuple[Standing, ...] = ()  # a namespace's own board has only its own

@@ -104,7 +104,16 @@ def report_of(
             )
         )
     edition = f"{life}-{zlib.crc32(msgspec.json.encode(list(models))):08x}"
-    return NodeReport(FORMAT, edition, config.make_room_after, tuple(models), tuple(cards))
+    return NodeReport(
+        FORMAT,
+        edition,
+        config.make_room_after,
+        tuple(models),
+        tuple(cards),
+        config.make_room,
+        config.min_run_time,
+        config.queue_only,
+    )
 
 
 def is_on_demand(gpu: Gpu, config: Config) -> bool:

@@ -1,0 +1,1 @@
+"""Teams, which are namespaces: what each holds, and what it is due."""
