@@ -179,3 +179,9 @@ class Ask:
     @property
     def key(self) -> GroupKey:
         return self.job.namespace, self.job.id, self.group.name
+
+    @property
+    def is_all_or_nothing(self) -> bool:
+        """Whether it gets devices only if all the job's labelled groups get all of theirs."""
+        is_new = self.phase is not Phase.MOVING and not self.replaces
+        return self.job.terms.all_or_nothing and self.group.is_labelled and is_new

@@ -91,6 +91,6 @@ def test_a_move_whose_deployment_cannot_be_read_does_not_fail_the_planner_s_look
     nomad.running = (web,) = [allocation("web")]
     Variables(nomad.http).write(f"{MOVES}node/{web.id}", {})
     nomad.fail("GET /v1/job/*/deployments", *[Refusal(500, "it is damaged")] * 9)
-    nodes, asks = PlannerSurvey(nomad.http).look()
+    nodes, asks, *_ = PlannerSurvey(nomad.http).look()
     assert (len(nodes), asks) == (1, [])
     assert nomad.asked("GET /v1/job/*/deployments")

@@ -8,6 +8,7 @@ from nomad_gpu.cluster.job import Ask, Job
 from nomad_gpu.cluster.scheduling.choices import Choice
 from nomad_gpu.cluster.scheduling.matching import Exclusions
 from nomad_gpu.cluster.scheduling.packing import Step
+from nomad_gpu.core.on_demand.messages import Kept
 
 
 class Turn(NamedTuple):
@@ -27,4 +28,6 @@ class CardPlan:
     kept: list[tuple[Job, Choice]] = field(default_factory=list)  # being emptied for big jobs
     ready: list[tuple[Job, Choice]] = field(default_factory=list)  # now going to such jobs
     too_large: dict[int, list[Job]] = field(default_factory=dict)  # by region: jobs that need less
-    offered_later: int = 0  # the regions of new instances that a smaller job might take
+    offered_later: int = 0  # the regions of new devices that are withheld for now
+    handed_over: dict[str, Kept] = field(default_factory=dict)  # by the device's UUID
+    is_cleared: bool = False  # work is or was stopped, for the jobs in `kept` and `ready`

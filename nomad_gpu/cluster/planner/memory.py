@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from nomad_gpu.cluster.job import Ask
 from nomad_gpu.cluster.node import Node
+from nomad_gpu.cluster.planner.evicting import EvictionsMemory
 from nomad_gpu.cluster.planner.timers import PlannerTimers
+from nomad_gpu.cluster.teams.ledger import TeamsMemory
 from nomad_gpu.core.allocations import GroupKey
 from nomad_gpu.core.on_demand.messages import CardDevice, NodeReport, Orders
 
@@ -61,6 +63,8 @@ class PlannerMemory:
     changes: Mapping[str, tuple[object, float]] = field(default_factory=dict)
     # By node: the report at which it stopped following its orders, and until when that counts.
     unresponsive: Mapping[str, tuple[NodeReport, float]] = field(default_factory=dict)
+    teams: TeamsMemory = field(default_factory=TeamsMemory)
+    evictions: EvictionsMemory = field(default_factory=EvictionsMemory)
 
     def wait_of(self, ask: Ask) -> WaitRecord:
         """The group's record, which keeps only its age once it is placed in part or changed."""

@@ -94,15 +94,20 @@ def _rooms(card: Card, plan: CardPlan, last_served: _ByKind) -> tuple[Kept, ...]
     def uuids(region: int) -> tuple[str, ...]:
         return tuple(device.uuid for device in card.reported_in(region))
 
-    rooms = [Kept(j.name, j.priority, j.index, uuids(choice.region)) for j, choice in plan.kept]
+    def room(job: Job, last: Job, region: int, is_ready: bool) -> Kept:
+        team = job.namespace if job.namespace == last.namespace else ""
+        rank = last.priority, last.index
+        return Kept(job.name, *rank, uuids(region), is_ready, (), plan.is_cleared, team)
+
+    rooms = [room(job, job, choice.region, False) for job, choice in plan.kept]
     for job, choice in plan.ready:
         # Jobs that are getting the same kind of device may as well have each other's.
-        last = last_served[card.model, choice.kind]
-        rooms.append(Kept(job.name, last.priority, last.index, uuids(choice.region), True))
+        rooms.append(room(job, last_served[card.model, choice.kind], choice.region, True))
+    rooms += plan.handed_over.values()
     for region, smaller in plan.too_large.items():
         first, indexes = smaller[0], tuple(job.index for job in smaller)
         rooms.append(Kept(first.name, first.priority, first.index, uuids(region), False, indexes))
-    return tuple(dict.fromkeys(room for room in rooms if room.devices))
+    return tuple(dict.fromkeys(each for each in rooms if each.devices))
 
 
 def _without(shape: Shape, expired: list[PlannedDevice]) -> list[PlannedDevice]:

@@ -16,6 +16,11 @@ class PlannerTimers:
     longest_back_off: float = 3600.0
     follows_within: float = 60.0  # for a node to carry out a change
     left_alone: float = 1800.0  # a node that has not, unless it sends a new report
+    reports_within: float = 20.0  # for a change to show in a report, once its order has ended
+    stops_within: float = 180.0  # for a node to preempt an allocation, before another is chosen
+    moves_within: float = 1800.0  # likewise, to move one at its job's pace
+    turned_away_within: float = 45.0  # for a node to be rid of a newcomer in room that is cleared
+    moved_again: float = 3600.0  # before a service that the planner has moved may be moved again
 
 
 USUAL_TIMERS = PlannerTimers()

@@ -13,6 +13,7 @@ from nomad_gpu.cluster.explain.other_types import least_mib
 from nomad_gpu.cluster.explain.sized_spelling import is_meant_as_sized
 from nomad_gpu.cluster.job import Ask, DeviceRequest, Phase, TaskGroup
 from nomad_gpu.cluster.node import Card, Node
+from nomad_gpu.cluster.planner.evicting import Clearing
 from nomad_gpu.cluster.planner.memory import WaitRecord
 from nomad_gpu.cluster.scheduling.draft import Draft, Placement
 from nomad_gpu.cluster.scheduling.kinds import fit_of, is_pinned
@@ -20,25 +21,30 @@ from nomad_gpu.cluster.scheduling.matching import Exclusions, large_enough
 from nomad_gpu.cluster.scheduling.mps_limits import requests_to_make
 from nomad_gpu.cluster.scheduling.node_draft import Lack, Refusal
 from nomad_gpu.cluster.scheduling.packing import Step
+from nomad_gpu.cluster.teams.cards import HAIR
+from nomad_gpu.cluster.teams.settings import LIMIT, Team
 from nomad_gpu.core.allocations import nomad_command
 from nomad_gpu.core.offers.inventory import VENDOR
-from nomad_gpu.core.on_demand.messages import CardModel, State
+from nomad_gpu.core.on_demand.messages import CardModel, Grounds, Standing, State
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MIG_TYPE, SHARED, UNSHARED_TYPES
 from nomad_gpu.errors import Problem
-from nomad_gpu.text import timestamp
+from nomad_gpu.text import plural, timestamp
 
 _MOST_NAMED = 3
 _MOST_TRIED = 50  # nodes, for one edit of a job
 
 
-def served(ask: Ask, placements: Sequence[Placement]) -> str:
+def served(ask: Ask, placements: Sequence[Placement], held_back: str = "") -> str:
+    """What an ask is getting. `held_back` says why the rest wait, if not for lack of room."""
     steps = [step for each in placements for step in each.steps]
     if new := [(card, choice) for card, choice in steps if choice.cost.step]:
         text = f"making {_devices(new)}"
     else:
         nodes = some((each.node.name for each in placements), _MOST_NAMED)
         text = f"waiting for Nomad to place it on {_devices(steps) or nodes}"
-    if len(placements) < ask.count:
+    if held_back:
+        text += f"; the other {ask.count - len(placements)} wait, as {held_back}"
+    elif len(placements) < ask.count:
         text += f"; there is no room yet for the other {ask.count - len(placements)}"
     if ask.phase is Phase.RETRYING:
         text += "; it has failed, and its retry is not due yet"
@@ -60,6 +66,40 @@ def _devices(steps: Sequence[Step]) -> str:
 def keeping_room(steps: Sequence[Step]) -> str:
     cards = some((str(card) for card, _ in steps), _MOST_NAMED)
     return f"keeping room on {cards}, where batch work is left to finish"
+
+
+def clearing(clearings: Sequence[Clearing]) -> str:
+    """What is being stopped or moved for a job. It names no allocation, as any team may read it."""
+    cards = some((str(card) for each in clearings for card in each.way.regions), _MOST_NAMED)
+    grounds = Counter({a.id: why for each in clearings for a, why in each.victims}.values())
+    doing = []
+    if moves := grounds[Grounds.MOVE] + grounds[Grounds.REQUEST]:
+        verb = "moving" if all(each.is_ready for each in clearings) else "making new places for"
+        doing.append(f"{verb} {plural(moves, 'allocation')} of services")
+    if count := grounds[Grounds.PRIORITY]:
+        doing.append(f"preempting {plural(count, 'allocation')} of lower priority")
+    if count := grounds[Grounds.SHARE]:
+        doing.append(f"preempting {plural(count, 'allocation')} of a team that is over its share")
+    return f"making room on {cards}: {' and '.join(doing) or 'waiting for the work there to exit'}"
+
+
+def over_limit(standing: Standing, team: Team, cards: float) -> Problem:
+    """Why a team's limit holds back a job that needs that many cards."""
+    if team.limit_problem:
+        return team.limit_problem
+    limit = f"its namespace's {LIMIT} of {standing.limit:g}"
+    if cards > (standing.limit or 0.0) + HAIR:
+        cause = f"it needs {cards:.3g} GPUs, which is more than {limit}"
+        return Problem(cause, "ask for less, or have the limit raised")
+    return Problem(f"{limit} is taken up")
+
+
+def with_parts(asks: Sequence[Ask], state: State, cause: str) -> str:
+    """Why there is no room, for asks that may be the parts of a job that is all or nothing."""
+    parts = sum(ask.count for ask in asks)
+    if state is State.NO_ROOM and asks[0].is_all_or_nothing and parts > 1:
+        return f"it needs all its {parts} parts at once, and for at least one, {cause}"
+    return cause
 
 
 def too_many_sizes(most: int) -> str:

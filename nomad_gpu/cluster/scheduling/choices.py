@@ -57,6 +57,11 @@ class Choice(NamedTuple):
     region: int  # a bit for each of the device's slices
     name: DeviceName | None = None  # if it is made to order
 
+    @property
+    def is_new(self) -> bool:
+        """Whether its card has yet to make it."""
+        return self.cost.step == 2
+
 
 @lru_cache(maxsize=1 << 14)
 def best_choice(shape: Shape, fit: Fit, aim: Aim) -> Choice | None:

@@ -2,7 +2,7 @@
 
 It is the one way to ask whether a job fits. `explain` places a job, a forecast removes allocations
 and places them again, and the planner places each waiting job in turn. To try something, do it on a
-fork, and then go on with the fork or drop it.
+fork, or undo it back to a mark, which costs less in a large fleet.
 
 An allocation gets devices that are on offer if there are any, since Nomad would give it those.
 Otherwise it gets what an on-demand card can make at the least cost.
@@ -108,14 +108,52 @@ class Draft:
         self._exclusions: dict[object, Exclusions] = {}
         # The nodes, or the cards to begin with, that fail some requests until a removal.
         self._short: dict[object, set[object]] = defaultdict(set)
+        self._replaced: list[NodeDraft | tuple[Card, Shape]] = []  # by each change so far
 
-    def fork(self) -> "Draft":
-        """A copy, whose changes leave this draft as it is."""
+    def fork(self, only: Node | None = None) -> "Draft":
+        """A copy, whose changes leave this draft as it is. It may have `only` one of the nodes."""
         other = copy.copy(self)
-        other.shapes, other._drafts = dict(self.shapes), dict(self._drafts)
-        other._short = defaultdict(set)
-        vars(other).pop("_index", None)
+        if only:
+            other.nodes, other._drafts = [only], {only.id: self._drafts[only.id]}
+            other.shapes = {card: self.shapes[card] for card in self._cards[only.id]}
+        else:
+            other.shapes, other._drafts = dict(self.shapes), dict(self._drafts)
+        other._short, other._replaced, other._passed_over = defaultdict(set), [], {}
+        for cached in ("_index", "_by_delay"):
+            vars(other).pop(cached, None)
         return other
+
+    def mark(self) -> int:
+        """The present state, for `undo`."""
+        return len(self._replaced)
+
+    def undo(self, mark: int) -> None:
+        """Takes back every change since that mark."""
+        if len(self._replaced) > mark:
+            self._short.clear()
+        while len(self._replaced) > mark:
+            before = self._replaced.pop()
+            if isinstance(before, NodeDraft):
+                self._drafts[before.node.id] = before
+            else:
+                self._index.file(*before, before=self.shapes[before[0]])
+                self.shapes[before[0]] = before[1]
+
+    def holders_on(self, node: Node) -> list[Allocation]:
+        """The allocations that have devices on a node, and have not been removed."""
+        removed = self._drafts[node.id].removed
+        return [each for each in node.allocations if each.grants and each.id not in removed]
+
+    def shape_without(self, card: Card, holder: Allocation) -> Shape:
+        """The shape that a card would have once one of its holders has ended."""
+        draft, shape = self._drafts[card.node.id], self.shapes[card]
+        without = draft._replace(removed=draft.removed | {holder.id})
+        before, after = (shape_of(card, d.holdings(), shape.was_kept) for d in (draft, without))
+        return with_change(shape, before, after)._replace(kept=shape.kept)
+
+    def lacks_more(self, ask: Ask, node: Node, holder: Allocation) -> bool:
+        """Whether a node would lack more than devices for the ask, even without that holder."""
+        return self._drafts[node.id].refusal(ask, holder) is not None
 
     def remove(self, allocation: Allocation) -> None:
         """Ends an allocation, which frees its devices, CPU, memory and ports."""
@@ -161,6 +199,24 @@ class Draft:
         too_soon = {n for after, nodes in self._by_delay.items() if waited < after for n in nodes}
         old = ask.replaces[0] if ask.replaces else None
         return self._on_demand(_Search(ask, self.exclusions(ask), old, aim, barred, too_soon))
+
+    def keep(self, ask: Ask, node: Node, regions: Mapping[Card, int]) -> None:
+        """Sets those regions of a node's cards aside for one allocation, whoever is in them."""
+        for card, region in regions.items():
+            self.reshape(card, self.shapes[card]._replace(kept=self.shapes[card].kept | region))
+        self._adopt(self._drafts[node.id].with_expected(ask).with_planned(regions))
+
+    def release(self, regions: Mapping[Card, int]) -> None:
+        """Lets others use those regions again."""
+        for card, region in regions.items():
+            self.reshape(card, self.shapes[card]._replace(kept=self.shapes[card].kept & ~region))
+        self._short.clear()
+
+    def reshape(self, card: Card, shape: Shape) -> None:
+        """Gives a card another shape, which must leave what is in use as it is."""
+        self._replaced.append((card, self.shapes[card]))
+        self._index.file(card, shape, before=self.shapes[card])
+        self.shapes[card] = shape
 
     def exclusions(self, ask: Ask) -> Exclusions:
         """For each node, why the ask cannot run there, whatever is free."""
@@ -300,10 +356,10 @@ class Draft:
             emptied = {d.uuid for card, choice in steps for d in card.reported_in(choice.region)}
             if self._refuses(draft.node, search, emptied):
                 return False
-        planned = {device.uuid for card, _ in steps for device in card.report.devices}
-        self._drafts[draft.node.id] = draft._replace(planned=draft.planned | planned)
+            draft = draft.with_expected(search.ask)
+        self._adopt(draft.with_planned(card for card, _ in steps))
         for card, choice in steps:
-            self._reshape(card, choice.shape)
+            self.reshape(card, choice.shape)
         return True
 
     def _change_holders(self, draft: NodeDraft) -> None:
@@ -314,12 +370,12 @@ class Draft:
                 shape = self.shapes[card]
                 old, new = (shape_of(card, each, shape.was_kept) for each in (before, after))
                 if old != new:
-                    self._reshape(card, with_change(shape, old, new))
-        self._drafts[draft.node.id] = draft
+                    self.reshape(card, with_change(shape, old, new))
+        self._adopt(draft)
 
-    def _reshape(self, card: Card, shape: Shape) -> None:
-        self._index.file(card, shape, before=self.shapes[card])
-        self.shapes[card] = shape
+    def _adopt(self, draft: NodeDraft) -> None:
+        self._replaced.append(self._drafts[draft.node.id])
+        self._drafts[draft.node.id] = draft
 
     def _fixed_on(self, node: Node) -> list[DeviceGroup]:
         """A node's groups, with only the ids of the devices that no shape stands for."""

@@ -1,14 +1,14 @@
 """One node in a draft: what has left it and what has arrived, and why it refuses an allocation."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
 from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.job import Ask, DeviceRequest
-from nomad_gpu.cluster.node import Node
+from nomad_gpu.cluster.node import Card, Node
 from nomad_gpu.cluster.scheduling.matching import allowed_ids, matching
 from nomad_gpu.cluster.scheduling.shapes import Use
 from nomad_gpu.core.allocations import Allocation, Amounts, Grant, uuid_in
@@ -138,6 +138,17 @@ class NodeDraft(NamedTuple):
             left=_less(draft.left, [new]),
             taken=self.taken | grants,
         )
+
+    def with_expected(self, ask: Ask) -> "NodeDraft":
+        """The node with room kept for an allocation, from which distinct_hosts keeps the others."""
+        if not ask.group.apart_from:
+            return self
+        return self._replace(allocations=(*self.allocations, Allocation("", *ask.key, ask.job.id)))
+
+    def with_planned(self, cards: Iterable[Card]) -> "NodeDraft":
+        """The node once the devices of those cards can be had only through their shapes."""
+        uuids = {device.uuid for card in cards for device in card.report.devices}
+        return self._replace(planned=self.planned | uuids)
 
     def with_removal(self, allocation: Allocation) -> "NodeDraft":
         return self._without(allocation)._replace(removed=self.removed | {allocation.id})

@@ -4,7 +4,7 @@ Its memory is in three parts: the shares, the units that are offered beside them
 Spare memory is not offered, so it can be cut without first withdrawing anything from Nomad.
 """
 
-from nomad_gpu.cluster.scheduling.shapes import PlannedDevice, Use
+from nomad_gpu.cluster.scheduling.shapes import PlannedDevice, PlannedName, Use
 from nomad_gpu.core.on_demand.messages import DeviceKind
 
 
@@ -47,11 +47,15 @@ def with_units(kind: DeviceKind, device: PlannedDevice, units: int) -> PlannedDe
 
 
 def _without_a_share(kind: DeviceKind, device: PlannedDevice) -> PlannedDevice | None:
-    """The device without its largest idle share, if any. With the last, all its units return."""
+    """The device without its largest idle share, if it has any."""
     idle = [each for each in device.names if each.use is Use.IDLE]
     if not idle:
         return None
-    largest = max(idle, key=lambda each: each.name.share_mib)
-    if names := tuple(each for each in device.names if each != largest):
+    return without_name(kind, device, max(idle, key=lambda each: each.name.share_mib))
+
+
+def without_name(kind: DeviceKind, device: PlannedDevice, name: PlannedName) -> PlannedDevice:
+    """The device without one of its idle names. With the last, its usual ids return."""
+    if names := tuple(each for each in device.names if each != name):
         return device._replace(names=names)
     return device._replace(names=(), free=(device.free[0] + kind.ids - device.units,), units=0)

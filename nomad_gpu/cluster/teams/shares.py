@@ -3,11 +3,16 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from nomad_gpu.cluster.job import Ask, Phase
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.teams.cards import HAIR, CardCounter
 from nomad_gpu.cluster.teams.settings import Team
 from nomad_gpu.core.on_demand.messages import Standing
+
+_HALF_LIFE = 3600.0  # of past use, in seconds
+_RECENT_COUNTS = 0.25
 
 
 def standings_of(
@@ -54,3 +59,28 @@ def is_within_share(team: Standing, gained: float) -> bool:
 def can_spare(team: Standing, lost: float) -> bool:
     """Whether a team still has its share without that many cards, so that it takes none back."""
     return team.held - lost >= team.share - HAIR
+
+
+def load_of(team: Standing, more: float = 0.0) -> float:
+    """What a team would hold with `more` cards, and some of its recent use, for each of its weight.
+
+    The team with the least is served first. Recent use counts for less than what is held now, so
+    that a team which has had an idle cluster to itself is not shut out afterwards.
+    """
+    return round((team.held + more + team.recent * _RECENT_COUNTS) / team.weight, 6)
+
+
+def with_recent_use(
+    standings: Mapping[str, Standing], earlier: Mapping[str, Standing], seconds: float | None
+) -> dict[str, Standing]:
+    """The standings, each with its recent use. `earlier` are those of that many seconds ago.
+
+    With no earlier ones, each team is taken to have held for long what it holds now.
+    """
+    if seconds is None:
+        return {name: replace(each, recent=each.held) for name, each in standings.items()}
+    left, found = 0.5 ** (max(seconds, 0.0) / _HALF_LIFE), dict(standings)
+    for name, before in earlier.items():
+        if (recent := before.recent * left + before.held * (1 - left)) > HAIR:
+            found[name] = replace(found.get(name, Standing(name, 0.0, 0.0, 0.0)), recent=recent)
+    return found

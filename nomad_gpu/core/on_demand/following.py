@@ -30,11 +30,12 @@ def set_aside(card: CardReport, order: CardOrder) -> set[str]:
 
 
 def withdrawn_once_made(card: CardReport, model: CardModel, order: CardOrder) -> set[str]:
-    """The place keys of the instances that a change is to make, and that are offered later."""
+    """The keys of the devices that a change is to make, and that are offered later."""
+    later = {(device.kind, device.start) for device in order.withhold}
+    made = ((model.kinds[p.kind], p.start) for p in order.make if (p.kind, p.start) in later)
     return {
-        place_key(card.uuid, device.start, model.kinds[device.kind].profile.name)
-        for device in order.make
-        if device in order.withhold
+        card.uuid if kind.is_whole else place_key(card.uuid, start, kind.profile.name)
+        for kind, start in made
     }
 
 

@@ -64,7 +64,8 @@ class Rooms:
             return None
         for room, until in (*self.clearing.items(), *self.ordered.items()):
             kept_before = [uuid for uuid in room.devices if self.since[uuid] <= arrived]
-            if now < until and allocation.uses(kept_before) and _must_leave(newcomer, room):
+            is_in_it = now < until and allocation.uses(kept_before)
+            if is_in_it and _must_leave(allocation.namespace, newcomer, room):
                 return room
         return None
 
@@ -78,13 +79,13 @@ class Rooms:
         return {uuid for room in self.clearing for uuid in room.devices}
 
 
-def _must_leave(newcomer: Newcomer, room: Kept) -> bool:
+def _must_leave(namespace: str, newcomer: Newcomer, room: Kept) -> bool:
     """Whether it needs less than the device, or else is behind the big job in the queue."""
     if room.too_large_for:
         return newcomer.job_index in room.too_large_for
     if newcomer.priority != room.priority:
         return newcomer.priority < room.priority
-    return newcomer.job_index > room.job_index
+    return room.namespace not in ("", namespace) or newcomer.job_index > room.job_index
 
 
 def free_parts(

@@ -190,6 +190,7 @@ class Kept(msgspec.Struct, frozen=True):
     # If there are any, only the jobs with these indexes are turned away, as they need less.
     too_large_for: tuple[int, ...] = ()
     is_cleared: bool = False  # work was stopped for the job, so a service is turned away as well
+    namespace: str = ""  # if given, other teams' jobs of the same priority are not let in
 
 
 class CardOrder(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -114,14 +114,14 @@ class _Term:
                 self._survey.await_new_evaluation(_LONGEST_STEP)
             began = monotonic()
             with memory_for_one_pass():
-                nodes, asks = self._survey.look()
-                now = self._survey.clock.now()
-                self._plan = plan(nodes, asks, self._plan.memory, now, self._timers)
+                nodes, asks, teams, running, requests = self._survey.look()
+                memory, now = self._plan.memory, self._survey.clock.now()
+                self._plan = plan(nodes, asks, memory, now, self._timers, teams, running, requests)
             self._tools.warning_log.update("left out of the plan", *self._survey.warnings)
             self._tools.post(QueuePlanned(self._plan.notes, self._survey.clock.now()))
             self._send_orders(nodes)
             self._pass_due = monotonic() + max(SOON, (monotonic() - began) * _RESTS_FOR)
-        self._boards.show(self._plan.notes, monotonic())
+        self._boards.show(self._plan.notes, monotonic(), self._plan.teams)
         return min(self._pass_due - monotonic(), _LONGEST_STEP)
 
     def _send_orders(self, nodes: Sequence[Node]) -> None:
@@ -135,7 +135,7 @@ class _Term:
             orders = self._plan.orders.get(node, Orders())
             sent, sent_at = self._sent.get(node, (None, 0.0))
             is_old = now >= sent_at + ORDERS_LAST / 3
-            if orders != sent or (is_old and orders.cards):
+            if orders != sent or (is_old and (orders.cards or orders.evictions)):
                 due[node] = orders
             elif is_old:
                 del self._sent[node]

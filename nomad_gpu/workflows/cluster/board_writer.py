@@ -4,6 +4,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from nomad_gpu.cluster.planner.order import with_positions
 from nomad_gpu.cluster.remote.paths import LONGEST_NAMESPACE
 from nomad_gpu.core.offers.summary import REVISION
@@ -15,12 +17,14 @@ from nomad_gpu.core.on_demand.messages import (
     FORMAT,
     Board,
     Note,
+    Standing,
 )
 from nomad_gpu.nomad.acl import acls_are_on
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.variables import TooLargeError, Variables
 
 _PAUSE = 1.0  # at the least, between two rounds of writes
+_MOST_TEAMS = 100  # on the board of the whole queue, which has to fit in a variable
 _MOST_NAMESPACES = 10  # in one round; when a job leaves, the positions of all behind it change
 
 _Written = tuple[list[Note] | None, float]  # a board's notes, if they are known, and since when
@@ -40,16 +44,19 @@ class BoardWriter:
         self._round_at = self._shown_at = self._at_work_at = -math.inf
         self._wanted: dict[str, list[Note]] = {}  # by namespace
         self._written: dict[str, _Written] = {}  # likewise
+        self._standings: dict[str, Standing] = {}  # likewise, without what changes all the time
+        self._written_standings: dict[str, Standing | None] = {}
         if self._has_teams:
             self._written = dict.fromkeys(self._variables.under(BOARDS), _UNKNOWN)
 
-    def show(self, notes: Sequence[Note], now: float) -> None:
+    def show(self, notes: Sequence[Note], now: float, teams: Sequence[Standing] = ()) -> None:
         """Writes what is due. The notes are in the queue's order."""
         if now < self._round_at + _PAUSE:
             return
         if notes != self._shown or now >= self._shown_at + BOARD_PERIOD:
             placed = with_positions(notes)
-            self._write(BOARD, placed)
+            self._write(BOARD, placed, teams[:_MOST_TEAMS])
+            self._standings = {each.namespace: replace(each, recent=0.0) for each in teams}
             self._shown, self._wanted = notes, _by_namespace(placed)
             self._round_at = self._shown_at = now
         if self._has_teams:
@@ -61,19 +68,23 @@ class BoardWriter:
             self._at_work_at = now
         written = dict.fromkeys(self._wanted, _UNKNOWN) | self._written
         due = [name for name, (notes, _) in written.items() if notes != self._wanted.get(name, ())]
-        for name in sorted(due, key=lambda name: written[name][1])[:_MOST_NAMESPACES]:
+        due += [n for n in self._wanted if self._written_standings.get(n) != self._standings.get(n)]
+        for name in sorted(set(due), key=lambda name: (written[name][1], name))[:_MOST_NAMESPACES]:
             self._round_at, self._written[name] = now, (None, now)  # in case no answer comes
             if name in self._wanted:
-                self._write(BOARDS + name, self._wanted[name])
+                own = self._standings.get(name)
+                self._write(BOARDS + name, self._wanted[name], [own] if own else [])
+                self._written_standings[name] = own
                 self._written[name] = self._wanted[name], now
             else:
                 self._variables.delete(BOARDS + name)
                 del self._written[name]
+                self._written_standings.pop(name, None)
 
-    def _write(self, path: str, notes: Sequence[Note]) -> None:
+    def _write(self, path: str, notes: Sequence[Note], teams: Sequence[Standing] = ()) -> None:
         while True:
             try:
-                board = Board(FORMAT, self._node_name, tuple(notes), REVISION)
+                board = Board(FORMAT, self._node_name, tuple(notes), REVISION, tuple(teams))
                 return self._variables.write(path, board)
             except TooLargeError:
                 notes = _fewer(notes)

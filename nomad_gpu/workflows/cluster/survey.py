@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from typing import NamedTuple
 
 from nomad_gpu.cluster.job import Ask, Constraint, Phase
 from nomad_gpu.cluster.node import Node, unreadable_nodes
+from nomad_gpu.cluster.room.rules import Running
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
-from nomad_gpu.core.allocations import Allocation, GroupKey
+from nomad_gpu.cluster.teams.settings import Team
+from nomad_gpu.core.allocations import GroupKey
 from nomad_gpu.core.on_demand.messages import (
     LOCK,
     MOVES,
@@ -17,17 +18,20 @@ from nomad_gpu.core.on_demand.messages import (
     ORDERS_LAST,
     REPORT_PERIOD,
     REPORTS,
+    ROOM_REQUEST_LASTS,
+    ROOM_REQUESTS,
     NodeReport,
+    RoomRequest,
 )
-from nomad_gpu.errors import RefusedError
+from nomad_gpu.errors import ForbiddenError
 from nomad_gpu.nomad.clock import ServersClock
 from nomad_gpu.nomad.cluster import read_gpu_nodes
-from nomad_gpu.nomad.deployments import read_replacements
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.isolation import by_itself
+from nomad_gpu.nomad.namespaces import read_teams
 from nomad_gpu.nomad.node_filters import needs_verdict, with_verdicts
 from nomad_gpu.nomad.queue import QueueReader
-from nomad_gpu.nomad.variables import ListedVariable, Variables
+from nomad_gpu.nomad.running import RunningReader, read_replacement
+from nomad_gpu.nomad.variables import ListedVariable, Variables, decoded
 from nomad_gpu.workflows.cluster.card_reports import read_report, takes_orders, unreadable_report
 
 # Of new jobs, and of changed reports, in one look. Each is a request, and the lock needs renewing.
@@ -36,6 +40,16 @@ _MOST_RULES = 10  # likewise, of constraints on the nodes' attributes and meta
 _LONGEST_JUDGING = 2.0  # of those in one look, since one rule can take many requests
 _VERDICTS_LAST = 30.0
 _REMOVED_AFTER = 86400.0  # the variables of a node that has stopped reporting
+
+
+class Surveyed(NamedTuple):
+    """What one pass is planned from."""
+
+    nodes: list[Node]  # each with its report, if it takes orders
+    asks: list[Ask]  # those that can be judged
+    teams: dict[str, Team]
+    running: Running
+    requests: list[RoomRequest]
 
 
 class _Ages:
@@ -65,8 +79,9 @@ class PlannerSurvey:
         if lock := self._variables.read(LOCK):
             self.clock.note(lock.written_at)
         self._reader = QueueReader(http, _MOST_READS, self.clock.now)
-        self._report_ages, self._move_ages = _Ages(), _Ages()
-        self._moves: dict[tuple[str, int], list[Ask]] = {}  # by the move's name and index
+        self._running = RunningReader(http, monotonic)
+        self._report_ages, self._move_ages, self._request_ages = _Ages(), _Ages(), _Ages()
+        self._moves: dict[tuple[str, int], Ask | None] = {}  # by the move's name and index
         self._reports: dict[str, tuple[int, NodeReport | None]] = {}  # with the variable's index
         self._report_problems: dict[str, UnjudgedError] = {}  # by node
         self._node_warnings: list[str] = []
@@ -88,21 +103,28 @@ class PlannerSurvey:
         """Returns when a job may have begun to wait, or after that long."""
         self._http.index_of("/v1/evaluations", self._evaluations_index, seconds)
 
-    def look(self) -> tuple[list[Node], list[Ask]]:
-        """The nodes, each with its report if it takes orders, and the asks that can be judged."""
+    def look(self) -> Surveyed:
         self._read_reports()
         self._read_asks()
         moves = self._listed_moves()
         reports = {node: report for node, (_, report) in self._reports.items() if report}
         if not (self._asks or moves) and all(map(_is_at_rest, reports.values())):
-            return [], []
+            return Surveyed([], [], {}, Running(), [])
         # A node whose last device is gone offers none, but may have a service to move.
         if self._read_nodes({*reports, *(name.partition("/")[0] for name in moves)}):
             # An allocation that is newly placed must not also be counted as queued.
             self._read_asks()
         asks = self._asks + self._asks_to_move(moves)
-        nodes = self._with_verdicts(asks, reports)
-        return nodes, [ask for ask in asks if self._verdicts.keys() >= set(_node_rules(ask))]
+        requests = self._read_requests() if asks else []
+        running = self._read_running(asks, reports, bool(requests))
+        nodes = self._with_verdicts([*asks, *running.replacements.values()], reports)
+        replacements = {k: ask for k, ask in running.replacements.items() if self._is_judged(ask)}
+        running = replace(running, replacements=replacements)
+        asks = list(filter(self._is_judged, asks))
+        return Surveyed(nodes, asks, read_teams(self._http), running, requests)
+
+    def _is_judged(self, ask: Ask) -> bool:
+        return self._verdicts.keys() >= set(_node_rules(ask))
 
     def _listed_moves(self) -> dict[str, ListedVariable]:
         """The moves that drains have lately asked for. One that has lapsed is removed."""
@@ -127,18 +149,39 @@ class PlannerSurvey:
                 if all(grant.uuid in node.on_offer for grant in old.grants):
                     continue
                 key = name, moves[name].ModifyIndex
-                self._moves[key] = before[key] if key in before else self._replacement(old)
-                for ask in self._moves[key]:
+                ask = before[key] if key in before else read_replacement(self._http, old)
+                self._moves[key] = ask
+                if ask:  # or else its drain cannot judge it either, and says so
                     olds = (*asks[ask.key].replaces, old) if ask.key in asks else (old,)
                     asks[ask.key] = replace(ask, count=len(olds), replaces=olds)
         waiting, now = {ask.key for ask in self._asks}, self.clock.now()
         return [replace(asks[k], phase=Phase.MOVING, since=now) for k in asks.keys() - waiting]
 
-    def _replacement(self, allocation: Allocation) -> list[Ask]:
-        with suppress(RefusedError):  # its drain cannot judge it either, and says so
-            asks = by_itself(self._http, partial(read_replacements, self._http, [allocation], True))
-            return [ask for ask in asks if ask.group.requests]
-        return []
+    def _read_requests(self) -> list[RoomRequest]:
+        """What `make-room` is asking for now. A request that has lapsed is ignored."""
+        try:
+            listed = self._variables.under(ROOM_REQUESTS, stale=True)
+        except ForbiddenError:  # as with the policy of an earlier release
+            return []
+        ages = self._request_ages.of(listed, self._monotonic())
+        names = [name for name, age in ages.items() if age <= ROOM_REQUEST_LASTS]
+        documents = (
+            self._variables.read(ROOM_REQUESTS + n, stale=True) for n in names[:_MOST_READS]
+        )
+        return [each for document in documents if (each := decoded(document, RoomRequest))]
+
+    def _read_running(
+        self, asks: Sequence[Ask], reports: Mapping[str, NodeReport], is_asked: bool
+    ) -> Running:
+        """The holders' jobs, if anything could come of knowing them.
+
+        Until all have been read, the cheapest holders are not known, and so none is given.
+        """
+        may_evict = is_asked or any(r.make_room not in ("", "wait") for r in reports.values())
+        if not (asks and (may_evict or any(ask.job.terms.time_limit for ask in asks))):
+            return Running()
+        running = self._running.read(self._nodes, with_replacements=may_evict)
+        return running if self._running.has_read_all else Running()
 
     def _read_reports(self) -> None:
         listed = self._variables.under(REPORTS, stale=True)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from msgspec import Struct
 
 from nomad_gpu.cluster.job import Ask, Constraint, DeviceRequest
-from nomad_gpu.cluster.planner.order import by_priority_and_age, positions
+from nomad_gpu.cluster.planner.order import in_queue_order, positions
 from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, EQUALS, MIG_PROFILE
 from nomad_gpu.core.on_demand.messages import BOARD_PERIOD, Note, State
 from nomad_gpu.nomad.acl import require_namespace, sees_every_namespace
@@ -89,7 +89,7 @@ def read_queue(
     if board:  # it was written lately, whatever this machine's clock says
         now = min(max(now, news.written_at), news.written_at + BOARD_PERIOD)
     notes = {note.key: note for note in board.notes} if board else {}
-    asks = by_priority_and_age(
+    asks = in_queue_order(
         [replace(a, since=notes[a.key].since) if a.key in notes else a for a in asks]
     )
     places = positions(ask.key for ask in asks)
