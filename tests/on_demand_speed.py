@@ -34,7 +34,10 @@ from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.job import Constraint
 from nomad_gpu.cluster.planner.memory import PlannerMemory
 from nomad_gpu.cluster.planner.planner import plan
+from nomad_gpu.cluster.room.rules import Running
+from nomad_gpu.cluster.teams.settings import Team
 from nomad_gpu.core.allocations import Amounts
+from nomad_gpu.core.job_terms import JobTerms
 from nomad_gpu.core.offers.groups import profile_in
 from nomad_gpu.core.on_demand.messages import CardDevice, NodeReport, places
 from nomad_gpu.daemon.controllers.planner import memory_for_one_pass
@@ -276,12 +279,41 @@ def long_queue(chance, labels):
     return demands
 
 
-def one_pass(busy, labels):
-    chance = random.Random(1)
+def with_teams(chance, sites, demands):
+    """The same for ten teams, two of which have a limit, on nodes that may preempt and move."""
+    names, terms, replacements = [f"team-{n}" for n in range(10)], {}, {}
+
+    def of_a_team(allocation, site):
+        own = replace(allocation, namespace=chance.choice(names), node=site.id, created_at=-3600)
+        terms[own.group_key[:2]] = JobTerms(chance.choice([30, 50, 70]), movable=True)
+        if own.kind == "service":
+            new = planning.demand(own.job, planning.sized("10GB"), kind="service")
+            replacements[own.group_key] = replace(
+                new, job=replace(new.job, namespace=own.namespace)
+            )
+        return own
+
+    sites = [
+        replace(
+            site,
+            allocations=tuple(of_a_team(each, site) for each in site.allocations),
+            report=msgspec.structs.replace(site.report, make_room="preempt"),
+        )
+        for site in sites
+    ]
+    demands = [replace(d, job=replace(d.job, namespace=chance.choice(names))) for d in demands]
+    teams = {name: Team(limit=3000) for name in names[:2]}
+    return sites, demands, {"teams": teams, "running": Running(terms, replacements)}
+
+
+def one_pass(busy, labels, has_teams):
+    chance, more = random.Random(1), {}
     sites, demands = large_fleet(chance, busy), long_queue(chance, labels)
+    if has_teams:
+        sites, demands, more = with_teams(chance, sites, demands)
     began = time.perf_counter()
     with memory_for_one_pass():
-        planned = plan(sites, demands, PlannerMemory(), 0.0)
+        planned = plan(sites, demands, PlannerMemory(), 0.0, **more)
     seconds = time.perf_counter() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     served = sum(note.served for note in planned.notes)
@@ -301,10 +333,11 @@ if __name__ == "__main__":
     parser.add_argument("measure", choices=[*MEASURES, "pass"])
     parser.add_argument("--busy", type=float, default=0.9, help="for `pass`, from 0 to 1")
     parser.add_argument("--labels", type=int, default=0, help="for `pass`, with sized requests")
+    parser.add_argument("--teams", action="store_true", help="for `pass`, which then preempts")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if options.measure == "pass":
-        one_pass(options.busy, options.labels)
+        one_pass(options.busy, options.labels, options.teams)
     else:
         servers = 3 if options.measure == "mixed" else 1  # one would hide the schedulers' races
         with TestCluster(find_nomad(print), servers=servers) as cluster:

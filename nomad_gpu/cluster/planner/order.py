@@ -72,7 +72,7 @@ def in_queue_order(
 
     def serve(turn: Sequence[Ask], is_contested: bool) -> bool:
         in_order.extend(turn)
-        if is_contested:
+        if len(standings) > 1:
             given[turn[0].job.namespace] += sum(ask.count * wanted(ask.group) for ask in turn)
         return True
 

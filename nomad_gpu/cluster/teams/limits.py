@@ -88,8 +88,7 @@ class Limits:
         named = Counter(Named(c.gpu.uuid, p.kind, p.name.type) for c, p in steps if p.name)
         spare = self._spare[team] - named
         is_new = bool(named - self._spare[team]) or not named
-        others = sum(self._parts[key] * count for key, count in spare.items()) if is_new else 0.0
-        if not self.has_room(team, cards + others):
+        if not self.has_room(team, cards + (self._cards_in(spare) if is_new else 0.0)):
             self._crowded.add(team)
             return False
         self._spare[team], self._held[team] = spare, self._held[team] + cards
@@ -102,7 +101,9 @@ class Limits:
 
     def finish(self, until: float) -> LimitsMemory:
         """Takes the names from idle devices that are in a team's way, and notes the orders."""
-        unwanted = {key for team in self._crowded | self.exceeded for key in self._spare[team]}
+        spare = self._spare
+        at_risk = {t for t in self._limits if not self.has_room(t, self._cards_in(spare[t]))}
+        unwanted = {key for team in self._crowded | at_risk for key in spare[team]}
         promised = dict(self._promised)
         for card in self._draft.shapes if self._limits else ():
             planned = Counter(self._take_names(card, unwanted))
@@ -110,6 +111,9 @@ class Limits:
                 part = planned_part(card.model, key.kind, DeviceName(key.type))
                 promised[key] = Promise(self._present[key] + count, part, until)
         return LimitsMemory(self._users, promised)
+
+    def _cards_in(self, devices: Counter[Named]) -> float:
+        return sum(self._parts[key] * count for key, count in devices.items())
 
     def _take_names(self, card: Card, unwanted: set[Named]) -> Iterator[Named]:
         """Takes the unwanted idle names from a card's shape, and yields those that are left."""

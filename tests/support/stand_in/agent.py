@@ -42,6 +42,7 @@ class NomadStandIn(Routes):
             "GET /v1/acl/token/self": {"AccessorID": "acls-disabled"},
             "GET /v1/nodes": lambda request: [self._node(request)],
             "GET /v1/evaluations": [],
+            "GET /v1/namespaces": [{"Name": "default"}],
             self.VIEW: self._node,
             self.ALLOCATIONS: self._node_allocations,
             self.STATUS: self._allocations,
