@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from nomad_gpu.cluster.job import Ask
@@ -26,7 +26,7 @@ from nomad_gpu.core.allocations import Allocation, GroupKey
 from nomad_gpu.core.on_demand.messages import Eviction, Grounds, RoomRequest
 
 MOST_MOVES = 8  # that the planner makes by itself for one waiting task group
-_NODES_FOR_ONE, _NODES_IN_A_PASS = 64, 400  # that are searched
+_NODES_FOR_ONE, _NODES_IN_A_PASS = 64, 256  # that are searched
 _MOST_IN_A_PASS = 64  # allocations for which room is cleared at once
 _MOVED = (Grounds.MOVE, Grounds.REQUEST)
 
@@ -53,6 +53,9 @@ class EvictionsMemory:
     moved: Mapping[tuple[str, str], tuple[str, float]] = field(default_factory=dict)
     # The orders for parts of jobs that are all or nothing, likewise by allocation id.
     parts: Mapping[str, tuple[Eviction, tuple[str, str]]] = field(default_factory=dict)
+
+    # The searches that found nothing, if that pass had no time for the rest. The next has.
+    in_vain: frozenset[object] = frozenset()
 
 
 class Clearing(NamedTuple):
@@ -91,7 +94,7 @@ class Evictor:
         self._modes = {node.report.make_room for node in draft.nodes if node.report}
         self._lowest = min(holders.running.terms.values(), key=lambda t: t.priority, default=None)
         self._searches_left = _NODES_IN_A_PASS
-        self._in_vain: set[object] = set()
+        self._in_vain = set(memory.in_vain)
 
     def has_cleared_for(self, ask: Ask) -> bool:
         """Whether an earlier pass has begun to clear room for it."""
@@ -148,7 +151,8 @@ class Evictor:
                 if len(self._holders.parts_of(victim)) > 1:
                     parts[victim.id] = Eviction(victim.id, grounds, ask.key), victim.group_key[:2]
         parts |= {k: p for k, p in earlier.parts.items() if p[1] in {j for _, j in parts.values()}}
-        return EvictionsMemory(cleared, moved, parts)
+        in_vain = frozenset(self._in_vain if self._searches_left <= 0 else ())
+        return EvictionsMemory(cleared, moved, parts, in_vain)
 
     def _parts_left_behind(self) -> list[Allocation]:
         """The parts that still run, of jobs that are all or nothing and have lost another part."""
@@ -166,8 +170,17 @@ class Evictor:
             needs = tuple(replace(r, name=r.name.partition("@")[0]) for r in ask.group.requests)
             sort = name, ask.job.namespace, ask.job.priority, needs, ask.group.amounts
             key = sort, node_needs(ask.job, ask.group), self.has_cleared_for(ask) and ask.key
-            if key not in self._in_vain:
-                if clearing := self._cheapest(ask, cache(partial(self._verdict, ask, judge))):
+            verdict_on = cache(partial(self._verdict, ask, judge))
+            # Room that an earlier choice frees costs nothing more, so no other can be better.
+            if begun := self._begun_for(ask):
+                mark, clearing = self._draft.mark(), self._cheapest(ask, begun, verdict_on)
+                if clearing and clearing.way.price == FREE:
+                    return clearing
+                self._draft.undo(mark)
+            if key not in self._in_vain and self._searches_left > 0:
+                nodes = self._nodes_for(ask, begun)
+                self._searches_left -= len(nodes)
+                if clearing := self._cheapest(ask, nodes, verdict_on):
                     return clearing
                 self._in_vain.add(key)
         return None
@@ -229,9 +242,11 @@ class Evictor:
         own = (d for c in cards if c.gpu.uuid in earlier.cards for d in c.report.devices)
         return holder.uses({device.uuid for device in own})
 
-    def _cheapest(self, ask: Ask, verdict_on: Callable[[str], Verdict | None]) -> Clearing | None:
+    def _cheapest(
+        self, ask: Ask, nodes: Sequence[Node], verdict_on: Callable[[str], Verdict | None]
+    ) -> Clearing | None:
         """Clears the cheapest room whose holders may all go, and have somewhere to go."""
-        nodes, placeless = self._nodes_for(ask), set[str]()
+        placeless: set[str] = set()
 
         def pricing(holder: Allocation) -> Price | None:
             self._by_id[holder.id] = holder
@@ -239,9 +254,6 @@ class Evictor:
             return verdict.price if verdict else None
 
         for _ in range(3):  # each time without the services that had nowhere to go
-            if self._searches_left <= 0:
-                break
-            self._searches_left -= len(nodes)
             known = len(placeless)
             for way in cheapest_ways(map(self._once_cleared, nodes), ask, pricing):
                 verdicts = [(each, verdict_on(each.id) or LEAVING) for each in way.holders]
@@ -299,24 +311,23 @@ class Evictor:
             lost[each.namespace] += self._ledger.counter.held(each)
         return lost
 
-    def _nodes_for(self, ask: Ask) -> list[Node]:
-        """The nodes to search: those where room is being cleared, and then the most promising."""
-        excluded, earlier = self._draft.exclusions(ask), self._memory.cleared.get(ask.key)
-        begun = [each.way.node for each in self.clearings]
-        begun += (
-            [
-                self._node_of_card[uuid]
-                for uuid in sorted(earlier.cards)
-                if uuid in self._node_of_card
-            ]
-            if earlier
-            else []
-        )
-        if asked := self._asked.get(ask.key[:2]):
-            begun += [n for n in self._draft.nodes if any(a.id in asked for a in n.allocations)]
-        others = (node for node in self._promising if not excluded[node])
-        usable = (node for node in begun if not excluded[node])
-        return list(dict.fromkeys([*usable, *islice(others, _NODES_FOR_ONE)]))
+    def _begun_for(self, ask: Ask) -> list[Node]:
+        """The nodes on which room is being cleared for an ask, or an operator has asked for it."""
+        earlier, asked = self._memory.cleared.get(ask.key), self._asked.get(ask.key[:2], ())
+        nodes = [self._node_of_card.get(uuid) for uuid in sorted(earlier.cards if earlier else ())]
+        nodes += [each.way.node for each in self.clearings if each.ask.key == ask.key]
+        for node in self._draft.nodes if asked else ():
+            if any(each.id in asked for each in node.allocations):
+                nodes.append(node)
+        excluded = self._draft.exclusions(ask)
+        return list(dict.fromkeys(node for node in nodes if node and not excluded[node]))
+
+    def _nodes_for(self, ask: Ask, begun: Sequence[Node]) -> list[Node]:
+        """The nodes to search: those where any room is being cleared, and the most promising."""
+        excluded = self._draft.exclusions(ask)
+        nodes = chain((each.way.node for each in self.clearings), self._promising)
+        usable = islice((node for node in nodes if not excluded[node]), _NODES_FOR_ONE)
+        return list(dict.fromkeys([*begun, *usable]))
 
     def _once_cleared(self, node: Node) -> Draft:
         """A node once this pass's evictions are done. What they free beyond need is used first."""

@@ -70,7 +70,8 @@ class CardCounter:
 
     @cached_property
     def _models(self) -> set[CardModel]:
-        return {model for node in self._nodes if node.report for model in node.report.models}
+        on_demand = (node for node in self._nodes if node.report)
+        return {card.model for node in on_demand for card in node.described_cards}
 
 
 def planned_part(model: CardModel, at: int, name: DeviceName | None) -> float:
