@@ -244,7 +244,10 @@ class Draft:
             if node in short and not (old and old.node == node.id):
                 continue
             draft = self._drafts[node.id]
-            grants = draft.devices_for(ask.group.requests, node.device_groups, old)
+            # Under queue_only, what has no label is closed as it comes free.
+            is_closed = node.report and node.report.queue_only and not ask.group.is_labelled
+            groups = self._fixed_on(node) if is_closed and not old else node.device_groups
+            grants = draft.devices_for(ask.group.requests, groups, old)
             if grants is None:
                 short.add(node)
             elif why := search.excluded[node]:

@@ -91,6 +91,8 @@ def groups_by_kind(
 @lru_cache(maxsize=8192)
 def fit_of(request: DeviceRequest, model: CardModel) -> Fit | None:
     """How a model suits the request, if any kind does. For one card, also ask `suits_card`."""
+    if model.queue_only and not (request.sized and request.sized.label):
+        return None
     request = _without_place(request)
     general = _without_pins(request)
     # An instance that is still to be made has no UUID to be named by, but also none to avoid.

@@ -77,12 +77,14 @@ def shape_of(card: Card, holdings: Mapping[str, Mapping[Grant, Use]], was_kept: 
 def _as_reported(card: Card, device: CardDevice, held: Mapping[Grant, Use]) -> PlannedDevice:
     kind, naming = card.model.kinds[device.kind], device.naming
     by_name = {name_in(grant.id): use for grant, use in held.items()} if naming.names else {}
+    is_closed = card.model.queue_only and not naming.has_label
+    is_withdrawn = is_closed or device.uuid in card.report.withdrawn
     return PlannedDevice(
         device.start,
         device.kind,
         _free_ids(kind, device, held),
         max(held.values(), default=Use.IDLE),
-        Readiness.WITHDRAWN if device.uuid in card.report.withdrawn else Readiness.OFFERED,
+        Readiness.WITHDRAWN if is_withdrawn else Readiness.OFFERED,
         places(device.start, kind.profile.size),
         tuple(PlannedName(name, by_name.get(name, Use.IDLE)) for name in naming.names),
         len(naming.units),

@@ -98,6 +98,7 @@ class CardModel(msgspec.Struct, frozen=True, cache_hash=True, rename={"kinds": "
     kinds: tuple[DeviceKind, ...]
     renumbers: bool = False  # tasks know its instances by index, so it changes only when all idle
     takes_names: bool = False  # its node's release can offer sized and labelled devices
+    queue_only: bool = False  # it offers no device but a labelled one
 
     @property
     def name(self) -> str:

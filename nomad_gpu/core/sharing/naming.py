@@ -33,6 +33,11 @@ class DeviceName:
         return asked.mib if asked else 0
 
     @property
+    def has_label(self) -> bool:
+        asked = sized_type(self.type)
+        return bool(asked and asked.label)
+
+    @property
     def share_mib(self) -> int:
         """The memory of a share with this name."""
         return max(self.least_mib, SMALLEST_SHARE_MIB)
@@ -44,6 +49,10 @@ class Naming:
 
     names: tuple[DeviceName, ...] = ()
     units: tuple[int, ...] = ()  # the numbers of the memory units that are offered beside them
+
+    @property
+    def has_label(self) -> bool:
+        return any(name.has_label for name in self.names)
 
     def __str__(self) -> str:
         return " and ".join(dict.fromkeys(name.type for name in self.names))
