@@ -13,6 +13,7 @@ from nomad_gpu.core.health.assess import assess, gpus_with_sound_work
 from nomad_gpu.core.health.faults import Fault
 from nomad_gpu.core.known_gpus import with_silences
 from nomad_gpu.core.on_demand.ownership import with_on_demand
+from nomad_gpu.core.on_demand.queue_only import with_queue_only
 from nomad_gpu.core.records import Intent, LogPosition, Observed
 from nomad_gpu.core.sharing.transition import with_config, with_holders, with_names_settled
 from nomad_gpu.errors import Problem
@@ -81,6 +82,9 @@ def advance(
         seen = with_holders(seen, config, news.allocations, news.all_visible, now)
     if not news.awaits_nomad:
         seen = with_names_settled(seen, config, news.allocations or (), news.all_visible, now)
+
+    # 5. What is kept for the jobs that have a label.
+    seen = with_queue_only(seen, config, news.allocations or (), news.all_visible)
 
     return PassResult(observed if seen == observed else seen, health.raised, health.cleared, relaid)
 

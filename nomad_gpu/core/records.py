@@ -327,6 +327,10 @@ class Observed:
     uncounted: tuple[UncountedCard, ...] | None = None  # None if the kernel has not said
     finishing: frozenset[str] = frozenset()  # the faulty GPUs on which sound work goes on
     reports_held: bool = False  # the variable of core/held.py is kept current
+    # Under `queue_only`, what has no label, by keys as in `OnDemand.withdrawn`: that which takes no
+    # work, and that which work still has. The latter is None until Nomad has shown every holder.
+    closed: frozenset[str] = frozenset()
+    left_open: frozenset[str] | None = None
 
     def with_scan(self, scan: Scan, intent: Intent, now: float) -> Observed:
         drained = [uuid for uuid in intent.cordons if intent.is_drained(uuid)]

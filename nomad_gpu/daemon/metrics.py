@@ -194,7 +194,7 @@ def _gpu_samples(snapshot: Snapshot) -> Iterator[Sample]:
 
 def _device_samples(snapshot: Snapshot) -> Iterator[Sample]:
     offers = snapshot.inventory.offers.values()
-    in_service = {offer.device.uuid for offer in offers if not offer.out_of_service}
+    in_service = {offer.device.uuid for offer in offers if offer.can_serve}
     for offer in one_for_each_device(offers):
         labels = _device_labels(offer.device)
         now = snapshot.readings.get(offer.device.uuid, Readings())

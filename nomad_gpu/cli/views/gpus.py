@@ -124,13 +124,18 @@ def _details(gpu: GpuReport) -> Iterator[Text]:
 def _reasons(gpu: GpuReport) -> Iterator[Text]:
     """Why all or some of a GPU takes no new work, and any fault that leaves it in service."""
     in_trouble, selectors = gpu.trouble.devices if gpu.trouble else (), defaultdict(list)
+    spare = []
     for device in gpu.devices:
-        if device.unavailable:
+        if device.unavailable and device.counts.spare and not device.counts.set_aside:
+            spare.append(device.selector)
+        elif device.unavailable:
             selectors[device.unavailable, device.uuid in in_trouble].append(device.selector)
     for (reason, is_out), some in selectors.items():
         which = f" ({', '.join(some)})" if len(some) < len(gpu.devices) else ""
         label, style = ("Out of service", "red") if is_out else ("No new work for now", "yellow")
         yield from prose(f"{label}{which}: {reason}", style, 2)
+    if spare:
+        yield from prose(f"Spare ({', '.join(spare)}): for jobs that have a label", "dim", 2)
     if gpu.activity and not selectors:
         yield from prose(f"At present: {gpu.activity}", "yellow", 2)
     if gpu.trouble and gpu.trouble.reason != "; ".join(why for why, out in selectors if out):

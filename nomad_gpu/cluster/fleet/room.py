@@ -41,6 +41,8 @@ class IdCounts(msgspec.Struct, kw_only=True):
                 self.out_of_service_in_use += worth if is_out else 0
             elif is_out or closed:
                 self.out_of_service += worth
+            elif _is_for_labels(each, gpu):
+                self.spare += worth
             elif each.unavailable:
                 self.set_aside += worth
             elif each.may_be_held:
@@ -138,7 +140,8 @@ def largest_fit(node: Node) -> LargestFit | None:
             count = 1 if group.profile and not group.unit_mib else free
             mib, profile = count * group.worth_mib, group.profile or None
             fits.append(LargestFit(group.full_name, count, mib, _unit_of(group), profile))
-    if any(group.sized for group in node.device_groups):
+    needs_labels = any(card.gpu.queue_only for card in node.described_cards)
+    if needs_labels or any(group.sized for group in node.device_groups):
         spare = (_from_spare(device, card.gpu) for card in node.cards for device in card.devices)
         fits += filter(None, spare)
     return max(fits, key=lambda fit: fit.memory_mib, default=None)
@@ -151,10 +154,17 @@ def _from_spare(device: OfferedDevice, gpu: GpuSummary) -> LargestFit | None:
         mib = memory.spare and memory.spare + memory.free
     else:
         mib = counts_of(device.ids, gpu).spare * group.worth_mib
-    if mib < SMALLEST_SHARE_MIB or all(each.unavailable for each in device.ids):
+    is_withdrawn = all(each.unavailable and not _is_for_labels(each, gpu) for each in device.ids)
+    if mib < SMALLEST_SHARE_MIB or is_withdrawn or _is_out(device.ids[0], gpu):
         return None
-    name = f"{VENDOR}/{SizedType(size(mib))}"
+    name = f"{VENDOR}/{SizedType(size(mib), 'LABEL' if gpu.queue_only else '')}"
     return LargestFit(name, 1, mib, _unit_of(group), group.profile or None, on_demand=True)
+
+
+def _is_for_labels(device_id: DeviceId, gpu: GpuSummary) -> bool:
+    """Whether an id that is not in trouble is off offer for `queue_only`."""
+    name = name_in(device_id.id)
+    return bool(gpu.queue_only and device_id.unavailable and not (name and name.has_label))
 
 
 def _is_out(device_id: DeviceId, gpu: GpuSummary) -> bool:

@@ -17,6 +17,7 @@ from nomad_gpu.core.sharing.transition import REGROUPING, UNKNOWN_NAME, wanted_m
 from nomad_gpu.model import Device, Gpu
 
 SET_ASIDE = "set aside on demand, to be reshaped or kept for a job that waits"
+QUEUE_ONLY = "spare: with queue_only, it is made into what a job asks for under a label"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class OutOfService:
     # works would cost the job a reschedule attempt; a drain moves it instead.
     honours_placements: bool = False
     is_routine: bool = False  # it is being reshaped or is set aside, and nothing is wrong
+    is_spare: bool = False  # only `queue_only` keeps work off it, so a labelled job can have it
 
 
 def why_out_of_service(
@@ -71,9 +73,27 @@ def is_out_until_mended(device: Device, observed: Observed, intent: Intent, conf
     return any(fault.covers(device) for fault in faults_in_force(observed, config))
 
 
+def shown_mark(mark: str) -> str:
+    """The end of a withdrawn device's reason, by which the node sees that the servers have it."""
+    return f" (mark {mark})"
+
+
 def withdrawal(mark: str) -> str:
-    """The reason shown for a withdrawn device. The mark lets the node see the servers have it."""
-    return f"{SET_ASIDE} (mark {mark})"
+    """The reason shown for a withdrawn device."""
+    return SET_ASIDE + shown_mark(mark)
+
+
+def why_id_is_out(
+    device_id: str, of_device: OutOfService | None, observed: Observed
+) -> OutOfService | None:
+    """Why one id takes no new work. `of_device` is what holds for all of its device's ids."""
+    uuid, marks = uuid_in(device_id), observed.on_demand.withdrawn
+    is_closed = uuid in observed.closed or device_id in observed.closed
+    if is_closed and of_device in (None, why_withdrawn(uuid, observed)):
+        mark = marks.get(uuid) or marks.get(device_id)
+        reason = QUEUE_ONLY + (shown_mark(mark) if mark else "")
+        return OutOfService(reason, honours_placements=True, is_routine=True, is_spare=True)
+    return of_device or why_withdrawn(device_id, observed)
 
 
 def why_withdrawn(key: str, observed: Observed) -> OutOfService | None:
@@ -89,9 +109,13 @@ def place_key(gpu_uuid: str, start: int, profile: str) -> str:
 
 
 def withdrawn_devices(gpu: Gpu, observed: Observed) -> set[str]:
-    """The UUIDs of a card's devices that are withdrawn, wholly or in some of their shares."""
-    named = {uuid_in(key) for key in observed.on_demand.withdrawn}
-    return {d.uuid for d in gpu.devices if d.uuid in named or _why_device_is_withdrawn(d, observed)}
+    """The UUIDs of a card's devices that are withdrawn, wholly or in some of their shares.
+
+    What `queue_only` has closed does not count, since that is how it rests.
+    """
+    named = {uuid_in(key) for key in observed.on_demand.withdrawn.keys() - observed.closed}
+    devices = (each for each in gpu.devices if each.uuid not in observed.closed)
+    return {d.uuid for d in devices if d.uuid in named or _why_device_is_withdrawn(d, observed)}
 
 
 def _why_device_is_withdrawn(device: Device, observed: Observed) -> OutOfService | None:

@@ -14,8 +14,8 @@ from nomad_gpu.core.allocations import Grant
 from nomad_gpu.core.offers.availability import (
     OutOfService,
     is_out_until_mended,
+    why_id_is_out,
     why_out_of_service,
-    why_withdrawn,
 )
 from nomad_gpu.core.offers.groups import group_name, named_group_name, set_of
 from nomad_gpu.core.records import Intent, Observed
@@ -57,6 +57,11 @@ class Offer:
     @property
     def unavailable(self) -> str | None:
         return self.out_of_service.reason if self.out_of_service else None
+
+    @property
+    def can_serve(self) -> bool:
+        """Whether a job could get it now, if need be by asking under a label."""
+        return self.out_of_service is None or self.out_of_service.is_spare
 
     @property
     def is_in_trouble(self) -> bool:
@@ -181,12 +186,12 @@ def _offers(
         out_of_service, numbers, names = OutOfService(str(misfit)), [1], ()
     for number in numbers:
         device_id = mode.id(device, number)
-        why = out_of_service or why_withdrawn(device_id, observed)
+        why = why_id_is_out(device_id, out_of_service, observed)
         group = group_name(device, mode, number, set_name)
         yield kind, group, Offer(device_id, device, why, mode, number)
     for name in names:
         device_id = mode.named_id(device, name)
-        why = out_of_service or why_withdrawn(device_id, observed)
+        why = why_id_is_out(device_id, out_of_service, observed)
         group = named_group_name(device, mode, name, set_name)
         yield name.type, group, Offer(device_id, device, why, mode, name=name)
 

@@ -20,6 +20,7 @@ from nomad_gpu.core.numbering import pci_address
 from nomad_gpu.core.offers.inventory import Inventory
 from nomad_gpu.core.offers.status import Status, activity_of, status_of
 from nomad_gpu.core.offers.warnings import count_problems
+from nomad_gpu.core.on_demand.ownership import may_be_named
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import rule_for, usable_mib
 from nomad_gpu.model import Device, Failure, Gpu
@@ -64,6 +65,7 @@ class GpuSummary(msgspec.Struct, frozen=True, omit_defaults=True):
     slices: int | None = None  # how many compute slices MIG can cut it into
     activity: str = ""  # from `activity_of`
     shared: tuple[SharedSize, ...] = ()
+    queue_only: bool = False  # its on-demand devices serve only the jobs that have a label
 
     def size_of(self, profile: str) -> SharedSize | None:
         return next((each for each in self.shared if each.profile == profile), None)
@@ -152,9 +154,9 @@ def summary_of(
     names, activity = (gpu.uuid, index, Device(gpu).name), activity_of(gpu, observed, intent)
     is_changing = intent.is_changing(gpu.uuid)
     shared = _shared_sizes(gpu, config)
-    return GpuSummary(
-        *names, layout, bus, status, trouble, is_changing, gpu.slices, activity, shared
-    )
+    is_ours = any(may_be_named(each, observed.on_demand.gpus, config) for each in gpu.devices)
+    more = gpu.slices, activity, shared, config.queue_only and is_ours
+    return GpuSummary(*names, layout, bus, status, trouble, is_changing, *more)
 
 
 def _shared_sizes(gpu: Gpu, config: Config) -> tuple[SharedSize, ...]:

@@ -88,7 +88,12 @@ def report_of(
         else:
             limit = _why_mode_is_stuck(gpu, limits)
             devices = kinds.of_changing_card(gpu, can_switch=not limit)
-        model = CardModel(tuple(kinds.listed), _renumbers(gpu, observed, config), takes_names=True)
+        model = CardModel(
+            tuple(kinds.listed),
+            _renumbers(gpu, observed, config),
+            takes_names=True,
+            queue_only=config.queue_only,
+        )
         withdrawn = withdrawn_devices(gpu, observed)
         cards.append(
             CardReport(

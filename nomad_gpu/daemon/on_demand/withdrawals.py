@@ -8,7 +8,7 @@ mark of its own, and counts only once the servers have shown that mark for a whi
 import secrets
 from collections.abc import Collection
 
-from nomad_gpu.core.offers.availability import withdrawal
+from nomad_gpu.core.offers.availability import shown_mark
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.facts import WithdrawalsChanged
 from nomad_gpu.nomad.node import NomadNode
@@ -37,7 +37,7 @@ class Withdrawals:
     def ask_servers(self, node: NomadNode) -> None:
         reasons, now = node.view().reasons(), self._tools.monotonic()
         for key, mark in self._marks.items():
-            if key in reasons and all(withdrawal(mark) in reason for reason in reasons[key]):
+            if key in reasons and all(shown_mark(mark) in reason for reason in reasons[key]):
                 self._heard_at.setdefault(key, now)
             else:
                 self._heard_at.pop(key, None)
