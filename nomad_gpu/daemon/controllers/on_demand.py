@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.core.on_demand import following, kept_room
+from nomad_gpu.core.on_demand import following, kept_room, queue_only
 from nomad_gpu.core.on_demand.change import Change
 from nomad_gpu.core.on_demand.messages import (
     REPORT_PERIOD,
@@ -81,7 +81,8 @@ class OnDemandController:
             self._keep_rooms(snapshot, report, orders, nomad)
         changes, set_aside = self._wanted(snapshot, report, orders, nomad.all_visible)
         holders = self._rooms.going_on(self._allocations, time.time())
-        keys = set_aside.union(*(change.to_withdraw for change in changes))
+        ahead = queue_only.withdrawn_ahead(snapshot.observed, report)
+        keys = set_aside.union(ahead, *(change.to_withdraw for change in changes))
         self._withdrawals.set(kept_room.free_parts(keys, snapshot.inventory.offers, holders))
         if nomad.node and nomad.all_visible and self._config.has_on_demand:
             self._orders.follow(nomad.node.id)
@@ -92,6 +93,9 @@ class OnDemandController:
             self._make(ready, snapshot)
         if changes:
             return _WHILE_CHANGING
+        if nomad.node and not self._withdrawals.are_heard(ahead & snapshot.observed.closed):
+            self._withdrawals.ask_servers(nomad.node)
+            return _WHILE_WAITING
         if self._trials.awaits_retry:
             return _WHILE_WAITING
         return _WHILE_WAITING if set_aside or self._reported is None else _AT_REST
@@ -114,6 +118,8 @@ class OnDemandController:
             for room in orders.cards.get(card.uuid, CardOrder()).keep
             if set(room.devices) <= {device.uuid for device in card.devices}
         ]
+        if nomad.node and not nomad.node.lost_batch_problem:
+            ordered += queue_only.rooms_to_close(snapshot.observed.left_open or (), report)
         reserved_at = {id_: last.at for id_, last in snapshot.observed.handovers.items()}
         rooms = self._rooms.after(ordered, self._allocations, reserved_at, time.time())
         if rooms != self._rooms:
