@@ -52,6 +52,11 @@ def is_label(text: str) -> bool:
     return _LABEL.fullmatch(text) is not None
 
 
+def as_label(name: str) -> str:
+    """A label that is as like a name as it can be."""
+    return re.sub(r"[^\w.-]+", "-", name)[:LONGEST_LABEL] or "label"
+
+
 def is_size(text: str) -> bool:
     """Whether it is a size as the config takes them, of at least 1 MiB and with no padding."""
     try:

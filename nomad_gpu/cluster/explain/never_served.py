@@ -12,6 +12,7 @@ from functools import cached_property
 from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain import repairs
 from nomad_gpu.cluster.explain.finding import Finding, quoted, some, use
+from nomad_gpu.cluster.explain.labels import lacks_label
 from nomad_gpu.cluster.explain.names import hardware_in, pins
 from nomad_gpu.cluster.explain.partitioning import known_profiles
 from nomad_gpu.cluster.explain.sized_advice import ISOLATION, unsized
@@ -24,7 +25,7 @@ from nomad_gpu.cluster.scheduling.matching import Exclusions
 from nomad_gpu.cluster.scheduling.mps_limits import as_it_is_made, barred_from_mps
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.on_demand.messages import CardModel
-from nomad_gpu.core.sized_types import SizedType
+from nomad_gpu.core.sized_types import SizedType, as_label
 from nomad_gpu.errors import Problem
 from nomad_gpu.text import cut_short, plural, printable
 
@@ -54,6 +55,10 @@ def never_served(
     request: DeviceRequest, task: Task, ask: Ask, nodes: Sequence[Node]
 ) -> Finding | None:
     """The finding on one block of one of the ask's tasks, if it can never be served."""
+    if any(node.report and node.report.queue_only for node in nodes):
+        excluded = Exclusions(ask.job, ask.group)
+        if unlabelled := lacks_label(request, ask.job, [n for n in nodes if not excluded[n]]):
+            return unlabelled
     if not is_meant_as_sized(request):
         return None
     supply = _Supply(ask, task, nodes)
@@ -120,6 +125,10 @@ class _Supply:
             return self._or_unsized(request, problem, "run it as a service or a batch job")
         if has_unread_cards(self._nodes) or self._most(request) >= request.count > 0:
             return None
+        if request.sized and not request.sized.label and self._cards:
+            if all(card.model.queue_only for card in self._cards):  # any edit needs a label too
+                kind = SizedType(request.sized.size, as_label(self._ask.job.id))
+                return self.lacks(replace(request, name=f"{VENDOR}/{kind}"))
         one = replace(request, count=1)
         if not self._cards:
             finding = self._no_cards(request)
@@ -265,7 +274,7 @@ class _Supply:
 
     def _unmet(self, request: DeviceRequest) -> Finding:
         """The finding on a block whose constraints, or group name, no device of any size meets."""
-        small = DeviceRequest(f"{VENDOR}/1MiB")
+        small = DeviceRequest(f"{VENDOR}/{SizedType('1MiB', 'any')}")
         groups = groups_to_make(small, self._nodes)
         if (name := request.parts[2]) and not self._most(
             replace(small, name=f"{small.name}/{name}")
