@@ -8,6 +8,7 @@ from itertools import islice, product
 
 from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain.finding import some
+from nomad_gpu.cluster.explain.labels import label_fix
 from nomad_gpu.cluster.explain.never_served import can_give, why_never_served
 from nomad_gpu.cluster.explain.other_types import least_mib
 from nomad_gpu.cluster.explain.sized_spelling import is_meant_as_sized
@@ -146,6 +147,13 @@ class Reasons:
                 self._hindered[card.model].append(card)
 
     def why_not(self, ask: Ask, refusal: Refusal | None) -> tuple[State, Problem]:
+        state, problem = self._why_not(ask, refusal)
+        excluded, strict = self._draft.exclusions(ask), (m for m in self._cards if m.queue_only)
+        usable = [m for m in strict if not all(excluded[card.node] for card in self._cards[m])]
+        fix = problem.fix or label_fix(ask.group.requests, ask.job, usable)
+        return state, replace(problem, fix=fix)
+
+    def _why_not(self, ask: Ask, refusal: Refusal | None) -> tuple[State, Problem]:
         requests, excluded = ask.group.requests, self._draft.exclusions(ask)
         if any(map(is_meant_as_sized, requests)) and (problem := self._why_never(ask, excluded)):
             return State.UNSUITED, problem
