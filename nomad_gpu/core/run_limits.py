@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from nomad_gpu.text import parse_duration, span
 
 TIME_LIMIT, IDLE_LIMIT = "gpu_time_limit", "gpu_idle_limit"  # the keys
+# The task in which the parts of a `run --nodes` job wait for each other. No limit counts that time.
+MEETING_TASK = "nomad-gpu-meeting"
 
 
 @dataclass(frozen=True)

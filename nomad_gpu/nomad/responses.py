@@ -21,7 +21,7 @@ from nomad_gpu.core.allocations import (
 )
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.offers.tasks import DeviceTask, is_confined
-from nomad_gpu.core.run_limits import IDLE_LIMIT, TIME_LIMIT, RunLimits, limit_in
+from nomad_gpu.core.run_limits import IDLE_LIMIT, MEETING_TASK, TIME_LIMIT, RunLimits, limit_in
 from nomad_gpu.nomad.job_answer import JobAnswer
 from nomad_gpu.nomad.job_spec import LifecycleSpec, PortSpec
 
@@ -242,6 +242,7 @@ class AllocationAnswer(AllocationTasks):
     JobType: str = ""  # only where there is no `Job`, like the next
     JobVersion: int = 0
     DesiredTransition: _Transition = msgspec.field(default_factory=_Transition)
+    EvalID: str = ""
     FollowupEvalID: str = ""
     NextAllocation: str = ""
     PreviousAllocation: str = ""
@@ -306,7 +307,8 @@ class AllocationAnswer(AllocationTasks):
         if self.Job is None or self.Job.Type != "batch" or not self.Job.Meta:
             return None
         limits = limit_in(self.Job.Meta, TIME_LIMIT), limit_in(self.Job.Meta, IDLE_LIMIT)
-        running = (task for task in (self.TaskStates or {}).values() if task.State == "running")
+        tasks = (task for name, task in (self.TaskStates or {}).items() if name != MEETING_TASK)
+        running = (task for task in tasks if task.State == "running")
         starts = [task.StartedAt.timestamp() for task in running if task.StartedAt]
         return RunLimits(*limits, max(starts)) if any(limits) and starts else None
 
