@@ -5,7 +5,7 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NoReturn, TextIO
@@ -26,6 +26,7 @@ from nomad_gpu.workflows.run import shell
 from nomad_gpu.workflows.run.ending import BY_SIGNAL, ending_of
 from nomad_gpu.workflows.run.follow import Follower
 from nomad_gpu.workflows.run.output import Output
+from nomad_gpu.workflows.run.parts import PartsFollower
 from nomad_gpu.workflows.run.submit import Prepared, prepare
 
 _COUNT = click.IntRange(1, 4096)
@@ -46,6 +47,12 @@ class _Interrupted(BaseException):
     help="At least this much memory of one GPU, such as 20GB.",
 )
 @click.option("--gpus", type=_COUNT, metavar="N", help="Whole GPUs of one node.  [default: 1]")
+@click.option(
+    "--nodes",
+    type=click.IntRange(1, 1000),
+    metavar="N",
+    help="Run it on this many nodes at once, each with those GPUs.",
+)
 @click.option("--model", metavar="GLOB", help='Only on such cards, as in h100 or "a100*80gb".')
 @click.option("--image", metavar="IMAGE", help="Run in a container of this image.")
 @click.option(
@@ -117,6 +124,7 @@ def run(detach: bool, **flags: Any) -> None:
     Examples:
       nomad-gpu run --memory 10GB -- nvidia-smi
       nomad-gpu run --gpus 2 --model h100 --image my/trainer --time 8h -- python train.py
+      nomad-gpu run --nodes 2 --gpus 8 --image my/trainer -- ./train.sh
       nomad-gpu run --memory 20GB --image pytorch/pytorch
       nomad-gpu run --memory 20GB --print -- ./serve > serve.nomad.hcl
     """
@@ -167,7 +175,7 @@ def _submit_and_stay(prepared: Prepared, detach: bool) -> int:
         _say(_how_to_follow(job))
         return 0
     try:
-        return _stay(prepared)
+        return _stay_with_parts(prepared) if wish.nodes else _stay(prepared)
     except (NomadError, OSError):
         _say(f"the job may still run. {_how_to_follow(job)}")
         raise
@@ -187,8 +195,7 @@ def _stay(prepared: Prepared) -> int:
             _say(remark)
         _stop(job)
         return status
-    writers = {"stdout": partial(_write, sys.stdout), "stderr": partial(_write, sys.stderr)}
-    output = Output(job, attempt, writers, _say)
+    output = Output(job, attempt, _writers(), _say)
     try:
         attempt = follower.copy_output(attempt, output)
     except _Interrupted as interruption:
@@ -201,6 +208,25 @@ def _stay(prepared: Prepared) -> int:
     if remark:
         _say(remark)
     return status if output.is_whole else status or 1
+
+
+def _stay_with_parts(prepared: Prepared) -> int:
+    follower = PartsFollower(prepared, _say, _writers())
+    try:
+        status, remark = follower.await_end()
+    except _Interrupted as interruption:
+        if interruption.number not in (signal.SIGINT, signal.SIGTERM):
+            raise
+        if _stop(prepared.job):
+            follower.copy_last_output()
+        _die_by(interruption.number)
+    if remark:
+        _say(remark)
+    return status if follower.is_whole else status or 1
+
+
+def _writers() -> dict[str, Callable[[bytes], None]]:
+    return {"stdout": partial(_write, sys.stdout), "stderr": partial(_write, sys.stderr)}
 
 
 def _stop(job: OwnJob) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from nomad_gpu.cluster.run.meeting import PART_VARIABLES
 from nomad_gpu.cluster.run.wish import Port, Volume, Wish
 from nomad_gpu.core.offers.tasks import CONTAINER_DRIVERS
 from nomad_gpu.core.sized_types import is_size
@@ -92,6 +93,12 @@ def wish_of(flags: dict[str, Any]) -> Wish:
         problem = f"--{empty[0]} is empty; give it a value, or leave it out"
     elif wish.memory and wish.gpus:
         problem = "--memory is for part of one GPU, and --gpus for whole ones; give only one"
+    elif wish.nodes and not wish.command:
+        problem = "--nodes needs a command, after --"
+    elif wish.nodes and (taken := [name for name in PART_VARIABLES if name in wish.env]):
+        problem = f"--nodes sets {taken[0]} itself; leave it out of --env"
+    elif wish.nodes and any(each.on_node not in (0, each.inside) for each in wish.ports):
+        problem = "with --nodes, each part is on its node's own network; give just PORT"
     elif wish.command[:1] == ("",):
         problem = "the command's first word is empty"
     elif is_container != bool(wish.image):

@@ -1,4 +1,4 @@
-"""The requests about a job that this process submits, and that has one task."""
+"""The requests about a job that this process submits, and that has one main task."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from urllib.parse import quote
 
 import msgspec
 
+from nomad_gpu.cluster.run.wish import TASK
+from nomad_gpu.core.run_limits import MEETING_TASK
 from nomad_gpu.errors import NomadError, NotFoundError
 from nomad_gpu.nomad.http import NomadHttp, Watched
 from nomad_gpu.nomad.job_spec import Spec
@@ -45,10 +47,28 @@ class Attempt(msgspec.Struct):
     ClientStatus: str
     DesiredDescription: str = ""
     TaskStates: dict[str, TaskState] | None = None
+    Name: str = ""  # such as job.group[0]
+    ModifyIndex: int = 0
 
     @property
     def task(self) -> TaskState:
-        return next(iter((self.TaskStates or {}).values()), TaskState())
+        return (self.TaskStates or {}).get(TASK, TaskState())
+
+    @property
+    def meeting(self) -> TaskState:
+        """The task in which it waits for the job's other parts, if there are any."""
+        return (self.TaskStates or {}).get(MEETING_TASK, TaskState())
+
+    @property
+    def has_met(self) -> bool:
+        """Whether it has found the job's other parts, so that its command starts."""
+        exits = [each.ExitCode for each in self.meeting.Events or () if each.Type == "Terminated"]
+        return bool(self.started_at) or exits == [0]
+
+    @property
+    def rank(self) -> int:
+        """Its index in its group."""
+        return int(self.Name.rpartition("[")[2].removesuffix("]") or 0)
 
     @property
     def events(self) -> list[TaskEvent]:

@@ -4,20 +4,17 @@ import json
 import os
 import re
 import signal
-import subprocess
-import sys
-import tempfile
 import threading
 from functools import partial
-from pathlib import Path
-from subprocess import PIPE
 
 import pytest
+from support import running
 from support.cluster import HALVES, device, granted
 from support.drivers import needs_root, with_exec
 from support.faulty_proxy import DROP, faulty_proxy
 from support.on_demand import ON_DEMAND, batch, wait_for_state
 from support.processes import nomad_gpu
+from support.running import finish, job_in, read_until, spec_of
 from support.secured import printed_block, token
 
 from nomad_gpu.cluster.planner.timers import PlannerTimers
@@ -37,53 +34,12 @@ def echoed(words=WORDS):
     return "".join(f"<{word}>" for word in (*words, "|".join(words))).encode()
 
 
-class User:
-    """Someone at a machine with only Nomad's variables and its CLI."""
-
-    def __init__(self, cluster, **env):
-        programs = Path(tempfile.mkdtemp(dir=cluster.folder))
-        (programs / "nomad").symlink_to(cluster.nomad)
-        path = f"{programs}:{os.environ['PATH']}"
-        own = {"PATH": path, "LOGNAME": "ann", "SUDO_USER": ""}
-        self.env = {**os.environ, **cluster.env, **own, "NOMAD_GPU_CLUSTER": str(cluster.folder)}
-        self.env |= env
-
-    def start(self, flags, *command, **options):
-        line = [sys.executable, "-m", "nomad_gpu.cli", "run", *flags.split(), *command]
-        pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, "bufsize": 0}
-        return subprocess.Popen(line, env=self.env, **pipes | options)
-
-    def run(self, flags, *command, status=0, stdin=b""):
-        """Its standard output, and its standard error as text."""
-        return finish(self.start(flags, *command), status, stdin)
+class User(running.User):
+    """A user who can also have words echoed."""
 
     def echo(self, flags, words=WORDS, script=ECHO):
         variable = f"V={'|'.join(words)}"
         return self.run(flags, "--env", variable, "--", "/bin/sh", "-c", script, "sh", *words)[0]
-
-
-def finish(process, status, stdin=b""):
-    out, err = process.communicate(stdin, timeout=120)
-    said = err.decode(errors="replace")
-    assert (process.returncode, "Traceback" in said) == (status, False), said
-    return out, said
-
-
-def read_until(pipe, text):
-    seen = ""
-    while text not in seen:
-        line = pipe.readline().decode()
-        assert line, f"it ended without saying {text!r}:\n{seen}"
-        seen += line
-    return seen
-
-
-def job_in(said):
-    return re.search(r"job (\S+) asks for", said)[1]
-
-
-def spec_of(cluster, name, namespace="default"):
-    return cluster.api.get(f"/v1/job/{name}", dict, namespace=namespace)
 
 
 def ended(cluster, name):
@@ -340,3 +296,7 @@ def test_under_docker(docker, cluster, tmp_path):
     assert out.decode().split() == ["/a/seen", "/b/seen", node.gpus.read().cards[0].uuid, "64"]
     assert re.search(r"port 8888 is at 127\.0\.0\.1:\d+", said)
     assert spec_of(cluster, job_in(said))["Stop"]
+
+    script = 'echo "$NODE_RANK $NNODES $MASTER_ADDR:$MASTER_PORT"; sleep 10'
+    out, _ = ann.run(f"--image {docker.image} --nodes 1", "--", "/bin/sh", "-c", script)
+    assert re.fullmatch(rb"\[0\] 0 1 127\.0\.0\.1:\d+\n", out)

@@ -8,6 +8,9 @@ For some memory, it takes the first of these that there is:
 4. The same, once batch jobs have ended.
 5. Where services hold all of those, a whole card that is free, or else a wait for the services.
 
+A request has a label only where it needs one: for cards with `queue_only`, and for a job on several
+nodes, whose devices the planner gives all at once.
+
 Each request is tried on a draft, so CPU, memory, ports and nodes that take no work all count.
 A job that is printed may be run at any time, so it gets the request with which it would wait.
 """
@@ -17,6 +20,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from nomad_gpu.cluster.explain.never_served import can_give
 from nomad_gpu.cluster.job import Constraint, DeviceRequest
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.run.nodes import Where, where_to_run
@@ -27,6 +31,7 @@ from nomad_gpu.cluster.scheduling.draft import Draft
 from nomad_gpu.cluster.scheduling.node_draft import Lack
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MEMORY
+from nomad_gpu.core.sized_types import WHOLE_GPU, SizedType
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.text import parse_mebibytes, plural, size
 
@@ -54,7 +59,9 @@ def choose(wish: Wish, gpu_nodes: Sequence[Node], may_make: bool = True) -> Choi
     """
     where = where_to_run(wish, gpu_nodes)
     try:
-        return _choose(wish, where, may_make)
+        choice = _choose(wish, where, may_make)
+        _require_enough_nodes(wish, choice, where)
+        return choice
     except RefusedError as error:
         if len(where.nodes) == len(gpu_nodes):
             raise
@@ -76,6 +83,8 @@ def choose_again(
         found = Draft(gpu_nodes).place(choice.ask(wish)).found
         return any(may_make or each.is_on_offer for each in found)
 
+    if wish.nodes > 1:  # it has only one request, and some of its parts may have a place
+        return None
     if could_start(before, may_make and not before.is_for_free_device):
         return None
     try:
@@ -88,11 +97,13 @@ def choose_again(
 
 def _choose(wish: Wish, where: Where, may_make: bool) -> Choice:
     everything = list(sources_on(where.nodes))
+    if wish.nodes > 1:
+        everything = _for_parts(wish, everything)
     sources, trial = _of_model(wish.model, everything), _Trial(wish, where)
     if wish.gpus or (not wish.memory and any(each.is_whole for each in sources)):
-        option = _whole_gpus(wish.gpus or 1, sources, everything)
-        at_once = None if wish.only_print else trial.first([option], Draft(where.nodes))
-        return at_once or trial.choice(option)
+        options = _whole_gpus(wish.gpus or 1, wish.label, sources, everything)
+        at_once = None if wish.only_print else trial.first(options, Draft(where.nodes))
+        return at_once or trial.choice(max(options, key=lambda option: len(option.sources)))
 
     rules: tuple[Constraint, ...] = ()
     if wish.host_volumes and any(each.is_under_mps for each in sources):
@@ -111,6 +122,32 @@ def _choose(wish: Wish, where: Where, may_make: bool) -> Choice:
     return _for_memory(wish.memory or size(mib), sources, rules, trial, may_make)
 
 
+def _for_parts(wish: Wish, sources: Sequence[Source]) -> list[Source]:
+    """The sources for a job on several nodes. Only the planner can give it all or nothing."""
+    if found := [replace(each, needs_label=True) for each in sources if each.takes_names]:
+        return found
+    raise RefusedError(
+        f"--nodes {wish.nodes} needs on-demand GPUs, since only those are given all at once, and "
+        "there are none",
+        fix="add `mig_on_demand {}`, or a share block with on_demand = true, to the plugin's "
+        "config on those nodes",
+    )
+
+
+def _require_enough_nodes(wish: Wish, choice: Choice, where: Where) -> None:
+    """Raises RefusedError if too few nodes have the cards for a part, whatever is free."""
+    if wish.nodes < 2:
+        return
+    request, able = choice.request, 0
+    for node in where.nodes:
+        cards = (card for card in node.cards if card.model.kinds and can_give(request, card.model))
+        able += max(Counter(card.model.name for card in cards).values(), default=0) >= request.count
+    if able < wish.nodes:
+        cause = f"--nodes {wish.nodes} is too many, as the on-demand GPUs that one part asks for"
+        fix = "lower --nodes, or ask for less on each"
+        raise RefusedError(f"{cause} are on only {plural(able, 'node')}", fix=fix)
+
+
 def _for_memory(
     memory: str,
     sources: Sequence[Source],
@@ -122,8 +159,15 @@ def _for_memory(
     right = _RIGHT_SIZE * min(each.cost_for(mib) for each in sources)
     parts = [each.cost_for(mib) for each in sources if not each.is_whole]
     fair = max(right, *parts) if parts else max(each.cost_for(mib) for each in sources)
-    options = sorted(_exact(mib, sources, rules), key=lambda option: option.cost)
-    sized = list(_sized(memory, [e for e in sources if e.cost_for(mib) <= fair], rules, nodes))
+    unlabelled = [each for each in sources if not each.needs_label]
+    options = sorted(_exact(mib, unlabelled, rules), key=lambda option: option.cost)
+    makers = [each for each in sources if each.takes_names and each.cost_for(mib) <= fair]
+    if not makers:  # a card that needs a label cannot serve by any other request
+        makers = [each for each in sources if each.needs_label]
+    label = trial.wish.label if any(each.needs_label for each in makers) else ""
+    sized = list(_sized(SizedType(memory, label), makers, rules, nodes))
+    if trial.wish.nodes > 1:
+        sized = sized[:1]
     # The more devices a request can draw on, the less it matters who else wants one of them.
     widest = sorted(options, key=lambda option: -len(option.sources))
     parts_first = sorted(widest, key=lambda option: any(e.is_whole for e in option.sources))
@@ -177,8 +221,13 @@ def _only_models(wanted: Sequence[Source], others: Sequence[Source]) -> tuple[Co
     return (Constraint(MODEL, operator, ",".join(sorted(models))),)
 
 
-def _whole_gpus(count: int, sources: Sequence[Source], others: Sequence[Source]) -> _Option:
-    """Nomad takes them all from one device group, and so of one model on one node."""
+def _whole_gpus(
+    count: int, label: str, sources: Sequence[Source], others: Sequence[Source]
+) -> list[_Option]:
+    """The plain request and the labelled one, where each is of use.
+
+    Nomad takes the GPUs from one device group, and so of one model on one node.
+    """
     by_card = {each.card: each for each in sources if each.is_whole}
     alike = Counter((card.node, each.model) for card, each in by_card.items())
     if (most := max(alike.values(), default=0)) < count:
@@ -187,7 +236,14 @@ def _whole_gpus(count: int, sources: Sequence[Source], others: Sequence[Source])
         raise RefusedError(cause, fix=fix)
     enough = [each for card, each in by_card.items() if alike[card.node, each.model] >= count]
     rules = Constraint(MIG, "=", "false"), *_only_models(sources, others)
-    return _Option(DeviceRequest(f"{VENDOR}/{EXCLUSIVE}", count, rules), enough, cards=count)
+    by_type = {EXCLUSIVE: [each for each in enough if not each.needs_label]}
+    if any(each.needs_label for each in enough):
+        by_type[str(SizedType(WHOLE_GPU, label))] = [each for each in enough if each.takes_names]
+    return [
+        _Option(DeviceRequest(f"{VENDOR}/{kind}", count, rules), own, cards=count)
+        for kind, own in by_type.items()
+        if own
+    ]
 
 
 def _exact(mib: int, sources: Sequence[Source], rules: tuple[Constraint, ...]) -> Iterator[_Option]:
@@ -209,18 +265,20 @@ def _exact(mib: int, sources: Sequence[Source], rules: tuple[Constraint, ...]) -
 
 
 def _sized(
-    memory: str, sources: Sequence[Source], rules: tuple[Constraint, ...], nodes: Sequence[Node]
+    wanted: SizedType,
+    makers: Sequence[Source],
+    rules: tuple[Constraint, ...],
+    nodes: Sequence[Node],
 ) -> Iterator[_Option]:
     """The request for a device that is made to order, and then those for others' that would do."""
-    mib = parse_mebibytes(memory)
-    makers = [each for each in sources if each.takes_names]
+    mib = wanted.mib
     if not makers:
         return
     cost = min(each.cost_for(mib) for each in makers)
-    yield _Option(DeviceRequest(f"{VENDOR}/{memory}", 1, rules), makers, mib, cost)
+    yield _Option(DeviceRequest(f"{VENDOR}/{wanted}", 1, rules), makers, mib, cost)
     costs: dict[str, int] = defaultdict(int)
     for group in (group for node in nodes for group in node.device_groups):
-        if (made := group.sized) and not made.label and made.mib >= mib:
+        if (made := group.sized) and made.label in ("", wanted.label) and made.mib >= mib:
             costs[group.type] = max(costs[group.type], group.worth_mib)
     for name in sorted(costs, key=costs.__getitem__):
         yield _Option(DeviceRequest(f"{VENDOR}/{name}", 1, rules), makers, mib, costs[name])
@@ -247,7 +305,7 @@ class _Trial:
             for scale in _SCALES:
                 choice = self.choice(option, scale)
                 found, refusal = draft.fork().place(choice.ask(self.wish))
-                if found and (found[0].is_on_offer or not on_offer):
+                if not refusal and (found[0].is_on_offer or not on_offer):
                     return replace(choice, is_for_free_device=found[0].is_on_offer)
                 if refusal is None or refusal.lack is not Lack.AMOUNTS:
                     break

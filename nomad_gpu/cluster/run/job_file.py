@@ -12,9 +12,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nomad_gpu.cluster.job import Constraint
+from nomad_gpu.cluster.run import meeting
 from nomad_gpu.cluster.run.shell import KEEPER
 from nomad_gpu.cluster.run.wish import GROUP, TASK, Choice, Port, Wish
-from nomad_gpu.core.run_limits import IDLE_LIMIT, TIME_LIMIT
+from nomad_gpu.core.job_terms import ALL_OR_NOTHING
+from nomad_gpu.core.run_limits import IDLE_LIMIT, MEETING_TASK, TIME_LIMIT
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.text import cut_short, is_unicode, printable
 
@@ -22,13 +24,14 @@ RUN_BY = "gpu_run_by"  # a key in the job's meta
 _DOLLAR = "gpu_dollar"  # likewise; `env` has no escape, but can look a dollar sign up
 _SILENCE = "24h"  # for which a node may be cut off, and its command still carry on
 _LOG_FILES = 28  # of 10 MB: as many as the default ephemeral disk allows
+_MEETING_MHZ, _MEETING_MIB = 100, 128  # Nomad counts these or the command's, whichever are more
 _ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\t": "\\t"}
 
 _Value = str | int | bool | Sequence[str] | None  # None leaves the attribute out
 
 
 class _Reference(str):
-    """A value that is one `${...}`, for Nomad to fill in."""
+    """A value with a `${...}`, for Nomad to fill in."""
 
 
 def job_file(wish: Wish, choice: Choice, job_id: str, run_by: str, is_for_1_7: bool = False) -> str:
@@ -37,6 +40,7 @@ def job_file(wish: Wish, choice: Choice, job_id: str, run_by: str, is_for_1_7: b
         RUN_BY: run_by,
         TIME_LIMIT: wish.time or None,
         IDLE_LIMIT: wish.idle_limit or None,
+        ALL_OR_NOTHING: "true" if wish.nodes > 1 else None,
         _DOLLAR: "$" if any("${" in value for value in wish.env.values()) else None,
     }
     settings = {
@@ -88,21 +92,62 @@ def _group(wish: Wish, choice: Choice, is_for_1_7: bool) -> list[str]:
         once += _block("disconnect", {"lost_after": _SILENCE, "replace": False})
     ports = []
     for port in wish.node_ports:
-        mapping = {"static": port.on_node or None, "to": port.inside if wish.image else None}
+        mapping = {"static": port.on_node or None, "to": port.inside if wish.maps_ports else None}
         ports.append(_block(f'port "{_label(port)}"', mapping))
     volumes = []
     for name in sorted(wish.host_volumes):
         is_read_only = all(each.is_read_only for each in wish.volumes if each.source == name)
         settings: dict[str, _Value] = {"type": "host", "source": name, "read_only": is_read_only}
         volumes.append(_block(f"volume {_quoted(name)}", settings))
-    network = _block("network", {}, *ports)
-    return _block(f'group "{GROUP}"', {}, once, network, *volumes, _task(wish, choice))
+    tasks, apart = [_task(wish, choice)], []
+    if wish.nodes:
+        ports.append([f'port "{meeting.PORT}" {{}}'])
+        tasks.append(_meeting_task(wish, choice))
+        apart = _block("constraint", {"operator": "distinct_hosts", "value": "true"})
+    blocks = apart, once, _block("network", {}, *ports), *volumes, *tasks
+    return _block(f'group "{GROUP}"', {"count": wish.nodes or None}, *blocks)
+
+
+def _meeting_task(wish: Wish, choice: Choice) -> list[str]:
+    words = [_as_template(word) for word in meeting.script(wish.nodes)]
+    config: dict[str, _Value] = {"command": words[0], "args": words[1:]}
+    if wish.image:
+        config = {"image": _as_template(wish.image), "entrypoint": words, "network_mode": "host"}
+    service: dict[str, _Value] = {
+        "name": wish.label,
+        "provider": "nomad",
+        "port": meeting.PORT,
+        "address_mode": "host",
+        "tags": [_Reference("rank-${NOMAD_ALLOC_INDEX}")],
+    }
+    template = {
+        "data": meeting.list_template(wish.label),
+        "destination": f"local/{meeting.LIST}",
+        "change_mode": "noop",
+    }
+    task = _block(
+        f'task "{MEETING_TASK}"',
+        {"driver": choice.driver},
+        _block("lifecycle", {"hook": "prestart"}),
+        _block("config", config),
+        _block("service", service),
+        _block("template", template, _block("wait", {"min": "100ms", "max": "500ms"})),
+        _block("resources", {"cpu": _MEETING_MHZ, "memory": min(_MEETING_MIB, choice.ram_mib)}),
+        _block("logs", {"max_files": 1, "max_file_size": 1}),
+    )
+    return ["# This waits until every part runs, and finds the first one's address.", *task]
 
 
 def _task(wish: Wish, choice: Choice) -> list[str]:
     env = {
         name: text.replace("${", f"${{NOMAD_META_{_DOLLAR}}}{{") for name, text in wish.env.items()
     }
+    address = []
+    if wish.nodes:
+        env |= {"NODE_RANK": _Reference("${NOMAD_ALLOC_INDEX}"), "NNODES": str(wish.nodes)}
+        source = _Reference(f"${{NOMAD_ALLOC_DIR}}/{meeting.VARIABLES}")
+        files = {"source": source, "destination": f"local/{meeting.VARIABLES}"}
+        address = _block("template", {**files, "env": True, "change_mode": "noop"})
     mounts = [
         _block("volume_mount", {"volume": name, "destination": target, "read_only": is_read_only})
         for name, target, is_read_only in wish.volumes
@@ -118,6 +163,7 @@ def _task(wish: Wish, choice: Choice) -> list[str]:
         {"driver": choice.driver},
         _block("config", _config(wish, choice)),
         _block("env", env),
+        address,
         *mounts,
         _block("resources", amounts, device),
         _block("logs", {"max_files": _LOG_FILES}),
@@ -136,7 +182,8 @@ def _config(wish: Wish, choice: Choice) -> dict[str, _Value]:
     config: dict[str, _Value] = {
         "image": _as_template(wish.image),
         "args" if wish.command else "entrypoint": words,
-        "ports": [_label(port) for port in wish.ports] or None,
+        "ports": [_label(port) for port in wish.ports if wish.maps_ports] or None,
+        "network_mode": None if wish.maps_ports else "host",
         "volumes": paths or None,
     }
     # A container's usual 64 MB of shared memory is too little for PyTorch's loaders and for NCCL.

@@ -23,6 +23,7 @@ class Source:
     attributes: Mapping[str, Attribute]  # of its groups
     ids: int
     takes_names: bool = False  # it can meet a sized request
+    needs_label: bool = False  # it meets only one that has a label, as under queue_only
 
     @property
     def model(self) -> str:
@@ -79,7 +80,9 @@ def sources_on(nodes: Sequence[Node]) -> Iterator[Source]:
             if kind.can_be_made or present & {at, kind.twin}:
                 is_cut = kind.is_shared_on_demand and kind.type == MEMORY
                 takes_names = card.model.takes_names and (is_cut or kind.type in UNSHARED_TYPES)
-                yield Source(card, kind.type, dict(kind.attributes), kind.ids, takes_names)
+                naming = takes_names, card.model.queue_only
+                if takes_names or not card.model.queue_only:
+                    yield Source(card, kind.type, dict(kind.attributes), kind.ids, *naming)
         reported = {device.uuid for device in card.report.devices}
         for uuid, group, ids in card.devices:
             if uuid not in reported and not group.sized:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from nomad_gpu.cluster.job import Ask, Constraint, DeviceRequest, Job, Task, TaskGroup
 from nomad_gpu.core.allocations import Amounts
+from nomad_gpu.core.sized_types import as_label
 from nomad_gpu.text import plural, size
 
 GROUP, TASK = "run", "main"
@@ -40,6 +41,7 @@ class Wish:
     command: tuple[str, ...] = ()  # none for a shell
     memory: str = ""  # a size
     gpus: int = 0
+    nodes: int = 0
     model: str = ""
     image: str = ""
     driver: str = ""
@@ -55,6 +57,17 @@ class Wish:
     namespace: str = "default"
     node_pool: str = ""
     only_print: bool = False
+    own_label: str = ""  # no other job has it; for a job on several nodes
+
+    @property
+    def label(self) -> str:
+        """For a request that needs one. A team's jobs share it, and so hand devices on at once."""
+        return self.own_label or as_label(self.namespace)
+
+    @property
+    def maps_ports(self) -> bool:
+        """Whether it has a network of its own. Parts need their nodes', to reach each other."""
+        return bool(self.image) and not self.nodes
 
     @property
     def drivers(self) -> list[str]:
@@ -71,8 +84,8 @@ class Wish:
 
     @property
     def node_ports(self) -> list[Port]:
-        """Its ports. Outside a container none can be mapped, so each is the node's own."""
-        return [each if self.image else Port(each.inside, each.inside) for each in self.ports]
+        """Its ports. Where none can be mapped, each is the node's own."""
+        return [each if self.maps_ports else Port(each.inside, each.inside) for each in self.ports]
 
     def job_id(self, user: str, unique: str) -> str:
         """Such as `ann-python-k3x9d2mq`, so that every view of a job says who ran it."""
@@ -98,18 +111,22 @@ class Choice:
         count = f"{self.request.count} of " if self.request.count > 1 else ""
         cpu = plural(wish.cores, "core") if wish.cores else f"{self.cpu_mhz} MHz"
         amounts = f"{cpu} and {size(self.ram_mib)} of RAM"
-        return f"{count}{self.request.name}, with {amounts}, under {self.driver}"
+        where = f" on each of {wish.nodes} nodes" if wish.nodes > 1 else ""
+        return f"{count}{self.request.name}{where}, with {amounts}, under {self.driver}"
 
     def ask(self, wish: Wish) -> Ask:
         """The job, as a draft places it."""
+        count = wish.nodes or 1
         group = TaskGroup(
             GROUP,
-            1,
+            count,
             (Task(TASK, self.driver, (self.request,)),),
             self.constraints,
             amounts=Amounts(self.cpu_mhz, self.ram_mib, DISK_MB),
             cores=wish.cores,
             ports=frozenset(port.on_node for port in wish.node_ports if port.on_node),
             volumes=wish.host_volumes,
+            apart_from=frozenset([GROUP] if wish.nodes else []),
         )
-        return Ask(Job("", wish.namespace, "batch", ("*",), self.node_pool, (group,)), group)
+        job = Job("", wish.namespace, "batch", ("*",), self.node_pool, (group,))
+        return Ask(job, group, count)

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+from nomad_gpu.cluster.run.meeting import NOBODY_CAME, PATIENCE
 from nomad_gpu.cluster.run.wish import Wish
 from nomad_gpu.nomad.own_job import Attempt
-from nomad_gpu.text import parse_duration
+from nomad_gpu.text import parse_duration, span
 
 BY_SIGNAL = 128  # a shell adds the signal's number to this
 
@@ -36,7 +37,11 @@ def ending_of(attempt: Attempt, wish: Wish) -> Ending:
 
 def why_not_started(attempt: Attempt) -> str:
     """Why an allocation has ended before its task started, in Nomad's words."""
-    failures = (each.DisplayMessage for each in attempt.events if "fail" in each.Type.lower())
+    meeting = attempt.meeting.Events or []
+    if any(each.Type == "Terminated" and each.ExitCode == NOBODY_CAME for each in meeting):
+        return f"it waited on {attempt.NodeName} for {span(PATIENCE)}, and the others did not come"
+    events = (*meeting, *attempt.events)
+    failures = (each.DisplayMessage for each in events if "fail" in each.Type.lower())
     return f"it could not start on {attempt.NodeName}: {next(failures, 'Nomad does not say why')}"
 
 

@@ -47,6 +47,7 @@ class Follower:
         self._queue = QueueReader(self._job.http)
         self._attempts = Watched[list[Attempt]]([], 0, 0)
         self._query = in_a_thread(self._next)
+        self._begin_wait()
 
     def settle(self) -> None:
         """Stays only until Nomad has placed the job, or until no other request would serve it."""
@@ -60,24 +61,36 @@ class Follower:
 
     def await_start(self) -> Attempt:
         """The allocation whose task has started. Raises RefusedError if none ever will."""
-        began = time.monotonic()
-        next_look, said = began + _QUEUE_PAUSES[0], ""
         while True:
-            attempts = self._latest(next_look - time.monotonic())
+            attempts = self._latest(self._next_look - time.monotonic())
             if started := [each for each in attempts if each.started_at]:
                 return started[0]
             placed = next((e for e in attempts if e.is_wanted and e.ClientStatus != "lost"), None)
             if placed and placed.has_ended:
                 raise RefusedError(why_not_started(placed))
-            for event in placed.events if placed else ():
-                if event.Type == "Driver":  # such as the pull of an image
-                    self._say_once(event.DisplayMessage)
-            if time.monotonic() >= next_look:
-                if not placed:
-                    self._keep_in_queue()
-                    if (why := self._look_at_queue()) and why != said:
-                        self._say(said := why)
-                next_look = time.monotonic() + _pause(began, _QUEUE_PAUSES)
+            if placed:
+                self._say_driver_events(placed)
+            self._tend_the_wait(is_placed=bool(placed))
+
+    def _begin_wait(self) -> None:
+        self._waits_since, self._why = time.monotonic(), ""
+        self._next_look = self._waits_since + _QUEUE_PAUSES[0]
+
+    def _tend_the_wait(self, is_placed: bool = False) -> None:
+        """If a look is due, keeps a job that has no place in the queue, and says why it waits."""
+        if time.monotonic() < self._next_look:
+            return
+        if not is_placed:
+            self._keep_in_queue()
+            if (why := self._look_at_queue()) and why != self._why:
+                self._why = why
+                self._say(why)
+        self._next_look = time.monotonic() + _pause(self._waits_since, _QUEUE_PAUSES)
+
+    def _say_driver_events(self, attempt: Attempt) -> None:
+        for event in (*(attempt.meeting.Events or ()), *attempt.events):
+            if event.Type == "Driver":  # such as the pull of an image
+                self._say_once(event.DisplayMessage)
 
     def copy_output(self, attempt: Attempt, output: Output) -> Attempt:
         """Copies output until the allocation ends, and returns it as it is then."""
@@ -93,6 +106,11 @@ class Follower:
                 if time.monotonic() > read_at + _GLITCH:
                     self._say_once(f"its output cannot be read for now: {error}")
             attempt = self.refreshed(attempt, pause)
+        self._copy_rest(attempt, output)
+        return attempt
+
+    def _copy_rest(self, attempt: Attempt, output: Output) -> None:
+        """Copies the last output of an allocation that has ended."""
         if attempt.ClientStatus != "lost":
             time.sleep(_LAST_FLUSH)
             try:
@@ -101,7 +119,6 @@ class Follower:
             except NomadError as error:
                 output.is_whole = False
                 self._say(f"the rest of its output cannot be read: {error}")
-        return attempt
 
     def refreshed(self, attempt: Attempt, seconds: float) -> Attempt:
         """The allocation that has started, after waiting up to that long for news."""

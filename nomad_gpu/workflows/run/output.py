@@ -11,6 +11,30 @@ from nomad_gpu.cluster.run.wish import TASK
 from nomad_gpu.nomad.own_job import Attempt, OwnJob
 
 _MOST_AT_ONCE = 4 * 1024**2
+_LONGEST_LINE = 65536  # that is held back for its end
+
+
+class MarkedLines:
+    """Writes a stream in whole lines, each after a mark, so that several can share a terminal."""
+
+    def __init__(self, mark: str, write: Callable[[bytes], None]) -> None:
+        self._mark, self._write, self._rest = mark.encode(), write, b""
+
+    def write(self, data: bytes) -> None:
+        data = self._rest + data
+        # A progress bar's lines end in \r. The last one is held back, since \n may follow it.
+        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
+        lines, self._rest = data[:end].splitlines(keepends=True), data[end:]
+        if lines:
+            self._write(b"".join(self._mark + line for line in lines))
+        if len(self._rest) > _LONGEST_LINE:
+            self.finish()
+
+    def finish(self) -> None:
+        """Writes a line that has no end, and ends it."""
+        if rest := self._rest:
+            self._rest = b""
+            self._write(self._mark + rest + b"\n")
 
 
 @dataclass

@@ -8,6 +8,7 @@ import socket
 import string
 from collections.abc import Sequence
 from concurrent.futures import wait
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -54,6 +55,10 @@ class Prepared(NamedTuple):
 
 def prepare(http: NomadHttp, wish: Wish) -> Prepared:
     """Raises RefusedError if the cluster could never run it."""
+    letters = string.ascii_lowercase + string.digits
+    unique = "".join(secrets.choice(letters) for _ in range(_UNIQUE_LENGTH))
+    if wish.nodes:
+        wish = replace(wish, own_label=f"run-{unique}")
     snapshot = read_nodes(http, wish)
     try:
         choice = choose(wish, snapshot.nodes)
@@ -62,8 +67,7 @@ def prepare(http: NomadHttp, wish: Wish) -> Prepared:
             raise
         cause = f"{error.cause}, as far as the token may see"
         raise RefusedError(cause, fix=USER_POLICY_FIX) from None
-    letters = string.ascii_lowercase + string.digits
-    job_id = wish.job_id(_user(), "".join(secrets.choice(letters) for _ in range(_UNIQUE_LENGTH)))
+    job_id = wish.job_id(_user(), unique)
     return _written(OwnJob(http, wish.namespace, job_id), wish, choice, snapshot.warnings)
 
 
