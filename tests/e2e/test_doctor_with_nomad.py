@@ -1,5 +1,8 @@
 """`doctor` beside a running agent."""
 
+import json
+import re
+
 from support.docker import docker_engine
 from support.processes import is_running
 
@@ -44,3 +47,24 @@ def test_it_reads_the_runtimes_of_a_real_docker(docker, cluster):
     assert (
         "it does not answer" in cluster.command(node, "doctor", env=generous.env, status=1).stdout
     )
+
+
+def test_it_judges_the_settings_that_decide_who_gets_a_gpu(private_cluster):
+    cluster = private_cluster
+    divided = cluster.node("h100", mig_on_demand=[{}])
+    fixed = cluster.node("l4", make_room="move", queue_only=True)
+
+    def findings(node):
+        checks = json.loads(cluster.command(node, "doctor", "--json", status=None).stdout)["checks"]
+        return "\n".join(each["finding"] for each in checks)
+
+    assert not re.search("preemption|gpu_limit|no effect", findings(divided))
+    cluster.cli("operator", "scheduler", "set-config", "-preempt-batch-scheduler=true")
+    meta = {"gpu_limit": "2", "gpu_weight": "heavy"}
+    cluster.api.write("/v1/namespace/ml", {"Name": "ml", "Meta": meta})
+    said = findings(divided)
+    assert "preemption is on for batch jobs" in said and 'gpu_weight = "heavy"' in said
+    assert "the gpu_limit of ml can be bypassed here, as Nomad gives idle cards" in said
+    said = findings(fixed)
+    assert "make_room has no effect" in said and "queue_only has no effect" in said
+    assert "not on demand: GPU 0" in said and "preemption" not in said

@@ -17,6 +17,7 @@ from nomad_gpu.workflows.doctor.on_demand import check_on_demand
 from nomad_gpu.workflows.doctor.podman import check_podman
 from nomad_gpu.workflows.doctor.readings import check_readings
 from nomad_gpu.workflows.doctor.running import check_running
+from nomad_gpu.workflows.doctor.scheduling import check_scheduling
 from nomad_gpu.workflows.local_node import LocalNode
 
 
@@ -54,6 +55,7 @@ def examine(read_agent: Callable[[], AgentConfig]) -> Iterator[Check]:
     try:
         yield from check_running(local, observed, status, scan.is_complete)
         yield from check_on_demand(local, status)
+        yield from check_scheduling(local, observed, status)
     except StateError:
         yield Check("servers", Result.SKIP, "the stored state cannot be read")
 
