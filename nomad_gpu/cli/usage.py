@@ -26,10 +26,10 @@ _DAYS_OR_WEEKS = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)([dw])")
 @click.option("--until", metavar="AGE_OR_DATE", help="The end.  [default: now]")
 @click.option(
     "--by",
-    type=click.Choice(["namespace", "job"], case_sensitive=False),
+    type=click.Choice(["namespace", "job", "model", "request"], case_sensitive=False),
     default="namespace",
     show_default=True,
-    help="What each row is for, beside a model of GPU.",
+    help="What each row is for. A model has its capacity, and a request its hours waited.",
 )
 @json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV, and any gaps as warnings.")
@@ -45,26 +45,29 @@ def usage(
 ) -> None:
     """Show the GPU-hours that each namespace or job held, and how many of those it used.
 
-    A MIG instance or a share counts as its part of a card. Without --prometheus, this covers only
-    the allocations that Nomad still knows. A date is in UTC unless it says otherwise.
+    It also shows the capacity of each model, and the hours waited for each request. A MIG instance
+    or a share counts as its part of a card. Without --prometheus, this covers only the allocations
+    that Nomad still knows. A date is in UTC unless it says otherwise.
 
     \b
     Examples:
       nomad-gpu usage --by job
+      nomad-gpu usage --by request --csv
       nomad-gpu usage --prometheus http://prometheus:9090 --since 30d
       nomad-gpu usage --prometheus "$URL" --since 2026-11-01 --until 2026-12-01 --csv
     """
     if as_json and as_csv:
         raise click.UsageError("give only one of --json and --csv")
     period = _period(since, until)
+    holder = "job" if by == "job" else "namespace"
     if prometheus is None:
-        account = from_nomad.read_account(context.viewer, period, by)
+        account = from_nomad.read_account(context.viewer, period, holder)
     else:
-        account = from_prometheus.read_account(Prometheus(prometheus), period, by)
+        account = from_prometheus.read_account(Prometheus(prometheus), period, holder)
     if as_csv:
-        hours.show_csv(account)
+        hours.show_csv(account, by)
     else:
-        show(account, as_json, hours.table_lines(account), account.warnings)
+        show(account, as_json, hours.table_lines(account, by), account.warnings)
 
 
 def _period(since: str | None, until: str | None) -> Period:

@@ -1,8 +1,8 @@
 """The facts that other threads post to the monitor, since it alone writes Observed."""
 
 from collections import deque
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from nomad_gpu.core.offers.inventory import Offer, one_for_each_device
 from nomad_gpu.core.on_demand.kept_room import Rooms
@@ -109,6 +109,7 @@ class QueuePlanned(PassingFact):
 
     queue: Sequence[Note] | None  # None once it is no longer the planner
     planned_at: float = 0.0  # by the servers' clock, as the notes' own times are
+    waiting_by_request: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

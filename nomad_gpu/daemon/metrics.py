@@ -68,6 +68,7 @@ HELP = {
     "allocation_memory_budget_bytes": "What its shares of the device are worth.",
     "planner": "Whether this node is the planner of the GPUs that follow the queue.",
     "waiting_allocations": "How many allocations of a task group wait for GPUs.",
+    "waiting_by_request": "How many allocations wait for each size or number of GPUs.",
     "waiting_seconds": "For how long the task group has waited.",
 }
 
@@ -152,6 +153,8 @@ class Exporter(Collector):
 
 def _queue_samples(snapshot: Snapshot) -> Iterator[Sample]:
     yield "planner", {}, snapshot.queue is not None
+    for request, count in snapshot.waiting_by_request.items():
+        yield "waiting_by_request", {"request": request}, count
     for note in snapshot.queue or ():
         labels = {"namespace": note.namespace, "job_id": note.job, "task_group": note.group}
         yield "waiting_allocations", labels | {"state": note.state.value}, note.queued

@@ -127,7 +127,8 @@ def read_held_spans(http: NomadHttp) -> list[HeldSpan]:
     found = {}
     for answer in http.each("/v1/allocations", AllocationAnswer, _WITH_TASKS_A_PAGE, **query):
         if (holder := answer.as_holder()).grants:
-            found[answer.ID] = HeldSpan(holder, answer.CreateTime / 1e9, answer.ended_at())
+            began = answer.CreateTime / 1e9
+            found[answer.ID] = HeldSpan(holder, began, answer.ended_at(), answer.EvalID)
     return list(found.values())
 
 

@@ -53,6 +53,12 @@ def two_days():
                 add("nomad_gpu_api_usable", node, int((node, hour) != ("b", 30)))
             if is_up and node != "c":
                 add("nomad_gpu_idle_after_seconds", node, 1800)
+        for node in "ab" if hour != 20 else "a":
+            add("nomad_gpu_healthy", node, 1, model=H100, gpu_uuid=node)
+        if hour < 24:
+            add("nomad_gpu_waiting_by_request", "b", 0, request="other")
+        if 5 <= hour < 8:
+            add("nomad_gpu_waiting_by_request", "b", 2, request="4 gpu")
         holds("a", "ml", "train", 1, 0.5 if hour < 24 else None)
         if hour < 4:
             holds("a", "ml", FORMULA, 0.25, None)
@@ -150,3 +156,18 @@ def test_hours_and_gaps_in_each_format(server):
 def test_bad_input_gets_one_message(arguments, status, message):
     result = usage(*(each.format(port=free_port()) for each in arguments), status=status)
     assert message in result.stderr and "secret" not in result.output
+
+
+def test_capacity_and_waits_are_counted_once_and_each_have_a_table(server):
+    source = "--prometheus", server.address, "--since", "70h"
+    account = json.loads(usage(*source, "--json").stdout)
+    (capacity,), (wait,) = account["capacity"], account["waits"]
+    assert capacity["hours_capacity"] == approx(46 + 45, abs=0.2)
+    assert capacity["hours_held"] == approx(sum(row["hours_held"] for row in account["usage"]))
+    assert wait == {"request": "4 gpu", "hours_waited": approx(6, abs=0.1)}
+    for by, row in (("model", capacity), ("request", wait)):
+        lines = usage(*source, "--by", by, "--csv").stdout.splitlines()
+        assert list(csv.DictReader(lines, quoting=csv.QUOTE_NONNUMERIC)) == [row]
+    assert all(word in usage(*source).stdout for word in ("CAPACITY", "WAITED", "4 gpu"))
+    later = "--prometheus", server.address, "--since", "20h"
+    assert "The hours waited are not known." in usage(*later).stdout

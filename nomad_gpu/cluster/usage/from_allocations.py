@@ -24,6 +24,7 @@ class HeldSpan(NamedTuple):
     allocation: Allocation
     began: float
     ended: float | None  # None while it is alive
+    evaluation: str = ""  # the id of the one that placed it
 
 
 class TimeUsed(NamedTuple):
@@ -77,7 +78,7 @@ def hours_of(
     """The hours of each allocation on each device, and warnings of what was guessed or left out."""
     found, warnings = [], set()
     holdings = ((span, own) for span in spans for own in span.allocation.grants_by_device.values())
-    for (allocation, began, ended), grants in holdings:
+    for (allocation, began, ended, _), grants in holdings:
         seconds = min(ended or period.end, period.end) - max(began, period.start)
         if seconds <= 0:
             continue

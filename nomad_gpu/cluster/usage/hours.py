@@ -5,7 +5,7 @@ The field names of Account, and of what it holds, are JSON output.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -64,6 +64,21 @@ class UsageRow(msgspec.Struct, kw_only=True, omit_defaults=True):
     hours_unmeasured: float
 
 
+class CapacityRow(msgspec.Struct):
+    """The card-hours that there were of one model of GPU, and how many of those were held."""
+
+    model: str
+    hours_capacity: float
+    hours_held: float
+
+
+class WaitRow(msgspec.Struct):
+    """The hours for which allocations waited for one request, such as `20GB` or `4 gpu`."""
+
+    request: str
+    hours_waited: float
+
+
 class Account(msgspec.Struct):
     """All that one source knows of a period."""
 
@@ -77,6 +92,8 @@ class Account(msgspec.Struct):
     coverage: str  # what the figures take in, as sentences
     gaps: list[Gap]
     warnings: list[str]
+    capacity: list[CapacityRow]
+    waits: list[WaitRow] | None  # None if the source knows nothing of them
 
 
 def gap(node: str | None, start: float, end: float, node_name: str | None = None) -> Gap:
@@ -96,6 +113,24 @@ def usage_rows(hours: Iterable[Hours], by: str) -> list[UsageRow]:
         )
         for each in summed(hours, by_job=by == "job")
     ]
+
+
+def capacity_rows(hours: Mapping[str, float], usage: Sequence[UsageRow]) -> list[CapacityRow]:
+    """A row for each model in `hours`. Those with the most come first."""
+    held: dict[str, float] = defaultdict(float)
+    for row in usage:
+        held[row.model] += row.hours_held
+    return [CapacityRow(name, each, round(held[name], 6)) for name, each in _most_first(hours)]
+
+
+def wait_rows(hours: Mapping[str, float]) -> list[WaitRow]:
+    """A row for each request in `hours`. Those that waited longest come first."""
+    return [WaitRow(*each) for each in _most_first(hours)]
+
+
+def _most_first(hours: Mapping[str, float]) -> list[tuple[str, float]]:
+    rounded = ((name, round(each, 6)) for name, each in hours.items())
+    return sorted((each for each in rounded if each[1]), key=lambda each: (-each[1], each[0]))
 
 
 def summed(hours: Iterable[Hours], by_job: bool) -> list[Hours]:

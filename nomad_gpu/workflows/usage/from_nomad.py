@@ -1,16 +1,27 @@
 """GPU-hours for the allocations that Nomad has not yet collected as garbage."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.usage.from_allocations import HardwareSizes, HeldSpan, TimeUsed, hours_of
-from nomad_gpu.cluster.usage.hours import Account, Period, usage_rows
+from nomad_gpu.cluster.usage.hours import (
+    Account,
+    Period,
+    WaitRow,
+    capacity_rows,
+    usage_rows,
+    wait_rows,
+)
+from nomad_gpu.cluster.usage.waits import Wait, waits_before, waits_in_queue
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.acl import sees_every_namespace
 from nomad_gpu.nomad.cluster import read_held_spans, read_nodes
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.queue import QueueReader
 from nomad_gpu.nomad.readings import read_time_used
+from nomad_gpu.nomad.waits import read_blocked_since
 from nomad_gpu.text import plural, timestamp
 
 _AT_ONCE = 4  # requests to nodes; as many connections are kept open
@@ -24,12 +35,40 @@ def read_account(http: NomadHttp, period: Period, by: str) -> Account:
     hours, guesses = hours_of(spans, period, HardwareSizes(nodes), time_used)
     if not sees_every_namespace(http):
         warnings.append("the token cannot read every namespace, so some may be left out")
-    rows = usage_rows(hours, by)
-    # Nomad knows all that is held now, and nothing from before its oldest allocation.
-    oldest = max(min((each.began for each in spans), default=period.end), period.start)
+    rows, waits = usage_rows(hours, by), None
+    try:
+        waits = waits_before(spans, read_blocked_since(http))
+        waits += waits_in_queue(QueueReader(http).read())
+    except NomadError as error:
+        waits = None
+        warnings.append(f"the hours waited are not known: {error}")
+    # Nomad knows all that is held now, and nothing from before its oldest allocation or wait.
+    beginnings = [each.began for each in spans] + [each.began for each in waits or ()]
+    oldest = max(min(beginnings, default=period.end), period.start)
     since, until = Period(oldest, period.end).ends if oldest < period.end else (None, None)
     warnings += guesses
-    return Account("nomad", *period.ends, since, until, by, rows, _coverage(spans), [], warnings)
+    cards = Counter(card.gpu.name for n in nodes if n.status != "down" for card in n.cards)
+    covered = max(period.end - oldest, 0) / 3600
+    return Account(
+        "nomad",
+        *period.ends,
+        since,
+        until,
+        by,
+        rows,
+        _coverage(spans),
+        [],
+        warnings,
+        capacity_rows({model: count * covered for model, count in cards.items()}, rows),
+        None if waits is None else _wait_rows(waits, period),
+    )
+
+
+def _wait_rows(waits: Sequence[Wait], period: Period) -> list[WaitRow]:
+    hours: dict[str, float] = defaultdict(float)
+    for each in waits:
+        hours[each.request] += each.hours_in(period)
+    return wait_rows(hours)
 
 
 def _time_used(http: NomadHttp, nodes: Sequence[Node]) -> tuple[dict[str, TimeUsed], list[str]]:
@@ -61,5 +100,7 @@ def _coverage(spans: Sequence[HeldSpan]) -> str:
     return (
         f"This covers only the allocations that Nomad still knows: {len(spans) - len(ends)} "
         f"running and {ended}. It forgets an ended one within hours. Use is known only for running "
-        "ones, as their mean since their plugin started. For a full account, give --prometheus."
+        "ones, as their mean since their plugin started. Capacity takes the cards of today to have "
+        "been there throughout. A wait is known if it goes on, or ended in one of those "
+        "allocations, but not if its job was stopped first. For a full account, give --prometheus."
     )

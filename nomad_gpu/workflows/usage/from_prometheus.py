@@ -8,7 +8,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from nomad_gpu.cluster.usage.hours import Account, Hours, Period, summed, usage_rows
+from nomad_gpu.cluster.usage.hours import (
+    Account,
+    Hours,
+    Period,
+    capacity_rows,
+    summed,
+    usage_rows,
+    wait_rows,
+)
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.text import span, timestamp
 from nomad_gpu.workflows.usage.gaps import LOOKBACK, GapFinder, node_of
@@ -17,6 +25,7 @@ from nomad_gpu.workflows.usage.sparse_scrapes import SparseScrapes, find_sparse_
 from nomad_gpu.workflows.usage.steps import Steps
 
 _HELD, _USED = "nomad_gpu_allocation_gpus", "nomad_gpu_allocation_used_gpus"
+_CARDS, _WAITING = "nomad_gpu_healthy", "nomad_gpu_waiting_by_request"
 _STEPS_WANTED = 3600
 _LONGEST_STEP, _LONGEST_IN_A_LARGE_FLEET = 60, 300  # the work grows with steps times allocations
 _LARGE_FLEET = 20  # nodes
@@ -35,19 +44,46 @@ def read_account(server: Prometheus, period: Period, by: str) -> Account:
     finder = GapFinder(server, known, sparse, steps.length)
     reported: list[int] = []  # the first and the last step of each batch at which any node did
     hours: list[Hours] = []
+    capacity: dict[str, float] = defaultdict(float)
+    waited: dict[str, float] = defaultdict(float)
     for batch in steps.batches():
         finder.add(batch)
         hours = summed([*hours, *_hours_in(server, batch, finder, sparse)], by_job=True)
+        # A card can be scraped twice, and two nodes can each be the planner for a moment.
+        cards = f"count by (model) (max by (model, gpu_uuid) ({finder.fresh(_CARDS)}))"
+        _add_hours(capacity, "model", server, batch, cards)
+        _add_hours(waited, "request", server, batch, f"max by (request) ({finder.fresh(_WAITING)})")
         found = batch.with_value(server, f"count({finder.fresh(NODES)})")
         reported += found[:1] + found[-1:]
     coverage = (
         f"This is from {server.address}, in steps of {span(steps.length)}. "
-        "What went unreported in a gap is in no row."
+        "What went unreported in a gap is in no row. Waits are counted only while a planner of "
+        "this release runs, which needs an on-demand GPU."
     )
     rows, gaps = usage_rows(hours, by), finder.gaps(period, _node_names(server, period))
     since, until = _covered(period, reported, steps.length).ends if reported else (None, None)
-    warnings = list(server.warnings)
-    return Account("prometheus", *period.ends, since, until, by, rows, coverage, gaps, warnings)
+    knows_waits = bool(server.labels_of(_WAITING, period.start, period.end))
+    return Account(
+        "prometheus",
+        *period.ends,
+        since,
+        until,
+        by,
+        rows,
+        coverage,
+        gaps,
+        list(server.warnings),
+        capacity_rows(capacity, rows),
+        wait_rows(waited) if knows_waits else None,
+    )
+
+
+def _add_hours(
+    hours: dict[str, float], label: str, server: Prometheus, steps: Steps, query: str
+) -> None:
+    """Adds a query's values over those steps to the hours of each value of its one label."""
+    for labels, total in steps.fold(server, "sum_over_time", query):
+        hours[labels.get(label, "")] += total * steps.length / 3600
 
 
 def _node_names(server: Prometheus, period: Period) -> dict[str, str]:
