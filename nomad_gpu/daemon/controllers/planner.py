@@ -13,6 +13,7 @@ from nomad_gpu.cluster.planner.planner import Plan, plan
 from nomad_gpu.cluster.planner.timers import USUAL_TIMERS
 from nomad_gpu.cluster.scheduling.choices import best_choice
 from nomad_gpu.cluster.scheduling.kinds import fit_of, groups_by_kind, is_pinned
+from nomad_gpu.cluster.usage.waits import waiting_by_request
 from nomad_gpu.core.on_demand.messages import LOCK, ORDERS, ORDERS_LAST, Orders
 from nomad_gpu.core.sharing.modes import name_in, unit_mib_in
 from nomad_gpu.core.sized_types import sized_type
@@ -118,7 +119,8 @@ class _Term:
                 memory, now = self._plan.memory, self._survey.clock.now()
                 self._plan = plan(nodes, asks, memory, now, self._timers, teams, running, requests)
             self._tools.warning_log.update("left out of the plan", *self._survey.warnings)
-            self._tools.post(QueuePlanned(self._plan.notes, self._survey.clock.now()))
+            waiting = waiting_by_request(asks)
+            self._tools.post(QueuePlanned(self._plan.notes, self._survey.clock.now(), waiting))
             self._send_orders(nodes)
             self._pass_due = monotonic() + max(SOON, (monotonic() - began) * _RESTS_FOR)
         self._boards.show(self._plan.notes, monotonic(), self._plan.teams)
