@@ -84,6 +84,17 @@ def starts(cluster):
     assert_no_harm(cluster)
 
 
+def queue_only_starts(cluster):
+    """Submit to running, for labelled jobs on idle cards that have `queue_only`."""
+    node = cluster.node(*["h100"] * TIMES, queue_only=True, **ON_DEMAND)
+    planner(cluster)
+    wait_until("the marks", lambda: "mark" in str(cluster.instances(node)))
+    wants = [sized(f"{'gpu' if n % 2 else '70GB' if n % 4 else '40GB'}@{n}") for n in range(TIMES)]
+    times = [timed(cluster, job(f"job-{n}", each)) for n, each in enumerate(wants)]
+    show("Onto an idle card, under queue_only", times)
+    assert_no_harm(cluster)
+
+
 def first_output(cluster, memory):
     """The seconds from starting `run` to the first line of output, and its process."""
     words = (
@@ -322,6 +333,7 @@ def one_pass(busy, labels, has_teams):
 
 MEASURES = {
     "starts": starts,
+    "queue-only": queue_only_starts,
     "run": runs,
     "burst": burst,
     "mixed": mixed_sizes,

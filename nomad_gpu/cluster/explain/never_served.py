@@ -125,10 +125,10 @@ class _Supply:
             return self._or_unsized(request, problem, "run it as a service or a batch job")
         if has_unread_cards(self._nodes) or self._most(request) >= request.count > 0:
             return None
-        if request.sized and not request.sized.label and self._cards:
-            if all(card.model.queue_only for card in self._cards):  # any edit needs a label too
-                kind = SizedType(request.sized.size, as_label(self._ask.job.id))
-                return self.lacks(replace(request, name=f"{VENDOR}/{kind}"))
+        needs_label = self._cards and all(card.model.queue_only for card in self._cards)
+        if needs_label and request.sized and not request.sized.label:  # and so does any edit
+            kind = SizedType(request.sized.size, as_label(self._ask.job.id))
+            return self.lacks(replace(request, name=f"{VENDOR}/{kind}"))
         one = replace(request, count=1)
         if not self._cards:
             finding = self._no_cards(request)
