@@ -155,8 +155,10 @@ def summary_of(
     is_changing = intent.is_changing(gpu.uuid)
     shared = _shared_sizes(gpu, config)
     is_ours = any(may_be_named(each, observed.on_demand.gpus, config) for each in gpu.devices)
-    more = gpu.slices, activity, shared, config.queue_only and is_ours
-    return GpuSummary(*names, layout, bus, status, trouble, is_changing, *more)
+    is_strict = config.queue_only and is_ours
+    return GpuSummary(
+        *names, layout, bus, status, trouble, is_changing, gpu.slices, activity, shared, is_strict
+    )
 
 
 def _shared_sizes(gpu: Gpu, config: Config) -> tuple[SharedSize, ...]:
