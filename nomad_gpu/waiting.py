@@ -1,5 +1,6 @@
 """The ways to wait: for what can only be polled, for a slow call, and for Nomad to come back."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -73,3 +74,8 @@ class Retry:
         if error.connection_refused and not self.has_answered:
             return min(self.seconds, SHORT_OUTAGE) if self.plugin_runs() else 0.0
         return self.seconds if error.is_transient else 0.0
+
+
+# For the plugin, whose agent has answered before.
+FOR_EVER = Retry(math.inf, has_answered=True)
+THROUGH_AN_ELECTION = Retry(15.0, has_answered=True)

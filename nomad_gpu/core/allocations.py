@@ -9,6 +9,9 @@ from typing import NamedTuple
 from nomad_gpu.core.run_limits import RunLimits
 
 SHARE_SEPARATOR = "::"
+# The seconds for which an allocation is new. By then, its downloads and its other tasks are worth
+# too much to do again.
+NEW_FOR = 60.0
 
 GroupKey = tuple[str, str, str]  # a task group's namespace, job and name
 
@@ -147,6 +150,12 @@ class Allocation:
         for grant in self.grants:
             found.setdefault(grant.uuid, []).append(grant)
         return found
+
+    @property
+    def evidence(self) -> dict[str, str]:
+        """What an entry about it in the history says of it."""
+        devices = ",".join(grant.id for grant in self.grants)
+        return dict(allocation=self.id, namespace=self.namespace, job=self.job, devices=devices)
 
     def uses(self, uuids: Collection[str]) -> bool:
         return any(grant.uuid in uuids for grant in self.grants)

@@ -8,7 +8,6 @@ waits until that first task has started. The allocation that has not started is 
 """
 
 import logging
-import math
 import threading
 import time
 from collections import deque
@@ -20,8 +19,8 @@ from nomad_gpu.core.offers.tasks import DeviceTask
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.state.history import History
-from nomad_gpu.waiting import Retry
-from nomad_gpu.workflows.send_back import send_back
+from nomad_gpu.waiting import FOR_EVER, THROUGH_AN_ELECTION
+from nomad_gpu.workflows.send_back import loses_nothing, send_back
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +32,6 @@ WHY_BOOKED_TWICE = (
 _POLL = 2.0
 _MOST_REMEMBERED = 2000
 _LONGEST_START = 300.0  # of the first task; two tasks can each be first on one of their devices
-_NEW_FOR = 60.0  # a service's allocation, whose other tasks have then hardly begun
-_BRIEFLY = Retry(15.0, has_answered=True)  # for an election
-_FOR_EVER = Retry(math.inf, has_answered=True)
 
 
 class DoubleBookings:
@@ -51,7 +47,7 @@ class DoubleBookings:
         holders = []
         if node and task.may_be_booked_twice:
             try:
-                holders = _BRIEFLY.ask(partial(_holders, ids, node))
+                holders = THROUGH_AN_ELECTION.ask(partial(_holders, ids, node))
             except NomadError as error:
                 log.warning("cannot see whether Nomad has given out %s twice: %s", ids[0], error)
         with self._lock:
@@ -73,14 +69,14 @@ class DoubleBookings:
             own = [each for each in holders if _awaits(each, ids)]
             has_rival = any(each.stoppable and each not in own for each in holders)
             is_due = has_rival or time.monotonic() > began + _LONGEST_START
-            if may_stop and own and is_due and all(_loses_nothing(each, node) for each in own):
+            if may_stop and own and is_due and all(loses_nothing(each, node) for each in own):
                 why = "as Nomad had given its device to another allocation too"
-                if all(send_back(each, ids, why, node, self._history) for each in own):
+                if all(send_back(each, why, node, self._history) for each in own):
                     return True
                 may_stop = False
             time.sleep(_POLL)
             try:
-                holders = _FOR_EVER.ask(partial(_holders, ids, node))
+                holders = FOR_EVER.ask(partial(_holders, ids, node))
             except NomadError as error:
                 log.warning("cannot see who has %s, so its task starts: %s", ids[0], error)
                 break
@@ -105,15 +101,3 @@ def _awaits(allocation: Allocation, ids: Sequence[str]) -> bool:
     """Whether it has all the ids, for a task that has not started."""
     has_all = set(ids) <= {grant.id for grant in allocation.grants}
     return has_all and not _has_started(allocation, ids)
-
-
-def _loses_nothing(allocation: Allocation, node: NomadNode) -> bool:
-    """Whether a stop would end no work, and Nomad would place the allocation again."""
-    if allocation.kind == "batch":
-        return allocation.newcomer is not None and not node.lost_batch_problem
-    if allocation.kind != "service" or allocation.changed_at > allocation.created_at + _NEW_FOR:
-        return False
-    try:
-        return not node.deployment_problem(allocation)
-    except NomadError:
-        return False

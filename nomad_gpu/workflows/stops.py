@@ -107,14 +107,7 @@ def _record(node: NomadNode, allocation: Allocation, order: Order) -> OpenStop:
         reason += f"; {node.lost_batch_problem.cause}"
     elif problem := node.deployment_problem(allocation):
         reason += f"; {only_one_try(problem)}"
-    evidence = {
-        "cause": order.cause.value,
-        "allocation": allocation.id,
-        "namespace": allocation.namespace,
-        "job": allocation.job,
-        "devices": ",".join(grant.id for grant in allocation.grants),
-        "node": node.id,
-    }
+    evidence = {"cause": order.cause.value, **allocation.evidence, "node": node.id}
     if order.asked_by:
         evidence["asked_by"] = order.asked_by.value
     return OpenStop(

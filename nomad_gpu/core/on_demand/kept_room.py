@@ -9,10 +9,9 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nomad_gpu.core.allocations import Allocation, Newcomer, uuid_in
+from nomad_gpu.core.allocations import NEW_FOR, Allocation, Newcomer, uuid_in
 from nomad_gpu.core.on_demand.messages import Kept
 
-_NEW_FOR = 60.0  # after that, its downloads and prestart tasks are worth too much to do again
 _CATCHING_UP = 5.0  # for the node and the planner, each of which sees an allocation a little late
 
 
@@ -60,7 +59,7 @@ class Rooms:
         if newcomer is None:
             return None
         arrived = newcomer.arrived_at or now
-        if now > arrived + _NEW_FOR:
+        if now > arrived + NEW_FOR:
             return None
         for room, until in (*self.clearing.items(), *self.ordered.items()):
             kept_before = [uuid for uuid in room.devices if self.since[uuid] <= arrived]

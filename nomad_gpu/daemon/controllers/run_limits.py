@@ -70,11 +70,6 @@ class RunLimitsController:
         reason = why_over(limits, now - progress.started_at, idle_for)
         if reason and node.signal(allocation, "SIGTERM"):
             progress.signalled_at = now
-            self._tools.local.store.history.record(
-                "limit",
-                str(allocation),
-                f"{reason}, so its tasks were told to end",
-                allocation=allocation.id,
-                namespace=allocation.namespace,
-                job=allocation.job,
-            )
+            reason += ", so its tasks were told to end"
+            history = self._tools.local.store.history
+            history.record("limit", str(allocation), reason, **allocation.evidence)

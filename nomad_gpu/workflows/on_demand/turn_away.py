@@ -11,7 +11,7 @@ from nomad_gpu.core.on_demand.kept_room import Rooms
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.state.history import History
-from nomad_gpu.waiting import Retry
+from nomad_gpu.waiting import THROUGH_AN_ELECTION
 from nomad_gpu.workflows.send_back import send_back
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,6 @@ WHY_TURNED_AWAY = (
 )
 
 _POLL = 0.5
-_LONGEST_ELECTION = 15.0  # for which a task is held up when the servers do not answer
 _LONGEST_WITHDRAWAL = 20.0  # the servers usually hear of one within 10 s
 
 
@@ -40,8 +39,7 @@ def turn_away(
     `withdrawn` has the ids that this node has out of service. `find_node` gives None in an outage.
     """
     try:
-        retry = Retry(_LONGEST_ELECTION, has_answered=True)
-        node, allocations = retry.ask(partial(_look, find_node))
+        node, allocations = THROUGH_AN_ELECTION.ask(partial(_look, find_node))
     except NomadError as error:
         log.warning("letting the task with %s into room that is kept: %s", ids[0], error)
         return False
@@ -55,7 +53,7 @@ def turn_away(
     if allocation.newcomer.is_replacement and not kept_ids <= set(withdrawn):
         return False
     purpose = "to divide the instance for" if room.too_large_for else "to make room for"
-    if not send_back(allocation, ids, f"{purpose} {room.job}", node, history):
+    if not send_back(allocation, f"{purpose} {room.job}", node, history):
         return False
     _await_withdrawal(kept_ids, node)
     return True
