@@ -92,6 +92,11 @@ class Deployments:
             return Problem(f"its deployment cannot be read ({error.cause})", error.fix)
         return None
 
+    def is_running(self) -> bool:
+        """Whether a deployment is under way."""
+        latest = self._latest()
+        return latest is not None and latest.Status == "running"
+
     def replacement(self, allocation: Allocation, ask: Ask) -> Ask:
         """The ask for an allocation's replacement, given the one by the job's newest version."""
         if allocation.kind != "service" or not (problem := self.problem(allocation.group)):

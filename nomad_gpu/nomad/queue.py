@@ -217,6 +217,12 @@ class QueueReader:
         return by_itself(self._http, read)
 
 
+def is_queued(http: NomadHttp, job: Job, group: str) -> bool:
+    """Whether the leader has allocations of that group which wait for a place."""
+    answer = http.get(f"{job_path(job.id)}/summary", _JobSummary, namespace=job.namespace)
+    return (answer.Summary or {}).get(group, _GroupSummary()).Queued > 0
+
+
 def _asks(
     job: Job,
     summary: _JobSummary,

@@ -18,7 +18,7 @@ LARGEST_FILE = 512 * 1024  # each ring has two: the current one and the one befo
 # On-demand GPUs can write thousands of these in a day, so they have a ring of their own.
 ROUTINE = (
     *("on-demand", "on-demand-dropped", "on-demand-failed", "keep-room", "turned-away", "retry"),
-    *("mps-start", "mps-stop"),
+    *("eviction-declined", "mps-start", "mps-stop"),
 )
 
 
