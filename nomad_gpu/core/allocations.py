@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+from nomad_gpu.core.job_terms import JobTerms
 from nomad_gpu.core.run_limits import RunLimits
 
 SHARE_SEPARATOR = "::"
@@ -40,6 +41,8 @@ class Cause(Enum):
     OVER_BUDGET = "over_budget"
     DRAIN = "drain"
     REPARTITION = "repartition"
+    MOVE = "move"  # to make room for a job that waits, like the next
+    PREEMPTION = "preemption"
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ def peak_amounts(tasks: Sequence[TaskAmounts], disk_mb: int) -> Amounts:
 
 @dataclass(frozen=True)
 class Newcomer:
-    """A batch allocation whose one main task has yet to start, so that it can be queued again."""
+    """An allocation that has yet to start on its devices, so that it can be queued again."""
 
     priority: int
     job_index: int  # Nomad's JobModifyIndex, which is lower for a job that was submitted sooner
@@ -123,6 +126,10 @@ class Allocation:
     ports: frozenset[int] = frozenset()
     job_version: int = 0
     limits: RunLimits | None = None  # known only on its node, and while it runs
+    is_healthy: bool = field(default=False, compare=False)  # it runs, and Nomad's verdict is good
+    # These two are known only on its node. The time is by that node's clock.
+    terms: JobTerms | None = field(default=None, compare=False)  # of its own version of the job
+    started_at: float | None = field(default=None, compare=False)  # of its first task with a GPU
 
     @property
     def group_key(self) -> GroupKey:
@@ -154,8 +161,8 @@ class Allocation:
     @property
     def evidence(self) -> dict[str, str]:
         """What an entry about it in the history says of it."""
-        devices = ",".join(grant.id for grant in self.grants)
-        return dict(allocation=self.id, namespace=self.namespace, job=self.job, devices=devices)
+        names = {"allocation": self.id, "namespace": self.namespace, "job": self.job}
+        return names | {"devices": ",".join(grant.id for grant in self.grants)}
 
     def uses(self, uuids: Collection[str]) -> bool:
         return any(grant.uuid in uuids for grant in self.grants)

@@ -64,7 +64,9 @@ def controllers_for(config: Config, intent: Intent) -> list[Callable[[Tools], Co
     if config.mig_from_meta:
         chosen.append(NodeMetaController)
     if config.remote_control:
-        chosen += [RemoteControlController, HistoryReportController]
+        chosen.append(RemoteControlController)
+    if config.remote_control or config.has_on_demand:
+        chosen.append(HistoryReportController)
     # A change that was cut short is tidied up even if on-demand GPUs have been turned off since.
     if config.has_on_demand or any(change.is_on_demand for change in intent.changes.values()):
         # Imported late, so that other nodes do not pay for the planner.

@@ -8,6 +8,7 @@ import msgspec
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.drain_pace import Service
+from nomad_gpu.core.job_terms import JobTerms, terms_of
 from nomad_gpu.nomad.job_spec import DiskSpec, LifecycleSpec
 
 
@@ -73,6 +74,10 @@ class JobAnswer(msgspec.Struct):
     Version: int = 0
     JobModifyIndex: int = 0
     Meta: dict[str, str] | None = None
+
+    @property
+    def terms(self) -> JobTerms:
+        return terms_of(self.Type, self.Priority, self.Meta or {})
 
     def group(self, name: str) -> GroupAnswer:
         """That task group, or one with a count of 0 if the job no longer has it."""

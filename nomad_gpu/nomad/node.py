@@ -128,12 +128,16 @@ class NomadNode:
 
     def group_of(self, allocation: Allocation, stale: bool = False) -> list[Allocation]:
         """Every allocation of the same task group, on any node."""
+        return [each for each in self.job_of(allocation, stale) if each.group == allocation.group]
+
+    def job_of(self, allocation: Allocation, stale: bool = False) -> list[Allocation]:
+        """Every allocation of the same job, on any node."""
         path = f"{job_path(allocation.job)}/allocations"
         answers = self.http.get(
             path, list[AllocationAnswer], namespace=allocation.namespace, **any_server(stale)
         )
         self.clock.note(max((each.ModifyTime for each in answers), default=0) / 1e9)
-        return [each.translated() for each in answers if each.TaskGroup == allocation.group]
+        return [each.translated() for each in answers]
 
     def settings_of(self, allocation: Allocation, stale: bool = False) -> GroupAnswer:
         """The allocation's task group as its job has it now, which may be newer than its own."""

@@ -137,6 +137,7 @@ class _TaskState(msgspec.Struct):
     State: str = ""
     StartedAt: datetime | None = None
     FinishedAt: datetime | None = None
+    Restarts: int = 0
     Events: list[_TaskEvent] | None = None
 
     @property
@@ -243,6 +244,7 @@ class AllocationAnswer(AllocationTasks):
     JobVersion: int = 0
     DesiredTransition: _Transition = msgspec.field(default_factory=_Transition)
     EvalID: str = ""
+    DeploymentID: str = ""
     FollowupEvalID: str = ""
     NextAllocation: str = ""
     PreviousAllocation: str = ""
@@ -272,6 +274,7 @@ class AllocationAnswer(AllocationTasks):
         wanted = self.DesiredStatus == "run"
         lost_retry = self._has_lost_retry()
         confined = (task for task in self.device_tasks() if is_confined(task.driver))
+        health = (self.DeploymentStatus or _DeploymentStatus()).Healthy
         return Allocation(
             id=self.ID,
             namespace=self.Namespace,
@@ -286,7 +289,7 @@ class AllocationAnswer(AllocationTasks):
             # One that has failed serves nobody, and ends by itself.
             wanted=wanted and not (self.is_alive and self.ClientStatus == "failed"),
             moved=bool(self.DesiredTransition.Migrate),
-            judged=(self.DeploymentStatus or _DeploymentStatus()).Healthy is not None,
+            judged=health is not None,
             has_failed=self.ClientStatus == "failed",
             retrying=wanted and bool(self.FollowupEvalID) and not self.NextAllocation,
             lost_retry=lost_retry,
@@ -300,7 +303,18 @@ class AllocationAnswer(AllocationTasks):
             ports=frozenset(port.Value for port in allocated.Shared.Ports or () if port.Value),
             job_version=self.Job.Version if self.Job else self.JobVersion,
             limits=self._limits(),
+            is_healthy=bool(health) and self.ClientStatus == "running",
+            terms=self.Job.terms if self.Job else None,
+            started_at=min(self._first_starts({task for task, _ in grants}), default=None),
         )
+
+    def _first_starts(self, tasks: Collection[str]) -> list[float]:
+        """When each of those tasks first started. Nomad keeps only the time of the last start."""
+        return [
+            self._created_on_node(state) if state.Restarts else state.StartedAt.timestamp()
+            for task, state in (self.TaskStates or {}).items()
+            if task in tasks and state.StartedAt and state.has_started
+        ]
 
     def _limits(self) -> RunLimits | None:
         """None unless it is of a batch job that has limits, and one of its tasks runs."""
@@ -322,18 +336,23 @@ class AllocationAnswer(AllocationTasks):
         return is_owed and policy is not None and not policy.Unlimited
 
     def _as_newcomer(self) -> Newcomer | None:
-        """None if a stop could lose anything: another task's work, a disk or a count of retries."""
-        if self.Job is None or self.Job.Type != "batch" or self.RescheduleTracker:
+        """None if a stop could lose anything: another task's work, a disk or a count of retries.
+
+        A deployment would fail if one of its allocations did not start.
+        """
+        if self.Job is None or self.Job.Type not in ("batch", "service"):
             return None
-        group = self.Job.group(self.TaskGroup)
+        if self.RescheduleTracker or self.DeploymentID:
+            return None
+        group, with_devices = self.Job.group(self.TaskGroup), {task for task, _ in self._grants()}
         tasks = group.Tasks or []
-        main = [task.Name for task in tasks if not task.hook]
-        if len(main) != 1 or {task for task, _ in self._grants()} != set(main):
+        main = {task.Name for task in tasks if not task.hook}
+        if self.Job.Type == "batch" and (len(main) != 1 or with_devices != main):
             return None
         if group.keeps_its_disk or any(task.hook == "poststop" for task in tasks):
             return None
         states = self.TaskStates or {}
-        if states.get(main[0], _TaskState()).has_started:
+        if any(states.get(task, _TaskState()).has_started for task in with_devices):
             return None
         times = [event.Time / 1e9 for state in states.values() for event in state.Events or ()]
         rank = self.Job.Priority, self.Job.JobModifyIndex

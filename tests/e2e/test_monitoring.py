@@ -123,7 +123,8 @@ def expected_panels(fleet):
         "Allocations stopped": [
             (
                 "cause",
-                dict.fromkeys(["mig_change", "fault", "over_budget", "drain", "repartition"], 0),
+                dict.fromkeys(["mig_change", "fault", "over_budget", "drain", "repartition"], 0)
+                | {"move": 0, "preemption": 0},
             )
         ],
         "Devices": [

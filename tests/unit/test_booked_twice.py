@@ -12,6 +12,7 @@ from nomad_gpu.errors import Problem
 from nomad_gpu.nomad.responses import AllocationAnswer, newest_task_with
 from nomad_gpu.state.history import History
 from nomad_gpu.workflows import booked_twice
+from nomad_gpu.workflows.send_back import loses_nothing
 
 
 def new(name, ids=("a",), kind="batch", **more):
@@ -124,7 +125,7 @@ def test_two_tasks_that_wait_for_each_other_are_both_queued_again(node, monkeypa
 
 @pytest.mark.parametrize("state", [{"newcomer": None}, {"kind": "service", "changed_at": 3600}])
 def test_an_allocation_whose_other_tasks_have_work_is_not_stopped(node, state):
-    assert not booked_twice._loses_nothing(new("second", **state), node.nomad.node)
+    assert not loses_nothing(new("second", **state), node.nomad.node)
 
 
 @pytest.mark.parametrize(("gap", "is_suspect"), [(0.05, True), (60, False)])

@@ -87,6 +87,22 @@ def test_one_that_is_ahead_or_has_anything_to_lose_is_let_in(how):
     assert ROOMS.turning_away(allocation(**how), NOW) is None
 
 
+@pytest.mark.parametrize(
+    ("how", "is_turned_away"),
+    [
+        ({}, True),
+        ({"tasks": [MAIN, {"Name": "other"}], "TaskStates": started("other", 5)}, True),
+        ({"DeploymentID": "under way"}, False),
+        ({"TaskStates": started("main", 0)}, False),
+        ({"group": {"EphemeralDisk": {"Migrate": True}}}, False),
+    ],
+)
+def test_a_service_leaves_room_that_was_cleared_if_it_loses_nothing(how, is_turned_away):
+    rooms = Rooms().after([msgspec.structs.replace(ROOM, is_cleared=True)], [], {}, NOW - 100)
+    service = allocation(job={"Type": "service"}, **how)
+    assert bool(rooms.turning_away(service, NOW)) == is_turned_away
+
+
 def test_one_that_came_before_the_room_was_kept_or_has_been_let_in_is_left_alone():
     early, late = (allocation(TaskStates={"main": received(at)}) for at in (99, 101))
     rooms = Rooms().after([ROOM], [], {}, 100)

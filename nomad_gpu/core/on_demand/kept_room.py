@@ -2,7 +2,8 @@
 
 An id is never withdrawn under work that is to go on: Nomad would restart that work at its job's
 next update. So each id is withdrawn as it comes free. Nomad usually gives it to a waiting job
-before it hears of that, and such an allocation is turned away if it has nothing to lose.
+before it hears of that, and such an allocation is turned away if it has nothing to lose. That goes
+for a service only where work has been stopped to clear the room.
 """
 
 import math
@@ -63,8 +64,9 @@ class Rooms:
             return None
         for room, until in (*self.clearing.items(), *self.ordered.items()):
             kept_before = [uuid for uuid in room.devices if self.since[uuid] <= arrived]
+            may_be_asked = allocation.kind == "batch" or room.is_cleared
             is_in_it = now < until and allocation.uses(kept_before)
-            if is_in_it and _must_leave(allocation.namespace, newcomer, room):
+            if may_be_asked and is_in_it and _must_leave(allocation.namespace, newcomer, room):
                 return room
         return None
 

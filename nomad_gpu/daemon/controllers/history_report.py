@@ -1,4 +1,7 @@
-"""`remote_control`: keeps this node's newest history where other machines can read it."""
+"""Keeps this node's newest history where other machines can read it.
+
+A node with `remote_control` reports all of it. One that only has on-demand GPUs reports its stops.
+"""
 
 from collections import defaultdict
 
@@ -43,7 +46,9 @@ class HistoryReportController:
 
     def _report(self, node_id: str) -> None:
         entries = self._store.history.entries()
-        by_path = defaultdict(list, {paths.history(node_id): entries})
+        by_path = defaultdict(list)
+        if self._tools.local.config.remote_control:
+            by_path[paths.history(node_id)] = entries
         for entry in entries:
             if entry.action == "stop" and (namespace := entry.evidence.get("namespace")):
                 by_path[paths.stops(namespace, node_id)].append(entry)

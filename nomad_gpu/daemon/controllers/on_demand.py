@@ -2,13 +2,15 @@
 
 A change goes: withdraw what is to leave, wait for the servers, look again, and only then change. If
 an allocation lands meanwhile and is not turned away, it stays, and the change is dropped at once.
-Nothing here stops a job.
+A job is stopped only by `Evictions`, whose devices are withdrawn here along with all the others.
 """
 
 import secrets
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+
+import msgspec
 
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.on_demand import following, kept_room, queue_only
@@ -26,6 +28,7 @@ from nomad_gpu.core.requests import Operation, Request, Source
 from nomad_gpu.daemon.controller import Tools, retry_pause
 from nomad_gpu.daemon.facts import RoomsKept
 from nomad_gpu.daemon.on_demand.card_trials import CardTrials
+from nomad_gpu.daemon.on_demand.evictions import Evictions
 from nomad_gpu.daemon.on_demand.order_watch import OrderWatch
 from nomad_gpu.daemon.on_demand.withdrawals import Withdrawals
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
@@ -52,7 +55,7 @@ class OnDemandController:
         self._local = LocalNode(self._config, report=lambda progress: None)
         self._life = secrets.token_hex(4)
         self._orders, self._withdrawals = OrderWatch(tools), Withdrawals(tools)
-        self._trials = CardTrials(tools)
+        self._trials, self._evictions = CardTrials(tools), Evictions(tools, self._withdrawals)
         self._reported: tuple[str, NodeReport] | None = None  # with the node's id
         self._report_again_at = self._report_not_before = 0.0
         self._dropped: dict[Change, float] = {}  # until when each is not tried again
@@ -80,23 +83,27 @@ class OnDemandController:
             self._allocations = nomad.allocations or ()
             self._keep_rooms(snapshot, report, orders, nomad)
         changes, set_aside = self._wanted(snapshot, report, orders, nomad.all_visible)
-        holders = self._rooms.going_on(self._allocations, time.time())
+        self._evictions.follow(orders.evictions, self._allocations)
+        going_on = self._rooms.going_on(self._allocations, time.time())
+        holders = [each for each in going_on if not self._evictions.is_leaving(each)]
         ahead = queue_only.withdrawn_ahead(snapshot.observed, report)
-        keys = set_aside.union(ahead, *(change.to_withdraw for change in changes))
+        keys = set_aside.union(ahead, self._evictions.devices, *(c.to_withdraw for c in changes))
         self._withdrawals.set(kept_room.free_parts(keys, snapshot.inventory.offers, holders))
         if nomad.node and nomad.all_visible and self._config.has_on_demand:
             self._orders.follow(nomad.node.id)
-            self._send_report(nomad.node, report)
+            declined = self._evictions.declined
+            self._send_report(nomad.node, msgspec.structs.replace(report, declined=declined))
+            self._evictions.go_on(nomad.node, report, set_aside)
         if limits.is_busy:
             return _WHILE_WAITING
         if ready := self._ready(changes, holders, snapshot, nomad):
             self._make(ready, snapshot)
-        if changes:
+        if changes or self._evictions.is_under_way:
             return _WHILE_CHANGING
         if nomad.node and not self._withdrawals.are_heard(ahead & snapshot.observed.closed):
             self._withdrawals.ask_servers(nomad.node)
             return _WHILE_WAITING
-        if self._trials.awaits_retry:
+        if self._trials.awaits_retry or orders.evictions:
             return _WHILE_WAITING
         return _WHILE_WAITING if set_aside or self._reported is None else _AT_REST
 

@@ -8,6 +8,7 @@ mark of its own, and counts only once the servers have shown that mark for a whi
 import secrets
 from collections.abc import Collection
 
+from nomad_gpu.core.allocations import Allocation, uuid_in
 from nomad_gpu.core.offers.availability import shown_mark
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.facts import WithdrawalsChanged
@@ -26,13 +27,19 @@ class Withdrawals:
     def set(self, keys: Collection[str]) -> None:
         """Withdraws these devices or shares, and ends every other withdrawal."""
         if set(keys) != self._marks.keys():
-            mark = secrets.token_hex(3)
-            self._marks = {key: self._marks.get(key, mark) for key in keys}
-            self._heard_at = {key: at for key, at in self._heard_at.items() if key in keys}
+            mark, marks, heard_at = secrets.token_hex(3), self._marks, self._heard_at
+            # A share whose whole device is withdrawn carries that withdrawal on.
+            earlier = {key: key if key in marks else uuid_in(key) for key in keys}
+            self._marks = {key: marks.get(old, mark) for key, old in earlier.items()}
+            self._heard_at = {key: heard_at[old] for key, old in earlier.items() if old in heard_at}
             self._tools.post(WithdrawalsChanged(dict(self._marks)))
 
     def are_heard(self, keys: Collection[str]) -> bool:
         return all(key in self._heard_at for key in keys)
+
+    def has_heard_of(self, allocation: Allocation) -> bool:
+        """Whether the servers have shown the withdrawal of each of an allocation's ids."""
+        return all(g.id in self._heard_at or g.uuid in self._heard_at for g in allocation.grants)
 
     def ask_servers(self, node: NomadNode) -> None:
         reasons, now = node.view().reasons(), self._tools.monotonic()

@@ -24,6 +24,16 @@ namespace "*" {
       capabilities = ["read", "list", "write", "destroy"]
     }
 
+    # To see which moves an operator has agreed to. A node cannot agree to one itself.
+    path "nomad-gpu/make-room/*" {
+      capabilities = ["read", "list"]
+    }
+
+    # To tell the owners of jobs why their allocations were stopped.
+    path "nomad-gpu/stops/*" {
+      capabilities = ["write"]
+    }
+
     # The rest is for remote_control. A node can read its requests, but cannot write one.
     path "nomad-gpu/requests/*" {
       capabilities = ["read", "list"]
@@ -35,9 +45,6 @@ namespace "*" {
       capabilities = ["read", "write"]
     }
     path "nomad-gpu/history/*" {
-      capabilities = ["write"]
-    }
-    path "nomad-gpu/stops/*" {
       capabilities = ["write"]
     }
   }

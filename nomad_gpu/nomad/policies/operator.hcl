@@ -1,5 +1,6 @@
 # For running the fleet's GPUs. Its holder can have any node with remote_control = true cordon,
-# drain, reset or re-partition its GPUs, and so can stop any job on them.
+# drain, reset or re-partition its GPUs, and so can stop any job on them. It can also have services
+# moved off the on-demand GPUs of any node.
 
 # To see each node's devices.
 node {
@@ -23,6 +24,11 @@ namespace "*" {
     }
     path "nomad-gpu/rollouts/*" {
       capabilities = ["read", "write", "destroy"]
+    }
+
+    # For `nomad-gpu make-room` to have services moved off on-demand GPUs.
+    path "nomad-gpu/make-room/*" {
+      capabilities = ["read", "list", "write", "destroy"]
     }
 
     # To see what the nodes have stopped or changed.

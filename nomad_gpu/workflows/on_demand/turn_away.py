@@ -1,4 +1,4 @@
-"""Sends a new batch allocation back to the queue, when Nomad has placed it in kept room."""
+"""Sends a new allocation back to the queue, when Nomad has placed it in kept room."""
 
 import logging
 import time
@@ -12,15 +12,15 @@ from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.state.history import History
 from nomad_gpu.waiting import THROUGH_AN_ELECTION
-from nomad_gpu.workflows.send_back import send_back
+from nomad_gpu.workflows.send_back import loses_nothing, send_back
 
 log = logging.getLogger(__name__)
 
 # For the task's events. It does not name the other job, which may be of another namespace.
 WHY_TURNED_AWAY = (
-    "nomad-gpu is keeping this GPU's space for jobs that have waited long, so this allocation was "
-    "stopped before its task started. That uses no reschedule attempt, and Nomad will place the "
-    "job again when a device is free"
+    "nomad-gpu is keeping this GPU's space for jobs that come first, so this allocation "
+    "was stopped before its task started. That uses no reschedule attempt, and Nomad will place "
+    "the job again when a device is free"
 )
 
 _POLL = 0.5
@@ -46,7 +46,7 @@ def turn_away(
     holders = (a for a in allocations if a.stoppable and ids[0] in {g.id for g in a.grants})
     allocation = next(holders, None)
     room = allocation and rooms.turning_away(allocation, time.time())
-    if not (allocation and allocation.newcomer and room):
+    if not (allocation and allocation.newcomer and room and loses_nothing(allocation, node)):
         return False
     kept_ids = {each for each in ids if uuid_in(each) in room.devices}
     # If the ids are not withdrawn by now, each further replacement would come here too.
