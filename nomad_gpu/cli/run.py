@@ -182,8 +182,15 @@ def _submit_and_stay(prepared: Prepared, detach: bool) -> int:
 
 
 def _stay(prepared: Prepared) -> int:
+    follower, status = Follower(prepared, _say), None
+    while status is None:
+        status = _stay_for_one_start(prepared, follower)
+    return status
+
+
+def _stay_for_one_start(prepared: Prepared, follower: Follower) -> int | None:
+    """The exit status, or None if the command was preempted and is to run again."""
     job, wish = prepared.job, prepared.wish
-    follower = Follower(prepared, _say)
     attempt = follower.await_start()
     _say(f"started on {attempt.NodeName}, as allocation {attempt.ID[:8]}")
     for port, address in job.addresses(attempt).items() if wish.ports else ():
@@ -204,6 +211,8 @@ def _stay(prepared: Prepared) -> int:
         if _stop(job):  # its last words may say where it has saved its work
             follower.copy_output(attempt, output)
         _die_by(interruption.number)
+    if follower.runs_again(attempt):
+        return None
     status, remark = ending_of(attempt, wish)
     if remark:
         _say(remark)

@@ -46,6 +46,7 @@ class Attempt(msgspec.Struct):
     DesiredStatus: str
     ClientStatus: str
     DesiredDescription: str = ""
+    NodeID: str = ""
     TaskStates: dict[str, TaskState] | None = None
     Name: str = ""  # such as job.group[0]
     ModifyIndex: int = 0

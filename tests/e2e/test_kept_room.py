@@ -7,6 +7,7 @@ import pytest
 from support.cluster import device, granted, job
 from support.on_demand import (
     H100,
+    NO_RETRY,
     ON_DEMAND,
     assert_no_harm,
     at_least,
@@ -22,7 +23,6 @@ from support.on_demand import (
 
 from nomad_gpu.sim.nomad.agent import wait_until
 
-NO_RETRY = {"ReschedulePolicy": {"Attempts": 0, "Unlimited": False}}
 UNITS = [{"memory_unit": "4GiB", "on_demand": True}]
 
 

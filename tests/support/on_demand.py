@@ -9,6 +9,9 @@ from support.cluster import device, job, rule
 H100 = "NVIDIA H100 80GB HBM3"
 ON_DEMAND = {"mig_on_demand": [{}]}
 UNITS_ON_DEMAND = {"share": [{"match": ["NVIDIA L4"], "memory_unit": "1GiB", "on_demand": True}]}
+NO_RETRY = {"ReschedulePolicy": {"Attempts": 0, "Unlimited": False}}
+# A script that takes a while over its last words, and then claims success.
+POLITE = "trap 'sleep 2; echo saved; exit 0' INT TERM; echo begun; while true; do sleep 0.2; done"
 SOON_GIVEN_BACK = {"timers": [PlannerTimers(idle_for=3)]}
 
 

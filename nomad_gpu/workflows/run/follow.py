@@ -1,7 +1,8 @@
 """Stays with a job: says why it waits, copies its output, and finds out how it ended.
 
 An allocation that is stopped before its task starts is followed to its replacement. Once a task has
-started, no other is to run, since its output would follow the first one's as if it were more.
+started, no other is to run, since its output would follow the first one's as if it were more. The
+exception is one that nomad-gpu has preempted, which is followed to its next start.
 """
 
 import math
@@ -13,12 +14,15 @@ from functools import partial
 
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.scheduling.draft import Draft
+from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.on_demand.messages import State
 from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad.http import Watched
 from nomad_gpu.nomad.own_job import Attempt
 from nomad_gpu.nomad.queue import QueueReader
+from nomad_gpu.state.history import Entry
 from nomad_gpu.waiting import Retry, in_a_thread, wait_for
+from nomad_gpu.workflows.remote.stop_reasons import reported_stop
 from nomad_gpu.workflows.reports.queue import WaitingGroup, read_queue
 from nomad_gpu.workflows.run.ending import why_not_started
 from nomad_gpu.workflows.run.output import Output
@@ -43,7 +47,8 @@ class Follower:
         self._prepared, self._job, self._say = prepared, prepared.job, say
         self._retry = Retry(math.inf, say, has_answered=True)
         self._said: set[str] = set()
-        self._has_seen_stop = False
+        self._seen_stops: set[str] = set()  # the ids of allocations, like the next
+        self._preempted: set[str] = set()
         self._queue = QueueReader(self._job.http)
         self._attempts = Watched[list[Attempt]]([], 0, 0)
         self._query = in_a_thread(self._next)
@@ -62,7 +67,7 @@ class Follower:
     def await_start(self) -> Attempt:
         """The allocation whose task has started. Raises RefusedError if none ever will."""
         while True:
-            attempts = self._latest(self._next_look - time.monotonic())
+            attempts = self._current(self._latest(self._next_look - time.monotonic()))
             if started := [each for each in attempts if each.started_at]:
                 return started[0]
             placed = next((e for e in attempts if e.is_wanted and e.ClientStatus != "lost"), None)
@@ -125,21 +130,43 @@ class Follower:
         now = next((each for each in self._latest(seconds) if each.ID == attempt.ID), None)
         if now is None:
             raise RefusedError("the job was purged")
-        if (now.was_cut_off or not now.is_wanted) and not self._has_seen_stop:
+        if (now.was_cut_off or not now.is_wanted) and now.ID not in self._seen_stops:
             self._stop_replacement(now)
         if now.ClientStatus == "unknown" != attempt.ClientStatus:
             self._say(f"{now.NodeName} has fallen silent; waiting for it, and Ctrl-C gives up")
         return now
 
+    def runs_again(self, attempt: Attempt) -> bool:
+        """Whether an allocation was preempted, so that the command is to start afresh."""
+        return attempt.ID in self._preempted
+
+    def _current(self, attempts: Sequence[Attempt]) -> list[Attempt]:
+        return [each for each in attempts if not self.runs_again(each)]
+
     def _stop_replacement(self, attempt: Attempt) -> None:
-        self._has_seen_stop = True
-        if not self._retry.ask(self._job.standing).Stop:
-            self._retry.ask(self._job.stop)
-            if attempt.was_cut_off:
-                self._say("Nomad would start the command afresh, so the job is stopped")
-            else:
-                why = attempt.DesiredDescription
-                self._say(f"Nomad has stopped it ({why}), and it is not run again")
+        self._seen_stops.add(attempt.ID)
+        job = self._job
+        if self._retry.ask(job.standing).Stop:
+            return
+        if attempt.was_cut_off:
+            self._retry.ask(job.stop)
+            self._say("Nomad would start the command afresh, so the job is stopped")
+            return
+        stop = self._reported_stop(attempt)
+        can_restart = bool(self._prepared.wish.command)  # a shell has nothing to begin again
+        if stop and stop.evidence.get("cause") == Cause.PREEMPTION.value and can_restart:
+            self._preempted.add(attempt.ID)
+            self._say(f"it was {stop.reason}, and will run again from its beginning")
+            self._begin_wait()
+            return
+        self._retry.ask(job.stop)
+        why = stop.reason if stop else attempt.DesiredDescription
+        self._say(f"Nomad has stopped it ({why}), and it is not run again")
+
+    def _reported_stop(self, attempt: Attempt) -> Entry | None:
+        job = self._job
+        allocation = Allocation(attempt.ID, job.namespace, job.id, "", "", node=attempt.NodeID)
+        return self._retry.ask(partial(reported_stop, job.http, allocation))
 
     def _keep_in_queue(self) -> None:
         """Raises RefusedError if someone has stopped the job, and queues it again if Nomad has.
@@ -149,7 +176,7 @@ class Follower:
         standing = self._retry.ask(self._job.standing)
         if not standing.Stop and standing.Status != "dead":
             return
-        attempts = self._retry.ask(partial(self._job.attempts, 0, 0)).value
+        attempts = self._current(self._retry.ask(partial(self._job.attempts, 0, 0)).value)
         if any(each.started_at for each in attempts):  # as the blocking query is about to say
             return
         if standing.Stop:
@@ -182,7 +209,8 @@ class Follower:
     def _is_waiting(self) -> bool:
         if self._job.standing().Stop:
             return False
-        return not any(each.is_wanted or each.started_at for each in self._job.attempts(0, 0).value)
+        attempts = self._current(self._job.attempts(0, 0).value)
+        return not any(each.is_wanted or each.started_at for each in attempts)
 
     def _why_waiting(self, waiting: WaitingGroup, nodes: Sequence[Node]) -> str:
         place = f"number {waiting.position} in the queue" if waiting.position else "waiting"

@@ -118,6 +118,8 @@ class PartsFollower(Follower):
     def _start_again(self, broken: Attempt) -> None:
         """Has every part of a start replaced, if Nomad is not doing that already."""
         why = broken.DesiredDescription or f"{broken.NodeName} has lost it"
+        if not broken.is_wanted and (stop := self._reported_stop(broken)):
+            why = stop.reason
         self._say(f"part {broken.rank} was stopped ({why}), so the job starts again as a whole")
         deadline = time.monotonic() + _STOPPED_TOGETHER
         attempts = self._look()
