@@ -95,6 +95,24 @@ def queue_only_starts(cluster):
     assert_no_harm(cluster)
 
 
+def urgent(cluster, tries):
+    """A priority-100 job for a whole card, which preempts two instances on one of four H100s."""
+    for _ in range(2):
+        cluster.node("h100", "h100", make_room="preempt", min_run_time="1s", **ON_DEMAND)
+    planner(cluster)
+    cluster.submit(batch("low", sized("40GB@low"), 8, Priority=10))
+    times = []
+    for number in range(tries):
+        cluster.running("low", 8, seconds=300)
+        time.sleep(random.uniform(2, 7))  # so that they are old enough, and it meets any rhythm
+        times.append(timed(cluster, batch(f"urgent-{number}", sized("gpu@urgent"), Priority=100)))
+        print(f"Try {number + 1}: {times[-1]:.1f} s", flush=True)
+        cluster.stop(f"urgent-{number}")
+    show("From submission to running, with victims that exit at once", times)
+    stops = sum(len(cluster.history(node, "stop")) for node in cluster.clients)
+    print(f"{sum(each <= 30 for each in times)} of {tries} within 30 s, with {stops} stops")
+
+
 def first_output(cluster, memory):
     """The seconds from starting `run` to the first line of output, and its process."""
     words = (
@@ -338,6 +356,7 @@ MEASURES = {
     "burst": burst,
     "mixed": mixed_sizes,
     "replay": check_replay,
+    "urgent": lambda cluster: urgent(cluster, options.tries),
 }
 
 if __name__ == "__main__":
@@ -346,12 +365,13 @@ if __name__ == "__main__":
     parser.add_argument("--busy", type=float, default=0.9, help="for `pass`, from 0 to 1")
     parser.add_argument("--labels", type=int, default=0, help="for `pass`, with sized requests")
     parser.add_argument("--teams", action="store_true", help="for `pass`, which then preempts")
+    parser.add_argument("--tries", type=int, default=20, help="for `urgent`")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if options.measure == "pass":
         one_pass(options.busy, options.labels, options.teams)
     else:
-        servers = 3 if options.measure == "mixed" else 1  # one would hide the schedulers' races
+        servers = 3 if options.measure in ("mixed", "urgent") else 1  # one hides schedulers' races
         with TestCluster(find_nomad(print), servers=servers) as cluster:
             cluster.start()
             MEASURES[options.measure](cluster)
