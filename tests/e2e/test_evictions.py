@@ -12,11 +12,14 @@ from support.running import User, finish, job_in, read_until
 from support.secured import printed_block, token
 
 from nomad_gpu.core.on_demand.messages import (
+    FORMAT,
     LOCK,
     ORDERS,
     ROOM_REQUESTS,
+    CardOrder,
     Eviction,
     Grounds,
+    Kept,
     Orders,
     RoomRequest,
 )
@@ -38,9 +41,9 @@ def report(cluster, node):
     return wait_until("its report", lambda: read_report(cluster.api, node.node_id))
 
 
-def order(cluster, node, allocations=(), grounds=Grounds.PRIORITY, waiting="urgent"):
+def order(cluster, node, allocations=(), grounds=Grounds.PRIORITY, waiting="urgent", cards=()):
     evictions = (Eviction(each["ID"], grounds, ("secret", waiting, "main")) for each in allocations)
-    orders = Orders(edition=report(cluster, node).edition, evictions=tuple(evictions))
+    orders = Orders(FORMAT, report(cluster, node).edition, dict(cards), tuple(evictions))
     Variables(cluster.api).write(ORDERS + node.node_id, orders)
 
 
@@ -85,6 +88,15 @@ def test_a_node_stops_only_what_it_finds_cause_for_and_its_victims_run_again(sec
     (moved,) = cluster.running("web", besides=[service])
     assert granted(moved) != granted(service)
 
+    # A service that lands in the room which that has cleared is sent back, and runs later.
+    (freed,) = granted(service)
+    room = Kept("secret/big", 100, 0, (freed,), is_ready=True, is_cleared=True)
+    order(cluster, usual, cards={freed: CardOrder(keep=(room,))})
+    cluster.wait_for_healthy(usual, [freed, *granted(moved)])
+    cluster.submit(job("late", device(), group=quick(), Constraints=on_node(usual)))
+    wait_until("it to be turned away", lambda: cluster.history(usual, "turned-away"))
+    order(cluster, usual)
+
     # A plugin that is killed half way leaves nothing withdrawn, and has to be ordered afresh.
     order(cluster, willing, victims)
     wait_until("the withdrawal", lambda: withdrawn_here(willing))
@@ -107,4 +119,5 @@ def test_a_node_stops_only_what_it_finds_cause_for_and_its_victims_run_again(sec
     read_until(process.stdout, "begun\nsaved\nbegun\n")
     process.terminate()
     finish(process, -signal.SIGTERM)
-    assert cluster.failures() == []
+    cluster.running("late")
+    assert set(cluster.failures()) == {"late.main[0]"}
