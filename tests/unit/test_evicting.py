@@ -180,6 +180,24 @@ def test_the_parts_of_a_job_are_preempted_together_even_if_one_node_is_slow():
         assert [each.allocation for each in evictions(cluster)] == [cluster.of("pair")[0].id]
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_preempted_job_gets_no_part_back_until_it_can_have_all(first):
+    cluster = SmallCluster(1, 1, **PREEMPT)
+    cluster.submit("pair", "gpu@pair", 2, priority=10, meta=TOGETHER)
+    cluster.step(5)
+    cluster.submit("urgent", "gpu@urgent", priority=100)
+    assert len(evictions(cluster)) == 2
+    cluster.machines[first].held.clear()
+    cluster.make_plan()
+    assert cluster.note("pair").served == 0
+    cluster.machines[1 - first].held.clear()
+    cluster.step(10)
+    assert (len(cluster.of("urgent")), cluster.of("pair"), cluster.victims) == (1, [], [])
+    cluster.end("urgent")
+    cluster.step(5)
+    assert len(cluster.of("pair")) == 2
+
+
 def test_a_job_that_needs_all_its_parts_preempts_for_all_or_for_none():
     cluster = SmallCluster(1, 1, **PREEMPT)
     cluster.start("low", "gpu@low", on=0, priority=10)

@@ -100,6 +100,10 @@ class Evictor:
         """Whether an earlier pass has begun to clear room for it."""
         return ask.key in self._memory.cleared
 
+    def is_stopping_parts_of(self, ask: Ask) -> bool:
+        """Whether its job has lost a part to an eviction, and has others that are yet to follow."""
+        return any(each.group_key[:2] == ask.key[:2] for each in self._parts_left_behind)
+
     def clear(self, asks: Sequence[Ask], may_outlast: bool = False) -> list[Clearing]:
         """Clears room for as many of their allocations as it may, or for all if they need all.
 
@@ -128,7 +132,7 @@ class Evictor:
         for clearing in self.clearings:
             for victim, grounds in clearing.victims if clearing.ask.key[:2] not in unready else ():
                 found[victim.node][victim.id] = Eviction(victim.id, grounds, clearing.ask.key)
-        for part in self._parts_left_behind():
+        for part in self._parts_left_behind:
             found[part.node].setdefault(part.id, self._memory.parts[part.id][0])
         return {node: list(own.values()) for node, own in found.items()}
 
@@ -137,7 +141,7 @@ class Evictor:
         keys = {ask.key for ask in waiting}
         cleared = {key: each for key, each in earlier.cleared.items() if key in keys}
         moved = {k: m for k, m in earlier.moved.items() if now < m[1] + self._timers.moved_again}
-        parts = {each.id: earlier.parts[each.id] for each in self._parts_left_behind()}
+        parts = {each.id: earlier.parts[each.id] for each in self._parts_left_behind}
         for ask, way, victims, moves in self.clearings:
             own = cleared.get(ask.key, Cleared(now))
             cleared[ask.key] = Cleared(
@@ -154,6 +158,7 @@ class Evictor:
         in_vain = frozenset(self._in_vain if self._searches_left <= 0 else ())
         return EvictionsMemory(cleared, moved, parts, in_vain)
 
+    @cached_property
     def _parts_left_behind(self) -> list[Allocation]:
         """The parts that still run, of jobs that are all or nothing and have lost another part."""
         parts = self._memory.parts

@@ -27,7 +27,7 @@ from nomad_gpu.cluster.planner.memory import PlannerMemory
 from nomad_gpu.cluster.planner.order import in_queue_order, take_turns
 from nomad_gpu.cluster.planner.oversize import keep_from_smaller
 from nomad_gpu.cluster.planner.serving import Serving
-from nomad_gpu.cluster.planner.staging import withhold_larger
+from nomad_gpu.cluster.planner.staging import withhold_larger, withhold_parts
 from nomad_gpu.cluster.planner.tidying import idle_devices, order_for
 from nomad_gpu.cluster.planner.timers import USUAL_TIMERS, PlannerTimers
 from nomad_gpu.cluster.planner.updates import with_replaced
@@ -85,6 +85,7 @@ def plan(
 
     take_turns(asks, ledger.load, queue.serve, _starting(nodes, asks, now - timers.served_within))
     withhold_larger(queue.served, queue.plans, timers)
+    withhold_parts(queue.incomplete, draft.shapes, queue.plans)
     keep_from_smaller(queue.overdue, draft.shapes, queue.plans, now)
     hand_over(queue.roomless, draft, ledger, queue.plans, now)
     teams_memory = ledger.finish(timers.reports_within)

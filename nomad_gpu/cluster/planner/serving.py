@@ -43,6 +43,7 @@ class Serving:
         self.notes: dict[GroupKey, Note] = {}
         self.served: list[Turn] = []
         self.roomless: list[Ask] = []  # the blocked groups that have found too little room
+        self.incomplete: list[Ask] = []  # those that are all or nothing, and get nothing
         self.overdue: list[Turn] = []  # of the groups that have long found none
         # For each kind of device of a model, the job that is furthest back of those getting one.
         self.last_served: dict[tuple[CardModel, int], Job] = {}
@@ -69,6 +70,7 @@ class Serving:
             return True
         if first.is_all_or_nothing:
             obstacle = self._place_all(asks)
+            self.incomplete += asks if obstacle else ()
         else:
             obstacle = self._place(first, only_one)
             if not obstacle and len(self._found[first.key]) < first.count:
@@ -124,6 +126,10 @@ class Serving:
     def _place_all(self, asks: Sequence[Ask]) -> _Obstacle:
         """Places every allocation of those asks, or else none."""
         ledger, team, mark = self._ledger, asks[0].job.namespace, self._draft.mark()
+        if self._evictor.is_stopping_parts_of(asks[0]):
+            return Problem(
+                "it was preempted, and starts again once all its parts have been stopped"
+            )
         least = sum(ask.count * ledger.gain(ask, 0) for ask in asks)
         if not ledger.limits.has_room(team, least):
             return self._over_limit(asks[0], least)

@@ -15,6 +15,7 @@ from nomad_gpu.cluster.planner.card_plans import CardPlan, Turn
 from nomad_gpu.cluster.planner.timers import PlannerTimers
 from nomad_gpu.cluster.scheduling.choices import Choice
 from nomad_gpu.cluster.scheduling.kinds import fit_of
+from nomad_gpu.cluster.scheduling.shapes import Shape, Use
 from nomad_gpu.core.on_demand.messages import CardModel
 
 _Kind = tuple[CardModel, int]  # a kind of device, by its number in a model
@@ -25,6 +26,17 @@ class _Need(NamedTuple):
 
     would_take: frozenset[_Kind]
     is_getting: _Kind
+
+
+def withhold_parts(
+    incomplete: Sequence[Ask], shapes: Mapping[Card, Shape], plans: Mapping[Card, CardPlan]
+) -> None:
+    """Notes the idle devices on which Nomad would start only some parts of a job that needs all."""
+    types = {str(request.sized) for ask in incomplete for request in ask.group.requests}
+    for card, shape in shapes.items() if types else ():
+        for device in shape.devices:
+            if device.use is Use.IDLE and any(each.name.type in types for each in device.names):
+                plans[card].offered_later |= device.region
 
 
 def withhold_larger(
