@@ -21,7 +21,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @click.command()
 @click.option("--keep", is_flag=True, help="Leave the cluster up to explore, until Ctrl-C.")
 def demo(keep: bool) -> None:
-    """Run real Nomad on simulated GPUs: a card reshapes itself for a job, and a fault is mended.
+    """Run real Nomad on simulated GPUs: a card follows the queue, and a fault is mended.
 
     Needs no GPU and no root. Nothing listens beyond 127.0.0.1, and nothing is left behind.
     As root it refuses to run beside a Nomad agent, whose cgroups it would share.

@@ -1,4 +1,4 @@
-"""The demo's story: a card that reshapes itself for a job, a live switch, and a mended fault."""
+"""The demo's story: a card that reshapes itself, an urgent job, a live switch, a mended fault."""
 
 import os
 import shlex
@@ -15,10 +15,16 @@ from nomad_gpu.sim.nomad.agent import clean_environment, wait_until
 from nomad_gpu.sim.nomad.cluster import Cluster
 
 _CONFIG = {"remote_control": True}
-_ON_DEMAND = {"mig_on_demand": [{"match": ["NVIDIA H100*"]}]}
+_ON_DEMAND = {
+    "mig_on_demand": [{"match": ["NVIDIA H100*"]}],
+    "make_room": "preempt",
+    "min_run_time": "1s",
+}
 _RUN = "run --memory 10GB --driver raw_exec -- printenv NOMAD_GPU_MEMORY_MIB"
+_URGENT = "run --model *H100* --priority 100 --driver raw_exec -- printenv NOMAD_GPU_MEMORY_MIB"
 _JOB = """\
 job "demo" {
+  type = "batch"
   group "demo" {
     task "demo" {
       driver = "raw_exec"
@@ -75,7 +81,11 @@ class Demo:
         yield "A command needs no job file.", ""
         yield f"$ nomad-gpu {_RUN}", self._nomad_gpu(*_RUN.split())
         yield "$ nomad node status", wait_until("the stats", lambda: self._node_status("3g.40gb"))
-        yield "Now a layout by hand: GPU 0 becomes seven small instances, and the job runs on.", ""
+        yield "An urgent job needs all of the H100, and this node may preempt for it.", ""
+        yield f"$ nomad-gpu {shlex.join(_URGENT.split())}", self._nomad_gpu(*_URGENT.split())
+        yield "The first job was stopped for it, and runs again afterwards.", ""
+        yield "$ nomad-gpu history --last 3", self._nomad_gpu("history", "--last", "3")
+        yield "Now a layout by hand: GPU 0 becomes seven small instances.", ""
         switch = ("mig", "apply", "--gpu", "0", "--layout", "1g.5gb:max")
         yield f"$ nomad-gpu {' '.join(switch)}", self._nomad_gpu(*switch)
         yield "$ nomad node status", wait_until("the switch", lambda: self._node_status("1g.5gb"))

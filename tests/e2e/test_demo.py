@@ -38,7 +38,7 @@ def start_demo(*flags):
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
 
 
-def test_demo_shows_a_card_reshaped_for_a_job_a_new_layout_and_the_fleet(scratch):
+def test_demo_shows_a_card_reshaped_for_a_job_an_urgent_job_a_new_layout_and_the_fleet(scratch):
     output = nomad_gpu("demo", env=PAGE_WIDTH).stdout
     assert len(re.findall(r"nvidia/gpu/NVIDIA A100-SXM4-40GB\[GPU-", output)) >= 3
     assert re.search(r"NOMAD_GPU_DOCKER_DEVICE=device=MIG-", output)
@@ -48,9 +48,11 @@ def test_demo_shows_a_card_reshaped_for_a_job_a_new_layout_and_the_fleet(scratch
     printed = {command: text.split("\n\n")[0] for command, text in commands_in(output)}
     assert_shown("README.md", "nomad-gpu queue", printed["nomad-gpu queue"])
     assert_shown("README.md", "nomad-gpu history", printed["nomad-gpu history"])
-    (ran,) = (text for command, text in printed.items() if command.startswith("nomad-gpu run"))
+    ran, urgent = (text for command, text in printed.items() if command.startswith("nomad-gpu run"))
     assert "asks for nvidia/10GB" in ran
     assert ran.endswith("\n9984")
+    assert urgent.endswith("\n81559")
+    assert "preempted for" in " ".join(printed["nomad-gpu history --last 3"].split())
     faults = printed["nomad-gpu health --cluster"]
     assert_shown("docs/fleet.md", "nomad-gpu health --cluster", faults)
     # A machine that cannot close one GPU alone adds a note that says so.
@@ -91,5 +93,5 @@ def test_keep_leaves_a_cluster_to_explore_until_ctrl_c(scratch):
         explored = subprocess.run(["sh", "-c", script], capture_output=True, text=True)
         os.killpg(demo.pid, signal.SIGINT)
         assert demo.wait() == 0
-    assert re.search(r"demo +service +50 +running", explored.stdout)
+    assert re.search(r"demo +batch +50 ", explored.stdout)
     assert "device=0" in explored.stdout
