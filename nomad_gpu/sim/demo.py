@@ -21,7 +21,7 @@ _ON_DEMAND = {
     "min_run_time": "1s",
 }
 _RUN = "run --memory 10GB --driver raw_exec -- printenv NOMAD_GPU_MEMORY_MIB"
-_URGENT = "run --model *H100* --priority 100 --driver raw_exec -- printenv NOMAD_GPU_MEMORY_MIB"
+_URGENT = "run --model *H100* --priority 100 --driver raw_exec -- printenv NOMAD_GPU_UUIDS"
 _JOB = """\
 job "demo" {
   type = "batch"
