@@ -189,3 +189,10 @@ def test_shares_count_all_the_victims_together():
 def test_a_reason_names_only_a_job_of_the_same_namespace(grounds):
     assert not {"urgent", "ml"} & set(reason_for(victim(grounds), URGENT).replace('"', "").split())
     assert 'job "urgent"' in reason_for(victim(grounds), replace(URGENT, namespace="web"))
+
+
+def test_a_service_that_the_operator_was_told_stays_up_moves_one_at_a_time():
+    names = ("a0", "a1")
+    both = [victim(REQUEST, each, set(names) - {each}, max_parallel=2) for each in names]
+    found = judge(*both, requests=[RoomRequest("ml", "urgent", names, stay_up=names)])
+    assert [(name, each.is_pace) for name, each in found.items()] == [("a1", True)]

@@ -188,7 +188,8 @@ def _to_move(victim: Victim, going: Sequence[Victim], evidence: Evidence) -> Obj
         return Objection("waits for the others of its group to be up", _LONGEST_TURN, True)
     others = [each for each in service.allocations if each.stoppable and each.id != allocation.id]
     others_up = sum(each.is_healthy and each.id not in gone for each in others)
-    is_asked = victim.eviction.grounds is Grounds.REQUEST
+    must_stay_up = any(allocation.id in each.stay_up for each in evidence.requests)
+    is_asked = victim.eviction.grounds is Grounds.REQUEST and not must_stay_up
     for terms in filter(None, (allocation.terms, victim.terms)):
         if why := rules.why_not_moved(allocation, terms, others_up, is_asked):
             return Objection(why, _LONGEST_TURN, True) if service.count > 1 else Objection(why)

@@ -234,6 +234,7 @@ class RoomRequest(msgspec.Struct, frozen=True):
     namespace: str
     job: str
     allocations: tuple[str, ...]  # their ids
+    stay_up: tuple[str, ...] = ()  # of those, the ones whose services may not be down meanwhile
 
 
 class Orders(msgspec.Struct, frozen=True):
