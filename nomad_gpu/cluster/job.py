@@ -111,6 +111,7 @@ class TaskGroup:
     canaries: int = 0
     unchecked: str = ""  # a need that only Nomad can check, such as "a CSI volume"
     unknown_key: str = ""  # in a `device` block, which may change what the block means
+    meta_keys: frozenset[str] = frozenset()  # those for GPUs, in its own meta and in its tasks'
 
     @cached_property
     def requests(self) -> tuple[DeviceRequest, ...]:

@@ -111,6 +111,7 @@ class _Task(_Constrained):
     Templates: list[_TemplateBlock] | None = None
     VolumeMounts: list[Any] | None = None
     Lifecycle: LifecycleSpec | None = None
+    Meta: dict[str, str] | None = None
 
     @property
     def resources(self) -> _Resources:
@@ -191,6 +192,7 @@ class _Group(_Constrained):
     Volumes: dict[str, _Volume] | None = None
     EphemeralDisk: DiskSpec | None = None
     Update: _Update | None = None
+    Meta: dict[str, str] | None = None
 
     def translated(self, job: "_Job", unknown_key: str) -> ours.TaskGroup:
         counts = (self.Count, self.Scaling.Min if self.Scaling else None, 1)
@@ -199,6 +201,7 @@ class _Group(_Constrained):
         canaries = (each.Canary for each in (self.Update, job.Update) if each)
         ports = (port for each in self.Networks or () for port in each.ReservedPorts or ())
         volumes = (v for v in (self.Volumes or {}).values() if v.Type == "host" and not v.PerAlloc)
+        keys = (key for meta in (self.Meta, *(task.Meta for task in tasks)) for key in meta or ())
         apart_from = [self] if self.has_distinct_hosts() else []
         if job.has_distinct_hosts():
             apart_from = job.TaskGroups or []
@@ -216,6 +219,7 @@ class _Group(_Constrained):
             canaries=next((count for count in canaries if count is not None), 0),
             unchecked=self._unchecked(job),
             unknown_key=unknown_key,
+            meta_keys=frozenset(key for key in keys if key.startswith("gpu_")),
         )
 
     def _unchecked(self, job: "_Job") -> str:
