@@ -16,7 +16,7 @@ _MOST_NAMED = 20
 
 
 @contextmanager
-def answered(as_json: bool, report: Callable[[str | None], OutcomeReport]) -> Iterator[None]:
+def answered(as_json: bool, report: Callable[[str | None], object]) -> Iterator[None]:
     """A context in which --json sends progress to standard error, and always prints the report."""
     if not as_json:
         yield
@@ -45,11 +45,16 @@ def with_outcome(as_json: bool) -> Iterator[Outcome]:
 
 def agrees_to_stop(moves: Sequence[Move]) -> bool:
     """Whether the operator agrees to those moves. Raises if there is no terminal."""
-    count = plural(len(moves), "allocation")
+    return agrees_to("stop", [each.shown for each in moves])
+
+
+def agrees_to(verb: str, allocations: Sequence[str]) -> bool:
+    """Whether the operator agrees to do that to those allocations. Raises with no terminal."""
+    count = plural(len(allocations), "allocation")
     if not sys.stdin.isatty():
-        names = ", ".join(each.shown for each in moves[:_MOST_NAMED])
-        if len(moves) > _MOST_NAMED:
+        names = ", ".join(allocations[:_MOST_NAMED])
+        if len(allocations) > _MOST_NAMED:
             names += ", ..."
         fix = "there is no terminal to ask on. Add --yes to go ahead"
-        raise RefusedError(f"this would stop {count}: {names}", fix=fix)
-    return click.confirm(f"Stop {count}, as shown above?")
+        raise RefusedError(f"this would {verb} {count}: {names}", fix=fix)
+    return click.confirm(f"{verb.capitalize()} {count}, as shown above?")

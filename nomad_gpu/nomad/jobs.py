@@ -128,14 +128,15 @@ def _parse_in(http: NomadHttp, text: str, variables: str, namespace: str) -> Spe
         raise RefusedError(cause, fix=fix) from None
 
 
-def fetch(http: NomadHttp, job_id: str, namespace: str) -> Spec:
+def fetch(http: NomadHttp, job_id: str, namespace: str, nor: str = "no file, and ") -> Spec:
+    """A job that a person has named. `nor` says what else the name was taken for."""
     try:
         with suppress(NotFoundError):
             return read_spec(http, namespace, job_id)
     except ForbiddenError as error:
         raise _refusal_in(http, namespace, error) from None
     known = {(j["Namespace"], j["ID"]) for j in _list_if_allowed(http, "/v1/jobs", namespace="*")}
-    cause = f'"{job_id[:100]}" is no file, and no job in namespace {namespace}'
+    cause = f'"{job_id[:100]}" is {nor}no job in namespace {namespace}'
     if elsewhere := sorted(space for space, other in known if other == job_id):
         raise RefusedError(cause, fix=f"add --namespace {elsewhere[0]}")
     neighbours = [other for space, other in known if space == namespace]
