@@ -14,6 +14,7 @@ PAGE_WIDTH = {"COLUMNS": "100"}
 _VARYING = {
     r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ": "<time>",
     r"(?<=  )\d+[smhd]  +": "<age>  ",  # a cell of a table, with its padding
+    r"has run for (\d+[smhd])+": "has run for <span>",
     r"\([0-9a-f]{8}\)": "(<allocation>)",
     r"127\.0\.0\.1:\d+": "127.0.0.1:<port>",
 }

@@ -57,7 +57,7 @@ def test_every_link_leads_somewhere():
 
 def test_the_manual_has_every_command_and_metric():
     manual = "".join(text for page, text in PAGES.items() if page.name != "architecture.md")
-    mentioned = re.findall(r"(?:`nomad-gpu |`|nomad-gpu )(\w+)", manual)
+    mentioned = re.findall(r"(?:`nomad-gpu |`|nomad-gpu )(\w+(?:-room)?)", manual)
     assert [name for name in COMMANDS if name not in mentioned] == []
     assert [name for name in HELP if f"`{name}`" not in manual] == []
 
