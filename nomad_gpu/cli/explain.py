@@ -12,7 +12,8 @@ import click
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.job_variables import joined_variables
 from nomad_gpu.cli.views.history import with_sender
-from nomad_gpu.cli.views.output import print_json, say, say_wrapped, warn
+from nomad_gpu.cli.views.output import print_json, say, say_all, say_wrapped, warn
+from nomad_gpu.cli.views.room import in_the_way_lines
 from nomad_gpu.cluster.explain.finding import Finding, quoted
 from nomad_gpu.cluster.explain.report import Explanation, GroupVerdict
 from nomad_gpu.core.allocations import with_namespace
@@ -24,7 +25,7 @@ from nomad_gpu.user_files import read_text
 from nomad_gpu.workflows.cluster.explain import explain_job
 
 _LARGEST_FILE = 1 << 20
-_MOST_FITS = 8
+_MOST_FITS, _MOST_HOLDERS = 8, 16
 
 
 def _assignments(
@@ -126,6 +127,9 @@ def _show(result: Explanation) -> None:
     for group in result.groups:
         if group.devices or group.problems or group.warnings or group.scheduler:
             _show_group(group)
+    if result.in_the_way:
+        say_all(in_the_way_lines(f'job "{result.job}"', result.in_the_way, _MOST_HOLDERS))
+        say()
     for warning in result.warnings:
         warn(warning)
     if not any(group.devices for group in result.groups):

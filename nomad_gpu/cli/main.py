@@ -28,6 +28,7 @@ COMMANDS = (
     "health",
     "history",
     "install",
+    "make-room",
     "mig",
     "nodes",
     "policy",
@@ -41,7 +42,7 @@ COMMANDS = (
     "uninstall",
     "usage",
 )
-_MODULES = {"uncordon": "cordon"}
+_MODULES = {"make-room": "make_room", "uncordon": "cordon"}
 # At Python's default, a third of the time to read a large fleet goes to the garbage collector.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _FLEET_FORMS = {
@@ -61,7 +62,7 @@ class _Commands(click.Group):
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         for name in [cmd_name] if cmd_name in COMMANDS else COMMANDS:  # all, for click to suggest
             module = import_module(f"nomad_gpu.cli.{_MODULES.get(name, name)}")
-            self.add_command(getattr(module, name))
+            self.add_command(getattr(module, name.replace("-", "_")))
         gc.freeze()  # or the collector would go through every module again, as at the exit
         return super().get_command(ctx, cmd_name)
 

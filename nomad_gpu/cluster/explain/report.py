@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nomad_gpu.cluster.explain.finding import Finding
+from nomad_gpu.cluster.explain.in_the_way import InTheWay
 from nomad_gpu.core.on_demand.messages import State
 
 
@@ -85,3 +86,4 @@ class Explanation:
     groups: Sequence[GroupVerdict]
     stops: Sequence[ExplainedStop]
     warnings: Sequence[str]
+    in_the_way: InTheWay | None = None  # of a job that waits for room

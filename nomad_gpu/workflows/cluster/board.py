@@ -15,6 +15,7 @@ from nomad_gpu.core.on_demand.messages import (
     LOCK,
     Board,
     Note,
+    Standing,
 )
 from nomad_gpu.errors import ForbiddenError, Problem
 from nomad_gpu.nomad.acl import USER_POLICY_FIX
@@ -67,11 +68,12 @@ def _read_as_a_team(variables: Variables, namespaces: Collection[str]) -> Planne
         cause = "the planner has stopped, or is of a release that tells a team's token nothing"
         fix = "run `nomad-gpu doctor` on an on-demand node, and upgrade those that are behind"
         return PlannerNews(problem=Problem(cause, fix), is_hidden=True)
-    notes: list[Note] = []
+    notes: tuple[Note, ...] = ()
+    teams: tuple[Standing, ...] = ()
     for namespace in sorted(namespaces):
         if own := decoded(variables.read(BOARDS + namespace, stale=True), Board):
-            notes += own.notes
-    return replace(news, board=msgspec.structs.replace(news.board, notes=tuple(notes)))
+            notes, teams = notes + own.notes, teams + own.teams
+    return replace(news, board=msgspec.structs.replace(news.board, notes=notes, teams=teams))
 
 
 def _read(variables: Variables, path: str) -> PlannerNews:

@@ -1,23 +1,32 @@
 """The explanation of a job: one placement on a draft, held against what Nomad says of the job."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from nomad_gpu.cluster.explain.finding import Finding
+from nomad_gpu.cluster.explain.in_the_way import InTheWay, described
+from nomad_gpu.cluster.explain.meta_keys import meta_problems
 from nomad_gpu.cluster.explain.report import Explanation, GroupVerdict, OnDemandVerdict
+from nomad_gpu.cluster.explain.team_limit import is_held_back, limits_on, under_limit
 from nomad_gpu.cluster.explain.verdicts import explain, unplaced
-from nomad_gpu.cluster.job import Ask, Job, TaskGroup
+from nomad_gpu.cluster.job import Ask, Job, Phase, TaskGroup
+from nomad_gpu.cluster.node import Node
+from nomad_gpu.cluster.planner.updates import in_update_order
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
+from nomad_gpu.cluster.teams.settings import Team
 from nomad_gpu.core.on_demand.messages import Note, State
 from nomad_gpu.errors import ForbiddenError, Problem, RefusedError
 from nomad_gpu.nomad import jobs
-from nomad_gpu.nomad.acl import USER_POLICIES
+from nomad_gpu.nomad.acl import USER_POLICIES, sees_every_namespace
 from nomad_gpu.nomad.deployments import Deployments
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.job_spec import Spec, translated
 from nomad_gpu.workflows.cluster.board import PlannerNews, read_board_for
+from nomad_gpu.workflows.cluster.room import read_advice
 from nomad_gpu.workflows.cluster.snapshot import ClusterSnapshot, read_cluster
+from nomad_gpu.workflows.cluster.teams import visible_teams
 from nomad_gpu.workflows.remote.stop_reasons import recent_stops
 
 _ENDED = "Nomad counts the job as ended, and will not place it unless it is run again"
@@ -87,13 +96,60 @@ def explain_job(http: NomadHttp, spec: Spec, registered: bool) -> Explanation:
     groups = [
         _in_view_of(g, nomad[g.name], said.get((job.namespace, job.id, g.name))) for g in groups
     ]
+    asks = _asks(job, nomad, nodes)
+    team = Team()
+    if asks and any(node.has_on_demand for node in nodes):  # only the planner keeps to a limit
+        team = visible_teams(http).get(job.namespace, team)
+    notes += map(str, (*team.problems, *meta_problems(job)))
+    limited = limits_on(asks, team, nodes)
+    groups = [under_limit(group, limited.get(group.name)) for group in groups]
+    in_the_way = None
+    if is_live and spec.get("Status") != "dead" and not job.runs_everywhere:
+        waiting = [a for a in asks if _waits(nomad[a.group.name]) and not is_held_back(a, limited)]
+        in_the_way = _in_the_way(http, waiting, groups, nodes, planner)
     placeable, how = _verdict(groups, nomad, plan, has_planner=planner.board is not None)
     is_hidden = cluster.lacks_reports or (planner.is_hidden and any(g.on_demand for g in groups))
     if is_hidden and not placeable and _may_be_served(job, nomad):
         how = "has no place now, and this token cannot see whether one would be made on demand"
     fit = None if unseen else all(group.room_for == group.to_place for group in groups)
     summary = f'Job "{job.id}" {how}.'
-    return Explanation(job.id, job.namespace, placeable, summary, fit, groups, stops, notes)
+    return Explanation(
+        job.id, job.namespace, placeable, summary, fit, groups, stops, notes, in_the_way
+    )
+
+
+def _asks(job: Job, nomad: Mapping[str, _GroupStanding], nodes: Sequence[Node]) -> list[Ask]:
+    """An ask for each group that has allocations with GPUs to place."""
+    asks = []
+    for group in (each for each in job.groups if each.requests and nomad[each.name].needed):
+        own, key = nomad[group.name], (job.namespace, job.id, group.name)
+        live = (a for node in nodes for a in node.allocations if a.group_key == key and a.wanted)
+        replaced = () if own.has_gaps or group.canaries else in_update_order(live)[: own.needed]
+        asks.append(Ask(job, group, own.needed, tuple(replaced), Phase.BLOCKED))
+    return asks
+
+
+def _waits(group: _GroupStanding) -> bool:
+    return not (group.is_met or group.held_back)
+
+
+def _in_the_way(
+    http: NomadHttp,
+    waiting: Sequence[Ask],
+    groups: Sequence[GroupVerdict],
+    nodes: Sequence[Node],
+    planner: PlannerNews,
+) -> InTheWay | None:
+    """Who is in the way of the groups that wait, if any of them lacks room and is not served."""
+    passed = State.MAKING, State.BACKED_OFF
+    short = {
+        g.name for g in groups if g.lacks and not (g.on_demand and g.on_demand.state in passed)
+    }
+    if not any(ask.group.name in short for ask in waiting):
+        return None
+    now = time.time()
+    (advice,), _ = read_advice(http, nodes, [waiting], now)
+    return described(advice, now, planner.board is not None, sees_every_namespace(http))
 
 
 def _in_its_region(http: NomadHttp, job: Job, registered: bool) -> tuple[NomadHttp, bool]:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from nomad_gpu.cluster.job import Ask
 from nomad_gpu.cluster.node import Node, unreadable_nodes
 from nomad_gpu.cluster.scheduling.limits import require_within_limits
+from nomad_gpu.cluster.scheduling.matching import node_needs
 from nomad_gpu.nomad.acl import USER_POLICY_FIX
 from nomad_gpu.nomad.cluster import read_gpu_nodes
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.node_filters import MOST_VALUES, unjudged, with_verdicts
+from nomad_gpu.nomad.node_filters import MOST_VALUES, needs_verdict, unjudged, with_verdicts
 from nomad_gpu.workflows.cluster.card_reports import may_read_report, reporting_nodes, with_reports
 from nomad_gpu.workflows.cluster.hidden import with_hidden
 
@@ -56,3 +57,22 @@ def read_cluster(http: NomadHttp, asks: Sequence[Ask], with_cards: bool = True) 
         return ClusterSnapshot(nodes, [*warnings, "nothing is made on demand for a system job"])
     nodes, unread = with_reports(http, nodes, reporting, [a for a in asks if a.group.requests])
     return ClusterSnapshot(nodes, warnings + unread)
+
+
+def with_needs_of(http: NomadHttp, nodes: Sequence[Node], asks: Sequence[Ask]) -> list[Node]:
+    """The nodes of a snapshot, with the verdicts and the reports that some more asks need."""
+    rules = {rule for ask in asks for rule in ask.group.constraints}
+    rules |= {affinity.rule for ask in asks for affinity in ask.group.affinities}
+    new = [
+        rule for rule in rules if needs_verdict(rule) and nodes and rule not in nodes[0].verdicts
+    ]
+    judged = zip(nodes, with_verdicts(http, nodes, new), strict=True)
+    nodes = [replace(n, verdicts={**n.verdicts, **more.verdicts}) for n, more in judged]
+    asks = list({node_needs(ask.job, ask.group): ask for ask in asks}.values())
+    unread = [node for node in nodes if node.has_on_demand and not node.report]
+    if not (asks and unread):
+        return nodes
+    reported = {
+        node.id: node for node in with_reports(http, unread, reporting_nodes(http), asks)[0]
+    }
+    return [reported.get(node.id, node) for node in nodes]

@@ -1,6 +1,5 @@
 """The report of the task groups that wait for GPUs."""
 
-import shlex
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,16 +7,20 @@ from dataclasses import replace
 
 from msgspec import Struct
 
+from nomad_gpu.cluster.explain.in_the_way import InTheWay, command_for
 from nomad_gpu.cluster.job import Ask, Constraint, DeviceRequest
 from nomad_gpu.cluster.planner.order import in_queue_order, positions
 from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, EQUALS, MIG_PROFILE
-from nomad_gpu.core.on_demand.messages import BOARD_PERIOD, Note, State
+from nomad_gpu.cluster.teams.cards import CardCounter
+from nomad_gpu.core.on_demand.messages import BOARD_PERIOD, Board, Note, State
 from nomad_gpu.nomad.acl import require_namespace, sees_every_namespace
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.queue import QueueReader, parent_of
 from nomad_gpu.text import Timestamp
 from nomad_gpu.workflows.cluster.board import PlannerNews, read_board_for
 from nomad_gpu.workflows.cluster.never_served import notes_of_never_served
+from nomad_gpu.workflows.cluster.teams import TeamReport
+from nomad_gpu.workflows.reports.queue_findings import QueueFindings, read_findings
 
 _OWN_JOBS_ONLY = (
     "the token cannot read every namespace, and no planner counts the others' jobs for it, so "
@@ -49,6 +52,10 @@ class WaitingGroup(Struct):
     status: str
     position: int | None = None  # of its job in the queue, from 1; None if that is not known yet
     parent: str | None = None  # the parameterized or periodic job that launched it
+    half_placed: bool = False  # other allocations of its job have their GPUs
+    running: int = 0  # how many, if so
+    all_or_nothing: bool = False
+    in_the_way: InTheWay | None = None  # of its job; looked for only for the first few
 
 
 class UnjudgedJob(Struct):
@@ -69,14 +76,19 @@ class QueueReport(Struct):
     warnings: list[str]
     sees_every_namespace: bool = True
     positions_count_all: bool = True  # or else they leave out the jobs that the token cannot see
+    teams: list[TeamReport] = []
 
 
 def read_queue(
-    http: NomadHttp, namespace: str | None = None, reader: QueueReader | None = None
+    http: NomadHttp,
+    namespace: str | None = None,
+    reader: QueueReader | None = None,
+    with_findings: bool = False,
 ) -> QueueReport:
     """The groups that wait, in one namespace or in all, each with the planner's word on it.
 
     A caller that asks again and again passes the same `reader`, which then reads each job once.
+    `with_findings` also reads the nodes, for the teams and for who is in the way.
     """
     reader = reader or QueueReader(http)
     asks, sees_all = reader.read(), sees_every_namespace(http)
@@ -89,9 +101,12 @@ def read_queue(
     if board:  # it was written lately, whatever this machine's clock says
         now = min(max(now, news.written_at), news.written_at + BOARD_PERIOD)
     notes = {note.key: note for note in board.notes} if board else {}
-    asks = in_queue_order(
-        [replace(a, since=notes[a.key].since) if a.key in notes else a for a in asks]
-    )
+    asks = [replace(a, since=notes[a.key].since) if a.key in notes else a for a in asks]
+    found = QueueFindings()
+    if with_findings:
+        in_order = _in_order(asks, board, found.counter)
+        found = read_findings(http, in_order, namespace, board, sees_all, now)
+    asks = _in_order(asks, board, found.counter)
     places = positions(ask.key for ask in asks)
     if board and not sees_all:  # only the planner can count the jobs that are hidden
         places = {key: note.position for key, note in notes.items()}
@@ -103,15 +118,26 @@ def read_queue(
     notes |= {note.key: note for note in notes_of_never_served(http, unexplained)}
     for ask in (ask for ask in asks if namespace in (None, ask.job.namespace)):
         note = notes.get(ask.key) or Note(*ask.key, ask.count, ask.since, State.UNPLANNED, text)
-        waiting.append(_waiting(ask, note, places.get(ask.key)))
+        waiting.append(_waiting(ask, note, places.get(ask.key), found))
     left_out = [each for each in reader.unjudged if namespace in (None, each.namespace)]
-    warnings = [str(each) for each in (news.problem, *left_out) if each]
+    warnings = [str(each) for each in (news.problem, *left_out, *found.problems) if each]
     counts_all = sees_all or board is not None
     if waiting and not counts_all:
         warnings.append(_OWN_JOBS_ONLY)
     unjudged = [UnjudgedJob(u.namespace, u.job, str(u.problem)) for u in left_out]
     planner = board.node if board else None
-    return QueueReport(planner, Timestamp(now), waiting, unjudged, warnings, sees_all, counts_all)
+    return QueueReport(
+        planner, Timestamp(now), waiting, unjudged, warnings, sees_all, counts_all, found.teams
+    )
+
+
+def _in_order(asks: Sequence[Ask], board: Board | None, counter: CardCounter) -> list[Ask]:
+    """The asks in the planner's order: as on its board, or as it will put them once it has all."""
+    places = {note.key: at for at, note in enumerate(board.notes)} if board else {}
+    standings = {each.namespace: each for each in board.teams} if board else {}
+    if len(standings) > 1 and all(ask.key in places for ask in asks):
+        return sorted(asks, key=lambda ask: places[ask.key])
+    return in_queue_order(asks, standings, counter.wanted)
 
 
 def folded(waiting: Sequence[WaitingGroup]) -> list[list[WaitingGroup]]:
@@ -133,16 +159,19 @@ def _without_a_note(news: PlannerNews) -> str:
     return "Nomad has not placed it yet"
 
 
-def _waiting(ask: Ask, note: Note, position: int | None) -> WaitingGroup:
+def _waiting(ask: Ask, note: Note, position: int | None, found: QueueFindings) -> WaitingGroup:
     devices = [_wanted(task.name, each) for task in ask.group.tasks for each in task.requests]
     status, since = str(note), Timestamp(note.since)
     if not note.fix and note.state in (State.UNSUITED, State.BACKED_OFF, State.UNPLANNED):
-        namespace = [] if note.namespace == "default" else ["--namespace", note.namespace]
-        status += f"; see `{shlex.join(['nomad-gpu', 'explain', note.job, *namespace])}`"
+        status += f"; see `{command_for('explain', ask.job)}`"
     rank, parent = ask.job.priority, parent_of(note.job)
-    return WaitingGroup(
+    group = WaitingGroup(
         *note.key, rank, ask.count, since, devices, note.state, status, position, parent
     )
+    if half := found.half_placed.get(ask.key[:2]):
+        group.half_placed, group.running = True, len(half.running)
+    group.all_or_nothing, group.in_the_way = ask.is_all_or_nothing, found.in_the_way.get(ask.key)
+    return group
 
 
 def _wanted(task: str, request: DeviceRequest) -> WantedDevices:
