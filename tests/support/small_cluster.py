@@ -51,13 +51,13 @@ class SmallCluster:
         ask = self.jobs[allocation.job]
         self.jobs[allocation.job] = replace(ask, count=ask.count - 1)
         self._end(allocation)
-        self._schedule()
+        self.schedule()
 
     def end(self, name):
         self.jobs[name] = replace(self.jobs[name], count=0)
         for each in self.of(name):
             self._end(each)
-        self._schedule()
+        self.schedule()
 
     @property
     def allocations(self):
@@ -86,13 +86,13 @@ class SmallCluster:
             self.make_plan()
             for machine in self.machines:
                 machine.follow(self.plan)
-            self._schedule()
+            self.schedule()
             for orders in self.plan.orders.values():
                 for eviction in orders.evictions:
                     (victim,) = (a for a in self.allocations if a.id == eviction.allocation)
                     self.evicted.append((victim, eviction))
                     self._end(victim)
-                    self._schedule()
+                    self.schedule()
 
     def make_plan(self):
         running = Running(
@@ -125,7 +125,7 @@ class SmallCluster:
         for machine in self.machines:
             machine.held.pop(allocation.id, None)
 
-    def _schedule(self):
+    def schedule(self):
         looks = {}
         for ask in sorted(self._waiting(), key=lambda ask: (-ask.job.priority, ask.since)):
             for _ in range(ask.count):

@@ -169,6 +169,32 @@ def test_a_newcomer_in_the_room_does_not_cost_other_work_its_place():
     assert [room.is_cleared for room in order.keep] == [True]
 
 
+def test_any_job_of_the_sweep_is_welcome_to_the_room_that_was_cleared_for_one():
+    cluster = SmallCluster(1, **PREEMPT)
+    cluster.start("low", "40GB@low", priority=10)
+    for name in ("first", "second"):
+        cluster.submit(name, "gpu@sweep", priority=100)
+    cluster.step()
+    cluster.machines[0].follow(cluster.make_plan())
+    cluster.jobs["second"] = replace(cluster.jobs["second"], since=0.0)  # it wins Nomad's race
+    cluster.schedule()
+    assert (len(cluster.of("second")), cluster.turned_away) == (1, [])
+    assert cluster.make_plan().orders == {}
+
+
+def test_one_part_s_services_are_moved_while_batch_work_finishes_for_another():
+    cluster = SmallCluster(1, 1, 1, **MOVE)
+    cluster.start("web", "10GB@web", on=0, kind="service", meta=MOVABLE)
+    cluster.start("batch", "gpu@batch", on=1)
+    cluster.start("other", "10GB@other", on=2, kind="service", meta=FIXED)
+    cluster.submit("pair", "gpu@pair", 2, meta=TOGETHER)
+    cluster.step(10)
+    assert (cluster.victims, cluster.of("pair")) == (["web"], [])
+    cluster.end("batch")
+    cluster.step(4)
+    assert len(cluster.of("pair")) == 2
+
+
 def test_the_parts_of_a_job_are_preempted_together_even_if_one_node_is_slow():
     cluster = SmallCluster(1, 1, **PREEMPT)
     cluster.submit("pair", "gpu@pair", 2, priority=10, meta=TOGETHER)

@@ -118,12 +118,18 @@ class Evictor:
                 if clearing := self._clear_one(one, may_outlast):
                     self.clearings.append(clearing)
                 elif ask.is_all_or_nothing:
-                    self._draft.undo(mark)
-                    del self.clearings[before:]
-                    return []
+                    return self._undo(mark, before)
                 else:
                     break
-        return self.clearings[before:]
+        found = self.clearings[before:]
+        if any(each.way.price.to_outlast for each in found) and not any(c.victims for c in found):
+            return self._undo(mark, before)
+        return found
+
+    def _undo(self, mark: int, clearings: int) -> list[Clearing]:
+        self._draft.undo(mark)
+        del self.clearings[clearings:]
+        return []
 
     def orders(self) -> dict[str, list[Eviction]]:
         """The evictions by node id. A job's wait until each of its moves has somewhere to go."""
@@ -225,7 +231,7 @@ class Evictor:
     def _verdict(self, ask: Ask, judge: _Judge, holder_id: str) -> Verdict | None:
         """A judge's verdict, in view of what has been ordered and what is ending."""
         holder, earlier = self._by_id[holder_id], self._memory.cleared.get(ask.key)
-        if not holder.stoppable or (earlier and self._is_being_turned_away(holder, earlier)):
+        if not holder.stoppable or (earlier and self._is_being_turned_away(holder, ask, earlier)):
             return LEAVING
         verdict = judge(holder)
         if verdict and verdict.grounds in _MOVED and self._ledger.would_lose_its_place(holder):
@@ -238,14 +244,21 @@ class Evictor:
             return None if is_stuck and not is_asked else verdict._replace(price=FREE)
         return verdict
 
-    def _is_being_turned_away(self, holder: Allocation, earlier: Cleared) -> bool:
+    def _is_being_turned_away(self, holder: Allocation, ask: Ask, earlier: Cleared) -> bool:
         """Whether Nomad has just placed it in the room, which its node will not let it have."""
         began = max(earlier.since, self._now - self._timers.turned_away_within)
-        if holder.created_at < began:
+        if holder.created_at < began or self._is_a_fellow(holder, ask):
             return False
         cards = self._nodes[holder.node].described_cards
         own = (d for c in cards if c.gpu.uuid in earlier.cards for d in c.report.devices)
         return holder.uses({device.uuid for device in own})
+
+    def _is_a_fellow(self, holder: Allocation, ask: Ask) -> bool:
+        """Whether it is of the ask's own job or sweep, and so is welcome to the room."""
+        terms, types = self._holders.running.terms_of(holder), {g.type for g in holder.grants}
+        if holder.namespace != ask.job.namespace or (terms and terms.priority < ask.job.priority):
+            return False
+        return any(request.parts[1] in types for request in ask.group.requests)
 
     def _cheapest(
         self, ask: Ask, nodes: Sequence[Node], verdict_on: Callable[[str], Verdict | None]
@@ -282,7 +295,7 @@ class Evictor:
 
     def _allows(self, ask: Ask, way: Way, victims: Sequence[tuple[Allocation, Grounds]]) -> bool:
         """Whether these together keep to the bound on moves, and leave each team its share."""
-        if way.price.to_outlast and not victims:
+        if way.price.to_outlast and not (victims or ask.is_all_or_nothing):
             return False  # that is only to keep room, which has rules of its own
         moved = {each.id for each, grounds in victims if grounds is Grounds.MOVE}
         if moved:

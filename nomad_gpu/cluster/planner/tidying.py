@@ -1,6 +1,7 @@
 """Turns a card's planned shape into its order, and gives back what has long been idle."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from nomad_gpu.cluster.job import Job
 from nomad_gpu.cluster.node import Card
@@ -13,6 +14,7 @@ from nomad_gpu.core.sharing.modes import MEMORY, number_in
 from nomad_gpu.core.sharing.naming import NO_NAMES, Naming
 
 _MOST_JOBS_NAMED = 16
+_ANY_INDEX = 1 << 53  # above that of every job
 
 _ByKind = Mapping[tuple[CardModel, int], Job]
 
@@ -69,7 +71,7 @@ def order_for(
             if device.region & plan.offered_later
         ),
         made_for=tuple(plan.made_for)[:_MOST_JOBS_NAMED] if is_change else (),
-        room_for=plan.kept[0][0].name if plan.kept else "",
+        room_for=plan.kept[0][0].name if plan.kept and not plan.is_cleared else "",
         keep=_rooms(card, plan, last),
     )
 
@@ -102,7 +104,10 @@ def _rooms(card: Card, plan: CardPlan, last_served: _ByKind) -> tuple[Kept, ...]
     rooms = [room(job, job, choice.region, False) for job, choice in plan.kept]
     for job, choice in plan.ready:
         # Jobs that are getting the same kind of device may as well have each other's.
-        rooms.append(room(job, last_served[card.model, choice.kind], choice.region, True))
+        last = last_served[card.model, choice.kind]
+        if choice.name and choice.name.has_label:  # so may all the jobs of a sweep
+            last = replace(job, index=_ANY_INDEX)
+        rooms.append(room(job, last, choice.region, True))
     rooms += plan.handed_over.values()
     for region, smaller in plan.too_large.items():
         first, indexes = smaller[0], tuple(job.index for job in smaller)

@@ -90,7 +90,8 @@ def over_limit(standing: Standing, team: Team, cards: float) -> Problem:
         return team.limit_problem
     limit = f"its namespace's {LIMIT} of {standing.limit:g}"
     if cards > (standing.limit or 0.0) + HAIR:
-        cause = f"it needs {cards:.3g} GPUs, which is more than {limit}"
+        needed = "1 GPU" if cards == 1 else f"{cards:.3g} GPUs"
+        cause = f"it needs {needed}, which is more than {limit}"
         return Problem(cause, "ask for less, or have the limit raised")
     return Problem(f"{limit} is taken up")
 
