@@ -1,4 +1,4 @@
-"""Replays jobs on H100s, and prints the mean wait under each policy."""
+"""Replays jobs on H100s, and prints how they fare under each policy."""
 
 import argparse
 import csv
@@ -9,9 +9,9 @@ from pathlib import Path
 
 from replay import workloads
 from replay.baselines import best_fixed, first_fit, ideal_pool
+from replay.cases import CARDS_EACH, CASES
 from replay.cluster import Planner, Replay
 
-CARDS_EACH = 8
 MIXES = {"steady": workloads.STEADY, "shifting": workloads.SHIFTING}
 REQUESTS = {"sized": workloads.SIZED, "exact": workloads.EXACT, "at least": workloads.AT_LEAST}
 HEADING = """\
@@ -39,6 +39,25 @@ def print_row(load, mix, kind, runs):
     print(f"| {load} | {mix} | {kind} | {cells} |", flush=True)
 
 
+def figures(name, is_planned, seed, days):
+    return CASES[name].figures(Planner() if is_planned else first_fit, seed, days * 86400)
+
+
+def print_cases(names, seeds, days):
+    """Prints each figure's mean over the seeds, and its range."""
+    print("| Case | Figure | Planner | First fit |\n|---|---|---|---|")
+    with ProcessPoolExecutor() as pool:
+        for name in names:
+            case = CASES[name]
+            # First fit knows no limits.
+            policies = [True] if "teams" in case.settings else [True, False]
+            runs = [[pool.submit(figures, name, p, seed, days) for seed in seeds] for p in policies]
+            for at, figure in enumerate(case.measures):
+                cells = [[run.result()[at] for run in own] for own in runs]
+                texts = [f"{statistics.mean(c):.1f} ({min(c):.1f}, {max(c):.1f})" for c in cells]
+                print("|", " | ".join(["" if at else case.title, figure, *texts]), "|", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5, choices=range(1, 101), metavar="N")
@@ -46,8 +65,16 @@ def main():
     parser.add_argument("--gpus", type=int, default=16, choices=range(8, 129, 8), metavar="N")
     parser.add_argument("--trace", type=Path, help="a CSV file of tasks, in place of the mixes")
     parser.add_argument("--requests", choices=REQUESTS, action="append", help="only these")
+    parser.add_argument(
+        "--cases", choices=CASES, nargs="*", help="busy clusters of 16 GPUs, in place of the mixes"
+    )
     options = parser.parse_args()
     seeds, gpus, cases = range(1, options.seeds + 1), options.gpus, {}
+    if options.cases is not None:
+        if options.trace or options.requests or gpus != parser.get_default("gpus"):
+            parser.error("each case has its own jobs and GPUs, so give only --seeds and --days")
+        print_cases(options.cases or CASES, seeds, options.days)
+        return
     kinds = options.requests or REQUESTS
     if options.trace:
         try:

@@ -7,46 +7,72 @@ import random
 from collections import deque
 
 from nomad_gpu.cluster.scheduling.kinds import fit_of
-from nomad_gpu.core.on_demand.messages import CardDevice, CardOrder, places
-from replay.cluster import MODEL, STARTING
+from nomad_gpu.core.on_demand.messages import CardDevice, CardOrder, Orders, places
+from nomad_gpu.core.sharing.naming import NO_NAMES, DeviceName, Naming
+from replay.cluster import STARTING
+from replay.nodes import MODEL, sized_type_of
 from replay.workloads import SIZES
 
 
-def first_fit(sites, demands, now):
-    """A policy: the first card and the first start, oldest job first. What is idle is removed."""
-    cards = [card for site in sites for card in site.report.cards]
+def first_fit(sites, demands, now, *_):
+    """A policy: the first card and the first start, oldest job first. What is idle is removed.
+
+    A job for several GPUs gets them on the first node that has them all free.
+    """
     held = {grant.uuid for site in sites for each in site.allocations for grant in each.grants}
-    wanted = {card.uuid: [p for p in card.devices if p.uuid in held] for card in cards}
+    cards = [card for site in sites for card in site.described_cards]
+    wanted = {card: [p for p in card.report.devices if p.uuid in held] for card in cards}
     full = set()
     for demand in demands:
-        form = fit_of(demand.group.requests[0], MODEL).make
-        if form not in full and not _take_first(form, cards, wanted):
-            full.add(form)
-    orders = {}
+        (request,) = demand.group.requests
+        places_to_try = [cards] if request.count == 1 else [s.described_cards for s in sites]
+        for _ in range(demand.count):
+            if request in full or not any(_take(request, own, wanted) for own in places_to_try):
+                full.add(request)
+    orders = {site.id: Orders(cards={}) for site in sites}
     for card in cards:
-        whole = [piece for piece in card.devices if piece.kind == 0] or [CardDevice(0, 0)]
-        pieces = wanted[card.uuid] or whole
-        remove = tuple(piece for piece in card.devices if piece not in pieces)
-        make = tuple(piece for piece in pieces if piece not in card.devices)
+        present = card.report.devices
+        whole = [p for p in present if p.kind == 0 and not p.naming.names] or [CardDevice(0, 0)]
+        pieces = wanted[card] or whole
+        remove = tuple(piece for piece in present if piece not in pieces)
+        make = tuple(piece for piece in pieces if piece not in present)
         if remove or make:
-            orders[card.uuid] = CardOrder(remove, make)
+            orders[card.node.id].cards[card.key] = CardOrder(remove, make)
     return orders
 
 
-def _region(piece):
-    return places(piece.start, MODEL.kinds[piece.kind].profile.size)
+def _region(piece, model=MODEL):
+    return places(piece.start, model.kinds[piece.kind].profile.size)
 
 
-def _take_first(form, cards, wanted):
-    present = [(card, piece) for card in cards for piece in card.devices if piece.kind == form]
-    new = [
-        (card, CardDevice(form, at)) for card in cards for at in MODEL.kinds[form].profile.starts
+def _take(request, cards, wanted):
+    """Adds all of a request's devices to those that are wanted, or none. Those there go first."""
+    fits = {card: fit for card in cards if (fit := fit_of(request, card.model))}
+    present = [
+        (card, piece)
+        for card, fit in fits.items()
+        for piece in card.report.devices
+        if (piece.kind, sized_type_of(piece)) == (fit.make, fit.name)
     ]
-    for card, piece in (*present, *new):
-        if not any(_region(piece) & _region(other) for other in wanted[card.uuid]):
-            wanted[card.uuid].append(piece)
-            return True
+    new = (
+        (card, CardDevice(fit.make, at, naming=_naming(fit.name, at)))
+        for card, fit in fits.items()
+        for at in card.model.kinds[fit.make].profile.starts
+    )
+    taken = {}
+    for card, piece in itertools.chain(present, new):
+        region = _region(piece, card.model)
+        if card not in taken and not any(region & _region(p, card.model) for p in wanted[card]):
+            taken[card] = piece
+            if len(taken) == request.count:
+                for each, its in taken.items():
+                    wanted[each].append(its)
+                return True
     return False
+
+
+def _naming(sized_type, start):
+    return Naming((DeviceName(sized_type, start + 1),)) if sized_type else NO_NAMES
 
 
 def ideal_pool(tasks, gpus):

@@ -3,46 +3,37 @@
 It has what decides how long a job waits: a node's changes reach the servers 5 to 10 s after the
 first of them, and a free device goes at once to the oldest job that it suits, in a random group.
 A job that is turned away is held up until the servers hear, and then goes to the back of the queue.
+An evicted allocation is stopped once the servers know that its devices are withdrawn, and a
+service's one at a time. Its replacement is queued at once, and batch work starts afresh.
 """
 
 import heapq
 import itertools
 import random
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from dataclasses import replace
 
-from support.planning import demand, gpu, holder, host, report
-
-from nomad_gpu.cluster.devices import DeviceGroup, DeviceId
 from nomad_gpu.cluster.planner.memory import PlannerMemory
 from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.cluster.planner.timers import USUAL_TIMERS
+from nomad_gpu.cluster.room.rules import Running
 from nomad_gpu.cluster.scheduling.kinds import fit_of
-from nomad_gpu.core.allocations import Newcomer
+from nomad_gpu.core.allocations import Allocation, Newcomer
 from nomad_gpu.core.on_demand.following import change_for, set_aside
 from nomad_gpu.core.on_demand.kept_room import Rooms
-from nomad_gpu.core.on_demand.messages import CardDevice, CardOrder, CardReport, NodeReport
-from nomad_gpu.core.sharing.modes import ShareMode
-from nomad_gpu.model import Device, Gpu
+from nomad_gpu.core.on_demand.messages import CardDevice, Orders
 from nomad_gpu.workflows.migrate import LATE_PLACEMENTS
+from replay.jobs import Job, Run
+from replay.nodes import NO_ORDER, Node, grant_of, sized_type_of
+from replay.rules import check_eviction, check_limit
 
 # In seconds, as seen under real Nomad on simulated GPUs.
 STARTING, PLANNING, CHANGING = 0.3, 0.5, 2.0
+EXITING, HEALTHY = 5.0, 10.0  # Nomad's defaults for kill_timeout and min_healthy_time
 
-_ONE = gpu("GPU-0", layout={})
-TEMPLATE = report([_ONE])
-(MODEL,) = TEMPLATE.models
-_NO_ORDER = CardOrder()
-
-
-def _type(piece):
-    """The sized type of a device, if it has one."""
-    return piece.naming.names[0].type if piece.naming.names else ""
-
-
-def _id(piece):
-    if not piece.naming.names:
-        return piece.uuid
-    return ShareMode().named_id(Device(Gpu(piece.uuid, 0, "")), piece.naming.names[0])
+_NO_ORDERS = Orders()
+_SLICES = 7  # of every model that is replayed
+_FOR_EVER = 30 * 86400
 
 
 class Planner:
@@ -51,63 +42,43 @@ class Planner:
     def __init__(self):
         self._memory = PlannerMemory()
 
-    def __call__(self, sites, demands, now):
-        planned = plan(sites, demands, self._memory, now)
+    def __call__(self, sites, demands, now, teams, running):
+        planned = plan(sites, demands, self._memory, now, teams=teams, running=running)
         self._memory = planned.memory
-        return {uuid: o for each in planned.orders.values() for uuid, o in each.cards.items()}
-
-
-@dataclass
-class Card:
-    uuid: str
-    index: int
-    devices: tuple
-    order: CardOrder = _NO_ORDER
-    is_changing: bool = False
-
-
-@dataclass
-class Node:
-    name: str
-    cards: list
-    withdrawn: dict = field(default_factory=dict)  # by device: from when that is final, or None
-    offered: list = field(default_factory=list)  # the pieces that the servers place work on
-    holders: dict = field(default_factory=dict)  # by device
-    turned_away: dict = field(default_factory=dict)  # the jobs among those, by device
-    is_update_due: bool = False
-    site: object = None  # as the planner sees it, until anything changes
+        return planned.orders
 
 
 class Replay:
-    """One run. It fails if a device that is in use is removed, or one that is gone is given out."""
+    """One run. It fails if a device that is in use is removed, or one that is gone is given out.
 
-    def __init__(self, policy, requests, seed, nodes, cards_each):
+    `nodes` is a number of nodes with H100s, or has each node's model. `settings` are theirs.
+    """
+
+    def __init__(self, policy, requests, seed, nodes, cards_each, teams=None, **settings):
         self.changes = self.turned_away = 0
+        self.runs = []  # all but those that were turned away
         self._policy, self._requests, self._chance = policy, requests, random.Random(seed)
-        fits = {size: fit_of(request, MODEL) for size, request in requests.items()}
-        self._suits = {
-            size: {(at, fit.name) for at, groups in enumerate(fit.groups) if groups}
-            for size, fit in fits.items()
-        }
-        self._nodes = [self._new_node(f"node-{n}", cards_each) for n in range(nodes)]
+        kinds = ["h100"] * nodes if isinstance(nodes, int) else nodes
+        self._nodes = [
+            Node.idle(f"node-{n}", kind, cards_each, **settings) for n, kind in enumerate(kinds)
+        ]
+        self._teams, self._reminder = teams or {}, self._nodes[0].template.make_room_after
         self._events, self._numbers, self._now = [], itertools.count(), 0.0
-        self._waiting, self._waits, self._is_pass_due = {}, [], False
-
-    @staticmethod
-    def _new_node(name, count):
-        uuids = [f"GPU-{name}-{index}" for index in range(count)]
-        cards = [Card(uuid, index, (CardDevice(0, 0, uuid),)) for index, uuid in enumerate(uuids)]
-        return Node(name, cards, offered=[card.devices[0] for card in cards])
+        self._waiting = {}  # the jobs, as keys, from the one that was queued first
+        self._held_back = defaultdict(list)  # by team, tasks that each wait for another to start
+        self._is_pass_due = self._is_watching = False
 
     def run(self, tasks):
-        """Each task's seconds from being submitted to running."""
+        """Each allocation's seconds from being queued to running."""
         for task in tasks:
-            self._at(task.arrives, self._arrive, task)
+            if task.arrives is None:
+                self._held_back[task.team].append(task)
+            else:
+                self._at(task.arrives, self._arrive, task)
         while self._events:
             self._now, _, action, arguments = heapq.heappop(self._events)
             action(*arguments)
-        assert not self._waiting, "a job was left waiting for ever"
-        return self._waits
+        return [run.started_at + STARTING - run.waited_from for run in self.runs]
 
     def _at(self, time, action, *arguments):
         heapq.heappush(self._events, (time, next(self._numbers), action, arguments))
@@ -116,52 +87,85 @@ class Replay:
         self._at(self._now + seconds, action, *arguments)
 
     def _arrive(self, task):
-        number = next(self._numbers)
-        self._queue(task, demand(f"job-{number}", self._requests[task.size], index=number))
+        job = Job.of(task, self._requests, next(self._numbers))
+        self._queue(job, [(n, task.runs, self._now) for n in range(job.ask.count)])
 
-    def _queue(self, task, waiting):
-        name = waiting.job.id
-        self._waiting[name] = task, replace(waiting, since=self._now)
+    def _queue(self, job, allocations):
+        since = job.ask.since if job.queued else self._now
+        job.queued += allocations
+        job.ask = replace(job.ask, count=len(job.queued), since=since)
+        self._waiting[job] = None
         self._schedule()
-        if name in self._waiting:
-            self._after(TEMPLATE.make_room_after, self._remind, name)
+        if job.queued:
+            self._after(self._reminder, self._remind, job)
 
-    def _remind(self, name):
-        if name in self._waiting:
+    def _remind(self, job):
+        """Has the planner look when a job is due room, and from time to time after that."""
+        if job.queued:
             self._plan_soon()
-            self._after(TEMPLATE.make_room_after, self._remind, name)
+            if not self._is_watching:
+                self._watch()
+
+    def _watch(self):
+        self._is_watching = bool(self._waiting)
+        if self._is_watching:
+            oldest = next(iter(self._waiting))
+            assert self._now < oldest.ask.since + _FOR_EVER, "a job was left waiting for ever"
+            self._plan_soon()
+            self._after(self._reminder, self._watch)
 
     def _schedule(self):
         free = [(n, p) for n in self._nodes for p in n.offered if p.uuid not in n.holders]
-        for name, (task, waiting) in list(self._waiting.items()):
-            suits = self._suits[task.size]
-            groups = {(n.name, p.kind): (n, p) for n, p in free if (p.kind, _type(p)) in suits}
-            if groups:
-                node, piece = self._chance.choice(list(groups.values()))
-                assert any(piece in card.devices for card in node.cards), "it would fail to start"
-                free = [each for each in free if each[1] is not piece]
-                node.holders[piece.uuid] = holder(
-                    _id(piece), "batch", _type(piece) or MODEL.kinds[piece.kind].type
-                )
-                node.site = None
-                del self._waiting[name]
-                rooms = Rooms().after(
-                    [r for card in node.cards for r in card.order.keep], [], {}, 0
-                )
-                new = Newcomer(waiting.job.priority, waiting.job.index)
-                if rooms.turning_away(replace(node.holders[piece.uuid], newcomer=new), 0):
-                    self.turned_away += 1
-                    node.turned_away[piece.uuid] = task, waiting
-                    self._announce(node)
-                else:
-                    self._waits.append(self._now + STARTING - task.arrives)
-                    self._after(STARTING + task.runs, self._end, node, piece.uuid)
-                self._follow(node)
+        for job in sorted(self._waiting, key=lambda job: -job.task.priority):
+            (request,) = job.ask.group.requests
+            while job.queued and (groups := _suiting(request, free)):
+                node, pieces = self._chance.choice(groups)
+                free = [each for each in free if each[1] not in pieces]
+                self._place(job, node, pieces)
         self._plan_soon()
 
-    def _end(self, node, uuid):
-        del node.holders[uuid]
+    def _place(self, job, node, pieces):
+        present = [piece for card in node.cards for piece in card.devices]
+        assert all(piece in present for piece in pieces), "it would fail to start"
+        number, seconds, waited_from = job.queued.pop(0)
+        job.ask = replace(job.ask, count=len(job.queued))
+        if not job.queued:
+            del self._waiting[job]
+        spec, name = job.ask.job, f"{job.ask.job.id}.main[{number}]"
+        grants = tuple(grant_of(node.model, piece) for piece in pieces)
+        allocation = Allocation(
+            f"{name} at {self._now}", *job.ask.key, name, spec.kind, grants, node=node.name
+        )
+        allocation = replace(allocation, created_at=self._now, exit_seconds=EXITING)
+        slices = sum(min(node.model.kinds[p.kind].profile.slices, _SLICES) for p in pieces)
+        run = Run(job, allocation, number, seconds, waited_from, slices / _SLICES)
+        node.holders |= dict.fromkeys(run.uuids, run)
         node.site = None
+        # Only where work was stopped for a job is a service turned away.
+        kept = (room for card in node.cards for room in card.order.keep)
+        rooms = Rooms().after([r for r in kept if allocation.is_batch or r.is_cleared], [], {}, 0)
+        if rooms.turning_away(replace(allocation, newcomer=Newcomer(spec.priority, spec.index)), 0):
+            self.turned_away += 1
+            run.is_turned_away = True
+            self._announce(node)
+        else:
+            self.runs.append(run)
+            if self._held_back[spec.namespace]:
+                self._after(0, self._arrive, self._held_back[spec.namespace].pop())
+            check_limit(spec.namespace, self._teams, self._going_on())
+            self._after(STARTING + seconds, self._end, node, run)
+            for each in self._nodes if job.task.replicas else ():
+                self._after(HEALTHY + STARTING, self._follow, each)
+        self._follow(node)
+
+    def _going_on(self):
+        return (run for node in self._nodes for run in node.runs if not run.is_turned_away)
+
+    def _end(self, node, run):
+        if run.ended_at is not None:
+            return
+        run.ended_at = self._now
+        _release(node, run)
         self._schedule()
         self._follow(node)
         self._after(USUAL_TIMERS.idle_for + 2 * PLANNING, self._plan_soon)
@@ -173,55 +177,79 @@ class Replay:
 
     def _plan(self):
         self._is_pass_due = False
-        demands = [each for _, each in self._waiting.values()]
-        orders = self._policy([self._site(node) for node in self._nodes], demands, self._now)
+        jobs = {run.job for node in self._nodes for run in node.holders.values()}
+        running = Running(
+            {job.ask.key[:2]: job.ask.job.terms for job in jobs},
+            {job.ask.key: job.replacement for job in jobs if job.task.replicas},
+        )
+        sites, demands = [n.as_seen() for n in self._nodes], [job.ask for job in self._waiting]
+        orders = self._policy(sites, demands, self._now, self._teams, running)
         for node in self._nodes:
-            earlier = [card.order for card in node.cards]
+            own = orders.get(node.name, _NO_ORDERS)
+            earlier = [card.order for card in node.cards], node.evictions
             for card in node.cards:
-                card.order = orders.get(card.uuid, _NO_ORDER)
-            if [card.order for card in node.cards] != earlier:
+                card.order = own.cards.get(card.uuid, NO_ORDER)
+            node.evictions = own.evictions
+            if ([card.order for card in node.cards], node.evictions) != earlier:
                 self._follow(node)
-
-    def _site(self, node):
-        if node.site is None:
-            cards = tuple(self._report(node, card) for card in node.cards)
-            pool = DeviceGroup(
-                node.name, "", "", {}, tuple(DeviceId(_id(piece)) for piece in node.offered)
-            )
-            own = NodeReport(TEMPLATE.format, "", TEMPLATE.make_room_after, TEMPLATE.models, cards)
-            node.site = host(node.name, node.holders.values(), [pool], report=own)
-        return node.site
-
-    @staticmethod
-    def _report(node, card):
-        withdrawn = tuple(piece.uuid for piece in card.devices if piece.uuid in node.withdrawn)
-        return CardReport(card.uuid, card.index, 0, card.devices, withdrawn)
 
     def _follow(self, node):
         """What the node's controller does."""
-        wanted = set(node.turned_away)
+        leaving = {uuid for uuid, run in node.holders.items() if run.is_turned_away}
+        leaving |= self._evict(node)
+        wanted = set(leaving)
         for card in node.cards:
             order = card.order
             if card.is_changing:
                 wanted |= {piece.uuid for piece in card.devices} & node.withdrawn.keys()
                 continue
-            if order is _NO_ORDER:
+            if order is NO_ORDER:
                 continue
-            wanted |= set_aside(self._report(node, card), order)
-            if not change_for(_ONE, self._report(node, card), MODEL, order):
+            wanted |= set_aside(node.report_of(card), order)
+            if not change_for(node.gpu, node.report_of(card), node.model, order):
                 continue
-            leaving = [piece.uuid for piece in order.remove]
-            wanted.update(leaving)
-            finals = [node.withdrawn.get(uuid) for uuid in leaving]
-            is_final = all(at is not None and at <= self._now for at in finals)
-            if is_final and not any(uuid in node.holders for uuid in leaving):
+            removed = [piece.uuid for piece in order.remove]
+            wanted.update(removed)
+            if self._are_gone(node, removed) and not any(uuid in node.holders for uuid in removed):
                 card.is_changing = True
                 self._after(CHANGING, self._change, node, card, order)
                 self._announce(node)
-        wanted -= node.holders.keys() - node.turned_away.keys()
+        wanted -= node.holders.keys() - leaving
         if wanted != node.withdrawn.keys():
             node.withdrawn = {uuid: node.withdrawn.get(uuid) for uuid in wanted}
             self._announce(node)
+
+    def _are_gone(self, node, uuids):
+        """Whether no scheduler can place work on those devices any longer."""
+        return all(at is not None and at <= self._now for at in map(node.withdrawn.get, uuids))
+
+    def _evict(self, node):
+        """Takes each eviction a step further. Returns the devices that are withdrawn for them."""
+        ordered, withdrawn = {each.allocation: each for each in node.evictions}, set()
+        for run in node.runs:
+            eviction = ordered.get(run.allocation.id)
+            if eviction or run.evicted_on:
+                withdrawn.update(run.uuids)
+            if not eviction or run.evicted_on or run.is_turned_away:
+                continue
+            waiting = next((job for job in self._waiting if job.ask.key == eviction.waiting), None)
+            if waiting and self._are_gone(node, run.uuids) and self._keeps_pace(run):
+                check_eviction(eviction, run, waiting, node.template, self._going_on(), self._now)
+                run.evicted_on = eviction.grounds
+                self._after(0, self._stop, node, run)
+        return withdrawn
+
+    def _keeps_pace(self, run):
+        """Whether it is batch work, or no other allocation of its service is on the move."""
+        own = [each for each in self._going_on() if each.job is run.job]
+        is_moving = any(each.evicted_on or self._now < each.started_at + HEALTHY for each in own)
+        return run.allocation.is_batch or not (is_moving or run.job.queued)
+
+    def _stop(self, node, run):
+        run.allocation, node.site = replace(run.allocation, wanted=False, moved=True), None
+        done = 0.0 if run.allocation.is_batch else self._now - run.started_at
+        self._after(EXITING, self._end, node, run)
+        self._queue(run.job, [(run.number, max(run.seconds - done, 0.0), self._now)])
 
     def _change(self, node, card, order):
         assert not any(piece.uuid in node.holders for piece in order.remove), "it is in use"
@@ -231,7 +259,8 @@ class Replay:
             )
             for p in order.make
         ]
-        pieces = [piece for piece in card.devices if piece not in order.remove] + made
+        going = {piece.hardware for piece in order.remove}
+        pieces = [piece for piece in card.devices if piece.hardware not in going] + made
         card.devices, card.is_changing = tuple(sorted(pieces, key=lambda p: p.start)), False
         self.changes += 1
         self._announce(node)
@@ -251,9 +280,27 @@ class Replay:
         final = self._now + LATE_PLACEMENTS
         node.withdrawn = {uuid: at or final for uuid, at in node.withdrawn.items()}
         self._at(final, self._follow, node)
-        sent_back, node.turned_away = node.turned_away, {}
-        for uuid in sent_back:
-            del node.holders[uuid]
-        for task, waiting in sent_back.values():
-            self._queue(task, waiting)
+        sent_back = [run for run in node.runs if run.is_turned_away]
+        for run in sent_back:
+            _release(node, run)
+        for run in sent_back:
+            self._queue(run.job, [(run.number, run.seconds, run.waited_from)])
         self._schedule()
+
+
+def _release(node, run):
+    for uuid in run.uuids:
+        del node.holders[uuid]
+    node.site = None
+
+
+def _suiting(request, free):
+    """For each kind of device on each node that could meet the request, the devices to take."""
+    name, groups = str(request.sized or ""), defaultdict(list)
+    for node, piece in free:
+        if sized_type_of(piece) == name:
+            fit = fit_of(request, node.model)
+            if fit and fit.groups[piece.kind]:
+                groups[node, piece.kind].append(piece)
+    count = request.count
+    return [(node, own[-count:]) for (node, _), own in groups.items() if len(own) >= count]
