@@ -32,13 +32,14 @@ class Aim(IntEnum):
     SERVE = 0
     KEEP_ONE = 1  # for an allocation that needs a single id
     KEEP_MANY = 2  # for one that needs several to be free at once
+    AWAIT = 3  # like KEEP_ONE, but only a held device that suits, which Nomad itself will hand on
 
 
 class Cost(NamedTuple):
     """How much a choice is to be avoided. Each field counts for more than all that follow it."""
 
-    jobs_to_outlast: int = 0
     intrudes: bool = False  # on room that was kept; or, when keeping room, leaves it for another
+    jobs_to_outlast: int = 0
     rank: tuple[float, ...] = ()  # of the hardware; none for a device that is on offer
     step: int = 0  # 0 is on offer, 1 is withdrawn or planned, and 2 is still to be planned
     opens: int = 0  # 1 is a card whose instances are all idle, and 2 one that is whole
@@ -253,7 +254,7 @@ def _making(shape: Shape, fit: Fit) -> Iterator[Choice]:
         lost, rank = room - _room(model, busy | device.region), _rank(model, device.kind, fit)
         intrudes, withdraws = bool(device.region & shape.was_kept), bool(device.region & offered)
         size = _size(model.kinds[device.kind], device)
-        options.append((Cost(0, intrudes, rank, 2, opens, lost, withdraws, size), device))
+        options.append((Cost(intrudes, 0, rank, 2, opens, lost, withdraws, size), device))
     for cost, device in sorted(options):
         going = _in_the_way(shape, device)
         if any(each.use for each in going) or not _fits_without(shape, device, going):
@@ -274,6 +275,12 @@ def _room(model: CardModel, busy: int) -> int:
         for start in profile.starts
         if not places(start, profile.size) & busy
     )
+
+
+def has_idle_part(shape: Shape, region: int) -> bool:
+    """Whether a device could be had in that region, if it were not kept."""
+    busy = _busy(shape._replace(kept=0))
+    return not busy & region or _room(shape.model, busy | ~region) > 0
 
 
 def _spaces(shape: Shape, fit: Fit) -> Iterator[tuple[PlannedDevice, list[PlannedDevice]]]:
@@ -299,13 +306,14 @@ def _keeping(shape: Shape, fit: Fit, aim: Aim) -> Iterator[Choice]:
             region |= each.region
         if region & shape.kept:
             continue
-        # Nomad itself hands on a device that suits the job, so that one need not be kept.
-        if aim is Aim.KEEP_ONE and any(each.use and _suits_as_it_is(each, fit) for each in going):
+        is_handed_on = any(each.use and _suits_as_it_is(each, fit) for each in going)
+        if aim is (Aim.KEEP_ONE if is_handed_on else Aim.AWAIT):
             continue
         cost = Cost(
             jobs_to_outlast=sum(_jobs_on(shape, each) for each in going),
             intrudes=bool(region & ~shape.was_kept),
             rank=_rank(shape.model, device.kind, fit),
+            room_lost=_room(shape.model, _busy(shape) | ~region),
             size=size_of(shape.model.kinds[device.kind]),
         )
         after = shape._replace(kept=shape.kept | region)

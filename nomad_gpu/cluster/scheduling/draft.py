@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain, islice
 from typing import NamedTuple
 
 from nomad_gpu.cluster.devices import DeviceGroup
@@ -27,10 +28,11 @@ from nomad_gpu.cluster.scheduling.node_draft import Lack, NodeDraft, Refusal
 from nomad_gpu.cluster.scheduling.packing import Packing, Step
 from nomad_gpu.cluster.scheduling.scarcity import Scarcity
 from nomad_gpu.cluster.scheduling.shape_index import ShapeIndex
-from nomad_gpu.cluster.scheduling.shapes import Shape, shape_of, with_change
+from nomad_gpu.cluster.scheduling.shapes import Shape, Use, shape_of, with_change
 from nomad_gpu.core.allocations import Allocation
 
 _NO_DEVICE = Refusal(Lack.DEVICE)
+_NODES_COMPARED = 2  # for room on several cards
 
 
 class Placement(NamedTuple):
@@ -64,6 +66,7 @@ class _Search:
     old: Allocation | None = None  # the allocation that the next one replaces
     aim: Aim = Aim.SERVE
     barred: Collection[str] = ()  # the makes of card that it may not use
+    avoided: frozenset[Card] = frozenset()  # likewise
     refused: set[Node] = field(default_factory=set)  # room only shrinks, so none is tried twice
     refusal: Refusal = _NO_DEVICE
 
@@ -188,17 +191,52 @@ class Draft:
             found.append(placement)
         return Placements(found, None)
 
-    def keep_room(self, ask: Ask, waited: float, barred: Collection[str]) -> Placement | None:
+    def keep_room(
+        self,
+        ask: Ask,
+        waited: float,
+        barred: Collection[str],
+        avoided: frozenset[Card] = frozenset(),
+        as_it_is: bool = False,
+    ) -> Placement | None:
         """Sets room aside for one allocation, where only batch work has to end for it to fit.
 
         A node takes part once the ask has `waited` for its `make_room_after`. The makes of card in
-        `barred` take no part.
+        `barred` take no part, nor do the `avoided` cards. With `as_it_is`, the room is one device
+        that already suits the ask.
         """
         requests = ask.group.requests
-        aim = Aim.KEEP_ONE if len(requests) == 1 and requests[0].count == 1 else Aim.KEEP_MANY
+        if len(requests) == 1 and requests[0].count == 1:
+            aim = Aim.AWAIT if as_it_is else Aim.KEEP_ONE
+        elif as_it_is:
+            return None
+        else:
+            aim = Aim.KEEP_MANY
         too_soon = {n for after, nodes in self._by_delay.items() if waited < after for n in nodes}
         old = ask.replaces[0] if ask.replaces else None
-        return self._on_demand(_Search(ask, self.exclusions(ask), old, aim, barred, too_soon))
+        search = _Search(ask, self.exclusions(ask), old, aim, barred, avoided, too_soon)
+        return self._on_demand(search)
+
+    def lend(self, ask: Ask, node: Node, regions: Mapping[Card, int]) -> Placement | None:
+        """Places one allocation, of one request, in what is idle of some kept regions."""
+        search, (request,) = _Search(ask, self.exclusions(ask)), requests_to_make(ask.group)
+        if search.excluded[node] or self._refuses(node, search):
+            return None
+        opened = {}
+        for card, region in regions.items():
+            shape = self.shapes[card]
+            held = sum(d.region for d in shape.devices if d.use in (Use.BATCH, Use.LASTING))
+            opened[card] = shape._replace(kept=shape.kept & ~region | held)
+        cards = [card for card in regions if suits_card(request, card.report, card.model)]
+        packing = Packing(self._drafts[node.id], cards, (), opened, None, Aim.SERVE, self._fits_for)
+        if not packing.meet_all(None, request, ()):
+            return None
+        packing.steps = [
+            (card, choice._replace(shape=choice.shape._replace(kept=self.shapes[card].kept)))
+            for card, choice in packing.steps
+        ]
+        self._commit(packing, search)
+        return Placement(node, packing.steps)
 
     def keep(self, ask: Ask, node: Node, regions: Mapping[Card, int]) -> None:
         """Sets those regions of a node's cards aside for one allocation, whoever is in them."""
@@ -285,20 +323,39 @@ class Draft:
         for lead in dict.fromkeys(requests):
             others = list(requests)
             others.remove(lead)
-            short = self._short[lead, tuple(others), search.aim, search.old and search.old.id]
-            for card in self._candidates(lead, search, short, passed_over):
-                node, fixed = card.node, self._fixed_on(card.node)
-                draft, cards = self._drafts[node.id], self._cards[node.id]
-                packing = Packing(
-                    draft, cards, fixed, self.shapes, search.old, search.aim, self._fits_for
-                )
-                if not packing.meet_all(card, lead, others):
-                    short.update(each for each in cards if self._are_alike(each, card, lead))
-                elif self._commit(packing, search):
-                    return Placement(node, packing.steps)
-            if short:
-                search.note(Refusal(Lack.ALL_DEVICES))
+            packings = self._packings(lead, others, search, passed_over)
+            if search.aim is Aim.KEEP_MANY:  # the best card may be among the busiest others
+                best = sorted(islice(packings, _NODES_COMPARED), key=lambda p: p.cost_to_keep)
+                packings = chain(best, packings)
+            for packing in packings:
+                if self._commit(packing, search):
+                    return Placement(packing.draft.node, packing.steps)
         return None
+
+    def _packings(
+        self,
+        lead: DeviceRequest,
+        others: Sequence[DeviceRequest],
+        search: _Search,
+        passed_over: frozenset[Node],
+    ) -> Iterator[Packing]:
+        """A way to meet the requests on each node that has one, by its best card for `lead`."""
+        old, found = search.old, set[Node]()
+        short = self._short[lead, tuple(others), search.aim, search.avoided, old and old.id]
+        for card in self._candidates(lead, search, short, passed_over):
+            node = card.node
+            if node in found or card in search.avoided:
+                continue
+            draft, fixed = self._drafts[node.id], self._fixed_on(node)
+            cards = [each for each in self._cards[node.id] if each not in search.avoided]
+            packing = Packing(draft, cards, fixed, self.shapes, old, search.aim, self._fits_for)
+            if packing.meet_all(card, lead, others):
+                found.add(node)
+                yield packing
+            else:
+                short.update(each for each in cards if self._are_alike(each, card, lead))
+        if short:
+            search.note(Refusal(Lack.ALL_DEVICES))
 
     def _are_alike(self, one: Card, other: Card, lead: DeviceRequest) -> bool:
         """Whether it is all the same which of two cards of a node a packing begins with.

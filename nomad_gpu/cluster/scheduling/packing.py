@@ -33,8 +33,10 @@ class Packing:
     only_smallest: bool = False
     took_larger: bool = False  # a set was begun with another device than would be made for it
 
-    def meet_all(self, first: Card, lead: DeviceRequest, others: Sequence[DeviceRequest]) -> bool:
-        """Finds each request its devices, beginning with one for `lead` on the `first` card.
+    def meet_all(
+        self, first: Card | None, lead: DeviceRequest, others: Sequence[DeviceRequest]
+    ) -> bool:
+        """Finds each request its devices, beginning with one for `lead` on any `first` card.
 
         A larger device that is there may have no others in its group, so it is also tried without.
         """
@@ -44,6 +46,13 @@ class Packing:
             return False
         self.steps, self.grants, self.only_smallest = [], set(), True
         return self.meet_all(first, lead, others)
+
+    @property
+    def cost_to_keep(self) -> tuple[int, int]:
+        """How many of its places were not kept before, and how many jobs have yet to leave them."""
+        uuids = {d.uuid for card, choice in self.steps for d in card.reported_in(choice.region)}
+        jobs = sum(each.uses(uuids) for each in self.draft.node.allocations)
+        return sum(choice.cost.intrudes for _, choice in self.steps), jobs
 
     @property
     def _has_sets(self) -> bool:
