@@ -27,6 +27,7 @@ class CardPlan:
     made_for: dict[str, None] = field(default_factory=dict)  # the jobs' names, in order
     kept: list[tuple[Job, Choice]] = field(default_factory=list)  # being emptied for big jobs
     ready: list[tuple[Job, Choice]] = field(default_factory=list)  # now going to such jobs
+    lent: dict[str, Job] = field(default_factory=dict)  # types in kept room, and their last takers
     too_large: dict[int, list[Job]] = field(default_factory=dict)  # by region: jobs that need less
     offered_later: int = 0  # the regions of new devices that are withheld for now
     handed_over: dict[str, Kept] = field(default_factory=dict)  # by the device's UUID

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from nomad_gpu.cluster.job import Ask
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.planner.evicting import EvictionsMemory
+from nomad_gpu.cluster.planner.keeping import Patience
+from nomad_gpu.cluster.planner.lending import Loans
 from nomad_gpu.cluster.planner.timers import PlannerTimers
 from nomad_gpu.cluster.teams.ledger import TeamsMemory
 from nomad_gpu.core.allocations import GroupKey
@@ -59,6 +61,8 @@ class PlannerMemory:
     waits: Mapping[GroupKey, WaitRecord] = field(default_factory=dict)
     idle_since: Mapping[CardDevice, float] = field(default_factory=dict)
     kept: Mapping[str, int] = field(default_factory=dict)  # the regions in which room is kept
+    patience: Mapping[str, Patience] = field(default_factory=dict)  # with that room's holders
+    loans: Loans = field(default_factory=dict)  # of that room
     # The change that each card was last ordered to make, and from when.
     changes: Mapping[str, tuple[object, float]] = field(default_factory=dict)
     # By node: the report at which it stopped following its orders, and until when that counts.

@@ -8,21 +8,25 @@ An order only asks, and a node checks it again before it acts.
    that costs least: on a model that it prefers, with little waste, sparing scarce models, and
    using the least room.
 3. For one that finds no room, other work is preempted or moved, where its node's config allows.
-   Failing that, once it has waited long, batch work is left to run out in one place.
+   Failing that, once it has waited long, batch work is left to run out in one place, and what is
+   idle there is lent to work that will not be in its way.
 4. A new instance that a smaller job might take is offered once that job has its own.
 5. A held device changes hands when it comes free, if its next taker is further back in the queue
    or needs less.
 6. What has been idle for a while is given back.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from nomad_gpu.cluster.job import Ask, Phase
-from nomad_gpu.cluster.node import Node
+from nomad_gpu.cluster.node import Card, Node
 from nomad_gpu.cluster.planner.card_plans import CardPlan
 from nomad_gpu.cluster.planner.evicting import Evictor
 from nomad_gpu.cluster.planner.hand_over import hand_over
+from nomad_gpu.cluster.planner.keeping import RoomKeeper
+from nomad_gpu.cluster.planner.lending import Lender
 from nomad_gpu.cluster.planner.memory import PlannerMemory
 from nomad_gpu.cluster.planner.order import in_queue_order, take_turns
 from nomad_gpu.cluster.planner.oversize import keep_from_smaller
@@ -81,19 +85,23 @@ def plan(
     ledger = Ledger(draft, asks, teams, memory.teams, now)
     holders = Holders(nodes, running, ledger.counter, now)
     evictor = Evictor(draft, holders, ledger, requests, memory.evictions, now, timers)
-    queue = Serving(draft, ledger, evictor, waits, now, timers)
+    plans: dict[Card, CardPlan] = defaultdict(CardPlan)
+    keeper = RoomKeeper(draft, plans, asks, ledger.load, memory.patience)
+    lender = Lender(draft, asks, running, memory.loans, now)
+    queue = Serving(draft, plans, ledger, evictor, keeper, lender, waits, now, timers)
 
     take_turns(asks, ledger.load, queue.serve, _starting(nodes, asks, now - timers.served_within))
-    withhold_larger(queue.served, queue.plans, timers)
-    withhold_parts(queue.incomplete, draft.shapes, queue.plans)
-    keep_from_smaller(queue.overdue, draft.shapes, queue.plans, now)
-    hand_over(queue.roomless, draft, ledger, queue.plans, now)
+    lender.note(plans)
+    withhold_larger(queue.served, plans, timers)
+    withhold_parts(queue.incomplete, draft.shapes, plans)
+    keep_from_smaller(queue.overdue, draft.shapes, plans, now)
+    hand_over(queue.roomless, draft, ledger, plans, now)
     teams_memory = ledger.finish(timers.reports_within)
 
     idle_since, expired = idle_devices(draft, memory.idle_since, now, timers)
     evictions, cards = evictor.orders(), dict[str, dict[str, CardOrder]]()
     for card, shape in draft.shapes.items():
-        order = order_for(card, shape, queue.plans.get(card, _NO_PLAN), expired, queue.last_served)
+        order = order_for(card, shape, plans.get(card, _NO_PLAN), expired, queue.last_served)
         if order != _NO_ORDER:
             cards.setdefault(card.node.id, {})[card.gpu.uuid] = order
     orders = {
@@ -106,6 +114,8 @@ def plan(
         waits=waits,
         idle_since=idle_since,
         kept={card.gpu.uuid: shape.kept for card, shape in draft.shapes.items() if shape.kept},
+        patience=keeper.patience(queue.roomless, now, timers.holder_ends_within),
+        loans=lender.loans,
         teams=teams_memory,
         evictions=evictor.memory(asks),
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nomad_gpu.cluster.job import Ask, Job, Phase
@@ -10,10 +10,11 @@ from nomad_gpu.cluster.node import Card
 from nomad_gpu.cluster.planner import wording
 from nomad_gpu.cluster.planner.card_plans import CardPlan, Turn
 from nomad_gpu.cluster.planner.evicting import Clearing, Evictor
-from nomad_gpu.cluster.planner.keeping import RoomKeeper
+from nomad_gpu.cluster.planner.keeping import Room, RoomKeeper
+from nomad_gpu.cluster.planner.lending import Lender
 from nomad_gpu.cluster.planner.memory import WaitRecord
 from nomad_gpu.cluster.planner.timers import PlannerTimers
-from nomad_gpu.cluster.scheduling.draft import Draft, Placement
+from nomad_gpu.cluster.scheduling.draft import Draft, Placement, Placements
 from nomad_gpu.cluster.scheduling.kinds import fit_of
 from nomad_gpu.cluster.scheduling.node_draft import Refusal
 from nomad_gpu.cluster.scheduling.packing import Step
@@ -33,13 +34,16 @@ class Serving:
     def __init__(
         self,
         draft: Draft,
+        plans: Mapping[Card, CardPlan],
         ledger: Ledger,
         evictor: Evictor,
+        keeper: RoomKeeper,
+        lender: Lender,
         waits: dict[GroupKey, WaitRecord],
         now: float,
         timers: PlannerTimers,
     ) -> None:
-        self.plans: dict[Card, CardPlan] = defaultdict(CardPlan)
+        self.plans = plans
         self.notes: dict[GroupKey, Note] = {}
         self.served: list[Turn] = []
         self.roomless: list[Ask] = []  # the blocked groups that have found too little room
@@ -49,7 +53,7 @@ class Serving:
         self.last_served: dict[tuple[CardModel, int], Job] = {}
         self._draft, self._ledger, self._evictor = draft, ledger, evictor
         self._waits, self._now, self._timers = waits, now, timers
-        self._keeper, self._reasons = RoomKeeper(draft, self.plans), wording.Reasons(draft)
+        self._keeper, self._lender, self._reasons = keeper, lender, wording.Reasons(draft)
         self._found: dict[GroupKey, list[Placement]] = defaultdict(list)
         self._sizes: set[str] = set()  # those that have had a turn
         self._models = {card.model for card in draft.shapes}
@@ -104,7 +108,9 @@ class Serving:
         """Places the ask's allocations, or only its next. Returns what stopped it."""
         ledger, team, found = self._ledger, ask.job.namespace, self._found[ask.key]
         if not ledger.limits.applies_to(team):
-            placements, refusal = self._draft.place(self._rest(ask, 1 if only_one else math.inf))
+            placements, refusal = self._place_or_borrow(
+                self._rest(ask, 1 if only_one else math.inf)
+            )
             for placement in placements:
                 ledger.given[team] += ledger.gain(ask, len(found), placement)
                 found.append(placement)
@@ -112,7 +118,7 @@ class Serving:
         least, mark = ledger.gain(ask, len(found)), self._draft.mark()
         if least and not ledger.limits.has_room(team, least):
             return self._over_limit(ask, least)
-        placements, refusal = self._draft.place(self._rest(ask, 1))
+        placements, refusal = self._place_or_borrow(self._rest(ask, 1))
         if refusal:
             return refusal
         cards = ledger.gain(ask, len(found), placements[0])
@@ -122,6 +128,12 @@ class Serving:
         ledger.given[team] += cards
         found += placements
         return None
+
+    def _place_or_borrow(self, ask: Ask) -> Placements:
+        found, refusal = self._draft.place(ask)
+        while len(found) < ask.count and (borrowed := self._lender.lend(ask)):
+            found.append(borrowed)
+        return Placements(found, refusal if len(found) < ask.count else None)
 
     def _place_all(self, asks: Sequence[Ask]) -> _Obstacle:
         """Places every allocation of those asks, or else none."""
@@ -184,6 +196,8 @@ class Serving:
         wait, served = self._waits[ask.key], self._found[ask.key]
         steps = [step for placement in served for step in placement.steps]
         self._note_served(ask, steps, wait.had_room_kept)
+        if wait.had_room_kept:  # the next job chooses its room once this one is a holder
+            self._keeper.count(steps)
         could_start = bool(served) and ask.phase is Phase.BLOCKED
         is_offered = could_start and any(placement.is_on_offer for placement in served)
         is_offered &= not ask.has_lost_a_race  # it has not refused, and is yet to be asked again
@@ -221,8 +235,11 @@ class Serving:
             self.roomless += rest
             if waited >= self._soonest_room:
                 self.overdue += turns
-                kept = self._keep_room(rest, len(cleared), waited)
-                if may_evict and not (cleared or kept) and self._keeper.may_keep_more:
+                rooms = self._keep_room(rest, len(cleared), waited)
+                for room in (room for room in rooms if not room.is_handed_on):
+                    self._lender.offer(room, may_evict)
+                    kept += room.steps
+                if may_evict and not (cleared or rooms) and self._keeper.may_keep_more:
                     cleared = self._evictor.clear(rest, may_outlast=True)
                     self._note_cleared(cleared)
         if cleared:
@@ -239,7 +256,7 @@ class Serving:
         count = min(count, max(int(limits.room_of(team, coming) / each), 0))
         return replace(ask, count=0 if ask.is_all_or_nothing and count < ask.count else count)
 
-    def _keep_room(self, asks: Sequence[Ask], cleared: int, waited: float) -> list[Step]:
+    def _keep_room(self, asks: Sequence[Ask], cleared: int, waited: float) -> list[Room]:
         first = asks[0]
         if first.is_all_or_nothing:
             return self._keeper.keep_for_all(asks, waited)

@@ -93,8 +93,15 @@ def _naming(card: Card, planned: PlannedDevice, present: CardDevice | None) -> N
 def _rooms(card: Card, plan: CardPlan, last_served: _ByKind) -> tuple[Kept, ...]:
     """The devices from which newcomers are to be turned away."""
 
+    lent = {
+        device.uuid: plan.lent[name.type]
+        for device in (card.report.devices if plan.lent else ())
+        for name in device.naming.names
+        if name.type in plan.lent
+    }
+
     def uuids(region: int) -> tuple[str, ...]:
-        return tuple(device.uuid for device in card.reported_in(region))
+        return tuple(each.uuid for each in card.reported_in(region) if each.uuid not in lent)
 
     def room(job: Job, last: Job, region: int, is_ready: bool) -> Kept:
         team = job.namespace if job.namespace == last.namespace else ""
@@ -108,6 +115,7 @@ def _rooms(card: Card, plan: CardPlan, last_served: _ByKind) -> tuple[Kept, ...]
         if choice.name and choice.name.has_label:  # so may all the jobs of a sweep
             last = replace(job, index=_ANY_INDEX)
         rooms.append(room(job, last, choice.region, True))
+    rooms += [Kept(job.name, job.priority, job.index, (uuid,), True) for uuid, job in lent.items()]
     rooms += plan.handed_over.values()
     for region, smaller in plan.too_large.items():
         first, indexes = smaller[0], tuple(job.index for job in smaller)
