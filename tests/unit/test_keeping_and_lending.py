@@ -157,3 +157,10 @@ def test_a_lent_device_is_on_offer_to_its_borrower_alone_and_is_then_kept_again(
     assert machine.place("j", SHORT)
     assert aside(machine, passed(machine, PAIR, now=DUE + 70, terms=AN_HOUR)) == [0]
     assert aside(machine, passed(machine, PAIR, now=DUE + 90, terms=AN_HOUR)) == [0, 1]
+
+
+def test_a_card_that_a_line_of_jobs_waits_for_still_goes_to_a_job_that_is_ahead():
+    machine, line = machine_with(WHOLE, cards=1), demand("line", WHOLE, queued=2)
+    urgent = replace(later("urgent", HALF, priority=60), since=DUE)
+    (room,) = passed(machine, line, urgent).orders["n"].cards["GPU-n0"].keep
+    assert room.job == "urgent"

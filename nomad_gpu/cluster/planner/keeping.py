@@ -124,6 +124,11 @@ class RoomKeeper:
         for card, choice in steps:
             self._plans[card].kept.append((job, choice))
 
+    def release_handed_on(self) -> None:
+        """Lets the devices that were only waited for change hands, once every turn is over."""
+        for room in (room for room in self.rooms if room.is_handed_on):
+            self._draft.release(room.regions)
+
     def patience(self, roomless: Sequence[Ask], now: float, least: float) -> dict[str, Patience]:
         """The patience with each holder after this pass, in which some asks have found no room.
 

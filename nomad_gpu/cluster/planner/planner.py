@@ -91,6 +91,7 @@ def plan(
     queue = Serving(draft, plans, ledger, evictor, keeper, lender, waits, now, timers)
 
     take_turns(asks, ledger.load, queue.serve, _starting(nodes, asks, now - timers.served_within))
+    keeper.release_handed_on()
     lender.note(plans)
     withhold_larger(queue.served, plans, timers)
     withhold_parts(queue.incomplete, draft.shapes, plans)
