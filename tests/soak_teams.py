@@ -203,6 +203,7 @@ class Soak:
 
 def soak(cluster, chance, seconds):
     story, kills, samples = Soak(cluster, chance), Counter(), []
+    story.kill_plugin()  # so that the other node plans from the start, and shows any leak of that
     plugin, start = cluster.plugin_pid(story.steady), time.monotonic()
     while (elapsed := time.monotonic() - start) < seconds:
         if len(story.unfinished()) < MOST_OPEN:
@@ -213,6 +214,8 @@ def soak(cluster, chance, seconds):
             getattr(story, kill)()
             kills[kill] += 1
         story.check()
+        if len(samples) % 20 == 19:  # the plugin is sent every ended allocation that Nomad keeps
+            cluster.collect_garbage()
         samples.append((elapsed / seconds, *footprint(plugin)))
         time.sleep(chance.uniform(2, 8))
     story.finish()
