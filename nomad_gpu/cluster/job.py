@@ -1,7 +1,8 @@
 """A job, as far as its placement goes, and the ask for places for one of its groups."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 
@@ -62,6 +63,11 @@ class DeviceRequest:
     def sized(self) -> SizedType | None:
         """Its size and label, if its device has to be made to order."""
         return sized_type(self.parts[1])
+
+    @property
+    def without_label(self) -> "DeviceRequest":
+        """What is the same for the requests that differ only in their labels."""
+        return replace(self, name=re.sub("@[^/]*", "", self.name))
 
     @property
     def device_count(self) -> int:

@@ -7,6 +7,7 @@ from nomad_gpu.cluster.planner.memory import PlannerMemory
 from nomad_gpu.cluster.planner.planner import plan
 from nomad_gpu.cluster.room.rules import Running
 from nomad_gpu.cluster.scheduling.matching import free_ids, matching
+from nomad_gpu.cluster.scheduling.node_draft import NodeDraft
 from nomad_gpu.cluster.teams.cards import CardCounter
 from nomad_gpu.core.allocations import Allocation, Grant, Newcomer
 from nomad_gpu.core.offers.inventory import build_inventory
@@ -138,6 +139,8 @@ class SmallCluster:
         if ask.group.apart_from and any(a.node == machine.name for a in self.of(ask.job.id)):
             return False
         node = looks[machine.name] = looks.get(machine.name) or machine.look()
+        if NodeDraft.of(node).refusal(ask, None):
+            return False
         orders = (
             self.plan.orders[node.id].cards if self.plan and node.id in self.plan.orders else {}
         )
@@ -154,6 +157,7 @@ class SmallCluster:
             name = next(n for at in count() if (n := f"{ask.job.id}[{at}]") not in names)
             new = Allocation(f"a{next(self._numbers)}", *ask.key, name, ask.job.kind, grants)
             new = replace(new, node=node.id, created_at=self.now)
+            new = replace(new, amounts=ask.group.amounts, ports=ask.group.ports)
             if rooms.turning_away(
                 replace(new, newcomer=Newcomer(ask.job.priority, ask.job.index)), 0
             ):

@@ -9,7 +9,7 @@ from support.planning import sized
 from support.sized_planning import UNITS
 from support.small_cluster import SmallCluster
 
-from nomad_gpu.cluster.planner.evicting import MOST_MOVES
+from nomad_gpu.cluster.planner.victims import MOST_MOVES
 from nomad_gpu.cluster.teams.settings import Team
 from nomad_gpu.core.on_demand.messages import Grounds, RoomRequest, State
 

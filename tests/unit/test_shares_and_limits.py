@@ -191,3 +191,15 @@ def test_room_is_kept_for_all_of_a_job_s_parts_on_different_nodes():
     cluster.step(3)
     kept = [o.room_for for own in cluster.plan.orders.values() for o in own.cards.values()]
     assert (kept, sorted(cluster.plan.orders)) == (["pair", "pair"], ["n0", "n1"])
+
+
+@pytest.mark.parametrize(("team", "cards"), [("a", 2), ("a", 1), ("b", 1)])
+def test_a_higher_priority_does_not_wait_for_a_whole_sweep_that_is_at_its_limit(team, cards):
+    cluster = SmallCluster(cards, teams={"a": Team(limit=1)})
+    cluster.submit("sweep", "gpu@sweep", 40, team="a")
+    cluster.step(5)
+    cluster.submit("urgent", "gpu@urgent", team=team, priority=90)
+    cluster.step()
+    cluster.finish(cluster.of("sweep")[0])
+    cluster.step(3)
+    assert (len(cluster.of("urgent")), cluster.of("sweep")) == (1, [])

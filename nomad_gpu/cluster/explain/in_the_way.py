@@ -8,7 +8,7 @@ from nomad_gpu.cluster.explain.finding import some
 from nomad_gpu.cluster.job import Job
 from nomad_gpu.cluster.node import Card
 from nomad_gpu.cluster.room.advice import Advice, Blocker, Fate
-from nomad_gpu.cluster.room.moves import Move
+from nomad_gpu.cluster.room.clearing import Move
 from nomad_gpu.core.allocations import with_namespace
 from nomad_gpu.core.job_terms import MOVABLE
 from nomad_gpu.text import plural, span

@@ -1,75 +1,44 @@
 """Chooses the work that is moved or preempted for a waiting job, and keeps its room meanwhile.
 
 Every pass chooses afresh. What an earlier one has ordered costs nothing more, and nor does work
-that is ending anyway, so the choice stays the same for as long as it can.
+that is ending anyway, so the choice stays the same for as long as it can. `victims.py` says who may
+go, `eviction_search.py` where to look, and `eviction_memory.py` what the next pass is told.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
-from itertools import chain, islice
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
 
 from nomad_gpu.cluster.job import Ask
 from nomad_gpu.cluster.node import Node
+from nomad_gpu.cluster.planner.eviction_memory import (
+    EvictionsMemory,
+    cleared_after,
+    moved_after,
+    parts_after,
+)
+from nomad_gpu.cluster.planner.eviction_search import Attempt, Searches, search_for
 from nomad_gpu.cluster.planner.timers import PlannerTimers
-from nomad_gpu.cluster.room.moves import Move, keep_and_move
-from nomad_gpu.cluster.room.rules import is_outranked
+from nomad_gpu.cluster.planner.victims import Judge
+from nomad_gpu.cluster.room.clearing import (
+    MOVED,
+    Clearing,
+    Victims,
+    keep_and_move,
+    once_cleared,
+    ways_in_rounds,
+)
 from nomad_gpu.cluster.room.search import FREE, Price, Way, cheapest_ways
-from nomad_gpu.cluster.room.verdicts import FINISHING, LEAVING, Holders, Verdict
-from nomad_gpu.cluster.scheduling.draft import Draft
-from nomad_gpu.cluster.scheduling.matching import node_needs
+from nomad_gpu.cluster.room.verdicts import Holders, Verdict
+from nomad_gpu.cluster.scheduling.draft import Draft, Placement
 from nomad_gpu.cluster.teams.ledger import Ledger
-from nomad_gpu.cluster.teams.shares import can_spare, is_within_share
-from nomad_gpu.core.allocations import Allocation, GroupKey
-from nomad_gpu.core.on_demand.messages import Eviction, Grounds, RoomRequest
+from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.on_demand.messages import Eviction, RoomRequest
 
-MOST_MOVES = 8  # that the planner makes by itself for one waiting task group
-_NODES_FOR_ONE, _NODES_IN_A_PASS = 64, 256  # that are searched
 _MOST_IN_A_PASS = 64  # allocations for which room is cleared at once
-_MOVED = (Grounds.MOVE, Grounds.REQUEST)
 
-_Judge = Callable[[Allocation], Verdict | None]
-
-
-@dataclass(frozen=True)
-class Cleared:
-    """What has been done for one task group since it began to wait."""
-
-    since: float
-    cards: frozenset[str] = frozenset()  # the UUIDs of those on which its room is or was
-    ordered: Mapping[str, float] = field(default_factory=dict)  # from when, by allocation id
-    moved: frozenset[str] = frozenset()  # the ids of all that were ordered to move for it
-
-
-@dataclass(frozen=True)
-class EvictionsMemory:
-    """What one pass leaves for the next."""
-
-    cleared: Mapping[GroupKey, Cleared] = field(default_factory=dict)
-    # By a service allocation's namespace and name, which its replacement has too: which
-    # allocation was last ordered to move, and when.
-    moved: Mapping[tuple[str, str], tuple[str, float]] = field(default_factory=dict)
-    # The orders for parts of jobs that are all or nothing, likewise by allocation id.
-    parts: Mapping[str, tuple[Eviction, tuple[str, str]]] = field(default_factory=dict)
-
-    # The searches that found nothing, if that pass had no time for the rest. The next has.
-    in_vain: frozenset[object] = frozenset()
-
-
-class Clearing(NamedTuple):
-    """The room for one allocation, and who is stopped or moved for it."""
-
-    ask: Ask
-    way: Way
-    victims: Sequence[tuple[Allocation, Grounds]]
-    moves: Sequence[Move]
-
-    @property
-    def is_ready(self) -> bool:
-        """Whether every replacement's devices are on offer."""
-        return all(move.placement.is_on_offer for move in self.moves)
+_Verdicts = Callable[[Allocation], Verdict | None]
 
 
 class Evictor:
@@ -88,13 +57,11 @@ class Evictor:
         self.clearings: list[Clearing] = []
         self._draft, self._holders, self._ledger = draft, holders, ledger
         self._memory, self._now, self._timers = memory, now, timers
-        self._asked: dict[tuple[str, str], set[str]] = defaultdict(set)
-        for request in requests:
-            self._asked[request.namespace, request.job].update(request.allocations)
-        self._modes = {node.report.make_room for node in draft.nodes if node.report}
-        self._lowest = min(holders.running.terms.values(), key=lambda t: t.priority, default=None)
-        self._searches_left = _NODES_IN_A_PASS
-        self._in_vain = set(memory.in_vain)
+        self._judge = Judge(
+            draft.nodes, holders, ledger, requests, self.clearings, memory, now, timers
+        )
+        self._searches = Searches(draft, holders, memory.searches)
+        self._left_behind = memory.parts_left_behind(draft.nodes, now)
 
     def has_cleared_for(self, ask: Ask) -> bool:
         """Whether an earlier pass has begun to clear room for it."""
@@ -102,21 +69,24 @@ class Evictor:
 
     def is_stopping_parts_of(self, ask: Ask) -> bool:
         """Whether its job has lost a part to an eviction, and has others that are yet to follow."""
-        return any(each.group_key[:2] == ask.key[:2] for each in self._parts_left_behind)
+        return any(each.group_key[:2] == ask.key[:2] for each in self._left_behind)
 
     def clear(self, asks: Sequence[Ask], may_outlast: bool = False) -> list[Clearing]:
         """Clears room for as many of their allocations as it may, or for all if they need all.
 
         With `may_outlast`, services are moved even though batch work has to finish as well.
         """
-        if not (self._asked or self._modes - {"", "wait"}):
+        if not self._judge.may_evict:
             return []
         mark, before = self._draft.mark(), len(self.clearings)
+        with_room = self._nodes_with_room(asks) if asks[0].is_all_or_nothing else []
         for ask in asks:
             for number in range(ask.count):
                 one = replace(ask, count=1, replaces=ask.replaces[number:])
-                if clearing := self._clear_one(one, may_outlast):
+                must_finish = ask.is_all_or_nothing and len(self.clearings) > before
+                if clearing := self._clear_one(one, with_room, may_outlast, must_finish):
                     self.clearings.append(clearing)
+                    self._ledger.limits.charge(ask.job.namespace, self._gain(one, clearing.way))
                 elif ask.is_all_or_nothing:
                     return self._undo(mark, before)
                 else:
@@ -126,270 +96,140 @@ class Evictor:
             return self._undo(mark, before)
         return found
 
-    def _undo(self, mark: int, clearings: int) -> list[Clearing]:
-        self._draft.undo(mark)
-        del self.clearings[clearings:]
-        return []
-
     def orders(self) -> dict[str, list[Eviction]]:
         """The evictions by node id. A job's wait until each of its moves has somewhere to go."""
         unready = {each.ask.key[:2] for each in self.clearings if not each.is_ready}
         found: dict[str, dict[str, Eviction]] = defaultdict(dict)
-        for clearing in self.clearings:
-            for victim, grounds in clearing.victims if clearing.ask.key[:2] not in unready else ():
+        for clearing in (each for each in self.clearings if each.ask.key[:2] not in unready):
+            for victim, grounds in clearing.victims:
                 found[victim.node][victim.id] = Eviction(victim.id, grounds, clearing.ask.key)
-        for part in self._parts_left_behind:
-            found[part.node].setdefault(part.id, self._memory.parts[part.id][0])
+        for part in self._left_behind:
+            found[part.node].setdefault(part.id, self._memory.parts[part.id].eviction)
         return {node: list(own.values()) for node, own in found.items()}
 
     def memory(self, waiting: Sequence[Ask]) -> EvictionsMemory:
-        now, earlier = self._now, self._memory
-        keys = {ask.key for ask in waiting}
-        cleared = {key: each for key, each in earlier.cleared.items() if key in keys}
-        moved = {k: m for k, m in earlier.moved.items() if now < m[1] + self._timers.moved_again}
-        parts = {each.id: earlier.parts[each.id] for each in self._parts_left_behind}
-        for ask, way, victims, moves in self.clearings:
-            own = cleared.get(ask.key, Cleared(now))
-            cleared[ask.key] = Cleared(
-                own.since,
-                own.cards | {card.gpu.uuid for card in way.regions},
-                {victim.id: now for victim, _ in victims} | dict(own.ordered),
-                own.moved | {move.allocation.id for move in moves},
-            )
-            moved |= {(old.namespace, old.name): (old.id, now) for old, _, _ in moves}
-            for victim, grounds in victims:
-                if len(self._holders.parts_of(victim)) > 1:
-                    parts[victim.id] = Eviction(victim.id, grounds, ask.key), victim.group_key[:2]
-        parts |= {k: p for k, p in earlier.parts.items() if p[1] in {j for _, j in parts.values()}}
-        in_vain = frozenset(self._in_vain if self._searches_left <= 0 else ())
-        return EvictionsMemory(cleared, moved, parts, in_vain)
+        earlier, clearings, now, timers = self._memory, self.clearings, self._now, self._timers
+        until = now + timers.stops_within
+        return EvictionsMemory(
+            cleared_after(earlier.cleared, clearings, {ask.key for ask in waiting}, now, timers),
+            moved_after(earlier.moved, clearings, now, timers),
+            parts_after(earlier.parts, clearings, self._left_behind, self._holders, until),
+            self._searches.memory,
+        )
 
-    @cached_property
-    def _parts_left_behind(self) -> list[Allocation]:
-        """The parts that still run, of jobs that are all or nothing and have lost another part."""
-        parts = self._memory.parts
-        nodes = self._draft.nodes if parts else ()
-        live = {a.id: a for node in nodes for a in node.allocations if a.stoppable}
-        broken = {job for name, (_, job) in parts.items() if name not in live}
-        return [live[name] for name, (_, job) in parts.items() if job in broken and name in live]
+    def _undo(self, mark: int, clearings: int) -> list[Clearing]:
+        self._draft.undo(mark)
+        for ask, way, _, _ in self.clearings[clearings:]:
+            self._ledger.limits.charge(ask.job.namespace, -self._gain(ask, way))
+        del self.clearings[clearings:]
+        return []
 
-    def _clear_one(self, ask: Ask, may_outlast: bool) -> Clearing | None:
+    def _gain(self, ask: Ask, way: Way) -> float:
+        """The cards that the ask's team gains by that room."""
+        return self._ledger.gain(ask, 0, Placement(way.node, way.steps))
+
+    def _nodes_with_room(self, asks: Sequence[Ask]) -> list[Node]:
+        """Where some of a job's parts have room already, so that nothing is stopped for those."""
+        mark = self._draft.mark()
+        nodes = [each.node for ask in asks for each in self._draft.place(ask).found]
+        self._draft.undo(mark)
+        return nodes
+
+    def _clear_one(
+        self, ask: Ask, with_room: Sequence[Node], may_outlast: bool, must_finish: bool
+    ) -> Clearing | None:
         if len(self.clearings) >= _MOST_IN_A_PASS or ask.group.unchecked:
             return None
-        for name, judge in self._judges(ask, may_outlast):
-            # Jobs that differ only in their labels fare alike, unless one has begun.
-            needs = tuple(replace(r, name=r.name.partition("@")[0]) for r in ask.group.requests)
-            sort = name, ask.job.namespace, ask.job.priority, needs, ask.group.amounts
-            key = sort, node_needs(ask.job, ask.group), self.has_cleared_for(ask) and ask.key
-            verdict_on = cache(partial(self._verdict, ask, judge))
+        for attempt in self._judge.attempts(ask, may_outlast):
+            verdict_on = self._verdicts(ask, attempt)
+            begun = list(dict.fromkeys([*self._begun_for(ask), *with_room]))
             # Room that an earlier choice frees costs nothing more, so no other can be better.
-            if begun := self._begun_for(ask):
+            if begun:
                 mark, clearing = self._draft.mark(), self._cheapest(ask, begun, verdict_on)
                 if clearing and clearing.way.price == FREE:
                     return clearing
                 self._draft.undo(mark)
-            if key not in self._in_vain and self._searches_left > 0:
-                nodes = self._nodes_for(ask, begun)
-                self._searches_left -= len(nodes)
+            search = search_for(ask, attempt, self.has_cleared_for(ask))
+            begun += [each.way.node for each in self.clearings]
+            nodes = self._searches.nodes_for(search, ask, begun, must_finish)
+            if nodes is not None:
                 if clearing := self._cheapest(ask, nodes, verdict_on):
                     return clearing
-                self._in_vain.add(key)
+                self._searches.note_in_vain(search, ask)
         return None
 
-    def _judges(self, ask: Ask, may_outlast: bool) -> Iterator[tuple[object, _Judge]]:
-        """The sorts of eviction that may be tried for an ask, the first choice first."""
-        job, holders = ask.job, self._holders
-        if asked := self._asked.get(ask.key[:2]):
-            yield ask.key, partial(self._if_asked, ask, asked)
-        if "preempt" in self._modes and self._lowest and not may_outlast:
-            teams = self._teams_to_take_from(ask)
-            if teams or is_outranked(self._lowest, job):
-                yield Grounds.PRIORITY, partial(holders.if_preempted, waiting=job, teams=teams)
-        waited = self._now - ask.since
-        if self._delays and waited >= min(self._delays.values()):
-            yield (Grounds.MOVE, may_outlast), partial(self._if_moved, ask, waited, may_outlast)
+    def _verdicts(self, ask: Ask, attempt: Attempt) -> _Verdicts:
+        """The judge's verdicts for one attempt, each of which is reached only once."""
+        teams = self._judge.teams_to_take_from(ask) if attempt is Attempt.PREEMPTION else ()
+        known: dict[str, Verdict | None] = {}
 
-    def _if_asked(self, ask: Ask, asked: set[str], holder: Allocation) -> Verdict | None:
-        if holder.is_batch:
-            return FINISHING
-        if holder.id not in asked or self._holders.why_not_moved(holder, ask.job, is_asked=True):
-            return None
-        return Verdict(self._holders.price_of_move(holder), Grounds.REQUEST)
+        def verdict_on(holder: Allocation) -> Verdict | None:
+            if holder.id not in known:
+                known[holder.id] = self._judge.verdict(holder, ask, attempt, teams)
+            return known[holder.id]
 
-    def _if_moved(
-        self, ask: Ask, waited: float, may_outlast: bool, holder: Allocation
-    ) -> Verdict | None:
-        if holder.is_batch:
-            return FINISHING if may_outlast else None
-        if waited < self._delays.get(holder.node, waited + 1):
-            return None
-        last, _ = self._memory.moved.get((holder.namespace, holder.name), (holder.id, 0.0))
-        if last != holder.id or self._holders.why_not_moved(holder, ask.job, is_asked=False):
-            return None
-        return Verdict(self._holders.price_of_move(holder), Grounds.MOVE)
+        return verdict_on
 
-    def _verdict(self, ask: Ask, judge: _Judge, holder_id: str) -> Verdict | None:
-        """A judge's verdict, in view of what has been ordered and what is ending."""
-        holder, earlier = self._by_id[holder_id], self._memory.cleared.get(ask.key)
-        if not holder.stoppable or (earlier and self._is_being_turned_away(holder, ask, earlier)):
-            return LEAVING
-        verdict = judge(holder)
-        if verdict and verdict.grounds in _MOVED and self._ledger.would_lose_its_place(holder):
-            return None
-        if verdict and earlier and holder.id in earlier.ordered:
-            is_move = verdict.grounds in _MOVED
-            within = self._timers.moves_within if is_move else self._timers.stops_within
-            is_stuck = self._now >= earlier.ordered[holder.id] + within
-            is_asked = verdict.grounds is Grounds.REQUEST
-            return None if is_stuck and not is_asked else verdict._replace(price=FREE)
-        return verdict
-
-    def _is_being_turned_away(self, holder: Allocation, ask: Ask, earlier: Cleared) -> bool:
-        """Whether Nomad has just placed it in the room, which its node will not let it have."""
-        began = max(earlier.since, self._now - self._timers.turned_away_within)
-        if holder.created_at < began or self._is_a_fellow(holder, ask):
-            return False
-        cards = self._nodes[holder.node].described_cards
-        own = (d for c in cards if c.gpu.uuid in earlier.cards for d in c.report.devices)
-        return holder.uses({device.uuid for device in own})
-
-    def _is_a_fellow(self, holder: Allocation, ask: Ask) -> bool:
-        """Whether it is of the ask's own job or sweep, and so is welcome to the room."""
-        terms, types = self._holders.running.terms_of(holder), {g.type for g in holder.grants}
-        if holder.namespace != ask.job.namespace or (terms and terms.priority < ask.job.priority):
-            return False
-        return any(request.parts[1] in types for request in ask.group.requests)
-
-    def _cheapest(
-        self, ask: Ask, nodes: Sequence[Node], verdict_on: Callable[[str], Verdict | None]
-    ) -> Clearing | None:
+    def _cheapest(self, ask: Ask, nodes: Sequence[Node], verdict_on: _Verdicts) -> Clearing | None:
         """Clears the cheapest room whose holders may all go, and have somewhere to go."""
         placeless: set[str] = set()
+        ways = [(each.ask, each.way) for each in self.clearings]
+        leaving = [holder for each in self.clearings for holder in each.way.holders]
+        leaving += [victim for each in self.clearings for victim, _ in each.victims]
 
         def pricing(holder: Allocation) -> Price | None:
-            self._by_id[holder.id] = holder
-            verdict = None if holder.id in placeless else verdict_on(holder.id)
+            verdict = None if holder.id in placeless else verdict_on(holder)
             return verdict.price if verdict else None
 
-        for _ in range(3):  # each time without the services that had nowhere to go
-            known = len(placeless)
-            for way in cheapest_ways(map(self._once_cleared, nodes), ask, pricing):
-                verdicts = [(each, verdict_on(each.id) or LEAVING) for each in way.holders]
-                victims = {
-                    part.id: (part, verdict.grounds)
-                    for holder, verdict in verdicts
-                    if verdict.grounds
-                    for part in self._holders.parts_of(holder)
-                }
-                going = list(victims.values())
-                if not way.steps or placeless & victims.keys() or not self._allows(ask, way, going):
-                    continue
-                moving = [each for each, grounds in going if grounds in _MOVED]
-                moves = keep_and_move(self._draft, ask, way, moving, self._holders.running)
-                if isinstance(moves, list):
-                    return Clearing(ask, way, going, moves)
-                placeless.add(moves.id)
-            if len(placeless) == known:
-                break
+        def going_with(holder: Allocation) -> Sequence[Allocation]:
+            verdict = verdict_on(holder)
+            return self._holders.parts_of(holder) if verdict and verdict.grounds else [holder]
+
+        def search() -> list[Way]:
+            drafts = (once_cleared(self._draft, node, ways, leaving) for node in nodes)
+            return cheapest_ways(drafts, ask, pricing, going_with)
+
+        for way in ways_in_rounds(search, placeless):
+            victims = self._victims_of(way, verdict_on)
+            if not self._allows(ask, way, victims):
+                continue
+            moving = [each for each, grounds in victims if grounds in MOVED]
+            moves = keep_and_move(self._draft, ask, way, moving, self._holders.running)
+            if isinstance(moves, list):
+                return Clearing(ask, way, victims, moves)
+            placeless.add(moves.id)
         return None
 
-    def _allows(self, ask: Ask, way: Way, victims: Sequence[tuple[Allocation, Grounds]]) -> bool:
-        """Whether these together keep to the bound on moves, and leave each team its share."""
+    def _victims_of(self, way: Way, verdict_on: _Verdicts) -> Victims:
+        """The way's holders that have to be stopped, with the other parts of their jobs."""
+        found = {}
+        for holder in way.holders:
+            if (verdict := verdict_on(holder)) and verdict.grounds:
+                found |= {p.id: (p, verdict.grounds) for p in self._holders.parts_of(holder)}
+        return list(found.values())
+
+    def _allows(self, ask: Ask, way: Way, victims: Victims) -> bool:
+        if not way.steps:
+            return False
         if way.price.to_outlast and not (victims or ask.is_all_or_nothing):
             return False  # that is only to keep room, which has rules of its own
-        moved = {each.id for each, grounds in victims if grounds is Grounds.MOVE}
-        if moved:
-            moved |= self._memory.cleared.get(ask.key, Cleared(0.0)).moved
-            moved |= {
-                m.allocation.id for c in self.clearings if c.ask.key == ask.key for m in c.moves
-            }
-        teams = {each.namespace for each, grounds in victims if grounds is Grounds.SHARE}
-        lost = self._lost(victims) if teams else {}
-        standings = self._ledger.standings
-        return len(moved) <= MOST_MOVES and all(can_spare(standings[t], lost[t]) for t in teams)
-
-    def _teams_to_take_from(self, ask: Ask) -> set[str]:
-        """The teams that are over their shares, if the ask's own would still be within its own."""
-        ledger, team = self._ledger, ask.job.namespace
-        asks = [ask, *(each.ask for each in self.clearings if each.ask.job.namespace == team)]
-        gained = ledger.given[team] + sum(ledger.counter.wanted(each.group) for each in asks)
-        if len(ledger.standings) < 2 or not is_within_share(ledger.standings[team], gained):
-            return set()
-        lost = self._lost(())
-        return {
-            name for name, each in ledger.standings.items() if each.held - lost[name] > each.share
-        }
-
-    def _lost(self, more: Sequence[tuple[Allocation, Grounds]]) -> dict[str, float]:
-        """By team, the cards that are being given up, and that would be with `more` victims."""
-        victims = (*more, *(victim for each in self.clearings for victim in each.victims))
-        going = {each.id: each for each, grounds in victims if grounds not in _MOVED}
-        lost: dict[str, float] = defaultdict(float)
-        for each in (*going.values(), *self._ending):
-            lost[each.namespace] += self._ledger.counter.held(each)
-        return lost
+        cards = self._gain(ask, way)
+        if cards and not self._ledger.limits.has_room(ask.job.namespace, cards):
+            return False
+        return self._judge.allows(ask, victims)
 
     def _begun_for(self, ask: Ask) -> list[Node]:
         """The nodes on which room is being cleared for an ask, or an operator has asked for it."""
-        earlier, asked = self._memory.cleared.get(ask.key), self._asked.get(ask.key[:2], ())
-        nodes = [self._node_of_card.get(uuid) for uuid in sorted(earlier.cards if earlier else ())]
+        nodes = []
+        if earlier := self._memory.cleared.get(ask.key):
+            cards = sorted(earlier.regions.keys() & self._node_of_card.keys())
+            nodes += [self._node_of_card[uuid] for uuid in cards]
         nodes += [each.way.node for each in self.clearings if each.ask.key == ask.key]
-        for node in self._draft.nodes if asked else ():
-            if any(each.id in asked for each in node.allocations):
-                nodes.append(node)
+        if asked := self._judge.asked_for(ask):
+            nodes += [n for n in self._draft.nodes if any(a.id in asked for a in n.allocations)]
         excluded = self._draft.exclusions(ask)
-        return list(dict.fromkeys(node for node in nodes if node and not excluded[node]))
-
-    def _nodes_for(self, ask: Ask, begun: Sequence[Node]) -> list[Node]:
-        """The nodes to search: those where any room is being cleared, and the most promising."""
-        excluded = self._draft.exclusions(ask)
-        nodes = chain((each.way.node for each in self.clearings), self._promising)
-        usable = islice((node for node in nodes if not excluded[node]), _NODES_FOR_ONE)
-        return list(dict.fromkeys([*begun, *usable]))
-
-    def _once_cleared(self, node: Node) -> Draft:
-        """A node once this pass's evictions are done. What they free beyond need is used first."""
-        draft = self._draft.fork(node)
-        own = [each for each in self.clearings if each.way.node is node]
-        for clearing in own:
-            draft.release(clearing.way.regions)
-        for clearing in self.clearings:
-            for each in (*clearing.way.holders, *(victim for victim, _ in clearing.victims)):
-                if each.node == node.id:
-                    draft.remove(each)
-        for ask in (each.ask for each in own):
-            # The draft already counts it for distinct_hosts.
-            draft.place(replace(ask, group=replace(ask.group, apart_from=frozenset())))
-        return draft
-
-    @cached_property
-    def _by_id(self) -> dict[str, Allocation]:
-        return {}
-
-    @cached_property
-    def _nodes(self) -> dict[str, Node]:
-        return {node.id: node for node in self._draft.nodes}
+        return [node for node in nodes if not excluded[node]]
 
     @cached_property
     def _node_of_card(self) -> dict[str, Node]:
         return {card.gpu.uuid: card.node for card in self._draft.shapes}
-
-    @cached_property
-    def _delays(self) -> dict[str, float]:
-        """The `make_room_after` of each node whose config allows moves."""
-        reports = {node.id: node.report for node in self._draft.nodes if node.report}
-        return {n: r.make_room_after for n, r in reports.items() if r.make_room not in ("", "wait")}
-
-    @cached_property
-    def _ending(self) -> list[Allocation]:
-        return [a for n in self._draft.nodes for a in n.allocations if a.grants and not a.stoppable]
-
-    @cached_property
-    def _promising(self) -> list[Node]:
-        """The on-demand nodes, by the lowest priority on each, and then the emptiest first."""
-
-        def promise(node: Node) -> tuple[int, int]:
-            terms = map(self._holders.running.terms_of, node.allocations)
-            return min((t.priority for t in terms if t), default=0), len(node.allocations)
-
-        return sorted((node for node in self._draft.nodes if node.report), key=promise)

@@ -28,20 +28,22 @@ _ABOVE_ALL = 1 << 15  # a priority that no job has
 
 def hand_over(
     roomless: Sequence[Ask],
+    held_back: Sequence[Ask],
     draft: Draft,
     ledger: Ledger,
     plans: Mapping[Card, CardPlan],
     now: float,
 ) -> None:
-    """Notes such devices on their cards. `roomless` has the asks that found no room, in order."""
+    """Notes such devices on their cards, for the asks that wait for room or for their limit."""
     for card, holder, _, uuid in _batch_holders(draft) if ledger.limits.exceeded else ():
         if holder.namespace in ledger.limits.exceeded:
             why = "other jobs, as its team is over its limit"
             plans[card].handed_over.setdefault(uuid, Kept(why, _ABOVE_ALL, 0, (uuid,)))
-    if len({(a.job.namespace, a.job.priority, a.group.requests) for a in roomless}) < 2:
+    waiting = sorted([*roomless, *held_back], key=lambda ask: -ask.job.priority)
+    if len({(a.job.namespace, a.job.priority, a.group.requests) for a in waiting}) < 2:
         return
-    by_type = {r.parts[1]: ask for ask in reversed(roomless) for r in ask.group.requests if r.sized}
-    ordinary = {r: ask for ask in reversed(roomless) for r in ask.group.requests if not r.sized}
+    by_type = {r.parts[1]: ask for ask in reversed(waiting) for r in ask.group.requests if r.sized}
+    ordinary = {r: ask for ask in reversed(waiting) for r in ask.group.requests if not r.sized}
 
     @cache
     def taker_of(model: CardModel, kind: int) -> Ask | None:
@@ -59,10 +61,12 @@ def hand_over(
         if taker:
             handed_on.append((card, holder, device, uuid, taker))
     tries = iter(range(_MOST_TRIED))
-    for ask in _different(roomless):
+    for ask in _different(waiting):
         job, marked, excluded = ask.job, 0, draft.exclusions(ask)
         for card, holder, device, uuid, taker in handed_on:
             if not _comes_before(ask, taker, holder, card, ledger, now) or excluded[card.node]:
+                continue
+            if not _is_within_limit_without(ask, holder, ledger):
                 continue
             if marked >= _MOST_DEVICES or next(tries, None) is None:
                 break
@@ -95,8 +99,7 @@ def _different(asks: Sequence[Ask]) -> Iterator[Ask]:
     for ask in asks:
         request, *others = ask.group.requests
         if not others and request.device_count == 1 and not ask.is_all_or_nothing:
-            need = request.name.partition("@")[0], request.count, request.constraints
-            firsts.setdefault((ask.job.namespace, ask.job.priority, need), ask)
+            firsts.setdefault((ask.job.namespace, ask.job.priority, request.without_label), ask)
     return islice(firsts.values(), _MOST_JOBS)
 
 
@@ -116,6 +119,15 @@ def _comes_before(
         return is_overdue and ask.since < taker.since
     freed = ledger.counter.held(holder) if holder.namespace == theirs.namespace else 0.0
     return ledger.load(ours.namespace) < ledger.load(theirs.namespace, -freed)
+
+
+def _is_within_limit_without(ask: Ask, holder: Allocation, ledger: Ledger) -> bool:
+    """Whether the ask's team may have its allocation, once the holder has ended."""
+    team = ask.job.namespace
+    if not ledger.limits.applies_to(team):
+        return True
+    freed = ledger.counter.held(holder) if holder.namespace == team else 0.0
+    return ledger.limits.has_room(team, ledger.gain(ask, 0) - freed)
 
 
 def _has_a_place_without(

@@ -5,7 +5,7 @@ jobs that Nomad will hand held devices to. A holder that keeps it idle for too l
 Neither saving is made at the cost of a job that is ahead by its priority or its team's share.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from nomad_gpu.cluster.job import Ask, Job
 from nomad_gpu.cluster.node import Card, Node
 from nomad_gpu.cluster.planner.card_plans import CardPlan
+from nomad_gpu.cluster.room.search import regions_of
 from nomad_gpu.cluster.scheduling.draft import Draft
 from nomad_gpu.cluster.scheduling.packing import Step
 from nomad_gpu.core.allocations import Allocation
@@ -30,10 +31,7 @@ class Room(NamedTuple):
 
     @property
     def regions(self) -> dict[Card, int]:
-        found: dict[Card, int] = defaultdict(int)
-        for card, choice in self.steps:
-            found[card] |= choice.region
-        return found
+        return regions_of(self.steps)
 
     @property
     def holders(self) -> list[Allocation]:

@@ -7,7 +7,7 @@ if every waiting job with that type could.
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -97,7 +97,7 @@ class Lender:
             return None
         (request,) = group.requests
         borrowers = self._borrowers[str(request.sized)]
-        need = replace(request, name=request.name.partition("@")[0]), group.amounts
+        need = request.without_label, group.amounts
         for offer in self._offers:
             room = offer.room
             if need in offer.too_small_for or not offer.is_open_to(borrowers):

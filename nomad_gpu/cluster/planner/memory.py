@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from nomad_gpu.cluster.job import Ask
 from nomad_gpu.cluster.node import Node
-from nomad_gpu.cluster.planner.evicting import EvictionsMemory
+from nomad_gpu.cluster.planner.eviction_memory import EvictionsMemory
 from nomad_gpu.cluster.planner.keeping import Patience
 from nomad_gpu.cluster.planner.lending import Loans
 from nomad_gpu.cluster.planner.timers import PlannerTimers

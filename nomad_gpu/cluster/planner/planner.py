@@ -31,7 +31,7 @@ from nomad_gpu.cluster.planner.memory import PlannerMemory
 from nomad_gpu.cluster.planner.order import in_queue_order, take_turns
 from nomad_gpu.cluster.planner.oversize import keep_from_smaller
 from nomad_gpu.cluster.planner.serving import Serving
-from nomad_gpu.cluster.planner.staging import withhold_larger, withhold_parts
+from nomad_gpu.cluster.planner.staging import withhold_larger, withhold_parts, withhold_vacated
 from nomad_gpu.cluster.planner.tidying import idle_devices, order_for
 from nomad_gpu.cluster.planner.timers import USUAL_TIMERS, PlannerTimers
 from nomad_gpu.cluster.planner.updates import with_replaced
@@ -94,9 +94,11 @@ def plan(
     keeper.release_handed_on()
     lender.note(plans)
     withhold_larger(queue.served, plans, timers)
-    withhold_parts(queue.incomplete, draft.shapes, plans)
+    withhold_parts(queue.incomplete, draft, plans)
+    evictions_memory = evictor.memory(asks)
+    withhold_vacated(evictions_memory.vacated, draft.shapes, plans)
     keep_from_smaller(queue.overdue, draft.shapes, plans, now)
-    hand_over(queue.roomless, draft, ledger, plans, now)
+    hand_over(queue.roomless, queue.held_back, draft, ledger, plans, now)
     teams_memory = ledger.finish(timers.reports_within)
 
     idle_since, expired = idle_devices(draft, memory.idle_since, now, timers)
@@ -118,7 +120,7 @@ def plan(
         patience=keeper.patience(queue.roomless, now, timers.holder_ends_within),
         loans=lender.loans,
         teams=teams_memory,
-        evictions=evictor.memory(asks),
+        evictions=evictions_memory,
     )
     in_order = in_queue_order(asks, ledger.standings, ledger.counter.wanted)
     notes = [queue.notes[ask.key] for ask in in_order if ask.phase is not Phase.MOVING]

@@ -9,11 +9,12 @@ from nomad_gpu.cluster.job import Ask, Job, Phase
 from nomad_gpu.cluster.node import Card
 from nomad_gpu.cluster.planner import wording
 from nomad_gpu.cluster.planner.card_plans import CardPlan, Turn
-from nomad_gpu.cluster.planner.evicting import Clearing, Evictor
+from nomad_gpu.cluster.planner.evicting import Evictor
 from nomad_gpu.cluster.planner.keeping import Room, RoomKeeper
 from nomad_gpu.cluster.planner.lending import Lender
 from nomad_gpu.cluster.planner.memory import WaitRecord
 from nomad_gpu.cluster.planner.timers import PlannerTimers
+from nomad_gpu.cluster.room.clearing import Clearing
 from nomad_gpu.cluster.scheduling.draft import Draft, Placement, Placements
 from nomad_gpu.cluster.scheduling.kinds import fit_of
 from nomad_gpu.cluster.scheduling.node_draft import Refusal
@@ -47,6 +48,7 @@ class Serving:
         self.notes: dict[GroupKey, Note] = {}
         self.served: list[Turn] = []
         self.roomless: list[Ask] = []  # the blocked groups that have found too little room
+        self.held_back: list[Ask] = []  # those that their team's limit holds back
         self.incomplete: list[Ask] = []  # those that are all or nothing, and get nothing
         self.overdue: list[Turn] = []  # of the groups that have long found none
         # For each kind of device of a model, the job that is furthest back of those getting one.
@@ -166,6 +168,8 @@ class Serving:
 
     def _over_limit(self, ask: Ask, cards: float) -> Problem:
         team, ledger = ask.job.namespace, self._ledger
+        if ask.phase is Phase.BLOCKED:
+            self.held_back.append(ask)
         return wording.over_limit(ledger.standings[team], ledger.teams[team], cards)
 
     def _conclude(self, asks: Sequence[Ask], obstacle: _Obstacle) -> None:
@@ -249,11 +253,10 @@ class Serving:
     def _within_limit(self, ask: Ask) -> Ask:
         """The ask for as many of its allocations as its team may have."""
         team, each, count = ask.job.namespace, self._ledger.gain(ask, 0), ask.count
-        limits, gain = self._ledger.limits, self._ledger.gain
+        limits = self._ledger.limits
         if not limits.applies_to(team) or not each:
             return ask
-        coming = sum(gain(c.ask, 0) for c in self._evictor.clearings if c.ask.key[0] == team)
-        count = min(count, max(int(limits.room_of(team, coming) / each), 0))
+        count = min(count, max(int(limits.room_of(team) / each), 0))
         return replace(ask, count=0 if ask.is_all_or_nothing and count < ask.count else count)
 
     def _keep_room(self, asks: Sequence[Ask], cleared: int, waited: float) -> list[Room]:

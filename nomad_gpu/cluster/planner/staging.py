@@ -6,7 +6,7 @@ device that is made to order needs none of this, since only its own jobs ask for
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from nomad_gpu.cluster.job import Ask, Phase
@@ -14,8 +14,10 @@ from nomad_gpu.cluster.node import Card
 from nomad_gpu.cluster.planner.card_plans import CardPlan, Turn
 from nomad_gpu.cluster.planner.timers import PlannerTimers
 from nomad_gpu.cluster.scheduling.choices import Choice
+from nomad_gpu.cluster.scheduling.draft import Draft
 from nomad_gpu.cluster.scheduling.kinds import fit_of
 from nomad_gpu.cluster.scheduling.shapes import Shape, Use
+from nomad_gpu.cluster.scheduling.sized_shares import without_name
 from nomad_gpu.core.on_demand.messages import CardModel
 
 _Kind = tuple[CardModel, int]  # a kind of device, by its number in a model
@@ -28,14 +30,34 @@ class _Need(NamedTuple):
     is_getting: _Kind
 
 
-def withhold_parts(
-    incomplete: Sequence[Ask], shapes: Mapping[Card, Shape], plans: Mapping[Card, CardPlan]
-) -> None:
-    """Notes the idle devices on which Nomad would start only some parts of a job that needs all."""
+def withhold_parts(incomplete: Sequence[Ask], draft: Draft, plans: Mapping[Card, CardPlan]) -> None:
+    """Holds back what is idle, on which Nomad would start only some parts of a job that needs all.
+
+    A shared device that others use stays on offer, and only loses the job's names.
+    """
     types = {str(request.sized) for ask in incomplete for request in ask.group.requests}
-    for card, shape in shapes.items() if types else ():
+    for card, shape in list(draft.shapes.items()) if types else ():
+        devices = []
         for device in shape.devices:
-            if device.use is Use.IDLE and any(each.name.type in types for each in device.names):
+            left = device
+            for name in (n for n in device.names if n.use is Use.IDLE and n.name.type in types):
+                if device.use is Use.IDLE:
+                    plans[card].offered_later |= device.region
+                else:
+                    left = without_name(card.model.kinds[device.kind], left, name)
+            devices.append(left)
+        if tuple(devices) != shape.devices:
+            draft.reshape(card, shape._replace(devices=tuple(devices)))
+
+
+def withhold_vacated(
+    uuids: Collection[str], shapes: Mapping[Card, Shape], plans: Mapping[Card, CardPlan]
+) -> None:
+    """Notes those devices on their cards, unless this pass has given them to a job."""
+    for card, shape in shapes.items() if uuids else ():
+        vacated = {(d.start, d.kind) for d in card.report.devices if d.uuid in uuids}
+        for device in shape.devices:
+            if (device.start, device.kind) in vacated and device.use is not Use.CLAIMED:
                 plans[card].offered_later |= device.region
 
 

@@ -14,8 +14,8 @@ from nomad_gpu.cluster.explain.other_types import least_mib
 from nomad_gpu.cluster.explain.sized_spelling import is_meant_as_sized
 from nomad_gpu.cluster.job import Ask, DeviceRequest, Phase, TaskGroup
 from nomad_gpu.cluster.node import Card, Node
-from nomad_gpu.cluster.planner.evicting import Clearing
 from nomad_gpu.cluster.planner.memory import WaitRecord
+from nomad_gpu.cluster.room.clearing import Clearing
 from nomad_gpu.cluster.scheduling.draft import Draft, Placement
 from nomad_gpu.cluster.scheduling.kinds import fit_of, is_pinned
 from nomad_gpu.cluster.scheduling.matching import Exclusions, large_enough
@@ -197,13 +197,19 @@ class Reasons:
         """`why_never_served`, asked once for a sweep, and of one node of each sort."""
         if (key := (*requests_to_make(ask.group), id(excluded))) not in self._never:
             if id(excluded) not in self._unlike:
-                sorts = {(_sort_of(n), bool(excluded[n])): n for n in reversed(self._draft.nodes)}
+                sorts = {(sort, bool(excluded[n])): n for n, sort in reversed(self._sorts.items())}
                 chosen = set(sorts.values())
                 self._unlike[id(excluded)] = [n for n in self._draft.nodes if n in chosen]
             names_cards = any(map(is_pinned, ask.group.requests))
             nodes = self._draft.nodes if names_cards else self._unlike[id(excluded)]
             self._never[key] = why_never_served(ask, nodes)
         return self._never[key]
+
+    @cached_property
+    def _sorts(self) -> dict[Node, int]:
+        """A number for each node, which is the same for those of one sort."""
+        numbers: dict[object, int] = {}
+        return {n: numbers.setdefault(_sort_of(n), len(numbers)) for n in self._draft.nodes}
 
     def _other_type(self, ask: Ask, requests: Sequence[DeviceRequest]) -> str:
         """The edit for a request that an instance would meet, but for the type that it has here."""

@@ -4,7 +4,7 @@ Unlike the planner, it also counts the holders that nobody may move, and GPUs th
 demand, since a person can act on those.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from nomad_gpu.cluster.job import Ask, Job, Phase
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.room import rules
-from nomad_gpu.cluster.room.moves import Move, keep_and_move
+from nomad_gpu.cluster.room.clearing import Move, keep_and_move, once_cleared, ways_in_rounds
 from nomad_gpu.cluster.room.search import FREE, Price, Way, cheapest_ways
 from nomad_gpu.cluster.room.verdicts import Holders
 from nomad_gpu.cluster.scheduling.draft import Draft
@@ -23,7 +23,6 @@ from nomad_gpu.core.allocations import Allocation
 
 MOST_ALLOCATIONS = 64  # of one job, as in a pass of the planner
 _MOST_NODES = 50
-_ROUNDS = 3  # of the search, each without the services that had nowhere to go
 _A_LITTLE = 0.001  # of work, which only breaks a tie
 
 
@@ -169,23 +168,19 @@ class _Search:
         """The cheapest way whose services have somewhere to go, or failing that the cheapest."""
         placeless: set[str] = set()
         first: tuple[Way, list[Blocker]] | None = None
-        for _ in range(_ROUNDS):
-            known = frozenset(placeless)
-            for way in self._ways(ask, known):
-                blockers = [self._judged(each, known) for each in way.holders]
-                if way.price.unmovable or not way.steps:
-                    if first and way.price.unmovable:
-                        break
-                    return self._kept(ask, way, blockers)
-                moving = [each.allocation for each in blockers if each.fate is Fate.MOVES]
-                moves = keep_and_move(self._draft, ask, way, moving, self._holders.running)
-                if isinstance(moves, list):
-                    by_id = {move.allocation.id: move for move in moves}
-                    return way, [b._replace(move=by_id.get(b.allocation.id)) for b in blockers]
-                placeless.add(moves.id)
-                first = first or (way, [self._judged(each, {moves.id}) for each in way.holders])
-            if placeless == known:
-                break
+        for way in ways_in_rounds(partial(self._ways, ask, placeless), placeless):
+            blockers = [self._judged(each, placeless) for each in way.holders]
+            if first and way.price.unmovable:
+                continue
+            if way.price.unmovable or not way.steps:
+                return self._kept(ask, way, blockers)
+            moving = [each.allocation for each in blockers if each.fate is Fate.MOVES]
+            moves = keep_and_move(self._draft, ask, way, moving, self._holders.running)
+            if isinstance(moves, list):
+                by_id = {move.allocation.id: move for move in moves}
+                return way, [b._replace(move=by_id.get(b.allocation.id)) for b in blockers]
+            placeless.add(moves.id)
+            first = first or (way, [self._judged(each, {moves.id}) for each in way.holders])
         return self._kept(ask, *first) if first else None
 
     def _kept(self, ask: Ask, way: Way, blockers: list[Blocker]) -> tuple[Way, list[Blocker]]:
@@ -194,7 +189,9 @@ class _Search:
 
     def _ways(self, ask: Ask, placeless: Collection[str]) -> list[Way]:
         """The ways on GPUs that are on demand and on the others, the cheapest first."""
-        drafts = list(self._once_cleared())
+        earlier = [(replace(a, phase=Phase.PROPOSED), way) for a, way in self._advice.ways]
+        leaving = [each for _, way in earlier for each in way.holders]
+        drafts = [once_cleared(self._draft, n, earlier, leaving) for n in self._nodes.values()]
         ways = []
         # A blocked ask is placed on on-demand cards alone, and so its ways have their regions.
         for phase, on_demand in ((Phase.BLOCKED, True), (Phase.PROPOSED, False)):
@@ -202,20 +199,6 @@ class _Search:
             found = cheapest_ways(drafts, replace(ask, phase=phase), pricing)
             ways += [way for way in found if way.steps or not on_demand]
         return sorted(ways, key=lambda way: way.price)
-
-    def _once_cleared(self) -> Iterator[Draft]:
-        """Each node once the earlier allocations have their room, and that room is empty."""
-        for node in self._nodes.values():
-            draft = self._draft.fork(node)
-            own = [(ask, way) for ask, way in self._advice.ways if way.node is node]
-            for _, way in own:
-                draft.release(way.regions)
-                for each in way.holders:
-                    draft.remove(each)
-            for ask, _ in own:  # the draft already counts it for distinct_hosts
-                group = replace(ask.group, apart_from=frozenset())
-                draft.place(replace(ask, group=group, phase=Phase.PROPOSED))
-            yield draft
 
     def _price(
         self, placeless: Collection[str], on_demand: bool, holder: Allocation

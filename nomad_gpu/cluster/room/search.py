@@ -5,7 +5,7 @@ holders are removed until the allocation fits, and the dearest are put back whil
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -37,6 +37,8 @@ class Price(NamedTuple):
 
 FREE = Price()
 Pricing = Callable[[Allocation], Price | None]  # None for a holder that stays
+# The allocations that leave if a holder does, itself included. Its price is that of them all.
+GoingWith = Callable[[Allocation], Sequence[Allocation]]
 
 
 def total(prices: Iterable[Price]) -> Price:
@@ -55,10 +57,15 @@ class Way(NamedTuple):
 
     @property
     def regions(self) -> dict[Card, int]:
-        found: dict[Card, int] = defaultdict(int)
-        for card, choice in self.steps:
-            found[card] |= choice.region
-        return found
+        return regions_of(self.steps)
+
+
+def regions_of(steps: Iterable[Step]) -> dict[Card, int]:
+    """The region that some devices take up on each card."""
+    found: dict[Card, int] = defaultdict(int)
+    for card, choice in steps:
+        found[card] |= choice.region
+    return found
 
 
 class _Place(NamedTuple):
@@ -69,7 +76,9 @@ class _Place(NamedTuple):
     holders: Sequence[Allocation]
 
 
-def cheapest_ways(drafts: Iterable[Draft], ask: Ask, pricing: Pricing) -> list[Way]:
+def cheapest_ways(
+    drafts: Iterable[Draft], ask: Ask, pricing: Pricing, going_with: GoingWith = lambda h: [h]
+) -> list[Way]:
     """A few ways to place one allocation, the cheapest first. Each draft has one node."""
     needed, options = sum(each.device_count for each in ask.group.requests), []
     for draft in drafts:
@@ -81,7 +90,7 @@ def cheapest_ways(drafts: Iterable[Draft], ask: Ask, pricing: Pricing) -> list[W
             found = sorted(best.values(), key=lambda place: place.price) + found
             options.append((total(place.price for place in found[:needed]), draft, found))
     options.sort(key=lambda option: option[0])
-    tried = (_tried(draft, ask, found, pricing) for _, draft, found in options[:_MOST_TRIED])
+    tried = (_tried(d, ask, found, pricing, going_with) for _, d, found in options[:_MOST_TRIED])
     return sorted(islice(filter(None, tried), _MOST_FOUND), key=lambda way: way.price)
 
 
@@ -136,33 +145,39 @@ def _regions(card: Card, shape: Shape, request: DeviceRequest) -> Iterator[tuple
                 yield _WHOLE_CARD if card.model.renumbers else region, False
 
 
-def _tried(draft: Draft, ask: Ask, found: Sequence[_Place], pricing: Pricing) -> Way | None:
+def _tried(
+    draft: Draft, ask: Ask, found: Sequence[_Place], pricing: Pricing, going_with: GoingWith
+) -> Way | None:
     """The way that these places give, taken in their order until the allocation fits."""
-    going: dict[str, Allocation] = {}
+    going: list[Allocation] = []  # one for each set of holders that leave together
+    gone: set[str] = set()
     for number, place in enumerate(found):
-        if number and all(each.id in going for each in place.holders):
+        if number and all(each.id in gone for each in place.holders):
             continue
-        going |= {each.id: each for each in place.holders}
-        if (steps := _steps_without(draft, ask, going)) is not None:
+        for holder in place.holders:
+            if holder.id not in gone:
+                going.append(holder)
+                gone.update(each.id for each in going_with(holder))
+        if (steps := _steps_without(draft, ask, gone)) is not None:
             break
     else:
         return None
-    prices = {name: pricing(each) or FREE for name, each in going.items()}
-    for name in sorted(going, key=lambda name: prices[name], reverse=True):
-        fewer = {other: each for other, each in going.items() if other != name}
+    for holder in sorted(going, key=lambda each: pricing(each) or FREE, reverse=True):
+        fewer = gone - {each.id for each in going_with(holder)}
         if (still := _steps_without(draft, ask, fewer)) is not None:
-            going, steps = fewer, still
-    price = total(prices[name] for name in going)
-    return Way(price, draft.nodes[0], list(going.values()), list(map(_widened, steps)))
+            gone, steps = fewer, still
+    (node,) = draft.nodes
+    price = total(pricing(each) or FREE for each in going if each.id in gone)
+    holders = [each for each in draft.holders_on(node) if each.id in gone]
+    return Way(price, node, holders, list(map(_widened, steps)))
 
 
-def _steps_without(
-    draft: Draft, ask: Ask, going: Mapping[str, Allocation]
-) -> Sequence[Step] | None:
+def _steps_without(draft: Draft, ask: Ask, gone: Collection[str]) -> Sequence[Step] | None:
     """The devices that the allocation would get without those holders. None if it has no place."""
     trial = draft.fork()
-    for each in going.values():
-        trial.remove(each)
+    for each in draft.holders_on(draft.nodes[0]):
+        if each.id in gone:
+            trial.remove(each)
     found = trial.place(ask).found
     return found[0].steps if found else None
 

@@ -244,6 +244,13 @@ class Draft:
             self.reshape(card, self.shapes[card]._replace(kept=self.shapes[card].kept | region))
         self._adopt(self._drafts[node.id].with_expected(ask).with_planned(regions))
 
+    def reserve(self, ask: Ask, node: Node, leaving: Sequence[Allocation]) -> None:
+        """Sets aside one allocation's ports, and its CPU and memory less what `leaving` free."""
+        self._adopt(self._drafts[node.id].with_reservation(ask, leaving))
+
+    def end_reservations(self, node: Node) -> None:
+        self._adopt(self._drafts[node.id].without_reservations())
+
     def release(self, regions: Mapping[Card, int]) -> None:
         """Lets others use those regions again."""
         for card, region in regions.items():

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from nomad_gpu.cluster.scheduling.shapes import Use
 from nomad_gpu.core.allocations import Allocation, Amounts, Grant, uuid_in
 
 _AMOUNT_NAMES = ("CPU", "memory", "disk")
+_RESERVATION = Allocation("reservation", "", "", "", "")
 
 
 class Lack(IntEnum):
@@ -144,6 +145,14 @@ class NodeDraft(NamedTuple):
         if not ask.group.apart_from:
             return self
         return self._replace(allocations=(*self.allocations, Allocation("", *ask.key, ask.job.id)))
+
+    def with_reservation(self, ask: Ask, leaving: Sequence[Allocation]) -> "NodeDraft":
+        lacking = Amounts(*(max(each, 0) for each in _less(self._amounts_for(ask), leaving)))
+        new = replace(_RESERVATION, amounts=lacking, ports=ask.group.ports)
+        return self._replace(allocations=(*self.allocations, new), left=_less(self.left, [new]))
+
+    def without_reservations(self) -> "NodeDraft":
+        return self._without(_RESERVATION)
 
     def with_planned(self, cards: Iterable[Card]) -> "NodeDraft":
         """The node once the devices of those cards can be had only through their shapes."""

@@ -75,21 +75,29 @@ class Limits:
 
     def has_room(self, team: str, cards: float) -> bool:
         """Whether a team may hold that many more cards than it has, or has been given."""
-        return team not in self._limits or self.room_of(team, cards) >= 0
+        return team not in self._limits or self.room_of(team) >= cards
 
-    def room_of(self, team: str, coming: float) -> float:
-        """How many more cards a team with a limit may hold, once it has those that are `coming`."""
-        return self._limits[team] + HAIR - self._held[team] - coming
+    def room_of(self, team: str) -> float:
+        """How many more cards a team with a limit may hold."""
+        return self._limits[team] + HAIR - self._held[team]
+
+    def charge(self, team: str, cards: float) -> None:
+        """Counts cards against a team that it is to get once room has been cleared."""
+        if team in self._limits:
+            self._held[team] += cards
 
     def admit(self, team: str, steps: Sequence[Step], cards: float) -> bool:
         """Gives a team that many more cards, in those devices, unless it could then have more."""
         if team not in self._limits:
             return True
         named = Counter(Named(c.gpu.uuid, p.kind, p.name.type) for c, p in steps if p.name)
+        if team in self._crowded and named & self._spare[team]:
+            return False  # those are to lose their names, for a job that comes before this one
         spare = self._spare[team] - named
         is_new = bool(named - self._spare[team]) or not named
         if not self.has_room(team, cards + (self._cards_in(spare) if is_new else 0.0)):
-            self._crowded.add(team)
+            if self.has_room(team, cards):
+                self._crowded.add(team)
             return False
         self._spare[team], self._held[team] = spare, self._held[team] + cards
         return True

@@ -83,6 +83,7 @@ class PlannerSurvey:
         self._report_ages, self._move_ages, self._request_ages = _Ages(), _Ages(), _Ages()
         self._moves: dict[tuple[str, int], Ask | None] = {}  # by the move's name and index
         self._reports: dict[str, tuple[int, NodeReport | None]] = {}  # with the variable's index
+        self._knows_every_node = False
         self._report_problems: dict[str, UnjudgedError] = {}  # by node
         self._node_warnings: list[str] = []
         self._nodes: list[Node] = []
@@ -175,13 +176,14 @@ class PlannerSurvey:
     ) -> Running:
         """The holders' jobs, if anything could come of knowing them.
 
-        Until all have been read, the cheapest holders are not known, and so none is given.
+        None is given until all have been read, since the cheapest are not known. Nor is any while
+        a node's first report is unread, as just after an election: its cards may be idle.
         """
         may_evict = is_asked or any(r.make_room not in ("", "wait") for r in reports.values())
         if not (asks and (may_evict or any(ask.job.terms.time_limit for ask in asks))):
             return Running()
         running = self._running.read(self._nodes, with_replacements=may_evict)
-        return running if self._running.has_read_all else Running()
+        return running if self._running.has_read_all and self._knows_every_node else Running()
 
     def _read_reports(self) -> None:
         listed = self._variables.under(REPORTS, stale=True)
@@ -194,8 +196,10 @@ class PlannerSurvey:
         self._report_problems = {n: e for n, e in self._report_problems.items() if n in listed}
         indexes = {node: index for node, (index, _) in self._reports.items()}
         changed = [node for node, each in listed.items() if indexes.get(node) != each.ModifyIndex]
-        for node in sorted(changed, key=lambda node: listed[node].ModifyIndex)[:_MOST_READS]:
+        changed.sort(key=lambda node: (node in indexes, listed[node].ModifyIndex))
+        for node in changed[:_MOST_READS]:
             self._read_report(node, listed[node].ModifyIndex)
+        self._knows_every_node = self._reports.keys() >= listed.keys()
 
     def _read_report(self, node: str, index: int) -> None:
         try:
