@@ -49,7 +49,7 @@ class DeviceRequest:
     constraints: tuple[Constraint, ...] = ()
     affinities: tuple[Affinity, ...] = ()
 
-    @property
+    @cached_property
     def parts(self) -> tuple[str, str, str]:
         """Vendor, type and name. An empty one matches anything."""
         words = self.name.split("/", 2)
@@ -59,7 +59,7 @@ class DeviceRequest:
             return words[0], words[1], ""
         return words[0], words[1], words[2]
 
-    @property
+    @cached_property
     def sized(self) -> SizedType | None:
         """Its size and label, if its device has to be made to order."""
         return sized_type(self.parts[1])

@@ -174,8 +174,10 @@ class Evictor:
         """Clears the cheapest room whose holders may all go, and have somewhere to go."""
         placeless: set[str] = set()
         ways = [(each.ask, each.way) for each in self.clearings]
-        leaving = [holder for each in self.clearings for holder in each.way.holders]
-        leaving += [victim for each in self.clearings for victim, _ in each.victims]
+        leaving: dict[str, list[Allocation]] = defaultdict(list)  # by node id
+        for clearing in self.clearings:
+            for each in (*clearing.way.holders, *(victim for victim, _ in clearing.victims)):
+                leaving[each.node].append(each)
 
         def pricing(holder: Allocation) -> Price | None:
             verdict = None if holder.id in placeless else verdict_on(holder)
@@ -186,7 +188,7 @@ class Evictor:
             return self._holders.parts_of(holder) if verdict and verdict.grounds else [holder]
 
         def search() -> list[Way]:
-            drafts = (once_cleared(self._draft, node, ways, leaving) for node in nodes)
+            drafts = (once_cleared(self._draft, node, ways, leaving[node.id]) for node in nodes)
             return cheapest_ways(drafts, ask, pricing, going_with)
 
         for way in ways_in_rounds(search, placeless):

@@ -20,6 +20,7 @@ from nomad_gpu.cluster.scheduling.matching import node_needs
 from nomad_gpu.core.allocations import Amounts
 
 _NODES_FOR_ONE, _NODES_IN_A_PASS = 64, 256
+_NODES_TO_FINISH = 8  # for each further part of a job, once the pass has had its fill
 
 
 class Attempt(Enum):
@@ -101,7 +102,8 @@ class Searches:
         first = dict.fromkeys(self._usable(begun, ask))
         first |= dict.fromkeys(islice(self._usable(self._with_work_ending, ask), _NODES_FOR_ONE))
         others = (node for node in self._usable(self._promising, ask) if node not in first)
-        nodes = [*first, *islice(others, passed, passed + _NODES_FOR_ONE)]
+        most = _NODES_FOR_ONE if self._nodes_left > 0 else _NODES_TO_FINISH
+        nodes = [*first, *islice(others, passed, passed + most)]
         self._nodes_left -= len(nodes)
         return nodes
 

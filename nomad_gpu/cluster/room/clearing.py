@@ -79,7 +79,7 @@ def ways_in_rounds(
 def once_cleared(
     draft: Draft, node: Node, ways: Iterable[tuple[Ask, Way]], leaving: Iterable[Allocation]
 ) -> Draft:
-    """A draft of one node, once `leaving` have left and those asks have their places.
+    """A draft of one node, once its `leaving` have left and those asks have their places.
 
     So what the holders free beyond need is there for the next ask, at no further cost.
     """
@@ -88,9 +88,7 @@ def once_cleared(
         draft.release(way.regions)
     if own:
         draft.end_reservations(node)
-    for each in leaving:
-        if each.node == node.id:
-            draft.remove(each)
+    draft.remove(*leaving)
     for ask, _ in own:  # the draft already counts it for distinct_hosts
         draft.place(replace(ask, group=replace(ask.group, apart_from=frozenset())))
     return draft

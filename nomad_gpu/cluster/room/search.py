@@ -175,9 +175,7 @@ def _tried(
 def _steps_without(draft: Draft, ask: Ask, gone: Collection[str]) -> Sequence[Step] | None:
     """The devices that the allocation would get without those holders. None if it has no place."""
     trial = draft.fork()
-    for each in draft.holders_on(draft.nodes[0]):
-        if each.id in gone:
-            trial.remove(each)
+    trial.remove(*(each for each in draft.holders_on(draft.nodes[0]) if each.id in gone))
     found = trial.place(ask).found
     return found[0].steps if found else None
 

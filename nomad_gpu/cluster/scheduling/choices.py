@@ -250,8 +250,9 @@ def _making(shape: Shape, fit: Fit) -> Iterator[Choice]:
     if not busy:
         opens = 2 if any(model.kinds[device.kind].is_whole for device in shape.devices) else 1
     options, room = [], _room(model, busy)
+    ranks = {kind: _rank(model, kind, fit) for kind in {each.kind for each in candidates}}
     for device in candidates:
-        lost, rank = room - _room(model, busy | device.region), _rank(model, device.kind, fit)
+        lost, rank = room - _room(model, busy | device.region), ranks[device.kind]
         intrudes, withdraws = bool(device.region & shape.was_kept), bool(device.region & offered)
         size = _size(model.kinds[device.kind], device)
         options.append((Cost(intrudes, 0, rank, 2, opens, lost, withdraws, size), device))

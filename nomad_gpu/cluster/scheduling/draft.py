@@ -158,10 +158,14 @@ class Draft:
         """Whether a node would lack more than devices for the ask, even without that holder."""
         return self._drafts[node.id].refusal(ask, holder) is not None
 
-    def remove(self, allocation: Allocation) -> None:
-        """Ends an allocation, which frees its devices, CPU, memory and ports."""
-        if draft := self._drafts.get(allocation.node):
-            self._change_holders(draft.with_removal(allocation))
+    def remove(self, *allocations: Allocation) -> None:
+        """Ends allocations, which frees their devices, CPU, memory and ports."""
+        changed: dict[str, NodeDraft] = {}
+        for each in allocations:
+            if draft := changed.get(each.node) or self._drafts.get(each.node):
+                changed[each.node] = draft.with_removal(each)
+        for draft in changed.values():
+            self._change_holders(draft)
             self._short.clear()
 
     def place(self, ask: Ask, only_on: Node | None = None) -> Placements:
@@ -433,7 +437,8 @@ class Draft:
         """Adopts a node's new draft, and brings the shapes of its cards into line with that."""
         if cards := self._cards.get(draft.node.id):
             before, after = self._drafts[draft.node.id].holdings(), draft.holdings()
-            for card in cards:
+            changed = {uuid for uuid in {*before, *after} if before.get(uuid) != after.get(uuid)}
+            for card in (c for c in cards if any(d.uuid in changed for d in c.report.devices)):
                 shape = self.shapes[card]
                 old, new = (shape_of(card, each, shape.was_kept) for each in (before, after))
                 if old != new:

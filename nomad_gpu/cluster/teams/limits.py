@@ -69,6 +69,7 @@ class Limits:
         self._crowded: set[str] = set()  # the teams that their spare devices have held back
         if self._limits:
             self._count_spare(asks, memory.users)
+        self._spare_cards = {team: self._cards_in(self._spare[team]) for team in self._limits}
 
     def applies_to(self, team: str) -> bool:
         return team in self._limits
@@ -91,15 +92,18 @@ class Limits:
         if team not in self._limits:
             return True
         named = Counter(Named(c.gpu.uuid, p.kind, p.name.type) for c, p in steps if p.name)
-        if team in self._crowded and named & self._spare[team]:
+        reused = named & self._spare[team]
+        if reused and team in self._crowded:
             return False  # those are to lose their names, for a job that comes before this one
-        spare = self._spare[team] - named
-        is_new = bool(named - self._spare[team]) or not named
-        if not self.has_room(team, cards + (self._cards_in(spare) if is_new else 0.0)):
+        spare_cards = self._spare_cards[team] - self._cards_in(reused)
+        is_new = reused != named or not named
+        if not self.has_room(team, cards + (spare_cards if is_new else 0.0)):
             if self.has_room(team, cards):
                 self._crowded.add(team)
             return False
-        self._spare[team], self._held[team] = spare, self._held[team] + cards
+        self._spare[team].subtract(reused)
+        self._spare_cards[team] = spare_cards
+        self._held[team] += cards
         return True
 
     @property
@@ -109,15 +113,15 @@ class Limits:
 
     def finish(self, until: float) -> LimitsMemory:
         """Takes the names from idle devices that are in a team's way, and notes the orders."""
-        spare = self._spare
-        at_risk = {t for t in self._limits if not self.has_room(t, self._cards_in(spare[t]))}
-        unwanted = {key for team in self._crowded | at_risk for key in spare[team]}
+        at_risk = {t for t in self._limits if not self.has_room(t, self._spare_cards[t])}
+        unwanted = {key for team in self._crowded | at_risk for key in self._spare[team].elements()}
         promised = dict(self._promised)
         for card in self._draft.shapes if self._limits else ():
             planned = Counter(self._take_names(card, unwanted))
-            for key, count in (planned - self._present).items():
-                part = planned_part(card.model, key.kind, DeviceName(key.type))
-                promised[key] = Promise(self._present[key] + count, part, until)
+            for key, count in planned.items():
+                if count > self._present[key]:
+                    part = planned_part(card.model, key.kind, DeviceName(key.type))
+                    promised[key] = Promise(count, part, until)
         return LimitsMemory(self._users, promised)
 
     def _cards_in(self, devices: Counter[Named]) -> float:
