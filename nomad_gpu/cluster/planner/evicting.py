@@ -34,7 +34,7 @@ from nomad_gpu.cluster.room.verdicts import Holders, Verdict
 from nomad_gpu.cluster.scheduling.draft import Draft, Placement
 from nomad_gpu.cluster.teams.ledger import Ledger
 from nomad_gpu.core.allocations import Allocation
-from nomad_gpu.core.on_demand.messages import Eviction, RoomRequest
+from nomad_gpu.core.on_demand.messages import Eviction, Grounds, RoomRequest
 
 _MOST_IN_A_PASS = 64  # allocations for which room is cleared at once
 
@@ -204,7 +204,7 @@ class Evictor:
 
     def _victims_of(self, way: Way, verdict_on: _Verdicts) -> Victims:
         """The way's holders that have to be stopped, with the other parts of their jobs."""
-        found = {}
+        found: dict[str, tuple[Allocation, Grounds]] = {}
         for holder in way.holders:
             if (verdict := verdict_on(holder)) and verdict.grounds:
                 found |= {p.id: (p, verdict.grounds) for p in self._holders.parts_of(holder)}
