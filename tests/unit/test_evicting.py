@@ -310,6 +310,19 @@ def test_services_are_moved_from_beside_batch_work_where_no_other_room_can_be_ke
     assert len(cluster.of("big")) == 1
 
 
+@pytest.mark.parametrize("batch", ["40GB@batch", "gpu@big"])
+def test_batch_work_that_could_make_the_room_is_given_time_before_a_service_is_moved(batch):
+    cluster = SmallCluster(1, 1, 1, **MOVE)
+    cluster.start("web", "10GB@web", on=0, kind="service", meta=MOVABLE)
+    cluster.start("other", "10GB@other", on=1, kind="service", meta=FIXED)
+    cluster.start("batch", batch, on=2)
+    cluster.submit("big", "gpu@big")
+    cluster.step(11)
+    assert cluster.victims == []
+    cluster.step(5)
+    assert (cluster.victims, len(cluster.of("big"))) == (["web"], 1)
+
+
 def test_the_moves_for_one_job_are_bounded():
     cluster = SmallCluster(["l40s"], ["l40s"], share=[UNITS], **MOVE)
     cluster.start("many", "1GB@many", MOST_MOVES + 1, on=0, kind="service")

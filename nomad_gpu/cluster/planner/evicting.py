@@ -63,6 +63,11 @@ class Evictor:
         self._searches = Searches(draft, holders, memory.searches)
         self._left_behind = memory.parts_left_behind(draft.nodes, now)
 
+    @property
+    def may_evict(self) -> bool:
+        """Whether any node's config, or any operator, allows an eviction."""
+        return self._judge.may_evict
+
     def has_cleared_for(self, ask: Ask) -> bool:
         """Whether an earlier pass has begun to clear room for it."""
         return ask.key in self._memory.cleared
@@ -76,7 +81,7 @@ class Evictor:
 
         With `may_outlast`, services are moved even though batch work has to finish as well.
         """
-        if not self._judge.may_evict:
+        if not self.may_evict:
             return []
         mark, before = self._draft.mark(), len(self.clearings)
         with_room = self._nodes_with_room(asks) if asks[0].is_all_or_nothing else []

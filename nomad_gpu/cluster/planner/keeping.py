@@ -5,6 +5,7 @@ jobs that Nomad will hand held devices to. A holder that keeps it idle for too l
 Neither saving is made at the cost of a job that is ahead by its priority or its team's share.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -83,6 +84,15 @@ class RoomKeeper:
     @property
     def may_keep_more(self) -> bool:
         return any(left > 0 for left in self._to_keep.values())
+
+    def needs_moves(self, ask: Ask) -> bool:
+        """Whether an ask for which no room was found has none that batch work alone would give."""
+        if not self.may_keep_more:
+            return False
+        mark = self._draft.mark()
+        handed_on = self._find(ask, 0, math.inf, is_handed_on=True)
+        self._draft.undo(mark)
+        return handed_on is None
 
     def keep(self, ask: Ask, waited: float) -> list[Room]:
         """Keeps room for as many of the ask's allocations as it may."""

@@ -243,7 +243,8 @@ class Serving:
                 for room in (room for room in rooms if not room.is_handed_on):
                     self._lender.offer(room, may_evict)
                     kept += room.steps
-                if may_evict and not (cleared or rooms) and self._keeper.may_keep_more:
+                is_stuck = may_evict and self._evictor.may_evict and not (cleared or rooms)
+                if is_stuck and self._keeper.needs_moves(rest[0]):
                     cleared = self._evictor.clear(rest, may_outlast=True)
                     self._note_cleared(cleared)
         if cleared:

@@ -1,5 +1,6 @@
 """Says who may be evicted for a waiting job, in view of what the planner has done already."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
@@ -19,6 +20,7 @@ from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.on_demand.messages import Grounds, RoomRequest
 
 MOST_MOVES = 8  # that the planner makes by itself for one waiting task group
+_BATCH_IS_AWAITED = 4  # times `make_room_after`
 
 
 class Judge:
@@ -49,7 +51,7 @@ class Judge:
             for node, report in reports.items()
             if report.make_room not in ("", "wait")
         }
-        self._soonest_move = min(self._delays.values(), default=None)
+        self._soonest_move = min(self._delays.values(), default=math.inf)
         self._lowest = min(holders.running.terms.values(), key=lambda t: t.priority, default=None)
 
     @property
@@ -67,7 +69,10 @@ class Judge:
             yield Attempt.REQUEST
         if not may_outlast and self._could_preempt(ask):
             yield Attempt.PREEMPTION
-        if self._soonest_move is not None and self._now - ask.since >= self._soonest_move:
+        # A move restarts a service, so batch work that could make the room is first given time.
+        is_first_choice = not (may_outlast or ask.key in self._memory.cleared)
+        delay = self._soonest_move * (_BATCH_IS_AWAITED if is_first_choice else 1)
+        if self._now - ask.since >= delay:
             yield Attempt.MOVE_BESIDE_BATCH if may_outlast else Attempt.MOVE
 
     def teams_to_take_from(self, ask: Ask) -> set[str]:
