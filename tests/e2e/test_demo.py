@@ -49,7 +49,7 @@ def test_demo_shows_a_card_reshaped_for_a_job_an_urgent_job_a_new_layout_and_the
     assert_shown("README.md", "nomad-gpu queue", printed["nomad-gpu queue"])
     assert_shown("README.md", "nomad-gpu history", printed["nomad-gpu history"])
     ran, urgent = (text for command, text in printed.items() if command.startswith("nomad-gpu run"))
-    assert "asks for nvidia/10GB" in ran
+    assert "asks for nvidia/10GB@default" in ran
     assert ran.endswith("\n9984")
     assert re.search(r"preempting 1 allocation.*\nGPU-\S+$", urgent, re.DOTALL)
     assert "preempted for" in " ".join(printed["nomad-gpu history --last 3"].split())

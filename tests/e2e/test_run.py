@@ -197,7 +197,7 @@ def test_a_job_that_is_turned_away_from_kept_room_runs_once_and_wherever_it_can(
     cluster.submit(batch("big", device(name="nvidia/gpu/NVIDIA L40S")))
     wait_for_state(cluster, node, "big", "keeping_room")
     process = ann.start("--memory 20GiB printenv NOMAD_GPU_UUIDS")
-    assert "asks for nvidia/20GiB," in read_until(process.stderr, "in the queue")
+    assert "asks for nvidia/20GiB@default," in read_until(process.stderr, "in the queue")
     cluster.stop("leaves")
     wait_until("it to be turned away", lambda: cluster.history(node, "turned-away"))
     cluster.stop("other")
@@ -246,7 +246,7 @@ def test_a_team_runs_sized_jobs_on_two_nodes_and_is_held_to_its_limits(secured, 
 
     read_until(share.stdout, f"NOMAD_GPU_UUIDS={weak.gpus.read().cards[0].uuid}")
     share.terminate()
-    assert "asks for nvidia/4GB," in finish(share, -signal.SIGTERM)[1]
+    assert "asks for nvidia/4GB@ml," in finish(share, -signal.SIGTERM)[1]
 
     _, said = ann.run("--driver raw_exec --model l4 --time 1h true", status=1)
     assert "on the 1 of 2 GPU nodes" in said
@@ -254,7 +254,7 @@ def test_a_team_runs_sized_jobs_on_two_nodes_and_is_held_to_its_limits(secured, 
 
     # The devices that those two had are on offer, under a name that serves.
     out, said = ann.run("--driver raw_exec --memory 9gb env")
-    assert "asks for nvidia/10GB," in said
+    assert "asks for nvidia/10GB@ml," in said
     assert b"NOMAD_GPU_UUIDS=MIG-" in out
     assert "policy user secret" in ann.run("--namespace secret true", status=1)[1]
     if os.geteuid() == 0:  # for the exec driver; a shell under raw_exec needs alloc-node-exec

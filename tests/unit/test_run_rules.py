@@ -23,6 +23,7 @@ from nomad_gpu.core.offers.inventory import build_inventory
 from nomad_gpu.core.offers.summary import summarize
 from nomad_gpu.core.on_demand.reporting import report_of
 from nomad_gpu.core.records import Intent, Observed, OnDemand
+from nomad_gpu.core.sized_types import is_label
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Scan
 from nomad_gpu.text import parse_mebibytes
@@ -97,14 +98,40 @@ def test_among_plain_gpus_it_takes_the_smallest_that_is_free_or_waits_for_any():
 
 
 def test_a_device_is_made_unless_one_of_the_right_size_is_free():
-    assert asked([MADE], memory="10GB") == ("nvidia/10GB", 1)
+    assert asked([MADE], memory="10GB") == ("nvidia/10GB@default", 1)
     assert could_get([MADE, FIXED], memory="10GB") == {"1g.10gb"}
-    assert asked([MADE, busy(FIXED, "1g")], memory="10GB") == ("nvidia/10GB", 1)
-    assert asked([busy(MADE), busy(FIXED)], memory="10GB") == ("nvidia/10GB", 1)
+    assert asked([MADE, busy(FIXED, "1g")], memory="10GB") == ("nvidia/10GB@default", 1)
+    assert asked([busy(MADE), busy(FIXED)], memory="10GB") == ("nvidia/10GB@default", 1)
     assert asked([busy(MADE, kind="service"), busy(FIXED)], memory="10GB") == ("nvidia/gpu", 1)
     assert asked([MADE], memory="80GB") == ("nvidia/gpu", 1)  # which is on offer already
     cut = node("cut", "l4", share=[UNITS | {"on_demand": True}])
-    assert asked([cut], memory="4GB") == ("nvidia/4GB", 1)
+    assert asked([cut], memory="4GB") == ("nvidia/4GB@default", 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "size"), [({}, "gpu"), ({"gpus": 1}, "gpu"), ({"memory": "20GB"}, "20GB")]
+)
+def test_teams_and_priorities_wait_for_on_demand_cards_under_labels_of_their_own(flags, size):
+    def name(nodes, **more):
+        return asked(nodes, namespace="ml", **flags, **more)[0]
+
+    assert name([busy(MADE)]) == name([MADE], only_print=True) == f"nvidia/{size}@ml"
+    assert name([busy(MADE)], priority=80) == f"nvidia/{size}@ml.p80"
+    assert name([MADE], has_gpu_limit=True) == f"nvidia/{size}@ml"  # or the limit would not hold
+
+
+def test_a_whole_gpu_has_no_label_if_one_is_free_or_a_fixed_one_would_suit():
+    plain, wish = node("plain", "l4"), Wish()
+    assert asked([MADE]) == asked([busy(MADE), busy(plain)]) == ("nvidia/gpu", 1)
+    assert asked([busy(MADE), busy(plain)], model="h100") == ("nvidia/gpu@default", 1)
+    assert asked([plain], has_gpu_limit=True) == ("nvidia/gpu", 1)
+    too_late = choose_again(wish, choose(wish, [MADE]), [busy(MADE)])
+    assert too_late.request.name == "nvidia/gpu@default"
+
+
+def test_a_long_namespace_leaves_room_for_the_priority_in_a_label():
+    label = Wish(namespace="n" * 128, priority=32766).label
+    assert is_label(label) and label.endswith("n.p32766")
 
 
 def test_a_node_of_an_older_release_is_asked_for_what_it_can_make():
@@ -195,7 +222,7 @@ def test_a_printed_job_does_not_depend_on_what_is_free_and_names_no_node():
 
     crowded = busy(FIXED, "MIG", "service", amounts=Amounts(0, 68_000))
     assert printed([FIXED], memory="10GB") == printed([crowded], memory="10GB")
-    assert 'device "nvidia/10GB" {}' in printed([MADE, FIXED], memory="10GB")
+    assert 'device "nvidia/10GB@default" {}' in printed([MADE, FIXED], memory="10GB")
     assert '"<="' not in printed([node("plain", "l4", "h100")], memory="10GB")
 
     groups = node("theirs", "l4").device_groups
@@ -220,8 +247,8 @@ def test_a_waiting_job_asks_for_something_else_only_if_that_helps():
 
     taken, full = busy(FIXED, "1g"), [busy(MADE), busy(FIXED)]
     assert then([MADE, FIXED], [MADE, FIXED]) is None  # Nomad is about to place it
-    assert then([MADE, FIXED], [MADE, taken]) == "nvidia/10GB"  # another job has come first
-    assert then([MADE, FIXED], full) == "nvidia/10GB"  # it waits as a later job would
+    assert then([MADE, FIXED], [MADE, taken]) == "nvidia/10GB@default"  # another job has come first
+    assert then([MADE, FIXED], full) == "nvidia/10GB@default"  # it waits as a later job would
     assert then([MADE, taken], [MADE, FIXED]) is None  # its device is being made
     assert then([MADE, taken], [MADE, taken], may_make=False) == "nvidia/gpu"  # the larger one
     assert then([MADE, full[1]], [MADE, full[1]], may_make=False) is None

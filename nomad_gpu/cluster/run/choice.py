@@ -8,8 +8,9 @@ For some memory, it takes the first of these that there is:
 4. The same, once batch jobs have ended.
 5. Where services hold all of those, a whole card that is free, or else a wait for the services.
 
-A request has a label only where it needs one: for cards with `queue_only`, and for a job on several
-nodes, whose devices the planner gives all at once.
+What an on-demand card is to make is asked for under a label, since the planner can steer a device
+only by its name. Whole GPUs are the exception where fixed ones would suit too, as a request without
+a label draws on both.
 
 Each request is tried on a draft, so CPU, memory, ports and nodes that take no work all count.
 A job that is printed may be run at any time, so it gets the request with which it would wait.
@@ -99,11 +100,12 @@ def _choose(wish: Wish, where: Where, may_make: bool) -> Choice:
     everything = list(sources_on(where.nodes))
     if wish.nodes > 1:
         everything = _for_parts(wish, everything)
+    elif wish.has_gpu_limit:  # Nomad would give it a free device, whatever its team holds
+        everything = [replace(each, needs_label=each.takes_names) for each in everything]
     sources, trial = _of_model(wish.model, everything), _Trial(wish, where)
     if wish.gpus or (not wish.memory and any(each.is_whole for each in sources)):
         options = _whole_gpus(wish.gpus or 1, wish.label, sources, everything)
-        at_once = None if wish.only_print else trial.first(options, Draft(where.nodes))
-        return at_once or trial.choice(max(options, key=lambda option: len(option.sources)))
+        return _for_whole_gpus(options, trial)
 
     rules: tuple[Constraint, ...] = ()
     if wish.host_volumes and any(each.is_under_mps for each in sources):
@@ -148,6 +150,19 @@ def _require_enough_nodes(wish: Wish, choice: Choice, where: Where) -> None:
         raise RefusedError(f"{cause} are on only {plural(able, 'node')}", fix=fix)
 
 
+def _for_whole_gpus(options: Sequence[_Option], trial: "_Trial") -> Choice:
+    awaited = [
+        option
+        for option in options
+        if option.request.sized or not all(each.takes_names for each in option.sources)
+    ]
+    widest = trial.choice(max(awaited, key=lambda option: len(option.sources)))
+    if trial.wish.only_print:
+        return widest
+    now = Draft(trial.where.nodes)
+    return trial.first(options, now, on_offer=True) or trial.first(awaited, now) or widest
+
+
 def _for_memory(
     memory: str,
     sources: Sequence[Source],
@@ -164,8 +179,7 @@ def _for_memory(
     makers = [each for each in sources if each.takes_names and each.cost_for(mib) <= fair]
     if not makers:  # a card that needs a label cannot serve by any other request
         makers = [each for each in sources if each.needs_label]
-    label = trial.wish.label if any(each.needs_label for each in makers) else ""
-    sized = list(_sized(SizedType(memory, label), makers, rules, nodes))
+    sized = list(_sized(SizedType(memory, trial.wish.label), makers, rules, nodes))
     if trial.wish.nodes > 1:
         sized = sized[:1]
     # The more devices a request can draw on, the less it matters who else wants one of them.
@@ -236,9 +250,10 @@ def _whole_gpus(
         raise RefusedError(cause, fix=fix)
     enough = [each for card, each in by_card.items() if alike[card.node, each.model] >= count]
     rules = Constraint(MIG, "=", "false"), *_only_models(sources, others)
-    by_type = {EXCLUSIVE: [each for each in enough if not each.needs_label]}
-    if any(each.needs_label for each in enough):
-        by_type[str(SizedType(WHOLE_GPU, label))] = [each for each in enough if each.takes_names]
+    by_type = {
+        EXCLUSIVE: [each for each in enough if not each.needs_label],
+        str(SizedType(WHOLE_GPU, label)): [each for each in enough if each.takes_names],
+    }
     return [
         _Option(DeviceRequest(f"{VENDOR}/{kind}", count, rules), own, cards=count)
         for kind, own in by_type.items()
@@ -276,9 +291,10 @@ def _sized(
         return
     cost = min(each.cost_for(mib) for each in makers)
     yield _Option(DeviceRequest(f"{VENDOR}/{wanted}", 1, rules), makers, mib, cost)
+    labels = {wanted.label} if all(each.needs_label for each in makers) else {wanted.label, ""}
     costs: dict[str, int] = defaultdict(int)
     for group in (group for node in nodes for group in node.device_groups):
-        if (made := group.sized) and made.label in ("", wanted.label) and made.mib >= mib:
+        if (made := group.sized) and made.label in labels and made.mib >= mib:
             costs[group.type] = max(costs[group.type], group.worth_mib)
     for name in sorted(costs, key=costs.__getitem__):
         yield _Option(DeviceRequest(f"{VENDOR}/{name}", 1, rules), makers, mib, costs[name])

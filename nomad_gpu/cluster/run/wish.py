@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nomad_gpu.cluster.job import Ask, Constraint, DeviceRequest, Job, Task, TaskGroup
 from nomad_gpu.core.allocations import Amounts
-from nomad_gpu.core.sized_types import as_label
+from nomad_gpu.core.sized_types import LONGEST_LABEL, as_label
 from nomad_gpu.text import plural, size
 
 GROUP, TASK = "run", "main"
@@ -58,11 +58,18 @@ class Wish:
     node_pool: str = ""
     only_print: bool = False
     own_label: str = ""  # no other job has it; for a job on several nodes
+    has_gpu_limit: bool = False  # its namespace has
 
     @property
     def label(self) -> str:
-        """For a request that needs one. A team's jobs share it, and so hand devices on at once."""
-        return self.own_label or as_label(self.namespace)
+        """The label of its request, such as `ml` or `ml.p80`.
+
+        A team's jobs of one priority share it, and so hand devices on at once. Other priorities
+        have their own, or Nomad could give an urgent job's device back to its victim.
+        """
+        priority = f".p{self.priority}" if self.priority else ""
+        team = as_label(self.namespace)[: LONGEST_LABEL - len(priority)]
+        return self.own_label or team + priority
 
     @property
     def maps_ports(self) -> bool:

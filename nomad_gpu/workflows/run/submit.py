@@ -25,6 +25,7 @@ from nomad_gpu.nomad.job_spec import Spec
 from nomad_gpu.nomad.own_job import OwnJob
 from nomad_gpu.waiting import SHORT_OUTAGE, in_a_thread
 from nomad_gpu.workflows.cluster.snapshot import ClusterSnapshot, read_cluster
+from nomad_gpu.workflows.cluster.teams import visible_teams
 
 _UNIQUE_LENGTH = 8  # so that no two jobs of a large sweep get one id
 
@@ -59,7 +60,8 @@ def prepare(http: NomadHttp, wish: Wish) -> Prepared:
     unique = "".join(secrets.choice(letters) for _ in range(_UNIQUE_LENGTH))
     if wish.nodes:
         wish = replace(wish, own_label=f"run-{unique}")
-    snapshot = read_nodes(http, wish)
+    snapshot, team = read_nodes(http, wish), visible_teams(http).get(wish.namespace)
+    wish = replace(wish, has_gpu_limit=team is not None and team.limit is not None)
     try:
         choice = choose(wish, snapshot.nodes)
     except RefusedError as error:
