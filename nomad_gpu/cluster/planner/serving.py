@@ -58,6 +58,7 @@ class Serving:
         self._keeper, self._lender, self._reasons = keeper, lender, wording.Reasons(draft)
         self._found: dict[GroupKey, list[Placement]] = defaultdict(list)
         self._sizes: set[str] = set()  # those that have had a turn
+        self._clearing_for: set[tuple[str, str]] = set()  # jobs, by namespace and id
         self._models = {card.model for card in draft.shapes}
         delays = (node.report.make_room_after for node in draft.nodes if node.report)
         self._soonest_room = min(delays, default=0.0)
@@ -269,6 +270,7 @@ class Serving:
 
     def _note_cleared(self, clearings: Sequence[Clearing]) -> None:
         for ask, way, _, moves in clearings:
+            self._clearing_for.add(ask.key[:2])
             self._keeper.note(ask.job, way.steps)
             for card in way.regions:
                 self.plans[card].is_cleared = True
@@ -277,4 +279,7 @@ class Serving:
 
     def _note(self, ask: Ask, state: State, text: str, fix: str = "") -> None:
         served = len(self._found[ask.key]) if state is State.MAKING else 0
-        self.notes[ask.key] = Note(*ask.key, ask.count, ask.since, state, text, served, fix)
+        is_clearing = ask.key[:2] in self._clearing_for
+        self.notes[ask.key] = Note(
+            *ask.key, ask.count, ask.since, state, text, served, fix, is_clearing=is_clearing
+        )

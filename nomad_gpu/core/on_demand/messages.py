@@ -270,6 +270,7 @@ class Note(msgspec.Struct, frozen=True, array_like=True):
     served: int = 0  # how many of its allocations are getting devices
     fix: str = ""
     position: int = 0  # of its job in the whole queue, from 1; set when it is put on a board
+    is_clearing: bool = False  # work is being moved or preempted for its job
 
     @property
     def key(self) -> tuple[str, str, str]:
