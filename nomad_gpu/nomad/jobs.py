@@ -139,6 +139,8 @@ def fetch(http: NomadHttp, job_id: str, namespace: str, nor: str = "no file, and
     cause = f'"{job_id[:100]}" is {nor}no job in namespace {namespace}'
     if elsewhere := sorted(space for space, other in known if other == job_id):
         raise RefusedError(cause, fix=f"add --namespace {elsewhere[0]}")
+    if not known:  # as for a token that may not list jobs
+        raise RefusedError(cause, fix="give the job's id alone, and its namespace by --namespace")
     neighbours = [other for space, other in known if space == namespace]
     raise RefusedError(cause + did_you_mean(job_id, neighbours))
 
