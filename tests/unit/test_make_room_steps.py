@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+import msgspec
 import pytest
 from support.small_cluster import SmallCluster
-from support.stand_in import DENIED, NO_LEADER, NomadStandIn, answers
+from support.stand_in import DENIED, NO_LEADER, NomadStandIn, Refusal, answers
 
 from nomad_gpu.cluster.explain.in_the_way import described
 from nomad_gpu.cluster.room.advice import advise
@@ -26,6 +27,7 @@ from nomad_gpu.core.on_demand.messages import (
     State,
 )
 from nomad_gpu.errors import RefusedError
+from nomad_gpu.nomad.jobs import fetch
 from nomad_gpu.nomad.variables import ROOT, Variables, decoded
 from nomad_gpu.workflows.cluster.board import PlannerNews
 from nomad_gpu.workflows.cluster.room_plan import RoomPlan, why_nothing_moves
@@ -212,3 +214,24 @@ def test_queue_has_the_planners_order_and_names_nobody_for_a_job_that_is_served(
     assert [each.job for each in report.waiting if each.in_the_way] == ["a1", "b2"]
     assert [(t.namespace, t.share) for t in report.teams][:2] == [("a", 0.25), ("b", 0.75)]
     assert sum("a label of its own" in each for each in report.warnings) == (noted == 4)
+
+
+def test_queue_names_nobody_for_a_job_for_which_the_planner_is_preempting():
+    cluster = SmallCluster(1, make_room="preempt", min_run_time="1s")
+    cluster.start("low", "gpu@low", priority=10)
+    cluster.submit("urgent", "gpu@urgent", priority=100)
+    cluster.submit("later", "gpu@later", priority=10)
+    cluster.step()
+    notes = tuple(msgspec.structs.replace(each, group="main") for each in cluster.plan.notes)
+    nomad = crowded([("default", "urgent"), ("default", "later")])
+    Variables(nomad.http).write(BOARD, Board(FORMAT, "node", notes, 1))
+    report = read_queue(nomad.http, with_findings=True)
+    assert [each.job for each in report.waiting if each.in_the_way] == ["later"]
+
+
+def test_a_token_that_may_not_list_jobs_is_told_how_to_name_one():
+    nomad = NomadStandIn()
+    nomad.fail("GET /v1/jobs", DENIED)
+    nomad.fail("GET /v1/job/train", Refusal(404, "job not found"))
+    with pytest.raises(RefusedError, match="its namespace by --namespace"):
+        fetch(nomad.http, "train", "default")

@@ -12,6 +12,7 @@ from nomad_gpu.cluster.explain import rivals
 from nomad_gpu.cluster.explain.in_the_way import described
 from nomad_gpu.cluster.explain.meta_keys import meta_problems
 from nomad_gpu.cluster.explain.team_limit import limits_on
+from nomad_gpu.cluster.explain.verdicts import explain
 from nomad_gpu.cluster.planner.updates import with_replaced
 from nomad_gpu.cluster.room.advice import Fate, advise, first_to_take, worth_searching
 from nomad_gpu.cluster.room.rules import Running
@@ -20,7 +21,7 @@ from nomad_gpu.cluster.scheduling.draft import Draft
 from nomad_gpu.cluster.teams.cards import CardCounter
 from nomad_gpu.cluster.teams.settings import Team
 from nomad_gpu.core.job_terms import JobTerms
-from nomad_gpu.core.on_demand.messages import RoomRequest
+from nomad_gpu.core.on_demand.messages import RoomRequest, State
 from nomad_gpu.nomad.job_spec import translated
 
 SERVICE, PINNED, WHOLLY = (
@@ -249,6 +250,10 @@ def test_rivals_for_one_name(label, more, said):
         ("job", WHOLLY, "gpu", "no group's devices all have a label"),
         ("group", PINNED, "gpu", "job's own meta"),
         ("task", WHOLLY, "gpu@a", "job's own meta"),
+        ("group", {"gpu_time_limit": "1h"}, "gpu", "job's own meta"),
+        ("job", {"gpu_moveable": "false"}, "gpu", "spell it gpu_movable"),
+        ("job", {"gpu_limit": "4"}, "gpu", "the namespace's meta"),
+        ("job", {"gpu_model": "h100", "gpu_mem_limit": "1", "gpu_run_by": "ann"}, "gpu", None),
         ("job", WHOLLY | PINNED, "gpu@a", None),
     ],
 )
@@ -259,3 +264,14 @@ def test_keys_that_do_not_do_what_was_meant(level, meta, name, said):
     {"job": spec, "group": group, "task": task}[level]["Meta"] = meta
     found = [str(each) for each in meta_problems(translated(spec))]
     assert [said in each for each in found] == ([True] if said else [])
+
+
+def test_explain_promises_no_part_to_a_job_that_cannot_have_all():
+    cluster = SmallCluster(1, 1)
+    cluster.submit("three", "gpu@three", 3, meta=WHOLLY)
+    ask = cluster.jobs["three"]
+    job = replace(ask.job, groups=(replace(ask.group, count=3),))
+    (verdict,) = explain(job, cluster.nodes(), {ask.group.name: 3})
+    assert verdict.on_demand.state is State.NO_ROOM
+    assert "all its 3 parts at once" in verdict.on_demand.status
+    assert "The rest start" not in str(verdict) and "count = 2" in str(verdict)

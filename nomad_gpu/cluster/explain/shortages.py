@@ -139,7 +139,7 @@ def _in_its_own_way(trial: Trial) -> Finding:
     problem = f"Even with no other job running, {room or 'none'} of the {count} would fit."
     if trial.job_draft(Suppose.BEST).is_crowded:
         problem = "The job's groups do not fit together, even with no other job running."
-    if ask.job.kind == "batch" and room:
+    if ask.job.kind == "batch" and room and not ask.is_all_or_nothing:
         return Finding(f"{problem} The rest start as its own allocations finish.")
     if not 0 < (fewer := count - update.missing) < count or ask.job.runs_everywhere:
         return Finding(problem)

@@ -54,6 +54,10 @@ def explain(
         name, usable = ask.group.name, [n for n in nodes if not why_excluded(n, job, ask.group)]
         trial = Trial(job_draft, ask, usable, running[name], name in canaries)
         verdicts[name] = _judge(trial, nodes)
+    together = [ask for ask in asks if ask.is_all_or_nothing and ask.count]
+    if any(verdicts[ask.group.name].lacks for ask in together):
+        for name in (ask.group.name for ask in together):
+            verdicts[name] = _with_nothing_made(verdicts[name], together)
     return [verdicts.get(g.name) or unplaced(g, needed[g.name], needed[g.name]) for g in job.groups]
 
 
@@ -61,6 +65,14 @@ def unplaced(group: TaskGroup, needed: int, room_for: int | None = None) -> Grou
     """The verdict that a task group gets by itself, with no node looked at."""
     blocks = [BlockVerdict(t.name, r.name, r.count) for t in group.tasks for r in t.requests]
     return GroupVerdict(group.name, needed, room_for, blocks, _warnings(group, []))
+
+
+def _with_nothing_made(verdict: GroupVerdict, together: Sequence[Ask]) -> GroupVerdict:
+    """The verdict on a group of a job that is all or nothing, and lacks a place for some part."""
+    if not (verdict.on_demand and verdict.on_demand.state is State.MAKING):
+        return verdict
+    status = wording.with_parts(together, State.NO_ROOM, "there is no room")
+    return replace(verdict, on_demand=OnDemandVerdict(State.NO_ROOM, status))
 
 
 def _judge(trial: Trial, nodes: Sequence[Node]) -> GroupVerdict:

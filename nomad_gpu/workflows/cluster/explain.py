@@ -104,7 +104,8 @@ def explain_job(http: NomadHttp, spec: Spec, registered: bool) -> Explanation:
     limited = limits_on(asks, team, nodes)
     groups = [under_limit(group, limited.get(group.name)) for group in groups]
     in_the_way = None
-    if is_live and spec.get("Status") != "dead" and not job.runs_everywhere:
+    is_cleared_for = any(said[ask.key].is_clearing for ask in asks if ask.key in said)
+    if is_live and spec.get("Status") != "dead" and not (job.runs_everywhere or is_cleared_for):
         waiting = [a for a in asks if _waits(nomad[a.group.name]) and not is_held_back(a, limited)]
         in_the_way = _in_the_way(http, waiting, groups, nodes, planner)
     placeable, how = _verdict(groups, nomad, plan, has_planner=planner.board is not None)

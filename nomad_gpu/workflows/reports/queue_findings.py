@@ -57,6 +57,7 @@ def read_findings(
     """The findings on the asks, which are in their order, for one namespace or for all."""
     teams, found = visible_teams(http), QueueFindings()
     states = {note.key: note.state for note in board.notes} if board else {}
+    cleared_for = {note.key for note in board.notes if note.is_clearing} if board else set()
     shown = {name: team for name, team in teams.items() if namespace in (None, name)}
     found.problems += (problem for team in shown.values() for problem in team.problems)
     has_settings = any(team != Team() for team in shown.values())
@@ -70,7 +71,7 @@ def read_findings(
             found.problems.append(_NOT_ENFORCED)
         own = with_replaced([a for a in asks if namespace in (None, a.job.namespace)], nodes)
         found.half_placed = rivals.half_placed(own, nodes)
-        jobs = _different_jobs(own, states)
+        jobs = _different_jobs([a for a in own if a.key not in cleared_for], states)
         nodes = with_needs_of(http, nodes, [ask for job in jobs for ask in job])
         found.counter = CardCounter(nodes)
         reports = team_reports(nodes, asks, teams, board, sees_all)
