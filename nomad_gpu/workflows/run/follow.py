@@ -192,7 +192,8 @@ class Follower:
             report = read_queue(self._job.http, self._job.namespace, self._queue)
             for each in (each for each in report.waiting if each.job == self._job.id):
                 nodes = read_nodes(self._job.http, self._prepared.wish).nodes
-                if not self._change_request(nodes, may_make=each.state not in _PASSED_OVER):
+                may_make = report.planner is not None and each.state not in _PASSED_OVER
+                if not self._change_request(nodes, may_make):
                     return self._why_waiting(each, nodes)
         return ""
 
