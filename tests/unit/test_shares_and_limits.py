@@ -121,6 +121,7 @@ def test_an_idle_device_with_a_team_s_label_counts_until_it_has_lost_that():
     cluster.submit("second", "20GB@second", team="a")
     cluster.step()
     assert cluster.machines[0].types() == ["10GB@other", "gpu-mig"]
+    assert "must first lose their names" in cluster.note("second").text
     cluster.submit("again", "40GB@first", team="a")
     cluster.step(5)
     assert (len(cluster.of("second")), cluster.of("again")) == (1, [])

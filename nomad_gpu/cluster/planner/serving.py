@@ -169,6 +169,8 @@ class Serving:
 
     def _over_limit(self, ask: Ask, cards: float) -> Problem:
         team, ledger = ask.job.namespace, self._ledger
+        if ledger.limits.has_room(team, cards):
+            return wording.idle_devices_count(ledger.standings[team])
         if ask.phase is Phase.BLOCKED:
             self.held_back.append(ask)
         return wording.over_limit(ledger.standings[team], ledger.teams[team], cards)

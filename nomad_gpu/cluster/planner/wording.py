@@ -96,6 +96,14 @@ def over_limit(standing: Standing, team: Team, cards: float) -> Problem:
     return Problem(f"{limit} is taken up")
 
 
+def idle_devices_count(standing: Standing) -> Problem:
+    """Why a team waits a moment, though it would be within its limit."""
+    return Problem(
+        "idle devices that its team's jobs could take must first lose their names, to keep to its "
+        f"namespace's {LIMIT} of {standing.limit:g}"
+    )
+
+
 def with_parts(asks: Sequence[Ask], state: State, cause: str) -> str:
     """Why there is no room, for asks that may be the parts of a job that is all or nothing."""
     parts = sum(ask.count for ask in asks)
