@@ -355,8 +355,8 @@ def report_leaks(samples):
         assert min(quarters[3]) <= statistics.median(quarters[1]) + slack, f"{name} grew"
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(soak, description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
@@ -368,3 +368,7 @@ if __name__ == "__main__":
         except Exception:
             cluster.print_logs()
             raise
+
+
+if __name__ == "__main__":
+    main(soak, __doc__)

@@ -5,9 +5,7 @@ soak checks that only what the rules allow was stopped, that the limit held, tha
 tasks, and that every job ran to its end.
 """
 
-import argparse
 import os
-import random
 import re
 import signal
 import time
@@ -15,12 +13,11 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import combinations
 
-from soak import SoakCluster, footprint, report_leaks
+from soak import footprint, main, report_leaks
 from support.cluster import job, quick
 from support.on_demand import ON_DEMAND, sized
 
 from nomad_gpu.sim.nomad.agent import wait_until
-from nomad_gpu.sim.nomad.binary import find_nomad
 
 MIN_RUN_TIME, LIMIT = 20, 1.5
 CONFIG = {
@@ -231,15 +228,4 @@ def soak(cluster, chance, seconds):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=20)
-    parser.add_argument("--seed", type=int, default=1)
-    options = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with SoakCluster(find_nomad(print), servers=3) as cluster:
-        cluster.start()
-        try:
-            soak(cluster, random.Random(options.seed), options.minutes * 60)
-        except Exception:
-            cluster.print_logs()
-            raise
+    main(soak, __doc__)
