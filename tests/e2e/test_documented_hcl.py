@@ -9,8 +9,10 @@ from support.on_demand import planner
 from support.processes import REPOSITORY, nomad_gpu
 
 from nomad_gpu.cluster.explain import verdicts
+from nomad_gpu.cluster.teams.settings import Team
 from nomad_gpu.nomad.cluster import read_gpu_nodes
 from nomad_gpu.nomad.job_spec import translated
+from nomad_gpu.nomad.namespaces import read_teams
 from nomad_gpu.sim.nomad.agent import wait_until
 
 JOB = """job "j" {{
@@ -34,7 +36,11 @@ def test_nomad_accepts_every_hcl_block_and_example(cluster, tmp_path):
         nomad_gpu("--config", client.config_dir, "config", "check")
         assert "valid" in cluster.cli("config", "validate", str(client.config_dir))
     policies = [block for block in blocks if block.startswith("namespace")]  # in test_fleet.py
-    jobs = [JOB.format(block) for block in blocks if block not in configs + policies]
+    (team,) = (block for block in blocks if block.startswith("name ="))
+    (tmp_path / "team.hcl").write_text(team)
+    cluster.cli("namespace", "apply", str(tmp_path / "team.hcl"))
+    assert read_teams(cluster.api)["research"] == Team(weight=2, limit=6)
+    jobs = [JOB.format(block) for block in blocks if block not in (*configs, *policies, team)]
     for text in jobs + [path.read_text() for path in REPOSITORY.glob("example-jobs/*.nomad.hcl")]:
         assert "successful" in cluster.cli("job", "validate", "-", stdin=text)
 

@@ -63,7 +63,7 @@ def test_instances_are_made_packed_and_given_back(cluster):
     assert layouts(nodes[0]) == [["1g.10gb"] * 3 + ["4g.40gb"], ["1g.20gb", "3g.40gb"]]
     assert layouts(nodes[1]) == [None, None]
     history = " ".join(cluster.command(nodes[0], "history").stdout.split())
-    assert re.search(r"on-demand GPU 0 made .*3 of 1g.10gb .*, for team/small", history)
+    assert re.search(r"on-demand GPU 0 made .*3 of 1g.10gb .*, for (named, )?team/small", history)
     assert cluster.command(nodes[0], "doctor").returncode == 0
 
     # A plain job never takes a slice, and has a card made whole as soon as that is idle.
