@@ -18,6 +18,7 @@ from support.cluster import job, quick
 from support.on_demand import ON_DEMAND, sized
 
 from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.waiting import wait_for
 
 MIN_RUN_TIME, LIMIT = 20, 1.5
 CONFIG = {
@@ -128,6 +129,14 @@ class Soak:
         self.victim.stop(signal.SIGKILL)
         self.cluster.restart(self.victim, **CONFIG)
 
+    def has_steady_planned(self):
+        return "this node is now the planner" in self.steady.log.read_text()
+
+    def hand_over_planning(self):
+        """Kills the planner's plugin until the other node has taken over."""
+        while not wait_for(self.has_steady_planned, 10):
+            self.kill_plugin()
+
     def kill_leader(self):
         self.cluster.kill_leader()
 
@@ -200,9 +209,10 @@ class Soak:
 
 def soak(cluster, chance, seconds):
     story, kills, samples = Soak(cluster, chance), Counter(), []
-    story.kill_plugin()  # so that the other node plans from the start, and shows any leak of that
     plugin, start = cluster.plugin_pid(story.steady), time.monotonic()
     while (elapsed := time.monotonic() - start) < seconds:
+        if elapsed > seconds / 4 and not story.has_steady_planned():
+            story.hand_over_planning()
         if len(story.unfinished()) < MOST_OPEN:
             story.submit()
         if chance.random() < 0.06:
@@ -211,9 +221,10 @@ def soak(cluster, chance, seconds):
             getattr(story, kill)()
             kills[kill] += 1
         story.check()
-        if len(samples) % 20 == 19:  # the plugin is sent every ended allocation that Nomad keeps
+        if chance.random() < 0.05:  # the plugin is sent every ended allocation that Nomad keeps
             cluster.collect_garbage()
-        samples.append((elapsed / seconds, *footprint(plugin)))
+        if story.has_steady_planned():  # which takes memory of its own
+            samples.append((elapsed, *footprint(plugin)))
         time.sleep(chance.uniform(2, 8))
     story.finish()
     story.check()
@@ -224,7 +235,9 @@ def soak(cluster, chance, seconds):
         print(f"{action}: {len(story.entries(action))}")
     for entry in story.entries("eviction-declined").values():
         print(f"  {entry.reason}")
-    report_leaks(samples)
+    began = samples[0][0]
+    print(f"The plugin that is never killed has planned from {began:.0f} s on. Since then:")
+    report_leaks([((at - began) / (seconds - began), *rest) for at, *rest in samples])
 
 
 if __name__ == "__main__":
