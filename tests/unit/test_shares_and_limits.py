@@ -1,6 +1,8 @@
 """Teams: their order in the queue, their shares and limits, and jobs that need all their parts."""
 
+import math
 import random
+from dataclasses import replace
 
 import pytest
 from support.planning import sized
@@ -183,6 +185,22 @@ def test_two_jobs_that_need_both_nodes_run_one_after_the_other():
     cluster.end("first")
     cluster.step(3)
     assert len(cluster.of("second")) == 2
+
+
+@pytest.mark.parametrize("why", ["backed off", "too many sizes"])
+def test_a_job_that_gets_no_turn_does_not_start_in_part(why):
+    cluster = SmallCluster(1, 1)
+    cluster.submit("pair", "40GB@pair", 2, meta=TOGETHER, **APART)
+    cluster.step()  # its devices are made, and are yet to be offered
+    if why == "backed off":
+        waits = {key: replace(w, ignored_until=math.inf) for key, w in cluster.memory.waits.items()}
+        cluster.memory = replace(cluster.memory, waits=waits)
+    else:
+        for number in range(64):
+            cluster.submit(f"{number}", sized(f"{50_000 + number}MiB", count=2), priority=60)
+    cluster.submit("whole", "gpu@whole", priority=90)
+    cluster.step(3)
+    assert (len(cluster.of("whole")), cluster.of("pair")) == (1, [])
 
 
 def test_room_is_kept_for_all_of_a_job_s_parts_on_different_nodes():

@@ -69,27 +69,25 @@ class Serving:
         Returns whether their turns are over, which with `only_one` allocation they may not be.
         """
         first = asks[0]
-        if self._is_backed_off(asks):
-            return True
-        if not all(map(self._admits, asks)):
-            for ask in asks:
-                self._note(ask, State.NO_ROOM, wording.too_many_sizes(_MOST_SIZES))
-            return True
-        if first.is_all_or_nothing:
-            obstacle = self._place_all(asks)
-            self.incomplete += asks if obstacle else ()
+        if wait := self._back_off(asks):
+            self._note_all(asks, State.BACKED_OFF, wording.backed_off(wait))
+        elif not all(map(self._admits, asks)):
+            self._note_all(asks, State.NO_ROOM, wording.too_many_sizes(_MOST_SIZES))
+        elif first.is_all_or_nothing:
+            self._conclude(asks, self._place_all(asks))
         else:
             obstacle = self._place(first, only_one)
             if not obstacle and len(self._found[first.key]) < first.count:
                 return False
-        self._conclude(asks, obstacle)
+            self._conclude(asks, obstacle)
+        if first.is_all_or_nothing and not self._found[first.key]:
+            self.incomplete += asks
         return True
 
-    def _is_backed_off(self, asks: Sequence[Ask]) -> bool:
+    def _back_off(self, asks: Sequence[Ask]) -> WaitRecord | None:
+        """The record of the ask that is ignored for longest, if any is ignored now."""
         wait = max((self._waits[ask.key] for ask in asks), key=lambda wait: wait.ignored_until)
-        for ask in asks if self._now < wait.ignored_until else ():
-            self._note(ask, State.BACKED_OFF, wording.backed_off(wait))
-        return self._now < wait.ignored_until
+        return wait if self._now < wait.ignored_until else None
 
     def _admits(self, ask: Ask) -> bool:
         """Whether the ask's sizes are within the limit. One that no card suits is not counted."""
@@ -179,7 +177,8 @@ class Serving:
         """Records how the asks have fared, makes room for what is left, and writes their notes."""
         turns = [self._record(ask) for ask in asks]
         self.served += [turn for turn in turns if self._found[turn.ask.key]]
-        if not self._found[asks[0].key] and self._is_backed_off(asks):
+        if not self._found[asks[0].key] and (paused := self._back_off(asks)):
+            self._note_all(asks, State.BACKED_OFF, wording.backed_off(paused))
             return
         refusal = obstacle if isinstance(obstacle, Refusal) else None
         doing = self._make_room(turns) if refusal else ""
@@ -278,6 +277,10 @@ class Serving:
                 self.plans[card].is_cleared = True
             for move in moves:
                 self._note_served(move.replacement, move.placement.steps, had_room_kept=False)
+
+    def _note_all(self, asks: Sequence[Ask], state: State, text: str) -> None:
+        for ask in asks:
+            self._note(ask, state, text)
 
     def _note(self, ask: Ask, state: State, text: str, fix: str = "") -> None:
         served = len(self._found[ask.key]) if state is State.MAKING else 0
