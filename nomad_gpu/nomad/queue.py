@@ -12,21 +12,19 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-import msgspec
-
 from nomad_gpu.cluster.job import Ask, Job, Phase
 from nomad_gpu.cluster.scheduling.limits import Unjudged, UnjudgedError, require_within_limits
 from nomad_gpu.core.allocations import GroupKey
 from nomad_gpu.errors import NomadError, NotFoundError, Problem, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.isolation import by_itself, is_silence
+from nomad_gpu.nomad.job_list import MOST_ASKED_SINGLY, ListedJob, SummaryAnswer, live_jobs
 from nomad_gpu.nomad.job_spec import translated
 from nomad_gpu.nomad.jobs import job_path, read_job
 from nomad_gpu.nomad.responses import any_server
 from nomad_gpu.nomad.retries import Evaluation, RetryReader
 
 _PAGE_SIZE = 2000
-_MOST_ASKED_SINGLY = 10  # with more jobs than this, one list has their summaries
 _TICK = 1e-5  # seconds between the dates of two evaluations that would have the same
 _CHILD_SUFFIX = re.compile(r"/(dispatch|periodic)-[^/]*$")
 
@@ -34,29 +32,6 @@ _CHILD_SUFFIX = re.compile(r"/(dispatch|periodic)-[^/]*$")
 def parent_of(job_id: str) -> str | None:
     """The id of the parameterized or periodic job that launched this one, if any did."""
     return _CHILD_SUFFIX.sub("", job_id) if _CHILD_SUFFIX.search(job_id) else None
-
-
-class _GroupSummary(msgspec.Struct):
-    """How one task group's allocations stand."""
-
-    Queued: int = 0
-    Starting: int = 0
-    Running: int = 0
-
-
-class _JobSummary(msgspec.Struct):
-    """How a job's task groups stand."""
-
-    Summary: dict[str, _GroupSummary] | None = None
-
-
-class _ListedJob(msgspec.Struct):
-    """A job in the list of them."""
-
-    Namespace: str
-    ID: str
-    JobSummary: _JobSummary
-    JobModifyIndex: int = 0
 
 
 class _KnownJob(NamedTuple):
@@ -149,25 +124,24 @@ class QueueReader:
             dates[each.ID] = latest = max(date, latest + _TICK)
         return dates
 
-    def _listed(self, waiting: Sequence[Evaluation]) -> dict[tuple[str, str], _ListedJob]:
+    def _listed(self, waiting: Sequence[Evaluation]) -> dict[tuple[str, str], ListedJob]:
         """The entries of the jobs that the token may list. Of a few, only the known are needed."""
-        listed: list[_ListedJob] = []
+        listed: list[ListedJob] = []
         stale = any_server(self._stale)
         try:
-            if len(waiting) > _MOST_ASKED_SINGLY:
-                query = {"namespace": "*", "filter": 'Status != "dead"', **stale}
-                listed += self._http.each("/v1/jobs", _ListedJob, _PAGE_SIZE, **query)
+            if len(waiting) > MOST_ASKED_SINGLY:
+                listed += live_jobs(self._http, **stale)
             else:
                 for each in (e for e in waiting if e.ID in self._known):
                     query = {"namespace": each.Namespace, "prefix": each.JobID[:1000], **stale}
-                    listed += self._http.get("/v1/jobs", list[_ListedJob], per_page=1, **query)
+                    listed += self._http.get("/v1/jobs", list[ListedJob], per_page=1, **query)
         except NomadError as error:  # one job without a summary fails the whole list
             if is_silence(error):
                 raise
         return {(each.Namespace, each.ID): each for each in listed}
 
     def _keep_known(
-        self, waiting: Sequence[Evaluation], listed: Mapping[tuple[str, str], _ListedJob]
+        self, waiting: Sequence[Evaluation], listed: Mapping[tuple[str, str], ListedJob]
     ) -> None:
         """Forgets the jobs that no longer wait, and those that have changed.
 
@@ -205,27 +179,27 @@ class QueueReader:
         except RefusedError as error:
             return _KnownJob(index, problem=Problem(f"it cannot be read: {error}"))
 
-    def _summary(self, job: Job) -> _JobSummary:
+    def _summary(self, job: Job) -> SummaryAnswer:
         """The job's summary, which is empty if it has been purged."""
         path, query = f"{job_path(job.id)}/summary", any_server(self._stale)
 
-        def read() -> _JobSummary:
+        def read() -> SummaryAnswer:
             with suppress(NotFoundError):
-                return self._http.get(path, _JobSummary, namespace=job.namespace, **query)
-            return _JobSummary()
+                return self._http.get(path, SummaryAnswer, namespace=job.namespace, **query)
+            return SummaryAnswer()
 
         return by_itself(self._http, read)
 
 
 def is_queued(http: NomadHttp, job: Job, group: str) -> bool:
     """Whether the leader has allocations of that group which wait for a place."""
-    answer = http.get(f"{job_path(job.id)}/summary", _JobSummary, namespace=job.namespace)
-    return (answer.Summary or {}).get(group, _GroupSummary()).Queued > 0
+    answer = http.get(f"{job_path(job.id)}/summary", SummaryAnswer, namespace=job.namespace)
+    return answer.of(group).Queued > 0
 
 
 def _asks(
     job: Job,
-    summary: _JobSummary,
+    summary: SummaryAnswer,
     evaluation: Evaluation,
     retries: Counter[tuple[GroupKey, int]],
     times: int,
@@ -234,7 +208,7 @@ def _asks(
     """An ask for each of a job's groups that lacks GPUs, for that many `times` the job."""
     asks = []
     for group in (group for group in job.groups if group.requests):
-        counts = (summary.Summary or {}).get(group.name, _GroupSummary())
+        counts = summary.of(group.name)
         queued = max(counts.Queued, 0)
         phase = Phase.BLOCKED if queued else Phase.RETRYING
         count = queued + retries[(job.namespace, job.id, group.name), job.version]

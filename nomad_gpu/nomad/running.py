@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
-import msgspec
-
 from nomad_gpu.cluster.job import Ask
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.room.rules import Running
@@ -19,6 +17,7 @@ from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad.deployments import read_replacements
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.isolation import by_itself, is_silence
+from nomad_gpu.nomad.job_list import MOST_ASKED_SINGLY, live_jobs
 from nomad_gpu.nomad.job_spec import translated
 from nomad_gpu.nomad.jobs import read_job
 from nomad_gpu.nomad.responses import any_server
@@ -26,21 +25,9 @@ from nomad_gpu.nomad.responses import any_server
 K = TypeVar("K")
 T = TypeVar("T")
 
-_PAGE_SIZE = 2000
-_MOST_ASKED_SINGLY = 10  # with more jobs than this, one list has them all
 _MOST_JOBS, _MOST_SERVICES = 200, 50  # that are read one by one in one look
 _TERMS_LAST = 600.0  # a change of job that matters here shows in its allocations' version
 _REPLACEMENT_LASTS = 30.0  # but one of its deployment does not
-
-
-class _ListedJob(msgspec.Struct):
-    """A job in the list of them."""
-
-    Namespace: str
-    ID: str
-    Type: str
-    Priority: int
-    Meta: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -76,7 +63,7 @@ class RunningReader:
         now = self._monotonic()
         self._terms = _still_held(self._terms, holders)
         due = _due(self._terms, holders, now - _TERMS_LAST)
-        listed = self._listed() if len(due) > _MOST_ASKED_SINGLY else {}
+        listed = self._listed() if len(due) > MOST_ASKED_SINGLY else {}
         singly = [key for key in due if key not in listed][:_MOST_JOBS]
         found = {key: self._terms_of(*key) for key in singly}
         found |= {key: listed[key] for key in due if key in listed}
@@ -94,11 +81,10 @@ class RunningReader:
 
     def _listed(self) -> dict[tuple[str, str], JobTerms]:
         """The terms of the jobs that the token may list."""
-        query = {"namespace": "*", "meta": "true", "filter": 'Status != "dead"', **any_server(True)}
         try:
             return {
                 (job.Namespace, job.ID): terms_of(job.Type, job.Priority, job.Meta or {})
-                for job in self._http.each("/v1/jobs", _ListedJob, _PAGE_SIZE, **query)
+                for job in live_jobs(self._http, meta="true", **any_server(True))
             }
         except NomadError as error:
             if is_silence(error):

@@ -35,8 +35,9 @@ def hand_over(
     now: float,
 ) -> None:
     """Notes such devices on their cards, for the asks that wait for room or for their limit."""
-    for card, holder, _, uuid in _batch_holders(draft) if ledger.limits.exceeded else ():
-        if holder.namespace in ledger.limits.exceeded:
+    over_limit = ledger.limits.exceeded
+    for card, holder, _, uuid in _batch_holders(draft) if over_limit else ():
+        if holder.namespace in over_limit:
             why = "other jobs, as its team is over its limit"
             plans[card].handed_over.setdefault(uuid, Kept(why, _ABOVE_ALL, 0, (uuid,)))
     waiting = sorted([*roomless, *held_back], key=lambda ask: -ask.job.priority)
@@ -60,7 +61,7 @@ def hand_over(
             taker = taker_of(card.model, device.kind)
         if taker:
             handed_on.append((card, holder, device, uuid, taker))
-    tries = iter(range(_MOST_TRIED))
+    tried = 0
     for ask in _different(waiting):
         job, marked, excluded = ask.job, 0, draft.exclusions(ask)
         for card, holder, device, uuid, taker in handed_on:
@@ -68,8 +69,9 @@ def hand_over(
                 continue
             if not _is_within_limit_without(ask, holder, ledger):
                 continue
-            if marked >= _MOST_DEVICES or next(tries, None) is None:
+            if marked >= _MOST_DEVICES or tried >= _MOST_TRIED:
                 break
+            tried += 1
             if _has_a_place_without(ask, holder, card, device, draft):
                 room = Kept(job.name, job.priority, job.index, (uuid,), namespace=job.namespace)
                 plans[card].handed_over.setdefault(uuid, room)

@@ -30,6 +30,7 @@ from nomad_gpu.cluster.planner.lending import Lender
 from nomad_gpu.cluster.planner.memory import PlannerMemory
 from nomad_gpu.cluster.planner.order import in_queue_order, take_turns
 from nomad_gpu.cluster.planner.oversize import keep_from_smaller
+from nomad_gpu.cluster.planner.placing import Placer
 from nomad_gpu.cluster.planner.serving import Serving
 from nomad_gpu.cluster.planner.staging import withhold_larger, withhold_parts, withhold_vacated
 from nomad_gpu.cluster.planner.tidying import idle_devices, order_for
@@ -88,7 +89,8 @@ def plan(
     plans: dict[Card, CardPlan] = defaultdict(CardPlan)
     keeper = RoomKeeper(draft, plans, asks, ledger.load, memory.patience)
     lender = Lender(draft, asks, running, memory.loans, now)
-    queue = Serving(draft, plans, ledger, evictor, keeper, lender, waits, now, timers)
+    placer = Placer(draft, ledger, lender)
+    queue = Serving(draft, plans, ledger, placer, evictor, keeper, lender, waits, now, timers)
 
     take_turns(asks, ledger.load, queue.serve, _starting(nodes, asks, now - timers.served_within))
     keeper.release_handed_on()
@@ -98,7 +100,7 @@ def plan(
     evictions_memory = evictor.memory(asks)
     withhold_vacated(evictions_memory.vacated, draft.shapes, plans)
     keep_from_smaller(queue.overdue, draft.shapes, plans, now)
-    hand_over(queue.roomless, queue.held_back, draft, ledger, plans, now)
+    hand_over(queue.roomless, placer.held_back, draft, ledger, plans, now)
     teams_memory = ledger.finish(timers.reports_within)
 
     idle_since, expired = idle_devices(draft, memory.idle_since, now, timers)

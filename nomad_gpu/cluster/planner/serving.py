@@ -1,7 +1,6 @@
 """Gives each waiting task group its turn in a pass: its devices, or else the room for them."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -13,9 +12,10 @@ from nomad_gpu.cluster.planner.evicting import Evictor
 from nomad_gpu.cluster.planner.keeping import Room, RoomKeeper
 from nomad_gpu.cluster.planner.lending import Lender
 from nomad_gpu.cluster.planner.memory import WaitRecord
+from nomad_gpu.cluster.planner.placing import Obstacle, Placer
 from nomad_gpu.cluster.planner.timers import PlannerTimers
 from nomad_gpu.cluster.room.clearing import Clearing
-from nomad_gpu.cluster.scheduling.draft import Draft, Placement, Placements
+from nomad_gpu.cluster.scheduling.draft import Draft
 from nomad_gpu.cluster.scheduling.kinds import fit_of
 from nomad_gpu.cluster.scheduling.node_draft import Refusal
 from nomad_gpu.cluster.scheduling.packing import Step
@@ -26,8 +26,6 @@ from nomad_gpu.errors import Problem
 
 _MOST_SIZES = 64  # different ones in a pass, since each has every shape of card judged again
 
-_Obstacle = Refusal | Problem | None  # no room, the team's limit, or nothing
-
 
 class Serving:
     """Serves the waiting task groups, one after another. It brings `waits` up to date."""
@@ -37,6 +35,7 @@ class Serving:
         draft: Draft,
         plans: Mapping[Card, CardPlan],
         ledger: Ledger,
+        placer: Placer,
         evictor: Evictor,
         keeper: RoomKeeper,
         lender: Lender,
@@ -48,7 +47,6 @@ class Serving:
         self.notes: dict[GroupKey, Note] = {}
         self.served: list[Turn] = []
         self.roomless: list[Ask] = []  # the blocked groups that have found too little room
-        self.held_back: list[Ask] = []  # those that their team's limit holds back
         self.incomplete: list[Ask] = []  # those that are all or nothing, and get nothing
         self.overdue: list[Turn] = []  # of the groups that have long found none
         # For each kind of device of a model, the job that is furthest back of those getting one.
@@ -56,7 +54,7 @@ class Serving:
         self._draft, self._ledger, self._evictor = draft, ledger, evictor
         self._waits, self._now, self._timers = waits, now, timers
         self._keeper, self._lender, self._reasons = keeper, lender, wording.Reasons(draft)
-        self._found: dict[GroupKey, list[Placement]] = defaultdict(list)
+        self._placer, self._found = placer, placer.found
         self._sizes: set[str] = set()  # those that have had a turn
         self._clearing_for: set[tuple[str, str]] = set()  # jobs, by namespace and id
         self._models = {card.model for card in draft.shapes}
@@ -76,7 +74,7 @@ class Serving:
         elif first.is_all_or_nothing:
             self._conclude(asks, self._place_all(asks))
         else:
-            obstacle = self._place(first, only_one)
+            obstacle = self._placer.place(first, only_one)
             if not obstacle and len(self._found[first.key]) < first.count:
                 return False
             self._conclude(asks, obstacle)
@@ -97,83 +95,22 @@ class Serving:
             self._sizes = sizes
         return len(sizes) <= _MOST_SIZES
 
-    def _rest(self, ask: Ask, most: float = math.inf) -> Ask:
-        """The ask for those of its allocations that have no place yet, or for the next `most`."""
-        done = len(self._found[ask.key])
-        count = int(min(ask.count - done, most))
-        return (
-            ask if count == ask.count else replace(ask, count=count, replaces=ask.replaces[done:])
-        )
-
-    def _place(self, ask: Ask, only_one: bool) -> _Obstacle:
-        """Places the ask's allocations, or only its next. Returns what stopped it."""
-        ledger, team, found = self._ledger, ask.job.namespace, self._found[ask.key]
-        if not ledger.limits.applies_to(team):
-            placements, refusal = self._place_or_borrow(
-                self._rest(ask, 1 if only_one else math.inf)
-            )
-            for placement in placements:
-                ledger.given[team] += ledger.gain(ask, len(found), placement)
-                found.append(placement)
-            return refusal
-        least, mark = ledger.gain(ask, len(found)), self._draft.mark()
-        if least and not ledger.limits.has_room(team, least):
-            return self._over_limit(ask, least)
-        placements, refusal = self._place_or_borrow(self._rest(ask, 1))
-        if refusal:
-            return refusal
-        cards = ledger.gain(ask, len(found), placements[0])
-        if cards and not ledger.limits.admit(team, placements[0].steps, cards):
-            self._draft.undo(mark)
-            return self._over_limit(ask, cards)
-        ledger.given[team] += cards
-        found += placements
-        return None
-
-    def _place_or_borrow(self, ask: Ask) -> Placements:
-        found, refusal = self._draft.place(ask)
-        while len(found) < ask.count and (borrowed := self._lender.lend(ask)):
-            found.append(borrowed)
-        return Placements(found, refusal if len(found) < ask.count else None)
-
-    def _place_all(self, asks: Sequence[Ask]) -> _Obstacle:
-        """Places every allocation of those asks, or else none."""
-        ledger, team, mark = self._ledger, asks[0].job.namespace, self._draft.mark()
+    def _place_all(self, asks: Sequence[Ask]) -> Obstacle:
+        """Places all of a job's parts or none. If any device is new, all are offered later."""
         if self._evictor.is_stopping_parts_of(asks[0]):
             return Problem(
                 "it was preempted, and starts again once all its parts have been stopped"
             )
-        least = sum(ask.count * ledger.gain(ask, 0) for ask in asks)
-        if not ledger.limits.has_room(team, least):
-            return self._over_limit(asks[0], least)
-        found = {}
-        for ask in asks:
-            found[ask.key], refusal = self._draft.place(ask)
-            if refusal:
-                self._draft.undo(mark)
-                return refusal
-        cards = sum(ledger.gain(ask, 0, each) for ask in asks for each in found[ask.key])
-        steps = [step for own in found.values() for each in own for step in each.steps]
-        if not ledger.limits.admit(team, steps, cards):
-            self._draft.undo(mark)
-            return self._over_limit(asks[0], cards)
-        ledger.given[team] += cards
-        self._found.update(found)
+        obstacle = self._placer.place_all(asks)
+        parts = [placement for ask in asks for placement in self._found[ask.key]]
+        steps = [step for placement in parts for step in placement.steps]
         # Nomad would place each part as its devices appear, though another's might never be made.
-        if sum(ask.count for ask in asks) > 1 and any(choice.is_new for _, choice in steps):
+        if len(parts) > 1 and any(choice.is_new for _, choice in steps):
             for card, choice in steps:
                 self.plans[card].offered_later |= choice.region
-        return None
+        return obstacle
 
-    def _over_limit(self, ask: Ask, cards: float) -> Problem:
-        team, ledger = ask.job.namespace, self._ledger
-        if ledger.limits.has_room(team, cards):
-            return wording.idle_devices_count(ledger.standings[team])
-        if ask.phase is Phase.BLOCKED:
-            self.held_back.append(ask)
-        return wording.over_limit(ledger.standings[team], ledger.teams[team], cards)
-
-    def _conclude(self, asks: Sequence[Ask], obstacle: _Obstacle) -> None:
+    def _conclude(self, asks: Sequence[Ask], obstacle: Obstacle) -> None:
         """Records how the asks have fared, makes room for what is left, and writes their notes."""
         turns = [self._record(ask) for ask in asks]
         self.served += [turn for turn in turns if self._found[turn.ask.key]]
@@ -230,28 +167,25 @@ class Serving:
         first = turns[0].ask
         if first.phase not in (Phase.BLOCKED, Phase.RETRYING):
             return ""
-        rest = [self._within_limit(self._rest(turn.ask)) for turn in turns]
+        rest = [self._within_limit(self._placer.rest(turn.ask)) for turn in turns]
         # A job that has not taken what was made for it might not take this either.
         may_evict = first.phase is Phase.BLOCKED and not self._waits[first.key].refusals
-        cleared = self._evictor.clear(rest) if may_evict else []
-        self._note_cleared(cleared)
+        cleared = self._clear(rest) if may_evict else []
+        if len(cleared) >= sum(ask.count for ask in rest):
+            return _doing(cleared, [])
+        self.roomless += rest
         waited = math.inf if self._evictor.has_cleared_for(first) else self._now - first.since
-        kept: list[Step] = []
-        if len(cleared) < sum(ask.count for ask in rest):
-            self.roomless += rest
-            if waited >= self._soonest_room:
-                self.overdue += turns
-                rooms = self._keep_room(rest, len(cleared), waited)
-                for room in (room for room in rooms if not room.is_handed_on):
-                    self._lender.offer(room, may_evict)
-                    kept += room.steps
-                is_stuck = may_evict and self._evictor.may_evict and not (cleared or rooms)
-                if is_stuck and self._keeper.needs_moves(rest[0]):
-                    cleared = self._evictor.clear(rest, may_outlast=True)
-                    self._note_cleared(cleared)
-        if cleared:
-            return wording.clearing(cleared)
-        return wording.keeping_room(kept) if kept else ""
+        if waited < self._soonest_room:
+            return _doing(cleared, [])
+        self.overdue += turns
+        rooms = self._keep_room(rest, len(cleared), waited)
+        kept = [room for room in rooms if not room.is_handed_on]
+        for room in kept:
+            self._lender.offer(room, may_evict)
+        is_stuck = may_evict and self._evictor.may_evict and not (cleared or rooms)
+        if is_stuck and self._keeper.needs_moves(rest[0]):
+            cleared = self._clear(rest, may_outlast=True)
+        return _doing(cleared, kept)
 
     def _within_limit(self, ask: Ask) -> Ask:
         """The ask for as many of its allocations as its team may have."""
@@ -269,7 +203,9 @@ class Serving:
         rest = replace(first, count=first.count - cleared, replaces=first.replaces[cleared:])
         return self._keeper.keep(rest, waited)
 
-    def _note_cleared(self, clearings: Sequence[Clearing]) -> None:
+    def _clear(self, asks: Sequence[Ask], may_outlast: bool = False) -> Sequence[Clearing]:
+        """Has work stopped or moved for the asks, and notes that on its cards."""
+        clearings = self._evictor.clear(asks, may_outlast)
         for ask, way, _, moves in clearings:
             self._clearing_for.add(ask.key[:2])
             self._keeper.note(ask.job, way.steps)
@@ -277,6 +213,7 @@ class Serving:
                 self.plans[card].is_cleared = True
             for move in moves:
                 self._note_served(move.replacement, move.placement.steps, had_room_kept=False)
+        return clearings
 
     def _note_all(self, asks: Sequence[Ask], state: State, text: str) -> None:
         for ask in asks:
@@ -288,3 +225,11 @@ class Serving:
         self.notes[ask.key] = Note(
             *ask.key, ask.count, ask.since, state, text, served, fix, is_clearing=is_clearing
         )
+
+
+def _doing(cleared: Sequence[Clearing], kept: Sequence[Room]) -> str:
+    """What is being done to make room, in words."""
+    if cleared:
+        return wording.clearing(cleared)
+    steps = [step for room in kept for step in room.steps]
+    return wording.keeping_room(steps) if steps else ""

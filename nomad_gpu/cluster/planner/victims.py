@@ -47,9 +47,7 @@ class Judge:
         self._any_preempts = any(each.make_room == "preempt" for each in reports.values())
         # The `make_room_after` of each node whose config allows moves.
         self._delays = {
-            node: report.make_room_after
-            for node, report in reports.items()
-            if report.make_room not in ("", "wait")
+            node: report.make_room_after for node, report in reports.items() if report.allows_moves
         }
         self._soonest_move = min(self._delays.values(), default=math.inf)
         self._lowest = min(holders.running.terms.values(), key=lambda t: t.priority, default=None)

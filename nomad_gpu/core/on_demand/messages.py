@@ -158,6 +158,11 @@ class NodeReport(msgspec.Struct, frozen=True):
     declined: tuple[str, ...] = ()  # the allocations that it has lately refused to evict, by id
 
     @property
+    def allows_moves(self) -> bool:
+        """Whether its config lets the planner move services, as "preempt" does too."""
+        return self.make_room not in ("", "wait")
+
+    @property
     def uuids(self) -> set[str]:
         """The UUIDs of its cards, and of the devices on them that are on demand."""
         devices = {device.uuid for card in self.cards for device in card.devices}

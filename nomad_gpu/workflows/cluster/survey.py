@@ -179,7 +179,7 @@ class PlannerSurvey:
         None is given until all have been read, since the cheapest are not known. Nor is any while
         a node's first report is unread, as just after an election: its cards may be idle.
         """
-        may_evict = is_asked or any(r.make_room not in ("", "wait") for r in reports.values())
+        may_evict = is_asked or any(report.allows_moves for report in reports.values())
         if not (asks and (may_evict or any(ask.job.terms.time_limit for ask in asks))):
             return Running()
         running = self._running.read(self._nodes, with_replacements=may_evict)
