@@ -219,7 +219,7 @@ class Subject:
         return len(stops)
 
     def check_on_demand(self):
-        """Every job on those cards has a device that is there, and that is not booked twice."""
+        """Every job on those cards has a device that is there, and that no other task runs on."""
         before = self.on_demand_holders()
         cards = [self.gpus.read().cards[index] for index in ON_DEMAND]
         present = {card.uuid: H100 for card in cards if not card.mig}
@@ -230,9 +230,10 @@ class Subject:
         }
         held = [each for name, each in self.on_demand_holders().items() if name in before]
         ids = [granted(each)[0] for each in held]
-        # Nomad itself hands a device on as soon as it has decided to stop the holder.
-        wanted = [granted(each)[0] for each in held if each["DesiredStatus"] == "run"]
-        assert len(wanted) == len(set(wanted)), held
+        # Nomad hands a device on as soon as it has decided to stop the holder. It can also give
+        # one out twice, and the plugin then lets only one of the tasks start.
+        running = [a for a in held if (a["DesiredStatus"], a["ClientStatus"]) == ("run", "running")]
+        assert len(running) == len({granted(each)[0] for each in running}), running
         for each, name in zip(held, ids, strict=True):
             uuid = uuid_in(name)
             assert hardware_in(group_of(each)[0]) == present.get(uuid), each
