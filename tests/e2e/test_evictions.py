@@ -98,6 +98,7 @@ def test_a_node_stops_only_what_it_finds_cause_for_and_its_victims_run_again(sec
     order(cluster, usual)
 
     # A plugin that is killed half way leaves nothing withdrawn, and has to be ordered afresh.
+    cluster.skip_unless_it_keeps_batch_jobs()
     order(cluster, willing, victims)
     wait_until("the withdrawal", lambda: withdrawn_here(willing))
     edition = report(cluster, willing).edition

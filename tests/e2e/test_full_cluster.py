@@ -9,7 +9,6 @@ from nomad_gpu.state.store import Store
 
 FOUR = dict.fromkeys(range(4), "1g.5gb")
 WHOLE = device(rule("mig", "=", "false"))
-KEEPS_BATCH_JOBS = (1, 10, 3)  # an older Nomad loses one that is stopped with no room
 
 
 def outlook(cluster, node, *gpus):
@@ -134,7 +133,7 @@ def test_with_index_ids_adding_an_instance_needs_nomads_answer(cluster):
 
 
 def test_a_batch_job_that_is_stopped_with_no_room_comes_back_or_its_loss_is_foretold(cluster):
-    node, is_lost = cluster.node("l4"), cluster.version() < KEEPS_BATCH_JOBS
+    node, is_lost = cluster.node("l4"), not cluster.keeps_batch_jobs()
     (stopped,) = cluster.run(job("train", device(), Type="batch"))
     assert "can be lost" not in cluster.command(node, "drain", "0", "--dry-run").stderr
     drain = cluster.command(node, "drain", "0", "--dry-run", "--deadline", "1h")
@@ -167,7 +166,7 @@ def test_drain_node_loses_no_batch_job(cluster):
     node.gpus.partition(0, HALVES)
 
     (entry,) = wait_until("the drain's end", lambda: cluster.history(node, "drain-node-failed"))
-    if cluster.version() >= KEEPS_BATCH_JOBS:
+    if cluster.keeps_batch_jobs():
         (replacement,) = cluster.running("stranded", besides=[stranded])
         assert granted(replacement)[0] in node.gpus.mig_uuids(0)
     else:

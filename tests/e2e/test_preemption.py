@@ -32,7 +32,15 @@ def test_an_urgent_job_takes_a_card_from_instances_that_may_be_preempted(three_s
     cluster.submit(batch("young", device(), Priority=1, Constraints=on_node(patient)))
     victims, spared = cluster.running("low", 2), cluster.running("fixed") + cluster.running("young")
 
-    cluster.run(batch("urgent", sized("gpu@urgent"), Priority=100))
+    cluster.submit(batch("urgent", sized("gpu@urgent"), Priority=100))
+    if not cluster.keeps_batch_jobs():
+        wait_until("the node to decline", lambda: cluster.history(node, "eviction-declined"))
+        assert (stopped(cluster), all(map(cluster.untouched, victims))) == ([], True)
+        assert "a sweep keeps its devices" in " ".join(
+            cluster.command(node, "doctor", status=None).stdout.split()
+        )
+        return
+    cluster.running("urgent")
     for victim in victims:
         cluster.output(victim, "saved")
     said = " ".join(nomad_gpu("explain", "low", env=cluster.env, status=None).stdout.split())

@@ -56,6 +56,7 @@ def test_only_labelled_jobs_are_served_and_earlier_work_is_unharmed(cluster):
     assert 'nomad_gpu_waiting_by_request{request="1 gpu"} 1.0' in lines
 
     # Nomad hands the freed card to the job that waits for one, which is turned away.
+    cluster.skip_unless_it_keeps_batch_jobs()
     cluster.stop("earlier")
     wait_until("the card to be closed", lambda: granted(earlier)[0] not in cluster.healthy(node))
     out, said = User(cluster).run("--gpus 2", *script)

@@ -53,6 +53,7 @@ class Teams:
 @pytest.mark.long
 def test_an_idle_cluster_is_lent_and_changes_hands_within_each_limit(three_servers, tmp_path):
     cluster, limits = three_servers, {"small": 1}
+    cluster.skip_unless_it_keeps_batch_jobs()
     teams = Teams(cluster, tmp_path, big={}, small={"gpu_limit": "1"})
     node, _ = (cluster.node("h100", "h100", queue_only=True, **ON_DEMAND) for _ in range(2))
     teams.sweep("big", 10, "gpu@big")
@@ -78,6 +79,7 @@ def test_an_idle_cluster_is_lent_and_changes_hands_within_each_limit(three_serve
 @pytest.mark.long
 def test_a_team_takes_its_share_back_where_nodes_may_preempt(three_servers, tmp_path):
     cluster = three_servers
+    cluster.skip_unless_it_keeps_batch_jobs()
     teams = Teams(cluster, tmp_path, first={}, second={"gpu_weight": "3"})
     for _ in range(2):
         cluster.node("h100", "h100", make_room="preempt", min_run_time="1s", **ON_DEMAND)

@@ -8,6 +8,8 @@ import sys
 from contextlib import suppress
 from subprocess import PIPE, STDOUT
 
+import pytest
+
 from nomad_gpu.sim.node import SimulatedNode
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nomad.cluster import Cluster
@@ -141,6 +143,14 @@ class TestCluster(Cluster):
 
     def version(self):
         return tuple(map(int, re.search(r"v(\d+)\.(\d+)\.(\d+)", self.cli("version")).groups()))
+
+    def keeps_batch_jobs(self):
+        """An older Nomad loses a batch job that is stopped with no room."""
+        return self.version() >= (1, 10, 3)
+
+    def skip_unless_it_keeps_batch_jobs(self):
+        if not self.keeps_batch_jobs():
+            pytest.skip("on this Nomad, no batch job is preempted or turned away")
 
     def plugin_pid(self, client):
         pids = wait_until("the plugin", lambda: children(client.process.pid, "nomad_gpu.plugin"))

@@ -103,6 +103,13 @@ def test_a_service_leaves_room_that_was_cleared_if_it_loses_nothing(how, is_turn
     assert bool(rooms.turning_away(service, NOW)) == is_turned_away
 
 
+def test_on_a_nomad_that_might_lose_a_batch_job_only_a_service_leaves():
+    cleared = msgspec.structs.replace(ROOM, is_cleared=True)
+    rooms = Rooms(spares_batch=True).after([cleared], [], {}, NOW - 100)
+    batch, service = allocation(), allocation(job={"Type": "service"})
+    assert rooms.going_on([batch, service], NOW) == [batch]
+
+
 def test_one_that_came_before_the_room_was_kept_or_has_been_let_in_is_left_alone():
     early, late = (allocation(TaskStates={"main": received(at)}) for at in (99, 101))
     rooms = Rooms().after([ROOM], [], {}, 100)

@@ -8,7 +8,7 @@ for a service only where work has been stopped to clear the room.
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nomad_gpu.core.allocations import NEW_FOR, Allocation, Newcomer, uuid_in
 from nomad_gpu.core.on_demand.messages import Kept
@@ -27,6 +27,7 @@ class Rooms:
     clearing: Mapping[Kept, float] = field(default_factory=dict)
     # By device: an allocation that came before this is left alone.
     since: Mapping[str, float] = field(default_factory=dict)
+    spares_batch: bool = False  # the node's Nomad might lose a batch job that is turned away
 
     def after(
         self,
@@ -47,17 +48,17 @@ class Rooms:
             if now < until
         }
         in_force |= dict.fromkeys(ordered, math.inf)
-        rooms = Rooms(in_force, clearing, since)
+        rooms = Rooms(in_force, clearing, since, self.spares_batch)
         for allocation in allocations:
             if allocation.alive and (room := rooms.turning_away(allocation, now)):
                 clearing[room] = now + _CATCHING_UP
         devices = {uuid for room in (*in_force, *clearing) for uuid in room.devices}
-        return Rooms(in_force, clearing, {uuid: since[uuid] for uuid in devices})
+        return replace(rooms, since={uuid: since[uuid] for uuid in devices})
 
     def turning_away(self, allocation: Allocation, now: float) -> Kept | None:
         """The room that an allocation has to leave, if any."""
         newcomer = allocation.newcomer
-        if newcomer is None:
+        if newcomer is None or (self.spares_batch and allocation.kind == "batch"):
             return None
         arrived = newcomer.arrived_at or now
         if now > arrived + NEW_FOR:

@@ -9,6 +9,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import msgspec
 
@@ -117,18 +118,21 @@ class OnDemandController:
     def _keep_rooms(
         self, snapshot: Snapshot, report: NodeReport, orders: Orders, nomad: NomadView
     ) -> None:
-        """Tells Reserve where to turn allocations away. A Nomad that might lose one lets all in."""
+        """Tells Reserve where to turn allocations away."""
         ordered = [
             room
             for card in report.cards
-            if not card.obstacle and nomad.node and not nomad.node.lost_batch_problem
+            if not card.obstacle
             for room in orders.cards.get(card.uuid, CardOrder()).keep
             if set(room.devices) <= {device.uuid for device in card.devices}
         ]
-        if nomad.node and not nomad.node.lost_batch_problem:
-            ordered += queue_only.rooms_to_close(snapshot.observed.left_open or (), report)
+        ordered += queue_only.rooms_to_close(snapshot.observed.left_open or (), report)
+        spares_batch = nomad.node is None or nomad.node.lost_batch_problem is not None
+        if spares_batch:  # only a service can then be turned away, and only from such a room
+            ordered = [room for room in ordered if room.is_cleared and nomad.node]
         reserved_at = {id_: last.at for id_, last in snapshot.observed.handovers.items()}
-        rooms = self._rooms.after(ordered, self._allocations, reserved_at, time.time())
+        rooms = replace(self._rooms, spares_batch=spares_batch)
+        rooms = rooms.after(ordered, self._allocations, reserved_at, time.time())
         if rooms != self._rooms:
             self._rooms = rooms
             self._tools.post(RoomsKept(rooms))

@@ -44,6 +44,9 @@ def check_running(
     yield Check("api", Result.OK, f"{local.http.address} is this node's agent, {node.id[:8]}")
     for problem in filter(None, [node.lost_batch_problem, releases.exec_problem(node.version)]):
         yield warned("nomad", problem)
+    if node.lost_batch_problem and local.config.has_on_demand:
+        finding = "no batch job is preempted or turned away here, so a sweep keeps its devices"
+        yield Check("nomad", Result.WARN, finding, "upgrade this client to Nomad 1.10.3 or newer")
     try:
         yield _token(local, node, status)
         yield from _servers(local, node, observed, wait=status is not None)
