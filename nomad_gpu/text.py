@@ -67,9 +67,14 @@ def size(mib: int) -> str:
     return f"{mib}MiB" if mib % 1024 else f"{mib // 1024}GiB"
 
 
-def gib(mib: int) -> str:
+def gib(mib: float) -> str:
     """An amount of memory for people to read, such as `18.6 GiB`."""
     return f"{round(mib / 1024, 1):g} GiB"
+
+
+def cards(amount: float) -> str:
+    """A number of cards, such as `2` or `0.43`."""
+    return f"{round(amount, 2):g}"
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

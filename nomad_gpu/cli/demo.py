@@ -44,6 +44,7 @@ def demo(keep: bool) -> None:
                 say(f"export {name}={shlex.quote(value)}")
             say(f'export PATH={shlex.quote(str(story.tools))}:"$PATH"')
             say("nomad node status -self -stats; nomad-gpu devices; nomad-gpu top --cluster")
+            say("nomad-gpu ui    # then open the address that it prints in a browser")
             try:
                 while True:
                     signal.pause()

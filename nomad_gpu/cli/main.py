@@ -38,6 +38,7 @@ COMMANDS = (
     "run",
     "top",
     "topology",
+    "ui",
     "uncordon",
     "uninstall",
     "usage",
@@ -130,6 +131,7 @@ def main(ctx: click.Context, paths: tuple[Path, ...]) -> None:
       nomad-gpu top               # who is using what?
       nomad-gpu usage             # who holds GPUs, and uses how much of them?
       nomad-gpu nodes             # how is the whole fleet?
+      nomad-gpu ui                # the fleet and the queue in a browser
 
     Exit status: 0 done, 1 failed or found a problem, 2 wrong usage. `run` passes on its command's.
     """

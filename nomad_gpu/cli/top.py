@@ -16,17 +16,18 @@ from nomad_gpu.cli.views import nodes
 from nomad_gpu.cli.views.gpus import compact, full
 from nomad_gpu.cli.views.live import as_notes, keep_showing
 from nomad_gpu.cli.views.output import prose, show
+from nomad_gpu.cli.views.queue import holders_in_the_way, queue_table, teams_table
 from nomad_gpu.cluster.fleet.targets import Targets
-from nomad_gpu.cluster.node import Node
 from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.text import plural
-from nomad_gpu.workflows.cluster.fleet import survey
 from nomad_gpu.workflows.overview import Observer
-from nomad_gpu.workflows.reports.fleet import NodeRow, node_rows
+from nomad_gpu.workflows.reports.cluster import REST, ClusterReader, ClusterReading
 from nomad_gpu.workflows.reports.gpus import local_gpus
+from nomad_gpu.workflows.reports.queue import QueueReport
+from nomad_gpu.workflows.reports.sweeps import folded
 
-_REST = 10  # times as long as a read of the fleet took, before the next
+_MOST_WAITING = 10  # rows of the queue on a live screen
 
 
 @click.command()
@@ -37,7 +38,7 @@ _REST = 10  # times as long as a read of the fleet took, before the next
     metavar="SECONDS",
     help="Between updates.  [default: 1]",
 )
-@click.option("--cluster", is_flag=True, help="Watch every node, from anywhere.")
+@click.option("--cluster", is_flag=True, help="Watch every node and the queue, from anywhere.")
 @target_options
 @json_option
 @pass_context
@@ -61,16 +62,32 @@ def top(context: Context, interval: float, cluster: bool, targets: Targets, as_j
     elif is_live:
         keep_showing(_FleetScreen(context.viewer, targets), interval)
     else:
-        found = survey(context.viewer, targets)
-        report = node_rows(found)
-        show(report, as_json, _fleet_lines(found.nodes, report.nodes), report.warnings)
+        reading = ClusterReader(context.viewer, targets).read()
+        show(reading.report, as_json, _fleet_lines(reading), reading.report.warnings)
 
 
-def _fleet_lines(found: list[Node], rows: list[NodeRow]) -> Iterator[Text]:
+def _fleet_lines(reading: ClusterReading) -> Iterator[Text]:
+    report, found = reading
     if found:
         yield Text(nodes.totals(found), "bold")
-        yield from nodes.top_table(list(zip(found, rows, strict=True)), with_jobs=True)
+        yield from nodes.top_table(list(zip(found, report.nodes, strict=True)), with_jobs=True)
         yield Text(nodes.LEGEND)
+    yield from _queue_lines(report.queue, most=None)
+
+
+def _queue_lines(queue: QueueReport | None, most: int | None) -> Iterator[Text]:
+    """The queue and the teams. With `most`, only that many rows, and nobody who is in the way."""
+    if queue is None:
+        return
+    sweeps = folded(queue.waiting)
+    if shown := sweeps[:most]:
+        yield Text()
+        yield from queue_table(shown, queue.now)
+    if shown and len(shown) < len(sweeps):
+        yield Text(f"and {len(sweeps) - len(shown)} more, which `nomad-gpu queue` lists")
+    if most is None:
+        yield from holders_in_the_way(queue)
+    yield from teams_table(queue.teams)
 
 
 class _NodeScreen:
@@ -104,13 +121,13 @@ class _NodeScreen:
 
 
 class _FleetScreen:
-    """Every node. While Nomad cannot be read it shows the last that was seen, and says so."""
+    """Every node and the queue. While Nomad cannot be read it shows the last seen, and says so."""
 
     def __init__(self, http: NomadHttp, targets: Targets) -> None:
-        self._http, self._targets = http, targets
+        self._reader = ClusterReader(http, targets)
         self._due, self._problem = 0.0, ""
         self._read()
-        self._http = http.without_waiting()  # which would freeze the screen
+        self._reader = ClusterReader(http.without_waiting(), targets)  # or the screen would freeze
 
     def wait(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -124,19 +141,27 @@ class _FleetScreen:
 
     def _read(self) -> None:
         began = time.monotonic()
-        self._found, self._problem = survey(self._http, self._targets), ""
-        self._report = node_rows(self._found)
-        self._due = time.monotonic() + (time.monotonic() - began) * _REST
+        (self._report, self._nodes), self._problem = self._reader.read(), ""
+        self._due = time.monotonic() + (time.monotonic() - began) * REST
 
     def title(self) -> str:
-        return nodes.totals(self._found.nodes)
+        queue, text = self._report.queue, nodes.totals(self._nodes)
+        jobs = {(each.namespace, each.job) for each in (queue.waiting if queue else ())}
+        return f"{text}, {plural(len(jobs), 'job')} waiting" if jobs else text
 
     def lines(self, height: int) -> list[Text]:
-        shown = list(zip(self._found.nodes, self._report.nodes, strict=True))
+        """The most that fits. The jobs go first, and then the nodes that have no trouble."""
+        shown = list(zip(self._nodes, self._report.nodes, strict=True))
         notes = as_notes([each for each in (self._problem, *self._report.warnings) if each])
+        queues = [list(_queue_lines(self._report.queue, most)) for most in (_MOST_WAITING, 3, 1, 0)]
         if 0 < len(shown) < height:
             lines = [*notes, *nodes.top_table(shown, with_jobs=True), *prose(nodes.LEGEND, "dim")]
-            if len(lines) <= height:
-                return lines
+            if len(lines) + len(queues[0]) <= height:
+                return [*lines, *queues[0]]
         shown.sort(key=lambda each: (not each[1].faulty, not each[1].trouble))
-        return [*notes, *nodes.top_table(shown[:height], with_jobs=False)]
+        lines = [*notes, *nodes.top_table(shown[:height], with_jobs=False)]
+        room = max(height - len(lines), height // 2)
+        queue = next((each for each in queues if len(each) <= room), [])
+        if len(lines) + len(queue) > height:
+            lines[height - len(queue) - 1 :] = [Text("... a taller window shows the rest", "dim")]
+        return [*lines, *queue]

@@ -163,10 +163,11 @@ class DeviceHolder(msgspec.Struct):
     device_ids: list[str]
     idle: bool
     idle_since: Timestamp | None
-    node: str | None = None  # by name; None for this machine, which alone knows the rest
+    node: str | None = None  # by name; None for this machine, which alone knows the memory
     used_mib: int | None = None
     budget_mib: int | None = None  # None unless it holds shares
     busy_percent: int | None = None
+    since: Timestamp | None = None  # when Nomad placed it; None if that is hidden from the token
 
     @property
     def is_over_budget(self) -> bool:
@@ -182,8 +183,10 @@ def holder_of(
     """An allocation on one of its devices. `idle` is as in the node's summary."""
     names = allocation.id, allocation.namespace, allocation.job, allocation.name
     ids = [grant.id for grant in allocation.grants if grant.uuid == uuid]
-    since = idle.get(holder_key(allocation.id, uuid))
-    return DeviceHolder(*names, uuid, ids, bool(since), Timestamp(since) if since else None, node)
+    idle_at = idle.get(holder_key(allocation.id, uuid))
+    idle_since = Timestamp(idle_at) if idle_at else None
+    since = Timestamp(allocation.created_at) if allocation.created_at else None
+    return DeviceHolder(*names, uuid, ids, bool(idle_at), idle_since, node, since=since)
 
 
 def devices_in(groups: Sequence[DeviceGroup]) -> list[OfferedDevice]:

@@ -2,6 +2,7 @@
 
 import secrets
 from collections import defaultdict
+from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
@@ -14,6 +15,7 @@ Rules = dict[str, Any]
 ACLS_ARE_OFF = "ACL support disabled"  # as Nomad words it
 USER_POLICIES = "the policy from `nomad-gpu policy viewer` or `nomad-gpu policy user NAMESPACE`"
 USER_POLICY_FIX = f"use a token with {USER_POLICIES}"
+_UUID_LENGTH = 36
 
 
 def require_every_namespace(http: NomadHttp) -> None:
@@ -66,6 +68,27 @@ def acls_are_on(http: NomadHttp) -> bool:
             raise
         return ACLS_ARE_OFF not in error.answer
     return token.get("AccessorID") != "acls-disabled"
+
+
+def rights_of(http: NomadHttp) -> Hashable:
+    """A value that is equal for tokens with the same rights, and for all tokens if ACLs are off.
+
+    Raises ForbiddenError if ACLs are on and the token is missing or not valid, whatever the
+    anonymous policy allows.
+    """
+    if not acls_are_on(http):
+        return None
+    if not http.token.secret:
+        raise ForbiddenError("this cluster has ACLs", 403, fix=USER_POLICY_FIX)
+    token: dict[str, Any] = {}
+    with suppress(NotFoundError):
+        token = http.get("/v1/acl/token/self", dict[str, Any])
+    if token.get("AccessorID", "anonymous") == "anonymous":
+        raise ForbiddenError("the token is not a valid one", 403, fix=USER_POLICY_FIX)
+    if not token["AccessorID"] or len(http.token.secret) != _UUID_LENGTH:
+        return http.token.secret  # a workload identity, which has rights beyond its policies
+    roles = (each["ID"] for each in token.get("Roles") or ())
+    return token.get("Type"), frozenset(token.get("Policies") or ()), frozenset(roles)
 
 
 def policies(http: NomadHttp) -> list[Rules] | None:

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlencode
@@ -67,7 +67,7 @@ class NomadHttp:
         )
         self.token = Token()  # that of the latest request, for messages
         self._access = access
-        self._environ = environ
+        self._environ = self._token_environ = environ
         self._region = ""
         self._has_been_let_in = False
         self._has_found_agent = False  # so the address is right, and worth waiting at
@@ -119,6 +119,13 @@ class NomadHttp:
         """A client of the same agent, which forwards each request to that region's servers."""
         client = copy.copy(self)
         client._region = region
+        return client
+
+    def with_token_from(self, variables: Mapping[str, str], token_fix: str) -> "NomadHttp":
+        """A client of the same agent, with the NOMAD_TOKEN in `variables` and never its own."""
+        client = copy.copy(self)
+        client._access, client._token_fix = replace(self._access, token_file=""), token_fix
+        client._token_environ, client._has_been_let_in = variables, False
         return client
 
     def waiting_for_leader(self, seconds: float, report: Callable[[str], None]) -> "NomadHttp":
@@ -189,7 +196,7 @@ class NomadHttp:
         try:
             route = read_route(self._access, self._environ)
             pool = self._connections.along(route)
-            token = self.token = read_token(self._access, self._environ)
+            token = self.token = read_token(self._access, self._token_environ)
         except ConfigError as error:
             raise NomadError(printable(error.cause), fix=error.fix) from None
         except OSError as error:

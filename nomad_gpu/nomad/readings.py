@@ -2,8 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -50,16 +50,29 @@ class _ClientStats(msgspec.Struct):
     DeviceStats: list[_GroupStats] | None = None
 
 
-def read_readings(http: NomadHttp, node_id: str) -> dict[str, Readings]:
-    """By the device's UUID. The servers pass this request on to the node."""
+class NodeStats(NamedTuple):
+    """What one node's devices are doing."""
+
+    readings: Mapping[str, Readings]  # by the device's UUID
+    busy: Mapping[str, int | None]  # each holder's utilisation in percent, by its `holder_key`
+
+
+NO_STATS = NodeStats({}, {})
+
+
+def read_stats(http: NomadHttp, node_id: str) -> NodeStats:
+    """A node's statistics. The servers pass this request on to the node."""
     found: dict[str, dict[str, Any]] = defaultdict(dict)
+    busy = {}
     for uuid, values in _entries(http, node_id):
         for row in READINGS:
             if row.stat in values:
                 found[uuid][row.name] = values[row.stat].IntNumeratorVal
         if BAR1.stat in values:
             found[uuid]["bar1_mib"] = values[BAR1.stat].IntDenominatorVal
-    return {uuid: Readings(**fields) for uuid, fields in found.items()}
+        if (holder := values.get(stats.ALLOCATION)) and stats.BUSY in values:
+            busy[holder_key(holder.StringVal or "", uuid)] = values[stats.BUSY].IntNumeratorVal
+    return NodeStats({uuid: Readings(**fields) for uuid, fields in found.items()}, busy)
 
 
 def read_time_used(http: NomadHttp, node_id: str) -> dict[str, TimeUsed]:

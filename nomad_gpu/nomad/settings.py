@@ -91,14 +91,20 @@ def read_token(access: NomadAccess, environ: Mapping[str, str]) -> Token:
         text = data.decode("utf-8-sig", "replace")
     else:
         text = variable(environ, "NOMAD_TOKEN")
-    secret = text.strip().strip(_AROUND_A_TOKEN)
-    is_one_word = secret.isascii() and secret.isprintable() and " " not in secret
-    if not is_one_word or len(secret) > _LARGEST_TOKEN:
+    secret = as_secret(text)
+    if secret is None:
         raise ConfigError(
             f"{access.token_file or 'NOMAD_TOKEN'} must hold only the token's Secret ID, in UTF-8",
             fix="`nomad acl token create` prints just that with -t '{{.SecretID}}'",
         )
     return Token(secret, printable(access.token_file))
+
+
+def as_secret(text: str) -> str | None:
+    """The Secret ID in what a person has typed or pasted, or None if it cannot be one."""
+    secret = text.strip().strip(_AROUND_A_TOKEN)
+    is_one_word = secret.isascii() and secret.isprintable() and " " not in secret
+    return secret if is_one_word and len(secret) <= _LARGEST_TOKEN else None
 
 
 def _host_and_port(url: SplitResult) -> str:

@@ -48,7 +48,7 @@ def test_every_view_counts_all_of_a_shared_card_once(seed):
     named = {0: naming(*types, units=chance.randint(0, 4))}
     intent = Intent(cordons={"GPU-node-0": Cordon("fan", 5)} if seed % 4 == 0 else {})
     here, node = machine("node", ["l4"], BOTH, named, lambda _: chance.random() < 0.5, intent)
-    (ours,), (theirs,) = local_gpus(here).gpus[0].devices, node_gpus(node, {}).gpus[0].devices
+    (ours,), (theirs,) = local_gpus(here).gpus[0].devices, node_gpus(node).gpus[0].devices
     for field in ("memory", "counts", "sized", "type", "memory_mib", "unavailable"):
         assert getattr(ours, field) == getattr(theirs, field)
     memory, row = ours.memory, node_row(node)
@@ -75,7 +75,7 @@ def test_a_share_counts_the_same_once_its_card_is_given_back():
 
 def test_what_is_shown_of_a_card_with_shares_and_units():
     here, node = mixed()
-    for gpus in (local_gpus(here).gpus, node_gpus(node, {}).gpus):
+    for gpus in (local_gpus(here).gpus, node_gpus(node).gpus):
         text = text_of(full(gpus, with_ids=True))
         assert "23034 MiB" in text and "2 GiB free and 9 GiB spare, of 22 GiB" in text
         assert "(id-0) 11GiB@web" in text and "spare, and offered as 2 x 4GiB" in text
@@ -126,8 +126,8 @@ def test_an_idle_labelled_device_is_spare_and_not_free():
 @pytest.mark.parametrize("share", [{"memory_unit": "1GiB"}, {"replicas": 2}])
 def test_another_node_s_shared_card_shows_its_memory(share):
     _, node = machine("node", ["l4"], {"share": [share]}, is_held=lambda _: True)
-    assert node_gpus(node, {}).gpus[0].devices[0].memory_mib == 23034
-    (silent,) = node_gpus(replace(node, summary_text=""), {}).gpus[0].devices
+    assert node_gpus(node).gpus[0].devices[0].memory_mib == 23034
+    (silent,) = node_gpus(replace(node, summary_text="")).gpus[0].devices
     assert OF_AN_L4 <= silent.memory_mib <= 23034
 
 

@@ -12,7 +12,6 @@ from support.sized import BOTH, machine
 from support.stand_in import NomadStandIn
 from support.stand_in.routes import DENIED, NO_LEADER
 
-from nomad_gpu.cli.queue import _positions
 from nomad_gpu.cluster.planner.order import positions
 from nomad_gpu.core.allocations import Amounts, Grant
 from nomad_gpu.core.held import HELD, Held, held_by, hidden_in
@@ -23,7 +22,8 @@ from nomad_gpu.nomad.variables import Variables, decoded
 from nomad_gpu.workflows.cluster import snapshot
 from nomad_gpu.workflows.cluster.board import read_board, read_board_for
 from nomad_gpu.workflows.cluster.board_writer import BoardWriter
-from nomad_gpu.workflows.reports.queue import WaitingGroup, WantedDevices, folded
+from nomad_gpu.workflows.reports.queue import WaitingGroup, WantedDevices
+from nomad_gpu.workflows.reports.sweeps import Sweep, folded
 
 WRITE, READ_BOARD = "PUT /v1/var/*", f"GET /v1/var/nomad-gpu/{BOARD}"
 
@@ -203,7 +203,8 @@ def test_only_children_of_one_parent_that_wait_for_the_same_are_folded():
         waiting("s/dispatch-4", "s", count=2),
     ]
     first, last = waiting("s/dispatch-1", "s"), waiting("s/dispatch-5", "s")
-    assert folded([first, *apart, last]) == [[first, last], *([each] for each in apart)]
+    rows = [sweep.groups for sweep in folded([first, *apart, last])]
+    assert rows == [[first, last], *([each] for each in apart)]
 
 
 @pytest.mark.parametrize(
@@ -212,4 +213,4 @@ def test_only_children_of_one_parent_that_wait_for_the_same_are_folded():
 )
 def test_a_sweep_has_no_last_position_while_any_is_unknown(places, shown):
     sweep = [WaitingGroup("ml", "s", "g", 50, 1, 0, [], State.NO_ROOM, "", each) for each in places]
-    assert _positions(sweep) == shown
+    assert Sweep(sweep).positions == shown

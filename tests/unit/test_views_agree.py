@@ -90,7 +90,7 @@ def test_the_views_agree(seed):
         share = chance.choice([[], [{"replicas": 3}], [{"memory_unit": "2GiB"}]])
         worth = 2048 if "memory_unit" in str(share) else 1
         here, node = both_sides(gpus, conditions, chance, share)
-        there, found = node_gpus(node, {}), FleetSurvey([node], [])
+        there, found = node_gpus(node), FleetSurvey([node], [])
         (row,), capacity = node_rows(found).nodes, capacity_report(found).capacity
 
         devices = counts_by_device(here.gpus)

@@ -12,7 +12,6 @@ from nomad_gpu.cluster.usage.hours import Account, CapacityRow, UsageRow, WaitRo
 from nomad_gpu.text import plural, printable, span
 
 _MOST_GAPS = 10  # in sentences; JSON has them all
-_LEAST_MEASURED = 0.25  # of what was held, for a percentage to say anything of it
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -72,12 +71,11 @@ def _heading(account: Account) -> str:
 
 
 def _row(row: UsageRow, places: int) -> Row:
-    used, measured = row.hours_used, row.hours_held - row.hours_unmeasured
-    is_telling = measured > 0 and measured >= row.hours_held * _LEAST_MEASURED
+    used = row.hours_used
     cells = {"NAMESPACE": row.namespace} | ({} if row.job is None else {"JOB": row.job})
     cells |= {"MODEL": row.model, "HELD": f"{row.hours_held:.{places}f}"}
     cells["USED"] = "?" if used is None else f"{used:.{places}f}"
-    cells["USE"] = f"{min(used / measured, 1):.0%}" if used is not None and is_telling else "?"
+    cells["USE"] = "?" if row.use is None else f"{row.use:.0%}"
     return Row(cells | {"UNMEASURED": f"{row.hours_unmeasured:.{places}f}"})
 
 

@@ -1,7 +1,6 @@
 """Shows the fleet with a row for each node, as `nodes` and `top --cluster` do."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from rich.text import Text
@@ -14,6 +13,7 @@ from nomad_gpu.cluster.fleet import room
 from nomad_gpu.cluster.node import Card, Node
 from nomad_gpu.core.offers.status import Status
 from nomad_gpu.text import gib, plural
+from nomad_gpu.workflows.reports.cluster import totals_of
 from nomad_gpu.workflows.reports.fleet import NodeRow
 
 LEGEND = "[ ] GPU: # used  + partly  . free  s spare  z idle  ~ aside  x out  X used, out"
@@ -59,15 +59,13 @@ def top_table(shown: ShownNodes, with_jobs: bool) -> Iterator[Text]:
 
 def totals(nodes: Sequence[Node]) -> str:
     """The first line of `top --cluster`."""
-    cards = [card for node in nodes for card in _usable(node)]
-    in_use = sum(any(i.holder for device in card.devices for i in device.ids) for card in cards)
-    text = f"{plural(len(nodes), 'node')}, {plural(len(cards), 'GPU')}, {in_use} in use"
-    if idle := sum(len(node.idlers) for node in nodes):
-        text += f", {idle} idle (z)"
-    if down := sum(node.status != "ready" for node in nodes):
-        text += f", {plural(down, 'node')} down"
-    counts = Counter(card.gpu.status for card in cards if card.gpu.trouble)
-    return ", ".join([text, *(f"{counts[status]} {status}" for status in Status if counts[status])])
+    found = totals_of(nodes)
+    text = f"{plural(found.nodes, 'node')}, {plural(found.gpus, 'GPU')}, {found.in_use} in use"
+    if found.idle:
+        text += f", {found.idle} idle (z)"
+    if found.nodes_down:
+        text += f", {plural(found.nodes_down, 'node')} down"
+    return ", ".join([text, *(f"{count} {status}" for status, count in found.troubled.items())])
 
 
 def _row(row: NodeRow, cells: dict[str, str]) -> Row:

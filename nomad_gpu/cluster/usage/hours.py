@@ -13,6 +13,7 @@ import msgspec
 from nomad_gpu.text import Timestamp
 
 _RUN = re.compile(r"/(periodic|dispatch)-.+")  # what Nomad adds to a job's id for each of its runs
+_LEAST_MEASURED = 0.25  # of what was held, for a percentage to say anything of it
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,14 @@ class UsageRow(msgspec.Struct, kw_only=True, omit_defaults=True):
     hours_held: float
     hours_used: float | None  # None if none were measured
     hours_unmeasured: float
+
+    @property
+    def use(self) -> float | None:
+        """The part of the measured hours that was used. None if too few were measured to say."""
+        measured = self.hours_held - self.hours_unmeasured
+        if self.hours_used is None or measured <= 0 or measured < self.hours_held * _LEAST_MEASURED:
+            return None
+        return min(self.hours_used / measured, 1)
 
 
 class CapacityRow(msgspec.Struct):
@@ -113,6 +122,15 @@ def usage_rows(hours: Iterable[Hours], by: str) -> list[UsageRow]:
         )
         for each in summed(hours, by_job=by == "job")
     ]
+
+
+def by_namespace(rows: Sequence[UsageRow]) -> dict[str, UsageRow]:
+    """Each namespace's sum over every model."""
+    hours = []
+    for row in rows:
+        measured = 0.0 if row.hours_used is None else row.hours_held - row.hours_unmeasured
+        hours.append(Hours(row.namespace, None, "", row.hours_held, measured, row.hours_used or 0))
+    return {row.namespace: row for row in usage_rows(hours, "namespace")}
 
 
 def capacity_rows(hours: Mapping[str, float], usage: Sequence[UsageRow]) -> list[CapacityRow]:

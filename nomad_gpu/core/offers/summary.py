@@ -16,6 +16,7 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.health.faults import Fault
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe_devices
+from nomad_gpu.core.mig.spans import spans
 from nomad_gpu.core.numbering import pci_address
 from nomad_gpu.core.offers.inventory import Inventory
 from nomad_gpu.core.offers.status import Status, activity_of, status_of
@@ -28,6 +29,7 @@ from nomad_gpu.model import Device, Failure, Gpu
 FORMAT = 1
 # Raised when nodes come to do more with the same formats, so that those which do not can be named.
 REVISION = 1
+_UUID_END = 8  # characters, which tell a card's devices apart
 
 WallTime = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]  # by the node's own clock
 
@@ -66,6 +68,11 @@ class GpuSummary(msgspec.Struct, frozen=True, omit_defaults=True):
     activity: str = ""  # from `activity_of`
     shared: tuple[SharedSize, ...] = ()
     queue_only: bool = False  # its on-demand devices serve only the jobs that have a label
+    # Where each MIG device lies on it, from 0 to 1, by the end of that device's UUID.
+    spans: dict[str, tuple[float, float]] = {}
+
+    def span_of(self, uuid: str) -> tuple[float, float] | None:
+        return self.spans.get(uuid[-_UUID_END:])
 
     def size_of(self, profile: str) -> SharedSize | None:
         return next((each for each in self.shared if each.profile == profile), None)
@@ -156,9 +163,9 @@ def summary_of(
     shared = _shared_sizes(gpu, config)
     is_ours = any(may_be_named(each, observed.on_demand.gpus, config) for each in gpu.devices)
     is_strict = config.queue_only and is_ours
-    return GpuSummary(
-        *names, layout, bus, status, trouble, is_changing, gpu.slices, activity, shared, is_strict
-    )
+    places = {uuid[-_UUID_END:]: span for uuid, span in spans(gpu).items() if uuid != gpu.uuid}
+    state = status, trouble, is_changing
+    return GpuSummary(*names, layout, bus, *state, gpu.slices, activity, shared, is_strict, places)
 
 
 def _shared_sizes(gpu: Gpu, config: Config) -> tuple[SharedSize, ...]:

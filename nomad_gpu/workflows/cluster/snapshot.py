@@ -66,12 +66,13 @@ def with_needs_of(http: NomadHttp, nodes: Sequence[Node], asks: Sequence[Ask]) -
     new = [
         rule for rule in rules if needs_verdict(rule) and nodes and rule not in nodes[0].verdicts
     ]
-    judged = zip(nodes, with_verdicts(http, nodes, new), strict=True)
-    nodes = [replace(n, verdicts={**n.verdicts, **more.verdicts}) for n, more in judged]
+    if new:  # a copy of a node has to work out its cards again
+        judged = zip(nodes, with_verdicts(http, nodes, new), strict=True)
+        nodes = [replace(n, verdicts={**n.verdicts, **more.verdicts}) for n, more in judged]
     asks = list({node_needs(ask.job, ask.group): ask for ask in asks}.values())
     unread = [node for node in nodes if node.has_on_demand and not node.report]
     if not (asks and unread):
-        return nodes
+        return list(nodes)
     reported = {
         node.id: node for node in with_reports(http, unread, reporting_nodes(http), asks)[0]
     }

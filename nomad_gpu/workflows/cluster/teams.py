@@ -40,14 +40,15 @@ def team_reports(
     teams: Mapping[str, Team],
     board: Board | None,
     sees_all: bool,
+    with_lone: bool,
 ) -> list[TeamReport]:
-    """The teams that hold GPUs, wait or have settings. A lone team with no settings is left out."""
+    """The teams that hold GPUs, wait or have settings. `with_lone` keeps a lone one with none."""
     standings = standings_of(nodes, asks, teams, CardCounter(nodes))
     # A planner for which nothing waits does not look at who holds what.
     planned = {s.namespace: s for s in board.teams} if board and board.notes and asks else {}
     standings |= {name: each for name, each in planned.items() if name in standings}
     has_settings = any(team != Team() for team in teams.values())
-    if len(standings) < 2 and not has_settings:
+    if len(standings) < 2 and not (has_settings or with_lone):
         return []
     return [
         TeamReport(

@@ -15,7 +15,7 @@ from nomad_gpu.core.offers.status import Status
 from nomad_gpu.core.offers.summary import Trouble
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.readings import read_readings
+from nomad_gpu.nomad.readings import NO_STATS, read_stats
 from nomad_gpu.text import Timestamp, cut_short, plural
 from nomad_gpu.workflows.cluster.fleet import FleetSurvey, survey
 from nomad_gpu.workflows.reports.gpus import NodeGpus, node_gpus
@@ -163,13 +163,13 @@ def capacity_report(found: FleetSurvey) -> CapacityReport:
 
 def read_gpus(http: NomadHttp, targets: Targets) -> NodeList[NodeGpus]:
     """The GPUs of those nodes. Readings take a request for each, so only one by itself has them."""
-    found, readings = survey(http, targets), {}
+    found, stats = survey(http, targets), NO_STATS
     try:
         if len(found.nodes) == 1 and found.nodes[0].status == "ready":
-            readings = read_readings(http, found.nodes[0].id)
+            stats = read_stats(http, found.nodes[0].id)
     except NomadError as error:
         found.warnings.append(f"readings are not shown: {error}")
-    return NodeList([node_gpus(node, readings) for node in found.nodes], found.warnings)
+    return NodeList([node_gpus(node, stats) for node in found.nodes], found.warnings)
 
 
 def fleet_health(found: FleetSurvey) -> FleetHealth:

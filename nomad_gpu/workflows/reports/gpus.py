@@ -1,9 +1,11 @@
 """The report of a node's GPUs, whether it is this machine or another."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from nomad_gpu.cluster.devices import DeviceHolder, DeviceId, holder_of
 from nomad_gpu.cluster.fleet.room import IdCounts, counts_of, memory_of
@@ -21,8 +23,10 @@ from nomad_gpu.core.sharing.modes import (
     unoffered_mib,
     usable_mib,
 )
+from nomad_gpu.core.usage.activity import holder_key
 from nomad_gpu.core.usage.parts import USUAL_SLICES, compute_slices
 from nomad_gpu.model import Device, Readings
+from nomad_gpu.nomad.readings import NO_STATS, NodeStats
 from nomad_gpu.workflows.overview import Overview
 
 
@@ -163,28 +167,40 @@ def _local_device(
     return report
 
 
-def node_gpus(node: Node, readings: Mapping[str, Readings]) -> NodeGpus:
+def node_gpus(node: Node, stats: NodeStats = NO_STATS) -> NodeGpus:
     """The report of another node, from what Nomad has of it."""
-    gpus = [_gpu_report(card.gpu, list(_remote_devices(card, readings))) for card in node.cards]
+    gpus = [_gpu_report(card.gpu, list(_remote_devices(card, stats))) for card in node.cards]
     return NodeGpus(node.name, node.id, node.status, node.plugin or None, node.closed or None, gpus)
 
 
-def _remote_devices(card: Card, readings: Mapping[str, Readings]) -> Iterator[DeviceReport]:
-    """A card's devices. Nomad does not know where each is, so they are drawn in a row."""
-    right, in_all = 0.0, card.gpu.slices or USUAL_SLICES
-    for device in card.devices:
+def _remote_devices(card: Card, stats: NodeStats) -> Iterator[DeviceReport]:
+    for span, device in sorted(zip(_spans(card), card.devices, strict=True), key=itemgetter(0)):
         uuid, group, ids = device
-        width = compute_slices(group.profile) / in_all if group.profile else 1.0
-        left, right = right, min(right + width, 1.0)
         selector = uuid[:10] if group.profile or card.gpu.index is None else card.name
         memory_mib = device.memory_mib(card.gpu)
-        names, now = (uuid, group.kind, selector, group.profile or None), readings.get(uuid)
-        report = DeviceReport(*names, memory_mib, (left, right), (now or Readings())._asdict())
-        report.allocations = card.node.holders.get(uuid, [])
+        names, now = (uuid, group.kind, selector, group.profile or None), stats.readings.get(uuid)
+        report = DeviceReport(*names, memory_mib, span, (now or Readings())._asdict())
+        report.allocations = [
+            replace(each, busy_percent=stats.busy.get(holder_key(each.id, uuid)))
+            for each in card.node.holders.get(uuid, ())
+        ]
         report.offered_as(
             group.type, ids, device.unoffered_mib(card.gpu), card.gpu, card.node.closed
         )
         yield report
+
+
+def _spans(card: Card) -> list[tuple[float, float]]:
+    """Where each of a card's devices lies. If its node does not say, they are in a row."""
+    told = [span for each in card.devices if (span := card.gpu.span_of(each.uuid))]
+    if len(told) == len(card.devices):
+        return told
+    in_a_row, right, in_all = [], 0.0, card.gpu.slices or USUAL_SLICES
+    for _, group, _ in card.devices:
+        width = compute_slices(group.profile) / in_all if group.profile else 1.0
+        left, right = right, min(right + width, 1.0)
+        in_a_row.append((left, right))
+    return in_a_row
 
 
 def _gpu_report(gpu: GpuSummary, devices: list[DeviceReport]) -> GpuReport:

@@ -1,7 +1,6 @@
 """The report of the task groups that wait for GPUs."""
 
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,7 +19,7 @@ from nomad_gpu.text import Timestamp
 from nomad_gpu.workflows.cluster.board import PlannerNews, read_board_for
 from nomad_gpu.workflows.cluster.never_served import notes_of_never_served
 from nomad_gpu.workflows.cluster.teams import TeamReport
-from nomad_gpu.workflows.reports.queue_findings import QueueFindings, read_findings
+from nomad_gpu.workflows.reports.queue_findings import AlreadyRead, QueueFindings, read_findings
 
 _OWN_JOBS_ONLY = (
     "the token cannot read every namespace, and no planner counts the others' jobs for it, so "
@@ -84,11 +83,12 @@ def read_queue(
     namespace: str | None = None,
     reader: QueueReader | None = None,
     with_findings: bool = False,
+    known: AlreadyRead | None = None,
 ) -> QueueReport:
     """The groups that wait, in one namespace or in all, each with the planner's word on it.
 
     A caller that asks again and again passes the same `reader`, which then reads each job once.
-    `with_findings` also reads the nodes, for the teams and for who is in the way.
+    `with_findings` adds the teams and who is in the way. It reads the nodes unless `known`.
     """
     reader = reader or QueueReader(http)
     asks, sees_all = reader.read(), sees_every_namespace(http)
@@ -105,7 +105,7 @@ def read_queue(
     found = QueueFindings()
     if with_findings:
         in_order = _in_order(asks, board, found.counter)
-        found = read_findings(http, in_order, namespace, board, sees_all, now)
+        found = read_findings(http, in_order, namespace, board, sees_all, now, known)
     asks = _in_order(asks, board, found.counter)
     places = positions(ask.key for ask in asks)
     if board and not sees_all:  # only the planner can count the jobs that are hidden
@@ -115,7 +115,8 @@ def read_queue(
     vague = {key for key, note in notes.items() if note.state is State.UNSUITED and not note.fix}
     unexplained = [a for a in asks if namespace in (None, a.job.namespace)]
     unexplained = [a for a in unexplained if a.key in vague or not board]
-    notes |= {note.key: note for note in notes_of_never_served(http, unexplained)}
+    never = notes_of_never_served(http, unexplained, known.nodes if known else None)
+    notes |= {note.key: note for note in never}
     for ask in (ask for ask in asks if namespace in (None, ask.job.namespace)):
         note = notes.get(ask.key) or Note(*ask.key, ask.count, ask.since, State.UNPLANNED, text)
         waiting.append(_waiting(ask, note, places.get(ask.key), found))
@@ -138,16 +139,6 @@ def _in_order(asks: Sequence[Ask], board: Board | None, counter: CardCounter) ->
     if len(standings) > 1 and all(ask.key in places for ask in asks):
         return sorted(asks, key=lambda ask: places[ask.key])
     return in_queue_order(asks, standings, counter.wanted)
-
-
-def folded(waiting: Sequence[WaitingGroup]) -> list[list[WaitingGroup]]:
-    """The groups in order, with those of one parent's children that wait for the same together."""
-    sweeps = defaultdict(list)
-    for each in waiting:
-        job = (each.parent, None) if each.parent else (None, each.job)
-        needs = tuple((d.name, d.count, *d.constraints) for d in each.devices)
-        sweeps[each.namespace, job, each.group, each.priority, needs].append(each)
-    return list(sweeps.values())
 
 
 def _without_a_note(news: PlannerNews) -> str:

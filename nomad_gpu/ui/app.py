@@ -1,0 +1,99 @@
+"""The web application: an empty page, and the view that its script fetches again and again.
+
+A viewer's token comes in a header, from the browser's storage for that one origin. A cookie would
+also go to every other port of this host.
+"""
+
+import re
+import time
+from dataclasses import fields
+from urllib.parse import urlsplit
+
+from flask import Flask, Response, abort, render_template, request
+
+from nomad_gpu import text
+from nomad_gpu.errors import ForbiddenError
+from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.settings import as_secret
+from nomad_gpu.ui.audiences import Audience, Audiences
+from nomad_gpu.ui.drawing import pieces_of
+from nomad_gpu.ui.page import MOST_DRAWN, Page, Selection
+from nomad_gpu.ui.shared_reads import Latest
+
+_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
+_LONGEST_FILTER = 300
+_HEADERS = {
+    # Only sizes are in style attributes.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "style-src-attr 'unsafe-inline'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+# The statuses of a view, as page.js knows them.
+_SHOWN, _NOT_READ_YET, _NEEDS_TOKEN = 200, 202, 401
+
+
+def make_app(http: NomadHttp, loopback_host: str | None) -> Flask:
+    """The application. Only with a `loopback_host`, which it listens on, is `http`'s token used."""
+    app, audiences = Flask(__name__), Audiences(http)
+    app.jinja_options = {"finalize": _as_text, "trim_blocks": True, "lstrip_blocks": True}
+    is_linkable = urlsplit(http.address).scheme in ("http", "https")
+    app.jinja_env.globals |= {"pieces_of": pieces_of, "text": text, "MOST_DRAWN": MOST_DRAWN}
+    app.jinja_env.globals |= {"nomad_address": http.address if is_linkable else ""}
+
+    @app.before_request
+    def refuse_other_hosts() -> None:
+        """Keeps a site that has pointed its own name at this machine from reading the page."""
+        host = re.sub(r":\d+$", "", request.headers.get("Host", "").lower())
+        if loopback_host and host not in (*_LOOPBACK_NAMES, loopback_host):
+            abort(Response(f"Open this page as {loopback_host}.\n", 421, mimetype="text/plain"))
+
+    @app.after_request
+    def add_headers(response: Response) -> Response:
+        response.headers.update(_HEADERS)
+        return response
+
+    @app.get("/")
+    def index() -> str:
+        return render_template("index.html")
+
+    @app.get("/view")
+    def view() -> tuple[str, int]:
+        secret = as_secret(request.headers.get("X-Nomad-Token", ""))
+        if secret is None:
+            return _without_data(Latest(error=ForbiddenError("that is not a token's Secret ID")))
+        found = Latest(audiences.own) if loopback_host and not secret else audiences.of(secret)
+        return _view_for(found.value) if found.value else _without_data(found)
+
+    return app
+
+
+def _view_for(audience: Audience) -> tuple[str, int]:
+    cluster = audience.cluster.latest()
+    if cluster.value is None:
+        return _without_data(cluster)
+    query = {
+        f.name: request.args.get(f.name, "")[:_LONGEST_FILTER].strip() for f in fields(Selection)
+    }
+    hours = audience.hours.latest()
+    page = Page(cluster.value, Selection(**query), hours.value)
+    node = page.chosen_node
+    stats = audience.stats_of(node.id).latest() if node and node.status == "ready" else None
+    now = page.queue.now if page.queue else time.time()
+    shown = render_template(
+        "view.html", page=page, cluster=cluster, hours=hours, stats=stats, now=now
+    )
+    return shown, _SHOWN
+
+
+def _without_data(latest: Latest[object]) -> tuple[str, int]:
+    is_refused = isinstance(latest.error, ForbiddenError)
+    status = _NEEDS_TOKEN if is_refused else _SHOWN if latest.error else _NOT_READ_YET
+    return render_template("no_data.html", latest=latest, is_refused=is_refused), status
+
+
+def _as_text(value: object) -> object:
+    """What a template prints, with no character that could reorder or hide the text around it."""
+    return text.printable(value) if type(value) is str else value
