@@ -87,7 +87,7 @@ def test_keep_leaves_a_cluster_to_explore_until_ctrl_c(scratch):
         exports = []
         for line in demo.stdout:
             exports += [line] if line.startswith("export") else []
-            if "export PATH" in line:
+            if line.startswith("nomad-gpu ui "):
                 break
         script = "".join(exports) + "nomad job status && nomad-gpu devices"
         explored = subprocess.run(["sh", "-c", script], capture_output=True, text=True)

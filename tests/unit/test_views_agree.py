@@ -95,6 +95,8 @@ def test_the_views_agree(seed):
 
         devices = counts_by_device(here.gpus)
         assert devices == counts_by_device(there.gpus)
+        ours, theirs = ({d.uuid: d.span for g in s.gpus for d in g.devices} for s in (here, there))
+        assert ours == theirs
         for state in STATES:
             on_devices = worth * sum(getattr(counts, state) for counts in devices.values())
             assert sum(getattr(row, state).values()) == on_devices
