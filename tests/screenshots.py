@@ -1,7 +1,7 @@
 """Takes the README's picture of `nomad-gpu ui`, under real Nomad on simulated GPUs.
 
 With --into FOLDER it instead takes many: of an empty cluster, of one node and of two, and of 50 and
-1,000 copies of those. Each is wide and narrow, and light and dark.
+1,000 copies of those. Each is for a desk, a phone and a wall, light and dark.
 """
 
 import argparse
@@ -18,7 +18,8 @@ from support.processes import REPOSITORY
 from nomad_gpu.sim.nomad.binary import find_nomad
 
 _CONFIG = {"remote_control": True, "idle_after": "1m"}
-_TEAMS = {"research": {"gpu_weight": "2"}, "inference": {}, "students": {"gpu_limit": "1"}}
+_WALL = {"width": 2560, "height": 1440}
+_TEAMS = {"research": {"gpu_weight": "2"}, "inference": {}, "students": {"gpu_limit": "0.75"}}
 
 
 def fill(cluster):
@@ -70,7 +71,7 @@ def keep_busy(cluster, allocation, node):
 
 
 def take(browser, url, ready, folder, name):
-    for viewport, scheme in itertools.product((WIDE, NARROW), ("light", "dark")):
+    for viewport, scheme in itertools.product((WIDE, NARROW, _WALL), ("light", "dark")):
         page = open_page(browser, url, viewport, color_scheme=scheme)
         expect(page.locator(ready).first).to_be_visible()
         page.screenshot(path=folder / f"{name}-{viewport['width']}-{scheme}.png")

@@ -21,6 +21,7 @@ from nomad_gpu.ui.page import MOST_DRAWN, Page, Selection
 from nomad_gpu.ui.shared_reads import Latest
 
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
+_PROXY_HEADERS = ("Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP")
 _LONGEST_FILTER = 300
 _HEADERS = {
     # Only sizes are in style attributes.
@@ -64,7 +65,8 @@ def make_app(http: NomadHttp, loopback_host: str | None) -> Flask:
         secret = as_secret(request.headers.get("X-Nomad-Token", ""))
         if secret is None:
             return _without_data(Latest(error=ForbiddenError("that is not a token's Secret ID")))
-        found = Latest(audiences.own) if loopback_host and not secret else audiences.of(secret)
+        is_local = loopback_host and not any(name in request.headers for name in _PROXY_HEADERS)
+        found = Latest(audiences.own) if is_local and not secret else audiences.of(secret)
         return _view_for(found.value) if found.value else _without_data(found)
 
     return app

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import NamedTuple
 from urllib.parse import urlencode
 
-from nomad_gpu.cluster.fleet.room import Capacity, capacities
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.usage.hours import Account, UsageRow, by_namespace
 from nomad_gpu.core.offers.status import Status
@@ -107,10 +106,6 @@ class Page:
         """Each node in sum, those in trouble first."""
         tiles = [(self.rows[node.id], totals_of([node])) for node in self.nodes]
         return sorted(tiles, key=lambda each: (not each[0].faulty, not each[0].trouble))
-
-    @property
-    def capacity(self) -> list[Capacity]:
-        return capacities(self.nodes)
 
     @cached_property
     def sweeps(self) -> list[Sweep]:

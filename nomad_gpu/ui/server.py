@@ -31,6 +31,7 @@ def serve(http: NomadHttp, host: str, port: int, announce: Callable[[str, bool],
         app,
         sockets=[listener],
         ident="nomad-gpu",
+        clear_untrusted_proxy_headers=False,  # by which a visitor from elsewhere is known
         max_request_header_size=_LONGEST_HEADERS,
         max_request_body_size=1,
     )

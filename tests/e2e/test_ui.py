@@ -118,9 +118,10 @@ def test_off_loopback_each_viewer_sees_only_what_their_own_token_may(secured, br
     cluster.run(job("ours", device(), Namespace="ml"))
     cluster.run(job("rival", device(), Namespace="secret"))
 
-    def answer(secret):
+    def answer(secret, more_headers=None):
         def once_checked():
-            response = urllib3.request("GET", f"{ui.url}view", headers={"X-Nomad-Token": secret})
+            headers = {"X-Nomad-Token": secret, **(more_headers or {})}
+            response = urllib3.request("GET", f"{ui.url}view", headers=headers)
             return response if response.status != 202 else None
 
         return wait_until("an answer", once_checked)
@@ -132,6 +133,9 @@ def test_off_loopback_each_viewer_sees_only_what_their_own_token_may(secured, br
         return page
 
     # The caller's token may do anything, and the anonymous policy may read everything.
+    with served(cluster.env) as ui:
+        assert "rival" in answer("").data.decode()
+        assert answer("", {"X-Forwarded-For": "192.0.2.1"}).status == 401
     with served(cluster.env, host="0.0.0.0") as ui:
         for secret in ("", "''", "anonymous", "two words", "00000000-0000-0000-0000-000000000000"):
             refusal = answer(secret)

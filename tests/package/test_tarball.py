@@ -11,12 +11,15 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import trustme
+import urllib3
+from support.browser import served
 from support.cluster import device, job
 from support.processes import REPOSITORY
 
 from nomad_gpu import __version__
 from nomad_gpu.processes import read_proc
 from nomad_gpu.sim.node import SimulatedNode
+from nomad_gpu.sim.nomad.agent import wait_until
 
 pytestmark = [pytest.mark.package, pytest.mark.timeout(1500)]
 
@@ -74,6 +77,9 @@ def test_it_runs_from_any_folder_and_writes_nothing_there(cluster, built, tmp_pa
     (allocation,) = cluster.run(job("steady", device()))
     assert cluster.environment(allocation)["NOMAD_GPU_UUIDS"] == node.gpus.uuid(0)
     assert str(bundle) in read_proc(cluster.plugin_pid(node), "cmdline")
+    with served(cluster.env, program=[tmp_path / "link"]) as ui:
+        assert urllib3.request("GET", f"{ui.url}static/page.js").status == 200
+        wait_until("the page", lambda: b"steady" in urllib3.request("GET", f"{ui.url}view").data)
     assert set(bundle.rglob("*")) == files
 
 

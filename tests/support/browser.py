@@ -62,9 +62,9 @@ def open_page(browser, url, viewport=WIDE, **options):
 
 
 @contextmanager
-def served(env, host="127.0.0.1"):
+def served(env, host="127.0.0.1", program=(sys.executable, "-m", "nomad_gpu.cli")):
     """The running command, with its `url`. What else it `printed` is known once it has ended."""
-    command = [sys.executable, "-m", "nomad_gpu.cli", "ui", "--listen", f"{host}:0"]
+    command = [*program, "ui", "--listen", f"{host}:0"]
     env = {**clean_environment(), "NOMAD_GPU_CONFIG": os.devnull, **env}
     with subprocess.Popen(command, env=env, stdout=PIPE, stderr=STDOUT, text=True) as process:
         try:
