@@ -14,7 +14,7 @@ from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.options import target_options
 from nomad_gpu.cli.views import nodes
 from nomad_gpu.cli.views.gpus import compact, full
-from nomad_gpu.cli.views.live import as_notes, keep_showing
+from nomad_gpu.cli.views.live import as_notes, cropped, keep_showing
 from nomad_gpu.cli.views.output import prose, show
 from nomad_gpu.cli.views.queue import holders_in_the_way, queue_table, teams_table
 from nomad_gpu.cluster.fleet.targets import Targets
@@ -25,7 +25,7 @@ from nomad_gpu.workflows.overview import Observer
 from nomad_gpu.workflows.reports.cluster import REST, ClusterReader, ClusterReading
 from nomad_gpu.workflows.reports.gpus import local_gpus
 from nomad_gpu.workflows.reports.queue import QueueReport
-from nomad_gpu.workflows.reports.sweeps import folded
+from nomad_gpu.workflows.reports.sweeps import count_jobs, folded
 
 _MOST_WAITING = 10  # rows of the queue on a live screen
 
@@ -83,7 +83,7 @@ def _queue_lines(queue: QueueReport | None, most: int | None) -> Iterator[Text]:
     if shown := sweeps[:most]:
         yield Text()
         yield from queue_table(shown, queue.now)
-    if shown and len(shown) < len(sweeps):
+    if len(shown) < len(sweeps):
         yield Text(f"and {len(sweeps) - len(shown)} more, which `nomad-gpu queue` lists")
     if most is None:
         yield from holders_in_the_way(queue)
@@ -146,14 +146,14 @@ class _FleetScreen:
 
     def title(self) -> str:
         queue, text = self._report.queue, nodes.totals(self._nodes)
-        jobs = {(each.namespace, each.job) for each in (queue.waiting if queue else ())}
-        return f"{text}, {plural(len(jobs), 'job')} waiting" if jobs else text
+        jobs = count_jobs(queue.waiting) if queue else 0
+        return f"{text}, {plural(jobs, 'job')} waiting" if jobs else text
 
     def lines(self, height: int) -> list[Text]:
         """The most that fits. The jobs go first, and then the nodes that have no trouble."""
         shown = list(zip(self._nodes, self._report.nodes, strict=True))
         notes = as_notes([each for each in (self._problem, *self._report.warnings) if each])
-        queues = [list(_queue_lines(self._report.queue, most)) for most in (_MOST_WAITING, 3, 1, 0)]
+        queues = [list(_queue_lines(self._report.queue, most)) for most in (_MOST_WAITING, 3, 1)]
         if 0 < len(shown) < height:
             lines = [*notes, *nodes.top_table(shown, with_jobs=True), *prose(nodes.LEGEND, "dim")]
             if len(lines) + len(queues[0]) <= height:
@@ -161,7 +161,5 @@ class _FleetScreen:
         shown.sort(key=lambda each: (not each[1].faulty, not each[1].trouble))
         lines = [*notes, *nodes.top_table(shown[:height], with_jobs=False)]
         room = max(height - len(lines), height // 2)
-        queue = next((each for each in queues if len(each) <= room), [])
-        if len(lines) + len(queue) > height:
-            lines[height - len(queue) - 1 :] = [Text("... a taller window shows the rest", "dim")]
-        return [*lines, *queue]
+        queue = cropped(next((each for each in queues if len(each) <= room), queues[-1]), room)
+        return [*cropped(lines, height - len(queue)), *queue]

@@ -1,5 +1,6 @@
 """The `ui` command, which serves a web page of the fleet's GPUs and the queue."""
 
+import os
 import re
 import signal
 
@@ -57,3 +58,4 @@ def ui(context: Context, listen: tuple[str, int]) -> None:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     serve(http, *listen, announce)
+    os._exit(0)  # or Python would wait for each node that is slow to give its hours

@@ -2,9 +2,9 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Hashable
 from contextlib import suppress
-from typing import Any
+from hashlib import sha256
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from nomad_gpu.errors import ForbiddenError, NomadError, NotFoundError, RefusedError
@@ -70,25 +70,38 @@ def acls_are_on(http: NomadHttp) -> bool:
     return token.get("AccessorID") != "acls-disabled"
 
 
-def rights_of(http: NomadHttp) -> Hashable:
-    """A value that is equal for tokens with the same rights, and for all tokens if ACLs are off.
+class Rights(NamedTuple):
+    """What is equal for the tokens that may do the same."""
+
+    type: str
+    policies: frozenset[str] = frozenset()
+    roles: frozenset[str] = frozenset()
+    identity: str = ""  # a digest of a workload identity, which has rights beyond its policies
+
+
+def rights_of(http: NomadHttp) -> Rights:
+    """The token's rights, which are the same for any if ACLs are off.
 
     Raises ForbiddenError if ACLs are on and the token is missing or not valid, whatever the
     anonymous policy allows.
     """
-    if not acls_are_on(http):
-        return None
-    if not http.token.secret:
-        raise ForbiddenError("this cluster has ACLs", 403, fix=USER_POLICY_FIX)
-    token: dict[str, Any] = {}
-    with suppress(NotFoundError):
+    try:
         token = http.get("/v1/acl/token/self", dict[str, Any])
-    if token.get("AccessorID", "anonymous") == "anonymous":
-        raise ForbiddenError("the token is not a valid one", 403, fix=USER_POLICY_FIX)
-    if not token["AccessorID"] or len(http.token.secret) != _UUID_LENGTH:
-        return http.token.secret  # a workload identity, which has rights beyond its policies
-    roles = (each["ID"] for each in token.get("Roles") or ())
-    return token.get("Type"), frozenset(token.get("Policies") or ()), frozenset(roles)
+    except NomadError as error:
+        if ACLS_ARE_OFF in error.answer:
+            return Rights(ACLS_ARE_OFF)
+        if not isinstance(error, ForbiddenError | NotFoundError):
+            raise
+        token = {}
+    accessor, secret = token.get("AccessorID", "anonymous"), http.token.secret
+    if accessor == "acls-disabled":
+        return Rights(ACLS_ARE_OFF)
+    if accessor == "anonymous" or not secret:
+        cause = "the token is not valid, or has expired" if secret else "this cluster has ACLs"
+        raise ForbiddenError(cause, 403, fix=USER_POLICY_FIX)
+    roles = frozenset(each["ID"] for each in token.get("Roles") or ())
+    identity = "" if len(secret) == _UUID_LENGTH else sha256(secret.encode()).hexdigest()
+    return Rights(token.get("Type", ""), frozenset(token.get("Policies") or ()), roles, identity)
 
 
 def policies(http: NomadHttp) -> list[Rules] | None:

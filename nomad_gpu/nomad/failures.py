@@ -16,6 +16,7 @@ _NODE_WRITES = ("POST /v1/client/metadata", "POST /v1/node/")
 _BAD_TOKEN = (
     _EXPIRED,
     "acl token lookup failed: index error",  # Nomad 1.7, for one that is not a UUID
+    "acl token lookup failed: missing secret id",  # likewise, for none
     "ACL token not found",
     "ACL token is invalid",
     "failed to parse signed token",  # it takes what is no UUID for a workload identity

@@ -19,9 +19,11 @@ from nomad_gpu.ui.audiences import Audience, Audiences
 from nomad_gpu.ui.drawing import pieces_of
 from nomad_gpu.ui.page import MOST_DRAWN, Page, Selection
 from nomad_gpu.ui.shared_reads import Latest
+from nomad_gpu.workflows.cluster.fleet import NO_NODES
 
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 _PROXY_HEADERS = ("Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP")
+_OLD_AFTER = 10.0  # seconds, after which the page gives a reading's age
 _LONGEST_FILTER = 300
 _HEADERS = {
     # Only sizes are in style attributes.
@@ -42,6 +44,7 @@ def make_app(http: NomadHttp, loopback_host: str | None) -> Flask:
     app.jinja_options = {"finalize": _as_text, "trim_blocks": True, "lstrip_blocks": True}
     is_linkable = urlsplit(http.address).scheme in ("http", "https")
     app.jinja_env.globals |= {"pieces_of": pieces_of, "text": text, "MOST_DRAWN": MOST_DRAWN}
+    app.jinja_env.globals |= {"OLD_AFTER": _OLD_AFTER, "NO_NODES": NO_NODES}
     app.jinja_env.globals |= {"nomad_address": http.address if is_linkable else ""}
 
     @app.before_request
@@ -79,7 +82,7 @@ def _view_for(audience: Audience) -> tuple[str, int]:
     query = {
         f.name: request.args.get(f.name, "")[:_LONGEST_FILTER].strip() for f in fields(Selection)
     }
-    hours = audience.hours.latest()
+    hours = audience.hours.latest(may_read=False)  # yet, or it would hold up this view
     page = Page(cluster.value, Selection(**query), hours.value)
     node = page.chosen_node
     stats = audience.stats_of(node.id).latest() if node and node.status == "ready" else None
@@ -87,6 +90,7 @@ def _view_for(audience: Audience) -> tuple[str, int]:
     shown = render_template(
         "view.html", page=page, cluster=cluster, hours=hours, stats=stats, now=now
     )
+    audience.hours.latest()
     return shown, _SHOWN
 
 

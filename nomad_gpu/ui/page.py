@@ -16,7 +16,7 @@ from nomad_gpu.workflows.cluster.teams import TeamReport
 from nomad_gpu.workflows.reports.cluster import ClusterReading, GpuTotals, totals_of
 from nomad_gpu.workflows.reports.fleet import NodeRow, TroubledGpu, fleet_health
 from nomad_gpu.workflows.reports.gpus import DeviceReport, GpuReport, NodeGpus, node_gpus
-from nomad_gpu.workflows.reports.sweeps import Sweep, folded
+from nomad_gpu.workflows.reports.sweeps import Sweep, count_jobs, folded
 
 MOST_DRAWN = 64  # nodes; more get a summary
 
@@ -114,7 +114,7 @@ class Page:
 
     @property
     def waiting_jobs(self) -> int:
-        return len({(each.namespace, each.job) for sweep in self.sweeps for each in sweep.groups})
+        return count_jobs(each for sweep in self.sweeps for each in sweep.groups)
 
     @cached_property
     def most_cards(self) -> float:
@@ -135,6 +135,7 @@ class Page:
         """By namespace. They are the same whatever the filters."""
         names = {a.namespace for node in self._all_nodes for a in node.allocations if a.grants}
         names |= {each.namespace for each in (self.queue.teams if self.queue else ())}
+        names |= {each.namespace for each in (self.hours.usage if self.hours else ())}
         return defaultdict(lambda: TeamMark(-1, "?"), team_marks(names))
 
     @cached_property

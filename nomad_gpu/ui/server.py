@@ -25,7 +25,9 @@ def serve(http: NomadHttp, host: str, port: int, announce: Callable[[str, bool],
     bound, port = listener.getsockname()[:2]
     is_loopback, name = ip_address(bound).is_loopback, f"[{host}]" if ":" in host else host
     app = make_app(http, name.lower() if is_loopback else None)
-    logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a short wait is no problem
+    logging.basicConfig(level=logging.ERROR)  # a retry or a short wait is no problem
+    if ip_address(bound).is_unspecified:
+        name = socket.gethostname()
     announce(f"http://{name}:{port}/", is_loopback)
     waitress.serve(
         app,

@@ -4,6 +4,7 @@ A request never waits for Nomad. It gets the latest result, and starts the next 
 So nothing is read while nobody looks.
 """
 
+import logging
 import math
 import threading
 import time
@@ -16,7 +17,7 @@ from nomad_gpu.errors import NomadError, NomadGpuError
 T = TypeVar("T", covariant=True)
 
 _FORGOTTEN_AFTER = 60.0  # a result that nobody has asked for
-_PATIENCE = 5.0  # with a read, beyond twice as long as the last one took
+_MOST_EARLY = 3  # reads in a row
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,17 @@ class Latest(Generic[T]):
     value: T | None = None
     error: NomadGpuError | None = None
     read_at: float = 0.0  # of the value, by the wall clock
-    is_overdue: bool = False  # Nomad is taking very long over the next
+
+    @property
+    def age(self) -> float:
+        return time.time() - self.read_at
 
 
 class Pace:
     """Runs one read at a time, and first the one whose last turn was longest ago.
 
-    It then pauses for the `least` seconds, or for `rest` times as long as the read took.
+    Each read earns a pause of the `least` seconds, or of `rest` times as long as it took. One that
+    has nothing to show yet may go early, and its pause then comes on top.
     """
 
     def __init__(
@@ -42,24 +47,27 @@ class Pace:
         self._least, self._rest = least, rest
         self._lock = threading.Lock()
         self._waiting: set[SharedRead[Any]] = set()
-        self._due = -math.inf
+        self._is_reading, self._due, self._early = False, -math.inf, 0
 
     def ask(self, read: "SharedRead[Any]") -> None:
         with self._lock:
             self._waiting.add(read)
-            if self.monotonic() < self._due:
-                return
             first = min(self._waiting, key=lambda each: each.began_at)
+            is_early = self.monotonic() < self._due
+            may_be_early = first.began_at == -math.inf and self._early < _MOST_EARLY
+            if self._is_reading or (is_early and not may_be_early):
+                return
             self._waiting.remove(first)
-            self._due = math.inf
+            self._is_reading, self._early = True, self._early + 1 if is_early else 0
+            first.began_at = self.monotonic()
         threading.Thread(target=self._run, args=[first], daemon=True).start()
 
     def _run(self, read: "SharedRead[Any]") -> None:
-        took = 0.0
-        try:
-            took = read.run()
-        finally:
-            self._due = self.monotonic() + max(self._least, took * self._rest)
+        began = self.monotonic()
+        took = self.monotonic() - began if read.run() else 0.0  # a timeout put no load on Nomad
+        with self._lock:
+            self._due = max(self._due, self.monotonic()) + max(self._least, took * self._rest)
+            self._is_reading = False
 
 
 class SharedRead(Generic[T]):
@@ -69,29 +77,26 @@ class SharedRead(Generic[T]):
         self.began_at = -math.inf  # of its latest turn
         self._read, self._pace, self._every = read, pace, every
         self._latest: Latest[T] = Latest()
-        self._asked_at, self._overdue_at, self._took = -math.inf, math.inf, 0.0
+        self._asked_at = -math.inf
 
-    def latest(self) -> Latest[T]:
+    def latest(self, may_read: bool = True) -> Latest[T]:
         now = self._pace.monotonic()
         if now > self._asked_at + _FORGOTTEN_AFTER:
             self._latest, self.began_at = Latest(), -math.inf
         self._asked_at = now
-        if now >= self.began_at + self._every:
+        if may_read and now >= self.began_at + self._every:
             self._pace.ask(self)
-        return replace(self._latest, is_overdue=now > self._overdue_at)
+        return self._latest
 
-    def run(self) -> float:
-        """Takes its turn. Returns how long the read took, or 0 if it failed."""
-        self.began_at = began = self._pace.monotonic()
-        self._overdue_at = began + 2 * self._took + _PATIENCE
+    def run(self) -> bool:
+        """Takes its turn. Returns whether the read worked."""
         try:
             self._latest = Latest(self._read(), read_at=time.time())
         except NomadGpuError as error:
             may_pass = isinstance(error, NomadError) and error.is_transient
             self._latest = replace(self._latest, error=error) if may_pass else Latest(error=error)
-        else:
-            self._took = self._pace.monotonic() - began
-            return self._took
-        finally:
-            self._overdue_at = math.inf
-        return 0.0
+        except Exception:
+            logging.exception("unexpected error")
+            bug = NomadGpuError("nomad-gpu has a bug", fix="see what `nomad-gpu ui` has printed")
+            self._latest = Latest(error=bug)
+        return self._latest.error is None

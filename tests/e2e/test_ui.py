@@ -99,6 +99,10 @@ def test_the_page_follows_a_job_a_reshaped_card_a_fault_and_a_lost_connection(cl
         expect(held).to_be_visible()
         proxy.trouble = lambda method, path: None
         expect(page.locator("#stale")).to_have_count(0)
+        page.route("**/view*", lambda route: route.fulfill(status=202))  # as after an absence
+        expect(page.locator("#updating")).to_be_visible()
+        expect(held).to_be_visible()
+        page.unroute("**/view*")
         ui.terminate()
         expect(page.locator("#offline")).to_be_visible()
     assert (page.errors, ui.returncode, ui.printed.count("\n")) == ([], 0, 1)
@@ -151,10 +155,17 @@ def test_off_loopback_each_viewer_sees_only_what_their_own_token_may(secured, br
         assert not re.search("rival|secret", ours.content())
         shown = ours.content() + theirs.content() + str(ours.urls + theirs.urls)
 
+        # A colleague with the same rights is not shut out with a token that is deleted.
         accessors = cluster.api.get("/v1/acl/tokens", list)
         (accessor,) = (each["AccessorID"] for each in accessors if each["Policies"] == ["ml"])
+        colleague = token(cluster, ml=nomad_gpu("policy", "user", "ml").stdout)
+        statuses = {answer(colleague).status}
         cluster.api.write(f"/v1/acl/token/{accessor}", method="DELETE")
-        expect(ours.get_by_label("Secret ID")).to_be_visible()
+        form = ours.get_by_label("Secret ID")
+        wait_until(
+            "the refusal", lambda: statuses.add(answer(colleague).status) or form.is_visible()
+        )
+        assert statuses == {200}
         expect(ours.locator("#nodes")).to_have_count(0)
         theirs.get_by_text("Forget my token").click()
         expect(theirs.get_by_label("Secret ID")).to_be_visible()

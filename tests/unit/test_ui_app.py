@@ -120,7 +120,7 @@ def test_more_viewers_take_turns_and_add_no_reads(monkeypatch):
 
     pace = Pace(2.0, 10, clock)
     shared = [SharedRead(lambda name=name: read(name), pace) for name in "abc"]
-    while clock.now < 33:
+    while clock.now < 31:
         for each in [shared[0]] * 50 + shared:
             each.latest()
         clock.now += 0.25
@@ -150,15 +150,39 @@ def test_a_value_outlasts_an_outage_but_neither_a_refusal_nor_an_absence(monkeyp
     ]
 
 
-def test_a_read_that_hangs_holds_up_no_viewer_and_is_called_overdue():
-    now, begun, answer = [0.0], threading.Event(), threading.Event()
-    shared = SharedRead(lambda: begun.set() or answer.wait(), Pace(1.0, monotonic=lambda: now[0]))
-    assert not shared.latest().is_overdue
-    begun.wait()
-    now[0] = 6.0
-    assert shared.latest().is_overdue
+def test_a_new_viewer_need_not_wait_out_a_long_pause_but_adds_to_it(monkeypatch):
+    clock = Clock(monkeypatch)
+    pace = Pace(10.0, monotonic=clock)
+    shared = [SharedRead(lambda: "read", pace) for _ in range(5)]
+    assert [each.latest().value for each in shared] == ["read"] * 4 + [None]
+    clock.now = 39
+    assert shared[4].latest().value is None
+    clock.now = 40
+    assert shared[4].latest().value == "read"
+
+
+def test_a_read_that_hangs_holds_up_no_viewer_and_one_that_crashes_leaves_no_old_value():
+    answer, values = threading.Event(), iter(["first"])
+    shared = SharedRead(lambda: answer.wait() and next(values), Pace(0.0))
+    assert shared.latest().value is None
     answer.set()
-    wait_until("the answer", lambda: shared.latest().value and not shared.latest().is_overdue)
+    wait_until("the answer", lambda: shared.latest(may_read=False).value)
+    assert wait_until("the crash", lambda: shared.latest().error) and not shared.latest().value
+
+
+def test_an_old_reading_shows_its_age(monkeypatch):
+    client = make_app(with_holder().http, "localhost").test_client()
+    assert 'id="age"' not in view(client).text
+    monkeypatch.setattr(shared_reads.Latest, "age", 75.0)
+    assert "as of 1m15s ago" in view(client).text
+
+
+def test_a_short_window_keeps_the_head_of_the_teams():
+    nomad = with_holder()
+    teams = [{"Name": f"team-{n:02}", "Meta": {"gpu_limit": "1"}} for n in range(30)]
+    nomad.serve("GET /v1/namespaces", teams)
+    screen = [line.plain for line in _FleetScreen(nomad.http, Targets()).lines(23)]
+    assert len(screen) == 23 and "team-00" in "".join(screen) and "taller" in screen[-1]
 
 
 def test_teams_have_different_tags_and_the_first_eight_different_colours():

@@ -51,11 +51,16 @@ def as_notes(notes: Sequence[str]) -> list[Text]:
     return [line for note in notes for line in prose(note, "yellow")]
 
 
+def cropped(lines: list[Text], height: int) -> list[Text]:
+    """The lines that fit, of which the last then says that some do not."""
+    if len(lines) <= height:
+        return lines
+    return [*lines[: max(height - 1, 0)], Text("... a taller window shows the rest", "dim")]
+
+
 def _frame(screen: Screen, height: int) -> Text:
     title = Text(f"{time.strftime('%H:%M:%S')}  {screen.title()}.  q quits", "bold")
-    lines = [title, *screen.lines(height - 1)]
-    if len(lines) > height:
-        lines = [*lines[: height - 1], Text("... a taller window shows the rest", "dim")]
+    lines = cropped([title, *screen.lines(height - 1)], height)
     return Text("\n", no_wrap=True, overflow="crop").join(lines)
 
 

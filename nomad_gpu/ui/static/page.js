@@ -3,8 +3,8 @@
 "use strict";
 
 const NOT_READ_YET = 202, NEEDS_TOKEN = 401;
-const [view, filters, signIn, forget, offline] =
-  ["view", "filters", "sign-in", "forget", "offline"].map((id) => document.getElementById(id));
+const [view, filters, signIn, forget, offline, updating] =
+  ["view", "filters", "sign-in", "forget", "offline", "updating"].map((id) => document.getElementById(id));
 let timer, latest = 0, shown = "";
 
 async function refresh() {
@@ -22,7 +22,9 @@ async function refresh() {
   offline.hidden = html !== undefined;
   forget.hidden = !token;
   if (html !== undefined) signIn.hidden = response.status !== NEEDS_TOKEN;
-  if (html !== undefined && html !== shown) {
+  // After an absence the server has to read again. Until then the old view stays, dimmed.
+  updating.hidden = !(response?.status === NOT_READ_YET && document.getElementById("columns"));
+  if (html !== undefined && html !== shown && updating.hidden) {
     const fresh = document.createElement("template");
     fresh.innerHTML = shown = html;
     update(view, fresh.content);

@@ -13,6 +13,8 @@ from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.text import cut_short
 from nomad_gpu.workflows.cluster.hidden import with_hidden
 
+NO_NODES = "no node offers an NVIDIA GPU"
+
 
 @dataclass(frozen=True)
 class FleetSurvey:
@@ -52,7 +54,7 @@ def survey_in_full(http: NomadHttp) -> FleetSurvey:
 
 def _with_warnings(nodes: list[Node], unknown: list[str]) -> FleetSurvey:
     if not nodes:
-        return FleetSurvey([], ["no node offers an NVIDIA GPU"])
+        return FleetSurvey([], [NO_NODES])
     return FleetSurvey(nodes, unknown + too_new(nodes))
 
 

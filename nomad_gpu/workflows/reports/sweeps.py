@@ -1,7 +1,7 @@
 """The rows of the queue, in which the children of one job that wait for the same are folded."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from nomad_gpu.cluster.explain.in_the_way import InTheWay
@@ -71,6 +71,10 @@ class Sweep:
                 f" in spite of {ALL_OR_NOTHING}, so those hold GPUs in vain until the rest start"
             )
         return f"{text}; "
+
+
+def count_jobs(waiting: Iterable[WaitingGroup]) -> int:
+    return len({(each.namespace, each.job) for each in waiting})
 
 
 def folded(waiting: Sequence[WaitingGroup]) -> list[Sweep]:

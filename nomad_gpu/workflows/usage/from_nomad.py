@@ -27,7 +27,7 @@ from nomad_gpu.text import plural, timestamp
 _AT_ONCE = 4  # requests to nodes; as many connections are kept open
 
 
-def read_account(http: NomadHttp, period: Period, by: str) -> Account:
+def read_account(http: NomadHttp, period: Period, by: str, with_waits: bool = True) -> Account:
     nodes, spans = read_nodes(http), read_held_spans(http)
     busy = {each.allocation.node for each in spans if each.ended is None}
     asked = [node for node in nodes if node.id in busy and node.status == "ready"]
@@ -37,8 +37,9 @@ def read_account(http: NomadHttp, period: Period, by: str) -> Account:
         warnings.append("the token cannot read every namespace, so some may be left out")
     rows, waits = usage_rows(hours, by), None
     try:
-        waits = waits_before(spans, read_blocked_since(http))
-        waits += waits_in_queue(QueueReader(http).read())
+        if with_waits:
+            waits = waits_before(spans, read_blocked_since(http))
+            waits += waits_in_queue(QueueReader(http).read())
     except NomadError as error:
         waits = None
         warnings.append(f"the hours waited are not known: {error}")
