@@ -202,6 +202,8 @@ class Node:
     @property
     def idlers(self) -> list[DeviceHolder]:
         """The holders that are idle."""
+        if not (self.summary and self.summary.idle):  # which spares a large fleet much work
+            return []
         return [each for holders in self.holders.values() for each in holders if each.idle]
 
     def with_ids(self, change: Callable[[DeviceGroup, DeviceId], DeviceId]) -> "Node":

@@ -17,7 +17,7 @@ from nomad_gpu.nomad.acl import USER_POLICY_FIX, Rights, rights_of
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.readings import NodeStats, read_stats
 from nomad_gpu.ui.shared_reads import Latest, Pace, SharedRead
-from nomad_gpu.workflows.reports.cluster import REST, ClusterReader
+from nomad_gpu.workflows.reports.cluster import REST, ClusterReader, ClusterReading
 from nomad_gpu.workflows.usage.from_nomad import read_account
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class Audience:
     def __init__(self, http: NomadHttp, paces: _Paces, rights: Rights | None) -> None:
         self.seen_at: dict[str, float] = {}  # by each viewer's Secret ID
         self._http, self._paces, self._rights = http, paces, rights
-        self.cluster = self._shared(lambda http: ClusterReader(http, Targets()).read, paces.cluster)
+        self.cluster = self._shared(_cluster_reader, paces.cluster)
         self.hours = self._shared(lambda h: partial(_read_hours, h), paces.hours, _HOURS_EVERY)
         self.stats_of = lru_cache(_MOST_NODES)(self._new_stats)
 
@@ -103,6 +103,10 @@ class Audiences:
     def _new_check(self, secret: str) -> SharedRead[Rights]:
         http = self._http.with_token_from({"NOMAD_TOKEN": secret}, USER_POLICY_FIX)
         return SharedRead(partial(rights_of, http), self._paces.tokens, _CHECKED_EVERY)
+
+
+def _cluster_reader(http: NomadHttp) -> Callable[[], ClusterReading]:
+    return ClusterReader(http, Targets(), opens_quickly=True).read
 
 
 def _read_hours(http: NomadHttp) -> Account:

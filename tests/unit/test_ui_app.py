@@ -86,7 +86,7 @@ def test_a_large_fleet_opens_on_a_summary_with_trouble_first(monkeypatch):
         names = {"node.unique.id": f"id-{number}", "node.pool": "", "node.datacenter": ""}
         own = replace(node, name=f"gpu-{number}", attributes=names)
         nodes.append(replace(own, closed="is draining") if number == 40 else own)
-    monkeypatch.setattr(cluster_report, "survey_in_full", lambda http: FleetSurvey(nodes, []))
+    monkeypatch.setattr(cluster_report, "survey", lambda http, targets: FleetSurvey(nodes, []))
     client = make_app(NomadStandIn().http, "localhost").test_client()
     assert re.findall(r'id="(id-\d+)" class="tile', view(client).text)[:2] == ["id-40", "id-0"]
     for query, drawn in (("", 0), ("?node=GPU-1", 11), ('?node="gpu-1"', 1)):

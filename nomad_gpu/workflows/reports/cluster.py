@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -9,7 +10,7 @@ from msgspec import Struct
 from nomad_gpu.cluster.fleet.targets import Targets
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.core.offers.status import Status
-from nomad_gpu.errors import NomadError
+from nomad_gpu.errors import ForbiddenError, NomadError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.isolation import is_silence
 from nomad_gpu.nomad.queue import QueueReader
@@ -49,19 +50,22 @@ class GpuTotals(NamedTuple):
 
 
 class ClusterReader:
-    """Reads the cluster, again and again. A job is read anew only when it may have changed."""
+    """Reads the cluster, again and again. A job is read anew only when it may have changed.
 
-    def __init__(self, http: NomadHttp, targets: Targets) -> None:
-        self._http, self._targets = http, targets
+    With `opens_quickly`, the first reading leaves out who is in the way and what is half placed.
+    """
+
+    def __init__(self, http: NomadHttp, targets: Targets, opens_quickly: bool = False) -> None:
+        self._http, self._targets, self._is_in_a_hurry = http, targets, opens_quickly
         self._waiting, self._holders = QueueReader(http), RunningReader(http)
 
     def read(self) -> ClusterReading:
-        http = self._http
-        found = survey(http, self._targets) if self._targets else survey_in_full(http)
+        http, in_full = self._http, self._needs_all_allocations()
+        found = survey_in_full(http) if in_full else survey(http, self._targets)
         rows = node_rows(found)
         report = ClusterReport(rows.nodes, rows.warnings, None)
         if not self._targets:
-            known = AlreadyRead(found.nodes, self._holders)
+            known = AlreadyRead(found.nodes, self._holders if in_full else None)
             try:
                 report.queue = read_queue(http, None, self._waiting, True, known)
                 report.warnings += report.queue.warnings
@@ -69,7 +73,16 @@ class ClusterReader:
                 if is_silence(error):
                     raise
                 report.warnings.append(f"the queue is not shown: {error}")
+        self._is_in_a_hurry = False
         return ClusterReading(report, found.nodes)
+
+    def _needs_all_allocations(self) -> bool:
+        """Whether a job waits, and so all that runs must be read, which is slower than holders."""
+        if self._targets or self._is_in_a_hurry:
+            return False
+        with suppress(ForbiddenError):
+            return bool(self._waiting.read())
+        return False
 
 
 def totals_of(nodes: Sequence[Node]) -> GpuTotals:

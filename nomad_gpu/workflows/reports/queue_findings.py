@@ -40,8 +40,10 @@ _NOT_ENFORCED = Problem(
 class AlreadyRead(NamedTuple):
     """What a live view has read by itself, which the findings then need not."""
 
-    nodes: Sequence[Node]  # with all that runs on them
-    holders: RunningReader  # which it keeps from one reading to the next
+    nodes: Sequence[Node]
+    # The view keeps it from one reading to the next. None if the nodes have only their holders,
+    # which is enough for the teams and for nothing else.
+    holders: RunningReader | None
 
 
 @dataclass
@@ -85,7 +87,8 @@ def read_findings(
             nodes = read_cluster(http, asks[:1], with_cards=bool(asks)).nodes
         if has_settings and not any(node.has_on_demand for node in nodes):
             found.problems.append(_NOT_ENFORCED)
-        own = with_replaced([a for a in asks if namespace in (None, a.job.namespace)], nodes)
+        own = [ask for ask in asks if namespace in (None, ask.job.namespace)]
+        own = [] if known and not known.holders else with_replaced(own, nodes)
         found.half_placed = rivals.half_placed(own, nodes)
         jobs = _different_jobs([a for a in own if a.key not in cleared_for], states)
         nodes = with_needs_of(http, nodes, [ask for job in jobs for ask in job])
