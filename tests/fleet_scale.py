@@ -9,12 +9,18 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
+import urllib3
 from playwright.sync_api import expect
 from support.browser import chromium, open_page, served
 from support.cluster import TestCluster, device, job
 from support.many_nodes import many_nodes, node_and_allocations
 
+from nomad_gpu.cli.top import _FleetScreen
+from nomad_gpu.cluster.fleet.targets import Targets
+from nomad_gpu.config import NomadAccess
+from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.sim.nomad.agent import clean_environment, wait_until
 from nomad_gpu.sim.nomad.binary import find_nomad
 
@@ -78,10 +84,35 @@ def time_page(mock, browser):
     print(f"ui: {statistics.median(seconds):.1f} s, and at most {max(seconds):.1f} s", flush=True)
 
 
+def count_load(mock, what, look):
+    """Prints what Nomad is asked in a minute, in which `look` is called each second."""
+    mock.load.clear()
+    end = time.monotonic() + 60
+    while time.monotonic() < end:
+        look()
+        time.sleep(1)
+    lists, requests, size = (mock.load[key] for key in ("readings", "requests", "bytes"))
+    print(f"{what}: {lists} lists of nodes, {requests} requests, {size / 1e6:.0f} MB")
+
+
+def fetch(url, times):
+    for _ in range(times):
+        urllib3.request("GET", f"{url}view")
+
+
+def compare_load(mock):
+    screen = _FleetScreen(NomadHttp(NomadAccess(), {"NOMAD_ADDR": mock.address}), Targets())
+    count_load(mock, "top --cluster", screen.update)
+    for viewers in (1, 10):
+        with served({"NOMAD_ADDR": mock.address}) as ui:
+            count_load(mock, f"ui with {viewers} looking", partial(fetch, ui.url, viewers))
+
+
 def main():
     with TestCluster(find_nomad(print)) as cluster, chromium() as browser:
         cluster.start()
-        with many_nodes(cluster, [busy_node(cluster)] * NODES) as mock:
+        node = busy_node(cluster)
+        with many_nodes(cluster, [node] * NODES) as mock:
             for line in COMMANDS:
                 time_command(mock, line)
             time_page(mock, browser)
@@ -91,6 +122,9 @@ def main():
             for line in ("queue", "top --cluster"):
                 time_command(mock, line)
             time_page(mock, browser)
+        print("With 50 nodes:")
+        with many_nodes(cluster, [node] * 50) as mock:
+            compare_load(mock)
 
 
 if __name__ == "__main__":

@@ -16,13 +16,14 @@ from nomad_gpu.cli.views import nodes
 from nomad_gpu.cli.views.gpus import compact, full
 from nomad_gpu.cli.views.live import as_notes, cropped, keep_showing
 from nomad_gpu.cli.views.output import prose, show
-from nomad_gpu.cli.views.queue import holders_in_the_way, queue_table, teams_table
+from nomad_gpu.cli.views.queue import queue_table, teams_table
 from nomad_gpu.cluster.fleet.targets import Targets
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.text import plural
 from nomad_gpu.workflows.overview import Observer
-from nomad_gpu.workflows.reports.cluster import REST, ClusterReader, ClusterReading
+from nomad_gpu.workflows.reports.cluster import REST, ClusterReader, ClusterReport, cluster_report
 from nomad_gpu.workflows.reports.gpus import local_gpus
 from nomad_gpu.workflows.reports.queue import QueueReport
 from nomad_gpu.workflows.reports.sweeps import count_jobs, folded
@@ -63,11 +64,11 @@ def top(context: Context, interval: float, cluster: bool, targets: Targets, as_j
         keep_showing(_FleetScreen(context.viewer, targets), interval)
     else:
         reading = ClusterReader(context.viewer, targets).read()
-        show(reading.report, as_json, _fleet_lines(reading), reading.report.warnings)
+        report = cluster_report(reading)
+        show(report, as_json, _fleet_lines(reading.nodes, report), report.warnings)
 
 
-def _fleet_lines(reading: ClusterReading) -> Iterator[Text]:
-    report, found = reading
+def _fleet_lines(found: list[Node], report: ClusterReport) -> Iterator[Text]:
     if found:
         yield Text(nodes.totals(found), "bold")
         yield from nodes.top_table(list(zip(found, report.nodes, strict=True)), with_jobs=True)
@@ -76,7 +77,7 @@ def _fleet_lines(reading: ClusterReading) -> Iterator[Text]:
 
 
 def _queue_lines(queue: QueueReport | None, most: int | None) -> Iterator[Text]:
-    """The queue and the teams. With `most`, only that many rows, and nobody who is in the way."""
+    """The queue, or its first `most` rows, and the teams."""
     if queue is None:
         return
     sweeps = folded(queue.waiting)
@@ -85,8 +86,6 @@ def _queue_lines(queue: QueueReport | None, most: int | None) -> Iterator[Text]:
         yield from queue_table(shown, queue.now)
     if len(shown) < len(sweeps):
         yield Text(f"and {len(sweeps) - len(shown)} more, which `nomad-gpu queue` lists")
-    if most is None:
-        yield from holders_in_the_way(queue)
     yield from teams_table(queue.teams)
 
 
@@ -141,7 +140,8 @@ class _FleetScreen:
 
     def _read(self) -> None:
         began = time.monotonic()
-        (self._report, self._nodes), self._problem = self._reader.read(), ""
+        reading = self._reader.read()
+        self._report, self._nodes, self._problem = cluster_report(reading), reading.nodes, ""
         self._due = time.monotonic() + (time.monotonic() - began) * REST
 
     def title(self) -> str:

@@ -82,11 +82,6 @@ def read_gpu_nodes(
     They are from any server if `stale`, or else from the leader.
     """
     nodes = [n for n in read_nodes(http, stale) if n.device_groups or n.is_unreadable or also(n)]
-    return with_running(http, nodes, stale)
-
-
-def with_running(http: NomadHttp, nodes: Sequence[Node], stale: bool = True) -> list[Node]:
-    """Those nodes with all their live allocations."""
     alive = _allocations(http, nodes, _ALIVE_FILTER, stale)
     return with_allocations(nodes, (each.translated() for each in alive))
 

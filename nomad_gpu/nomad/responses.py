@@ -264,10 +264,16 @@ class AllocationAnswer(AllocationTasks):
         return self.ClientStatus in ALIVE_STATUSES
 
     def as_holder(self) -> Allocation:
-        """Only its names, node, devices and age, which is far quicker over a whole cluster."""
-        grants = tuple(grant for _, grant in self._grants())
+        """Only what the fleet's views need of it, which is far quicker over a whole cluster."""
         names = self.ID, self.Namespace, self.JobID, self.TaskGroup, self.Name
-        return Allocation(*names, grants=grants, node=self.NodeID, created_at=self.CreateTime / 1e9)
+        return Allocation(
+            *names,
+            grants=tuple(grant for _, grant in self._grants()),
+            wanted=self.DesiredStatus == "run",
+            node=self.NodeID,
+            created_at=self.CreateTime / 1e9,
+            job_version=self.JobVersion,
+        )
 
     def translated(self) -> Allocation:
         allocated, grants = self.AllocatedResources or _Allocated(), self._grants()

@@ -82,8 +82,9 @@ def _view_for(audience: Audience) -> tuple[str, int]:
     query = {
         f.name: request.args.get(f.name, "")[:_LONGEST_FILTER].strip() for f in fields(Selection)
     }
-    hours = audience.hours.latest(may_read=False)  # yet, or it would hold up this view
-    page = Page(cluster.value, Selection(**query), hours.value)
+    # These two are read only afterwards, or they would hold up this view.
+    hours, advice = audience.hours.latest(may_read=False), audience.advice.latest(may_read=False)
+    page = Page(cluster.value, Selection(**query), hours.value, advice.value)
     node = page.chosen_node
     stats = audience.stats_of(node.id).latest() if node and node.status == "ready" else None
     now = page.queue.now if page.queue else time.time()
@@ -91,6 +92,7 @@ def _view_for(audience: Audience) -> tuple[str, int]:
         "view.html", page=page, cluster=cluster, hours=hours, stats=stats, now=now
     )
     audience.hours.latest()
+    audience.advice.latest(may_read=bool(page.sweeps))
     return shown, _SHOWN
 
 

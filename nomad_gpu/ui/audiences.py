@@ -15,9 +15,11 @@ from nomad_gpu.cluster.usage.hours import Account, Period
 from nomad_gpu.errors import ForbiddenError
 from nomad_gpu.nomad.acl import USER_POLICY_FIX, Rights, rights_of
 from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.queue import QueueReader
 from nomad_gpu.nomad.readings import NodeStats, read_stats
 from nomad_gpu.ui.shared_reads import Latest, Pace, SharedRead
 from nomad_gpu.workflows.reports.cluster import REST, ClusterReader, ClusterReading
+from nomad_gpu.workflows.reports.queue import QueueReport, read_queue
 from nomad_gpu.workflows.usage.from_nomad import read_account
 
 T = TypeVar("T")
@@ -33,6 +35,7 @@ class _Paces(NamedTuple):
     """The paces of all viewers together."""
 
     cluster: Pace
+    advice: Pace
     stats: Pace
     hours: Pace
     tokens: Pace
@@ -45,6 +48,7 @@ class Audience:
         self.seen_at: dict[str, float] = {}  # by each viewer's Secret ID
         self._http, self._paces, self._rights = http, paces, rights
         self.cluster = self._shared(_cluster_reader, paces.cluster)
+        self.advice = self._shared(_advice_reader, paces.advice)
         self.hours = self._shared(lambda h: partial(_read_hours, h), paces.hours, _HOURS_EVERY)
         self.stats_of = lru_cache(_MOST_NODES)(self._new_stats)
 
@@ -84,8 +88,14 @@ class Audiences:
     """Finds each viewer's audience. `own` is that of the token in `http`, which is the caller's."""
 
     def __init__(self, http: NomadHttp) -> None:
-        # The cluster rests for longer than in `top`, which leaves time for the others.
-        paces = _Paces(Pace(2.0, REST + 2), Pace(1.0, REST), Pace(2.0, 10 * REST), Pace(0.02))
+        # With these rests, the cluster's readings together take less of the time than in `top`.
+        paces = _Paces(
+            cluster=Pace(2.0, 1.6 * REST),
+            advice=Pace(10.0, 5 * REST),
+            stats=Pace(1.0, REST),
+            hours=Pace(2.0, 10 * REST),
+            tokens=Pace(0.02),
+        )
         self._http, self._paces = http, paces
         self._check_of = lru_cache(_MOST_TOKENS)(self._new_check)
         self._audience_of = lru_cache(_MOST_AUDIENCES)(partial(Audience, http, paces))
@@ -106,7 +116,12 @@ class Audiences:
 
 
 def _cluster_reader(http: NomadHttp) -> Callable[[], ClusterReading]:
-    return ClusterReader(http, Targets(), opens_quickly=True).read
+    return ClusterReader(http, Targets()).read
+
+
+def _advice_reader(http: NomadHttp) -> Callable[[], QueueReport]:
+    """Reads who is in the way, which takes far longer than the rest of the queue."""
+    return partial(read_queue, http, None, QueueReader(http), with_findings=True)
 
 
 def _read_hours(http: NomadHttp) -> Account:

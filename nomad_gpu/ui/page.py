@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 from urllib.parse import urlencode
 
+from nomad_gpu.cluster.explain.in_the_way import InTheWay
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.usage.hours import Account, UsageRow, by_namespace
 from nomad_gpu.core.offers.status import Status
@@ -14,8 +15,9 @@ from nomad_gpu.ui.drawing import TeamMark, team_marks
 from nomad_gpu.workflows.cluster.fleet import FleetSurvey
 from nomad_gpu.workflows.cluster.teams import TeamReport
 from nomad_gpu.workflows.reports.cluster import ClusterReading, GpuTotals, totals_of
-from nomad_gpu.workflows.reports.fleet import NodeRow, TroubledGpu, fleet_health
+from nomad_gpu.workflows.reports.fleet import NodeRow, TroubledGpu, fleet_health, node_row
 from nomad_gpu.workflows.reports.gpus import DeviceReport, GpuReport, NodeGpus, node_gpus
+from nomad_gpu.workflows.reports.queue import QueueReport
 from nomad_gpu.workflows.reports.sweeps import Sweep, count_jobs, folded
 
 MOST_DRAWN = 64  # nodes; more get a summary
@@ -69,13 +71,17 @@ class Page:
     """What the templates draw."""
 
     def __init__(
-        self, reading: ClusterReading, selection: Selection, hours: Account | None
+        self,
+        reading: ClusterReading,
+        selection: Selection,
+        hours: Account | None,
+        advice: QueueReport | None,
     ) -> None:
-        self.report, self.selection, self.hours = reading.report, selection, hours
-        self.queue, self._all_nodes = reading.report.queue, reading.nodes
-        self.rows: dict[str, NodeRow] = {row.id: row for row in reading.report.nodes}
+        self.all_nodes, self.warnings, self.queue = reading
+        self.selection, self.hours = selection, hours
         self.nodes = [node for node in reading.nodes if self._suits(node)]
         self.is_summary = len(self.nodes) > MOST_DRAWN
+        self._advice = [each for each in (advice.waiting if advice else ()) if each.in_the_way]
 
     @cached_property
     def totals(self) -> GpuTotals:
@@ -83,8 +89,8 @@ class Page:
 
     @cached_property
     def troubled(self) -> list[TroubledGpu]:
-        """The GPUs that are in trouble, the worst first."""
-        gpus = fleet_health(FleetSurvey(self.nodes, [])).gpus
+        """The GPUs that are in trouble on the worst nodes, the worst first."""
+        gpus = fleet_health(FleetSurvey([node for node, _ in self.tiles[:MOST_DRAWN]], [])).gpus
         return sorted(gpus, key=lambda each: list(Status).index(each.status))
 
     @cached_property
@@ -98,14 +104,29 @@ class Page:
         return [node for node in self.nodes if node.closed or not node.device_groups]
 
     @property
-    def drawn(self) -> list[NodeGpus]:
-        return [node_gpus(node) for node in self.nodes]
+    def drawn(self) -> list[tuple[NodeRow, NodeGpus]]:
+        return [(node_row(node), node_gpus(node)) for node in self.nodes]
 
-    @property
-    def tiles(self) -> list[tuple[NodeRow, GpuTotals]]:
+    @cached_property
+    def tiles(self) -> list[tuple[Node, GpuTotals]]:
         """Each node in sum, those in trouble first."""
-        tiles = [(self.rows[node.id], totals_of([node])) for node in self.nodes]
-        return sorted(tiles, key=lambda each: (not each[0].faulty, not each[0].trouble))
+        tiles = [(node, totals_of([node])) for node in self.nodes]
+        return sorted(
+            tiles, key=lambda t: (not t[1].has_faults, not (t[1].troubled or t[0].closed))
+        )
+
+    def in_the_way(self, sweep: Sweep) -> InTheWay | None:
+        """Who was found in a row's way, unless the job's state has changed or one of them left."""
+        states = {(each.namespace, each.job, each.group, each.state) for each in sweep.groups}
+        for each in self._advice:
+            way = each.in_the_way
+            if way and (each.namespace, each.job, each.group, each.state) in states:
+                return way if all(h.allocation in self._holder_ids for h in way.holders) else None
+        return None
+
+    @cached_property
+    def _holder_ids(self) -> set[str]:
+        return {each.id for node in self.all_nodes for each in node.allocations}
 
     @cached_property
     def sweeps(self) -> list[Sweep]:
@@ -133,14 +154,14 @@ class Page:
     @cached_property
     def marks(self) -> dict[str, TeamMark]:
         """By namespace. They are the same whatever the filters."""
-        names = {a.namespace for node in self._all_nodes for a in node.allocations if a.grants}
+        names = {a.namespace for node in self.all_nodes for a in node.allocations if a.grants}
         names |= {each.namespace for each in (self.queue.teams if self.queue else ())}
         names |= {each.namespace for each in (self.hours.usage if self.hours else ())}
         return defaultdict(lambda: TeamMark(-1, "?"), team_marks(names))
 
     @cached_property
     def chosen_node(self) -> Node | None:
-        return next((node for node in self._all_nodes if node.id == self.selection.on), None)
+        return next((node for node in self.all_nodes if node.id == self.selection.on), None)
 
     def chosen(self, stats: NodeStats | None) -> ChosenDevice | None:
         """The chosen device, unless there is none or it is gone."""

@@ -55,7 +55,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             status, body, headers = self._page(self.server.lists[url.path], query)
         else:
             status, body, headers = self._passed_on(query.get("node_id", ""))
-        self.server.load.update(requests=1, bytes=len(body))
+        self.server.load.update(
+            requests=1, bytes=len(body), readings=url.path == "/v1/nodes" and "filter" not in query
+        )
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, str(value))

@@ -7,7 +7,7 @@ from nomad_gpu.cluster.fleet.targets import Targets, choose
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.remote import paths
 from nomad_gpu.errors import ForbiddenError
-from nomad_gpu.nomad.cluster import read_nodes, with_holders, with_running
+from nomad_gpu.nomad.cluster import read_nodes, with_holders
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.variables import Variables
 from nomad_gpu.text import cut_short
@@ -44,15 +44,7 @@ def survey(
     wanted = [node for node in nodes if matters(node)]
     wanted, unknown = with_hidden(http, with_holders(http, wanted), only_holders=True)
     filled = {node.id: node for node in wanted}
-    return _with_warnings([filled.get(node.id, node) for node in nodes], unknown)
-
-
-def survey_in_full(http: NomadHttp) -> FleetSurvey:
-    """Every GPU node with all that runs on it, as a draft needs them."""
-    return _with_warnings(*with_hidden(http, with_running(http, find_nodes(http, Targets()))))
-
-
-def _with_warnings(nodes: list[Node], unknown: list[str]) -> FleetSurvey:
+    nodes = [filled.get(node.id, node) for node in nodes]
     if not nodes:
         return FleetSurvey([], [NO_NODES])
     return FleetSurvey(nodes, unknown + too_new(nodes))

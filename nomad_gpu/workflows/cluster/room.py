@@ -22,16 +22,14 @@ def read_advice(
     now: float,
     most_services: int = 40,
     most_allocations: int = 4,
-    reader: RunningReader | None = None,
 ) -> tuple[list[Advice], Draft]:
     """The advice for each job's asks, as if it alone waited; and the draft that it is from.
 
-    `nodes` are from `read_cluster` for those asks. Each service takes a few requests to read, so a
-    caller that asks again and again passes the same `reader`.
+    `nodes` are from `read_cluster` for those asks. Each service takes a few requests to read.
     """
     searched = [{n.id for n in worth_searching(nodes, asks, most_services)} for asks in jobs]
     everywhere = [node for node in nodes if any(node.id in own for own in searched)]
-    reader = reader or RunningReader(http)
+    reader = RunningReader(http)
     for _ in range(_MOST_LOOKS):
         running = reader.read(everywhere)
         if reader.has_read_all:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -10,15 +9,13 @@ from msgspec import Struct
 from nomad_gpu.cluster.fleet.targets import Targets
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.core.offers.status import Status
-from nomad_gpu.errors import ForbiddenError, NomadError
+from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.isolation import is_silence
 from nomad_gpu.nomad.queue import QueueReader
-from nomad_gpu.nomad.running import RunningReader
-from nomad_gpu.workflows.cluster.fleet import survey, survey_in_full
+from nomad_gpu.workflows.cluster.fleet import FleetSurvey, survey
 from nomad_gpu.workflows.reports.fleet import NodeRow, node_rows
 from nomad_gpu.workflows.reports.queue import QueueReport, read_queue
-from nomad_gpu.workflows.reports.queue_findings import AlreadyRead
 
 REST = 10  # times as long as a reading took, before a live view makes the next
 
@@ -32,10 +29,11 @@ class ClusterReport(Struct):
 
 
 class ClusterReading(NamedTuple):
-    """A report, and the nodes that it is of, in the same order."""
+    """One reading of the cluster. Its queue does not say who is in the way."""
 
-    report: ClusterReport
     nodes: list[Node]
+    warnings: list[str]
+    queue: QueueReport | None
 
 
 class GpuTotals(NamedTuple):
@@ -48,41 +46,34 @@ class GpuTotals(NamedTuple):
     idle: int  # holders
     troubled: dict[Status, int]  # the worst first
 
+    @property
+    def has_faults(self) -> bool:
+        return any(status.is_fault for status in self.troubled)
+
 
 class ClusterReader:
-    """Reads the cluster, again and again. A job is read anew only when it may have changed.
+    """Reads the cluster, again and again. A job is read anew only when it may have changed."""
 
-    With `opens_quickly`, the first reading leaves out who is in the way and what is half placed.
-    """
-
-    def __init__(self, http: NomadHttp, targets: Targets, opens_quickly: bool = False) -> None:
-        self._http, self._targets, self._is_in_a_hurry = http, targets, opens_quickly
-        self._waiting, self._holders = QueueReader(http), RunningReader(http)
+    def __init__(self, http: NomadHttp, targets: Targets) -> None:
+        self._http, self._targets, self._waiting = http, targets, QueueReader(http)
 
     def read(self) -> ClusterReading:
-        http, in_full = self._http, self._needs_all_allocations()
-        found = survey_in_full(http) if in_full else survey(http, self._targets)
-        rows = node_rows(found)
-        report = ClusterReport(rows.nodes, rows.warnings, None)
-        if not self._targets:
-            known = AlreadyRead(found.nodes, self._holders if in_full else None)
-            try:
-                report.queue = read_queue(http, None, self._waiting, True, known)
-                report.warnings += report.queue.warnings
-            except NomadError as error:
-                if is_silence(error):
-                    raise
-                report.warnings.append(f"the queue is not shown: {error}")
-        self._is_in_a_hurry = False
-        return ClusterReading(report, found.nodes)
+        found = survey(self._http, self._targets)
+        if self._targets:
+            return ClusterReading(found.nodes, found.warnings, None)
+        try:
+            queue = read_queue(self._http, None, self._waiting, True, found.nodes)
+        except NomadError as error:
+            if is_silence(error):
+                raise
+            warnings = [*found.warnings, f"the queue is not shown: {error}"]
+            return ClusterReading(found.nodes, warnings, None)
+        return ClusterReading(found.nodes, found.warnings + queue.warnings, queue)
 
-    def _needs_all_allocations(self) -> bool:
-        """Whether a job waits, and so all that runs must be read, which is slower than holders."""
-        if self._targets or self._is_in_a_hurry:
-            return False
-        with suppress(ForbiddenError):
-            return bool(self._waiting.read())
-        return False
+
+def cluster_report(reading: ClusterReading) -> ClusterReport:
+    rows = node_rows(FleetSurvey(reading.nodes, reading.warnings))
+    return ClusterReport(rows.nodes, rows.warnings, reading.queue)
 
 
 def totals_of(nodes: Sequence[Node]) -> GpuTotals:

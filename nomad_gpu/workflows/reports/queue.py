@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from nomad_gpu.cluster.explain.in_the_way import InTheWay, command_for
 from nomad_gpu.cluster.job import Ask, Constraint, DeviceRequest
+from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.planner.order import in_queue_order, positions
 from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, EQUALS, MIG_PROFILE
 from nomad_gpu.cluster.teams.cards import CardCounter
@@ -19,7 +20,7 @@ from nomad_gpu.text import Timestamp
 from nomad_gpu.workflows.cluster.board import PlannerNews, read_board_for
 from nomad_gpu.workflows.cluster.never_served import notes_of_never_served
 from nomad_gpu.workflows.cluster.teams import TeamReport
-from nomad_gpu.workflows.reports.queue_findings import AlreadyRead, QueueFindings, read_findings
+from nomad_gpu.workflows.reports.queue_findings import QueueFindings, read_findings
 
 _OWN_JOBS_ONLY = (
     "the token cannot read every namespace, and no planner counts the others' jobs for it, so "
@@ -83,12 +84,13 @@ def read_queue(
     namespace: str | None = None,
     reader: QueueReader | None = None,
     with_findings: bool = False,
-    known: AlreadyRead | None = None,
+    known: Sequence[Node] | None = None,
 ) -> QueueReport:
     """The groups that wait, in one namespace or in all, each with the planner's word on it.
 
     A caller that asks again and again passes the same `reader`, which then reads each job once.
-    `with_findings` adds the teams and who is in the way. It reads the nodes unless `known`.
+    `with_findings` also reads the nodes, for the teams and for who is in the way. A caller that
+    passes the nodes as `known` gets only the teams.
     """
     reader = reader or QueueReader(http)
     asks, sees_all = reader.read(), sees_every_namespace(http)
@@ -115,7 +117,7 @@ def read_queue(
     vague = {key for key, note in notes.items() if note.state is State.UNSUITED and not note.fix}
     unexplained = [a for a in asks if namespace in (None, a.job.namespace)]
     unexplained = [a for a in unexplained if a.key in vague or not board]
-    never = notes_of_never_served(http, unexplained, known.nodes if known else None)
+    never = notes_of_never_served(http, unexplained, known)
     notes |= {note.key: note for note in never}
     for ask in (ask for ask in asks if namespace in (None, ask.job.namespace)):
         note = notes.get(ask.key) or Note(*ask.key, ask.count, ask.since, State.UNPLANNED, text)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
 
 from nomad_gpu.cluster.explain import rivals
 from nomad_gpu.cluster.explain.in_the_way import InTheWay, described
@@ -24,7 +23,6 @@ from nomad_gpu.core.on_demand.messages import Board, State
 from nomad_gpu.errors import ForbiddenError, Problem
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.queue import parent_of
-from nomad_gpu.nomad.running import RunningReader
 from nomad_gpu.workflows.cluster.room import read_advice
 from nomad_gpu.workflows.cluster.snapshot import read_cluster, with_needs_of
 from nomad_gpu.workflows.cluster.teams import TeamReport, team_reports, visible_teams
@@ -35,15 +33,6 @@ _NOT_ENFORCED = Problem(
     f"{LIMIT} and {WEIGHT} have no effect, since no node has on-demand GPUs",
     "set mig_on_demand or share.on_demand on the nodes",
 )
-
-
-class AlreadyRead(NamedTuple):
-    """What a live view has read by itself, which the findings then need not."""
-
-    nodes: Sequence[Node]
-    # The view keeps it from one reading to the next. None if the nodes have only their holders,
-    # which is enough for the teams and for nothing else.
-    holders: RunningReader | None
 
 
 @dataclass
@@ -64,11 +53,12 @@ def read_findings(
     board: Board | None,
     sees_all: bool,
     now: float,
-    known: AlreadyRead | None,
+    known: Sequence[Node] | None,
 ) -> QueueFindings:
     """The findings on the asks, which are in their order, for one namespace or for all.
 
-    A lone team with no settings is left out, unless the nodes are `known` anyway.
+    With nodes that are `known`, and have only their holders, nobody is found in the way. Without
+    them, a lone team with no settings is left out.
     """
     teams, found = visible_teams(http), QueueFindings()
     states = {note.key: note.state for note in board.notes} if board else {}
@@ -78,27 +68,27 @@ def read_findings(
     has_settings = any(team != Team() for team in shown.values())
     planned = [a for a in asks if a.key in states and states[a.key] is not State.UNSUITED]
     found.problems += filter(None, [rivals.left_to_nomad(planned)])
-    if not (known or asks or has_settings or len(teams) > 1 or not sees_all):
+    if not (known is not None or asks or has_settings or len(teams) > 1 or not sees_all):
         return found
     with suppress(ForbiddenError, UnjudgedError):  # as for a token that may not read the nodes
-        if known:
-            nodes = with_needs_of(http, known.nodes, asks[:1])
+        if known is not None:
+            nodes = with_needs_of(http, known, asks[:1])
         else:
             nodes = read_cluster(http, asks[:1], with_cards=bool(asks)).nodes
         if has_settings and not any(node.has_on_demand for node in nodes):
             found.problems.append(_NOT_ENFORCED)
-        own = [ask for ask in asks if namespace in (None, ask.job.namespace)]
-        own = [] if known and not known.holders else with_replaced(own, nodes)
+        own = with_replaced([a for a in asks if namespace in (None, a.job.namespace)], nodes)
         found.half_placed = rivals.half_placed(own, nodes)
         jobs = _different_jobs([a for a in own if a.key not in cleared_for], states)
         nodes = with_needs_of(http, nodes, [ask for job in jobs for ask in job])
         found.counter = CardCounter(nodes)
-        reports = team_reports(nodes, asks, teams, board, sees_all, with_lone=bool(known))
+        reports = team_reports(nodes, asks, teams, board, sees_all, with_lone=known is not None)
         found.teams = [each for each in reports if namespace in (None, each.namespace)]
+        if known is not None:
+            return found
         jobs = [j for j in jobs if not (board and _is_held_back(j, teams, nodes))]
         if jobs:
-            reader = known.holders if known else None
-            advice, _ = read_advice(http, nodes, jobs[:_MOST_ADVISED], now, reader=reader)
+            advice, _ = read_advice(http, nodes, jobs[:_MOST_ADVISED], now)
             for each in advice:
                 if words := described(each, now, board is not None, sees_all):
                     found.in_the_way[each.asks[0].key] = words

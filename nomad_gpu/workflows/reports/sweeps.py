@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from nomad_gpu.cluster.explain.in_the_way import InTheWay
 from nomad_gpu.core.job_terms import ALL_OR_NOTHING
 from nomad_gpu.text import cut_short, plural
 from nomad_gpu.workflows.reports.queue import WaitingGroup
@@ -44,10 +43,6 @@ class Sweep:
     @property
     def needs(self) -> str:
         return cut_short(" + ".join(each.in_brief for each in self.first.devices))
-
-    @property
-    def in_the_way(self) -> InTheWay | None:
-        return next((each.in_the_way for each in self.groups if each.in_the_way), None)
 
     @property
     def status(self) -> str:
