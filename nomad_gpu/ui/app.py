@@ -24,6 +24,7 @@ from nomad_gpu.workflows.cluster.fleet import NO_NODES
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 _PROXY_HEADERS = ("Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP")
 _OLD_AFTER = 10.0  # seconds, after which the page gives a reading's age
+_MOST_VIEWS = 16  # that are kept for one audience
 _LONGEST_FILTER = 300
 _HEADERS = {
     # Only sizes are in style attributes.
@@ -87,10 +88,16 @@ def _view_for(audience: Audience) -> tuple[str, int]:
     page = Page(cluster.value, Selection(**query), hours.value, advice.value)
     node = page.chosen_node
     stats = audience.stats_of(node.id).latest() if node and node.status == "ready" else None
-    now = page.queue.now if page.queue else time.time()
-    shown = render_template(
-        "view.html", page=page, cluster=cluster, hours=hours, stats=stats, now=now
-    )
+    # To draw a large fleet each second for each viewer would slow the readings down.
+    parts = ((e.read_at, e.error) for e in (cluster, hours, advice, stats) if e)
+    ages = (int(e.age) if e.value and e.age > _OLD_AFTER else 0 for e in (cluster, stats) if e)
+    key = page.selection, *parts, *ages
+    if (shown := audience.views.get(key)) is None:
+        now = page.queue.now if page.queue else time.time()
+        values = {"page": page, "cluster": cluster, "hours": hours, "stats": stats, "now": now}
+        if len(audience.views) >= _MOST_VIEWS:
+            audience.views.clear()
+        shown = audience.views[key] = render_template("view.html", **values)
     audience.hours.latest()
     audience.advice.latest(may_read=bool(page.sweeps))
     return shown, _SHOWN

@@ -46,6 +46,7 @@ class Audience:
 
     def __init__(self, http: NomadHttp, paces: _Paces, rights: Rights | None) -> None:
         self.seen_at: dict[str, float] = {}  # by each viewer's Secret ID
+        self.views: dict[object, str] = {}  # as lately drawn, by all that they were drawn from
         self._http, self._paces, self._rights = http, paces, rights
         self.cluster = self._shared(_cluster_reader, paces.cluster)
         self.advice = self._shared(_advice_reader, paces.advice)
@@ -88,9 +89,9 @@ class Audiences:
     """Finds each viewer's audience. `own` is that of the token in `http`, which is the caller's."""
 
     def __init__(self, http: NomadHttp) -> None:
-        # With these rests, the cluster's readings together take less of the time than in `top`.
+        # The cluster's rest is longer than in `top`, whose readings also sum up every node.
         paces = _Paces(
-            cluster=Pace(2.0, 1.6 * REST),
+            cluster=Pace(2.0, 2 * REST),
             advice=Pace(10.0, 5 * REST),
             stats=Pace(1.0, REST),
             hours=Pace(2.0, 10 * REST),

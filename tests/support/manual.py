@@ -5,7 +5,9 @@ import re
 
 from support.processes import REPOSITORY
 
-PAGES = {path: path.read_text() for path in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]}
+PAGES = {
+    path: path.read_text() for path in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]
+}
 
 # The environment for a command whose output the manual shows: a terminal as wide as the pages.
 PAGE_WIDTH = {"COLUMNS": "100"}

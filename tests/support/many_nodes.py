@@ -9,7 +9,7 @@ import json
 import threading
 import uuid
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.parse import parse_qs, urlsplit
 
 
@@ -62,7 +62,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body)
+        with suppress(ConnectionError):  # the command has been stopped
+            self.wfile.write(body)
 
     do_POST = do_GET
 
