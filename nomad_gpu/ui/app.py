@@ -80,18 +80,13 @@ def _view_for(audience: Audience) -> tuple[str, int]:
     cluster = audience.cluster.latest()
     if cluster.value is None:
         return _without_data(cluster)
-    query = {
-        f.name: request.args.get(f.name, "")[:_LONGEST_FILTER].strip() for f in fields(Selection)
-    }
     # These two are read only afterwards, or they would hold up this view.
     hours, advice = audience.hours.latest(may_read=False), audience.advice.latest(may_read=False)
-    page = Page(cluster.value, Selection(**query), hours.value, advice.value)
+    page = Page(cluster.value, _selection(), hours.value, advice.value)
     node = page.chosen_node
     stats = audience.stats_of(node.id).latest() if node and node.status == "ready" else None
     # To draw a large fleet each second for each viewer would slow the readings down.
-    parts = ((e.read_at, e.error) for e in (cluster, hours, advice, stats) if e)
-    ages = (int(e.age) if e.value and e.age > _OLD_AFTER else 0 for e in (cluster, stats) if e)
-    key = page.selection, *parts, *ages
+    key = page.selection, _with_age(cluster), _with_age(stats), hours.edition, advice.edition
     if (shown := audience.views.get(key)) is None:
         now = page.queue.now if page.queue else time.time()
         values = {"page": page, "cluster": cluster, "hours": hours, "stats": stats, "now": now}
@@ -101,6 +96,18 @@ def _view_for(audience: Audience) -> tuple[str, int]:
     audience.hours.latest()
     audience.advice.latest(may_read=bool(page.sweeps))
     return shown, _SHOWN
+
+
+def _selection() -> Selection:
+    names = (each.name for each in fields(Selection))
+    return Selection(*(request.args.get(name, "")[:_LONGEST_FILTER].strip() for name in names))
+
+
+def _with_age(latest: Latest[object] | None) -> object:
+    """The edition of a reading whose age the page shows, together with that age."""
+    if latest is None:
+        return None
+    return latest.edition, int(latest.age) if latest.value and latest.age > _OLD_AFTER else 0
 
 
 def _without_data(latest: Latest[object]) -> tuple[str, int]:

@@ -32,6 +32,11 @@ class Latest(Generic[T]):
     def age(self) -> float:
         return time.time() - self.read_at
 
+    @property
+    def edition(self) -> tuple[float, str]:
+        """What changes whenever its value or its error does."""
+        return self.read_at, str(self.error)
+
 
 class Pace:
     """Runs one read at a time, and first the one whose last turn was longest ago.
