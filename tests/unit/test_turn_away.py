@@ -5,10 +5,12 @@ from datetime import datetime, timezone
 
 import msgspec
 import pytest
+from support.sized import machine, naming
 from support.stand_in import DENIED, NO_LEADER, NomadStandIn, answers
 
 from nomad_gpu.core.on_demand.kept_room import Rooms, free_parts
 from nomad_gpu.core.on_demand.messages import Kept
+from nomad_gpu.core.on_demand.queue_only import rooms_to_close
 from nomad_gpu.nomad.responses import AllocationAnswer
 from nomad_gpu.nomad.retries import Evaluation, RetryReader
 from nomad_gpu.state.history import History
@@ -134,6 +136,16 @@ def test_an_instance_that_is_too_large_turns_away_only_the_jobs_that_need_less()
     indexes = range(6, 11)
     leaving = [n for n in indexes if rooms.turning_away(allocation(job={"JobModifyIndex": n}), 1)]
     assert leaving == [7, 9]
+
+
+def test_under_queue_only_a_late_placement_on_a_closed_card_leaves_unless_it_has_a_label():
+    here, node = machine("n", ["h100"], {"mig_on_demand": [{}], "queue_only": True})
+    assert here.observed.closed == {"GPU-n-0"}
+    ordered = rooms_to_close(here.observed, node.report)
+    rooms = Rooms().after(ordered, [], {}, 100).after(ordered, [], {}, 120)
+    named, _ = machine("n", ["h100"], {"mig_on_demand": [{}]}, {0: naming("gpu@a")})
+    late, labelled = allocation(ids=["GPU-n-0"]), allocation(ids=list(named.inventory.offers))
+    assert rooms.going_on([late, labelled], 121) == [labelled]
 
 
 def test_only_what_nobody_holds_is_withdrawn():

@@ -197,6 +197,7 @@ class Kept(msgspec.Struct, frozen=True):
     too_large_for: tuple[int, ...] = ()
     is_cleared: bool = False  # work was stopped for the job, so a service is turned away as well
     namespace: str = ""  # if given, other teams' jobs of the same priority are not let in
+    for_labels: bool = False  # whoever was given a device under a label is let in
 
 
 class CardOrder(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -5,7 +5,7 @@ its job's next update. Each is closed as it comes free. A *key* is the UUID of a
 shared, or the id of one share, as in `OnDemand.withdrawn`.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nomad_gpu.config import Config
@@ -52,18 +52,22 @@ def _without_label(observed: Observed, config: Config) -> frozenset[str]:
 def withdrawn_ahead(observed: Observed, report: NodeReport) -> set[str]:
     """The keys to withdraw before any order comes, so that a change need not wait for that."""
     changing = {each.uuid for card in report.cards if not card.obstacle for each in card.devices}
-    keys = observed.closed | (observed.left_open or frozenset())
-    return {key for key in keys if uuid_in(key) in changing}
+    return {key for key in _unlabelled_keys(observed) if uuid_in(key) in changing}
 
 
-def rooms_to_close(left_open: Collection[str], report: NodeReport) -> list[Kept]:
-    """The devices that are left open, from which newcomers are to be turned away.
+def _unlabelled_keys(observed: Observed) -> frozenset[str]:
+    return observed.closed | (observed.left_open or frozenset())
 
-    Nomad hands a freed device on at once, so a backlog could otherwise keep it for ever.
+
+def rooms_to_close(observed: Observed, report: NodeReport) -> list[Kept]:
+    """The devices that have no label, from which newcomers without one are to be turned away.
+
+    Nomad hands a freed device on at once, so a backlog could otherwise keep it for ever. A closed
+    device counts too, because Nomad goes on placing work there until its servers have heard.
     """
-    uuids = {uuid_in(key) for key in left_open}
+    uuids = {uuid_in(key) for key in _unlabelled_keys(observed)}
     return [
-        Kept("jobs that have a label", _ABOVE_EVERY_PRIORITY, 0, (device.uuid,))
+        Kept("jobs that have a label", _ABOVE_EVERY_PRIORITY, 0, (device.uuid,), for_labels=True)
         for card in report.cards
         for device in card.devices
         if device.uuid in uuids and not (card.obstacle or device.naming.has_label)

@@ -126,7 +126,7 @@ class OnDemandController:
             for room in orders.cards.get(card.uuid, CardOrder()).keep
             if set(room.devices) <= {device.uuid for device in card.devices}
         ]
-        ordered += queue_only.rooms_to_close(snapshot.observed.left_open or (), report)
+        ordered += queue_only.rooms_to_close(snapshot.observed, report)
         spares_batch = nomad.node is None or nomad.node.lost_batch_problem is not None
         if spares_batch:  # only a service can then be turned away, and only from such a room
             ordered = [room for room in ordered if room.is_cleared and nomad.node]
