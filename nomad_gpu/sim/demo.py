@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from nomad_gpu.errors import NomadGpuError
@@ -72,8 +73,9 @@ class Demo:
         self._cluster.start_client(self._client)
         yield "$ nomad-gpu devices", self._nomad_gpu("devices")
         yield 'A job asks for device "nvidia/40GB" {}.', ""
-        self._cluster.cli("job", "run", "-detach", "-", stdin=_JOB)
-        queue = wait_until("the planner", lambda: self._showing("queue", "making"))
+        with self._driver_held_up():  # or the job might start before the queue has been read
+            self._cluster.cli("job", "run", "-detach", "-", stdin=_JOB)
+            queue = wait_until("the planner", lambda: self._showing("queue", "making"))
         yield "$ nomad-gpu queue", queue
         variables = wait_until("the job", self._task_output)
         yield "The H100 reshapes itself. The task received:", variables
@@ -103,6 +105,17 @@ class Demo:
             ("reset 1 --node gpu-node-2", 0),
         ):
             yield f"$ nomad-gpu {line}", self._nomad_gpu(*line.split(), env=laptop, status=status)
+
+    @contextmanager
+    def _driver_held_up(self) -> Iterator[None]:
+        """Makes the next change of MIG on the first node wait until the block ends."""
+        with self._gpus.edit() as machine:
+            machine.hanging_write = machine.writes + 1
+        try:
+            yield
+        finally:
+            with self._gpus.edit() as machine:
+                machine.hanging_write = None
 
     def _showing(self, command: str, text: str) -> str | None:
         output = self._nomad_gpu(command)
