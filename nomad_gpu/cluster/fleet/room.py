@@ -9,7 +9,7 @@ from nomad_gpu.cluster.devices import DeviceGroup, DeviceId, OfferedDevice
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.offers.summary import GpuSummary
-from nomad_gpu.core.sharing.modes import MEMORY, name_in, unit_mib_in
+from nomad_gpu.core.sharing.modes import MEMORY, has_label, name_in, unit_mib_in
 from nomad_gpu.core.sharing.naming import SMALLEST_SHARE_MIB
 from nomad_gpu.core.sized_types import SizedType, sized_type
 from nomad_gpu.text import size
@@ -163,8 +163,7 @@ def _from_spare(device: OfferedDevice, gpu: GpuSummary) -> LargestFit | None:
 
 def _is_for_labels(device_id: DeviceId, gpu: GpuSummary) -> bool:
     """Whether an id that is not in trouble is off offer for `queue_only`."""
-    name = name_in(device_id.id)
-    return bool(gpu.queue_only and device_id.unavailable and not (name and name.has_label))
+    return bool(gpu.queue_only and device_id.unavailable and not has_label(device_id.id))
 
 
 def _is_out(device_id: DeviceId, gpu: GpuSummary) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from nomad_gpu.core.allocations import NEW_FOR, Allocation, Newcomer, uuid_in
 from nomad_gpu.core.on_demand.messages import Kept
-from nomad_gpu.core.sharing.modes import name_in
+from nomad_gpu.core.sharing.modes import has_label
 
 _CATCHING_UP = 5.0  # for the node and the planner, each of which sees an allocation a little late
 
@@ -65,11 +65,11 @@ class Rooms:
         if now > arrived + NEW_FOR:
             return None
         for room, until in (*self.clearing.items(), *self.ordered.items()):
+            if room.for_labels and any(has_label(grant.id) for grant in allocation.grants):
+                continue
             kept_before = [uuid for uuid in room.devices if self.since[uuid] <= arrived]
             may_be_asked = allocation.kind == "batch" or room.is_cleared
             is_in_it = now < until and allocation.uses(kept_before)
-            if room.for_labels and _has_label(allocation):
-                continue
             if may_be_asked and is_in_it and _must_leave(allocation.namespace, newcomer, room):
                 return room
         return None
@@ -82,10 +82,6 @@ class Rooms:
     def being_cleared(self) -> set[str]:
         """The UUIDs of the devices that newcomers are leaving."""
         return {uuid for room in self.clearing for uuid in room.devices}
-
-
-def _has_label(allocation: Allocation) -> bool:
-    return any((name := name_in(grant.id)) and name.has_label for grant in allocation.grants)
 
 
 def _must_leave(namespace: str, newcomer: Newcomer, room: Kept) -> bool:

@@ -13,7 +13,7 @@ from nomad_gpu.core.allocations import Allocation, uuid_in
 from nomad_gpu.core.on_demand.messages import Kept, NodeReport
 from nomad_gpu.core.on_demand.ownership import may_be_named
 from nomad_gpu.core.records import Observed
-from nomad_gpu.core.sharing.modes import ShareMode, is_ignored, name_in, offered_mode
+from nomad_gpu.core.sharing.modes import ShareMode, has_label, is_ignored, offered_mode
 
 _ABOVE_EVERY_PRIORITY = 1 << 16
 
@@ -44,7 +44,7 @@ def _without_label(observed: Observed, config: Config) -> frozenset[str]:
             continue
         mode = offered_mode(device, config, on_demand.shared)
         for device_id in mode.ids(device, on_demand.naming_of(device.uuid)):
-            if not ((name := name_in(device_id)) and name.has_label):
+            if not has_label(device_id):
                 keys.add(device.uuid if mode == ShareMode() else device_id)
     return frozenset(keys)
 
@@ -52,10 +52,10 @@ def _without_label(observed: Observed, config: Config) -> frozenset[str]:
 def withdrawn_ahead(observed: Observed, report: NodeReport) -> set[str]:
     """The keys to withdraw before any order comes, so that a change need not wait for that."""
     changing = {each.uuid for card in report.cards if not card.obstacle for each in card.devices}
-    return {key for key in _unlabelled_keys(observed) if uuid_in(key) in changing}
+    return {key for key in _closed_or_left_open(observed) if uuid_in(key) in changing}
 
 
-def _unlabelled_keys(observed: Observed) -> frozenset[str]:
+def _closed_or_left_open(observed: Observed) -> frozenset[str]:
     return observed.closed | (observed.left_open or frozenset())
 
 
@@ -65,7 +65,7 @@ def rooms_to_close(observed: Observed, report: NodeReport) -> list[Kept]:
     Nomad hands a freed device on at once, so a backlog could otherwise keep it for ever. A closed
     device counts too, because Nomad goes on placing work there until its servers have heard.
     """
-    uuids = {uuid_in(key) for key in _unlabelled_keys(observed)}
+    uuids = {uuid_in(key) for key in _closed_or_left_open(observed)}
     return [
         Kept("jobs that have a label", _ABOVE_EVERY_PRIORITY, 0, (device.uuid,), for_labels=True)
         for card in report.cards

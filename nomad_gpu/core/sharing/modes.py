@@ -155,6 +155,12 @@ def name_in(device_id: str) -> DeviceName | None:
     return DeviceName(named["type"], int(named["number"]))
 
 
+def has_label(device_id: str) -> bool:
+    """Whether an id was made for a request that has a label."""
+    name = name_in(device_id)
+    return name is not None and name.has_label
+
+
 def naming_in(ids: Collection[str]) -> Naming:
     """The naming of a device that has just these ids."""
     if not (names := {name for each in ids if (name := name_in(each))}):
