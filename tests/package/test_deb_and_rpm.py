@@ -8,6 +8,8 @@ import subprocess
 import sys
 
 import pytest
+import urllib3
+from support.browser import served
 from support.cluster import device, job
 from support.manual import PAGES, snippets
 from support.processes import REPOSITORY, is_running
@@ -63,6 +65,10 @@ def test_install_upgrade_under_a_job_and_remove(cluster, built, newer, kind, sys
 
     job_is_undisturbed = start_with_a_job(cluster, root, node)
     assert f"starts version {__version__}" in doctor(root)
+    env = cluster.env | {"PATH": root.env["PATH"]}
+    with served(env, program=[root.wrapper("nomad-gpu")]) as ui:
+        assert urllib3.request("GET", f"{ui.url}static/page.js").status == 200
+        wait_until("the page", lambda: b"A100" in urllib3.request("GET", f"{ui.url}view").data)
     root.run("nomad-gpu", "cordon", "2")
     root.run(*INSTALL[kind], newer(kind))
     wait_for_version(node, "99.0.0")
