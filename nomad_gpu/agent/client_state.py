@@ -14,7 +14,7 @@ from nomad_gpu.agent.bolt import BoltError, BoltFile
 from nomad_gpu.core.allocations import uuid_in
 from nomad_gpu.core.offers.tasks import DeviceTask
 from nomad_gpu.errors import StateError
-from nomad_gpu.nomad.responses import AllocationTasks, newest_task_with
+from nomad_gpu.nomad.allocation_answer import AllocationTasks, newest_task_with
 
 _ALLOCATIONS = b"allocations"
 

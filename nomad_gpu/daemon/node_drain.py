@@ -9,7 +9,7 @@ import logging
 from nomad_gpu.daemon.controller import Tools
 from nomad_gpu.daemon.facts import NodeDrainChanged
 from nomad_gpu.nomad.node import DRAIN_MARK, NomadNode
-from nomad_gpu.nomad.responses import NodeAnswer
+from nomad_gpu.nomad.node_answer import NodeAnswer
 
 _LONGEST_IN_FLIGHT = 60.0  # for a request to start, whose answer was lost
 

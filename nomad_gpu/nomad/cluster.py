@@ -16,15 +16,10 @@ from nomad_gpu.cluster.usage.from_allocations import HeldSpan
 from nomad_gpu.core.allocations import Allocation, Amounts
 from nomad_gpu.core.offers.inventory import SUMMARY_ATTRIBUTE, Attribute
 from nomad_gpu.errors import ForbiddenError, NomadError
-from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.allocation_answer import ALIVE_STATUSES, AllocationAnswer
+from nomad_gpu.nomad.http import NomadHttp, any_server
 from nomad_gpu.nomad.isolation import by_itself
-from nomad_gpu.nomad.responses import (
-    ALIVE_STATUSES,
-    AllocationAnswer,
-    DevicesAnswer,
-    ResourcesAnswer,
-    any_server,
-)
+from nomad_gpu.nomad.node_answer import DevicesAnswer, ResourcesAnswer
 
 _NODES_A_PAGE, _IDS_A_PAGE, _ALLOCATIONS_A_PAGE = 200, 2000, 5000  # each page is a few MB
 _WITH_TASKS_A_PAGE = 1000  # allocations, each with its tasks' events

@@ -18,10 +18,9 @@ from nomad_gpu.cluster.job import Ask
 from nomad_gpu.cluster.scheduling.limits import require_within_limits
 from nomad_gpu.core.allocations import Allocation, nomad_command
 from nomad_gpu.errors import NomadError, NotFoundError, Problem
-from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.http import NomadHttp, any_server
 from nomad_gpu.nomad.job_spec import Spec, translated
 from nomad_gpu.nomad.jobs import job_path, read_job, read_versions
-from nomad_gpu.nomad.responses import any_server
 
 T = TypeVar("T")
 

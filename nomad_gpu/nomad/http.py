@@ -244,3 +244,8 @@ def _fix_for_file(error: OSError, access: NomadAccess) -> str:
     if isinstance(error, FileNotFoundError) and str(error.filename) == access.token_file:
         return f"put {_NODE_TOKEN} there, or correct the path"
     return "correct its path in the nomad block or the NOMAD_* variable"
+
+
+def any_server(is_allowed: bool) -> dict[str, str]:
+    """The query that lets a follower answer for the leader, with what may be a little old."""
+    return {"stale": "true"} if is_allowed else {}

@@ -14,10 +14,10 @@ from nomad_gpu.cluster import job as ours
 from nomad_gpu.cluster.scheduling.limits import UnjudgedError
 from nomad_gpu.core.allocations import Allocation, Grant
 from nomad_gpu.errors import ForbiddenError, NomadError, NomadGpuError, NotFoundError, RefusedError
-from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.allocation_answer import ALIVE_STATUSES, AllocationAnswer
+from nomad_gpu.nomad.http import NomadHttp, any_server
 from nomad_gpu.nomad.isolation import by_itself
 from nomad_gpu.nomad.job_spec import Spec
-from nomad_gpu.nomad.responses import ALIVE_STATUSES, AllocationAnswer, any_server
 from nomad_gpu.text import did_you_mean
 
 _MOST_NAMESPACES_TRIED = 20

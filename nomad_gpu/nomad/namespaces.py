@@ -3,8 +3,7 @@
 import msgspec
 
 from nomad_gpu.cluster.teams.settings import Team, team_of
-from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.responses import any_server
+from nomad_gpu.nomad.http import NomadHttp, any_server
 
 
 class _Namespace(msgspec.Struct):

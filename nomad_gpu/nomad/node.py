@@ -15,13 +15,14 @@ from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.drain_pace import Service
 from nomad_gpu.core.offers.tasks import DeviceTask
 from nomad_gpu.errors import ForbiddenError, NomadError, NotFoundError, Problem
+from nomad_gpu.nomad.allocation_answer import AllocationAnswer, newest_task_with
 from nomad_gpu.nomad.clock import ServersClock
 from nomad_gpu.nomad.deployments import Deployments
-from nomad_gpu.nomad.http import NomadHttp, Watched
+from nomad_gpu.nomad.http import NomadHttp, Watched, any_server
 from nomad_gpu.nomad.job_answer import GroupAnswer, JobAnswer
 from nomad_gpu.nomad.jobs import job_path, read_spec
+from nomad_gpu.nomad.node_answer import NodeAnswer
 from nomad_gpu.nomad.releases import lost_batch_problem
-from nomad_gpu.nomad.responses import AllocationAnswer, NodeAnswer, any_server, newest_task_with
 from nomad_gpu.nomad.variables import Variables
 
 _LOCK = "drain"  # a variable in the namespace of the job that is moved

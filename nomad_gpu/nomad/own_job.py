@@ -10,10 +10,10 @@ import msgspec
 from nomad_gpu.cluster.run.wish import TASK
 from nomad_gpu.core.run_limits import MEETING_TASK
 from nomad_gpu.errors import NomadError, NotFoundError
+from nomad_gpu.nomad.allocation_answer import ALIVE_STATUSES
 from nomad_gpu.nomad.http import NomadHttp, Watched
 from nomad_gpu.nomad.job_spec import Spec
 from nomad_gpu.nomad.jobs import job_path
-from nomad_gpu.nomad.responses import ALIVE_STATUSES
 
 _LOGS = "alloc/logs"
 

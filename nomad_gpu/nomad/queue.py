@@ -16,12 +16,11 @@ from nomad_gpu.cluster.job import Ask, Job, Phase
 from nomad_gpu.cluster.scheduling.limits import Unjudged, UnjudgedError, require_within_limits
 from nomad_gpu.core.allocations import GroupKey
 from nomad_gpu.errors import NomadError, NotFoundError, Problem, RefusedError
-from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.http import NomadHttp, any_server
 from nomad_gpu.nomad.isolation import by_itself, is_silence
 from nomad_gpu.nomad.job_list import MOST_ASKED_SINGLY, ListedJob, SummaryAnswer, live_jobs
 from nomad_gpu.nomad.job_spec import translated
 from nomad_gpu.nomad.jobs import job_path, read_job
-from nomad_gpu.nomad.responses import any_server
 from nomad_gpu.nomad.retries import Evaluation, RetryReader
 
 _PAGE_SIZE = 2000

@@ -15,12 +15,11 @@ from nomad_gpu.core.allocations import Allocation, GroupKey
 from nomad_gpu.core.job_terms import JobTerms, terms_of
 from nomad_gpu.errors import NomadError, RefusedError
 from nomad_gpu.nomad.deployments import read_replacements
-from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.http import NomadHttp, any_server
 from nomad_gpu.nomad.isolation import by_itself, is_silence
 from nomad_gpu.nomad.job_list import MOST_ASKED_SINGLY, live_jobs
 from nomad_gpu.nomad.job_spec import translated
 from nomad_gpu.nomad.jobs import read_job
-from nomad_gpu.nomad.responses import any_server
 
 K = TypeVar("K")
 T = TypeVar("T")

@@ -13,8 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from nomad_gpu.errors import NomadError, NotFoundError, RefusedError
-from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.responses import any_server
+from nomad_gpu.nomad.http import NomadHttp, any_server
 
 T = TypeVar("T")
 

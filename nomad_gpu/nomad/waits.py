@@ -2,8 +2,7 @@
 
 import msgspec
 
-from nomad_gpu.nomad.http import NomadHttp
-from nomad_gpu.nomad.responses import any_server
+from nomad_gpu.nomad.http import NomadHttp, any_server
 
 _PAGE_SIZE = 2000
 # Nomad makes such an evaluation when it finds no place, and places the job by it when there is one.

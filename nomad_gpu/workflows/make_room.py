@@ -14,10 +14,10 @@ from nomad_gpu.cluster.explain.in_the_way import InTheWay, command_for
 from nomad_gpu.cluster.room.advice import Blocker, Fate
 from nomad_gpu.core.on_demand.messages import ROOM_REQUEST_LASTS, ROOM_REQUESTS, RoomRequest
 from nomad_gpu.errors import ForbiddenError, NomadError, NotFoundError, RefusedError
+from nomad_gpu.nomad.allocation_answer import AllocationAnswer
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.jobs import job_path, read_job
 from nomad_gpu.nomad.queue import is_queued
-from nomad_gpu.nomad.responses import AllocationAnswer
 from nomad_gpu.nomad.variables import ROOT, Variables
 from nomad_gpu.text import span
 from nomad_gpu.waiting import Retry

@@ -9,7 +9,7 @@ from support.stand_in import DENIED, NO_LEADER, NomadStandIn, answers
 from nomad_gpu.core.allocations import Allocation, Grant, Newcomer
 from nomad_gpu.core.offers.tasks import DeviceTask
 from nomad_gpu.errors import Problem
-from nomad_gpu.nomad.responses import AllocationAnswer, newest_task_with
+from nomad_gpu.nomad.allocation_answer import AllocationAnswer, newest_task_with
 from nomad_gpu.state.history import History
 from nomad_gpu.workflows import booked_twice
 from nomad_gpu.workflows.send_back import loses_nothing

@@ -6,8 +6,8 @@ import msgspec
 import pytest
 from support.stand_in import NomadStandIn
 
+from nomad_gpu.nomad.allocation_answer import AllocationAnswer
 from nomad_gpu.nomad.queue import QueueReader
-from nomad_gpu.nomad.responses import AllocationAnswer
 
 CREATED = 1_800_000_000
 SECOND = 10**9

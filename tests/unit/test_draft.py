@@ -22,7 +22,7 @@ from nomad_gpu.cluster.scheduling.forecast import forecast
 from nomad_gpu.cluster.scheduling.node_draft import Lack
 from nomad_gpu.core.allocations import Allocation, Amounts, Grant
 from nomad_gpu.core.on_demand.messages import State
-from nomad_gpu.nomad.responses import AllocationAnswer
+from nomad_gpu.nomad.allocation_answer import AllocationAnswer
 
 SMALL, HALF = instance("1g.10gb"), instance("3g.40gb")
 HALVES = {0: "3g.40gb", 4: "3g.40gb"}

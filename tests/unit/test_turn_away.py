@@ -11,7 +11,7 @@ from support.stand_in import DENIED, NO_LEADER, NomadStandIn, answers
 from nomad_gpu.core.on_demand.kept_room import Rooms, free_parts
 from nomad_gpu.core.on_demand.messages import Kept
 from nomad_gpu.core.on_demand.queue_only import rooms_to_close
-from nomad_gpu.nomad.responses import AllocationAnswer
+from nomad_gpu.nomad.allocation_answer import AllocationAnswer
 from nomad_gpu.nomad.retries import Evaluation, RetryReader
 from nomad_gpu.state.history import History
 from nomad_gpu.workflows.on_demand.turn_away import turn_away

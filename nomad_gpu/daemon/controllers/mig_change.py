@@ -12,7 +12,7 @@ from nomad_gpu.daemon.node_drain import NodeDrain
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.errors import CalledOffError, NomadError
 from nomad_gpu.nomad.node import NomadNode
-from nomad_gpu.nomad.responses import NodeAnswer
+from nomad_gpu.nomad.node_answer import NodeAnswer
 from nomad_gpu.text import span
 from nomad_gpu.workflows import stops
 from nomad_gpu.workflows.cluster.bystanders import why_not_drain

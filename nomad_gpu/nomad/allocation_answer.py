@@ -1,13 +1,11 @@
-"""The parts of Nomad's API answers that are used, and their translation into our own values.
+"""The parts that are used of an allocation, as Nomad's API gives it, and their translation.
 
 Nomad leaves empty fields out of some answers.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import datetime
-from typing import Any
 
 import msgspec
 
@@ -17,111 +15,16 @@ from nomad_gpu.core.allocations import (
     Grant,
     Newcomer,
     peak_amounts,
-    uuid_in,
 )
-from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.offers.tasks import DeviceTask, is_confined
 from nomad_gpu.core.run_limits import IDLE_LIMIT, MEETING_TASK, TIME_LIMIT, RunLimits, limit_in
 from nomad_gpu.nomad.job_answer import JobAnswer
 from nomad_gpu.nomad.job_spec import LifecycleSpec, PortSpec
+from nomad_gpu.nomad.node_answer import ResourcesAnswer
 
 # The client statuses of an allocation that has not ended. A failed one can have processes too.
 ALIVE_STATUSES = ("pending", "running", "unknown")
 _AT_ONCE = 10.0  # seconds between two placements, of which the leader may have missed the first
-
-
-class _PciLocality(msgspec.Struct):
-    """Where a device is on the PCI bus."""
-
-    PciBusID: str = ""
-
-
-class _NodeDevice(msgspec.Struct):
-    """One device id that a node offers."""
-
-    ID: str
-    Healthy: bool = False
-    HealthDescription: str = ""
-    Locality: _PciLocality | None = None
-
-
-class DevicesAnswer(msgspec.Struct):
-    """A device group, as a node offers it or as an allocation holds part of it."""
-
-    Vendor: str
-    Type: str
-    Name: str
-    Instances: list[_NodeDevice] | None = None  # on a node
-    Attributes: dict[str, dict[str, Any]] | None = None  # likewise
-    DeviceIDs: list[str] | None = None  # in an allocation
-
-
-class _Amount(msgspec.Struct):
-    """An amount of CPU, memory or disk. Each of those blocks has only its own fields."""
-
-    CpuShares: int = 0
-    TotalCpuCores: int = 0
-    ReservedCores: list[int] | None = None
-    MemoryMB: int = 0
-    DiskMB: int = 0
-
-
-class ResourcesAnswer(msgspec.Struct):
-    """The resources of a node or a task, or those that a node keeps for itself."""
-
-    Devices: list[DevicesAnswer] | None = None
-    Cpu: _Amount = msgspec.field(default_factory=_Amount)
-    Memory: _Amount = msgspec.field(default_factory=_Amount)
-    Disk: _Amount = msgspec.field(default_factory=_Amount)
-
-    def amounts(self) -> Amounts:
-        return Amounts(self.Cpu.CpuShares, self.Memory.MemoryMB, self.Disk.DiskMB)
-
-    def ours(self) -> list[DevicesAnswer]:
-        return [group for group in self.Devices or () if group.Vendor == VENDOR]
-
-
-class _LastDrain(msgspec.Struct):
-    """A node's most recent drain."""
-
-    Status: str = ""
-    Meta: dict[str, str] | None = None
-
-
-class _DrainStrategy(msgspec.Struct):
-    """The drain that a node is in."""
-
-    Deadline: int = 0  # in nanoseconds; 0 is never, and -1 is now
-
-
-class NodeAnswer(msgspec.Struct):
-    """A node, as the servers have it."""
-
-    Name: str
-    SchedulingEligibility: str
-    NodeResources: ResourcesAnswer
-    DrainStrategy: _DrainStrategy | None = None
-    LastDrain: _LastDrain | None = None
-    StatusUpdatedAt: int = 0  # in seconds, by the leader's clock; a change of devices moves it too
-
-    def health(self) -> dict[Grant, bool]:
-        return {
-            Grant(group.Type, group.Name, instance.ID): instance.Healthy
-            for group in self.NodeResources.ours()
-            for instance in group.Instances or ()
-        }
-
-    def reasons(self) -> dict[str, list[str]]:
-        """By an id, or a device's UUID, why each such id is out of service, or nothing if not."""
-        found = defaultdict(list)
-        for group in self.NodeResources.ours():
-            for each in group.Instances or ():
-                for key in {each.ID, uuid_in(each.ID)}:
-                    found[key].append("" if each.Healthy else each.HealthDescription)
-        return dict(found)
-
-    def schedulable(self) -> frozenset[Grant]:
-        return frozenset(grant for grant, healthy in self.health().items() if healthy)
 
 
 class _TaskEvent(msgspec.Struct):
@@ -414,8 +317,3 @@ def newest_task_with(
                 is_shared = sum(gap < _AT_ONCE for gap in gaps) > 1
                 return replace(task, allocation=holder.ID, may_be_booked_twice=is_shared)
     return None
-
-
-def any_server(is_allowed: bool) -> dict[str, str]:
-    """The query that lets a follower answer for the leader, with what may be a little old."""
-    return {"stale": "true"} if is_allowed else {}
