@@ -196,7 +196,7 @@ def _stay_for_one_start(prepared: Prepared, follower: Follower) -> int | None:
     for port, address in job.addresses(attempt).items() if wish.ports else ():
         _say(f"port {port} is at {address}")
     if not wish.command:
-        status = shell.open_shell(job, attempt)
+        status = shell.open_shell(job, attempt, _writers()["stderr"])
         attempt = follower.refreshed(attempt, 0.5)
         if attempt.has_ended and (remark := ending_of(attempt, wish).remark):
             _say(remark)
