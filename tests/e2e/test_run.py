@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import re
 import signal
 import threading
@@ -246,7 +247,9 @@ def test_a_team_runs_sized_jobs_on_two_nodes_and_is_held_to_its_limits(secured, 
 
     read_until(share.stdout, f"NOMAD_GPU_UUIDS={weak.gpus.read().cards[0].uuid}")
     share.terminate()
-    assert "asks for nvidia/4GB@ml," in finish(share, -signal.SIGTERM)[1]
+    label = f"team-{secured.api.get('/v1/namespace/ml', dict)['CreateIndex']}"
+    assert "@ml" not in json.dumps(secured.api.get(f"/v1/node/{weak.node_id}", dict))
+    assert f"asks for nvidia/4GB@{label}," in finish(share, -signal.SIGTERM)[1]
 
     _, said = ann.run("--driver raw_exec --model l4 --time 1h true", status=1)
     assert "on the 1 of 2 GPU nodes" in said
@@ -254,7 +257,7 @@ def test_a_team_runs_sized_jobs_on_two_nodes_and_is_held_to_its_limits(secured, 
 
     # The devices that those two had are on offer, under a name that serves.
     out, said = ann.run("--driver raw_exec --memory 9gb env")
-    assert "asks for nvidia/10GB@ml," in said
+    assert f"asks for nvidia/10GB@{label}," in said
     assert b"NOMAD_GPU_UUIDS=MIG-" in out
     assert "policy user secret" in ann.run("--namespace secret true", status=1)[1]
     if os.geteuid() == 0:  # for the exec driver; a shell under raw_exec needs alloc-node-exec
@@ -264,12 +267,13 @@ def test_a_team_runs_sized_jobs_on_two_nodes_and_is_held_to_its_limits(secured, 
 
 def test_a_shell_holds_its_gpu_only_while_run_is_heard_from(cluster, monkeypatch):
     cluster.node("l4")
+    opened = f"echo {shell.OPENED} >&2"
     monkeypatch.setattr(job_file, "KEEPER", shell.keeper(3))
-    monkeypatch.setattr(shell, "SHELL", ("/bin/sh", "-c", "sleep 5; exit 4"))
+    monkeypatch.setattr(shell, "ON_A_PIPE", ("/bin/sh", "-c", f"{opened}; sleep 5; exit 4"))
     monkeypatch.setattr(shell, "BETWEEN_HEARTBEATS", 0.2)
     nomad_gpu("run", env=User(cluster).env, status=4)
 
-    monkeypatch.setattr(shell, "SHELL", ("/bin/sh", "-c", "sleep 600"))
+    monkeypatch.setattr(shell, "ON_A_PIPE", ("/bin/sh", "-c", f"{opened}; sleep 600"))
     monkeypatch.setattr(shell, "BETWEEN_HEARTBEATS", 600)
     said = nomad_gpu("run", env=User(cluster).env, status=None).stderr
     events = ended(cluster, job_in(said))["TaskStates"]["main"]["Events"]
@@ -300,3 +304,29 @@ def test_under_docker(docker, cluster, tmp_path):
     script = 'echo "$NODE_RANK $NNODES $MASTER_ADDR:$MASTER_PORT"; sleep 10'
     out, _ = ann.run(f"--image {docker.image} --nodes 1", "--", "/bin/sh", "-c", script)
     assert re.fullmatch(rb"\[0\] 0 1 127\.0\.0\.1:\d+\n", out)
+
+
+HASTY_NOMAD = """#!/bin/sh
+if mkdir {marker} 2>/dev/null; then timeout 1 cat >/dev/null; exit 0; fi
+exec {nomad} "$@"
+"""
+
+
+def test_a_shell_that_nomad_does_not_wait_for_is_opened_again(cluster, tmp_path):
+    cluster.node("l4")
+    ann, marker = User(cluster), tmp_path / "tried"
+    (tmp_path / "nomad").write_text(HASTY_NOMAD.format(marker=marker, nomad=cluster.nomad))
+    (tmp_path / "nomad").chmod(0o755)
+    ann.env["PATH"] = f"{tmp_path}:{ann.env['PATH']}"
+    out, said = ann.run("", stdin=b"echo out; echo error >&2; exit 5\n", status=5)
+    assert (out, "\nerror\n" in said, shell.OPENED in said) == (b"out\n", True, False)
+
+    marker.rmdir()
+    ours, theirs = pty.openpty()
+    with os.fdopen(ours, "r+b", buffering=0) as terminal:
+        process = ann.start("", stdin=theirs, stdout=theirs)
+        os.close(theirs)
+        assert terminal.read(1)  # of the prompt
+        terminal.write(b"exit\n")
+        finish(process, 0, stdin=None)
+    assert marker.exists()

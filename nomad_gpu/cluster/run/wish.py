@@ -58,6 +58,7 @@ class Wish:
     node_pool: str = ""
     only_print: bool = False
     own_label: str = ""  # no other job has it; for a job on several nodes
+    team_label: str = ""  # in place of its namespace's name, where other teams may not know that
     has_gpu_limit: bool = False  # its namespace has
 
     @property
@@ -68,7 +69,7 @@ class Wish:
         have their own, or Nomad could give an urgent job's device back to its victim.
         """
         priority = f".p{self.priority}" if self.priority else ""
-        team = as_label(self.namespace)[: LONGEST_LABEL - len(priority)]
+        team = as_label(self.team_label or self.namespace)[: LONGEST_LABEL - len(priority)]
         return self.own_label or team + priority
 
     @property

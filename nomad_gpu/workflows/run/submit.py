@@ -19,9 +19,10 @@ from nomad_gpu.cluster.run.job_file import job_file
 from nomad_gpu.cluster.run.wish import Choice, Wish
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.nomad import jobs
-from nomad_gpu.nomad.acl import USER_POLICY_FIX
+from nomad_gpu.nomad.acl import USER_POLICY_FIX, acls_are_on
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.job_spec import Spec
+from nomad_gpu.nomad.namespaces import number_of
 from nomad_gpu.nomad.own_job import OwnJob
 from nomad_gpu.waiting import SHORT_OUTAGE, in_a_thread
 from nomad_gpu.workflows.cluster.snapshot import ClusterSnapshot, read_cluster
@@ -62,6 +63,8 @@ def prepare(http: NomadHttp, wish: Wish) -> Prepared:
         wish = replace(wish, own_label=f"run-{unique}")
     snapshot, team = read_nodes(http, wish), visible_teams(http).get(wish.namespace)
     wish = replace(wish, has_gpu_limit=team is not None and team.limit is not None)
+    if team is not None and acls_are_on(http):  # any token that may read nodes sees a label
+        wish = replace(wish, team_label=f"team-{number_of(http, wish.namespace)}")
     try:
         choice = choose(wish, snapshot.nodes)
     except RefusedError as error:
