@@ -18,6 +18,7 @@ from nomad_gpu.cli.demo import demo as demo_command
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.sim.nomad import live_agents
 from nomad_gpu.sim.nomad.agent import wait_until
+from nomad_gpu.sim.nomad.cluster import Cluster
 
 
 @pytest.fixture
@@ -64,13 +65,15 @@ def test_as_root_it_refuses_to_run_beside_a_live_agent(cluster, monkeypatch):
     agent = cluster.server.process.pid
     assert agent not in live_agents.live_agents()
     # An agent that really lacked the mark would stop the demos of other tests.
-    monkeypatch.setattr(live_agents, "THROWAWAY_MARK", "ANOTHER_MARK=")
+    monkeypatch.setattr(live_agents, "CLUSTER_MARK", "ANOTHER_MARK")
     assert agent in live_agents.live_agents()
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     refusal = CliRunner().invoke(demo_command).exception
     assert isinstance(refusal, RefusedError)
     assert "a Nomad agent is running" in refusal.cause
     assert "other than root" in refusal.fix
+    with pytest.raises(RefusedError, match="a Nomad agent is running"):
+        Cluster(cluster.nomad)  # as the tests, the soak and the benchmarks would start
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     live_agents.refuse_beside_a_live_agent()
 

@@ -21,9 +21,8 @@ from nomad_gpu.errors import NomadGpuError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.processes import all_pids, read_proc
 from nomad_gpu.sim.nomad.agent import Agent, clean_environment, wait_until
+from nomad_gpu.sim.nomad.live_agents import CLUSTER_MARK, refuse_beside_a_live_agent
 
-# Inherited by every process that the cluster starts, so that exactly those can be ended.
-_MARKER = "NOMAD_GPU_CLUSTER"
 NEVER_FINGERPRINTED = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
 _CLIENT_OPTIONS = {
     "fingerprint.denylist": NEVER_FINGERPRINTED,
@@ -55,6 +54,7 @@ class Cluster:
     def __init__(
         self, nomad: Path, settings: Mapping[str, Any] | None = None, servers: int = 1
     ) -> None:
+        refuse_beside_a_live_agent()
         self.nomad = nomad
         self.folder = Path(tempfile.mkdtemp(prefix="nomad-gpu-"))
         self.folder.chmod(0o711)  # tasks that are not root must reach their own folders
@@ -63,7 +63,7 @@ class Cluster:
         self._scheme = "https" if "tls" in self._settings else "http"
         self._agent_env = {
             **clean_environment(),
-            _MARKER: str(self.folder),
+            CLUSTER_MARK: str(self.folder),
             "TMPDIR": str(self.folder),
         }
         self.servers = [self._new_server(f"server-{n + 1}", servers) for n in range(servers)]
@@ -203,7 +203,7 @@ class Cluster:
 
     def processes(self) -> list[int]:
         """The pids of every live process that this cluster started."""
-        marker = f"{_MARKER}={self.folder}"
+        marker = f"{CLUSTER_MARK}={self.folder}"
         return [pid for pid in all_pids() if marker in read_proc(pid, "environ").split("\0")]
 
     def _kill_leftovers(self) -> list[int]:

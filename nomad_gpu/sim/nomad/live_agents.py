@@ -6,7 +6,8 @@ from pathlib import Path
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.processes import all_pids, read_proc
 
-THROWAWAY_MARK = "NOMAD_GPU_CLUSTER="  # in the environment of every agent that a Cluster starts
+# A variable that every process of a throwaway cluster inherits, so that exactly those can be ended.
+CLUSTER_MARK = "NOMAD_GPU_CLUSTER"
 
 
 def refuse_beside_a_live_agent() -> None:
@@ -31,4 +32,5 @@ def _is_agent(pid: int) -> bool:
 
 
 def _is_marked(pid: int) -> bool:
-    return any(each.startswith(THROWAWAY_MARK) for each in read_proc(pid, "environ").split("\0"))
+    variables = read_proc(pid, "environ").split("\0")
+    return any(each.startswith(f"{CLUSTER_MARK}=") for each in variables)
