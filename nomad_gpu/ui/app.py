@@ -16,6 +16,7 @@ from nomad_gpu.errors import ForbiddenError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.settings import as_secret
 from nomad_gpu.ui.audiences import Audience, Audiences
+from nomad_gpu.ui.callers import is_callers
 from nomad_gpu.ui.drawing import pieces_of
 from nomad_gpu.ui.page import MOST_DRAWN, Page, Selection
 from nomad_gpu.ui.shared_reads import Latest
@@ -40,7 +41,7 @@ _SHOWN, _NOT_READ_YET, _NEEDS_TOKEN = 200, 202, 401
 
 
 def make_app(http: NomadHttp, loopback_host: str | None) -> Flask:
-    """The application. Only with a `loopback_host`, which it listens on, is `http`'s token used."""
+    """The application. `http`'s token serves only its own user, and only on a `loopback_host`."""
     app, audiences = Flask(__name__), Audiences(http)
     app.jinja_options = {"finalize": _as_text, "trim_blocks": True, "lstrip_blocks": True}
     is_linkable = urlsplit(http.address).scheme in ("http", "https")
@@ -69,11 +70,18 @@ def make_app(http: NomadHttp, loopback_host: str | None) -> Flask:
         secret = as_secret(request.headers.get("X-Nomad-Token", ""))
         if secret is None:
             return _without_data(Latest(error=ForbiddenError("that is not a token's Secret ID")))
-        is_local = loopback_host and not any(name in request.headers for name in _PROXY_HEADERS)
-        found = Latest(audiences.own) if is_local and not secret else audiences.of(secret)
+        is_caller = loopback_host and not secret and _comes_from_the_caller()
+        found = Latest(audiences.own) if is_caller else audiences.of(secret)
         return _view_for(found.value) if found.value else _without_data(found)
 
     return app
+
+
+def _comes_from_the_caller() -> bool:
+    if any(name in request.headers for name in _PROXY_HEADERS):
+        return False
+    ports = (int(request.environ.get(name, 0)) for name in ("REMOTE_PORT", "SERVER_PORT"))
+    return is_callers(*ports)
 
 
 def _view_for(audience: Audience) -> tuple[str, int]:

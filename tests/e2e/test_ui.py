@@ -1,6 +1,8 @@
 """`nomad-gpu ui` in a real Chromium, against a real Nomad cluster."""
 
+import os
 import re
+import subprocess
 
 import pytest
 import urllib3
@@ -22,6 +24,14 @@ MARKUP = "<img/src=x/onerror=alert(1)>"
 def browser():
     with chromium() as browser:
         yield browser
+
+
+def status_line_for_nobody(url):
+    """The answer to another user of this machine."""
+    port = urllib3.util.parse_url(url).port
+    request = r"GET /view HTTP/1.0\r\nHost: localhost\r\n\r\n"
+    script = f"exec 3<>/dev/tcp/127.0.0.1/{port}; printf '{request}' >&3; head -1 <&3"
+    return subprocess.check_output(["bash", "-c", script], user=65534, cwd="/")
 
 
 def place_on_card(piece):
@@ -140,6 +150,8 @@ def test_off_loopback_each_viewer_sees_only_what_their_own_token_may(secured, br
     with served(cluster.env) as ui:
         assert "rival" in answer("").data.decode()
         assert answer("", {"X-Forwarded-For": "192.0.2.1"}).status == 401
+        if os.geteuid() == 0:
+            assert b" 401 " in status_line_for_nobody(ui.url)
     with served(cluster.env, host="0.0.0.0") as ui:
         for secret in ("", "''", "anonymous", "two words", "00000000-0000-0000-0000-000000000000"):
             refusal = answer(secret)

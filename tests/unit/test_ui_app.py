@@ -24,6 +24,11 @@ from nomad_gpu.workflows.cluster.fleet import FleetSurvey
 from nomad_gpu.workflows.reports import cluster as cluster_report
 
 
+@pytest.fixture(autouse=True)
+def _every_request_is_the_callers(monkeypatch):
+    monkeypatch.setattr("nomad_gpu.ui.app.is_callers", lambda *ports: True)
+
+
 def with_holder(name="train"):
     nomad, grant = NomadStandIn(), Grant("gpu", "L4", "GPU-0")
     nomad.offered = {grant}
