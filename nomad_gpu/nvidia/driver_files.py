@@ -73,6 +73,11 @@ def lists_gpus() -> bool:
     return on_host(GPU_LIST).exists()
 
 
+def has_nvswitches() -> bool:
+    """Whether the driver runs NVLink switches here, which need Fabric Manager."""
+    return bool(_names(name_on_host("/proc/driver/nvidia-nvswitch/devices")))
+
+
 def has_nodes() -> bool:
     """Whether the driver has /dev nodes. On WSL2 it has none."""
     return on_host("/dev/nvidiactl").exists()

@@ -102,6 +102,19 @@ def test_a_fabric_that_stays_unregistered(simulate, launch):
     assert len(launch(gpus, health={"ignore_signals": ["fabric"]}).healthy()) == 3
 
 
+def test_an_a100_board_whose_fabric_manager_is_down(simulate, launch):
+    gpus = simulate("a100")
+    gpus.change(0, fabric_state=1)  # which an A100 shows to CUDA, but not to NVML
+    (gpus.root / "proc/driver/nvidia-nvswitch/devices/0000:c4:00.0").mkdir(parents=True)
+    plugin = launch(gpus)
+    assert len(plugin.healthy()) == 1
+    plugin.wait_for_healthy([])
+    assert "nvidia-fabricmanager" in nomad_gpu("health", status=1).stdout
+    gpus.change(0, fabric_state=3)
+    with subprocess.Popen(["/usr/bin/nv-fabricmanager"], executable="cat", stdin=subprocess.PIPE):
+        plugin.wait_for_healthy([gpus.uuid(0)])
+
+
 def test_a_compute_mode_that_rules_out_the_work(simulate, launch):
     gpus = simulate("l4", "l4", "l4")
     for index, mode in enumerate((2, 3, 3)):

@@ -10,9 +10,11 @@ import pynvml
 
 from nomad_gpu.model import CUDA_UNTOLD, Vitals
 from nomad_gpu.nvidia.child.calls import Handle, device_get, optional
+from nomad_gpu.nvidia.driver_files import has_nvswitches
 from nomad_gpu.paths import simulator_folder
+from nomad_gpu.processes import all_pids, read_proc
 
-_PENDING, _COMPLETED = (1, 2), 3  # states
+_NO_FABRIC, _PENDING, _COMPLETED = 0, (1, 2), 3  # states
 _UNHEALTHY, _LIMITED = 2, 3  # summaries
 # The parts of the health mask, each as its lowest bit and its width.
 _DEGRADED, _ROUTE_UNHEALTHY, _CONFIGURATION = (0, 2), (4, 2), (8, 4)
@@ -33,6 +35,25 @@ _STRUCTURES = {
 }
 
 
+class _FabricManager:
+    """Fabric Manager's process. Its pid is remembered, so that /proc is rarely searched."""
+
+    def __init__(self) -> None:
+        self._pid = 0
+
+    def runs(self) -> bool:
+        if not self._is_it(self._pid):
+            self._pid = next(filter(self._is_it, all_pids()), 0)
+        return bool(self._pid)
+
+    @staticmethod
+    def _is_it(pid: int) -> bool:
+        return read_proc(pid, "cmdline").partition("\0")[0].endswith("nv-fabricmanager")
+
+
+_fabric_manager = _FabricManager()
+
+
 def _fabric_info(handle: Handle) -> Any:
     """The newest of the structures that the driver fills in, or None."""
     for version, structure in _STRUCTURES.items():
@@ -47,7 +68,11 @@ def _fabric_info(handle: Handle) -> Any:
 
 def with_fabric(vitals: Vitals, handle: Handle, mig_enabled: bool) -> Vitals:
     """Adds the fabric's state. Its status and health mean something only once it is completed."""
-    if (info := _fabric_info(handle)) is None:
+    info = _fabric_info(handle)
+    if (info is None or info.state == _NO_FABRIC) and has_nvswitches():
+        # Before the H100, nothing but Fabric Manager's process shows that the fabric is set up.
+        return replace(vitals, fabric_pending=not _fabric_manager.runs())
+    if info is None:
         return vitals
     if info.state != _COMPLETED:
         return replace(vitals, fabric_pending=info.state in _PENDING)
