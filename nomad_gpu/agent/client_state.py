@@ -4,8 +4,8 @@ A client stores each allocation there before it starts any of its tasks. So this
 token nor the servers. It is Nomad's private file, and an agent in -dev mode has none.
 """
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -25,19 +25,51 @@ class _StoredAllocation(msgspec.Struct):
     Alloc: AllocationTasks
 
 
+class _StoredTask(msgspec.Struct):
+    """What the client stores for a task."""
+
+    State: str = ""
+
+
 def stored_task_with(ids: Sequence[str], agent_pid: int) -> DeviceTask | None:
     """The task that was last given these ids, if any. Raises StateError if it cannot tell."""
-    uuids = {uuid_in(each).encode() for each in ids}
+    with _opened(agent_pid) as database:
+        return newest_task_with(ids, _allocations_with(database, set(map(uuid_in, ids))))
+
+
+def devices_held(uuids: Collection[str], agent_pid: int) -> set[str]:
+    """Those of the devices that a task has which has not ended. Raises StateError likewise."""
+    with _opened(agent_pid) as database:
+        return {
+            grant.uuid
+            for allocation in _allocations_with(database, uuids)
+            for task, grant in allocation.task_grants()
+            if grant.uuid in uuids and not _has_ended(database, allocation.ID, task)
+        }
+
+
+@contextmanager
+def _opened(agent_pid: int) -> Iterator[BoltFile]:
     try:
         with _database_of(agent_pid).open("rb") as file:
-            database, found = BoltFile(file.fileno()), []
-            for allocation_id in database.keys(_ALLOCATIONS):
-                stored = database.value(_ALLOCATIONS, allocation_id, b"alloc")
-                if stored and any(uuid in stored for uuid in uuids):
-                    found.append(msgspec.msgpack.decode(stored, type=_StoredAllocation).Alloc)
+            yield BoltFile(file.fileno())
     except (OSError, BoltError, msgspec.DecodeError, UnicodeDecodeError) as error:
         raise StateError(f"cannot read the agent's state.db: {error}") from None
-    return newest_task_with(ids, found)
+
+
+def _allocations_with(database: BoltFile, uuids: Collection[str]) -> list[AllocationTasks]:
+    found = []
+    for allocation_id in database.keys(_ALLOCATIONS):
+        stored = database.value(_ALLOCATIONS, allocation_id, b"alloc")
+        if stored and any(uuid.encode() in stored for uuid in uuids):
+            found.append(msgspec.msgpack.decode(stored, type=_StoredAllocation).Alloc)
+    return found
+
+
+def _has_ended(database: BoltFile, allocation_id: str, task: str) -> bool:
+    path = _ALLOCATIONS, allocation_id.encode(), f"task-{task}".encode(), b"task_state"
+    stored = database.value(*path)
+    return stored is not None and msgspec.msgpack.decode(stored, type=_StoredTask).State == "dead"
 
 
 def _database_of(agent_pid: int) -> Path:

@@ -31,7 +31,7 @@ class News:
     # These two become Observed's `foreign` and `node_problems`.
     foreign: Mapping[str, str] | None = None
     dev_file_problems: Mapping[str, Problem] | None = None
-    in_use: Collection[str] = ()  # the new devices on which an allocation has a process
+    in_use: Collection[str] = ()  # the new devices that an allocation is known to have
     allocations: Sequence[Allocation] | None = None
     all_visible: bool = False  # whether `allocations` has those of every namespace
     awaits_nomad: bool = False  # it has not answered, but has not been given up on either

@@ -108,6 +108,7 @@ class Allocation:
     grants: tuple[Grant, ...] = ()
     # For the ids of tasks that have started, and so have reserved: a time before they did.
     reserved_after: Mapping[str, float] = field(default_factory=dict)
+    last_starts: Mapping[str, float] = field(default_factory=dict)  # of those tasks, likewise
     confined_ids: frozenset[str] = frozenset()  # those whose task can reach no other GPU
     alive: bool = True  # it may still have processes
     wanted: bool = True  # the servers want it to run

@@ -5,13 +5,16 @@ keeps one rule: a new intent comes into force only together with the scan that i
 """
 
 import logging
+import os
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
+from nomad_gpu.agent.client_state import devices_held
 from nomad_gpu.core.advance import News, advance, has_timers, needs_new_scan
 from nomad_gpu.core.health.cautions import xid_gaps
 from nomad_gpu.core.health.faults import FOREIGN_PROCESS
@@ -33,6 +36,7 @@ from nomad_gpu.daemon.schedule import SHORTEST_PERIOD
 from nomad_gpu.daemon.signal import Signal
 from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.daemon.warnings import WarningLog
+from nomad_gpu.errors import StateError
 from nomad_gpu.model import Device, Scan
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.nvidia.extras import PREPARING_STEP
@@ -234,7 +238,7 @@ class Monitor:
         )
 
     def _new_devices_in_use(self, scan: Scan) -> list[Device]:
-        """The devices with no record on which an allocation has a process, where that matters."""
+        """The devices with no record that an allocation is known to have, where that matters."""
         new = {
             device.uuid: device
             for gpu in scan.gpus
@@ -243,6 +247,9 @@ class Monitor:
             if self._config.has_own_names or has_added_suffix(device)
         }
         used = {each.device for each in self._watcher.processes_on(new) if allocation_of(each.pid)}
+        if new and not self.ready.is_set():  # a task need not have a process on its GPU
+            with suppress(StateError):
+                used |= devices_held(new.keys(), os.getppid())
         return [device for uuid, device in new.items() if uuid in used]
 
     def _while_the_driver_is_slow(self) -> None:

@@ -104,10 +104,10 @@ class AllocationTasks(msgspec.Struct, kw_only=True):
     AllocatedResources: _Allocated | None = None
 
     def has_any(self, device_ids: Collection[str]) -> bool:
-        return any(grant.id in device_ids for _, grant in self._grants())
+        return any(grant.id in device_ids for _, grant in self.task_grants())
 
-    def _grants(self) -> list[tuple[str, Grant]]:
-        """Each with its task."""
+    def task_grants(self) -> list[tuple[str, Grant]]:
+        """Its grants, each with its task's name."""
         tasks = self.AllocatedResources.Tasks if self.AllocatedResources else None
         return [
             (task, Grant(devices.Type, devices.Name, device_id))
@@ -171,7 +171,7 @@ class AllocationAnswer(AllocationTasks):
         names = self.ID, self.Namespace, self.JobID, self.TaskGroup, self.Name
         return Allocation(
             *names,
-            grants=tuple(grant for _, grant in self._grants()),
+            grants=tuple(grant for _, grant in self.task_grants()),
             wanted=self.DesiredStatus == "run",
             node=self.NodeID,
             created_at=self.CreateTime / 1e9,
@@ -179,7 +179,7 @@ class AllocationAnswer(AllocationTasks):
         )
 
     def translated(self) -> Allocation:
-        allocated, grants = self.AllocatedResources or _Allocated(), self._grants()
+        allocated, grants = self.AllocatedResources or _Allocated(), self.task_grants()
         wanted = self.DesiredStatus == "run"
         lost_retry = self._has_lost_retry()
         confined = (task for task in self.device_tasks() if is_confined(task.driver))
@@ -193,6 +193,7 @@ class AllocationAnswer(AllocationTasks):
             kind=self.Job.Type if self.Job else self.JobType or "service",
             grants=tuple(grant for _, grant in grants),
             reserved_after={grant.id: at for task, grant in grants if (at := self._received(task))},
+            last_starts={grant.id: at for task, grant in grants if (at := self._last_start(task))},
             confined_ids=frozenset(device_id for task in confined for device_id in task.ids),
             alive=self.is_alive,
             # One that has failed serves nobody, and ends by itself.
@@ -253,7 +254,10 @@ class AllocationAnswer(AllocationTasks):
             return None
         if self.RescheduleTracker or self.DeploymentID:
             return None
-        group, with_devices = self.Job.group(self.TaskGroup), {task for task, _ in self._grants()}
+        group, with_devices = (
+            self.Job.group(self.TaskGroup),
+            {task for task, _ in self.task_grants()},
+        )
         tasks = group.Tasks or []
         main = {task.Name for task in tasks if not task.hook}
         if self.Job.Type == "batch" and (len(main) != 1 or with_devices != main):
@@ -284,6 +288,12 @@ class AllocationAnswer(AllocationTasks):
         """When each task that has ended did so, by the node's clock."""
         ends = (state.FinishedAt for state in (self.TaskStates or {}).values())
         return [each.timestamp() for each in ends if each and each.year > 1]
+
+    def _last_start(self, task: str) -> float | None:
+        """When a task that has yet to end was last started, by the node's clock."""
+        state = (self.TaskStates or {}).get(task, _TaskState())
+        is_known = state.has_started and state.State != "dead"
+        return state.StartedAt.timestamp() if state.StartedAt and is_known else None
 
     def _received(self, task: str) -> float | None:
         """When this node got a task that has since started, by its own clock."""
