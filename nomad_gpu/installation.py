@@ -25,9 +25,12 @@ def is_replaced() -> bool:
 
 
 def check_not_replaced() -> None:
-    """Raises after an upgrade, since a late import may have loaded another version's modules."""
+    """Raises after an upgrade, since a late import would load another version's modules.
+
+    The plugin imports late whatever an idle node does not need, to save its memory.
+    """
     if is_replaced():
-        raise ImportError("nomad-gpu was upgraded while it was starting")
+        raise ImportError("nomad-gpu has been upgraded since this process started")
 
 
 def try_plugin(python: str) -> tuple[bool, str]:

@@ -5,6 +5,7 @@ This runs in the monitor's thread, so that the first fingerprint after a reboot 
 
 from collections.abc import Callable, Collection, Sequence
 
+from nomad_gpu import installation
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.mig.layout import describe
 from nomad_gpu.core.mig.restore import LayoutVerdict, applied_to, judge
@@ -12,8 +13,6 @@ from nomad_gpu.core.records import AppliedLayout, Intent, Observed
 from nomad_gpu.core.requests import Operation, Request, Source
 from nomad_gpu.errors import BusyError
 from nomad_gpu.model import Epoch
-from nomad_gpu.workflows import runner
-from nomad_gpu.workflows.execution import Hooks
 from nomad_gpu.workflows.local_node import LocalNode
 
 OnGpus = Callable[[Collection[str]], None]  # given their UUIDs
@@ -56,6 +55,10 @@ class AppliedLayouts:
 
     def _restore(self, observed: Observed, due: Sequence[KnownGpu]) -> bool:
         """Restores the cards' layouts. Returns False if it has to wait for another run to end."""
+        installation.check_not_replaced()
+        from nomad_gpu.workflows import runner
+        from nomad_gpu.workflows.execution import Hooks
+
         uuids = tuple(card.gpu.uuid for card in due)
 
         def close_those_that_switch() -> None:

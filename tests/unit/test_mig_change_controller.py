@@ -11,6 +11,7 @@ from nomad_gpu.daemon.facts import NodeDrainChanged
 from nomad_gpu.daemon.snapshot import NomadView
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.node import DRAIN_MARK
+from nomad_gpu.nomad.releases import lost_batch_problem
 
 
 def stranding(folder, *allocations, **config):
@@ -126,3 +127,18 @@ def test_a_node_drain_is_in_the_history_once_however_often_it_is_asked_for(tmp_p
     bench.run(10)
     assert (len(bench.nomad.drains), len(bench.history("drain-node"))) == (1, 1)
     assert bench.facts == [NodeDrainChanged(True)]
+
+
+@pytest.mark.parametrize("deadline", [None, "1m"])
+def test_an_old_client_s_batch_job_is_not_stopped_with_no_place_to_go(tmp_path, deadline):
+    bench = stranding(tmp_path, allocation("train", kind="batch"), drain_deadline=deadline)
+    bench.node.lost_batch_problem = lost_batch_problem("1.9.7")
+    bench.nomad.eligible = False
+    bench.run(50)
+    assert bench.nomad.stopped == []
+    bench.run(900)
+    assert bench.nomad.stopped == (["train"] if deadline else [])
+    assert len(bench.history("stranded")) == 1
+    bench.nomad.eligible = True
+    bench.run(20)
+    assert bench.nomad.stopped == ["train"]

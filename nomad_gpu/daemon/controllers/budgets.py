@@ -2,6 +2,7 @@
 
 import logging
 
+from nomad_gpu import installation
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.sharing import budgets
 from nomad_gpu.core.sharing.budgets import Usage
@@ -12,7 +13,6 @@ from nomad_gpu.daemon.snapshot import NomadView, Snapshot
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.processes import allocation_of
 from nomad_gpu.workflows import stops
-from nomad_gpu.workflows.cluster.forecaster import Forecaster
 
 _LONGEST_GAP = 6.0  # between two readings that still count as staying over
 _WARNING_PERIOD = 600.0
@@ -113,6 +113,9 @@ class BudgetController:
             keeps_share = is_offered and node.view().SchedulingEligibility == "eligible"
             if keeps_share and not node.deployment_problem(allocation):
                 return ""
+            installation.check_not_replaced()
+            from nomad_gpu.workflows.cluster.forecaster import Forecaster
+
             forecaster = Forecaster(
                 node, () if is_offered else {usage.device.uuid}, on_demand=False
             )

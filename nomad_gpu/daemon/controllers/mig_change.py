@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from nomad_gpu import installation
 from nomad_gpu.core.allocations import Allocation, Cause
 from nomad_gpu.core.mig.stranded import stranded
 from nomad_gpu.daemon.controller import SOON, Tools
@@ -15,8 +16,6 @@ from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.nomad.node_answer import NodeAnswer
 from nomad_gpu.text import span
 from nomad_gpu.workflows import stops
-from nomad_gpu.workflows.cluster.bystanders import why_not_drain
-from nomad_gpu.workflows.cluster.forecaster import Forecaster
 
 _SETTLE = 2.0  # another tool makes a layout in several steps
 _AFTER_REFUSAL = 4.0
@@ -106,7 +105,7 @@ class MigChangeController:
     ) -> None:
         refusal = None
         # Those that get only one try at a place go first, or the others could take it.
-        one_try = [each for each in victims if node.deployment_problem(each)]
+        one_try = [each for each in victims if _gets_one_try(node, each)]
         for allocation in one_try + [each for each in victims if each not in one_try]:
             is_wanted = partial(self._is_still_stranded, allocation)
             order = stops.Order(Cause.MIG_CHANGE, evidence[allocation.id], is_wanted)
@@ -125,22 +124,30 @@ class MigChangeController:
             self._not_before = self._tools.monotonic() + _AFTER_REFUSAL
         self._tools.warning_log.update("stop", f"{self.failure}: {refusal}" if refusal else "")
 
-    def _waits_for_place(self, node: NomadNode, service: Allocation, evidence: str) -> bool:
-        """Whether to put off a stop that Nomad would never make up for, until the deadline."""
+    def _waits_for_place(self, node: NomadNode, victim: Allocation, evidence: str) -> bool:
+        """Whether to put off a stop that Nomad would never make up for.
+
+        A batch job has no deadline unless someone chose one, since it ends by itself.
+        """
         now, limit = self._tools.monotonic(), self._config.drain_seconds
-        if now >= self._waiting_since.get(service.id, now) + limit:
+        has_deadline = not victim.is_batch or self._config.drain_deadline is not None
+        if has_deadline and now >= self._waiting_since.get(victim.id, now) + limit:
             return False
+        installation.check_not_replaced()
+        from nomad_gpu.workflows.cluster.forecaster import Forecaster
+
         forecaster = Forecaster(node, ())
-        forecast = forecaster.look_if_allowed([service], stale=False)[service.id]
+        forecast = forecaster.look_if_allowed([victim], stale=False)[victim.id]
         if forecast.has_place_now:
             return False
         if forecast.needs_making:
-            forecaster.order_place(service)
-        if service.id not in self._waiting_since:
-            self._waiting_since[service.id] = now
-            reason = f"{evidence}; left running for up to {span(limit)}, as it {forecast.verdict}"
+            forecaster.order_place(victim)
+        if victim.id not in self._waiting_since:
+            self._waiting_since[victim.id] = now
+            how_long = f"for up to {span(limit)}" if has_deadline else "until it has a place"
+            reason = f"{evidence}; left running {how_long}, as it {forecast.verdict}"
             self._store.history.record(
-                "stranded", str(service), reason, logging.WARNING, allocation=service.id
+                "stranded", str(victim), reason, logging.WARNING, allocation=victim.id
             )
         self._not_before = now + _LOOK_FOR_ROOM
         return True
@@ -157,6 +164,9 @@ class MigChangeController:
         evidence: Mapping[str, str],
     ) -> None:
         """Leaves services to a node drain. Batch jobs are stopped here, to be replaced."""
+        installation.check_not_replaced()
+        from nomad_gpu.workflows.cluster.bystanders import why_not_drain
+
         if view.DrainStrategy is None:  # someone else's drain is never taken over
             if why := why_not_drain(node, evidence.keys()):
                 self._node_drain.record_skipped(node, view, why)
@@ -187,3 +197,10 @@ class MigChangeController:
             if not self._suspects - self._handled and now >= self._give_up_at:
                 drain.give_up(node, view, all_visible)
                 self._give_up_at = now + _OVERDUE_PERIOD
+
+
+def _gets_one_try(node: NomadNode, victim: Allocation) -> bool:
+    """Whether Nomad replaces the allocation only if it finds a place at the moment of the stop."""
+    if victim.kind == "batch":
+        return node.lost_batch_problem is not None
+    return node.deployment_problem(victim) is not None
