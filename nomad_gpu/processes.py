@@ -66,5 +66,16 @@ def allocation_of(pid: int) -> str | None:
     return found
 
 
+def has_path(allocation: str, path: str) -> bool:
+    """Whether one of an allocation's processes has that path in a root folder of its own."""
+    for pid in all_pids():
+        root = Path(f"/proc/{pid}/root")
+        with suppress(OSError):
+            is_there = not root.samefile("/") and Path(f"{root}{path}").exists()
+            if is_there and allocation_of(pid) == allocation:
+                return True
+    return False
+
+
 def describe_process(pid: int) -> str:
     return f"{printable(read_proc(pid, 'comm').strip()) or 'a process'} (pid {pid})"

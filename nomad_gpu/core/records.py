@@ -217,6 +217,8 @@ class LastReservation:
     selector: str | None  # only if NVIDIA_VISIBLE_DEVICES has the device's index
     # Its Docker string has UUIDs, or the task is known to be one that cannot use the string.
     ignores_docker_index: bool = False
+    needed_path: str = ""  # one of the /dev nodes or mounts that the task cannot do without, if any
+    agent: str = ""  # the identity of the agent's process, which alone remembers those
 
 
 @dataclass(frozen=True)

@@ -19,16 +19,12 @@ from nomad_gpu.daemon.allocation_watch import AllocationWatch
 from nomad_gpu.daemon.controller import Controller, Tools
 from nomad_gpu.daemon.controllers.activity import ActivityController
 from nomad_gpu.daemon.controllers.budgets import BudgetController
+from nomad_gpu.daemon.controllers.dropped_paths import DroppedPathsController
 from nomad_gpu.daemon.controllers.dropped_retries import DroppedRetriesController
-from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
 from nomad_gpu.daemon.controllers.held_report import HeldReportController
-from nomad_gpu.daemon.controllers.history_report import HistoryReportController
 from nomad_gpu.daemon.controllers.mig_change import MigChangeController
 from nomad_gpu.daemon.controllers.mps import MpsController
-from nomad_gpu.daemon.controllers.node_meta import NodeMetaController
 from nomad_gpu.daemon.controllers.open_stops import OpenStopsController
-from nomad_gpu.daemon.controllers.remote_control import RemoteControlController
-from nomad_gpu.daemon.controllers.repair import RepairController
 from nomad_gpu.daemon.controllers.run_limits import RunLimitsController
 from nomad_gpu.daemon.facts import Inbox
 from nomad_gpu.daemon.monitor import Monitor
@@ -46,7 +42,10 @@ _METRICS_RETRY = 5.0
 
 
 def controllers_for(config: Config, intent: Intent) -> list[Callable[[Tools], Controller]]:
-    """The controllers that a config needs. Those for shares always run, for old holders."""
+    """The controllers that a config needs. Those for shares always run, for old holders.
+
+    The optional ones are imported here, so that a node pays in memory only for what it uses.
+    """
     chosen: list[Callable[[Tools], Controller]] = [
         OpenStopsController,
         DroppedRetriesController,
@@ -57,19 +56,30 @@ def controllers_for(config: Config, intent: Intent) -> list[Callable[[Tools], Co
         MpsController,
         HeldReportController,
     ]
+    if config.on_mig_change != "ignore":
+        chosen.append(DroppedPathsController)
     if config.health.evicts:
+        from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
+
         chosen.append(FaultDrainController)
     if config.health.on_fault == "repair":
+        from nomad_gpu.daemon.controllers.repair import RepairController
+
         chosen.append(RepairController)
     if config.mig_from_meta:
+        from nomad_gpu.daemon.controllers.node_meta import NodeMetaController
+
         chosen.append(NodeMetaController)
     if config.remote_control:
+        from nomad_gpu.daemon.controllers.remote_control import RemoteControlController
+
         chosen.append(RemoteControlController)
     if config.remote_control or config.has_on_demand:
+        from nomad_gpu.daemon.controllers.history_report import HistoryReportController
+
         chosen.append(HistoryReportController)
     # A change that was cut short is tidied up even if on-demand GPUs have been turned off since.
     if config.has_on_demand or any(change.is_on_demand for change in intent.changes.values()):
-        # Imported late, so that other nodes do not pay for the planner.
         from nomad_gpu.daemon.controllers.on_demand import OnDemandController
         from nomad_gpu.daemon.controllers.planner import PlannerController
 

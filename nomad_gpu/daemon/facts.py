@@ -35,6 +35,8 @@ class Reserved(StoredFact):
     at: float  # by the wall clock
     by_index: bool  # whether NVIDIA_VISIBLE_DEVICES has indexes
     by_docker_index: Collection[str] = ()  # the devices that it may pass to Docker by their index
+    needed_path: str = ""
+    agent: str = ""
 
     def applied_to(self, observed: Observed) -> Observed:
         reservations, names = dict(observed.handovers), dict(observed.names)
@@ -46,6 +48,8 @@ class Reserved(StoredFact):
                 device.profile,
                 selector=device.selector if self.by_index else None,
                 ignores_docker_index=device.uuid not in self.by_docker_index,
+                needed_path=self.needed_path,
+                agent=self.agent,
             )
             names[device.uuid] = device.name
         return replace(observed, handovers=reservations, names=names)

@@ -4,6 +4,7 @@ The toolkit's lists the driver's libraries, and the hooks that make them loadabl
 as they were when it was made, so the plugin's spec takes the rest from it, and has its own devices.
 """
 
+import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -15,14 +16,15 @@ import yaml
 
 from nomad_gpu.core.driver_edits import DriverEdits, Edits
 from nomad_gpu.core.offers.reservation import CDI_KIND
-from nomad_gpu.errors import ConfigError, NomadGpuError
-from nomad_gpu.nvidia.device_nodes import CDI_SPEC
+from nomad_gpu.errors import ConfigError, NomadGpuError, RefusedError
+from nomad_gpu.model import Device
+from nomad_gpu.nvidia.device_nodes import CDI_FOLDERS, CDI_SPEC, device_nodes
 from nomad_gpu.paths import on_host
 from nomad_gpu.state.files import stamp
 from nomad_gpu.user_files import as_text, read_regular
 
-FOLDERS = ("/etc/cdi", "/var/run/cdi")  # a later one outranks an earlier one
 TOOLKIT_KIND = "nvidia.com/gpu"
+_OWN_NODE = re.compile(r"/dev/nvidia\d+|/dev/nvidia-caps/.*")  # of one device, and not of all
 _LARGEST = 1 << 20
 
 
@@ -72,7 +74,7 @@ def how_to_make(path: Path | str) -> str:
 
 def files_stamp() -> object:
     """A value that changes when a spec other than the plugin's own does."""
-    return [(path, stamp(path)) for path in _other_specs(FOLDERS)]
+    return [(path, stamp(path)) for path in _other_specs(CDI_FOLDERS)]
 
 
 def _other_specs(folders: Sequence[str]) -> list[Path]:
@@ -84,7 +86,7 @@ def _other_specs(folders: Sequence[str]) -> list[Path]:
 
 
 def read_toolkit_specs(
-    folders: Sequence[str] = FOLDERS, kind: str = TOOLKIT_KIND
+    folders: Sequence[str] = CDI_FOLDERS, kind: str = TOOLKIT_KIND
 ) -> list[ToolkitSpec]:
     """The toolkit's specs, the highest in rank first. Raises unless there is one.
 
@@ -104,6 +106,25 @@ def read_toolkit_specs(
         f"the NVIDIA Container Toolkit's CDI spec is not in {' or '.join(folders)}",
         fix=f"install the toolkit, and {how_to_make('/etc/cdi/nvidia.yaml')}",
     )
+
+
+def are_its_nodes(paths: Iterable[str], device: Device) -> bool:
+    """False only if the device's own nodes are known, and are others."""
+    try:
+        own = device_nodes([device])
+    except RefusedError:
+        return True
+    return set(filter(_OWN_NODE.fullmatch, paths)) == set(filter(_OWN_NODE.fullmatch, own))
+
+
+def has_others_at_indexes_of(devices: Sequence[Device]) -> bool:
+    """Whether one of the toolkit's specs gives other /dev nodes for the index of one of these."""
+    try:
+        specs = read_toolkit_specs()
+    except ConfigError:
+        return False
+    listed = ((spec.nodes.get(each.selector), each) for spec in specs for each in devices)
+    return any(paths is not None and not are_its_nodes(paths, each) for paths, each in listed)
 
 
 def _read(path: Path, kind: str) -> ToolkitSpec | None:
@@ -174,7 +195,7 @@ def write_own(edits: Edits, nodes: Mapping[str, Iterable[str]]) -> None:
     path = on_host(CDI_SPEC)
     draft = path.with_suffix(".new")  # which no runtime reads
     with suppress(OSError):  # Podman 4.1 and 4.2 look no further if the first folder is missing
-        on_host(FOLDERS[0]).mkdir(parents=True, exist_ok=True)
+        on_host(CDI_FOLDERS[0]).mkdir(parents=True, exist_ok=True)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(own_spec(edits, nodes))

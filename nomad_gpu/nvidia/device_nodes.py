@@ -12,6 +12,7 @@ from nomad_gpu.model import Device
 from nomad_gpu.nvidia import driver_files
 from nomad_gpu.paths import on_host
 
+CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")  # a later one outranks an earlier one
 CDI_SPEC = "/var/run/cdi/nomad-gpu.json"  # a reboot removes it, as it can renumber the nodes
 _DO_WITHOUT = 'use Docker or raw_exec, set device_delivery = "runtime", and leave cdi off'
 _MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"

@@ -6,9 +6,11 @@ with the variables of the whole task, and only the first block's with its nodes 
 """
 
 import logging
+import os
 import time
 from collections.abc import Sequence
 
+from nomad_gpu import installation
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import uuid_in
 from nomad_gpu.core.offers import reservation
@@ -17,10 +19,12 @@ from nomad_gpu.daemon.background import Background
 from nomad_gpu.daemon.facts import Reserved
 from nomad_gpu.errors import NomadGpuError, RefusedError
 from nomad_gpu.model import Device
-from nomad_gpu.nvidia.device_nodes import device_nodes
+from nomad_gpu.nvidia.device_nodes import CDI_FOLDERS, device_nodes
 from nomad_gpu.nvidia.mps_control import PIPE_VARIABLE, Daemon
+from nomad_gpu.paths import on_host
 from nomad_gpu.plugin import messages
 from nomad_gpu.plugin.wire import device_pb2
+from nomad_gpu.processes import process_identity
 from nomad_gpu.state.store import Store
 from nomad_gpu.workflows.booked_twice import WHY_BOOKED_TWICE
 from nomad_gpu.workflows.on_demand.turn_away import WHY_TURNED_AWAY, turn_away
@@ -54,13 +58,30 @@ def reserve(ids: list[str], background: Background, config: Config) -> device_pb
 
     usable = () if is_confined(task.driver) else devices
     indexed = {d.uuid for d in usable if reservation.keeps_its_index(d, observed, intent)}
+    if _docker_may_mistake([each for each in devices if each.uuid in indexed]):
+        env[reservation.DOCKER_VARIABLE], indexed = f"device={env['NOMAD_GPU_UUIDS']}", set()
     by_index = reservation.is_visible_by_index(devices, intent, config)
-    background.post(Reserved(offers, time.time(), by_index, indexed))
+    needed, agent = reservation.needed_path(task, nodes, mounts, config), os.getppid()
+    background.post(
+        Reserved(offers, time.time(), by_index, indexed, needed, process_identity(agent))
+    )
     if background.cdi_spec:
         background.cdi_spec.add(offers)
     if set(ids) != set(task.blocks[0]):
         return messages.reservation(env, [], {})
     return messages.reservation(env, nodes, mounts)
+
+
+def _docker_may_mistake(devices: Sequence[Device]) -> bool:
+    """Whether the toolkit's CDI spec, which Docker 29.2 reads first, has another at an index."""
+    instances = [each for each in devices if each.mig]
+    if not (instances and any(on_host(folder).exists() for folder in CDI_FOLDERS)):
+        return False
+    if installation.is_replaced():  # the module would be another version's
+        return True
+    from nomad_gpu.nvidia import cdi  # late, so that other nodes do not pay for a YAML parser
+
+    return cdi.has_others_at_indexes_of(instances)
 
 
 def _is_turned_away(ids: list[str], background: Background, config: Config) -> bool:

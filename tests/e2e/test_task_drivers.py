@@ -90,3 +90,35 @@ def test_without_the_agent_s_database_the_api_says_whose_the_ids_are(cluster):
     assert (task.driver, task.ids) == ("raw_exec", [first, second])
     with pytest.raises(NomadGpuError, match="the API does not list it"):
         find_task(["GPU-other"], api)
+
+
+@needs_root
+def test_an_exec_task_that_a_new_agent_restarts_gets_its_gpu_back(cluster):
+    node = cluster.node("l4", "l4", "l4", settings=with_exec())
+    first, bystander = cluster.run(with_blocks(job("web", device(), 2, "exec", LIST_NODES)))
+    (raw,) = cluster.run(job("raw", device()))
+    assert len(cards_and_caps(cluster, first)) == 1
+
+    def restart(allocation):
+        cluster.cli("alloc", "restart", allocation["ID"])
+
+    restart(bystander)  # the agent that has reserved for it still knows its nodes
+    cluster.restart(node)
+    restart(raw)
+    restart(first)
+    (new,) = cluster.running("web", besides=[first, bystander])
+    assert cards_and_caps(cluster, new) == cards_and_caps(cluster, first)
+    (stop,) = cluster.history(node, "stop")
+    assert first["ID"][:8] in stop.subject and "without /dev/nvidia" in stop.reason
+    assert {cluster.refreshed(each)["DesiredStatus"] for each in (bystander, raw)} == {"run"}
+
+
+def test_at_a_first_start_a_holder_with_no_process_keeps_its_gpu_from_being_shared(cluster):
+    no_api = {"nomad": {"address": "unix:///no/api"}}
+    node = cluster.node("l4", "l4", **no_api)
+    cluster.run(job("holds", device(only(node.gpus.uuid(0)))))
+    cluster.submit(job("ends", device(only(node.gpus.uuid(1))), script="true", Type="batch"))
+    cluster.wait_until_complete("ends", 1)
+    fresh = str(node.folder / "no-state")  # as after HashiCorp's plugin
+    cluster.restart(node, state_dir=fresh, share=[{"replicas": 2}], **no_api)
+    cluster.wait_for_healthy(node, [f"{node.gpus.uuid(1)}::{n}-of-2" for n in (1, 2)])

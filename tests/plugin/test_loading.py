@@ -61,3 +61,26 @@ def test_the_check_fails_for_a_module_that_is_loaded_only_later(package, module)
     result = subprocess.run(command, cwd=package.parent, capture_output=True, text=True)
     assert result.returncode == 1
     assert "damaged" in result.stderr
+
+
+LOADED = """
+import sys
+from nomad_gpu.config import parse_config
+from nomad_gpu.core.records import Intent
+from nomad_gpu.daemon.background import controllers_for
+import nomad_gpu.plugin.device_service
+controllers_for(parse_config({}), Intent())
+print(*sys.modules)
+import nomad_gpu.plugin.check
+print(*sys.modules)
+"""
+
+
+def test_a_default_plugin_loads_no_planner_and_the_check_loads_every_controller():
+    said = subprocess.check_output([sys.executable, "-c", LOADED], text=True)
+    default, checked = (set(line.split()) for line in said.splitlines())
+    optional = "cluster.planner cluster.remote cluster.scheduling.draft workflows.runner"
+    for name in optional.split():
+        assert f"nomad_gpu.{name}" in checked - default
+    for file in (REPOSITORY / "nomad_gpu/daemon/controllers").glob("[a-z]*.py"):
+        assert f"nomad_gpu.daemon.controllers.{file.stem}" in checked

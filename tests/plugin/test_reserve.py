@@ -5,6 +5,7 @@ import pytest
 from support.cluster import HALVES
 from support.drivers import needs_root
 from support.gpus import set_machine
+from support.podman import install_toolkit
 from support.processes import nomad_gpu
 
 from nomad_gpu.sim.nomad.agent import wait_until
@@ -30,6 +31,16 @@ def test_a_task_that_cannot_be_looked_up_gets_what_any_driver_may_need(simulate,
     nodes = sorted(node.task_path for node in reservation.devices)
     assert nodes == sorted(SHARED_NODES + own)
     assert all(node.permissions == "rw" for node in reservation.devices)
+
+
+def test_an_index_that_the_toolkit_s_spec_gives_to_another_instance_is_not_used(simulate, launch):
+    gpus = simulate("a100", "l4", mig={0: HALVES})
+    first, second = gpus.mig_uuids(0)
+    of_first = ["/dev/nvidia1", *(f"/dev/nvidia-caps/nvidia-cap{n}" for n in (147, 148))]
+    install_toolkit(gpus, devices={"0:0": of_first, "0:1": of_first})
+    plugin = launch(gpus)
+    assert plugin.reserve(first).envs["NOMAD_GPU_DOCKER_DEVICE"] == "device=0:0"
+    assert plugin.reserve(second).envs["NOMAD_GPU_DOCKER_DEVICE"] == f"device={second}"
 
 
 def test_doctor_says_when_no_task_can_be_looked_up(simulate, launch, config_file):

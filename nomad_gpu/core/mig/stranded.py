@@ -37,7 +37,7 @@ def stranded(
         if device := present.get(grant.uuid):
             if device.gpu.uuid in settled:
                 return _altered(
-                    grant, device, _last_reservation(allocation, grant, observed.handovers)
+                    grant, device, last_reservation(allocation, grant, observed.handovers)
                 )
         elif gpu := settled.get(grant.uuid):
             return f"GPU {gpu.index} ({gpu.uuid}) is now in MIG mode"
@@ -71,7 +71,7 @@ def _is_on_no_card(uuid: str, observed: Observed, complete: bool) -> bool:
     return is_all_counted and bool(_GPU_UUID.fullmatch(uuid))
 
 
-def _last_reservation(
+def last_reservation(
     allocation: Allocation, grant: Grant, reservations: Mapping[str, LastReservation]
 ) -> LastReservation | None:
     """The id's last reservation, if it was for this allocation and not to an earlier one."""

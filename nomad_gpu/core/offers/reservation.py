@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from nomad_gpu.config import Config
 from nomad_gpu.core.offers.inventory import Inventory, Offer, one_for_each_device
@@ -20,6 +20,7 @@ from nomad_gpu.errors import RefusedError
 from nomad_gpu.model import Device
 
 CDI_KIND, CDI_VARIABLE = "nomad-gpu.local/gpu", "NOMAD_GPU_CDI_DEVICE"
+DOCKER_VARIABLE = "NOMAD_GPU_DOCKER_DEVICE"
 
 # No caps here: PyTorch before 2.10 fails on its own, and JAX fails if a job sets the other name.
 _FRAMEWORK_HINTS = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -121,6 +122,16 @@ def may_need_dev_files(task: DeviceTask) -> bool:
     return task.driver not in CONTAINER_DRIVERS and task.driver not in UNCONFINED_DRIVERS
 
 
+def needed_path(
+    task: DeviceTask, nodes: Sequence[str], mounts: Collection[str], config: Config
+) -> str:
+    """One of the nodes or mounts without which a task would lack its GPU or its limits, if any."""
+    if mounts and is_confined(task.driver):
+        return next(iter(mounts))
+    has_only_nodes = task.driver == "docker" and config.device_delivery == "nodes"
+    return nodes[0] if nodes and (has_only_nodes or task.driver in CHROOT_DRIVERS) else ""
+
+
 def cdi_name(uuids: Sequence[str]) -> str:
     """The name of the one CDI device that stands for all of these, since Podman takes no list."""
     if len(uuids) == 1:
@@ -136,7 +147,7 @@ def variables(
     uuids = ",".join(device.uuid for device in devices)
     env = {
         "NOMAD_GPU_UUIDS": uuids,
-        "NOMAD_GPU_DOCKER_DEVICE": docker_string(devices, observed, intent),
+        DOCKER_VARIABLE: docker_string(devices, observed, intent),
     }
     for device in devices:
         env["NOMAD_GPU_UUID_" + re.sub(r"\W", "_", device.uuid)] = device.uuid

@@ -14,6 +14,7 @@ from nomad_gpu.agent.config import AgentConfig
 from nomad_gpu.config import Config
 from nomad_gpu.errors import ConfigError, StateError
 from nomad_gpu.nvidia import cdi
+from nomad_gpu.nvidia.device_nodes import CDI_FOLDERS
 from nomad_gpu.paths import on_host
 from nomad_gpu.state.store import Store
 from nomad_gpu.workflows.doctor.check import Check, Result, failed
@@ -103,7 +104,7 @@ def _version() -> tuple[int, int] | None:
 
 def _spec_folders(version: tuple[int, int]) -> tuple[list[str], Path]:
     """Where root's Podman looks for specs, and the file in which to change that."""
-    folders = ["/etc/cdi"] if version == _FIRST_WITH_SPEC_DIRS else list(cdi.FOLDERS)
+    folders = ["/etc/cdi"] if version == _FIRST_WITH_SPEC_DIRS else list(CDI_FOLDERS)
     files = [on_host(_DEFAULTS)]
     for name in _OVERRIDES:
         files += [on_host(name), *sorted(on_host(f"{name}.d").glob("*.conf"))]

@@ -1,7 +1,7 @@
 """Judges the NVIDIA Container Toolkit's settings, and whether its CDI specs fit the devices."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +11,10 @@ from nomad_gpu.config import Config
 from nomad_gpu.core.on_demand.ownership import mig_rule_for
 from nomad_gpu.core.records import Observed
 from nomad_gpu.core.sharing.modes import is_ignored
-from nomad_gpu.errors import ConfigError, Problem, RefusedError
+from nomad_gpu.errors import ConfigError, Problem
 from nomad_gpu.model import Device, Gpu
 from nomad_gpu.nvidia import cdi
-from nomad_gpu.nvidia.device_nodes import device_nodes
+from nomad_gpu.nvidia.device_nodes import CDI_FOLDERS
 from nomad_gpu.paths import on_host
 from nomad_gpu.workflows.doctor.toml_files import read_toml
 
@@ -22,7 +22,6 @@ RUNTIME_PROGRAM = "nvidia-container-runtime"
 VARIABLE_KEY = "accept-nvidia-visible-devices-envvar-when-unprivileged"
 CONFIG = "/etc/nvidia-container-runtime/config.toml"
 MODES = ("auto", "cdi", "csv", "jit-cdi", "legacy")
-_OWN_NODE = re.compile(r"/dev/nvidia\d+|/dev/nvidia-caps/.*")  # of one device, and not of all
 _INSTANCE_NAME = re.compile(r"\d+:\d+|MIG-.*")
 
 
@@ -30,7 +29,7 @@ class _CdiMode(msgspec.Struct, rename="kebab"):
     """Where the mode "cdi" looks for devices."""
 
     default_kind: str = cdi.TOOLKIT_KIND
-    spec_dirs: tuple[str, ...] = cdi.FOLDERS
+    spec_dirs: tuple[str, ...] = CDI_FOLDERS
 
 
 class _Modes(msgspec.Struct):
@@ -111,20 +110,11 @@ def _why_not_given(device: Device, name: str, specs: Sequence[cdi.ToolkitSpec]) 
     spec, *outranked = listing
     if outranked and outranked[0].path.parent == spec.path.parent:
         return f"{spec.path} and {outranked[0].path} both list {name}, so one of them must go"
-    if not _are_its_nodes(spec.nodes[name], device):
+    if not cdi.are_its_nodes(spec.nodes[name], device):
         return f"{spec.path} gives {name} the /dev nodes of another device"
     if missing := cdi.missing_files(spec.driver):
         return f"{spec.path} mounts {missing[0]}, which does not exist"
     return ""
-
-
-def _are_its_nodes(paths: Iterable[str], device: Device) -> bool:
-    """False only if the device's own nodes are known, and are others."""
-    try:
-        own = device_nodes([device])
-    except RefusedError:
-        return True
-    return set(filter(_OWN_NODE.fullmatch, paths)) == set(filter(_OWN_NODE.fullmatch, own))
 
 
 def stale_instances(observed: Observed) -> list[Problem]:
@@ -140,7 +130,7 @@ def stale_instances(observed: Observed) -> list[Problem]:
             name
             for name, paths in spec.nodes.items()
             if _INSTANCE_NAME.fullmatch(name)
-            and not (name in devices and _are_its_nodes(paths, devices[name]))
+            and not (name in devices and cdi.are_its_nodes(paths, devices[name]))
         ]
         if stale:
             cause = (
