@@ -20,7 +20,7 @@ from tools import PACKAGER, REPOSITORY, micromamba_create, pip_install, run
 
 HOME = "/opt/nomad-gpu"
 _STANDARD_LIBRARY = f"lib/python{PYTHON}"
-_SHARED = ["README.md", "docs", "example-jobs", "monitoring"]
+_SHARED = ["README.md", "CHANGELOG.md", "docs", "example-jobs", "monitoring"]
 
 # The parts of Python that need a library which is not bundled, or that only developers use.
 _UNUSED = [

@@ -133,6 +133,11 @@ def test_it_trusts_the_system_s_certificate_authorities(built, bare, tmp_path):
     assert b'OPENSSLDIR: "/opt/nomad-gpu/' in (bundle / "runtime/lib/libcrypto.so.3").read_bytes()
 
 
+def test_the_changelog_is_beside_the_manual(built, tmp_path):
+    share = unpack(built("tar.gz"), tmp_path / "unpacked") / "share"
+    assert (share / "CHANGELOG.md").read_text() == (REPOSITORY / "CHANGELOG.md").read_text()
+
+
 def test_everything_that_is_locked_has_its_licence(built, tmp_path):
     licences = unpack(built("tar.gz"), tmp_path / "unpacked") / "share/licenses"
     locks = "".join(path.read_text() for path in REPOSITORY.glob("packager/locks/*-x86_64.txt"))
