@@ -9,7 +9,7 @@ from pathlib import Path
 import archives
 import bundle
 import locks
-from tools import ARCHITECTURES, REPOSITORY, BuildError
+from tools import ARCHITECTURES, REPOSITORY, BuildError, announce
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -48,12 +48,14 @@ def build(architectures: list[str], formats: list[str], release: int, output: Pa
     if set(formats) != {"tar"}:
         archives.find_nfpm()  # so that its absence is reported before the slow steps
     with tempfile.TemporaryDirectory() as work:
+        announce("Making the shell completions")
         completions = bundle.make_completions(Path(work))
         for arch in architectures:
-            print(f"Bundling for {arch}", file=sys.stderr)
             folder = bundle.make_bundle(Path(work), arch, completions)
             for kind in formats:
+                announce(f"{arch}: packing the {archives.FORMATS[kind]}")
                 print(archives.write(kind, folder, arch, release, output), flush=True)
+    announce("Writing SHA256SUMS")
     archives.write_checksums(output)
 
 
@@ -64,6 +66,7 @@ def main() -> None:
     try:
         if arguments.lock:
             for arch in architectures:
+                announce(f"{arch}: looking for the newest dependencies")
                 locks.renew(arch)
         else:
             formats = arguments.format or list(archives.FORMATS)

@@ -3,13 +3,12 @@
 import hashlib
 import os
 import shutil
-import sys
 import tarfile
 import tempfile
 from functools import cache
 from pathlib import Path
 
-from tools import NFPM_ARCHITECTURES, PACKAGER, VERSION, BuildError, run
+from tools import NFPM_ARCHITECTURES, PACKAGER, VERSION, BuildError, announce, run
 
 FORMATS = {"tar": "tar.gz", "deb": "deb", "rpm": "rpm"}  # with the ends of their files' names
 _NFPM_VERSION = "v2.48.0"  # Go checks the module against its public database of hashes
@@ -62,7 +61,7 @@ def find_nfpm() -> Path:
                 "a deb or an rpm is packed by nfpm, which is not on PATH. "
                 "Install nfpm or Go, or give --format tar"
             )
-        print(f"Building nfpm {_NFPM_VERSION} with Go, into {folder}", file=sys.stderr)
+        announce(f"Building nfpm {_NFPM_VERSION} with Go, into {folder}")
         module = f"github.com/goreleaser/nfpm/v2/cmd/nfpm@{_NFPM_VERSION}"
         run("go", "install", module, env={"GOBIN": str(folder)})
     return folder / "nfpm"

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import licences
 from locks import LIBRARIES, PYTHON, conda_lock, wheel_lock
-from tools import PACKAGER, REPOSITORY, micromamba_create, pip_install, run
+from tools import PACKAGER, REPOSITORY, announce, micromamba_create, pip_install, run
 
 HOME = "/opt/nomad-gpu"
 _STANDARD_LIBRARY = f"lib/python{PYTHON}"
@@ -35,17 +35,21 @@ def make_bundle(work: Path, arch: str, completions: Path) -> Path:
     folder = work / f"bundle-{arch}"
     conda, runtime = work / f"conda-{arch}", folder / "runtime"
     site_packages = runtime / _STANDARD_LIBRARY / "site-packages"
+    announce(f"{arch}: installing Python and its libraries")
     # OpenSSL reads its settings from the folder that it is told of here, so that must be root's.
     options = ["--no-deps", "--no-pyc", "--always-copy", "--relocate-prefix", f"{HOME}/runtime"]
     micromamba_create(conda, arch, *options, "--file", conda_lock(arch))
     _copy_python(conda, runtime)
+    announce(f"{arch}: installing nomad-gpu and its wheels")
     _install_plugin(site_packages, arch)
     _copy(PACKAGER / "files/sitecustomize.py", site_packages / "sitecustomize.py")
     _copy(PACKAGER / "files/nomad-gpu", folder / "bin/nomad-gpu")
+    announce(f"{arch}: copying the manual and the licences")
     for name in _SHARED:
         _copy(REPOSITORY / name, folder / "share" / name)
     _copy(completions, folder / "share/completions")
     licences.collect(conda, site_packages, folder / "share/licenses")
+    announce(f"{arch}: compiling the bytecode")
     _compile(runtime / _STANDARD_LIBRARY)
     _set_modes(folder)
     return folder

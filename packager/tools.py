@@ -1,4 +1,4 @@
-"""What every step of the build shares: its targets, and the way to run another program."""
+"""What every step of the build shares: its targets, its progress lines, and running a program."""
 
 import os
 import runpy
@@ -19,6 +19,11 @@ OLDEST_GLIBC = "2.28"  # that of RHEL 8 and Debian 10
 
 class BuildError(Exception):
     """A failure, whose message gives the cause and the fix."""
+
+
+def announce(step: str) -> None:
+    """Prints that a step begins. It goes to stderr, since stdout lists the files that are built."""
+    print(step, file=sys.stderr, flush=True)
 
 
 def run(*command: str | Path, cwd: Path | None = None, env: dict[str, str] | None = None) -> str:

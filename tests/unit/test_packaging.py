@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from support.held_build import COMPLAINT, held_build, let_fail
 from support.manual import PAGES
 from support.processes import REPOSITORY
 
@@ -32,6 +33,15 @@ def test_the_locks_have_every_dependency_in_a_version_that_is_allowed(arch):
 def test_the_manual_names_this_version_s_packages():
     named = re.findall(r"(?:nomad-gpu-|version: )(\d+\.\d+\.\d+)", "".join(PAGES.values()))
     assert set(named) == {__version__}
+
+
+def test_the_build_names_its_first_step_at_once_and_shows_why_it_failed(tmp_path):
+    with held_build(tmp_path, at="*") as build:
+        assert build.stderr.readline() == "Installing the Python that runs the build\n"
+        assert build.poll() is None
+        printed, said = let_fail(build, tmp_path)
+    assert (build.returncode, printed) == (1, "")
+    assert said.startswith(COMPLAINT)
 
 
 @pytest.fixture
