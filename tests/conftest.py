@@ -42,6 +42,11 @@ def pytest_addoption(parser):
         help="Run only the unit and cli tests that need neither Nomad nor Prometheus, with few "
         "examples of the state machines.",
     )
+    parser.addoption(
+        "--packages",
+        metavar="DIR",
+        help="With -m package, test the packages in this folder, in place of a new build.",
+    )
 
 
 def pytest_configure(config):

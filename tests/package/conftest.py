@@ -23,9 +23,13 @@ def _prerequisites():
 
 
 @pytest.fixture(scope="session")
-def dist(tmp_path_factory):
+def dist(tmp_path_factory, pytestconfig):
+    """The folder with the packages: a new build, or a copy of what `--packages` names."""
     folder = tmp_path_factory.mktemp("dist")
-    subprocess.run([REPOSITORY / "scripts/package", "--output", folder], check=True)
+    if given := pytestconfig.getoption("packages"):
+        shutil.copytree(given, folder, dirs_exist_ok=True)  # to where the Debian systems see it
+    else:
+        subprocess.run([REPOSITORY / "scripts/package", "--output", folder], check=True)
     return folder
 
 
