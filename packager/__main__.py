@@ -9,6 +9,7 @@ from pathlib import Path
 import archives
 import bundle
 import locks
+import sbom
 from tools import ARCHITECTURES, REPOSITORY, BuildError, announce
 
 
@@ -48,13 +49,16 @@ def build(architectures: list[str], formats: list[str], release: int, output: Pa
     if set(formats) != {"tar"}:
         archives.find_nfpm()  # so that its absence is reported before the slow steps
     with tempfile.TemporaryDirectory() as work:
+        announce("Installing syft, which writes the SBOM")
+        syft = sbom.install_syft(Path(work))
         announce("Making the shell completions")
         completions = bundle.make_completions(Path(work))
         for arch in architectures:
-            folder = bundle.make_bundle(Path(work), arch, completions)
+            folder = bundle.make_bundle(Path(work), arch, completions, syft)
             for kind in formats:
                 announce(f"{arch}: packing the {archives.FORMATS[kind]}")
                 print(archives.write(kind, folder, arch, release, output), flush=True)
+            print(archives.copy_sbom(folder, arch, release, output), flush=True)
     announce("Writing SHA256SUMS")
     archives.write_checksums(output)
 

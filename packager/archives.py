@@ -1,4 +1,4 @@
-"""The three files that are made of a bundle: a tarball, a deb and an rpm."""
+"""The files that are made of a bundle: a tarball, a deb, an rpm and a copy of its SBOM."""
 
 import hashlib
 import os
@@ -8,6 +8,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import sbom
 from tools import NFPM_ARCHITECTURES, PACKAGER, VERSION, BuildError, announce, run
 
 FORMATS = {"tar": "tar.gz", "deb": "deb", "rpm": "rpm"}  # with the ends of their files' names
@@ -15,10 +16,8 @@ _NFPM_VERSION = "v2.48.0"  # Go checks the module against its public database of
 
 
 def write(kind: str, bundle: Path, arch: str, release: int, output: Path) -> Path:
-    """Packs the bundle. `release` counts the builds of one version, and the first has no number."""
-    name = f"nomad-gpu-{VERSION}-linux-{arch}"
-    if release > 1:
-        name = f"nomad-gpu-{VERSION}-{release}-linux-{arch}"
+    """Packs the bundle."""
+    name = _name(arch, release)
     target = output / f"{name}.{FORMATS[kind]}"
     with tempfile.TemporaryDirectory(dir=output) as folder:  # so a failure leaves no half of a file
         draft = Path(folder, target.name).absolute()
@@ -32,6 +31,17 @@ def write(kind: str, bundle: Path, arch: str, release: int, output: Path) -> Pat
             run(find_nfpm(), "package", *options, cwd=PACKAGER, env=env)
         draft.replace(target)
     return target
+
+
+def copy_sbom(bundle: Path, arch: str, release: int, output: Path) -> Path:
+    """Puts the bundle's SBOM beside its packages, so that it can be read and attested as it is."""
+    return shutil.copyfile(bundle / sbom.PLACE, output / f"{_name(arch, release)}.spdx.json")
+
+
+def _name(arch: str, release: int) -> str:
+    """A file's name, less its end. `release` counts a version's builds, and is left out if 1."""
+    version = VERSION if release == 1 else f"{VERSION}-{release}"
+    return f"nomad-gpu-{version}-linux-{arch}"
 
 
 def _owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:

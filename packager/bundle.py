@@ -2,7 +2,7 @@
 
 bin/nomad-gpu    the command
 runtime/         CPython from conda-forge, with nomad-gpu and its wheels in site-packages
-share/           the manual, example jobs, monitoring rules, shell completions and licences
+share/           the manual, example jobs, monitoring rules, shell completions, licences and SBOM
 
 Python is under runtime/ so that it does not mistake itself for a virtual environment that an
 earlier release left in /opt/nomad-gpu. Nothing in a bundle is run during the build, so either
@@ -15,6 +15,7 @@ import sys
 from pathlib import Path
 
 import licences
+import sbom
 from locks import LIBRARIES, PYTHON, conda_lock, wheel_lock
 from tools import PACKAGER, REPOSITORY, announce, micromamba_create, pip_install, run
 
@@ -31,7 +32,7 @@ _UNUSED = [
 ]
 
 
-def make_bundle(work: Path, arch: str, completions: Path) -> Path:
+def make_bundle(work: Path, arch: str, completions: Path, syft: Path) -> Path:
     folder = work / f"bundle-{arch}"
     conda, runtime = work / f"conda-{arch}", folder / "runtime"
     site_packages = runtime / _STANDARD_LIBRARY / "site-packages"
@@ -51,6 +52,8 @@ def make_bundle(work: Path, arch: str, completions: Path) -> Path:
     licences.collect(conda, site_packages, folder / "share/licenses")
     announce(f"{arch}: compiling the bytecode")
     _compile(runtime / _STANDARD_LIBRARY)
+    announce(f"{arch}: writing the SBOM")
+    sbom.write(syft, conda, folder)
     _set_modes(folder)
     return folder
 

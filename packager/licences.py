@@ -7,7 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from locks import LIBRARIES
+from locks import BUNDLED
 from tools import BuildError
 
 _GCC_LIBRARIES = {"libgcc": "gcc-libs", "libstdcxx": "libstdc++"}  # with their licences' folders
@@ -22,7 +22,7 @@ def collect(conda: Path, site_packages: Path, folder: Path) -> None:
     records = [json.loads(path.read_text()) for path in conda.glob("conda-meta/*.json")]
     packages = {record["name"]: record for record in records}
     lines = []
-    for name in sorted(["python", *LIBRARIES]):
+    for name in sorted(BUNDLED):
         package = packages[name]
         if name in _GCC_LIBRARIES:  # each has only its exception to the GPL
             shutil.copytree(conda / "share/licenses" / _GCC_LIBRARIES[name], folder / name)

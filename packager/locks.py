@@ -1,6 +1,7 @@
-"""The lock files, which give the version and the SHA-256 hash of everything that is bundled."""
+"""The lock files, which give the version and the SHA-256 hash of all that is bundled, and syft."""
 
 import json
+import platform
 import sys
 import tempfile
 from pathlib import Path
@@ -25,6 +26,7 @@ LIBRARIES = {
     "libzlib": ["libz.so.1"],
     "openssl": ["libcrypto.so.3", "libssl.so.3"],
 }
+BUNDLED = ["python", *LIBRARIES]
 # These two are not bundled. The build runs pip, and readline has the text of the GPL, which
 # GCC's libraries need and do not bring.
 _FOR_THE_BUILD = ["pip", "readline"]
@@ -39,25 +41,34 @@ def wheel_lock(arch: str) -> Path:
     return PACKAGER / f"locks/wheels-{arch}.txt"
 
 
+def syft_lock(arch: str) -> Path:
+    """The lock for a build that runs on `arch`, whichever architectures it builds for."""
+    return PACKAGER / f"locks/syft-{arch}.txt"
+
+
 def renew(arch: str) -> None:
     """Locks the newest versions that the project allows."""
     with tempfile.TemporaryDirectory() as unused:
+        conda = Path(unused, "conda")
+        wanted = [f"python={PYTHON}", *LIBRARIES, *_FOR_THE_BUILD]
         found = {
-            conda_lock(arch): _newest_conda_packages(Path(unused, "conda"), arch),
+            conda_lock(arch): _newest_conda_packages(conda, arch, wanted),
             wheel_lock(arch): _newest_wheels(Path(unused, "wheels"), arch),
         }
+        if arch == platform.machine():
+            found[syft_lock(arch)] = _newest_conda_packages(conda, arch, ["syft"])
     for lock, lines in found.items():
         lock.write_text(_HEADER + "".join(f"{line}\n" for line in sorted(lines, key=str.lower)))
         print(f"Wrote {lock}", file=sys.stderr)
 
 
-def _newest_conda_packages(prefix: Path, arch: str) -> list[str]:
-    wanted = [*LIBRARIES, *_FOR_THE_BUILD]
-    plan = micromamba_create(prefix, arch, "--dry-run", "--json", f"python={PYTHON}", *wanted)
+def _newest_conda_packages(prefix: Path, arch: str, wanted: list[str]) -> list[str]:
+    plan = micromamba_create(prefix, arch, "--dry-run", "--json", *wanted)
+    names = [each.partition("=")[0] for each in wanted]
     return [
         "{name}=={version}={build}[sha256={sha256}]".format(**package)
         for package in json.loads(plan)["actions"]["LINK"]
-        if package["name"] in ("python", *wanted)
+        if package["name"] in names
     ]
 
 

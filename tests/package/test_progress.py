@@ -10,11 +10,13 @@ pytestmark = [pytest.mark.package, pytest.mark.timeout(600)]
 
 STEPS = [
     "Installing the Python that runs the build",
+    "Installing syft, which writes the SBOM",
     "Making the shell completions",
     "x86_64: installing Python and its libraries",
     "x86_64: installing nomad-gpu and its wheels",
     "x86_64: copying the manual and the licences",
     "x86_64: compiling the bytecode",
+    "x86_64: writing the SBOM",
     "x86_64: packing the tar.gz",
     "Writing SHA256SUMS",
 ]

@@ -13,6 +13,7 @@ import pytest
 import trustme
 import urllib3
 from support.browser import served
+from support.bundles import oldest_glibc, unpack
 from support.cluster import device, job
 from support.processes import REPOSITORY
 
@@ -58,13 +59,6 @@ def run(*command, env=None):
     return result.stdout
 
 
-def unpack(tarball, folder):
-    folder.mkdir(parents=True)
-    subprocess.run(["tar", "-xf", tarball, "-C", folder], check=True)
-    (bundle,) = folder.iterdir()
-    return bundle
-
-
 def test_it_runs_from_any_folder_and_writes_nothing_there(cluster, built, tmp_path):
     bundle = unpack(built("tar.gz"), tmp_path / "a folder's $name/bin")
     files = set(bundle.rglob("*"))
@@ -87,18 +81,13 @@ def test_the_files_are_root_s_and_match_their_checksums(built, dist):
     with tarfile.open(built("tar.gz")) as archive:
         assert {(each.uid, each.gid, each.mode & 0o022) for each in archive} == {(0, 0, 0)}
     checked = subprocess.check_output(["sha256sum", "--check", "SHA256SUMS"], cwd=dist, text=True)
-    assert checked.count(": OK") == 6
+    assert checked.count(": OK") == 8
 
 
-@pytest.mark.parametrize(
-    ("arch", "conda_platform"), [("x86_64", "linux-64"), ("aarch64", "linux-aarch64")]
-)
-def test_it_needs_only_glibc_2_28(built, tmp_path, arch, conda_platform):
+@pytest.mark.parametrize("arch", ["x86_64", "aarch64"])
+def test_it_needs_only_glibc_2_28(built, tmp_path, arch):
     """In a root that has nothing else, the bundle's Python runs the CLI on simulated GPUs."""
-    channel = ["--override-channels", "--channel", "conda-forge", "--platform", conda_platform]
-    create = ["micromamba", "create", "--yes", "--quiet", "--no-deps", "--always-copy", *channel]
-    subprocess.run([*create, "-p", tmp_path / "c", f"sysroot_{conda_platform}=2.28"], check=True)
-    root = tmp_path / f"c/{arch}-conda-linux-gnu/sysroot"
+    root = oldest_glibc(arch, tmp_path / "c")
     bundle = unpack(built("tar.gz", arch), root / "opt")
     python = "/" / bundle.relative_to(root) / "runtime/bin/python3"
     SimulatedNode.create(root / "gpus", ["a100", "l4"]).partition(0, {0: "3g.20gb"})
@@ -142,11 +131,11 @@ def test_everything_that_is_locked_has_its_licence(built, tmp_path):
     licences = unpack(built("tar.gz"), tmp_path / "unpacked") / "share/licenses"
     locks = "".join(path.read_text() for path in REPOSITORY.glob("packager/locks/*-x86_64.txt"))
     locked = {line.partition("==")[0] for line in locks.splitlines() if "==" in line}
-    for name in locked - {"pip", "readline"}:
+    for name in locked - {"pip", "readline", "syft"}:
         assert sum(path.stat().st_size for path in (licences / name).iterdir()) > 400, name
 
 
-@pytest.mark.parametrize("lock", ["conda", "wheels"])
+@pytest.mark.parametrize("lock", ["conda", "syft", "wheels"])
 def test_a_wrong_hash_stops_the_build(tmp_path, lock):
     source = tmp_path / "source"
     shutil.copytree(REPOSITORY, source, ignore=shutil.ignore_patterns(".*", "dist", "tests"))
