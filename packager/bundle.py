@@ -2,7 +2,7 @@
 
 bin/nomad-gpu    the command
 runtime/         CPython from conda-forge, with nomad-gpu and its wheels in site-packages
-share/           the manual, example jobs, monitoring rules, shell completions and licences
+share/           the manual, example jobs, monitoring rules, shell completions, licences and SBOM
 
 Python is under runtime/ so that it does not mistake itself for a virtual environment that an
 earlier release left in /opt/nomad-gpu. Nothing in a bundle is run during the build, so either
@@ -15,12 +15,13 @@ import sys
 from pathlib import Path
 
 import licences
+import sbom
 from locks import LIBRARIES, PYTHON, conda_lock, wheel_lock
-from tools import PACKAGER, REPOSITORY, micromamba_create, pip_install, run
+from tools import PACKAGER, REPOSITORY, announce, micromamba_create, pip_install, run
 
 HOME = "/opt/nomad-gpu"
 _STANDARD_LIBRARY = f"lib/python{PYTHON}"
-_SHARED = ["README.md", "docs", "example-jobs", "monitoring"]
+_SHARED = ["README.md", "CHANGELOG.md", "docs", "example-jobs", "monitoring"]
 
 # The parts of Python that need a library which is not bundled, or that only developers use.
 _UNUSED = [
@@ -31,22 +32,28 @@ _UNUSED = [
 ]
 
 
-def make_bundle(work: Path, arch: str, completions: Path) -> Path:
+def make_bundle(work: Path, arch: str, completions: Path, syft: Path) -> Path:
     folder = work / f"bundle-{arch}"
     conda, runtime = work / f"conda-{arch}", folder / "runtime"
     site_packages = runtime / _STANDARD_LIBRARY / "site-packages"
+    announce(f"{arch}: installing Python and its libraries")
     # OpenSSL reads its settings from the folder that it is told of here, so that must be root's.
     options = ["--no-deps", "--no-pyc", "--always-copy", "--relocate-prefix", f"{HOME}/runtime"]
     micromamba_create(conda, arch, *options, "--file", conda_lock(arch))
     _copy_python(conda, runtime)
+    announce(f"{arch}: installing nomad-gpu and its wheels")
     _install_plugin(site_packages, arch)
     _copy(PACKAGER / "files/sitecustomize.py", site_packages / "sitecustomize.py")
     _copy(PACKAGER / "files/nomad-gpu", folder / "bin/nomad-gpu")
+    announce(f"{arch}: copying the manual and the licences")
     for name in _SHARED:
         _copy(REPOSITORY / name, folder / "share" / name)
     _copy(completions, folder / "share/completions")
     licences.collect(conda, site_packages, folder / "share/licenses")
+    announce(f"{arch}: compiling the bytecode")
     _compile(runtime / _STANDARD_LIBRARY)
+    announce(f"{arch}: writing the SBOM")
+    sbom.write(syft, conda, folder)
     _set_modes(folder)
     return folder
 
