@@ -1,3 +1,3 @@
 """A Nomad device plugin for NVIDIA GPUs and MIG instances."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -21,7 +21,16 @@ from tools import PACKAGER, REPOSITORY, announce, micromamba_create, pip_install
 
 HOME = "/opt/nomad-gpu"
 _STANDARD_LIBRARY = f"lib/python{PYTHON}"
-_SHARED = ["README.md", "CHANGELOG.md", "docs", "example-jobs", "monitoring"]
+_SHARED = [
+    "README.md",
+    "CHANGELOG.md",
+    "CONTRIBUTING.md",
+    "SECURITY.md",
+    "ansible",
+    "docs",
+    "example-jobs",
+    "monitoring",
+]
 
 # The parts of Python that need a library which is not bundled, or that only developers use.
 _UNUSED = [

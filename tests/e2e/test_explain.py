@@ -176,7 +176,7 @@ def test_one_run_finds_two_mistakes_as_the_manual_shows(cluster, tmp_path):
     wants = device(rule("memory", ">=", "16384"), name="nvidia/gpu/3090ti")
     (file := tmp_path / "llm.json").write_text(json.dumps({"Job": job("llm", wants)}))
     printed = nomad_gpu("explain", file, env=cluster.env | PAGE_WIDTH, status=1).stdout
-    assert_shown("docs/troubleshooting.md", "nomad-gpu explain llm.json", printed)
+    assert_shown("docs/jobs.md", "nomad-gpu explain llm.json", printed)
 
 
 def test_job_files_are_read_with_their_variables_and_warned_of(cluster, tmp_path):

@@ -32,7 +32,7 @@ namespace "*" {
 }
 """
 OWNER = 'namespace "secret" { policy = "write" }\n'
-(_FOR_OWNERS,) = snippets(PAGES[REPOSITORY / "docs/troubleshooting.md"], "hcl")
+(_FOR_OWNERS,) = snippets(PAGES[REPOSITORY / "SECURITY.md"], "hcl")
 MAY_READ_STOPS = _FOR_OWNERS.replace("/ml/", "/secret/")
 LAYOUTS = """
 version: v1

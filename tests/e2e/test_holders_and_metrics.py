@@ -31,7 +31,7 @@ def test_who_holds_what_in_devices_and_in_metrics(private_cluster):
     wait_until("the fault", lambda: Store(node.folder / "state").read_observed().health.faults)
 
     top = cluster.command(node, "top", env={"COLUMNS": "80"}).stdout
-    assert_shown("docs/troubleshooting.md", "nomad-gpu top", top)
+    assert_shown("docs/fleet.md", "nomad-gpu top", top)
     assert f"train.main[0] ({trainer['ID'][:8]})" in top
 
     shown = cluster.command(node, "devices").stdout

@@ -61,7 +61,7 @@ def test_small_services_that_pin_three_cards_are_named_and_moved(three_servers, 
         assert "Next: run `nomad-gpu make-room train`" in said
 
     printed = nomad_gpu("make-room", "train", "--dry-run", env=cluster.env | PAGE_WIDTH).stdout
-    assert_shown("docs/fleet.md", "nomad-gpu make-room train --dry-run", printed)
+    assert_shown("docs/scheduling.md", "nomad-gpu make-room train --dry-run", printed)
     assert "no terminal to ask on. Add --yes" in says(cluster, "make-room", "train", status=1)
     assert "does not wait for a GPU" in says(cluster, "make-room", "web", status=1)
     assert "is no job in namespace default" in says(cluster, "make-room", "trian", status=1)

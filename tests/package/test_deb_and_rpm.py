@@ -183,7 +183,6 @@ def test_the_walk_through_s_play_changes_nothing_the_second_time(
     config = snippets(page, "hcl")[-1].replace("config {", f"config {{\n {own}")
     (tmp_path / "gpu.hcl").write_text(config)
     (tmp_path / "nomad-gpu.token").write_text(token := "a secret, unused without ACLs")
-    (tmp_path / "play.yml").write_text(snippets(page, "yaml")[0])
     (tmp_path / "dist").mkdir()
     for package in [*dist.glob("*.deb"), newer("deb")]:
         (tmp_path / "dist" / package.name).symlink_to(package)
@@ -191,8 +190,10 @@ def test_the_walk_through_s_play_changes_nothing_the_second_time(
     (tmp_path / "hosts").write_text(f"[gpu_nodes]\n{host} ansible_remote_tmp={tmp_path}/remote\n")
 
     def changes(*options):
-        command = ["ansible-playbook", "--inventory", "hosts", "play.yml", "--diff", *options]
+        play = REPOSITORY / "ansible/nomad-gpu.yml"
+        command = ["ansible-playbook", "--inventory", "hosts", play, "--diff", *options]
         env = root.env | {"PATH": os.environ["PATH"], "LC_ALL": "C.UTF-8", "HOME": str(tmp_path)}
+        env["PWD"] = str(tmp_path)
         result = subprocess.run(
             command, cwd=tmp_path, env=env, input="", capture_output=True, text=True
         )

@@ -62,6 +62,11 @@ def test_the_manual_has_every_command_and_metric():
     assert [name for name in HELP if f"`{name}`" not in manual] == []
 
 
+def test_the_manual_is_short_enough_to_finish():
+    pages = [text for page, text in PAGES.items() if page.name != "architecture.md"]
+    assert sum(len(text.split()) for text in pages) <= 24_000
+
+
 def checked_examples():
     """The page and the command that each call of `assert_shown` in the other tests names."""
     for file in REPOSITORY.glob("tests/*/test_*.py"):

@@ -31,7 +31,8 @@ def test_the_locks_have_every_dependency_in_a_version_that_is_allowed(arch):
 
 
 def test_the_manual_names_this_version_s_packages():
-    named = re.findall(r"(?:nomad-gpu-|version: )(\d+\.\d+\.\d+)", "".join(PAGES.values()))
+    text = "".join([*PAGES.values(), (REPOSITORY / "ansible/nomad-gpu.yml").read_text()])
+    named = re.findall(r"(?:nomad-gpu-|version: )(\d+\.\d+\.\d+)", text)
     assert set(named) == {__version__}
 
 
