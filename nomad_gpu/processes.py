@@ -66,14 +66,21 @@ def allocation_of(pid: int) -> str | None:
     return found
 
 
-def has_path(allocation: str, path: str) -> bool:
-    """Whether one of an allocation's processes has that path in a root folder of its own."""
-    for pid in all_pids():
-        root = Path(f"/proc/{pid}/root")
+def start_time(pid: int) -> int:
+    """When a process started, in clock ticks since the boot, or 0 if it has ended."""
+    fields = stat_fields(pid)
+    return int(fields[_START_TIME]) if fields else 0
+
+
+def lacks_path(pid: int, path: str) -> bool:
+    """Whether a live process certainly has no such path under its own root folder."""
+    try:
+        Path(f"/proc/{pid}/root{path}").stat()
+    except FileNotFoundError:
         with suppress(OSError):
-            is_there = not root.samefile("/") and Path(f"{root}{path}").exists()
-            if is_there and allocation_of(pid) == allocation:
-                return True
+            return Path(f"/proc/{pid}/root/").is_dir()
+    except OSError:
+        pass
     return False
 
 

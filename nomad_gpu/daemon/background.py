@@ -49,6 +49,7 @@ def controllers_for(config: Config, intent: Intent) -> list[Callable[[Tools], Co
     chosen: list[Callable[[Tools], Controller]] = [
         OpenStopsController,
         DroppedRetriesController,
+        DroppedPathsController,
         MigChangeController,
         BudgetController,
         ActivityController,
@@ -56,8 +57,6 @@ def controllers_for(config: Config, intent: Intent) -> list[Callable[[Tools], Co
         MpsController,
         HeldReportController,
     ]
-    if config.on_mig_change != "ignore":
-        chosen.append(DroppedPathsController)
     if config.health.evicts:
         from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
 

@@ -292,8 +292,11 @@ class AllocationAnswer(AllocationTasks):
     def _last_start(self, task: str) -> float | None:
         """When a task that has yet to end was last started, by the node's clock."""
         state = (self.TaskStates or {}).get(task, _TaskState())
-        is_known = state.has_started and state.State != "dead"
-        return state.StartedAt.timestamp() if state.StartedAt and is_known else None
+        if state.StartedAt is None or not state.has_started or state.State == "dead":
+            return None
+        # After a reboot, only its events show that a system job's task has started again.
+        starts = (event.Time / 1e9 for event in state.Events or () if event.Type == "Started")
+        return max(starts, default=state.StartedAt.timestamp())
 
     def _received(self, task: str) -> float | None:
         """When this node got a task that has since started, by its own clock."""

@@ -2,6 +2,8 @@
 
 import os
 import re
+import signal
+from contextlib import suppress
 
 import pytest
 from support.cluster import HALVES, REPORT, device, granted, job, only
@@ -11,6 +13,8 @@ from nomad_gpu.config import NomadAccess
 from nomad_gpu.errors import NomadGpuError
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.node import NomadNode
+from nomad_gpu.processes import all_pids, allocation_of, parent_of
+from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.workflows.task_lookup import find_task
 
 LIST_NODES = f"ls /dev /dev/nvidia-caps; {REPORT}"
@@ -92,25 +96,49 @@ def test_without_the_agent_s_database_the_api_says_whose_the_ids_are(cluster):
         find_task(["GPU-other"], api)
 
 
+def exec_job(name, wants, **more):
+    return with_blocks(job(name, wants, 1, "exec", LIST_NODES, **more))
+
+
+def with_second_task(spec):
+    tasks = spec["TaskGroups"][0]["Tasks"]
+    tasks.append(tasks[0] | {"Name": "second"})
+    return spec
+
+
 @needs_root
-def test_an_exec_task_that_a_new_agent_restarts_gets_its_gpu_back(cluster):
-    node = cluster.node("l4", "l4", "l4", settings=with_exec())
-    first, bystander = cluster.run(with_blocks(job("web", device(), 2, "exec", LIST_NODES)))
-    (raw,) = cluster.run(job("raw", device()))
-    assert len(cards_and_caps(cluster, first)) == 1
+def test_exec_tasks_that_a_new_agent_restarts_get_their_gpus_back(cluster):
+    config = {"share": [{"match": ["0"], "replicas": 2, "mps": True}]}
+    node = cluster.node(*["l4"] * 8, settings=with_exec(), **config)
+    specs = [
+        exec_job("mps", device(name="nvidia/gpu-shared")),
+        exec_job("system", device(), Type="system"),
+        with_second_task(exec_job("pair", device())),
+        with_second_task(exec_job("at-work", device(), Type="batch")),
+        exec_job("bystander", device()),
+        job("raw", device()),
+    ]
+    old = {spec["ID"]: cluster.run(spec)[0] for spec in specs}
+    for allocation in old.values():
+        cluster.output(allocation, "DONE=1")
 
-    def restart(allocation):
-        cluster.cli("alloc", "restart", allocation["ID"])
+    node.stop()
+    for pid in [each for each in all_pids() if allocation_of(each) == old["system"]["ID"]]:
+        executor = [each for each in [parent_of(pid)] if each in cluster.processes()]
+        for each in (*executor, pid):  # as in a reboot
+            with suppress(ProcessLookupError):
+                os.kill(each, signal.SIGKILL)
+    cluster.start_client(node)
+    for name in ("raw", "at-work", "mps", "pair"):
+        cluster.cli("alloc", "restart", "-task", "main", old[name]["ID"])
 
-    restart(bystander)  # the agent that has reserved for it still knows its nodes
-    cluster.restart(node)
-    restart(raw)
-    restart(first)
-    (new,) = cluster.running("web", besides=[first, bystander])
-    assert cards_and_caps(cluster, new) == cards_and_caps(cluster, first)
-    (stop,) = cluster.history(node, "stop")
-    assert first["ID"][:8] in stop.subject and "without /dev/nvidia" in stop.reason
-    assert {cluster.refreshed(each)["DesiredStatus"] for each in (bystander, raw)} == {"run"}
+    for name in ("mps", "system", "pair"):
+        (new,) = cluster.running(name, besides=[old[name]])
+        assert cards_and_caps(cluster, new)
+    (report,) = wait_until("the report", lambda: cluster.history(node, "stranded"))
+    assert "at-work" in report.subject and "a stop would lose work" in report.reason
+    stops = cluster.history(node, "stop")
+    assert len(stops) == 3 and all("without /dev/nvidia" in each.reason for each in stops)
 
 
 def test_at_a_first_start_a_holder_with_no_process_keeps_its_gpu_from_being_shared(cluster):

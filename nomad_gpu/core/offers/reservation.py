@@ -126,10 +126,10 @@ def needed_path(
     task: DeviceTask, nodes: Sequence[str], mounts: Collection[str], config: Config
 ) -> str:
     """One of the nodes or mounts without which a task would lack its GPU or its limits, if any."""
-    if mounts and is_confined(task.driver):
-        return next(iter(mounts))
     has_only_nodes = task.driver == "docker" and config.device_delivery == "nodes"
-    return nodes[0] if nodes and (has_only_nodes or task.driver in CHROOT_DRIVERS) else ""
+    if nodes and (has_only_nodes or task.driver in CHROOT_DRIVERS):
+        return nodes[0]  # and not a mount, whose empty folder would stay in a chroot
+    return next(iter(mounts), "") if task.driver in CONTAINER_DRIVERS else ""
 
 
 def cdi_name(uuids: Sequence[str]) -> str:
