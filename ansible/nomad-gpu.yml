@@ -6,10 +6,12 @@
   become: true
   serial: 1
   any_errors_fatal: true
+  force_handlers: true
   vars:
     version: 0.3.0
     label: nomad-gpu    # that of the block in gpu.hcl
     files: "{{ lookup('env', 'PWD') }}"
+    note: /run/nomad-gpu-restart-nomad
     kind: "{{ 'deb' if ansible_facts.os_family == 'Debian' else 'rpm' }}"
     file: "nomad-gpu-{{ version }}-linux-{{ ansible_facts.architecture }}.{{ kind }}"
   tasks:
@@ -28,7 +30,7 @@
       command: nomad-gpu install --name {{ label }} --force --json
       register: launcher
       changed_when: (launcher.stdout | from_json).changed
-      notify: Restart Nomad
+      notify: Note that Nomad needs a restart
 
     - name: Copy the token
       copy: { src: "{{ files }}/nomad-gpu.token", dest: /etc/nomad.d/, mode: "0600" }
@@ -41,7 +43,9 @@
         dest: /etc/nomad.d/
         mode: "0644"
         validate: nomad-gpu --config %s config check
-      notify: Restart Nomad
+      notify: Note that Nomad needs a restart
+
+    - meta: flush_handlers
 
     - name: Check the whole config, which must not load a second GPU plugin
       command: nomad-gpu config check
@@ -49,7 +53,17 @@
       failed_when: check.rc != 0 or check.stderr | length > 0    # a warning counts too
       changed_when: false
 
-    - meta: flush_handlers
+    - name: Look for that note, which a run that failed may also have left
+      stat: { path: "{{ note }}" }
+      register: restart
+
+    - name: Restart Nomad
+      service: { name: nomad, state: restarted }
+      when: restart.stat.exists
+
+    - name: Remove the note
+      file: { path: "{{ note }}", state: absent }
+      changed_when: false
 
     - name: Wait until Nomad is up and the node is well
       command: nomad-gpu doctor
@@ -59,5 +73,5 @@
       changed_when: false
 
   handlers:
-    - name: Restart Nomad
-      service: { name: nomad, state: restarted }
+    - name: Note that Nomad needs a restart
+      file: { path: "{{ note }}", state: touch, mode: "0644" }

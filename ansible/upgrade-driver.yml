@@ -24,11 +24,15 @@
       become: true
       shell: |
         set -e
-        systemctl stop nvidia-persistenced      # and whatever else holds the driver
+        active=""
+        for unit in nvidia-persistenced nvidia-fabricmanager nvidia-dcgm; do    # add any others
+          if systemctl is-active --quiet "$unit"; then active="$active $unit"; fi
+        done
+        [ -z "$active" ] || systemctl stop $active
         {{ install_driver }}
         modprobe -r nvidia_uvm nvidia_drm nvidia_modeset nvidia
         modprobe nvidia
-        systemctl start nvidia-persistenced
+        [ -z "$active" ] || systemctl start $active
 
     - name: Put the GPUs back in service
       delegate_to: localhost

@@ -1,17 +1,19 @@
 """Finds out whether CUDA starts on the GPUs that are not registered with their fabric."""
 
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from nomad_gpu.errors import NomadGpuError
-from nomad_gpu.model import CUDA_UNTOLD, Epoch, Gpu, Scan
+from nomad_gpu.model import CUDA_NOT_READY, CUDA_UNTOLD, Epoch, Gpu, Scan
 from nomad_gpu.nvidia.requests import Requests
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.nvidia.session import Session
 
 _DEADLINE = 90.0  # CUDA itself waits 30 s for the fabric
+_AGAIN_AFTER = 120.0  # after error 802, since nothing else may show that the fabric has come up
 
 
 class _Trial:
@@ -41,7 +43,7 @@ class _Trial:
 
 
 class CudaTrials:
-    """Tries CUDA once for each time that a GPU is found unregistered, and keeps the answers.
+    """Tries CUDA on each GPU that is found unregistered, and keeps the answers.
 
     A trial has a GPU open only while the standing session has, so it blocks no reset.
     """
@@ -50,6 +52,7 @@ class CudaTrials:
         self._trial: _Trial | None = None
         self._answers: dict[str, int] = {}  # by UUID
         self._epoch = Epoch()
+        self._again_at = 0.0
 
     @property
     def has_news(self) -> bool:
@@ -63,13 +66,15 @@ class CudaTrials:
             answer, is_wanted = trial.answer, scan.kept_open and trial.uuids <= uuids
             if answer is not None and is_wanted:
                 self._answers |= dict.fromkeys(trial.uuids, answer)
+                self._again_at = time.monotonic() + _AGAIN_AFTER
             if answer is not None or not is_wanted:
                 trial.cancel()
                 self._trial = None
         still_true = uuids if scan.epoch == self._epoch else set()
         self._answers = {uuid: code for uuid, code in self._answers.items() if uuid in still_true}
         self._epoch = scan.epoch
-        untried = [gpu for gpu in pending if gpu.uuid not in self._answers]
+        unsettled = (None, CUDA_NOT_READY) if time.monotonic() >= self._again_at else (None,)
+        untried = [gpu for gpu in pending if self._answers.get(gpu.uuid) in unsettled]
         if untried and scan.kept_open and not self._trial:
             self._trial = _Trial(untried)
         gpus = (
