@@ -168,6 +168,11 @@ class Gpu:
         return self.compute_capability == 8.0
 
     @property
+    def switches_mode_only_at_a_boot(self) -> bool:
+        """Whether it is such a card in a VM, which cannot reset it."""
+        return self.is_ampere and self.vitals.passed_through
+
+    @property
     def may_have_gpm(self) -> bool:
         """Whether it is Hopper or later, which can say how busy each MIG instance is."""
         return (self.compute_capability or 9.0) >= 9.0

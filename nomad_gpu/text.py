@@ -114,3 +114,8 @@ class Timestamp(float):
 
     def __str__(self) -> str:
         return timestamp(self)
+
+
+def short_model(name: str) -> str:
+    """A card's model without its brand."""
+    return re.sub("^(NVIDIA|Tesla) ", "", name)

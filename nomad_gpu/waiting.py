@@ -13,7 +13,7 @@ from nomad_gpu.errors import NomadError
 
 T = TypeVar("T")
 
-SHORT_OUTAGE = 10.0  # seconds: enough for an election, or for an agent to restart
+SHORT_OUTAGE = 10.0  # seconds: enough for a quick election, or for an agent to restart
 _BACKOFF = Backoff(0.2, 2.0)
 
 

@@ -1,1 +1,1 @@
-"""The Nomad agent's files on disk: its config, and the launcher in its plugin_dir."""
+"""The Nomad agent's files on disk: its config, its `state.db`, and the plugin's launcher."""

@@ -34,7 +34,7 @@ def health(ctx: click.Context, cluster: bool, targets: Targets, as_json: bool) -
       nomad-gpu health clear 2     # after a reset that left no evidence
     """
     if ctx.invoked_subcommand:
-        if cluster or targets:  # or a clear that was meant for afar would happen here
+        if cluster or targets or as_json:  # or a clear that was meant for afar would happen here
             raise click.UsageError("put the options after `clear`, and name nodes with --node")
         return
     context: Context = ctx.obj

@@ -50,6 +50,7 @@ _FLEET_FORMS = {
     "devices": "`nomad-gpu nodes`, or this with --node NAME or --cluster",
     "health": "`nomad-gpu health --cluster`, or this with --node NAME",
     "top": "`nomad-gpu top --cluster`",
+    "topology": "`nomad-gpu nodes`, or else run this on the node itself",
 }
 
 

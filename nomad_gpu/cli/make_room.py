@@ -1,14 +1,13 @@
 """The `make-room` command, which moves services out of a waiting job's way."""
 
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import click
 
 from nomad_gpu.cli.answer import agrees_to, answered
 from nomad_gpu.cli.context import Context, json_option, pass_context
+from nomad_gpu.cli.signals import ending_signals
 from nomad_gpu.cli.views.output import say, say_all, warn
 from nomad_gpu.cli.views.room import holder_lines
 from nomad_gpu.cluster.room.advice import Fate
@@ -57,7 +56,7 @@ def make_room(
         names = [str(each.allocation) for each in plan.advice.with_fate(Fate.MOVES)]
         if not (yes or agrees_to("move", names)):
             raise click.Abort
-        with _signals_as_ctrl_c():
+        with ending_signals(signal.default_int_handler):
             RoomMaker(http, plan, outcome, say).run()
 
 
@@ -72,15 +71,3 @@ def _show(plan: RoomPlan) -> None:
     say_all(holder_lines(plan.in_the_way))
     for warning in plan.warnings:
         warn(warning)
-
-
-@contextmanager
-def _signals_as_ctrl_c() -> Iterator[None]:
-    """A context in which a signal to end lets the request be removed, unless it is ignored."""
-    numbers = (n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN)
-    before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -5,14 +5,15 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, TextIO
 
 import click
 
 from nomad_gpu.cli import run_options
+from nomad_gpu.cli.signals import ending_signals
 from nomad_gpu.config import NomadAccess
 from nomad_gpu.core.allocations import nomad_command
 from nomad_gpu.errors import NomadError
@@ -141,7 +142,7 @@ def run(detach: bool, **flags: Any) -> None:
         return
     job = prepared.job
     try:
-        with _signals_raised():
+        with ending_signals(_interrupt):
             status = _submit_and_stay(prepared, detach)
     except _Interrupted as interruption:
         if interruption.number == signal.SIGHUP and wish.command:
@@ -272,22 +273,8 @@ def _write(stream: TextIO, data: bytes) -> None:
         raise
 
 
-@contextmanager
-def _signals_raised() -> Iterator[None]:
-    """A context in which signals raise _Interrupted, but for any that is ignored, as by nohup."""
-
-    def interrupt(number: int, frame: object) -> None:
-        raise _Interrupted(number)
-
-    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
-    before = {
-        n: signal.signal(n, interrupt) for n in numbers if signal.getsignal(n) != signal.SIG_IGN
-    }
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def _interrupt(number: int, frame: object) -> None:
+    raise _Interrupted(number)
 
 
 def _die_by(number: int) -> NoReturn:

@@ -10,7 +10,7 @@ import click
 from nomad_gpu.cli.context import Context, json_option, pass_context
 from nomad_gpu.cli.views import hours
 from nomad_gpu.cli.views.output import show
-from nomad_gpu.cluster.usage.hours import Period
+from nomad_gpu.cluster.usage.hours import USUAL_PERIOD, Period
 from nomad_gpu.text import parse_duration
 from nomad_gpu.workflows.usage import from_nomad, from_prometheus
 from nomad_gpu.workflows.usage.prometheus import Prometheus
@@ -73,7 +73,7 @@ def usage(
 def _period(since: str | None, until: str | None) -> Period:
     now = time.time()
     end = now if until is None else min(_moment(until, "--until", now), now)
-    start = end - 30 * _DAY if since is None else _moment(since, "--since", now)
+    start = end - USUAL_PERIOD if since is None else _moment(since, "--since", now)
     if start + 1 > end:
         raise click.UsageError("--since must be at least a second before now, and before --until")
     if end - start > _MOST_DAYS * _DAY or start < _DAY:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from nomad_gpu.core.allocations import Allocation, Amounts, GroupKey, with_namespace
 from nomad_gpu.core.job_terms import JobTerms, terms_of
+from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.sharing.modes import MEMORY
 from nomad_gpu.core.sized_types import SizedType, sized_type
 from nomad_gpu.errors import Problem
@@ -124,6 +125,11 @@ class TaskGroup:
         return tuple(request for task in self.tasks for request in task.requests)
 
     @property
+    def node_rules(self) -> tuple[Constraint, ...]:
+        """Its constraints on nodes, and the rules of its affinities for them."""
+        return (*self.constraints, *(each.rule for each in self.affinities))
+
+    @property
     def is_labelled(self) -> bool:
         """Whether it asks for devices, and for all of them under a label."""
         return bool(self.requests) and all(r.sized and r.sized.label for r in self.requests)
@@ -192,3 +198,8 @@ class Ask:
         """Whether it gets devices only if all the job's labelled groups get all of theirs."""
         is_new = self.phase is not Phase.MOVING and not self.replaces
         return self.job.terms.all_or_nothing and self.group.is_labelled and is_new
+
+
+def device_name(kind: object, group: str = "") -> str:
+    """The name of a `device` block for that type of NVIDIA device, and any group of it."""
+    return f"{VENDOR}/{kind}/{group}".removesuffix("/")

@@ -16,6 +16,7 @@ from nomad_gpu.cluster.devices import (
 from nomad_gpu.cluster.foreign_cards import pieced_together
 from nomad_gpu.cluster.job import Constraint
 from nomad_gpu.core.allocations import Allocation, Amounts
+from nomad_gpu.core.offers.status import Status
 from nomad_gpu.core.offers.summary import (
     FORMAT,
     REVISION,
@@ -161,6 +162,16 @@ class Node:
             found[by_uuid.get(device.uuid) or by_bus.get(bus, bus) or device.uuid].append(device)
         return found
 
+    @property
+    def lacks_report(self) -> bool:
+        """Whether it has on-demand cards, and no report of them has been read."""
+        return self.has_on_demand and not self.report
+
+    @property
+    def offered_cards(self) -> list[Card]:
+        """Its cards, less the ignored ones."""
+        return [card for card in self.cards if card.gpu.status is not Status.IGNORED]
+
     @cached_property
     def cards(self) -> list[Card]:
         """Its cards, with one pieced together for any devices that its plugin does not describe."""
@@ -230,7 +241,7 @@ def _first_copy(model: CardModel) -> CardModel:
 
 def has_unread_cards(nodes: Sequence[Node]) -> bool:
     """Whether some of the nodes have on-demand cards of which there is no report."""
-    return any(node.has_on_demand and not node.report for node in nodes)
+    return any(node.lacks_report for node in nodes)
 
 
 def unreadable_nodes(nodes: Sequence[Node]) -> list[str]:

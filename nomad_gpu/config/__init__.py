@@ -93,7 +93,7 @@ class Config:
 
     @property
     def drain_seconds(self) -> float:
-        """How long a drain may take. Only a `drain_deadline` that is set stops what is left."""
+        """How long a drain may take. Only a `drain_deadline` that is set stops sound work."""
         return 600.0 if self.drain_deadline is None else self.drain_deadline
 
     @property

@@ -127,7 +127,7 @@ class Allocation:
     ports: frozenset[int] = frozenset()
     job_version: int = 0
     limits: RunLimits | None = None  # known only on its node, and while it runs
-    is_healthy: bool = field(default=False, compare=False)  # it runs, and Nomad's verdict is good
+    is_healthy: bool = True  # it runs, and Nomad's verdict is good
     # These two are known only on its node. The time is by that node's clock.
     terms: JobTerms | None = field(default=None, compare=False)  # of its own version of the job
     started_at: float | None = field(default=None, compare=False)  # of its first task with a GPU
@@ -178,3 +178,8 @@ def by_group(allocations: Sequence[Allocation]) -> dict[GroupKey, list[Allocatio
     for allocation in allocations:
         groups.setdefault(allocation.group_key, []).append(allocation)
     return groups
+
+
+def held_devices(allocations: Sequence[Allocation]) -> set[str]:
+    """The UUIDs of the devices that the live ones hold."""
+    return {grant.uuid for each in allocations if each.alive for grant in each.grants}

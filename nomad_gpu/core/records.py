@@ -89,7 +89,7 @@ class Repartition:
     target: Layout
     previous: Layout
     kept: frozenset[str]  # devices that stay in service throughout
-    pid: int  # with `started`, the process that runs it. Without a `run`, that is its owner
+    pid: int  # with `started`, the process that runs it. Neither is read
     started: str
     released: bool = False  # its allocations are gone, so the plugin is to let go
     note: str = ""  # why it stopped short

@@ -32,7 +32,7 @@ def retry_pause(
 
 
 class Controller(Protocol):
-    """The code behind one config key. It has a thread of its own, so a step may wait on Nomad."""
+    """Code by which the plugin acts on its own. It has a thread, so a step may wait on Nomad."""
 
     name: str  # of its thread
     failure: str  # how the warning begins when a step raises

@@ -118,7 +118,7 @@ class QueuePlanned(PassingFact):
 
 @dataclass(frozen=True)
 class RoomsKept(PassingFact):
-    """These devices are now being emptied for big jobs."""
+    """These devices are now being emptied, for big jobs or under `queue_only`."""
 
     rooms: Rooms
 

@@ -35,7 +35,7 @@ class Snapshot:
     queue: Sequence[Note] | None = None  # the waiting jobs, while this node is the planner
     planned_at: float = 0.0  # when it last looked at them, by the servers' clock
     waiting_by_request: Mapping[str, int] = field(default_factory=dict)  # allocations, at that time
-    rooms: Rooms = field(default_factory=Rooms)  # where new batch allocations are turned away
+    rooms: Rooms = field(default_factory=Rooms)  # where new allocations are turned away
     has_failed_meta: bool = False  # the layouts in the node's meta could not be applied
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from nomad_gpu.errors import ForbiddenError, NomadError, NotFoundError, RefusedError
-from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.http import OWN_TOKEN, NomadHttp
 
 Rules = dict[str, Any]
 
@@ -62,7 +62,7 @@ def require_namespace(http: NomadHttp, namespace: str) -> None:
 def acls_are_on(http: NomadHttp) -> bool:
     """Whether the cluster has ACLs. Without them, nothing is hidden from anyone."""
     try:
-        token = http.get("/v1/acl/token/self", dict[str, Any])
+        token = http.get(OWN_TOKEN, dict[str, Any])
     except NomadError as error:
         if error.status is None or (error.is_transient and ACLS_ARE_OFF not in error.answer):
             raise
@@ -86,7 +86,7 @@ def rights_of(http: NomadHttp) -> Rights:
     anonymous policy allows.
     """
     try:
-        token = http.get("/v1/acl/token/self", dict[str, Any])
+        token = http.get(OWN_TOKEN, dict[str, Any])
     except NomadError as error:
         if ACLS_ARE_OFF in error.answer:
             return Rights(ACLS_ARE_OFF)
@@ -108,7 +108,7 @@ def policies(http: NomadHttp) -> list[Rules] | None:
     """The token's rules, or None if it may do anything."""
     try:
         # This comes first: asking for policies while ACLs are off puts errors in the agent's log.
-        token = http.get("/v1/acl/token/self", dict[str, Any])
+        token = http.get(OWN_TOKEN, dict[str, Any])
         if token.get("Type") == "management" or token.get("AccessorID") == "acls-disabled":
             return None
     except NomadError as error:

@@ -23,7 +23,7 @@ from nomad_gpu.waiting import Retry
 T = TypeVar("T")
 
 _NODE_TOKEN = "a token with the policy from `nomad-gpu policy`"
-_OWN_TOKEN = "/v1/acl/token/self"
+OWN_TOKEN = "/v1/acl/token/self"
 _PEERS = "/v1/status/peers"  # which only the leader answers, and to any token
 _TIMEOUT = 10.0
 LONGEST_WAIT = 300.0  # Nomad's limit on a blocking query
@@ -177,7 +177,7 @@ class NomadHttp:
     def _ask_of_token(self) -> NomadError | None:
         """The error, if any, of asking the leader to describe the token."""
         try:
-            self._send_once("GET", _OWN_TOKEN, None, {}, _TIMEOUT)
+            self._send_once("GET", OWN_TOKEN, None, {}, _TIMEOUT)
         except NomadError as error:
             return error
         return None
@@ -222,7 +222,7 @@ class NomadHttp:
         request = f"{method} {path}"
         refusal = failures.refusal(request, response, route, self._region, token, self._token_fix)
         # Most endpoints say only this of a token that has expired.
-        is_denied = token.secret and path != _OWN_TOKEN and refusal.answer == "Permission denied"
+        is_denied = token.secret and path != OWN_TOKEN and refusal.answer == "Permission denied"
         if is_denied and (why := self._ask_of_token()) and failures.says_expired(why.answer):
             cause = f"Nomad refused {request}: {token} has expired"
             raise ForbiddenError(cause, 403, fix=why.fix, answer=why.answer)

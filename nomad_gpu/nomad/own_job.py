@@ -32,7 +32,6 @@ class TaskEvent(msgspec.Struct):
 class TaskState(msgspec.Struct):
     """What has happened to a task so far."""
 
-    State: str = ""
     StartedAt: datetime | None = None
     Events: list[TaskEvent] | None = None
 

@@ -7,7 +7,7 @@ import msgspec
 
 from nomad_gpu.errors import ForbiddenError, NomadError, NotFoundError, Problem
 from nomad_gpu.nomad.acl import ACLS_ARE_OFF
-from nomad_gpu.nomad.http import NomadHttp
+from nomad_gpu.nomad.http import OWN_TOKEN, NomadHttp
 from nomad_gpu.text import timestamp
 
 _LEAST_NOTICE = 3600.0
@@ -51,7 +51,7 @@ def lifetime(http: NomadHttp) -> Lifetime | None:
     Raises NomadError if Nomad cannot be asked.
     """
     try:
-        token = http.get("/v1/acl/token/self", _TokenAnswer)
+        token = http.get(OWN_TOKEN, _TokenAnswer)
     except NomadError as error:
         # A token that is refused, as one that has expired is, is reported by every other request.
         if isinstance(error, ForbiddenError | NotFoundError) or ACLS_ARE_OFF in error.answer:

@@ -15,7 +15,7 @@ from nomad_gpu.sim.nvml.recording import Recording
 
 FORMAT = 1
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
-_PRIVATE_FIELDS = ("clusterUuid", "cliqueId", "partitionId", "clique")
+_PRIVATE_FIELDS = ("clusterUuid", "cliqueId", "clique")
 
 
 @dataclass

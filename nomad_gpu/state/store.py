@@ -19,7 +19,7 @@ from nomad_gpu.state.files import DamagedError
 from nomad_gpu.state.history import Entry, History
 from nomad_gpu.state.runs import RunLocks
 from nomad_gpu.state.stops import StopJournal
-from nomad_gpu.state.upgrade import runs_without_lock, upgraded_intent, upgraded_observed
+from nomad_gpu.state.upgrade import upgraded_intent, upgraded_observed
 
 T = TypeVar("T")
 
@@ -87,7 +87,7 @@ class Store:
         return intent if changes == intent.changes else replace(intent, changes=changes)
 
     def _is_running(self, change: Repartition) -> bool:
-        return self.runs.is_alive(change.run.id) if change.run else runs_without_lock(change)
+        return change.run is not None and self.runs.is_alive(change.run.id)
 
     def _read(self, path: Path, if_damaged: T) -> T | None:
         damage: list[str] = []

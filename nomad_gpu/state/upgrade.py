@@ -8,8 +8,7 @@ import time
 from dataclasses import replace
 
 from nomad_gpu.core.mig.old_names import with_old_names
-from nomad_gpu.core.records import Intent, Observed, Repartition
-from nomad_gpu.processes import process_identity
+from nomad_gpu.core.records import Intent, Observed
 
 
 def upgraded_intent(intent: Intent) -> Intent:
@@ -19,11 +18,6 @@ def upgraded_intent(intent: Intent) -> Intent:
         if (cordon.drain or (cordon.released and not cordon.reset)) and not cordon.drained_for:
             cordons[uuid] = replace(cordon, drained_for=(cordon.reason,))
     return replace(intent, cordons=cordons)
-
-
-def runs_without_lock(change: Repartition) -> bool:
-    """Whether release 0.1.0, whose runs took no lock, is still making this re-partition."""
-    return change.started == process_identity(change.pid)
 
 
 def upgraded_observed(observed: Observed) -> Observed:

@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 from typing import NamedTuple, TypeVar
 
 from nomad_gpu.cluster.fleet.targets import Targets
-from nomad_gpu.cluster.usage.hours import Account, Period
+from nomad_gpu.cluster.usage.hours import USUAL_PERIOD, Account, Period
 from nomad_gpu.errors import ForbiddenError
 from nomad_gpu.nomad.acl import USER_POLICY_FIX, Rights, rights_of
 from nomad_gpu.nomad.http import NomadHttp
@@ -28,7 +28,6 @@ _MOST_TOKENS, _MOST_AUDIENCES, _MOST_NODES = 256, 64, 64  # that are remembered
 _CHECKED_EVERY = 10.0  # a viewer's token, which may have been deleted
 _TRUSTED_FOR = 60.0  # likewise, while Nomad cannot be asked
 _HOURS_EVERY = 60.0
-_HOURS_SINCE = 30 * 86400.0  # as in `usage`
 
 
 class _Paces(NamedTuple):
@@ -127,4 +126,4 @@ def _advice_reader(http: NomadHttp) -> Callable[[], QueueReport]:
 
 def _read_hours(http: NomadHttp) -> Account:
     now = time.time()
-    return read_account(http, Period(now - _HOURS_SINCE, now), "namespace", with_waits=False)
+    return read_account(http, Period(now - USUAL_PERIOD, now), "namespace", with_waits=False)

@@ -9,7 +9,7 @@ from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import is_ignored
 from nomad_gpu.errors import Problem
-from nomad_gpu.model import Process
+from nomad_gpu.model import Device, Process
 from nomad_gpu.nvidia.device_nodes import dev_file_problems
 from nomad_gpu.workflows.foreign import ForeignWatch
 from nomad_gpu.workflows.xid_feed import XidFeed
@@ -75,10 +75,11 @@ class HostWatch:
     def _dev_file_problems(self, observed: Observed) -> dict[str, Problem]:
         if not self._config.containers_need_dev_files:
             return {}
-        devices = [
-            device
-            for card in observed.cards
-            for device in card.gpu.devices
-            if not (card.problem or is_ignored(device, self._config))
-        ]
+        devices = readable_devices(observed, self._config)
         return dev_file_problems(devices, before_mending=not self._mends_dev_files)
+
+
+def readable_devices(observed: Observed, config: Config) -> list[Device]:
+    """The devices whose /dev files matter: those that are not ignored, on cards that answer."""
+    cards = (card for card in observed.cards if not card.problem)
+    return [each for card in cards for each in card.gpu.devices if not is_ignored(each, config)]

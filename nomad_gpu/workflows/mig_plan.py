@@ -209,7 +209,7 @@ def _forecaster(
 
     doubt = ""
     for plan in plans:
-        if plan.changes_mode and plan.gpu.is_ampere and plan.gpu.vitals.passed_through:
+        if plan.changes_mode and plan.gpu.switches_mode_only_at_a_boot:
             doubt = f"GPU {plan.gpu.index} is in a VM, where its new MIG mode may need a reboot"
     leaving = {uuid for plan in plans for uuid in plan.leaving}
     return Forecaster(node, leaving, reshaped, doubt=doubt, holds_mig_lock=True)

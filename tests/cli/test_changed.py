@@ -42,6 +42,7 @@ def test_a_machine_with_no_gpu_is_pointed_to_the_fleet(simulate, monkeypatch):
     set_machine(simulate("l4"), start_error=Code.LIBRARY_NOT_FOUND)
     for line, form in [
         ("devices", "nomad-gpu nodes"),
+        ("topology", "on the node itself"),
         ("health", "health --cluster"),
         ("top", "top --cluster"),
         ("drain 0", "--node NAME"),
@@ -59,6 +60,7 @@ def test_a_machine_with_no_gpu_is_pointed_to_the_fleet(simulate, monkeypatch):
         ("cordon", "0", "--node-pool", " "),
         ("cordon", "0", "--max-parallel", "2"),
         ("health", "--node", "gpu-1", "clear", "0"),
+        ("health", "--json", "clear", "0"),
     ],
 )
 def test_a_command_that_is_meant_for_other_nodes_never_runs_here(simulate, arguments, tmp_path):

@@ -1,11 +1,9 @@
 """Long operations are owned by a lock, and `resume` finishes those whose run has ended."""
 
 import json
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 from support.cluster import HALVES
@@ -16,7 +14,6 @@ from nomad_gpu.core.mig.layout import parse_request
 from nomad_gpu.core.records import Repartition
 from nomad_gpu.core.requests import Operation, Request, Run, Source
 from nomad_gpu.errors import StateError
-from nomad_gpu.processes import process_identity
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.state.store import Store
 from nomad_gpu.workflows import mig_apply, runner
@@ -112,11 +109,3 @@ def test_a_run_that_fails_in_a_thread_of_a_live_process_is_over(simulate, tmp_pa
     assert runner.unfinished(local.store) == [request]
     assert "(asked by: mig_from_meta)" in nomad_gpu("resume").stdout
     assert local.store.read_intent().changes == {}
-
-
-def test_a_record_from_the_first_release_is_still_owned_by_its_pid(tmp_path):
-    store = Store(tmp_path)
-    begun = Repartition(None, None, frozenset(), os.getpid(), process_identity(os.getpid()))
-    with store.edit_intent() as intent:
-        intent.changes = {"alive": begun, "ended": replace(begun, started="another")}
-    assert store.read_intent().changing == {"alive"}

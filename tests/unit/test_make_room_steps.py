@@ -144,7 +144,7 @@ def test_a_token_that_may_not_ask_is_refused_with_the_policy(route):
 def test_it_needs_a_planner_that_moves_work():
     plan, note = Run().plan, Note("default", "big", "main", 1, 0.0, State.NO_ROOM, "")
     old = Board(FORMAT, "n0", (note,))
-    new = Board(FORMAT, "n0", (note,), teams=(Standing("default", 1, 1, 2),))
+    new = Board(FORMAT, "n0", (note,), revision=1)
     found = [
         why_nothing_moves(plan.advice, plan.in_the_way, PlannerNews(b)) for b in (None, old, new)
     ]

@@ -82,6 +82,17 @@ def test_services_that_stay_up_come_before_one_that_would_be_down():
     assert [(each.job, each.would_be_down) for each in found.holders] == [("web", False)] * 2
 
 
+def test_a_service_whose_only_fellow_is_unhealthy_would_be_down():
+    cluster = spread([("web", "10GB", SERVICE)], [])
+    (holder,) = cluster.of("web")
+    for is_healthy, others_up in ((True, 1), (False, 0)):
+        fellow = replace(holder, id="fellow", name="web.main[1]", is_healthy=is_healthy)
+        nodes = [replace(cluster.nodes()[0], allocations=(holder, fellow))]
+        assert (
+            Holders(nodes, Running({}, {}), CardCounter(nodes), 0.0).others_up(holder) == others_up
+        )
+
+
 def test_batch_work_is_waited_for_and_idle_work_is_named_first():
     cluster = spread([("busy", "10GB", {})], [("lazy", "10GB", {})])
     cluster.idle = {"lazy"}

@@ -58,7 +58,7 @@ def test_a_task_is_signalled_at_its_limit_and_killed_later_and_never_stopped(tmp
 
 def attempt(*events):
     started = datetime.fromtimestamp(1000, timezone.utc)
-    task = TaskState("dead", started, list(events))
+    task = TaskState(started, list(events))
     return Attempt("id", "node", 1, "run", "failed", TaskStates={"main": task})
 
 

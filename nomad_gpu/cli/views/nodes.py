@@ -1,6 +1,5 @@
 """Shows the fleet with a row for each node, as `nodes` and `top --cluster` do."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from rich.text import Text
@@ -11,8 +10,7 @@ from nomad_gpu.cli.views.table import Row, table
 from nomad_gpu.cluster.devices import OfferedDevice
 from nomad_gpu.cluster.fleet import room
 from nomad_gpu.cluster.node import Card, Node
-from nomad_gpu.core.offers.status import Status
-from nomad_gpu.text import gib, plural
+from nomad_gpu.text import gib, plural, short_model
 from nomad_gpu.workflows.reports.cluster import totals_of
 from nomad_gpu.workflows.reports.fleet import NodeRow
 
@@ -26,7 +24,7 @@ def nodes_table(shown: ShownNodes) -> Iterator[Text]:
     """The table of `nodes`, and under it what is being done to any GPU."""
     rows = []
     for node, row in shown:
-        models = [f"{n} x {re.sub('^(NVIDIA|Tesla) ', '', name)}" for name, n in row.models.items()]
+        models = [f"{n} x {short_model(name)}" for name, n in row.models.items()]
         layouts = [f"{count} x {name}" for name, count in row.layouts.items() if name != "off"]
         release = " (behind)" if row.behind else " (newer)" if row.too_new else ""
         cells = {
@@ -50,7 +48,9 @@ def top_table(shown: ShownNodes, with_jobs: bool) -> Iterator[Text]:
     """The table of `top --cluster`, which has a mark for each device."""
     rows = []
     for node, row in shown:
-        marks = (f"[{''.join(_mark(d, card) for d in card.devices)}]" for card in _usable(node))
+        marks = (
+            f"[{''.join(_mark(d, card) for d in card.devices)}]" for card in node.offered_cards
+        )
         jobs = jobs_on(node) if with_jobs else "-"
         rows.append(_row(row, {"GPUS": "".join(marks), **_amounts(row), "JOBS": jobs}))
     optional = ["JOBS", *_RARE_AMOUNTS]
@@ -71,10 +71,6 @@ def totals(nodes: Sequence[Node]) -> str:
 def _row(row: NodeRow, cells: dict[str, str]) -> Row:
     cells = {"NODE": row.name, **cells, "TROUBLE": "; ".join(row.trouble)}
     return Row(cells, "red" if row.faulty else "yellow")
-
-
-def _usable(node: Node) -> list[Card]:
-    return [card for card in node.cards if card.gpu.status is not Status.IGNORED]
 
 
 def _amounts(row: NodeRow) -> dict[str, str]:

@@ -19,13 +19,18 @@ from nomad_gpu.core.sized_types import WHOLE_GPU, SizedType, as_label
 from nomad_gpu.text import size
 
 
+def label_for(job: Job) -> str:
+    """The label to suggest for a job, which a child shares with its parent."""
+    return as_label(job.id.partition("/")[0])
+
+
 def with_label(
     request: DeviceRequest, job: Job, models: Iterable[CardModel]
 ) -> DeviceRequest | None:
     """The labelled block for what a request lacks only a label to get from one of the models."""
     if request.sized and request.sized.label:
         return None
-    label = as_label(job.id.partition("/")[0])
+    label = label_for(job)
     for model in (each for each in models if each.queue_only):
         fit = fit_of(request, msgspec.structs.replace(model, queue_only=False))
         if fit is None:

@@ -3,7 +3,6 @@
 The planner, `queue` and `explain` all give this one answer. Where it cannot be sure, it gives none.
 """
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,12 +11,12 @@ from functools import cached_property
 from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain import repairs
 from nomad_gpu.cluster.explain.finding import Finding, quoted, some, use
-from nomad_gpu.cluster.explain.labels import lacks_label
+from nomad_gpu.cluster.explain.labels import label_for, lacks_label
 from nomad_gpu.cluster.explain.names import hardware_in, pins
-from nomad_gpu.cluster.explain.partitioning import known_profiles
+from nomad_gpu.cluster.explain.partitioning import known_profiles, named_mib
 from nomad_gpu.cluster.explain.sized_advice import ISOLATION, unsized
 from nomad_gpu.cluster.explain.sized_spelling import is_meant_as_sized, misspelling
-from nomad_gpu.cluster.job import Ask, Constraint, DeviceRequest, Task
+from nomad_gpu.cluster.job import Ask, Constraint, DeviceRequest, Task, device_name
 from nomad_gpu.cluster.node import Card, Node, has_unread_cards
 from nomad_gpu.cluster.scheduling.constraints import EQUALS, GROUP_NAME, IDS
 from nomad_gpu.cluster.scheduling.kinds import fit_of, groups_by_kind, suits_card
@@ -25,7 +24,7 @@ from nomad_gpu.cluster.scheduling.matching import Exclusions
 from nomad_gpu.cluster.scheduling.mps_limits import as_it_is_made, barred_from_mps
 from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.on_demand.messages import CardModel
-from nomad_gpu.core.sized_types import SizedType, as_label
+from nomad_gpu.core.sized_types import SizedType
 from nomad_gpu.errors import Problem
 from nomad_gpu.text import cut_short, plural, printable
 
@@ -102,7 +101,7 @@ def _cards_of(nodes: Sequence[Node]) -> list[Card]:
 
 def _resized(request: DeviceRequest, text: str) -> DeviceRequest:
     kind = SizedType(text, request.sized.label if request.sized else "")
-    return replace(request, name=f"{VENDOR}/{kind}/{request.parts[2]}".removesuffix("/"))
+    return replace(request, name=device_name(kind, request.parts[2]))
 
 
 class _Supply:
@@ -127,8 +126,8 @@ class _Supply:
             return None
         needs_label = self._cards and all(card.model.queue_only for card in self._cards)
         if needs_label and request.sized and not request.sized.label:  # and so does any edit
-            kind = SizedType(request.sized.size, as_label(self._ask.job.id))
-            return self.lacks(replace(request, name=f"{VENDOR}/{kind}"))
+            kind = SizedType(request.sized.size, label_for(self._ask.job))
+            return self.lacks(replace(request, name=device_name(kind, request.parts[2])))
         one = replace(request, count=1)
         if not self._cards:
             finding = self._no_cards(request)
@@ -221,7 +220,7 @@ class _Supply:
                 first = card.devices[0]
                 mib = 0 if first.group.profile else first.memory_mib(card.gpu) or 0
                 if first.group.profile and (profiles := list(known_profiles(first.group.model))):
-                    mib = int(re.findall(r"(\d+)gb", profiles[-1])[0]) * 1024
+                    mib = named_mib(profiles[-1])
                 sizes[node.name, first.group.model] = mib
         return sizes
 

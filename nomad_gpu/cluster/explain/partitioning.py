@@ -103,7 +103,7 @@ def _holders(card: Card) -> list[Allocation]:
 
 def _changeable(node: Node) -> list[list[Card]]:
     """By model, the cards that are in service, unshared and not on demand, the least busy first."""
-    if node.has_on_demand and not node.report:
+    if node.lacks_report:
         return []  # any of its cards may be
     by_model = defaultdict(list)
     cards = (card for card in node.cards if card.devices and not card.is_on_demand)
@@ -137,8 +137,8 @@ def _suiting_layout(request: DeviceRequest, sample: DeviceGroup) -> DeviceGroup 
         return None  # new devices have new ids
     for profile, count in _layouts(request, sample.model).items():
         sized_like = profile or list(known_profiles(sample.model))[-1]
-        named_mib = int(re.findall(r"(\d+)gb", sized_like)[0]) * 1024
-        least_mib = int(named_mib * (_LEAST_OF_AN_INSTANCE if profile else _LEAST_OF_A_CARD))
+        most_mib = named_mib(sized_like)
+        least_mib = int(most_mib * (_LEAST_OF_AN_INSTANCE if profile else _LEAST_OF_A_CARD))
         attributes = {k: value for k, value in sample.attributes.items() if k != "mig_profile"}
         attributes["mig"], kind = Attribute(bool(profile)), EXCLUSIVE
         if profile:
@@ -147,7 +147,7 @@ def _suiting_layout(request: DeviceRequest, sample: DeviceGroup) -> DeviceGroup 
         name, ids = hardware_name(sample.model, profile), (DeviceId(""),) * count
         both = [
             DeviceGroup(sample.node, kind, name, attributes | {"memory": Attribute(n, "MiB")}, ids)
-            for n in (least_mib, named_mib)
+            for n in (least_mib, most_mib)
         ]
         if matching(both, request) == both:
             return both[0]
@@ -187,3 +187,8 @@ def _fewest_cards(trial: Trial, request: DeviceRequest, cards: Sequence[Card]) -
         if gain > (best.gain if best else 0):
             best = _NewLayout(new, tuple(chosen), [a for c in chosen for a in _holders(c)], gain)
     return best
+
+
+def named_mib(profile: str) -> int:
+    """The memory that a profile's name gives."""
+    return int(re.findall(r"(\d+)gb", profile)[0]) * 1024

@@ -8,8 +8,8 @@ from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain.finding import Finding, use
 from nomad_gpu.cluster.explain.names import MEANINGS
 from nomad_gpu.cluster.explain.other_types import is_free, least_mib
-from nomad_gpu.cluster.explain.sized_spelling import USUAL_UNIT_MIB
-from nomad_gpu.cluster.job import Constraint, DeviceRequest
+from nomad_gpu.cluster.explain.sized_spelling import smallest_unit_mib
+from nomad_gpu.cluster.job import Constraint, DeviceRequest, device_name
 from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, EQUALS, MEMORY_SIZE, MIG
 from nomad_gpu.cluster.scheduling.matching import large_enough
 from nomad_gpu.core.offers.inventory import VENDOR
@@ -63,7 +63,7 @@ def _in_type_of(
         rules.append(Constraint(MEMORY_SIZE, ">=", f"{mib} MiB"))
     elif name != EXCLUSIVE or any(g.type == EXCLUSIVE and g.profile for g in groups):
         rules.append(_IN_PLACE_OF_ISOLATION["whole"])
-    whole_name = f"{VENDOR}/{name}/{request.parts[2]}".removesuffix("/")
+    whole_name = device_name(name, request.parts[2])
     return replace(request, name=whole_name, count=count, constraints=tuple(dict.fromkeys(rules)))
 
 
@@ -79,7 +79,7 @@ def as_sized(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Finding |
     _, kind, name = request.parts
     mib, changes = least_mib(request), "It can then get a MIG instance, a share or a whole GPU."
     if kind == MEMORY and not mib:
-        unit = min((group.unit_mib for group in groups if group.unit_mib), default=USUAL_UNIT_MIB)
+        unit = smallest_unit_mib(groups)
         mib, changes = request.count * unit, f"{changes} That takes a unit to be {size(unit)}."
     if kind not in MEANINGS or name or mib < 1:
         return None

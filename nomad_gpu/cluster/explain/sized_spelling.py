@@ -1,14 +1,14 @@
 """Recognises a misspelt size or label in a device's name, and guesses the block that was meant."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from nomad_gpu.cluster.devices import DeviceGroup
 from nomad_gpu.cluster.explain.finding import Finding, quoted, use
 from nomad_gpu.cluster.explain.names import meant_by, one_of
 from nomad_gpu.cluster.explain.other_types import least_mib
-from nomad_gpu.cluster.job import Constraint, DeviceRequest
+from nomad_gpu.cluster.job import Constraint, DeviceRequest, device_name
 from nomad_gpu.cluster.scheduling.constraints import MIG_PROFILE, MODEL
 from nomad_gpu.core.mig.profiles import is_profile
 from nomad_gpu.core.offers.inventory import VENDOR
@@ -23,7 +23,7 @@ from nomad_gpu.core.sized_types import (
 )
 from nomad_gpu.text import size
 
-USUAL_UNIT_MIB = 1024
+_USUAL_UNIT_MIB = 1024
 _FORMS = f'Write a size, as in "{VENDOR}/20GB" or "{VENDOR}/20GB@team", or "{VENDOR}/gpu@team"'
 _AMOUNT = re.compile(
     r"(?P<number>-?[0-9]{1,20}(?:[.,][0-9]{1,9})?)[ _-]{0,3}"
@@ -60,7 +60,7 @@ def misspelling(request: DeviceRequest, groups: Sequence[DeviceGroup]) -> Findin
     problem = f"The name {quoted(request.name)} is misspelt: {said}."
     if meant is None:
         return Finding(problem, _FORMS)
-    whole_name = f"{VENDOR}/{SizedType(meant.name, label)}/{name}".removesuffix("/")
+    whole_name = device_name(SizedType(meant.name, label), name)
     better = replace(meant, name=whole_name)
     return Finding(problem, use(better, request), request=better)
 
@@ -92,7 +92,7 @@ def _size_meant(
     if word in ("", WHOLE_GPU, "gpus"):
         return mistake, named(WHOLE_GPU)
     if word == MEMORY and request.count > 0:
-        unit = min((group.unit_mib for group in groups if group.unit_mib), default=USUAL_UNIT_MIB)
+        unit = smallest_unit_mib(groups)
         return mistake, replace(named(size(request.count * unit)), count=1)
     if len(word) > _LONGEST_GUESSED:
         return mistake, None
@@ -112,3 +112,8 @@ def _size_of(amount: re.Match[str]) -> str:
         scaled = float(number) * step if prefix == "T" else float(number) / step
         return f"{round(scaled)}{'G' if prefix == 'T' else 'M'}{binary}B"
     return f"{number}{prefix or ('G' if float(number) < 1000 else 'Mi')}{binary}B"
+
+
+def smallest_unit_mib(groups: Iterable[DeviceGroup]) -> int:
+    """The smallest memory unit of those groups, or the usual one if they have none."""
+    return min((group.unit_mib for group in groups if group.unit_mib), default=_USUAL_UNIT_MIB)

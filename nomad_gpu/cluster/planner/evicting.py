@@ -22,6 +22,7 @@ from nomad_gpu.cluster.planner.eviction_search import Attempt, Searches, search_
 from nomad_gpu.cluster.planner.timers import PlannerTimers
 from nomad_gpu.cluster.planner.victims import Judge
 from nomad_gpu.cluster.room.clearing import (
+    MOST_ALLOCATIONS,
     MOVED,
     Clearing,
     Victims,
@@ -35,8 +36,6 @@ from nomad_gpu.cluster.scheduling.draft import Draft, Placement
 from nomad_gpu.cluster.teams.ledger import Ledger
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.on_demand.messages import Eviction, Grounds, RoomRequest
-
-_MOST_IN_A_PASS = 64  # allocations for which room is cleared at once
 
 _Verdicts = Callable[[Allocation], Verdict | None]
 
@@ -143,7 +142,7 @@ class Evictor:
     def _clear_one(
         self, ask: Ask, with_room: Sequence[Node], may_outlast: bool, must_finish: bool
     ) -> Clearing | None:
-        if len(self.clearings) >= _MOST_IN_A_PASS or ask.group.unchecked:
+        if len(self.clearings) >= MOST_ALLOCATIONS or ask.group.unchecked:
             return None
         for attempt in self._judge.attempts(ask, may_outlast):
             verdict_on = self._verdicts(ask, attempt)

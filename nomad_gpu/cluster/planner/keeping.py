@@ -16,7 +16,7 @@ from nomad_gpu.cluster.node import Card, Node
 from nomad_gpu.cluster.planner.card_plans import CardPlan
 from nomad_gpu.cluster.room.search import regions_of
 from nomad_gpu.cluster.scheduling.draft import Draft
-from nomad_gpu.cluster.scheduling.packing import Step
+from nomad_gpu.cluster.scheduling.packing import Step, uuids_in
 from nomad_gpu.core.allocations import Allocation
 
 _CARDS_FOR_EACH_KEPT = 4  # of one make; small jobs go on in the other three
@@ -37,7 +37,7 @@ class Room(NamedTuple):
     @property
     def holders(self) -> list[Allocation]:
         """The batch allocations that have yet to leave it."""
-        uuids = {d.uuid for card, choice in self.steps for d in card.reported_in(choice.region)}
+        uuids = uuids_in(self.steps)
         return [each for each in self.node.allocations if each.is_batch and each.uses(uuids)]
 
 

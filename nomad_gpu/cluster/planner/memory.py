@@ -1,4 +1,4 @@
-"""What the planner remembers between passes. A new one starts without it, and loses only time."""
+"""What the planner remembers between passes. A new one starts without it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace

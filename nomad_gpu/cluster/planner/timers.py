@@ -15,8 +15,8 @@ class PlannerTimers:
     first_back_off: float = 120.0  # for a job that has missed either of those two
     longest_back_off: float = 3600.0
     follows_within: float = 60.0  # for a node to carry out a change
-    holder_ends_within: float = 4 * 3600.0  # or kept room goes elsewhere, if other jobs wait
     left_alone: float = 1800.0  # a node that has not, unless it sends a new report
+    holder_ends_within: float = 4 * 3600.0  # or kept room goes elsewhere, if other jobs wait
     reports_within: float = 20.0  # for a change to show in a report, once its order has ended
     stops_within: float = 180.0  # for a node to preempt an allocation, before another is chosen
     moves_within: float = 1800.0  # likewise, to move one at its job's pace

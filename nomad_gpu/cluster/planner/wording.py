@@ -12,7 +12,7 @@ from nomad_gpu.cluster.explain.labels import label_fix
 from nomad_gpu.cluster.explain.never_served import can_give, why_never_served
 from nomad_gpu.cluster.explain.other_types import least_mib
 from nomad_gpu.cluster.explain.sized_spelling import is_meant_as_sized
-from nomad_gpu.cluster.job import Ask, DeviceRequest, Phase, TaskGroup
+from nomad_gpu.cluster.job import Ask, DeviceRequest, Phase, TaskGroup, device_name
 from nomad_gpu.cluster.node import Card, Node
 from nomad_gpu.cluster.planner.memory import WaitRecord
 from nomad_gpu.cluster.room.clearing import Clearing
@@ -25,7 +25,6 @@ from nomad_gpu.cluster.scheduling.packing import Step
 from nomad_gpu.cluster.teams.cards import HAIR
 from nomad_gpu.cluster.teams.settings import LIMIT, Team
 from nomad_gpu.core.allocations import nomad_command
-from nomad_gpu.core.offers.inventory import VENDOR
 from nomad_gpu.core.on_demand.messages import CardModel, Grounds, Standing, State
 from nomad_gpu.core.sharing.modes import EXCLUSIVE, MIG_TYPE, SHARED, UNSHARED_TYPES
 from nomad_gpu.errors import Problem
@@ -224,7 +223,7 @@ class Reasons:
         for request, kind in product(requests, (MIG_TYPE, EXCLUSIVE, SHARED)):
             if request.parts[1] not in UNSHARED_TYPES or request.parts[1] == kind:
                 continue
-            name = f"{VENDOR}/{kind}/{request.parts[2]}".removesuffix("/")
+            name = device_name(kind, request.parts[2])
             edited = replace(request, name=name)
             if self._an_instance_suits(edited) and self._fits_an_idle_node(ask, edited):
                 return f'for a MIG instance, change device "{request.name}" to device "{name}"'

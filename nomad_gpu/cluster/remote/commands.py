@@ -33,7 +33,7 @@ class Command(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     action: Action
     gpus: tuple[str, ...]  # as they were typed
     reason: Annotated[str, msgspec.Meta(min_length=1, max_length=LONGEST_REASON)] | None = None
-    # Seconds until whatever is left is stopped. None is the node's drain_deadline.
+    # Seconds until whatever is left is stopped. None is the node's drain_deadline, if any.
     deadline: Annotated[float, msgspec.Meta(ge=0, le=LONGEST_DEADLINE)] | None = None
     force: bool = False
     layout: str | None = None

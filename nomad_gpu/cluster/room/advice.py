@@ -13,7 +13,13 @@ from typing import NamedTuple
 from nomad_gpu.cluster.job import Ask, Job, Phase
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.room import rules
-from nomad_gpu.cluster.room.clearing import Move, keep_and_move, once_cleared, ways_in_rounds
+from nomad_gpu.cluster.room.clearing import (
+    MOST_ALLOCATIONS,
+    Move,
+    keep_and_move,
+    once_cleared,
+    ways_in_rounds,
+)
 from nomad_gpu.cluster.room.search import FREE, Price, Way, cheapest_ways
 from nomad_gpu.cluster.room.verdicts import Holders
 from nomad_gpu.cluster.scheduling.draft import Draft
@@ -21,7 +27,6 @@ from nomad_gpu.cluster.scheduling.kinds import fit_of
 from nomad_gpu.cluster.scheduling.matching import matching, why_excluded
 from nomad_gpu.core.allocations import Allocation
 
-MOST_ALLOCATIONS = 64  # of one job, as in a pass of the planner
 _MOST_NODES = 50
 _A_LITTLE = 0.001  # of work, which only breaks a tie
 
@@ -75,7 +80,7 @@ def worth_searching(nodes: Sequence[Node], asks: Sequence[Ask], most_services: i
     """The least busy nodes that could suit a job, with about that many services on them at most."""
 
     def suits(node: Node, ask: Ask) -> bool:
-        if (node.has_on_demand and not node.report) or why_excluded(node, ask.job, ask.group):
+        if node.lacks_report or why_excluded(node, ask.job, ask.group):
             return False
         models = node.report.models if node.report else ()
         return all(

@@ -12,6 +12,7 @@ from nomad_gpu.cluster.scheduling.draft import Draft, Placement
 from nomad_gpu.core.allocations import Allocation
 from nomad_gpu.core.on_demand.messages import Grounds
 
+MOST_ALLOCATIONS = 64  # for which room is cleared at once
 MOVED = (Grounds.MOVE, Grounds.REQUEST)  # the grounds on which a victim gets a new place first
 _ROUNDS = 3  # of a search, each without the services that had nowhere to go
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from nomad_gpu.cluster.job import Job
 from nomad_gpu.cluster.room import rules
+from nomad_gpu.cluster.room.clearing import MOVED
 from nomad_gpu.cluster.scheduling.forecast import Forecast
 from nomad_gpu.cluster.teams.shares import can_spare, is_within_share
 from nomad_gpu.config import Config
@@ -56,7 +57,7 @@ class Victim:
 
     @property
     def is_move(self) -> bool:
-        return self.eviction.grounds in (Grounds.MOVE, Grounds.REQUEST)
+        return self.eviction.grounds in MOVED
 
 
 class Claim(NamedTuple):

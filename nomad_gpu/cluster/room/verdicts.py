@@ -70,8 +70,6 @@ class Holders:
             return "is not on an on-demand GPU"
         if not report.make_room:
             return "is on a node whose release of nomad-gpu moves nothing"
-        if report.make_room == "wait" and not is_asked:
-            return 'is on a node with make_room = "wait"'
         if holder.id in report.declined:
             return "has lately been refused a move by its node, whose history says why"
         new = self.running.replacements.get(holder.group_key)
@@ -131,4 +129,5 @@ class Holders:
 
 
 def _is_up(allocation: Allocation) -> bool:
-    return allocation.kind == "service" and allocation.stoppable and allocation.judged
+    is_well = allocation.judged and allocation.is_healthy
+    return allocation.kind == "service" and allocation.stoppable and is_well

@@ -16,6 +16,7 @@ from nomad_gpu.cluster.run import meeting
 from nomad_gpu.cluster.run.shell import KEEPER
 from nomad_gpu.cluster.run.wish import GROUP, TASK, Choice, Port, Wish
 from nomad_gpu.core.job_terms import ALL_OR_NOTHING
+from nomad_gpu.core.offers.reservation import CDI_VARIABLE
 from nomad_gpu.core.run_limits import IDLE_LIMIT, MEETING_TASK, TIME_LIMIT
 from nomad_gpu.errors import RefusedError
 from nomad_gpu.text import cut_short, is_unicode, printable
@@ -192,7 +193,7 @@ def _config(wish: Wish, choice: Choice) -> dict[str, _Value]:
         return config | {"shm_size": shared_mib * 1024**2}
     return config | {
         "shm_size": f"{shared_mib}m",
-        "devices": [_Reference("${NOMAD_GPU_CDI_DEVICE}")],
+        "devices": [_Reference(f"${{{CDI_VARIABLE}}}")],
         "selinux_opts": ["disable"],
     }
 

@@ -25,7 +25,7 @@ from nomad_gpu.cluster.scheduling.kinds import fit_of, size_of, suits_card, whic
 from nomad_gpu.cluster.scheduling.matching import Exclusions, node_needs
 from nomad_gpu.cluster.scheduling.mps_limits import requests_to_make
 from nomad_gpu.cluster.scheduling.node_draft import Lack, Refusal
-from nomad_gpu.cluster.scheduling.packing import Packing, Step
+from nomad_gpu.cluster.scheduling.packing import Packing, Step, uuids_in
 from nomad_gpu.cluster.scheduling.scarcity import Scarcity
 from nomad_gpu.cluster.scheduling.shapes import Use
 from nomad_gpu.core.allocations import Allocation
@@ -163,7 +163,7 @@ class Draft(DraftState):
     def lend(self, ask: Ask, node: Node, regions: Mapping[Card, int]) -> Placement | None:
         """Places one allocation, of one request, in what is idle of some kept regions."""
         search, (request,) = _Search(ask, self.exclusions(ask)), requests_to_make(ask.group)
-        if search.excluded[node] or self._refuses(node, search):
+        if self._refuses(node, search):
             return None
         opened = {}
         for card, region in regions.items():
@@ -334,7 +334,7 @@ class Draft(DraftState):
         if search.aim is Aim.SERVE:
             draft = draft.with_arrival(search.ask, search.old, packing.grants)
         else:
-            emptied = {d.uuid for card, choice in steps for d in card.reported_in(choice.region)}
+            emptied = uuids_in(steps)
             if self._refuses(draft.node, search, emptied):
                 return False
             draft = draft.with_expected(search.ask)

@@ -63,7 +63,7 @@ def require_within_limits(groups: Sequence[TaskGroup]) -> None:
 
 
 def _rules_of(group: TaskGroup) -> list[Constraint]:
-    rules = [*group.constraints, *(each.rule for each in group.affinities)]
+    rules = list(group.node_rules)
     for request in group.requests:
         rules += [*request.constraints, *(each.rule for each in request.affinities)]
     return rules

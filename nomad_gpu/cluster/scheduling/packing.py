@@ -17,6 +17,11 @@ from nomad_gpu.core.on_demand.messages import CardModel, DeviceKind
 Step = tuple[Card, Choice]  # one device for an allocation
 
 
+def uuids_in(steps: Sequence[Step]) -> set[str]:
+    """The devices that are now where those steps go."""
+    return {d.uuid for card, choice in steps for d in card.reported_in(choice.region)}
+
+
 @dataclass
 class Packing:
     """An attempt to meet all of one allocation's requests on one node. It changes no draft."""
@@ -50,7 +55,7 @@ class Packing:
     @property
     def cost_to_keep(self) -> tuple[int, int]:
         """How many of its places were not kept before, and how many jobs have yet to leave them."""
-        uuids = {d.uuid for card, choice in self.steps for d in card.reported_in(choice.region)}
+        uuids = uuids_in(self.steps)
         jobs = sum(each.uses(uuids) for each in self.draft.node.allocations)
         return sum(choice.cost.intrudes for _, choice in self.steps), jobs
 

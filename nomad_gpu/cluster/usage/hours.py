@@ -15,6 +15,8 @@ from nomad_gpu.text import Timestamp
 _RUN = re.compile(r"/(periodic|dispatch)-.+")  # what Nomad adds to a job's id for each of its runs
 _LEAST_MEASURED = 0.25  # of what was held, for a percentage to say anything of it
 
+USUAL_PERIOD = 30 * 86400.0
+
 
 @dataclass(frozen=True)
 class Period:

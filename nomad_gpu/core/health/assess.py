@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from nomad_gpu.backoff import Backoff
 from nomad_gpu.config import Config
 from nomad_gpu.config.health import HealthPolicy
-from nomad_gpu.core.allocations import Allocation, uuid_in
+from nomad_gpu.core.allocations import Allocation, held_devices, uuid_in
 from nomad_gpu.core.health import conditions, faults, links, xids
 from nomad_gpu.core.health.conditions import Condition
 from nomad_gpu.core.health.faults import Fault, GpuHistory, Health, Remedy
@@ -108,7 +108,7 @@ def gpus_with_sound_work(
     observed: Observed, allocations: Sequence[Allocation], all_visible: bool, now: float
 ) -> frozenset[str]:
     """The faulty GPUs with a holder that no fault has struck, whether or not it has a process."""
-    held = {grant.uuid for each in allocations if each.alive for grant in each.grants}
+    held = held_devices(allocations)
     if not all_visible:  # a holder that is hidden would lose its limits with its MPS daemon
         held |= observed.mps.keys() & map(uuid_in, observed.handovers)
     held -= to_evacuate(observed, HealthPolicy(on_fault="evict"), now).keys()

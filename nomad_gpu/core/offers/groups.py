@@ -23,7 +23,7 @@ import re
 from nomad_gpu.config import Config
 from nomad_gpu.core.allocations import Grant
 from nomad_gpu.core.sharing.modes import ShareMode, device_type, name_in, number_in
-from nomad_gpu.core.sharing.naming import NO_NAMES, DeviceName, Naming
+from nomad_gpu.core.sharing.naming import DeviceName, Naming
 from nomad_gpu.core.topology.sets import ISLAND, NUMA, Topology
 from nomad_gpu.model import UNNAMED, Device
 
@@ -67,7 +67,7 @@ def is_offered(
     share_mode: ShareMode,
     topology: Topology,
     config: Config,
-    naming: Naming = NO_NAMES,
+    naming: Naming,
 ) -> bool:
     """Whether the device, shared and named in that way, has this grant: its type, group and id."""
     set_name = set_of(device, share_mode, topology, config)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from nomad_gpu.config import Config
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.allocations import Allocation, held_devices
 from nomad_gpu.core.mig.layout import can_coexist
 from nomad_gpu.core.offers.availability import place_key
 from nomad_gpu.core.on_demand.change import Change, tidied
@@ -51,7 +51,7 @@ def without_old_names(
 ) -> Change | None:
     """The change that takes the names from idle devices on a card that has left the planner."""
     on_demand = observed.on_demand
-    held = {grant.uuid for each in allocations if each.alive for grant in each.grants}
+    held = held_devices(allocations)
     idle = frozenset(
         device.uuid
         for device in gpu.devices

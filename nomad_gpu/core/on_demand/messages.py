@@ -186,7 +186,7 @@ class NodeReport(msgspec.Struct, frozen=True):
 
 
 class Kept(msgspec.Struct, frozen=True):
-    """The devices in a big job's room, from which new batch allocations are turned away."""
+    """The devices in a kept or closed room, from which new allocations are turned away."""
 
     job: str
     priority: int  # of the last job that is let in, like the next

@@ -37,7 +37,7 @@ def why_fixed(gpu: Gpu, on_demand: OnDemand, intent: Intent, config: Config) -> 
         return "does not list its MIG instances; see `nomad-gpu mig profiles`"
     if not gpu.mig_enabled:
         return "had a layout before the reboot, and is left to the tool that made it for 2 min"
-    how = "removing its instances" if _cannot_switch_mode(gpu) else f"`{_turn_off(gpu)}`"
+    how = "removing its instances" if gpu.switches_mode_only_at_a_boot else f"`{_turn_off(gpu)}`"
     return f"has a MIG layout that was not made on demand; {how} hands it over"
 
 
@@ -51,10 +51,6 @@ def _why_an_operators(gpu: Gpu, intent: Intent, config: Config) -> str:
 
 def _turn_off(gpu: Gpu) -> str:
     return f"nomad-gpu mig apply --gpu {gpu.index} --layout off"
-
-
-def _cannot_switch_mode(gpu: Gpu) -> bool:
-    return gpu.is_ampere and gpu.vitals.passed_through
 
 
 def _made_on(card: KnownGpu, before: OnDemand, intent: Intent) -> tuple[Partition, ...] | None:
@@ -78,7 +74,7 @@ def _made_before(card: KnownGpu, before: OnDemand) -> tuple[Partition, ...] | No
         return tuple(p for p in gpu.partitions if p.compute in ((), (slices_of(p.profile),)))
     if record := (before.made or {}).get(gpu.uuid):
         return (record.layout or ()) if record.epoch == card.epoch else ()
-    if gpu.uuid not in before.gpus | before.left_alone or _cannot_switch_mode(gpu):
+    if gpu.uuid not in before.gpus | before.left_alone or gpu.switches_mode_only_at_a_boot:
         return ()  # there is no sign that anyone else wants MIG on
     return None
 

@@ -43,12 +43,11 @@ from nomad_gpu.core.sharing.modes import (
     share_mode_for,
 )
 from nomad_gpu.core.topology.sets import PLACE_ATTRIBUTES
-from nomad_gpu.model import Device, Gpu, MigDevice, Profile
+from nomad_gpu.model import DEFAULT_MODE, Device, Gpu, MigDevice, Profile
 
 # Each is true of one device or one moment. The planner fills in those that a job can rely on.
 _OWN_ATTRIBUTES = ("healthy_devices", "replica", "uuid", "index", *PLACE_ATTRIBUTES)
 _PLANNED = "MIG-planned"  # in place of the UUID of an instance that is not there
-_ONE_PROCESS_ONLY = (1, 2, 3)  # NVML's compute modes, but for the default
 
 
 @dataclass
@@ -194,7 +193,7 @@ def _why_not_reshaped(
 
 def _why_mode_is_stuck(gpu: Gpu, limits: CardLimits) -> str:
     why = limits.stuck_modes.get(gpu.uuid, "")
-    if gpu.is_ampere and gpu.vitals.passed_through:
+    if gpu.switches_mode_only_at_a_boot:
         why = "in a VM, that takes a reboot"
     if not why:
         return ""
@@ -311,7 +310,7 @@ class _KindList:
         if mode.mps and gpu.uuid in self._limits.no_mps:
             self.limit = f"cannot be shared: {self._limits.no_mps[gpu.uuid]}"
             return False
-        if not (mode.mps or device.mig) and gpu.vitals.compute_mode in _ONE_PROCESS_ONLY:
+        if not (mode.mps or device.mig) and gpu.vitals.compute_mode not in (None, DEFAULT_MODE):
             self.limit = "cannot be shared, as its compute mode lets only one process in"
             return False
         others = [each for each in self._observed.devices if each.gpu.index < gpu.index]

@@ -10,9 +10,9 @@ from nomad_gpu.model import Device
 
 def is_freed(gpu: str, device: str, intent: Intent) -> bool:
     """Whether a drain, re-partition or uninstall needs the device without a daemon."""
-    cordon, change = intent.cordons.get(gpu), intent.changes.get(gpu)
+    change = intent.changes.get(gpu)
     reshaped = change and change.released and device not in change.kept
-    return bool(intent.retired or reshaped or (cordon and cordon.released))
+    return bool(intent.retired or reshaped or intent.is_drained(gpu))
 
 
 def wanted_daemons(

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from nomad_gpu.config import Config
-from nomad_gpu.core.allocations import Allocation, Grant
+from nomad_gpu.core.allocations import Allocation, Grant, held_devices
 from nomad_gpu.core.mig.restore import awaits_restore
 from nomad_gpu.core.offers.groups import is_offered, set_in, set_of
 from nomad_gpu.core.on_demand.ownership import mig_rule_for
@@ -177,7 +177,7 @@ def with_names_settled(
     The exception is a node that has never had API access, where that would be every device.
     """
     given_out = set(observed.names)
-    given_out |= {grant.uuid for each in allocations if each.alive for grant in each.grants}
+    given_out |= held_devices(allocations)
     names, modes = {}, dict(observed.schemes)
     for device in observed.devices:
         if device.uuid not in given_out:

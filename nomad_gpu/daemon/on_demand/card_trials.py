@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nomad_gpu.backoff import Backoff
-from nomad_gpu.core.allocations import Allocation
+from nomad_gpu.core.allocations import Allocation, held_devices
 from nomad_gpu.core.known_gpus import KnownGpu
 from nomad_gpu.core.on_demand.ownership import mig_rule_for
 from nomad_gpu.core.on_demand.reporting import CardLimits
@@ -58,7 +58,7 @@ class CardTrials:
             failures={uuid: why for uuid, (why, _) in self._failures.items()},
             no_mps={g.uuid: why for g in snapshot.observed.gpus if (why := self._why_no_mps(g))},
             settling=set(self._changed_at),
-            held={grant.uuid for each in allocations if each.alive for grant in each.grants},
+            held=held_devices(allocations),
             is_busy=self._is_busy(),
             state_problem=self._state_problem,
         )

@@ -1,5 +1,6 @@
 """Reads the planner's board, where it says that it is at work, and what it does for each job."""
 
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
@@ -36,6 +37,12 @@ class PlannerNews:
     problem: Problem | None = None  # none with no board: the cluster has never had a planner
     written_at: float = 0.0  # of the board, by the servers' clock
     is_hidden: bool = False  # there is no board, but a planner may be at work all the same
+
+    def now(self) -> float:
+        """The servers' time. A board was written lately, whatever this machine's clock says."""
+        if self.board is None:
+            return time.time()
+        return min(max(time.time(), self.written_at), self.written_at + BOARD_PERIOD)
 
 
 def read_board(http: NomadHttp) -> PlannerNews:

@@ -1,6 +1,5 @@
 """The explanation of a job: one placement on a draft, held against what Nomad says of the job."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -148,7 +147,7 @@ def _in_the_way(
     }
     if not any(ask.group.name in short for ask in waiting):
         return None
-    now = time.time()
+    now = planner.now()
     (advice,), _ = read_advice(http, nodes, [waiting], now)
     return described(advice, now, planner.board is not None, sees_every_namespace(http))
 

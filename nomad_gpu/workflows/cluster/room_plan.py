@@ -1,6 +1,5 @@
 """Plans the moves that make room for one waiting job, or says why there are none to make."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,7 +8,8 @@ from nomad_gpu.cluster.explain.team_limit import is_held_back, limits_on
 from nomad_gpu.cluster.job import Ask, Job, Phase
 from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.planner.updates import with_replaced
-from nomad_gpu.cluster.room.advice import MOST_ALLOCATIONS, Advice, Fate, first_to_take
+from nomad_gpu.cluster.room.advice import Advice, Fate, first_to_take
+from nomad_gpu.cluster.room.clearing import MOST_ALLOCATIONS
 from nomad_gpu.cluster.teams.settings import Team
 from nomad_gpu.core.on_demand.messages import Board, State
 from nomad_gpu.errors import Problem, RefusedError
@@ -56,7 +56,7 @@ def plan_room(http: NomadHttp, job: Job) -> RoomPlan:
     asks = with_replaced(asks, cluster.nodes)
     if news.board:
         asks = _within_limit(http, asks, cluster.nodes)
-    ahead, now = _ahead_of(job, queue, news.board), time.time()
+    ahead, now = _ahead_of(job, queue, news.board), news.now()
     nodes = with_needs_of(http, cluster.nodes, ahead)
     (advice,), draft = read_advice(http, nodes, [asks], now, _MOST_SERVICES, MOST_ALLOCATIONS)
     in_the_way = described(advice, now, news.board is not None, sees_all=True)
@@ -115,7 +115,7 @@ def why_nothing_moves(advice: Advice, in_the_way: InTheWay, news: PlannerNews) -
         return Problem("what is in the way has been stopped already", step)
     if news.board is None:
         return news.problem or Problem("no planner is at work", step)
-    if news.board.notes and not news.board.teams:  # a planner that moves work also lists teams
+    if not news.board.revision:
         cause = f"the planner, on {news.board.node}, is of a release that moves nothing"
         return Problem(cause, "upgrade nomad-gpu on every node that has on-demand GPUs")
     return None

@@ -37,8 +37,7 @@ def read_cluster(http: NomadHttp, asks: Sequence[Ask], with_cards: bool = True) 
     require_within_limits(groups)
     nodes = read_gpu_nodes(http, also=lambda node: node.id in reporting)
     nodes, warnings = with_hidden(http, nodes)
-    rules = [rule for group in groups for rule in group.constraints]
-    rules += [affinity.rule for group in groups for affinity in group.affinities]
+    rules = [rule for group in groups for rule in group.node_rules]
     nodes = with_verdicts(http, nodes, rules)
     assumed = dict.fromkeys(unjudged(nodes, rules), True)
     nodes = [replace(node, verdicts={**assumed, **node.verdicts}) for node in nodes]
@@ -61,8 +60,7 @@ def read_cluster(http: NomadHttp, asks: Sequence[Ask], with_cards: bool = True) 
 
 def with_needs_of(http: NomadHttp, nodes: Sequence[Node], asks: Sequence[Ask]) -> list[Node]:
     """The nodes of a snapshot, with the verdicts and the reports that some more asks need."""
-    rules = {rule for ask in asks for rule in ask.group.constraints}
-    rules |= {affinity.rule for ask in asks for affinity in ask.group.affinities}
+    rules = {rule for ask in asks for rule in ask.group.node_rules}
     new = [
         rule for rule in rules if needs_verdict(rule) and nodes and rule not in nodes[0].verdicts
     ]
@@ -70,7 +68,7 @@ def with_needs_of(http: NomadHttp, nodes: Sequence[Node], asks: Sequence[Ask]) -
         judged = zip(nodes, with_verdicts(http, nodes, new), strict=True)
         nodes = [replace(n, verdicts={**n.verdicts, **more.verdicts}) for n, more in judged]
     asks = list({node_needs(ask.job, ask.group): ask for ask in asks}.values())
-    unread = [node for node in nodes if node.has_on_demand and not node.report]
+    unread = [node for node in nodes if node.lacks_report]
     if not (asks and unread):
         return list(nodes)
     reported = {

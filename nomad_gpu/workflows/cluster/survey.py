@@ -255,8 +255,7 @@ class PlannerSurvey:
 
 
 def _node_rules(ask: Ask) -> list[Constraint]:
-    rules = (*ask.group.constraints, *(each.rule for each in ask.group.affinities))
-    return list(filter(needs_verdict, rules))
+    return list(filter(needs_verdict, ask.group.node_rules))
 
 
 def _is_at_rest(report: NodeReport) -> bool:

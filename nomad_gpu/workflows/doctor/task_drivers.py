@@ -5,19 +5,18 @@ from collections.abc import Iterator
 from nomad_gpu.agent.client_state import stored_task_with
 from nomad_gpu.config import Config
 from nomad_gpu.core.records import Observed, PluginStatus
-from nomad_gpu.core.sharing.modes import is_ignored
 from nomad_gpu.errors import StateError
 from nomad_gpu.nvidia.device_nodes import dev_file_problems
 from nomad_gpu.processes import parent_of
 from nomad_gpu.workflows.doctor.check import Check, Result, warned
+from nomad_gpu.workflows.host_watch import readable_devices
 
 
 def check_exec_nodes(observed: Observed, config: Config, plugin_runs: bool) -> Iterator[Check]:
     """Warns of /dev nodes that exec tasks lack. If containers need them too, `tasks` fails."""
     if config.containers_need_dev_files:
         return
-    cards = (card for card in observed.cards if not card.problem)
-    devices = [d for card in cards for d in card.gpu.devices if not is_ignored(d, config)]
+    devices = readable_devices(observed, config)
     problems = dev_file_problems(devices, before_mending=not plugin_runs)
     for problem in dict.fromkeys(problems.values()):
         yield warned("exec", problem.within("its tasks are refused"))

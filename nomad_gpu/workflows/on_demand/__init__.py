@@ -1,1 +1,1 @@
-"""A node's work for on-demand GPUs: changing a card, and turning allocations away."""
+"""A node's work on demand: changing a card, evicting allocations, and turning them away."""

@@ -11,7 +11,7 @@ from nomad_gpu.core.on_demand.kept_room import Rooms
 from nomad_gpu.errors import NomadError
 from nomad_gpu.nomad.node import NomadNode
 from nomad_gpu.state.history import History
-from nomad_gpu.waiting import THROUGH_AN_ELECTION
+from nomad_gpu.waiting import THROUGH_AN_ELECTION, wait_for
 from nomad_gpu.workflows.send_back import loses_nothing, send_back
 
 log = logging.getLogger(__name__)
@@ -71,9 +71,10 @@ def _await_withdrawal(ids: Collection[str], node: NomadNode) -> None:
     Nomad usually puts the replacement on the same device. That one does not start while this
     allocation is alive, so to wait here is to turn away two allocations rather than dozens.
     """
-    deadline = time.monotonic() + _LONGEST_WITHDRAWAL
-    while time.monotonic() < deadline:
+
+    def is_withdrawn() -> bool:
         with suppress(NomadError):
-            if not any(grant.id in ids for grant in node.view().schedulable()):
-                return
-        time.sleep(_POLL)
+            return not any(grant.id in ids for grant in node.view().schedulable())
+        return False
+
+    wait_for(is_withdrawn, _LONGEST_WITHDRAWAL, _POLL)

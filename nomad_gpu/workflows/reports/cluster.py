@@ -78,7 +78,7 @@ def cluster_report(reading: ClusterReading) -> ClusterReport:
 
 def totals_of(nodes: Sequence[Node]) -> GpuTotals:
     """The totals of those nodes, without the GPUs that are ignored."""
-    cards = [card for node in nodes for card in node.cards if card.gpu.status is not Status.IGNORED]
+    cards = [card for node in nodes for card in node.offered_cards]
     statuses = Counter(card.gpu.status for card in cards if card.gpu.trouble)
     return GpuTotals(
         nodes=len(nodes),

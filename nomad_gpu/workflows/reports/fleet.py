@@ -104,7 +104,7 @@ def node_rows(found: FleetSurvey) -> NodeList[NodeRow]:
 
 
 def node_row(node: Node) -> NodeRow:
-    gpus = [card.gpu for card in node.cards if card.gpu.status is not Status.IGNORED]
+    gpus = [card.gpu for card in node.offered_cards]
     drivers = {group.text("driver_version") for group in node.device_groups} - {""}
     used, free, set_aside, out, unknown, spare = (dict.fromkeys(UNITS, 0) for _ in range(6))
     for row in capacities([node]):

@@ -1,6 +1,5 @@
 """The report of the task groups that wait for GPUs."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,7 +11,7 @@ from nomad_gpu.cluster.node import Node
 from nomad_gpu.cluster.planner.order import in_queue_order, positions
 from nomad_gpu.cluster.scheduling.constraints import ATTRIBUTE, EQUALS, MIG_PROFILE
 from nomad_gpu.cluster.teams.cards import CardCounter
-from nomad_gpu.core.on_demand.messages import BOARD_PERIOD, Board, Note, State
+from nomad_gpu.core.on_demand.messages import Board, Note, State
 from nomad_gpu.nomad.acl import require_namespace, sees_every_namespace
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.queue import QueueReader, parent_of
@@ -90,7 +89,7 @@ def read_queue(
 
     A caller that asks again and again passes the same `reader`, which then reads each job once.
     `with_findings` also reads the nodes, for the teams and for who is in the way. A caller that
-    passes the nodes as `known` gets only the teams.
+    passes the nodes as `known` is not told who is in the way.
     """
     reader = reader or QueueReader(http)
     asks, sees_all = reader.read(), sees_every_namespace(http)
@@ -99,9 +98,7 @@ def read_queue(
     news = read_board_for(
         http, {a.job.namespace for a in asks if namespace in (None, a.job.namespace)}
     )
-    board, now, waiting = news.board, time.time(), []
-    if board:  # it was written lately, whatever this machine's clock says
-        now = min(max(now, news.written_at), news.written_at + BOARD_PERIOD)
+    board, now, waiting = news.board, news.now(), []
     notes = {note.key: note for note in board.notes} if board else {}
     asks = [replace(a, since=notes[a.key].since) if a.key in notes else a for a in asks]
     found = QueueFindings()

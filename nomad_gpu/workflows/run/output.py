@@ -59,7 +59,7 @@ class Output:
     ) -> None:
         self._job, self._attempt, self._say = job, attempt, say
         self._streams = [_Stream(name, write) for name, write in writers.items()]
-        self.is_whole = True  # nothing was rotated out before it had been copied
+        self.is_whole = True  # no output has been missed
 
     def copy(self) -> bool:
         """Copies some of what is new, and returns whether there was any."""

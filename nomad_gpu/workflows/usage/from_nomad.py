@@ -21,10 +21,9 @@ from nomad_gpu.nomad.cluster import read_held_spans, read_nodes
 from nomad_gpu.nomad.http import NomadHttp
 from nomad_gpu.nomad.queue import QueueReader
 from nomad_gpu.nomad.readings import read_time_used
+from nomad_gpu.nomad.transport import KEPT_OPEN
 from nomad_gpu.nomad.waits import read_blocked_since
 from nomad_gpu.text import plural, timestamp
-
-_AT_ONCE = 4  # requests to nodes; as many connections are kept open
 
 
 def read_account(http: NomadHttp, period: Period, by: str, with_waits: bool = True) -> Account:
@@ -76,7 +75,7 @@ def _time_used(http: NomadHttp, nodes: Sequence[Node]) -> tuple[dict[str, TimeUs
     """The GPU time of every holder on those nodes, and a warning if some did not answer."""
     found: dict[str, TimeUsed] = {}
     failures = []
-    threads = ThreadPoolExecutor(_AT_ONCE)
+    threads = ThreadPoolExecutor(KEPT_OPEN)
     try:
         answers = [(node, threads.submit(read_time_used, http, node.id)) for node in nodes]
         for node, answer in answers:
