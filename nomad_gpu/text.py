@@ -1,6 +1,5 @@
 """Small conversions between values and the text that people read and write."""
 
-import difflib
 import re
 import time
 from collections.abc import Iterable
@@ -79,6 +78,8 @@ def cards(amount: float) -> str:
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A suggestion to append to a message, or nothing."""
+    import difflib  # late, since the plugin and its child rarely need it
+
     close = difflib.get_close_matches(word, list(choices), n=1)
     return f' (did you mean "{close[0]}"?)' if close else ""
 

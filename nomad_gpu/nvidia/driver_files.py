@@ -9,15 +9,10 @@ from pathlib import Path
 from nomad_gpu.core.numbering import pci_address, pci_name
 from nomad_gpu.model import Epoch, Gpu
 from nomad_gpu.paths import name_on_host, on_host
-from nomad_gpu.processes import all_pids, describe_process, read_proc
-from nomad_gpu.waiting import wait_for
 
 CAPABILITIES = "/proc/driver/nvidia/capabilities"
 GPU_LIST = "/proc/driver/nvidia/gpus"
 NO_NODES = "the GPUs have no /dev nodes"
-_SESSION_WAIT = 5.0
-_OUR_CHILD = "nomad_gpu.nvidia.child"
-_DRIVER_DAEMONS = ("nvidia-persistenced", "nv-fabricmanager")
 _PROGRAM_FOLDERS = ("/usr/bin", "/usr/local/bin", "/bin")
 
 
@@ -144,36 +139,3 @@ def program_environment() -> dict[str, str]:
     """This process's variables, less those that hold a secret for Nomad."""
     secrets = ("NOMAD_TOKEN", "NOMAD_HTTP_AUTH")
     return {name: value for name, value in os.environ.items() if name not in secrets}
-
-
-def pids_with_open(gpu: Gpu) -> list[int]:
-    """Who has the GPU open. NVML lists only those that also run work on it."""
-    node = str(gpu_node(gpu.minor))
-    pids = set()
-    for pid in all_pids():
-        with suppress(OSError):
-            for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-                with suppress(OSError):
-                    if str(descriptor.readlink()) == node:
-                        pids.add(pid)
-    return sorted(pids)
-
-
-def open_by(gpu: Gpu) -> list[str]:
-    """The processes that have the GPU open, as a message names them."""
-    return [describe_process(pid) for pid in pids_with_open(gpu)]
-
-
-def await_our_sessions(gpu: Gpu) -> None:
-    """Gives a command that is looking at the GPU, such as `top`, a moment to close it."""
-
-    def none_is_ours() -> bool:
-        return not any(_OUR_CHILD in read_proc(pid, "cmdline") for pid in pids_with_open(gpu))
-
-    wait_for(none_is_ours, _SESSION_WAIT, pause=0.1)
-
-
-def gives_way(pid: int) -> bool:
-    """Whether a process with a GPU open has ended, is ours, or is a daemon of the driver's own."""
-    command = read_proc(pid, "cmdline")
-    return not command or any(name in command for name in (_OUR_CHILD, *_DRIVER_DAEMONS))

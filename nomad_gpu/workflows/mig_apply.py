@@ -23,7 +23,7 @@ from nomad_gpu.errors import (
     RefusedError,
 )
 from nomad_gpu.model import IN_USE, Gpu
-from nomad_gpu.nvidia import driver_files
+from nomad_gpu.nvidia import driver_files, open_gpus
 from nomad_gpu.nvidia.reshape import reshape
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.processes import describe_process, process_identity
@@ -143,7 +143,7 @@ def await_idle(plan: GpuPlan) -> Gpu:
     """Gives the processes of ended tasks a moment to leave the GPU. Returns it as it is now."""
     gpu = plan.gpu
     if plan.changes_mode:
-        driver_files.await_our_sessions(gpu)
+        open_gpus.await_our_sessions(gpu)
     with open_only([gpu]) as session:
         found = session.find(gpu)
 
@@ -163,7 +163,7 @@ def _reshape_or_undo(execution: Execution, plan: GpuPlan) -> None:
     try:
         reshape_closed_if_need_be(local, plan)
     except DriverError as error:
-        open_by = driver_files.open_by(gpu)
+        open_by = open_gpus.open_by(gpu)
         blocked = error.code == IN_USE and open_by
         if isinstance(error, ModePendingError) and not blocked:
             raise _left_pending(local, gpu, error) from None

@@ -16,7 +16,7 @@ from nomad_gpu.core.records import Observed
 from nomad_gpu.errors import DriverError, NoDriverError, NoMatchError, RefusedError
 from nomad_gpu.model import Gpu, Layout, Process, Profile
 from nomad_gpu.nomad.node import NomadNode
-from nomad_gpu.nvidia import driver_files, mps_control
+from nomad_gpu.nvidia import mps_control, open_gpus
 from nomad_gpu.nvidia.scan import open_only
 from nomad_gpu.nvidia.session import Session
 from nomad_gpu.processes import allocation_of, describe_process
@@ -181,7 +181,7 @@ def make_plan(local: LocalNode, choose: Chooser, seconds: float, deadline: Deadl
         moving = [user for user in users if user.uses(leaving)]
         pids = [process.pid for process in table.processes if process.device in going]
         needs_reset = gpu.is_ampere and gpu.mig_enabled != (target is not None)
-        open_by = in_the_way(local, driver_files.pids_with_open(gpu), moving) if needs_reset else []
+        open_by = in_the_way(local, open_gpus.pids_with_open(gpu), moving) if needs_reset else []
         obstacles = in_the_way(local, pids, moving)
         plans.append(
             GpuPlan(
@@ -224,6 +224,6 @@ def in_the_way(local: LocalNode, pids: Iterable[int], moving: Sequence[Allocatio
         if not (
             allocation_of(pid) in ids
             or mps_control.is_ours(pid, daemons)
-            or driver_files.gives_way(pid)
+            or open_gpus.gives_way(pid)
         )
     ]

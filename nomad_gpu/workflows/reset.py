@@ -17,7 +17,7 @@ from nomad_gpu.core.mig.restore import layout_after_reset
 from nomad_gpu.core.records import Cordon, Intent, LogPosition, PendingReset, Reset
 from nomad_gpu.errors import DriverError, NomadGpuError, OverdueError, RefusedError
 from nomad_gpu.model import Gpu
-from nomad_gpu.nvidia import driver_files, smi
+from nomad_gpu.nvidia import driver_files, open_gpus, smi
 from nomad_gpu.nvidia.kernel_log import KernelLog
 from nomad_gpu.nvidia.reshape import reshape
 from nomad_gpu.workflows import reset_checks as checks
@@ -102,7 +102,7 @@ def _reset_and_return(execution: Execution) -> dict[str, str]:
     """Resets and checks the GPUs. Returns a message for each that stays out of service."""
     local, observed, cards = execution.local, execution.observed, execution.cards
     for card in cards:
-        driver_files.await_our_sessions(card.gpu)
+        open_gpus.await_our_sessions(card.gpu)
     local.report(f"Resetting {names_of([card.gpu for card in cards])}")
     failures = {}
     with closing(KernelLog()) as log:

@@ -14,7 +14,7 @@ from nomad_gpu.core.numbering import pci_address
 from nomad_gpu.core.records import Observed
 from nomad_gpu.errors import DriverError, Problem, RefusedError
 from nomad_gpu.model import RESET_REQUIRED, Gpu
-from nomad_gpu.nvidia import driver_files, smi
+from nomad_gpu.nvidia import driver_files, open_gpus, smi
 from nomad_gpu.nvidia.kernel_log import LoggedXid
 from nomad_gpu.nvidia.scan import open_only, read_again
 from nomad_gpu.paths import simulator_folder
@@ -49,7 +49,7 @@ def require_unblocked(
     if driver_files.drm_has_gpus_open():
         raise RefusedError(DRM_BLOCKS.cause, fix=f"{DRM_BLOCKS.fix}. {unchanged}")
     for card in cards:
-        pids = set(driver_files.pids_with_open(card.gpu))
+        pids = set(open_gpus.pids_with_open(card.gpu))
         if not card.problem:
             with suppress(DriverError), open_only([card.gpu]) as session:
                 pids |= {each.pid for each in session.processes(session.find(card.gpu).uuid)}
@@ -62,7 +62,7 @@ def require_unblocked(
 
 def blockers(gpu: Gpu) -> str:
     """What may have blocked a reset, as sentences to append to its error."""
-    open_by = driver_files.open_by(gpu)
+    open_by = open_gpus.open_by(gpu)
     text = f". It is held open by {', '.join(open_by)}, which must end first" if open_by else ""
     return f"{text}. Also, {DRM_BLOCKS}" if driver_files.drm_has_gpus_open() else text
 

@@ -33,7 +33,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             finally:
                 agent.close()
             is_stale = "stale" in parse_qs(urlsplit(self.path).query)
-            proxy.sent["any server" if is_stale else "leader"] += len(data)
+            if not self.path.startswith("/v1/agent/"):  # which the agent answers by itself
+                proxy.sent["any server" if is_stale else "leader"] += len(data)
             proxy.requests.append(f"{self.command} {self.path}")
             if not trouble:
                 headers = {k: v for k, v in answer.getheaders() if k.startswith("X-Nomad")}

@@ -1,6 +1,7 @@
 """One GPU's readings, taken with as few driver calls as possible."""
 
 import time
+from typing import Any
 
 import pynvml
 
@@ -25,6 +26,7 @@ _VIDEO_QUERIES = ("EncoderUtilization", "DecoderUtilization")
 # What a whole GPU, or each slice of an instance, can show as used with no process on it. Real cards
 # show up to 4 and 12 MiB, and a CUDA context takes several times more.
 _EMPTY_MIB = 16
+_NO_EVIDENCE = Evidence()
 
 
 class Sampler:
@@ -57,15 +59,13 @@ class Sampler:
                 self._read_video()
         power_mw = card.get("PowerUsage")
         power_w = power_mw and power_mw // 1000
-        kept = {self._gpu.uuid: self._with_load()} if self._whole else self._kept
+        shared: dict[str, Any] = {"temperature_c": self._temperature, "power_w": power_w}
+        if self._whole:
+            shared |= self._load()
         samples: dict[str, PlainReadings] = {}
         for uuid, device in self._devices.items():
-            readings = kept[uuid]._replace(
-                memory_used_mib=self._used_mib(device),
-                temperature_c=self._temperature,
-                power_w=power_w,
-            )
-            evidence = self._evidence(uuid, readings) if readings.busy_percent else Evidence()
+            readings = self._kept[uuid]._replace(memory_used_mib=self._used_mib(device), **shared)
+            evidence = self._evidence(uuid, readings) if readings.busy_percent else _NO_EVIDENCE
             samples[uuid] = tuple(self._stuck_checks[uuid].checked(readings, evidence, now))
         return samples
 
@@ -123,17 +123,16 @@ class Sampler:
             engines_may_have_run=by_gpm or (self._whole and not self._is_video_known),
         )
 
-    def _with_load(self) -> Readings:
-        """A whole card's kept readings, with how busy it is at this moment."""
+    def _load(self) -> dict[str, Any]:
+        """How busy a whole card is at this moment, by the fields of its readings."""
         kept, busy = self._kept[self._gpu.uuid], self._card.get("UtilizationRates")
         working = None
         if kept.working or kept.encoder_percent or kept.decoder_percent or (busy and busy.gpu):
             working = True
         elif busy and self._is_video_known:
             working = False
-        return kept._replace(
-            gpu_percent=busy and busy.gpu, memory_percent=busy and busy.memory, working=working
-        )
+        gpu, memory = (busy.gpu, busy.memory) if busy else (None, None)
+        return {"gpu_percent": gpu, "memory_percent": memory, "working": working}
 
     def _keep(self, uuid: str, **readings: int | None) -> None:
         self._kept[uuid] = self._kept[uuid]._replace(**readings)  # type: ignore[arg-type]

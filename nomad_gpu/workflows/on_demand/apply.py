@@ -12,7 +12,7 @@ from nomad_gpu.core.on_demand.recording import note_done
 from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.errors import BusyError, DriverError, ModePendingError, NomadGpuError, RefusedError
 from nomad_gpu.model import IN_USE, Gpu
-from nomad_gpu.nvidia import driver_files
+from nomad_gpu.nvidia import driver_files, open_gpus
 from nomad_gpu.nvidia.reshape import reshape
 from nomad_gpu.nvidia.scan import read_again
 from nomad_gpu.workflows import mig_apply
@@ -89,7 +89,7 @@ def _give_up(execution: Execution, gpu: Gpu, error: NomadGpuError) -> None:
     If that fails too, the record stays, as after a kill, and the plugin tidies up later.
     """
     if isinstance(error, ModePendingError) and error.code == IN_USE:
-        others = driver_files.open_by(gpu)
+        others = open_gpus.open_by(gpu)
         error = ModePendingError(in_use("it", others or ["another process"]).cause, IN_USE)
     local, reason = execution.local, error.cause
     try:
