@@ -27,7 +27,7 @@ class ChangeDetector:
     def has_changed(self) -> bool:
         """Whether the GPU has changed. Raises NVMLError if a query that worked now fails."""
         gpu, card = self._gpu, self._card
-        if card.get("UUID") not in (None, gpu.uuid) or self._have_vitals_changed():
+        if self._have_vitals_changed():
             return True
         mode = card.get("MigMode") if gpu.mig_capable else None
         if not mode:
@@ -39,6 +39,8 @@ class ChangeDetector:
         card, known = self._card, self._gpu.vitals
         if (now := time.monotonic()) >= self._slow_due:
             self._slow_due = now + _SLOW_PERIOD
+            if card.get("UUID") not in (None, self._gpu.uuid):
+                return True
             fresh = vars(read_vitals(card, self._gpu.mig_enabled))
             differs = any(fresh[name] not in (None, value) for name, value in vars(known).items())
             return differs or self._have_links_changed()

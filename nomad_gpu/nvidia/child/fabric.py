@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import uuid
 from dataclasses import replace
 from typing import Any
 
@@ -97,10 +96,11 @@ def read_clique(handle: Handle) -> str | None:
     """The GPU's clique, as in NVIDIA's label: the cluster's UUID, a dot, and a number."""
     if (info := _fabric_info(handle)) is None:
         return None
-    cluster = uuid.UUID(bytes=bytes(info.clusterUuid))
-    if info.state != _COMPLETED or info.status or not cluster.int:
+    if info.state != _COMPLETED or info.status or not any(info.clusterUuid):
         return ""
-    return f"{cluster}.{info.cliqueId}"
+    import uuid  # late, since few nodes are in such a fabric
+
+    return f"{uuid.UUID(bytes=bytes(info.clusterUuid))}.{info.cliqueId}"
 
 
 def start_cuda() -> int:
