@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from nomad_gpu.core.numbering import pci_address, pci_name
@@ -68,6 +69,7 @@ def lists_gpus() -> bool:
     return on_host(GPU_LIST).exists()
 
 
+@cache  # a new driver gets a new child process
 def has_nvswitches() -> bool:
     """Whether the driver runs NVLink switches here, which need Fabric Manager."""
     return bool(_names(name_on_host("/proc/driver/nvidia-nvswitch/devices")))

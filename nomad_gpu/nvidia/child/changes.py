@@ -10,6 +10,7 @@ from nomad_gpu.nvidia.child.links import live_links
 from nomad_gpu.nvidia.child.vitals import RECOVERY_ACTION, WITNESSES, read_fields, read_vitals
 
 _SLOW_PERIOD = 5.0  # most vitals come with an event, which has them read at once
+_QUICK_PERIOD = 0.9  # of the one query that shows whether the GPU is in trouble
 
 
 class ChangeDetector:
@@ -18,6 +19,7 @@ class ChangeDetector:
     def __init__(self, gpu: Gpu, handle: Handle) -> None:
         self._gpu, self._card = gpu, Queries(handle)
         self._slow_due = time.monotonic() + _SLOW_PERIOD
+        self._quick_due = 0.0
 
     def hurry(self, event: Event) -> None:
         """Has the next check read all the vitals, if the event is this GPU's."""
@@ -44,6 +46,9 @@ class ChangeDetector:
             fresh = vars(read_vitals(card, self._gpu.mig_enabled))
             differs = any(fresh[name] not in (None, value) for name, value in vars(known).items())
             return differs or self._have_links_changed()
+        if now < self._quick_due:
+            return False
+        self._quick_due = now + _QUICK_PERIOD
         if known.recovery_action is not None:
             action = read_fields(card, RECOVERY_ACTION).get(RECOVERY_ACTION)
             if action is not None:
