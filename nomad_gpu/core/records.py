@@ -16,7 +16,7 @@ from nomad_gpu.core.card_count import UncountedCard, uncounted_in
 from nomad_gpu.core.health.faults import Health
 from nomad_gpu.core.known_gpus import KnownGpu, merge_scan
 from nomad_gpu.core.requests import Run, Source
-from nomad_gpu.core.sharing.modes import ShareMode, name_in
+from nomad_gpu.core.sharing.modes import EXCLUSIVE, ShareMode, name_in
 from nomad_gpu.core.sharing.naming import NO_NAMES, Naming
 from nomad_gpu.core.successors import with_successors
 from nomad_gpu.core.topology.sets import Topology
@@ -374,7 +374,7 @@ class Observed:
     @property
     def shared(self) -> set[str]:
         """The devices whose holders have shares."""
-        return {uuid for uuid, known in self.schemes.items() if known.scheme != ShareMode()}
+        return {uuid for uuid, known in self.schemes.items() if known.scheme.type != EXCLUSIVE}
 
     @property
     def gpus(self) -> list[Gpu]:

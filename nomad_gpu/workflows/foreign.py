@@ -42,6 +42,8 @@ def _find_foreign(
     config: Config,
 ) -> dict[str, str]:
     """The reason for each such device, by UUID. `allocations` is None if Nomad cannot say."""
+    if not (processes or observed.foreign):
+        return {}
     found = {}
     for card in observed.cards:
         for device in card.gpu.devices:
