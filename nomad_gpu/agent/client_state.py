@@ -37,8 +37,8 @@ def stored_task_with(ids: Sequence[str], agent_pid: int) -> DeviceTask | None:
         return newest_task_with(ids, _allocations_with(database, set(map(uuid_in, ids))))
 
 
-def devices_held(uuids: Collection[str], agent_pid: int) -> set[str]:
-    """Those of the devices that a task has which has not ended. Raises StateError likewise."""
+def devices_of_live_tasks(uuids: Collection[str], agent_pid: int) -> set[str]:
+    """Those of the devices whose task has not ended. Raises StateError if it cannot tell."""
     with _opened(agent_pid) as database:
         return {
             grant.uuid

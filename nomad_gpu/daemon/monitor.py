@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
-from nomad_gpu.agent.client_state import devices_held
+from nomad_gpu.agent.client_state import devices_of_live_tasks
 from nomad_gpu.core.advance import News, advance, has_timers, needs_new_scan
 from nomad_gpu.core.health.cautions import xid_gaps
 from nomad_gpu.core.health.faults import FOREIGN_PROCESS
@@ -249,7 +249,7 @@ class Monitor:
         used = {each.device for each in self._watcher.processes_on(new) if allocation_of(each.pid)}
         if new and not self.ready.is_set():  # a task need not have a process on its GPU
             with suppress(StateError):
-                used |= devices_held(new.keys(), os.getppid())
+                used |= devices_of_live_tasks(new.keys(), os.getppid())
         return [device for uuid, device in new.items() if uuid in used]
 
     def _while_the_driver_is_slow(self) -> None:
@@ -267,7 +267,8 @@ class Monitor:
         if fell_silent or watcher.has_events or self._host.xids.has_news():
             self._advance(self._intent)
             self._publish()
-            self._is_unsettled = True  # so that the next tick stores it
+            self._cache.save_new_faults(self._observed)
+            self._is_unsettled = True  # so that the next tick stores the rest
 
     def _close_for_restore(self, uuids: Collection[str]) -> None:
         self._rescan(self._intent, also_close=uuids)

@@ -17,6 +17,7 @@ from nomad_gpu.state.store import Store
 from nomad_gpu.workflows.clock import with_clock
 
 _RETRY_SECONDS = 5.0
+_NOT_STORED = "devices are served, but their state will not outlast a reboot"
 
 
 class StateCache:
@@ -110,13 +111,20 @@ class StateCache:
             return
         self._tried, self._retry_at = (observed, status), time.monotonic() + _RETRY_SECONDS
         self._is_saved = False
-        failure = "devices are served, but their state will not outlast a reboot"
-        with self._warning_log.attempt(failure):
+        with self._warning_log.attempt(_NOT_STORED):
             try:
                 self._save_observed(observed)
             finally:
                 self._save_status(status)
             self._is_saved = True
+
+    def save_new_faults(self, observed: Observed) -> None:
+        """Stores what is observed while the driver is slow. It acknowledges no intent."""
+        if self._saved_observed and observed.health == self._saved_observed.health:
+            return
+        self._tried, self._is_saved = None, False
+        with self._warning_log.attempt(_NOT_STORED):
+            self._save_observed(observed)
 
     def _save_observed(self, observed: Observed) -> None:
         old = self._saved_observed

@@ -10,10 +10,11 @@ from nomad_gpu.errors import NomadGpuError
 from nomad_gpu.model import CUDA_NOT_READY, CUDA_UNTOLD, Epoch, Gpu, Scan
 from nomad_gpu.nvidia.requests import Requests
 from nomad_gpu.nvidia.scan import open_only
-from nomad_gpu.nvidia.session import Session
+from nomad_gpu.nvidia.session import DriverTimers, Session
+from nomad_gpu.timers import on_this_machine
 
 _DEADLINE = 90.0  # CUDA itself waits 30 s for the fabric
-_AGAIN_AFTER = 120.0  # after error 802, since nothing else may show that the fabric has come up
+_AGAIN_AFTER = on_this_machine(DriverTimers()).cuda_again
 
 
 class _Trial:
@@ -56,7 +57,10 @@ class CudaTrials:
 
     @property
     def has_news(self) -> bool:
-        return self._trial is not None and self._trial.answer is not None
+        """Whether a trial has ended, or the next one is due. A scan then takes that in."""
+        if self._trial:
+            return self._trial.answer is not None
+        return CUDA_NOT_READY in self._answers.values() and time.monotonic() >= self._again_at
 
     def added_to(self, scan: Scan) -> Scan:
         """The scan, with the answers so far. This also starts and ends the trials."""
@@ -73,7 +77,10 @@ class CudaTrials:
         still_true = uuids if scan.epoch == self._epoch else set()
         self._answers = {uuid: code for uuid, code in self._answers.items() if uuid in still_true}
         self._epoch = scan.epoch
-        unsettled = (None, CUDA_NOT_READY) if time.monotonic() >= self._again_at else (None,)
+        unsettled: list[int | None] = [None]
+        if time.monotonic() >= self._again_at:
+            unsettled.append(CUDA_NOT_READY)
+            self._again_at = time.monotonic() + _AGAIN_AFTER  # also if no trial can start now
         untried = [gpu for gpu in pending if self._answers.get(gpu.uuid) in unsettled]
         if untried and scan.kept_open and not self._trial:
             self._trial = _Trial(untried)

@@ -46,9 +46,10 @@ _DIED = "the process that talks to the driver died"
 
 @dataclass(frozen=True)
 class DriverTimers:
-    """How long the driver may take, in seconds."""
+    """How long the driver may take, and when it is asked again, in seconds."""
 
     query: float = 8.0  # a working GPU can stall for the 6 s that the driver gives its firmware
+    cuda_again: float = 120.0  # after error 802, as nothing else may show that the fabric is up
 
 
 QUERY_DEADLINE = on_this_machine(DriverTimers()).query

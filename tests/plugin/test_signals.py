@@ -47,7 +47,7 @@ def test_a_gpu_that_needs_a_reset_from_the_start_can_be_reset(simulate, launch):
     plugin.wait_for_healthy([gpus.uuid(0)])
 
 
-def test_a_stall_holds_up_no_other_fault(simulate, launch):
+def test_a_stall_holds_up_neither_another_fault_nor_its_storing(simulate, launch):
     gpus = simulate("l4", "l4")
     set_timers(gpus, DriverTimers(query=600))  # so that it lasts, however slow this test is
     plugin = launch(gpus)
@@ -61,7 +61,14 @@ def test_a_stall_holds_up_no_other_fault(simulate, launch):
     gpus.xid(1, 48)
     plugin.wait_for_healthy([gpus.uuid(0)])
     assert plugin.reserve(gpus.uuid(0)).envs
+    wait_until(
+        "the fault to be stored", lambda: "FAULTY" in nomad_gpu("health", status=None).stdout
+    )
     assert is_stuck()
+    plugin.process.kill()
+    plugin.process.wait()
+    gpus.change(0, hung=False)
+    assert launch(gpus).healthy() == {gpus.uuid(0)}
 
 
 def test_a_stall_of_6_seconds_costs_nothing(simulate, launch, history):
@@ -113,6 +120,17 @@ def test_an_a100_board_whose_fabric_manager_is_down(simulate, launch):
     gpus.change(0, fabric_state=3)
     with subprocess.Popen(["/usr/bin/nv-fabricmanager"], executable="cat", stdin=subprocess.PIPE):
         plugin.wait_for_healthy([gpus.uuid(0)])
+
+
+def test_cuda_is_tried_again_where_nothing_else_shows_that_the_fabric_is_up(simulate, launch):
+    gpus = simulate("a100")
+    set_timers(gpus, DriverTimers(cuda_again=1))
+    gpus.change(0, fabric_state=1)
+    (gpus.root / "proc/driver/nvidia-nvswitch/devices/0000:c4:00.0").mkdir(parents=True)
+    plugin = launch(gpus, fingerprint_period="1h")
+    plugin.wait_for_healthy([])
+    gpus.change(0, fabric_state=3)  # as by a Fabric Manager whose process the plugin cannot see
+    plugin.wait_for_healthy([gpus.uuid(0)])
 
 
 def test_a_compute_mode_that_rules_out_the_work(simulate, launch):
