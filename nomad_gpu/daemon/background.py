@@ -57,6 +57,8 @@ def controllers_for(config: Config, intent: Intent) -> list[Callable[[Tools], Co
         MpsController,
         HeldReportController,
     ]
+    if installation.is_replaced():  # the others' modules would be another version's
+        return chosen
     if config.health.evicts:
         from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController
 

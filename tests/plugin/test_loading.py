@@ -10,6 +10,11 @@ import pytest
 from support.host import PluginHost
 from support.processes import REPOSITORY
 
+from nomad_gpu import installation
+from nomad_gpu.config import parse_config
+from nomad_gpu.core.records import Intent
+from nomad_gpu.daemon.background import controllers_for
+
 
 @pytest.fixture
 def package(tmp_path):
@@ -74,6 +79,13 @@ print(*sys.modules)
 import nomad_gpu.plugin.check
 print(*sys.modules)
 """
+
+
+def test_after_an_upgrade_no_controller_of_the_new_version_is_loaded(monkeypatch):
+    config = parse_config({"remote_control": True})
+    assert len(controllers_for(config, Intent())) > len(controllers_for(parse_config({}), Intent()))
+    monkeypatch.setattr(installation, "LOADED", (0, 0))
+    assert controllers_for(config, Intent()) == controllers_for(parse_config({}), Intent())
 
 
 def test_a_default_plugin_loads_no_planner_and_the_check_loads_every_controller():
