@@ -11,6 +11,7 @@ from typing import Any
 
 from nomad_gpu.errors import NomadGpuError
 from nomad_gpu.nomad.cluster import read_nodes
+from nomad_gpu.nomad.releases import lost_batch_problem
 from nomad_gpu.sim.node import SimulatedNode
 from nomad_gpu.sim.nomad.agent import clean_environment, wait_until
 from nomad_gpu.sim.nomad.cluster import Cluster
@@ -83,15 +84,22 @@ class Demo:
         yield "A command needs no job file.", ""
         yield f"$ nomad-gpu {_RUN}", self._nomad_gpu(*_RUN.split())
         yield "$ nomad node status", wait_until("the stats", lambda: self._node_status("3g.40gb"))
-        yield "An urgent job needs all of the H100, and this node may preempt for it.", ""
-        yield f"$ nomad-gpu {shlex.join(_URGENT.split())}", self._nomad_gpu(*_URGENT.split())
-        yield "The first job was stopped for it, and runs again afterwards.", ""
-        yield "$ nomad-gpu history --last 3", self._nomad_gpu("history", "--last", "3")
+        yield from self._tell_of_an_urgent_job()
         yield "Now a layout by hand: GPU 0 becomes seven small instances.", ""
         switch = ("mig", "apply", "--gpu", "0", "--layout", "1g.5gb:max")
         yield f"$ nomad-gpu {' '.join(switch)}", self._nomad_gpu(*switch)
         yield "$ nomad node status", wait_until("the switch", lambda: self._node_status("1g.5gb"))
         yield from self._tell_of_the_fleet()
+
+    def _tell_of_an_urgent_job(self) -> Iterator[tuple[str, str]]:
+        version = self._cluster.cli("version").removeprefix("Nomad v")
+        if problem := lost_batch_problem(version):
+            yield "The demo leaves out preemption, which could lose a job.", f"{problem.cause}."
+            return
+        yield "An urgent job needs all of the H100, and this node may preempt for it.", ""
+        yield f"$ nomad-gpu {shlex.join(_URGENT.split())}", self._nomad_gpu(*_URGENT.split())
+        yield "The first job was stopped for it, and runs again afterwards.", ""
+        yield "$ nomad-gpu history --last 3", self._nomad_gpu("history", "--last", "3")
 
     def _tell_of_the_fleet(self) -> Iterator[tuple[str, str]]:
         yield "Now the fleet, from a laptop that has only NOMAD_ADDR. A second node's L4 fails.", ""

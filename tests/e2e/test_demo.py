@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from support.cluster import KEEPS_BATCH_JOBS, release_in
 from support.manual import PAGE_WIDTH, assert_shown, commands_in
 from support.processes import nomad_gpu
 
@@ -39,7 +40,9 @@ def start_demo(*flags):
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
 
 
-def test_demo_shows_a_card_reshaped_for_a_job_an_urgent_job_a_new_layout_and_the_fleet(scratch):
+def test_demo_shows_a_card_reshaped_for_a_job_an_urgent_job_a_new_layout_and_the_fleet(
+    scratch, nomad
+):
     output = nomad_gpu("demo", env=PAGE_WIDTH).stdout
     assert len(re.findall(r"nvidia/gpu/NVIDIA A100-SXM4-40GB\[GPU-", output)) >= 3
     assert re.search(r"NOMAD_GPU_DOCKER_DEVICE=device=MIG-", output)
@@ -49,11 +52,16 @@ def test_demo_shows_a_card_reshaped_for_a_job_an_urgent_job_a_new_layout_and_the
     printed = {command: text.split("\n\n")[0] for command, text in commands_in(output)}
     assert_shown("README.md", "nomad-gpu queue", printed["nomad-gpu queue"])
     assert_shown("README.md", "nomad-gpu history", printed["nomad-gpu history"])
-    ran, urgent = (text for command, text in printed.items() if command.startswith("nomad-gpu run"))
+    ran, *urgent = (
+        text for command, text in printed.items() if command.startswith("nomad-gpu run")
+    )
     assert "asks for nvidia/10GB@default" in ran
     assert ran.endswith("\n9984")
-    assert re.search(r"preempting 1 allocation.*\nGPU-\S+$", urgent, re.DOTALL)
-    assert "preempted for" in " ".join(printed["nomad-gpu history --last 3"].split())
+    if release_in(subprocess.check_output([nomad, "version"], text=True)) >= KEEPS_BATCH_JOBS:
+        assert re.search(r"preempting 1 allocation.*\nGPU-\S+$", urgent[0], re.DOTALL)
+        assert "preempted for" in " ".join(printed["nomad-gpu history --last 3"].split())
+    else:
+        assert "leaves out preemption" in output
     faults = printed["nomad-gpu health --cluster"]
     assert_shown("docs/fleet.md", "nomad-gpu health --cluster", faults)
     # A machine that cannot close one GPU alone adds a note that says so.

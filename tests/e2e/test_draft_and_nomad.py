@@ -74,13 +74,18 @@ def test_the_draft_places_as_many_of_a_job_as_nomad_s_plan_does(cluster):
     cluster.run(with_memory(job("plain", BLOCKS[0]), 300))
 
     chance, nodes, seen = random.Random(28), read_gpu_nodes(cluster.api), Counter()
+    counts_poststart = cluster.version() >= (1, 9, 2)  # an older Nomad leaves such tasks out
     for number in range(150):
         spec = generated(chance, f"job-{number}")
         ours = translated(spec)
         (group,) = ours.groups
         draft = Draft(with_verdicts(cluster.api, nodes, group.constraints))
         found, refusal = draft.place(Ask(ours, group, group.count))
-        assert len(found) == jobs.plan(cluster.api, spec).placements["main"], (spec, refusal)
+        placed = jobs.plan(cluster.api, spec).placements["main"]
+        if counts_poststart or "poststart" not in str(spec):
+            assert len(found) == placed, (spec, refusal)
+        else:
+            assert len(found) <= placed, (spec, refusal)
         seen[refusal and refusal.lack] += 1
     assert seen.keys() == {None, *Lack} - {Lack.ALL_DEVICES, Lack.VOLUME}
 

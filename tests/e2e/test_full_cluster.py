@@ -47,7 +47,7 @@ def test_a_drain_keeps_three_of_four_up_until_there_is_room(cluster):
 def test_a_replacement_that_is_judged_unhealthy_does_not_hold_a_drain_up(cluster):
     node = cluster.node("a100", mig={0: HALVES})
     slow = quick()
-    slow["Migrate"] |= {"HealthyDeadline": 3 * 10**9, "MinHealthyTime": 29 * 10**8}
+    slow["Migrate"] |= {"HealthyDeadline": 3 * 10**9, "MinHealthyTime": 3 * 10**9 - 1}
     old = cluster.run(job("web", device(), 2, group=slow))
     cluster.node("a100", mig={0: HALVES})
     cluster.command(node, "drain", "0", "--yes", "--deadline", "1h")

@@ -44,6 +44,7 @@ def test_holders_are_left_alone_and_newcomers_are_turned_away_and_run_later(
     three_servers, tmp_path
 ):
     cluster, tally = three_servers, tmp_path / "tally"
+    cluster.skip_unless_it_keeps_batch_jobs()
     node = cluster.node("h100", make_room_after="1s", **ON_DEMAND)
     holders = cluster.run(batch("holders", instance("3g.40gb"), 2))
     cluster.submit(batch("big", device()))
@@ -82,6 +83,7 @@ def test_holders_are_left_alone_and_newcomers_are_turned_away_and_run_later(
 
 @pytest.mark.long
 def test_only_free_shares_are_withdrawn_and_a_crash_loses_no_newcomer(cluster, tmp_path):
+    cluster.skip_unless_it_keeps_batch_jobs()
     node, tally = cluster.node("l40s", make_room_after="1s", share=UNITS), tmp_path / "tally"
     five = device(name="nvidia/gpu-memory", count=5)
     holders = cluster.run(batch("holders", five, 2))
@@ -118,6 +120,7 @@ def test_instances_that_are_made_together_each_reach_their_own_job(three_servers
 
 @pytest.mark.long
 def test_a_newcomer_that_is_given_the_big_job_s_room_first_does_not_keep_it(cluster, tmp_path):
+    cluster.skip_unless_it_keeps_batch_jobs()
     node, tally = cluster.node("l4", "l4", make_room_after="1s", share=UNITS), tmp_path / "t"
     cluster.run(batch("holder", device()))
     # The planner does not judge this constraint, so the big job loses every race until it is met.
@@ -135,6 +138,7 @@ def test_a_newcomer_that_is_given_the_big_job_s_room_first_does_not_keep_it(clus
 
 @pytest.mark.long
 def test_a_freed_instance_is_divided_for_small_jobs_that_have_waited_long(cluster):
+    cluster.skip_unless_it_keeps_batch_jobs()
     node = cluster.node("h100", make_room_after="1s", **ON_DEMAND)
     # It has its device but waits on a template, so its task has not started.
     holder = batch("holder", instance("7g.80gb"))
@@ -161,6 +165,7 @@ def test_a_freed_instance_is_divided_for_small_jobs_that_have_waited_long(cluste
 
 @pytest.mark.long
 def test_room_is_kept_in_the_memory_that_a_service_leaves(cluster, tmp_path):
+    cluster.skip_unless_it_keeps_batch_jobs()
     node, tally = cluster.node("l4", make_room_after="1s", share=UNITS), tmp_path / "tally"
     cluster.submit(job("web", sized("2GiB")))
     holders = cluster.run(batch("holders", sized("8GiB"), 2))

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from itertools import cycle
 
 import pytest
 from support.cluster import device, job, only
@@ -31,8 +32,10 @@ def test_no_device_has_two_tasks_and_each_job_without_one_still_waits(three_serv
             cluster.api.write(eligibility, {"Eligibility": state})
         return wait_until("the starts", lambda: not states()[1]) and states() == (8, 0, 16)
 
+    # On an older Nomad, the second batch task is not turned away, but waits for the first to end.
+    kinds = cycle(("batch", "service") if cluster.keeps_batch_jobs() else ("service",))
     for number in range(ROUNDS):
-        kind, starts = ("batch", "service")[number % 2], tmp_path / str(number)
+        kind, starts = next(kinds), tmp_path / str(number)
         script = f"echo $NOMAD_GPU_UUIDS >> {starts}; exec sleep 3600"
         wants = {f"job-{number}-{n}": device(only(uuid)) for n, uuid in enumerate(uuids * 3)}
         cluster.api.write(eligibility, {"Eligibility": "ineligible"})

@@ -24,6 +24,12 @@ def test_a_retry_that_finds_its_gpu_taken_runs_when_that_is_free(cluster, tmp_pa
     cluster.wait_until_blocked("rival")
     (tmp_path / "fail").touch()
     cluster.running("rival")
+    if cluster.version() < (1, 11):  # which keeps the retry itself
+        cluster.wait_until_blocked("train")
+        cluster.stop("rival")
+        cluster.running("train")
+        assert not cluster.history(node, "retry")
+        return
     (entry,) = wait_until("the retry to be got back", lambda: cluster.history(node, "retry"))
     assert entry.evidence["allocation"] == failed["ID"]
     cluster.stop("rival")

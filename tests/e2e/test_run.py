@@ -188,6 +188,7 @@ def test_a_job_whose_node_is_drained_before_it_starts_is_followed(cluster):
 
 @pytest.mark.long
 def test_a_job_that_is_turned_away_from_kept_room_runs_once_and_wherever_it_can(cluster):
+    cluster.skip_unless_it_keeps_batch_jobs()
     units = [{"match": ["*L40S"], "memory_unit": "4GiB", "on_demand": True}]
     node, ann = cluster.node("l40s", "l4", make_room_after="1s", share=units), User(cluster)
     (other,) = cluster.run(batch("other", device(name="nvidia/gpu/NVIDIA L4")))

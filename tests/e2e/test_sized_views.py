@@ -1,6 +1,7 @@
 """What the commands, Nomad's stats and the metrics say of sized devices, under real Nomad."""
 
 import json
+import re
 
 import pytest
 from support.cluster import granted, job, quick, rule
@@ -74,7 +75,8 @@ def test_sized_devices_are_shown_counted_drained_and_moved_off_a_fault(cluster):
     usage = json.loads(nomad_gpu("usage", "--by", "job", "--json", env=cluster.env).stdout)
     assert {each["job"] for each in usage["usage"]} == {"web", "gone", "slice"}
     assert usage["warnings"] == []
-    assert "warn" not in said(cluster, node, "doctor").split()
+    warned_of = set(re.findall(r"\bwarn (\S+)", said(cluster, node, "doctor")))
+    assert warned_of == (set() if cluster.keeps_batch_jobs() else {"nomad"})
 
     assert "a device would be made for it" in said(cluster, node, "drain", str(first), "--yes")
     (moved,) = cluster.running("web", besides=[web])

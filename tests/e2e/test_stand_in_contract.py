@@ -1,7 +1,7 @@
 """The unit tests' stand-in for Nomad answers as a real agent does: each check runs on both."""
 
 import pytest
-from support.cluster import device, job, only
+from support.cluster import KEEPS_BATCH_JOBS, device, job, only, release_in
 from support.stand_in import NomadStandIn
 
 from nomad_gpu.cluster.scheduling.forecast import Destination
@@ -97,7 +97,8 @@ def check_devices(agent):
     assert view.health() == {first: True, second: True, cordoned: False}
     assert view.reasons()[first.id] == [""]
     assert "a loose fan" in view.reasons()[cordoned.id][0]
-    assert agent.node.lost_batch_problem is None
+    keeps_batch_jobs = release_in(agent.node.version) >= KEEPS_BATCH_JOBS
+    assert (agent.node.lost_batch_problem is None) == keeps_batch_jobs
 
 
 def check_meta(node):

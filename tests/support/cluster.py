@@ -21,6 +21,11 @@ from support.timers import set_timers
 A100 = "NVIDIA A100-SXM4-40GB"
 HALVES = {0: "3g.20gb", 4: "3g.20gb"}
 REPORT = 'env; echo "PID=$$"; echo DONE=1; exec sleep 3600'
+KEEPS_BATCH_JOBS = (1, 10, 3)
+
+
+def release_in(text):
+    return tuple(map(int, re.search(r"(\d+)\.(\d+)\.(\d+)", text).groups()))
 
 
 def rule(target, operator, value, **more):
@@ -142,11 +147,11 @@ class TestCluster(Cluster):
         return [running(each) for each in self.servers]
 
     def version(self):
-        return tuple(map(int, re.search(r"v(\d+)\.(\d+)\.(\d+)", self.cli("version")).groups()))
+        return release_in(self.cli("version"))
 
     def keeps_batch_jobs(self):
         """An older Nomad loses a batch job that is stopped with no room."""
-        return self.version() >= (1, 10, 3)
+        return self.version() >= KEEPS_BATCH_JOBS
 
     def skip_unless_it_keeps_batch_jobs(self):
         if not self.keeps_batch_jobs():
