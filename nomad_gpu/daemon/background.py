@@ -58,6 +58,7 @@ def controllers_for(config: Config, intent: Intent) -> list[Callable[[Tools], Co
         HeldReportController,
     ]
     if installation.is_replaced():  # the others' modules would be another version's
+        log.warning("the optional features wait for the newly installed version to start")
         return chosen
     if config.health.evicts:
         from nomad_gpu.daemon.controllers.fault_drain import FaultDrainController

@@ -27,7 +27,7 @@ from nomad_gpu.core.records import Intent, Observed
 from nomad_gpu.core.sharing.modes import EXCLUSIVE
 from nomad_gpu.core.topology.warnings import links_down
 from nomad_gpu.daemon.applied_layouts import AppliedLayouts
-from nomad_gpu.daemon.facts import Inbox, PassingFact, ReadingsWanted, Reserved
+from nomad_gpu.daemon.facts import Inbox, PassingFact, ReadingsWanted, Reserved, StoredFact
 from nomad_gpu.daemon.pass_log import PassLog
 from nomad_gpu.daemon.persistence import StateCache
 from nomad_gpu.daemon.sampling import Sampling
@@ -204,6 +204,7 @@ class Monitor:
         return intent
 
     def _rescan(self, intent: Intent, also_close: Collection[str] = ()) -> None:
+        self._store_early()
         scan = self._scanner.scan(self._observed, intent, also_close)
         self._advance(intent, scan)
         self._scanner.scanned(scan, self._observed)
@@ -257,6 +258,7 @@ class Monitor:
         with self._warning_log.attempt("cannot take in the driver's events"):
             self._watcher.collect_events(0)
             self._publish_new_faults()
+            self._store_early()
 
     def _publish_new_faults(self) -> None:
         """Makes a pass under the intent that is in force, if a GPU has an event or is silent."""
@@ -267,8 +269,17 @@ class Monitor:
         if fell_silent or watcher.has_events or self._host.xids.has_news():
             self._advance(self._intent)
             self._publish()
-            self._cache.save_new_faults(self._observed)
-            self._is_unsettled = True  # so that the next tick stores the rest
+            self._is_unsettled = True  # so that the next tick stores it
+
+    def _store_early(self) -> None:
+        """Stores new faults and the facts that wait, which a slow driver would leave in memory."""
+        if not self.ready.is_set():
+            return
+        observed = self._observed
+        for fact in self._inbox.copy():  # they stay there, since a pass may be under way
+            if isinstance(fact, StoredFact):
+                observed = fact.applied_to(observed)
+        self._cache.save_early(observed)
 
     def _close_for_restore(self, uuids: Collection[str]) -> None:
         self._rescan(self._intent, also_close=uuids)

@@ -31,6 +31,7 @@ class StateCache:
         self._saved_status: PluginStatus | None = None
         self._is_saved = False
         self._tried: tuple[Observed, PluginStatus] | None = None
+        self._tried_observed: Observed | None = None  # by an early save too
         self._retry_at = self._probe_at = 0.0
         self._write_problem: Problem | None = None
         self._identity = process_identity(os.getpid())
@@ -118,15 +119,15 @@ class StateCache:
                 self._save_status(status)
             self._is_saved = True
 
-    def save_new_faults(self, observed: Observed) -> None:
-        """Stores what is observed while the driver is slow. It acknowledges no intent."""
-        if self._saved_observed and observed.health == self._saved_observed.health:
-            return
-        self._tried, self._is_saved = None, False
-        with self._warning_log.attempt(_NOT_STORED):
-            self._save_observed(observed)
+    def save_early(self, observed: Observed) -> None:
+        """Stores what is observed, if that is new, and acknowledges no intent."""
+        if observed != self._tried_observed:
+            self._tried, self._is_saved = None, False
+            with self._warning_log.attempt(_NOT_STORED):
+                self._save_observed(observed)
 
     def _save_observed(self, observed: Observed) -> None:
+        self._tried_observed = observed
         old = self._saved_observed
         if observed is not old and self._may_write_observed:
             vital = old is None or (old.health, old.schemes) != (observed.health, observed.schemes)

@@ -42,9 +42,8 @@ class Scanner:
         }
         watcher.unpark(lambda gpu: gpu.uuid in waited_enough)
         return (
-            (self.schedule.is_due and not installation.is_replaced())
+            ((self.schedule.is_due or self._cuda.has_news) and not installation.is_replaced())
             or watcher.stale
-            or self._cuda.has_news
             or (watcher.failure is not None and self.schedule.may_retry)
             or closing.all != self._closing.all
             or (self._could_not_hide and closing.may_look and not self._closing.may_look)

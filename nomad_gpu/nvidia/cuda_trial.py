@@ -69,7 +69,9 @@ class CudaTrials:
         if trial := self._trial:
             answer, is_wanted = trial.answer, scan.kept_open and trial.uuids <= uuids
             if answer is not None and is_wanted:
-                self._answers |= dict.fromkeys(trial.uuids, answer)
+                for uuid in trial.uuids:
+                    if answer != CUDA_UNTOLD or uuid not in self._answers:  # it clears no fault
+                        self._answers[uuid] = answer
                 self._again_at = time.monotonic() + _AGAIN_AFTER
             if answer is not None or not is_wanted:
                 trial.cancel()

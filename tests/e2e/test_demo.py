@@ -58,10 +58,11 @@ def test_demo_shows_a_card_reshaped_for_a_job_an_urgent_job_a_new_layout_and_the
     assert "asks for nvidia/10GB@default" in ran
     assert ran.endswith("\n9984")
     if release_in(subprocess.check_output([nomad, "version"], text=True)) >= KEEPS_BATCH_JOBS:
-        assert re.search(r"preempting 1 allocation.*\nGPU-\S+$", urgent[0], re.DOTALL)
+        (said,) = urgent
+        assert re.search(r"preempting 1 allocation.*\nGPU-\S+$", said, re.DOTALL)
         assert "preempted for" in " ".join(printed["nomad-gpu history --last 3"].split())
     else:
-        assert "leaves out preemption" in output
+        assert "leaves out preemption" in output and not urgent
     faults = printed["nomad-gpu health --cluster"]
     assert_shown("docs/fleet.md", "nomad-gpu health --cluster", faults)
     # A machine that cannot close one GPU alone adds a note that says so.

@@ -13,6 +13,7 @@ from support.timers import set_timers
 from nomad_gpu.nvidia.session import DriverTimers
 from nomad_gpu.sim.nomad.agent import wait_until
 from nomad_gpu.sim.nvml.codes import Code
+from nomad_gpu.state.store import Store
 
 pytestmark = pytest.mark.usefixtures("config_file")
 
@@ -47,7 +48,7 @@ def test_a_gpu_that_needs_a_reset_from_the_start_can_be_reset(simulate, launch):
     plugin.wait_for_healthy([gpus.uuid(0)])
 
 
-def test_a_stall_holds_up_neither_another_fault_nor_its_storing(simulate, launch):
+def test_a_stall_holds_up_no_other_fault_and_leaves_nothing_unstored(simulate, launch, tmp_path):
     gpus = simulate("l4", "l4")
     set_timers(gpus, DriverTimers(query=600))  # so that it lasts, however slow this test is
     plugin = launch(gpus)
@@ -61,9 +62,9 @@ def test_a_stall_holds_up_neither_another_fault_nor_its_storing(simulate, launch
     gpus.xid(1, 48)
     plugin.wait_for_healthy([gpus.uuid(0)])
     assert plugin.reserve(gpus.uuid(0)).envs
-    wait_until(
-        "the fault to be stored", lambda: "FAULTY" in nomad_gpu("health", status=None).stdout
-    )
+    stored = Store(tmp_path / "state").read_observed
+    wait_until("the reservation to be stored", lambda: gpus.uuid(0) in stored().handovers)
+    assert "FAULTY" in nomad_gpu("health", status=1).stdout
     assert is_stuck()
     plugin.process.kill()
     plugin.process.wait()
