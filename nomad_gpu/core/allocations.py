@@ -95,7 +95,7 @@ class Newcomer:
     arrived_at: float | None = None  # by its node's clock; None if that was only just now
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)  # a fleet has tens of thousands
 class Allocation:
     """One allocation, with the devices that Nomad has given it."""
 

@@ -254,10 +254,8 @@ class AllocationAnswer(AllocationTasks):
             return None
         if self.RescheduleTracker or self.DeploymentID:
             return None
-        group, with_devices = (
-            self.Job.group(self.TaskGroup),
-            {task for task, _ in self.task_grants()},
-        )
+        group = self.Job.group(self.TaskGroup)
+        with_devices = {task for task, _ in self.task_grants()}
         tasks = group.Tasks or []
         main = {task.Name for task in tasks if not task.hook}
         if self.Job.Type == "batch" and (len(main) != 1 or with_devices != main):
