@@ -32,12 +32,14 @@ def test_no_device_has_two_tasks_and_each_job_without_one_still_waits(three_serv
             cluster.api.write(eligibility, {"Eligibility": state})
         return wait_until("the starts", lambda: not states()[1]) and states() == (8, 0, 16)
 
-    # On an older Nomad, the second batch task is not turned away, but waits for the first to end.
+    # Before 1.11.1, Nomad places a job that pins a busy id, and gives it no device.
+    blocks = [device(only(uuid)) if cluster.version() >= (1, 11, 1) else device() for uuid in uuids]
+    # Before 1.10.3, the second batch task is not turned away, but waits for the first to end.
     kinds = cycle(("batch", "service") if cluster.keeps_batch_jobs() else ("service",))
     for number in range(ROUNDS):
         kind, starts = next(kinds), tmp_path / str(number)
         script = f"echo $NOMAD_GPU_UUIDS >> {starts}; exec sleep 3600"
-        wants = {f"job-{number}-{n}": device(only(uuid)) for n, uuid in enumerate(uuids * 3)}
+        wants = {f"job-{number}-{n}": block for n, block in enumerate(blocks * 3)}
         cluster.api.write(eligibility, {"Eligibility": "ineligible"})
         for name in sorted(wants, key=lambda name: str(wants[name])):
             cluster.submit(job(name, wants[name], script=script, group=GROUPS[kind], Type=kind))

@@ -10,10 +10,12 @@ import threading
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 from click.testing import CliRunner
 
 from nomad_gpu.cli.main import main
+from nomad_gpu.nomad import transport
 from nomad_gpu.processes import all_pids, read_proc, stat_fields
 
 REPOSITORY = Path(__file__).parents[2]
@@ -43,7 +45,7 @@ def run_cli_in_own_process(arguments, env, stdin):
 def run_cli(arguments, env, stdin):
     """The same result, from this process."""
     env = {name: str(value) for name, value in env.items()}
-    with _like_a_new_process() as warned:
+    with _like_a_new_process() as warned, _closing_connections():
         result = CliRunner().invoke(
             main, arguments, stdin, env, catch_exceptions=False, prog_name="nomad-gpu"
         )
@@ -69,6 +71,24 @@ def _like_a_new_process():
         signal.signal(signal.SIGTERM, on_sigterm)
         gc.unfreeze()
         gc.set_threshold(*thresholds)
+
+
+@contextmanager
+def _closing_connections():
+    """Closes what a command's exit would. Nomad allows only 100 connections from one address."""
+    pool_for, pools = transport._pool_for, []
+
+    def remembered(route):
+        pools.append(pool := pool_for(route))
+        return pool
+
+    with patch.object(transport, "_pool_for", remembered):
+        yield
+    for manager in pools:
+        of_hosts = [manager.pools[key] for key in manager.pools.keys()]  # noqa: SIM118
+        manager.clear()  # which alone closes nothing that an exception still refers to
+        for pool in of_hosts:
+            pool.close()
 
 
 def _live_parent(pid):
