@@ -30,8 +30,8 @@ class StateCache:
         self._saved_observed: Observed | None = None
         self._saved_status: PluginStatus | None = None
         self._is_saved = False
-        self._tried: tuple[Observed, PluginStatus] | None = None
-        self._tried_observed: Observed | None = None  # by an early save too
+        self._tried_observed: Observed | None = None
+        self._tried_status: PluginStatus | None = None  # None until a whole save has been tried
         self._retry_at = self._probe_at = 0.0
         self._write_problem: Problem | None = None
         self._identity = process_identity(os.getpid())
@@ -52,7 +52,7 @@ class StateCache:
     def has_news(self) -> bool:
         """Whether there is a new intent to read, or a file to write again."""
         if self._is_saved and not self._store.has_status():  # someone removed it all
-            self._tried = self._saved_observed = self._saved_status = None
+            self._tried_status = self._saved_observed = self._saved_status = None
             self._is_saved = False
         return not self._is_saved or self._store.stamp() != self._stamp
 
@@ -108,9 +108,9 @@ class StateCache:
             state_problem=self._write_problem,
         )
         may_wait = self._is_saved or time.monotonic() < self._retry_at
-        if may_wait and (observed, status) == self._tried:
+        if may_wait and (observed, status) == (self._tried_observed, self._tried_status):
             return
-        self._tried, self._retry_at = (observed, status), time.monotonic() + _RETRY_SECONDS
+        self._tried_status, self._retry_at = status, time.monotonic() + _RETRY_SECONDS
         self._is_saved = False
         with self._warning_log.attempt(_NOT_STORED):
             try:
@@ -122,7 +122,7 @@ class StateCache:
     def save_early(self, observed: Observed) -> None:
         """Stores what is observed, if that is new, and acknowledges no intent."""
         if observed != self._tried_observed:
-            self._tried, self._is_saved = None, False
+            self._tried_status, self._is_saved = None, False
             with self._warning_log.attempt(_NOT_STORED):
                 self._save_observed(observed)
 
