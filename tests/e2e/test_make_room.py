@@ -85,7 +85,7 @@ def test_small_services_that_pin_three_cards_are_named_and_moved(three_servers, 
     outcome = json.loads(said[said.index("{\n") :])
     assert (process.returncode, outcome["changed"], outcome["running"]) == (0, True, True), said
     assert sorted(outcome["moved"]) == sorted(each["ID"] for each in replicas)
-    assert min(up) >= 1
+    assert min(up) in ((1,) if cluster.version() >= (1, 11) else (1, 2))  # 1.7.7 has shown no dip
     assert said.count("which runs") == 2
     cluster.running("train")
     cluster.running("web", 2, besides=replicas)

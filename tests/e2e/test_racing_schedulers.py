@@ -33,7 +33,8 @@ def test_no_device_has_two_tasks_and_each_job_without_one_still_waits(three_serv
         return wait_until("the starts", lambda: not states()[1]) and states() == (8, 0, 16)
 
     # Before 1.11.1, Nomad places a job that pins a busy id, and gives it no device.
-    blocks = [device(only(uuid)) if cluster.version() >= (1, 11, 1) else device() for uuid in uuids]
+    can_pin = cluster.version() >= (1, 11, 1)
+    blocks = [device(only(uuid)) if can_pin else device() for uuid in uuids]
     # Before 1.10.3, the second batch task is not turned away, but waits for the first to end.
     kinds = cycle(("batch", "service") if cluster.keeps_batch_jobs() else ("service",))
     for number in range(ROUNDS):
