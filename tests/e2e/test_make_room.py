@@ -48,7 +48,10 @@ def test_small_services_that_pin_three_cards_are_named_and_moved(three_servers, 
     )
 
     cluster.submit(batch("train", sized("gpu@train")))
-    found = wait_for_state(cluster, first, "train", "no_room")["in_the_way"]
+    found = wait_until(
+        "who is in the way",
+        lambda: wait_for_state(cluster, first, "train", "no_room")["in_the_way"],
+    )
     assert {each["allocation"] for each in found["holders"]} == {each["ID"] for each in replicas}
     assert {(h["node"], *h["gpus"], h["fate"]) for h in found["holders"]} == {
         (first.name, "1", "moves")
